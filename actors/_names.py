@@ -1,0 +1,27 @@
+"""Names of classes as they travel, and the way back that imports nothing."""
+
+import sys
+
+# A worker loads the user's script under this name, as multiprocessing does, so that the
+# script's `__main__` guard stays shut.
+SCRIPT_ALIAS = "__mp_main__"
+
+
+def qualified_name(cls: type) -> str:
+    module = "__main__" if cls.__module__ == SCRIPT_ALIAS else cls.__module__
+    return f"{module}:{cls.__qualname__}"
+
+
+def find_class(name: str) -> type | None:
+    """The class with this `qualified_name`, if its module is already imported."""
+    module, _, path = name.partition(":")
+    found: object = sys.modules.get(module)
+    for part in path.split("."):
+        # Not getattr: a module's `__getattr__` may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def printable(text: str) -> str:
+    """`text` with lone surrogates escaped, so that it can be written anywhere."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,64 @@
+"""NumPy arrays and scalars. NumPy is imported only once one has been seen."""
+
+import math
+import sys
+from typing import Any
+
+from actors.wire._shapes import Shape
+from actors.wire._walk import Mismatch, WrongType, malformed
+
+_WORTH_A_VIEW_BYTES = 16 * 1024
+
+
+def is_array(cls: type) -> bool:
+    return cls is getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def is_array_scalar(cls: type) -> bool:
+    return cls.__module__ == "numpy" and issubclass(cls, sys.modules["numpy"].generic)
+
+
+def check_dtype(shape: Shape, array: Any) -> None:
+    if not _admits(shape.arguments[0], array.dtype.type):
+        raise WrongType(shape, f"an array of {array.dtype}")
+
+
+def _admits(shape: Shape, scalar_type: type) -> bool:
+    if shape.kind == "alias":
+        return _admits(shape.target, scalar_type)
+    if shape.kind == "union":
+        return any(_admits(member, scalar_type) for member in shape.arguments)
+    return issubclass(scalar_type, shape.cls)
+
+
+def split_array(value: Any) -> tuple[Any, list[int], bytes | memoryview]:
+    """The dtype's description, the dimensions, and the items in C order."""
+    import numpy
+
+    array = numpy.asarray(value)
+    dtype = array.dtype
+    description = dtype.str if dtype.names is None else dtype.descr
+    if dtype.hasobject or _dtype(description) != dtype:
+        raise Mismatch(f"cannot send an array of dtype {dtype}", "Convert it with .astype() or .tolist().")
+    if array.nbytes >= _WORTH_A_VIEW_BYTES and array.flags.c_contiguous:
+        return description, list(array.shape), array.reshape(-1).view(numpy.uint8).data
+    return description, list(array.shape), array.tobytes()
+
+
+def join_array(description: Any, dimensions: Any, data: Any) -> Any:
+    import numpy
+
+    dtype = _dtype(description)
+    if dtype.hasobject or dtype.subdtype or type(data) is not bytes or type(dimensions) is not list:
+        raise malformed("not an array of plain data")
+    if len(dimensions) > 64 or any(type(size) is not int or size < 0 for size in dimensions):
+        raise malformed("an array has impossible dimensions")
+    if math.prod(dimensions) * dtype.itemsize != len(data):
+        raise malformed("an array's size does not match its data")
+    return numpy.ndarray(dimensions, dtype, bytearray(data))
+
+
+def _dtype(description: Any) -> Any:
+    from numpy.lib.format import descr_to_dtype
+
+    return descr_to_dtype(description)

@@ -1,0 +1,128 @@
+"""Classes that travel by name: finding them again, rebuilding records, and users' own conversions."""
+
+import dataclasses
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import attrs
+
+from actors._names import find_class, qualified_name
+from actors.wire._packing import PLAIN_TYPES
+from actors.wire._shapes import Shape
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Registration:
+    name: str
+    cls: type
+    to_wire: Callable[[Any], Any]
+    from_wire: Callable[[Any], Any]
+
+
+registered_classes: dict[type, Registration] = {}
+registered_names: dict[str, Registration] = {}
+
+# A class defined inside a function cannot be found by name, except by the process that sent it.
+_sent_classes = weakref.WeakValueDictionary[str, type]()
+
+
+def register_type(cls: type[T], to_wire: Callable[[T], Any], from_wire: Callable[[Any], T]) -> None:
+    """Make instances of exactly `cls` sendable. Both ends must call this.
+
+    `to_wire` gives any sendable value for an instance, and `from_wire` turns that value back.
+    """
+    if not isinstance(cls, type) or cls in PLAIN_TYPES or cls in (list, dict, tuple, set, frozenset):
+        raise TypeError(f"register_type takes a class that is not already built in, not {cls!r}")
+    name = qualified_name(cls)
+    registered_classes[cls] = registered_names[name] = Registration(name, cls, to_wire, from_wire)
+
+
+def registration_of(cls: type) -> Registration | None:
+    """What `register_type` was told about `cls`, if anything."""
+    return registered_classes.get(cls)
+
+
+def name_to_send(cls: type) -> str:
+    name, findable = _name_of(cls)
+    if not findable:
+        _sent_classes[name] = cls
+    return name
+
+
+@lru_cache(maxsize=1024)
+def _name_of(cls: type) -> tuple[str, bool]:
+    name = qualified_name(cls)
+    return name, find_class(name) is cls
+
+
+def class_named(name: str, expected: type = object) -> type | None:
+    """The class that a message means. Imports nothing."""
+    expected_name, _ = _name_of(expected)
+    if name == expected_name:
+        return expected
+    found = find_class(name) or _sent_classes.get(name)
+    if found is None and name.partition(":")[2] == expected.__qualname__:
+        return expected  # it has moved to another module since the value was stored
+    return found
+
+
+def record_builder(shape: Shape) -> Callable[[dict[str, Any]], Any]:
+    """Makes a record whose fields hold exactly the given values, and their defaults otherwise."""
+    cls = shape.cls
+    if issubclass(cls, tuple):
+        return lambda values: _build_named_tuple(cls, values)
+    keywords = {field.name: field.keyword for field in shape.fields if field.keyword}
+    can_construct = _takes_own_fields(cls, list(keywords.values()))
+
+    def build(values: dict[str, Any]) -> Any:
+        # The constructor runs where it can, for the sake of state that is derived but is not a field.
+        if can_construct:
+            record = cls(**{keywords[name]: value for name, value in values.items() if name in keywords})
+        else:
+            record = cls.__new__(cls)
+        for name, value in values.items():
+            object.__setattr__(record, name, value)
+        if not can_construct:
+            _set_defaults(record, values)
+        return record
+
+    return build
+
+
+def _build_named_tuple(cls: Any, values: dict[str, Any]) -> Any:
+    values = cls._field_defaults | values
+    return tuple.__new__(cls, [values[name] for name in cls._fields])
+
+
+def _takes_own_fields(cls: type, keywords: list[str]) -> bool:
+    if attrs.has(cls) and any(attribute.converter for attribute in attrs.fields(cls)):
+        return False  # a converter need not accept its own output
+    try:
+        inspect.signature(cls).bind(**dict.fromkeys(keywords))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _set_defaults(record: Any, present: dict[str, Any]) -> None:
+    if attrs.has(type(record)):
+        for attribute in attrs.fields(type(record)):
+            default = attribute.default
+            if attribute.name not in present and default is not attrs.NOTHING:
+                if hasattr(default, "takes_self"):
+                    default = default.factory(record) if default.takes_self else default.factory()
+                if callable(attribute.converter):
+                    default = attribute.converter(default)
+                object.__setattr__(record, attribute.name, default)
+        return
+    for field in dataclasses.fields(record):
+        if field.name not in present and field.default is not dataclasses.MISSING:
+            object.__setattr__(record, field.name, field.default)
+        elif field.name not in present and field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(record, field.name, field.default_factory())

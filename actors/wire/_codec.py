@@ -1,0 +1,174 @@
+"""Values, and the arguments and results of methods, as bytes."""
+
+from collections.abc import Sequence
+from inspect import Parameter, Signature
+from typing import Any
+
+from actors._errors import EncodingError
+from actors._names import printable
+from actors.wire._classes import register_type
+from actors.wire._packing import MARKS, Tag, pack, tag_of, unpack
+from actors.wire._reference import Context
+from actors.wire._shapes import shape_of
+from actors.wire._structure import reader_for
+from actors.wire._unstructure import writer_for
+from actors.wire._walk import MAX_DEPTH, Hook, at, malformed, plain_types, walk
+
+__all__ = ["MAX_DEPTH", "SignatureCodec", "ValueCodec", "register_type"]
+
+_MAX_REMEMBERED_CALLS = 64
+
+
+class WrongArguments(EncodingError, TypeError):
+    """A call has too many or too few arguments, or a keyword that the method does not take."""
+
+
+class _Slot:
+    """The hooks for one annotation, and the way in to them."""
+
+    __slots__ = ("label", "plain", "read", "write")
+
+    def __init__(self, annotation: Any, label: str) -> None:
+        shape = shape_of(annotation)
+        self.label = label
+        self.plain = plain_types(shape)
+        self.write = writer_for(shape)
+        self.read = reader_for(shape)
+
+    def convert(self, hook: Hook, value: Any, path: str, context: Context | None) -> Any:
+        outer = walk.context, walk.depth  # a ref or a registered type may use a codec of its own
+        walk.context, walk.depth = context, 0
+        try:
+            return hook(value)
+        except Exception as error:
+            mismatch = at(path, error)
+            raise mismatch.for_caller(self.label) from mismatch.__cause__
+        finally:
+            walk.context, walk.depth = outer
+
+
+def _cannot_pack(error: Exception, label: str, path: str) -> EncodingError:
+    return EncodingError(f"cannot send the value: {error} (in {label}). Send it in smaller parts.", path)
+
+
+def _cannot_unpack(error: Exception, label: str, path: str) -> EncodingError:
+    return malformed(str(error) or type(error).__name__).for_caller(label, path)
+
+
+class ValueCodec:
+    """Encodes and decodes values of one annotation. Paths in its errors start with `label`."""
+
+    def __init__(self, annotation: Any, label: str = "value") -> None:
+        self._slot = _Slot(annotation, label)
+        self._label = self._path = label
+
+    def encode(self, value: Any, context: Context | None = None) -> bytes:
+        slot = self._slot
+        if type(value) not in slot.plain:
+            value = slot.convert(slot.write, value, self._path, context)
+        try:
+            return pack(value)
+        except Exception as error:
+            raise _cannot_pack(error, self._label, self._path) from None
+
+    def decode(self, data: bytes | bytearray, context: Context | None = None) -> Any:
+        try:
+            tree = unpack(data)
+        except Exception as error:
+            raise _cannot_unpack(error, self._label, self._path) from None
+        slot = self._slot
+        return tree if type(tree) in slot.plain else slot.convert(slot.read, tree, self._path, context)
+
+
+class _ResultCodec(ValueCodec):
+    def __init__(self, annotation: Any, label: str) -> None:
+        super().__init__(annotation, label)
+        self._path = "return"
+
+
+class SignatureCodec:
+    """Encodes and decodes the calls of one method, whose `signature` has no `self`."""
+
+    def __init__(self, label: str, signature: Signature) -> None:
+        self._label = label
+        self._signature = signature
+        self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
+        # Binding is slow, and a method is called in few ways, so those that worked are remembered.
+        self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
+        self._plain_calls: set[tuple[type, ...]] = set()
+
+        result = _ResultCodec(signature.return_annotation, label)
+        self.encode_result = result.encode
+        self.decode_result = result.decode
+
+    def encode_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context | None
+    ) -> bytes:
+        tree: Sequence[Any] = args
+        if kwargs or (*map(type, args),) not in self._plain_calls:
+            tree, kwargs = self._convert(args, kwargs, context, writing=True)
+            if kwargs:
+                tree = [MARKS[Tag.KEYWORDS], kwargs, *tree]
+        try:
+            return pack(tree)
+        except Exception as error:
+            raise _cannot_pack(error, self._label, "") from None
+
+    def decode_arguments(
+        self, data: bytes | bytearray, context: Context | None
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        try:
+            tree = unpack(data)
+        except Exception as error:
+            raise _cannot_unpack(error, self._label, "") from None
+        if type(tree) is list:
+            if (*map(type, tree),) in self._plain_calls:
+                return tree, {}
+            tag = tag_of(tree)
+            if tag is None:
+                return self._convert(tree, {}, context, writing=False)
+            kwargs = tree[1] if tag is Tag.KEYWORDS and len(tree) > 1 else None
+            if type(kwargs) is dict and all(type(name) is str for name in kwargs):
+                return self._convert(tree[2:], kwargs, context, writing=False)
+        raise malformed("not a list of arguments").for_caller(self._label)
+
+    def _convert(
+        self, args: Sequence[Any], kwargs: dict[str, Any], context: Context | None, *, writing: bool
+    ) -> tuple[list[Any], dict[str, Any]]:
+        count = len(args)
+        plan = self._plans.get((count, *kwargs)) or self._plan(count, kwargs)
+        values = [*args, *kwargs.values()]
+        is_plain = not kwargs
+        for index, (path, slot) in enumerate(plan):
+            if type(values[index]) not in slot.plain:
+                is_plain = False
+                values[index] = slot.convert(
+                    slot.write if writing else slot.read, values[index], path, context
+                )
+        if is_plain and len(self._plain_calls) < _MAX_REMEMBERED_CALLS and count <= _MAX_REMEMBERED_CALLS:
+            self._plain_calls.add((*map(type, args),))
+        if not kwargs:
+            return values, {}
+        return values[:count], dict(zip(kwargs, values[count:], strict=True))
+
+    def _plan(self, count: int, kwargs: dict[str, Any]) -> list[tuple[str, _Slot]]:
+        """The path and the slot of each argument of such a call, the positional ones first."""
+        try:
+            bound = self._signature.bind(*range(count), **{name: name for name in kwargs})
+        except TypeError as error:
+            names = ", ".join(self._signature.parameters)
+            problem = f"{error} (in {self._label}). Call it as {self._label}({names})."
+            raise WrongArguments(printable(problem)) from None
+        places: dict[int | str, tuple[str, _Slot]] = {}
+        for name, given in bound.arguments.items():
+            slot, kind = self._slots[name], self._signature.parameters[name].kind
+            if kind is Parameter.VAR_POSITIONAL:
+                places.update((place, (f"{name}[{index}]", slot)) for index, place in enumerate(given))
+            elif kind is Parameter.VAR_KEYWORD:
+                places.update((keyword, (f"{name}[{keyword!r}]", slot)) for keyword in given)
+            else:
+                places[given] = (name, slot)
+        plan = [places[index] for index in range(count)] + [places[keyword] for keyword in kwargs]
+        if len(self._plans) < _MAX_REMEMBERED_CALLS and len(plan) <= _MAX_REMEMBERED_CALLS:
+            self._plans[count, *kwargs] = plan
+        return plan

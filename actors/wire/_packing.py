@@ -1,0 +1,115 @@
+"""Trees of plain values to msgpack and back. docs/values.md describes the format."""
+
+import enum
+from typing import Any
+
+import msgpack
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+
+_BIG_INTEGER = 0
+_REUSED_BUFFER_BYTES = 256 * 1024
+_TRUSTED_ARRAY_LENGTH = 2048
+_TINY_BYTES = 64
+
+
+class Tag(enum.IntEnum):
+    """The first item of an array that stands for something other than a list.
+
+    Each travels as an empty msgpack extension. They are stored on disk too: never renumber one.
+    """
+
+    KEYWORDS = 1
+    TUPLE = 2
+    SET = 3
+    FROZENSET = 4
+    DEQUE = 5
+    FLOATS = 6
+    DICT = 7
+    ORDERED_DICT = 8
+    COUNTER = 9
+    DEFAULT_DICT = 10
+    RECORD = 11
+    ENUM = 12
+    REGISTERED = 13
+    REF = 14
+    ARRAY = 15
+    ARRAY_SCALAR = 16
+    BYTEARRAY = 17
+    COMPLEX = 18
+    RANGE = 19
+    DECIMAL = 20
+    FRACTION = 21
+    UUID = 22
+    DATETIME = 23
+    DATE = 24
+    TIME = 25
+    TIMEDELTA = 26
+    TIMEZONE = 27
+    ZONE_INFO = 28
+    PATH = 29
+    PURE_POSIX_PATH = 30
+    PURE_WINDOWS_PATH = 31
+
+
+MARKS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}
+_TAGS = {tag.value: tag for tag in Tag}
+
+# A packer is taken out while in use, which makes this safe for threads.
+_idle_packers: list[Any] = []
+
+
+def tag_of(tree: Any) -> Tag | None:
+    if type(tree) is list and tree and type(first := tree[0]) is Tag:
+        return first
+    return None
+
+
+def pack(tree: Any) -> bytes:
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=_pack_big_integer, unicode_errors="surrogatepass")
+    data: bytes = packer.pack(tree)
+    if len(data) <= _REUSED_BUFFER_BYTES:  # a packer never shrinks its buffer
+        _idle_packers.append(packer)
+    return data
+
+
+def unpack(data: bytes | bytearray) -> Any:
+    if len(data) <= _TINY_BYTES and 0xC7 not in data:
+        # Options cost half as much again. Every extension of ours that is this small begins with
+        # 0xC7, apart from an integer of 16 bytes, which is padded so that it does too.
+        try:
+            return msgpack.unpackb(data)
+        except UnicodeDecodeError:
+            pass
+    try:
+        return _unpack(data, _TRUSTED_ARRAY_LENGTH)
+    except ValueError:
+        # msgpack allocates the length that an array claims, at every level of nesting. Skipping
+        # allocates nothing, and fails unless the items are really there.
+        scanner = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+        scanner.feed(data)
+        scanner.skip()
+    del scanner
+    return _unpack(data, len(data))
+
+
+def _unpack(data: bytes | bytearray, max_array_length: int) -> Any:
+    return msgpack.unpackb(
+        data, ext_hook=_unpack_extension, unicode_errors="surrogatepass", max_array_len=max_array_length
+    )
+
+
+def _pack_big_integer(value: int) -> Any:
+    length = value.bit_length() // 8 + 1
+    return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(17 if length == 16 else length, signed=True))
+
+
+def _unpack_extension(code: int, data: bytes) -> int:
+    if code == _BIG_INTEGER:
+        return int.from_bytes(data, signed=True)
+    if data or code not in _TAGS:
+        raise ValueError(f"unknown extension {code}")
+    return _TAGS[code]

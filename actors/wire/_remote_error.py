@@ -1,0 +1,320 @@
+"""Exceptions as bytes, and back as a `RemoteError` that `except` clauses still match."""
+
+import dataclasses
+import reprlib
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from actors._errors import ActorError, EncodingError, RemoteError
+from actors._names import printable
+from actors.wire._classes import class_named, name_to_send
+from actors.wire._codec import ValueCodec
+from actors.wire._reference import Context
+
+T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
+
+_MAX_MESSAGE_LENGTH = 2_000
+_MAX_TEXT_LENGTH = 32_000  # of a traceback, or of an argument that had to be shortened
+_MAX_STATE_BYTES = 512 * 1024  # of all arguments and attributes together
+_MAX_ITEMS = 64  # arguments, attributes, notes or base classes
+_MAX_NAME_LENGTH = 300
+_TRACEBACK_NOTE = "Remote traceback:\n"
+_REPORT = "__remote_report__"
+
+# These mean something to whatever catches them, and would end the caller's loop or task.
+_CONTROL_FLOW = (StopIteration, StopAsyncIteration, BaseExceptionGroup)
+
+
+@dataclass(frozen=True, slots=True)
+class _State:
+    """An exception's classes and contents. Each value is encoded alone, so that it can fail alone."""
+
+    classes: list[str] = field(default_factory=list)  # the nearest first
+    args: list[bytes] = field(default_factory=list)
+    attributes: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class _Report:
+    type_name: str
+    message: str
+    traceback: str
+    notes: list[str] = field(default_factory=list)
+    state: _State = field(default_factory=_State)
+    is_ours: bool = False  # an `ActorError`, which must not be taken for one about this call
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.message}" if self.message else self.type_name
+
+
+_reports = ValueCodec(_Report, "error")
+_values = ValueCodec(Any, "error")
+
+
+def encode_error(error: BaseException, context: Context | None) -> bytes:
+    """What a handler raised. Never raises, and the size is bounded."""
+    return _attempt(lambda: _reports.encode(_report(_unwrapped(error), context)), None) or _reports.encode(
+        _Report(_clipped(type(error).__name__, _MAX_NAME_LENGTH), "<the error could not be described>", "")
+    )
+
+
+def encode_own_error(error: ActorError, context: Context | None) -> bytes:
+    """A refusal by the callee's runtime, which `decode_own_error` gives back as itself."""
+    return encode_error(error, context)
+
+
+def decode_error(data: bytes | bytearray, context: Context | None) -> RemoteError:
+    """Never raises."""
+    try:
+        report: _Report = _reports.decode(data)
+    except EncodingError as unreadable:
+        report = _Report("Exception", f"the remote error could not be read: {unreadable}", "")
+    rebuilt = None if report.is_ours else _rebuild_remote(report.state, context)
+    error = RemoteError(str(report)) if rebuilt is None else rebuilt
+    notes = [*report.notes, _TRACEBACK_NOTE + report.traceback.rstrip()] if report.traceback else report.notes
+    vars(error).update(type_name=report.type_name, remote_traceback=report.traceback, __notes__=list(notes))
+    vars(error)[_REPORT] = report
+    if report.is_ours:
+        error.__cause__ = _rebuild_own(report, context)
+    return error
+
+
+def decode_own_error(data: bytes | bytearray, context: Context | None) -> ActorError:
+    """Never raises."""
+    error = decode_error(data, context)
+    return error.__cause__ if isinstance(error.__cause__, ActorError) else error
+
+
+def _attempt(action: Callable[[], T], fallback: T) -> T:
+    """Runs an exception's own code, which may do anything."""
+    try:
+        return action()
+    except BaseException:
+        return fallback
+
+
+def _clipped(text: str, limit: int) -> str:
+    """Keeps both ends: a traceback says most in its first and last lines."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return printable(text)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def _report(error: BaseException, context: Context | None) -> _Report:
+    notes = _attempt(lambda: _notes(error), [])
+    earlier = vars(error).get(_REPORT)
+    if isinstance(earlier, _Report):
+        return _relayed(earlier, error, notes, context)
+    is_ours = isinstance(error, ActorError)
+    text = _attempt(lambda: "".join(traceback.format_exception(error)), None) or _frames(error)
+    return _Report(
+        _clipped(type(error).__name__, _MAX_NAME_LENGTH),
+        _attempt(lambda: _clipped(str(error), _MAX_MESSAGE_LENGTH), "<str() failed>"),
+        _clipped(text, _MAX_TEXT_LENGTH),
+        notes,
+        _state(error, context) if is_ours or _can_imitate(type(error)) else _State(),
+        is_ours,
+    )
+
+
+def _relayed(report: _Report, error: BaseException, notes: list[str], context: Context | None) -> _Report:
+    """The report of an error that came from further on, with what this hop added."""
+    state = report.state
+    # What could be restored here is encoded again, since it may have changed or hold refs. The
+    # rest goes on untouched, for a caller that knows more classes than this process does.
+    restored = error.__cause__ if report.is_ours else error
+    if restored is not None and state.classes and class_named(state.classes[0]) in type(restored).__mro__:
+        fresh = _state(restored, context)
+        attributes = state.attributes | fresh.attributes
+        if len(attributes) > _MAX_ITEMS or sum(map(len, attributes.values())) > _MAX_STATE_BYTES:
+            attributes = fresh.attributes
+        state = _State(state.classes, fresh.args, attributes)
+    text = report.traceback
+    if frames := _frames(error):
+        text = _clipped(f"{text}\nIt then passed through:\n{frames}", 2 * _MAX_TEXT_LENGTH)
+    return dataclasses.replace(report, traceback=text, notes=notes, state=state)
+
+
+def _frames(error: BaseException) -> str:
+    return _attempt(lambda: "".join(traceback.format_tb(error.__traceback__)), "")
+
+
+def _notes(error: BaseException) -> list[str]:
+    notes = getattr(error, "__notes__", [])[:_MAX_ITEMS]
+    return [_clipped(note, _MAX_MESSAGE_LENGTH) for note in notes if not note.startswith(_TRACEBACK_NOTE)]
+
+
+def _can_imitate(cls: type) -> bool:
+    if not issubclass(cls, Exception) or issubclass(cls, (*_CONTROL_FLOW, ActorError)):
+        return False
+    return not any(base.__module__.partition(".")[0] == "trio" for base in cls.__mro__)
+
+
+def _state(error: BaseException, context: Context | None) -> _State:
+    room = _MAX_STATE_BYTES
+
+    def encoded(value: Any, *, needed: bool) -> bytes | None:
+        nonlocal room
+        for candidate in _candidates(value, needed):
+            if _attempt(lambda item=candidate: sys.getsizeof(item), 0) <= room:  # type: ignore[misc]
+                with suppress(BaseException):
+                    if len(data := _values.encode(candidate, context)) <= room:
+                        room -= len(data)
+                        return data
+        return None
+
+    # Our errors make their text from their fields, so none of those may go missing.
+    is_ours = isinstance(error, ActorError) and not isinstance(error, RemoteError)
+    attributes = {
+        name: data
+        for name, value in _attempt(lambda: list(_attributes(error))[:_MAX_ITEMS], [])
+        if (data := encoded(value, needed=is_ours))
+    }
+    args = _attempt(lambda: tuple(error.args)[:_MAX_ITEMS], ())
+    classes = [cls for cls in type(error).__mro__ if issubclass(cls, Exception) and cls is not Exception]
+    return _State(
+        [name_to_send(cls) for cls in classes[:_MAX_ITEMS] if not issubclass(cls, RemoteError)]
+        or ([name_to_send(Exception)] if type(error) is Exception else []),
+        [encoded(value, needed=True) or _values.encode("...") for value in args],
+        attributes,
+    )
+
+
+def _candidates(value: Any, needed: bool) -> Iterator[Any]:
+    """The value, then ever poorer stand-ins for it."""
+    yield value
+    yield from _attempt(lambda: _shortened(value), [])
+    if needed:
+        yield _attempt(lambda: _clipped(reprlib.repr(value), _MAX_MESSAGE_LENGTH), "...")
+
+
+def _shortened(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [_clipped(value, _MAX_TEXT_LENGTH)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        texts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        changes = {
+            name: _clipped(text, _MAX_TEXT_LENGTH) for name, text in texts.items() if type(text) is str
+        }
+        return [dataclasses.replace(value, **changes)]
+    return []
+
+
+def _slots(cls: type) -> dict[str, Any]:
+    """Descriptors for what lives outside `__dict__`: `__slots__`, and fields such as `OSError.errno`."""
+    return {
+        name: descriptor
+        for base in reversed(cls.__mro__)
+        if base not in (BaseException, object)
+        for name, descriptor in vars(base).items()
+        if isinstance(descriptor, types.MemberDescriptorType | types.GetSetDescriptorType)
+        and _is_attribute(name)
+        and (base, name) != (AttributeError, "obj")  # the whole object that lacked the attribute
+    }
+
+
+def _is_attribute(name: object) -> bool:
+    return type(name) is str and not name.startswith("__") and len(name) <= _MAX_NAME_LENGTH
+
+
+def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
+    for name, descriptor in _slots(type(error)).items():
+        with suppress(AttributeError):
+            value = descriptor.__get__(error)
+            # A built-in field that is unset reads as None, but is printed differently once set to it.
+            if value is not None or descriptor.__objclass__.__module__ != "builtins":
+                yield name, value
+    ours = ("type_name", "remote_traceback") if isinstance(error, RemoteError) else ()
+    yield from (
+        (name, value) for name, value in vars(error).items() if _is_attribute(name) and name not in ours
+    )
+
+
+def _known_classes(state: _State) -> Iterator[type]:
+    return (cls for name in state.classes if (cls := _attempt(lambda n=name: class_named(n), None)))  # type: ignore[misc]
+
+
+def _rebuild_remote(state: _State, context: Context | None) -> RemoteError | None:
+    for cls in _known_classes(state):
+        with suppress(BaseException):  # some classes refuse to be subclassed
+            if _can_imitate(cls):
+                return _restore(_remote_class(cls), state, context, stand_in=False)
+    return None
+
+
+def _rebuild_own(report: _Report, context: Context | None) -> ActorError:
+    for cls in _known_classes(report.state):
+        with suppress(BaseException):
+            if issubclass(cls, ActorError):
+                error = _restore(cls, report.state, context, stand_in=True)
+                if name_to_send(cls) != report.state.classes[0]:
+                    error.args = (report.message,)  # the subclass's arguments mean nothing to its base
+                if report.notes:
+                    error.__notes__ = list(report.notes)
+                return error
+    return ActorError(report.message)
+
+
+@lru_cache(maxsize=256)
+def _remote_class(cls: type) -> type[RemoteError]:
+    def text(error: RemoteError) -> str:
+        report = vars(error).get(_REPORT)
+        return BaseException.__str__(error) if report is None else str(report)
+
+    namespace = {
+        "__module__": RemoteError.__module__,
+        "__str__": text,
+        "__repr__": lambda error: f"{type(error).__name__}({text(error)!r})",
+        # A frozen class would refuse the traceback that `contextlib` and Trio assign.
+        "__setattr__": BaseException.__setattr__,
+        # Not the original's properties of the same names, if it has any.
+        "type_name": "",
+        "remote_traceback": "",
+    }
+    return types.new_class(
+        f"RemoteError[{cls.__name__}]", (RemoteError, cls), {}, lambda body: body.update(namespace)
+    )
+
+
+def _restore(cls: type[E], state: _State, context: Context | None, *, stand_in: bool) -> E:
+    error = _allocate(cls)
+    missing = "<could not be decoded here>"
+
+    def decoded(data: bytes) -> Any:
+        return _attempt(lambda: _values.decode(data, context), missing)
+
+    vars(BaseException)["args"].__set__(error, tuple(map(decoded, state.args)))
+    slots = _slots(cls)
+    for name, data in state.attributes.items():
+        value = decoded(data)
+        if not _is_attribute(name) or (value is missing and not stand_in):
+            continue
+        if name in slots:
+            with suppress(AttributeError, TypeError, OverflowError):
+                slots[name].__set__(error, value)
+        else:
+            vars(error)[name] = value
+    return error
+
+
+def _allocate(cls: type[E]) -> E:
+    """An instance on which none of the class's own code has run."""
+    for base in cls.__mro__:
+        if base.__module__ == "builtins":
+            with suppress(TypeError):  # only the base that decides the layout may do it
+                error: E = base.__new__(cls)  # type: ignore[call-overload]
+                return error
+    raise TypeError(f"cannot allocate {cls}")

@@ -1,0 +1,279 @@
+"""Annotations, reduced to the few shapes that converters have to tell apart."""
+
+import builtins
+import collections
+import dataclasses
+import inspect
+import sys
+import types
+import typing
+from collections import abc
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal, TypeAlias, get_args, get_origin
+
+import attrs
+
+from actors.wire._reference import Referent
+
+Kind: TypeAlias = Literal[
+    "any",
+    "instance",  # of `cls`, with nothing inside to check
+    "literal",  # `details` holds (type, value) pairs, because 1 == True
+    "union",  # of `arguments`
+    "collection",  # any number of `arguments[0]`
+    "tuple",  # one of each of `arguments`
+    "mapping",  # from `arguments[0]` to `arguments[1]`
+    "typed_dict",
+    "record",  # a dataclass, an attrs class or a named tuple
+    "ref",  # to an actor of class `cls`
+    "array",  # whose items are of the NumPy scalar type `arguments[0]`
+    "alias",  # for `target`, which is looked up late because it may lead back here
+]
+
+_COLLECTIONS = {
+    *(list, set, frozenset, collections.deque),
+    *(abc.Iterable, abc.Collection, abc.Reversible, abc.Container),
+    *(abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet),
+}
+_MAPPINGS = {dict, collections.OrderedDict, collections.defaultdict, abc.Mapping, abc.MutableMapping}
+_QUALIFIERS = {"Annotated", "Final", "Required", "NotRequired", "ReadOnly"}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    shape: "Shape"
+    required: bool
+    keyword: str | None  # what the constructor calls it, if it takes it
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What an annotation asks of a value."""
+
+    kind: Kind
+    cls: Any = object
+    arguments: tuple["Shape", ...] = ()
+    details: tuple[Any, ...] = ()
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        """Of a record or typed dict. Literals come first, so that a union rejects a wrong member early."""
+        fields = _typed_dict_fields(self) if self.kind == "typed_dict" else _record_fields(self)
+        return tuple(sorted(fields, key=lambda field: field.shape.kind != "literal"))
+
+    @cached_property
+    def target(self) -> "Shape":
+        alias, module = self.details
+        if isinstance(alias, str):
+            return _Scope(module).shape(alias)
+        bindings = dict(zip(alias.__type_params__, self.arguments, strict=False))
+        return _Scope(module, bindings=bindings).shape(alias.__value__)
+
+    def admits(self, cls: type) -> bool:
+        """Whether instances of `cls` are of the right class, by the rules of `typing` but for bool."""
+        if self.cls in (int, float, complex):
+            tower = (int, float, complex)
+            return cls is not bool and issubclass(cls, tower[: tower.index(self.cls) + 1])
+        return issubclass(cls, self.cls)
+
+    def __str__(self) -> str:
+        match self.kind:
+            case "any":
+                return "Any"
+            case "literal":
+                return " or ".join(repr(value) for _, value in self.details)
+            case "union":
+                return " | ".join(map(str, self.arguments))
+            case "ref":
+                return f"a ref to {self.cls.__name__}"
+            case "alias":
+                return str(getattr(self.details[0], "__name__", self.details[0]))
+        name = "None" if self.cls is types.NoneType else str(self.cls.__name__)
+        if self.kind != "tuple" and all(argument == ANY for argument in self.arguments):
+            return name
+        more = ", ..." if self.kind == "collection" and self.cls is tuple else ""
+        return f"{name}[{', '.join(map(str, self.arguments)) or '()'}{more}]"
+
+
+ANY = Shape("any")
+
+
+def shape_of(annotation: Any) -> Shape:
+    """The shape of an annotation. What cannot be checked at run time counts as `Any`."""
+    return _Scope().shape(annotation)
+
+
+@lru_cache(maxsize=1024)
+def shape_of_class(cls: type) -> Shape:
+    """The shape of a value's own class, which keeps its fields from one value to the next."""
+    return shape_of(cls)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """Where an annotation was written, which gives its names and type variables their meaning."""
+
+    module: str | None = None
+    owner: type | None = None
+    bindings: Mapping[Any, Shape] = dataclasses.field(default_factory=dict)
+    expanding: frozenset[str] = frozenset()
+
+    def shape(self, annotation: Any) -> Shape:
+        if isinstance(annotation, typing.ForwardRef):
+            scope = dataclasses.replace(self, module=annotation.__forward_module__ or self.module)
+            return scope.shape(annotation.__forward_arg__)
+        if isinstance(annotation, str):
+            if annotation in self.expanding:
+                return Shape("alias", details=(annotation, self.module))
+            scope = dataclasses.replace(self, expanding=self.expanding | {annotation})
+            return scope.shape(self.evaluate(annotation))
+        if isinstance(annotation, typing.TypeVar):
+            return self.bindings.get(annotation) or self._limit_of(annotation)
+        if isinstance(annotation, typing.NewType):
+            return self.shape(annotation.__supertype__)
+        if annotation is None:
+            return Shape("instance", types.NoneType)
+        if annotation is typing.LiteralString:
+            return Shape("instance", str)
+        if annotation is typing.Self:
+            return self.shape(self.owner or Any)
+
+        origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
+        if _qualifier(annotation):
+            return self.shape(arguments[0])
+        if origin is Literal:
+            return Shape("literal", details=tuple((type(value), value) for value in arguments))
+        if origin is typing.Union or origin is types.UnionType:
+            return self._union(arguments)
+        if type(origin).__name__ == "TypeAliasType":
+            return Shape("alias", object, self._shapes(arguments), (origin, origin.__module__))
+        if not isinstance(origin, type) or origin in (Any, object, inspect.Parameter.empty):
+            return ANY
+        if origin is tuple:
+            return self._tuple(annotation)
+        return self._class(origin, arguments)
+
+    def evaluate(self, text: str) -> Any:
+        names = collections.defaultdict[str, Any](lambda: Any, vars(builtins))
+        if self.owner is not None:
+            names.update((name, item) for name, item in vars(self.owner).items() if isinstance(item, type))
+        names.update(getattr(sys.modules.get(self.module or ""), "__dict__", {}))
+        if self.owner is not None:
+            names.update((item.__name__, item) for item in getattr(self.owner, "__type_params__", ()))
+            names[self.owner.__name__] = self.owner
+        try:
+            return eval(text, {}, names)
+        except Exception:  # an attribute of a name that exists only for type checkers
+            return Any
+
+    def _shapes(self, annotations: tuple[Any, ...]) -> tuple[Shape, ...]:
+        return tuple(map(self.shape, annotations))
+
+    def _limit_of(self, variable: typing.TypeVar) -> Shape:
+        scope = dataclasses.replace(self, module=variable.__module__)
+        if variable.__constraints__:
+            return scope._union(variable.__constraints__)
+        return scope.shape(variable.__bound__ or Any)
+
+    def _union(self, annotations: tuple[Any, ...]) -> Shape:
+        members: list[Shape] = []
+        for member in self._shapes(annotations):
+            members += member.arguments if member.kind == "union" else [member]
+        return Shape("union", arguments=tuple(members))
+
+    def _tuple(self, annotation: Any) -> Shape:
+        arguments = get_args(annotation)
+        if arguments[1:] == (...,):
+            return Shape("collection", tuple, self._shapes(arguments[:1]))
+        variadic = any(
+            get_origin(argument) is typing.Unpack or getattr(argument, "__unpacked__", False)
+            for argument in arguments
+        )
+        if variadic or not hasattr(annotation, "__args__"):
+            return Shape("collection", tuple, (ANY,))
+        return Shape("tuple", tuple, self._shapes(arguments))
+
+    def _class(self, cls: type, arguments: tuple[Any, ...]) -> Shape:
+        if issubclass(cls, Referent):
+            return Shape("ref", cls)
+        if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+            scalar_types = get_args(arguments[1]) if len(arguments) == 2 else ()
+            return Shape("array", cls, self._shapes(scalar_types) or (ANY,))
+        shapes = self._shapes(arguments)
+        if cls in _COLLECTIONS:
+            return Shape("collection", cls, shapes or (ANY,))
+        if cls in _MAPPINGS or cls is collections.Counter:
+            return Shape("mapping", cls, (*shapes, ANY, ANY)[:2])
+        if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
+            return Shape("typed_dict", cls, shapes)
+        if dataclasses.is_dataclass(cls) or attrs.has(cls) or _is_named_tuple(cls):
+            return Shape("record", cls, shapes)
+        try:
+            issubclass(int, cls)
+        except TypeError:  # a protocol that cannot be checked at run time
+            return ANY
+        return Shape("instance", cls)
+
+
+def _qualifier(annotation: Any) -> str | None:
+    # By name, so that the ones from typing_extensions count too.
+    origin = get_origin(annotation)
+    name = getattr(origin, "__name__", None)
+    return name if name in _QUALIFIERS and origin.__module__.startswith("typing") else None
+
+
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_field_defaults")
+
+
+def _scopes(cls: type, arguments: tuple[Shape, ...]) -> Iterator[_Scope]:
+    """The scope of a class and of each of its bases, with their type variables bound."""
+    bindings = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
+    scope = _Scope(cls.__module__, cls, bindings)
+    yield scope
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if isinstance(origin := get_origin(base) or base, type):
+            yield from _scopes(origin, tuple(map(scope.shape, get_args(base))))
+
+
+def _record_fields(shape: Shape) -> Iterator[Field]:
+    cls = shape.cls
+    scopes = {scope.owner: scope for scope in _scopes(cls, shape.arguments)}
+
+    def declared(name: str, fallback: Any = Any) -> Shape:
+        for base in cls.__mro__:
+            if name in (annotations := inspect.get_annotations(base)):
+                return scopes.get(base, scopes[cls]).shape(annotations[name])
+        return scopes[cls].shape(fallback)
+
+    if _is_named_tuple(cls):
+        for name in cls._fields:
+            yield Field(name, declared(name), name not in cls._field_defaults, name)
+    elif attrs.has(cls):
+        for attribute in attrs.fields(cls):
+            required = attribute.init and attribute.default is attrs.NOTHING
+            keyword = attribute.alias if attribute.init else None
+            yield Field(attribute.name, declared(attribute.name, attribute.type or Any), required, keyword)
+    else:
+        for field in dataclasses.fields(cls):
+            has_default = not (field.default is field.default_factory is dataclasses.MISSING)
+            keyword = field.name if field.init else None
+            yield Field(field.name, declared(field.name), field.init and not has_default, keyword)
+
+
+def _typed_dict_fields(shape: Shape) -> Iterator[Field]:
+    # A TypedDict copies its bases' annotations, so the last scope that has one is where it was written.
+    scopes = list(_scopes(shape.cls, shape.arguments))
+    for name, annotation in shape.cls.__annotations__.items():
+        scope = [s for s in scopes if getattr(s.owner, "__annotations__", {}).get(name) is annotation][-1]
+        # `__required_keys__` cannot see into an annotation that is a string.
+        evaluated = annotation
+        if isinstance(annotation, typing.ForwardRef):
+            evaluated = scope.evaluate(annotation.__forward_arg__)
+        required = {"Required": True, "NotRequired": False}.get(
+            _qualifier(evaluated) or "", name in shape.cls.__required_keys__
+        )
+        yield Field(name, scope.shape(annotation), required, name)

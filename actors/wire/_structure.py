@@ -1,0 +1,317 @@
+"""Trees of plain values back to values, checked against their annotations on the way."""
+
+import struct
+from collections import defaultdict, deque
+from enum import Enum, Flag
+from functools import cache, lru_cache, partial
+from itertools import repeat
+from typing import Any
+
+import cattrs
+
+from actors.wire._arrays import check_dtype, join_array
+from actors.wire._classes import class_named, record_builder, registered_names
+from actors.wire._extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
+from actors.wire._packing import PLAIN_TYPES, Tag, tag_of
+from actors.wire._shapes import ANY, Shape, shape_of, shape_of_class
+from actors.wire._unstructure import context_for_ref, ref_as_type, writer_for
+from actors.wire._walk import (
+    Hook,
+    Mismatch,
+    WrongType,
+    alias_hook,
+    all_plain,
+    convert_items,
+    convert_pairs,
+    descend,
+    describe,
+    fields_converter,
+    malformed,
+    plain_types,
+    typed_dict_hook,
+    union_hook,
+    walk,
+)
+
+_COLLECTIONS: dict[Tag | None, type] = {None: list, Tag.FLOATS: list}
+_COLLECTIONS.update((tag, cls) for cls, tag in COLLECTION_TAGS.items())
+_MAPPINGS: dict[Tag | None, type] = {tag: cls for cls, tag in MAPPING_TAGS.items()}
+_CLASSES = _COLLECTIONS | _MAPPINGS | {extension.tag: extension.cls for extension in EXTENSIONS}
+_NAMED = (Tag.RECORD, Tag.ENUM, Tag.REGISTERED)
+_MAX_NAME_LENGTH = 200
+
+
+def reader_for(shape: Shape) -> Hook:
+    return _converter.get_structure_hook(shape)
+
+
+def read_any(tree: Any, _: object = None) -> Any:
+    cls = type(tree)
+    if cls in PLAIN_TYPES:
+        return tree
+    if cls is dict:
+        return _read_any_mapping(tree)
+    if cls is list and (read := _READERS.get(tag_of(tree))):
+        return read(tree)
+    raise malformed(f"a stray {cls.__name__}")
+
+
+def _describe(tree: Any) -> str:
+    tag = tag_of(tree)
+    if tag is None:
+        return describe(tree)
+    if tag in _NAMED:
+        return _class_name(tree)[:_MAX_NAME_LENGTH].partition(":")[2]
+    return _CLASSES[tag].__name__ if tag in _CLASSES else tag.name.lower()
+
+
+def _class_name(tree: list[Any]) -> str:
+    if len(tree) != 3 or type(name := tree[1]) is not str:
+        raise malformed("a class is not named")
+    return name
+
+
+def _named_class(tree: list[Any], shape: Shape) -> type:
+    name = _class_name(tree)
+    cls = class_named(name, shape.cls)
+    if cls is None:
+        raise Mismatch(
+            f"the receiver has not imported {name[:_MAX_NAME_LENGTH]}",
+            "Define the class at the top of a module that both ends import, and name it in the annotation.",
+        )
+    if not shape.admits(cls):
+        raise WrongType(shape, name)
+    return cls
+
+
+def _read_record(tree: list[Any], shape: Shape = ANY) -> Any:
+    return _fields_reader_for_class(_named_class(tree, shape))(tree[2])
+
+
+@lru_cache(maxsize=1024)
+def _fields_reader_for_class(cls: type) -> Hook:
+    shape = shape_of_class(cls)
+    if shape.kind != "record":
+        raise malformed(f"{cls.__qualname__} is not a dataclass, an attrs class or a named tuple")
+    return _fields_reader(shape)
+
+
+def _fields_reader(shape: Shape) -> Hook:
+    read_fields = fields_converter(shape, reader_for)
+    builder = cache(lambda: record_builder(shape))
+
+    def read(values: Any) -> Any:
+        if type(values) is not dict:
+            raise malformed("a record has no fields")
+        return builder()(read_fields(values))
+
+    return read
+
+
+def _read_enum(tree: list[Any], shape: Shape = ANY) -> Enum:
+    cls, key = _named_class(tree, shape), tree[2]
+    if issubclass(cls, Flag) and type(key) is int:
+        return cls(key)
+    if issubclass(cls, Enum) and type(key) is str and key in cls.__members__:
+        return cls[key]
+    raise Mismatch(f"{cls.__name__} has no member for {describe(key)}", "Give both ends the same enum.")
+
+
+def _read_registered(tree: list[Any]) -> Any:
+    name = _class_name(tree)
+    if name not in registered_names:
+        raise Mismatch(
+            f"the receiver has not registered {name[:_MAX_NAME_LENGTH]}",
+            "Call actors.register_type in a module that both ends import.",
+        )
+    depth = descend()
+    value = registered_names[name].from_wire(read_any(tree[2]))
+    walk.depth = depth
+    return value
+
+
+def _read_extension(extension: Extension, tree: list[Any]) -> Any:
+    if len(tree) - 1 == len(extension.part_types):
+        parts = [read_any(part) for part in tree[1:]]
+        if all(map(isinstance, parts, extension.part_types)):
+            return extension.join(*parts)
+    raise malformed(f"not a {extension.cls.__name__}")
+
+
+def _read_ref(tree: list[Any]) -> Any:
+    return context_for_ref().restore([read_any(part) for part in tree[1:]])
+
+
+def _read_array(tree: list[Any]) -> Any:
+    _, description, dimensions, data = tree
+    array = join_array(read_any(description), dimensions, data)
+    if tree[0] is Tag.ARRAY:
+        return array
+    if array.ndim:
+        raise malformed("a scalar has dimensions")
+    return array[()]
+
+
+def _read_instance(shape: Shape, tree: Any) -> Any:
+    """A value of any class that `shape` admits, with no regard to the shape's arguments."""
+    tag = tag_of(tree)
+    if tag is Tag.RECORD:
+        return _read_record(tree, shape)
+    if tag is Tag.ENUM:
+        return _read_enum(tree, shape)
+    # Refused early where possible, so that the members of a union do not each read it all.
+    cls = type(tree) if tag is None else _CLASSES.get(tag)
+    if cls is not None and not shape.admits(cls):
+        raise WrongType(shape, _describe(tree))
+    value = read_any(tree)
+    if not shape.admits(type(value)):
+        raise WrongType(shape, describe(value))
+    return value
+
+
+def _read_other_container(shape: Shape, tree: Any) -> Any:
+    """A named tuple, say, where the annotation is `Sequence[int]`."""
+    value = _read_instance(shape, tree)
+    writer_for(shape)(value)  # checks the items
+    return value
+
+
+def _instance(shape: Shape) -> Hook:
+    plain = plain_types(shape)
+    return lambda tree, _=None: tree if type(tree) in plain else _read_instance(shape, tree)
+
+
+def _literal(shape: Shape) -> Hook:
+    enums = [shape_of(cls) for cls, _ in shape.details if issubclass(cls, Enum)]
+    read_member = reader_for(Shape("union", arguments=tuple(enums)))
+
+    def read(tree: Any, _: object = None) -> Any:
+        value = read_member(tree) if enums and tag_of(tree) is Tag.ENUM else tree
+        if (type(value), value) not in shape.details:
+            raise WrongType(shape, _describe(tree))
+        return value
+
+    return read
+
+
+def _collection(shape: Shape) -> Hook:
+    hooks = [reader_for(argument) for argument in shape.arguments]
+    fixed = shape.kind == "tuple"
+    plain = frozenset() if fixed else plain_types(shape.arguments[0])
+    accepted = {tag: cls for tag, cls in _COLLECTIONS.items() if shape.admits(cls)}
+
+    def read(tree: Any, _: object = None) -> Any:
+        tag = tag_of(tree)
+        if type(tree) is not list or tag not in accepted:
+            return _read_other_container(shape, tree)
+        cls = accepted[tag]
+        if is_packed := tag is not None and cls is list:
+            items = list(struct.unpack(f"<{len(tree[1]) // 8}d", tree[1]))
+        else:
+            items = tree if tag is None else tree[2 if cls is deque else 1 :]
+        if fixed:
+            if len(items) != len(hooks):
+                raise WrongType(shape, f"a tuple of length {len(items)}")
+            items = convert_items(hooks, items)
+        elif float in plain if is_packed else all_plain(items, plain):
+            walk.depth = descend()
+        else:
+            items = convert_items(repeat(hooks[0]), items)
+        if cls is list:
+            return items
+        return deque(items, tree[1]) if cls is deque else cls(items)
+
+    return read
+
+
+def _mapping(shape: Shape) -> Hook:
+    read_key, read_value = map(reader_for, shape.arguments)
+    plain_keys, plain_values = map(plain_types, shape.arguments)
+    accepted = {tag: cls for tag, cls in _MAPPINGS.items() if shape.admits(cls)}
+    accepts_dict = shape.admits(dict)
+
+    def read(tree: Any, _: object = None) -> Any:
+        if type(tree) is dict and accepts_dict:
+            if plain_keys.issuperset(map(type, tree)) and plain_values.issuperset(map(type, tree.values())):
+                walk.depth = descend()
+                return tree
+            return _paired(convert_pairs(read_key, read_value, tree.items()))
+        cls = accepted.get(tag_of(tree))
+        if cls is None:
+            return _read_other_container(shape, tree)
+        start = 2 if cls is defaultdict else 1
+        pairs = zip(tree[start::2], tree[start + 1 :: 2], strict=True)
+        values = _paired(convert_pairs(read_key, read_value, pairs))
+        return defaultdict(DEFAULT_FACTORIES[tree[1]], values) if cls is defaultdict else cls(values)
+
+    return read
+
+
+def _paired(flat: list[Any]) -> dict[Any, Any]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _record(shape: Shape) -> Hook:
+    read_fields = _fields_reader(shape)
+
+    def read(tree: Any, _: object = None) -> Any:
+        if tag_of(tree) is Tag.RECORD and _named_class(tree, shape) is shape.cls:
+            return read_fields(tree[2])
+        return _read_instance(shape, tree)
+
+    return read
+
+
+def _ref(shape: Shape) -> Hook:
+    def read(tree: Any, _: object = None) -> Any:
+        if tag_of(tree) is not Tag.REF:
+            raise WrongType(shape, _describe(tree))
+        return ref_as_type(_read_ref(tree), shape)
+
+    return read
+
+
+def _array(shape: Shape) -> Hook:
+    def read(tree: Any, _: object = None) -> Any:
+        array = _read_instance(shape, tree)
+        check_dtype(shape, array)
+        return array
+
+    return read
+
+
+def _make_converter() -> cattrs.BaseConverter:
+    factories: dict[str, Hook] = {
+        "any": lambda shape: read_any,
+        "instance": _instance,
+        "literal": _literal,
+        "union": lambda shape: union_hook(shape, reader_for, _describe),
+        "collection": _collection,
+        "tuple": _collection,
+        "mapping": _mapping,
+        "typed_dict": lambda shape: typed_dict_hook(shape, reader_for, _describe),
+        "record": _record,
+        "ref": _ref,
+        "array": _array,
+        "alias": lambda shape: alias_hook(shape, reader_for),
+    }
+    converter = cattrs.BaseConverter()
+    converter.register_structure_hook_factory(
+        lambda shape: isinstance(shape, Shape), lambda shape: factories[shape.kind](shape)
+    )
+    return converter
+
+
+_converter = _make_converter()
+_read_any_mapping = _mapping(Shape("mapping", object, (ANY, ANY)))
+_READERS: dict[Tag | None, Hook] = {
+    **dict.fromkeys(_COLLECTIONS, _collection(Shape("collection", object, (ANY,)))),
+    **dict.fromkeys(_MAPPINGS, _read_any_mapping),
+    **{extension.tag: partial(_read_extension, extension) for extension in EXTENSIONS},
+    Tag.RECORD: _read_record,
+    Tag.ENUM: _read_enum,
+    Tag.REGISTERED: _read_registered,
+    Tag.REF: _read_ref,
+    Tag.ARRAY: _read_array,
+    Tag.ARRAY_SCALAR: _read_array,
+}

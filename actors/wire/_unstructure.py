@@ -1,0 +1,276 @@
+"""Values to trees of plain values, checked against their annotations on the way.
+
+The tree depends on the value alone: an annotation only decides whether the value is refused.
+"""
+
+import struct
+from collections import defaultdict, deque
+from enum import Enum, Flag
+from functools import lru_cache, partial
+from itertools import repeat
+from operator import countOf
+from typing import Any
+
+import cattrs
+
+from actors.wire._arrays import check_dtype, is_array, is_array_scalar, split_array
+from actors.wire._classes import name_to_send, registered_classes
+from actors.wire._extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
+from actors.wire._packing import MARKS, PLAIN_TYPES, Tag
+from actors.wire._reference import Context, Reference, Referent
+from actors.wire._shapes import Shape, shape_of_class
+from actors.wire._walk import (
+    Hook,
+    Mismatch,
+    WrongType,
+    alias_hook,
+    all_plain,
+    convert_items,
+    convert_pairs,
+    descend,
+    describe,
+    fields_converter,
+    plain_types,
+    typed_dict_hook,
+    union_hook,
+    walk,
+)
+
+_MIN_PACKED_FLOATS = 16
+_EXTENSIONS = {extension.cls: extension for extension in EXTENSIONS}
+_FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
+_TEXT = frozenset[type]({str})
+
+
+def writer_for(shape: Shape) -> Hook:
+    return _converter.get_unstructure_hook(shape)
+
+
+def write_any(value: Any) -> Any:
+    cls = type(value)
+    if cls in PLAIN_TYPES:
+        return value
+    if registration := registered_classes.get(cls):
+        depth = descend()
+        tree = [MARKS[Tag.REGISTERED], registration.name, write_any(registration.to_wire(value))]
+        walk.depth = depth
+        return tree
+    return _writer_for_class(cls)(value)
+
+
+@lru_cache(maxsize=1024)
+def _writer_for_class(cls: type) -> Hook:
+    if issubclass(cls, Reference):
+        return _write_ref
+    if issubclass(cls, Referent):
+        raise _actor_itself(cls)
+    if issubclass(cls, Enum):
+        return _write_enum
+    if cls in _EXTENSIONS:
+        return partial(_write_extension, _EXTENSIONS[cls])
+    if is_array(cls):
+        return partial(_write_array, Tag.ARRAY)
+    if is_array_scalar(cls):
+        return partial(_write_array, Tag.ARRAY_SCALAR)
+    shape = shape_of_class(cls)
+    if cls is list or cls in COLLECTION_TAGS or cls in MAPPING_TAGS or shape.kind == "record":
+        # Not cattrs's cache, which has no limit: a program can make classes without end.
+        return _converter.get_unstructure_hook(shape, cache_result=False)
+    raise Mismatch(
+        f"cannot send a value of type {cls.__qualname__}",
+        "Send a built-in value or a dataclass, or add the type with actors.register_type.",
+    )
+
+
+def _actor_itself(cls: type) -> Mismatch:
+    return Mismatch(f"cannot send the {cls.__name__} actor itself", "Pass its ref, `actors.current(self)`.")
+
+
+def context_for_ref() -> Context:
+    if walk.context is None:
+        raise Mismatch("a ref cannot be carried here", "Use the actor's name, and look it up.")
+    return walk.context
+
+
+def ref_as_type(ref: Reference, shape: Shape) -> Reference:
+    try:
+        return ref.__as_type__(shape.cls)
+    except TypeError as error:
+        raise WrongType(shape, f"another ref ({error})") from None
+
+
+def _write_ref(ref: Reference) -> list[Any]:
+    return [MARKS[Tag.REF], *map(write_any, ref.__describe__(context_for_ref()))]
+
+
+def _write_enum(member: Enum) -> list[Any]:
+    # By name, because a member's value need not be sendable. Flags combine, so they have none.
+    key = member.value if isinstance(member, Flag) else member.name
+    return [MARKS[Tag.ENUM], name_to_send(type(member)), key]
+
+
+def _write_extension(extension: Extension, value: Any) -> list[Any]:
+    return [MARKS[extension.tag], *map(write_any, extension.split(value))]
+
+
+def _write_array(tag: Tag, value: Any) -> list[Any]:
+    description, dimensions, data = split_array(value)
+    return [MARKS[tag], write_any(description), dimensions, data]
+
+
+def _check_class(shape: Shape, value: Any) -> None:
+    if not shape.admits(type(value)):
+        raise WrongType(shape, describe(value))
+
+
+def _instance(shape: Shape) -> Hook:
+    plain = plain_types(shape)
+
+    def write(value: Any) -> Any:
+        if type(value) in plain:
+            return value
+        _check_class(shape, value)
+        return write_any(value)
+
+    return write
+
+
+def _literal(shape: Shape) -> Hook:
+    def write(value: Any) -> Any:
+        for cls, allowed in shape.details:
+            if type(value) is cls and value == allowed:
+                return write_any(value)
+        raise WrongType(shape, describe(value))
+
+    return write
+
+
+def _collection(shape: Shape) -> Hook:
+    hooks = [writer_for(argument) for argument in shape.arguments]
+    fixed = shape.kind == "tuple"
+    plain = frozenset() if fixed else plain_types(shape.arguments[0])
+    accepted = {cls for cls in (list, *COLLECTION_TAGS) if shape.admits(cls)}
+
+    def write_items(items: Any) -> list[Any]:
+        if fixed and len(items) != len(hooks):
+            raise WrongType(shape, f"a tuple of length {len(items)}")
+        return convert_items(hooks if fixed else repeat(hooks[0]), items)
+
+    def write(value: Any) -> Any:
+        cls = type(value)
+        if cls not in accepted or cls in registered_classes:
+            _check_class(shape, value)
+            tree = write_any(value)  # first, so that an iterator is refused before it is used up
+            write_items(value)
+            return tree
+        if fixed or not value or type(next(iter(value))) not in plain:
+            items = write_items(value)
+        else:
+            walk.depth = descend()
+            if cls is list and _all_floats(value):
+                return [MARKS[Tag.FLOATS], struct.pack(f"<{len(value)}d", *value)]
+            items = value if all_plain(value, plain) else write_items(value)
+        if cls is list:
+            return items
+        if cls is deque:
+            return [MARKS[Tag.DEQUE], value.maxlen, *items]
+        return [MARKS[COLLECTION_TAGS[cls]], *items]
+
+    return write
+
+
+def _all_floats(items: list[Any]) -> bool:
+    return (
+        len(items) >= _MIN_PACKED_FLOATS
+        and type(items[0]) is float
+        and countOf(map(type, items), float) == len(items)
+    )
+
+
+def _mapping(shape: Shape) -> Hook:
+    write_key, write_value = map(writer_for, shape.arguments)
+    plain_keys, plain_values = map(plain_types, shape.arguments)
+    accepted = set(filter(shape.admits, MAPPING_TAGS))
+
+    def write(value: Any) -> Any:
+        cls = type(value)
+        if cls not in accepted or cls in registered_classes:
+            _check_class(shape, value)
+            tree = write_any(value)
+            convert_pairs(write_key, write_value, value.items())
+            return tree
+        is_map = cls is dict and _TEXT.issuperset(map(type, value))
+        if is_map and str in plain_keys and plain_values.issuperset(map(type, value.values())):
+            walk.depth = descend()
+            return value
+        flat = convert_pairs(write_key, write_value, value.items())
+        if is_map:
+            return dict(zip(value, flat[1::2], strict=True))
+        if cls is defaultdict:
+            if value.default_factory not in _FACTORY_NAMES:
+                raise Mismatch("cannot send this defaultdict's factory", "Convert it with dict().")
+            return [MARKS[Tag.DEFAULT_DICT], _FACTORY_NAMES[value.default_factory], *flat]
+        return [MARKS[MAPPING_TAGS[cls]], *flat]
+
+    return write
+
+
+def _record(shape: Shape) -> Hook:
+    write_fields = fields_converter(shape, writer_for)
+    unset = object()
+
+    def write(value: Any) -> Any:
+        cls = type(value)
+        if cls is not shape.cls or cls in registered_classes:
+            _check_class(shape, value)
+            return write_any(value)
+        values = {f.name: item for f in shape.fields if (item := getattr(value, f.name, unset)) is not unset}
+        return [MARKS[Tag.RECORD], name_to_send(cls), write_fields(values)]
+
+    return write
+
+
+def _ref(shape: Shape) -> Hook:
+    def write(value: Any) -> Any:
+        if issubclass(type(value), Reference):
+            return _write_ref(ref_as_type(value, shape))
+        if isinstance(value, Referent):
+            raise _actor_itself(type(value))
+        raise WrongType(shape, describe(value))
+
+    return write
+
+
+def _array(shape: Shape) -> Hook:
+    def write(value: Any) -> Any:
+        _check_class(shape, value)
+        check_dtype(shape, value)
+        return write_any(value)
+
+    return write
+
+
+def _make_converter() -> cattrs.BaseConverter:
+    # Every hook is ours: the stock ones coerce, and check nothing on the way out.
+    factories: dict[str, Hook] = {
+        "any": lambda shape: write_any,
+        "instance": _instance,
+        "literal": _literal,
+        "union": lambda shape: union_hook(shape, writer_for, describe),
+        "collection": _collection,
+        "tuple": _collection,
+        "mapping": _mapping,
+        "typed_dict": lambda shape: typed_dict_hook(shape, writer_for, describe),
+        "record": _record,
+        "ref": _ref,
+        "array": _array,
+        "alias": lambda shape: alias_hook(shape, writer_for),
+    }
+    converter = cattrs.BaseConverter()
+    converter.register_unstructure_hook_factory(
+        lambda shape: isinstance(shape, Shape), lambda shape: factories[shape.kind](shape)
+    )
+    return converter
+
+
+_converter = _make_converter()

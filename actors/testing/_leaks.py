@@ -1,0 +1,142 @@
+"""Checks that a block of a test leaves nothing behind. They only look: nothing is killed or closed."""
+
+import contextlib
+import gc
+import os
+import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+
+import psutil
+import trio
+
+_PATIENCE_SECONDS = 5.0
+_LOOK_INTERVAL_SECONDS = 0.01
+
+
+class LeakError(AssertionError):
+    """Something that was started or opened inside the checked block is still there."""
+
+
+@contextlib.contextmanager
+def check_process_leaks(*, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
+    """Raise `LeakError` if the block leaves processes, file descriptors or threads behind.
+
+    They get `patience` real seconds to go. If the block raises, nothing is checked.
+    """
+    with _watch_process() as find_leaks:
+        yield
+        for _ in _while_leaking(find_leaks, patience):
+            time.sleep(_LOOK_INTERVAL_SECONDS)
+
+
+@contextlib.asynccontextmanager
+async def check_leaks(*, patience: float = _PATIENCE_SECONDS) -> AsyncIterator[None]:
+    """Like `check_process_leaks`, and for Trio tasks too. Other tasks run while it waits."""
+    tasks_before = set(_all_tasks())
+    with _watch_process() as find_process_leaks:
+
+        def find_leaks() -> list[str]:
+            tasks = [f"task {task.name}" for task in _all_tasks() if task not in tasks_before]
+            return tasks + find_process_leaks()
+
+        yield
+        for _ in _while_leaking(find_leaks, patience):
+            await _let_tasks_run()
+
+
+def _while_leaking(find_leaks: Callable[[], list[str]], patience: float) -> Iterator[None]:
+    deadline = time.monotonic() + patience
+    while leaks := find_leaks():
+        if time.monotonic() >= deadline:
+            raise LeakError("\n  ".join([f"Still there {patience:g} s after the block ended:", *leaks]))
+        yield
+
+
+async def _let_tasks_run() -> None:
+    # Trio must never be idle here: an autojump clock would fire the test's timeouts, and would let
+    # a leaked task finish its sleep and get away.
+    until = time.monotonic() + _LOOK_INTERVAL_SECONDS
+    while time.monotonic() < until:
+        await trio.lowlevel.checkpoint()
+        time.sleep(0.0002)  # noqa: ASYNC251
+
+
+def _all_tasks() -> Iterator[trio.lowlevel.Task]:
+    root = trio.lowlevel.current_root_task()
+    pending = [root] if root else []
+    while pending:
+        task = pending.pop()
+        yield task
+        for nursery in task.child_nurseries:
+            pending.extend(nursery.child_tasks)
+
+
+@contextlib.contextmanager
+def _watch_process() -> Iterator[Callable[[], list[str]]]:
+    """Yields a function that describes the processes, descriptors and threads that are new."""
+    pids_before = set(psutil.pids())
+    fds_before = _open_fds()
+    threads_before = set(threading.enumerate())
+    collected = False
+
+    def find_leaks() -> list[str]:
+        nonlocal collected
+        if not collected and _open_fds() - fds_before:
+            collected = True
+            gc.collect()  # a descriptor that only garbage holds is as good as closed
+        return [
+            *_describe_processes(set(psutil.pids()) - pids_before, marker),
+            *(_describe_fd(fd) for fd, _, _ in sorted(_open_fds() - fds_before)),
+            *(
+                f"thread {thread.name}"
+                for thread in threading.enumerate()
+                if thread not in threads_before and not _is_exempt(thread)
+            ),
+        ]
+
+    # A daemon loses its ancestry but keeps its environment. Each block has a variable of its own,
+    # so checks can nest, and tests in other processes are never blamed on this one.
+    marker = f"ACTORS_LEAK_CHECK_{secrets.token_hex(8).upper()}"
+    os.environ[marker] = "1"
+    try:
+        yield find_leaks
+    finally:
+        os.environ.pop(marker, None)
+
+
+def _describe_processes(pids: set[int], marker: str) -> Iterator[str]:
+    for pid in sorted(pids):
+        with contextlib.suppress(psutil.Error):  # it has just ended, or it is another user's
+            process = psutil.Process(pid)
+            descends_from_us = any(parent.pid == os.getpid() for parent in process.parents())
+            if process.status() == psutil.STATUS_ZOMBIE:
+                # Any other zombie is dead, and for its own parent to collect.
+                if process.ppid() == os.getpid():
+                    yield f"process {pid} ({process.name()}), dead but never waited for"
+            elif descends_from_us or marker in process.environ():
+                yield f"process {pid}: {' '.join(process.cmdline())[:200]}"
+
+
+def _open_fds() -> set[tuple[int, int, int]]:
+    """Each descriptor with its device and inode, because a closed one's number is soon reused."""
+    found = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own descriptor
+            status = os.fstat(fd)
+            found.add((fd, status.st_dev, status.st_ino))
+    return found
+
+
+def _describe_fd(fd: int) -> str:
+    try:
+        return f"file descriptor {fd}: {os.readlink(f'/dev/fd/{fd}')}"
+    except OSError:
+        return f"file descriptor {fd}"
+
+
+def _is_exempt(thread: threading.Thread) -> bool:
+    """Trio's pool keeps idle threads on purpose, and Python never learns that a foreign thread ended."""
+    target_module = getattr(getattr(thread, "_target", None), "__module__", None)
+    return target_module == "trio._core._thread_cache" or isinstance(thread, threading._DummyThread)

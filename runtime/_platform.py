@@ -1,0 +1,122 @@
+"""Every Linux-only call, each with what stands in for it elsewhere."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# A real-time signal leaves SIGUSR1 and SIGUSR2 to the user's code.
+STACK_DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if _LINUX else signal.SIGUSR2
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may run on."""
+    return len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
+
+
+def set_process_name(name: str) -> None:
+    """Set what `top` and `ps -o comm` show, cut to 15 bytes. Call it from the main thread."""
+    _prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode(errors="replace")))
+
+
+def die_with_parent() -> None:
+    """Have the kernel SIGKILL this process when the *thread* that forked it ends."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies. Not inherited by children."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def open_anonymous_file(size: int = 0) -> int:
+    """A descriptor for `size` zeroed bytes that have no name in any folder."""
+    if _LINUX and hasattr(os, "memfd_create"):  # builds against an old C library lack it
+        fd = os.memfd_create("trio-actors")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    try:
+        os.ftruncate(fd, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def child_pids() -> list[int]:
+    """The children of this single-threaded process, adopted ones included."""
+    try:
+        listing = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
+    except FileNotFoundError:
+        return [child.pid for child in psutil.Process().children()]
+    return [int(pid) for pid in listing.split()]
+
+
+def process_start(pid: int) -> str | None:
+    """A stamp that tells this process from any other with the same pid; None if it is dead or a zombie."""
+    if not _LINUX:
+        try:
+            process = psutil.Process(pid)
+            return None if process.status() == psutil.STATUS_ZOMBIE else repr(process.create_time())
+        except psutil.Error:
+            return None
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    # Ticks since boot, unlike a date, stay the same when someone sets the clock.
+    fields = stat.rpartition(b")")[2].decode().split()
+    state, start_ticks = fields[0], fields[19]
+    return None if state in ("Z", "X") else f"{_boot_id()}+{start_ticks}"
+
+
+def oom_kill_count() -> int:
+    """How many processes the kernel has killed for memory, in our cgroup if it says; 0 if unknown."""
+    for path in _oom_counter_files():
+        with contextlib.suppress(OSError):
+            for line in path.read_text().splitlines():
+                if line.startswith("oom_kill "):
+                    return int(line.split()[1])
+    return 0
+
+
+@functools.cache
+def _oom_counter_files() -> list[Path]:
+    files = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                files.append(Path(f"/sys/fs/cgroup{group}/memory.events"))
+            elif "memory" in controllers.split(","):
+                files.append(Path(f"/sys/fs/cgroup/memory{group}/memory.oom_control"))
+    return [*files, Path("/proc/vmstat")]
+
+
+@functools.cache
+def _boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
+    """Does nothing off Linux, where process groups are the only way to end descendants."""
+    unused = ctypes.c_ulong(0)
+    if _LINUX and _libc.prctl(option, argument, unused, unused, unused) != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"prctl({option}): {os.strerror(code)}")

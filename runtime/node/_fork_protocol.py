@@ -1,0 +1,42 @@
+"""What the fork server and its client say to each other.
+
+A launch is one `REQUEST` on the control socket, with descriptors attached. The first of them is
+the worker's *lifeline*, a socket on which the client reads `REPORT`s and writes `DUMP_STACK`. The
+end of a lifeline's input means "kill this worker"; the end of the control socket's, "kill them all".
+Only the server signals a worker, because only a parent knows that a pid has not been reused.
+"""
+
+import contextlib
+import enum
+import os
+import signal
+import socket
+import struct
+
+# The memory's size, the argument's size and the number of descriptors. These are the lifeline, the
+# pipe that carries the argument, the memory, stdout and stderr, and then the caller's.
+REQUEST = struct.Struct("!QQH")
+MAX_FDS = 253  # the most that Linux passes in one message
+
+REPORT = struct.Struct("!Bi")
+DUMP_STACK = b"d"
+
+
+class Report(enum.IntEnum):
+    """Each comes with a number."""
+
+    STARTED = 1  # the pid
+    NOT_STARTED = 2  # an errno
+    EXITED = 3  # the return code
+    OUT_OF_MEMORY = 4  # the return code
+
+
+def send_report(lifeline: socket.socket, report: Report, number: int) -> None:
+    with contextlib.suppress(ConnectionError):  # the client has lost interest
+        lifeline.send(REPORT.pack(report, number))
+
+
+def kill_group(leader: int) -> None:
+    # What is left of the group may be nothing, or only processes of another user.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)

@@ -1,0 +1,18 @@
+"""Getting the user's code to a worker: by import path, with the project's own modules in a bundle."""
+
+from runtime.code._bundle import Bundle, CodePath, unpack
+from runtime.code._capture import capture
+from runtime.code._guard import check_not_loading_script
+from runtime.code._load import load
+from runtime.code._target import TargetError, import_target
+
+__all__ = [
+    "Bundle",
+    "CodePath",
+    "TargetError",
+    "capture",
+    "check_not_loading_script",
+    "import_target",
+    "load",
+    "unpack",
+]

@@ -1,0 +1,69 @@
+"""What travels: the name of a class or function, and the files that it needs."""
+
+import hashlib
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import actors
+
+# A file in the bundle that lists modules to import besides the target's. Decoding a message never
+# imports, so the classes of a constructor's arguments must be there beforehand.
+PRELOAD_FILE = ".preload"
+
+
+@dataclass(frozen=True)
+class CodePath:
+    """Where a worker finds a class or function."""
+
+    module: str
+    """`__main__` for something defined in the script."""
+    qualname: str
+    bundle: str | None
+    """The bundle's digest, or None if everything is installed."""
+    script: str | None = None
+    """The main script's path inside the bundle, if the worker needs it."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A project's own files, by their POSIX paths relative to one entry of `sys.path`."""
+
+    digest: str
+    files: dict[str, bytes] = field(repr=False)
+
+
+def digest_of(files: dict[str, bytes]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        for part in (name.encode(), files[name]):
+            digest.update(len(part).to_bytes(8))
+            digest.update(part)
+    return digest.hexdigest()[:32]
+
+
+def unpack(bundle: Bundle, cache: Path) -> Path:
+    """Write the bundle to `cache/digest`, unless it is there. That folder is never seen half written."""
+    for name in bundle.files:
+        if "\0" in name or {"", ".", ".."} & set(name.split("/")):
+            raise actors.SpawnFailed(f"The code bundle has the path {name!r}, which is not inside it.")
+    if digest_of(bundle.files) != bundle.digest:
+        raise actors.SpawnFailed(f"The code bundle's files do not match its digest, {bundle.digest!r}.")
+
+    folder = cache / bundle.digest
+    if folder.is_dir():
+        return folder
+    cache.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".unpacking-", dir=cache))
+    try:
+        for name, content in bundle.files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # otherwise someone else got there first, with the same files
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder

@@ -1,0 +1,205 @@
+"""The folder that holds one user's cluster state: token, logs, code, store and running daemons."""
+
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from runtime._platform import process_start
+from runtime._settings import ConfigError
+
+Role = Literal["head", "node"]
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """A head or node that was started from a home."""
+
+    role: Role
+    pid: int
+    details: dict[str, str] = field(hash=False)
+    started: str = field(repr=False)
+    """Tells it from a later process with the same pid."""
+
+    def is_running(self) -> bool:
+        return process_start(self.pid) == self.started
+
+    def signal(self, sig: int) -> None:
+        """Does nothing if the daemon has ended."""
+        if self.is_running():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, sig)
+
+
+class Home:
+    """Reading from a home never creates it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser().absolute()
+
+    @classmethod
+    def default(cls) -> Self:
+        """`RUNTIME_HOME`, or else `trio-actors` in the user's state directory."""
+        if chosen := os.environ.get("RUNTIME_HOME"):
+            return cls(chosen)
+        state = os.environ.get("XDG_STATE_HOME", "")
+        # The XDG specification says to ignore a relative path.
+        return cls(Path(state if os.path.isabs(state) else "~/.local/state", "trio-actors"))
+
+    def __repr__(self) -> str:
+        return f"Home({str(self._path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def logs(self) -> Path:
+        return self._make_folder("logs")
+
+    @property
+    def code(self) -> Path:
+        """The cache of unpacked code bundles."""
+        return self._make_folder("code")
+
+    @property
+    def store(self) -> Path:
+        """The head's database file."""
+        return self._make_folder() / "head.sqlite"
+
+    def read_token(self) -> str | None:
+        return _read_text(self._path / "token.json", "token")
+
+    def ensure_token(self) -> str:
+        """The token, made up on first use. Of several racing callers, all get the winner's."""
+        while (token := self.read_token()) is None:
+            file = self._make_folder() / "token.json"
+            with _draft(file, token=secrets.token_hex(32)) as draft:
+                try:
+                    os.link(draft, file)  # unlike a rename, this never replaces
+                except FileExistsError:
+                    if not file.exists():
+                        raise ConfigError(f"{file} is a link to nothing; mend it or delete it.") from None
+        return token
+
+    def head_url(self) -> str | None:
+        """Where the head last listened. It may have stopped since."""
+        return _read_text(self._path / "head.json", "url")
+
+    def set_head_url(self, url: str) -> None:
+        _write(self._make_folder() / "head.json", url=url)
+
+    @contextlib.contextmanager
+    def register(self, role: Role, **details: str) -> Iterator[None]:
+        """List this process in `running` for the length of the block."""
+        pid = os.getpid()
+        # No name is used twice, so dropping a stale entry can never remove a new one.
+        entry = self._make_folder("daemons") / f"{role}-{pid}-{secrets.token_hex(4)}.json"
+        _write(entry, role=role, pid=pid, started=process_start(pid), details=details)
+        try:
+            yield
+        finally:
+            entry.unlink(missing_ok=True)
+
+    def running(self) -> list[Daemon]:
+        """The registered daemons that are alive, heads first. Forgets those that are not."""
+        daemons = []
+        for entry in sorted(self._path.glob("daemons/*.json")):
+            try:
+                record = _read(entry, role=str, pid=int, started=str, details=dict)
+            except _Damaged:
+                record = None
+            if record and (daemon := Daemon(**record)).is_running():
+                daemons.append(daemon)
+            else:
+                entry.unlink(missing_ok=True)
+        return daemons
+
+    @contextlib.contextmanager
+    def lock_head(self) -> Iterator[None]:
+        """Be this home's only head for the length of the block. The lock also ends with the process."""
+        # The file stays: if it were deleted, two heads could each lock a different one.
+        with open(self._make_folder() / "head.lock", "ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                pids = "".join(f" (pid {daemon.pid})" for daemon in self.running() if daemon.role == "head")
+                raise ConfigError(
+                    f"Another head{pids} is already using {self._path}; end it with `runtime stop`, or "
+                    "set RUNTIME_HOME to another folder."
+                ) from None
+            yield
+
+    def _make_folder(self, name: str = "") -> Path:
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = self._path.stat()
+            # A sticky folder, such as /tmp, is shared on purpose and must stay that way.
+            if status.st_mode & 0o077 and not status.st_mode & 0o1000 and status.st_uid == os.geteuid():
+                self._path.chmod(0o700)
+            (self._path / name).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot make the folder {self._path / name} ({error.strerror}); set RUNTIME_HOME to a "
+                "folder that you can write to."
+            ) from error
+        return self._path / name
+
+
+class _Damaged(ConfigError):
+    def __init__(self, file: Path) -> None:
+        super().__init__(f"{file} is damaged; stop the cluster and delete it, and a new one will be made.")
+
+
+def _read_text(file: Path, key: str) -> str | None:
+    record = _read(file, **{key: str})
+    return record[key] if record else None
+
+
+def _read(file: Path, /, **types: type) -> dict[str, Any] | None:
+    """The fields named in `types`, or None if there is no such file."""
+    try:
+        record = json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file} ({error.strerror}); check RUNTIME_HOME.") from error
+    except ValueError:
+        raise _Damaged(file) from None
+    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+        raise _Damaged(file)
+    if record["version"] > _FORMAT_VERSION:
+        raise ConfigError(
+            f"{file} was written by a newer release; upgrade trio-actors, or set RUNTIME_HOME to "
+            "another folder."
+        )
+    if not all(isinstance(record.get(key), kind) for key, kind in types.items()):
+        raise _Damaged(file)
+    return {key: record[key] for key in types}
+
+
+def _write(file: Path, /, **fields: object) -> None:
+    with _draft(file, **fields) as draft:
+        draft.replace(file)
+
+
+@contextlib.contextmanager
+def _draft(file: Path, /, **fields: object) -> Iterator[Path]:
+    """A complete, private (0600) copy of what `file` is to hold, beside it under another name."""
+    fd, name = tempfile.mkstemp(dir=file.parent, prefix=f".{file.name}.", suffix=".draft")
+    try:
+        with open(fd, "w", encoding="utf-8") as draft:
+            draft.write(json.dumps({"version": _FORMAT_VERSION, **fields}) + "\n")
+            draft.flush()
+            os.fsync(fd)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,196 @@
+"""A cluster's settings, and the file that they are read from."""
+
+import codecs
+import dataclasses
+import difflib
+import re
+import tomllib
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import actors
+
+_FORMAT_VERSION = 1
+_MAX_SECONDS = 1e9  # about 30 years: as good as for ever, and still safe to add and to send
+_MAX_BYTES = 2**63 - 1
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", re.IGNORECASE)
+_SIZE_UNITS = {
+    "": 1,
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", start=1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", start=1)},
+}
+
+
+class ConfigError(actors.ActorError):
+    """A setting, or the state folder, cannot be used as it is. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The limits that a cluster runs by. Times are in seconds, and sizes in bytes.
+
+    A size may also be given as text, such as "8GiB" or "512 MB".
+    """
+
+    heartbeat_interval: float = 1.0
+    """How often an idle connection shows that it is alive."""
+    silence_timeout: float = 3.0
+    """A connection that has been silent this long is dropped and dialled again."""
+    unreachable_timeout: float = 15.0
+    """After this long with no connection to a peer, the calls pending on it fail."""
+    handshake_timeout: float = 5.0
+    """How long a new connection has to prove that it holds the token."""
+    restart_timeout: float = 30.0
+    """How long a call waits for its actor to be restarted."""
+    stall_timeout: float = 30.0
+    """How long a worker may block its loop, or ignore a cancellation, before it counts as stalled."""
+    node_timeout: float = 10.0
+    """A node that has been silent this long is declared dead."""
+    lease_timeout: float = 30.0
+    """A client that has been unreachable this long loses its actors."""
+    start_timeout: float = 300.0
+    """How long an actor may take to start."""
+    head_timeout: float = 30.0
+    """How long an operation that needs the head waits for it."""
+    max_message_size: int = 2 * 1024**3
+    """The largest encoded call or reply."""
+    max_body_size: int = 64 * 1024**2
+    """The largest body of an HTTP request."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            convert = _to_bytes if field.type is int else _to_seconds
+            object.__setattr__(self, field.name, convert(field.name, getattr(self, field.name)))
+
+        for name in ("silence_timeout", "node_timeout", "lease_timeout"):
+            if getattr(self, name) <= self.heartbeat_interval:
+                raise ConfigError(
+                    f"{name} ({getattr(self, name):g}) must be longer than heartbeat_interval "
+                    f"({self.heartbeat_interval:g}), or healthy peers would time out; raise the first "
+                    "or lower the second."
+                )
+        if self.unreachable_timeout < self.silence_timeout:
+            raise ConfigError(
+                f"unreachable_timeout ({self.unreachable_timeout:g}) must be at least silence_timeout "
+                f"({self.silence_timeout:g}), or calls would fail before a silent connection is dialled "
+                "again; raise the first or lower the second."
+            )
+
+
+_NAMES = [field.name for field in dataclasses.fields(Settings)]
+
+
+def load_settings(path: Path) -> Settings:
+    """Read the `[settings]` table of a cluster.toml. Other tables belong to other readers."""
+    try:
+        document = _read_toml(path)
+        _check_version(document.pop("version", _FORMAT_VERSION))
+        table = document.pop("settings", {})
+        if not isinstance(table, dict):
+            raise ConfigError("settings must be a table; write [settings] on a line of its own.")
+        _check_nothing_is_misplaced(document)
+        for key in table:
+            if key == "version":
+                raise ConfigError("version is not a setting; move it above the [settings] line.")
+            if key not in _NAMES:
+                close = _closest(key, _NAMES)
+                fix = f"did you mean {close}?" if close else f"the settings are {', '.join(_NAMES)}."
+                raise ConfigError(f"there is no setting {key!r}; {fix}")
+        return Settings(**table)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        text = _decode(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError("there is no such file; check the path, or create it.") from None
+    except OSError as error:
+        raise ConfigError(f"cannot be read ({error.strerror}); name a readable TOML file.") from None
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {number} is not UTF-8 text; save the file as UTF-8.") from None
+
+    lines = re.split(r"\r\n|\r|\n", text)
+    try:
+        return tomllib.loads("\n".join(lines) + "\n")
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = lines[int(place[1]) - 1] if place else ""
+        quoted = f" in {line[:80]!r}" if line else ""
+        raise ConfigError(f"not valid TOML: {error}{quoted}; {_syntax_advice(line)}.") from None
+
+
+def _syntax_advice(line: str) -> str:
+    # Text pasted from a page or a chat brings no-break spaces and curly quotes, which look right.
+    for character in line.partition("#")[0]:
+        if not character.isascii():
+            return f"retype the {unicodedata.name(character, 'unusual character').lower()} in plain ASCII"
+    if line.startswith("```"):
+        return "delete the Markdown fence lines"
+    return 'write each key once, as in node_timeout = 2.5 or max_body_size = "64 MiB"'
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    # With no mark, UTF-16 still shows: a TOML file starts with an ASCII character.
+    if 0 in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+    return data.decode("utf-8-sig")
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise ConfigError(f"version is {version!r}; write version = {_FORMAT_VERSION}, with no quotes.")
+    if version > _FORMAT_VERSION:
+        raise ConfigError(
+            f"version {version} is newer than this release reads ({_FORMAT_VERSION}); upgrade trio-actors."
+        )
+
+
+def _check_nothing_is_misplaced(rest: dict[str, Any]) -> None:
+    """A setting in the wrong place must not be ignored along with the tables that are not ours."""
+    for key, value in rest.items():
+        tables = value if isinstance(value, list) and value else [value]
+        if all(isinstance(table, dict) for table in tables):
+            if _closest(key, ["settings"], cutoff=0.8) or (tables[0] and set(tables[0]) <= set(_NAMES)):
+                raise ConfigError(f"nothing is read from the table {key!r}; did you mean [settings]?")
+        elif close := _closest(key, _NAMES):
+            raise ConfigError(f"{key!r} is outside any table; put {close} under a [settings] line.")
+        else:
+            raise ConfigError(f"unknown key {key!r}; only version and tables belong at the top level.")
+
+
+def _closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
+    return next(iter(difflib.get_close_matches(key.lower(), names, n=1, cutoff=cutoff)), None)
+
+
+def _to_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ConfigError(f"{name} is {value!r}; write a number of seconds with no quotes or unit, like 2.5.")
+    if not 0 < value <= _MAX_SECONDS:
+        raise ConfigError(f"{name} is {value!r}; use more than 0 and at most {_MAX_SECONDS:.0f} seconds.")
+    return float(value)
+
+
+def _to_bytes(name: str, value: object) -> int:
+    written = _SIZE.fullmatch(value) if isinstance(value, str) else None
+    if written and written[2].lower() in _SIZE_UNITS:
+        size = int(Decimal(written[1]) * _SIZE_UNITS[written[2].lower()])
+    elif type(value) is int or (isinstance(value, float) and value.is_integer()):
+        size = int(value)
+    else:
+        raise ConfigError(
+            f'{name} is {value!r}; write a whole number of bytes, or a size like "512 MB" or "8GiB".'
+        )
+    if not 0 < size <= _MAX_BYTES:
+        raise ConfigError(f"{name} is {value!r}; use at least 1 byte, and less than 2**63.")
+    return size

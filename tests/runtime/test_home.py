@@ -1,0 +1,125 @@
+import dataclasses
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from actors.testing._leaks import check_process_leaks
+from runtime._home import Home
+from runtime._settings import ConfigError
+
+HEAD = """
+import sys
+from runtime._home import Home
+home = Home(sys.argv[1])
+with home.lock_head(), home.register("head", url="ws://here"):
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.fixture
+def home(tmp_path):
+    with check_process_leaks():
+        yield Home(tmp_path / "state" / "home")
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_the_default_home(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/users/ada")
+    monkeypatch.setenv("RUNTIME_HOME", "")
+    monkeypatch.setenv("XDG_STATE_HOME", "relative")
+    assert str(Home.default().path) == "/users/ada/.local/state/trio-actors"
+    monkeypatch.setenv("XDG_STATE_HOME", "/state")
+    assert str(Home.default().path) == "/state/trio-actors"
+    monkeypatch.setenv("RUNTIME_HOME", "mine")
+    assert Home.default().path == tmp_path / "mine"
+
+
+def test_reading_creates_nothing(home):
+    assert (home.read_token(), home.head_url(), home.running()) == (None, None, [])
+    assert not home.path.exists()
+
+
+def test_folders_are_private_and_made_on_demand(home):
+    assert home.logs.is_dir()
+    assert mode(home.path) == 0o700
+    home.path.chmod(0o755)
+    assert home.code.is_dir()
+    assert mode(home.path) == 0o700
+    assert home.store == home.path / "head.sqlite"
+
+
+def test_a_home_that_cannot_be_made_says_what_to_set(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match="set RUNTIME_HOME"):
+        Home(tmp_path / "file").ensure_token()
+
+
+def test_racing_callers_get_one_private_token(home):
+    start = threading.Barrier(8)
+
+    def race(_):
+        start.wait()
+        return home.ensure_token()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(race, range(8))) == {home.read_token()}
+    [file] = home.path.iterdir()
+    assert mode(file) == 0o600
+    assert Home(home.path / "other").ensure_token() != home.read_token()
+
+
+def test_the_head_url_is_replaced_and_its_format_checked(home):
+    home.set_head_url("ws://old")
+    home.set_head_url("ws://new")
+    assert home.head_url() == "ws://new"
+    [file] = home.path.iterdir()
+    for content, expected in [
+        ('{"version": 2}', "newer release"),
+        ('{"version": 1}', "damaged"),
+        ("", "damaged"),
+    ]:
+        file.write_text(content)
+        with pytest.raises(ConfigError, match=expected):
+            home.head_url()
+
+
+def test_a_head_holds_its_home_until_it_is_killed(home):
+    command = [sys.executable, "-c", HEAD, home.path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
+        head.stdout.readline()
+        [daemon] = home.running()
+        assert (daemon.role, daemon.pid, daemon.details) == ("head", head.pid, {"url": "ws://here"})
+        with pytest.raises(ConfigError, match=f"Another head .pid {head.pid}."), home.lock_head():
+            pass
+
+        dataclasses.replace(daemon, started="an earlier holder of the pid").signal(signal.SIGTERM)
+        daemon.signal(signal.SIGKILL)
+        assert os.waitid(os.P_PID, head.pid, os.WEXITED | os.WNOWAIT).si_status == signal.SIGKILL
+        assert not daemon.is_running()
+        with home.lock_head():
+            assert home.running() == []
+    assert not any((home.path / "daemons").iterdir())
+
+
+def test_entries_that_are_damaged_or_for_a_reused_pid_are_dropped(home):
+    with home.register("node", id="a"):
+        [entry] = (home.path / "daemons").iterdir()
+        entry.with_name("reused.json").write_text(
+            json.dumps(json.loads(entry.read_text()) | {"started": "0"})
+        )
+        entry.with_name("damaged.json").write_text("{")
+        assert [daemon.details for daemon in home.running()] == [{"id": "a"}]
+        assert list(entry.parent.iterdir()) == [entry]
+    assert home.running() == []

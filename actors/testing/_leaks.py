@@ -13,6 +13,7 @@ import trio
 
 _PATIENCE_SECONDS = 5.0
 _LOOK_INTERVAL_SECONDS = 0.01
+_ENVIRONMENT_READS = 50
 
 
 class LeakError(AssertionError):
@@ -115,8 +116,24 @@ def _describe_processes(pids: set[int], marker: str) -> Iterator[str]:
                 # Any other zombie is dead, and for its own parent to collect.
                 if process.ppid() == os.getpid():
                     yield f"process {pid} ({process.name()}), dead but never waited for"
-            elif descends_from_us or marker in process.environ():
+            elif descends_from_us or _has_variable(process, marker):
                 yield f"process {pid}: {' '.join(process.cmdline())[:200]}"
+
+
+def _has_variable(process: psutil.Process, name: str) -> bool:
+    # During an exec, which is where a new daemon often is, the environment reads as empty or cut short.
+    previous = None
+    for _ in range(_ENVIRONMENT_READS):
+        environment = process.environ()
+        if name in environment:
+            return True
+        is_kernel_thread = not environment and not process.exe()
+        if is_kernel_thread or (environment and environment == previous):
+            break
+        if not environment:
+            time.sleep(0.002)
+        previous = environment
+    return False
 
 
 def _open_fds() -> set[tuple[int, int, int]]:

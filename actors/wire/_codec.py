@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from inspect import Parameter, Signature
-from typing import Any
+from typing import Any, TypeAlias
+
+from msgpack import unpackb
 
 from actors._errors import EncodingError
 from actors._names import printable
@@ -17,6 +19,13 @@ from actors.wire._walk import MAX_DEPTH, Hook, at, malformed, plain_types, walk
 __all__ = ["MAX_DEPTH", "SignatureCodec", "ValueCodec", "register_type"]
 
 _MAX_REMEMBERED_CALLS = 64
+
+# Up to this size, data is first tried without msgpack's options, which cost half as much again.
+_TINY_BYTES = 128
+
+_Step: TypeAlias = dict[object, "_Step"]
+_DEAD_END: _Step = {}
+_COMPLETE = object()
 
 
 class WrongArguments(EncodingError, TypeError):
@@ -47,6 +56,26 @@ class _Slot:
             walk.context, walk.depth = outer
 
 
+def _plain_calls(signature: Signature, slots: dict[str, _Slot]) -> _Step:
+    """Recognises positional calls that need no converting, at one lookup for each argument.
+
+    A step leads from the type of an argument to the next step. It has the key `_COMPLETE` if the
+    call may end there.
+    """
+    step: _Step = {_COMPLETE: _DEAD_END}
+    for name, parameter in reversed(list(signature.parameters.items())):
+        optional = parameter.default is not Parameter.empty
+        if parameter.kind is Parameter.KEYWORD_ONLY and not optional:
+            return _DEAD_END
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            step.update(dict.fromkeys(slots[name].plain, step))
+        elif parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
+            step = dict.fromkeys(slots[name].plain, step)
+            if optional:
+                step[_COMPLETE] = _DEAD_END
+    return step
+
+
 def _cannot_pack(error: Exception, label: str, path: str) -> EncodingError:
     return EncodingError(f"cannot send the value: {error} (in {label}). Send it in smaller parts.", path)
 
@@ -72,11 +101,17 @@ class ValueCodec:
             raise _cannot_pack(error, self._label, self._path) from None
 
     def decode(self, data: bytes | bytearray, context: Context | None = None) -> Any:
+        slot = self._slot
+        if slot.plain and len(data) <= _TINY_BYTES:
+            try:
+                if type(tree := unpackb(data)) in slot.plain:
+                    return tree
+            except ValueError:
+                pass
         try:
             tree = unpack(data)
         except Exception as error:
             raise _cannot_unpack(error, self._label, self._path) from None
-        slot = self._slot
         return tree if type(tree) in slot.plain else slot.convert(slot.read, tree, self._path, context)
 
 
@@ -95,7 +130,7 @@ class SignatureCodec:
         self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
         # Binding is slow, and a method is called in few ways, so those that worked are remembered.
         self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
-        self._plain_calls: set[tuple[type, ...]] = set()
+        self._plain_calls = _plain_calls(signature, self._slots)
 
         result = _ResultCodec(signature.return_annotation, label)
         self.encode_result = result.encode
@@ -105,7 +140,10 @@ class SignatureCodec:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context | None
     ) -> bytes:
         tree: Sequence[Any] = args
-        if kwargs or (*map(type, args),) not in self._plain_calls:
+        step = self._plain_calls
+        for argument in args:
+            step = step.get(type(argument), _DEAD_END)
+        if kwargs or _COMPLETE not in step:
             tree, kwargs = self._convert(args, kwargs, context, writing=True)
             if kwargs:
                 tree = [MARKS[Tag.KEYWORDS], kwargs, *tree]
@@ -117,13 +155,22 @@ class SignatureCodec:
     def decode_arguments(
         self, data: bytes | bytearray, context: Context | None
     ) -> tuple[Sequence[Any], dict[str, Any]]:
+        step = self._plain_calls
+        if step and len(data) <= _TINY_BYTES:
+            try:
+                tree = unpackb(data)
+            except ValueError:
+                tree = None
+            if type(tree) is list:
+                for argument in tree:
+                    step = step.get(type(argument), _DEAD_END)
+                if _COMPLETE in step:
+                    return tree, {}
         try:
             tree = unpack(data)
         except Exception as error:
             raise _cannot_unpack(error, self._label, "") from None
         if type(tree) is list:
-            if (*map(type, tree),) in self._plain_calls:
-                return tree, {}
             tag = tag_of(tree)
             if tag is None:
                 return self._convert(tree, {}, context, writing=False)
@@ -138,15 +185,11 @@ class SignatureCodec:
         count = len(args)
         plan = self._plans.get((count, *kwargs)) or self._plan(count, kwargs)
         values = [*args, *kwargs.values()]
-        is_plain = not kwargs
         for index, (path, slot) in enumerate(plan):
             if type(values[index]) not in slot.plain:
-                is_plain = False
                 values[index] = slot.convert(
                     slot.write if writing else slot.read, values[index], path, context
                 )
-        if is_plain and len(self._plain_calls) < _MAX_REMEMBERED_CALLS and count <= _MAX_REMEMBERED_CALLS:
-            self._plain_calls.add((*map(type, args),))
         if not kwargs:
             return values, {}
         return values[:count], dict(zip(kwargs, values[count:], strict=True))

@@ -10,7 +10,6 @@ PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _BIG_INTEGER = 0
 _REUSED_BUFFER_BYTES = 256 * 1024
 _TRUSTED_ARRAY_LENGTH = 2048
-_TINY_BYTES = 64
 
 
 class Tag(enum.IntEnum):
@@ -77,13 +76,6 @@ def pack(tree: Any) -> bytes:
 
 
 def unpack(data: bytes | bytearray) -> Any:
-    if len(data) <= _TINY_BYTES and 0xC7 not in data:
-        # Options cost half as much again. Every extension of ours that is this small begins with
-        # 0xC7, apart from an integer of 16 bytes, which is padded so that it does too.
-        try:
-            return msgpack.unpackb(data)
-        except UnicodeDecodeError:
-            pass
     try:
         return _unpack(data, _TRUSTED_ARRAY_LENGTH)
     except ValueError:
@@ -103,8 +95,7 @@ def _unpack(data: bytes | bytearray, max_array_length: int) -> Any:
 
 
 def _pack_big_integer(value: int) -> Any:
-    length = value.bit_length() // 8 + 1
-    return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(17 if length == 16 else length, signed=True))
+    return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
 
 
 def _unpack_extension(code: int, data: bytes) -> int:

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from actors._errors import ActorError, EncodingError, RemoteError
@@ -18,6 +18,7 @@ from actors.wire._codec import ValueCodec
 from actors.wire._reference import Context
 
 T = TypeVar("T")
+F = TypeVar("F")
 E = TypeVar("E", bound=BaseException)
 
 _MAX_MESSAGE_LENGTH = 2_000
@@ -27,6 +28,7 @@ _MAX_ITEMS = 64  # arguments, attributes, notes or base classes
 _MAX_NAME_LENGTH = 300
 _TRACEBACK_NOTE = "Remote traceback:\n"
 _REPORT = "__remote_report__"
+_ARGS = vars(BaseException)["args"]  # the real ones, whatever a subclass has put in their place
 
 # These mean something to whatever catches them, and would end the caller's loop or task.
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, BaseExceptionGroup)
@@ -60,9 +62,11 @@ _values = ValueCodec(Any, "error")
 
 def encode_error(error: BaseException, context: Context | None) -> bytes:
     """What a handler raised. Never raises, and the size is bounded."""
-    return _attempt(lambda: _reports.encode(_report(_unwrapped(error), context)), None) or _reports.encode(
-        _Report(_clipped(type(error).__name__, _MAX_NAME_LENGTH), "<the error could not be described>", "")
-    )
+    try:
+        return _reports.encode(_report(_unwrapped(error), context))
+    except BaseException:
+        name = _clipped(type(error).__name__, _MAX_NAME_LENGTH)
+        return _reports.encode(_Report(name, "<the error could not be described>", ""))
 
 
 def encode_own_error(error: ActorError, context: Context | None) -> bytes:
@@ -92,7 +96,7 @@ def decode_own_error(data: bytes | bytearray, context: Context | None) -> ActorE
     return error.__cause__ if isinstance(error.__cause__, ActorError) else error
 
 
-def _attempt(action: Callable[[], T], fallback: T) -> T:
+def _attempt(action: Callable[[], T], fallback: F) -> T | F:
     """Runs an exception's own code, which may do anything."""
     try:
         return action()
@@ -114,11 +118,11 @@ def _unwrapped(error: BaseException) -> BaseException:
 
 
 def _report(error: BaseException, context: Context | None) -> _Report:
-    notes = _attempt(lambda: _notes(error), [])
+    notes = _attempt(lambda: _notes(error), None) or []
     earlier = vars(error).get(_REPORT)
     if isinstance(earlier, _Report):
         return _relayed(earlier, error, notes, context)
-    is_ours = isinstance(error, ActorError)
+    is_ours = isinstance(error, ActorError) and not isinstance(error, RemoteError)
     text = _attempt(lambda: "".join(traceback.format_exception(error)), None) or _frames(error)
     return _Report(
         _clipped(type(error).__name__, _MAX_NAME_LENGTH),
@@ -169,25 +173,27 @@ def _state(error: BaseException, context: Context | None) -> _State:
     def encoded(value: Any, *, needed: bool) -> bytes | None:
         nonlocal room
         for candidate in _candidates(value, needed):
-            if _attempt(lambda item=candidate: sys.getsizeof(item), 0) <= room:  # type: ignore[misc]
-                with suppress(BaseException):
-                    if len(data := _values.encode(candidate, context)) <= room:
-                        room -= len(data)
-                        return data
+            with suppress(BaseException):
+                # The size in memory is a cheap way to skip a huge string or array without encoding it.
+                if sys.getsizeof(candidate) > room:
+                    continue
+                if len(data := _values.encode(candidate, context)) <= room:
+                    room -= len(data)
+                    return data
         return None
 
     # Our errors make their text from their fields, so none of those may go missing.
     is_ours = isinstance(error, ActorError) and not isinstance(error, RemoteError)
     attributes = {
         name: data
-        for name, value in _attempt(lambda: list(_attributes(error))[:_MAX_ITEMS], [])
+        for name, value in _attempt(lambda: list(_attributes(error))[:_MAX_ITEMS], None) or []
         if (data := encoded(value, needed=is_ours))
     }
-    args = _attempt(lambda: tuple(error.args)[:_MAX_ITEMS], ())
-    classes = [cls for cls in type(error).__mro__ if issubclass(cls, Exception) and cls is not Exception]
+    args = _ARGS.__get__(error)[:_MAX_ITEMS]
+    # `Exception` alone adds nothing to a `RemoteError`, unless it is the class itself and so has the state.
+    bases = [cls for cls in type(error).__mro__[1:] if issubclass(cls, Exception) and cls is not Exception]
     return _State(
-        [name_to_send(cls) for cls in classes[:_MAX_ITEMS] if not issubclass(cls, RemoteError)]
-        or ([name_to_send(Exception)] if type(error) is Exception else []),
+        [name_to_send(cls) for cls in (type(error), *bases[:_MAX_ITEMS]) if not issubclass(cls, RemoteError)],
         [encoded(value, needed=True) or _values.encode("...") for value in args],
         attributes,
     )
@@ -196,7 +202,7 @@ def _state(error: BaseException, context: Context | None) -> _State:
 def _candidates(value: Any, needed: bool) -> Iterator[Any]:
     """The value, then ever poorer stand-ins for it."""
     yield value
-    yield from _attempt(lambda: _shortened(value), [])
+    yield from _attempt(lambda: _shortened(value), None) or []
     if needed:
         yield _attempt(lambda: _clipped(reprlib.repr(value), _MAX_MESSAGE_LENGTH), "...")
 
@@ -244,7 +250,9 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
 
 
 def _known_classes(state: _State) -> Iterator[type]:
-    return (cls for name in state.classes if (cls := _attempt(lambda n=name: class_named(n), None)))  # type: ignore[misc]
+    for name in state.classes:
+        if cls := _attempt(partial(class_named, name), None):
+            yield cls
 
 
 def _rebuild_remote(state: _State, context: Context | None) -> RemoteError | None:
@@ -296,7 +304,7 @@ def _restore(cls: type[E], state: _State, context: Context | None, *, stand_in: 
     def decoded(data: bytes) -> Any:
         return _attempt(lambda: _values.decode(data, context), missing)
 
-    vars(BaseException)["args"].__set__(error, tuple(map(decoded, state.args)))
+    _ARGS.__set__(error, tuple(map(decoded, state.args)))
     slots = _slots(cls)
     for name, data in state.attributes.items():
         value = decoded(data)

@@ -60,9 +60,8 @@ class Shape:
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:
-        """Of a record or typed dict. Literals come first, so that a union rejects a wrong member early."""
-        fields = _typed_dict_fields(self) if self.kind == "typed_dict" else _record_fields(self)
-        return tuple(sorted(fields, key=lambda field: field.shape.kind != "literal"))
+        """Of a record or typed dict, in the order declared."""
+        return tuple(_typed_dict_fields(self) if self.kind == "typed_dict" else _record_fields(self))
 
     @cached_property
     def target(self) -> "Shape":

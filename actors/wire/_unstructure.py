@@ -47,7 +47,7 @@ def writer_for(shape: Shape) -> Hook:
 
 
 def write_any(value: Any) -> Any:
-    cls = type(value)
+    cls: type = type(value)
     if cls in PLAIN_TYPES:
         return value
     if registration := registered_classes.get(cls):
@@ -59,7 +59,7 @@ def write_any(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _writer_for_class(cls: type) -> Hook:
+def _writer_for_class(cls: Any) -> Hook:
     if issubclass(cls, Reference):
         return _write_ref
     if issubclass(cls, Referent):

@@ -153,7 +153,9 @@ def fields_converter(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
 
     @cache  # on first use, because a field may be of the class itself or of one defined later
     def hooks() -> list[tuple[str, bool, Hook]]:
-        return [(field.name, field.required, hook_for(field.shape)) for field in shape.fields]
+        # Literals first, so that a union rejects the wrong member before reading the rest of it.
+        fields = sorted(shape.fields, key=lambda field: field.shape.kind != "literal")
+        return [(field.name, field.required, hook_for(field.shape)) for field in fields]
 
     def convert(values: Mapping[str, Any]) -> dict[str, Any]:
         depth = descend()

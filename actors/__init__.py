@@ -1,0 +1,77 @@
+"""Supervised actors for Trio."""
+
+# First, because its modules and this package's import each other's leaves.
+from actors import wire  # isort: skip
+
+from actors._actor import Actor
+from actors._causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
+from actors._decorators import batched, blocking, idempotent, shielded, stream
+from actors._errors import (
+    ActorDied,
+    ActorError,
+    ActorNotFound,
+    ActorUnreachable,
+    CallCycle,
+    EncodingError,
+    NameTaken,
+    Overloaded,
+    RemoteError,
+    SpawnFailed,
+    TooManyRestarts,
+    Unauthorized,
+    UnknownMethod,
+)
+from actors._nurseries import open_background
+from actors._operations import ActorInfo, current, exit, info, kill, stop, tell, wait_dead
+from actors._policy import Restart, Strategy
+from actors._site import count_unclaimed_errors
+from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
+from actors.wire._codec import register_type
+
+__all__ = [
+    "Actor",
+    "ActorDied",
+    "ActorError",
+    "ActorInfo",
+    "ActorNotFound",
+    "ActorUnreachable",
+    "CallCycle",
+    "Cause",
+    "ChildInfo",
+    "Crashed",
+    "EncodingError",
+    "Killed",
+    "NameTaken",
+    "NodeLost",
+    "OutOfMemory",
+    "Overloaded",
+    "ProcessExited",
+    "RemoteError",
+    "Restart",
+    "SpawnFailed",
+    "Stalled",
+    "Stopped",
+    "Strategy",
+    "Supervisor",
+    "SupervisorEvent",
+    "TooManyRestarts",
+    "Unauthorized",
+    "UnknownMethod",
+    "batched",
+    "blocking",
+    "count_unclaimed_errors",
+    "current",
+    "exit",
+    "idempotent",
+    "info",
+    "kill",
+    "open_background",
+    "open_supervisor",
+    "register_type",
+    "shielded",
+    "stop",
+    "stream",
+    "tell",
+    "wait_dead",
+    "wire",
+]

@@ -1,0 +1,102 @@
+"""The parts from which a runtime is built: links between processes, and actors across them.
+
+Applications need none of this. These names may change between releases; see docs/protocol.md.
+"""
+
+from actors._calls import Attempts, Stream, Target, call
+from actors._cell import Cell
+from actors._changes import Changes
+from actors._current import Chain, current_chain
+from actors._interface import Interface, Message, Method, interface_of, split_factory
+from actors._local_child import current_lineage, label_for
+from actors._names import qualified_name
+from actors._nurseries import open_nursery, open_outlasting
+from actors._policy import backoff, check_restart, wants_restart
+from actors._recent import Incarnations, Recent
+from actors._record import Record, Summary
+from actors._ref import make_ref, target_of
+from actors._restoring import Description
+from actors._site import Scope, Site, current_site, use_site
+from actors._supervisor import BaseSupervisor, Child
+from actors.wire._addresses import Address, Location, Service
+from actors.wire._classes import registration_of
+from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
+from actors.wire._endpoint import Endpoint, open_endpoint
+from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
+from actors.wire._limits import Limits
+from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
+from actors.wire._network import Network, TcpNetwork, bind, format_url, parse_url
+from actors.wire._outgoing import Channel
+from actors.wire._reference import Context, Reference
+from actors.wire._shapes import Shape, shape_of
+from actors.wire._targets import RemoteRoute, describe_remote
+from actors.wire._witness import WITNESS, Fate, Witness
+
+__all__ = [
+    "MARKS_SIZE",
+    "MAX_DEPTH",
+    "REGISTRY",
+    "WITNESS",
+    "Address",
+    "Attempts",
+    "BaseSupervisor",
+    "Cell",
+    "Chain",
+    "Changes",
+    "Channel",
+    "Child",
+    "Context",
+    "DeathNotice",
+    "Description",
+    "Endpoint",
+    "Fate",
+    "Incarnations",
+    "Interface",
+    "Keeper",
+    "Limits",
+    "Location",
+    "Message",
+    "Method",
+    "Network",
+    "Recent",
+    "Record",
+    "Reference",
+    "Registry",
+    "RemoteRoute",
+    "Scope",
+    "Service",
+    "Shape",
+    "SignatureCodec",
+    "Site",
+    "Started",
+    "Stream",
+    "Summary",
+    "Target",
+    "TcpNetwork",
+    "ValueCodec",
+    "Witness",
+    "backoff",
+    "bind",
+    "call",
+    "check_restart",
+    "current_chain",
+    "current_lineage",
+    "current_site",
+    "describe_remote",
+    "format_url",
+    "interface_of",
+    "label_for",
+    "make_ref",
+    "open_endpoint",
+    "open_nursery",
+    "open_outlasting",
+    "own_errors",
+    "parse_url",
+    "qualified_name",
+    "registration_of",
+    "shape_of",
+    "split_factory",
+    "target_of",
+    "use_site",
+    "wants_restart",
+]

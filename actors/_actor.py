@@ -1,0 +1,58 @@
+"""The base class of actors."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+from actors.wire._reference import Referent
+
+
+@dataclass(frozen=True)
+class ClassOptions:
+    concurrency: int = 1
+    mailbox: int = 1024
+    grace: float = 5.0
+    loop: str = "trio"
+
+    def __post_init__(self) -> None:
+        for name, value in ("concurrency", self.concurrency), ("mailbox", self.mailbox):
+            if type(value) is not int or value < 1:
+                raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}")
+        if not isinstance(self.grace, int | float) or not self.grace >= 0:
+            raise ValueError(f"grace must be a number of seconds, at least 0, not {self.grace!r}")
+        if self.loop != "trio":
+            raise ValueError(f"loop must be 'trio', not {self.loop!r}")
+
+
+class Actor(Referent):
+    """Subclass this. Every public async method is a message.
+
+    Class options, which subclasses inherit:
+
+    - `concurrency`: how many calls run at once (1).
+    - `mailbox`: how many more each sending process may queue before its senders wait (1024).
+    - `grace`: seconds that a stop may take before it turns into cancellation (5).
+    - `loop`: the event loop that the methods run on ("trio").
+    """
+
+    __actor_options__: ClassVar[ClassOptions] = ClassOptions()
+
+    def __init_subclass__(
+        cls,
+        *,
+        concurrency: int | None = None,
+        mailbox: int | None = None,
+        grace: float | None = None,
+        loop: Literal["trio"] | None = None,
+        **others: Any,
+    ) -> None:
+        super().__init_subclass__(**others)
+        given: dict[str, Any] = {"concurrency": concurrency, "mailbox": mailbox, "grace": grace, "loop": loop}
+        changes = {name: value for name, value in given.items() if value is not None}
+        cls.__actor_options__ = replace(cls.__actor_options__, **changes)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        """Set up, own tasks and children, and tear down. Messages are handled during the `yield`."""
+        yield

@@ -1,0 +1,125 @@
+"""Gathering requests into batches, and running a batch in one turn."""
+
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from actors._current import MAX_CHAIN, chains, extend_chain
+from actors._handlers import Handler
+from actors._turns import Interruptible, deliver_error
+from actors.wire._incoming import Request
+from actors.wire._messages import TELL
+
+if TYPE_CHECKING:
+    from actors._mailbox import Mailbox
+
+
+class Batch:
+    def __init__(self, mailbox: "Mailbox", handler: Handler, joinable: dict[Handler, "Batch"]) -> None:
+        self.requests: dict[Request, None] = {}
+        self.has_tells = False
+        self.queued = False
+        self._mailbox = mailbox
+        self._handler = handler
+        self._joinable = joinable
+        self._timer = trio.CancelScope()
+
+    async def enqueue_after(self, seconds: float) -> None:
+        with self._timer:
+            await trio.sleep(seconds)
+            self.enqueue()
+
+    def enqueue(self) -> None:
+        """Wait for a turn. Others can still join meanwhile."""
+        self._timer.cancel()
+        if not self.queued:
+            self.queued = True
+            self._mailbox.enqueue(self)
+
+    def seal(self) -> None:
+        if self._joinable.get(self._handler) is self:
+            del self._joinable[self._handler]
+
+    def drop(self, request: Request) -> None:
+        del self.requests[request]
+        request.finish()
+        if not self.requests:
+            self.seal()
+            self._timer.cancel()
+            self._mailbox.queue.pop(self, None)
+
+    async def take_turn(self, turn: int) -> bool:
+        self.seal()
+        items = {
+            request: arguments[0][0]
+            for request in self.requests
+            if not request.answered and (arguments := request.start()) is not None
+        }
+        if items:
+            await self._run(items, turn)
+        return True
+
+    async def _run(self, items: dict[Request, Any], turn: int) -> None:
+        mailbox = self._mailbox
+        task = trio.lowlevel.current_task()
+        running = Interruptible(mailbox, task)
+
+        def interrupt_if_all_gone(cancelled: Request) -> None:
+            if all(request.cancelled for request in items):
+                running.interrupt(cancelled)
+
+        for request in items:
+            request.on_cancel = interrupt_if_all_gone
+        waiting = tuple(step for request in items for step in request.chain)[-MAX_CHAIN:]
+        chains[task] = extend_chain(waiting, mailbox.cell.id, turn, next(iter(items)).method.label)
+        results: list[Any] = [None] * len(items)
+        try:
+            with running.scope:
+                results = await self._handler.call_batch(mailbox.instance, list(items.values()))
+        except Exception as error:
+            results = [error] * len(items)
+        finally:
+            running.end()
+        # Tells go last, because an error in one crashes the actor.
+        for request, result in sorted(
+            zip(items, results, strict=True), key=lambda pair: pair[0].kind == TELL
+        ):
+            if isinstance(result, Exception):
+                deliver_error(mailbox, request, result)
+            else:
+                request.succeed(result)
+
+
+class Batches:
+    """The batches of one actor that can still be joined."""
+
+    def __init__(self, mailbox: "Mailbox") -> None:
+        self._mailbox = mailbox
+        self._joinable: dict[Handler, Batch] = {}
+
+    def keep_order(self, arriving: Request, *, one_way: bool) -> None:
+        """See that nothing overtakes a tell or a stream, whose sender did not wait for it to start."""
+        for handler, batch in list(self._joinable.items()):
+            if handler is not arriving.method.handler:
+                if batch.has_tells:
+                    batch.enqueue()
+                if one_way and batch.queued:
+                    batch.seal()
+
+    def add(self, request: Request) -> None:
+        handler = request.method.handler
+        assert handler.batching is not None
+        batch = self._joinable.get(handler)
+        if batch is None:
+            batch = self._joinable[handler] = Batch(self._mailbox, handler, self._joinable)
+            self._mailbox.start_task(batch.enqueue_after, handler.batching.max_wait)
+        batch.requests[request] = None
+        batch.has_tells |= request.kind == TELL
+        request.on_cancel = batch.drop
+        if len(batch.requests) == handler.batching.max_size:
+            batch.seal()
+            batch.enqueue()
+
+    def flush(self) -> None:
+        for batch in list(self._joinable.values()):
+            batch.enqueue()

@@ -1,0 +1,154 @@
+"""One incarnation of an actor, from its constructor to the end of its lifespan."""
+
+import inspect
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from actors._actor import Actor
+from actors._causes import Cause, Crashed, Killed, Stopped
+from actors._current import LIFESPAN_TURN, Chain, chains, current_cell, extend_chain
+from actors._interface import Interface, Method
+from actors._mailbox import Mailbox
+from actors._nurseries import lone_member, open_nursery
+from actors._threads import Threads
+from actors.wire._addresses import Location
+
+if TYPE_CHECKING:
+    from actors._site import Site
+
+logger = logging.getLogger("actors")
+
+
+class Cell:
+    """Runs an instance of an actor class. A supervisor or a worker process decides when."""
+
+    def __init__(
+        self,
+        site: "Site",
+        interface: Interface,
+        *,
+        id: str,
+        label: str,
+        ref: Any,
+        ancestors: tuple[str, ...],
+        concurrency: int | None = None,
+        max_ongoing: int | None = None,
+        extra_methods: dict[str, Method] | None = None,
+    ) -> None:
+        self.site = site
+        self.interface = interface
+        self.id = id
+        self.label = label
+        self.ref = ref
+        self.ancestors = ancestors
+        """The ids of the actors that supervise this one, outermost first."""
+        self.concurrency = concurrency or interface.options.concurrency
+        self.max_ongoing = max_ongoing or math.inf
+        self.mailbox = Mailbox(self, extra_methods or {})
+        self.error: BaseException | None = None
+        """The exception behind a crash."""
+        self._cause: Cause | None = None
+        self._running = False
+        self._scope = trio.CancelScope()
+        self._stopping = trio.Event()
+        self._threads: Threads | None = None
+
+    @property
+    def threads(self) -> Threads:
+        if self._threads is None:
+            self._threads = Threads(self.label, pinned=self.concurrency == 1)
+        return self._threads
+
+    def location(self, incarnation: int) -> Location:
+        return Location(
+            None, incarnation, os.getpid(), self.site.node, self.interface.window(self.concurrency)
+        )
+
+    async def run(
+        self, construct: Callable[[], Actor], started: Callable[[], None], chain: Chain = ()
+    ) -> Cause:
+        """Live until stopped, killed or crashed. `chain` is whoever waits for `started`."""
+        task = trio.lowlevel.current_task()
+        token = current_cell.set(self)
+        self.site.cells[self.id] = self
+        try:
+            with self._scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                chains[task] = extend_chain(chain, self.id, LIFESPAN_TURN, f"{self.label} starting")
+                await self._live(construct(), started, task)
+        except BaseException as error:
+            self._absorb(error)
+        finally:
+            chains.pop(task, None)
+            current_cell.reset(token)
+            self._cause = self._cause or Stopped("itself")
+            self.mailbox.close(self._cause)
+            self.mailbox.instance = None
+            if self._threads is not None:
+                self._threads.close()
+        return self._cause
+
+    def stop(self, cause: Stopped) -> None:
+        """Refuse new calls, let running ones finish, and resume `lifespan`; all within the grace."""
+        if self._cause is not None:
+            return
+        self._cause = cause
+        self._scope.deadline = trio.current_time() + self.interface.options.grace
+        self.mailbox.drain(cause)
+        self._stopping.set()
+
+    def kill(self, cause: Cause) -> None:
+        """Cancel everything at once."""
+        if not self._scope.cancel_called:
+            self._cause = cause
+            self._scope.cancel()
+            self.mailbox.close(cause)
+
+    def crash(self, error: BaseException) -> None:
+        error = lone_member(error)
+        first = not self._scope.cancel_called
+        if self._running or not first:
+            logger.error("%s %s", self.label, "crashed" if first else "failed while ending", exc_info=error)
+        if first:
+            self.error = error
+            self.kill(Crashed.from_error(error))
+
+    async def _live(self, instance: Actor, started: Callable[[], None], task: trio.lowlevel.Task) -> None:
+        vars(instance)["__actor_cell__"] = self
+        lifespan = instance.lifespan()
+        if not hasattr(lifespan, "__aenter__"):
+            if inspect.iscoroutine(lifespan):
+                lifespan.close()
+            raise TypeError(f"{self.label}: decorate `lifespan` with @contextlib.asynccontextmanager")
+        async with lifespan:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            chains[task] = ()
+            try:
+                await self._handle_messages(instance, started)
+            finally:
+                chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")
+
+    async def _handle_messages(self, instance: Actor, started: Callable[[], None]) -> None:
+        async with open_nursery() as handlers:
+            self.mailbox.open(instance, handlers)
+            self._running = True
+            started()
+            try:
+                await self._stopping.wait()
+                await self.mailbox.wait_until_answered()
+            finally:
+                self.mailbox.halt(self._cause or Killed())
+
+    def _absorb(self, error: BaseException) -> None:
+        """Take `error` for a crash, except for the parts that are not ours to catch."""
+        foreign, own = BaseExceptionGroup("", [error]).split((trio.Cancelled, KeyboardInterrupt))
+        if own is not None:
+            self.crash(own.exceptions[0])
+        if foreign is not None:
+            self.kill(Killed())
+            raise foreign.exceptions[0]

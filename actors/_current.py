@@ -1,0 +1,56 @@
+"""Which actor, and which chain of calls, the running code belongs to."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeAlias
+
+import trio
+
+if TYPE_CHECKING:
+    from actors._cell import Cell
+
+# One waiting call per step, oldest first: the actor's id, the turn it holds there, and a label.
+Chain: TypeAlias = tuple[tuple[str, int, str], ...]
+
+LIFESPAN_TURN = 0
+"""Stands for an actor's set-up or tear-down, during which it has no turn to give."""
+
+MAX_CHAIN = 32
+
+current_cell: ContextVar["Cell | None"] = ContextVar("current_cell", default=None)
+
+# The tasks that are running a handler or a lifespan. Ancestry follows the tree of tasks and not
+# context variables, because a task that a handler starts in some longer-lived nursery inherits
+# the handler's context, though the handler does not wait for it.
+chains: dict[trio.lowlevel.Task, Chain] = {}
+
+
+def cell_of(instance: object) -> "Cell | None":
+    cell: Cell | None = getattr(instance, "__actor_cell__", None)
+    return cell
+
+
+def extend_chain(chain: Chain, actor: str, turn: int, label: str) -> Chain:
+    return (*chain[1 - MAX_CHAIN :], (actor, turn, label))
+
+
+def current_chain() -> Chain:
+    """The calls that are waiting for the current task."""
+    if current_cell.get() is None:
+        return ()
+    task = trio.lowlevel.current_task()
+    certainly_awaited = True
+    while (chain := chains.get(task)) is None:
+        certainly_awaited &= task.eventual_parent_nursery is not None
+        if task.parent_nursery is None:
+            return ()
+        task = task.parent_nursery.parent_task
+    # A lifespan's other tasks are usually meant to run on after its `yield`.
+    return () if chain and chain[-1][1] == LIFESPAN_TURN and not certainly_awaited else chain
+
+
+def is_in_lifespan_of(actor: str, chain: Chain) -> bool:
+    return any(id == actor and turn == LIFESPAN_TURN for id, turn, _ in chain)
+
+
+def show_chain(chain: Chain, last: str) -> str:
+    return " -> ".join([*(label for _, _, label in chain), last])

@@ -1,0 +1,134 @@
+"""The decorators that say what kind of message a method is. They stack in any order."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
+
+from actors._handlers import Batching, Handler
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
+Stream: TypeAlias = AbstractAsyncContextManager[AsyncIterator[T], None]
+
+
+def idempotent(method: F) -> F:
+    """The method is safe to run again, so a call is retried even if it may have run."""
+    return cast(F, _decorate(method, idempotent=True))
+
+
+def shielded(method: F) -> F:
+    """Once started, the method finishes even if its caller is cancelled."""
+    return cast(F, _decorate(method, shielded=True))
+
+
+def stream(
+    method: Callable[Concatenate[S, P], AsyncIterator[T] | Iterator[T]],
+) -> Callable[Concatenate[S, P], Stream[T]]:
+    """The method is a generator, used as `async with ref.method() as items`."""
+    return cast(Any, _decorate(method, stream=True))  # type: ignore[no-any-return]
+
+
+@overload
+def blocking(method: Callable[P, Stream[T]]) -> Callable[P, Stream[T]]: ...  # type: ignore[overload-overlap]
+@overload
+def blocking(method: Callable[P, Iterator[T]]) -> Callable[P, AsyncIterator[T]]: ...  # type: ignore[overload-overlap]
+@overload
+def blocking(method: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]: ...
+def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method is a plain `def` that runs on a thread. Callers await it, `self` included."""
+    return _decorate(method, blocking=True)
+
+
+class _BatchedDecorator(Protocol):
+    @overload
+    def __call__(
+        self, method: Callable[[S, list[T]], Awaitable[Sequence[R | Exception]]], /
+    ) -> Callable[[S, T], Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, method: Callable[[S, list[T]], Sequence[R | Exception]], /) -> Callable[[S, T], R]: ...
+
+
+def batched(*, max_size: int = 32, max_wait: float = 0.005) -> _BatchedDecorator:
+    """The method maps `list[T]` to `list[R]`; each caller passes one `T` and gets one `R`.
+
+    A batch starts when it has `max_size` items or its first has waited `max_wait` seconds.
+    """
+    if type(max_size) is not int or max_size < 1 or not max_wait >= 0:
+        raise ValueError("batched needs a whole max_size of at least 1 and a max_wait of at least 0")
+    return cast(_BatchedDecorator, functools.partial(_decorate, batching=Batching(max_size, max_wait)))
+
+
+def handler_of(method: Callable[..., Any]) -> Handler:
+    found: Handler | None = getattr(method, "__actor_handler__", None)
+    if found is None:
+        return Handler(method)
+    if not found.changes_calling:
+        # Some other decorator may have wrapped it since, and must not be skipped.
+        return replace(found, function=method)
+    if getattr(method, "__actor_wrapper__", None) is not method:
+        raise TypeError(
+            f"{method.__qualname__}: put other decorators below @actors.stream, "
+            "@actors.blocking and @actors.batched"
+        )
+    return found
+
+
+def is_generator(function: Callable[..., Any]) -> bool:
+    function = inspect.unwrap(function)
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(
+        inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
+        for layer in (function, inspect.unwrap(function))
+    )
+
+
+def _decorate(method: Callable[..., Any], **traits: Any) -> Callable[..., Any]:
+    if not inspect.isfunction(method):
+        raise TypeError(f"expected a method defined with def or async def, not {method!r}")
+    handler = replace(handler_of(method), **traits)
+    _check(handler)
+    if handler.changes_calling:
+        method = functools.wraps(method)(_for_direct_calls(handler))
+        vars(method)["__actor_wrapper__"] = method
+    vars(method)["__actor_handler__"] = handler
+    return method
+
+
+def _check(handler: Handler) -> None:
+    function = handler.function
+    name = function.__qualname__
+    if handler.blocking and is_async(function):
+        raise TypeError(f"{name}: @actors.blocking is for a plain def; remove it or the `async`")
+    if handler.stream and not is_generator(function):
+        raise TypeError(f"{name}: @actors.stream is for a generator, and this method has no `yield`")
+    if handler.batching and is_generator(function):
+        raise TypeError(f"{name}: a generator cannot be batched")
+    if handler.batching and len(inspect.signature(function).parameters) != 2:
+        raise TypeError(f"{name}: a batched method takes `self` and one list")
+
+
+def _for_direct_calls(handler: Handler) -> Callable[..., Any]:
+    """What `self.method(...)` runs: it is used as a ref's method is, but takes no turn."""
+
+    def open_stream(self: object, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        return aclosing(handler.iterate(self, args, kwargs))
+
+    async def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return await handler.call(self, args, kwargs)
+
+    async def call_with_one(self: object, item: Any, /) -> Any:
+        [result] = await handler.call_batch(self, [item])
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    return open_stream if handler.stream else call_with_one if handler.batching else call

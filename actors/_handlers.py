@@ -1,0 +1,84 @@
+"""Running the function behind a method, whichever kind it is."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import trio
+
+from actors._current import cell_of
+
+_EXHAUSTED = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    max_size: int
+    max_wait: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Handler:
+    """A function as the user wrote it, and what its decorators said about it."""
+
+    function: Callable[..., Any]
+    idempotent: bool = False
+    shielded: bool = False
+    stream: bool = False
+    blocking: bool = False
+    batching: Batching | None = None
+
+    @property
+    def changes_calling(self) -> bool:
+        return self.stream or self.blocking or self.batching is not None
+
+    def call(self, instance: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Awaitable[Any]:
+        if self.blocking:
+            return _on_thread(instance, partial(self.function, instance, *args, **kwargs))
+        awaitable: Awaitable[Any] = self.function(instance, *args, **kwargs)
+        return awaitable
+
+    async def call_batch(self, instance: object, items: list[Any]) -> list[Any]:
+        size = len(items)
+        results = await self.call(instance, (items,), {})
+        name = self.function.__qualname__
+        if isinstance(results, str | bytes | dict | set) or not hasattr(results, "__len__"):
+            raise TypeError(f"{name} must return a list, not {type(results).__name__}")
+        if len(results) != size:
+            raise ValueError(f"{name} returned {len(results)} results for a batch of {size}")
+        return list(results)
+
+    def iterate(
+        self, instance: object, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
+        generator = self.function(instance, *args, **kwargs)
+        if inspect.isasyncgen(generator):
+            return cast("AsyncGenerator[Any, None]", generator)
+        return _iterate_on_thread(instance, generator) if self.blocking else _iterate_here(generator)
+
+
+async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
+    cell = cell_of(instance)
+    return await (trio.to_thread.run_sync(function) if cell is None else cell.threads.run(function))
+
+
+async def _iterate_here(generator: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:
+    try:
+        for item in generator:
+            yield item
+    finally:
+        generator.close()
+
+
+async def _iterate_on_thread(
+    instance: object, generator: Generator[Any, None, None]
+) -> AsyncGenerator[Any, None]:
+    try:
+        while (item := await _on_thread(instance, partial(next, generator, _EXHAUSTED))) is not _EXHAUSTED:
+            yield item
+    finally:
+        # Its clean-up belongs on its thread, and a cancelled task could not get there.
+        with trio.move_on_after(5, shield=True):
+            await _on_thread(instance, generator.close)

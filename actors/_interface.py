@@ -1,0 +1,202 @@
+"""The messages that an actor class accepts."""
+
+import difflib
+import functools
+import inspect
+import operator
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from actors._actor import Actor
+from actors._decorators import handler_of, is_async, is_generator
+from actors._errors import UnknownMethod
+from actors._handlers import Handler
+from actors.wire._codec import SignatureCodec
+from actors.wire._reference import Context
+
+RESERVED = frozenset({"lifespan", "check_health"})
+
+
+class CallerCodec(Protocol):
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context) -> bytes: ...
+    def decode_result(self, data: bytes, context: Context) -> Any: ...
+
+
+class CalleeCodec(Protocol):
+    def decode_arguments(self, data: bytes, context: Context) -> tuple[Sequence[Any], dict[str, Any]]: ...
+    def encode_result(self, value: Any, context: Context) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """What a caller knows of a method."""
+
+    name: str
+    codec: CallerCodec
+    idempotent: bool = False
+    stream: bool = False
+    shielded: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """What a callee knows of a method."""
+
+    label: str
+    handler: Handler
+    codec: CalleeCodec
+
+
+class Interface:
+    """An actor class's messages. Each one's converters are built once, when it is first used."""
+
+    def __init__(self, cls: type[Actor]) -> None:
+        self.cls = cls
+        self.options = cls.__actor_options__
+        self.handlers: dict[str, Handler] = {}
+        self._codecs: dict[str, SignatureCodec] = {}
+        for name in dir(cls):
+            member = inspect.getattr_static(cls, name)
+            if inspect.isfunction(member) and not name.startswith("_") and name not in RESERVED:
+                handler = handler_of(member)
+                if _is_message(handler):
+                    self.handlers[name] = handler
+
+    @functools.cached_property
+    def largest_batch(self) -> int:
+        return max((each.batching.max_size for each in self.handlers.values() if each.batching), default=1)
+
+    def window(self, concurrency: int | None = None) -> int:
+        """How many unfinished calls one process may have at one actor."""
+        return self.options.mailbox + (concurrency or self.options.concurrency) * self.largest_batch
+
+    def message(self, name: str) -> Message:
+        handler = self._handler(name)
+        return Message(name, self._codec(name), handler.idempotent, handler.stream, handler.shielded)
+
+    def method(self, name: str) -> Method:
+        return Method(f"{self.cls.__name__}.{name}", self._handler(name), self._codec(name))
+
+    def signature(self, name: str) -> inspect.Signature:
+        """The method as its callers see it: without `self`, and for one item of a batch or stream."""
+        handler = self._handler(name)
+        signature = _evaluated_signature(handler.function, self.cls)
+        result = signature.return_annotation
+        if handler.stream:
+            return signature.replace(return_annotation=_item_type(result))
+        if handler.batching:
+            [items] = signature.parameters.values()
+            item = inspect.Parameter(
+                items.name, items.POSITIONAL_ONLY, annotation=_item_type(items.annotation)
+            )
+            return inspect.Signature([item], return_annotation=_without_exceptions(_item_type(result)))
+        return signature
+
+    @functools.cached_property
+    def constructor(self) -> SignatureCodec:
+        """Carries the constructor's arguments to another process."""
+        if self.cls.__init__ is object.__init__:
+            return SignatureCodec(self.cls.__name__, inspect.Signature())
+        return SignatureCodec(self.cls.__name__, _evaluated_signature(self.cls.__init__, self.cls))
+
+    def _codec(self, name: str) -> SignatureCodec:
+        if name not in self._codecs:
+            self._codecs[name] = SignatureCodec(f"{self.cls.__name__}.{name}", self.signature(name))
+        return self._codecs[name]
+
+    def _handler(self, name: str) -> Handler:
+        if name not in self.handlers:
+            raise UnknownMethod(f"{self.cls.__name__}.{name} is not a message: {self._advice(name)}")
+        return self.handlers[name]
+
+    def _advice(self, name: str) -> str:
+        member = inspect.getattr_static(self.cls, name, None)
+        if name in RESERVED:
+            return "the name is reserved, and only the runtime calls it"
+        if name.startswith("_"):
+            return "it is private; only public async methods can be called through a ref"
+        if inspect.isfunction(member) and is_generator(member):
+            return "mark the generator @actors.stream"
+        if inspect.isfunction(member):
+            return "make it an `async def`, or mark it @actors.blocking to run it on a thread"
+        if isinstance(member, staticmethod | classmethod):
+            return "call it on the class"
+        if member is None and (close := difflib.get_close_matches(name, self.handlers, n=1)):
+            return f"did you mean {close[0]!r}?"
+        return (
+            "a ref has no attributes, so add an async method that returns what you need. "
+            f"Its messages are: {', '.join(self.handlers) or 'none'}"
+        )
+
+
+def interface_of(cls: type[Actor]) -> Interface:
+    interface: Interface | None = vars(cls).get("__actor_interface__")
+    if interface is None:
+        interface = cls.__actor_interface__ = Interface(cls)  # type: ignore[attr-defined]
+    return interface
+
+
+def split_factory(
+    factory: Callable[..., object], args: tuple[Any, ...]
+) -> tuple[type[Actor], tuple[Any, ...], dict[str, Any]]:
+    """The class and constructor arguments in what was passed to `spawn`."""
+    kwargs: dict[str, Any] = {}
+    while isinstance(factory, functools.partial):
+        args, kwargs, factory = (*factory.args, *args), factory.keywords | kwargs, factory.func
+    cls = typing.get_origin(factory) or factory
+    if not (isinstance(cls, type) and issubclass(cls, Actor)):
+        raise TypeError(
+            f"expected a subclass of actors.Actor, or a functools.partial of one, not {factory!r}"
+        )
+    return cls, args, kwargs
+
+
+def _is_message(handler: Handler) -> bool:
+    if is_generator(handler.function):
+        return handler.stream
+    return handler.blocking or is_async(handler.function)
+
+
+def _evaluated_signature(function: Callable[..., Any], owner: type) -> inspect.Signature:
+    namespace = getattr(inspect.unwrap(function), "__globals__", {})
+
+    def evaluate(annotation: Any) -> Any:
+        if annotation is inspect.Parameter.empty:
+            return Any
+        holder = types.SimpleNamespace(__annotations__={"value": annotation})
+        try:
+            return typing.get_type_hints(holder, namespace, {owner.__name__: owner})["value"]
+        except NameError:
+            # Imported only for type checking, or local to a function. It travels unchecked.
+            return Any
+
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    if parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+        del parameters[0]
+    return inspect.Signature(
+        [parameter.replace(annotation=evaluate(parameter.annotation)) for parameter in parameters],
+        return_annotation=evaluate(signature.return_annotation),
+    )
+
+
+def _item_type(container: Any) -> Any:
+    origin = typing.get_origin(container)
+    is_container = hasattr(origin, "__aiter__") or (
+        hasattr(origin, "__iter__") and not hasattr(origin, "dtype")
+    )
+    return next(iter(typing.get_args(container)), Any) if is_container else Any
+
+
+def _without_exceptions(annotation: Any) -> Any:
+    if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
+        return annotation
+    members = [
+        member
+        for member in typing.get_args(annotation)
+        if not (isinstance(member, type) and issubclass(member, BaseException))
+    ]
+    return functools.reduce(operator.or_, members) if members else Any

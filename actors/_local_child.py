@@ -1,0 +1,145 @@
+"""An actor that runs in its supervisor's process."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import trio
+
+from actors._actor import Actor
+from actors._causes import Cause, Killed, Stopped
+from actors._cell import Cell
+from actors._current import Chain, current_cell, current_chain
+from actors._errors import SpawnFailed
+from actors._interface import interface_of
+from actors._record import Record
+from actors._ref import Ref
+from actors._restoring import Description
+from actors._routes import Route
+from actors.wire._addresses import Location
+from actors.wire._outgoing import Channel
+
+if TYPE_CHECKING:
+    from actors._site import Scope, Site
+    from actors.wire._endpoint import Endpoint
+
+
+def label_for(cls: type, name: str | None, id: str) -> str:
+    """How an actor is named in errors and logs."""
+    return f"{cls.__name__}({name or id[:6]})"
+
+
+def current_lineage() -> tuple[str, ...]:
+    """The ids of the current actor's supervising ancestors, and its own last."""
+    cell = current_cell.get()
+    return () if cell is None else (*cell.ancestors, cell.id)
+
+
+class LocalRecord(Record):
+    """The record of an in-process actor, and the `Child` through which its supervisor runs it."""
+
+    def __init__(
+        self,
+        site: "Site",
+        cls: type[Actor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        name: str | None,
+        ancestors: tuple[str, ...],
+        last_incarnation: int,
+    ) -> None:
+        id = site.new_id()
+        super().__init__(id, label_for(cls, name, id), ancestors, last_incarnation)
+        self.ref = Ref(_LocalRoute(site, self), cls)
+        self._site = site
+        self._interface = interface_of(cls)
+        self._construct: Callable[[], Actor] | None = partial(cls, *args, **kwargs)
+        self._spawner: Chain = current_chain()
+
+    async def run(self, delay: float, started: Callable[[int], None]) -> Cause:
+        if delay:
+            with trio.move_on_after(delay):
+                await self.changes.wait_until(lambda: self.ending)
+        if self.ending is not None or self._construct is None:
+            return self.ending or Killed()
+        site = self._site
+        site.records[self.id] = self
+        cell = Cell(
+            site, self._interface, id=self.id, label=self.label, ref=self.ref, ancestors=self.ancestors
+        )
+
+        def on_start() -> None:
+            self.started(cell.location(self.incarnation))
+            started(self.incarnation)
+
+        self.begin()
+        chain, self._spawner = self._spawner, ()
+        cause: Cause = Killed()
+        try:
+            cause = await cell.run(self._construct, on_start, chain)
+            failed_first_start = self.location is None and self.incarnation == self.first_incarnation
+        finally:
+            self.died(cause)
+        if failed_first_start:
+            raise SpawnFailed(f"{self.label} failed to start: {cause}") from cell.error
+        return Stopped() if self.ending == Stopped() else cause
+
+    def request_stop(self, *, final: bool) -> None:
+        if final:
+            self.end(Stopped("supervisor"))
+        else:
+            self.halt(Stopped("supervisor"))
+
+    async def retire(self, cause: Cause) -> None:
+        self.end(self.last_death or cause)
+        self._construct = None
+        self._site.cells.pop(self.id, None)
+        self._site.records.pop(self.id, None)
+        self._site.retired.put(self.id, self)
+
+    def halt(self, cause: Cause) -> None:
+        cell = self._site.cells[self.id]
+        if isinstance(cause, Stopped):
+            cell.stop(cause)
+        else:
+            cell.kill(cause)
+
+
+class _LocalRoute(Route):
+    def __init__(self, site: "Site", record: LocalRecord) -> None:
+        super().__init__(site, record.id, record.label)
+        self._record = record
+
+    def ready(self) -> Channel | None:
+        record = self._record
+        if record.location is not self.location or record.ending is not None:
+            return None
+        cell = self.scope.find_cell(self.id)
+        return None if cell is None or cell.mailbox.refusing else super().ready()
+
+    def open_channel(self, location: Location) -> Channel:
+        return Channel(self.scope.site.loopback.outgoing, self.id, self.label, location.window)
+
+    async def locate(self, after: int) -> Location | Cause:
+        cell = self.scope.find_cell(self.id)
+        # It may be dead but for its clean-up, which the record learns only afterwards.
+        dying = cell is not None and cell.mailbox.refusing
+        return await self._record.locate(self._record.incarnation if dying else after)
+
+    async def wait_dead(self, incarnation: int | None) -> Cause:
+        return await self._record.wait_dead(incarnation)
+
+    async def stop(self, wait: bool) -> None:
+        await self._record.stop(wait)
+
+    async def kill(self, incarnation: int | None) -> Cause:
+        return await self._record.kill(incarnation)
+
+    def describe(self, class_name: str, scope: "Scope") -> Description:
+        site = self.scope.site
+        # So that the ref can be restored even if the actor has long been dead.
+        if self.id not in site.records:
+            site.retired.put(self.id, self._record)
+        home = None if scope is site else cast("Endpoint", scope).registry
+        return Description("actor", self.id, self.label, class_name, home)

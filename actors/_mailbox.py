@@ -1,0 +1,241 @@
+"""An actor's waiting requests, and the turns in which they run."""
+
+import contextvars
+import itertools
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Protocol
+
+import trio
+
+from actors._batches import Batches
+from actors._causes import Cause
+from actors._changes import Changes
+from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
+from actors._errors import ActorDied, CallCycle, Overloaded, UnknownMethod
+from actors._interface import Method
+from actors._streams import produce
+from actors._turns import Pacer, run_call
+from actors.wire._incoming import Request
+from actors.wire._messages import CALL, STREAM, TELL
+
+if TYPE_CHECKING:
+    from actors._cell import Cell
+
+_turn_numbers = itertools.count(LIFESPAN_TURN + 1)
+
+
+class Work(Protocol):
+    """Something other than a request that waits for a turn."""
+
+    async def take_turn(self, turn: int) -> bool:
+        """Use the turn, and say whether the caller still has it afterwards."""
+
+
+class Mailbox:
+    """Senders' windows bound the queue. A turn is held by one task, which runs request after request."""
+
+    __slots__ = (
+        "_batches",
+        "_context",
+        "_early",
+        "_free_turns",
+        "_held_turns",
+        "_methods",
+        "_progress",
+        "_refusal",
+        "_runners_starting",
+        "cell",
+        "halted",
+        "instance",
+        "nursery",
+        "queue",
+        "unanswered",
+    )
+    instance: object
+    nursery: trio.Nursery
+
+    def __init__(self, cell: "Cell", extra_methods: dict[str, Method]) -> None:
+        self.cell = cell
+        self.queue: OrderedDict[Request | Work, None] = OrderedDict()
+        self.unanswered: dict[Request, None] = {}
+        self._methods = extra_methods
+        self._free_turns = cell.concurrency
+        self._held_turns: set[int] = set()
+        self._runners_starting = 0
+        self._early: list[Request] | None = []
+        self._refusal: Cause | None = None
+        self._batches: Batches | None = None
+        self._progress = Changes()
+        self.halted = False
+
+    @property
+    def refusing(self) -> bool:
+        return self._refusal is not None
+
+    def open(self, instance: object, nursery: trio.Nursery) -> None:
+        self.instance = instance
+        self.nursery = nursery
+        # Handlers see the context that `lifespan` left, and not that of whoever sent the request.
+        self._context = contextvars.copy_context()
+        early, self._early = self._early or [], None
+        for request in early:
+            if not request.answered:
+                self._accept(request)
+
+    def submit(self, request: Request, name: str) -> None:
+        cell = self.cell
+        if self._refusal is not None:
+            return request.fail(ActorDied(cell.label, False, self._refusal))
+        try:
+            request.method = method = self._methods.get(name) or self._look_up(name)
+        except UnknownMethod as error:
+            return request.fail(error)
+        if method.handler.stream != (request.kind == STREAM):
+            usage = "a stream: use `async with`" if method.handler.stream else "not a stream: await it"
+            return request.fail(UnknownMethod(f"{method.label} is {usage}"))
+        if request.chain and self._waits_for_itself(request):
+            return request.fail(CallCycle(self._explain_cycle(request)))
+        request.peers = self.unanswered
+        self.unanswered[request] = None
+        if len(self.unanswered) > cell.max_ongoing:
+            return request.fail(Overloaded(f"{cell.label} already has {cell.max_ongoing} calls"))
+        request.on_cancel = self._drop
+        if self._early is None:
+            return self._accept(request)
+        return self._early.append(request)
+
+    def enqueue(self, work: Request | Work) -> None:
+        self.queue[work] = None
+        if not self._runners_starting:
+            self._start_runners(1)
+
+    def start_task(self, function: object, *args: object) -> None:
+        self._context.run(self.nursery.start_soon, function, *args)  # type: ignore[arg-type]
+
+    def try_take_turn(self) -> int | None:
+        if self.queue or not self._free_turns:
+            return None
+        self._free_turns -= 1
+        self._held_turns.add(turn := next(_turn_numbers))
+        return turn
+
+    def release_turn(self, turn: int) -> None:
+        self._held_turns.discard(turn)
+        self._free_turns += 1
+        self._start_runners(1)
+        self._progress.notify()
+
+    def note_progress(self) -> None:
+        self._progress.notify()
+
+    async def wait_until_answered(self) -> None:
+        await self._progress.wait_until(lambda: not self.unanswered)
+
+    def drain(self, cause: Cause) -> None:
+        """Refuse calls that have not started. Tells already here still run, as nobody could retry them."""
+        self._refusal = cause
+        for request in list(self.unanswered):
+            if not request.started and request.kind != TELL:
+                request.fail(ActorDied(self.cell.label, False, cause))
+        if self._batches is not None:
+            self._batches.flush()
+
+    def halt(self, cause: Cause) -> None:
+        """Start nothing more, and wake the streams so that they see their cancellation."""
+        self._refusal = self._refusal or cause
+        self.halted = True
+        self.queue.clear()
+        for request in list(self.unanswered):
+            if request.on_credit is not None:
+                request.on_credit()
+
+    def close(self, cause: Cause) -> None:
+        self.halt(cause)
+        self._refusal = cause
+        for request in list(self.unanswered):
+            request.fail(ActorDied(self.cell.label, request.started, cause))
+
+    def _look_up(self, name: str) -> Method:
+        self._methods[name] = method = self.cell.interface.method(name)
+        return method
+
+    def _waits_for_itself(self, request: Request) -> bool:
+        id = self.cell.id
+        if self._early is not None:
+            return is_in_lifespan_of(id, request.chain)
+        held = {turn for actor, turn, _ in request.chain if actor == id} & self._held_turns
+        return len(held) >= self.cell.concurrency
+
+    def _explain_cycle(self, request: Request) -> str:
+        return (
+            f"{show_chain(request.chain, request.method.label)}: the last call needs a turn that the "
+            "earlier ones hold. Call the method on `self`, use actors.tell, or raise `concurrency`."
+        )
+
+    def _accept(self, request: Request) -> None:
+        batched = request.method.handler.batching is not None
+        if batched and self._batches is None:
+            self._batches = Batches(self)
+        if self._batches is not None:
+            self._batches.keep_order(request, one_way=request.kind != CALL)
+            if batched:
+                return self._batches.add(request)
+        return self.enqueue(request)
+
+    def _drop(self, request: Request) -> None:
+        self.queue.pop(request, None)
+        request.finish()
+
+    def _start_runners(self, most: int) -> None:
+        if self.halted:
+            return
+        for _ in range(min(most, self._free_turns, len(self.queue) - self._runners_starting)):
+            self._free_turns -= 1
+            self._runners_starting += 1
+            self.start_task(self._run)
+
+    async def _run(self) -> None:
+        """Hold one turn and spend it on request after request, saving a task and a wake-up on each."""
+        self._runners_starting -= 1
+        task = trio.lowlevel.current_task()
+        pacer = Pacer()
+        queue, held_turns = self.queue, self._held_turns
+        turn = 0
+        kept = True
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            while queue:
+                work = queue.popitem(last=False)[0]
+                if queue and self._free_turns and self._runners_starting < 2:
+                    # Two at a time: enough to double each round if the handlers wait, and little
+                    # waste if they do not.
+                    self._start_runners(2)
+                # A new number each time, so that a call which outlives its caller's turn is not
+                # taken for part of the next one.
+                held_turns.add(turn := next(_turn_numbers))
+                if not isinstance(work, Request):
+                    kept = await work.take_turn(turn)
+                elif work.answered:
+                    pass
+                elif work.kind == STREAM:
+                    kept = False
+                    await produce(self, work, turn)
+                else:
+                    await run_call(self, work, turn, task)
+                if not kept:
+                    return
+                held_turns.discard(turn)
+                if not queue or self._context_changed():
+                    return
+                if pacer.due():
+                    await pacer.let_others_run()
+                await trio.lowlevel.checkpoint_if_cancelled()
+        finally:
+            chains.pop(task, None)
+            if kept:
+                self.release_turn(turn)
+
+    def _context_changed(self) -> bool:
+        """Whether a handler set a context variable, which the next one must not see."""
+        current, original = contextvars.copy_context(), self._context
+        return len(current) != len(original) or any(original.get(key) is not current[key] for key in current)

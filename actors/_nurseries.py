@@ -1,0 +1,74 @@
+"""Nurseries that raise a lone exception as itself, not in a group."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+import trio
+
+
+def raise_as_is(error: BaseException) -> NoReturn:
+    """Raise `error` without making the exception that is being handled its context."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, context
+
+
+def lone_member(error: BaseException) -> BaseException:
+    """The only exception in `error`, however deeply grouped; or `error` if there are several."""
+    member = error
+    while isinstance(member, BaseExceptionGroup) and len(member.exceptions) == 1:
+        member = member.exceptions[0]
+    return member
+
+
+@asynccontextmanager
+async def open_nursery() -> AsyncIterator[trio.Nursery]:
+    """Like `trio.open_nursery`, but only simultaneous failures raise a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+    except BaseExceptionGroup as group:
+        # A failure outranks cancellation, as it does in a `finally` block: the cancelled scope
+        # stays cancelled, and raises again at its next checkpoint.
+        failures = [error for error in group.exceptions if not isinstance(error, trio.Cancelled)]
+        if len(failures) != 1:
+            raise
+        raise_as_is(failures.pop())
+
+
+@asynccontextmanager
+async def open_background() -> AsyncIterator[trio.Nursery]:
+    """A nursery that cancels its tasks when its block ends."""
+    async with open_nursery() as nursery:
+        yield nursery
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def open_outlasting() -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks are cancelled when its block ends and no sooner.
+
+    It is for tasks that the block's own clean-up relies on, such as the ones that carry messages.
+    """
+    until_block_ends = trio.CancelScope(shield=True)
+    opened = trio.Event()
+    inner: trio.Nursery
+
+    async def hold() -> None:
+        nonlocal inner
+        with until_block_ends:
+            async with open_nursery() as inner:
+                opened.set()
+                await trio.sleep_forever()
+
+    async with open_nursery() as outer:
+        outer.start_soon(hold)
+        try:
+            await opened.wait()
+            yield inner
+        finally:
+            until_block_ends.cancel()

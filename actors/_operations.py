@@ -1,0 +1,110 @@
+"""Operations on refs. They are functions so that they never clash with an actor's methods."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
+
+import trio
+
+from actors import _calls
+from actors._actor import Actor
+from actors._causes import Cause, Stopped
+from actors._cell import Cell
+from actors._current import cell_of, current_cell, current_chain
+from actors._errors import ActorDied
+from actors._local_child import current_lineage
+from actors._ref import BoundMessage, target_of
+from actors._routes import Route
+
+A = TypeVar("A", bound=Actor)
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    id: str
+    incarnation: int
+    """Rises with each restart, and when a name is used again."""
+    pid: int
+    node: str | None
+    """None outside a cluster's workers."""
+
+
+async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    """Send a message without waiting for it to run. An exception in it crashes the actor."""
+    if not isinstance(method, BoundMessage):
+        raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
+    await _calls.tell(method.target, method.message, args, kwargs)
+
+
+async def stop(ref: Actor) -> None:
+    """Stop the actor gracefully and for good. If it is waiting for the caller, only ask it to."""
+    route = _route_of(ref, "stop")
+    await trio.lowlevel.checkpoint_if_cancelled()
+    waits_for_us = route.id in current_lineage() or any(id == route.id for id, _, _ in current_chain())
+    await route.stop(not waits_for_us)
+
+
+async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
+    """Crash one incarnation, by default the running one, and return the cause once it is dead."""
+    route = _route_of(ref, "kill")
+    await trio.lowlevel.checkpoint_if_cancelled()
+    if incarnation is None:
+        try:
+            incarnation = (await route.find(_calls.Attempts(()))).incarnation
+        except ActorDied:
+            # No other incarnation will come, so there is no wrong one to hit.
+            incarnation = None
+    return await route.kill(incarnation)
+
+
+async def wait_dead(ref: Actor, incarnation: int | None = None) -> Cause:
+    """Wait for one incarnation to die, by default the latest, and return the cause."""
+    return await _route_of(ref, "wait_dead").wait_dead(incarnation)
+
+
+async def info(ref: Actor) -> ActorInfo:
+    """Describe the running incarnation, waiting for a restart as a call would."""
+    route = _route_of(ref, "info")
+    location = await route.find(_calls.Attempts(current_chain()))
+    route.move_to(location)
+    await trio.lowlevel.cancel_shielded_checkpoint()
+    return ActorInfo(route.id, location.incarnation, location.pid, location.node)
+
+
+def current(self: A) -> A:
+    """Inside an actor, its own ref."""
+    return cast(A, (cell_of(self) or _enclosing_cell("current")).ref)
+
+
+def exit(error: BaseException | None = None) -> None:
+    """Inside an actor, end it: gracefully, or as a crash if given an error. This returns."""
+    cell = _enclosing_cell("exit")
+
+    def end() -> None:
+        if error is None:
+            cell.stop(Stopped("itself"))
+        else:
+            cell.crash(error)
+
+    if trio.lowlevel.in_trio_run():
+        end()
+    else:
+        trio.from_thread.run_sync(end)
+
+
+def _enclosing_cell(operation: str) -> Cell:
+    cell = current_cell.get()
+    if cell is None:
+        raise RuntimeError(f"actors.{operation}() works only inside a spawned actor")
+    return cell
+
+
+def _route_of(ref: Actor, operation: str) -> Route:
+    target = target_of(ref)
+    if not isinstance(target, Route):
+        raise TypeError(
+            f"actors.{operation}() needs a ref to one actor, and {target.label} is a handle to a "
+            "deployment or service; use cluster.undeploy() or cluster.status()"
+        )
+    return target

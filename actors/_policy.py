@@ -1,0 +1,182 @@
+"""Restart policy: which children to stop and start after a death. No I/O and no clock."""
+
+import enum
+import random as randomness
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeAlias, TypeVar, get_args
+
+from actors._causes import Cause, NodeLost, Stopped
+
+Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
+Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
+K = TypeVar("K", bound=Hashable)
+
+FIRST_BACKOFF_SECONDS = 0.05
+MAX_BACKOFF_SECONDS = 2.0
+
+
+def check_restart(restart: str) -> None:
+    _check_choice("restart", restart, get_args(Restart))
+
+
+def wants_restart(restart: Restart, cause: Cause) -> bool:
+    if restart == "temporary" or cause == Stopped("request"):
+        return False
+    return restart == "permanent" or not isinstance(cause, Stopped)
+
+
+def backoff(earlier_failures: int, random: randomness.Random) -> float:
+    """Seconds to wait before a restart: none the first time, then doubling, with jitter."""
+    if earlier_failures == 0:
+        return 0.0
+    longest = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(earlier_failures - 1, 16))
+    return longest * random.uniform(0.75, 1.0)
+
+
+@dataclass(frozen=True)
+class Start(Generic[K]):
+    child: K
+    delay: float
+
+
+@dataclass(frozen=True)
+class Stop(Generic[K]):
+    child: K
+    final: bool
+
+
+@dataclass(frozen=True)
+class Retire(Generic[K]):
+    child: K
+
+
+@dataclass(frozen=True)
+class GiveUp(Generic[K]):
+    child: K
+
+
+Action: TypeAlias = Start[K] | Stop[K] | Retire[K] | GiveUp[K]
+
+
+class _State(enum.Enum):
+    RUNNING = enum.auto()
+    DOOMED = enum.auto()  # To be stopped when its turn comes.
+    WAITING = enum.auto()  # Dead, and to be started when its turn comes.
+    STARTING = enum.auto()
+
+
+class RestartPlan(Generic[K]):
+    """Events in, actions out. Children stop one at a time in reverse, and groups start in order."""
+
+    def __init__(
+        self, strategy: Strategy, max_restarts: int, within: float, random: randomness.Random
+    ) -> None:
+        _check_choice("strategy", strategy, get_args(Strategy))
+        if type(max_restarts) is not int or max_restarts < 0 or not within > 0:
+            raise ValueError("max_restarts must be a whole number, at least 0, and within must be above 0")
+        self.closing = False
+        self._strategy = strategy
+        self._max_restarts = max_restarts
+        self._within = within
+        self._random = random
+        self._kinds: dict[K, Restart] = {}
+        self._states: dict[K, _State] = {}
+        self._to_stop: list[K] = []
+        self._to_start: deque[K] = deque()
+        self._stopping: K | None = None
+        self._starting: K | None = None
+        self._delay = 0.0
+        self._restarts: deque[tuple[float, K]] = deque()
+        self._time_backing_off = 0.0
+
+    def add(self, child: K, restart: Restart) -> None:
+        """A child's first start has succeeded."""
+        self._kinds[child] = restart
+        self._states[child] = _State.RUNNING
+
+    def discard(self, child: K) -> None:
+        """A child was cancelled from outside, and calls for no action."""
+        self._retire(child)
+
+    def restarted(self, child: K) -> list[Action[K]]:
+        if self._states[child] is _State.STARTING:
+            self._states[child] = _State.RUNNING
+        if child == self._starting:
+            self._starting = None
+        return self._advance()
+
+    def died(self, child: K, cause: Cause, now: float) -> list[Action[K]]:
+        expected = self._states[child] is _State.DOOMED
+        stopped_by_us = child == self._stopping and cause != Stopped("request")
+        self._stopping = None if child == self._stopping else self._stopping
+        self._starting = None if child == self._starting else self._starting
+        kind = self._kinds[child]
+        if self.closing or not (kind != "temporary" if stopped_by_us else wants_restart(kind, cause)):
+            return [self._retire(child), *self._advance()]
+        self._states[child] = _State.WAITING
+        delay = 0.0 if expected or isinstance(cause, NodeLost) else self._charge(child, now)
+        if delay is None:
+            return [GiveUp(child), *self.close()]
+        if self._strategy == "one_for_one":
+            self._states[child] = _State.STARTING
+            return [Start(child, delay)]
+        if not expected:
+            self._delay = max(self._delay, delay)
+            members = list(self._states)
+            self._doom(members if self._strategy == "one_for_all" else members[members.index(child) :])
+        return self._advance()
+
+    def close(self) -> list[Action[K]]:
+        self.closing = True
+        waiting = [child for child, state in self._states.items() if state is _State.WAITING]
+        retirements = [self._retire(child) for child in waiting]
+        self._doom(list(self._states))
+        return [*retirements, *self._advance()]
+
+    def _charge(self, child: K, now: float) -> float | None:
+        """The backoff before `child` restarts, or None if that is one restart too many."""
+        # The window stands still during backoff, or waiting longer would defeat the budget.
+        now -= self._time_backing_off
+        while self._restarts and self._restarts[0][0] < now - self._within:
+            self._restarts.popleft()
+        if len(self._restarts) >= self._max_restarts:
+            return None
+        delay = backoff(sum(earlier == child for _, earlier in self._restarts), self._random)
+        self._restarts.append((now, child))
+        self._time_backing_off += delay
+        return delay
+
+    def _doom(self, children: list[K]) -> None:
+        for child in children:
+            if self._states[child] is not _State.WAITING:
+                self._states[child] = _State.DOOMED
+        self._to_stop = [child for child, state in self._states.items() if state is _State.DOOMED]
+        self._to_start = deque(self._states)
+
+    def _retire(self, child: K) -> Retire[K]:
+        del self._kinds[child], self._states[child]
+        return Retire(child)
+
+    def _advance(self) -> list[Action[K]]:
+        if self._stopping is not None:
+            return []
+        while self._to_stop:
+            child = self._to_stop.pop()
+            if self._states.get(child) is _State.DOOMED:
+                self._stopping = child
+                return [Stop(child, final=self.closing or self._kinds[child] == "temporary")]
+        while self._to_start and self._starting is None:
+            child = self._to_start.popleft()
+            if self._states.get(child) is _State.WAITING:
+                self._states[child] = _State.STARTING
+                self._starting = child
+                delay, self._delay = self._delay, 0.0
+                return [Start(child, delay)]
+        return []
+
+
+def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")

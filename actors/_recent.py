@@ -1,0 +1,47 @@
+"""A table with a limit."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(Generic[K, V]):
+    """Remembers the `limit` most recently stored keys."""
+
+    __slots__ = ("_entries", "_limit")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._entries: OrderedDict[K, V] = OrderedDict()
+
+    def put(self, key: K, value: V) -> V | None:
+        """Store `value`, and return the value that was forgotten to make room, if any."""
+        self._entries[key] = value
+        self._entries.move_to_end(key)
+        return self._entries.popitem(last=False)[1] if len(self._entries) > self._limit else None
+
+    def get(self, key: K) -> V | None:
+        return self._entries.get(key)
+
+    def discard(self, key: K) -> None:
+        self._entries.pop(key, None)
+
+    def values(self) -> list[V]:
+        return list(self._entries.values())
+
+
+class Incarnations:
+    """The last incarnation under each name, so that a reused name's numbers only rise."""
+
+    def __init__(self) -> None:
+        self._last: Recent[str, int] = Recent(4096)
+        self._highest_forgotten = 0
+
+    def last(self, name: str | None) -> int:
+        return 0 if name is None else self._last.get(name) or self._highest_forgotten
+
+    def note(self, name: str | None, incarnation: int) -> None:
+        if name is not None:
+            self._highest_forgotten = max(self._highest_forgotten, self._last.put(name, incarnation) or 0)

@@ -1,0 +1,111 @@
+"""Refs: the proxies through which actors are called."""
+
+import inspect
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from actors._actor import Actor
+from actors._calls import Stream, Target, call
+from actors._errors import UnknownMethod
+from actors._interface import Message, interface_of
+from actors._names import find_class, qualified_name
+from actors.wire._codec import SignatureCodec
+from actors.wire._reference import Context, Reference
+
+if TYPE_CHECKING:
+    from actors._site import Scope
+
+A = TypeVar("A", bound=Actor)
+
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+class BoundMessage:
+    """`ref.method`."""
+
+    __slots__ = ("message", "target")
+
+    def __init__(self, target: Target, message: Message) -> None:
+        self.target = target
+        self.message = message
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any] | Stream:
+        if self.message.stream:
+            return Stream(self.target, self.message, args, kwargs)
+        return call(self.target, self.message, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<message {self.target.label}.{self.message.name}>"
+
+
+class Ref(Reference):
+    """Has the messages of its actor's class as methods, and nothing else."""
+
+    _target: Target
+    _class: type[Actor] | None
+    _class_name: str
+
+    def __init__(self, target: Target, cls: type[Actor] | str) -> None:
+        known = None if isinstance(cls, str) else cls
+        vars(self).update(_target=target, _class=known, _class_name=qualified_name(known) if known else cls)
+
+    def __getattr__(self, name: str) -> BoundMessage:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        cls = self._find_class()
+        if cls is not None:
+            message = interface_of(cls).message(name)
+        elif name.startswith("_"):
+            raise UnknownMethod(f"{name} is private; only public async methods can be called through a ref")
+        else:
+            # We never import a class because a message named it. The callee does the checking.
+            message = Message(name, SignatureCodec(f"{self._target.label}.{name}", _ANYTHING))
+        vars(self)[name] = bound = BoundMessage(self._target, message)
+        return bound
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a ref has no attributes: add an async method that sets {name!r}, and call it")
+
+    def __dir__(self) -> list[str]:
+        cls = self._find_class()
+        return [] if cls is None else list(interface_of(cls).handlers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and self._target.id == other._target.id
+
+    def __hash__(self) -> int:
+        return hash(self._target.id)
+
+    def __deepcopy__(self, memo: object) -> "Ref":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<ref to {self._target.label}>"
+
+    def __describe__(self, context: Context) -> list[Any]:
+        return self._target.describe(self._class_name, cast("Scope", context)).to_wire()
+
+    def __as_type__(self, annotation: type) -> "Ref":
+        cls = self._find_class()
+        if cls is None:
+            return self if annotation is Actor else Ref(self._target, annotation)
+        if not issubclass(cls, annotation):
+            raise TypeError(f"expected a ref to {annotation.__name__}, found one to {cls.__name__}")
+        return self
+
+    def _find_class(self) -> type[Actor] | None:
+        if self._class is None and (found := find_class(self._class_name)) and issubclass(found, Actor):
+            vars(self)["_class"] = found
+        return self._class
+
+
+def make_ref(cls: type[A], target: Target) -> A:
+    """A ref to `target`, which type checkers take for an instance of `cls`."""
+    return cast(A, Ref(target, cls))
+
+
+def target_of(ref: object) -> Target:
+    if not isinstance(ref, Ref):
+        advice = "; inside an actor, use actors.current(self)" if isinstance(ref, Actor) else ""
+        raise TypeError(f"expected a ref to an actor, not {type(ref).__name__}{advice}")
+    return ref._target

@@ -1,0 +1,70 @@
+"""Reaching one actor wherever its current incarnation is."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+import trio
+
+from actors._calls import Attempts, Target
+from actors._causes import Cause
+from actors._current import is_in_lifespan_of, show_chain
+from actors._errors import ActorDied, ActorUnreachable, CallCycle
+from actors.wire._addresses import Location
+from actors.wire._outgoing import Channel
+
+if TYPE_CHECKING:
+    from actors._site import Scope
+
+
+class Route(Target):
+    """A subclass says how to ask the actor's `Record`, which may be here or elsewhere."""
+
+    def __init__(self, scope: "Scope", id: str, label: str) -> None:
+        super().__init__(scope, id, label)
+        self.location: Location | None = None
+        self._channel: Channel | None = None
+        self._last_dead = 0
+
+    @abstractmethod
+    async def locate(self, after: int) -> Location | Cause: ...
+    @abstractmethod
+    async def wait_dead(self, incarnation: int | None) -> Cause: ...
+    @abstractmethod
+    async def stop(self, wait: bool) -> None: ...
+    @abstractmethod
+    async def kill(self, incarnation: int | None) -> Cause: ...
+    @abstractmethod
+    def open_channel(self, location: Location) -> Channel: ...
+
+    def ready(self) -> Channel | None:
+        channel = self._channel
+        return channel if channel is not None and channel.usable else None
+
+    async def choose(self, attempts: Attempts) -> Channel:
+        return self.ready() or self.move_to(await self.find(attempts))
+
+    async def find(self, attempts: Attempts) -> Location:
+        """Ask where the actor runs, waiting a bounded time for a restart."""
+        if self.location is not None and self._channel is not None and self._channel.dead:
+            self._last_dead = max(self._last_dead, self.location.incarnation)
+        if is_in_lifespan_of(self.id, attempts.chain):
+            raise CallCycle(
+                f"{show_chain(attempts.chain, self.label)}: an actor takes no calls while it starts or "
+                "stops. Call the method on `self`, or make the call from a background task."
+            )
+        seconds = self.scope.limits.restart_timeout
+        may_have_run = attempts.may_have_run > 0
+        with trio.move_on_after(seconds):
+            found = await self.locate(self._last_dead)
+            if isinstance(found, Location):
+                return found
+            raise ActorDied(self.label, may_have_run, found)
+        raise attempts.error or ActorUnreachable(self.label, may_have_run, f"not running after {seconds:g} s")
+
+    def move_to(self, location: Location) -> Channel:
+        """Use `location` unless a later one is known. Calls share a channel, to share its order."""
+        channel = self.ready()
+        if channel is None or self.location is None or location.incarnation > self.location.incarnation:
+            self.location = location
+            self._channel = channel = self.open_channel(location)
+        return channel

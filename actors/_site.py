@@ -1,0 +1,102 @@
+"""A site is all the actors of one process, or of one host in a simulated network."""
+
+import logging
+import random as randomness
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+import trio
+
+from actors._causes import Stalled
+from actors._recent import Recent
+from actors._restoring import restore_ref
+from actors.wire._limits import Limits
+from actors.wire._loopback import Loopback
+from actors.wire._reference import Reference
+
+if TYPE_CHECKING:
+    from actors._cell import Cell
+    from actors._local_child import LocalRecord
+    from actors.wire._endpoint import Endpoint
+
+logger = logging.getLogger("actors")
+
+
+class Scope(Protocol):
+    """What a message passes through: the site itself, or one of its endpoints."""
+
+    limits: Limits
+
+    @property
+    def site(self) -> "Site": ...
+    def find_cell(self, actor: str) -> "Cell | None": ...
+    def restore(self, description: list[Any]) -> Reference: ...
+
+
+class Site:
+    def __init__(
+        self,
+        *,
+        node: str | None = None,
+        limits: Limits | None = None,
+        random: randomness.Random | None = None,
+        on_stall: Callable[[Stalled], None] | None = None,
+    ) -> None:
+        self.node = node
+        self.limits = limits or Limits()
+        self.random = random or randomness.Random()
+        self.on_stall = on_stall
+        self.cells: dict[str, Cell] = {}
+        self.records: dict[str, LocalRecord] = {}
+        self.retired: Recent[str, LocalRecord] = Recent(1024)
+        self.endpoints: dict[str, Endpoint] = {}
+        self.unclaimed_errors = 0
+        self.loopback = Loopback(self)
+
+    @property
+    def site(self) -> "Site":
+        return self
+
+    def new_id(self) -> str:
+        return f"{self.random.getrandbits(64):016x}"
+
+    def find_cell(self, actor: str) -> "Cell | None":
+        return self.cells.get(actor)
+
+    def find_record(self, actor: str) -> "LocalRecord | None":
+        return self.records.get(actor) or self.retired.get(actor)
+
+    def restore(self, description: list[Any]) -> Reference:
+        return restore_ref(description, self, None)
+
+    def report_unclaimed(self, label: str, error: BaseException) -> None:
+        self.unclaimed_errors += 1
+        logger.error("%s failed with no caller waiting for it", label, exc_info=error)
+
+
+_chosen_site: ContextVar[Site | None] = ContextVar("chosen_site", default=None)
+_default_site: trio.lowlevel.RunVar[Site | None] = trio.lowlevel.RunVar("default_site", default=None)
+
+
+def current_site() -> Site:
+    site = _chosen_site.get() or _default_site.get()
+    if site is None:
+        _default_site.set(site := Site())
+    return site
+
+
+@contextmanager
+def use_site(site: Site) -> Iterator[Site]:
+    """Actors and endpoints opened in this block, and in tasks started from it, belong to `site`."""
+    token = _chosen_site.set(site)
+    try:
+        yield site
+    finally:
+        _chosen_site.reset(token)
+
+
+def count_unclaimed_errors() -> int:
+    """How many handlers' errors this process has logged because no caller was left to get them."""
+    return current_site().unclaimed_errors

@@ -1,0 +1,296 @@
+"""Supervisors: they carry out the restart policy on children that run here or elsewhere."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
+
+import trio
+
+from actors._actor import Actor
+from actors._causes import Cause, Killed
+from actors._changes import Changes
+from actors._errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
+from actors._interface import split_factory
+from actors._local_child import LocalRecord, current_lineage
+from actors._nurseries import open_nursery, raise_as_is
+from actors._policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy, check_restart
+from actors._recent import Incarnations
+from actors._site import current_site
+
+A = TypeVar("A", bound=Actor)
+S = TypeVar("S", bound="BaseSupervisor")
+Args = TypeVarTuple("Args")
+
+_MAX_UNREAD_EVENTS = 4096
+
+
+class Child(Protocol):
+    """An actor as its supervisor sees it."""
+
+    label: str
+
+    @property
+    def ref(self) -> Any: ...
+
+    async def run(self, delay: float, started: Callable[[int], None]) -> Cause:
+        """Wait out `delay`, run one incarnation to its end, and say why it ended.
+
+        `started` gets the incarnation's number. Only a failed first start raises.
+        """
+
+    def request_stop(self, *, final: bool) -> None:
+        """Begin to stop the running incarnation gracefully."""
+
+    async def retire(self, cause: Cause) -> None:
+        """There will be no more incarnations. This must work when cancelled."""
+
+
+@dataclass(frozen=True)
+class ChildInfo:
+    name: str | None
+    ref: Any
+    restart: Restart
+    incarnation: int
+    running: bool
+
+
+@dataclass(frozen=True)
+class SupervisorEvent:
+    kind: Literal["started", "died", "restarted"]
+    name: str | None
+    ref: Any
+    incarnation: int
+    cause: Cause | None = None
+    """Set when `kind` is "died"."""
+
+
+@dataclass(eq=False, slots=True)
+class _Member:
+    child: Child
+    name: str | None
+    restart: Restart
+    incarnation: int = 0
+    running: bool = False
+    attempt: trio.CancelScope = field(default_factory=trio.CancelScope)
+    order: "Start[_Member] | Retire[_Member] | None" = None
+    ordered: Changes = field(default_factory=Changes)
+
+
+class BaseSupervisor:
+    """Everything but `spawn`, whose options depend on where the children run."""
+
+    def __init__(self, strategy: Strategy, max_restarts: int, within: float) -> None:
+        self._site = current_site()
+        self._plan: RestartPlan[_Member] = RestartPlan(strategy, max_restarts, within, self._site.random)
+        self._budget = f"{max_restarts} restarts within {within:g} s"
+        self._ancestors = current_lineage()
+        self._incarnations = Incarnations()
+        self._members: dict[_Member, None] = {}
+        self._newcomers: set[_Member] = set()
+        self._names: set[str] = set()
+        self._listeners: set[trio.MemorySendChannel[SupervisorEvent]] = set()
+        self._body = trio.CancelScope()
+        self._failures: list[Exception] = []
+        self._ended = False
+
+    def children(self) -> list[ChildInfo]:
+        """The children that are running or will be restarted, in the order that they first started."""
+        return [
+            ChildInfo(each.name, each.child.ref, each.restart, each.incarnation, each.running)
+            for each in self._members
+        ]
+
+    @asynccontextmanager
+    async def events(self) -> AsyncIterator[AsyncIterator[SupervisorEvent]]:
+        """Each start, death and restart from now on. Open it before causing what you wait for."""
+        send, receive = trio.open_memory_channel[SupervisorEvent](_MAX_UNREAD_EVENTS)
+        self._listeners.add(send)
+        if self._ended:
+            send.close()
+        try:
+            yield _Events(receive, lambda: send not in self._listeners)
+        finally:
+            self._listeners.discard(send)
+
+    async def _supervise(self, make_child: Callable[[int], Child], name: str | None, restart: Restart) -> Any:
+        """Start a child, made from the last incarnation that had its name, and return its ref."""
+        check_restart(restart)
+        if name is not None and (not isinstance(name, str) or not name):
+            raise ValueError(f"name must be a non-empty string, not {name!r}")
+        if self._plan.closing:
+            raise SpawnFailed("this supervisor's block has ended; spawn inside it")
+        if name in self._names:
+            raise NameTaken(
+                f"this supervisor already has a child named {name!r}; stop it or pick another name"
+            )
+        member = _Member(make_child(self._incarnations.last(name)), name, restart)
+        self._newcomers.add(member)
+        if name is not None:
+            self._names.add(name)
+        try:
+            await self._nursery.start(self._keep, member, name=member.child.label)
+        finally:
+            if member in self._newcomers:
+                self._forget(member)
+        return member.child.ref
+
+    async def _keep(self, member: _Member, task_status: trio.TaskStatus[None]) -> None:
+        def started(incarnation: int) -> None:
+            member.incarnation, member.running = incarnation, True
+            self._incarnations.note(member.name, incarnation)
+            if member in self._newcomers:
+                self._newcomers.remove(member)
+                self._members[member] = None
+                self._plan.add(member, member.restart)
+                self._announce("started", member)
+                task_status.started()
+            else:
+                self._announce("restarted", member)
+                self._carry_out(self._plan.restarted(member))
+
+        cause: Cause = Killed()
+        order: Action[_Member] | None = Start(member, 0.0)
+        try:
+            while isinstance(order, Start):
+                cause = Killed()
+                with member.attempt:
+                    cause = await member.child.run(order.delay, started)
+                if member in self._newcomers:
+                    raise SpawnFailed(f"the supervisor's block ended while {member.child.label} was starting")
+                member.attempt = trio.CancelScope()
+                self._note_death(member, cause)
+                if member.order is None:
+                    await member.ordered.wait_until(lambda: member.order)
+                order, member.order = member.order, None
+        finally:
+            if member in self._members:
+                # Cancelled, along with the whole block or with the `spawn` that was about to return.
+                self._announce("died", member, Killed())
+                self._plan.discard(member)
+                self._forget(member)
+            await member.child.retire(cause)
+
+    def _note_death(self, member: _Member, cause: Cause) -> None:
+        if member.running:
+            self._announce("died", member, cause)
+        member.running = False
+        self._carry_out(self._plan.died(member, cause, trio.current_time()), cause)
+
+    def _carry_out(self, actions: list[Action[_Member]], cause: Cause | None = None) -> None:
+        for action in actions:
+            member = action.child
+            if isinstance(action, Start | Retire):
+                member.order = action
+                member.ordered.notify()
+                if isinstance(action, Retire):
+                    self._forget(member)
+            elif not isinstance(action, Stop):
+                self._give_up(member, cause)
+            elif member.running:
+                member.child.request_stop(final=action.final)
+            else:
+                member.attempt.cancel()
+
+    def _give_up(self, member: _Member, cause: Cause | None) -> None:
+        error = TooManyRestarts(
+            f"{member.child.label} {cause}, past its supervisor's budget of {self._budget}"
+        )
+        if traceback := getattr(cause, "traceback", ""):
+            error.add_note(f"The last crash:\n{traceback.rstrip()}")
+        self._failures.append(error)
+        self._body.cancel()
+
+    def _forget(self, member: _Member) -> None:
+        self._members.pop(member, None)
+        self._newcomers.discard(member)
+        self._names.discard(member.name or "")
+
+    def _announce(
+        self, kind: Literal["started", "died", "restarted"], member: _Member, cause: Cause | None = None
+    ) -> None:
+        for listener in list(self._listeners):
+            try:
+                listener.send_nowait(
+                    SupervisorEvent(kind, member.name, member.child.ref, member.incarnation, cause)
+                )
+            except trio.WouldBlock:
+                self._listeners.remove(listener)
+                listener.close()
+
+    @asynccontextmanager
+    async def _open(self: S) -> AsyncIterator[S]:
+        try:
+            async with open_nursery() as self._nursery:
+                try:
+                    with self._body:
+                        yield self
+                except Exception as error:
+                    # Held back, so that the nursery lets the children stop in order.
+                    self._failures.append(error)
+                finally:
+                    for newcomer in self._newcomers:
+                        newcomer.attempt.cancel()
+                    self._carry_out(self._plan.close())
+        except trio.Cancelled:
+            if not self._failures:
+                raise
+        finally:
+            self._ended = True
+            for listener in self._listeners:
+                listener.close()
+        if len(self._failures) > 1:
+            raise ExceptionGroup("a supervisor gave up while its block failed", self._failures)
+        if self._failures:
+            raise_as_is(self._failures.pop())
+
+
+class Supervisor(BaseSupervisor):
+    """Runs children in this process. Get one from `open_supervisor`."""
+
+    async def spawn(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        restart: Restart = "permanent",
+    ) -> A:
+        """Start `cls(*args)` and return its ref, once its `lifespan` has yielded."""
+        parts = split_factory(cls, args)
+
+        def make_child(last: int) -> Child:
+            return LocalRecord(
+                self._site, *parts, name=name, ancestors=self._ancestors, last_incarnation=last
+            )
+
+        return cast(A, await self._supervise(make_child, name, restart))
+
+
+def open_supervisor(
+    strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
+) -> AbstractAsyncContextManager[Supervisor]:
+    """A block whose children are restarted when they die, and stopped when it ends.
+
+    More than `max_restarts` within `within` seconds raises `TooManyRestarts` out of the block.
+    """
+    return Supervisor(strategy, max_restarts, within)._open()
+
+
+class _Events:
+    def __init__(
+        self, channel: trio.MemoryReceiveChannel[SupervisorEvent], overflowed: Callable[[], bool]
+    ) -> None:
+        self._channel = channel
+        self._overflowed = overflowed
+
+    def __aiter__(self) -> "_Events":
+        return self
+
+    async def __anext__(self) -> SupervisorEvent:
+        try:
+            return await self._channel.receive()
+        except trio.EndOfChannel:
+            if self._overflowed():
+                raise Overloaded(f"more than {_MAX_UNREAD_EVENTS} supervisor events went unread") from None
+            raise StopAsyncIteration from None

@@ -1,0 +1,104 @@
+"""Running one call or tell in its turn."""
+
+import logging
+import traceback
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from actors._causes import Stalled
+from actors._current import chains, extend_chain
+from actors.wire._incoming import Request
+from actors.wire._messages import TELL
+
+if TYPE_CHECKING:
+    from actors._mailbox import Mailbox
+
+logger = logging.getLogger("actors")
+
+
+class Pacer:
+    """Lets a task that never waits run on in bursts, without starving the links."""
+
+    __slots__ = ("_since", "_steps")
+
+    def __init__(self) -> None:
+        self._since = trio.current_time()
+        self._steps = 0
+
+    def due(self) -> bool:
+        self._steps += 1
+        return self._steps >= 128 or trio.current_time() - self._since > 0.002
+
+    async def let_others_run(self) -> None:
+        # It takes this many scheduler rounds for a reply to leave or a cancellation to arrive.
+        for _ in range(4):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        self._since = trio.current_time()
+        self._steps = 0
+
+
+class Interruptible:
+    """The cancel scope of a running handler, which reports the handler if cancelling does not end it."""
+
+    __slots__ = ("_ended", "_mailbox", "_task", "scope")
+
+    def __init__(self, mailbox: "Mailbox", task: trio.lowlevel.Task) -> None:
+        self.scope = trio.CancelScope()
+        self._mailbox = mailbox
+        self._task = task
+        self._ended: trio.Event | None = None
+
+    def interrupt(self, request: Request) -> None:
+        if self._ended is None and not request.method.handler.shielded:
+            self._ended = trio.Event()
+            self.scope.cancel()
+            self._mailbox.start_task(self._watch, request.method.label, self._ended)
+
+    def end(self) -> None:
+        if self._ended is not None:
+            self._ended.set()
+
+    async def _watch(self, label: str, ended: trio.Event) -> None:
+        site = self._mailbox.cell.site
+        with trio.move_on_after(site.limits.stall_timeout):
+            await ended.wait()
+            return
+        stack = _format_stack(self._task) + self._mailbox.cell.threads.format_stacks()
+        logger.error(
+            "%s is still running %g s after it was cancelled:\n%s", label, site.limits.stall_timeout, stack
+        )
+        if site.on_stall is not None:
+            site.on_stall(Stalled(stack))
+
+
+async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.lowlevel.Task) -> None:
+    arguments = request.start()
+    if arguments is None:
+        return
+    method = request.method
+    chains[task] = extend_chain(request.chain, mailbox.cell.id, turn, method.label)
+    running = Interruptible(mailbox, task)
+    request.on_cancel = running.interrupt
+    result = None
+    try:
+        with running.scope:
+            result = await method.handler.call(mailbox.instance, *arguments)
+    except Exception as error:
+        deliver_error(mailbox, request, error)
+    else:
+        request.succeed(result)
+    finally:
+        running.end()
+
+
+def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> None:
+    if request.kind == TELL:
+        mailbox.cell.crash(error)
+    else:
+        request.raised(error)
+
+
+def _format_stack(task: trio.lowlevel.Task) -> str:
+    frames: Any = task.iter_await_frames()
+    return "".join(traceback.StackSummary.extract(frames).format())

@@ -1,0 +1,97 @@
+"""The in-memory network's listeners, connections and faults, by host name."""
+
+import itertools
+import math
+from functools import partial
+
+import trio
+
+from actors.testing._pipes import Pipe, PipeStream
+from actors.wire import format_url, parse_url
+
+_BACKLOG = 4096
+
+
+class Fabric:
+    def __init__(self) -> None:
+        self.default_delay = 0.0
+        self.delays: dict[frozenset[str], float] = {}
+        self.partitions: set[frozenset[str]] = set()
+        self.dead: set[str] = set()
+        self._listeners: dict[tuple[str, int], _Listener] = {}
+        self._streams: dict[PipeStream, tuple[str, str]] = {}
+        self._ports = itertools.count(1024)
+
+    def delay_between(self, one: str, other: str) -> float:
+        pair = frozenset((one, other))
+        return math.inf if pair in self.partitions else self.delays.get(pair, self.default_delay)
+
+    def cut(self, one: str, other: str) -> None:
+        for stream, ends in self._streams.items():
+            if set(ends) == {one, other}:
+                stream.cut()
+
+    def kill(self, host: str) -> None:
+        """As the kernel does for a dead process: close its sockets, delivering what it had written."""
+        self.dead.add(host)
+        for stream, (owner, _) in list(self._streams.items()):
+            if owner == host:
+                stream.close()
+
+    def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
+        place = host, port or next(self._ports)
+        if place in self._listeners:
+            raise OSError(f"port {port} of {host} is in use")
+        self._listeners[place] = listener = _Listener(self._listeners, place)
+        return listener, format_url("ws", *place)
+
+    async def connect(self, source: str, url: str) -> trio.abc.Stream:
+        place = parse_url(url)
+        delay = partial(self.delay_between, source, place[0])
+        await trio.sleep(2 * delay())
+        listener = self._listeners.get(place)
+        if (
+            listener is None
+            or self.dead & {source, place[0]}
+            or listener.send.statistics().current_buffer_used == _BACKLOG
+        ):
+            raise ConnectionRefusedError(f"nothing is listening at {url}")
+        there, back = Pipe(delay), Pipe(delay)
+        ours, theirs = PipeStream(there, back, self._forget), PipeStream(back, there, self._forget)
+        self._streams[ours], self._streams[theirs] = (source, place[0]), (place[0], source)
+        listener.send.send_nowait(theirs)
+        return ours
+
+    def _forget(self, stream: PipeStream) -> None:
+        del self._streams[stream]
+
+
+class Attachment:
+    """One host's view of a fabric: the `Network` that its endpoints use."""
+
+    def __init__(self, fabric: Fabric, host: str) -> None:
+        self._fabric = fabric
+        self._host = host
+
+    async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
+        await trio.lowlevel.checkpoint()
+        return self._fabric.listen(self._host, port)
+
+    async def connect(self, url: str) -> trio.abc.Stream:
+        return await self._fabric.connect(self._host, url)
+
+
+class _Listener(trio.abc.Listener[trio.abc.Stream]):
+    def __init__(self, table: dict[tuple[str, int], "_Listener"], place: tuple[str, int]) -> None:
+        self.send, self._receive = trio.open_memory_channel[PipeStream](_BACKLOG)
+        self._table = table
+        self._place = place
+
+    async def accept(self) -> trio.abc.Stream:
+        return await self._receive.receive()
+
+    async def aclose(self) -> None:
+        self._table.pop(self._place, None)
+        while self._receive.statistics().current_buffer_used:
+            self._receive.receive_nowait().close()
+        await trio.lowlevel.checkpoint()

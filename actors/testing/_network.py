@@ -1,0 +1,200 @@
+"""Simulated hosts that run the real links and supervisors, in one process and on any clock."""
+
+import random
+import re
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple, cast
+
+import trio
+
+from actors import Actor, ProcessExited, Restart, Strategy, Supervisor, TooManyRestarts, open_supervisor
+from actors.testing._fabric import Attachment, Fabric
+from actors.wire import (
+    WITNESS,
+    Address,
+    Changes,
+    DeathNotice,
+    Endpoint,
+    Fate,
+    Limits,
+    Reference,
+    Site,
+    Started,
+    Witness,
+    make_ref,
+    open_endpoint,
+    open_outlasting,
+    split_factory,
+    target_of,
+    use_site,
+)
+
+A = TypeVar("A", bound=Actor)
+Args = TypeVarTuple("Args")
+
+_TOKEN = "in-memory"
+_HERE = "here"
+_OBSERVER = "observer"
+
+
+class Host:
+    """A simulated process with a supervisor of its own."""
+
+    def __init__(self, name: str, endpoint: Endpoint, supervisor: Supervisor, here: Endpoint) -> None:
+        self.name = name
+        self.endpoint = endpoint
+        self.supervisor = supervisor
+        self._here = here
+
+    async def spawn(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        restart: Restart = "permanent",
+    ) -> A:
+        """Start an actor on this host, and return a ref that reaches it over the network.
+
+        Constructor arguments are passed as they are, except refs, which are moved to this host.
+        """
+        actor_class, positional, keywords = split_factory(cls, args)
+        factory: Any = partial(
+            actor_class,
+            *(self._move(value) for value in positional),
+            **{key: self._move(value) for key, value in keywords.items()},
+        )
+        with use_site(self.endpoint.site):
+            target = target_of(await self.supervisor.spawn(factory, name=name, restart=restart))
+        return cast(
+            A, make_ref(actor_class, self._here.route(target.id, target.label, self.endpoint.registry))
+        )
+
+    def _move(self, value: Any) -> Any:
+        return (
+            self.endpoint.restore(value.__describe__(self._here)) if isinstance(value, Reference) else value
+        )
+
+
+class MemoryNetwork:
+    """Get one from `open_network`. The test itself is the host called "here"."""
+
+    def __init__(self, limits: Limits, seed: int, nursery: trio.Nursery) -> None:
+        self._limits = limits
+        self._random = random.Random(seed)
+        self._nursery = nursery
+        self._fabric = Fabric()
+        self._notices: dict[str | None, DeathNotice] = {}
+        self._deaths = Changes()
+        self._hosts: dict[str, tuple[Host, trio.CancelScope]] = {}
+
+    endpoint: Endpoint
+    """The test's own."""
+    _observer: Address
+
+    async def add_host(
+        self, name: str, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
+    ) -> Host:
+        """Start a host. If its supervisor gives up, the host exits as a process would."""
+        if name in (_HERE, _OBSERVER, *self._hosts) or not re.fullmatch("[a-z0-9-]+", name):
+            raise ValueError(
+                f"a host needs an unused name of lower-case letters, digits and hyphens, not {name!r}"
+            )
+        host: Host = await self._nursery.start(self._run_host, name, (strategy, max_restarts, within))
+        return host
+
+    def delay(self, seconds: float, *hosts: Host | str) -> None:
+        """Set the one-way delay between two hosts, or with none given, between all."""
+        if hosts:
+            self._fabric.delays[self._pair(*hosts)] = seconds
+        else:
+            self._fabric.default_delay = seconds
+
+    def cut(self, one: Host | str, other: Host | str = _HERE) -> None:
+        """Break the connections between two hosts, losing what is in flight. They can dial again."""
+        self._fabric.cut(*self._pair(one, other))
+
+    def partition(self, one: Host | str, other: Host | str = _HERE) -> None:
+        """Silently discard everything between two hosts, until `heal`."""
+        self._fabric.partitions.add(self._pair(one, other))
+
+    def heal(self) -> None:
+        self._fabric.partitions.clear()
+
+    def kill(self, host: Host) -> None:
+        """As SIGKILL: nothing more leaves the host, and its callers get a death notice.
+
+        Its tasks are then cancelled, so `finally` blocks do run, but they can reach nobody.
+        """
+        self._fabric.kill(host.name)
+        self._report_death(host.endpoint, ProcessExited(signal=int(signal.SIGKILL)))
+        self._hosts[host.name][1].cancel()
+
+    def _pair(self, *hosts: Host | str) -> frozenset[str]:
+        names = frozenset(host if isinstance(host, str) else host.name for host in hosts)
+        if len(names) != 2 or not names <= {_HERE, *self._hosts}:
+            raise ValueError(f"expected two different hosts of this network, not {sorted(names)}")
+        return names
+
+    def _report_death(self, endpoint: Endpoint, cause: ProcessExited) -> None:
+        self._notices.setdefault(endpoint.address.id, DeathNotice(cause, Started.read(endpoint.marks.memory)))
+        self._deaths.notify()
+
+    def _new_site(self, name: str) -> Site:
+        return Site(node=name, limits=self._limits, random=random.Random(self._random.getrandbits(64)))
+
+    def _open_endpoint(self, name: str, witness: Address | None) -> AbstractAsyncContextManager[Endpoint]:
+        return open_endpoint(
+            _TOKEN, network=Attachment(self._fabric, name), witness=witness, limits=self._limits
+        )
+
+    async def _run_host(
+        self, name: str, policy: tuple[Strategy, int, float], task_status: trio.TaskStatus[Host]
+    ) -> None:
+        strategy, max_restarts, within = policy
+        with use_site(self._new_site(name)), trio.CancelScope() as scope:
+            async with self._open_endpoint(name, self._observer) as endpoint:
+                try:
+                    async with open_supervisor(
+                        strategy, max_restarts=max_restarts, within=within
+                    ) as supervisor:
+                        host = Host(name, endpoint, supervisor, self.endpoint)
+                        self._hosts[name] = host, scope
+                        task_status.started(host)
+                        await trio.sleep_forever()
+                except TooManyRestarts:
+                    self._fabric.kill(name)
+                    self._report_death(endpoint, ProcessExited(code=1))
+
+    async def _run_observer(self, ready: trio.Event) -> None:
+        with use_site(self._new_site(_OBSERVER)):
+            async with self._open_endpoint(_OBSERVER, None) as endpoint, open_supervisor() as supervisor:
+                endpoint.publish(WITNESS, await supervisor.spawn(_Observer, self._notices, self._deaths))
+                self._observer = endpoint.address
+                ready.set()
+                await trio.sleep_forever()
+
+
+class _Observer(Witness):
+    """Plays the node agents' part: it sees each death, and no partition hides it."""
+
+    def __init__(self, notices: dict[str | None, DeathNotice], deaths: Changes) -> None:
+        super().__init__(deaths)
+        self._notices = notices
+
+    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        return self._notices.get(process.id)
+
+
+@asynccontextmanager
+async def open_network(*, limits: Limits | None = None, seed: int = 0) -> AsyncIterator[MemoryNetwork]:
+    """An in-memory network with no sockets or threads, so that it works under the autojump clock."""
+    async with open_outlasting() as nursery:
+        network = MemoryNetwork(limits or Limits(), seed, nursery)
+        nursery.start_soon(network._run_observer, ready := trio.Event())
+        await ready.wait()
+        async with network._open_endpoint(_HERE, network._observer) as network.endpoint:
+            yield network

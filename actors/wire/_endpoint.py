@@ -1,0 +1,292 @@
+"""An endpoint: a process's listener and its links."""
+
+import contextvars
+import itertools
+import logging
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import trio
+
+from actors._actor import Actor
+from actors._calls import Target
+from actors._causes import ProcessExited
+from actors._current import current_cell
+from actors._errors import ActorUnreachable
+from actors._nurseries import open_nursery, open_outlasting
+from actors._recent import Recent
+from actors._ref import make_ref, target_of
+from actors._restoring import Description, restore_ref
+from actors._site import Site, current_site
+from actors._supervisor import open_supervisor
+from actors.wire._addresses import Address, Location, Service
+from actors.wire._handshake import Greeting, Hello, Welcome, greet
+from actors.wire._keeper import REGISTRY, Registry
+from actors.wire._limits import Limits
+from actors.wire._link import Link
+from actors.wire._loopback import Loopback
+from actors.wire._marks import DeathNotice, Marks, Started
+from actors.wire._network import Network, TcpNetwork
+from actors.wire._outgoing import Channel, Outgoing
+from actors.wire._reference import Reference
+from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
+from actors.wire._upkeep import Reach, Upkeep
+from actors.wire._websocket import Broken, open_websocket
+
+if TYPE_CHECKING:
+    from actors._cell import Cell
+
+logger = logging.getLogger("actors")
+
+A = TypeVar("A", bound=Actor)
+
+_MAX_HANDSHAKES = 512
+_SERVICE_WINDOW = 1_000_000
+
+
+class Endpoint:
+    """Get one from `open_endpoint`. Through it, refs to this site's actors work in other processes."""
+
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        network: Network,
+        address: Address,
+        token: str,
+        limits: Limits,
+        marks: Marks,
+    ) -> None:
+        self.site: Site = current_site()
+        self.network = network
+        self.address = address
+        self.token = token
+        self.limits = limits
+        self.service_timeout = limits.restart_timeout
+        """How long a call waits for a service that is down."""
+        self.marks = marks
+        self.closed = False
+        self.target_kinds: dict[str, Callable[[Description], Target]] = {
+            "actor": self._restore_route,
+            "service": self._restore_service,
+        }
+        self._nursery = nursery
+        self._context = contextvars.copy_context()
+        self._context.run(current_cell.set, None)
+        self._loopback = Loopback(self)
+        self._upkeeps: dict[str | None, Upkeep] = {}
+        self._sessions = itertools.count(1)
+        self._departed: Recent[str | None, DeathNotice] = Recent(4096)
+        self._identities: Recent[str, Address] = Recent(64)
+        self._published: dict[str, str] = {}
+        self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
+        self._services = weakref.WeakValueDictionary[Service, ServiceTarget]()
+        self._handshakes = trio.Semaphore(_MAX_HANDSHAKES)
+
+    @property
+    def registry(self) -> Service:
+        return Service(self.address, REGISTRY)
+
+    def publish(self, name: str, ref: Actor) -> None:
+        """Let other processes reach an actor of this one as `Service(address, name)`."""
+        self._published[name] = target_of(ref).id
+
+    def service(self, cls: type[A], service: Service) -> A:
+        """A ref to whatever is published as `service`."""
+        return make_ref(cls, self._service_target(service))
+
+    def route(self, id: str, label: str, home: Service) -> RemoteRoute:
+        """The way to the actor `id`, whose keeper is `home`."""
+        route = self._routes.get(id)
+        if route is None:
+            route = self._routes[id] = RemoteRoute(self, id, label, home)
+        return route
+
+    def open_channel(self, id: str, label: str, location: Location) -> Channel:
+        return Channel(self.outgoing_to(location.address or self.address), id, label, location.window)
+
+    def outgoing_to(self, peer: Address) -> Outgoing:
+        if peer.id == self.address.id:
+            return self._loopback.outgoing
+        if peer.id in self._upkeeps:
+            return self._upkeeps[peer.id].link.outgoing
+        verdict = CLOSED if self.closed else self._departed.get(peer.id)
+        if verdict is None:
+            return self._add_link(peer).outgoing
+        link = Link(self, peer, 0)
+        link.outgoing.close(verdict)
+        return link.outgoing
+
+    def reach(self, peer: Address) -> Reach:
+        """How contact with `peer` stands. Asking keeps a link to it open."""
+        self.outgoing_to(peer)
+        return self._upkeeps[peer.id].reach if peer.id in self._upkeeps else "refused"
+
+    async def identify(self, url: str) -> Address:
+        """The process that answers at `url`. Raises ActorUnreachable or Unauthorized."""
+        known = self.address if url == self.address.url else self._identities.get(url)
+        if known is not None and (known is self.address or known.id in self._upkeeps):
+            return known
+        deadline = trio.current_time() + self.limits.handshake_timeout
+        try:
+            with trio.fail_at(deadline):
+                stream = await self.network.connect(url)
+            async with open_websocket(stream, url, deadline) as websocket:
+                welcome = await greet(websocket, self.token, url, Hello(self.address))
+        except (Broken, OSError, trio.TooSlowError) as error:
+            reason = "nothing is listening" if isinstance(error, ConnectionRefusedError) else str(error)
+            raise ActorUnreachable(url, False, reason or "connecting timed out") from None
+        self._identities.put(url, address := replace(welcome.sender, url=url))
+        return address
+
+    async def flush(self) -> None:
+        """Wait a bounded time for the tells sent so far to arrive."""
+        async with open_nursery() as nursery:
+            for route in self._routes.values():
+                if (channel := route.ready()) is not None and channel.busy:
+                    nursery.start_soon(route.flush)
+
+    def find_cell(self, actor: str) -> "Cell | None":
+        return self.site.cells.get(self._published.get(actor, actor))
+
+    def restore(self, description: list[Any]) -> Reference:
+        return restore_ref(description, self.site, self)
+
+    def forget(self, link: Link, verdict: DeathNotice | str) -> None:
+        del self._upkeeps[link.peer.id]
+        if isinstance(verdict, DeathNotice):
+            self._departed.put(link.peer.id, DeathNotice(verdict.cause))
+
+    def _restore_route(self, description: Description) -> RemoteRoute:
+        assert description.home is not None
+        route = self.route(description.id, description.label, description.home)
+        if route.location is None:
+            route.hint = route.hint or description.hint
+        return route
+
+    def _restore_service(self, description: Description) -> ServiceTarget:
+        assert description.home is not None
+        return self._service_target(description.home)
+
+    def _service_target(self, service: Service) -> ServiceTarget:
+        target = self._services.get(service)
+        if target is None:
+            target = self._services[service] = ServiceTarget(self, service, _SERVICE_WINDOW)
+        return target
+
+    def _add_link(self, peer: Address) -> Link:
+        upkeep = self._upkeeps[peer.id] = Upkeep(self, Link(self, peer, next(self._sessions)))
+        self._start_task(upkeep.run)
+        return upkeep.link
+
+    def _start_task(self, function: Callable[..., Any], *args: object) -> None:
+        self._context.run(self._nursery.start_soon, function, *args)
+
+    async def _serve(self, listener: trio.abc.Listener[trio.abc.Stream]) -> None:
+        try:
+            async with open_supervisor() as supervisor:
+                self.publish(REGISTRY, await supervisor.spawn(Registry, self, name=REGISTRY))
+                while True:
+                    await self._handshakes.acquire()
+                    try:
+                        self._start_task(self._answer, await listener.accept())
+                    except OSError as error:
+                        self._handshakes.release()
+                        logger.error("cannot accept a connection: %s", error)
+                        await trio.sleep(0.1)
+        finally:
+            self.closed = True
+
+    async def _answer(self, stream: trio.abc.Stream) -> None:
+        link = None
+        try:
+            async with open_websocket(
+                stream, None, trio.current_time() + self.limits.handshake_timeout
+            ) as websocket:
+                greeting = Greeting(websocket, self.token)
+                link = self._link_for(await greeting.receive())
+                if link is not None:
+                    self._handshakes.release()
+                await greeting.answer(Welcome(self.address, link.session if link else None))
+                if link is not None:
+                    await link.carry(websocket, we_dialled=False)
+        except Exception as error:
+            # Whatever a stranger sends, and whatever it provokes, costs only that connection.
+            logger.log(
+                logging.DEBUG if isinstance(error, Broken) else logging.WARNING,
+                "dropped a connection: %r",
+                error,
+            )
+        finally:
+            if link is None:
+                self._handshakes.release()
+
+    def _link_for(self, hello: Hello) -> Link | None:
+        if hello.recipient != self.address.id or self.closed:
+            return None
+        link = self._upkeeps[hello.sender.id].link if hello.sender.id in self._upkeeps else None
+        if link is not None and link.peer_session not in (None, hello.session):
+            if hello.session < (link.peer_session or 0):
+                return None
+            link.close("it gave up on this process, which was out of reach for too long")
+            link = None
+        if hello.resumes is not None and (link is None or link.session != hello.resumes):
+            return None
+        if link is None:
+            self._departed.discard(hello.sender.id)
+            link = self._add_link(hello.sender)
+            link.we_dialled = False
+        link.pair_with(hello.session)
+        return link
+
+    async def _say_goodbye(self) -> None:
+        self.closed = True
+        links = [upkeep.link for upkeep in self._upkeeps.values()]
+        for link in links:
+            link.stop_listening()
+        notice = DeathNotice(ProcessExited(), Started.read(self.marks.memory))
+        # Each link gives up after the flush timeout unless its peer is reading; this bounds a slow one.
+        with trio.move_on_after(self.limits.restart_timeout, shield=True):
+            async with open_nursery() as nursery:
+                for link in links:
+                    nursery.start_soon(link.say_goodbye, notice)
+
+
+@asynccontextmanager
+async def open_endpoint(
+    token: str,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    network: Network | None = None,
+    id: str | None = None,
+    witness: Address | None = None,
+    limits: Limits | None = None,
+    marks: memoryview | None = None,
+) -> AsyncIterator[Endpoint]:
+    """Listen for other processes that hold `token`. Links keep working while the block is cancelled.
+
+    `marks` is `MARKS_SIZE` bytes shared with `witness`, in which calls are marked as they start.
+    """
+    if not token:
+        raise ValueError("the token must not be empty")
+    network = network or TcpNetwork()
+    site = current_site()
+    listener, url = await network.listen(host, port)
+    id = id or site.new_id()
+    try:
+        async with open_outlasting() as nursery:
+            address = Address(url, id, site.node, witness)
+            site.endpoints[id] = endpoint = Endpoint(
+                nursery, network, address, token, limits or site.limits, Marks(marks)
+            )
+            endpoint._start_task(endpoint._serve, listener)
+            try:
+                yield endpoint
+            finally:
+                await endpoint._say_goodbye()
+    finally:
+        site.endpoints.pop(id, None)
+        await trio.aclose_forcefully(listener)

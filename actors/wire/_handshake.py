@@ -1,0 +1,99 @@
+"""Each end proves that it holds the token, without sending it, before the other decodes anything.
+
+    server: version, nonce
+    client: version, nonce, proof, hello
+    server: proof, welcome      (or one zero byte, to refuse)
+
+A proof is an HMAC-SHA256, keyed by the token, of its sender's role, both nonces and what follows it.
+"""
+
+import hmac
+import secrets
+from dataclasses import dataclass
+
+from actors._errors import EncodingError, Unauthorized
+from actors.wire._addresses import Address
+from actors.wire._codec import ValueCodec
+from actors.wire._websocket import Broken, WebSocket
+
+PROTOCOL_VERSION = 1
+_VERSION = bytes([PROTOCOL_VERSION])
+_REFUSAL = b"\0"
+_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Hello:
+    sender: Address
+    recipient: str | None = None
+    """The id of the process that is wanted, or None just to ask who is there."""
+    session: int = 0
+    """Rises with each link that the sender makes."""
+    resumes: int | None = None
+    """The recipient's session, if this link has been connected before."""
+
+
+@dataclass(frozen=True)
+class Welcome:
+    sender: Address
+    session: int | None
+    """None if there is no link to be had: the wrong process, or one that has given that link up."""
+
+
+_HELLO = ValueCodec(Hello, "hello")
+_WELCOME = ValueCodec(Welcome, "welcome")
+
+
+async def greet(websocket: WebSocket, token: str, url: str, hello: Hello) -> Welcome:
+    challenge = await websocket.receive_frame()
+    if challenge[:1] != _VERSION or len(challenge) != 1 + _SIZE:
+        raise Broken(f"it does not speak protocol {PROTOCOL_VERSION}; run the same release on both ends")
+    nonce = secrets.token_bytes(_SIZE)
+    nonces = challenge[1:] + nonce
+    await websocket.connection.send_message(
+        _VERSION + nonce + _sign(token, b"client" + nonces, _HELLO.encode(hello))
+    )
+    body = _verify(token, b"server" + nonces, await websocket.receive_frame())
+    if body is None:
+        raise Unauthorized(f"{url} holds a different token; use the one from the head's RUNTIME_HOME")
+    try:
+        welcome: Welcome = _WELCOME.decode(body)
+    except EncodingError as error:
+        raise Broken(f"its welcome is malformed: {error}") from None
+    return welcome
+
+
+class Greeting:
+    """The server's side: `receive`, then `answer`."""
+
+    def __init__(self, websocket: WebSocket, token: str) -> None:
+        self._websocket = websocket
+        self._token = token
+        self._nonces = secrets.token_bytes(_SIZE)
+
+    async def receive(self) -> Hello:
+        await self._websocket.connection.send_message(_VERSION + self._nonces)
+        frame = await self._websocket.receive_frame()
+        self._nonces += frame[1 : 1 + _SIZE]
+        body = _verify(self._token, b"client" + self._nonces, frame[1 + _SIZE :])
+        if body is None or frame[:1] != _VERSION:
+            await self._websocket.connection.send_message(_REFUSAL)
+            raise Broken("it did not prove the token")
+        try:
+            hello: Hello = _HELLO.decode(body)
+        except EncodingError as error:
+            raise Broken(f"its hello is malformed: {error}") from None
+        return hello
+
+    async def answer(self, welcome: Welcome) -> None:
+        signed = _sign(self._token, b"server" + self._nonces, _WELCOME.encode(welcome))
+        await self._websocket.connection.send_message(signed)
+
+
+def _sign(token: str, context: bytes, body: bytes) -> bytes:
+    return hmac.digest(token.encode(errors="surrogateescape"), context + body, "sha256") + body
+
+
+def _verify(token: str, context: bytes, signed: bytes) -> bytes | None:
+    body = signed[_SIZE:]
+    return body if hmac.compare_digest(signed, _sign(token, context, body)) else None

@@ -1,0 +1,188 @@
+"""The callee's half of a conversation with one process: the requests that await answers."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from actors._causes import Stopped
+from actors._current import Chain
+from actors._errors import ActorDied, ActorError, EncodingError
+from actors.wire._marks import Marks
+from actors.wire._messages import (
+    CANCEL,
+    CREDIT,
+    FAILED,
+    ITEM,
+    RAISED,
+    RESULT,
+    STREAM_CREDIT,
+    TELL,
+    Carrier,
+    WireMessage,
+)
+from actors.wire._remote_error import encode_error, encode_own_error
+
+if TYPE_CHECKING:
+    from actors._interface import Method
+    from actors._site import Scope
+
+
+def check_size(payload: bytes, limit: int, label: str) -> bytes:
+    if len(payload) > limit:
+        raise EncodingError(
+            f"a message for {label} is {len(payload):,} bytes, and the limit is {limit:,}; "
+            "send it in parts, or raise max_message_size"
+        )
+    return payload
+
+
+class Request:
+    """A call, tell or stream that has arrived. It is answered once; later answers are ignored."""
+
+    __slots__ = (
+        "_incoming",
+        "actor",
+        "answered",
+        "cancelled",
+        "chain",
+        "credit",
+        "id",
+        "kind",
+        "method",
+        "on_cancel",
+        "on_credit",
+        "payload",
+        "peers",
+        "started",
+    )
+    method: "Method"
+
+    def __init__(
+        self, incoming: "Incoming", kind: int, id: int, actor: str, chain: Chain, payload: bytes
+    ) -> None:
+        self._incoming = incoming
+        self.kind = kind
+        self.id = id
+        self.actor = actor
+        self.chain = chain
+        self.payload = payload
+        self.started = False
+        self.cancelled = False
+        self.answered = False
+        self.credit = STREAM_CREDIT
+        self.on_cancel: Callable[[Request], None] | None = None
+        self.on_credit: Callable[[], None] | None = None
+        self.peers: dict[Request, None] | None = None
+        """The actor's unanswered requests, which this one leaves when it is answered."""
+
+    def start(self) -> tuple[Any, dict[str, Any]] | None:
+        """Decode the arguments and mark the request as started; or refuse it and return None."""
+        incoming = self._incoming
+        payload, self.payload = self.payload, b""
+        try:
+            arguments = self.method.codec.decode_arguments(payload, incoming.scope)
+        except EncodingError as error:
+            self.fail(error)
+            return None
+        self.started = True
+        if incoming.marks is not None:
+            incoming.marks.started(incoming.link_name, self.actor, self.id, incoming.newest_id)
+        return arguments
+
+    def send_item(self, value: Any) -> None:
+        """Raises EncodingError if `value` cannot be sent."""
+        self.credit -= 1
+        if not self.cancelled and not self.answered:
+            self._incoming.send((ITEM, self.id, 0, self._encode(value)))
+
+    def succeed(self, value: Any) -> None:
+        if self.cancelled or self.kind == TELL:
+            self.finish()
+            return
+        try:
+            self._answer(RESULT, self._encode(value))
+        except EncodingError as error:
+            self.fail(error)
+
+    def finish(self) -> None:
+        self._answer(RESULT, b"")
+
+    def raised(self, error: BaseException) -> None:
+        """The handler raised `error`."""
+        scope = self._incoming.scope
+        if self.cancelled or self.answered:
+            scope.site.report_unclaimed(self.method.label, error)
+            self.finish()
+        else:
+            self._answer(RAISED, encode_error(error, scope))
+
+    def fail(self, error: ActorError) -> None:
+        """We, and not the handler, have an error for the caller."""
+        self._answer(FAILED, encode_own_error(error, self._incoming.scope))
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            if self.on_cancel is not None:
+                self.on_cancel(self)
+
+    def _encode(self, value: Any) -> bytes:
+        scope = self._incoming.scope
+        payload = self.method.codec.encode_result(value, scope)
+        return check_size(payload, scope.limits.max_message_size, f"the caller of {self.method.label}")
+
+    def _answer(self, kind: int, payload: bytes) -> None:
+        if self.answered:
+            return
+        self.answered = True
+        self.on_cancel = self.on_credit = None
+        load = 0
+        if self.peers is not None:
+            del self.peers[self]
+            load = len(self.peers)
+        del self._incoming.requests[self.id]
+        self._incoming.send((kind, self.id, load, payload))
+
+
+class Incoming:
+    def __init__(self, carrier: Carrier, scope: "Scope", marks: Marks | None = None) -> None:
+        self.scope = scope
+        self.marks = marks
+        self.link_name = ""
+        self.newest_id = 0
+        self.requests: dict[int, Request] = {}
+        self._carrier: Carrier | None = carrier
+
+    def send(self, message: WireMessage) -> None:
+        if self._carrier is not None:
+            self._carrier.send(message, message[1])
+
+    def receive(self, message: WireMessage) -> None:
+        if self._carrier is None:
+            return
+        kind = message[0]
+        if kind < CANCEL:
+            _, id, actor, method, chain, payload = message
+            if id > self.newest_id:
+                self.newest_id = id
+            self.requests[id] = arrived = Request(self, kind, id, actor, chain, payload)
+            cell = self.scope.find_cell(actor)
+            if cell is None:
+                # The caller asks the actor's keeper next, and learns the real cause.
+                arrived.fail(ActorDied(actor, False, Stopped("supervisor")))
+            else:
+                cell.mailbox.submit(arrived, method)
+        elif (request := self.requests.get(message[1])) is None:
+            pass  # It crossed the answer.
+        elif kind == CREDIT:
+            request.credit += message[2]
+            if request.on_credit is not None:
+                request.on_credit()
+        else:
+            request.cancel()
+
+    def close(self) -> None:
+        """The caller is gone. Its tells still run."""
+        self._carrier = None
+        for request in list(self.requests.values()):
+            if request.kind != TELL:
+                request.cancel()

@@ -1,0 +1,77 @@
+"""Keepers: actors that answer for other actors' records."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from actors._actor import Actor
+from actors._causes import Cause
+from actors._decorators import idempotent
+from actors._errors import ActorError, ActorNotFound, RemoteError
+from actors._record import Record, Summary
+from actors.wire._addresses import Location
+
+if TYPE_CHECKING:
+    from actors.wire._endpoint import Endpoint
+
+REGISTRY = "registry"
+
+
+class Keeper(Actor, concurrency=1_000_000, grace=0):
+    """Subclasses implement `find_record`. Most calls here are long waits, hence the concurrency."""
+
+    def find_record(self, id: str) -> Record | None:
+        raise NotImplementedError
+
+    @idempotent
+    async def locate(self, id: str, after: int) -> Location | Cause:
+        return await self._record(id).locate(after)
+
+    @idempotent
+    async def wait_dead(self, id: str, incarnation: int | None) -> Cause:
+        return await self._record(id).wait_dead(incarnation)
+
+    @idempotent
+    async def stop(self, id: str, wait: bool) -> None:
+        await self._record(id).stop(wait)
+
+    @idempotent
+    async def kill(self, id: str, incarnation: int | None) -> Cause:
+        return await self._record(id).kill(incarnation)
+
+    def _record(self, id: str) -> Record:
+        record = self.find_record(id)
+        if record is None:
+            raise ActorNotFound(f"actor {id} is unknown: it ended long ago, or belongs to another cluster")
+        return record
+
+
+class Registry(Keeper):
+    """Every endpoint has one, for the actors that its own process supervises."""
+
+    def __init__(self, endpoint: "Endpoint") -> None:
+        self._endpoint = endpoint
+
+    def find_record(self, id: str) -> Record | None:
+        return self._endpoint.site.find_record(id)
+
+    @idempotent
+    async def locate(self, id: str, after: int) -> Location | Cause:
+        found = await super().locate(id, after)
+        return replace(found, address=self._endpoint.address) if isinstance(found, Location) else found
+
+    @idempotent
+    async def summarize(self) -> list[Summary]:
+        return [record.summarize() for record in self._endpoint.site.records.values()]
+
+
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """Around calls to our own services, whose errors such as `NameTaken` are meant for the caller."""
+    try:
+        yield
+    except RemoteError as error:
+        if isinstance(error.__cause__, ActorError):
+            raise error.__cause__ from error.__cause__.__cause__
+        raise

@@ -1,0 +1,25 @@
+"""The limits that a process applies to its calls and links."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Times are in seconds and sizes in bytes."""
+
+    heartbeat_interval: float = 1.0
+    """An idle connection sends a heartbeat this often."""
+    silence_timeout: float = 3.0
+    """A connection that hears nothing for this long is dropped and dialled again."""
+    unreachable_timeout: float = 15.0
+    """A link with no connection and no verdict for this long fails its calls."""
+    handshake_timeout: float = 5.0
+    """Connecting and proving the token must take less."""
+    flush_timeout: float = 2.0
+    """A closing link waits this long for a peer that has stopped reading."""
+    restart_timeout: float = 30.0
+    """A call waits this long for its actor to restart."""
+    stall_timeout: float = 30.0
+    """A cancelled handler that runs on for this long has stalled."""
+    max_message_size: int = 2 * 1024**3
+    """The most that one call's arguments, or one result, may encode to."""

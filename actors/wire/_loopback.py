@@ -1,0 +1,23 @@
+"""Calls within one process, which take the same path as any other but for the socket."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from actors.wire._incoming import Incoming
+from actors.wire._messages import ITEM, WireMessage
+from actors.wire._outgoing import Outgoing
+
+if TYPE_CHECKING:
+    from actors._site import Scope
+
+
+class Loopback:
+    def __init__(self, scope: "Scope") -> None:
+        self.outgoing = Outgoing(self, scope)
+        self._incoming = Incoming(self, scope)
+
+    def send(self, message: WireMessage, lane: Hashable | None) -> None:
+        (self._incoming if message[0] < ITEM else self.outgoing).receive(message)
+
+    def withdraw(self, call_id: int, lane: Hashable) -> bool:
+        return False

@@ -1,0 +1,78 @@
+"""Proof that a call never started, which outlives the process that would have run it."""
+
+import hashlib
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Self
+
+from actors._causes import Cause
+
+_SLOTS = 2048
+MARKS_SIZE = 8 * (1 + 2 * _SLOTS)
+
+
+def mark_key(link: str, actor: str) -> int:
+    """Both ends of a link derive the same non-zero key for the calls to one actor."""
+    return int.from_bytes(hashlib.blake2b(f"{link}/{actor}".encode(), digest_size=7).digest()) + 1
+
+
+class Marks:
+    """For each caller and actor, the highest call id that has started.
+
+    The table is an overflow flag followed by pairs of key and id. Given memory that is shared with
+    a witness, it can be read after this process has died.
+    """
+
+    def __init__(self, memory: memoryview | None = None) -> None:
+        self.memory = memoryview(bytearray(MARKS_SIZE)) if memory is None else memory[:MARKS_SIZE]
+        self._words = self.memory.cast("Q")
+        self._slots: OrderedDict[tuple[str, str], int] = OrderedDict()
+
+    def started(self, link: str, actor: str, call_id: int, newest_received: int) -> None:
+        words = self._words
+        slot = self._slots.get((link, actor))
+        if slot is None:
+            slot = self._claim(link, actor, newest_received)
+        if words[slot] < call_id:
+            words[slot] = call_id
+
+    def _claim(self, link: str, actor: str, newest_received: int) -> int:
+        words = self._words
+        if len(self._slots) < _SLOTS:
+            slot = 2 + 2 * len(self._slots)
+        else:
+            words[0] = 1
+            _, slot = self._slots.popitem(last=False)
+            # We may be killed between any two of these writes, and no state may prove too much.
+            words[slot - 1] = 0
+            # This key's own earlier mark may be among those forgotten.
+            words[slot] = newest_received
+        words[slot - 1] = mark_key(link, actor)
+        self._slots[link, actor] = slot
+        return slot
+
+
+@dataclass(frozen=True)
+class Started:
+    """A reading of `Marks`. By default it proves nothing."""
+
+    highest: dict[int, int]
+    complete: bool = False
+
+    @classmethod
+    def read(cls, memory: memoryview) -> Self:
+        words = memoryview(bytes(memory[:MARKS_SIZE])).cast("Q").tolist()
+        highest = dict(zip(words[1::2], words[2::2], strict=True))
+        highest.pop(0, None)
+        return cls(highest, complete=not words[0])
+
+    def may_include(self, key: int, call_id: int) -> bool:
+        return call_id <= self.highest[key] if key in self.highest else not self.complete
+
+
+@dataclass(frozen=True)
+class DeathNotice:
+    """A process is dead. Without `started`, every call that was sent to it may have run."""
+
+    cause: Cause
+    started: Started | None = None

@@ -1,0 +1,53 @@
+"""The byte streams under the links."""
+
+import socket
+from typing import Protocol
+from urllib.parse import urlsplit
+
+import trio
+
+
+class Network(Protocol):
+    async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
+        """Return the listener and the URL at which others can reach it. Port 0 picks a free one."""
+
+    async def connect(self, url: str) -> trio.abc.Stream:
+        """Raises OSError: ConnectionRefusedError if the host is there and nothing listens."""
+
+
+class TcpNetwork:
+    async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
+        await trio.lowlevel.checkpoint()
+        listening = bind(host, port)
+        url = format_url("ws", host, listening.getsockname()[1])
+        return trio.SocketListener(trio.socket.from_stdlib_socket(listening)), url
+
+    async def connect(self, url: str) -> trio.abc.Stream:
+        try:
+            return await trio.open_tcp_stream(*parse_url(url))
+        except OSError as error:
+            causes = getattr(error.__cause__, "exceptions", [error.__cause__])
+            raise (causes[0] if isinstance(causes[0], OSError) else error) from None
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A listening TCP socket."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=4096)
+
+
+def format_url(scheme: str, host: str, port: int) -> str:
+    if host in ("0.0.0.0", "::"):
+        # Finding our own address must not contact anyone, so others have to resolve our name.
+        host = socket.gethostname()
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def parse_url(url: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme == "ws" and parts.hostname and parts.port:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ValueError(f"{url!r} is not an address; write it as ws://HOST:PORT")

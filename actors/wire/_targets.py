@@ -1,0 +1,154 @@
+"""The targets that are reached through an endpoint: other processes' actors, and services."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import trio
+
+from actors._calls import Attempts, Target
+from actors._causes import Cause
+from actors._errors import ActorDied, ActorError, ActorUnreachable, EncodingError
+from actors._interface import Message
+from actors._restoring import Description
+from actors._routes import Route
+from actors.wire._addresses import Location, Service
+from actors.wire._keeper import Keeper, own_errors
+from actors.wire._messages import CALL
+from actors.wire._outgoing import Channel
+
+if TYPE_CHECKING:
+    from actors._site import Scope
+    from actors.wire._endpoint import Endpoint
+
+R = TypeVar("R")
+
+CLOSED = "this process has closed its connection; use refs inside the block that opened it"
+
+# No actor has this method, so it is refused on arrival, after everything sent before it.
+_BARRIER = Message("", cast(Any, None))
+
+
+def describe_remote(
+    target: Target, kind: str, class_name: str, scope: "Scope", home: Service, hint: Location | None = None
+) -> Description:
+    """The description of a target whose scope is an endpoint."""
+    endpoint = cast("Endpoint", target.scope)
+    if scope is not endpoint.site and cast("Endpoint", scope).token != endpoint.token:
+        raise EncodingError(f"the ref to {target.label} belongs to another cluster")
+    return Description(kind, target.id, target.label, class_name, home, hint, via=endpoint.address.id)
+
+
+class RemoteRoute(Route):
+    """An actor whose record is with the `Keeper` at `home`."""
+
+    def __init__(self, endpoint: "Endpoint", id: str, label: str, home: Service) -> None:
+        super().__init__(endpoint, id, label)
+        self.hint: Location | None = None
+        """Where the sender of this ref last saw it, which saves asking, and works with the keeper down."""
+        self._endpoint = endpoint
+        self._home = home
+        self._keeper = endpoint.service(Keeper, home)
+
+    async def choose(self, attempts: Attempts) -> Channel:
+        # A call to a stale hint is sent on, but a tell would be lost.
+        if self.hint is not None and self.location is None and not attempts.one_way:
+            hint, self.hint = self.hint, None
+            return self.move_to(hint)
+        return await super().choose(attempts)
+
+    def open_channel(self, location: Location) -> Channel:
+        return self._endpoint.open_channel(self.id, self.label, location)
+
+    def forget_location(self) -> None:
+        """Ask again before the next message, since a tell to a dead incarnation would be lost."""
+        self.location = self.hint = self._channel = None
+
+    async def locate(self, after: int) -> Location | Cause:
+        return await self._ask(self._keeper.locate, after)
+
+    async def wait_dead(self, incarnation: int | None) -> Cause:
+        cause = await self._ask(self._keeper.wait_dead, incarnation)
+        self.forget_location()
+        return cause
+
+    async def stop(self, wait: bool) -> None:
+        await self.flush()
+        await self._ask(self._keeper.stop, wait)
+        self.forget_location()
+
+    async def kill(self, incarnation: int | None) -> Cause:
+        cause = await self._ask(self._keeper.kill, incarnation)
+        self.forget_location()
+        return cause
+
+    async def flush(self) -> None:
+        """Let our tells arrive, before a stop that takes another road can overtake them."""
+        channel = self.ready()
+        if channel is not None and channel.busy:
+            barrier = channel.send(CALL, _BARRIER, (), b"")
+            try:
+                with trio.move_on_after(self._endpoint.limits.flush_timeout):
+                    await barrier.wait()
+            finally:
+                barrier.abandon()
+
+    def describe(self, class_name: str, scope: "Scope") -> Description:
+        hint = self.location if self.ready() else self.hint
+        return describe_remote(self, "actor", class_name, scope, self._home, hint)
+
+    async def _ask(self, question: Callable[[str, Any], Awaitable[R]], argument: Any) -> R | Cause:
+        while True:
+            try:
+                with own_errors():
+                    return await question(self.id, argument)
+            except ActorUnreachable as error:
+                raise ActorUnreachable(self.label, False, f"cannot ask where it is: {error.reason}") from None
+            except ActorDied as error:
+                # A keeper named by its process held the actor's supervisor, and has taken it along.
+                if self._home.address.id is not None:
+                    return error.cause
+
+
+class ServiceTarget(Target):
+    """Whichever incarnation is published under a name, waiting a bounded time for there to be one."""
+
+    def __init__(self, endpoint: "Endpoint", service: Service, window: int) -> None:
+        label = f"the {service.name} at {service.address.url}"
+        super().__init__(endpoint, f"{service.name}@{service.address.id or service.address.url}", label)
+        self._endpoint = endpoint
+        self._service = service
+        self._window = window
+        self._channel: Channel | None = None
+
+    def ready(self) -> Channel | None:
+        channel = self._channel
+        return channel if channel is not None and channel.usable else None
+
+    async def choose(self, attempts: Attempts) -> Channel:
+        endpoint, address = self._endpoint, self._service.address
+        patience = endpoint.service_timeout
+        attempts.deadline = attempts.deadline or trio.current_time() + patience
+        reason = "it is not running"
+        with trio.move_on_at(attempts.deadline):
+            await trio.sleep(min(0.5, 0.01 * attempts.count))
+            while address.id is None:
+                if endpoint.closed:
+                    raise ActorUnreachable(self.label, attempts.may_have_run > 0, CLOSED)
+                try:
+                    address = await endpoint.identify(address.url)
+                except ActorUnreachable as error:
+                    reason = error.reason
+                    await trio.sleep(0.1)
+            if (channel := self.ready()) is None:
+                outgoing = endpoint.outgoing_to(address)
+                self._channel = channel = Channel(outgoing, self._service.name, self.label, self._window)
+            return channel
+        raise ActorUnreachable(self.label, attempts.may_have_run > 0, f"{reason}, after {patience:g} s")
+
+    def failed(self, channel: Channel, error: ActorError) -> bool:
+        if channel.outgoing.verdict is None:
+            return isinstance(error, ActorDied)
+        return self._service.address.id is None and not self._endpoint.closed
+
+    def describe(self, class_name: str, scope: "Scope") -> Description:
+        return describe_remote(self, "service", class_name, scope, self._service)

@@ -1,0 +1,154 @@
+"""Keeping a link connected, and finding out why when it cannot be."""
+
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import trio
+
+from actors._causes import ProcessExited
+from actors._errors import ActorError, Unauthorized
+from actors._nurseries import open_background
+from actors.wire._addresses import Address, Service
+from actors.wire._handshake import Hello, greet
+from actors.wire._link import Link
+from actors.wire._marks import DeathNotice
+from actors.wire._targets import CLOSED
+from actors.wire._websocket import Broken, open_websocket
+from actors.wire._witness import WITNESS, Witness
+
+if TYPE_CHECKING:
+    from actors.wire._endpoint import Endpoint
+
+Reach: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
+"""How far the latest dial got. A mute peer accepted the connection and said nothing, as a stalled
+process does; a refused dial found its host up and the process not there."""
+
+
+class Upkeep:
+    def __init__(self, endpoint: "Endpoint", link: Link) -> None:
+        self.link = link
+        self._endpoint = endpoint
+        self._dial_reach: Reach = "unknown"
+        self._trouble = "it does not answer"
+        self._suspect = False
+        self._seconds_down = 0.0
+
+    @property
+    def reach(self) -> Reach:
+        return self._dial_reach if self.link.websocket is None else "connected"
+
+    async def run(self) -> None:
+        link = self.link
+        try:
+            async with open_background() as nursery:
+                nursery.start_soon(self._keep_dialling)
+                nursery.start_soon(self._keep_time)
+                if link.peer.witness is not None:
+                    nursery.start_soon(self._keep_asking)
+                await link.changes.wait_until(lambda: link.closed)
+        finally:
+            link.close(CLOSED)
+
+    async def _keep_time(self) -> None:
+        # Time is counted in ticks, so that a pause of our own is not held against the peer.
+        link = self.link
+        seconds_silent = 0.0
+        while True:
+            limits = self._endpoint.limits
+            await trio.sleep(limits.heartbeat_interval)
+            self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
+            link.heard = False
+            websocket = link.websocket
+            if websocket is None:
+                self._raise_suspicion()
+                if self._seconds_down >= limits.unreachable_timeout:
+                    link.close(
+                        f"no link to {link.peer.url} for {limits.unreachable_timeout:g} s ({self._trouble})"
+                    )
+                continue
+            seconds_silent = 0 if websocket.heard else seconds_silent + limits.heartbeat_interval
+            websocket.heard = False
+            if seconds_silent >= limits.silence_timeout:
+                websocket.scope.cancel()
+            link.send_heartbeat()
+
+    async def _keep_dialling(self) -> None:
+        link = self.link
+        delay = 0.0
+        while True:
+            if link.peer_session is not None and not link.we_dialled:
+                # The end that dialled before goes first: it is known to have a route.
+                await link.changes.wait_until(lambda: link.websocket is None)
+                self._raise_suspicion()
+                delay = max(delay, 0.1)
+            await trio.sleep(delay)
+            if link.websocket is not None:
+                await link.changes.wait_until(lambda: link.websocket is None)
+                delay = 0.0
+                continue
+            began = trio.current_time()
+            await self._dial()
+            self._raise_suspicion()
+            longest = self._endpoint.limits.heartbeat_interval / 2
+            delay = 0.0 if trio.current_time() - began > longest else min(longest, 2 * delay + 0.01)
+
+    async def _dial(self) -> None:
+        endpoint, link = self._endpoint, self.link
+        peer = link.peer
+        deadline = trio.current_time() + endpoint.limits.handshake_timeout
+        try:
+            with trio.fail_at(deadline):
+                stream = await endpoint.network.connect(peer.url)
+            self._dial_reach = "mute"
+            async with open_websocket(stream, peer.url, deadline) as websocket:
+                hello = Hello(endpoint.address, peer.id, link.session, link.peer_session)
+                welcome = await greet(websocket, endpoint.token, peer.url, hello)
+                if welcome.sender.id != peer.id:
+                    self._note_replaced()
+                elif welcome.session is None or link.peer_session not in (None, welcome.session):
+                    link.close("it gave up on this process, which was out of reach for too long")
+                else:
+                    link.pair_with(welcome.session)
+                    await link.carry(websocket, we_dialled=True)
+        except Broken as error:
+            self._trouble = str(error)
+        except (ConnectionRefusedError, Unauthorized) as error:
+            self._dial_reach, self._trouble = "refused", str(error)
+        except (OSError, ValueError, trio.TooSlowError) as error:
+            self._dial_reach, self._trouble = "unknown", str(error) or "connecting timed out"
+
+    def _note_replaced(self) -> None:
+        self._dial_reach, self._trouble = "refused", "another process has its port"
+        if self.link.peer.witness is None:
+            self.link.close(DeathNotice(ProcessExited()))
+
+    def _raise_suspicion(self) -> None:
+        if self.link.websocket is None:
+            self._suspect = True
+            self.link.changes.notify()
+
+    async def _keep_asking(self) -> None:
+        link = self.link
+        while True:
+            await link.changes.wait_until(lambda: self._suspect)
+            async with open_background() as nursery:
+                witness = link.peer.witness
+                while witness is not None:
+                    nursery.start_soon(self._ask, witness)
+                    witness = witness.witness
+                await link.changes.wait_until(lambda: link.websocket is not None)
+            self._suspect = False
+
+    async def _ask(self, address: Address) -> None:
+        link = self.link
+        witness = self._endpoint.service(Witness, Service(address, WITNESS))
+        while True:
+            try:
+                fate = await witness.fate(link.peer, link.outgoing.abandoned())
+            except ActorError:
+                await trio.sleep(self._endpoint.limits.heartbeat_interval)
+                continue
+            if isinstance(fate, DeathNotice):
+                link.close(fate)
+            elif fate == "stalled":
+                # Slow is not unreachable: its callers decide how long to wait.
+                self._seconds_down = 0

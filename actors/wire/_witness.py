@@ -1,0 +1,34 @@
+"""Witnesses: actors that can say what became of a process."""
+
+from typing import Literal, TypeAlias
+
+import trio
+
+from actors._actor import Actor
+from actors._changes import Changes
+from actors._decorators import idempotent
+from actors.wire._addresses import Address
+from actors.wire._marks import DeathNotice
+
+WITNESS = "witness"
+"""The service name under which an `Address.witness` answers."""
+
+Fate: TypeAlias = DeathNotice | Literal["stalled"] | None
+
+
+class Witness(Actor, concurrency=65536, grace=0):
+    """Subclasses implement `testify`, and notify `changes` at each death."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        """`abandoned` holds the mark key and id of calls there that the asker has cancelled."""
+        raise NotImplementedError
+
+    @idempotent
+    async def fate(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        """Answer at once about a death, and otherwise after a second."""
+        with trio.move_on_after(1):
+            await self._changes.wait_until(lambda: isinstance(self.testify(process, []), DeathNotice))
+        return self.testify(process, abandoned)

@@ -33,6 +33,10 @@ class Batch:
         """Wait for a turn. Others can still join meanwhile."""
         self._timer.cancel()
         if not self.queued:
+            if self.has_tells:
+                # Whoever joined a batch that is ahead would overtake them.
+                for ahead in [batch for batch in self._joinable.values() if batch.queued]:
+                    ahead.seal()
             self.queued = True
             self._mailbox.enqueue(self)
 

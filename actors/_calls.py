@@ -90,11 +90,20 @@ async def tell(target: Target, message: Message, args: tuple[Any, ...], kwargs: 
     if message.stream:
         raise UnknownMethod(f"{target.label}.{message.name} is a stream, and cannot be told")
     payload = _encode(target, message, args, kwargs)
+    attempts = None
     channel = target.ready()
-    if channel is None or channel.full:
-        channel = await _find_room(target, channel, Attempts(current_chain(), one_way=True))
-    channel.send(TELL, message, (), payload)
-    await trio.lowlevel.cancel_shielded_checkpoint()
+    while True:
+        if channel is None or channel.full:
+            attempts = attempts or Attempts(current_chain(), one_way=True)
+            channel = await _find_room(target, channel, attempts)
+        exchange = channel.send(TELL, message, (), payload)
+        never_queued = exchange.error is not None and not channel.usable
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        if not never_queued:
+            return
+        attempts = attempts or Attempts(current_chain(), one_way=True)
+        _retry_or_raise(target, exchange, attempts)
+        channel = None
 
 
 class Stream:
@@ -141,6 +150,7 @@ class Stream:
             if exchange.result is not None:
                 raise StopAsyncIteration
             if exchange.error is not None:
+                exchange.wanted = False
                 _retry_or_raise(self._target, exchange, self._attempts, repeatable=not self._yielded)
                 self._exchange = None
         raise trio.ClosedResourceError(self._usage())
@@ -191,6 +201,9 @@ def _retry_or_raise(
     if type(error) not in (ActorDied, ActorUnreachable, Overloaded):
         raise error
     worth_retrying = target.failed(exchange.channel, error)
+    if not attempts.count or getattr(error, "may_have_run", False):
+        # The attempt may have lasted any time, and the wait for the next one begins only now.
+        attempts.deadline = None
     attempts.count += 1
     attempts.error = error
     if isinstance(error, ActorDied | ActorUnreachable):

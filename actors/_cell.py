@@ -49,7 +49,7 @@ class Cell:
         """The ids of the actors that supervise this one, outermost first."""
         self.concurrency = concurrency or interface.options.concurrency
         self.max_ongoing = max_ongoing or math.inf
-        self.mailbox = Mailbox(self, extra_methods or {})
+        self.mailbox = Mailbox(self, dict(extra_methods or {}))
         self.error: BaseException | None = None
         """The exception behind a crash."""
         self._cause: Cause | None = None
@@ -107,7 +107,8 @@ class Cell:
         if not self._scope.cancel_called:
             self._cause = cause
             self._scope.cancel()
-            self.mailbox.close(cause)
+        # Also when the grace is over, so that no caller waits for a handler that will not end.
+        self.mailbox.close(self._cause or cause)
 
     def crash(self, error: BaseException) -> None:
         error = lone_member(error)

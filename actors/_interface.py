@@ -169,7 +169,7 @@ def _evaluated_signature(function: Callable[..., Any], owner: type) -> inspect.S
         holder = types.SimpleNamespace(__annotations__={"value": annotation})
         try:
             return typing.get_type_hints(holder, namespace, {owner.__name__: owner})["value"]
-        except NameError:
+        except (NameError, AttributeError, TypeError, SyntaxError):
             # Imported only for type checking, or local to a function. It travels unchecked.
             return Any
 

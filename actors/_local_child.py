@@ -1,5 +1,6 @@
 """An actor that runs in its supervisor's process."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -22,6 +23,8 @@ from actors.wire._outgoing import Channel
 if TYPE_CHECKING:
     from actors._site import Scope, Site
     from actors.wire._endpoint import Endpoint
+
+logger = logging.getLogger("actors")
 
 
 def label_for(cls: type, name: str | None, id: str) -> str:
@@ -78,11 +81,13 @@ class LocalRecord(Record):
         cause: Cause = Killed()
         try:
             cause = await cell.run(self._construct, on_start, chain)
-            failed_first_start = self.location is None and self.incarnation == self.first_incarnation
+            failed_to_start = self.location is None
         finally:
             self.died(cause)
-        if failed_first_start:
+        if failed_to_start and self.incarnation == self.first_incarnation:
             raise SpawnFailed(f"{self.label} failed to start: {cause}") from cell.error
+        if failed_to_start and cell.error is not None:
+            logger.error("%s failed to restart", self.label, exc_info=cell.error)
         return Stopped() if self.ending == Stopped() else cause
 
     def request_stop(self, *, final: bool) -> None:

@@ -25,6 +25,12 @@ def lone_member(error: BaseException) -> BaseException:
     return member
 
 
+def is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    return isinstance(error, trio.Cancelled)
+
+
 @asynccontextmanager
 async def open_nursery() -> AsyncIterator[trio.Nursery]:
     """Like `trio.open_nursery`, but only simultaneous failures raise a group."""
@@ -34,7 +40,7 @@ async def open_nursery() -> AsyncIterator[trio.Nursery]:
     except BaseExceptionGroup as group:
         # A failure outranks cancellation, as it does in a `finally` block: the cancelled scope
         # stays cancelled, and raises again at its next checkpoint.
-        failures = [error for error in group.exceptions if not isinstance(error, trio.Cancelled)]
+        failures = [error for error in group.exceptions if not is_cancellation(error)]
         if len(failures) != 1:
             raise
         raise_as_is(failures.pop())

@@ -88,17 +88,17 @@ class RestartPlan(Generic[K]):
         self._stopping: K | None = None
         self._starting: K | None = None
         self._delay = 0.0
-        self._restarts: deque[tuple[float, K]] = deque()
-        self._time_backing_off = 0.0
+        self._restarts: list[tuple[float, K]] = []  # each with the time at which it stops counting
 
     def add(self, child: K, restart: Restart) -> None:
         """A child's first start has succeeded."""
         self._kinds[child] = restart
         self._states[child] = _State.RUNNING
 
-    def discard(self, child: K) -> None:
-        """A child was cancelled from outside, and calls for no action."""
-        self._retire(child)
+    def discard(self, child: K) -> list[Action[K]]:
+        """A child was cancelled from outside, and is not to be restarted."""
+        self._stop_waiting_for(child)
+        return [self._retire(child), *self._advance()]
 
     def restarted(self, child: K) -> list[Action[K]]:
         if self._states[child] is _State.STARTING:
@@ -110,8 +110,7 @@ class RestartPlan(Generic[K]):
     def died(self, child: K, cause: Cause, now: float) -> list[Action[K]]:
         expected = self._states[child] is _State.DOOMED
         stopped_by_us = child == self._stopping and cause != Stopped("request")
-        self._stopping = None if child == self._stopping else self._stopping
-        self._starting = None if child == self._starting else self._starting
+        self._stop_waiting_for(child)
         kind = self._kinds[child]
         if self.closing or not (kind != "temporary" if stopped_by_us else wants_restart(kind, cause)):
             return [self._retire(child), *self._advance()]
@@ -137,16 +136,21 @@ class RestartPlan(Generic[K]):
 
     def _charge(self, child: K, now: float) -> float | None:
         """The backoff before `child` restarts, or None if that is one restart too many."""
-        # The window stands still during backoff, or waiting longer would defeat the budget.
-        now -= self._time_backing_off
-        while self._restarts and self._restarts[0][0] < now - self._within:
-            self._restarts.popleft()
-        if len(self._restarts) >= self._max_restarts:
+        restarts = [(expiry, earlier) for expiry, earlier in self._restarts if expiry >= now]
+        if len(restarts) >= self._max_restarts:
             return None
-        delay = backoff(sum(earlier == child for _, earlier in self._restarts), self._random)
-        self._restarts.append((now, child))
-        self._time_backing_off += delay
+        delay = backoff(sum(earlier == child for _, earlier in restarts), self._random)
+        # The window stands still for those that back off, or waiting longer would defeat the budget.
+        together = self._strategy != "one_for_one"
+        self._restarts = [
+            (expiry + delay if together or earlier == child else expiry, earlier)
+            for expiry, earlier in [*restarts, (now + self._within, child)]
+        ]
         return delay
+
+    def _stop_waiting_for(self, child: K) -> None:
+        self._stopping = None if child == self._stopping else self._stopping
+        self._starting = None if child == self._starting else self._starting
 
     def _doom(self, children: list[K]) -> None:
         for child in children:

@@ -23,6 +23,7 @@ class Route(Target):
         super().__init__(scope, id, label)
         self.location: Location | None = None
         self._channel: Channel | None = None
+        self._early_channel: Channel | None = None
         self._last_dead = 0
 
     @abstractmethod
@@ -41,7 +42,7 @@ class Route(Target):
         return channel if channel is not None and channel.usable else None
 
     async def choose(self, attempts: Attempts) -> Channel:
-        return self.ready() or self.move_to(await self.find(attempts))
+        return self.ready() or self._reach_early(attempts) or self.move_to(await self.find(attempts))
 
     async def find(self, attempts: Attempts) -> Location:
         """Ask where the actor runs, waiting a bounded time for a restart."""
@@ -55,7 +56,10 @@ class Route(Target):
         seconds = self.scope.limits.restart_timeout
         may_have_run = attempts.may_have_run > 0
         with trio.move_on_after(seconds):
-            found = await self.locate(self._last_dead)
+            try:
+                found = await self.locate(self._last_dead)
+            except ActorUnreachable as error:
+                raise ActorUnreachable(self.label, may_have_run, error.reason) from None
             if isinstance(found, Location):
                 return found
             raise ActorDied(self.label, may_have_run, found)
@@ -68,3 +72,14 @@ class Route(Target):
             self.location = location
             self._channel = channel = self.open_channel(location)
         return channel
+
+    def _reach_early(self, attempts: Attempts) -> Channel | None:
+        """A tell waits for nothing, so an actor's own set-up can leave one in its mailbox."""
+        if not (attempts.one_way and is_in_lifespan_of(self.id, attempts.chain)):
+            return None
+        cell = self.scope.find_cell(self.id)
+        if cell is None or cell.mailbox.refusing:
+            return None
+        if self._early_channel is None or not self._early_channel.usable:
+            self._early_channel = self.open_channel(cell.location(0))
+        return self._early_channel

@@ -13,7 +13,7 @@ from actors._changes import Changes
 from actors._errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
 from actors._interface import split_factory
 from actors._local_child import LocalRecord, current_lineage
-from actors._nurseries import open_nursery, raise_as_is
+from actors._nurseries import is_cancellation, open_nursery, raise_as_is
 from actors._policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy, check_restart
 from actors._recent import Incarnations
 from actors._site import current_site
@@ -166,9 +166,9 @@ class BaseSupervisor:
         finally:
             if member in self._members:
                 # Cancelled, along with the whole block or with the `spawn` that was about to return.
-                self._announce("died", member, Killed())
-                self._plan.discard(member)
-                self._forget(member)
+                if member.running:
+                    self._announce("died", member, Killed())
+                self._carry_out(self._plan.discard(member))
             await member.child.retire(cause)
 
     def _note_death(self, member: _Member, cause: Cause) -> None:
@@ -232,8 +232,9 @@ class BaseSupervisor:
                     for newcomer in self._newcomers:
                         newcomer.attempt.cancel()
                     self._carry_out(self._plan.close())
-        except trio.Cancelled:
-            if not self._failures:
+        except BaseException as error:
+            # As in `open_nursery`, a failure outranks cancellation.
+            if not (self._failures and is_cancellation(error)):
                 raise
         finally:
             self._ended = True

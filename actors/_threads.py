@@ -27,12 +27,19 @@ class Threads:
         self._limiter = trio.CapacityLimiter(math.inf)
         self._pinned = ThreadPoolExecutor(1, thread_name_prefix=label) if pinned else None
         self._busy: set[int] = set()
+        self._tasks_on_pinned: set[trio.lowlevel.Task] = set()
 
     async def run(self, function: Callable[[], R]) -> R:
         function = partial(self._noting_thread, function)
-        if self._pinned is None:
+        task = trio.lowlevel.current_task()
+        # A task that has come back through `trio.from_thread.run` is what the pinned thread waits for.
+        if self._pinned is None or task in self._tasks_on_pinned:
             return await trio.to_thread.run_sync(function, limiter=self._limiter)
-        return await trio.to_thread.run_sync(_hand_over, self._pinned, function, limiter=self._limiter)
+        self._tasks_on_pinned.add(task)
+        try:
+            return await trio.to_thread.run_sync(_hand_over, self._pinned, function, limiter=self._limiter)
+        finally:
+            self._tasks_on_pinned.remove(task)
 
     def format_stacks(self) -> str:
         frames = sys._current_frames()

@@ -50,7 +50,8 @@ class Interruptible:
         self._ended: trio.Event | None = None
 
     def interrupt(self, request: Request) -> None:
-        if self._ended is None and not request.method.handler.shielded:
+        # A halted actor has cancelled its handlers already, and may have no nursery left.
+        if self._ended is None and not request.method.handler.shielded and not self._mailbox.halted:
             self._ended = trio.Event()
             self.scope.cancel()
             self._mailbox.start_task(self._watch, request.method.label, self._ended)

@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from actors.testing._pipes import Pipe, PipeStream
-from actors.wire import format_url, parse_url
+from actors.wire import Changes, format_url, parse_url
 
 _BACKLOG = 4096
 
@@ -17,6 +17,7 @@ class Fabric:
         self.default_delay = 0.0
         self.delays: dict[frozenset[str], float] = {}
         self.partitions: set[frozenset[str]] = set()
+        self.healed = Changes()
         self.dead: set[str] = set()
         self._listeners: dict[tuple[str, int], _Listener] = {}
         self._streams: dict[PipeStream, tuple[str, str]] = {}
@@ -48,6 +49,8 @@ class Fabric:
     async def connect(self, source: str, url: str) -> trio.abc.Stream:
         place = parse_url(url)
         delay = partial(self.delay_between, source, place[0])
+        # As TCP does, keep trying to get through.
+        await self.healed.wait_until(lambda: delay() < math.inf)
         await trio.sleep(2 * delay())
         listener = self._listeners.get(place)
         if (

@@ -123,6 +123,7 @@ class MemoryNetwork:
 
     def heal(self) -> None:
         self._fabric.partitions.clear()
+        self._fabric.healed.notify()
 
     def kill(self, host: Host) -> None:
         """As SIGKILL: nothing more leaves the host, and its callers get a death notice.

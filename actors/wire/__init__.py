@@ -20,6 +20,9 @@ from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor, Child
 from actors.wire._addresses import Address, Location, Service
 from actors.wire._classes import registration_of
+from actors._names import find_class
+from actors.wire._incoming import check_size
+from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
 from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
@@ -33,10 +36,6 @@ from actors.wire._targets import RemoteRoute, describe_remote
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
-    "MARKS_SIZE",
-    "MAX_DEPTH",
-    "REGISTRY",
-    "WITNESS",
     "Address",
     "Attempts",
     "BaseSupervisor",
@@ -55,9 +54,12 @@ __all__ = [
     "Keeper",
     "Limits",
     "Location",
+    "MARKS_SIZE",
+    "MAX_DEPTH",
     "Message",
     "Method",
     "Network",
+    "REGISTRY",
     "Recent",
     "Record",
     "Reference",
@@ -74,15 +76,20 @@ __all__ = [
     "Target",
     "TcpNetwork",
     "ValueCodec",
+    "WITNESS",
     "Witness",
     "backoff",
     "bind",
     "call",
     "check_restart",
+    "check_size",
     "current_chain",
     "current_lineage",
     "current_site",
+    "decode_error",
     "describe_remote",
+    "encode_error",
+    "find_class",
     "format_url",
     "interface_of",
     "label_for",

@@ -8,15 +8,18 @@ from actors._current import Chain
 from actors._errors import ActorDied, ActorError, EncodingError
 from actors.wire._marks import Marks
 from actors.wire._messages import (
+    CALL,
     CANCEL,
     CREDIT,
     FAILED,
     ITEM,
     RAISED,
     RESULT,
+    STREAM,
     STREAM_CREDIT,
     TELL,
     Carrier,
+    ProtocolError,
     WireMessage,
 )
 from actors.wire._remote_error import encode_error, encode_own_error
@@ -155,6 +158,18 @@ class Incoming:
     def send(self, message: WireMessage) -> None:
         if self._carrier is not None:
             self._carrier.send(message, message[1])
+
+    def check_request(self, message: WireMessage) -> None:
+        """Refuse now what would otherwise fail later, in the actor's turn, and crash it."""
+        kind, id, _, _, chain, payload = message
+        if (
+            type(id) is not int
+            or id in self.requests
+            or kind not in (CALL, TELL, STREAM)
+            or type(chain) is not list
+            or type(payload) not in (bytes, bytearray)
+        ):
+            raise ProtocolError("a request is malformed")
 
     def receive(self, message: WireMessage) -> None:
         if self._carrier is None:

@@ -14,7 +14,7 @@ from actors.wire._addresses import Address
 from actors.wire._codec import ValueCodec
 from actors.wire._incoming import Incoming
 from actors.wire._marks import DeathNotice
-from actors.wire._messages import CHUNK, GOODBYE, ITEM, ProtocolError, WireMessage
+from actors.wire._messages import CANCEL, CHUNK, GOODBYE, ITEM, ProtocolError, WireMessage
 from actors.wire._outgoing import Outgoing
 from actors.wire._session import Session
 from actors.wire._websocket import WebSocket
@@ -144,6 +144,8 @@ class Link:
     def _dispatch(self, message: list[Any]) -> None:
         kind = message[0]
         if kind < ITEM:
+            if kind < CANCEL:
+                self._incoming.check_request(message)
             self._incoming.receive(message)
         elif kind < CHUNK:
             if not self.closed:

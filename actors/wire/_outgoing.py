@@ -8,7 +8,7 @@ import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
 
 from actors._current import Chain
-from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded
+from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
 from actors.wire._marks import DeathNotice, mark_key
 from actors.wire._messages import (
     CANCEL,
@@ -200,8 +200,9 @@ class Outgoing:
 
     def cancel(self, exchange: Exchange) -> None:
         if exchange.id not in self._exchanges:
-            return
-        if self._carrier.withdraw(exchange.id, exchange.channel.actor):
+            if exchange.error is not None:
+                self._report_unwanted(exchange, raised=isinstance(exchange.error, RemoteError))
+        elif self._carrier.withdraw(exchange.id, exchange.channel.actor):
             del self._exchanges[exchange.id]
             exchange.channel.end(exchange)
         else:

@@ -41,6 +41,7 @@ class Session:
         self._ready: deque[bytes] = deque()
         self._lanes: dict[Hashable, _Lane] = {}
         self._transfer_ids = itertools.count(1)
+        self._chunks_sent = 0
         self._unacknowledged: deque[bytes] = deque()
         self._unacknowledged_bytes = 0
         self._to_resend: deque[bytes] = deque()
@@ -155,8 +156,9 @@ class Session:
 
     def _ready_one_chunk(self) -> None:
         # Only the oldest few lanes take part, which bounds what the peer holds half-received.
-        oldest = itertools.islice(self._lanes.items(), _MAX_TRANSFERS)
-        key, lane = min(oldest, key=lambda item: item[1].offset)
+        oldest = list(itertools.islice(self._lanes.items(), _MAX_TRANSFERS))
+        key, lane = oldest[self._chunks_sent % len(oldest)]
+        self._chunks_sent += 1
         *head, payload = lane.messages[0]
         if not lane.offset:
             lane.transfer = next(self._transfer_ids)
@@ -173,5 +175,7 @@ class Session:
         lane.offset = 0
         while lane.messages and len(lane.messages[0][-1]) <= CHUNK_SIZE:
             self._ready.append(self._pack(lane.messages.popleft()))
-        if not lane.messages:
-            del self._lanes[key]
+        # To the back, so that a lane which never empties cannot keep the others out.
+        del self._lanes[key]
+        if lane.messages:
+            self._lanes[key] = lane

@@ -58,14 +58,16 @@ class Upkeep:
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
             websocket = link.websocket
+            # A connection that is made again and again, and then carries nothing, is as good as none.
+            silent = websocket is None or not websocket.heard
+            if silent and self._seconds_down >= limits.unreachable_timeout:
+                link.close(
+                    f"no link to {link.peer.url} for {limits.unreachable_timeout:g} s ({self._trouble})"
+                )
             if websocket is None:
                 self._raise_suspicion()
-                if self._seconds_down >= limits.unreachable_timeout:
-                    link.close(
-                        f"no link to {link.peer.url} for {limits.unreachable_timeout:g} s ({self._trouble})"
-                    )
                 continue
-            seconds_silent = 0 if websocket.heard else seconds_silent + limits.heartbeat_interval
+            seconds_silent = seconds_silent + limits.heartbeat_interval if silent else 0
             websocket.heard = False
             if seconds_silent >= limits.silence_timeout:
                 websocket.scope.cancel()
@@ -74,6 +76,10 @@ class Upkeep:
     async def _keep_dialling(self) -> None:
         link = self.link
         delay = 0.0
+        if not link.we_dialled:
+            # The peer's handshake is still finishing, which is no reason to suspect it.
+            with trio.move_on_after(self._endpoint.limits.heartbeat_interval):
+                await link.changes.wait_until(lambda: link.websocket is not None)
         while True:
             if link.peer_session is not None and not link.we_dialled:
                 # The end that dialled before goes first: it is known to have a route.

@@ -1,0 +1,43 @@
+"""Every test here runs against actors in this process, across the in-memory network, and in workers.
+
+A test that asks for `clock` runs on the autojump clock wherever it can. One that uses threads must not.
+"""
+
+import itertools
+
+import pytest
+import trio
+
+import actors
+from actors.testing import check_leaks, open_network
+from tests.actors.semantics.cast import Subject
+
+_BUDGET = 100
+_PATIENCE_SECONDS = 60
+
+
+@pytest.fixture(params=["local", "memory"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def clock(backend, clock):
+    return None if backend == "process" else clock
+
+
+@pytest.fixture
+async def spawn(backend, probe):
+    """`await spawn(cls, **options)` starts `cls(probe)`, with `args` after it."""
+    numbers = itertools.count()
+
+    async def spawn(cls=Subject, *args, **options):
+        if backend == "memory":
+            host = await place.add_host(f"host-{next(numbers)}", max_restarts=_BUDGET)
+            return await host.spawn(cls, probe, *args, **options)
+        return await place.spawn(cls, probe, *args, **options)
+
+    opening = open_network() if backend == "memory" else actors.open_supervisor(max_restarts=_BUDGET)
+    with trio.fail_after(_PATIENCE_SECONDS):
+        async with check_leaks(), opening as place:
+            yield spawn

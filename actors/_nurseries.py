@@ -25,10 +25,14 @@ def lone_member(error: BaseException) -> BaseException:
     return member
 
 
-def is_cancellation(error: BaseException) -> bool:
+def _is_cancellation(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(is_cancellation, error.exceptions))
+        return all(map(_is_cancellation, error.exceptions))
     return isinstance(error, trio.Cancelled)
+
+
+def _first_member(error: BaseException) -> BaseException:
+    return _first_member(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 @asynccontextmanager
@@ -40,10 +44,10 @@ async def open_nursery() -> AsyncIterator[trio.Nursery]:
     except BaseExceptionGroup as group:
         # A failure outranks cancellation, as it does in a `finally` block: the cancelled scope
         # stays cancelled, and raises again at its next checkpoint.
-        failures = [error for error in group.exceptions if not is_cancellation(error)]
-        if len(failures) != 1:
+        failures = [error for error in group.exceptions if not _is_cancellation(error)]
+        if len(failures) > 1:
             raise
-        raise_as_is(failures.pop())
+        raise_as_is(failures.pop() if failures else _first_member(group))
 
 
 @asynccontextmanager

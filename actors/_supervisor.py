@@ -13,7 +13,7 @@ from actors._changes import Changes
 from actors._errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
 from actors._interface import split_factory
 from actors._local_child import LocalRecord, current_lineage
-from actors._nurseries import is_cancellation, open_nursery, raise_as_is
+from actors._nurseries import open_nursery, raise_as_is
 from actors._policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy, check_restart
 from actors._recent import Incarnations
 from actors._site import current_site
@@ -232,9 +232,9 @@ class BaseSupervisor:
                     for newcomer in self._newcomers:
                         newcomer.attempt.cancel()
                     self._carry_out(self._plan.close())
-        except BaseException as error:
+        except trio.Cancelled:
             # As in `open_nursery`, a failure outranks cancellation.
-            if not (self._failures and is_cancellation(error)):
+            if not self._failures:
                 raise
         finally:
             self._ended = True

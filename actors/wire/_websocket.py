@@ -43,7 +43,7 @@ class WebSocket(trio.abc.Stream):
         self.scope = trio.CancelScope()
         """Cancel it, or give it a deadline, to drop the connection."""
         self._stream = stream
-        self._upgraded = False
+        self.upgraded = False
 
     async def receive_frame(self) -> bytes:
         frame = await self.connection.get_message()
@@ -62,7 +62,7 @@ class WebSocket(trio.abc.Stream):
             data = await self._stream.receive_some(max_bytes)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             data = b""
-        if not data and not self._upgraded:
+        if not data and not self.upgraded:
             # trio-websocket would wait for the rest of the upgrade for ever.
             raise Broken("it closed the connection")
         self.heard = True
@@ -76,7 +76,7 @@ class WebSocket(trio.abc.Stream):
         self.connection = await trio_websocket.wrap_client_stream(
             nursery, stream, urlsplit(url).netloc, "/", **_OPTIONS
         )
-        self._upgraded = True
+        self.upgraded = True
 
     async def upgrade_as_server(self, nursery: trio.Nursery) -> None:
         request = await trio_websocket.wrap_server_stream(nursery, self, **_OPTIONS)
@@ -85,7 +85,7 @@ class WebSocket(trio.abc.Stream):
             await request.reject(403)
             raise Broken("it is a browser")
         self.connection = await request.accept()
-        self._upgraded = True
+        self.upgraded = True
 
 
 @asynccontextmanager
@@ -104,10 +104,13 @@ async def open_websocket(
                 yield websocket
     except _TRANSPORT_ERRORS as error:
         raise Broken(str(error) if isinstance(error, Broken | OSError) else "the connection broke") from error
-    except ExceptionGroup as group:
-        if group.split(_TRANSPORT_ERRORS)[1] is not None:
-            raise
-        raise Broken("the connection broke") from group
+    except Exception as error:
+        # Given a strange upgrade, the libraries below raise all sorts.
+        if not websocket.upgraded:
+            raise Broken("it does not speak WebSocket") from error
+        if isinstance(error, ExceptionGroup) and error.split(_TRANSPORT_ERRORS)[1] is None:
+            raise Broken("the connection broke") from error
+        raise
     finally:
         await trio.aclose_forcefully(stream)
     if websocket.scope.cancelled_caught:

@@ -1,0 +1,157 @@
+import random
+from collections import defaultdict, deque
+
+import msgpack
+import pytest
+
+from actors.wire import _session
+from actors.wire._messages import CALL, CANCEL, CHUNK, GOODBYE, ProtocolError
+from actors.wire._session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
+
+
+def call(id, lane, payload):
+    return [CALL, id, lane, payload]
+
+
+def take(session, frame, max_size=2**30):
+    """The whole messages that `frame` completes."""
+    messages = (
+        session.assemble(message, max_size) if CHUNK <= message[0] < GOODBYE else message
+        for message in session.receive(frame)
+    )
+    return [message for message in messages if message is not None]
+
+
+def step(sender, receiver):
+    """Pass one frame, and acknowledge it."""
+    frame = sender.next_frame()
+    assert len(frame) <= MAX_FRAME_SIZE
+    messages = take(receiver, frame)
+    sender.receive(receiver.next_frame())
+    return messages
+
+
+def deliver(sender, receiver):
+    messages = []
+    while sender.has_frame:
+        messages += step(sender, receiver)
+    return messages
+
+
+class End:
+    def __init__(self):
+        self.session = Session()
+        self.in_flight = deque()
+        self.sent = defaultdict(list)
+        self.arrived = defaultdict(list)
+
+    def write(self):
+        if self.session.has_frame:
+            self.in_flight.append(self.session.next_frame())
+
+    def arrive_at(self, other):
+        if self.in_flight:
+            for message in take(other.session, self.in_flight.popleft()):
+                self.arrived[message[2]].append(message)
+
+
+def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch):
+    monkeypatch.setattr(_session, "CHUNK_SIZE", 32)
+    monkeypatch.setattr(_session, "_ACKNOWLEDGE_AFTER_BYTES", 128)
+    monkeypatch.setattr(_session, "_MAX_UNACKNOWLEDGED_BYTES", 512)
+    for seed in range(100):
+        rng = random.Random(seed)
+        ends = End(), End()
+        for id in range(400):
+            end, other = rng.sample(ends, 2)
+            lane, chance = rng.choice("abcdefg"), rng.random()
+            if chance < 0.25:
+                message = call(id, lane, rng.randbytes(rng.choice([0, 5, 32, 33, 64, 200])))
+                end.sent[lane].append(message)
+                end.session.put(message, lane)
+            elif chance < 0.3 and end.sent[lane]:
+                message = rng.choice(end.sent[lane][-3:])
+                if end.session.withdraw(message[1], lane):
+                    end.sent[lane].remove(message)
+            elif chance < 0.34:
+                for each in ends:
+                    each.in_flight.clear()
+                    each.session.rewind()
+            elif chance < 0.67:
+                end.write()
+            else:
+                end.arrive_at(other)
+        while any(end.in_flight or not end.session.delivered for end in ends):
+            for end, other in ends, ends[::-1]:
+                while end.in_flight:
+                    end.arrive_at(other)
+            for end, other in ends, ends[::-1]:
+                end.session.request_heartbeat()
+                end.write()
+                end.arrive_at(other)
+        for end in ends:
+            assert [end.arrived[lane] for lane in "abcdefg"] == [end.sent[lane] for lane in "abcdefg"], seed
+
+
+def test_waiting_messages_share_a_frame():
+    sender = Session()
+    for id in range(100):
+        sender.put(call(id, "a", b""), "a")
+    assert len(step(sender, Session())) == 100
+
+
+def test_large_message_is_overtaken_by_other_lanes_but_not_by_its_own():
+    sender, receiver = Session(), Session()
+    messages = [call(1, "a", bytes(10 * CHUNK_SIZE)), call(2, "a", b""), call(3, "b", b"")]
+    sender.put(messages[0], "a")
+    assert step(sender, receiver) == []
+    sender.put(messages[1], "a")
+    sender.put(messages[2], "b")
+    sender.put([CANCEL, 9], None)
+    assert step(sender, receiver) == [messages[2], [CANCEL, 9]]
+    assert deliver(sender, receiver) == messages[:2]
+
+
+@pytest.mark.parametrize("busy_lanes", [1, 4])
+def test_lanes_that_never_empty_starve_no_other(busy_lanes):
+    sender, receiver = Session(), Session()
+    medium = bytes(CHUNK_SIZE + 1)
+    for lane in list(range(busy_lanes)) * 100:
+        sender.put(call(0, lane, medium), lane)
+    sender.put(call(1, "huge", bytes(5 * CHUNK_SIZE)), "huge")
+    assert "huge" in [message[2] for _ in range(40) for message in step(sender, receiver)]
+
+
+def test_chunks_wait_for_acknowledgement():
+    sender = Session()
+    sender.put(call(1, "a", bytes(100 * CHUNK_SIZE)), "a")
+    sent = 0
+    while sender.has_frame:
+        sent += len(sender.next_frame())
+    assert sent < 5 * 1024**2
+
+
+def test_withdrawing_a_half_sent_message_frees_both_ends():
+    sender, receiver = Session(), Session()
+    for id in range(10):
+        sender.put(call(id, "a", bytes(3 * CHUNK_SIZE)), "a")
+        assert step(sender, receiver) == []
+        assert sender.withdraw(id, "a")
+    sender.put(small := call(10, "a", b""), "a")
+    assert not sender.withdraw(10, "a")
+    assert deliver(sender, receiver) == [small]
+    assert sender.delivered
+
+
+def test_message_over_the_limit_is_refused_before_it_is_whole():
+    sender, receiver = Session(), Session()
+    sender.put(call(1, "a", bytes(10 * CHUNK_SIZE)), "a")
+    take(receiver, sender.next_frame(), CHUNK_SIZE)
+    with pytest.raises(ProtocolError, match="over the limit"):
+        take(receiver, sender.next_frame(), CHUNK_SIZE)
+
+
+@pytest.mark.parametrize("frame", [[2, 0, [[CANCEL, 1]]], [0, 1, []]])
+def test_frame_out_of_sequence_is_refused(frame):
+    with pytest.raises(ProtocolError):
+        Session().receive(msgpack.packb(frame))

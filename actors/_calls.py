@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 MAX_RERUNS = 2
 """How often an idempotent call that may have run is sent again. One that kills its actor every time
 therefore stays within a supervisor's default budget."""
+_MAX_ATTEMPTS = 1000
+"""Counting those that did not run. Each follows a death or a refusal, so few calls see more than two."""
 
 
 @dataclass(slots=True)
@@ -56,6 +58,10 @@ class Target(ABC):
     def failed(self, channel: Channel, error: ActorError) -> bool:
         """Note that an attempt got no answer from a handler, and say if another could do better."""
         return isinstance(error, ActorDied)
+
+    def may_rerun(self) -> bool:
+        """Whether an idempotent call that may have run can be afforded once more."""
+        return True
 
     @abstractmethod
     def describe(self, class_name: str, scope: "Scope") -> "Description":
@@ -201,7 +207,8 @@ def _retry_or_raise(
     if type(error) not in (ActorDied, ActorUnreachable, Overloaded):
         raise error
     worth_retrying = target.failed(exchange.channel, error)
-    if not attempts.count or getattr(error, "may_have_run", False):
+    this_may_have_run = getattr(error, "may_have_run", False)
+    if not attempts.count or this_may_have_run:
         # The attempt may have lasted any time, and the wait for the next one begins only now.
         attempts.deadline = None
     attempts.count += 1
@@ -211,4 +218,6 @@ def _retry_or_raise(
         error.may_have_run = attempts.may_have_run > 0
     reruns_allowed = MAX_RERUNS if exchange.message.idempotent else 0
     if not (repeatable and worth_retrying) or attempts.may_have_run > reruns_allowed:
+        raise error
+    if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun()):
         raise error

@@ -39,6 +39,7 @@ class Cell:
         concurrency: int | None = None,
         max_ongoing: int | None = None,
         extra_methods: dict[str, Method] | None = None,
+        grace: float | None = None,
     ) -> None:
         self.site = site
         self.interface = interface
@@ -53,10 +54,16 @@ class Cell:
         self.error: BaseException | None = None
         """The exception behind a crash."""
         self._cause: Cause | None = None
+        self._grace = interface.options.grace if grace is None else grace
         self._running = False
         self._scope = trio.CancelScope()
         self._stopping = trio.Event()
         self._threads: Threads | None = None
+
+    @property
+    def cause(self) -> Cause | None:
+        """Why it is ending, once that is known."""
+        return self._cause
 
     @property
     def threads(self) -> Threads:
@@ -98,7 +105,7 @@ class Cell:
         if self._cause is not None:
             return
         self._cause = cause
-        self._scope.deadline = trio.current_time() + self.interface.options.grace
+        self._scope.deadline = trio.current_time() + self._grace
         self.mailbox.drain(cause)
         self._stopping.set()
 

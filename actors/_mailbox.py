@@ -41,9 +41,10 @@ class Mailbox:
         "_free_turns",
         "_held_turns",
         "_methods",
-        "_progress",
         "_refusal",
         "_runners_starting",
+        "answers",
+        "arrivals",
         "cell",
         "halted",
         "instance",
@@ -65,7 +66,8 @@ class Mailbox:
         self._early: list[Request] | None = []
         self._refusal: Cause | None = None
         self._batches: Batches | None = None
-        self._progress = Changes()
+        self.answers = Changes()
+        self.arrivals = 0
         self.halted = False
 
     @property
@@ -95,7 +97,8 @@ class Mailbox:
             return request.fail(UnknownMethod(f"{method.label} is {usage}"))
         if request.chain and self._waits_for_itself(request):
             return request.fail(CallCycle(self._explain_cycle(request)))
-        request.peers = self.unanswered
+        request.mailbox = self
+        self.arrivals += 1
         self.unanswered[request] = None
         if len(self.unanswered) > cell.max_ongoing:
             return request.fail(Overloaded(f"{cell.label} already has {cell.max_ongoing} calls"))
@@ -123,13 +126,15 @@ class Mailbox:
         self._held_turns.discard(turn)
         self._free_turns += 1
         self._start_runners(1)
-        self._progress.notify()
 
-    def note_progress(self) -> None:
-        self._progress.notify()
+    def note_answered(self, request: Request) -> int:
+        """Return the load that rides on the answer."""
+        del self.unanswered[request]
+        self.answers.notify()
+        return len(self.unanswered)
 
     async def wait_until_answered(self) -> None:
-        await self._progress.wait_until(lambda: not self.unanswered)
+        await self.answers.wait_until(lambda: not self.unanswered)
 
     def drain(self, cause: Cause) -> None:
         """Refuse calls that have not started. Tells already here still run, as nobody could retry them."""

@@ -104,6 +104,12 @@ def make_ref(cls: type[A], target: Target) -> A:
     return cast(A, Ref(target, cls))
 
 
+def retarget(ref: A, target: Target) -> A:
+    """A ref of the same class as `ref`, to `target`."""
+    original = cast(Ref, ref)
+    return cast(A, Ref(target, original._class or original._class_name))
+
+
 def target_of(ref: object) -> Target:
     if not isinstance(ref, Ref):
         advice = "; inside an actor, use actors.current(self)" if isinstance(ref, Actor) else ""

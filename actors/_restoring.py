@@ -27,6 +27,9 @@ class Description:
     via: str | None = None
     """The endpoint that reaches `home`, for a message that stays at this site."""
 
+    key: str | None = None
+    """What a handle routes by."""
+
     def to_wire(self) -> list[Any]:
         return [_codec().encode(self)]
 

@@ -51,7 +51,6 @@ class _Producer:
         finally:
             self._running.end()
             self._release_turn()
-            self._mailbox.note_progress()
 
     async def take_turn(self, turn: int) -> bool:
         if self._ending():

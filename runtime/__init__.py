@@ -1,0 +1,33 @@
+"""A cluster for actors and model serving."""
+
+from runtime._cluster import Cluster, current_cluster
+from runtime._connect import connect, open_cluster
+from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
+from runtime._remote_supervisor import ClusterSupervisor
+from runtime._settings import ConfigError, Settings
+from runtime._status import Demand, DeploymentStatus, HeadStatus, NodeStatus, ReplicaStatus, Status
+from runtime.serve._exposure import endpoint
+from runtime.serve._handles import with_key
+from runtime.serve._spec import Autoscale
+
+__all__ = [
+    "Autoscale",
+    "Cluster",
+    "ClusterSupervisor",
+    "ConfigError",
+    "Demand",
+    "DeploymentStatus",
+    "EnvSetupFailed",
+    "HeadStatus",
+    "Infeasible",
+    "NoCluster",
+    "NodeStatus",
+    "ReplicaStatus",
+    "Settings",
+    "Status",
+    "connect",
+    "current_cluster",
+    "endpoint",
+    "open_cluster",
+    "with_key",
+]

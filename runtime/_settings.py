@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import actors
+from actors.wire import Limits
 
 _FORMAT_VERSION = 1
 _MAX_SECONDS = 1e9  # about 30 years: as good as for ever, and still safe to add and to send
@@ -84,6 +85,12 @@ class Settings:
 
 
 _NAMES = [field.name for field in dataclasses.fields(Settings)]
+
+
+def limits_of(settings: Settings) -> Limits:
+    """The settings that calls and links go by."""
+    shared = {field.name for field in dataclasses.fields(Limits)}.intersection(_NAMES)
+    return Limits(**{name: getattr(settings, name) for name in shared})
 
 
 def load_settings(path: Path) -> Settings:

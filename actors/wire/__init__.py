@@ -3,39 +3,44 @@
 Applications need none of this. These names may change between releases; see docs/protocol.md.
 """
 
-from actors._calls import Attempts, Stream, Target, call
+from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call
 from actors._cell import Cell
 from actors._changes import Changes
 from actors._current import Chain, current_chain
 from actors._interface import Interface, Message, Method, interface_of, split_factory
 from actors._local_child import current_lineage, label_for
-from actors._names import qualified_name
+from actors._names import find_class, qualified_name
 from actors._nurseries import open_nursery, open_outlasting
 from actors._policy import backoff, check_restart, wants_restart
 from actors._recent import Incarnations, Recent
 from actors._record import Record, Summary
-from actors._ref import make_ref, target_of
+from actors._ref import make_ref, retarget, target_of
 from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor, Child
 from actors.wire._addresses import Address, Location, Service
 from actors.wire._classes import registration_of
-from actors._names import find_class
-from actors.wire._incoming import check_size
-from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
 from actors.wire._endpoint import Endpoint, open_endpoint
+from actors.wire._incoming import check_size
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
 from actors.wire._limits import Limits
 from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
 from actors.wire._network import Network, TcpNetwork, bind, format_url, parse_url
 from actors.wire._outgoing import Channel
 from actors.wire._reference import Context, Reference
+from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._shapes import Shape, shape_of
-from actors.wire._targets import RemoteRoute, describe_remote
+from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
+    "CLOSED",
+    "MARKS_SIZE",
+    "MAX_DEPTH",
+    "MAX_RERUNS",
+    "REGISTRY",
+    "WITNESS",
     "Address",
     "Attempts",
     "BaseSupervisor",
@@ -54,12 +59,9 @@ __all__ = [
     "Keeper",
     "Limits",
     "Location",
-    "MARKS_SIZE",
-    "MAX_DEPTH",
     "Message",
     "Method",
     "Network",
-    "REGISTRY",
     "Recent",
     "Record",
     "Reference",
@@ -76,7 +78,6 @@ __all__ = [
     "Target",
     "TcpNetwork",
     "ValueCodec",
-    "WITNESS",
     "Witness",
     "backoff",
     "bind",
@@ -101,6 +102,7 @@ __all__ = [
     "parse_url",
     "qualified_name",
     "registration_of",
+    "retarget",
     "shape_of",
     "split_factory",
     "target_of",

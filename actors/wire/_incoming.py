@@ -26,6 +26,7 @@ from actors.wire._remote_error import encode_error, encode_own_error
 
 if TYPE_CHECKING:
     from actors._interface import Method
+    from actors._mailbox import Mailbox
     from actors._site import Scope
 
 
@@ -50,11 +51,11 @@ class Request:
         "credit",
         "id",
         "kind",
+        "mailbox",
         "method",
         "on_cancel",
         "on_credit",
         "payload",
-        "peers",
         "started",
     )
     method: "Method"
@@ -74,8 +75,7 @@ class Request:
         self.credit = STREAM_CREDIT
         self.on_cancel: Callable[[Request], None] | None = None
         self.on_credit: Callable[[], None] | None = None
-        self.peers: dict[Request, None] | None = None
-        """The actor's unanswered requests, which this one leaves when it is answered."""
+        self.mailbox: Mailbox | None = None
 
     def start(self) -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None."""
@@ -138,10 +138,7 @@ class Request:
             return
         self.answered = True
         self.on_cancel = self.on_credit = None
-        load = 0
-        if self.peers is not None:
-            del self.peers[self]
-            load = len(self.peers)
+        load = 0 if self.mailbox is None else self.mailbox.note_answered(self)
         del self._incoming.requests[self.id]
         self._incoming.send((kind, self.id, load, payload))
 

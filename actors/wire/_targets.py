@@ -35,7 +35,8 @@ def describe_remote(
     endpoint = cast("Endpoint", target.scope)
     if scope is not endpoint.site and cast("Endpoint", scope).token != endpoint.token:
         raise EncodingError(f"the ref to {target.label} belongs to another cluster")
-    return Description(kind, target.id, target.label, class_name, home, hint, via=endpoint.address.id)
+    via = endpoint.address.id if scope is endpoint.site else None
+    return Description(kind, target.id, target.label, class_name, home, hint, via)
 
 
 class RemoteRoute(Route):

@@ -1,0 +1,194 @@
+"""`Cluster`: what a program can ask of the cluster that it is connected to."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from typing import TypeVar, TypeVarTuple, Unpack, cast
+
+import trio
+
+import actors
+from actors import Restart, Strategy
+from actors.wire import (
+    check_restart,
+    current_lineage,
+    find_class,
+    interface_of,
+    label_for,
+    make_ref,
+    own_errors,
+    split_factory,
+)
+from runtime._remote_supervisor import ClusterSupervisor
+from runtime._resources import check_resources
+from runtime._session import Session, current_session
+from runtime._specs import ActorSpec
+from runtime._status import Status
+from runtime._text import check_name
+from runtime._waiting import persistently
+from runtime.head._directory import Listing
+from runtime.serve._exposure import expose
+from runtime.serve._options import ReplicaOptions, make_spec
+from runtime.serve._spec import DeploymentSpec, check_count
+
+A = TypeVar("A", bound=actors.Actor)
+Args = TypeVarTuple("Args")
+
+
+class Cluster:
+    """Get one from `connect`, `open_cluster` or `current_cluster`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def address(self) -> str:
+        """The head's, as `connect` and `runtime start --address` take it."""
+        return self._session.head.url
+
+    @property
+    def http_url(self) -> str:
+        """The ingress of this node, or for a client, of the head's."""
+        if self._session.http_url is None:
+            raise actors.ActorNotFound(
+                "the cluster had no node, and so no ingress, when this client connected"
+            )
+        return self._session.http_url
+
+    async def status(self) -> Status:
+        return await self._session.front.status()
+
+    async def spawn(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        restart: Restart = "temporary",
+        resources: Mapping[str, float] | None = None,
+        detached: bool = False,
+        get_existing: bool = False,
+        max_restarts: int = 10,
+    ) -> A:
+        """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
+
+        It ends with this client's block, or with the actor that spawned it, unless it is `detached`.
+        `name` is unique in the cluster. `max_restarts` counts consecutive failures.
+        """
+        session = self._session
+        check_restart(restart)
+        check_count("max_restarts", max_restarts, 0)
+        if name is not None:
+            check_name(name)
+        if get_existing and not (detached and name):
+            raise ValueError(
+                "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
+            )
+        wanted = check_resources(resources)
+        actor_class, positional, keywords = split_factory(cls, args)
+        id = session.endpoint.site.new_id()
+        spec = ActorSpec(
+            id,
+            label_for(actor_class, name, id),
+            await session.ship(actor_class, positional, keywords),
+            wanted,
+            name,
+            restart=restart,
+            max_restarts=max_restarts,
+            console=session.console,
+        )
+        if not detached:
+            spec = replace(
+                spec, owner=session.owner, owner_client=session.owner_client, ancestors=current_lineage()
+            )
+        return cast(A, self._ref_to(actor_class, await session.create(spec, get_existing=get_existing)))
+
+    async def lookup(self, cls: type[A], name: str) -> A:
+        """A ref to the actor, or a handle to the deployment, with this name."""
+        split_factory(cls, ())
+        with own_errors():
+            return self._ref_to(cls, await self._session.directory.lookup(name))
+
+    def open_supervisor(
+        self, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
+    ) -> AbstractAsyncContextManager[ClusterSupervisor]:
+        """Like `actors.open_supervisor`, with each child in a process of its own on any node."""
+        return ClusterSupervisor.open(self._session, strategy, max_restarts, within)
+
+    async def deploy(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        route: str | None = None,
+        version: str | None = None,
+        max_unavailable: int = 0,
+        **options: Unpack[ReplicaOptions],
+    ) -> A:
+        """Keep replicas of `cls(*args)` running until `undeploy`, and return a handle once they are ready.
+
+        `name` defaults to the class's. Deploying under an existing name rolls to the new version,
+        with at most `max_unavailable` replicas missing, and rolls back if it fails.
+        """
+        parts = split_factory(cls, args)
+        spec = await make_spec(
+            self._session,
+            parts,
+            options,
+            name=parts[0].__name__ if name is None else name,
+            exposure=expose(interface_of(parts[0]), route),
+            version=version,
+            max_unavailable=max_unavailable,
+        )
+        return cast(A, await self._deploy(parts[0], spec))
+
+    async def undeploy(self, name: str) -> None:
+        """Drain a deployment's replicas, and wait until they are gone."""
+        with own_errors():
+            await self._session.controller.undeploy(name, False)
+
+    @asynccontextmanager
+    async def open_pool(
+        self, cls: Callable[[*Args], A], /, *args: *Args, **options: Unpack[ReplicaOptions]
+    ) -> AsyncIterator[A]:
+        """A deployment that ends with its block."""
+        session = self._session
+        parts = split_factory(cls, args)
+        name = f"{parts[0].__name__}-pool-{session.endpoint.site.new_id()[:8]}"
+        spec = await make_spec(session, parts, options, name=name)
+        graceful = False
+        try:
+            spec = replace(spec, owner=session.owner, owner_client=session.owner_client)
+            yield cast(A, await self._deploy(parts[0], spec))
+            with trio.move_on_after(spec.program.grace + session.settings.head_timeout):
+                await persistently(session.controller.undeploy, name, True)
+                graceful = True
+        finally:
+            if not graceful:
+                await session.see_through(session.controller.abort, name)
+
+    async def _deploy(self, cls: type[A], spec: DeploymentSpec) -> A:
+        with own_errors():
+            failure = await self._session.controller.deploy(spec)
+        if failure is not None:
+            raise failure.as_spawn_error(f"a replica of {spec.name}", self._session.endpoint)
+        return make_ref(cls, self._session.routers.target(spec.name))
+
+    def _ref_to(self, cls: type[A], listing: Listing) -> A:
+        actual = find_class(listing.class_name)
+        # One class can be loaded twice, as a script and as a module, so its name has a say too.
+        is_other = actual is not None and not issubclass(actual, cls) and actual.__name__ != cls.__name__
+        if is_other:
+            raise TypeError(f"{listing.label} is a {listing.class_name}, not a {cls.__name__}")
+        if listing.id is None:
+            return make_ref(cls, self._session.routers.target(listing.label))
+        route = self._session.route(listing.id, listing.label)
+        if listing.location is not None:
+            route.move_to(listing.location)
+        return make_ref(cls, route)
+
+
+def current_cluster() -> Cluster:
+    """Inside a worker, the cluster. What is spawned through it ends with that worker's actor."""
+    return Cluster(current_session())

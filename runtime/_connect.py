@@ -1,0 +1,160 @@
+"""Getting a `Cluster`: by connecting to a running one, or by starting a private one."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import trio
+
+import actors
+from actors.wire import Address, Service, open_endpoint, open_outlasting, parse_url
+from runtime._cluster import Cluster
+from runtime._console import CONSOLE, Console
+from runtime._daemon_specs import HeadSpec, NodeSpec
+from runtime._errors import NoCluster
+from runtime._home import Home
+from runtime._platform import usable_cpus
+from runtime._resources import Resources, check_resources
+from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
+from runtime._settings import Settings, limits_of
+from runtime._starter import host_facing, open_daemon
+from runtime.code import check_not_loading_script
+from runtime.head._front import FRONT, Front
+
+LOOPBACK = "127.0.0.1"
+
+
+@asynccontextmanager
+async def connect(address: str | None = None, *, token: str | None = None) -> AsyncIterator[Cluster]:
+    """The running cluster at `address`, at RUNTIME_ADDRESS, or else the one started from RUNTIME_HOME.
+
+    The token is `token`, RUNTIME_TOKEN, or else the one in RUNTIME_HOME. Actors spawned in the block
+    end with it, unless they are detached.
+    """
+    check_not_loading_script()
+    head = Address(_find_address(address))
+    try:
+        host = await host_facing(head.url)
+    except OSError as error:
+        raise NoCluster(head.url, False, str(error)) from None
+    known_token = find_token(token)
+    # With no token there is still the question of whether anything is there.
+    async with open_endpoint(known_token or "none", host=host, witness=head) as endpoint:
+        try:
+            await reach_head(endpoint, head)
+        except actors.Unauthorized:
+            if known_token is None:
+                raise missing_token(head.url) from None
+            raise
+        introduction = await endpoint.service(Front, Service(head, FRONT)).introduce(endpoint.address)
+        endpoint.limits = limits_of(introduction.settings)
+        async with (
+            open_outlasting() as nursery,
+            open_session(
+                endpoint, head, introduction.settings, introduction.http_url, endpoint.address
+            ) as session,
+        ):
+            nursery.start_soon(_show_output, session)
+            async with _owning_actors(session):
+                yield Cluster(session)
+
+
+@asynccontextmanager
+async def open_cluster(
+    *,
+    cpus: float | None = None,
+    resources: Mapping[str, float] | None = None,
+    settings: Settings | None = None,
+    http_port: int = 0,
+) -> AsyncIterator[Cluster]:
+    """A private cluster of one node, on loopback. Nothing of it is left after the block."""
+    check_not_loading_script()
+    offered = node_resources(cpus, resources)
+    home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
+    try:
+        token = home.ensure_token()
+        async with open_daemon("head", home) as head, open_daemon("node", home) as node:
+            common: dict[str, Any] = {
+                "home": str(home.path),
+                "tethered": True,
+                "temporary_home": True,
+                "host": LOOPBACK,
+            }
+            url = await head.configure(HeadSpec(**common, ports=(0,), settings=settings or Settings()))
+            await node.configure(
+                NodeSpec(
+                    **common,
+                    ports=(http_port,),
+                    head_url=url,
+                    token=token,
+                    resources=offered,
+                    beside_head=True,
+                )
+            )
+            async with connect(url, token=token) as cluster:
+                yield cluster
+    finally:
+        shutil.rmtree(home.path, ignore_errors=True)
+
+
+def node_resources(cpus: float | None, resources: Mapping[str, float] | None) -> Resources:
+    others = check_resources(resources)
+    if cpus is None:
+        cpus = (resources or {}).get("CPU", usable_cpus())
+    return check_resources({**others, "CPU": cpus})
+
+
+def find_token(token: str | None = None) -> str | None:
+    inherited = session.endpoint.token if (session := worker_session()) else None
+    return token or inherited or os.environ.get("RUNTIME_TOKEN", "").strip() or Home.default().read_token()
+
+
+def missing_token(url: str) -> actors.Unauthorized:
+    return actors.Unauthorized(
+        f"{url} needs a token; set RUNTIME_TOKEN to what `runtime token` prints on its head"
+    )
+
+
+def _find_address(address: str | None) -> str:
+    inherited = session.head.url if (session := worker_session()) else None
+    found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or Home.default().head_url()
+    if found is None:
+        raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
+    parse_url(found)
+    return found
+
+
+async def _show_output(session: Session) -> None:
+    async with actors.open_supervisor() as supervisor:
+        session.endpoint.publish(CONSOLE, await supervisor.spawn(Console, name=CONSOLE))
+        await trio.sleep_forever()
+
+
+@asynccontextmanager
+async def _owning_actors(session: Session) -> AsyncIterator[None]:
+    try:
+        try:
+            yield
+        except Exception:
+            # The error would be lost if the wait were cancelled.
+            with trio.move_on_after(session.settings.head_timeout, shield=True):
+                await _stop_owned(session)
+            raise
+        await _stop_owned(session)
+    finally:
+        if session.owns_actors:
+            await session.see_through(session.directory.release, session.owner, False)
+
+
+async def _stop_owned(session: Session) -> None:
+    """If the head is away, our lease will do this when it is back."""
+    await session.endpoint.flush()
+    if session.owns_actors:
+        with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
+            with trio.fail_after(CLEANUP_SECONDS):
+                await session.front.introduce(None)
+            await session.directory.release(session.owner, True)
+        session.owns_actors = False

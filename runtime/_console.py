@@ -1,0 +1,24 @@
+"""Where a client shows what its actors print."""
+
+import sys
+from typing import NamedTuple
+
+import actors
+from runtime._text import for_terminal
+
+CONSOLE = "console"
+
+
+class Line(NamedTuple):
+    text: str
+    is_error: bool
+
+
+class Console(actors.Actor):
+    async def show(self, label: str, lines: list[Line]) -> None:
+        for text, is_error in lines:
+            file = sys.stderr if is_error else sys.stdout
+            encoding = file.encoding or "utf-8"
+            line = for_terminal(f"[{label}] {text}").encode(encoding, "backslashreplace").decode(encoding)
+            print(line, file=file)
+        sys.stdout.flush()

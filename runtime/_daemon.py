@@ -1,0 +1,96 @@
+"""The inside of a head or node process: its orders, its signals and its log.
+
+Its spec arrives on stdin, where the token stays out of sight. It answers once on stdout, with
+`Ready` or with one line about why it could not start.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+import actors
+from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
+from runtime._platform import set_process_name
+from runtime._settings import ConfigError
+
+logger = logging.getLogger("runtime")
+
+S = TypeVar("S", bound=DaemonSpec)
+
+
+class Daemon:
+    def __init__(self) -> None:
+        self.stop_requested = trio.Event()
+        self.reported = False
+
+    def report(self, outcome: Ready | str) -> None:
+        if not self.reported:
+            self.reported = True
+            try:
+                os.write(1, frame(outcome))
+            except BrokenPipeError:
+                # Our starter was killed before it could tell anyone that we exist.
+                self.stop_requested.set()
+            os.dup2(2, 1)
+
+
+def explain_bind_failure(host: str, port: int, option: str, error: OSError) -> ConfigError:
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+    return ConfigError(f"Cannot listen on {host}:{port} ({reason}); choose another with --host or {option}.")
+
+
+def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Awaitable[None]]) -> None:
+    set_process_name(f"runtime-{role}")
+    logging.basicConfig(
+        level=logging.INFO, format=f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
+    )
+    sys.exit(trio.run(_run, spec_type, serve))
+
+
+async def _run(spec_type: type[S], serve: Callable[[S, Daemon], Awaitable[None]]) -> int:
+    daemon = Daemon()
+    async with trio.lowlevel.FdStream(os.dup(0)) as orders:
+        spec: S | None = await receive_framed(orders, spec_type)
+        if spec is None:
+            return 1
+        try:
+            with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+                async with actors.open_background() as nursery:
+
+                    async def stop_on_signal() -> None:
+                        await anext(signals)
+                        daemon.stop_requested.set()
+                        if daemon.reported:
+                            await anext(signals)  # The second one means now.
+                        nursery.cancel_scope.cancel()
+
+                    async def end_with_starter() -> None:
+                        await orders.receive_some()
+                        nursery.cancel_scope.cancel()
+
+                    nursery.start_soon(stop_on_signal)
+                    if spec.tethered:
+                        nursery.start_soon(end_with_starter)
+                    await serve(spec, daemon)
+        except actors.ActorError as error:
+            logger.exception("cannot go on")
+            daemon.report(str(error.__cause__ if isinstance(error.__cause__, ConfigError) else error))
+            return 1
+        finally:
+            if spec.temporary_home and _starter_is_gone():
+                shutil.rmtree(spec.home, ignore_errors=True)
+    return 0
+
+
+def _starter_is_gone() -> bool:
+    os.set_blocking(0, False)
+    with contextlib.suppress(BlockingIOError):
+        return not os.read(0, 1)
+    return False

@@ -1,0 +1,58 @@
+"""What passes between a head or node process and whoever starts it."""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from actors.wire import ValueCodec
+from runtime._resources import Resources
+from runtime._settings import Settings
+
+_LENGTH = struct.Struct("!I")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonSpec:
+    home: str
+    tethered: bool
+    """Whether to end when the starter does."""
+    temporary_home: bool
+    host: str
+    ports: tuple[int, ...]
+    """For the head its own, and for a node its ingress's, in order of preference."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSpec(DaemonSpec):
+    settings: Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSpec(DaemonSpec):
+    head_url: str
+    token: str
+    resources: Resources
+    beside_head: bool
+
+
+@dataclass(frozen=True)
+class Ready:
+    url: str
+    """The head's address, or a node's HTTP URL."""
+
+
+def frame(value: object) -> bytes:
+    body = ValueCodec(Any).encode(value)
+    return _LENGTH.pack(len(body)) + body
+
+
+async def receive_framed(stream: trio.abc.ReceiveStream, annotation: Any) -> Any:
+    """The one value that is sent on `stream`, or None if the stream ends first."""
+    data = b""
+    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
+        if not (more := await stream.receive_some()):
+            return None
+        data += more
+    return ValueCodec(annotation).decode(data[_LENGTH.size :])

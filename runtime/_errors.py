@@ -1,0 +1,18 @@
+"""The cluster's own errors."""
+
+from actors import ActorUnreachable, SpawnFailed
+
+
+class Infeasible(SpawnFailed):
+    """No node could ever hold what was asked for."""
+
+
+class EnvSetupFailed(SpawnFailed):
+    """The code or environment that an actor needs could not be set up on its node."""
+
+
+class NoCluster(ActorUnreachable):
+    """No cluster is running at the address, or no address is known."""
+
+    def __str__(self) -> str:
+        return f"no cluster is running at {self.actor} ({self.reason}); start one with `runtime start`"

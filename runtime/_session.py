@@ -1,0 +1,157 @@
+"""One process's connection to a cluster, whether it is a client or a worker."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, TypeVarTuple
+
+import trio
+
+import actors
+from actors.wire import (
+    Address,
+    Endpoint,
+    RemoteRoute,
+    Service,
+    check_size,
+    current_chain,
+    interface_of,
+    open_outlasting,
+    own_errors,
+    qualified_name,
+)
+from runtime._errors import NoCluster
+from runtime._settings import Settings
+from runtime._specs import ActorSpec, Exit, Program
+from runtime._waiting import persistently
+from runtime.code import capture
+from runtime.head._directory import DIRECTORY, Directory, Listing
+from runtime.head._front import FRONT, Front
+from runtime.head._store import STORE, Store
+from runtime.serve._controller import CONTROLLER, Controller
+from runtime.serve._handles import Routers
+
+Args = TypeVarTuple("Args")
+
+_ROOM_FOR_SPEC = 16 * 1024
+
+CLEANUP_SECONDS = 3.0
+"""How long cancelled code waits for the head to confirm a clean-up."""
+
+
+class Session:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        head: Address,
+        settings: Settings,
+        http_url: str | None,
+        console: Address | None,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.endpoint = endpoint
+        self.head = head
+        self.settings = settings
+        self.http_url = http_url
+        self.console = console
+        self.front = endpoint.service(Front, Service(head, FRONT))
+        self.directory = endpoint.service(Directory, Service(head, DIRECTORY))
+        self.controller = endpoint.service(Controller, Service(head, CONTROLLER))
+        self.routers = Routers(endpoint, Service(head, CONTROLLER))
+        self.owns_actors = False
+        self._store = endpoint.service(Store, Service(head, STORE))
+        self._nursery = nursery
+
+    @property
+    def owner(self) -> str:
+        return str(self.endpoint.address.id)
+
+    @property
+    def owner_client(self) -> Address | None:
+        return self.endpoint.address if self.endpoint.address.witness == self.head else None
+
+    def route(self, id: str, label: str) -> RemoteRoute:
+        return self.endpoint.route(id, label, Service(self.head, DIRECTORY))
+
+    async def ship(self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        """Check and encode the arguments, and see that the head has the code."""
+        interface = interface_of(cls)
+        arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
+        check_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
+        path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
+        if bundle is not None and not await self._store.has_code(bundle.digest):
+            await self._store.put_code(bundle)
+        folder = None
+        with suppress(OSError):
+            folder = os.getcwd()
+        return Program(qualified_name(cls), path, arguments, float(interface.options.grace), folder)
+
+    async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
+        """Start an actor. If this fails or is cancelled, nothing of it is left."""
+        self.owns_actors |= spec.owner is not None
+        chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
+        try:
+            with own_errors():
+                outcome = await self.directory.create(spec, chain, get_existing)
+        except (actors.SpawnFailed, actors.NameTaken):
+            raise
+        except BaseException:
+            await self.see_through(self.directory.retire, spec.id)
+            raise
+        if isinstance(outcome, Exit):
+            raise outcome.as_spawn_error(spec.label, self.endpoint)
+        return outcome
+
+    async def see_through(self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+        """Make a call to the head even if cancelled. If it takes long, it goes on in the background."""
+        done = trio.Event()
+
+        async def run() -> None:
+            await persistently(cleanup, *args)
+            done.set()
+
+        if not self.endpoint.closed:
+            self._nursery.start_soon(run)
+            with trio.move_on_after(CLEANUP_SECONDS, shield=True):
+                await done.wait()
+
+
+@asynccontextmanager
+async def open_session(
+    endpoint: Endpoint, head: Address, settings: Settings, http_url: str | None, console: Address | None
+) -> AsyncIterator[Session]:
+    endpoint.service_timeout = settings.head_timeout
+    async with open_outlasting() as nursery:
+        session = Session(endpoint, head, settings, http_url, console, nursery)
+        nursery.start_soon(session.routers.run)
+        token = _current.set(session)
+        try:
+            yield session
+        finally:
+            _current.reset(token)
+
+
+async def reach_head(endpoint: Endpoint, head: Address) -> None:
+    """Fail at once, and not after the usual wait, if there is no head or it has another token."""
+    try:
+        await endpoint.identify(head.url)
+    except actors.ActorUnreachable as error:
+        raise NoCluster(head.url, False, error.reason) from None
+
+
+_current: ContextVar[Session | None] = ContextVar("current_session", default=None)
+
+
+def current_session() -> Session:
+    session = _current.get()
+    if session is None:
+        raise RuntimeError(
+            "there is no current cluster outside a worker or a connection; use runtime.connect()"
+        )
+    return session
+
+
+def worker_session() -> Session | None:
+    session = _current.get()
+    return session if session is not None and session.owner_client is None else None

@@ -1,0 +1,110 @@
+"""What the head, the nodes and their clients tell each other about actors.
+
+`ActorSpec` is also stored on disk: its fields, and those of its parts, can be added to with
+defaults, and never renamed.
+"""
+
+from dataclasses import dataclass, field
+
+from actors import Cause, Restart, SpawnFailed
+from actors.wire import Address, Chain, Context, decode_error
+from runtime._resources import Resources
+from runtime.code import CodePath
+
+
+@dataclass(frozen=True)
+class Program:
+    """An actor class and its constructor's arguments, ready to travel."""
+
+    class_name: str
+    code: CodePath
+    arguments: bytes | None
+    grace: float
+    folder: str | None = None
+    """The creator's working directory, which a worker uses if its node has one like it."""
+    start_timeout: float | None = None
+    """None for the cluster's setting."""
+
+
+@dataclass(frozen=True)
+class ReplicaRole:
+    deployment: str
+    version: str
+    concurrency: int
+    max_ongoing: int
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    id: str
+    label: str
+    program: Program
+    resources: Resources = field(default_factory=dict)
+    name: str | None = None
+    """Unique in the cluster."""
+    owner: str | None = None
+    """The id of the client or worker that it does not outlive."""
+    owner_client: Address | None = None
+    """Set if the owner is a client, whose lease the head must then watch."""
+    restart: Restart | None = "temporary"
+    """None if a supervisor outside the head decides."""
+    max_restarts: int = 0
+    last_incarnation: int = 0
+    ancestors: tuple[str, ...] = ()
+    console: Address | None = None
+    """The client that shows its output."""
+    replica: ReplicaRole | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One incarnation, for one worker process to run."""
+
+    spec: ActorSpec
+    incarnation: int
+    chain: Chain = ()
+
+    @property
+    def worker(self) -> str:
+        return worker_id(self.spec.id, self.incarnation)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a worker ended."""
+
+    cause: Cause
+    error: bytes | None = None
+    """The exception behind a failed start."""
+    stderr: str = ""
+    """Its last lines."""
+
+    def as_spawn_error(self, label: str, context: Context) -> SpawnFailed:
+        details = getattr(self.cause, "traceback", "") or self.stderr
+        error = SpawnFailed(f"{label} failed to start: {self.cause}" + f"\n\n{details}".rstrip())
+        if self.error is not None:
+            error.__cause__ = decode_error(self.error, context)
+        return error
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    address: Address
+    pid: int
+    resources: Resources
+    http_url: str
+    beside_head: bool
+
+    @property
+    def id(self) -> str:
+        return str(self.address.id)
+
+
+def worker_id(actor: str, incarnation: int) -> str:
+    """Derived, so that asking twice for an incarnation starts one process."""
+    return f"{actor}.{incarnation}"
+
+
+def split_worker_id(worker: str) -> tuple[str, int]:
+    actor, _, incarnation = worker.rpartition(".")
+    return actor, int(incarnation)

@@ -1,0 +1,90 @@
+"""Starting and stopping head and node processes from outside."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Literal
+
+import trio
+
+from actors.wire import parse_url
+from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
+from runtime._home import Home
+from runtime._settings import ConfigError
+
+START_SECONDS = 60.0
+DRAIN_SECONDS = 60.0
+_HURRY_SECONDS = 3.0
+
+
+class StartedDaemon:
+    """A process that imports its modules while it waits for its spec."""
+
+    def __init__(self, role: str, home: Home, process: trio.Process) -> None:
+        self.role = role
+        self.process = process
+        self.detached = False
+        self._log = home.logs / f"{role}.log"
+
+    async def configure(self, spec: DaemonSpec) -> str:
+        """Wait until it is ready, and return its URL."""
+        process = self.process
+        assert process.stdin is not None and process.stdout is not None
+        outcome = None
+        with trio.move_on_after(START_SECONDS), contextlib.suppress(trio.BrokenResourceError):
+            await process.stdin.send_all(frame(spec))
+            outcome = await receive_framed(process.stdout, Ready | str)
+        if not isinstance(outcome, Ready):
+            raise ConfigError(outcome or f"The {self.role} did not start; see {self._log}.")
+        return outcome.url
+
+
+@asynccontextmanager
+async def open_daemon(role: Literal["head", "node"], home: Home) -> AsyncIterator[StartedDaemon]:
+    """A daemon that is stopped when the block ends, unless it has been marked `detached`."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    # Cancellation in the middle would lose track of the process.
+    with trio.fail_after(START_SECONDS, shield=True), (home.logs / f"{role}.log").open("ab") as log:
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-P", "-m", f"runtime.{role}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env={**os.environ, "RUNTIME_HOME": str(home.path)},
+            # Its own session, so that Ctrl-C reaches only the starter, which stops things in order.
+            start_new_session=True,
+        )
+    daemon = StartedDaemon(role, home, process)
+    try:
+        yield daemon
+        if not daemon.detached:
+            process.terminate()
+            with trio.move_on_after(DRAIN_SECONDS):
+                await process.wait()
+    finally:
+        if not daemon.detached:
+            await _end_now(process)
+        for pipe in process.stdin, process.stdout:
+            assert pipe is not None
+            await trio.aclose_forcefully(pipe)
+
+
+async def _end_now(process: trio.Process) -> None:
+    for signals in (signal.SIGTERM, signal.SIGINT), (signal.SIGKILL,):
+        for each in signals:
+            process.send_signal(each)
+        with trio.move_on_after(_HURRY_SECONDS, shield=True):
+            await process.wait()
+
+
+async def host_facing(url: str) -> str:
+    """Our own address on the route to `url`. Connecting a UDP socket sends nothing."""
+    family, _, _, _, place = (await trio.socket.getaddrinfo(*parse_url(url), type=socket.SOCK_DGRAM))[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(place)
+        return str(probe.getsockname()[0])

@@ -1,0 +1,87 @@
+"""What the head says about the cluster as a whole."""
+
+import os
+from dataclasses import dataclass
+
+import actors
+from actors.wire import Address, Fate
+from runtime._settings import Settings
+from runtime._status import HeadStatus, NodeStatus, Status
+from runtime.head._leases import Leases
+from runtime.head._membership import Membership
+from runtime.head._scheduler import Scheduler
+from runtime.serve._controller import Controller
+
+FRONT = "head"
+
+
+@dataclass(frozen=True)
+class Introduction:
+    settings: Settings
+    http_url: str | None
+
+
+class Front(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(
+        self,
+        url: str,
+        settings: Settings,
+        scheduler: Scheduler,
+        membership: Membership,
+        leases: Leases,
+        controller: Controller,
+    ) -> None:
+        self._url = url
+        self._settings = settings
+        self._scheduler = scheduler
+        self._membership = membership
+        self._leases = leases
+        self._controller = controller
+
+    @actors.idempotent
+    async def introduce(self, client: Address | None) -> Introduction:
+        if client is not None:
+            await self._leases.hold(client)
+        nodes = await self._membership.nodes()
+        return Introduction(
+            self._settings, next((info.http_url for info, state in nodes if state == "alive"), None)
+        )
+
+    @actors.idempotent
+    async def status(self) -> Status:
+        usage = await self._scheduler.usage()
+        nodes = [
+            NodeStatus(
+                id=info.id,
+                state=state,
+                pid=info.pid,
+                address=info.address.url,
+                http_url=info.http_url,
+                resources=info.resources,
+                used={name: usage.get(info.id, {}).get(name, 0.0) for name in info.resources},
+            )
+            for info, state in await self._membership.nodes()
+        ]
+        return Status(
+            head=HeadStatus(os.getpid(), self._url),
+            http_url=next((node.http_url for node in nodes if node.state == "alive"), None),
+            nodes=nodes,
+            demands=await self._scheduler.demands(),
+            deployments=await self._controller.status(),
+        )
+
+    @actors.idempotent
+    async def clients(self) -> list[Address]:
+        return await self._leases.clients()
+
+    @actors.idempotent
+    async def fate(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        """This is also the head's `Witness`."""
+        return await (self._membership if _is_part_of_node(process) else self._leases).fate(
+            process, abandoned
+        )
+
+
+def _is_part_of_node(process: Address) -> bool:
+    """A node's agent, or one of its workers; not a client, even one that a worker has opened."""
+    return process.node in (process.id, process.witness and process.witness.id) and process.node is not None

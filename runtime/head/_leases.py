@@ -1,0 +1,68 @@
+"""Which clients are alive. A client's lease lasts while its process is seen to exist."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+import actors
+from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
+from runtime._settings import Settings
+
+_REFUSALS_THAT_MEAN_DEATH = 2
+
+
+class Leases(Witness):
+    """A stalled client keeps its lease: one that is busy, or in a debugger, still accepts connections."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        super().__init__(changes := Changes())
+        self._changes = changes
+        self._endpoint = endpoint
+        self._settings = settings
+        self._holders: dict[str | None, Address] = {}
+        self._expired: Recent[str | None, DeathNotice] = Recent(4096)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as self._nursery:
+            yield
+
+    async def hold(self, client: Address) -> None:
+        """Give `client` a lease, if it has none."""
+        self._expired.discard(client.id)
+        self._hold(client)
+
+    async def wait_expired(self, client: Address) -> None:
+        await self.hold(client)
+        await self._changes.wait_until(lambda: client.id not in self._holders)
+
+    async def clients(self) -> list[Address]:
+        return list(self._holders.values())
+
+    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        reach = self._endpoint.reach(process)
+        if reach != "connected" and (notice := self._expired.get(process.id)):
+            return notice
+        self._hold(process)
+        return "stalled" if reach == "mute" else None
+
+    def _hold(self, client: Address) -> None:
+        if client.id not in self._holders:
+            self._holders[client.id] = client
+            self._nursery.start_soon(self._watch, client)
+
+    async def _watch(self, client: Address) -> None:
+        # Counted in ticks, so that no lease runs out while the head is paused or down.
+        tick = self._settings.heartbeat_interval / 2
+        refusals, seconds_absent = 0, 0.0
+        while refusals < _REFUSALS_THAT_MEAN_DEATH and seconds_absent <= self._settings.lease_timeout:
+            await trio.sleep(tick)
+            reach = self._endpoint.reach(client)
+            refusals = refusals + 1 if reach == "refused" else 0
+            seconds_absent = seconds_absent + tick if reach == "unknown" else 0
+        del self._holders[client.id]
+        self._expired.put(
+            client.id, DeathNotice(actors.ProcessExited() if refusals else actors.NodeLost(client.url))
+        )
+        self._changes.notify()

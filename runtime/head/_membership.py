@@ -1,0 +1,124 @@
+"""Which nodes are in the cluster. Only this actor decides that one is dead."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import trio
+
+import actors
+from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
+from runtime._settings import Settings
+from runtime._specs import NodeInfo
+from runtime.head._scheduler import Scheduler
+
+logger = logging.getLogger("runtime")
+
+MEMBERSHIP = "membership"
+
+NodeState: TypeAlias = Literal["alive", "draining", "dead"]
+
+_DEAD_NODES_LISTED = 16
+
+
+@dataclass
+class _Member:
+    info: NodeInfo | None = None
+    """None for a node that others have spoken of, and that has yet to report to this head."""
+    draining: bool = False
+    seconds_silent: float = 0.0
+    refused: bool = False
+
+
+class Membership(Witness, concurrency=1_000_000):
+    def __init__(self, endpoint: Endpoint, settings: Settings, scheduler: Scheduler) -> None:
+        super().__init__(changes := Changes())
+        self._changes = changes
+        self._endpoint = endpoint
+        self._settings = settings
+        self._scheduler = scheduler
+        self._members: dict[str, _Member] = {}
+        self._dead: Recent[str, _Member] = Recent(4096)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._watch)
+            yield
+
+    @actors.idempotent
+    @actors.shielded
+    async def heartbeat(self, info: NodeInfo) -> bool:
+        """The first one joins the cluster. False means that the node has been declared dead."""
+        member = self._member(info.id)
+        if member is None:
+            return False
+        member.seconds_silent = 0
+        if member.info is None:
+            member.info = info
+            self._changes.notify()
+            logger.info("node %s joined from %s", info.id, info.address.url)
+            if not member.draining:
+                await self._scheduler.open_node(info.id, info.resources)
+        return True
+
+    @actors.idempotent
+    @actors.shielded
+    async def drain(self, id: str) -> None:
+        if (member := self._member(id)) is not None:
+            member.draining = True
+            await self._scheduler.close_node(id)
+
+    @actors.idempotent
+    @actors.shielded
+    async def leave(self, id: str) -> None:
+        await self._lose(id, "it left")
+
+    async def wait_joined(self, id: str) -> Address | None:
+        """The node's agent, or None if the node is dead."""
+        await self._changes.wait_until(lambda: (member := self._member(id)) is None or member.info)
+        member = self._member(id)
+        return member.info.address if member and member.info else None
+
+    async def wait_lost(self, id: str) -> None:
+        await self._changes.wait_until(lambda: self._member(id) is None)
+
+    @actors.idempotent
+    async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
+        """The living, starting with the one beside the head; then the latest to die."""
+        members = sorted(self._members.values(), key=lambda each: not (each.info and each.info.beside_head))
+        return [
+            *((each.info, "draining" if each.draining else "alive") for each in members if each.info),
+            *((each.info, "dead") for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info),
+        ]
+
+    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        node = str(process.node)
+        return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
+
+    def _member(self, id: str) -> _Member | None:
+        """None if it is dead. One that we have not heard of gets the usual time to report."""
+        return None if self._dead.get(id) else self._members.setdefault(id, _Member())
+
+    async def _watch(self) -> None:
+        # Silence is counted in ticks, so that a head that was paused blames nobody on waking.
+        while True:
+            await trio.sleep(self._settings.heartbeat_interval)
+            for id, member in list(self._members.items()):
+                member.seconds_silent += self._settings.heartbeat_interval
+                was_refused = member.refused
+                member.refused = bool(member.info and self._endpoint.reach(member.info.address) == "refused")
+                if member.refused and was_refused:
+                    await self._lose(id, "its agent's port is closed")
+                elif member.seconds_silent > self._settings.node_timeout:
+                    await self._lose(id, f"it has been silent for {self._settings.node_timeout:g} s")
+
+    async def _lose(self, id: str, reason: str) -> None:
+        # In this order, or a restart could be sent to the very node whose loss caused it.
+        await self._scheduler.close_node(id)
+        if (member := self._members.pop(id, None)) is not None:
+            self._dead.put(id, member)
+            self._changes.notify()
+            logger.warning("node %s is gone: %s", id, reason)

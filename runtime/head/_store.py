@@ -1,0 +1,186 @@
+"""What the head must not forget, in SQLite."""
+
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+import actors
+from actors.wire import ValueCodec
+from runtime._settings import ConfigError
+from runtime._specs import ActorSpec
+from runtime.code import Bundle
+from runtime.serve._spec import DeploymentSpec
+
+STORE = "store"
+SCHEMA_VERSION = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE actors (
+    id TEXT PRIMARY KEY, bundle TEXT, incarnation INTEGER NOT NULL, node TEXT, has_run INTEGER NOT NULL
+);
+-- Apart from `actors`, so that a restart does not rewrite large constructor arguments.
+CREATE TABLE specs (id TEXT PRIMARY KEY, spec BLOB NOT NULL);
+CREATE TABLE names (name TEXT PRIMARY KEY, incarnation INTEGER NOT NULL);
+CREATE TABLE deployments (name TEXT PRIMARY KEY, bundle TEXT, spec BLOB NOT NULL);
+CREATE TABLE code (digest TEXT PRIMARY KEY, files BLOB NOT NULL);
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+_UNUSED_BUNDLES_KEPT = 32
+_NAMES_KEPT = 8192
+
+_ACTOR = ValueCodec(ActorSpec, "actor")
+_DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
+_FILES = ValueCodec(dict[str, bytes], "files")
+
+
+@dataclass(frozen=True)
+class StoredActor:
+    spec: ActorSpec
+    incarnation: int
+    node: str | None
+    """Where that incarnation was sent, unless it is known to be dead."""
+    has_run: bool
+
+
+class Store(actors.Actor):
+    """A write has reached the operating system when its call returns, so it survives SIGKILL."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        await self._open()
+        try:
+            yield
+        finally:
+            with trio.move_on_after(5, shield=True):
+                await self._close()
+
+    @actors.blocking
+    def add_actor(self, spec: ActorSpec) -> None:
+        with self._db:
+            self._db.execute(
+                "INSERT INTO actors VALUES (?, ?, 0, NULL, 0)", (spec.id, spec.program.code.bundle)
+            )
+            self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.id, _ACTOR.encode(spec)))
+
+    @actors.blocking
+    def update_actor(
+        self, id: str, name: str | None, incarnation: int, node: str | None, has_run: bool
+    ) -> None:
+        with self._db:
+            self._db.execute(
+                "UPDATE actors SET incarnation = ?, node = ?, has_run = ? WHERE id = ?",
+                (incarnation, node, has_run, id),
+            )
+            if name is not None:
+                self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, incarnation))
+                # Of the old names the highest stays, as the floor for those that go.
+                self._db.execute(
+                    "DELETE FROM names WHERE rowid IN (SELECT rowid FROM names "
+                    "WHERE rowid < last_insert_rowid() - ? ORDER BY incarnation DESC LIMIT -1 OFFSET 1)",
+                    (_NAMES_KEPT,),
+                )
+
+    @actors.blocking
+    def remove_actor(self, id: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM actors WHERE id = ?", (id,))
+            self._db.execute("DELETE FROM specs WHERE id = ?", (id,))
+
+    @actors.blocking
+    def read_actors(self) -> list[StoredActor]:
+        rows = self._db.execute(
+            "SELECT spec, incarnation, node, has_run FROM actors JOIN specs USING (id) ORDER BY actors.rowid"
+        )
+        return [StoredActor(_ACTOR.decode(spec), number, node, bool(ran)) for spec, number, node, ran in rows]
+
+    @actors.blocking
+    def read_names(self) -> list[tuple[str, int]]:
+        return self._db.execute("SELECT name, incarnation FROM names ORDER BY rowid").fetchall()
+
+    @actors.blocking
+    def put_deployment(self, spec: DeploymentSpec) -> None:
+        with self._db:
+            self._db.execute(
+                "REPLACE INTO deployments VALUES (?, ?, ?)",
+                (spec.name, spec.program.code.bundle, _DEPLOYMENT.encode(spec)),
+            )
+
+    @actors.blocking
+    def remove_deployment(self, name: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM deployments WHERE name = ?", (name,))
+
+    @actors.blocking
+    def read_deployments(self) -> list[DeploymentSpec]:
+        return [_DEPLOYMENT.decode(spec) for (spec,) in self._db.execute("SELECT spec FROM deployments")]
+
+    @actors.blocking
+    def read_deployment(self, name: str) -> DeploymentSpec | None:
+        row = self._db.execute("SELECT spec FROM deployments WHERE name = ?", (name,)).fetchone()
+        return None if row is None else _DEPLOYMENT.decode(row[0])
+
+    @actors.idempotent
+    @actors.blocking
+    def has_code(self, digest: str) -> bool:
+        return self._db.execute("SELECT 1 FROM code WHERE digest = ?", (digest,)).fetchone() is not None
+
+    @actors.idempotent
+    @actors.blocking
+    def put_code(self, bundle: Bundle) -> None:
+        with self._db:
+            self._db.execute("REPLACE INTO code VALUES (?, ?)", (bundle.digest, _FILES.encode(bundle.files)))
+            self._db.execute(
+                "DELETE FROM code WHERE digest IN (SELECT digest FROM code WHERE digest NOT IN ("
+                "SELECT bundle FROM actors WHERE bundle NOT NULL UNION "
+                "SELECT bundle FROM deployments WHERE bundle NOT NULL) "
+                "ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+                (_UNUSED_BUNDLES_KEPT,),
+            )
+
+    @actors.idempotent
+    @actors.blocking
+    def read_code(self, digest: str) -> Bundle | None:
+        row = self._db.execute("SELECT files FROM code WHERE digest = ?", (digest,)).fetchone()
+        return None if row is None else Bundle(digest, _FILES.decode(row[0]))
+
+    @actors.blocking
+    def _open(self) -> None:
+        advice = "move it away to start afresh, or set RUNTIME_HOME to another folder"
+        try:
+            self._db = sqlite3.connect(self._path)
+        except sqlite3.Error as error:
+            raise ConfigError(f"Cannot open {self._path} ({error}); {advice}.") from None
+        try:
+            problem = self._prepare()
+        except sqlite3.Error as error:
+            problem = f"is damaged ({error}); {advice}"
+        if problem is not None:
+            self._db.close()
+            raise ConfigError(f"{self._path} {problem}.")
+
+    def _prepare(self) -> str | None:
+        """Make the database ready; or say what is wrong with it, having written nothing."""
+        [version] = self._db.execute("PRAGMA user_version").fetchone()
+        if version > SCHEMA_VERSION:
+            return f"has schema {version}, and this release reads up to {SCHEMA_VERSION}; upgrade trio-actors"
+        [verdict] = self._db.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        if version == 0:
+            self._db.executescript(_SCHEMA)
+        return None
+
+    @actors.blocking
+    def _close(self) -> None:
+        self._db.close()

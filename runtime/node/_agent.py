@@ -1,0 +1,158 @@
+"""The node agent: it starts this node's workers, and is the witness of their deaths."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+
+import trio
+
+import actors
+from actors import Cause, NodeLost, Stopped
+from actors.wire import (
+    Address,
+    Changes,
+    DeathNotice,
+    Endpoint,
+    Fate,
+    Location,
+    Recent,
+    Service,
+    Witness,
+    encode_error,
+)
+from runtime._errors import EnvSetupFailed
+from runtime._home import Home
+from runtime._specs import Assignment, Exit
+from runtime._waiting import first_of, persistently
+from runtime.code import unpack
+from runtime.head._store import STORE, Store
+from runtime.node._boot import Boot, NodeFacts
+from runtime.node._launcher import Launcher
+from runtime.node._process import WorkerProcess
+
+AGENT = "agent"
+
+
+class Agent(Witness, concurrency=1_000_000):
+    def __init__(
+        self, endpoint: Endpoint, facts: NodeFacts, home: Home, launcher: Launcher, http_fd: int
+    ) -> None:
+        super().__init__(deaths := Changes())
+        self._deaths = deaths
+        self._endpoint = endpoint
+        self._facts = facts
+        self._home = home
+        self._launcher = launcher
+        self._http_fd = http_fd
+        self._store = endpoint.service(Store, Service(facts.head, STORE))
+        self._workers: dict[str, WorkerProcess] = {}
+        self._own_workers: set[str] = set()
+        self._gone: Recent[str, tuple[DeathNotice, Exit]] = Recent(4096)
+        self._draining = False
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as self._nursery:
+            yield
+
+    @actors.idempotent
+    async def launch(self, assignment: Assignment) -> Location | Exit:
+        """Run an incarnation unless it has been run already, and wait until it is ready or dead."""
+        return await self._launch(assignment, ())
+
+    async def launch_ingress(self, assignment: Assignment) -> Location | Exit:
+        """The same, for a worker that is this node's own and gets its HTTP socket."""
+        self._own_workers.add(assignment.worker)
+        return await self._launch(assignment, [self._http_fd])
+
+    @actors.idempotent
+    async def wait_exit(self, id: str) -> Exit:
+        if (worker := self._workers.get(id)) is not None:
+            await worker.changes.wait_until(lambda: worker.exit)
+        gone = self._gone.get(id)
+        exit = (worker and worker.exit) or (gone[1] if gone else Exit(actors.ProcessExited()))
+        # The actor is not to blame for a drain, and should go on elsewhere.
+        drained = self._draining and exit.cause == Stopped("supervisor")
+        return replace(exit, cause=NodeLost(str(self._facts.agent.id))) if drained else exit
+
+    @actors.idempotent
+    async def halt(self, id: str, cause: Cause) -> None:
+        if (worker := self._workers.get(id)) is not None:
+            worker.halt(cause)
+        elif self._gone.get(id) is None:
+            # Its launch may still be on the way.
+            self._gone.put(id, (DeathNotice(cause), Exit(cause)))
+
+    async def drain(self) -> None:
+        """Stop every worker gracefully, and start no more."""
+        self._draining = True
+        for worker in self._workers.values():
+            worker.halt(Stopped("supervisor"))
+        await self._deaths.wait_until(lambda: not self._workers)
+
+    async def list_workers(self) -> list[str]:
+        """Those that the head asked for."""
+        return [id for id in self._workers if id not in self._own_workers]
+
+    @actors.idempotent
+    async def list_own_workers(self) -> list[tuple[str, Location]]:
+        workers = (self._workers[id] for id in self._own_workers if id in self._workers)
+        return [(worker.assignment.spec.label, worker.location) for worker in workers if worker.location]
+
+    @actors.idempotent
+    async def report_started(self, id: str, location: Location) -> None:
+        if id in self._workers:
+            self._workers[id].started(location)
+
+    @actors.idempotent
+    async def report_ended(self, id: str, exit: Exit) -> None:
+        if id in self._workers:
+            self._workers[id].ended(exit)
+
+    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        id = str(process.id)
+        if id in self._workers:
+            return self._workers[id].testify(abandoned)
+        gone = self._gone.get(id)
+        return gone[0] if gone else DeathNotice(actors.ProcessExited())
+
+    async def _launch(self, assignment: Assignment, fds: Sequence[int]) -> Location | Exit:
+        id = assignment.worker
+        if id not in self._workers:
+            if self._gone.get(id) is not None:
+                return await self.wait_exit(id)
+            if self._draining:
+                return Exit(NodeLost(str(self._facts.agent.id)))
+            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._facts.settings, self._deaths)
+            self._nursery.start_soon(self._run, self._workers[id], fds)
+        worker = self._workers[id]
+        await worker.changes.wait_until(lambda: worker.location or worker.exit)
+        return worker.location or await self.wait_exit(id)
+
+    async def _run(self, worker: WorkerProcess, fds: Sequence[int]) -> None:
+        try:
+            digest = worker.assignment.spec.program.code.bundle
+            called_off = partial(worker.changes.wait_until, lambda: worker.halting)
+            folder = digest and await first_of(partial(self._get_code, digest), called_off)
+            if worker.halting is not None:
+                worker.finish(Exit(worker.halting))
+            else:
+                boot = Boot(self._facts, worker.assignment, folder, beside_asyncio=bool(fds))
+                await worker.run(self._launcher, boot, self._home.logs, fds)
+        except (OSError, actors.ActorError) as error:
+            worker.finish(Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint)))
+        finally:
+            worker.finish(Exit(actors.Killed()))
+            assert worker.notice is not None and worker.exit is not None
+            self._gone.put(worker.id, (worker.notice, worker.exit))
+            self._own_workers.discard(worker.id)
+            del self._workers[worker.id]
+
+    async def _get_code(self, digest: str) -> str:
+        if not (self._home.code / digest).is_dir():
+            bundle = await persistently(self._store.read_code, digest)
+            if bundle is None:
+                raise EnvSetupFailed("the head no longer has this actor's code; spawn it again")
+            await trio.to_thread.run_sync(unpack, bundle, self._home.code)
+        return str(self._home.code / digest)

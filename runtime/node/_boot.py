@@ -1,0 +1,54 @@
+"""What a node agent gives a worker process: its orders, and the memory that they share."""
+
+from dataclasses import dataclass
+
+import actors
+from actors import Cause, Stopped
+from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
+from runtime._settings import Settings
+from runtime._specs import Assignment
+
+WORKER = "worker"
+WORKER_ENTRY = "runtime.node._worker:main"
+
+# The marks, then one byte that the worker's loop keeps changing.
+PULSE_OFFSET = MARKS_SIZE
+MEMORY_SIZE = MARKS_SIZE + 1
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    """The same for every worker of a node."""
+
+    token: str
+    host: str
+    agent: Address
+    head: Address
+    http_url: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Boot:
+    node: NodeFacts
+    assignment: Assignment
+    code_folder: str | None
+    beside_asyncio: bool = False
+    """Whether Trio runs as a guest on an asyncio loop."""
+
+
+BOOT = ValueCodec(Boot, "boot")
+
+
+class Worker(actors.Actor, grace=0):
+    """In each worker process, takes the agent's orders about the actor there."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    @actors.idempotent
+    async def halt(self, cause: Cause) -> None:
+        if isinstance(cause, Stopped):
+            self._cell.stop(cause)
+        else:
+            self._cell.kill(cause)

@@ -1,0 +1,56 @@
+"""A node's side of its membership."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+import actors
+from actors.wire import Endpoint, Service
+from runtime._specs import NodeInfo
+from runtime._waiting import persistently
+from runtime.head._directory import DIRECTORY, Directory
+from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.node._agent import Agent
+from runtime.node._boot import NodeFacts
+
+_FAREWELL_SECONDS = 1.0
+
+
+class HeadClient(actors.Actor):
+    """Sends heartbeats, for as long as it takes a lost head to return, and ends disowned workers."""
+
+    def __init__(
+        self, endpoint: Endpoint, facts: NodeFacts, info: NodeInfo, agent: Agent, expelled: trio.Event
+    ) -> None:
+        self._membership = endpoint.service(Membership, Service(facts.head, MEMBERSHIP))
+        self._directory = endpoint.service(Directory, Service(facts.head, DIRECTORY))
+        self._interval = facts.settings.heartbeat_interval
+        self._info = info
+        self._agent = agent
+        self._expelled = expelled
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        await persistently(self._membership.heartbeat, self._info)
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._beat)
+            yield
+
+    async def announce_drain(self) -> None:
+        with trio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(actors.ActorError):
+            await self._membership.drain(self._info.id)
+
+    async def leave(self) -> None:
+        with trio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(actors.ActorError):
+            await self._membership.leave(self._info.id)
+
+    async def _beat(self) -> None:
+        while await persistently(self._membership.heartbeat, self._info):
+            if workers := await self._agent.list_workers():
+                with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
+                    for stray in await self._directory.find_strays(self._info.id, workers):
+                        await self._agent.halt(stray, actors.Killed())
+            await trio.sleep(self._interval)
+        self._expelled.set()

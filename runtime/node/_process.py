@@ -1,0 +1,146 @@
+"""One worker process, as its node agent sees it."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+import actors
+from actors import Cause, Stopped
+from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service, Started, open_nursery
+from runtime._console import CONSOLE, Console
+from runtime._settings import Settings
+from runtime._specs import Assignment, Exit
+from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.node._launcher import Launcher, Process
+from runtime.node._output import Output, log_file_name
+
+_CANCEL_SECONDS = 1.0
+"""How long a cancelled actor has to clean up before its process is killed."""
+_FAREWELL_SECONDS = 10.0
+"""How long a worker whose actor has ended has to deliver its last replies."""
+
+
+class WorkerProcess:
+    def __init__(
+        self, assignment: Assignment, endpoint: Endpoint, settings: Settings, deaths: Changes
+    ) -> None:
+        self.id = assignment.worker
+        self.assignment = assignment
+        self.location: Location | None = None
+        self.notice: DeathNotice | None = None
+        """Set the moment that the process is dead."""
+        self.exit: Exit | None = None
+        """Set once its output has been passed on, too."""
+        self.changes = Changes()
+        self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
+        self._doom = trio.CancelScope(deadline=trio.current_time() + self._start_timeout)
+        """When this is cancelled, the process is killed."""
+        self._endpoint = endpoint
+        self._settings = settings
+        self._deaths = deaths
+        self._process: Process | None = None
+        self.halting: Cause | None = None
+        self._reported: Exit | None = None
+        self._pulse = (-1, 0.0)
+
+    def started(self, location: Location) -> None:
+        self.location = location
+        if self.halting is None:
+            self._doom.deadline = math.inf
+        self.changes.notify()
+
+    def ended(self, exit: Exit) -> None:
+        self._reported = exit
+        self._doom.relative_deadline = _FAREWELL_SECONDS
+
+    def halt(self, cause: Cause) -> None:
+        """Ask the actor to end, and kill the process if it does not in time."""
+        graceful = isinstance(cause, Stopped)
+        if self._reported is not None or (self.halting is not None and (graceful or self._is_killed())):
+            return
+        self.halting = cause
+        seconds = _CANCEL_SECONDS + (self.assignment.spec.program.grace if graceful else 0)
+        self._doom.deadline = min(
+            self._doom.deadline, trio.current_time() + (seconds if self.location else 0)
+        )
+        self.changes.notify()
+
+    def finish(self, exit: Exit) -> None:
+        self.notice = self.notice or DeathNotice(exit.cause)
+        self.exit = self.exit or exit
+        self._deaths.notify()
+        self.changes.notify()
+
+    def _cause_of_doom(self) -> Cause:
+        return self.halting or actors.Crashed(
+            "TimeoutError", f"it was not ready within {self._start_timeout:g} s"
+        )
+
+    def testify(self, abandoned: list[tuple[int, int]]) -> Fate:
+        if self.notice is not None or self._process is None:
+            return self.notice
+        now, pulse = trio.current_time(), self._process.memory[PULSE_OFFSET]
+        if pulse != self._pulse[0]:
+            self._pulse = pulse, now
+        seconds_stalled = now - self._pulse[1]
+        if seconds_stalled >= self._settings.stall_timeout and abandoned:
+            started = Started.read(self._process.memory)
+            if any(started.highest.get(key, 0) >= call for key, call in abandoned):
+                self.halt(actors.Stalled())
+        return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
+
+    async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
+        spec = self.assignment.spec
+        console = self._endpoint.service(Console, Service(spec.console, CONSOLE)) if spec.console else None
+        output = Output(spec.label, logs / log_file_name(spec.label, spec.id), console)
+        self._process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
+        try:
+            async with actors.open_background() as nursery:
+                nursery.start_soon(output.forward)
+                nursery.start_soon(self._pass_on_halts, process)
+                async with open_nursery() as readers:
+                    readers.start_soon(output.read, process.stdout, False)
+                    readers.start_soon(output.read, process.stderr, True)
+                    cause = await self._wait_dead(process)
+                    self.notice = DeathNotice(cause, Started.read(process.memory))
+                    self._deaths.notify()
+                    # Something that it started may still hold the pipes.
+                    readers.cancel_scope.relative_deadline = 0.5
+                with trio.move_on_after(1):
+                    await output.wait_forwarded()
+            self.finish(Exit(cause, self._reported.error if self._reported else None, output.last_errors))
+        finally:
+            self._process = None
+            await process.aclose()
+
+    async def _wait_dead(self, process: Process) -> Cause:
+        with self._doom:
+            await process.wait()
+        if self._doom.cancelled_caught:
+            process.kill()
+        code = await process.wait()
+        if self._reported is not None:
+            return self._reported.cause
+        if self._doom.cancelled_caught:
+            return self._cause_of_doom()
+        if process.out_of_memory:
+            return actors.OutOfMemory()
+        return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)
+
+    async def _pass_on_halts(self, process: Process) -> None:
+        passed: Cause | None = None
+        while True:
+            await self.changes.wait_until(lambda: self.location and self.halting is not passed)  # noqa: B023
+            passed = self.halting
+            assert passed is not None and self.location is not None and self.location.address is not None
+            if passed == actors.Stalled():
+                process.dump_stack()
+            worker = self._endpoint.service(Worker, Service(self.location.address, WORKER))
+            with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
+                await actors.tell(worker.halt, passed)
+
+    def _is_killed(self) -> bool:
+        return not isinstance(self.halting, Stopped)

@@ -1,0 +1,138 @@
+"""A worker process: it runs one incarnation of one actor."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import trio
+
+import actors
+from actors.wire import (
+    Cell,
+    Endpoint,
+    Service,
+    Site,
+    encode_error,
+    interface_of,
+    make_ref,
+    open_endpoint,
+    use_site,
+)
+from runtime._platform import set_process_name
+from runtime._session import Session, open_session
+from runtime._settings import limits_of
+from runtime._specs import Exit
+from runtime.code import load
+from runtime.node._agent import AGENT, Agent
+from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.serve._public import ingress_methods
+from runtime.serve._replica import REPLICA, Replica
+
+
+def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
+    boot: Boot = BOOT.decode(argument)
+    program = boot.assignment.spec.program
+    set_process_name(program.code.qualname)
+    with contextlib.suppress(OSError):
+        os.chdir(program.folder or ".")
+    if boot.beside_asyncio:
+        from runtime.node._guest import run_as_guest
+
+        run_as_guest(partial(_serve, boot, memory, fds))
+    else:
+        trio.run(_serve, boot, memory, fds)
+    return 0
+
+
+async def _serve(boot: Boot, memory: memoryview, fds: list[int]) -> None:
+    node, assignment = boot.node, boot.assignment
+    with use_site(Site(node=node.agent.node, limits=limits_of(node.settings))):
+        async with (
+            open_endpoint(
+                node.token, host=node.host, id=assignment.worker, witness=node.agent, marks=memory
+            ) as endpoint,
+            open_session(
+                endpoint, node.head, node.settings, node.http_url, assignment.spec.console
+            ) as session,
+        ):
+            agent = endpoint.service(Agent, Service(node.agent, AGENT))
+            exit = await _Host(boot, session, agent, memory).run(fds)
+            await agent.report_ended(assignment.worker, exit)
+
+
+class _Host:
+    def __init__(self, boot: Boot, session: Session, agent: Agent, memory: memoryview) -> None:
+        self._boot = boot
+        self._spec = boot.assignment.spec
+        self._session = session
+        self._endpoint: Endpoint = session.endpoint
+        self._agent = agent
+        self._memory = memory
+        self._ready = trio.Event()
+
+    async def run(self, fds: list[int]) -> Exit:
+        try:
+            cell, construct = self._prepare(fds)
+        except (Exception, SystemExit) as error:
+            return Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint))
+        # After the user's modules, which may have set up logging their own way.
+        logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
+        self._endpoint.site.on_stall = cell.kill
+        async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
+            self._endpoint.publish(WORKER, await supervisor.spawn(Worker, cell, name=WORKER))
+            if self._spec.replica is not None:
+                self._endpoint.publish(REPLICA, await supervisor.spawn(Replica, cell, name=REPLICA))
+            nursery.start_soon(self._report_start, cell)
+            nursery.start_soon(self._keep_pulse, cell)
+            cause = await cell.run(construct, self._ready.set, self._boot.assignment.chain)
+        if self._ready.is_set():
+            # Again, in case the actor ended before the first report could leave.
+            await self._report_start(cell)
+            return Exit(cause)
+        return Exit(cause, None if cell.error is None else encode_error(cell.error, self._endpoint))
+
+    def _prepare(self, fds: list[int]) -> tuple[Cell, Callable[[], actors.Actor]]:
+        spec, folder = self._spec, self._boot.code_folder
+        cls = load(spec.program.code, Path(folder) if folder else None)
+        interface = interface_of(cls)
+        arguments = spec.program.arguments
+        args, kwargs = (
+            interface.constructor.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
+        )
+        role = spec.replica
+        cell = Cell(
+            self._endpoint.site,
+            interface,
+            id=spec.id,
+            label=spec.label,
+            ref=make_ref(cls, self._session.route(spec.id, spec.label)),
+            ancestors=spec.ancestors,
+            concurrency=role.concurrency if role else None,
+            max_ongoing=role.max_ongoing if role else None,
+            extra_methods=ingress_methods(interface) if role else None,
+            grace=spec.program.grace,
+        )
+        return cell, partial(cls, *fds, *args, **kwargs)
+
+    async def _report_start(self, cell: Cell) -> None:
+        await self._ready.wait()
+        assignment = self._boot.assignment
+        location = replace(cell.location(assignment.incarnation), address=self._endpoint.address)
+        if not cell.mailbox.refusing:
+            self._session.route(cell.id, cell.label).move_to(location)
+        await self._agent.report_started(assignment.worker, location)
+
+    async def _keep_pulse(self, cell: Cell) -> None:
+        told_agent = False
+        while True:
+            self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
+            if cell.mailbox.refusing and not told_agent:
+                # The actor is ending, maybe of its own accord. If it hangs, only the agent can help.
+                cause = cell.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
+                await actors.tell(self._agent.halt, self._boot.assignment.worker, cause)
+                told_agent = True
+            await trio.sleep(self._boot.node.settings.heartbeat_interval / 4)

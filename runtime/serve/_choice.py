@@ -1,0 +1,83 @@
+"""Which replica a request goes to, and whether a failed one may go again. No I/O and no clock."""
+
+import hashlib
+import random as randomness
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
+
+
+class Candidate(Protocol):
+    id: str
+    near: bool
+    max_ongoing: int
+
+    def load(self) -> float:
+        """Its running and waiting requests, as far as we know; infinity if it cannot be reached."""
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Chooser(Generic[C]):
+    """Made afresh whenever the replicas change, so that a choice takes constant time."""
+
+    def __init__(self, replicas: Sequence[C], at_once: int, random: randomness.Random) -> None:
+        self.replicas = replicas
+        near = [each for each in replicas if each.near]
+        self._near = near if len(near) < len(replicas) else []
+        self._at_once = at_once
+        self._random = random.random
+
+    def choose(self) -> C | None:
+        """The less loaded of two at random. One on this node comes first, if it can start at once."""
+        if self._near:
+            replica, load = self._better_of_two(self._near)
+            if load < min(self._at_once, replica.max_ongoing):
+                return replica
+        if not self.replicas:
+            return None
+        replica, load = self._better_of_two(self.replicas)
+        if load >= replica.max_ongoing:
+            return min(filter(has_room, self.replicas), key=lambda each: each.load(), default=None)
+        return replica
+
+    def owner_of(self, key: str) -> C | None:
+        """By rendezvous hashing: a change of replicas moves only the keys that have to move."""
+        encoded = key.encode(errors="surrogatepass")
+        return max(
+            self.replicas,
+            key=lambda each: hashlib.blake2b(encoded, digest_size=8, key=each.id.encode()).digest(),
+            default=None,
+        )
+
+    def _better_of_two(self, replicas: Sequence[C]) -> tuple[C, float]:
+        count = len(replicas)
+        first = int(self._random() * count)
+        one, other = replicas[first], replicas[(first + 1 + int(self._random() * (count - 1))) % count]
+        one_load, other_load = one.load(), other.load()
+        return (one, one_load) if one_load <= other_load else (other, other_load)
+
+
+def has_room(replica: Candidate) -> bool:
+    return replica.load() < replica.max_ongoing
+
+
+class RetryBudget:
+    """Reruns are paid for by time and by ordinary requests, so that they cannot multiply the load."""
+
+    PER_REQUEST = 0.2
+    PER_SECOND = 10.0
+
+    def __init__(self, now: float) -> None:
+        self._owed = 0.0
+        self._requests = 0
+        self._time = now
+
+    def spend(self, requests: int, burst: int, now: float) -> bool:
+        """`requests` is the router's count so far. Up to `burst` reruns can be had on credit."""
+        earned = (requests - self._requests) * self.PER_REQUEST + (now - self._time) * self.PER_SECOND
+        self._owed, self._requests, self._time = max(0.0, self._owed - earned), requests, now
+        if self._owed + 1 > burst:
+            return False
+        self._owed += 1
+        return True

@@ -1,0 +1,175 @@
+"""The serve controller: which deployments exist, and the door to each one's actor."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+import actors
+from actors import ActorNotFound, NameTaken
+from actors.wire import Changes, Endpoint, own_errors
+from runtime._settings import Settings
+from runtime._specs import Exit
+from runtime._status import DeploymentStatus
+from runtime._waiting import first_of
+from runtime.head._directory import Directory
+from runtime.head._store import Store
+from runtime.serve._deployment import Deployment
+from runtime.serve._spec import DeploymentSpec, Routes, Table
+
+CONTROLLER = "controller"
+
+
+class Controller(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(self, endpoint: Endpoint, settings: Settings, store: Store, directory: Directory) -> None:
+        self._endpoint = endpoint
+        self._store = store
+        self._directory = directory
+        self._deployment_factory = partial(
+            Deployment, endpoint=endpoint, settings=settings, store=store, directory=directory
+        )
+        self._deployments: dict[str, Deployment] = {}
+        self._specs: dict[str, DeploymentSpec] = {}
+        self._rolling: dict[str, DeploymentSpec] = {}
+        self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
+        self._routes = Routes(endpoint.site.new_id(), {})
+        self._changes = Changes()
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_supervisor() as self._supervisor, actors.open_background() as self._nursery:
+            for spec in await self._store.read_deployments():
+                await self._directory.claim_name(spec.name, spec.program.class_name)
+                await self._open(spec.name)
+                self._commit(spec)
+            for each in await self._directory.overview():
+                if each.replica is not None and each.replica.deployment not in self._specs:
+                    await self._directory.condemn(each.summary.id, actors.Killed())
+            yield
+
+    @actors.idempotent
+    async def deploy(self, spec: DeploymentSpec) -> Exit | None:
+        """Wait until `spec` is serving, or return the failure that undid it."""
+        name = spec.name
+        async with self._turn(name):
+            self._check_route(spec)
+            self._rolling[name] = spec
+            try:
+                with own_errors():
+                    await self._directory.check_feasible(name, spec.resources)
+                    await self._directory.claim_name(name, spec.program.class_name)
+                deployment = self._deployments.get(name) or await self._open(name)
+                return await deployment.roll(spec)
+            finally:
+                del self._rolling[name]
+                # Whatever became of the call, the store says what came of the rollout.
+                with trio.move_on_after(self._endpoint.limits.restart_timeout, shield=True):
+                    await self._settle(name)
+
+    @actors.idempotent
+    @actors.shielded
+    async def undeploy(self, name: str, missing_ok: bool) -> None:
+        async with self._turn(name):
+            if name in self._deployments:
+                await self._remove(name)
+            elif not missing_ok:
+                raise ActorNotFound(f"there is no deployment named {name!r}; `runtime status` lists them")
+
+    @actors.idempotent
+    @actors.shielded
+    async def abort(self, name: str) -> None:
+        """Undeploy without draining."""
+        if name in self._deployments:
+            with suppress(actors.ActorDied):
+                await self._deployments[name].hurry()
+        await self.undeploy(name, True)
+
+    @actors.idempotent
+    async def watch(self, name: str, seen: str | None) -> Table | None:
+        """The deployment's table once its stamp is not `seen`; None if there is no such deployment."""
+        while (deployment := self._deployments.get(name)) is not None:
+            try:
+                return await deployment.watch(seen)
+            except actors.ActorDied:
+                await trio.sleep(0.01)
+        return None
+
+    @actors.idempotent
+    async def watch_routes(self, seen: str | None) -> Routes:
+        await self._changes.wait_until(lambda: self._routes.stamp != seen)
+        return self._routes
+
+    @actors.idempotent
+    async def report_queue(self, name: str, router: str, queued: int) -> None:
+        if name in self._deployments:
+            with suppress(actors.ActorDied):
+                await self._deployments[name].report_queue(router, queued)
+
+    async def status(self) -> list[DeploymentStatus]:
+        found = []
+        for _, deployment in sorted(self._deployments.items()):
+            with suppress(actors.ActorDied):
+                found.append(await deployment.status())
+        return found
+
+    @asynccontextmanager
+    async def _turn(self, name: str) -> AsyncIterator[None]:
+        """Changes to one deployment happen one at a time, in the order asked."""
+        lock = self._locks[name]
+        try:
+            async with lock:
+                yield
+        finally:
+            if not lock.locked():
+                self._locks.pop(name, None)
+
+    def _check_route(self, spec: DeploymentSpec) -> None:
+        for other in (*self._specs.values(), *self._rolling.values()):
+            clash = spec.exposure and other.exposure and spec.exposure.clash_with(other.exposure)
+            if clash and other.name != spec.name:
+                raise NameTaken(
+                    f"the deployment {other.name!r} already serves {clash}; undeploy it or pick another"
+                )
+
+    async def _open(self, name: str) -> Deployment:
+        self._deployments[name] = await self._supervisor.spawn(
+            partial(self._deployment_factory, name), name=name
+        )
+        return self._deployments[name]
+
+    async def _settle(self, name: str) -> None:
+        stored = await self._store.read_deployment(name)
+        if stored is not None:
+            await self._directory.claim_name(name, stored.program.class_name)
+            self._commit(stored)
+        elif name in self._deployments:
+            await self._remove(name)
+        else:
+            await self._directory.free_name(name)
+
+    def _commit(self, spec: DeploymentSpec) -> None:
+        if spec.owner is not None and spec.name not in self._specs:
+            self._nursery.start_soon(self._remove_with_owner, spec, spec.owner)
+        self._specs[spec.name] = spec
+        self._publish_routes()
+
+    async def _remove(self, name: str) -> None:
+        self._specs.pop(name, None)
+        self._publish_routes()
+        await self._deployments[name].remove()
+        await actors.stop(self._deployments.pop(name))
+        await self._directory.free_name(name)
+
+    async def _remove_with_owner(self, spec: DeploymentSpec, owner: str) -> None:
+        owner_gone = partial(self._directory.wait_owner_gone, owner, spec.owner_client)
+        await first_of(owner_gone, partial(self._changes.wait_until, lambda: spec.name not in self._specs))
+        if spec.name in self._specs:
+            await self.abort(spec.name)
+
+    def _publish_routes(self) -> None:
+        exposures = {name: spec.exposure for name, spec in self._specs.items() if spec.exposure}
+        if exposures != self._routes.exposures:
+            self._routes = Routes(self._endpoint.site.new_id(), exposures)
+        self._changes.notify()

@@ -1,0 +1,64 @@
+"""Watching one replica's health from the controller."""
+
+import trio
+
+import actors
+from runtime.serve._replica import Health, Replica
+
+CHECK_INTERVAL_SECONDS = 0.5
+_FAILURES_THAT_CONDEMN = 3
+_MOSTLY_WAITING_CPU_SHARE = 0.25
+_CHECKS_THAT_SHOW_WAITING = 4
+
+
+class HealthWatch:
+    def __init__(self) -> None:
+        self.latest = Health(0, 0, 0.0)
+        self.passed = False
+        """Whether the latest check did."""
+        self.served_lately = False
+        self._checks_queued_while_idle = 0
+        self._seconds_unanswered = 0.0
+
+    @property
+    def queues_while_idle(self) -> bool:
+        """Whether requests wait here though its processor has little to do."""
+        return self._checks_queued_while_idle >= _CHECKS_THAT_SHOW_WAITING
+
+    async def wait_condemned(self, replica: Replica, stall_timeout: float) -> actors.Stalled | actors.Crashed:
+        """Check it until it stalls or keeps failing, and say which."""
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._count_silence, stall_timeout, nursery.cancel_scope)
+            return await self._keep_checking(replica)
+        return actors.Stalled()
+
+    async def _count_silence(self, stall_timeout: float, scope: trio.CancelScope) -> None:
+        # In ticks, so that a head that was paused blames nobody on waking.
+        while self._seconds_unanswered <= stall_timeout + CHECK_INTERVAL_SECONDS:
+            await trio.sleep(CHECK_INTERVAL_SECONDS)
+            self._seconds_unanswered += CHECK_INTERVAL_SECONDS
+        scope.cancel()
+
+    async def _keep_checking(self, replica: Replica) -> actors.Crashed:
+        failures = 0
+        while True:
+            try:
+                self._note(await replica.check())
+                failures = 0
+            except actors.RemoteError as error:
+                self.passed, self._seconds_unanswered = False, 0
+                failures += 1
+                if failures == _FAILURES_THAT_CONDEMN:
+                    return actors.Crashed(
+                        error.type_name, f"check_health failed: {error}", error.remote_traceback
+                    )
+            except (actors.ActorDied, actors.ActorUnreachable):
+                pass  # The directory reports a death, and the silence is being counted.
+            await trio.sleep(CHECK_INTERVAL_SECONDS)
+
+    def _note(self, health: Health) -> None:
+        cpu_share = (health.cpu_seconds - self.latest.cpu_seconds) / CHECK_INTERVAL_SECONDS
+        idle_with_queue = health.ongoing > 1 and cpu_share < _MOSTLY_WAITING_CPU_SHARE
+        self._checks_queued_while_idle = self._checks_queued_while_idle + 1 if idle_with_queue else 0
+        self.served_lately = health.arrivals != self.latest.arrivals
+        self.latest, self.passed, self._seconds_unanswered = health, True, 0

@@ -1,0 +1,89 @@
+"""The options of `deploy` and `open_pool`, checked and made into a spec."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypedDict
+
+import actors
+from actors.wire import interface_of
+from runtime._resources import check_resources
+from runtime._session import Session
+from runtime._text import check_name
+from runtime.serve._exposure import Exposure
+from runtime.serve._spec import Autoscale, DeploymentSpec, check_amount, check_count
+
+_DEFAULT_MAX_QUEUED = 1024
+_DEFAULT_DRAIN_SECONDS = 30.0
+
+
+class ReplicaOptions(TypedDict, total=False):
+    replicas: int | Autoscale
+    """How many (1)."""
+    concurrency: int | None
+    """Overrides the class's."""
+    max_ongoing: int | None
+    """The most requests that one replica accepts (twice what its turns and batches hold, and at least 8)."""
+    max_queued: int
+    """The most that may wait in one calling process before the next gets `Overloaded` (1024)."""
+    resources: Mapping[str, float] | None
+    """What each replica reserves (nothing)."""
+    start_timeout: float | None
+    """Seconds to wait for a replica to be ready (the cluster's setting)."""
+    drain_timeout: float
+    """Seconds for a replica that is being removed to finish its requests (30)."""
+
+
+async def make_spec(
+    session: Session,
+    parts: tuple[type[actors.Actor], tuple[Any, ...], dict[str, Any]],
+    options: ReplicaOptions,
+    *,
+    name: str,
+    exposure: Exposure | None = None,
+    version: str | None = None,
+    max_unavailable: int = 0,
+) -> DeploymentSpec:
+    if unknown := options.keys() - ReplicaOptions.__annotations__.keys():
+        raise TypeError(
+            f"there is no option {min(unknown)!r}; to pass keywords to the constructor, use functools.partial"
+        )
+    check_name(name)
+    if version is not None:
+        check_name(version)
+    interface = interface_of(parts[0])
+    replicas = options.get("replicas", 1)
+    if not isinstance(replicas, Autoscale):
+        check_count("replicas", replicas, 1)
+    concurrency = _given(options.get("concurrency"), interface.options.concurrency)
+    check_count("concurrency", concurrency, 1)
+    # Twice, so that the next batch gathers while this one runs.
+    max_ongoing = _given(options.get("max_ongoing"), max(8, 2 * concurrency * interface.largest_batch))
+    check_count("max_ongoing", max_ongoing, 1)
+    check_count("max_queued", max_queued := options.get("max_queued", _DEFAULT_MAX_QUEUED), 0)
+    check_count("max_unavailable", max_unavailable, 0)
+    check_amount("drain_timeout", drain_timeout := options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS))
+    check_amount(
+        "start_timeout", start_timeout := _given(options.get("start_timeout"), session.settings.start_timeout)
+    )
+    resources = check_resources(options.get("resources"))
+    program = replace(
+        await session.ship(*parts), grace=float(drain_timeout), start_timeout=float(start_timeout)
+    )
+    return DeploymentSpec(
+        name=name,
+        program=program,
+        replicas=replicas,
+        concurrency=concurrency,
+        max_ongoing=max_ongoing,
+        max_queued=max_queued,
+        batch_size=interface.largest_batch,
+        max_unavailable=max_unavailable,
+        resources=resources,
+        version=version,
+        exposure=exposure,
+        console=session.console,
+    )
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value

@@ -1,0 +1,47 @@
+"""In each replica's process, the actor that answers routers and the controller about it."""
+
+import inspect
+import time
+from dataclasses import dataclass
+
+import trio
+
+import actors
+from actors.wire import Cell
+
+REPLICA = "replica"
+
+_LONGEST_WAIT_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Health:
+    ongoing: int
+    arrivals: int
+    """How many requests have ever reached it."""
+    cpu_seconds: float
+
+
+class Replica(actors.Actor, concurrency=65536, grace=0):
+    """Requests go straight to the user's actor. This one shares its loop, and none of its turns."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    async def probe(self, wait_for_room: bool) -> int | actors.Cause:
+        """How many requests it has; or why it takes no more."""
+        mailbox = self._cell.mailbox
+        if wait_for_room:
+            with trio.move_on_after(_LONGEST_WAIT_SECONDS):
+                await mailbox.answers.wait_until(lambda: len(mailbox.unanswered) < self._cell.max_ongoing)
+        return (self._cell.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
+
+    async def check(self) -> Health:
+        """Raises whatever the actor's own `check_health` does."""
+        mailbox = self._cell.mailbox
+        check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
+        if check_health is not None:
+            verdict = check_health()
+            if (await verdict if inspect.isawaitable(verdict) else verdict) is False:
+                raise RuntimeError("check_health returned False")
+        return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time())

@@ -1,0 +1,131 @@
+"""Which replicas a deployment should start, route to and drain. No I/O and no clock."""
+
+import math
+import random as randomness
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from actors.wire import backoff
+
+PROBATION_SECONDS = 2.0
+"""A new version's replica must stay up this long before it takes an old one's traffic."""
+_SHORT_LIFE_SECONDS = 0.5
+
+
+@dataclass
+class ReplicaState:
+    revision: str
+    state: Literal["starting", "running", "draining"] = "starting"
+    node: str | None = None
+    ready_at: float = math.inf
+    routed: bool = False
+
+
+@dataclass(frozen=True)
+class Goal:
+    revision: str
+    count: int
+    max_unavailable: int = 0
+    probation: bool = False
+    """Whether this revision is replacing one that works."""
+
+
+@dataclass(frozen=True)
+class Start:
+    count: int
+
+
+@dataclass(frozen=True)
+class Drain:
+    id: str
+
+
+Step: TypeAlias = Start | Drain
+
+
+class Rollout:
+    """Rolling back is no special case: it is rolling towards the old revision again."""
+
+    def __init__(self, random: randomness.Random) -> None:
+        self.replicas: dict[str, ReplicaState] = {}
+        self._random = random
+        self._failures = 0
+        self._start_after = -math.inf
+
+    def added(self, id: str, revision: str) -> None:
+        self.replicas[id] = ReplicaState(revision)
+
+    def ready(self, id: str, node: str | None, now: float) -> None:
+        replica = self.replicas[id]
+        replica.node, replica.ready_at = node, now
+        if replica.state == "starting":
+            replica.state = "running"
+
+    def withdraw(self, id: str) -> None:
+        self.replicas[id].state, self.replicas[id].routed = "draining", False
+
+    def died(self, id: str, now: float) -> None:
+        replica = self.replicas.pop(id)
+        if replica.state != "draining":
+            # Only replicas that fail at once are replaced with backoff.
+            self._failures = self._failures + 1 if now - replica.ready_at < _SHORT_LIFE_SECONDS else 0
+            self._start_after = now + backoff(max(0, self._failures - 1), self._random)
+
+    def forgive(self) -> None:
+        """A different revision is not to blame for this one's failures."""
+        self._failures, self._start_after = 0, -math.inf
+
+    def plan(self, goal: Goal, now: float) -> list[Step]:
+        """Update which replicas are routed to, and return what to do. Report each start to `added`."""
+        live = {id: each for id, each in self.replicas.items() if each.state != "draining"}
+        wanted = [id for id, each in live.items() if each.revision == goal.revision]
+        outdated = [id for id, each in live.items() if each.revision != goal.revision]
+        for id in wanted:
+            live[id].routed |= now >= self._routed_from(live[id], goal)
+        surplus = [id for id in outdated if not live[id].routed]
+        surplus += self._least_missed(wanted, len(wanted) - goal.count)
+        available = sum(each.routed for id, each in live.items() if id not in surplus)
+        still_serving = [id for id in outdated if live[id].routed]
+        # Capacity is given up only for the sake of replicas that may be waiting for it.
+        slack = goal.max_unavailable if sum(live[id].routed for id in wanted) < goal.count else 0
+        surplus += self._least_missed(still_serving, available - max(0, goal.count - slack))
+        for id in surplus:
+            self.withdraw(id)
+        steps: list[Step] = [Drain(id) for id in surplus]
+        if len(wanted) < goal.count and now >= self._start_after:
+            steps.append(Start(goal.count - len(wanted)))
+        return steps
+
+    def next_change(self, goal: Goal, now: float) -> float:
+        """When `plan` might next say something new, if nothing happens before."""
+        times = [self._start_after, *(self._routed_from(each, goal) for each in self.replicas.values())]
+        return min((time for time in times if time > now), default=math.inf)
+
+    def is_serving(self, goal: Goal) -> bool:
+        """Whether the goal's revision has all its replicas."""
+        return (
+            sum(each.routed and each.revision == goal.revision for each in self.replicas.values())
+            >= goal.count
+        )
+
+    def has_only(self, revision: str) -> bool:
+        return all(each.revision == revision for each in self.replicas.values())
+
+    @staticmethod
+    def _routed_from(replica: ReplicaState, goal: Goal) -> float:
+        return replica.ready_at + (PROBATION_SECONDS if goal.probation else 0)
+
+    def _least_missed(self, ids: list[str], count: int) -> list[str]:
+        """Those not serving yet, then those on the most crowded nodes, the newest first."""
+        remaining = {id: self.replicas[id] for id in ids}
+        crowding = Counter(each.node for each in remaining.values())
+
+        def expendability(id: str) -> tuple[bool, int, float]:
+            return not remaining[id].routed, crowding[remaining[id].node], remaining[id].ready_at
+
+        chosen = []
+        for _ in range(min(count, len(ids))):
+            chosen.append(id := max(remaining, key=expendability))
+            crowding[remaining.pop(id).node] -= 1
+        return chosen

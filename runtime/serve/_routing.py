@@ -1,0 +1,217 @@
+"""One process's view of a deployment: its replicas, their loads, and the requests that wait for one.
+
+Callers use this from their own tasks. The `Router` actor keeps it up to date.
+"""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import trio
+
+import actors
+from actors import ActorDied, ActorError, Overloaded
+from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Recent
+from runtime.serve._choice import Chooser, RetryBudget, has_room
+from runtime.serve._spec import Member, Table
+
+logger = logging.getLogger("runtime.serve")
+
+_LEAST_RETRY_BURST = 100
+
+
+class RoutedReplica:
+    def __init__(self, endpoint: Endpoint, member: Member, routing: "Routing") -> None:
+        self.id = member.id
+        self.member = member
+        self.max_ongoing = member.max_ongoing
+        self.near = member.location.node == endpoint.address.node
+        self.channel = endpoint.open_channel(member.id, member.label, member.location)
+        self.suspects = endpoint.open_channel(member.id, member.label, member.location)
+        """For requests on their last attempt: one at a time, so that a deadly one dies alone."""
+        self.channel.on_end = self.suspects.on_end = self._note_reply
+        self.answering = False
+        """False until its first probe is answered, and while one is overdue."""
+        self.replies = 0
+        self.promised = 0
+        """Places given to requests that have been woken and have not yet run."""
+        self.suspect_promised = False
+        self.retired = False
+        self._routing = routing
+
+    def load(self) -> float:
+        channel = self.channel
+        return channel.busy + channel.load + self.promised if channel.outgoing.connected else math.inf
+
+    def _note_reply(self) -> None:
+        self.replies += 1
+        if self._routing.queue:
+            self._routing.dispatch()
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    key: str | None
+    suspect: bool
+    woken: trio.Event = field(default_factory=trio.Event)
+    outcome: RoutedReplica | ActorError | None = None
+    owner: tuple[object, RoutedReplica | None] = (None, None)
+    """Its key's replica, and the chooser that said so."""
+
+
+class Routing:
+    def __init__(self, endpoint: Endpoint, name: str) -> None:
+        self.name = name
+        self.replicas: dict[str, RoutedReplica] = {}
+        self.queue: OrderedDict[_Waiter, None] = OrderedDict()
+        self.table: Table | None = None
+        self.has_router = False
+        self.requests = 0
+        self.changes = Changes()
+        """Notified when the replicas change, and when a queue forms."""
+        self.last_death: ActorDied | None = None
+        self._endpoint = endpoint
+        self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
+        self._buried: Recent[str, bool] = Recent(4096)
+        self._budget = RetryBudget(trio.current_time())
+
+    @property
+    def any_reachable(self) -> bool:
+        return any(each.load() < math.inf for each in self._chooser.replicas)
+
+    def pick(self, key: str | None) -> Channel | None:
+        """The fast path: a replica with room, unless others are already waiting for one."""
+        self.requests += 1
+        if self.queue:
+            return None
+        if key is None:
+            replica = self._chooser.choose()
+        elif (replica := self._chooser.owner_of(key)) is not None and not has_room(replica):
+            return None
+        return None if replica is None else replica.channel
+
+    async def wait_for_place(self, key: str | None, attempts: Attempts) -> Channel:
+        waiter = _Waiter(key, suspect=attempts.may_have_run == MAX_RERUNS)
+        self.queue[waiter] = None
+        if attempts.count:
+            self.queue.move_to_end(waiter, last=False)
+        self.dispatch()
+        try:
+            if waiter.outcome is None:
+                if not attempts.count and self.table and len(self.queue) > self._queue_limit(self.table):
+                    raise Overloaded(
+                        f"{self.name} is full, with {self.table.max_queued} requests queued here; try again "
+                        "later, add replicas, or raise max_queued"
+                    )
+                self.changes.notify()
+                await waiter.woken.wait()
+                await trio.lowlevel.checkpoint_if_cancelled()
+        except BaseException:
+            self.queue.pop(waiter, None)
+            self._take_back_promise(waiter)
+            self.dispatch()
+            raise
+        self._take_back_promise(waiter)
+        if not isinstance(waiter.outcome, RoutedReplica):
+            assert waiter.outcome is not None
+            if isinstance(waiter.outcome, ActorDied | actors.ActorUnreachable):
+                waiter.outcome.may_have_run = attempts.may_have_run > 0
+            raise waiter.outcome
+        return waiter.outcome.suspects if waiter.suspect else waiter.outcome.channel
+
+    def dispatch(self) -> None:
+        """Give places to waiting requests in order, passing over those whose own replica is full."""
+        served = []
+        for waiter in self.queue:
+            replica = self._chooser.choose()
+            if replica is None:
+                break
+            if waiter.key is not None or waiter.suspect:
+                replica = self._place_particular(waiter)
+            if replica is not None:
+                replica.promised += 1
+                replica.suspect_promised |= waiter.suspect
+                waiter.outcome = replica
+                served.append(waiter)
+        for waiter in served:
+            del self.queue[waiter]
+            waiter.woken.set()
+
+    def fail_waiters(self, make_error: Callable[[], ActorError]) -> None:
+        while self.queue:
+            waiter, _ = self.queue.popitem()
+            waiter.outcome = make_error()
+            waiter.woken.set()
+
+    def update(self, table: Table | None) -> None:
+        """Take in the controller's word. It may lag ours, so what we have buried stays buried."""
+        self.table = table
+        listed = {member.id: member for member in (table.members if table else [])}
+        for id in self.replicas.keys() - listed.keys():
+            self.replicas.pop(id).retired = True
+        for id, member in listed.items():
+            if id not in self.replicas and not self._buried.get(id):
+                self.replicas[id] = RoutedReplica(self._endpoint, member, self)
+        self._rebuild()
+
+    def set_answering(self, replica: RoutedReplica, answering: bool) -> None:
+        if replica.answering != answering:
+            replica.answering = answering
+            self._rebuild()
+
+    def reconnect(self, replica: RoutedReplica) -> None:
+        """Its link was given up with no verdict. It is set aside until a new link answers."""
+        if self.replicas.get(replica.id) is replica:
+            replica.retired = True
+            self.replicas[replica.id] = RoutedReplica(self._endpoint, replica.member, self)
+            self._rebuild()
+
+    def bury(self, id: str, death: ActorDied, how: str) -> None:
+        """The one place where a death is handled, however we learnt of it."""
+        if self._buried.get(id):
+            return
+        self._buried.put(id, True)
+        if (replica := self.replicas.pop(id, None)) is not None:
+            replica.retired = True
+            self._rebuild()
+        if not isinstance(death.cause, actors.Stopped):
+            self.last_death = death
+            logger.warning("replica %s is out of routing: %s, seen by %s", death.actor, death.cause, how)
+
+    def may_rerun(self) -> bool:
+        # Enough for every replica to die twice while full.
+        capacity = sum(each.max_ongoing for each in self.table.members) if self.table else 0
+        return self._budget.spend(self.requests, max(_LEAST_RETRY_BURST, 2 * capacity), trio.current_time())
+
+    def _queue_limit(self, table: Table) -> int:
+        # With no replica to be full, even max_queued=0 must let a request wait for one.
+        return table.max_queued if self._chooser.replicas else max(table.max_queued, table.at_once)
+
+    def _place_particular(self, waiter: _Waiter) -> RoutedReplica | None:
+        candidates = self._chooser.replicas
+        if waiter.key is not None:
+            if waiter.owner[0] is not self._chooser:
+                waiter.owner = self._chooser, self._chooser.owner_of(waiter.key)
+            candidates = [waiter.owner[1]] if waiter.owner[1] else []
+        for replica in candidates:
+            if has_room(replica) and not (
+                waiter.suspect and (replica.suspects.busy or replica.suspect_promised)
+            ):
+                return replica
+        return None
+
+    @staticmethod
+    def _take_back_promise(waiter: _Waiter) -> None:
+        if isinstance(waiter.outcome, RoutedReplica):
+            waiter.outcome.promised -= 1
+            waiter.outcome.suspect_promised &= not waiter.suspect
+
+    def _rebuild(self) -> None:
+        answering = [each for each in self.replicas.values() if each.answering]
+        self._chooser = Chooser(
+            answering, self.table.at_once if self.table else 1, self._endpoint.site.random
+        )
+        self.dispatch()
+        self.changes.notify()

@@ -1,0 +1,100 @@
+"""What a deployment is asked to be, and what routers are told about it.
+
+`DeploymentSpec` is stored on disk: its fields, and those of its parts, can be added to with
+defaults, and never renamed.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from actors.wire import Address, Location
+from runtime._resources import Resources
+from runtime._specs import Program
+from runtime.serve._exposure import Exposure
+
+
+@dataclass(frozen=True)
+class Autoscale:
+    """Between `min` and `max` replicas, aiming at `target` running and queued requests for each."""
+
+    min: int
+    max: int
+    target: float
+    down_after: float = 30.0
+    """Seconds for which demand must stay low before replicas are removed."""
+
+    def __post_init__(self) -> None:
+        check_count("min", self.min, 0)
+        check_count("max", self.max, max(1, self.min))
+        check_amount("target", self.target)
+        check_amount("down_after", self.down_after)
+
+
+@dataclass(frozen=True)
+class DeploymentSpec:
+    name: str
+    program: Program
+    replicas: int | Autoscale
+    concurrency: int
+    max_ongoing: int
+    max_queued: int
+    batch_size: int = 1
+    max_unavailable: int = 0
+    resources: Resources = field(default_factory=dict)
+    version: str | None = None
+    exposure: Exposure | None = None
+    owner: str | None = None
+    """For a pool, the client or worker that it does not outlive."""
+    owner_client: Address | None = None
+    console: Address | None = None
+
+    @cached_property
+    def revision(self) -> str:
+        """Differs between two specs just when one's replicas will not do for the other."""
+        program = self.program
+        made_of = (
+            (program.code.module, program.code.qualname, program.code.bundle, program.grace),
+            (self.concurrency, self.max_ongoing, sorted(self.resources.items()), self.version),
+        )
+        digest = hashlib.sha256(repr(made_of).encode())
+        digest.update(program.arguments or b"")
+        return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    label: str
+    location: Location
+    max_ongoing: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """The replicas that requests should go to."""
+
+    stamp: str
+    members: list[Member]
+    max_queued: int
+    at_once: int
+    """How many requests one replica can run without any of them waiting."""
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The deployments that the ingress serves, by name."""
+
+    stamp: str
+    exposures: dict[str, Exposure]
+
+
+def check_count(option: str, value: object, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{option} must be a whole number, at least {least}, not {value!r}")
+
+
+def check_amount(option: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{option} must be a number above 0, not {value!r}")

@@ -1,0 +1,105 @@
+"""Clusters of real processes whose parts a test can kill and bring back."""
+
+import os
+import signal
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import psutil
+import trio
+
+import runtime
+from actors.wire import parse_url
+from runtime._daemon_specs import HeadSpec, NodeSpec
+from runtime._home import Home
+from runtime._starter import open_daemon
+from runtime._survey import survey
+
+
+class Rig:
+    def __init__(self, home, settings, stack):
+        self.home = home
+        self.settings = settings
+        self.token = home.ensure_token()
+        self.url = None
+        self.head = None
+        self.nodes = []
+        self._stack = stack
+        self._common = {
+            "home": str(home.path),
+            "tethered": True,
+            "temporary_home": False,
+            "host": "127.0.0.1",
+        }
+
+    async def start_head(self):
+        head = await self._stack.enter_async_context(open_daemon("head", self.home))
+        port = parse_url(self.url)[1] if self.url else 0
+        self.url = await head.configure(HeadSpec(**self._common, ports=(port,), settings=self.settings))
+        self.head = head.process
+
+    async def kill_head(self):
+        self.head.kill()
+        await self.head.wait()
+
+    async def add_node(self, resources):
+        node = await self._stack.enter_async_context(open_daemon("node", self.home))
+        spec = NodeSpec(
+            **self._common,
+            ports=(0,),
+            head_url=self.url,
+            token=self.token,
+            resources=resources,
+            beside_head=not self.nodes,
+        )
+        await node.configure(spec)
+        self.nodes.append(node.process)
+        return node.process
+
+    def connect(self):
+        return runtime.connect(self.url, token=self.token)
+
+
+@asynccontextmanager
+async def open_rig(path, *nodes, **settings):
+    """A head, and a node for each mapping of resources."""
+    async with AsyncExitStack() as stack:
+        rig = Rig(Home(path), runtime.Settings(**settings), stack)
+        await rig.start_head()
+        for resources in nodes:
+            await rig.add_node(resources)
+        yield rig
+
+
+async def eventually(condition, seconds=30):
+    """Poll a plain or async function of facts outside this process, and return its first true result."""
+    with trio.fail_after(seconds):
+        while True:
+            result = condition()
+            if result := (await result if hasattr(result, "__await__") else result):
+                return result
+            await trio.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def wait_gone(*pids):
+    await eventually(lambda: not any(map(is_alive, pids)))
+
+
+def sigkill(pid):
+    os.kill(pid, signal.SIGKILL)
+
+
+def walk(branches):
+    for branch in branches:
+        yield branch
+        yield from walk(branch.children)
+
+
+async def ingress_pids(cluster):
+    return [branch.pid for branch in walk(await survey(cluster._session)) if branch.label == "Ingress"]

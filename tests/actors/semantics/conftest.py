@@ -4,6 +4,7 @@ A test that asks for `clock` runs on the autojump clock wherever it can. One tha
 """
 
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import trio
@@ -16,7 +17,7 @@ _BUDGET = 100
 _PATIENCE_SECONDS = 60
 
 
-@pytest.fixture(params=["local", "memory"])
+@pytest.fixture(params=["local", "memory", "process"])
 def backend(request):
     return request.param
 
@@ -27,7 +28,12 @@ def clock(backend, clock):
 
 
 @pytest.fixture
-async def spawn(backend, probe):
+def cluster_if_needed(backend, request):
+    return request.getfixturevalue("cluster") if backend == "process" else None
+
+
+@pytest.fixture
+async def spawn(backend, cluster_if_needed, probe):
     """`await spawn(cls, **options)` starts `cls(probe)`, with `args` after it."""
     numbers = itertools.count()
 
@@ -37,7 +43,12 @@ async def spawn(backend, probe):
             return await host.spawn(cls, probe, *args, **options)
         return await place.spawn(cls, probe, *args, **options)
 
-    opening = open_network() if backend == "memory" else actors.open_supervisor(max_restarts=_BUDGET)
+    if backend == "memory":
+        opening = open_network()
+    else:
+        opening = (cluster_if_needed or actors).open_supervisor(max_restarts=_BUDGET)
+    # A cluster's links to its nodes outlast this block, so its own fixture checks for leaks.
+    checking = nullcontext() if backend == "process" else check_leaks()
     with trio.fail_after(_PATIENCE_SECONDS):
-        async with check_leaks(), opening as place:
+        async with checking, opening as place:
             yield spawn

@@ -8,6 +8,7 @@ from runtime._settings import ConfigError, Settings
 from runtime._status import Demand, DeploymentStatus, HeadStatus, NodeStatus, ReplicaStatus, Status
 from runtime.serve._exposure import endpoint
 from runtime.serve._handles import with_key
+from runtime.serve._request import HTTPError, Request, current_request
 from runtime.serve._spec import Autoscale
 
 __all__ = [
@@ -18,15 +19,18 @@ __all__ = [
     "Demand",
     "DeploymentStatus",
     "EnvSetupFailed",
+    "HTTPError",
     "HeadStatus",
     "Infeasible",
     "NoCluster",
     "NodeStatus",
     "ReplicaStatus",
+    "Request",
     "Settings",
     "Status",
     "connect",
     "current_cluster",
+    "current_request",
     "endpoint",
     "open_cluster",
     "with_key",

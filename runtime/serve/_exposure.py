@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import Signature
 from typing import Any, TypeVar
 
 from actors.wire import Interface
@@ -22,12 +23,18 @@ def endpoint(method: F) -> F:
 class PublicMethod:
     stream: bool
     idempotent: bool
+    shielded: bool = False
+    raw_reply: bool = False
 
 
 @dataclass(frozen=True)
 class Exposure:
     route: str
     methods: dict[str, PublicMethod]
+    has_app: bool = False
+    openapi: str = ""
+    token_hash: str | None = None
+    request_timeout: float = 60.0
 
     def clash_with(self, other: "Exposure") -> str | None:
         return f"the route {self.route}" if self.route == other.route else None
@@ -37,6 +44,17 @@ def public_methods(interface: Interface) -> list[str]:
     return [
         name for name in interface.handlers if hasattr(getattr(interface.cls, name), "__runtime_endpoint__")
     ]
+
+
+def takes_bytes(signature: Signature) -> bool:
+    match list(signature.parameters.values()):
+        case [only]:
+            return only.annotation is bytes and only.kind is not only.VAR_KEYWORD
+    return False
+
+
+def returns_bytes(signature: Signature) -> bool:
+    return signature.return_annotation is bytes
 
 
 def expose(interface: Interface, route: str | None) -> Exposure | None:
@@ -50,5 +68,10 @@ def expose(interface: Interface, route: str | None) -> Exposure | None:
             f"{interface.cls.__name__} has nothing to serve at {route}: "
             "mark its public methods @runtime.endpoint"
         )
-    methods = {name: PublicMethod(each.stream, each.idempotent) for name, each in handlers.items()}
+    methods = {
+        name: PublicMethod(
+            each.stream, each.idempotent, each.shielded, returns_bytes(interface.signature(name))
+        )
+        for name, each in handlers.items()
+    }
     return Exposure(route.rstrip("/") or "/", methods)

@@ -1,19 +1,84 @@
 """In a replica: the forms of its public methods that the ingress calls."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, TypeAlias
 
-from actors.wire import Interface, Method
-from runtime.serve._exposure import public_methods
+from actors import EncodingError
+from actors.wire import Interface, Method, SignatureCodec
+from runtime.serve._exposure import public_methods, returns_bytes, takes_bytes
 from runtime.serve._json import JsonCodec
+from runtime.serve._request import BadBody, enter_request, leave_request, unpack_request
 
 HTTP_PREFIX = "http:"
+
+Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
+
+# Allowed in a JSON string, and taken for the end of a line by clients that use `str.splitlines`.
+_LINE_BREAKS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
 
 
 def ingress_methods(interface: Interface) -> dict[str, Method]:
     """The ingress passes bodies through, so that it never needs the user's classes."""
-    methods = {}
-    for name in public_methods(interface):
-        method = interface.method(name)
-        codec = JsonCodec(method.label, interface.signature(name), body_is_item=bool(method.handler.batching))
-        methods[HTTP_PREFIX + name] = replace(method, codec=codec)
-    return methods
+    return {HTTP_PREFIX + name: _http_method(interface, name) for name in public_methods(interface)}
+
+
+def _http_method(interface: Interface, name: str) -> Method:
+    method, signature = interface.method(name), interface.signature(name)
+    json = JsonCodec(method.label, signature, body_is_item=bool(method.handler.batching))
+    wire = SignatureCodec(method.label, signature)
+
+    def read(body: bytes) -> Arguments:
+        return json.decode_arguments(body, None)
+
+    def read_raw(body: bytes) -> Arguments:
+        [parameter] = signature.parameters.values()
+        return ((), {parameter.name: body}) if parameter.kind is parameter.KEYWORD_ONLY else ((body,), {})
+
+    def write(value: Any) -> bytes:
+        return json.encode_result(value, None)
+
+    def write_raw(value: Any) -> bytes:
+        if type(value) is not bytes:
+            wire.encode_result(value, None)  # for its account of what is wrong
+        return bytes(value)
+
+    def write_event(value: Any) -> bytes:
+        line = write(value)
+        if not line.isascii():
+            for character, escape in _LINE_BREAKS:
+                line = line.replace(character, escape)
+        return b"data: %b\n\n" % line
+
+    writer = write_event if method.handler.stream else write_raw if returns_bytes(signature) else write
+    return replace(method, codec=_RequestCodec(method, read_raw if takes_bytes(signature) else read, writer))
+
+
+class _RequestCodec:
+    """Also keeps `current_request`, as it runs in the handler's task just before and just after it.
+
+    The mailbox gives up a task whose context has changed, which covers streams and handlers that raise.
+    """
+
+    def __init__(
+        self, method: Method, read: Callable[[bytes], Arguments], write: Callable[[Any], bytes]
+    ) -> None:
+        self._read = read
+        self._write = write
+        self._enters = method.handler.batching is None
+        self._leaves = self._enters and not method.handler.stream
+
+    def decode_arguments(self, data: bytes, context: object) -> Arguments:
+        id, headers, body, _ = unpack_request(data)
+        try:
+            arguments = self._read(body)
+        except EncodingError as error:
+            raise BadBody(error.problem, error.path) from None
+        if self._enters:
+            enter_request(id, headers)
+        return arguments
+
+    def encode_result(self, value: Any, context: object) -> bytes:
+        if self._leaves:
+            leave_request()
+        return self._write(value)

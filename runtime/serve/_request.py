@@ -1,0 +1,104 @@
+"""A request from outside, as a handler sees it and as it travels from the ingress."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar, Token
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import msgpack
+
+from actors import EncodingError
+
+RawHeaders: TypeAlias = Sequence[tuple[bytes, bytes]]
+
+
+class HTTPError(Exception):
+    """Raise it in an endpoint to answer with this status. The client sees the message."""
+
+    def __init__(self, status: int, message: str = "") -> None:
+        if not isinstance(status, int) or not 400 <= status <= 599:
+            raise ValueError(f"an HTTPError's status must be from 400 to 599, not {status!r}")
+        super().__init__(int(status), str(message))
+        self.status = int(status)
+        self.message = str(message)
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.message}".rstrip()
+
+
+class BadBody(EncodingError):
+    """The client's fault, unlike a result that cannot be encoded."""
+
+
+class Request:
+    """What `current_request` returns."""
+
+    _token: Token["Request | None"]
+
+    def __init__(self, id: str, headers: RawHeaders) -> None:
+        self.id = id
+        """As in the reply's X-Request-Id, and in the log."""
+        self._raw_headers = headers
+
+    @cached_property
+    def headers(self) -> Mapping[str, str]:
+        """Or a gRPC call's metadata. Case does not matter, and repeated values are joined by commas."""
+        return _Headers(self._raw_headers)
+
+
+class _Headers(Mapping[str, str]):
+    def __init__(self, raw: RawHeaders) -> None:
+        self._values: dict[str, str] = {}
+        for raw_name, raw_value in raw:
+            name, value = header_text(raw_name), header_text(raw_value)
+            self._values[name] = f"{self._values[name]}, {value}" if name in self._values else value
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name.lower()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def header_text(raw: bytes) -> str:
+    """curl sends UTF-8, and browsers Latin-1."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("latin-1")
+
+
+_current: ContextVar[Request | None] = ContextVar("current_request", default=None)
+
+
+def current_request() -> Request | None:
+    """The HTTP or gRPC request being handled. None in a call through a handle, and in a batch."""
+    return _current.get()
+
+
+def enter_request(id: str, headers: RawHeaders) -> None:
+    request = Request(id, headers)
+    request._token = _current.set(request)
+
+
+def leave_request() -> None:
+    if (request := _current.get()) is not None:
+        _current.reset(request._token)
+
+
+def pack_request(id: str, headers: RawHeaders, body: Iterable[bytes], scope: object = None) -> bytes:
+    """The body follows the rest as it is, so that a large one is copied only once at each end."""
+    head = msgpack.packb((id, headers, scope))
+    return b"".join((len(head).to_bytes(4), head, *body))
+
+
+def unpack_request(data: bytes) -> tuple[str, RawHeaders, bytes, Any]:
+    end = 4 + int.from_bytes(data[:4])
+    id, headers, scope = msgpack.unpackb(data[4:end], use_list=False)
+    return id, headers, bytes(memoryview(data)[end:]), scope

@@ -1,0 +1,124 @@
+"""Calls from asyncio's tasks, where the servers run, into Trio's, where the routers do.
+
+Trio is a guest on the same thread, so each side may call the other's synchronous functions.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar, TypeVarTuple
+
+import trio
+
+from actors.wire import Message, Stream, Target, call
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_ITEMS_AHEAD = 8
+
+
+class PassThrough:
+    """The codec of a call whose one argument, and whose result, are already bytes."""
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: object) -> bytes:
+        payload: bytes = args[0]
+        return payload
+
+    def decode_result(self, data: bytes, context: object) -> bytes:
+        return bytes(data)
+
+
+class Bridge:
+    """Cancelling the asyncio task cancels what it asked of Trio."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._loop = asyncio.get_running_loop()
+
+    async def run(self, function: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:
+        future, scope = self._start(function, args)
+        try:
+            result: R = await future
+        except asyncio.CancelledError:
+            scope.cancel()
+            raise
+        return result
+
+    def call(self, target: Target, message: Message, payload: bytes) -> Awaitable[bytes]:
+        return self.run(call, target, message, (payload,), {})
+
+    @contextmanager
+    def open_stream(self, target: Target, message: Message, payload: bytes) -> Iterator["Items"]:
+        items = Items()
+        _, scope = self._start(items.fill, (target, message, payload))
+        try:
+            yield items
+        finally:
+            scope.cancel()
+
+    def _start(
+        self, function: Callable[..., Awaitable[Any]], args: tuple[Any, ...]
+    ) -> tuple[asyncio.Future[Any], trio.CancelScope]:
+        future, scope = self._loop.create_future(), trio.CancelScope()
+        self._nursery.start_soon(_settle, future, scope, function, args)
+        return future, scope
+
+
+async def _settle(
+    future: asyncio.Future[Any],
+    scope: trio.CancelScope,
+    function: Callable[..., Awaitable[Any]],
+    args: tuple[Any, ...],
+) -> None:
+    try:
+        with scope:
+            result = await function(*args)
+            if not future.done():
+                future.set_result(result)
+    except Exception as error:
+        if not future.done():
+            future.set_exception(error)
+    finally:
+        future.cancel()
+
+
+class Items:
+    """A stream's items, filled by Trio and read by asyncio."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[bytes | Exception] = asyncio.Queue(_ITEMS_AHEAD + 1)
+        self._room = trio.Semaphore(_ITEMS_AHEAD)
+
+    async def fill(self, target: Target, message: Message, payload: bytes) -> None:
+        try:
+            async with Stream(target, message, (payload,), {}) as stream:
+                async for item in stream:
+                    await self._room.acquire()
+                    self._queue.put_nowait(item)
+        except Exception as error:
+            self._queue.put_nowait(error)
+        else:
+            self._queue.put_nowait(StopAsyncIteration())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        item = await self._queue.get()
+        if isinstance(item, Exception):
+            raise item
+        self._room.release()
+        return item
+
+
+async def run_in_asyncio(coroutine: Coroutine[Any, Any, R]) -> R:
+    """From Trio, the other way."""
+    task = asyncio.get_running_loop().create_task(coroutine)
+    done = trio.Event()
+    task.add_done_callback(lambda _: done.set())
+    try:
+        await done.wait()
+    finally:
+        task.cancel()
+    return task.result()

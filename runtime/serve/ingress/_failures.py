@@ -1,0 +1,61 @@
+"""What an outsider is told about each way in which a request can fail."""
+
+import logging
+from dataclasses import dataclass
+from http.client import responses
+
+from actors import ActorDied, ActorNotFound, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
+from runtime.serve._request import BadBody, HTTPError, RawHeaders
+
+logger = logging.getLogger("runtime.ingress")
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    status: int
+    message: str
+    field: str | None = None
+    headers: RawHeaders = ()
+
+
+def unavailable(why: str) -> Failure:
+    return Failure(503, f"{why}; try again shortly", headers=[(b"retry-after", b"1")])
+
+
+def explain(error: Exception, request_id: str, path: str) -> Failure:
+    """Whatever might give away the inside goes to the log, and not into the answer."""
+    if (failure := _expected(error)) is not None:
+        return failure
+    if isinstance(error, ActorDied | ActorUnreachable):
+        logger.warning("request %s to %r failed: %s", request_id, path, error)
+        if error.may_have_run:
+            return Failure(502, "the replica was lost while it had this request, which may have run")
+        return unavailable("no replica is available")
+    if isinstance(error, RemoteError):
+        logger.error("request %s to %r failed:\n%s", request_id, path, error.remote_traceback.rstrip())
+    else:
+        logger.error("request %s to %r failed", request_id, path, exc_info=error)
+    return Failure(500, "internal error; the server's log has it under this request's id")
+
+
+def _expected(error: Exception) -> Failure | None:
+    if isinstance(error, HTTPError):
+        # A subclass need not have run our constructor, and attributes can be changed.
+        status, message = getattr(error, "status", None), getattr(error, "message", None)
+        if type(status) is not int or not 400 <= status <= 599:
+            return None
+        text = str(message or responses.get(status, "error"))
+        return Failure(status, text, headers=[(b"retry-after", b"1")] if status in (429, 503) else ())
+    if isinstance(error.__cause__ if isinstance(error, RemoteError) else error, Overloaded):
+        return unavailable("the service is overloaded")
+    if isinstance(error, RemoteError):
+        return None  # It may be an instance of any class, so it must not reach the tests below.
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, BadBody):
+        return Failure(422, str(error), error.path or None)
+    if isinstance(error, TimeoutError):
+        return Failure(504, "the request took too long, and was cancelled")
+    if isinstance(error, ActorNotFound | UnknownMethod):
+        return Failure(404, "this is no longer served")
+    return None

@@ -73,8 +73,12 @@ async def test_tables_and_tasks_level_off(network, probe, clock):
             await cycle()
         await trio.sleep(0.1)
         gc.collect()
-        kinds = (type(each) for each in gc.get_objects())
-        return Counter(kind for kind in kinds if str(kind.__module__).startswith(("actors.", "trio")))
+        # Not cancel scopes: Trio keeps up to a thousand finished ones in its heap of deadlines.
+        return Counter(
+            kind
+            for kind in map(type, gc.get_objects())
+            if str(kind.__module__).startswith("actors.") or kind in (trio.lowlevel.Task, trio.Nursery)
+        )
 
     # Two tables remember the recent past. Shrink them, so that they are full after a few cycles.
     host = await network.add_host("far", within=0.001)

@@ -7,7 +7,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -37,6 +37,14 @@ class Daemon:
         if self.is_running():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, sig)
+
+
+@dataclass(frozen=True)
+class Listening:
+    """What the last start chose, beside the head's URL, for the next one to choose again."""
+
+    host: str
+    http_port: int
 
 
 class Home:
@@ -78,11 +86,11 @@ class Home:
     def read_token(self) -> str | None:
         return _read_text(self._path / "token.json", "token")
 
-    def ensure_token(self) -> str:
-        """The token, made up on first use. Of several racing callers, all get the winner's."""
+    def ensure_token(self, proposal: str = "") -> str:
+        """The token; on first use, `proposal` or a random one. Racing callers all get the winner's."""
         while (token := self.read_token()) is None:
             file = self._make_folder() / "token.json"
-            with _draft(file, token=secrets.token_hex(32)) as draft:
+            with _draft(file, token=proposal or secrets.token_hex(32)) as draft:
                 try:
                     os.link(draft, file)  # unlike a rename, this never replaces
                 except FileExistsError:
@@ -96,6 +104,13 @@ class Home:
 
     def set_head_url(self, url: str) -> None:
         _write(self._make_folder() / "head.json", url=url)
+
+    def listening(self) -> Listening | None:
+        record = _read(self._path / "listening.json", host=str, http_port=int)
+        return Listening(**record) if record else None
+
+    def set_listening(self, listening: Listening) -> None:
+        _write(self._make_folder() / "listening.json", **asdict(listening))
 
     @contextlib.contextmanager
     def register(self, role: Role, **details: str) -> Iterator[None]:
@@ -126,17 +141,33 @@ class Home:
     @contextlib.contextmanager
     def lock_head(self) -> Iterator[None]:
         """Be this home's only head for the length of the block. The lock also ends with the process."""
-        # The file stays: if it were deleted, two heads could each lock a different one.
-        with open(self._make_folder() / "head.lock", "ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with self._try_lock("head.lock") as locked:
+            if not locked:
                 pids = "".join(f" (pid {daemon.pid})" for daemon in self.running() if daemon.role == "head")
                 raise ConfigError(
                     f"Another head{pids} is already using {self._path}; end it with `runtime stop`, or "
                     "set RUNTIME_HOME to another folder."
-                ) from None
+                )
             yield
+
+    @contextlib.contextmanager
+    def lock_start(self) -> Iterator[None]:
+        """Be the only one to decide which daemons are missing, and to start them."""
+        with self._try_lock("start.lock") as locked:
+            if not locked:
+                raise ConfigError(f"Another `runtime start` is under way in {self._path}; let it finish.")
+            yield
+
+    @contextlib.contextmanager
+    def _try_lock(self, name: str) -> Iterator[bool]:
+        # The file stays: if it were deleted, two processes could each lock a different one.
+        with open(self._make_folder() / name, "ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+            except BlockingIOError:
+                locked = False
+            yield locked
 
     def _make_folder(self, name: str = "") -> Path:
         try:

@@ -19,7 +19,7 @@ from runtime._settings import ConfigError
 
 START_SECONDS = 60.0
 DRAIN_SECONDS = 60.0
-_HURRY_SECONDS = 3.0
+HURRY_SECONDS = 3.0
 
 
 class StartedDaemon:
@@ -29,7 +29,7 @@ class StartedDaemon:
         self.role = role
         self.process = process
         self.detached = False
-        self._log = home.logs / f"{role}.log"
+        self.log = home.logs / f"{role}.log"
 
     async def configure(self, spec: DaemonSpec) -> str:
         """Wait until it is ready, and return its URL."""
@@ -40,7 +40,7 @@ class StartedDaemon:
             await process.stdin.send_all(frame(spec))
             outcome = await receive_framed(process.stdout, Ready | str)
         if not isinstance(outcome, Ready):
-            raise ConfigError(outcome or f"The {self.role} did not start; see {self._log}.")
+            raise ConfigError(outcome or f"The {self.role} did not start; see {self.log}.")
         return outcome.url
 
 
@@ -78,7 +78,7 @@ async def _end_now(process: trio.Process) -> None:
     for signals in (signal.SIGTERM, signal.SIGINT), (signal.SIGKILL,):
         for each in signals:
             process.send_signal(each)
-        with trio.move_on_after(_HURRY_SECONDS, shield=True):
+        with trio.move_on_after(HURRY_SECONDS, shield=True):
             await process.wait()
 
 

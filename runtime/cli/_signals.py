@@ -1,0 +1,52 @@
+"""Running a command under Trio, with signals turned into cancellation so that it cleans up."""
+
+import signal
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import TypeVarTuple
+
+import trio
+
+import actors
+
+Args = TypeVarTuple("Args")
+
+_waiters: ContextVar[trio.lowlevel.ParkingLot] = ContextVar("waiters")
+
+
+class Interrupted(Exception):
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def run(command: Callable[[*Args], Awaitable[None]], *args: *Args) -> None:
+    """A signal cancels `command` and raises `Interrupted`, unless it is in `wait_for_signal`."""
+    trio.run(_run, lambda: command(*args))
+
+
+async def wait_for_signal() -> None:
+    """Take the next signal as a request to wind down. The one after it cancels as usual."""
+    await _waiters.get().park()
+
+
+async def _run(command: Callable[[], Awaitable[None]]) -> None:
+    _waiters.set(waiters := trio.lowlevel.ParkingLot())
+    scope = trio.CancelScope()
+    latest = 0
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    hangup = () if under_nohup else (signal.SIGHUP,)
+
+    async def watch() -> None:
+        nonlocal latest
+        async for number in signals:
+            latest = number
+            if not waiters.unpark_all():
+                scope.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(watch)
+            with scope:
+                await command()
+    if scope.cancelled_caught:
+        raise Interrupted(latest)

@@ -1,0 +1,255 @@
+"""`runtime start` and `runtime token`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+from actors.wire import format_url, parse_url
+from runtime._connect import LOOPBACK, connect, find_token, missing_token, node_resources
+from runtime._daemon_specs import HeadSpec, NodeSpec
+from runtime._errors import NoCluster
+from runtime._home import Daemon, Home, Listening
+from runtime._resources import Resources
+from runtime._settings import Settings, load_settings
+from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon
+from runtime._waiting import first_of
+from runtime.cli._failures import CommandFailed
+from runtime.cli._options import (
+    DEFAULT_HTTP_PORT,
+    DEFAULT_PORT,
+    check_address,
+    check_host,
+    checked,
+    parse_cpus,
+    parse_port,
+    parse_resources,
+)
+from runtime.cli._output import say, table
+from runtime.cli._signals import run, wait_for_signal
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class _Request:
+    home: Home
+    resources: Resources
+    host: str | None
+    port: int | None
+    http_port: int | None
+    block: bool
+
+    def spec_fields(self, host: str, ports: tuple[int, ...]) -> dict[str, Any]:
+        return {
+            "home": str(self.home.path),
+            "tethered": self.block,
+            "temporary_home": False,
+            "host": host,
+            "ports": ports,
+        }
+
+
+@click.command()
+@click.option(
+    "--cpus", metavar="N", callback=checked(parse_cpus), help="CPUs that the node offers. [default: all]"
+)
+@click.option(
+    "--resources", metavar="JSON", callback=checked(parse_resources), help="""Others, as '{"GPU": 1}'."""
+)
+@click.option(
+    "--host",
+    metavar="HOST",
+    callback=checked(check_host),
+    help=f"Where to listen. [default: {LOOPBACK}; when joining, the address that faces the head]",
+)
+@click.option(
+    "--port",
+    metavar="PORT",
+    callback=checked(parse_port),
+    help=f"The head's port. 0 picks a free one, and keeps it across restarts. [default: {DEFAULT_PORT}]",
+)
+@click.option(
+    "--http-port",
+    metavar="PORT",
+    callback=checked(parse_port),
+    help=f"The same for HTTP. [default: {DEFAULT_HTTP_PORT}; when joining, a free one]",
+)
+@click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings.")
+@click.option(
+    "--address", metavar="ws://HOST:PORT", callback=checked(check_address), help="Join this head as a node."
+)
+@click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
+def start(
+    cpus: float | None,
+    resources: Resources | None,
+    host: str | None,
+    port: int | None,
+    http_port: int | None,
+    config: str | None,
+    address: str | None,
+    block: bool,
+) -> None:
+    """Start a head and a node, or join a cluster as a node.
+
+    After a crash of either, the same command brings back the one that is missing.
+    """
+    request = _Request(Home.default(), node_resources(cpus, resources), host, port, http_port, block)
+    if address is None:
+        run(_start_cluster, request, Settings() if config is None else load_settings(Path(config)))
+    elif port is not None or config is not None:
+        raise click.UsageError("--port and --config belong to the head, so they cannot go with --address")
+    else:
+        run(_join, request, address)
+
+
+@click.command()
+def token() -> None:
+    """Print the token that other machines need as RUNTIME_TOKEN."""
+    home = Home.default()
+    if (found := home.read_token()) is None:
+        raise CommandFailed(f"there is no token in {home.path}; `runtime start` makes one")
+    say(found)
+
+
+async def _start_cluster(request: _Request, settings: Settings) -> None:
+    home = request.home
+    async with AsyncExitStack() as stack:
+        with home.lock_start():
+            old_head, old_node = _find_survivors(home)
+            token = _settle_token(home)
+            last = home.listening()
+            host = request.host or (last.host if last and (old_head or old_node) else LOOPBACK)
+            # Both are launched first, so that they import side by side.
+            head = None if old_head else await stack.enter_async_context(open_daemon("head", home))
+            node = None if old_node else await stack.enter_async_context(open_daemon("node", home))
+            url = home.head_url() or ""
+            if head is not None:
+                ports = _head_ports(request, host, url, awaited=old_node is not None)
+                url = await head.configure(HeadSpec(**request.spec_fields(host, ports), settings=settings))
+            if node is not None:
+                ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
+                http_url = await _configure_node(node, request, host, ports, url, token, beside_head=True)
+            else:
+                assert old_node is not None
+                http_url = await _wait_rejoined(old_node, url, token)
+            home.set_listening(Listening(host, int(http_url.rpartition(":")[2])))
+
+        started = [each for each in (head, node) if each is not None]
+        facts = table(
+            ("  Address", url),
+            ("  HTTP", http_url),
+            ("  Logs", home.logs),
+            ("  To join", f"runtime start --address {url}"),
+            ("", "with RUNTIME_TOKEN set to what `runtime token` prints here"),
+        )
+        if host == LOOPBACK:
+            facts.append("  It listens on loopback; for other machines to reach it, start it with --host.")
+        await _hand_over(request, started, facts)
+
+
+async def _join(request: _Request, address: str) -> None:
+    try:
+        facing = await host_facing(address)
+    except OSError as error:
+        raise NoCluster(address, False, str(error)) from None
+    if (token := find_token()) is None:
+        raise missing_token(address)
+    async with open_daemon("node", request.home) as node:
+        host, ports = request.host or facing, (request.http_port or 0,)
+        http_url = await _configure_node(node, request, host, ports, address, token, beside_head=False)
+        facts = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", request.home.logs))
+        await _hand_over(request, [node], facts)
+
+
+def _find_survivors(home: Home) -> tuple[Daemon | None, Daemon | None]:
+    """The running head, and the node that was started with it. At least one must be missing."""
+    running = home.running()
+    head = next((each for each in running if each.role == "head"), None)
+    node = next((each for each in running if each.details.get("beside_head") == "True"), None)
+    if head and node:
+        raise CommandFailed(f"a cluster is already running at {home.head_url()}; `runtime stop` ends it")
+    return head, node
+
+
+def _settle_token(home: Home) -> str:
+    """Clients prefer RUNTIME_TOKEN, so a head with any other would lock out the shell that started it."""
+    wanted = os.environ.get("RUNTIME_TOKEN", "").strip()
+    token = home.ensure_token(wanted)
+    if wanted and wanted != token:
+        raise CommandFailed(
+            f"RUNTIME_TOKEN is not the token in {home.path}; unset it, or use another RUNTIME_HOME"
+        )
+    return token
+
+
+def _head_ports(request: _Request, host: str, last_url: str, *, awaited: bool) -> tuple[int, ...]:
+    last_port = parse_url(last_url)[1] if last_url else None
+    if not awaited or last_port is None:
+        return _choose_ports(request.port, DEFAULT_PORT, last_port)
+    if format_url("ws", host, request.port or last_port) != last_url:
+        raise CommandFailed(
+            f"a node is waiting for its head at {last_url}; leave out --host and --port, "
+            "or run `runtime stop` first"
+        )
+    return (last_port,)
+
+
+def _choose_ports(asked: int | None, default: int, last: int | None) -> tuple[int, ...]:
+    """In order of preference."""
+    if asked == 0 and last is not None:
+        return last, 0
+    return (default if asked is None else asked,)
+
+
+async def _configure_node(
+    node: StartedDaemon,
+    request: _Request,
+    host: str,
+    ports: tuple[int, ...],
+    head_url: str,
+    token: str,
+    *,
+    beside_head: bool,
+) -> str:
+    spec = NodeSpec(
+        **request.spec_fields(host, ports),
+        head_url=head_url,
+        token=token,
+        resources=request.resources,
+        beside_head=beside_head,
+    )
+    return await node.configure(spec)
+
+
+async def _wait_rejoined(node: Daemon, url: str, token: str) -> str:
+    """Its HTTP URL."""
+    with trio.move_on_after(START_SECONDS):
+        async with connect(url, token=token) as cluster:
+            while node.is_running():
+                for each in (await cluster.status()).nodes:
+                    if each.pid == node.pid and each.state == "alive":
+                        return each.http_url
+                await trio.sleep(_POLL_SECONDS)
+    raise CommandFailed(f"the node (pid {node.pid}) did not rejoin; run `runtime stop` and start again")
+
+
+async def _hand_over(request: _Request, started: Sequence[StartedDaemon], facts: list[str]) -> None:
+    """Leave the daemons running, or with --block, stay with them."""
+    for each in started:
+        each.detached = not request.block
+    what = " and ".join(f"the {each.role} (pid {each.process.pid})" for each in started)
+    how_to_stop = "Ctrl-C" if request.block else "`runtime stop`"
+    say(f"Started {what}. Stop with {how_to_stop}.", *facts)
+    if request.block:
+        await first_of(wait_for_signal, *(each.process.wait for each in started))
+        for each in started:
+            # Zero means that it was asked to end, as by `runtime stop`.
+            if code := each.process.returncode:
+                how = f"signal {-code}" if code < 0 else f"exit code {code}"
+                raise CommandFailed(f"the {each.role} died ({how}); see {each.log}")

@@ -1,0 +1,89 @@
+"""`runtime stop`."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from functools import partial
+
+import click
+import psutil
+import trio
+
+from runtime._home import Daemon, Home
+from runtime._platform import process_start
+from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
+from runtime._waiting import first_of
+from runtime.cli._failures import CommandFailed
+from runtime.cli._options import checked, whole_number
+from runtime.cli._output import say
+from runtime.cli._signals import run, wait_for_signal
+
+_POLL_SECONDS = 0.02
+_VANISH_SECONDS = 10.0
+
+
+@click.command()
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    default=f"{DRAIN_SECONDS:g}",
+    callback=checked(whole_number(0, 86_400)),
+    show_default=True,
+    help="How long running work may take to finish before it is killed. Ctrl-C cuts it short.",
+)
+def stop(timeout: int) -> None:
+    """Drain and end everything started from this RUNTIME_HOME.
+
+    Deployments and restartable detached actors return at the next start.
+    """
+    home = Home.default()
+    if daemons := home.running():
+        run(_stop, daemons, timeout)
+        say(f"Stopped {', '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
+    else:
+        say(f"Nothing is running from {home.path}.")
+
+
+async def _stop(daemons: list[Daemon], drain_seconds: float) -> None:
+    deadline = trio.current_time() + drain_seconds
+    # Nodes first: while they drain, their actors may still need the head.
+    for role in "node", "head":
+        group = [each for each in daemons if each.role == role]
+        descendants = set(_descendants(group))
+        _signal(group, signal.SIGTERM)
+        with trio.move_on_at(deadline):
+            await first_of(partial(_wait_ended, group), wait_for_signal)
+        # A daemon takes a second signal to mean "now".
+        for harder, seconds in (signal.SIGINT, HURRY_SECONDS), (signal.SIGKILL, _VANISH_SECONDS):
+            descendants.update(_descendants(group))
+            _signal(group, harder)
+            with trio.move_on_after(seconds, shield=True):
+                await _wait_ended(group)
+        await _wait_vanished(descendants | {(each.pid, each.started) for each in group})
+
+
+def _signal(daemons: list[Daemon], number: int) -> None:
+    for each in daemons:
+        each.signal(number)
+
+
+async def _wait_ended(daemons: list[Daemon]) -> None:
+    while any(each.is_running() for each in daemons):  # noqa: ASYNC110 (they are not our children)
+        await trio.sleep(_POLL_SECONDS)
+
+
+def _descendants(daemons: list[Daemon]) -> Iterator[tuple[int, str]]:
+    """These are only waited for. Each ends with its node, even with one that was killed."""
+    for daemon in filter(Daemon.is_running, daemons):
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(daemon.pid).children(recursive=True):
+                if started := process_start(child.pid):
+                    yield child.pid, started
+
+
+async def _wait_vanished(processes: set[tuple[int, str]]) -> None:
+    deadline = trio.current_time() + _VANISH_SECONDS
+    while left := sorted(pid for pid, started in processes if process_start(pid) == started):
+        if trio.current_time() > deadline:
+            raise CommandFailed(f"these processes did not end: {', '.join(map(str, left))}")
+        await trio.sleep(_POLL_SECONDS)

@@ -45,6 +45,7 @@ class Mailbox:
         "_runners_starting",
         "answers",
         "arrivals",
+        "callers_kept_out",
         "cell",
         "halted",
         "instance",
@@ -68,6 +69,8 @@ class Mailbox:
         self._batches: Batches | None = None
         self.answers = Changes()
         self.arrivals = 0
+        self.callers_kept_out = 0
+        """Counted as load, so that those who have places leave some for those who wait."""
         self.halted = False
 
     @property
@@ -131,7 +134,7 @@ class Mailbox:
         """Return the load that rides on the answer."""
         del self.unanswered[request]
         self.answers.notify()
-        return len(self.unanswered)
+        return len(self.unanswered) + self.callers_kept_out
 
     async def wait_until_answered(self) -> None:
         await self.answers.wait_until(lambda: not self.unanswered)

@@ -41,21 +41,22 @@ class Chooser(Generic[C]):
             return min(filter(has_room, self.replicas), key=lambda each: each.load(), default=None)
         return replica
 
-    def owner_of(self, key: str) -> C | None:
-        """By rendezvous hashing: a change of replicas moves only the keys that have to move."""
-        encoded = key.encode(errors="surrogatepass")
-        return max(
-            self.replicas,
-            key=lambda each: hashlib.blake2b(encoded, digest_size=8, key=each.id.encode()).digest(),
-            default=None,
-        )
-
     def _better_of_two(self, replicas: Sequence[C]) -> tuple[C, float]:
         count = len(replicas)
         first = int(self._random() * count)
         one, other = replicas[first], replicas[(first + 1 + int(self._random() * (count - 1))) % count]
         one_load, other_load = one.load(), other.load()
         return (one, one_load) if one_load <= other_load else (other, other_load)
+
+
+def owner_of(key: str, replicas: Sequence[C]) -> C | None:
+    """By rendezvous hashing: a change of replicas moves only the keys that have to move."""
+    encoded = key.encode(errors="surrogatepass")
+    return max(
+        replicas,
+        key=lambda each: hashlib.blake2b(encoded, digest_size=8, key=each.id.encode()).digest(),
+        default=None,
+    )
 
 
 def has_room(replica: Candidate) -> bool:

@@ -32,8 +32,12 @@ class Replica(actors.Actor, concurrency=65536, grace=0):
         """How many requests it has; or why it takes no more."""
         mailbox = self._cell.mailbox
         if wait_for_room:
-            with trio.move_on_after(_LONGEST_WAIT_SECONDS):
-                await mailbox.answers.wait_until(lambda: len(mailbox.unanswered) < self._cell.max_ongoing)
+            mailbox.callers_kept_out += 1
+            try:
+                with trio.move_on_after(_LONGEST_WAIT_SECONDS):
+                    await mailbox.answers.wait_until(lambda: len(mailbox.unanswered) < self._cell.max_ongoing)
+            finally:
+                mailbox.callers_kept_out -= 1
         return (self._cell.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
 
     async def check(self) -> Health:

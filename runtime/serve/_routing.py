@@ -14,7 +14,7 @@ import trio
 import actors
 from actors import ActorDied, ActorError, Overloaded
 from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Recent
-from runtime.serve._choice import Chooser, RetryBudget, has_room
+from runtime.serve._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.serve._spec import Member, Table
 
 logger = logging.getLogger("runtime.serve")
@@ -32,8 +32,8 @@ class RoutedReplica:
         self.suspects = endpoint.open_channel(member.id, member.label, member.location)
         """For requests on their last attempt: one at a time, so that a deadly one dies alone."""
         self.channel.on_end = self.suspects.on_end = self._note_reply
-        self.answering = False
-        """False until its first probe is answered, and while one is overdue."""
+        self.answering: bool | None = None
+        """None until its first probe is answered, and False while one is overdue."""
         self.replies = 0
         self.promised = 0
         """Places given to requests that have been woken and have not yet run."""
@@ -58,7 +58,7 @@ class _Waiter:
     woken: trio.Event = field(default_factory=trio.Event)
     outcome: RoutedReplica | ActorError | None = None
     owner: tuple[object, RoutedReplica | None] = (None, None)
-    """Its key's replica, and the chooser that said so."""
+    """Its key's replica, and the replicas from which that was chosen."""
 
 
 class Routing:
@@ -74,6 +74,7 @@ class Routing:
         self.last_death: ActorDied | None = None
         self._endpoint = endpoint
         self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
+        self._key_owners: list[RoutedReplica] = []
         self._buried: Recent[str, bool] = Recent(4096)
         self._budget = RetryBudget(trio.current_time())
 
@@ -88,7 +89,7 @@ class Routing:
             return None
         if key is None:
             replica = self._chooser.choose()
-        elif (replica := self._chooser.owner_of(key)) is not None and not has_room(replica):
+        elif (replica := owner_of(key, self._key_owners)) is not None and not has_room(replica):
             return None
         return None if replica is None else replica.channel
 
@@ -192,8 +193,8 @@ class Routing:
     def _place_particular(self, waiter: _Waiter) -> RoutedReplica | None:
         candidates = self._chooser.replicas
         if waiter.key is not None:
-            if waiter.owner[0] is not self._chooser:
-                waiter.owner = self._chooser, self._chooser.owner_of(waiter.key)
+            if waiter.owner[0] is not self._key_owners:
+                waiter.owner = self._key_owners, owner_of(waiter.key, self._key_owners)
             candidates = [waiter.owner[1]] if waiter.owner[1] else []
         for replica in candidates:
             if has_room(replica) and not (
@@ -209,6 +210,8 @@ class Routing:
             waiter.outcome.suspect_promised &= not waiter.suspect
 
     def _rebuild(self) -> None:
+        # Keys wait for a replica that has yet to be heard from, or they would move twice.
+        self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
         answering = [each for each in self.replicas.values() if each.answering]
         self._chooser = Chooser(
             answering, self.table.at_once if self.table else 1, self._endpoint.site.random

@@ -6,7 +6,7 @@ from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._settings import ConfigError, Settings
 from runtime._status import Demand, DeploymentStatus, HeadStatus, NodeStatus, ReplicaStatus, Status
-from runtime.serve._exposure import endpoint
+from runtime.serve._decorators import asgi, endpoint, grpc_method
 from runtime.serve._handles import with_key
 from runtime.serve._request import HTTPError, Request, current_request
 from runtime.serve._spec import Autoscale
@@ -28,10 +28,12 @@ __all__ = [
     "Request",
     "Settings",
     "Status",
+    "asgi",
     "connect",
     "current_cluster",
     "current_request",
     "endpoint",
+    "grpc_method",
     "open_cluster",
     "with_key",
 ]

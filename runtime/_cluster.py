@@ -27,7 +27,7 @@ from runtime._status import Status
 from runtime._text import check_name
 from runtime._waiting import persistently
 from runtime.head._directory import Listing
-from runtime.serve._exposure import expose
+from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT, expose
 from runtime.serve._options import ReplicaOptions, make_spec
 from runtime.serve._spec import DeploymentSpec, check_count
 
@@ -49,11 +49,12 @@ class Cluster:
     @property
     def http_url(self) -> str:
         """The ingress of this node, or for a client, of the head's."""
-        if self._session.http_url is None:
-            raise actors.ActorNotFound(
-                "the cluster had no node, and so no ingress, when this client connected"
-            )
-        return self._session.http_url
+        return _of_ingress(self._session.http_url)
+
+    @property
+    def grpc_address(self) -> str:
+        """The same ingress's HOST:PORT for gRPC. It listens there once a deployment has `grpc=True`."""
+        return _of_ingress(self._session.grpc_address)
 
     async def status(self) -> Status:
         return await self._session.front.status()
@@ -122,6 +123,9 @@ class Cluster:
         *args: *Args,
         name: str | None = None,
         route: str | None = None,
+        grpc: bool = False,
+        bearer_token: str | None = None,
+        request_timeout: float = DEFAULT_REQUEST_TIMEOUT,
         version: str | None = None,
         max_unavailable: int = 0,
         **options: Unpack[ReplicaOptions],
@@ -130,6 +134,9 @@ class Cluster:
 
         `name` defaults to the class's. Deploying under an existing name rolls to the new version,
         with at most `max_unavailable` replicas missing, and rolls back if it fails.
+
+        `route` serves its endpoints or its ASGI app over HTTP, and `grpc` its gRPC methods. Requests to
+        either must carry `bearer_token`, if there is one, and are cancelled after `request_timeout` seconds.
         """
         parts = split_factory(cls, args)
         spec = await make_spec(
@@ -137,7 +144,14 @@ class Cluster:
             parts,
             options,
             name=parts[0].__name__ if name is None else name,
-            exposure=expose(interface_of(parts[0]), route),
+            exposure=expose(
+                interface_of(parts[0]),
+                route,
+                grpc=grpc,
+                bearer_token=bearer_token,
+                request_timeout=request_timeout,
+                version=version,
+            ),
             version=version,
             max_unavailable=max_unavailable,
         )
@@ -187,6 +201,12 @@ class Cluster:
         if listing.location is not None:
             route.move_to(listing.location)
         return make_ref(cls, route)
+
+
+def _of_ingress(address: str | None) -> str:
+    if address is None:
+        raise actors.ActorNotFound("the cluster had no node, and so no ingress, when this client connected")
+    return address
 
 
 def current_cluster() -> Cluster:

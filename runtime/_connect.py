@@ -57,6 +57,7 @@ async def connect(address: str | None = None, *, token: str | None = None) -> As
                 endpoint, head, introduction.settings, introduction.http_url, endpoint.address
             ) as session,
         ):
+            session.grpc_address = introduction.grpc_address
             nursery.start_soon(_show_output, session)
             async with _owning_actors(session):
                 yield Cluster(session)
@@ -69,6 +70,7 @@ async def open_cluster(
     resources: Mapping[str, float] | None = None,
     settings: Settings | None = None,
     http_port: int = 0,
+    grpc_port: int = 0,
 ) -> AsyncIterator[Cluster]:
     """A private cluster of one node, on loopback. Nothing of it is left after the block."""
     check_not_loading_script()
@@ -92,6 +94,7 @@ async def open_cluster(
                     token=token,
                     resources=offered,
                     beside_head=True,
+                    grpc_port=grpc_port,
                 )
             )
             async with connect(url, token=token) as cluster:

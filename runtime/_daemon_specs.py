@@ -35,6 +35,7 @@ class NodeSpec(DaemonSpec):
     token: str
     resources: Resources
     beside_head: bool
+    grpc_port: int = 0
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Session:
         self.head = head
         self.settings = settings
         self.http_url = http_url
+        self.grpc_address: str | None = None
         self.console = console
         self.front = endpoint.service(Front, Service(head, FRONT))
         self.directory = endpoint.service(Directory, Service(head, DIRECTORY))

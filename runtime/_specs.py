@@ -94,6 +94,7 @@ class NodeInfo:
     resources: Resources
     http_url: str
     beside_head: bool
+    grpc_address: str | None = None
 
     @property
     def id(self) -> str:

@@ -23,6 +23,7 @@ class NodeStatus:
     http_url: str
     resources: Resources
     used: Resources
+    grpc_address: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,4 @@ class Status:
     nodes: list[NodeStatus]
     demands: list[Demand]
     deployments: list[DeploymentStatus]
+    grpc_address: str | None = None

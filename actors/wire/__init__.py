@@ -7,6 +7,7 @@ from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call
 from actors._cell import Cell
 from actors._changes import Changes
 from actors._current import Chain, current_chain
+from actors._handlers import Handler
 from actors._interface import Interface, Message, Method, interface_of, split_factory
 from actors._local_child import current_lineage, label_for
 from actors._names import find_class, qualified_name
@@ -54,6 +55,7 @@ __all__ = [
     "Description",
     "Endpoint",
     "Fate",
+    "Handler",
     "Incarnations",
     "Interface",
     "Keeper",

@@ -1,9 +1,10 @@
 """`runtime serve`, `runtime deploy` and `runtime undeploy`."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,8 @@ from runtime.cli._options import DEFAULT_HTTP_PORT, address_option, checked, par
 from runtime.cli._output import say
 from runtime.cli._signals import run, wait_for_signal
 from runtime.code import import_target
-from runtime.serve._exposure import expose, public_methods
+from runtime.serve._decorators import app_method, public_methods
+from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT, Exposure, expose
 
 _MAX_REPLICAS = 10_000
 _WATCH_SECONDS = 0.5
@@ -36,12 +38,36 @@ class _Plan:
     name: str
     replicas: int
     route: str | None
-    paths: list[str]
+    ingress_options: dict[str, Any] = field(repr=False)
+    exposure: Exposure | None
+
+
+def _read_token(variable: str) -> str:
+    if not (token := os.environ.get(variable, "").strip()):
+        # The name is not repeated, in case it is the token itself.
+        raise ValueError("that variable is unset or empty; give the name of one that holds the token")
+    return token
 
 
 def _plan_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         address_option,
+        click.option(
+            "--request-timeout",
+            metavar="SECONDS",
+            type=float,
+            default=DEFAULT_REQUEST_TIMEOUT,
+            show_default=True,
+            help="How long a request, or each item of a stream, may take.",
+        ),
+        click.option(
+            "--bearer-token-env",
+            "bearer_token",
+            metavar="VARIABLE",
+            callback=checked(_read_token),
+            help="Require the bearer token that is in this environment variable.",
+        ),
+        click.option("--grpc", is_flag=True, help="Serve its @runtime.grpc_method methods."),
         click.option(
             "--route", metavar="/PATH", help="Where its endpoints are served. [default: /name, in lower case]"
         ),
@@ -70,12 +96,15 @@ def _plan_options(command: Callable[..., None]) -> Callable[..., None]:
     callback=checked(parse_port),
     help=f"For a private cluster. 0 picks a free one. [default: {DEFAULT_HTTP_PORT}]",
 )
-def serve(address: str | None, http_port: int | None, **options: Any) -> None:
+@click.option(
+    "--grpc-port", metavar="PORT", callback=checked(parse_port), help="The same for gRPC. [default: 0]"
+)
+def serve(address: str | None, http_port: int | None, grpc_port: int | None, **options: Any) -> None:
     """Serve an actor class in the foreground, until Ctrl-C.
 
     It uses the running cluster, or else starts a private one. MODULE:CLASS also works.
     """
-    run(_serve, _make_plan(**options), address, http_port)
+    run(_serve, _make_plan(**options), address, http_port, grpc_port)
 
 
 @click.command()
@@ -100,20 +129,19 @@ def default_route(name: str) -> str:
     return "/" + "-".join(re.findall(r"[a-z0-9_]+", name.lower()))
 
 
-def _make_plan(target: str, name: str | None, replicas: int, route: str | None) -> _Plan:
+def _make_plan(target: str, name: str | None, replicas: int, route: str | None, **ingress: Any) -> _Plan:
     cls = import_target(target)
     if not (isinstance(cls, type) and issubclass(cls, actors.Actor)):
         raise CommandFailed(f"{target} is not a subclass of actors.Actor")
     name = name or cls.__name__
     try:
         interface = interface_of(cls)
-        if route is None and public_methods(interface):
+        if route is None and (public_methods(interface) or app_method(interface)):
             route = default_route(name)
-        exposure = expose(interface, route)
-    except (TypeError, ValueError) as error:
+        exposure = expose(interface, route, **ingress)
+    except (TypeError, ValueError, ModuleNotFoundError) as error:
         raise CommandFailed(str(error)) from None
-    paths = [f"{exposure.route.rstrip('/')}/{method}" for method in exposure.methods] if exposure else []
-    return _Plan(cls, name, replicas, route, paths)
+    return _Plan(cls, name, replicas, route, ingress, exposure)
 
 
 async def _deploy(plan: _Plan, address: str | None) -> None:
@@ -128,8 +156,8 @@ async def _undeploy(name: str, address: str | None) -> None:
     say(f"Undeployed {name}.")
 
 
-async def _serve(plan: _Plan, address: str | None, http_port: int | None) -> None:
-    async with _open_any_cluster(address, http_port) as cluster:
+async def _serve(plan: _Plan, address: str | None, http_port: int | None, grpc_port: int | None) -> None:
+    async with _open_any_cluster(address, http_port, grpc_port) as cluster:
         if await _find(cluster, plan.name):
             raise CommandFailed(
                 f"a deployment named {plan.name!r} already exists; choose another --name, "
@@ -154,25 +182,37 @@ async def _serve(plan: _Plan, address: str | None, http_port: int | None) -> Non
                 await session.see_through(session.controller.abort, plan.name)
 
 
-def _open_any_cluster(address: str | None, http_port: int | None) -> AbstractAsyncContextManager[Cluster]:
+def _open_any_cluster(
+    address: str | None, http_port: int | None, grpc_port: int | None
+) -> AbstractAsyncContextManager[Cluster]:
     if address is None and not any(each.role == "head" for each in Home.default().running()):
         say("No cluster is running; starting a private one.")
-        return open_cluster(http_port=DEFAULT_HTTP_PORT if http_port is None else http_port)
+        return open_cluster(
+            http_port=DEFAULT_HTTP_PORT if http_port is None else http_port, grpc_port=grpc_port or 0
+        )
     if http_port:
         say("Using the running cluster, which has its own HTTP port; --http-port does not apply.")
+    if grpc_port:
+        say("Using the running cluster, which has its own gRPC port; --grpc-port does not apply.")
     return connect(address)
 
 
 async def _roll_out(cluster: Cluster, plan: _Plan) -> None:
     try:
-        await cluster.deploy(plan.cls, name=plan.name, replicas=plan.replicas, route=plan.route)
+        await cluster.deploy(
+            plan.cls, name=plan.name, replicas=plan.replicas, route=plan.route, **plan.ingress_options
+        )
     except TypeError as error:
         raise CommandFailed(f"cannot deploy {plan.cls.__name__} with no arguments: {error}") from None
 
 
 async def _announce(cluster: Cluster, plan: _Plan, verb: str) -> None:
-    http_url = (await cluster.status()).http_url
-    urls = [f"  POST {http_url}{path}" for path in plan.paths]
+    status, urls = await cluster.status(), []
+    if (exposure := plan.exposure) is not None:
+        base = f"{status.http_url}{(exposure.route or '').rstrip('/')}"
+        urls += [f"  POST {base}/{method}" for method in exposure.methods]
+        urls += [f"  ASGI {base}/"] if exposure.has_app else []
+        urls += [f"  gRPC {status.grpc_address} {path[1:]}" for path in exposure.grpc_methods]
     say(
         f"{verb} {plan.name} with {plan.replicas} replica{'s' if plan.replicas > 1 else ''}.",
         *urls or ["  It has no @runtime.endpoint methods, so it is reached only through handles."],

@@ -43,6 +43,7 @@ class _Request:
     host: str | None
     port: int | None
     http_port: int | None
+    grpc_port: int
     block: bool
 
     def spec_fields(self, host: str, ports: tuple[int, ...]) -> dict[str, Any]:
@@ -80,6 +81,9 @@ class _Request:
     callback=checked(parse_port),
     help=f"The same for HTTP. [default: {DEFAULT_HTTP_PORT}; when joining, a free one]",
 )
+@click.option(
+    "--grpc-port", metavar="PORT", callback=checked(parse_port), help="For gRPC. [default: a free one]"
+)
 @click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings.")
 @click.option(
     "--address", metavar="ws://HOST:PORT", callback=checked(check_address), help="Join this head as a node."
@@ -91,6 +95,7 @@ def start(
     host: str | None,
     port: int | None,
     http_port: int | None,
+    grpc_port: int | None,
     config: str | None,
     address: str | None,
     block: bool,
@@ -99,7 +104,9 @@ def start(
 
     After a crash of either, the same command brings back the one that is missing.
     """
-    request = _Request(Home.default(), node_resources(cpus, resources), host, port, http_port, block)
+    request = _Request(
+        Home.default(), node_resources(cpus, resources), host, port, http_port, grpc_port or 0, block
+    )
     if address is None:
         run(_start_cluster, request, Settings() if config is None else load_settings(Path(config)))
     elif port is not None or config is not None:
@@ -223,6 +230,7 @@ async def _configure_node(
         token=token,
         resources=request.resources,
         beside_head=beside_head,
+        grpc_port=request.grpc_port,
     )
     return await node.configure(spec)
 

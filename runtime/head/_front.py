@@ -18,7 +18,8 @@ FRONT = "head"
 @dataclass(frozen=True)
 class Introduction:
     settings: Settings
-    http_url: str | None
+    http_url: str | None = None
+    grpc_address: str | None = None
 
 
 class Front(actors.Actor, concurrency=1_000_000, grace=0):
@@ -42,10 +43,10 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
     async def introduce(self, client: Address | None) -> Introduction:
         if client is not None:
             await self._leases.hold(client)
-        nodes = await self._membership.nodes()
-        return Introduction(
-            self._settings, next((info.http_url for info, state in nodes if state == "alive"), None)
-        )
+        for info, state in await self._membership.nodes():
+            if state == "alive":
+                return Introduction(self._settings, info.http_url, info.grpc_address)
+        return Introduction(self._settings)
 
     @actors.idempotent
     async def status(self) -> Status:
@@ -59,6 +60,7 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
                 http_url=info.http_url,
                 resources=info.resources,
                 used={name: usage.get(info.id, {}).get(name, 0.0) for name in info.resources},
+                grpc_address=info.grpc_address,
             )
             for info, state in await self._membership.nodes()
         ]
@@ -68,6 +70,7 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
             nodes=nodes,
             demands=await self._scheduler.demands(),
             deployments=await self._controller.status(),
+            grpc_address=next((node.grpc_address for node in nodes if node.state == "alive"), None),
         )
 
     @actors.idempotent

@@ -28,13 +28,19 @@ logger = logging.getLogger("runtime")
 
 
 async def serve_node(spec: NodeSpec, daemon: Daemon) -> None:
-    with Home(spec.home).register("node", beside_head=str(spec.beside_head)), _bind_http(spec) as http:
+    with (
+        Home(spec.home).register("node", beside_head=str(spec.beside_head)),
+        _bind_http(spec) as http,
+        _reserve_grpc(spec) as grpc,
+    ):
         async with open_fork_server(WORKER_ENTRY) as launcher:
             while not daemon.stop_requested.is_set():
-                await _be_a_member(spec, daemon, launcher, http)
+                await _be_a_member(spec, daemon, launcher, http, grpc)
 
 
-async def _be_a_member(spec: NodeSpec, daemon: Daemon, launcher: Launcher, http: socket.socket) -> None:
+async def _be_a_member(
+    spec: NodeSpec, daemon: Daemon, launcher: Launcher, http: socket.socket, grpc: socket.socket
+) -> None:
     """One life under one id. A node that has been declared dead can come back only as a new one."""
     head = Address(spec.head_url)
     site = Site()
@@ -48,12 +54,21 @@ async def _be_a_member(spec: NodeSpec, daemon: Daemon, launcher: Launcher, http:
             ).settings
             site.limits = endpoint.limits = limits_of(settings)
             http_url = format_url("http", spec.host, http.getsockname()[1])
-            facts = NodeFacts(spec.token, spec.host, endpoint.address, head, http_url, settings)
-            info = NodeInfo(endpoint.address, os.getpid(), spec.resources, http_url, spec.beside_head)
+            grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
+            facts = NodeFacts(spec.token, spec.host, endpoint.address, head, http_url, settings, grpc_address)
+            info = NodeInfo(
+                endpoint.address, os.getpid(), spec.resources, http_url, spec.beside_head, grpc_address
+            )
             expelled = trio.Event()
             async with actors.open_supervisor("rest_for_one") as supervisor:
                 agent = await supervisor.spawn(
-                    Agent, endpoint, facts, Home(spec.home), launcher, http.fileno(), name=AGENT
+                    Agent,
+                    endpoint,
+                    facts,
+                    Home(spec.home),
+                    launcher,
+                    [http.fileno(), grpc.fileno()],
+                    name=AGENT,
                 )
                 endpoint.publish(AGENT, agent)
                 endpoint.publish(WITNESS, agent)
@@ -84,6 +99,21 @@ def _bind_http(spec: NodeSpec) -> socket.socket:
         return bind(spec.host, last)
     except OSError as error:
         raise explain_bind_failure(spec.host, last, "--http-port", error) from None
+
+
+def _reserve_grpc(spec: NodeSpec) -> socket.socket:
+    """grpcio cannot be given a socket, so this one only keeps the port for each ingress to bind in turn."""
+    reservation = socket.socket(socket.AF_INET6 if ":" in spec.host else socket.AF_INET)
+    try:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((spec.host, spec.grpc_port))
+    except OSError as error:
+        reservation.close()
+        raise explain_bind_failure(spec.host, spec.grpc_port, "--grpc-port", error) from None
+    # Only after binding, so that another node which asks for this port is refused and does not share it.
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return reservation
 
 
 if __name__ == "__main__":

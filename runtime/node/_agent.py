@@ -36,7 +36,7 @@ AGENT = "agent"
 
 class Agent(Witness, concurrency=1_000_000):
     def __init__(
-        self, endpoint: Endpoint, facts: NodeFacts, home: Home, launcher: Launcher, http_fd: int
+        self, endpoint: Endpoint, facts: NodeFacts, home: Home, launcher: Launcher, ingress_fds: list[int]
     ) -> None:
         super().__init__(deaths := Changes())
         self._deaths = deaths
@@ -44,7 +44,7 @@ class Agent(Witness, concurrency=1_000_000):
         self._facts = facts
         self._home = home
         self._launcher = launcher
-        self._http_fd = http_fd
+        self._ingress_fds = ingress_fds
         self._store = endpoint.service(Store, Service(facts.head, STORE))
         self._workers: dict[str, WorkerProcess] = {}
         self._own_workers: set[str] = set()
@@ -62,9 +62,9 @@ class Agent(Witness, concurrency=1_000_000):
         return await self._launch(assignment, ())
 
     async def launch_ingress(self, assignment: Assignment) -> Location | Exit:
-        """The same, for a worker that is this node's own and gets its HTTP socket."""
+        """The same, for a worker that is this node's own and gets its HTTP and gRPC sockets."""
         self._own_workers.add(assignment.worker)
-        return await self._launch(assignment, [self._http_fd])
+        return await self._launch(assignment, self._ingress_fds)
 
     @actors.idempotent
     async def wait_exit(self, id: str) -> Exit:

@@ -26,6 +26,7 @@ class NodeFacts:
     head: Address
     http_url: str
     settings: Settings
+    grpc_address: str | None = None
 
 
 @dataclass(frozen=True)

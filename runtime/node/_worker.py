@@ -29,6 +29,7 @@ from runtime._specs import Exit
 from runtime.code import load
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.serve._asgi import with_app
 from runtime.serve._public import ingress_methods
 from runtime.serve._replica import REPLICA, Replica
 
@@ -59,6 +60,7 @@ async def _serve(boot: Boot, memory: memoryview, fds: list[int]) -> None:
                 endpoint, node.head, node.settings, node.http_url, assignment.spec.console
             ) as session,
         ):
+            session.grpc_address = node.grpc_address
             agent = endpoint.service(Agent, Service(node.agent, AGENT))
             exit = await _Host(boot, session, agent, memory).run(fds)
             await agent.report_ended(assignment.worker, exit)
@@ -116,7 +118,8 @@ class _Host:
             extra_methods=ingress_methods(interface) if role else None,
             grace=spec.program.grace,
         )
-        return cell, partial(cls, *fds, *args, **kwargs)
+        construct = partial(cls, *fds, *args, **kwargs)
+        return cell, partial(with_app, construct) if role else construct
 
     async def _report_start(self, cell: Cell) -> None:
         await self._ready.wait()

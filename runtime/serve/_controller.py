@@ -21,6 +21,8 @@ from runtime.serve._spec import DeploymentSpec, Routes, Table
 
 CONTROLLER = "controller"
 
+_INGRESS_SECONDS = 5.0
+
 
 class Controller(actors.Actor, concurrency=1_000_000, grace=0):
     def __init__(self, endpoint: Endpoint, settings: Settings, store: Store, directory: Directory) -> None:
@@ -35,6 +37,7 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
         self._rolling: dict[str, DeploymentSpec] = {}
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
         self._routes = Routes(endpoint.site.new_id(), {})
+        self._ingress_stamps: dict[str, str | None] = {}
         self._changes = Changes()
 
     @asynccontextmanager
@@ -52,6 +55,13 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
     @actors.idempotent
     async def deploy(self, spec: DeploymentSpec) -> Exit | None:
         """Wait until `spec` is serving, or return the failure that undid it."""
+        before = self._routes.exposures.get(spec.name)
+        failure = await self._roll(spec)
+        if self._routes.exposures.get(spec.name) != before:
+            await self._wait_for_ingresses()
+        return failure
+
+    async def _roll(self, spec: DeploymentSpec) -> Exit | None:
         name = spec.name
         async with self._turn(name):
             self._check_route(spec)
@@ -97,9 +107,20 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
         return None
 
     @actors.idempotent
-    async def watch_routes(self, seen: str | None) -> Routes:
-        await self._changes.wait_until(lambda: self._routes.stamp != seen)
+    async def watch_routes(self, seen: str | None, ingress: str) -> Routes:
+        """The routes once their stamp is not `seen`, which is the one in force at that ingress."""
+        self._ingress_stamps[ingress] = seen
+        self._changes.notify()
+        try:
+            await self._changes.wait_until(lambda: self._routes.stamp != seen)
+        except trio.Cancelled:
+            self._ingress_stamps.pop(ingress, None)
+            raise
         return self._routes
+
+    @actors.idempotent
+    async def routes_stamp(self) -> str:
+        return self._routes.stamp
 
     @actors.idempotent
     async def report_queue(self, name: str, router: str, queued: int) -> None:
@@ -124,6 +145,14 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
         finally:
             if not lock.locked():
                 self._locks.pop(name, None)
+
+    async def _wait_for_ingresses(self) -> None:
+        """Until the routes are in force at each. One that is late is not waited for again."""
+        stamps = self._ingress_stamps
+        with trio.move_on_after(_INGRESS_SECONDS):
+            await self._changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})
+        for ingress in [ingress for ingress, stamp in stamps.items() if stamp != self._routes.stamp]:
+            del stamps[ingress]
 
     def _check_route(self, spec: DeploymentSpec) -> None:
         for other in (*self._specs.values(), *self._rolling.values()):

@@ -80,6 +80,9 @@ class Handle(Target):
     def with_key(self, key: str | None) -> "Handle":
         return Handle(self._routers, self._routing, key)
 
+    def start_router(self) -> None:
+        self._routers.ensure_router(self._routing)
+
     def ready(self) -> Channel | None:
         return self._routing.pick(self._key)
 
@@ -87,7 +90,7 @@ class Handle(Target):
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._routers.endpoint.closed:
             raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, CLOSED)
-        self._routers.ensure_router(self._routing)
+        self.start_router()
         return await self._routing.wait_for_place(self._key, attempts)
 
     def failed(self, channel: Channel, error: actors.ActorError) -> bool:

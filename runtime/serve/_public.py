@@ -6,11 +6,15 @@ from typing import Any, TypeAlias
 
 from actors import EncodingError
 from actors.wire import Interface, Method, SignatureCodec
-from runtime.serve._exposure import public_methods, returns_bytes, takes_bytes
+from runtime.serve._asgi import app_as_method
+from runtime.serve._decorators import app_method, grpc_methods, public_methods, returns_bytes, takes_bytes
 from runtime.serve._json import JsonCodec
+from runtime.serve._protobuf import find_rpc
 from runtime.serve._request import BadBody, enter_request, leave_request, unpack_request
 
 HTTP_PREFIX = "http:"
+GRPC_PREFIX = "grpc:"
+APP_METHOD = "asgi:"
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 
@@ -20,7 +24,13 @@ _LINE_BREAKS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\
 
 def ingress_methods(interface: Interface) -> dict[str, Method]:
     """The ingress passes bodies through, so that it never needs the user's classes."""
-    return {HTTP_PREFIX + name: _http_method(interface, name) for name in public_methods(interface)}
+    methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in public_methods(interface)}
+    for path, name in grpc_methods(interface).items():
+        method, rpc = interface.method(name), find_rpc(interface, name, path)
+        methods[GRPC_PREFIX + path] = replace(method, codec=_RequestCodec(method, rpc.read, rpc.write))
+    if app_method(interface) is not None:
+        methods[APP_METHOD] = app_as_method(interface)
+    return methods
 
 
 def _http_method(interface: Interface, name: str) -> Method:

@@ -1,11 +1,10 @@
 """What HTTP and gRPC both make of a request's headers."""
 
-import hashlib
 import hmac
 import random
 import re
 
-from runtime.serve._exposure import Exposure
+from runtime.serve._exposure import Exposure, hash_token
 from runtime.serve._request import RawHeaders, header_text
 from runtime.serve.ingress._failures import Failure
 
@@ -32,7 +31,7 @@ class Caller:
         if exposure.token_hash is None:
             return
         scheme, _, token = self._authorization.partition(b" ")
-        matches = hmac.compare_digest(hashlib.sha256(token.strip()).hexdigest(), exposure.token_hash)
+        matches = hmac.compare_digest(hash_token(token.strip()), exposure.token_hash)
         if not matches or scheme.lower() != b"bearer":
             raise Failure(
                 401,

@@ -2,17 +2,24 @@
 
 import asyncio
 
+import msgpack
+
+from actors.wire import Message
+from runtime.serve._public import APP_METHOD
 from runtime.serve._request import pack_request
-from runtime.serve.ingress._bridge import Bridge
+from runtime.serve.ingress._bridge import Bridge, PassThrough
 from runtime.serve.ingress._exchange import JSON, BodyLimits, Event, Exchange, Receive, Send
 from runtime.serve.ingress._failures import Failure, explain, unavailable
-from runtime.serve.ingress._routes import Operation, RouteTable
+from runtime.serve.ingress._routes import Operation, RouteTable, Served
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_APP = Message(APP_METHOD, PassThrough(), stream=True)
+_APP_READ = Message(APP_METHOD, PassThrough(), stream=True, idempotent=True)
+_SCOPE_KEYS = ("http_version", "method", "scheme", "path", "raw_path", "query_string", "client", "server")
 
 
 class HttpApp:
@@ -45,9 +52,9 @@ class HttpApp:
         if await self._route(exchange):
             return
         self._check_ready()
-        path = exchange.scope["path"]
         hint = ""
-        if (served := self._routes.owner_of(path)) is not None:
+        served = self._routes.owner_of(exchange.scope["path"])
+        if served is not None and served.exposure.methods:
             exchange.caller.authorize(served.exposure)
             paths = [path for path, each in self._routes.endpoints.items() if each.served is served]
             hint = f"; the endpoints here are {', '.join(paths)}"
@@ -65,6 +72,15 @@ class HttpApp:
             if path == "/-/ready":
                 self._check_ready()
             await exchange.reply(200, JSON, b'{"status":"ok"}')
+        elif path.startswith("/-/") or (served := self._routes.owner_of(path)) is None:
+            return False
+        elif served.exposure.has_app:
+            exchange.caller.authorize(served.exposure)
+            await self._run_app(exchange, served)
+        elif path == f"{served.prefix}/openapi.json":
+            exchange.caller.authorize(served.exposure)
+            _check_method(exchange, "GET", "HEAD")
+            await exchange.reply(200, JSON, served.exposure.openapi.encode())
         else:
             return False
         return True
@@ -95,6 +111,25 @@ class HttpApp:
                     await exchange.write(item)
                     item = await anext(items, None)
                 await exchange.finish()
+
+    async def _run_app(self, exchange: Exchange, served: Served) -> None:
+        caller, seconds = exchange.caller, served.exposure.request_timeout
+        scope = {key: exchange.scope[key] for key in _SCOPE_KEYS} | {"root_path": served.prefix}
+        # HTTP itself says that these are safe to repeat.
+        message = _APP_READ if scope["method"] in ("GET", "HEAD", "OPTIONS") else _APP
+        async with asyncio.timeout(seconds) as timeout:
+            payload = pack_request(caller.request_id, caller.headers, await exchange.read_body(), scope)
+            with self._bridge.open_stream(served.target(caller.key), message, payload) as parts:
+                async for part in parts:
+                    timeout.reschedule(asyncio.get_running_loop().time() + seconds)
+                    head, body, complete = msgpack.unpackb(part, use_list=False)
+                    if head is not None:
+                        await exchange.start(
+                            head[0], [each for each in head[1] if each[0] != b"x-request-id"]
+                        )
+                    await (exchange.finish if complete else exchange.write)(body)
+                    if complete:
+                        timeout.reschedule(None)  # The app may go on, with tasks that follow its reply.
 
 
 def _check_method(exchange: Exchange, *allowed: str) -> None:

@@ -1,33 +1,72 @@
 """The ingress actor."""
 
+import importlib
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import trio
 
 import actors
 from actors.wire import open_nursery
 from runtime._session import current_session
+from runtime.serve._exposure import GRPC_ADVICE
 from runtime.serve.ingress._bridge import Bridge, run_in_asyncio
 from runtime.serve.ingress._http import HttpApp
 from runtime.serve.ingress._routes import RouteTable
 from runtime.serve.ingress._uvicorn import HttpServer
 
+if TYPE_CHECKING:
+    from runtime.serve.ingress._grpc import GrpcServer
+
+logger = logging.getLogger("runtime.ingress")
+
 
 class Ingress(actors.Actor):
     """Its process runs Trio as a guest on the event loop of its servers."""
 
-    def __init__(self, listener_fd: int) -> None:
+    def __init__(self, listener_fd: int, grpc_reservation_fd: int) -> None:
         self._listener = socket.socket(fileno=listener_fd)
+        with socket.socket(fileno=grpc_reservation_fd) as reservation:
+            host, port = reservation.getsockname()[:2]
+        self._grpc_address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._grpc: GrpcServer | None = None
+        self._session = current_session()
+        self._routes = RouteTable(self._session)
+        self._max_body_size = self._session.settings.max_body_size
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        session = current_session()
-        routes = RouteTable(session)
         async with actors.open_background() as background, open_nursery() as servers:
-            background.start_soon(routes.follow_controller)
-            background.start_soon(routes.serve_refreshes)
-            app = HttpApp(routes, Bridge(background), session.settings.max_body_size)
-            http = HttpServer(app, self._listener)
+            self._bridge = Bridge(background)
+            background.start_soon(self._follow_controller)
+            background.start_soon(self._routes.serve_refreshes)
+            http = HttpServer(HttpApp(self._routes, self._bridge, self._max_body_size), self._listener)
             servers.start_soon(run_in_asyncio, http.serve_until_stopped())
             yield
             http.stop()
+            if self._grpc is not None:
+                await run_in_asyncio(self._grpc.stop())
+
+    async def _follow_controller(self) -> None:
+        while True:
+            # Asking for the next change is what tells the controller that the last is in force.
+            await self._routes.take_next_change()
+            if self._routes.rpcs and self._grpc is None:
+                await self._start_grpc()
+
+    async def _start_grpc(self) -> None:
+        """If it cannot start, HTTP goes on, and the next change of routes tries again."""
+        try:
+            importlib.invalidate_caches()
+            module = await trio.to_thread.run_sync(importlib.import_module, "runtime.serve.ingress._grpc")
+            server: GrpcServer = module.GrpcServer(self._routes, self._bridge, self._max_body_size)
+            await run_in_asyncio(server.start(self._grpc_address))
+        except ImportError as error:
+            logger.error("this node cannot serve gRPC (%s). %s", error, GRPC_ADVICE)
+        except Exception:
+            logger.exception("this node cannot serve gRPC at %s", self._grpc_address)
+        else:
+            self._grpc = server

@@ -1,0 +1,178 @@
+"""In a replica: running the user's ASGI app, on Trio."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
+
+import msgpack
+import trio
+
+import actors
+from actors.wire import Changes, Handler, Interface, Method, interface_of, open_nursery
+from runtime.serve._decorators import app_method
+from runtime.serve._request import enter_request, unpack_request
+
+logger = logging.getLogger("runtime.serve")
+
+Event: TypeAlias = dict[str, Any]
+App: TypeAlias = Callable[..., Awaitable[None]]
+
+_RUNNING = "__runtime_app__"
+
+
+def app_as_method(interface: Interface) -> Method:
+    """A stream whose items are the reply's parts: its head or None, some body, and whether that is all."""
+    return Method(f"{interface.cls.__name__}'s app", Handler(_answer, stream=True), _Codec())
+
+
+def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
+    """An instance whose lifespan encloses that of its app, if it has one."""
+    instance = construct()
+    if (name := app_method(interface_of(type(instance)))) is None:
+        return instance
+    own_lifespan = instance.lifespan
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        async with own_lifespan():
+            app = getattr(instance, name)()
+            if not callable(app):
+                raise TypeError(f"{type(instance).__name__}.{name} must return an ASGI app, not {app!r}")
+            async with _Lifespan(app).open() as state:
+                vars(instance)[_RUNNING] = app, state
+                yield
+
+    vars(instance)["lifespan"] = lifespan
+    return instance
+
+
+class _Lifespan:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._state: dict[str, Any] = {}
+        self._to_app, self._events = trio.open_memory_channel[Event](2)
+        self._changes = Changes()
+        self._answers: list[str] = []
+        self._ended = False
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[dict[str, Any]]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._run)
+            await self._announce("lifespan.startup")
+            yield self._state
+            await self._announce("lifespan.shutdown")
+
+    async def _announce(self, event: str) -> None:
+        self._to_app.send_nowait({"type": event})
+        await self._changes.wait_until(lambda: self._ended or f"{event}.complete" in self._answers)
+
+    async def _run(self) -> None:
+        scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": self._state}
+        try:
+            await self._app(scope, self._events.receive, self._send)
+        except Exception as error:
+            if self._answers:
+                raise
+            # By ASGI's rules, this is how an app says that it has no lifespan.
+            logger.info("the ASGI app is served without a lifespan, on which it raised %r", error)
+        self._ended = True
+        self._changes.notify()
+
+    async def _send(self, event: Event) -> None:
+        kind = event["type"]
+        if not kind.startswith("lifespan."):
+            raise RuntimeError(f"{kind} is not an event of the lifespan")
+        self._answers.append(kind)
+        if kind.endswith(".failed"):
+            raise RuntimeError(f"the ASGI app reported {kind}: {event.get('message', '')}")
+        self._changes.notify()
+
+
+class _Codec:
+    def decode_arguments(self, data: bytes, context: object) -> tuple[Sequence[Any], dict[str, Any]]:
+        id, headers, body, scope = unpack_request(data)
+        enter_request(id, headers)
+        scope.update(type="http", asgi={"version": "3.0", "spec_version": "2.4"}, headers=list(headers))
+        return (scope, body), {}
+
+    def encode_result(self, value: Any, context: object) -> bytes:
+        packed: bytes = msgpack.packb(value)
+        return packed
+
+
+async def _answer(instance: actors.Actor, scope: Event, body: bytes) -> AsyncIterator[object]:
+    app, state = vars(instance)[_RUNNING]
+    cycle = _Cycle(body)
+    async with open_nursery() as nursery:
+        nursery.start_soon(cycle.run, app, scope | {"state": dict(state)})
+        while (part := await cycle.next_part()) is not None:
+            yield part
+    cycle.check_outcome()
+
+
+class _Cycle:
+    """One request. What the app sends without pausing leaves as one part, so most replies take one turn."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body: bytes | None = body
+        self._head: tuple[int, list[tuple[bytes, bytes]]] | None = None
+        self._chunks: list[bytes] = []
+        self._parts_wanted = 0
+        self._started = self._complete = self._returned = False
+        self._error: Exception | None = None
+        self._changes = Changes()
+
+    async def run(self, app: App, scope: Event) -> None:
+        try:
+            await app(scope, self._receive, self._send)
+        except Exception as error:
+            # Kept until what it sent has left: frameworks send their error page and then raise.
+            self._error = error
+        self._returned = True
+        self._changes.notify()
+
+    async def next_part(self) -> object:
+        self._parts_wanted += 1
+        self._changes.notify()
+        await self._changes.wait_until(lambda: self._head or self._chunks or self._returned)
+        if not (self._head or self._chunks):
+            return None
+        part = self._head, b"".join(self._chunks), self._complete
+        self._head, self._chunks = None, []
+        return part
+
+    def check_outcome(self) -> None:
+        if self._error is not None:
+            raise self._error
+        if not self._complete:
+            raise RuntimeError("the ASGI app returned without completing its response")
+
+    async def _receive(self) -> Event:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body, "more_body": False}
+        # A client that leaves sooner cancels the app.
+        await self._changes.wait_until(lambda: self._complete)
+        return {"type": "http.disconnect"}
+
+    async def _send(self, event: Event) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        expected = "http.response.body" if self._started else "http.response.start"
+        if self._complete or event["type"] != expected:
+            raise RuntimeError(
+                f"expected {'nothing more' if self._complete else expected}, not {event['type']}"
+            )
+        self._changes.notify()
+        if not self._started:
+            headers = [(bytes(name), bytes(value)) for name, value in event.get("headers", ())]
+            self._head, self._started = (int(event["status"]), headers), True
+            return
+        self._chunks.append(bytes(event.get("body", b"")))
+        self._complete = not event.get("more_body", False)
+        if not self._complete:
+            # Until the stream has both credit and a turn again.
+            wanted = self._parts_wanted
+            await self._changes.wait_until(lambda: not self._chunks and self._parts_wanted > wanted)

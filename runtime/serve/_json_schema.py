@@ -1,0 +1,114 @@
+"""Annotations as JSON Schema, for the JSON that `JsonCodec` reads and writes."""
+
+import re
+import sys
+from collections.abc import Iterable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum, Flag
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from actors import EncodingError
+from actors.wire import Shape, registration_of
+from runtime.serve._json_output import to_json
+
+Schema: TypeAlias = dict[str, Any]
+
+# A class comes before its bases.
+_SCALARS: dict[type, Schema] = {
+    type(None): {"type": "null"},
+    bool: {"type": "boolean"},
+    Flag: {"type": "integer"},
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    str: {"type": "string"},
+    bytes: {"type": "string", "contentEncoding": "base64"},
+    bytearray: {"type": "string", "contentEncoding": "base64"},
+    complex: {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2},
+    datetime: {"type": "string", "format": "date-time"},
+    date: {"type": "string", "format": "date"},
+    time: {"type": "string", "format": "time"},
+    timedelta: {"type": "number", "description": "seconds"},
+    UUID: {"type": "string", "format": "uuid"},
+    Decimal: {"type": ["string", "number"]},
+    Fraction: {"type": ["string", "integer"]},
+    PurePath: {"type": "string"},
+}
+_NUMPY_KINDS = {"bool_": "boolean", "integer": "integer", "floating": "number"}
+
+
+class Schemas:
+    """Named types are described once, in `components`, so that they may refer to themselves."""
+
+    def __init__(self, components: dict[str, Schema]) -> None:
+        self.components = components
+        self._names: dict[Shape, str] = {}
+
+    def of(self, shape: Shape) -> Schema:
+        if registration_of(shape.cls):
+            return {}  # Only its own functions know its form.
+        match shape.kind:
+            case "instance":
+                return _instance(shape.cls)
+            case "literal":
+                return _choice(value for _, value in shape.details)
+            case "union":
+                return {"anyOf": [self.of(member) for member in shape.arguments]}
+            case "collection":
+                return {"type": "array", "items": self.of(shape.arguments[0])}
+            case "tuple":
+                return self._tuple(shape.arguments)
+            case "mapping":
+                return {"type": "object", "additionalProperties": self.of(shape.arguments[1])}
+            case "array":
+                return {"type": "array", "items": {"anyOf": [self.of(shape.arguments[0]), {"type": "array"}]}}
+            case "record" | "typed_dict" | "alias":
+                return {"$ref": f"#/components/schemas/{self._names.get(shape) or self._define(shape)}"}
+        return {}
+
+    def _define(self, shape: Shape) -> str:
+        name = stem = re.sub(r"[^A-Za-z0-9_]+", "_", str(shape)).strip("_") or "Type"
+        count = 1
+        while name in self.components:
+            name = f"{stem}{(count := count + 1)}"
+        self._names[shape], self.components[name] = name, {}
+        self.components[name] = self.of(shape.target) if shape.kind == "alias" else self._record(shape)
+        return name
+
+    def _tuple(self, members: Iterable[Shape]) -> Schema:
+        items = [self.of(member) for member in members]
+        size = {"type": "array", "minItems": len(items), "maxItems": len(items)}
+        return size | {"prefixItems": items} if items else size
+
+    def _record(self, shape: Shape) -> Schema:
+        if issubclass(shape.cls, tuple):
+            return self._tuple(field.shape for field in shape.fields)
+        properties = {
+            field.name: self.of(field.shape) | ({} if field.keyword else {"readOnly": True})
+            for field in shape.fields
+        }
+        return object_of(properties, [field.name for field in shape.fields if field.required])
+
+
+def object_of(properties: dict[str, Schema], required: list[str], others: Schema | bool = False) -> Schema:
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": others}
+
+
+def _instance(cls: type) -> Schema:
+    if issubclass(cls, Enum) and not issubclass(cls, Flag):
+        return _choice(cls)
+    if numpy := sys.modules.get("numpy"):
+        for kind, name in _NUMPY_KINDS.items():
+            if issubclass(cls, getattr(numpy, kind)):
+                return {"type": name}
+    return next((schema for base, schema in _SCALARS.items() if issubclass(cls, base)), {})
+
+
+def _choice(options: Iterable[Any]) -> Schema:
+    try:
+        return {"enum": [to_json(option) for option in options]}
+    except EncodingError:
+        return {}

@@ -27,6 +27,7 @@ async def keyed_to(handle, name):
     for key in map(str, range(100)):
         if await runtime.with_key(handle, key).work() == name:
             return runtime.with_key(handle, key)
+    raise AssertionError(f"no key leads to {name}")
 
 
 async def kill_after(stage, name, seconds):

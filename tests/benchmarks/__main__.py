@@ -1,0 +1,122 @@
+"""Measure us beside our peers: `python -m tests.benchmarks [calls] [serving]`. See docs/performance.md."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from tests.benchmarks.timing import MARK
+
+ROOT = Path(__file__).parents[2]
+OURS = "trio-actors"
+# For each contestant, its module and the variables that it gets.
+SUITES = {
+    "calls": {OURS: ("ours", {}), "Ray": ("with_ray", {}), "xoscar": ("with_xoscar", {})},
+    "serving": {
+        OURS: ("ours", {}),
+        "Ray Serve": ("with_ray", {}),
+        "Ray Serve, tuned": ("with_ray", {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}),
+    },
+}
+# A network with only loopback, so that nobody can look for anything outside; and its own process
+# ids, so that nothing outlives the run.
+ISOLATED = [
+    *(
+        "unshare",
+        *(["--map-root-user"] if os.geteuid() else []),
+        "--net",
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+    ),
+    *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
+]
+
+
+def install_peers(folder):
+    if not (folder / "bin/python").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    requirements = Path(__file__).with_name("peers.txt")
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "-r", requirements], check=True)
+    return folder / "bin/python"
+
+
+def run_contestant(command, suite, module, variables, seconds):
+    """Its value for each row."""
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file Ray asks cloud metadata services, even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {
+            **os.environ,
+            **variables,
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "PYTHONPATH": str(ROOT),
+            "BENCHMARK_PYTHON": sys.executable,
+            "BENCHMARK_SECONDS": str(seconds),
+        }
+        done = subprocess.run(
+            [*command, "-m", f"tests.benchmarks.{module}", suite],
+            env=environment,
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=300 + 100 * seconds,
+        )
+    if done.returncode:
+        raise RuntimeError(f"{module} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
+    return dict(
+        json.loads(line.removeprefix(MARK)) for line in done.stdout.splitlines() if line.startswith(MARK)
+    )
+
+
+def show(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def print_table(results):
+    """Each cell is a median with its range; a peer's ends with ours as a multiple of theirs."""
+    names = list(next(iter(results.values())))
+    print(f"\n| | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
+    for row, by_name in results.items():
+        cells = []
+        for name, values in by_name.items():
+            median = statistics.median(values)
+            ratio = f", {statistics.median(by_name[OURS]) / median:.2g}x" if name != OURS and median else ""
+            cells.append(f"{show(median)} ({show(min(values))} to {show(max(values))}){ratio}")
+        print(f"| {row} | {' | '.join(cells)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=list(SUITES), help="calls, serving, or both")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
+    parser.add_argument("--seconds", type=float, default=2, help="length of each timed loop")
+    parser.add_argument("--peers", type=Path, default=ROOT / ".venv/peers", help="the peers' own environment")
+    parser.add_argument("--json", type=Path, help="also write every value here")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - SUITES.keys():
+        parser.error(f"there is no suite {min(unknown)!r}")
+    peers_python = install_peers(options.peers.absolute())
+    results = {suite: defaultdict(lambda: defaultdict(list)) for suite in options.suites}
+    for suite in options.suites:
+        for round in range(options.rounds):
+            for name, (module, variables) in SUITES[suite].items():
+                print(f"{suite}, round {round + 1}: {name}", file=sys.stderr)
+                command = [*ISOLATED, sys.executable if name == OURS else peers_python]
+                for row, value in run_contestant(command, suite, module, variables, options.seconds).items():
+                    results[suite][row][name].append(value)
+        print_table(results[suite])
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -39,7 +39,7 @@ def stop(timeout: int) -> None:
     home = Home.default()
     if daemons := home.running():
         run(_stop, daemons, timeout)
-        say(f"Stopped {', '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
+        say(f"Stopped {' and '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
     else:
         say(f"Nothing is running from {home.path}.")
 

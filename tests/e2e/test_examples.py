@@ -1,0 +1,91 @@
+"""Every example, run as its reader would run it."""
+
+import json
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.shell import EXAMPLES, post
+
+
+def check_main_job(output):
+    near, far = map(float, re.findall(r"^ +(-?\d\.\d\d)  ", output, re.MULTILINE))
+    assert near > 0.5 > 0.2 > far
+    assert re.search(r"Replica \d+ replaced it", output)
+    assert re.search(r"[1-9]\d* requests answered, 0 failed", output)
+
+
+def test_first_actor(shell):
+    results = "  10 + 5 = 15\n  refused: a counter only goes up\n  history: [10, 15]\n"
+    output = shell.python(EXAMPLES / "first_actor.py").succeeds()
+    assert output == f"In this process:\n{results}In a worker process:\n{results}"
+
+
+def test_supervision(shell):
+    output = shell.python(EXAMPLES / "supervision.py").succeeds()
+    assert [line.strip() if line[0] == " " else line.split(":")[0] for line in output.splitlines()] == [
+        *("Start", "service started", "connection opened"),
+        *("Restart", "connection closed", "connection opened", "answer: 42"),
+        *("Escalation", "connection closed", "service started", "connection opened", "answer: 42"),
+        "the old service crashed with TooManyRestarts",
+        *("Cancellation", "query cancelled", "answer: 42"),
+        *("Stop", "connection closed"),
+    ]
+
+
+def test_pipeline(shell):
+    output = shell.python(EXAMPLES / "pipeline.py").succeeds()
+    assert output == "Through a handle: {'it': 3, 'let': 2}\nOver HTTP: {'it': 3, 'let': 2}\n"
+
+
+def test_embed_from_a_folder_keeps_serving(shell, embedding_model):
+    job = shell.python(
+        EXAMPLES / "embed.py", "--model", embedding_model, "--keep-serving", HF_HUB_OFFLINE="1"
+    )
+    job.wait_for("curl ")
+    check_main_job(job.output)
+    url, body = re.search(r"curl (\S+) -d '(.*)'", job.output).groups()
+    assert len(post(url, json.loads(body))) == 384
+    job.ctrl_c()
+    job.succeeds()
+
+
+def test_embed_by_name_under_runtime_serve(shell, embedding_model):
+    options = "--replicas", "2", "--route", "/embed", "--http-port", "0"
+    job = shell.runtime("serve", f"{EXAMPLES / 'embed.py'}:Embedder", *options)
+    job.wait_for("/embed/embed")
+    url = re.search(r"POST (\S+)", job.output)[1]
+    sentences = [
+        "The cat sat on the mat.",
+        "A kitten rests on a rug.",
+        "Stocks fell.",
+        "",
+        "\ud83d",
+        "a " * 9000,
+    ]
+    with ThreadPoolExecutor(len(sentences)) as threads:
+        vectors = list(threads.map(lambda sentence: post(url, sentence), sentences))
+
+    assert [math.hypot(*each) for each in vectors] == pytest.approx([1] * len(sentences))
+    assert math.dist(vectors[0], vectors[1]) < math.dist(vectors[0], vectors[2])
+    # The padding that a batch brings must not change a vector.
+    assert post(url, sentences[0]) == pytest.approx(vectors[0], abs=1e-5)
+    job.ctrl_c()
+    job.succeeds()
+
+
+def test_embed_says_what_is_missing(shell):
+    assert "Cannot get the model" in shell.python(EXAMPLES / "embed.py", "--model", shell.folder).fails()
+    (shell.folder / "huggingface_hub.py").write_text("raise ModuleNotFoundError('no such module')")
+    assert "pip install '.[embed]'" in shell.python(EXAMPLES / "embed.py", PYTHONPATH=".").fails()
+
+
+def test_generate(shell, language_model):
+    output = shell.python(EXAMPLES / "generate.py").succeeds()
+    through_handle = re.search(r"Through a handle: (.*?)\n\nAs server", output, re.DOTALL)[1]
+    events = [json.loads(data) for data in re.findall(r'data: (".*")', output)]
+    assert "Paris" in through_handle
+    assert len(events) > 3
+    assert "".join(events) == through_handle

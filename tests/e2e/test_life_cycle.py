@@ -1,0 +1,154 @@
+"""A cluster's life, as an operator sees it."""
+
+import json
+import os
+import signal
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.clusters import is_alive, sigkill
+from tests.e2e.shell import FREE_PORTS, live_nodes, post, replica_pids, wait_until
+
+KEEP = """
+import trio, runtime
+from app import Hidden
+
+async def main():
+    async with runtime.connect() as cluster:
+        await cluster.spawn(Hidden, name="kept", detached=True, restart="permanent")
+
+if __name__ == "__main__":
+    trio.run(main)
+"""
+ASK = KEEP.replace(
+    'await cluster.spawn(Hidden, name="kept", detached=True, restart="permanent")',
+    'print(await (await cluster.lookup(Hidden, "kept")).pid())',
+)
+
+
+def labels(branches):
+    return [label for each in branches for label in (each["label"], *labels(each["children"]))]
+
+
+def processes_of(status):
+    daemons = [status["head"]["pid"], *(each["pid"] for each in live_nodes(status))]
+    return daemons + [child.pid for pid in daemons for child in psutil.Process(pid).children(recursive=True)]
+
+
+def crash(pid):
+    sigkill(pid)
+    wait_until(lambda: not is_alive(pid))
+
+
+def test_deploy_serve_heal_join_and_stop(shell, other_shell):
+    greeting = shell.start()
+    status = shell.status()
+    address, url = status["head"]["address"], f"{status['http_url']}/echo/echo"
+    assert address.startswith("ws://127.0.0.1:")
+    assert status["http_url"] in greeting
+    assert f"runtime start --address {address}" in greeting
+
+    assert f"POST {url}" in shell.runtime("deploy", "app.py:Echo", "--replicas", "2").succeeds()
+    assert post(url, {"text": "hello"}) == "hello"
+    actors = labels(json.loads(shell.runtime("tree", "--json").succeeds()))
+    kinds = [label.split("(")[0].split()[0] for label in actors]
+    assert {"head", "Directory", "Controller", "node", "Agent", "Ingress", "Router"} <= set(kinds)
+    assert kinds.count("Echo") == kinds.count("Replica") == 2
+
+    before = replica_pids(shell.status(), "Echo")
+    sigkill(min(before))
+    assert post(url, {"text": "still here"}) == "still here"
+    wait_until(lambda: len(replica_pids(shell.status(), "Echo") - {min(before)}) == 2)
+
+    token = shell.runtime("token").succeeds().strip()
+    assert token not in greeting
+    joining = "start", "--address", address, "--resources", '{"far": 1}'
+    other_shell.runtime(*joining, RUNTIME_TOKEN=token).succeeds()
+    status = json.loads(
+        other_shell.runtime("status", "--json", "--address", address, RUNTIME_TOKEN=token).succeeds()
+    )
+    near, far = live_nodes(status)
+    assert far["resources"]["far"] == 1
+    assert post(f"{far['http_url']}/echo/echo", {"text": "from afar"}) == "from afar"
+    other_shell.runtime("stop").succeeds()
+    assert not is_alive(far["pid"])
+    assert is_alive(near["pid"])
+
+    shell.runtime("undeploy", "Echo").succeeds()
+    status = shell.status()
+    assert status["deployments"] == []
+    with pytest.raises(urllib.error.HTTPError, match="404") as refusal:
+        post(url, {"text": "anyone?"})
+    refusal.value.close()
+
+    processes = processes_of(status)
+    shell.runtime("stop").succeeds()
+    assert not any(map(is_alive, processes))
+
+
+def test_start_brings_back_only_what_has_crashed(shell):
+    shell.start()
+    shell.runtime("deploy", "app:Echo", "--name", "parrot", "--route", "/say").succeeds()
+    first = shell.status()
+    [node], url = first["nodes"], f"{first['http_url']}/say/echo"
+    assert post(url, {"text": "before"}) == "before"
+
+    crash(first["head"]["pid"])
+    assert post(url, {"text": "headless"}) == "headless"
+    assert "a node is waiting for its head" in shell.runtime("start", "--host", "localhost").fails()
+    shell.start()
+    second = shell.status()
+    assert second["head"]["pid"] != first["head"]["pid"]
+    assert second["head"]["address"] == first["head"]["address"]
+    assert second["nodes"] == [node]
+    wait_until(lambda: replica_pids(shell.status(), "parrot") == replica_pids(first, "parrot"))
+
+    crash(node["pid"])
+    shell.start()
+    assert shell.status()["head"] == second["head"]
+    assert post(url, {"text": "on a new node"}) == "on a new node"
+
+
+def test_stop_drains_and_the_next_start_restores(shell):
+    (shell.folder / "keep.py").write_text(KEEP)
+    (shell.folder / "ask.py").write_text(ASK)
+    shell.start()
+    shell.runtime("deploy", "app.py:Slow").succeeds()
+    shell.python("keep.py").succeeds()
+    before = shell.status()
+    url, processes = f"{before['http_url']}/slow/work", processes_of(before)
+
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(post, url, {})
+        wait_until((shell.folder / "working").exists)
+        stopping = shell.runtime("stop")
+        wait_until(lambda: shell.status()["nodes"][0]["state"] == "draining")
+        (shell.folder / "finish").touch()
+        assert answer.result() == "finished"
+    stopping.succeeds()
+    assert not any(map(is_alive, processes))
+
+    assert before["head"]["address"] in shell.start()
+    assert post(url, {}) == "finished"
+    assert is_alive(int(shell.python("ask.py").succeeds()))
+
+
+def test_stop_kills_a_node_that_does_not_answer(shell):
+    shell.start()
+    status = shell.status()
+    processes = processes_of(status)
+    os.kill(status["nodes"][0]["pid"], signal.SIGSTOP)
+    shell.runtime("stop", "--timeout", "0").succeeds()
+    assert not any(map(is_alive, processes))
+
+
+def test_of_two_starts_at_once_one_wins(shell):
+    jobs = [shell.runtime("start", *FREE_PORTS, RUNTIME_TOKEN="chosen by the user") for _ in range(2)]
+    winner, loser = sorted(jobs, key=lambda job: job.wait())
+    winner.succeeds()
+    loser.fails()
+    assert len(shell.status()["nodes"]) == 1
+    assert shell.runtime("token").succeeds() == "chosen by the user\n"

@@ -1,0 +1,3 @@
+from tests.e2e.conftest import running, shell
+
+__all__ = ["running", "shell"]

@@ -17,6 +17,7 @@ from actors._handlers import Handler
 from actors.wire._codec import SignatureCodec
 from actors.wire._reference import Context
 
+ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 RESERVED = frozenset({"lifespan", "check_health"})
 
 
@@ -139,6 +140,16 @@ def interface_of(cls: type[Actor]) -> Interface:
     return interface
 
 
+def function_codec(function: Callable[..., Any]) -> SignatureCodec:
+    """For calling a plain function in another process."""
+    try:
+        signature = _evaluated_signature(function, None)
+    except ValueError:
+        # Many built-in functions do not say what they take.
+        signature = ANY_SIGNATURE
+    return SignatureCodec(getattr(function, "__qualname__", repr(function)), signature)
+
+
 def split_factory(
     factory: Callable[..., object], args: tuple[Any, ...]
 ) -> tuple[type[Actor], tuple[Any, ...], dict[str, Any]]:
@@ -160,7 +171,8 @@ def _is_message(handler: Handler) -> bool:
     return handler.blocking or is_async(handler.function)
 
 
-def _evaluated_signature(function: Callable[..., Any], owner: type) -> inspect.Signature:
+def _evaluated_signature(function: Callable[..., Any], owner: type | None) -> inspect.Signature:
+    """A method's, if it has an `owner`, is without `self`."""
     namespace = getattr(inspect.unwrap(function), "__globals__", {})
 
     def evaluate(annotation: Any) -> Any:
@@ -168,14 +180,14 @@ def _evaluated_signature(function: Callable[..., Any], owner: type) -> inspect.S
             return Any
         holder = types.SimpleNamespace(__annotations__={"value": annotation})
         try:
-            return typing.get_type_hints(holder, namespace, {owner.__name__: owner})["value"]
+            return typing.get_type_hints(holder, namespace, {owner.__name__: owner} if owner else {})["value"]
         except (NameError, AttributeError, TypeError, SyntaxError):
             # Imported only for type checking, or local to a function. It travels unchecked.
             return Any
 
     signature = inspect.signature(function)
     parameters = list(signature.parameters.values())
-    if parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+    if owner and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
         del parameters[0]
     return inspect.Signature(
         [parameter.replace(annotation=evaluate(parameter.annotation)) for parameter in parameters],

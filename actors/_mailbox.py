@@ -11,7 +11,7 @@ from actors._batches import Batches
 from actors._causes import Cause
 from actors._changes import Changes
 from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
-from actors._errors import ActorDied, CallCycle, Overloaded, UnknownMethod
+from actors._errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._interface import Method
 from actors._streams import produce
 from actors._turns import Pacer, run_call
@@ -139,12 +139,16 @@ class Mailbox:
     async def wait_until_answered(self) -> None:
         await self.answers.wait_until(lambda: not self.unanswered)
 
+    def refuse_waiting(self, error: ActorError) -> None:
+        for request in list(self.unanswered):
+            if not request.started and request.kind != TELL:
+                self.queue.pop(request, None)
+                request.fail(error)
+
     def drain(self, cause: Cause) -> None:
         """Refuse calls that have not started. Tells already here still run, as nobody could retry them."""
         self._refusal = cause
-        for request in list(self.unanswered):
-            if not request.started and request.kind != TELL:
-                request.fail(ActorDied(self.cell.label, False, cause))
+        self.refuse_waiting(ActorDied(self.cell.label, False, cause))
         if self._batches is not None:
             self._batches.flush()
 

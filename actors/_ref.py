@@ -1,13 +1,12 @@
 """Refs: the proxies through which actors are called."""
 
-import inspect
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from actors._actor import Actor
 from actors._calls import Stream, Target, call
 from actors._errors import UnknownMethod
-from actors._interface import Message, interface_of
+from actors._interface import ANY_SIGNATURE, Message, interface_of
 from actors._names import find_class, qualified_name
 from actors.wire._codec import SignatureCodec
 from actors.wire._reference import Context, Reference
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
     from actors._site import Scope
 
 A = TypeVar("A", bound=Actor)
-
-_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
 
 
 class BoundMessage:
@@ -59,7 +56,7 @@ class Ref(Reference):
             raise UnknownMethod(f"{name} is private; only public async methods can be called through a ref")
         else:
             # We never import a class because a message named it. The callee does the checking.
-            message = Message(name, SignatureCodec(f"{self._target.label}.{name}", _ANYTHING))
+            message = Message(name, SignatureCodec(f"{self._target.label}.{name}", ANY_SIGNATURE))
         vars(self)[name] = bound = BoundMessage(self._target, message)
         return bound
 

@@ -1,9 +1,9 @@
 """`Cluster`: what a program can ask of the cluster that it is connected to."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
-from typing import TypeVar, TypeVarTuple, Unpack, cast
+from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
 
 import trio
 
@@ -19,8 +19,8 @@ from actors.wire import (
     own_errors,
     split_factory,
 )
+from runtime._needs import NeedsOptions, check_needs
 from runtime._remote_supervisor import ClusterSupervisor
-from runtime._resources import check_resources
 from runtime._session import Session, current_session
 from runtime._specs import ActorSpec
 from runtime._status import Status
@@ -30,8 +30,13 @@ from runtime.head._directory import Listing
 from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT, expose
 from runtime.serve._options import ReplicaOptions, make_spec
 from runtime.serve._spec import DeploymentSpec, check_count
+from runtime.tasks._map import open_map
+from runtime.tasks._options import TaskOptions, prepare
+from runtime.tasks._tasks import tasks_of
 
 A = TypeVar("A", bound=actors.Actor)
+T = TypeVar("T")
+R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 
@@ -66,10 +71,10 @@ class Cluster:
         *args: *Args,
         name: str | None = None,
         restart: Restart = "temporary",
-        resources: Mapping[str, float] | None = None,
         detached: bool = False,
         get_existing: bool = False,
         max_restarts: int = 10,
+        **options: Unpack[NeedsOptions],
     ) -> A:
         """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
 
@@ -85,7 +90,7 @@ class Cluster:
             raise ValueError(
                 "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
             )
-        wanted = check_resources(resources)
+        wanted = check_needs(options)
         actor_class, positional, keywords = split_factory(cls, args)
         id = session.endpoint.site.new_id()
         spec = ActorSpec(
@@ -115,6 +120,76 @@ class Cluster:
     ) -> AbstractAsyncContextManager[ClusterSupervisor]:
         """Like `actors.open_supervisor`, with each child in a process of its own on any node."""
         return ClusterSupervisor.open(self._session, strategy, max_restarts, within)
+
+    @overload
+    async def run(
+        self, function: Callable[[*Args], Awaitable[R]], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> R: ...
+    @overload
+    async def run(
+        self, function: Callable[[*Args], R], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> R: ...
+    async def run(
+        self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> Any:
+        """Call a plain or async function in a worker, which reserves one CPU by default."""
+        return await prepare(tasks_of(self._session), function, options)(*args)
+
+    @overload
+    def map(
+        self,
+        function: Callable[[T], Awaitable[R]],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: Literal[False] = ...,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: Literal[False] = ...,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[T], Any],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: bool,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[Any] | AsyncIterable[Any],
+        /,
+        *,
+        ordered: bool = True,
+        return_errors: bool = False,
+        max_in_flight: int = 256,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Apply a function, or a handle's method, to each item. Leaving the block cancels the rest.
+
+        At most `max_in_flight` items are taken ahead of the results that have been read. With
+        `return_errors`, an item's exception takes the place of its result instead of being raised.
+        """
+        check_count("max_in_flight", max_in_flight, 1)
+        apply = prepare(tasks_of(self._session), function, options)
+        return open_map(apply, items, limit=max_in_flight, ordered=ordered, return_errors=return_errors)
 
     async def deploy(
         self,
@@ -183,7 +258,7 @@ class Cluster:
                 await session.see_through(session.controller.abort, name)
 
     async def _deploy(self, cls: type[A], spec: DeploymentSpec) -> A:
-        with own_errors():
+        with own_errors(), self._session.lender.waiting():
             failure = await self._session.controller.deploy(spec)
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self._session.endpoint)

@@ -1,16 +1,16 @@
 """Supervisors whose children run in worker processes, anywhere in the cluster."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Self, TypeVar, TypeVarTuple, cast
+from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, cast
 
 import trio
 
 import actors
 from actors import Cause, Restart, Strategy
 from actors.wire import BaseSupervisor, Location, current_lineage, label_for, make_ref, split_factory
-from runtime._resources import check_resources
+from runtime._needs import NeedsOptions, check_needs
 from runtime._session import Session
 from runtime._specs import ActorSpec
 from runtime._text import check_name
@@ -41,13 +41,13 @@ class ClusterSupervisor(BaseSupervisor):
         *args: *Args,
         name: str | None = None,
         restart: Restart = "permanent",
-        resources: Mapping[str, float] | None = None,
+        **options: Unpack[NeedsOptions],
     ) -> A:
         """Start `cls(*args)` in a process of its own. Its name is local to this supervisor."""
         session = self._session
         if name is not None:
             check_name(name)
-        wanted = check_resources(resources)
+        wanted = check_needs(options)
         actor_class, positional, keywords = split_factory(cls, args)
         program = await session.ship(actor_class, positional, keywords)
 

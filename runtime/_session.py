@@ -1,10 +1,10 @@
 """One process's connection to a cluster, whether it is a client or a worker."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
-from typing import Any, TypeVarTuple
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, TypeVarTuple
 
 import trio
 
@@ -25,12 +25,17 @@ from runtime._errors import NoCluster
 from runtime._settings import Settings
 from runtime._specs import ActorSpec, Exit, Program
 from runtime._waiting import persistently
-from runtime.code import capture
+from runtime.code import CodePath, capture
 from runtime.head._directory import DIRECTORY, Directory, Listing
 from runtime.head._front import FRONT, Front
+from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
 from runtime.serve._controller import CONTROLLER, Controller
 from runtime.serve._handles import Routers
+from runtime.tasks._lender import Lender
+
+if TYPE_CHECKING:
+    from runtime.tasks._tasks import Tasks
 
 Args = TypeVarTuple("Args")
 
@@ -60,7 +65,11 @@ class Session:
         self.directory = endpoint.service(Directory, Service(head, DIRECTORY))
         self.controller = endpoint.service(Controller, Service(head, CONTROLLER))
         self.routers = Routers(endpoint, Service(head, CONTROLLER))
+        self.scheduler = endpoint.service(Scheduler, Service(head, SCHEDULER))
+        self.lender = Lender(self.scheduler)
+        self.tasks: Tasks | None = None
         self.owns_actors = False
+        self._context = copy_context()
         self._store = endpoint.service(Store, Service(head, STORE))
         self._nursery = nursery
 
@@ -80,20 +89,32 @@ class Session:
         interface = interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         check_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
-        path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
+        path = await self.ship_code(cls, {type(value) for value in (*args, *kwargs.values())})
+        return self.program_of(cls, path, arguments)
+
+    async def ship_code(self, target: Callable[..., Any], also: Iterable[type]) -> CodePath:
+        path, bundle = capture(target, also)
         if bundle is not None and not await self._store.has_code(bundle.digest):
             await self._store.put_code(bundle)
+        return path
+
+    def program_of(self, cls: type[actors.Actor], path: CodePath, arguments: bytes | None) -> Program:
         folder = None
         with suppress(OSError):
             folder = os.getcwd()
-        return Program(qualified_name(cls), path, arguments, float(interface.options.grace), folder)
+        return Program(qualified_name(cls), path, arguments, float(interface_of(cls).options.grace), folder)
+
+    def start_in_background(self, function: Callable[[], Awaitable[None]]) -> None:
+        """As a task of the session's own, whichever actor or caller first needs it."""
+        if not self.endpoint.closed:
+            self._context.run(self._nursery.start_soon, function)
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
         """Start an actor. If this fails or is cancelled, nothing of it is left."""
         self.owns_actors |= spec.owner is not None
         chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
         try:
-            with own_errors():
+            with own_errors(), self.lender.waiting():
                 outcome = await self.directory.create(spec, chain, get_existing)
         except (actors.SpawnFailed, actors.NameTaken):
             raise
@@ -126,6 +147,7 @@ async def open_session(
     async with open_outlasting() as nursery:
         session = Session(endpoint, head, settings, http_url, console, nursery)
         nursery.start_soon(session.routers.run)
+        nursery.start_soon(session.lender.run)
         token = _current.set(session)
         try:
             yield session

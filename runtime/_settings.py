@@ -66,7 +66,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            convert = _to_bytes if field.type is int else _to_seconds
+            convert = to_bytes if field.type is int else _to_seconds
             object.__setattr__(self, field.name, convert(field.name, getattr(self, field.name)))
 
         for name in ("silence_timeout", "node_timeout", "lease_timeout"):
@@ -188,7 +188,7 @@ def _to_seconds(name: str, value: object) -> float:
     return float(value)
 
 
-def _to_bytes(name: str, value: object) -> int:
+def to_bytes(name: str, value: object) -> int:
     written = _SIZE.fullmatch(value) if isinstance(value, str) else None
     if written and written[2].lower() in _SIZE_UNITS:
         size = int(Decimal(written[1]) * _SIZE_UNITS[written[2].lower()])

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from actors import Cause, Restart, SpawnFailed
 from actors.wire import Address, Chain, Context, decode_error
+from runtime._errors import Infeasible
+from runtime._needs import Grant, Labels, Needs
 from runtime._resources import Resources
 from runtime.code import CodePath
 
@@ -39,7 +41,7 @@ class ActorSpec:
     id: str
     label: str
     program: Program
-    resources: Resources = field(default_factory=dict)
+    needs: Needs = field(default_factory=Needs)
     name: str | None = None
     """Unique in the cluster."""
     owner: str | None = None
@@ -54,6 +56,8 @@ class ActorSpec:
     console: Address | None = None
     """The client that shows its output."""
     replica: ReplicaRole | None = None
+    leased: Grant | None = None
+    """For a worker that runs tasks: its place, which its owner reserves while there are any."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Assignment:
     spec: ActorSpec
     incarnation: int
     chain: Chain = ()
+    grant: Grant | None = None
 
     @property
     def worker(self) -> str:
@@ -78,8 +83,12 @@ class Exit:
     """The exception behind a failed start."""
     stderr: str = ""
     """Its last lines."""
+    infeasible: str | None = None
+    """Why it never had a node."""
 
     def as_spawn_error(self, label: str, context: Context) -> SpawnFailed:
+        if self.infeasible is not None:
+            return Infeasible(f"{label} cannot start: {self.infeasible}")
         details = getattr(self.cause, "traceback", "") or self.stderr
         error = SpawnFailed(f"{label} failed to start: {self.cause}" + f"\n\n{details}".rstrip())
         if self.error is not None:
@@ -95,6 +104,7 @@ class NodeInfo:
     http_url: str
     beside_head: bool
     grpc_address: str | None = None
+    labels: Labels = field(default_factory=dict)
 
     @property
     def id(self) -> str:

@@ -6,16 +6,16 @@ Applications need none of this. These names may change between releases; see doc
 from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call
 from actors._cell import Cell
 from actors._changes import Changes
-from actors._current import Chain, current_chain
+from actors._current import Chain, cell_of, current_chain
 from actors._handlers import Handler
-from actors._interface import Interface, Message, Method, interface_of, split_factory
+from actors._interface import Interface, Message, Method, function_codec, interface_of, split_factory
 from actors._local_child import current_lineage, label_for
 from actors._names import find_class, qualified_name
 from actors._nurseries import open_nursery, open_outlasting
 from actors._policy import backoff, check_restart, wants_restart
 from actors._recent import Incarnations, Recent
 from actors._record import Record, Summary
-from actors._ref import make_ref, retarget, target_of
+from actors._ref import BoundMessage, make_ref, retarget, target_of
 from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor, Child
@@ -45,6 +45,7 @@ __all__ = [
     "Address",
     "Attempts",
     "BaseSupervisor",
+    "BoundMessage",
     "Cell",
     "Chain",
     "Changes",
@@ -84,6 +85,7 @@ __all__ = [
     "backoff",
     "bind",
     "call",
+    "cell_of",
     "check_restart",
     "check_size",
     "current_chain",
@@ -94,6 +96,7 @@ __all__ = [
     "encode_error",
     "find_class",
     "format_url",
+    "function_codec",
     "interface_of",
     "label_for",
     "make_ref",

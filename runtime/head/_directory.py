@@ -8,8 +8,7 @@ import trio
 
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, RemoteError, SpawnFailed, Stopped
-from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent, Summary, own_errors
-from runtime._resources import Resources
+from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent, Summary
 from runtime._specs import ActorSpec, Exit, ReplicaRole, split_worker_id
 from runtime.head._entry import Colleagues, Entry
 from runtime.head._leases import Leases
@@ -60,8 +59,8 @@ class Directory(Keeper):
             self._incarnations.note(name, incarnation)
         entries = [Entry.recover(stored, self._with) for stored in await store.read_actors()]
         for entry in entries:
-            if entry.node is not None:
-                await self._with.scheduler.claim(entry.worker, entry.spec.resources, entry.group, entry.node)
+            if entry.grant is not None:
+                await self._with.scheduler.claim(entry.worker, entry.claimant, entry.grant)
         async with actors.open_background() as self._nursery:
             for entry in entries:
                 self._admit(entry)
@@ -74,8 +73,6 @@ class Directory(Keeper):
     @actors.idempotent
     async def create(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Listing | Exit:
         """Start an actor and wait for its first start. A caller that gives up must `retire` it."""
-        if self.find_record(spec.id) is None:
-            await self.check_feasible(spec.label, spec.resources)
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             entry = self.find_record(spec.id) or self._find_or_add(spec, chain, get_existing)
@@ -84,10 +81,6 @@ class Directory(Keeper):
                 return await self.wait_exit(entry.id)
             if entry.id == spec.id or not entry.retired:
                 return _listing(entry)
-
-    async def check_feasible(self, label: str, resources: Resources) -> None:
-        with own_errors():
-            await self._with.scheduler.check_feasible(label, resources)
 
     async def begin(self, spec: ActorSpec) -> None:
         """Start an unnamed actor, however long it has to wait for a node, and return at once."""
@@ -98,6 +91,7 @@ class Directory(Keeper):
         await entry.changes.wait_until(lambda: entry.retired)
         return entry.last_exit or Exit(entry.ending or Killed())
 
+    @actors.idempotent
     async def condemn(self, id: str, cause: Cause) -> None:
         """Begin to end an actor for good, if it exists: gracefully only if `cause` is `Stopped`."""
         if id in self._entries:
@@ -184,7 +178,9 @@ class Directory(Keeper):
         """Those of a node's workers that are not the current incarnation of anything."""
         entries = ((worker, self._entries.get(split_worker_id(worker)[0])) for worker in workers)
         return [
-            worker for worker, entry in entries if not entry or (entry.worker, entry.node) != (worker, node)
+            worker
+            for worker, entry in entries
+            if not entry or (entry.worker, entry.grant and entry.grant.node) != (worker, node)
         ]
 
     @actors.idempotent

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import trio
@@ -11,10 +11,11 @@ import trio
 import actors
 from actors import Cause, NodeLost, Stopped
 from actors.wire import Chain, Endpoint, Location, Record, Service, backoff, wants_restart
+from runtime._needs import Grant
 from runtime._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime._waiting import first_of, persistently
 from runtime.head._membership import Membership
-from runtime.head._scheduler import Scheduler
+from runtime.head._scheduler import Claimant, Refusal, Scheduler
 from runtime.head._store import Store, StoredActor
 from runtime.node._agent import AGENT, Agent
 
@@ -40,7 +41,7 @@ class Entry(Record):
     ) -> None:
         super().__init__(spec.id, spec.label, spec.ancestors, last_incarnation)
         self.spec = spec
-        self.node: str | None = None
+        self.grant: Grant | None = None
         self.has_run = False
         self.last_exit: Exit | None = None
         self.retired = False
@@ -56,7 +57,7 @@ class Entry(Record):
     def recover(cls, stored: StoredActor, colleagues: Colleagues) -> "Entry":
         entry = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, colleagues)
         entry.first_incarnation = stored.spec.last_incarnation + 1
-        entry.node, entry.alive, entry.has_run = stored.node, stored.node is not None, stored.has_run
+        entry.grant, entry.alive, entry.has_run = stored.grant, stored.grant is not None, stored.has_run
         return entry
 
     @property
@@ -64,8 +65,11 @@ class Entry(Record):
         return worker_id(self.id, self.incarnation)
 
     @property
-    def group(self) -> str | None:
-        return self.spec.replica.deployment if self.spec.replica else None
+    def claimant(self) -> Claimant:
+        spec = self.spec
+        # It has had a node before, so a restart waits for another.
+        needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
+        return Claimant(self.label, needs, spec.replica.deployment if spec.replica else None, spec.console)
 
     def halt(self, cause: Cause) -> None:
         if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):
@@ -81,7 +85,7 @@ class Entry(Record):
             cause = self.last_exit.cause
             await self._with.release_owner(self.worker, isinstance(cause, Stopped))
             delay = self._delay_before_restart(cause)
-            self.node = None
+            self.grant = None
             await (store.remove_actor(self.id) if delay is None else self._save())
             self.died(cause)
             if not isinstance(cause, Stopped):
@@ -125,19 +129,29 @@ class Entry(Record):
         )
 
     async def _live(self) -> Exit:
-        scheduler = self._with.scheduler
-        if self.node is None:
-            reserve = partial(scheduler.reserve, self.worker, self.spec.resources, self.group)
-            self.node = await first_of(reserve, partial(self.changes.wait_until, lambda: self._halting))
-            if self.node is not None:
-                await self._save()
-        if self.node is None:
-            exit = Exit(self._halting or actors.Killed())
-        else:
-            exit = await first_of(partial(self._run_on, self.node), partial(self._wait_lost, self.node))
+        outcome = self.grant or await self._find_place()
+        if isinstance(outcome, Grant):
+            node = outcome.node
+            outcome = await first_of(partial(self._run_on, node), partial(self._wait_lost, node))
         self.location = None
-        await scheduler.release(self.worker)
-        return exit
+        await self._with.scheduler.release(self.worker)
+        return outcome
+
+    async def _find_place(self) -> Grant | Exit:
+        scheduler = self._with.scheduler
+        answer: Grant | Refusal | None = self.spec.leased
+        if isinstance(answer, Grant):
+            await scheduler.claim(self.worker, self.claimant, answer)
+        else:
+            reserve = partial(scheduler.reserve, self.worker, self.claimant)
+            answer = await first_of(reserve, partial(self.changes.wait_until, lambda: self._halting))
+        if isinstance(answer, Refusal):
+            return Exit(actors.Crashed("Infeasible", answer.reason), infeasible=answer.reason)
+        if answer is None:
+            return Exit(self._halting or actors.Killed())
+        self.grant = answer
+        await self._save()
+        return answer
 
     async def _wait_lost(self, node: str) -> Exit:
         await self._with.membership.wait_lost(node)
@@ -148,7 +162,7 @@ class Entry(Record):
         if address is None:
             return Exit(NodeLost(node))
         agent = self._with.endpoint.service(Agent, Service(address, AGENT))
-        assignment, self._chain = Assignment(self.spec, self.incarnation, self._chain), ()
+        assignment, self._chain = Assignment(self.spec, self.incarnation, self._chain, self.grant), ()
         async with actors.open_background() as nursery:
             nursery.start_soon(self._pass_on_halts, agent)
             # After a restart of the head this finds the worker that is already there.
@@ -172,5 +186,5 @@ class Entry(Record):
 
     async def _save(self) -> None:
         await self._with.store.update_actor(
-            self.id, self.spec.name, self.incarnation, self.node, self.has_run
+            self.id, self.spec.name, self.incarnation, self.grant, self.has_run
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import actors
 from actors.wire import Address, Fate
 from runtime._settings import Settings
-from runtime._status import HeadStatus, NodeStatus, Status
+from runtime._status import Demand, HeadStatus, NodeStatus, Status
 from runtime.head._leases import Leases
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Scheduler
@@ -50,7 +50,7 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
 
     @actors.idempotent
     async def status(self) -> Status:
-        usage = await self._scheduler.usage()
+        usage = {load.id: load.used for load in await self._scheduler.loads()}
         nodes = [
             NodeStatus(
                 id=info.id,
@@ -68,7 +68,10 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
             head=HeadStatus(os.getpid(), self._url),
             http_url=next((node.http_url for node in nodes if node.state == "alive"), None),
             nodes=nodes,
-            demands=await self._scheduler.demands(),
+            demands=[
+                Demand(dict(each.shape.resources), each.count, "busy")
+                for each in await self._scheduler.waiting()
+            ],
             deployments=await self._controller.status(),
             grpc_address=next((node.grpc_address for node in nodes if node.state == "alive"), None),
         )

@@ -61,7 +61,7 @@ class Membership(Witness, concurrency=1_000_000):
             self._changes.notify()
             logger.info("node %s joined from %s", info.id, info.address.url)
             if not member.draining:
-                await self._scheduler.open_node(info.id, info.resources)
+                await self._scheduler.open_node(info.id, info.resources, info.labels)
         return True
 
     @actors.idempotent

@@ -1,126 +1,139 @@
 """Which node each piece of work goes to. No I/O and no clock."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import TypeAlias
+import heapq
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass
 
-from runtime._resources import SMALLEST_AMOUNT, Resources
-
-# In whole multiples of the smallest amount, so that fractions add up exactly.
-Shape: TypeAlias = tuple[tuple[str, int], ...]
-
-
-@dataclass
-class _Node:
-    total: Counter[str] = field(default_factory=Counter)
-    used: Counter[str] = field(default_factory=Counter)
-    groups: Counter[str | None] = field(default_factory=Counter)
-    open: bool = False
-
-    def has_room(self, shape: Shape) -> bool:
-        return self.open and all(self.used[name] + amount <= self.total[name] for name, amount in shape)
+from runtime._needs import Grant, Labels, Needs, Shape
+from runtime._resources import Resources
+from runtime.head._capacity import Capacity, Holding, units_of
 
 
 @dataclass(frozen=True)
 class _Request:
-    shape: Shape
+    key: str
+    needs: Needs
     group: str | None
+    is_lease: bool
+    age: int
 
 
 class Placement:
-    """Methods that can make room return the keys that have just been placed."""
+    """Oldest first, in time that grows with the number of shapes and nodes, not of requests.
+
+    Methods that can make room return the keys that have just been placed.
+    """
 
     def __init__(self) -> None:
-        self.placed: dict[str, str] = {}
-        """The node of each key that has one."""
-        self._nodes: dict[str, _Node] = {}
-        self._requests: dict[str, _Request] = {}
-        self._waiting: dict[Shape, dict[str, None]] = {}
+        self.nodes: dict[str, Capacity] = {}
+        self.grants: dict[str, Grant] = {}
+        self.waiting: dict[Shape, OrderedDict[str, _Request]] = {}
+        self.earmarks: dict[str, str] = {}
+        """For each node whose tasks are in the way of an older request, that request's key."""
+        self._shapes: dict[str, Shape] = {}
+        self._ages = itertools.count()
 
-    def open_node(self, id: str, resources: Resources) -> list[str]:
-        node = self._nodes.setdefault(id, _Node())
-        node.total, node.open = Counter(dict(_shape_of(resources))), True
+    def open_node(self, id: str, resources: Resources, labels: Labels) -> list[str]:
+        node = self.nodes.setdefault(id, Capacity())
+        node.describe(resources, labels)
+        node.open = True
         return self._place_waiting()
 
-    def close_node(self, id: str) -> None:
-        if id in self._nodes:
-            self._nodes[id].open = False
+    def close_node(self, id: str) -> list[str]:
+        if id in self.nodes:
+            self.nodes[id].open = False
             self._forget_if_unused(id)
-
-    def request(self, key: str, resources: Resources, group: str | None) -> list[str]:
-        """Members of a group are spread over the nodes; so is everything else, as a second concern."""
-        self._requests[key] = request = _Request(_shape_of(resources), group)
-        self._waiting.setdefault(request.shape, {})[key] = None
         return self._place_waiting()
 
-    def claim(self, key: str, resources: Resources, group: str | None, node: str) -> None:
+    def request(self, key: str, needs: Needs, group: str | None, *, is_lease: bool = False) -> list[str]:
+        """Members of a group go to different nodes where they can, unless they ask to be packed."""
+        self._shapes[key] = shape = needs.shape
+        queue = self.waiting.setdefault(shape, OrderedDict())
+        queue[key] = _Request(key, needs, group, is_lease, next(self._ages))
+        return self._place_waiting() if len(queue) == 1 else []
+
+    def claim(self, key: str, resources: Resources, group: str | None, grant: Grant) -> None:
         """Count work that is already on a node, which need not have reported yet."""
-        self._requests[key] = _Request(_shape_of(resources), group)
-        self._nodes.setdefault(node, _Node())
-        self._put(key, node)
+        self.grants[key] = grant
+        holding = Holding(units_of(resources.items()), grant.gpus, group, is_lease=False)
+        self.nodes.setdefault(grant.node, Capacity()).hold(key, holding)
 
     def release(self, key: str) -> list[str]:
-        request = self._requests.pop(key, None)
-        if request is None:
+        if key in self._shapes:
+            was_first = next(iter(self.waiting[self._shapes[key]])) == key
+            self._stop_waiting(key)
+            return self._place_waiting() if was_first else []
+        if (grant := self.grants.pop(key, None)) is None:
             return []
-        id = self.placed.pop(key, None)
-        if id is None:
-            self._stop_waiting(key, request.shape)
-            return []
-        self._nodes[id].used -= Counter(dict(request.shape))
-        self._nodes[id].groups -= Counter([request.group])
-        self._forget_if_unused(id)
+        self.nodes[grant.node].release(key)
+        self._forget_if_unused(grant.node)
         return self._place_waiting()
 
-    def totals(self) -> list[Resources]:
-        return [_resources_of(tuple(node.total.items())) for node in self._nodes.values() if node.open]
-
-    def usage(self) -> dict[str, Resources]:
-        return {id: _resources_of(tuple(node.used.items())) for id, node in self._nodes.items()}
-
-    def demands(self) -> list[tuple[Resources, int]]:
-        return [(_resources_of(shape), len(keys)) for shape, keys in self._waiting.items()]
+    def set_lending(self, key: str, lending: bool) -> list[str]:
+        if key in self.grants:
+            self.nodes[self.grants[key].node].set_lending(key, lending)
+        return self._place_waiting()
 
     def _place_waiting(self) -> list[str]:
         placed = []
-        for shape in list(self._waiting):
-            while shape in self._waiting and (key := self._place_first(shape)) is not None:
-                placed.append(key)
+        self.earmarks = {}
+        held_back: dict[str, set[str]] = {}
+        firsts = [(self._first(shape).age, shape) for shape in self.waiting]
+        heapq.heapify(firsts)
+        while firsts:
+            _, shape = heapq.heappop(firsts)
+            request, units = self._first(shape), units_of(shape.resources)
+            allowed = {
+                id: node
+                for id, node in self.nodes.items()
+                if id not in held_back or held_back[id].isdisjoint(units)
+            }
+            if self._place(request, shape, units, allowed):
+                placed.append(request.key)
+                if shape in self.waiting:
+                    heapq.heappush(firsts, (self._first(shape).age, shape))
+            elif (id := _nearest_to_room(shape, units, allowed)) is not None:
+                self.earmarks.setdefault(id, request.key)
+                # A lender there is waiting for younger work, which must therefore be let in.
+                if not self.nodes[id].lenders:
+                    held_back.setdefault(id, set()).update(units)
         return placed
 
-    def _place_first(self, shape: Shape) -> str | None:
-        key = next(iter(self._waiting[shape]))
-        group = self._requests[key].group
-        crowding = {
-            id: (node.groups[group] if group else 0, node.groups.total())
-            for id, node in self._nodes.items()
-            if node.has_room(shape)
-        }
-        if not crowding:
-            return None
-        self._stop_waiting(key, shape)
-        self._put(key, min(crowding, key=crowding.__getitem__))
-        return key
+    def _place(
+        self, request: _Request, shape: Shape, units: dict[str, int], nodes: dict[str, Capacity]
+    ) -> bool:
+        def preference(id: str) -> tuple[bool, int, int]:
+            node = nodes[id]
+            wastes_gpus = "GPU" in node.resources and "GPU" not in units
+            if request.needs.pack:
+                return wastes_gpus, 0, -len(node.holdings)
+            return wastes_gpus, node.groups[request.group] if request.group else 0, len(node.holdings)
 
-    def _put(self, key: str, id: str) -> None:
-        request = self._requests[key]
-        self.placed[key] = id
-        self._nodes[id].used.update(dict(request.shape))
-        self._nodes[id].groups[request.group] += 1
+        rooms = {id: gpus for id, node in nodes.items() if (gpus := node.find_room(shape, units)) is not None}
+        if not rooms:
+            return False
+        id = min(rooms, key=preference)
+        self._stop_waiting(request.key)
+        self.grants[request.key] = Grant(id, rooms[id], request.needs.resources.get("CPU", 0.0))
+        nodes[id].hold(request.key, Holding(units, rooms[id], request.group, request.is_lease))
+        return True
 
-    def _stop_waiting(self, key: str, shape: Shape) -> None:
-        del self._waiting[shape][key]
-        if not self._waiting[shape]:
-            del self._waiting[shape]
+    def _first(self, shape: Shape) -> _Request:
+        return next(iter(self.waiting[shape].values()))
+
+    def _stop_waiting(self, key: str) -> None:
+        shape = self._shapes.pop(key)
+        del self.waiting[shape][key]
+        if not self.waiting[shape]:
+            del self.waiting[shape]
 
     def _forget_if_unused(self, id: str) -> None:
-        if not self._nodes[id].open and not self._nodes[id].groups:
-            del self._nodes[id]
+        if not self.nodes[id].open and not self.nodes[id].holdings:
+            del self.nodes[id]
 
 
-def _shape_of(resources: Resources) -> Shape:
-    return tuple(sorted((name, round(amount / SMALLEST_AMOUNT)) for name, amount in resources.items()))
-
-
-def _resources_of(shape: Shape) -> Resources:
-    return {name: round(amount * SMALLEST_AMOUNT, 4) for name, amount in shape}
+def _nearest_to_room(shape: Shape, units: dict[str, int], nodes: dict[str, Capacity]) -> str | None:
+    """Only where tasks are in the way: a request that waits for a node or an actor holds up nobody."""
+    hopeful = [id for id, node in nodes.items() if node.could_make_room(shape, units)]
+    return min(hopeful, key=lambda id: nodes[id].shortfall(units), default=None)

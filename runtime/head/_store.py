@@ -10,6 +10,7 @@ import trio
 
 import actors
 from actors.wire import ValueCodec
+from runtime._needs import Grant
 from runtime._settings import ConfigError
 from runtime._specs import ActorSpec
 from runtime.code import Bundle
@@ -21,7 +22,7 @@ SCHEMA_VERSION = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE actors (
-    id TEXT PRIMARY KEY, bundle TEXT, incarnation INTEGER NOT NULL, node TEXT, has_run INTEGER NOT NULL
+    id TEXT PRIMARY KEY, bundle TEXT, incarnation INTEGER NOT NULL, place BLOB, has_run INTEGER NOT NULL
 );
 -- Apart from `actors`, so that a restart does not rewrite large constructor arguments.
 CREATE TABLE specs (id TEXT PRIMARY KEY, spec BLOB NOT NULL);
@@ -36,6 +37,7 @@ _NAMES_KEPT = 8192
 
 _ACTOR = ValueCodec(ActorSpec, "actor")
 _DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
+_PLACE = ValueCodec(Grant | None, "place")
 _FILES = ValueCodec(dict[str, bytes], "files")
 
 
@@ -43,7 +45,7 @@ _FILES = ValueCodec(dict[str, bytes], "files")
 class StoredActor:
     spec: ActorSpec
     incarnation: int
-    node: str | None
+    grant: Grant | None
     """Where that incarnation was sent, unless it is known to be dead."""
     has_run: bool
 
@@ -73,12 +75,12 @@ class Store(actors.Actor):
 
     @actors.blocking
     def update_actor(
-        self, id: str, name: str | None, incarnation: int, node: str | None, has_run: bool
+        self, id: str, name: str | None, incarnation: int, grant: Grant | None, has_run: bool
     ) -> None:
         with self._db:
             self._db.execute(
-                "UPDATE actors SET incarnation = ?, node = ?, has_run = ? WHERE id = ?",
-                (incarnation, node, has_run, id),
+                "UPDATE actors SET incarnation = ?, place = ?, has_run = ? WHERE id = ?",
+                (incarnation, _PLACE.encode(grant), has_run, id),
             )
             if name is not None:
                 self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, incarnation))
@@ -98,9 +100,12 @@ class Store(actors.Actor):
     @actors.blocking
     def read_actors(self) -> list[StoredActor]:
         rows = self._db.execute(
-            "SELECT spec, incarnation, node, has_run FROM actors JOIN specs USING (id) ORDER BY actors.rowid"
+            "SELECT spec, incarnation, place, has_run FROM actors JOIN specs USING (id) ORDER BY actors.rowid"
         )
-        return [StoredActor(_ACTOR.decode(spec), number, node, bool(ran)) for spec, number, node, ran in rows]
+        return [
+            StoredActor(_ACTOR.decode(spec), number, place and _PLACE.decode(place), bool(ran))
+            for spec, number, place, ran in rows
+        ]
 
     @actors.blocking
     def read_names(self) -> list[tuple[str, int]]:

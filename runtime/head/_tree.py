@@ -11,7 +11,7 @@ from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._front import FRONT, Front
 from runtime.head._leases import Leases
 from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.head._scheduler import Scheduler
+from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
 from runtime.serve._controller import CONTROLLER, Controller
 
@@ -22,14 +22,20 @@ async def open_head(endpoint: Endpoint, settings: Settings, store_path: Path) ->
     async with actors.open_supervisor("one_for_all") as supervisor:
         spawn = supervisor.spawn
         store = await spawn(Store, store_path, name=STORE)
-        scheduler = await spawn(Scheduler, name="scheduler")
+        scheduler = await spawn(Scheduler, name=SCHEDULER)
         membership = await spawn(Membership, endpoint, settings, scheduler, name=MEMBERSHIP)
         leases = await spawn(Leases, endpoint, settings, name="leases")
         directory = await spawn(Directory, endpoint, store, scheduler, membership, leases, name=DIRECTORY)
         controller = await spawn(Controller, endpoint, settings, store, directory, name=CONTROLLER)
         url = endpoint.address.url
         front = await spawn(Front, url, settings, scheduler, membership, leases, controller, name=FRONT)
-        services = {STORE: store, MEMBERSHIP: membership, DIRECTORY: directory, CONTROLLER: controller}
+        services = {
+            STORE: store,
+            SCHEDULER: scheduler,
+            MEMBERSHIP: membership,
+            DIRECTORY: directory,
+            CONTROLLER: controller,
+        }
         for name, ref in {**services, FRONT: front, WITNESS: front}.items():
             endpoint.publish(name, ref)
         yield

@@ -68,7 +68,6 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
             self._rolling[name] = spec
             try:
                 with own_errors():
-                    await self._directory.check_feasible(name, spec.resources)
                     await self._directory.claim_name(name, spec.program.class_name)
                 deployment = self._deployments.get(name) or await self._open(name)
                 return await deployment.roll(spec)

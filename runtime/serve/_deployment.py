@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import trio
@@ -243,8 +243,14 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _start_replica(self, spec: DeploymentSpec) -> None:
         id = self._endpoint.site.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing)
+        # Only a deploy has a caller to tell that it can never run.
+        needs = (
+            spec.needs
+            if self._attempt and self._attempt.spec is spec
+            else replace(spec.needs, wait_for_node=True)
+        )
         actor = ActorSpec(
-            id, f"{self._name}({id[:6]})", spec.program, spec.resources, console=spec.console, replica=role
+            id, f"{self._name}({id[:6]})", spec.program, needs, console=spec.console, replica=role
         )
         self._add(id, _Replica(actor.label, role), actor)
 

@@ -1,12 +1,11 @@
 """The options of `deploy` and `open_pool`, checked and made into a spec."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any
 
 import actors
 from actors.wire import interface_of
-from runtime._resources import check_resources
+from runtime._needs import NeedsOptions, check_needs
 from runtime._session import Session
 from runtime._text import check_name
 from runtime.serve._exposure import Exposure
@@ -16,7 +15,7 @@ _DEFAULT_MAX_QUEUED = 1024
 _DEFAULT_DRAIN_SECONDS = 30.0
 
 
-class ReplicaOptions(TypedDict, total=False):
+class ReplicaOptions(NeedsOptions, total=False):
     replicas: int | Autoscale
     """How many (1)."""
     concurrency: int | None
@@ -25,8 +24,6 @@ class ReplicaOptions(TypedDict, total=False):
     """The most requests that one replica accepts (twice what its turns and batches hold, and at least 8)."""
     max_queued: int
     """The most that may wait in one calling process before the next gets `Overloaded` (1024)."""
-    resources: Mapping[str, float] | None
-    """What each replica reserves (nothing)."""
     start_timeout: float | None
     """Seconds to wait for a replica to be ready (the cluster's setting)."""
     drain_timeout: float
@@ -43,10 +40,7 @@ async def make_spec(
     version: str | None = None,
     max_unavailable: int = 0,
 ) -> DeploymentSpec:
-    if unknown := options.keys() - ReplicaOptions.__annotations__.keys():
-        raise TypeError(
-            f"there is no option {min(unknown)!r}; to pass keywords to the constructor, use functools.partial"
-        )
+    needs = check_needs(options, ReplicaOptions)
     check_name(name)
     if version is not None:
         check_name(version)
@@ -65,7 +59,6 @@ async def make_spec(
     check_amount(
         "start_timeout", start_timeout := _given(options.get("start_timeout"), session.settings.start_timeout)
     )
-    resources = check_resources(options.get("resources"))
     program = replace(
         await session.ship(*parts), grace=float(drain_timeout), start_timeout=float(start_timeout)
     )
@@ -78,7 +71,7 @@ async def make_spec(
         max_queued=max_queued,
         batch_size=interface.largest_batch,
         max_unavailable=max_unavailable,
-        resources=resources,
+        needs=needs,
         version=version,
         exposure=exposure,
         console=session.console,

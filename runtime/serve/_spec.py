@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from actors.wire import Address, Location
-from runtime._resources import Resources
+from runtime._needs import Needs
 from runtime._specs import Program
 from runtime.serve._exposure import Exposure
 
@@ -42,7 +42,7 @@ class DeploymentSpec:
     max_queued: int
     batch_size: int = 1
     max_unavailable: int = 0
-    resources: Resources = field(default_factory=dict)
+    needs: Needs = field(default_factory=Needs)
     version: str | None = None
     exposure: Exposure | None = None
     owner: str | None = None
@@ -56,7 +56,7 @@ class DeploymentSpec:
         program = self.program
         made_of = (
             (program.code.module, program.code.qualname, program.code.bundle, program.grace),
-            (self.concurrency, self.max_ongoing, sorted(self.resources.items()), self.version),
+            (self.concurrency, self.max_ongoing, self.needs.shape, self.version),
         )
         digest = hashlib.sha256(repr(made_of).encode())
         digest.update(program.arguments or b"")

@@ -1,0 +1,88 @@
+"""What a piece of work needs of a node, and what it is given there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from runtime._resources import Resources, check_resources, show_resources
+
+Labels: TypeAlias = dict[str, str]
+
+
+class NeedsOptions(TypedDict, total=False):
+    resources: Mapping[str, float | str] | None
+    """Reserved while it runs. Memory may be written as "8GiB"."""
+    labels: Mapping[str, str] | None
+    """Its node must have all of these."""
+    placement: Literal["spread", "pack"]
+    """Whether it prefers the emptiest node (the default) or the fullest."""
+    wait_for_node: bool
+    """Wait for a node to join, instead of raising `Infeasible`."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    resources: Resources = field(default_factory=dict)
+    labels: Labels = field(default_factory=dict)
+    pack: bool = False
+    wait_for_node: bool = False
+
+    @property
+    def shape(self) -> "Shape":
+        return Shape(tuple(sorted(self.resources.items())), tuple(sorted(self.labels.items())))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Work of one shape fits the same nodes."""
+
+    resources: tuple[tuple[str, float], ...]
+    labels: tuple[tuple[str, str], ...] = ()
+
+    def fits(self, resources: Mapping[str, float], labels: Mapping[str, str]) -> bool:
+        return all(resources.get(name, 0) >= amount for name, amount in self.resources) and all(
+            labels.get(name) == value for name, value in self.labels
+        )
+
+    def __str__(self) -> str:
+        labels = ", ".join(f"{name}={value}" for name, value in self.labels)
+        return show_resources(dict(self.resources)) + (f" on a node labelled {labels}" if labels else "")
+
+
+@dataclass(frozen=True)
+class Grant:
+    node: str
+    gpus: tuple[int, ...] = ()
+    """Positions among the node's devices."""
+    cpus: float = 0.0
+
+
+def check_labels(labels: Mapping[str, str] | None) -> Labels:
+    if labels is not None and not (
+        isinstance(labels, Mapping)
+        and all(isinstance(text, str) and text.isprintable() for pair in labels.items() for text in pair)
+    ):
+        raise ValueError(f'labels must map text to text, as in {{"zone": "a"}}, not {labels!r}')
+    return dict(sorted((labels or {}).items()))
+
+
+def check_needs(options: NeedsOptions, known: Any = NeedsOptions, default: Resources | None = None) -> Needs:
+    """`known` is the TypedDict of all the options that are allowed. `default` amounts can be overridden."""
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(
+            f"there is no option {min(unknown)!r}; to pass a keyword to your own code, use functools.partial"
+        )
+    asked = options.get("resources") or {}
+    check_resources(asked)
+    resources = check_resources({**(default or {}), **asked})
+    if resources.get("GPU", 0) > 1 and not resources["GPU"].is_integer():
+        raise ValueError(f"ask for part of one GPU or for whole ones, not for {resources['GPU']:g}")
+    placement = options.get("placement", "spread")
+    if placement not in ("spread", "pack"):
+        raise ValueError(f"placement must be 'spread' or 'pack', not {placement!r}")
+    return Needs(
+        resources,
+        check_labels(options.get("labels")),
+        placement == "pack",
+        bool(options.get("wait_for_node")),
+    )

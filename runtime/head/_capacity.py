@@ -1,0 +1,105 @@
+"""What one node has, and what of it is held."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from runtime._needs import Labels, Shape
+from runtime._resources import SMALLEST_AMOUNT, Resources
+
+_WHOLE = round(1 / SMALLEST_AMOUNT)
+
+
+@dataclass
+class Holding:
+    """In units of the smallest amount, so that fractions add up exactly."""
+
+    units: dict[str, int]
+    gpus: tuple[int, ...]
+    group: str | None
+    is_lease: bool
+    """A lease runs tasks, and can be asked for back. Anything else may be held for ever."""
+    lent: int = 0
+    """The CPU that it is not using while it waits for other work."""
+
+
+class Capacity:
+    def __init__(self) -> None:
+        self.resources: Resources = {}
+        self.labels: Labels = {}
+        self.open = False
+        self.holdings: dict[str, Holding] = {}
+        self.groups: Counter[str | None] = Counter()
+        self.lenders = 0
+        self._total: dict[str, int] = {}
+        self._used: Counter[str] = Counter()
+        self._leased: Counter[str] = Counter()
+        self._gpu_used: Counter[int] = Counter()
+
+    def describe(self, resources: Resources, labels: Labels) -> None:
+        self.resources, self.labels = resources, labels
+        self._total = units_of(resources.items())
+
+    @property
+    def used(self) -> Resources:
+        return {name: round(units * SMALLEST_AMOUNT, 4) for name, units in self._used.items() if units}
+
+    def find_room(self, shape: Shape, units: dict[str, int]) -> tuple[int, ...] | None:
+        """The GPUs that it would get, or None if it does not fit now."""
+        if not self.open or self.shortfall(units) or not shape.fits(self.resources, self.labels):
+            return None
+        wanted = units.get("GPU", 0)
+        if not wanted:
+            return ()
+        share, count = min(wanted, _WHOLE), max(1, wanted // _WHOLE)
+        # The fullest first, so that parts of GPUs leave whole ones free.
+        devices = sorted(range(-(-self._total["GPU"] // _WHOLE)), key=lambda index: -self._gpu_used[index])
+        roomy = [index for index in devices if self._gpu_used[index] + share <= _WHOLE]
+        return tuple(roomy[:count]) if len(roomy) >= count else None
+
+    def could_make_room(self, shape: Shape, units: dict[str, int]) -> bool:
+        """Whether it would fit once the tasks here have finished."""
+        return (
+            self.open
+            and all(
+                self._used[name] - self._leased[name] + each <= self._total.get(name, 0)
+                for name, each in units.items()
+            )
+            and any(self._leased[name] for name in units)
+            and shape.fits(self.resources, self.labels)
+        )
+
+    def shortfall(self, units: dict[str, int]) -> float:
+        return sum(
+            max(0, self._used[name] + each - self._total.get(name, 0)) / each for name, each in units.items()
+        )
+
+    def hold(self, key: str, holding: Holding) -> None:
+        self.holdings[key] = holding
+        self._count(holding, 1)
+
+    def release(self, key: str) -> None:
+        self._count(self.holdings.pop(key), -1)
+
+    def set_lending(self, key: str, lending: bool) -> None:
+        """A loan is taken back at once, even if that overfills the node: its lender cannot be paused."""
+        holding = self.holdings[key]
+        self._count(holding, -1)
+        holding.lent = holding.units.get("CPU", 0) if lending else 0
+        self._count(holding, 1)
+
+    def _count(self, holding: Holding, sign: int) -> None:
+        for name, units in holding.units.items():
+            held = sign * (units - (holding.lent if name == "CPU" else 0))
+            self._used[name] += held
+            self._leased[name] += held * holding.is_lease
+        for index in holding.gpus:
+            self._gpu_used[index] += sign * min(holding.units.get("GPU", 0), _WHOLE)
+        self.lenders += sign * bool(holding.lent)
+        self.groups[holding.group] += sign
+        if not self.groups[holding.group]:
+            del self.groups[holding.group]
+
+
+def units_of(amounts: Iterable[tuple[str, float]]) -> dict[str, int]:
+    return {name: round(amount * _WHOLE) for name, amount in amounts}

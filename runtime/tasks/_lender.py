@@ -1,0 +1,37 @@
+"""A task lends its CPU back while it waits on the cluster, so that what it waits for can run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from actors.wire import Changes
+from runtime._waiting import first_of, persistently
+from runtime.head._scheduler import Scheduler
+
+
+class Lender:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.lease: str | None = None
+        """None unless this process runs tasks."""
+        self._scheduler = scheduler
+        self._waits = 0
+        self._changes = Changes()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waits += 1
+        self._changes.notify()
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            self._changes.notify()
+
+    async def run(self) -> None:
+        while True:
+            await self._changes.wait_until(lambda: self._waits and self.lease)
+            lease = str(self.lease)
+            await first_of(
+                partial(persistently, self._scheduler.lend, lease),
+                partial(self._changes.wait_until, lambda: not self._waits or self.lease != lease),  # noqa: B023
+            )

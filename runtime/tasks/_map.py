@@ -1,0 +1,102 @@
+"""Applying an async function to many items: lazily, a bounded number at a time."""
+
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+import actors
+from actors.wire import Changes
+
+
+@dataclass(slots=True)
+class _Outcome:
+    done: bool = False
+    value: Any = None
+    error: Exception | None = None
+
+
+@asynccontextmanager
+async def open_map(
+    apply: Callable[[Any], Awaitable[Any]],
+    items: Iterable[Any] | AsyncIterable[Any],
+    *,
+    limit: int,
+    ordered: bool,
+    return_errors: bool,
+) -> AsyncIterator[AsyncIterator[Any]]:
+    """At most `limit` items have been taken and not yet read. Leaving the block cancels the rest."""
+    source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+    results = _Results(apply, limit, ordered, return_errors)
+    async with actors.open_background() as nursery:
+        nursery.start_soon(results.feed, source, nursery)
+        yield results
+
+
+class _Results:
+    def __init__(
+        self, apply: Callable[[Any], Awaitable[Any]], limit: int, ordered: bool, return_errors: bool
+    ) -> None:
+        self._apply = apply
+        self._limit = limit
+        self._ordered = ordered
+        self._return_errors = return_errors
+        self._outcomes: deque[_Outcome] = deque()
+        self._unread = 0
+        self._exhausted = False
+        self._input_error: Exception | None = None
+        self._room = Changes()
+        self._progress = Changes()
+
+    def __aiter__(self) -> "_Results":
+        return self
+
+    async def __anext__(self) -> Any:
+        outcomes = self._outcomes
+        await self._progress.wait_until(
+            lambda: outcomes[0].done if outcomes else self._exhausted and not self._unread
+        )
+        if not outcomes:
+            # After the results of everything that came before it, as with the built-in map.
+            error, self._input_error = self._input_error, None
+            raise error or StopAsyncIteration
+        outcome = outcomes.popleft()
+        self._unread -= 1
+        self._room.notify()
+        if outcome.error is not None and not self._return_errors:
+            raise outcome.error
+        return outcome.value if outcome.error is None else outcome.error
+
+    async def feed(self, source: Any, nursery: trio.Nursery) -> None:
+        is_async = isinstance(source, AsyncIterator)
+        try:
+            while True:
+                await self._room.wait_until(lambda: self._unread < self._limit)
+                item = await anext(source) if is_async else next(source)
+                self._unread += 1
+                outcome = _Outcome()
+                if self._ordered:
+                    self._outcomes.append(outcome)
+                nursery.start_soon(self._run, item, outcome)
+        except (StopIteration, StopAsyncIteration):
+            pass
+        except Exception as error:
+            self._input_error = error
+        finally:
+            self._exhausted = True
+            self._progress.notify()
+            if hasattr(source, "aclose"):
+                await trio.aclose_forcefully(source)
+
+    async def _run(self, item: Any, outcome: _Outcome) -> None:
+        try:
+            outcome.value = await self._apply(item)
+        except Exception as error:
+            outcome.error = error
+        outcome.done = True
+        if not self._ordered:
+            self._outcomes.append(outcome)
+        self._progress.notify()

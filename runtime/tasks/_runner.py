@@ -1,0 +1,108 @@
+"""In a worker: the actor that runs tasks, one at a time, for whoever holds its lease."""
+
+import inspect
+import math
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import trio
+
+import actors
+from actors.wire import SignatureCodec, cell_of, function_codec
+from runtime._session import current_session
+from runtime.code import CodePath, load
+
+RECALL_AFTER_SECONDS = 0.05
+"""Tasks that were sent ahead go back to their caller when the one before them takes this long."""
+_THREAD_GRACE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Unsendable:
+    """Our error and not the task's, so it must not arrive as a `RemoteError`."""
+
+    problem: str
+    path: str
+
+
+class Runner(actors.Actor, grace=_THREAD_GRACE_SECONDS + 1):
+    def __init__(self) -> None:
+        self._session = current_session()
+        self._begun = 0
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._recall_from_behind_slow_tasks)
+            yield
+
+    @actors.idempotent
+    async def assign(self, lease: str) -> None:
+        self._session.lender.lease = lease
+
+    async def run(
+        self, module: str, name: str, arguments: bytes, seconds: float | None
+    ) -> bytes | Unsendable:
+        self._begun += 1
+        function, codec = _find(module, name)
+        endpoint = self._session.endpoint
+        try:
+            args, kwargs = codec.decode_arguments(arguments, endpoint)
+        except actors.EncodingError as error:
+            return Unsendable(error.problem, error.path)
+        with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
+            result = await _call(function, partial(function, *args, **kwargs))
+        if limit.cancelled_caught:
+            raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
+        try:
+            return codec.encode_result(result, endpoint)
+        except actors.EncodingError as error:
+            return Unsendable(error.problem, error.path)
+
+    async def _recall_from_behind_slow_tasks(self) -> None:
+        cell = cell_of(self)
+        assert cell is not None
+        while True:
+            begun = self._begun
+            await trio.sleep(RECALL_AFTER_SECONDS)
+            if begun == self._begun and any(request.started for request in cell.mailbox.unanswered):
+                cell.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
+
+
+@cache
+def _find(module: str, name: str) -> tuple[Callable[..., Any], SignatureCodec]:
+    function = load(CodePath(module, name, None), None)
+    return function, function_codec(function)
+
+
+async def _call(function: Callable[..., Any], bound: Callable[[], Any]) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await bound()
+    ended = threading.Event()
+
+    def run() -> list[Any]:
+        try:
+            return [bound()]
+        finally:
+            ended.set()
+
+    try:
+        [result] = await trio.to_thread.run_sync(run, abandon_on_cancel=True)
+    except trio.Cancelled:
+        await _see_thread_out(ended)
+        raise
+    # An async function behind a plain decorator.
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _see_thread_out(ended: threading.Event) -> None:
+    """A thread cannot be interrupted, so one that does not notice its cancellation costs the process."""
+    with trio.move_on_after(_THREAD_GRACE_SECONDS, shield=True):
+        while not ended.is_set():  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        return
+    actors.exit()

@@ -1,0 +1,121 @@
+"""Running functions on the cluster."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import trio
+
+import actors
+from actors.wire import CLOSED, Changes, Recent, SignatureCodec, call, function_codec, interface_of
+from runtime._needs import Needs
+from runtime._session import Session
+from runtime._specs import Program
+from runtime.code import CodePath
+from runtime.tasks._dispatcher import Dispatcher
+from runtime.tasks._queue import TaskQueue
+from runtime.tasks._runner import Runner, Unsendable
+
+_RUN = interface_of(Runner).message("run")
+
+
+@dataclass(frozen=True)
+class _Function:
+    path: CodePath
+    codec: SignatureCodec
+
+
+class Tasks:
+    """A process has one queue for each combination of code and needs. Functions of one project share it."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._functions: Recent[object, _Function] = Recent(1024)
+        self._queues: dict[object, TaskQueue] = {}
+        self._to_start: deque[tuple[object, Program, Needs]] = deque()
+        self._changes = Changes()
+        self._shipping = trio.Lock()
+
+    async def run(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        needs: Needs,
+        retries: int,
+        seconds: float | None,
+    ) -> Any:
+        kwargs: dict[str, Any] = {}
+        while isinstance(function, functools.partial):
+            args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
+        await trio.lowlevel.checkpoint_if_cancelled()
+        signature = function, frozenset(map(type, (*args, *kwargs.values())))
+        known = self._functions.get(signature) or await self._ship(*signature)
+        endpoint = self._session.endpoint
+        message = (
+            known.path.module,
+            known.path.qualname,
+            known.codec.encode_arguments(args, kwargs, endpoint),
+            seconds,
+        )
+        for attempts_left in range(retries, -1, -1):
+            try:
+                with self._session.lender.waiting():
+                    reply = await call(self._queue_for(known.path, needs), _RUN, message, {})
+                break
+            except (actors.ActorDied, actors.ActorUnreachable) as error:
+                # Attempts that did not start were sent again without our hearing of it.
+                if not error.may_have_run or not attempts_left:
+                    raise
+        if isinstance(reply, Unsendable):
+            raise actors.EncodingError(reply.problem, reply.path)
+        return known.codec.decode_result(reply, endpoint)
+
+    async def supervise(self) -> None:
+        try:
+            async with actors.open_supervisor() as supervisor:
+                while True:
+                    await self._changes.wait_until(lambda: self._to_start)
+                    key, program, needs = self._to_start.popleft()
+                    forget = functools.partial(self._queues.pop, key)
+                    await supervisor.spawn(
+                        Dispatcher,
+                        self._session,
+                        self._queues[key],
+                        program,
+                        needs,
+                        forget,
+                        restart="transient",
+                    )
+        finally:
+            for queue in self._queues.values():
+                queue.fail_waiters(functools.partial(actors.ActorUnreachable, queue.label, False, CLOSED))
+
+    async def _ship(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
+        async with self._shipping:
+            known = self._functions.get((function, types))
+            if known is None:
+                if not callable(function) or isinstance(function, type):
+                    raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
+                known = _Function(await self._session.ship_code(function, types), function_codec(function))
+                self._functions.put((function, types), known)
+            return known
+
+    def _queue_for(self, path: CodePath, needs: Needs) -> TaskQueue:
+        key = path.bundle, path.script, needs.shape, needs.pack, needs.wait_for_node
+        queue = self._queues.get(key)
+        if queue is None:
+            queue = self._queues[key] = TaskQueue(self._session.endpoint, "Task")
+            code = replace(path, module=Runner.__module__, qualname=Runner.__qualname__)
+            self._to_start.append((key, self._session.program_of(Runner, code, None), needs))
+            self._changes.notify()
+        return queue
+
+
+def tasks_of(session: Session) -> Tasks:
+    """Made on first use, as most workers run none."""
+    if session.tasks is None:
+        session.tasks = Tasks(session)
+        session.start_in_background(session.tasks.supervise)
+    return session.tasks

@@ -103,16 +103,17 @@ def _bind_http(spec: NodeSpec) -> socket.socket:
 
 def _reserve_grpc(spec: NodeSpec) -> socket.socket:
     """grpcio cannot be given a socket, so this one only keeps the port for each ingress to bind in turn."""
-    reservation = socket.socket(socket.AF_INET6 if ":" in spec.host else socket.AF_INET)
     try:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((spec.host, spec.grpc_port))
+        # The reservation alone would share the port with another node's, and not be refused.
+        with bind(spec.host, spec.grpc_port) as trial:
+            family, address = trial.family, trial.getsockname()
+        with contextlib.ExitStack() as on_failure:
+            reservation = on_failure.enter_context(socket.socket(family))
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            reservation.bind(address)
+            on_failure.pop_all()
     except OSError as error:
-        reservation.close()
         raise explain_bind_failure(spec.host, spec.grpc_port, "--grpc-port", error) from None
-    # Only after binding, so that another node which asks for this port is refused and does not share it.
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return reservation
 
 

@@ -1,7 +1,8 @@
 """In a replica: running the user's ASGI app, on Trio."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
@@ -104,7 +105,7 @@ class _Codec:
 
 async def _answer(instance: actors.Actor, scope: Event, body: bytes) -> AsyncIterator[object]:
     app, state = vars(instance)[_RUNNING]
-    cycle = _Cycle(body)
+    cycle = _Cycle(scope["method"], body)
     async with open_nursery() as nursery:
         nursery.start_soon(cycle.run, app, scope | {"state": dict(state)})
         while (part := await cycle.next_part()) is not None:
@@ -113,13 +114,15 @@ async def _answer(instance: actors.Actor, scope: Event, body: bytes) -> AsyncIte
 
 
 class _Cycle:
-    """One request. What the app sends without pausing leaves as one part, so most replies take one turn."""
+    """One request. The head leaves with the first of the body, so most replies are a single part."""
 
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, method: str, body: bytes) -> None:
+        self._method = method
         self._body: bytes | None = body
         self._head: tuple[int, list[tuple[bytes, bytes]]] | None = None
         self._chunks: list[bytes] = []
         self._parts_wanted = 0
+        self._bytes_due = math.inf
         self._started = self._complete = self._returned = False
         self._error: Exception | None = None
         self._changes = Changes()
@@ -136,8 +139,8 @@ class _Cycle:
     async def next_part(self) -> object:
         self._parts_wanted += 1
         self._changes.notify()
-        await self._changes.wait_until(lambda: self._head or self._chunks or self._returned)
-        if not (self._head or self._chunks):
+        await self._changes.wait_until(lambda: self._chunks or self._returned)
+        if not self._chunks:
             return None
         part = self._head, b"".join(self._chunks), self._complete
         self._head, self._chunks = None, []
@@ -161,18 +164,30 @@ class _Cycle:
     async def _send(self, event: Event) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         expected = "http.response.body" if self._started else "http.response.start"
-        if self._complete or event["type"] != expected:
-            raise RuntimeError(
-                f"expected {'nothing more' if self._complete else expected}, not {event['type']}"
-            )
-        self._changes.notify()
+        if event["type"] != expected:
+            raise RuntimeError(f"expected {expected}, not {event['type']}")
         if not self._started:
-            headers = [(bytes(name), bytes(value)) for name, value in event.get("headers", ())]
-            self._head, self._started = (int(event["status"]), headers), True
+            self._start(int(event["status"]), event.get("headers", ()))
             return
-        self._chunks.append(bytes(event.get("body", b"")))
-        self._complete = not event.get("more_body", False)
+        chunk = b"" if self._method == "HEAD" else bytes(event.get("body", b""))
+        if len(chunk) > self._bytes_due:
+            raise RuntimeError("the body is longer than its Content-Length, or the response is complete")
+        if self._complete:
+            return
+        self._chunks.append(chunk)
+        # A client that has all it was promised may leave, and that must not cancel the app.
+        self._bytes_due = self._bytes_due - len(chunk) if event.get("more_body") else 0
+        self._complete = self._bytes_due == 0
+        self._changes.notify()
         if not self._complete:
             # Until the stream has both credit and a turn again.
             wanted = self._parts_wanted
             await self._changes.wait_until(lambda: not self._chunks and self._parts_wanted > wanted)
+
+    def _start(self, status: int, given: Iterable[tuple[bytes, bytes]]) -> None:
+        headers = [(bytes(name).lower(), bytes(value)) for name, value in given]
+        if self._method == "HEAD" or status in (204, 304):
+            self._bytes_due = 0
+        elif (length := dict(headers).get(b"content-length")) is not None:
+            self._bytes_due = int(length)
+        self._head, self._started = (status, headers), True

@@ -13,7 +13,7 @@ class Rpc:
     request: Any
     reply: Any
 
-    def read(self, body: bytes) -> tuple[tuple[Any], dict[str, Any]]:
+    def read(self, body: bytes, headers: object) -> tuple[tuple[Any], dict[str, Any]]:
         try:
             return (self.request.FromString(body),), {}
         except Exception:  # which one depends on protobuf's implementation

@@ -1,6 +1,8 @@
 """In a replica: the forms of its public methods that the ingress calls."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -10,7 +12,7 @@ from runtime.serve._asgi import app_as_method
 from runtime.serve._decorators import app_method, grpc_methods, public_methods, returns_bytes, takes_bytes
 from runtime.serve._json import JsonCodec
 from runtime.serve._protobuf import find_rpc
-from runtime.serve._request import BadBody, enter_request, leave_request, unpack_request
+from runtime.serve._request import BadBody, RawHeaders, enter_request, leave_request, unpack_request
 
 HTTP_PREFIX = "http:"
 GRPC_PREFIX = "grpc:"
@@ -20,6 +22,11 @@ Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 
 # Allowed in a JSON string, and taken for the end of a line by clients that use `str.splitlines`.
 _LINE_BREAKS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
+# A list, so that a client cannot pick from all of Python's codecs.
+_LEGACY_CHARSET = re.compile(
+    rb'charset="?(iso-8859-\d\d?|latin-?1|windows-125\d|shift_jis|euc-jp|euc-kr|gbk|gb2312|big5)',
+    re.IGNORECASE,
+)
 
 
 def ingress_methods(interface: Interface) -> dict[str, Method]:
@@ -38,10 +45,10 @@ def _http_method(interface: Interface, name: str) -> Method:
     json = JsonCodec(method.label, signature, body_is_item=bool(method.handler.batching))
     wire = SignatureCodec(method.label, signature)
 
-    def read(body: bytes) -> Arguments:
-        return json.decode_arguments(body, None)
+    def read(body: bytes, headers: RawHeaders) -> Arguments:
+        return json.decode_arguments(body if body.isascii() else _from_legacy_charset(body, headers), None)
 
-    def read_raw(body: bytes) -> Arguments:
+    def read_raw(body: bytes, headers: RawHeaders) -> Arguments:
         [parameter] = signature.parameters.values()
         return ((), {parameter.name: body}) if parameter.kind is parameter.KEYWORD_ONLY else ((body,), {})
 
@@ -64,6 +71,16 @@ def _http_method(interface: Interface, name: str) -> Method:
     return replace(method, codec=_RequestCodec(method, read_raw if takes_bytes(signature) else read, writer))
 
 
+def _from_legacy_charset(body: bytes, headers: RawHeaders) -> bytes:
+    if declared := _LEGACY_CHARSET.search(dict(headers).get(b"content-type", b"")):
+        try:
+            body.decode()  # Text that reads as UTF-8 almost surely is, whatever its label.
+        except UnicodeDecodeError:
+            with suppress(LookupError, UnicodeDecodeError):
+                return body.decode(declared[1].decode()).encode()
+    return body
+
+
 class _RequestCodec:
     """Also keeps `current_request`, as it runs in the handler's task just before and just after it.
 
@@ -71,7 +88,7 @@ class _RequestCodec:
     """
 
     def __init__(
-        self, method: Method, read: Callable[[bytes], Arguments], write: Callable[[Any], bytes]
+        self, method: Method, read: Callable[[bytes, RawHeaders], Arguments], write: Callable[[Any], bytes]
     ) -> None:
         self._read = read
         self._write = write
@@ -81,7 +98,7 @@ class _RequestCodec:
     def decode_arguments(self, data: bytes, context: object) -> Arguments:
         id, headers, body, _ = unpack_request(data)
         try:
-            arguments = self._read(body)
+            arguments = self._read(body, headers)
         except EncodingError as error:
             raise BadBody(error.problem, error.path) from None
         if self._enters:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -28,17 +29,55 @@ class Connection:
         """To be cancelled when the connection is lost."""
 
 
+class _Parser(httptools.HttpRequestParser):
+    protocol: "_Protocol"
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if not self.protocol.is_offered_upgrade():
+                raise
+            self.protocol.decline_upgrade(data[upgrade.args[0] :])
+
+
 class _Protocol(HttpToolsProtocol):
+    """Also declines upgrades. Java's client offers HTTP/2 unasked, and uvicorn would drop the body."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._connection = Connection(transport)
         self.app_state = {"connection": self._connection}
+        self._renew_parser()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._connection.lost = True
         if self._connection.task is not None:
             self._connection.task.cancel()
+
+    def on_headers_complete(self) -> None:
+        if not self.is_offered_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.is_offered_upgrade():
+            super().on_message_complete()
+
+    def is_offered_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def decline_upgrade(self, rest: bytes) -> None:
+        """Parse the request again without the offer."""
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self._renew_parser()
+        self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
+
+    def _renew_parser(self) -> None:
+        self.parser = parser = _Parser(self)
+        parser.protocol = self
 
 
 class HttpServer(uvicorn.Server):

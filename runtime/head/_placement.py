@@ -29,8 +29,8 @@ class Placement:
         self.nodes: dict[str, Capacity] = {}
         self.grants: dict[str, Grant] = {}
         self.waiting: dict[Shape, OrderedDict[str, _Request]] = {}
-        self.earmarks: dict[str, str] = {}
-        """For each node whose tasks are in the way of an older request, that request's key."""
+        self.earmarks: dict[Shape, str] = {}
+        """For each waiting shape that only tasks are keeping out, the node that is to make room."""
         self._shapes: dict[str, Shape] = {}
         self._ages = itertools.count()
 
@@ -93,8 +93,8 @@ class Placement:
                 placed.append(request.key)
                 if shape in self.waiting:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
-            elif (id := _nearest_to_room(shape, units, allowed)) is not None:
-                self.earmarks.setdefault(id, request.key)
+            elif (id := _nearest_to_room(shape, units, self.nodes)) is not None:
+                self.earmarks[shape] = id
                 # A lender there is waiting for younger work, which must therefore be let in.
                 if not self.nodes[id].lenders:
                     held_back.setdefault(id, set()).update(units)

@@ -1,5 +1,6 @@
 """The actor around `Placement`. It places work and judges none: verdicts are the autoscaler's."""
 
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -212,9 +213,10 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
         while True:
             await trio.sleep(TIME_SLICE_SECONDS / 2)
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
-            for id, key in self._placement.earmarks.items():
-                waiter = self._tickets[key]
-                for held, holding in self._placement.nodes[id].holdings.items():
-                    is_overdue = max(waiter.since, self._tickets[held].since) <= long_ago
-                    if holding.is_lease and is_overdue and holding.group != waiter.claimant.group:
-                        self._want_back(held)
+            for shape, id in self._placement.earmarks.items():
+                # A queue of tasks has one request waiting, so of the first two, one is someone else's.
+                waiters = [self._tickets[key] for key in itertools.islice(self._placement.waiting[shape], 2)]
+                groups = {each.claimant.group for each in waiters if each.since <= long_ago}
+                for key, holding in self._placement.nodes[id].holdings.items():
+                    if holding.is_lease and groups - {holding.group} and self._tickets[key].since <= long_ago:
+                        self._want_back(key)

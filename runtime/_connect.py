@@ -15,9 +15,9 @@ from runtime._cluster import Cluster
 from runtime._console import CONSOLE, Console
 from runtime._daemon_specs import HeadSpec, NodeSpec
 from runtime._errors import NoCluster
+from runtime._hardware import node_resources
 from runtime._home import Home
-from runtime._platform import usable_cpus
-from runtime._resources import Resources, check_resources
+from runtime._needs import check_labels
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime._settings import Settings, limits_of
 from runtime._starter import host_facing, open_daemon
@@ -67,14 +67,16 @@ async def connect(address: str | None = None, *, token: str | None = None) -> As
 async def open_cluster(
     *,
     cpus: float | None = None,
-    resources: Mapping[str, float] | None = None,
+    resources: Mapping[str, float | str] | None = None,
+    labels: Mapping[str, str] | None = None,
     settings: Settings | None = None,
     http_port: int = 0,
     grpc_port: int = 0,
 ) -> AsyncIterator[Cluster]:
     """A private cluster of one node, on loopback. Nothing of it is left after the block."""
     check_not_loading_script()
-    offered = node_resources(cpus, resources)
+    node_labels = check_labels(labels)
+    offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
     home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
     try:
         token = home.ensure_token()
@@ -93,6 +95,7 @@ async def open_cluster(
                     head_url=url,
                     token=token,
                     resources=offered,
+                    labels=node_labels,
                     beside_head=True,
                     grpc_port=grpc_port,
                 )
@@ -101,13 +104,6 @@ async def open_cluster(
                 yield cluster
     finally:
         shutil.rmtree(home.path, ignore_errors=True)
-
-
-def node_resources(cpus: float | None, resources: Mapping[str, float] | None) -> Resources:
-    others = check_resources(resources)
-    if cpus is None:
-        cpus = (resources or {}).get("CPU", usable_cpus())
-    return check_resources({**others, "CPU": cpus})
 
 
 def find_token(token: str | None = None) -> str | None:

@@ -1,12 +1,13 @@
 """What passes between a head or node process and whoever starts it."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 
 from actors.wire import ValueCodec
+from runtime._needs import Labels
 from runtime._resources import Resources
 from runtime._settings import Settings
 
@@ -36,6 +37,7 @@ class NodeSpec(DaemonSpec):
     resources: Resources
     beside_head: bool
     grpc_port: int = 0
+    labels: Labels = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

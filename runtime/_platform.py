@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import signal
 import sys
 import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 import psutil
 
 _LINUX = sys.platform == "linux"
+_ROOT = Path("/")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,9 +24,26 @@ _libc = ctypes.CDLL(None, use_errno=True)
 STACK_DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if _LINUX else signal.SIGUSR2
 
 
-def usable_cpus() -> int:
-    """How many CPUs this process may run on."""
-    return len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
+def usable_cpus() -> float:
+    """How many CPUs this process may run on, or its cgroups' quota if that is less."""
+    cpus: float = len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
+    for group in _cgroups("cpu"):
+        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdigit() and period.isdigit():
+                cpus = min(cpus, int(quota) / int(period))
+    return cpus
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or its cgroups' limit if that is less."""
+    files = (group / name for group in _cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().total, *(int(word) for word in _words(*files) if word.isdigit())])
+
+
+def nvidia_gpu_count() -> int:
+    """A container sees every GPU of its host in /proc, but has device files only for its own."""
+    words = " ".join(_words(*_ROOT.glob("proc/driver/nvidia/gpus/*/information")))
+    return sum((_ROOT / f"dev/nvidia{minor}").exists() for minor in re.findall(r"Device Minor: (\d+)", words))
 
 
 def set_process_name(name: str) -> None:
@@ -95,23 +115,37 @@ def oom_kill_count() -> int:
 
 @functools.cache
 def _oom_counter_files() -> list[Path]:
-    files = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                files.append(Path(f"/sys/fs/cgroup{group}/memory.events"))
-            elif "memory" in controllers.split(","):
-                files.append(Path(f"/sys/fs/cgroup/memory{group}/memory.oom_control"))
-    return [*files, Path("/proc/vmstat")]
+    names = "memory.events", "memory.oom_control"
+    return [*(group / name for group in _cgroups("memory") for name in names), _ROOT / "proc/vmstat"]
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of our cgroup and of its ancestors, whose limits bind it too, in v1 and v2.
+
+    Some may not exist: a container can be told its path on the host, and have that folder as its top one.
+    """
+    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = PurePosixPath(name.lstrip("/"))
+        if (not controllers or controller in controllers.split(",")) and ".." not in group.parts:
+            top = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (top / each for each in (group, *group.parents))
+
+
+def _words(*paths: Path) -> list[str]:
+    return [word for path in paths for word in _read(path).split()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
 
 
 @functools.cache
 def _boot_id() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
+    return _read(Path("/proc/sys/kernel/random/boot_id")).strip()
 
 
 def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:

@@ -41,7 +41,7 @@ class Rig:
         self.head.kill()
         await self.head.wait()
 
-    async def add_node(self, resources):
+    async def add_node(self, resources, labels=None):
         node = await self._stack.enter_async_context(open_daemon("node", self.home))
         spec = NodeSpec(
             **self._common,
@@ -49,6 +49,7 @@ class Rig:
             head_url=self.url,
             token=self.token,
             resources=resources,
+            labels=labels or {},
             beside_head=not self.nodes,
         )
         await node.configure(spec)

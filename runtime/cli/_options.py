@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from actors.wire import parse_url
-from runtime._resources import Resources, check_resources
+from runtime._needs import Labels, check_labels
+from runtime._resources import check_resources
 
 DEFAULT_PORT = 7420
 DEFAULT_HTTP_PORT = 8000
@@ -50,15 +51,25 @@ def parse_cpus(text: str) -> float:
     return cpus
 
 
-def parse_resources(text: str) -> Resources:
-    try:
-        resources = json.loads(text)
-    except ValueError:
-        resources = None
-    if not isinstance(resources, dict):
-        raise ValueError(f"""{text!r} is not a JSON object; write it as '{{"GPU": 1}}', with the quotes""")
+def parse_resources(text: str) -> dict[str, float | str]:
+    """With its zeros, which turn detection off."""
+    resources = _parse_object(text, '{"GPU": 1}')
     check_resources(resources)
     return resources
+
+
+def parse_labels(text: str) -> Labels:
+    return check_labels(_parse_object(text, '{"zone": "a"}'))
+
+
+def _parse_object(text: str, example: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{text!r} is not a JSON object; write it as '{example}', with the quotes")
+    return parsed
 
 
 def check_address(text: str) -> None:

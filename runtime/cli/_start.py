@@ -11,10 +11,12 @@ import click
 import trio
 
 from actors.wire import format_url, parse_url
-from runtime._connect import LOOPBACK, connect, find_token, missing_token, node_resources
+from runtime._connect import LOOPBACK, connect, find_token, missing_token
 from runtime._daemon_specs import HeadSpec, NodeSpec
 from runtime._errors import NoCluster
+from runtime._hardware import node_resources
 from runtime._home import Daemon, Home, Listening
+from runtime._needs import Labels
 from runtime._resources import Resources
 from runtime._settings import Settings, load_settings
 from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon
@@ -27,6 +29,7 @@ from runtime.cli._options import (
     check_host,
     checked,
     parse_cpus,
+    parse_labels,
     parse_port,
     parse_resources,
 )
@@ -40,6 +43,7 @@ _POLL_SECONDS = 0.05
 class _Request:
     home: Home
     resources: Resources
+    labels: Labels
     host: str | None
     port: int | None
     http_port: int | None
@@ -61,7 +65,13 @@ class _Request:
     "--cpus", metavar="N", callback=checked(parse_cpus), help="CPUs that the node offers. [default: all]"
 )
 @click.option(
-    "--resources", metavar="JSON", callback=checked(parse_resources), help="""Others, as '{"GPU": 1}'."""
+    "--resources",
+    metavar="JSON",
+    callback=checked(parse_resources),
+    help="""Others, as '{"GPU": 1, "memory": "8GiB"}'. [default: the GPUs and memory that it finds]""",
+)
+@click.option(
+    "--labels", metavar="JSON", callback=checked(parse_labels), help="""The node's, as '{"zone": "a"}'."""
 )
 @click.option(
     "--host",
@@ -91,7 +101,8 @@ class _Request:
 @click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
 def start(
     cpus: float | None,
-    resources: Resources | None,
+    resources: dict[str, float | str] | None,
+    labels: Labels | None,
     host: str | None,
     port: int | None,
     http_port: int | None,
@@ -104,9 +115,8 @@ def start(
 
     After a crash of either, the same command brings back the one that is missing.
     """
-    request = _Request(
-        Home.default(), node_resources(cpus, resources), host, port, http_port, grpc_port or 0, block
-    )
+    offered = node_resources(cpus, resources)
+    request = _Request(Home.default(), offered, labels or {}, host, port, http_port, grpc_port or 0, block)
     if address is None:
         run(_start_cluster, request, Settings() if config is None else load_settings(Path(config)))
     elif port is not None or config is not None:
@@ -229,6 +239,7 @@ async def _configure_node(
         head_url=head_url,
         token=token,
         resources=request.resources,
+        labels=request.labels,
         beside_head=beside_head,
         grpc_port=request.grpc_port,
     )

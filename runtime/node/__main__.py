@@ -11,6 +11,7 @@ import actors
 from actors.wire import WITNESS, Address, Service, Site, bind, format_url, open_endpoint, use_site
 from runtime._daemon import Daemon, explain_bind_failure, run_daemon
 from runtime._daemon_specs import NodeSpec, Ready
+from runtime._hardware import gpu_devices
 from runtime._home import Home
 from runtime._session import reach_head
 from runtime._settings import limits_of
@@ -55,9 +56,18 @@ async def _be_a_member(
             site.limits = endpoint.limits = limits_of(settings)
             http_url = format_url("http", spec.host, http.getsockname()[1])
             grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
-            facts = NodeFacts(spec.token, spec.host, endpoint.address, head, http_url, settings, grpc_address)
+            devices = gpu_devices(spec.resources)
+            facts = NodeFacts(
+                spec.token, spec.host, endpoint.address, head, http_url, settings, grpc_address, devices
+            )
             info = NodeInfo(
-                endpoint.address, os.getpid(), spec.resources, http_url, spec.beside_head, grpc_address
+                endpoint.address,
+                os.getpid(),
+                spec.resources,
+                http_url,
+                spec.beside_head,
+                grpc_address,
+                spec.labels,
             )
             expelled = trio.Event()
             async with actors.open_supervisor("rest_for_one") as supervisor:

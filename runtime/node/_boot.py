@@ -27,6 +27,7 @@ class NodeFacts:
     http_url: str
     settings: Settings
     grpc_address: str | None = None
+    gpu_devices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

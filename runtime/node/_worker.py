@@ -29,6 +29,7 @@ from runtime._specs import Exit
 from runtime.code import load
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.node._share import share_variables
 from runtime.serve._asgi import with_app
 from runtime.serve._public import ingress_methods
 from runtime.serve._replica import REPLICA, Replica
@@ -38,6 +39,7 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     boot: Boot = BOOT.decode(argument)
     program = boot.assignment.spec.program
     set_process_name(program.code.qualname)
+    os.environ.update(share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ))
     with contextlib.suppress(OSError):
         os.chdir(program.folder or ".")
     if boot.beside_asyncio:

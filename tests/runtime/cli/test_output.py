@@ -30,6 +30,7 @@ def test_stop_with_nothing_running_is_no_failure(shell):
 def test_status_as_json_and_as_tables(running):
     status = running.status()
     [node] = status["nodes"]
+    assert node["resources"].pop("memory") > 0 == node["used"].pop("memory")
     assert (node["state"], node["resources"], node["used"]) == (
         "alive",
         {"CPU": 3, "GPU": 2},

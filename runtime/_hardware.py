@@ -1,0 +1,73 @@
+"""What a node offers: what its machine has, unless it is told otherwise."""
+
+import itertools
+import os
+import re
+import subprocess
+from collections.abc import Callable, Mapping
+
+from runtime import _platform
+from runtime._resources import Resources, check_resources
+from runtime._settings import ConfigError
+
+_NVIDIA_SMI_SECONDS = 5.0
+_DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-\S+")
+
+
+def node_resources(cpus: float | None, resources: Mapping[str, float | str] | None) -> Resources:
+    """A given amount replaces the detected one, and 0 leaves the resource out."""
+    check_resources(resources)
+    given = {**(resources or {}), **({} if cpus is None else {"CPU": cpus})}
+    detectors: dict[str, Callable[[], float]] = {
+        # Under a quota of less than one CPU, a task with the default reservation would never fit.
+        "CPU": lambda: max(1, _platform.usable_cpus()),
+        "GPU": _count_gpus,
+        "memory": _platform.usable_memory,
+    }
+    detected = {name: detect() for name, detect in detectors.items() if name not in given}
+    offered = check_resources({**detected, **given})
+    _check_gpus(offered.get("GPU", 0.0))
+    return offered
+
+
+def gpu_devices(resources: Resources) -> tuple[str, ...]:
+    """What CUDA calls each of the GPUs that this node offers."""
+    count, visible = int(resources.get("GPU", 0)), _visible_devices()
+    return tuple(map(str, range(count)) if visible is None else visible[:count])
+
+
+def _check_gpus(count: float) -> None:
+    if not count.is_integer():
+        raise ConfigError(f"A node offers a whole number of GPUs, not {count:g}; work can ask for fractions.")
+    if (visible := _visible_devices()) is not None and count > len(visible):
+        raise ConfigError(
+            f"The node is to offer {count:g} GPU, but CUDA_VISIBLE_DEVICES lists {len(visible)}; "
+            "offer fewer, or change the variable."
+        )
+
+
+def _visible_devices() -> list[str] | None:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    # CUDA stops at the first entry that is not a device, such as -1.
+    return list(dict.fromkeys(itertools.takewhile(_DEVICE.fullmatch, map(str.strip, listed.split(",")))))
+
+
+def _count_gpus() -> int:
+    if (visible := _visible_devices()) is not None:
+        return len(visible)
+    return _platform.nvidia_gpu_count() or _ask_nvidia_smi()
+
+
+def _ask_nvidia_smi() -> int:
+    """For WSL and sandboxes, which have GPUs but not the driver's entries in /proc."""
+    try:
+        listing = subprocess.check_output(
+            ["nvidia-smi", "--list-gpus"],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_NVIDIA_SMI_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith(b"GPU ") for line in listing.splitlines())

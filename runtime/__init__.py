@@ -5,7 +5,16 @@ from runtime._connect import connect, open_cluster
 from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._settings import ConfigError, Settings
-from runtime._status import Demand, DeploymentStatus, HeadStatus, NodeStatus, ReplicaStatus, Status
+from runtime._status import (
+    Demand,
+    DeploymentStatus,
+    FailedNode,
+    HeadStatus,
+    NodeStatus,
+    PendingNode,
+    ReplicaStatus,
+    Status,
+)
 from runtime.serve._decorators import asgi, endpoint, grpc_method
 from runtime.serve._handles import with_key
 from runtime.serve._request import HTTPError, Request, current_request
@@ -19,11 +28,13 @@ __all__ = [
     "Demand",
     "DeploymentStatus",
     "EnvSetupFailed",
+    "FailedNode",
     "HTTPError",
     "HeadStatus",
     "Infeasible",
     "NoCluster",
     "NodeStatus",
+    "PendingNode",
     "ReplicaStatus",
     "Request",
     "Settings",

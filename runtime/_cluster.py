@@ -1,6 +1,6 @@
 """`Cluster`: what a program can ask of the cluster that it is connected to."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
@@ -19,6 +19,7 @@ from actors.wire import (
     own_errors,
     split_factory,
 )
+from runtime._errors import Infeasible
 from runtime._needs import NeedsOptions, check_needs
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._session import Session, current_session
@@ -63,6 +64,29 @@ class Cluster:
 
     async def status(self) -> Status:
         return await self._session.front.status()
+
+    @asynccontextmanager
+    async def request_capacity(
+        self,
+        resources: Mapping[str, float | str],
+        *,
+        count: int = 1,
+        labels: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[None]:
+        """During the block, keep enough nodes to hold `count` pieces of work of this shape at once.
+
+        It reserves nothing, and does not wait for the nodes. Raises `Infeasible` if none could hold one.
+        """
+        session = self._session
+        check_count("count", count, 1)
+        shape = check_needs({"resources": resources, "labels": labels}).shape
+        with own_errors():
+            reason = await session.autoscaler.check_feasible(shape)
+        if reason is not None:
+            raise Infeasible(reason)
+        async with actors.open_background() as nursery:
+            nursery.start_soon(persistently, session.autoscaler.hold_capacity, shape, count, session.console)
+            yield
 
     async def spawn(
         self,

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import trio
@@ -13,7 +15,7 @@ import actors
 from actors.wire import Address, Service, open_endpoint, open_outlasting, parse_url
 from runtime._cluster import Cluster
 from runtime._console import CONSOLE, Console
-from runtime._daemon_specs import HeadSpec, NodeSpec
+from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
 from runtime._errors import NoCluster
 from runtime._hardware import node_resources
 from runtime._home import Home
@@ -21,6 +23,7 @@ from runtime._needs import check_labels
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime._settings import Settings, limits_of
 from runtime._starter import host_facing, open_daemon
+from runtime.autoscaler._config import load_config
 from runtime.code import check_not_loading_script
 from runtime.head._front import FRONT, Front
 
@@ -70,11 +73,16 @@ async def open_cluster(
     resources: Mapping[str, float | str] | None = None,
     labels: Mapping[str, str] | None = None,
     settings: Settings | None = None,
+    config: str | os.PathLike[str] | None = None,
     http_port: int = 0,
     grpc_port: int = 0,
 ) -> AsyncIterator[Cluster]:
-    """A private cluster of one node, on loopback. Nothing of it is left after the block."""
+    """A private cluster of one node, on loopback. Nothing of it is left after the block.
+
+    `config` is a cluster.toml, whose provider adds more nodes. `settings` replaces the file's.
+    """
     check_not_loading_script()
+    from_file, scaling = (Settings(), {}) if config is None else load_config(Path(config))
     node_labels = check_labels(labels)
     offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
     home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
@@ -87,7 +95,9 @@ async def open_cluster(
                 "temporary_home": True,
                 "host": LOOPBACK,
             }
-            url = await head.configure(HeadSpec(**common, ports=(0,), settings=settings or Settings()))
+            url = await head.configure(
+                HeadSpec(**common, ports=(0,), settings=settings or from_file, scaling=scaling)
+            )
             await node.configure(
                 NodeSpec(
                     **common,
@@ -100,9 +110,15 @@ async def open_cluster(
                     grpc_port=grpc_port,
                 )
             )
-            async with connect(url, token=token) as cluster:
-                yield cluster
+            try:
+                async with connect(url, token=token) as cluster:
+                    yield cluster
+            finally:
+                head.process.send_signal(STOP_SCALING)
     finally:
+        # A head that crashed has left its local provider's nodes.
+        for orphan in home.running():
+            orphan.signal(signal.SIGKILL)
         shutil.rmtree(home.path, ignore_errors=True)
 
 

@@ -1,5 +1,6 @@
 """What passes between a head or node process and whoever starts it."""
 
+import signal
 import struct
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,9 @@ from actors.wire import ValueCodec
 from runtime._needs import Labels
 from runtime._resources import Resources
 from runtime._settings import Settings
+
+STOP_SCALING = signal.SIGUSR1
+"""Tells a head that the cluster is ending, so that it does not replace the nodes that go first."""
 
 _LENGTH = struct.Struct("!I")
 
@@ -28,6 +32,8 @@ class DaemonSpec:
 @dataclass(frozen=True, kw_only=True)
 class HeadSpec(DaemonSpec):
     settings: Settings
+    scaling: dict[str, Any] = field(default_factory=dict)
+    """The autoscaler's tables of cluster.toml."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ from runtime._errors import NoCluster
 from runtime._settings import Settings
 from runtime._specs import ActorSpec, Exit, Program
 from runtime._waiting import persistently
+from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler
 from runtime.code import CodePath, capture
 from runtime.head._directory import DIRECTORY, Directory, Listing
 from runtime.head._front import FRONT, Front
@@ -66,6 +67,7 @@ class Session:
         self.controller = endpoint.service(Controller, Service(head, CONTROLLER))
         self.routers = Routers(endpoint, Service(head, CONTROLLER))
         self.scheduler = endpoint.service(Scheduler, Service(head, SCHEDULER))
+        self.autoscaler = endpoint.service(Autoscaler, Service(head, AUTOSCALER))
         self.lender = Lender(self.scheduler)
         self.tasks: Tasks | None = None
         self.owns_actors = False

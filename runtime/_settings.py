@@ -6,7 +6,7 @@ import difflib
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -63,10 +63,12 @@ class Settings:
     """The largest encoded call or reply."""
     max_body_size: int = 64 * 1024**2
     """The largest body of an HTTP request."""
+    scaling_events: bool = True
+    """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            convert = to_bytes if field.type is int else _to_seconds
+            convert = _to_switch if field.type is bool else to_bytes if field.type is int else to_seconds
             object.__setattr__(self, field.name, convert(field.name, getattr(self, field.name)))
 
         for name in ("silence_timeout", "node_timeout", "lease_timeout"):
@@ -93,28 +95,25 @@ def limits_of(settings: Settings) -> Limits:
     return Limits(**{name: getattr(settings, name) for name in shared})
 
 
-def load_settings(path: Path) -> Settings:
-    """Read the `[settings]` table of a cluster.toml. Other tables belong to other readers."""
-    try:
-        document = _read_toml(path)
-        _check_version(document.pop("version", _FORMAT_VERSION))
-        table = document.pop("settings", {})
-        if not isinstance(table, dict):
-            raise ConfigError("settings must be a table; write [settings] on a line of its own.")
-        _check_nothing_is_misplaced(document)
-        for key in table:
-            if key == "version":
-                raise ConfigError("version is not a setting; move it above the [settings] line.")
-            if key not in _NAMES:
-                close = _closest(key, _NAMES)
-                fix = f"did you mean {close}?" if close else f"the settings are {', '.join(_NAMES)}."
-                raise ConfigError(f"there is no setting {key!r}; {fix}")
-        return Settings(**table)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+def parse_settings(document: Mapping[str, Any]) -> Settings:
+    """The `[settings]` table of a cluster.toml. Other tables belong to other readers."""
+    rest = dict(document)
+    _check_version(rest.pop("version", _FORMAT_VERSION))
+    table = rest.pop("settings", {})
+    if not isinstance(table, dict):
+        raise ConfigError("settings must be a table; write [settings] on a line of its own.")
+    _check_nothing_is_misplaced(rest)
+    for key in table:
+        if key == "version":
+            raise ConfigError("version is not a setting; move it above the [settings] line.")
+        if key not in _NAMES:
+            close = closest(key, _NAMES)
+            fix = f"did you mean {close}?" if close else f"the settings are {', '.join(_NAMES)}."
+            raise ConfigError(f"there is no setting {key!r}; {fix}")
+    return Settings(**table)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = _decode(path.read_bytes())
     except FileNotFoundError:
@@ -168,19 +167,25 @@ def _check_nothing_is_misplaced(rest: dict[str, Any]) -> None:
     for key, value in rest.items():
         tables = value if isinstance(value, list) and value else [value]
         if all(isinstance(table, dict) for table in tables):
-            if _closest(key, ["settings"], cutoff=0.8) or (tables[0] and set(tables[0]) <= set(_NAMES)):
+            if closest(key, ["settings"], cutoff=0.8) or (tables[0] and set(tables[0]) <= set(_NAMES)):
                 raise ConfigError(f"nothing is read from the table {key!r}; did you mean [settings]?")
-        elif close := _closest(key, _NAMES):
+        elif close := closest(key, _NAMES):
             raise ConfigError(f"{key!r} is outside any table; put {close} under a [settings] line.")
         else:
             raise ConfigError(f"unknown key {key!r}; only version and tables belong at the top level.")
 
 
-def _closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
+def closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
     return next(iter(difflib.get_close_matches(key.lower(), names, n=1, cutoff=cutoff)), None)
 
 
-def _to_seconds(name: str, value: object) -> float:
+def _to_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} is {value!r}; write true or false, with no quotes.")
+    return value
+
+
+def to_seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ConfigError(f"{name} is {value!r}; write a number of seconds with no quotes or unit, like 2.5.")
     if not 0 < value <= _MAX_SECONDS:

@@ -1,11 +1,13 @@
 """A cluster's state, as `cluster.status()` returns it and `runtime status --json` prints it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from runtime._needs import Labels
 from runtime._resources import Resources
 
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]
+Verdict: TypeAlias = Literal["busy", "launching", "capped", "provider_failing", "infeasible"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,28 @@ class NodeStatus:
     resources: Resources
     used: Resources
     grpc_address: str | None = None
+    labels: Labels = field(default_factory=dict)
+    note: str = ""
+    """What keeps it from being idle, how long it has been idle, or why it is dead."""
+
+
+@dataclass(frozen=True)
+class PendingNode:
+    """An instance that has been launched, and whose node has yet to join."""
+
+    instance: str
+    node_type: str
+    seconds_ago: float
+
+
+@dataclass(frozen=True)
+class FailedNode:
+    """An instance that did not launch, did not join, or ended unasked."""
+
+    instance: str
+    node_type: str
+    reason: str
+    seconds_ago: float
 
 
 @dataclass(frozen=True)
@@ -32,7 +56,10 @@ class Demand:
 
     resources: Resources
     count: int
-    verdict: Literal["busy", "infeasible"]
+    verdict: Verdict
+    labels: Labels = field(default_factory=dict)
+    note: str = field(default="", compare=False)
+    """The verdict's reason, for people to read."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +94,8 @@ class Status:
     demands: list[Demand]
     deployments: list[DeploymentStatus]
     grpc_address: str | None = None
+    pending_nodes: list[PendingNode] = field(default_factory=list)
+    failed_nodes: list[FailedNode] = field(default_factory=list)
+    resources: Resources = field(default_factory=dict)
+    """The total of the nodes that are not dead."""
+    used: Resources = field(default_factory=dict)

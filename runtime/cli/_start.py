@@ -12,15 +12,16 @@ import trio
 
 from actors.wire import format_url, parse_url
 from runtime._connect import LOOPBACK, connect, find_token, missing_token
-from runtime._daemon_specs import HeadSpec, NodeSpec
+from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
 from runtime._errors import NoCluster
 from runtime._hardware import node_resources
 from runtime._home import Daemon, Home, Listening
 from runtime._needs import Labels
 from runtime._resources import Resources
-from runtime._settings import Settings, load_settings
+from runtime._settings import Settings
 from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon
 from runtime._waiting import first_of
+from runtime.autoscaler._config import load_config
 from runtime.cli._failures import CommandFailed
 from runtime.cli._options import (
     DEFAULT_HTTP_PORT,
@@ -94,7 +95,7 @@ class _Request:
 @click.option(
     "--grpc-port", metavar="PORT", callback=checked(parse_port), help="For gRPC. [default: a free one]"
 )
-@click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings.")
+@click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings and node types.")
 @click.option(
     "--address", metavar="ws://HOST:PORT", callback=checked(check_address), help="Join this head as a node."
 )
@@ -118,7 +119,8 @@ def start(
     offered = node_resources(cpus, resources)
     request = _Request(Home.default(), offered, labels or {}, host, port, http_port, grpc_port or 0, block)
     if address is None:
-        run(_start_cluster, request, Settings() if config is None else load_settings(Path(config)))
+        settings, scaling = (Settings(), {}) if config is None else load_config(Path(config))
+        run(_start_cluster, request, settings, scaling)
     elif port is not None or config is not None:
         raise click.UsageError("--port and --config belong to the head, so they cannot go with --address")
     else:
@@ -134,7 +136,7 @@ def token() -> None:
     say(found)
 
 
-async def _start_cluster(request: _Request, settings: Settings) -> None:
+async def _start_cluster(request: _Request, settings: Settings, scaling: dict[str, Any]) -> None:
     home = request.home
     async with AsyncExitStack() as stack:
         with home.lock_start():
@@ -148,7 +150,8 @@ async def _start_cluster(request: _Request, settings: Settings) -> None:
             url = home.head_url() or ""
             if head is not None:
                 ports = _head_ports(request, host, url, awaited=old_node is not None)
-                url = await head.configure(HeadSpec(**request.spec_fields(host, ports), settings=settings))
+                spec = HeadSpec(**request.spec_fields(host, ports), settings=settings, scaling=scaling)
+                url = await head.configure(spec)
             if node is not None:
                 ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
                 http_url = await _configure_node(node, request, host, ports, url, token, beside_head=True)
@@ -268,6 +271,8 @@ async def _hand_over(request: _Request, started: Sequence[StartedDaemon], facts:
     if request.block:
         await first_of(wait_for_signal, *(each.process.wait for each in started))
         for each in started:
+            if each.role == "head":
+                each.process.send_signal(STOP_SCALING)
             # Zero means that it was asked to end, as by `runtime stop`.
             if code := each.process.returncode:
                 how = f"signal {-code}" if code < 0 else f"exit code {code}"

@@ -9,6 +9,7 @@ import click
 import psutil
 import trio
 
+from runtime._daemon_specs import STOP_SCALING
 from runtime._home import Daemon, Home
 from runtime._platform import process_start
 from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
@@ -38,17 +39,18 @@ def stop(timeout: int) -> None:
     """
     home = Home.default()
     if daemons := home.running():
-        run(_stop, daemons, timeout)
+        run(_stop, home, timeout)
         say(f"Stopped {' and '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
     else:
         say(f"Nothing is running from {home.path}.")
 
 
-async def _stop(daemons: list[Daemon], drain_seconds: float) -> None:
+async def _stop(home: Home, drain_seconds: float) -> None:
     deadline = trio.current_time() + drain_seconds
-    # Nodes first: while they drain, their actors may still need the head.
-    for role in "node", "head":
-        group = [each for each in daemons if each.role == role]
+    _signal([each for each in home.running() if each.role == "head"], STOP_SCALING)
+    # Nodes first: while they drain, their actors may still need the head. Last, any that were booting.
+    for role in "node", "head", "node":
+        group = [each for each in home.running() if each.role == role]
         descendants = set(_descendants(group))
         _signal(group, signal.SIGTERM)
         with trio.move_on_at(deadline):

@@ -1,33 +1,89 @@
 """The head's process."""
 
-from contextlib import AsyncExitStack
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from actors.wire import Site, open_endpoint, use_site
+import trio
+
+import actors
+from actors.wire import Endpoint, Site, open_endpoint, use_site
 from runtime._daemon import Daemon, explain_bind_failure, run_daemon
-from runtime._daemon_specs import HeadSpec, Ready
+from runtime._daemon_specs import STOP_SCALING, HeadSpec, Ready
 from runtime._home import Home
 from runtime._settings import limits_of
+from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
+from runtime.autoscaler._autoscaler import Scaling
+from runtime.autoscaler._config import parse_scaling
+from runtime.autoscaler._driver import terminate_all
+from runtime.autoscaler.providers import Invitation, Provider
 from runtime.head._tree import open_head
+
+logger = logging.getLogger("runtime")
 
 
 async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
     home = Home(spec.home)
-    with home.lock_head(), home.register("head"), use_site(Site(limits=limits_of(spec.settings))):
-        token = home.ensure_token()
-        async with AsyncExitStack() as stack:
-            for port in spec.ports:
-                try:
-                    endpoint = await stack.enter_async_context(
-                        open_endpoint(token, host=spec.host, port=port)
-                    )
-                    break
-                except OSError as error:
-                    if port == spec.ports[-1]:
-                        raise explain_bind_failure(spec.host, port, "--port", error) from None
-            await stack.enter_async_context(open_head(endpoint, spec.settings, home.store))
-            home.set_head_url(endpoint.address.url)
-            daemon.report(Ready(endpoint.address.url))
-            await daemon.stop_requested.wait()
+    policy, provider = parse_scaling(spec.scaling)
+    async with _watch_for_stop() as stopping:
+        with home.lock_head(), home.register("head"), use_site(Site(limits=limits_of(spec.settings))):
+            token = home.ensure_token()
+            async with AsyncExitStack() as stack:
+                endpoint = await _listen(stack, spec, token)
+                url = endpoint.address.url
+                if isinstance(provider, Provider):
+                    await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
+                scaling = Scaling(policy, provider, home.path / "nodes.json", stopping)
+                await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
+                home.set_head_url(url)
+                daemon.report(Ready(url))
+                await daemon.stop_requested.wait()
+                stopping.set()
+                if isinstance(provider, Provider):
+                    # While they drain, their actors may still need the head.
+                    with trio.move_on_after(DRAIN_SECONDS):
+                        await terminate_all(provider)
+
+
+async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str) -> Endpoint:
+    for port in spec.ports:
+        try:
+            return await stack.enter_async_context(open_endpoint(token, host=spec.host, port=port))
+        except OSError as error:
+            failure = explain_bind_failure(spec.host, port, "--port", error)
+    raise failure
+
+
+@asynccontextmanager
+async def _watch_for_stop() -> AsyncIterator[trio.Event]:
+    stopping = trio.Event()
+
+    async def watch() -> None:
+        async for _ in signals:
+            stopping.set()
+
+    with trio.open_signal_receiver(STOP_SCALING) as signals:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(watch)
+            yield stopping
+
+
+@asynccontextmanager
+async def _open_provider(provider: Provider, invitation: Invitation) -> AsyncIterator[None]:
+    """A head that is ended, even in a hurry, takes its instances along. One that fails leaves them."""
+    async with provider.open(invitation):
+        failed = False
+        try:
+            yield
+        except Exception:
+            failed = True
+            raise
+        finally:
+            if not failed:
+                with trio.move_on_after(HURRY_SECONDS - 1, shield=True) as scope:
+                    await terminate_all(provider)
+                if scope.cancelled_caught:
+                    logger.warning("instances may be left; the next head adopts them")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import actors
 from actors.wire import Address, Fate
+from runtime._resources import Resources
 from runtime._settings import Settings
-from runtime._status import Demand, HeadStatus, NodeStatus, Status
+from runtime._status import HeadStatus, NodeStatus, Status
+from runtime.autoscaler._autoscaler import Autoscaler
 from runtime.head._leases import Leases
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Scheduler
@@ -31,6 +33,7 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
         membership: Membership,
         leases: Leases,
         controller: Controller,
+        autoscaler: Autoscaler,
     ) -> None:
         self._url = url
         self._settings = settings
@@ -38,6 +41,7 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
         self._membership = membership
         self._leases = leases
         self._controller = controller
+        self._autoscaler = autoscaler
 
     @actors.idempotent
     async def introduce(self, client: Address | None) -> Introduction:
@@ -50,6 +54,8 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
 
     @actors.idempotent
     async def status(self) -> Status:
+        report = await self._autoscaler.report()
+        notes = report.notes | await self._membership.fates()
         usage = {load.id: load.used for load in await self._scheduler.loads()}
         nodes = [
             NodeStatus(
@@ -61,19 +67,23 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
                 resources=info.resources,
                 used={name: usage.get(info.id, {}).get(name, 0.0) for name in info.resources},
                 grpc_address=info.grpc_address,
+                labels=info.labels,
+                note=notes.get(info.id, ""),
             )
             for info, state in await self._membership.nodes()
         ]
+        living = [node for node in nodes if node.state != "dead"]
         return Status(
             head=HeadStatus(os.getpid(), self._url),
             http_url=next((node.http_url for node in nodes if node.state == "alive"), None),
             nodes=nodes,
-            demands=[
-                Demand(dict(each.shape.resources), each.count, "busy")
-                for each in await self._scheduler.waiting()
-            ],
+            demands=report.demands,
             deployments=await self._controller.status(),
             grpc_address=next((node.grpc_address for node in nodes if node.state == "alive"), None),
+            pending_nodes=report.pending,
+            failed_nodes=report.failed,
+            resources=_add_up([node.resources for node in living]),
+            used=_add_up([node.used for node in living]),
         )
 
     @actors.idempotent
@@ -86,6 +96,11 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
         return await (self._membership if _is_part_of_node(process) else self._leases).fate(
             process, abandoned
         )
+
+
+def _add_up(amounts: list[Resources]) -> Resources:
+    names = sorted({name for each in amounts for name in each})
+    return {name: round(sum(each.get(name, 0.0) for each in amounts), 4) for name in names}
 
 
 def _is_part_of_node(process: Address) -> bool:

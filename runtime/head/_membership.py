@@ -30,6 +30,7 @@ class _Member:
     draining: bool = False
     seconds_silent: float = 0.0
     refused: bool = False
+    fate: str = ""
 
 
 class Membership(Witness, concurrency=1_000_000):
@@ -94,6 +95,11 @@ class Membership(Witness, concurrency=1_000_000):
             *((each.info, "dead") for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info),
         ]
 
+    @actors.idempotent
+    async def fates(self) -> dict[str, str]:
+        """Why each of the dead that `nodes` lists is gone."""
+        return {each.info.id: each.fate for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info}
+
     def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
         node = str(process.node)
         return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
@@ -119,6 +125,7 @@ class Membership(Witness, concurrency=1_000_000):
         # In this order, or a restart could be sent to the very node whose loss caused it.
         await self._scheduler.close_node(id)
         if (member := self._members.pop(id, None)) is not None:
+            member.fate = reason
             self._dead.put(id, member)
             self._changes.notify()
             logger.warning("node %s is gone: %s", id, reason)

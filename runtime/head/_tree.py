@@ -5,8 +5,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import actors
-from actors.wire import WITNESS, Endpoint
+from actors.wire import WITNESS, Address, Endpoint, Service
+from runtime._console import CONSOLE, Console
 from runtime._settings import Settings
+from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
 from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._front import FRONT, Front
 from runtime.head._leases import Leases
@@ -17,7 +19,12 @@ from runtime.serve._controller import CONTROLLER, Controller
 
 
 @asynccontextmanager
-async def open_head(endpoint: Endpoint, settings: Settings, store_path: Path) -> AsyncIterator[None]:
+async def open_head(
+    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: Scaling
+) -> AsyncIterator[None]:
+    def console_at(client: Address) -> Console:
+        return endpoint.service(Console, Service(client, CONSOLE))
+
     # If one crashes, all start again from the store and the nodes, just as after a crash of the process.
     async with actors.open_supervisor("one_for_all") as supervisor:
         spawn = supervisor.spawn
@@ -27,14 +34,20 @@ async def open_head(endpoint: Endpoint, settings: Settings, store_path: Path) ->
         leases = await spawn(Leases, endpoint, settings, name="leases")
         directory = await spawn(Directory, endpoint, store, scheduler, membership, leases, name=DIRECTORY)
         controller = await spawn(Controller, endpoint, settings, store, directory, name=CONTROLLER)
+        autoscaler = await spawn(
+            Autoscaler, scaling, settings, scheduler, membership, console_at, name=AUTOSCALER
+        )
         url = endpoint.address.url
-        front = await spawn(Front, url, settings, scheduler, membership, leases, controller, name=FRONT)
+        front = await spawn(
+            Front, url, settings, scheduler, membership, leases, controller, autoscaler, name=FRONT
+        )
         services = {
             STORE: store,
             SCHEDULER: scheduler,
             MEMBERSHIP: membership,
             DIRECTORY: directory,
             CONTROLLER: controller,
+            AUTOSCALER: autoscaler,
         }
         for name, ref in {**services, FRONT: front, WITNESS: front}.items():
             endpoint.publish(name, ref)

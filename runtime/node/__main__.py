@@ -17,6 +17,7 @@ from runtime._session import reach_head
 from runtime._settings import limits_of
 from runtime._specs import NodeInfo
 from runtime._waiting import first_of, persistently
+from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.head._front import FRONT, Front
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import WORKER_ENTRY, NodeFacts
@@ -30,7 +31,12 @@ logger = logging.getLogger("runtime")
 
 async def serve_node(spec: NodeSpec, daemon: Daemon) -> None:
     with (
-        Home(spec.home).register("node", beside_head=str(spec.beside_head)),
+        Home(spec.home).register(
+            "node",
+            beside_head=str(spec.beside_head),
+            instance=spec.labels.get(INSTANCE_LABEL, ""),
+            node_type=spec.labels.get(NODE_TYPE_LABEL, ""),
+        ),
         _bind_http(spec) as http,
         _reserve_grpc(spec) as grpc,
     ):

@@ -1,6 +1,7 @@
 import pytest
 
-from runtime._settings import ConfigError, Settings, load_settings
+from runtime._settings import ConfigError, Settings
+from runtime.autoscaler._config import load_config
 
 SAMPLE = """# Réglages
 version = 1
@@ -19,12 +20,12 @@ max_nodes = 3
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "cluster.toml"
     path.write_text(SAMPLE, encoding, newline=newline)
-    assert load_settings(path) == Settings(node_timeout=20.0, max_message_size=8 * 2**30)
+    assert load_config(path)[0] == Settings(node_timeout=20.0, max_message_size=8 * 2**30)
 
 
 def test_an_empty_file_gives_the_defaults(tmp_path):
     (tmp_path / "cluster.toml").touch()
-    assert load_settings(tmp_path / "cluster.toml") == Settings()
+    assert load_config(tmp_path / "cluster.toml")[0] == Settings()
 
 
 @pytest.mark.parametrize(
@@ -69,16 +70,16 @@ def test_a_mistake_gets_one_line_with_the_file_and_the_fix(tmp_path, text, expec
     path = tmp_path / "cluster.toml"
     path.write_text(text, "utf-8", "surrogateescape")
     with pytest.raises(ConfigError, match=expected) as caught:
-        load_settings(path)
+        load_config(path)
     assert str(caught.value).startswith(f"{path}: ")
     assert "\n" not in str(caught.value)
 
 
 def test_a_path_that_is_not_a_file(tmp_path):
     with pytest.raises(ConfigError, match="missing.toml: there is no such file"):
-        load_settings(tmp_path / "missing.toml")
+        load_config(tmp_path / "missing.toml")
     with pytest.raises(ConfigError, match="Is a directory"):
-        load_settings(tmp_path)
+        load_config(tmp_path)
 
 
 def test_settings_made_in_code_are_checked_too():

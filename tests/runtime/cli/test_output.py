@@ -7,7 +7,7 @@ import re
 import pytest
 
 import runtime
-from runtime._settings import load_settings
+from runtime.autoscaler._config import load_config
 from runtime.cli._deploy import default_route
 from runtime.cli._inspect import describe_status
 from runtime.cli._main import commands
@@ -89,6 +89,6 @@ def test_the_manual_has_every_command_and_option():
 def test_the_manual_has_every_setting_with_its_default(tmp_path):
     sample = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
     (tmp_path / "cluster.toml").write_text(sample)
-    assert load_settings(tmp_path / "cluster.toml") == runtime.Settings()
+    assert load_config(tmp_path / "cluster.toml")[0] == runtime.Settings()
     names = [field.name for field in dataclasses.fields(runtime.Settings)]
     assert re.findall(r"^(\w+) = ", sample, re.MULTILINE) == ["version", *names]

@@ -1,0 +1,148 @@
+"""The `[provider]`, `[autoscaler]` and `[node_types.NAME]` tables of a cluster.toml."""
+
+import contextlib
+import pkgutil
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runtime._needs import check_labels
+from runtime._resources import check_resources
+from runtime._settings import ConfigError, Settings, closest, parse_settings, read_toml, to_seconds
+from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider, ReadOnlyProvider
+
+_TABLES = ("provider", "autoscaler", "node_types")
+_NODE_TYPE_KEYS = ("resources", "labels", "min", "max")
+_TYPE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?")
+_BUILT_IN_PROVIDERS = {
+    "local": "runtime.autoscaler.providers._local:LocalProvider",
+    "kubernetes": "runtime.autoscaler.providers._kubernetes:KubernetesProvider",
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    node_types: Mapping[str, NodeType] = field(default_factory=dict)
+    max_nodes: int | None = None
+    idle_timeout: float = 60.0
+    boot_timeout: float = 600.0
+
+
+def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
+    """Check a whole cluster.toml. The second result is for `parse_scaling`, in the head."""
+    with _within(f"{path}:"):
+        document = read_toml(path)
+        settings = parse_settings(document)
+        _check_keys(document, ("version", "settings", *_TABLES), "table")
+        tables = {name: document[name] for name in _TABLES if name in document}
+        parse_scaling(tables)
+    return settings, tables
+
+
+def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnlyProvider]:
+    options, limits, types = (_table(name, tables.get(name, {})) for name in _TABLES)
+    if "provider" not in tables:
+        if types:
+            raise ConfigError('nothing can launch the node types; add [provider] with type = "local".')
+        return _parse_policy(limits, {}), ReadOnlyProvider()
+    with _within("[provider]"):
+        provider_class = _find_provider(options)
+        _check_keys(options, ("type", *provider_class.keys))
+        del options["type"]
+        if not types:
+            raise ConfigError("has nothing to launch; add a table such as [node_types.small].")
+    node_types = {name: _parse_node_type(name, table, provider_class) for name, table in types.items()}
+    return _parse_policy(limits, node_types), provider_class(options, list(node_types.values()))
+
+
+def _parse_policy(table: dict[str, Any], node_types: dict[str, NodeType]) -> Policy:
+    with _within("[autoscaler]"):
+        _check_keys(table, ("max_nodes", "idle_timeout", "boot_timeout"))
+        most = _count("max_nodes", table.pop("max_nodes")) if "max_nodes" in table else None
+        least = sum(each.min for each in node_types.values())
+        if most is not None and most < least:
+            raise ConfigError(
+                f"max_nodes ({most}) is below the node types' minimums together ({least}); "
+                "raise it or lower them."
+            )
+        return Policy(node_types, most, **{key: to_seconds(key, value) for key, value in table.items()})
+
+
+def _parse_node_type(name: str, written: object, provider_class: type[Provider]) -> NodeType:
+    if not isinstance(written, dict):
+        raise ConfigError(
+            f"[node_types] {name!r} is in no type; put it under a line like [node_types.small]."
+        )
+    if not _TYPE_NAME.fullmatch(name):
+        raise ConfigError(
+            f"[node_types] {name!r} cannot name a type; use up to 40 lower-case letters, digits "
+            "and inner hyphens."
+        )
+    with _within(f"[node_types.{name}]"):
+        _check_keys(written, (*_NODE_TYPE_KEYS, *provider_class.node_type_keys))
+        with _within("resources:"):
+            resources = check_resources(written.get("resources"))
+            for meant in "CPU", "GPU", "memory":
+                for each in resources:
+                    if each != meant and each.lower().removesuffix("s") == meant.lower():
+                        raise ConfigError(f"{each!r} would be a resource of your own; write {meant}.")
+        if not resources:
+            raise ConfigError("resources is missing or empty; write one like resources = { CPU = 4 }.")
+        labels = check_labels(written.get("labels"))
+        if reserved := labels.keys() & {INSTANCE_LABEL, NODE_TYPE_LABEL}:
+            raise ConfigError(f"labels: {min(reserved)!r} is set by the autoscaler; remove it.")
+        if "max" not in written:
+            raise ConfigError("max is missing; write the most nodes that it may have, like max = 4.")
+        least, most = _count("min", written.get("min", 0)), _count("max", written["max"])
+        if least > most:
+            raise ConfigError(f"min ({least}) is above max ({most}); lower min or raise max.")
+    options = {key: value for key, value in written.items() if key not in _NODE_TYPE_KEYS}
+    return NodeType(name, resources, labels, least, most, options)
+
+
+def _find_provider(options: dict[str, Any]) -> type[Provider]:
+    name = options.get("type")
+    if not isinstance(name, str) or not (name in _BUILT_IN_PROVIDERS or ":" in name):
+        close = closest(str(name), _BUILT_IN_PROVIDERS)
+        fix = f'did you mean "{close}"?' if close else 'write type = "local", "kubernetes" or "module:Class".'
+        raise ConfigError(f"type is {'missing' if name is None else repr(name)}; {fix}")
+    try:
+        found = pkgutil.resolve_name(_BUILT_IN_PROVIDERS.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"type {name!r} cannot be imported ({error}); install it, or put it on PYTHONPATH."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Provider)):
+        raise ConfigError(f"type {name!r} is no provider; subclass runtime.autoscaler.providers.Provider.")
+    return found
+
+
+def _table(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        example = "node_types.small" if name == "node_types" else name
+        raise ConfigError(f"{name} must be a table; write [{example}], in single brackets.")
+    return dict(value)
+
+
+def _check_keys(table: Mapping[str, Any], known: Collection[str], kind: str = "key") -> None:
+    for key in table:
+        if key not in known:
+            close = closest(key, known, cutoff=0.6) or next((k for k in known if key.startswith(k)), None)
+            fix = f"did you mean {close}?" if close else f"the choices are {', '.join(known)}."
+            raise ConfigError(f"there is no {kind} {key!r}; {fix}")
+
+
+def _count(name: str, value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ConfigError(f"{name} is {value!r}; write a whole number from 0 up, with no quotes.")
+    return value
+
+
+@contextlib.contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ValueError) as error:
+        raise ConfigError(f"{place} {error}") from None

@@ -1,6 +1,7 @@
 """The `[provider]`, `[autoscaler]` and `[node_types.NAME]` tables of a cluster.toml."""
 
 import contextlib
+import os
 import pkgutil
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -37,6 +38,7 @@ def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
         settings = parse_settings(document)
         _check_keys(document, ("version", "settings", *_TABLES), "table")
         tables = {name: document[name] for name in _TABLES if name in document}
+        _anchor_paths(tables, path.absolute().parent)
         parse_scaling(tables)
     return settings, tables
 
@@ -57,6 +59,18 @@ def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnl
     return _parse_policy(limits, node_types), provider_class(options, list(node_types.values()))
 
 
+def _anchor_paths(tables: Mapping[str, Any], folder: Path) -> None:
+    """Whatever is malformed is left for `parse_scaling` to explain."""
+    options, types = tables.get("provider"), tables.get("node_types")
+    if isinstance(options, dict) and isinstance(types, dict):
+        with _within("[provider]"):
+            keys = _find_provider(options).path_keys
+        for table in options, *types.values():
+            for key in keys:
+                if isinstance(table, dict) and isinstance(table.get(key), str):
+                    table[key] = str(folder / os.path.expanduser(table[key]))
+
+
 def _parse_policy(table: dict[str, Any], node_types: dict[str, NodeType]) -> Policy:
     with _within("[autoscaler]"):
         _check_keys(table, ("max_nodes", "idle_timeout", "boot_timeout"))
@@ -71,7 +85,7 @@ def _parse_policy(table: dict[str, Any], node_types: dict[str, NodeType]) -> Pol
 
 
 def _parse_node_type(name: str, written: object, provider_class: type[Provider]) -> NodeType:
-    if not isinstance(written, dict):
+    if name in _NODE_TYPE_KEYS or not isinstance(written, dict):
         raise ConfigError(
             f"[node_types] {name!r} is in no type; put it under a line like [node_types.small]."
         )

@@ -1,4 +1,4 @@
-"""Measure us beside our peers: `python -m tests.benchmarks [calls] [serving]`. See docs/performance.md."""
+"""Measure us beside our peers: `python -m tests.benchmarks [SUITE ...]`. See docs/performance.md."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ OURS = "trio-actors"
 # For each contestant, its module and the variables that it gets.
 SUITES = {
     "calls": {OURS: ("ours", {}), "Ray": ("with_ray", {}), "xoscar": ("with_xoscar", {})},
+    "tasks": {OURS: ("ours", {}), "Ray": ("with_ray", {}), "Dask": ("with_dask", {})},
     "serving": {
         OURS: ("ours", {}),
         "Ray Serve": ("with_ray", {}),
@@ -96,7 +97,9 @@ def print_table(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=list(SUITES), help="calls, serving, or both")
+    parser.add_argument(
+        "suites", nargs="*", default=list(SUITES), help=f"of {', '.join(SUITES)}; by default all"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
     parser.add_argument("--seconds", type=float, default=2, help="length of each timed loop")
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv/peers", help="the peers' own environment")

@@ -57,9 +57,17 @@ async def serving(cluster):
     await timing.measure_replacement(echo.pid, run_together, trio.sleep)
 
 
+async def tasks(cluster):
+    async def negate_all(items):
+        async with cluster.map(timing.negate, items) as results:
+            return [each async for each in results]
+
+    await trio.to_thread.run_sync(timing.measure_tasks, partial(trio.from_thread.run, negate_all))
+
+
 async def main(suite):
     async with runtime.open_cluster() as cluster:
-        await {"calls": calls, "serving": serving}[suite](cluster)
+        await {"calls": calls, "serving": serving, "tasks": tasks}[suite](cluster)
 
 
 if __name__ == "__main__":

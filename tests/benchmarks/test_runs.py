@@ -15,6 +15,10 @@ def test_calls(no_leaks):
     assert list(rows) == ["actor call, p50 ms", "actor call, p99 ms", "actor calls, per s"]
 
 
+def test_tasks(no_leaks):
+    assert list(run_contestant([sys.executable], "tasks", "ours", {}, 0.05)) == ["tasks, per s"]
+
+
 @pytest.mark.skipif(not shutil.which("wrk") and not os.environ.get("CI"), reason="needs wrk, the HTTP client")
 def test_serving(no_leaks):
     rows = run_contestant([sys.executable], "serving", "ours", {}, 0.05)

@@ -89,3 +89,19 @@ async def measure_replacement(pid_of, run_together, sleep):
     await run_together([kill, *[keep_calling] * 8])
     report("killed replica, ms until its replacement answers", 1000 * (replaced_at - killed_at))
     report("killed replica, failed calls", failures)
+
+
+def negate(number):
+    return -number
+
+
+def measure_tasks(negate_all):
+    """`negate_all` runs a task for each item of a list, and returns their results in order."""
+    items = list(range(1000))
+    for seconds in SECONDS / 2, SECONDS:
+        began, count = time.perf_counter(), 0
+        while not count or time.perf_counter() < began + seconds:
+            if negate_all(items) != [-each for each in items]:
+                raise AssertionError("a wrong result")
+            count += len(items)
+    report("tasks, per s", count / (time.perf_counter() - began))

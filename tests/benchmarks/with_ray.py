@@ -65,6 +65,11 @@ def count_calls(echo, seconds):
     return count / (time.perf_counter() - began)
 
 
+def tasks():
+    negate = ray.remote(timing.negate)
+    timing.measure_tasks(lambda items: ray.get([negate.remote(each) for each in items]))
+
+
 def serving():
     # In tuned mode a handle may be used only inside a loop, hence the lambdas.
     serve.start(
@@ -86,6 +91,6 @@ def serving():
 if __name__ == "__main__":
     ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
     try:
-        {"calls": calls, "serving": serving}[sys.argv[1]]()
+        {"calls": calls, "serving": serving, "tasks": tasks}[sys.argv[1]]()
     finally:
         ray.shutdown()

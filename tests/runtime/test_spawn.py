@@ -29,6 +29,7 @@ async def test_an_actor_gets_a_process_of_its_own_and_its_arguments(cluster):
         ((1, 2), {}, TypeError, "Counter"),
         ((), {"restart": "always"}, ValueError, "permanent"),
         ((), {"resources": {"CPU": -1}}, ValueError, "CPU"),
+        ((), {"resources": {"CPU": 1e308}}, ValueError, "CPU"),
         ((), {"resources": {"cpu": 1}}, runtime.Infeasible, "did you mean 'CPU'"),
         ((), {"resources": {"left": 1, "right": 1}}, runtime.Infeasible, "no node can hold"),
         ((), {"name": "a\nb"}, ValueError, "printable"),

@@ -57,6 +57,9 @@ class Entry(Record):
         entry = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, colleagues)
         entry.first_incarnation = stored.spec.last_incarnation + 1
         entry.node, entry.alive, entry.has_run = stored.node, stored.node is not None, stored.has_run
+        if entry.has_run and not entry.alive:
+            # Its cause is not stored, but a supervisor may have yet to hear of this death.
+            entry.deaths[entry.incarnation] = actors.ProcessExited()
         return entry
 
     @property

@@ -204,7 +204,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             elif spec is not None:
                 for _ in range(step.count):
                     self._start_replica(spec)
-        self._timer.deadline = self._rollout.next_change(goal, now)
+        self._timer.deadline = self._rollout.next_change(now)
         self._changes.notify()
 
     def _publish(self, spec: DeploymentSpec | None) -> None:
@@ -282,11 +282,18 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None
         replica = self._endpoint.service(Replica, Service(location.address, REPLICA))
-        cause: Cause = await self._replicas[id].health.wait_condemned(replica, self._settings.stall_timeout)
+        cause: Cause = await self._replicas[id].health.wait_condemned(
+            replica, self._settings.stall_timeout, partial(self._note_passed_check, id)
+        )
         self._note_failure(id, Exit(cause))
         self._rollout.withdraw(id)
         self._reconcile()
         await self._directory.condemn(id, cause if isinstance(cause, actors.Stalled) else actors.Stopped())
+
+    def _note_passed_check(self, id: str) -> None:
+        self._rollout.passed_check(id, trio.current_time())
+        if not self._rollout.replicas[id].routed:
+            self._reconcile()
 
     def _note_failure(self, id: str, exit: Exit) -> None:
         state, attempt = self._rollout.replicas[id], self._attempt

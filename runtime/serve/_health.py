@@ -1,5 +1,7 @@
 """Watching one replica's health from the controller."""
 
+from collections.abc import Callable
+
 import trio
 
 import actors
@@ -14,8 +16,6 @@ _CHECKS_THAT_SHOW_WAITING = 4
 class HealthWatch:
     def __init__(self) -> None:
         self.latest = Health(0, 0, 0.0)
-        self.passed = False
-        """Whether the latest check did."""
         self.served_lately = False
         self._checks_queued_while_idle = 0
         self._seconds_unanswered = 0.0
@@ -25,11 +25,13 @@ class HealthWatch:
         """Whether requests wait here though its processor has little to do."""
         return self._checks_queued_while_idle >= _CHECKS_THAT_SHOW_WAITING
 
-    async def wait_condemned(self, replica: Replica, stall_timeout: float) -> actors.Stalled | actors.Crashed:
+    async def wait_condemned(
+        self, replica: Replica, stall_timeout: float, on_pass: Callable[[], None]
+    ) -> actors.Stalled | actors.Crashed:
         """Check it until it stalls or keeps failing, and say which."""
         async with actors.open_background() as nursery:
             nursery.start_soon(self._count_silence, stall_timeout, nursery.cancel_scope)
-            return await self._keep_checking(replica)
+            return await self._keep_checking(replica, on_pass)
         return actors.Stalled()
 
     async def _count_silence(self, stall_timeout: float, scope: trio.CancelScope) -> None:
@@ -39,14 +41,15 @@ class HealthWatch:
             self._seconds_unanswered += CHECK_INTERVAL_SECONDS
         scope.cancel()
 
-    async def _keep_checking(self, replica: Replica) -> actors.Crashed:
+    async def _keep_checking(self, replica: Replica, on_pass: Callable[[], None]) -> actors.Crashed:
         failures = 0
         while True:
             try:
                 self._note(await replica.check())
                 failures = 0
+                on_pass()
             except actors.RemoteError as error:
-                self.passed, self._seconds_unanswered = False, 0
+                self._seconds_unanswered = 0
                 failures += 1
                 if failures == _FAILURES_THAT_CONDEMN:
                     return actors.Crashed(
@@ -61,4 +64,4 @@ class HealthWatch:
         idle_with_queue = health.ongoing > 1 and cpu_share < _MOSTLY_WAITING_CPU_SHARE
         self._checks_queued_while_idle = self._checks_queued_while_idle + 1 if idle_with_queue else 0
         self.served_lately = health.arrivals != self.latest.arrivals
-        self.latest, self.passed, self._seconds_unanswered = health, True, 0
+        self.latest, self._seconds_unanswered = health, 0

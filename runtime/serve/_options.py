@@ -10,7 +10,7 @@ from runtime._resources import check_resources
 from runtime._session import Session
 from runtime._text import check_name
 from runtime.serve._exposure import Exposure
-from runtime.serve._spec import Autoscale, DeploymentSpec, check_amount, check_count
+from runtime.serve._spec import MAX_REPLICAS, Autoscale, DeploymentSpec, check_amount, check_count
 
 _DEFAULT_MAX_QUEUED = 1024
 _DEFAULT_DRAIN_SECONDS = 30.0
@@ -53,7 +53,7 @@ async def make_spec(
     interface = interface_of(parts[0])
     replicas = options.get("replicas", 1)
     if not isinstance(replicas, Autoscale):
-        check_count("replicas", replicas, 1)
+        check_count("replicas", replicas, 1, MAX_REPLICAS)
     concurrency = _given(options.get("concurrency"), interface.options.concurrency)
     check_count("concurrency", concurrency, 1)
     # Twice, so that the next batch gathers while this one runs.

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from actors.wire import backoff
 
 PROBATION_SECONDS = 2.0
-"""A new version's replica must stay up this long before it takes an old one's traffic."""
+"""A new version's replica takes an old one's traffic once it passes a health check at this age."""
 _SHORT_LIFE_SECONDS = 0.5
 
 
@@ -19,6 +19,7 @@ class ReplicaState:
     state: Literal["starting", "running", "draining"] = "starting"
     node: str | None = None
     ready_at: float = math.inf
+    past_probation: bool = False
     routed: bool = False
 
 
@@ -62,6 +63,10 @@ class Rollout:
         if replica.state == "starting":
             replica.state = "running"
 
+    def passed_check(self, id: str, now: float) -> None:
+        replica = self.replicas[id]
+        replica.past_probation = now >= replica.ready_at + PROBATION_SECONDS
+
     def withdraw(self, id: str) -> None:
         self.replicas[id].state, self.replicas[id].routed = "draining", False
 
@@ -82,7 +87,7 @@ class Rollout:
         wanted = [id for id, each in live.items() if each.revision == goal.revision]
         outdated = [id for id, each in live.items() if each.revision != goal.revision]
         for id in wanted:
-            live[id].routed |= now >= self._routed_from(live[id], goal)
+            live[id].routed |= live[id].past_probation if goal.probation else live[id].state == "running"
         surplus = [id for id in outdated if not live[id].routed]
         surplus += self._least_missed(wanted, len(wanted) - goal.count)
         available = sum(each.routed for id, each in live.items() if id not in surplus)
@@ -97,10 +102,9 @@ class Rollout:
             steps.append(Start(goal.count - len(wanted)))
         return steps
 
-    def next_change(self, goal: Goal, now: float) -> float:
+    def next_change(self, now: float) -> float:
         """When `plan` might next say something new, if nothing happens before."""
-        times = [self._start_after, *(self._routed_from(each, goal) for each in self.replicas.values())]
-        return min((time for time in times if time > now), default=math.inf)
+        return self._start_after if self._start_after > now else math.inf
 
     def is_serving(self, goal: Goal) -> bool:
         """Whether the goal's revision has all its replicas."""
@@ -111,10 +115,6 @@ class Rollout:
 
     def has_only(self, revision: str) -> bool:
         return all(each.revision == revision for each in self.replicas.values())
-
-    @staticmethod
-    def _routed_from(replica: ReplicaState, goal: Goal) -> float:
-        return replica.ready_at + (PROBATION_SECONDS if goal.probation else 0)
 
     def _least_missed(self, ids: list[str], count: int) -> list[str]:
         """Those not serving yet, then those on the most crowded nodes, the newest first."""

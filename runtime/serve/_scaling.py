@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from runtime.serve._spec import Autoscale
+from runtime.serve._spec import MAX_REPLICAS, Autoscale
 
 REPORT_LIFE_SECONDS = 3.0
 """A router's report of its queue counts for this long, so that a dead router's demand lapses."""
@@ -35,7 +35,8 @@ class Scaling:
         while now - self._samples[0][0] > _AVERAGE_OVER_SECONDS:
             self._samples.popleft()
         average = sum(each for _, each in self._samples) / len(self._samples)
-        need = max(math.ceil(average / policy.target - _TOLERANCE), int(any_served or demand > 0))
+        ideal = min(average / policy.target, MAX_REPLICAS)
+        need = max(math.ceil(ideal - _TOLERANCE), int(any_served or demand > 0))
         while self._needs and self._needs[-1][1] <= need:
             self._needs.pop()
         self._needs.append((now, need))

@@ -14,6 +14,9 @@ from runtime._resources import Resources
 from runtime._specs import Program
 from runtime.serve._exposure import Exposure
 
+MAX_REPLICAS = 4096
+"""The head sets about starting them all at once, so a slip of the finger must not ask for millions."""
+
 
 @dataclass(frozen=True)
 class Autoscale:
@@ -27,7 +30,7 @@ class Autoscale:
 
     def __post_init__(self) -> None:
         check_count("min", self.min, 0)
-        check_count("max", self.max, max(1, self.min))
+        check_count("max", self.max, max(1, self.min), MAX_REPLICAS)
         check_amount("target", self.target)
         check_amount("down_after", self.down_after)
 
@@ -90,9 +93,11 @@ class Routes:
     exposures: dict[str, Exposure]
 
 
-def check_count(option: str, value: object, least: int) -> None:
+def check_count(option: str, value: object, least: int, most: float = math.inf) -> None:
     if type(value) is not int or value < least:
         raise ValueError(f"{option} must be a whole number, at least {least}, not {value!r}")
+    if value > most:
+        raise ValueError(f"{option} must be at most {most}, not {value!r}")
 
 
 def check_amount(option: str, value: object) -> None:

@@ -34,6 +34,9 @@ class Service(actors.Actor, concurrency=4):
             yield
 
     async def check_health(self):
+        if self.flaw == "slow check":
+            await trio.sleep(0.5)
+            raise RuntimeError("the weights are corrupt")
         if self.folder and (self.folder / f"sick-{os.getpid()}").exists():
             raise ConnectionError("the database is gone")
 
@@ -171,7 +174,7 @@ async def test_a_rolling_update_fails_no_request(cluster):
     assert (await status_of(cluster)).version.startswith("two+")
 
 
-@pytest.mark.parametrize("flaw", ["constructor", "soon after"])
+@pytest.mark.parametrize("flaw", ["constructor", "soon after", "slow check"])
 async def test_a_bad_version_is_rolled_back_and_fails_no_request(cluster, flaw):
     service = await cluster.deploy(Service, "1", replicas=2)
     old = await replica_pids(cluster)
@@ -333,6 +336,7 @@ async def test_a_handle_is_not_one_actor_and_names_are_shared_with_actors(cluste
     ("options", "error", "text"),
     [
         ({"replicas": 0}, ValueError, "replicas"),
+        ({"replicas": 10**9}, ValueError, "replicas must be at most"),
         ({"replica": 2}, TypeError, "no option 'replica'"),
         ({"max_ongoing": 0}, ValueError, "max_ongoing"),
         ({"route": "/x"}, ValueError, "@runtime.endpoint"),

@@ -32,6 +32,8 @@ class World:
         elif replica.state == "starting" and len(self.placed) < self.room:
             self.rollout.ready(id, self.random.choice("xy"), self.now)
             self.placed.add(id)
+        elif replica.state == "running":
+            self.rollout.passed_check(id, self.now)
         self.now += 0.25
 
     def available(self):
@@ -69,7 +71,9 @@ def test_a_new_replica_takes_no_traffic_until_its_probation_is_over():
         rollout.ready(id, "n", 10)
     rollout.replicas["old"].routed = True
     assert rollout.plan(goal, 10) == []
-    assert rollout.next_change(goal, 10) == 10 + PROBATION_SECONDS
+    rollout.passed_check("new", 11)
+    assert rollout.plan(goal, 10 + PROBATION_SECONDS) == []
+    rollout.passed_check("new", 10 + PROBATION_SECONDS)
     assert rollout.plan(goal, 10 + PROBATION_SECONDS) == [Drain("old")]
 
 
@@ -79,7 +83,7 @@ def test_replicas_that_fail_at_once_are_replaced_with_backoff_and_others_at_once
         rollout.added(id, "v")
         rollout.died(id, 0)
     assert rollout.plan(goal, 0) == []
-    assert rollout.plan(goal, rollout.next_change(goal, 0)) == [Start(1)]
+    assert rollout.plan(goal, rollout.next_change(0)) == [Start(1)]
     rollout.added("d", "v")
     rollout.ready("d", "n", 1)
     rollout.died("d", 2)
@@ -116,6 +120,10 @@ def test_scaling_keeps_to_its_bounds():
     assert set(counts(Autoscale(2, 3, 1, down_after=1), [100] * 5 + [0] * 20)) == {2, 3}
 
 
+def test_a_tiny_target_asks_for_the_most_replicas():
+    assert list(counts(Autoscale(0, 3, 1e-320), [1])) == [3]
+
+
 def test_a_dead_routers_demand_lapses():
     scaling = Scaling(0, 0)
     scaling.report_queue("router", 10, 0)
@@ -131,7 +139,7 @@ def test_requests_too_short_to_be_sampled_keep_one_replica():
     assert scaling.count(policy) == 1
 
 
-@pytest.mark.parametrize("args", [(-1, 1, 1), (2, 1, 1), (0, 0, 1), (0, 1, 0), (0, 1.5, 1)])
+@pytest.mark.parametrize("args", [(-1, 1, 1), (2, 1, 1), (0, 0, 1), (0, 1, 0), (0, 1.5, 1), (0, 10**9, 1)])
 def test_bad_autoscale_bounds_are_refused(args):
     with pytest.raises(ValueError, match="must be"):
         Autoscale(*args)

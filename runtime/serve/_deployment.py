@@ -121,6 +121,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             # Just after a restart of the head, a router knows more replicas than we do.
             with trio.move_on_after(self._settings.node_timeout):
                 await self._changes.wait_until(lambda: not self._unlocated_survivors)
+            self._unlocated_survivors.clear()
         await self._changes.wait_until(lambda: self._table.stamp != seen)
         return self._table
 

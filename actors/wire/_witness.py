@@ -7,6 +7,7 @@ import trio
 from actors._actor import Actor
 from actors._changes import Changes
 from actors._decorators import idempotent
+from actors._site import current_site
 from actors.wire._addresses import Address
 from actors.wire._marks import DeathNotice
 
@@ -28,7 +29,7 @@ class Witness(Actor, concurrency=65536, grace=0):
 
     @idempotent
     async def fate(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
-        """Answer at once about a death, and otherwise after a second."""
-        with trio.move_on_after(1):
+        """Answer at once about a death, and otherwise after a heartbeat."""
+        with trio.move_on_after(current_site().limits.heartbeat_interval):
             await self._changes.wait_until(lambda: isinstance(self.testify(process, []), DeathNotice))
         return self.testify(process, abandoned)

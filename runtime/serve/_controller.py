@@ -81,10 +81,14 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
     @actors.idempotent
     @actors.shielded
     async def undeploy(self, name: str, missing_ok: bool) -> None:
+        existed = name in self._deployments
+        if existed:
+            with suppress(actors.ActorDied):
+                await self._deployments[name].call_off()
         async with self._turn(name):
             if name in self._deployments:
                 await self._remove(name)
-            elif not missing_ok:
+            elif not (missing_ok or existed):
                 raise ActorNotFound(f"there is no deployment named {name!r}; `runtime status` lists them")
 
     @actors.idempotent

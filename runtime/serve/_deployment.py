@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import trio
@@ -110,6 +110,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._reconcile()
         await self._changes.wait_until(lambda: not self._replicas)
 
+    async def call_off(self) -> None:
+        """Fail the rollout that is under way, if any."""
+        if self._attempt is not None:
+            self._attempt.failure = self._attempt.failure or Exit(actors.Stopped())
+            self._changes.notify()
+
     async def hurry(self) -> None:
         """Kill the replicas that are draining, and those that would be."""
         self._removal = actors.Killed()
@@ -214,11 +220,14 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             for id, each in self._replicas.items()
             if each.location is not None and self._rollout.replicas[id].routed
         ]
-        limits = (
-            (spec.max_queued, spec.concurrency * spec.batch_size) if spec else (self._table.max_queued, 1)
-        )
-        if Table(self._table.stamp, members, *limits) != self._table:
-            self._table = Table(self._endpoint.site.new_id(), members, *limits)
+        table = replace(self._table, members=members)
+        if spec is not None:
+            # Scaling up from zero is a start, which can take far longer than a call waits for a restart.
+            from_zero = isinstance(spec.replicas, Autoscale) and not self._rollout.is_failing
+            patience = spec.program.start_timeout if from_zero and not members else None
+            table = Table(table.stamp, members, spec.max_queued, spec.concurrency * spec.batch_size, patience)
+        if table != self._table:
+            self._table = replace(table, stamp=self._endpoint.site.new_id())
 
     async def _keep_time(self) -> None:
         while True:

@@ -54,6 +54,10 @@ class Rollout:
         self._failures = 0
         self._start_after = -math.inf
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failures > 0
+
     def added(self, id: str, revision: str) -> None:
         self.replicas[id] = ReplicaState(revision)
 

@@ -138,9 +138,10 @@ class Router(actors.Actor, grace=0):
     async def _give_up_if_hopeless(self) -> None:
         """Fail the queue if there is no replica for as long as a call would wait for a restart."""
         routing = self._routing
-        seconds = self._endpoint.limits.restart_timeout
-        for _ in range(max(1, round(seconds / STALE_AFTER_SECONDS))):
+        seconds = 0.0
+        while seconds < ((routing.table and routing.table.patience) or self._endpoint.limits.restart_timeout):
             await trio.sleep(STALE_AFTER_SECONDS)
+            seconds += STALE_AFTER_SECONDS
             if not routing.queue or routing.any_reachable:
                 return
         death = routing.last_death

@@ -8,6 +8,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
@@ -102,10 +103,7 @@ class Routing:
         try:
             if waiter.outcome is None:
                 if not attempts.count and self.table and len(self.queue) > self._queue_limit(self.table):
-                    raise Overloaded(
-                        f"{self.name} is full, with {self.table.max_queued} requests queued here; try again "
-                        "later, add replicas, or raise max_queued"
-                    )
+                    raise self._overloaded(self.table)
                 self.changes.notify()
                 await waiter.woken.wait()
                 await trio.lowlevel.checkpoint_if_cancelled()
@@ -140,15 +138,16 @@ class Routing:
             del self.queue[waiter]
             waiter.woken.set()
 
-    def fail_waiters(self, make_error: Callable[[], ActorError]) -> None:
-        while self.queue:
+    def fail_waiters(self, make_error: Callable[[], ActorError], spare: int = 0) -> None:
+        """All but the `spare` oldest."""
+        while len(self.queue) > spare:
             waiter, _ = self.queue.popitem()
             waiter.outcome = make_error()
             waiter.woken.set()
 
     def update(self, table: Table | None) -> None:
         """Take in the controller's word. It may lag ours, so what we have buried stays buried."""
-        self.table = table
+        is_first, self.table = self.table is None, table
         listed = {member.id: member for member in (table.members if table else [])}
         for id in self.replicas.keys() - listed.keys():
             self.replicas.pop(id).retired = True
@@ -156,6 +155,9 @@ class Routing:
             if id not in self.replicas and not self._buried.get(id):
                 self.replicas[id] = RoutedReplica(self._endpoint, member, self)
         self._rebuild()
+        if is_first and table is not None:
+            # These came before we knew the limit.
+            self.fail_waiters(partial(self._overloaded, table), spare=self._queue_limit(table))
 
     def set_answering(self, replica: RoutedReplica, answering: bool) -> None:
         if replica.answering != answering:
@@ -187,8 +189,15 @@ class Routing:
         return self._budget.spend(self.requests, max(_LEAST_RETRY_BURST, 2 * capacity), trio.current_time())
 
     def _queue_limit(self, table: Table) -> int:
-        # With no replica to be full, even max_queued=0 must let a request wait for one.
-        return table.max_queued if self._chooser.replicas else max(table.max_queued, table.at_once)
+        # Waiting to hear from a replica, or for there to be one, is not queueing behind other requests.
+        unheard = sum(each.max_ongoing for each in self.replicas.values() if each.answering is None)
+        return table.max_queued + (unheard if self.replicas else table.at_once)
+
+    def _overloaded(self, table: Table) -> Overloaded:
+        return Overloaded(
+            f"{self.name} is full, with {table.max_queued} requests queued here; try again later, "
+            "add replicas, or raise max_queued"
+        )
 
     def _place_particular(self, waiter: _Waiter) -> RoutedReplica | None:
         candidates = self._chooser.replicas

@@ -83,6 +83,8 @@ class Table:
     max_queued: int
     at_once: int
     """How many requests one replica can run without any of them waiting."""
+    patience: float | None = None
+    """Seconds to wait for a first replica, if that is not the usual wait for a restart."""
 
 
 @dataclass(frozen=True)

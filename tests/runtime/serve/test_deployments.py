@@ -205,6 +205,18 @@ async def test_a_failed_or_cancelled_first_deploy_leaves_nothing(cluster):
         await cluster.lookup(Service, "Service")
 
 
+async def test_undeploy_calls_off_a_deploy_that_is_waiting_for_room(cluster):
+    async def deploy():
+        with pytest.raises(actors.SpawnFailed, match="stopped by request"):
+            await cluster.deploy(Service, replicas=2, resources={"left": 60})
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(deploy)
+        await eventually(partial(used, cluster))
+        await cluster.undeploy("Service")
+    assert not (await cluster.status()).deployments
+
+
 async def test_with_no_room_to_spare_a_rollout_needs_max_unavailable(cluster):
     deploy = partial(cluster.deploy, Service, replicas=2, resources={"left": 50})
     service = await deploy("1")

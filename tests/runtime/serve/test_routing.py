@@ -1,6 +1,7 @@
 """Choosing replicas, admission and queueing, on the in-memory network."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -42,6 +43,22 @@ async def test_the_queue_is_first_in_first_out_and_bounded(autojump_clock):
         await trio.sleep(1)
         assert max(stage.queue_reports) == 3
         assert stage.queue_reports[-1] == 0
+
+
+async def test_the_bound_holds_for_a_routers_very_first_burst(autojump_clock):
+    async with open_stage("ab", max_ongoing=2, max_queued=3) as stage:
+        results = await gather(*[partial(stage.handle().work, "", 1)] * 50)
+        assert Counter(map(type, results)) == {str: 7, actors.Overloaded: 43}
+
+
+async def test_a_request_waits_out_a_slow_start_from_zero(autojump_clock):
+    async def start_slowly():
+        await trio.sleep(100)
+        await stage.add("a")
+
+    async with open_stage("") as stage:
+        stage.table = replace(stage.table, patience=300)
+        assert await gather(stage.handle().work, start_slowly) == ["a", None]
 
 
 async def test_a_cancelled_request_gives_up_its_place(autojump_clock):

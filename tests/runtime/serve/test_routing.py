@@ -90,13 +90,16 @@ async def test_the_replica_has_the_last_word_and_both_routers_get_their_share(au
             await stage.warm_handle(),
             await stage.warm_handle((await stage.network.add_host("other")).endpoint),
         ]
+        # Unequal delays, so that Trio's random order among simultaneous events decides nothing.
+        stage.network.delay(0.001, "a", "here")
+        stage.network.delay(0.0013, "a", "other")
         began = trio.current_time()
         calls = [
             partial(handle.work, str(index), 1) for index, handle in enumerate(handles) for _ in range(20)
         ]
         assert await gather(*calls) == ["a"] * 40
         assert 20 <= trio.current_time() - began < 22
-        assert min(Counter(tag for _, tag in stage.starts[:20]).get(tag, 0) for tag in "01") >= 4
+        assert min(Counter(tag for _, tag in stage.starts[:20]).get(tag, 0) for tag in "01") >= 8
 
 
 async def test_slow_links_give_slower_service_but_service(autojump_clock):

@@ -1,6 +1,7 @@
 """`runtime start` and `runtime token`."""
 
 import os
+import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -113,6 +114,8 @@ def start(
         raise click.UsageError("--port and --config belong to the head, so they cannot go with --address")
     else:
         run(_join, request, address)
+    # It is too late to undo anything, so the exit code must not say that we were interrupted.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @click.command()

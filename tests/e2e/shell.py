@@ -1,6 +1,7 @@
 """A user's shell: real commands in real processes, with a RUNTIME_HOME and a folder of their own."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -11,6 +12,10 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import trio
+
+import runtime
+from runtime._home import Home
 
 CHECKOUT = Path(__file__).parents[2]
 EXAMPLES = CHECKOUT / "examples"
@@ -154,7 +159,14 @@ class Shell:
         return self.runtime("start", *FREE_PORTS, *arguments).succeeds()
 
     def status(self):
-        return json.loads(self.runtime("status", "--json").succeeds())
+        """What `runtime status --json` would print, without the cost of starting an interpreter."""
+        home = Home(self.home)
+
+        async def ask():
+            async with runtime.connect(home.head_url(), token=home.read_token()) as cluster:
+                return dataclasses.asdict(await cluster.status())
+
+        return trio.run(ask)
 
     def close(self):
         """End what a test left running."""

@@ -1,6 +1,7 @@
 """What the commands print."""
 
 import dataclasses
+import json
 import os
 import re
 
@@ -28,7 +29,8 @@ def test_stop_with_nothing_running_is_no_failure(shell):
 
 
 def test_status_as_json_and_as_tables(running):
-    status = running.status()
+    status = json.loads(running.runtime("status", "--json").succeeds())
+    assert status == running.status()
     [node] = status["nodes"]
     assert (node["state"], node["resources"], node["used"]) == (
         "alive",

@@ -40,8 +40,13 @@ class StartedDaemon:
             await process.stdin.send_all(frame(spec))
             outcome = await receive_framed(process.stdout, Ready | str)
         if not isinstance(outcome, Ready):
-            raise ConfigError(outcome or f"The {self.role} did not start; see {self.log}.")
+            raise ConfigError(outcome or self._explain_silence())
         return outcome.url
+
+    def _explain_silence(self) -> str:
+        # A private cluster's log is gone by the time that anyone could read it.
+        last_lines = self.log.read_text(errors="replace").strip().splitlines()[-1:]
+        return f"The {self.role} did not start. {self.log} ends: {''.join(last_lines) or '(empty)'}"
 
 
 @asynccontextmanager

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
+_MAX_HEADER_BYTES = 1024 * 1024
 
 
 class Connection:
@@ -42,13 +43,37 @@ class _Parser(httptools.HttpRequestParser):
 
 
 class _Protocol(HttpToolsProtocol):
-    """Also declines upgrades. Java's client offers HTTP/2 unasked, and uvicorn would drop the body."""
+    """Also bounds the time and size of headers, and declines upgrades.
+
+    Java's client offers HTTP/2 unasked, and uvicorn would drop the body.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._connection = Connection(transport)
         self.app_state = {"connection": self._connection}
         self._renew_parser()
+        self._header_bytes = 0
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
+
+    def data_received(self, data: bytes) -> None:
+        # uvicorn would stop its idle timer for any byte. Only the start of a request may do so.
+        idle_timer, self.timeout_keep_alive_task = self.timeout_keep_alive_task, None
+        previous = self.cycle
+        super().data_received(data)
+        if self.cycle is not previous:
+            self._header_bytes = 0
+            if idle_timer is not None:
+                idle_timer.cancel()
+            return
+        self.timeout_keep_alive_task = idle_timer
+        is_reading_headers = previous is None or previous.scope is not self.scope
+        if is_reading_headers:
+            self._header_bytes += len(data)
+            if self._header_bytes > _MAX_HEADER_BYTES:
+                self.send_400_response("The request's headers are too large.")
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -157,7 +157,9 @@ async def _undeploy(name: str, address: str | None) -> None:
 
 
 async def _serve(plan: _Plan, address: str | None, http_port: int | None, grpc_port: int | None) -> None:
-    async with _open_any_cluster(address, http_port, grpc_port) as cluster:
+    is_local = address is None and any(each.role == "head" for each in Home.default().running())
+    is_private = address is None and not is_local
+    async with _open_any_cluster(address, is_private, http_port, grpc_port) as cluster:
         if await _find(cluster, plan.name):
             raise CommandFailed(
                 f"a deployment named {plan.name!r} already exists; choose another --name, "
@@ -171,9 +173,13 @@ async def _serve(plan: _Plan, address: str | None, http_port: int | None, grpc_p
             await _announce(cluster, plan, "Serving")
             say("Stop with Ctrl-C.")
             version = deployed.version if deployed else None
-            if await first_of(wait_for_signal, partial(_wait_taken_away, cluster, plan.name, version)):
+            if reason := await first_of(
+                wait_for_signal,
+                partial(_wait_taken_away, cluster, plan.name, version),
+                partial(_wait_stopped, plan.name) if is_local else trio.sleep_forever,
+            ):
                 is_ours = False
-                raise CommandFailed(f"{plan.name} was removed or replaced by another command")
+                raise CommandFailed(reason)
             with suppress(actors.ActorNotFound):
                 await cluster.undeploy(plan.name)
             is_ours = False
@@ -183,9 +189,9 @@ async def _serve(plan: _Plan, address: str | None, http_port: int | None, grpc_p
 
 
 def _open_any_cluster(
-    address: str | None, http_port: int | None, grpc_port: int | None
+    address: str | None, is_private: bool, http_port: int | None, grpc_port: int | None
 ) -> AbstractAsyncContextManager[Cluster]:
-    if address is None and not any(each.role == "head" for each in Home.default().running()):
+    if is_private:
         say("No cluster is running; starting a private one.")
         return open_cluster(
             http_port=DEFAULT_HTTP_PORT if http_port is None else http_port, grpc_port=grpc_port or 0
@@ -223,10 +229,17 @@ async def _find(cluster: Cluster, name: str) -> DeploymentStatus | None:
     return next((each for each in (await cluster.status()).deployments if each.name == name), None)
 
 
-async def _wait_taken_away(cluster: Cluster, name: str, version: str | None) -> bool:
+async def _wait_taken_away(cluster: Cluster, name: str, version: str | None) -> str:
     # An update that is still under way may yet be rolled back to our version.
     while (found := await _find(cluster, name)) and (  # noqa: ASYNC110 (status has no feed)
         found.version == version or found.state == "updating"
     ):
         await trio.sleep(_WATCH_SECONDS)
-    return True
+    return f"{name} was removed or replaced by another command"
+
+
+async def _wait_stopped(name: str) -> str:
+    # While a node is left, the head may only have crashed, and the deployment still answers.
+    while Home.default().running():  # noqa: ASYNC110 (the records are files)
+        await trio.sleep(_WATCH_SECONDS)
+    return f"the cluster was stopped; {name} returns at its next start, until `runtime undeploy {name}`"

@@ -27,6 +27,14 @@ def test_serve_starts_a_private_cluster_and_shows_the_replicas_output(shell):
     assert not any(shell.temporary.iterdir())
 
 
+def test_serve_exits_when_its_cluster_is_stopped(shell):
+    shell.start()
+    job = shell.runtime("serve", "app.py:Echo")
+    served_url(job)
+    shell.runtime("stop").succeeds()
+    assert "the cluster was stopped" in job.fails()
+
+
 @pytest.mark.usefixtures("no_leaks")
 class TestServeOnARunningCluster:
     def test_it_undeploys_on_sigterm(self, running):

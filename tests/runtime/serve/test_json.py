@@ -14,8 +14,8 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 
-from actors import EncodingError
-from actors.wire import MAX_DEPTH, register_type
+from actors import EncodingError, register_type
+from actors.wire import MAX_DEPTH
 from actors.wire._reference import Reference, Referent
 from runtime.serve._json import JsonCodec
 

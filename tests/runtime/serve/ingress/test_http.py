@@ -251,9 +251,9 @@ def test_a_stream_that_fails_later_is_cut(http):
     assert data_of(lines)[1]["status"] == 500 and "hunter2" not in str(lines)
 
 
-@pytest.mark.parametrize("header", [None, "Bearer", "Bearer wrong", f"Basic {TOKEN}", f"Bearer {TOKEN}x"])
+@pytest.mark.parametrize("header", [None, "Bearer", "Bearer wrong", "Basic {}", "Bearer {}x"])
 def test_a_token_guards_everything_under_its_route(http, header):
-    headers = {"Authorization": header} if header else {}
+    headers = {"Authorization": header.format(TOKEN)} if header else {}
     for method, path in [("POST", "pid"), ("GET", "pid"), ("GET", "openapi.json"), ("POST", "unknown")]:
         reply = http.request(method, f"/shop/pair/{path}", headers=headers)
         assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer")

@@ -1,6 +1,5 @@
 """Amounts of named resources. `memory` is in bytes."""
 
-import math
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -9,6 +8,8 @@ from runtime._settings import ConfigError, to_bytes
 Resources: TypeAlias = dict[str, float]
 
 SMALLEST_AMOUNT = 0.0001
+_LARGEST_AMOUNT = 1e18
+"""Room for memory in bytes, and far below what would overflow when counted in smallest amounts."""
 
 
 def check_resources(resources: Mapping[str, float | str] | None) -> Resources:
@@ -40,9 +41,10 @@ def _check_amount(name: object, amount: object) -> float:
     if (
         isinstance(amount, bool)
         or not isinstance(amount, int | float)
-        or not (amount == 0 or SMALLEST_AMOUNT <= amount < math.inf)
+        or not (amount == 0 or SMALLEST_AMOUNT <= amount <= _LARGEST_AMOUNT)
     ):
         raise ValueError(
-            f"the amount of {name} must be 0, or a number from {SMALLEST_AMOUNT} up, not {amount!r}"
+            f"the amount of {name} must be 0, or a number from {SMALLEST_AMOUNT} to "
+            f"{_LARGEST_AMOUNT:g}, not {amount!r}"
         )
     return round(float(amount), 4)

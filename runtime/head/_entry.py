@@ -58,6 +58,9 @@ class Entry(Record):
         entry = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, colleagues)
         entry.first_incarnation = stored.spec.last_incarnation + 1
         entry.grant, entry.alive, entry.has_run = stored.grant, stored.grant is not None, stored.has_run
+        if entry.has_run and not entry.alive:
+            # Its cause is not stored, but a supervisor may have yet to hear of this death.
+            entry.deaths[entry.incarnation] = actors.ProcessExited()
         return entry
 
     @property

@@ -110,6 +110,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._reconcile()
         await self._changes.wait_until(lambda: not self._replicas)
 
+    async def call_off(self) -> None:
+        """Fail the rollout that is under way, if any."""
+        if self._attempt is not None:
+            self._attempt.failure = self._attempt.failure or Exit(actors.Stopped())
+            self._changes.notify()
+
     async def hurry(self) -> None:
         """Kill the replicas that are draining, and those that would be."""
         self._removal = actors.Killed()
@@ -121,6 +127,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             # Just after a restart of the head, a router knows more replicas than we do.
             with trio.move_on_after(self._settings.node_timeout):
                 await self._changes.wait_until(lambda: not self._unlocated_survivors)
+            self._unlocated_survivors.clear()
         await self._changes.wait_until(lambda: self._table.stamp != seen)
         return self._table
 
@@ -204,7 +211,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             elif spec is not None:
                 for _ in range(step.count):
                     self._start_replica(spec)
-        self._timer.deadline = self._rollout.next_change(goal, now)
+        self._timer.deadline = self._rollout.next_change(now)
         self._changes.notify()
 
     def _publish(self, spec: DeploymentSpec | None) -> None:
@@ -213,11 +220,14 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             for id, each in self._replicas.items()
             if each.location is not None and self._rollout.replicas[id].routed
         ]
-        limits = (
-            (spec.max_queued, spec.concurrency * spec.batch_size) if spec else (self._table.max_queued, 1)
-        )
-        if Table(self._table.stamp, members, *limits) != self._table:
-            self._table = Table(self._endpoint.site.new_id(), members, *limits)
+        table = replace(self._table, members=members)
+        if spec is not None:
+            # Scaling up from zero is a start, which can take far longer than a call waits for a restart.
+            from_zero = isinstance(spec.replicas, Autoscale) and not self._rollout.is_failing
+            patience = spec.program.start_timeout if from_zero and not members else None
+            table = Table(table.stamp, members, spec.max_queued, spec.concurrency * spec.batch_size, patience)
+        if table != self._table:
+            self._table = replace(table, stamp=self._endpoint.site.new_id())
 
     async def _keep_time(self) -> None:
         while True:
@@ -288,11 +298,18 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None
         replica = self._endpoint.service(Replica, Service(location.address, REPLICA))
-        cause: Cause = await self._replicas[id].health.wait_condemned(replica, self._settings.stall_timeout)
+        cause: Cause = await self._replicas[id].health.wait_condemned(
+            replica, self._settings.stall_timeout, partial(self._note_passed_check, id)
+        )
         self._note_failure(id, Exit(cause))
         self._rollout.withdraw(id)
         self._reconcile()
         await self._directory.condemn(id, cause if isinstance(cause, actors.Stalled) else actors.Stopped())
+
+    def _note_passed_check(self, id: str) -> None:
+        self._rollout.passed_check(id, trio.current_time())
+        if not self._rollout.replicas[id].routed:
+            self._reconcile()
 
     def _note_failure(self, id: str, exit: Exit) -> None:
         state, attempt = self._rollout.replicas[id], self._attempt

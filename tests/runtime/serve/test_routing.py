@@ -1,6 +1,7 @@
 """Choosing replicas, admission and queueing, on the in-memory network."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -44,6 +45,22 @@ async def test_the_queue_is_first_in_first_out_and_bounded(autojump_clock):
         assert stage.queue_reports[-1] == 0
 
 
+async def test_the_bound_holds_for_a_routers_very_first_burst(autojump_clock):
+    async with open_stage("ab", max_ongoing=2, max_queued=3) as stage:
+        results = await gather(*[partial(stage.handle().work, "", 1)] * 50)
+        assert Counter(map(type, results)) == {str: 7, actors.Overloaded: 43}
+
+
+async def test_a_request_waits_out_a_slow_start_from_zero(autojump_clock):
+    async def start_slowly():
+        await trio.sleep(100)
+        await stage.add("a")
+
+    async with open_stage("") as stage:
+        stage.table = replace(stage.table, patience=300)
+        assert await gather(stage.handle().work, start_slowly) == ["a", None]
+
+
 async def test_a_cancelled_request_gives_up_its_place(autojump_clock):
     async with open_stage("a", max_ongoing=1, max_queued=1) as stage:
         handle = await stage.warm_handle()
@@ -73,13 +90,16 @@ async def test_the_replica_has_the_last_word_and_both_routers_get_their_share(au
             await stage.warm_handle(),
             await stage.warm_handle((await stage.network.add_host("other")).endpoint),
         ]
+        # Unequal delays, so that Trio's random order among simultaneous events decides nothing.
+        stage.network.delay(0.001, "a", "here")
+        stage.network.delay(0.0013, "a", "other")
         began = trio.current_time()
         calls = [
             partial(handle.work, str(index), 1) for index, handle in enumerate(handles) for _ in range(20)
         ]
         assert await gather(*calls) == ["a"] * 40
         assert 20 <= trio.current_time() - began < 22
-        assert min(Counter(tag for _, tag in stage.starts[:20]).get(tag, 0) for tag in "01") >= 4
+        assert min(Counter(tag for _, tag in stage.starts[:20]).get(tag, 0) for tag in "01") >= 8
 
 
 async def test_slow_links_give_slower_service_but_service(autojump_clock):

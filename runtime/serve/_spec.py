@@ -59,7 +59,13 @@ class DeploymentSpec:
         program = self.program
         made_of = (
             (program.code.module, program.code.qualname, program.code.bundle, program.grace),
-            (self.concurrency, self.max_ongoing, self.needs.shape, self.version),
+            (
+                self.concurrency,
+                self.max_ongoing,
+                self.needs.shape.resources,
+                self.needs.shape.labels,
+                self.version,
+            ),
         )
         digest = hashlib.sha256(repr(made_of).encode())
         digest.update(program.arguments or b"")

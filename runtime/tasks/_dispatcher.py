@@ -82,7 +82,7 @@ class Dispatcher(actors.Actor, grace=0):
         answer = None
         try:
             async with self._session.scheduler.lease(
-                key, replace(self._claimant, needs=needs), self._backlog()
+                key, replace(self._claimant, label=self._queue.label, needs=needs), self._backlog()
             ) as words:
                 answer = await first_of(partial(anext, words), partial(self._report_while_needed, key))
                 if isinstance(answer, Grant):
@@ -176,7 +176,7 @@ class Dispatcher(actors.Actor, grace=0):
         id = session.endpoint.site.new_id()
         spec = ActorSpec(
             id,
-            f"{self._queue.label}({id[:6]})",
+            f"Tasks({id[:6]})",
             self._program,
             owner=session.owner,
             owner_client=session.owner_client,

@@ -106,10 +106,12 @@ class Tasks:
         key = path.bundle, path.script, needs.shape, needs.pack, needs.wait_for_node
         queue = self._queues.get(key)
         if queue is None:
-            queue = self._queues[key] = TaskQueue(self._session.endpoint, "Task")
+            queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
             code = replace(path, module=Runner.__module__, qualname=Runner.__qualname__)
             self._to_start.append((key, self._session.program_of(Runner, code, None), needs))
             self._changes.notify()
+        # Demands and errors go by the latest function's name.
+        queue.label = path.qualname
         return queue
 
 

@@ -82,6 +82,13 @@ def test_embed_says_what_is_missing(shell):
     assert "pip install '.[embed]'" in shell.python(EXAMPLES / "embed.py", PYTHONPATH=".").fails()
 
 
+def test_embed_corpus(shell, embedding_model):
+    passages = [f"Invoice {number} is overdue." for number in range(100)] + ["February has 29 days."]
+    (corpus := shell.folder / "corpus.txt").write_text("\n".join(passages))
+    job = shell.python(EXAMPLES / "embed_corpus.py", "--corpus", corpus, "--model", embedding_model)
+    assert re.search(r"Embedded 101 passages on [1-3] launched nodes.*\n.*February", job.succeeds())
+
+
 def test_generate(shell, language_model):
     output = shell.python(EXAMPLES / "generate.py").succeeds()
     through_handle = re.search(r"Through a handle: (.*?)\n\nAs server", output, re.DOTALL)[1]

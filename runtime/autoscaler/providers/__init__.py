@@ -81,6 +81,8 @@ class Provider(ABC):
     """The keys that `[provider]` may have beside `type`. Others are refused for you."""
     node_type_keys: Sequence[str] = ()
     """The same for a node type, beside resources, labels, min and max."""
+    path_keys: Sequence[str] = ()
+    """Those of either kind that name files. They are made absolute, from the folder of cluster.toml."""
 
     def __init__(self, options: Mapping[str, Any], node_types: Sequence[NodeType]) -> None:
         self.options = options

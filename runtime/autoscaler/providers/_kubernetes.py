@@ -1,0 +1,141 @@
+"""Nodes as pods. The API server is the only record of them, so any head of the cluster finds them."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from runtime._settings import ConfigError
+from runtime.autoscaler.providers import NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
+
+try:
+    import lightkube
+    from lightkube.resources.core_v1 import Pod
+
+    from runtime.autoscaler.providers._pods import Template, failure_of
+except ImportError as error:
+    raise ConfigError(
+        f"kubernetes needs an extra ({error}); pip install 'trio-actors[kubernetes]'."
+    ) from None
+
+T = TypeVar("T")
+
+CLUSTER_LABEL = "runtime/cluster"
+
+_CALL_SECONDS = 30.0
+_CALLS_AT_ONCE = 16
+_SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?")
+
+
+class KubernetesProvider(Provider):
+    keys = ("cluster", "template", "token_secret", "namespace", "kubeconfig", "context")
+    node_type_keys = ("template",)
+    path_keys = ("template", "kubeconfig")
+
+    def __init__(self, options: Mapping[str, Any], node_types: Sequence[NodeType]) -> None:
+        super().__init__(options, node_types)
+        try:
+            _check_options(options)
+        except ConfigError as error:
+            raise ConfigError(f"[provider] {error}") from None
+        self._cluster: str = options["cluster"]
+        self._token_secret: str = options.get("token_secret", "runtime-token")
+        self._templates = {each.name: _template_of(each, options) for each in node_types}
+        self._client = _make_client(options)
+        self._threads = trio.CapacityLimiter(_CALLS_AT_ONCE)
+
+    @contextlib.asynccontextmanager
+    async def open(self, invitation: Invitation) -> AsyncIterator[None]:
+        self.invitation = invitation
+        # It would log every poll.
+        logging.getLogger("httpx2").setLevel(logging.WARNING)
+        with contextlib.closing(self._client):
+            yield
+
+    async def launch(self, node_type: NodeType, key: str) -> None:
+        pod = self._templates[node_type.name].fill(
+            name=key,
+            labels={CLUSTER_LABEL: self._cluster, NODE_TYPE_LABEL: node_type.name},
+            command=self.invitation.command(node_type, key),
+            resources=node_type.resources,
+            token_secret=self._token_secret,
+        )
+        try:
+            await self._call(lambda: self._client.create(pod))
+        except lightkube.ApiError as error:
+            # Not any conflict: a contended quota gives one too, and then there is no pod.
+            if error.status.reason != "AlreadyExists":
+                raise
+
+    async def terminate(self, key: str) -> None:
+        try:
+            await self._call(lambda: self._client.delete(Pod, key))
+        except lightkube.ApiError as error:
+            if error.status.code != HTTPStatus.NOT_FOUND:
+                raise
+
+    async def instances(self) -> list[Instance]:
+        pods = await self._call(lambda: list(self._client.list(Pod, labels={CLUSTER_LABEL: self._cluster})))
+        return [
+            Instance(str(metadata.name), node_type, failure_of(pod))
+            for pod in pods
+            if (metadata := pod.metadata)
+            and (node_type := (metadata.labels or {}).get(NODE_TYPE_LABEL))
+            and metadata.deletionTimestamp is None
+        ]
+
+    async def _call(self, call: Callable[[], T]) -> T:
+        """In a thread, because lightkube's async client runs credential plugins with asyncio."""
+        with trio.move_on_after(_CALL_SECONDS):
+            return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
+        raise TimeoutError(f"{self._client.config.cluster.server} did not answer in {_CALL_SECONDS:g} s")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    if "cluster" not in options:
+        raise ConfigError('cluster is missing; write a name for its pods\' label, like cluster = "demo".')
+    for key, value in options.items():
+        if not isinstance(value, str):
+            raise ConfigError(f"{key} is {value!r}; write text, in quotes.")
+        if key in ("cluster", "token_secret", "namespace") and not _NAME.fullmatch(value):
+            raise ConfigError(
+                f"{key} is {value!r}; use up to 63 lower-case letters, digits and inner hyphens."
+            )
+    # Falling back on ~/.kube/config would launch pods wherever kubectl happened to point last.
+    if "kubeconfig" not in options and ("context" in options or "KUBERNETES_SERVICE_HOST" not in os.environ):
+        raise ConfigError(
+            'kubeconfig is missing; write one like kubeconfig = "~/.kube/config", or run the head in a pod.'
+        )
+
+
+def _template_of(node_type: NodeType, options: Mapping[str, Any]) -> Template:
+    path = node_type.options.get("template", options.get("template"))
+    if not isinstance(path, str):
+        raise ConfigError(
+            f'[node_types.{node_type.name}] has no template; write template = "node.yaml" there, '
+            "or in [provider]."
+        )
+    return Template(Path(path))
+
+
+def _make_client(options: Mapping[str, Any]) -> lightkube.Client:
+    path = options.get("kubeconfig")
+    try:
+        if path is None:
+            config = lightkube.KubeConfig.from_service_account(_SERVICE_ACCOUNT)
+        else:
+            config = lightkube.KubeConfig.from_file(path)
+        # Its default of 10 s for each step of a request ends the threads that `_call` abandons.
+        return lightkube.Client(config.get(options.get("context")), namespace=options.get("namespace"))
+    except Exception as error:
+        # A malformed file raises anything. Only the harmless are quoted, since it holds credentials.
+        why = error if isinstance(error, lightkube.ConfigError | OSError) else type(error).__name__
+        source = "the pod's service account" if path is None else f"kubeconfig {path}"
+        raise ConfigError(f"[provider] {source} cannot be used ({why}); check it with kubectl.") from None

@@ -1,0 +1,147 @@
+"""From the user's template to a node's pod, and from a pod's status to a reason for giving it up."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightkube.models.core_v1 import ContainerStatus
+from lightkube.resources.core_v1 import Pod
+
+from runtime._settings import ConfigError
+
+_NODE_CONTAINER = "node"
+_TOKEN_VARIABLE = "RUNTIME_TOKEN"
+# An unschedulable pod is not among these, since Kubernetes may be adding a machine for it.
+_HOPELESS_WAITS = {"CreateContainerConfigError", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
+
+
+class Template:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._document = _read_pod(path)
+            _check_node_pod(self._document)
+        except ValueError as error:
+            raise ConfigError(f"template {path}: {' '.join(str(error).split())}") from None
+
+    def fill(
+        self,
+        name: str,
+        labels: Mapping[str, str],
+        command: list[str],
+        resources: Mapping[str, float],
+        token_secret: str,
+    ) -> Any:
+        pod = copy.deepcopy(self._document)
+        metadata = pod.setdefault("metadata", {})
+        metadata["name"] = name
+        metadata.setdefault("labels", {}).update(labels)
+        # The autoscaler replaces a dead node, and backs off if that keeps happening.
+        pod["spec"]["restartPolicy"] = "Never"
+        container = _node_container(pod)
+        # Kubernetes would expand $(NAME) in a label.
+        container.setdefault("command", []).extend(word.replace("$", "$$") for word in command)
+        secret = {"secretKeyRef": {"name": token_secret, "key": "token"}}
+        container.setdefault("env", []).append({"name": _TOKEN_VARIABLE, "valueFrom": secret})
+        _request(container.setdefault("resources", {}), resources)
+        return Pod.from_dict(pod)
+
+
+def failure_of(pod: Pod) -> str | None:
+    if (status := pod.status) is None:
+        return None
+    if status.phase == "Failed" and status.reason:
+        return _because("its pod failed", status.reason, status.message)
+    for container in [*(status.initContainerStatuses or ()), *(status.containerStatuses or ())]:
+        if failure := _container_failure(container):
+            return failure
+    return f"its pod {status.phase.lower()}" if status.phase in ("Failed", "Succeeded") else None
+
+
+def _container_failure(container: ContainerStatus) -> str | None:
+    if (state := container.state) is None:
+        return None
+    if (wait := state.waiting) and wait.reason in _HOPELESS_WAITS:
+        return _because(f"its container {container.name} cannot start", wait.reason, wait.message)
+    # A sidecar would keep the pod running without its node.
+    if (end := state.terminated) and container.name == _NODE_CONTAINER:
+        return _because(f"its container exited with code {end.exitCode}", end.reason, end.message)
+    return None
+
+
+def _because(*parts: str | None) -> str:
+    return " ".join(": ".join(filter(None, parts)).split())[:500]
+
+
+def _request(written: dict[str, Any], resources: Mapping[str, float]) -> None:
+    """Ask Kubernetes for what the node will offer, where the template does not say."""
+    mentioned = {*written.get("requests", ()), *written.get("limits", ())}
+    for ours, kind, theirs, scale, unit in (
+        ("CPU", "requests", "cpu", 1000, "m"),
+        ("memory", "limits", "memory", 1, ""),
+        ("GPU", "limits", "nvidia.com/gpu", 1, ""),
+    ):
+        if ours in resources and theirs not in mentioned:
+            written.setdefault(kind, {})[theirs] = f"{math.ceil(round(resources[ours] * scale, 4))}{unit}"
+
+
+def _read_pod(path: Path) -> dict[str, Any]:
+    try:
+        document = _tidy(yaml.safe_load(path.read_bytes()))
+    except OSError as error:
+        raise ValueError(f"it cannot be read ({error.strerror}); name a YAML file of one Pod.") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is not one YAML document ({error}); mend it.") from None
+    if not isinstance(document, dict) or document.get("kind") != "Pod" or "spec" not in document:
+        raise ValueError("it is not a Pod; it needs `kind: Pod` and a `spec`.")
+    # The client's model drops what it does not know, and the API server would never see the typo.
+    for field in _dropped(document, Pod.from_dict(document).to_dict(), ""):
+        raise ValueError(f"a Pod has no {field}; correct it, or upgrade lightkube-models if it is new.")
+    return document
+
+
+def _check_node_pod(pod: dict[str, Any]) -> None:
+    container = _node_container(pod)
+    if "namespace" in pod.get("metadata", {}):
+        raise ValueError("it has a namespace; move that to [provider].")
+    if pod["spec"].get("restartPolicy", "Never") != "Never":
+        raise ValueError("the autoscaler replaces dead nodes; remove restartPolicy.")
+    if not container.get("image"):
+        raise ValueError("the container has no image; name one with trio-actors installed.")
+    if "args" in container:
+        raise ValueError("`runtime start` is added to the container's command; remove args.")
+    if any(each["name"] == _TOKEN_VARIABLE for each in container.get("env", ())):
+        raise ValueError(f"{_TOKEN_VARIABLE} comes from the Secret named by token_secret; remove it.")
+
+
+def _node_container(pod: dict[str, Any]) -> Any:
+    for container in pod["spec"]["containers"]:
+        if container["name"] == _NODE_CONTAINER:
+            return container
+    raise ValueError(f"no container is named {_NODE_CONTAINER}; give that name to the one for the node.")
+
+
+def _tidy(value: Any, key: str = "") -> Any:
+    """Kubernetes takes nulls, and numbers for quantities, but the client's model does not."""
+    if isinstance(value, list):
+        return [_tidy(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    quantities = key in ("requests", "limits", "overhead")
+    return {
+        name: str(each) if quantities or name in ("sizeLimit", "divisor") else _tidy(each, name)
+        for name, each in value.items()
+        if each is not None
+    }
+
+
+def _dropped(written: Any, kept: Any, path: str) -> Iterator[str]:
+    if isinstance(written, list):
+        for index, pair in enumerate(zip(written, kept, strict=True)):
+            yield from _dropped(*pair, f"{path}[{index}]")
+    elif isinstance(written, dict):
+        for name, value in written.items():
+            field = f"{path}.{name}".removeprefix(".")
+            yield from _dropped(value, kept[name], field) if name in kept else [field]

@@ -1,0 +1,86 @@
+"""What is checked before anything starts. No server is needed."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import runtime
+from runtime.autoscaler._config import load_config
+from runtime.autoscaler.providers._pods import Template
+from tests.kubernetes.control_plane import EXAMPLE
+
+KUBECONFIG = {
+    "current-context": "a",
+    "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+    "clusters": [{"name": "a", "cluster": {"server": "http://127.0.0.1:1"}}],
+    "users": [{"name": "a", "user": {"token": "hunter2"}}],
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "kubeconfig").write_text(json.dumps(KUBECONFIG))
+    replace(tmp_path / "cluster.toml", "[provider]", '[provider]\nkubeconfig = "kubeconfig"')
+    return tmp_path
+
+
+def replace(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_example_loads_with_paths_relative_to_its_file(folder):
+    _, tables = load_config(folder / "cluster.toml")
+    assert tables["provider"]["template"] == str(folder / "node.yaml")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("cluster.toml", 'cluster = "demo"', "", "cluster is missing"),
+        ("cluster.toml", '"demo"', '"My demo"', "lower-case"),
+        ("cluster.toml", '"demo"', "1", "in quotes"),
+        ("cluster.toml", 'template = "node.yaml"', "", "small. has no template"),
+        ("cluster.toml", "max = 2", 'max = 2\ntemplate = "gpu.yaml"', "gpu.yaml: it cannot be read"),
+        ("cluster.toml", "node.yaml", "head.yaml", "not one YAML document"),
+        ("cluster.toml", 'kubeconfig = "kubeconfig"', "", "kubeconfig is missing"),
+        ("cluster.toml", "[provider]", '[provider]\ncontext = "b"', "Context 'b' not found"),
+        ("kubeconfig", '"hunter2"', '"hunter2" [', "kubeconfig cannot be used"),
+        ("node.yaml", "kind: Pod", "kind: Job", "not a Pod"),
+        ("node.yaml", "securityContext", "securityContex", r"no spec.containers\[0\].securityContex;"),
+        ("node.yaml", ": 70", ": soon", "terminationGracePeriodSeconds"),
+        ("node.yaml", "- name: node", "- name: main", "no container is named node"),
+        ("node.yaml", "image: your-image", "", "has no image"),
+        ("node.yaml", "spec:", "metadata: {namespace: a}\nspec:", "has a namespace"),
+        ("node.yaml", "spec:", "spec:\n  restartPolicy: Always", "remove restartPolicy"),
+        ("node.yaml", "image:", "args: [a]\n      image:", "remove args"),
+        ("node.yaml", "image:", "env: [{name: RUNTIME_TOKEN, value: hunter2}]\n      image:", "the Secret"),
+    ],
+)
+def test_a_mistake_is_explained_in_one_line(folder, file, old, new, message):
+    replace(folder / file, old, new)
+    with pytest.raises(runtime.ConfigError, match=message) as raised:
+        load_config(folder / "cluster.toml")
+    assert "\n" not in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_templates_command_and_resources_are_kept(folder):
+    extra = "command: [tini, --]\n      resources: {limits: {cpu: 1}}\n      env:\n      image:"
+    replace(folder / "node.yaml", "image:", extra)
+    pod = Template(folder / "node.yaml").fill("a", {}, ["runtime"], {"CPU": 2, "memory": 5}, "secret")
+    [container] = pod.to_dict()["spec"]["containers"]
+    assert container["command"] == ["tini", "--", "runtime"]
+    assert container["resources"] == {"limits": {"cpu": "1", "memory": "5"}}
+
+
+def test_without_the_library_the_error_names_the_extra(folder):
+    code = "import sys; sys.modules['lightkube'] = None; from runtime.cli import main; main()"
+    command = [sys.executable, "-c", code, "start", "--config", folder / "cluster.toml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "pip install 'trio-actors[kubernetes]'" in result.stderr

@@ -127,15 +127,15 @@ async def test_a_private_cluster_grows_for_requests_and_replicas_and_leaves_noth
                 each for each in (await cluster.status()).nodes if each.note == "kept for requested capacity"
             ]
 
-        began = time.monotonic()
-        with pytest.raises(runtime.Infeasible, match="has only 1 CPU"):
-            await cluster.run(os.getpid, resources={"CPU": 2})
-        assert time.monotonic() - began < 2
         with pytest.raises(runtime.Infeasible, match="no label zone=b"):
             async with cluster.request_capacity({"CPU": 1}, labels={"zone": "b"}):
                 pass
         async with cluster.request_capacity({"CPU": 1}):
             await eventually(grown)
+        began = time.monotonic()
+        with pytest.raises(runtime.Infeasible, match="has only 1 CPU"):
+            await cluster.run(os.getpid, resources={"CPU": 2})
+        assert time.monotonic() - began < 2
         await cluster.deploy(Counter, replicas=2, resources={"CPU": 1})
         status = await cluster.status()
         assert status.used["CPU"] == status.resources["CPU"] == 2

@@ -45,6 +45,7 @@ class _Results:
         self._ordered = ordered
         self._return_errors = return_errors
         self._outcomes: deque[_Outcome] = deque()
+        self._unstarted: deque[tuple[Any, _Outcome]] = deque()
         self._unread = 0
         self._exhausted = False
         self._input_error: Exception | None = None
@@ -80,7 +81,8 @@ class _Results:
                 outcome = _Outcome()
                 if self._ordered:
                     self._outcomes.append(outcome)
-                nursery.start_soon(self._run, item, outcome)
+                self._unstarted.append((item, outcome))
+                nursery.start_soon(self._run_next)
         except (StopIteration, StopAsyncIteration):
             pass
         except Exception as error:
@@ -91,7 +93,9 @@ class _Results:
             if hasattr(source, "aclose"):
                 await trio.aclose_forcefully(source)
 
-    async def _run(self, item: Any, outcome: _Outcome) -> None:
+    async def _run_next(self) -> None:
+        # Trio starts tasks in any order, and the first item should not wait behind the last.
+        item, outcome = self._unstarted.popleft()
         try:
             outcome.value = await self._apply(item)
         except Exception as error:

@@ -31,6 +31,15 @@ async def test_results_come_in_order_or_as_they_finish(autojump_clock):
     assert await collect([]) == []
 
 
+async def test_items_are_begun_in_order():
+    async def note(item):
+        begun.append(item)
+
+    begun = []
+    await collect(range(200), note)
+    assert begun == list(range(200))
+
+
 @pytest.mark.parametrize("ordered", [True, False])
 async def test_an_endless_input_is_taken_only_so_far_ahead(autojump_clock, ordered):
     taken = itertools.count()

@@ -147,9 +147,11 @@ async def test_tasks_that_had_not_started_on_a_dead_worker_cost_no_retry(cluster
     async with cluster.map(die_at, items, return_errors=True, **ALONE) as results:
         found = [each async for each in results]
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(300))
-    # Those just before it ran too, and their replies may have died with the worker.
-    assert isinstance(found[150], actors.ActorDied)
-    assert found[151:] == list(range(151, 300))
+    # So all ran, and once. Some that ran just before the death may have lost their replies with it.
+    failed = {number: each for number, each in enumerate(found) if each != number}
+    assert 150 in failed
+    assert len(failed) <= 32
+    assert {(type(each), each.may_have_run) for each in failed.values()} == {(actors.ActorDied, True)}
 
 
 async def test_cancelling_an_async_task_keeps_its_worker(cluster, tmp_path):

@@ -14,6 +14,8 @@ from tests.benchmarks.timing import MARK
 
 ROOT = Path(__file__).parents[2]
 OURS = "trio-actors"
+# That mode calls replicas over gRPC, with a size limit below our largest payload.
+RAY_TUNED = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**26)}
 # For each contestant, its module and the variables that it gets.
 SUITES = {
     "calls": {OURS: ("ours", {}), "Ray": ("with_ray", {}), "xoscar": ("with_xoscar", {})},
@@ -21,7 +23,7 @@ SUITES = {
     "serving": {
         OURS: ("ours", {}),
         "Ray Serve": ("with_ray", {}),
-        "Ray Serve, tuned": ("with_ray", {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}),
+        "Ray Serve, tuned": ("with_ray", RAY_TUNED),
     },
 }
 # A network with only loopback, so that nobody can look for anything outside; and its own process

@@ -28,15 +28,15 @@ end
 """
 
 
-def run_wrk(url, size, connections):
-    """Requests per second, and the p50 and p99 in milliseconds."""
+def run_wrk(url, size, connections, durations):
+    """Requests per second, and the p50 and p99 in milliseconds, of the last of several runs."""
     request = urllib.request.Request(url, b"x" * size, {"Content-Type": "application/octet-stream"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
         if json.load(reply) != size:
             raise AssertionError(f"{url} gave a wrong answer")
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "post.lua")).write_text(_SCRIPT.format(size=size))
-        for seconds in (1, round(SECONDS)) if SECONDS >= 1 else (1,):
+        for seconds in (max(1, round(each)) for each in durations):
             command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=30", "-s", script, url]
             output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     requests, microseconds, errors, p50, p99 = map(int, re.search("^summary (.*)", output, re.M)[1].split())
@@ -47,10 +47,11 @@ def run_wrk(url, size, connections):
 
 def measure_http(setting, url):
     for name, size in PAYLOADS.items() if setting == "default" else ():
-        _, p50, p99 = run_wrk(url, size, 1)
+        _, p50, p99 = run_wrk(url, size, 1, [1, SECONDS] if SECONDS >= 1 else [1])
         report(f"HTTP, {name}, p50 ms", p50)
         report(f"HTTP, {name}, p99 ms", p99)
-    report(f"HTTP, max_ongoing {setting}, per s", run_wrk(url, 0, IN_FLIGHT)[0])
+    # One long run: wrk abandons its requests when it stops, and a warm-up's would burden a slow server.
+    report(f"HTTP, max_ongoing {setting}, per s", run_wrk(url, 0, IN_FLIGHT, [5 * SECONDS])[0])
 
 
 async def measure_grpc(setting, address):

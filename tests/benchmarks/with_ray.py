@@ -71,21 +71,24 @@ def tasks():
 
 
 def serving():
-    # In tuned mode a handle may be used only inside a loop, hence the lambdas.
     serve.start(
         http_options={"host": "127.0.0.1", "port": HTTP_PORT},
         grpc_options={"port": GRPC_PORT, "grpc_servicer_functions": [f"{echo_proto.__name__}.add_to_server"]},
         logging_config={"enable_access_log": False},
     )
+    # In tuned mode a router belongs to the loop that first used it, so there can be only one.
+    asyncio.run(measure_serving())
+
+
+async def measure_serving():
     for setting, options in ("default", {}), ("100", {"max_ongoing_requests": 100}):
-        echo = serve.run(ServedEcho.options(**options).bind())
-        time.sleep(timing.SECONDS)
-        asyncio.run(
-            timing.measure_handle(setting, lambda payload, echo=echo: echo.size.remote(payload), run_together)
-        )
-        timing.measure_from_outside(setting, f"http://127.0.0.1:{HTTP_PORT}/", f"127.0.0.1:{GRPC_PORT}")
-    echo = serve.run(ServedEcho.options(num_replicas=2).bind())
-    asyncio.run(timing.measure_replacement(lambda: echo.pid.remote(), run_together, asyncio.sleep))
+        echo = await asyncio.to_thread(serve.run, ServedEcho.options(**options).bind())
+        await asyncio.sleep(timing.SECONDS)
+        await timing.measure_handle(setting, echo.size.remote, run_together)
+        http_url, grpc_address = f"http://127.0.0.1:{HTTP_PORT}/", f"127.0.0.1:{GRPC_PORT}"
+        await asyncio.to_thread(timing.measure_from_outside, setting, http_url, grpc_address)
+    echo = await asyncio.to_thread(serve.run, ServedEcho.options(num_replicas=2).bind())
+    await timing.measure_replacement(echo.pid.remote, run_together, asyncio.sleep)
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             for shape, verdict in plan.unmet_requests.items():
                 consoles = [console for each, console in self._requesters if each == shape and console]
                 wanted.append((shape, self._state.requests[shape], verdict, consoles))
-            situations = [self._explain(shape, verdict, to, loads) for shape, _, verdict, to in wanted]
+            situations = [self._explain(shape, verdict, to, loads, plan) for shape, _, verdict, to in wanted]
             if not self._scaling.stopping.is_set():
                 for each, situation in zip(waiting, situations, strict=False):
                     if situation.verdict == "infeasible" and each.impatient:
@@ -197,7 +197,12 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
         return {name: count for name, count in plan.launch.items() if name not in self._fleet.troubles}
 
     def _explain(
-        self, shape: Shape, verdict: Verdict | None, consoles: list[Address], loads: list[NodeLoad]
+        self,
+        shape: Shape,
+        verdict: Verdict | None,
+        consoles: list[Address],
+        loads: list[NodeLoad],
+        plan: Plan,
     ) -> Situation:
         fleet, is_stuck = self._fleet, True
         if verdict is None:
@@ -218,8 +223,12 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             if holders := who_blocks(loads, shape):
                 reasons.append(f"what it needs is held by {holders}, and nothing can be launched")
             has_a_node = any(shape.fits(node.resources, node.labels) for node in self._state.nodes)
-            # A node that is leaving makes room under the maximum.
-            is_stuck = bool(holders or not has_a_node) and not self._state.leaving
+            # A node that is leaving makes room under the maximum, and so will one that is idle.
+            room_is_coming = self._state.leaving or any(
+                node.node_type and node.empty_since is not None and node.id not in plan.kept
+                for node in self._state.nodes
+            )
+            is_stuck = bool(holders or not has_a_node) and not (verdict == "capped" and room_is_coming)
             detail = "; ".join(reasons)
         return Situation(shape, verdict, detail, is_stuck, consoles)
 

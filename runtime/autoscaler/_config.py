@@ -102,6 +102,10 @@ def _parse_node_type(name: str, written: object, provider_class: type[Provider])
                 for each in resources:
                     if each != meant and each.lower().removesuffix("s") == meant.lower():
                         raise ConfigError(f"{each!r} would be a resource of your own; write {meant}.")
+            if not resources.get("GPU", 0.0).is_integer():
+                raise ConfigError(
+                    f"GPU is {resources['GPU']:g}; write a whole number. Work can ask for parts."
+                )
         if not resources:
             raise ConfigError("resources is missing or empty; write one like resources = { CPU = 4 }.")
         labels = check_labels(written.get("labels"))

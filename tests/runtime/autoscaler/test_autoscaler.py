@@ -237,6 +237,17 @@ async def test_up_to_zero_up_again_then_the_cap_then_failures(autojump_clock, wo
         assert await world.verdicts_after(40) == []
 
 
+async def test_a_cap_that_an_idle_node_is_about_to_lift_is_no_news(autojump_clock, world):
+    async with world.open_head(SMALL, NodeType("gpu", {"GPU": 1}), max_nodes=1, idle_timeout=6):
+        world.ask(CPU=1)
+        await trio.sleep(7)
+        await world.release_all()
+        world.ask(GPU=1)
+        assert await world.verdicts_after(5) == ["capped"]
+        assert await world.verdicts_after(8) == []
+        assert world.warnings == []
+
+
 async def test_another_type_is_tried_with_no_warning(autojump_clock, world):
     world.broken_types.add("small")
     async with world.open_head(SMALL, NodeType("large", {"CPU": 8})):

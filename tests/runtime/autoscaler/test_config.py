@@ -66,6 +66,7 @@ def test_the_manuals_sample_is_valid(tmp_path):
             "[node_types.small] resources: the amount of CPU must be 0, or a number from",
         ),
         ("CPU = 2", "cpus = 2", "'cpus' would be a resource of your own; write CPU"),
+        ("CPU = 2", "GPU = 1.5", "resources: GPU is 1.5; write a whole number"),
         ("8GiB", "8 gigs", "memory is '8 gigs'; write"),
         ('"café"', "1", "labels must map text to text"),
         ("zone", '"runtime/instance"', "is set by the autoscaler"),

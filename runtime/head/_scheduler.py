@@ -1,6 +1,7 @@
 """The actor around `Placement`. It places work and judges none: verdicts are the autoscaler's."""
 
 import itertools
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -81,6 +82,7 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
     def __init__(self) -> None:
         self._placement = Placement()
         self._tickets: dict[str, _Ticket] = {}
+        self._loans: Counter[str] = Counter()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -140,11 +142,16 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def lend(self, key: str) -> None:
         """Let others use a lease's CPU until this call is cancelled."""
+        # Counted, because the next call can overtake the cancellation of this one.
+        self._loans[key] += 1
         try:
             self._wake(self._placement.set_lending(key, True))
             await trio.sleep_forever()
         finally:
-            self._wake(self._placement.set_lending(key, False))
+            self._loans[key] -= 1
+            if not self._loans[key]:
+                del self._loans[key]
+                self._wake(self._placement.set_lending(key, False))
 
     async def refuse(self, shape: Shape, reason: str) -> None:
         """Fail the impatient among those who wait with this shape."""

@@ -1,6 +1,7 @@
 """The actor that leases workers for one queue of tasks. The head sees its leases, and none of its tasks."""
 
 import copy
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ IDLE_WORKER_SECONDS = 10.0
 """A worker holds no resources between leases, and is kept this long to save starting another."""
 _BACKLOG_REPORT_SECONDS = 0.25
 _MAX_START_FAILURES = 3
+_SAME_WORK_SECONDS = 0.25
+"""A request this soon after a lease is for the same work: a retry, or the rest of a queue."""
 
 
 @dataclass(eq=False)
@@ -49,7 +52,8 @@ class Dispatcher(actors.Actor, grace=0):
         self._starting = 0
         self._start_failures = 0
         self._forget = forget
-        self._lost_node = False
+        self._leases = 0
+        self._last_under_way = -math.inf
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -75,10 +79,9 @@ class Dispatcher(actors.Actor, grace=0):
     async def _hold_lease(self, task_status: trio.TaskStatus[None]) -> None:
         """Reports as started once the request has been answered, or is no longer needed."""
         key = self._session.endpoint.site.new_id()
-        # Work that has lost its node waits for another, as a restart does.
-        needs = replace(
-            self._claimant.needs, wait_for_node=self._claimant.needs.wait_for_node or self._lost_node
-        )
+        # Work that loses its node waits for another, as a restart does. The request may predate the loss.
+        is_under_way = self._leases > 0 or trio.current_time() < self._last_under_way + _SAME_WORK_SECONDS
+        needs = replace(self._claimant.needs, wait_for_node=True) if is_under_way else self._claimant.needs
         answer = None
         try:
             async with self._session.scheduler.lease(
@@ -87,11 +90,16 @@ class Dispatcher(actors.Actor, grace=0):
                 answer = await first_of(partial(anext, words), partial(self._report_while_needed, key))
                 if isinstance(answer, Grant):
                     self._starting += 1
+                    self._leases += 1
                     task_status.started()
                     await self._use(key, answer, words)
+                    self._leases -= 1
+                    self._last_under_way = trio.current_time()
                     return
         except (ActorDied, ActorUnreachable) as error:
             await self._note_head_away(error)
+            if is_under_way:
+                self._last_under_way = trio.current_time()
         if isinstance(answer, Refusal):
             self._queue.fail_waiters(partial(Infeasible, f"{self._queue.label} cannot run: {answer.reason}"))
         task_status.started()
@@ -125,8 +133,6 @@ class Dispatcher(actors.Actor, grace=0):
         finally:
             self._queue.remove(slot)
         await slot.changes.wait_until(lambda: not slot.load)
-        verdict = slot.channel.outgoing.verdict
-        self._lost_node |= isinstance(getattr(verdict, "cause", None), actors.NodeLost)
         if slot.channel.usable:
             parked = replace(worker, reused=trio.Event())
             self._parked.setdefault(grant, []).append(parked)
@@ -151,11 +157,12 @@ class Dispatcher(actors.Actor, grace=0):
             await persistently(self._session.front.introduce, None)
 
     async def _find_worker(self, lease: str, grant: Grant) -> _Worker | None:
-        parked = self._parked.get(grant)
+        parked, failures_before = self._parked.get(grant), self._start_failures
         try:
             worker = parked.pop() if parked else await self._start_worker(grant)
         except actors.ActorError as error:
-            self._start_failures += 1
+            # Starts that fail together, as when their node dies, count once.
+            self._start_failures = max(self._start_failures, failures_before + 1)
             if error.__cause__ is not None or self._start_failures >= _MAX_START_FAILURES:
                 self._start_failures = 0
                 self._queue.fail_waiters(partial(_copy_of, error))

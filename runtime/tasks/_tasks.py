@@ -66,7 +66,10 @@ class Tasks:
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # Attempts that did not start were sent again without our hearing of it.
-                if not error.may_have_run or not attempts_left:
+                if not error.may_have_run:
+                    raise
+                if not attempts_left:
+                    error.add_note(f"This was the task {known.path.qualname}; for a task, pass retries=N.")
                     raise
         if isinstance(reply, Unsendable):
             raise actors.EncodingError(reply.problem, reply.path)

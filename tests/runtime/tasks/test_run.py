@@ -129,7 +129,7 @@ async def test_work_that_can_never_run_is_refused(cluster):
 
 async def test_a_task_is_run_again_only_as_often_as_it_says(cluster, tmp_path):
     assert await cluster.run(die_at_first, tmp_path / "twice", 2, retries=2) == 3
-    with pytest.raises(actors.ActorDied) as caught:
+    with pytest.raises(actors.ActorDied, match="the task die_at_first; .* retries=") as caught:
         await cluster.run(die_at_first, tmp_path / "once", 1)
     assert (caught.value.may_have_run, caught.value.cause) == (True, actors.ProcessExited(code=9))
     assert len((tmp_path / "once").read_text().split()) == 1

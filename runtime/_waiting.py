@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, TypeVarTuple
 
+import outcome
 import trio
 
 from actors import ActorDied, ActorUnreachable
@@ -22,14 +23,18 @@ async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R
 
 
 async def first_of(*waits: Callable[[], Awaitable[Any]]) -> Any:
-    """The result of whichever finishes first. The others are cancelled."""
-    results = []
+    """The result or error of whichever finishes first. The others are cancelled."""
+    outcomes: list[outcome.Outcome[Any]] = []
 
     async def run(wait: Callable[[], Awaitable[Any]]) -> None:
-        results.append(await wait())
+        try:
+            outcomes.append(outcome.Value(await wait()))
+        except Exception as error:
+            outcomes.append(outcome.Error(error))
         nursery.cancel_scope.cancel()
 
     async with open_nursery() as nursery:
         for wait in waits:
             nursery.start_soon(run, wait)
-    return results[0]
+    # Waits on one peer fail together, and their callers expect one error, not a group.
+    return next((each for each in outcomes if isinstance(each, outcome.Error)), outcomes[0]).unwrap()

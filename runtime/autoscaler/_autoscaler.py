@@ -139,6 +139,8 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             self._state = self._take_stock(loads, {each.shape: each.count for each in waiting}, now)
             plan = make_plan(self._policy, self._state, now)
             launched = await self._carry_out(plan, now)
+            launching = frozenset(shape for shape, verdict in plan.verdicts.items() if verdict == "launching")
+            await self._scheduler.expect_nodes(launching)
 
             wanted = [(w.shape, w.count, plan.verdicts.get(w.shape), w.consoles) for w in waiting]
             for shape, verdict in plan.unmet_requests.items():
@@ -223,9 +225,10 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             if holders := who_blocks(loads, shape):
                 reasons.append(f"what it needs is held by {holders}, and nothing can be launched")
             has_a_node = any(shape.fits(node.resources, node.labels) for node in self._state.nodes)
-            # A node that is leaving makes room under the maximum, and so will one that is idle.
+            # A node that is leaving makes room under the maximum, and so will one that has only tasks.
+            with_actors = {load.id for load in loads if load.has_actors}
             room_is_coming = self._state.leaving or any(
-                node.node_type and node.empty_since is not None and node.id not in plan.kept
+                node.node_type and node.id not in with_actors and node.id not in plan.kept
                 for node in self._state.nodes
             )
             is_stuck = bool(holders or not has_a_node) and not (verdict == "capped" and room_is_coming)

@@ -72,7 +72,13 @@ class Entry(Record):
         spec = self.spec
         # It has had a node before, so a restart waits for another.
         needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
-        return Claimant(self.label, needs, spec.replica.deployment if spec.replica else None, spec.console)
+        return Claimant(
+            self.label,
+            needs,
+            spec.replica.deployment if spec.replica else None,
+            spec.console,
+            spec.leased is not None,
+        )
 
     def halt(self, cause: Cause) -> None:
         if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):

@@ -31,6 +31,7 @@ class Placement:
         self.waiting: dict[Shape, OrderedDict[str, _Request]] = {}
         self.earmarks: dict[Shape, str] = {}
         """For each waiting shape that only tasks are keeping out, the node that is to make room."""
+        self._expecting: frozenset[Shape] = frozenset()
         self._shapes: dict[str, Shape] = {}
         self._ages = itertools.count()
 
@@ -75,6 +76,10 @@ class Placement:
             self.nodes[self.grants[key].node].set_lending(key, lending)
         return self._place_waiting()
 
+    def expect_nodes(self, shapes: frozenset[Shape]) -> list[str]:
+        changed, self._expecting = shapes != self._expecting, shapes
+        return self._place_waiting() if changed else []
+
     def _place_waiting(self) -> list[str]:
         placed = []
         self.earmarks = {}
@@ -93,7 +98,7 @@ class Placement:
                 placed.append(request.key)
                 if shape in self.waiting:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
-            elif (id := _nearest_to_room(shape, units, self.nodes)) is not None:
+            elif shape not in self._expecting and (id := _nearest_to_room(shape, units, self.nodes)):
                 self.earmarks[shape] = id
                 # A lender there is waiting for younger work, which must therefore be let in.
                 if not self.nodes[id].lenders:

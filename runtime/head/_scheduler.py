@@ -30,6 +30,8 @@ class Claimant:
     group: str | None = None
     console: Address | None = None
     """The client to tell about its progress."""
+    runs_tasks: bool = False
+    """Whether it is a worker that will go by itself once there are none."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class NodeLoad:
     has_tasks: bool
     holders: list[Holder]
     """The first few. Empty just when nothing at all is placed there."""
+    has_actors: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,10 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
                 del self._loans[key]
                 self._wake(self._placement.set_lending(key, False))
 
+    async def expect_nodes(self, shapes: frozenset[Shape]) -> None:
+        """Nodes are on their way for these, so nothing need be held back for them here."""
+        self._wake(self._placement.expect_nodes(shapes))
+
     async def refuse(self, shape: Shape, reason: str) -> None:
         """Fail the impatient among those who wait with this shape."""
         for key in list(self._placement.waiting.get(shape, ())):
@@ -170,6 +177,10 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
                 resources=node.resources,
                 labels=node.labels,
                 used=node.used,
+                has_actors=any(
+                    not (holding.is_lease or self._tickets[key].claimant.runs_tasks)
+                    for key, holding in node.holdings.items()
+                ),
                 has_tasks=any(each.is_lease for each in node.holdings.values()),
                 holders=[
                     Holder(

@@ -46,7 +46,7 @@ class RoutedReplica:
         channel = self.channel
         return channel.busy + channel.load + self.promised if channel.outgoing.connected else math.inf
 
-    def _note_reply(self) -> None:
+    def _note_reply(self, error: ActorError | None) -> None:
         self.replies += 1
         if self._routing.queue:
             self._routing.dispatch()

@@ -34,9 +34,10 @@ class Slot:
     def load(self) -> int:
         return self.channel.busy + self.promised
 
-    def _note_reply(self) -> None:
+    def _note_reply(self, error: actors.ActorError | None) -> None:
         now = trio.current_time()
-        was_quick = now - self.last_active < _QUICK_TASK_SECONDS
+        was_recalled = type(error) is actors.Overloaded
+        was_quick = now - self.last_active < _QUICK_TASK_SECONDS and not was_recalled
         self.depth = min(self.depth + 1, _MAX_SENT_AHEAD) if was_quick else 1
         self.last_active = now
         self._queue.fill(self)

@@ -248,6 +248,15 @@ async def test_a_cap_that_an_idle_node_is_about_to_lift_is_no_news(autojump_cloc
         assert world.warnings == []
 
 
+@pytest.mark.parametrize("runs_tasks", [True, False])
+async def test_a_cap_is_news_only_if_an_actor_keeps_the_node(autojump_clock, world, runs_tasks):
+    async with world.open_head(SMALL, NodeType("gpu", {"GPU": 1}), max_nodes=1):
+        await world.scheduler.reserve("holder", Claimant("Holder", Needs({"CPU": 1}), runs_tasks=runs_tasks))
+        world.ask(GPU=1)
+        assert await world.verdicts_after(10) == ["capped"]
+        assert len(world.warnings) == (not runs_tasks)
+
+
 async def test_another_type_is_tried_with_no_warning(autojump_clock, world):
     world.broken_types.add("small")
     async with world.open_head(SMALL, NodeType("large", {"CPU": 8})):

@@ -84,6 +84,14 @@ def test_a_large_request_that_waits_for_a_node_or_an_actor_blocks_nobody():
     assert ask(placement, "small", CPU=1, lease=True) == ["small"]
 
 
+def test_a_large_request_whose_node_is_booting_blocks_nobody():
+    placement = with_nodes(n={"CPU": 2})
+    ask(placement, "task", CPU=1, lease=True)
+    ask(placement, "large", CPU=2)
+    assert ask(placement, "small", CPU=1, lease=True) == []
+    assert placement.expect_nodes(frozenset([Needs({"CPU": 2}).shape])) == ["small"]
+
+
 def test_a_subtask_passes_a_large_request_that_waits_for_its_parent():
     placement = with_nodes(n={"CPU": 1, "GPU": 1})
     ask(placement, "parent", CPU=1, GPU=1, lease=True)

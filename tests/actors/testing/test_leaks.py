@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 import trio
 
@@ -74,7 +75,7 @@ def test_a_process_that_someone_else_started_meanwhile_is_not_ours():
     with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stranger:
         with check_process_leaks(patience=0):
             pid = int(stranger.communicate(b"\n")[0])
-        assert os.getsid(pid)
+        assert psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         os.kill(pid, signal.SIGKILL)
 
 

@@ -61,6 +61,9 @@ class Handler:
 
 async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
     cell = cell_of(instance)
+    if cell is not None and not cell.site.threads:
+        await trio.lowlevel.checkpoint()
+        return function()
     return await (trio.to_thread.run_sync(function) if cell is None else cell.threads.run(function))
 
 

@@ -43,11 +43,14 @@ class Site:
         limits: Limits | None = None,
         random: randomness.Random | None = None,
         on_stall: Callable[[Stalled], None] | None = None,
+        threads: bool = True,
     ) -> None:
         self.node = node
         self.limits = limits or Limits()
         self.random = random or randomness.Random()
         self.on_stall = on_stall
+        self.threads = threads
+        """If false, blocking methods run on the loop, so that a mock clock cannot jump while they do."""
         self.cells: dict[str, Cell] = {}
         self.records: dict[str, LocalRecord] = {}
         self.retired: Recent[str, LocalRecord] = Recent(1024)

@@ -12,7 +12,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import Address, Service, open_endpoint, open_outlasting, parse_url
+from actors.wire import Address, Network, Service, open_endpoint, open_outlasting, parse_url
 from runtime._cluster import Cluster
 from runtime._console import CONSOLE, Console
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
@@ -43,13 +43,20 @@ async def connect(address: str | None = None, *, token: str | None = None) -> As
         host = await host_facing(head.url)
     except OSError as error:
         raise NoCluster(head.url, False, str(error)) from None
-    known_token = find_token(token)
+    async with open_client(head, find_token(token), host) as cluster:
+        yield cluster
+
+
+@asynccontextmanager
+async def open_client(
+    head: Address, token: str | None, host: str, network: Network | None = None
+) -> AsyncIterator[Cluster]:
     # With no token there is still the question of whether anything is there.
-    async with open_endpoint(known_token or "none", host=host, witness=head) as endpoint:
+    async with open_endpoint(token or "none", host=host, network=network, witness=head) as endpoint:
         try:
             await reach_head(endpoint, head)
         except actors.Unauthorized:
-            if known_token is None:
+            if token is None:
                 raise missing_token(head.url) from None
             raise
         introduction = await endpoint.service(Front, Service(head, FRONT)).introduce(endpoint.address)

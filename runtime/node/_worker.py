@@ -14,6 +14,7 @@ import actors
 from actors.wire import (
     Cell,
     Endpoint,
+    Network,
     Service,
     Site,
     encode_error,
@@ -45,18 +46,25 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     if boot.beside_asyncio:
         from runtime.node._guest import run_as_guest
 
-        run_as_guest(partial(_serve, boot, memory, fds))
+        run_as_guest(partial(serve_worker, boot, memory, fds))
     else:
-        trio.run(_serve, boot, memory, fds)
+        trio.run(serve_worker, boot, memory, fds)
     return 0
 
 
-async def _serve(boot: Boot, memory: memoryview, fds: list[int]) -> None:
+async def serve_worker(
+    boot: Boot, memory: memoryview, fds: list[int], network: Network | None = None
+) -> None:
     node, assignment = boot.node, boot.assignment
     with use_site(Site(node=node.agent.node, limits=limits_of(node.settings))):
         async with (
             open_endpoint(
-                node.token, host=node.host, id=assignment.worker, witness=node.agent, marks=memory
+                node.token,
+                host=node.host,
+                network=network,
+                id=assignment.worker,
+                witness=node.agent,
+                marks=memory,
             ) as endpoint,
             open_session(
                 endpoint, node.head, node.settings, node.http_url, assignment.spec.console

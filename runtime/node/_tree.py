@@ -1,0 +1,122 @@
+"""A node's supervision tree, and its lives as a member of the cluster."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import trio
+
+import actors
+from actors.wire import WITNESS, Address, Network, Service, Site, open_endpoint, use_site
+from runtime._daemon_specs import NodeSpec
+from runtime._hardware import gpu_devices
+from runtime._home import Home
+from runtime._session import reach_head
+from runtime._settings import limits_of
+from runtime._specs import NodeInfo
+from runtime._waiting import first_of, persistently
+from runtime.head._front import FRONT, Front
+from runtime.node._agent import AGENT, Agent
+from runtime.node._boot import NodeFacts
+from runtime.node._head_client import HeadClient
+from runtime.node._ingress_keeper import IngressKeeper
+from runtime.node._launcher import Launcher
+
+logger = logging.getLogger("runtime")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a node takes from its operating system."""
+
+    launcher: Launcher
+    http_url: str
+    grpc_address: str | None = None
+    ingress_fds: tuple[int, ...] = ()
+    """The HTTP and gRPC sockets. Without them the node runs no ingress."""
+    network: Network | None = None
+
+
+async def run_node(
+    spec: NodeSpec, machine: Machine, stop_requested: trio.Event, on_joined: Callable[[], None]
+) -> None:
+    """Be a member until asked to stop. A node that has been declared dead joins again as a new one."""
+    first = True
+    while not stop_requested.is_set():
+        await _be_a_member(spec, machine, stop_requested, on_joined, first=first)
+        first = False
+
+
+async def _be_a_member(
+    spec: NodeSpec,
+    machine: Machine,
+    stop_requested: trio.Event,
+    on_joined: Callable[[], None],
+    *,
+    first: bool,
+) -> None:
+    head = Address(spec.head_url)
+    site = Site()
+    site.node = site.new_id()[:12]
+    with use_site(site):
+        async with open_endpoint(
+            spec.token, host=spec.host, network=machine.network, id=site.node, witness=head
+        ) as endpoint:
+            if first:
+                await reach_head(endpoint, head)
+            settings = (
+                await persistently(endpoint.service(Front, Service(head, FRONT)).introduce, None)
+            ).settings
+            site.limits = endpoint.limits = limits_of(settings)
+            facts = NodeFacts(
+                spec.token,
+                spec.host,
+                endpoint.address,
+                head,
+                machine.http_url,
+                settings,
+                machine.grpc_address,
+                gpu_devices(spec.resources),
+            )
+            info = NodeInfo(
+                endpoint.address,
+                os.getpid(),
+                spec.resources,
+                machine.http_url,
+                spec.beside_head,
+                machine.grpc_address,
+                spec.labels,
+            )
+            expelled = trio.Event()
+            async with actors.open_supervisor("rest_for_one") as supervisor:
+                agent = await supervisor.spawn(
+                    Agent,
+                    endpoint,
+                    facts,
+                    Home(spec.home),
+                    machine.launcher,
+                    list(machine.ingress_fds),
+                    name=AGENT,
+                )
+                endpoint.publish(AGENT, agent)
+                endpoint.publish(WITNESS, agent)
+                client = await supervisor.spawn(
+                    HeadClient, endpoint, facts, info, agent, expelled, name="head"
+                )
+                ingress = None
+                if machine.ingress_fds:
+                    ingress = await supervisor.spawn(IngressKeeper, agent, name="ingress")
+                on_joined()
+                await first_of(stop_requested.wait, expelled.wait)
+                if expelled.is_set():
+                    logger.error(
+                        "the head has declared this node dead; ending its workers and joining afresh"
+                    )
+                    await actors.stop(agent)
+                else:
+                    await client.announce_drain()
+                    if ingress is not None:
+                        await actors.stop(ingress)
+                    await agent.drain()
+                    await client.leave()

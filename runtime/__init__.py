@@ -1,50 +1,20 @@
 """A cluster for actors and model serving."""
 
-from runtime._cluster import Cluster, current_cluster
-from runtime._connect import connect, open_cluster
-from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
-from runtime._remote_supervisor import ClusterSupervisor
-from runtime._settings import ConfigError, Settings
-from runtime._status import (
-    Demand,
-    DeploymentStatus,
-    FailedNode,
-    HeadStatus,
-    NodeStatus,
-    PendingNode,
-    ReplicaStatus,
-    Status,
-)
-from runtime.serve._decorators import asgi, endpoint, grpc_method
-from runtime.serve._handles import with_key
-from runtime.serve._request import HTTPError, Request, current_request
-from runtime.serve._spec import Autoscale
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Autoscale",
-    "Cluster",
-    "ClusterSupervisor",
-    "ConfigError",
-    "Demand",
-    "DeploymentStatus",
-    "EnvSetupFailed",
-    "FailedNode",
-    "HTTPError",
-    "HeadStatus",
-    "Infeasible",
-    "NoCluster",
-    "NodeStatus",
-    "PendingNode",
-    "ReplicaStatus",
-    "Request",
-    "Settings",
-    "Status",
-    "asgi",
-    "connect",
-    "current_cluster",
-    "current_request",
-    "endpoint",
-    "grpc_method",
-    "open_cluster",
-    "with_key",
-]
+if TYPE_CHECKING:
+    from runtime._api import *  # noqa: F403
+else:
+    # The command line and the daemons live under this package, and each needs only part of it.
+
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("runtime._api")
+            globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'runtime' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return __getattr__("__all__")

@@ -5,6 +5,7 @@ Its spec arrives on stdin, where the token stays out of sight. It answers once o
 """
 
 import contextlib
+import gc
 import logging
 import os
 import shutil
@@ -51,6 +52,7 @@ def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Await
     logging.basicConfig(
         level=logging.INFO, format=f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
     )
+    gc.freeze()  # Modules never become garbage, and looking through them slows collections and the exit.
     sys.exit(trio.run(_run, spec_type, serve))
 
 

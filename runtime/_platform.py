@@ -11,8 +11,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import psutil
-
 _LINUX = sys.platform == "linux"
 _ROOT = Path("/")
 _PR_SET_PDEATHSIG = 1
@@ -37,7 +35,8 @@ def usable_cpus() -> float:
 def usable_memory() -> int:
     """The machine's memory in bytes, or its cgroups' limit if that is less."""
     files = (group / name for group in _cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
-    return min([psutil.virtual_memory().total, *(int(word) for word in _words(*files) if word.isdigit())])
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(word) for word in _words(*files) if word.isdigit())])
 
 
 def nvidia_gpu_count() -> int:
@@ -81,6 +80,8 @@ def child_pids() -> list[int]:
     try:
         listing = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
     except FileNotFoundError:
+        import psutil
+
         return [child.pid for child in psutil.Process().children()]
     return [int(pid) for pid in listing.split()]
 
@@ -88,6 +89,8 @@ def child_pids() -> list[int]:
 def process_start(pid: int) -> str | None:
     """A stamp that tells this process from any other with the same pid; None if it is dead or a zombie."""
     if not _LINUX:
+        import psutil
+
         try:
             process = psutil.Process(pid)
             return None if process.status() == psutil.STATUS_ZOMBIE else repr(process.create_time())

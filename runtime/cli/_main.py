@@ -1,28 +1,39 @@
 """The table of commands, and the one place where a failure becomes a line and an exit code."""
 
+import gc
 import signal
 import sys
-from typing import NoReturn
+from collections import UserDict
+from importlib import import_module
+from typing import Any, NoReturn
 
 import click
 
-from runtime.cli import _deploy, _inspect, _start, _stop
-from runtime.cli._failures import explain
+from runtime.cli._interrupted import Interrupted
 from runtime.cli._output import discard_unwritable_output, say
-from runtime.cli._signals import Interrupted
+
+_MODULES = {
+    "start": "_start",
+    "token": "_start",
+    "stop": "_stop",
+    "status": "_inspect",
+    "tree": "_inspect",
+    "serve": "_deploy",
+    "deploy": "_deploy",
+    "undeploy": "_deploy",
+}
+"""For each command, the module that holds it under the same name."""
+
+
+class _Commands(UserDict[str, Any]):
+    """Imports a command only when it is wanted."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(import_module(f"runtime.cli.{self.data[name]}"), name)
 
 
 @click.group(
-    commands=[
-        _start.start,
-        _start.token,
-        _stop.stop,
-        _inspect.status,
-        _inspect.tree,
-        _deploy.serve,
-        _deploy.deploy,
-        _deploy.undeploy,
-    ],
+    commands=_Commands(_MODULES),
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -48,9 +59,12 @@ def main() -> None:
         command = error.ctx.command_path if error.ctx else "runtime"
         _fail(f"Error: {error.format_message()} (see `{command} --help`)", 2)
     except Exception as error:
+        from runtime.cli._failures import explain
+
         _fail(f"Error: {explain(error)}", 1)
     finally:
         discard_unwritable_output()
+        gc.freeze()  # Or the exit spends a tenth of a second looking through the modules.
 
 
 def _fail(line: str, code: int) -> NoReturn:

@@ -8,15 +8,11 @@ from typing import TypeVarTuple
 import trio
 
 import actors
+from runtime.cli._interrupted import Interrupted
 
 Args = TypeVarTuple("Args")
 
 _waiters: ContextVar[trio.lowlevel.ParkingLot] = ContextVar("waiters")
-
-
-class Interrupted(Exception):
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
 
 
 def run(command: Callable[[*Args], Awaitable[None]], *args: *Args) -> None:

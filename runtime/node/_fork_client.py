@@ -18,6 +18,7 @@ from runtime import _platform
 from runtime.node._fork_process import ForkedProcess
 from runtime.node._fork_protocol import MAX_FDS, REQUEST
 from runtime.node._launcher import Launcher, Process
+from runtime.node._prefork import Preforked
 
 _STOP_SECONDS = 5.0
 _KILL_SECONDS = 2.0
@@ -25,15 +26,22 @@ _OUTPUT_TAIL_BYTES = 4000
 
 
 @asynccontextmanager
-async def open_fork_server(entry: str, *, python: str = sys.executable) -> AsyncIterator[Launcher]:
+async def open_fork_server(
+    entry: str, *, python: str = sys.executable, preforked: Preforked | None = None
+) -> AsyncIterator[Launcher]:
     """A launcher whose processes each call `entry`, written "module:function".
 
     The function takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns the exit
     code. Its module is imported once, in the background, and must not start threads. Leaving the
-    block kills every process that was launched, and their descendants.
+    block kills every process that was launched, and their descendants. `preforked` is used as the first
+    server.
     """
     async with actors.open_background() as nursery:
-        launcher = _ForkLauncher(entry, python, nursery, await _Server.start(entry, python))
+        if preforked is None:
+            server = await _Server.start(entry, python)
+        else:
+            server = _Server(preforked, preforked.control, preforked.output_fd)
+        launcher = _ForkLauncher(entry, python, nursery, server)
         try:
             yield launcher
         finally:
@@ -43,7 +51,7 @@ async def open_fork_server(entry: str, *, python: str = sys.executable) -> Async
 class _Server:
     """One run of the server program."""
 
-    def __init__(self, process: trio.Process, control: socket.socket, output_fd: int) -> None:
+    def __init__(self, process: trio.Process | Preforked, control: socket.socket, output_fd: int) -> None:
         self._process = process
         self._control = trio.socket.from_stdlib_socket(control)
         self._output_fd: int | None = output_fd

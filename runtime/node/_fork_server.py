@@ -15,6 +15,7 @@ import socket
 import sys
 import time
 from dataclasses import dataclass
+from typing import NoReturn
 
 from runtime import _platform
 from runtime.node._fork_child import Entry, Launch, flush_stdio, reset_signals, run_child
@@ -164,10 +165,8 @@ class _Server:
             time.sleep(0.002)
 
 
-def main() -> None:
-    entry_name, control_fd = sys.argv[1:]
+def serve(entry_name: str, control: socket.socket) -> NoReturn:
     parent_pid = os.getppid()
-    control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
     reset_signals()
     _platform.set_process_name("fork-server")
@@ -182,4 +181,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))

@@ -1,0 +1,50 @@
+"""The public names of `runtime`."""
+
+from runtime._cluster import Cluster, current_cluster
+from runtime._connect import connect, open_cluster
+from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
+from runtime._remote_supervisor import ClusterSupervisor
+from runtime._settings import ConfigError, Settings
+from runtime._status import (
+    Demand,
+    DeploymentStatus,
+    FailedNode,
+    HeadStatus,
+    NodeStatus,
+    PendingNode,
+    ReplicaStatus,
+    Status,
+)
+from runtime.serve._decorators import asgi, endpoint, grpc_method
+from runtime.serve._handles import with_key
+from runtime.serve._request import HTTPError, Request, current_request
+from runtime.serve._spec import Autoscale
+
+__all__ = [
+    "Autoscale",
+    "Cluster",
+    "ClusterSupervisor",
+    "ConfigError",
+    "Demand",
+    "DeploymentStatus",
+    "EnvSetupFailed",
+    "FailedNode",
+    "HTTPError",
+    "HeadStatus",
+    "Infeasible",
+    "NoCluster",
+    "NodeStatus",
+    "PendingNode",
+    "ReplicaStatus",
+    "Request",
+    "Settings",
+    "Status",
+    "asgi",
+    "connect",
+    "current_cluster",
+    "current_request",
+    "endpoint",
+    "grpc_method",
+    "open_cluster",
+    "with_key",
+]

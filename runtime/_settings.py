@@ -63,6 +63,10 @@ class Settings:
     """The largest encoded call or reply."""
     max_body_size: int = 64 * 1024**2
     """The largest body of an HTTP request."""
+    max_log_file_size: int = 10 * 1024**2
+    """A log is rotated at this size, and one earlier part of it is kept."""
+    max_log_folder_size: int = 1024**3
+    """Past this size, a machine's oldest logs are deleted."""
     scaling_events: bool = True
     """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""
 

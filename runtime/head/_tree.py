@@ -15,6 +15,7 @@ from runtime.head._leases import Leases
 from runtime.head._membership import MEMBERSHIP, Membership
 from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
+from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.serve._controller import CONTROLLER, Controller
 
 
@@ -41,7 +42,9 @@ async def open_head(
         front = await spawn(
             Front, url, settings, scheduler, membership, leases, controller, autoscaler, name=FRONT
         )
+        logs = await spawn(LogKeeper, store_path.with_name("logs"), settings, name=LOGS)
         services = {
+            LOGS: logs,
             STORE: store,
             SCHEDULER: scheduler,
             MEMBERSHIP: membership,

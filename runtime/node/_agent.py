@@ -27,6 +27,7 @@ from runtime._specs import Assignment, Exit
 from runtime._waiting import first_of, persistently
 from runtime.code import unpack
 from runtime.head._store import STORE, Store
+from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.node._boot import Boot, NodeFacts
 from runtime.node._launcher import Launcher
 from runtime.node._process import WorkerProcess
@@ -53,7 +54,9 @@ class Agent(Witness, concurrency=1_000_000):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        async with actors.open_background() as self._nursery:
+        async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
+            logs = await supervisor.spawn(LogKeeper, self._home.logs, self._facts.settings, name=LOGS)
+            self._endpoint.publish(LOGS, logs)
             yield
 
     @actors.idempotent

@@ -1,33 +1,25 @@
 """A worker's stdout and stderr: to a file, and to the client that owns it."""
 
-import codecs
-import contextlib
-import re
 from collections import deque
-from pathlib import Path
 
 import trio
 
 import actors
 from actors.wire import Changes
 from runtime._console import Console, Line
+from runtime.logs._files import LogWriter
+from runtime.logs._lines import LineSplitter
 
-_MAX_LINE = 16 * 1024
 _MAX_UNSENT_LINES = 10_000
 _LINES_PER_CALL = 500
-_LINE_END = re.compile(r"\r\n|\r|\n")
-
-
-def log_file_name(label: str, id: str) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)[:80].strip('-.')}-{id}.log"
 
 
 class Output:
     """A slow client loses lines, and is told so. It never slows the worker, and the file has them all."""
 
-    def __init__(self, label: str, file: Path, console: Console | None) -> None:
+    def __init__(self, label: str, log: LogWriter, console: Console | None) -> None:
         self._label = label
-        self._file = file
+        self._log = log
         self._console = console
         self._unsent: deque[Line] = deque()
         self._dropped = 0
@@ -40,24 +32,18 @@ class Output:
         return "\n".join(self._last_errors)
 
     async def read(self, stream: trio.abc.ReceiveStream, is_error: bool) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        unfinished = ""
+        splitter = LineSplitter()
         async for data in stream:
-            # A full disk must not take the node down, or keep the client from seeing the line.
-            with contextlib.suppress(OSError), self._file.open("ab") as file:
-                file.write(data)
-            *lines, unfinished = _LINE_END.split(unfinished + decoder.decode(data))
-            if len(unfinished) > _MAX_LINE:
-                lines, unfinished = [*lines, unfinished], ""
-            self._add(lines, is_error)
-        self._add([unfinished] if unfinished else [], is_error)
+            self._log.write(data)
+            self._add(splitter.feed(data), is_error)
+        self._add(splitter.finish(), is_error)
 
     async def forward(self) -> None:
         while self._console is not None:
             await self._changes.wait_until(lambda: self._unsent)
             lines = [self._unsent.popleft() for _ in range(min(len(self._unsent), _LINES_PER_CALL))]
             if self._dropped:
-                lines.append(Line(f"... {self._dropped} lines are only in {self._file}", True))
+                lines.append(Line(f"... {self._dropped} lines are only in {self._log.path}", True))
             self._dropped, self._sending = 0, True
             try:
                 await self._console.show(self._label, lines)

@@ -13,9 +13,10 @@ from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service,
 from runtime._console import CONSOLE, Console
 from runtime._settings import Settings
 from runtime._specs import Assignment, Exit
+from runtime.logs._files import LogWriter
 from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._launcher import Launcher, Process
-from runtime.node._output import Output, log_file_name
+from runtime.node._output import Output
 
 _CANCEL_SECONDS = 1.0
 """How long a cancelled actor has to clean up before its process is killed."""
@@ -95,7 +96,8 @@ class WorkerProcess:
     async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
         spec = self.assignment.spec
         console = self._endpoint.service(Console, Service(spec.console, CONSOLE)) if spec.console else None
-        output = Output(spec.label, logs / log_file_name(spec.label, spec.id), console)
+        log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
+        output = Output(spec.label, log, console)
         self._process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
         try:
             async with actors.open_background() as nursery:
@@ -109,6 +111,10 @@ class WorkerProcess:
                     self._deaths.notify()
                     # Something that it started may still hold the pipes.
                     readers.cancel_scope.relative_deadline = 0.5
+                if isinstance(cause, Stopped):
+                    log.discard_if_empty()
+                else:
+                    log.write_line(f"--- incarnation {self.assignment.incarnation} died: {cause}")
                 with trio.move_on_after(1):
                     await output.wait_forwarded()
             self.finish(Exit(cause, self._reported.error if self._reported else None, output.last_errors))

@@ -1,0 +1,21 @@
+"""A process's output, cut into lines of text."""
+
+import codecs
+import re
+
+_MAX_LINE = 16 * 1024
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._unfinished = ""
+
+    def feed(self, data: bytes) -> list[str]:
+        *lines, self._unfinished = _LINE_END.split(self._unfinished + self._decoder.decode(data))
+        return lines + self.finish() if len(self._unfinished) > _MAX_LINE else lines
+
+    def finish(self) -> list[str]:
+        unfinished, self._unfinished = self._unfinished, ""
+        return [unfinished] if unfinished else []

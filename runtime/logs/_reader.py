@@ -1,0 +1,117 @@
+"""Reading logs from wherever in the cluster they are."""
+
+from dataclasses import dataclass, field
+
+import trio
+
+import actors
+from actors.wire import Address, Endpoint, Service, open_nursery
+from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.logs._files import Header
+from runtime.logs._keeper import LOGS, Chunk, LogKeeper, matches
+from runtime.logs._lines import LineSplitter
+
+POLL_SECONDS = 0.25
+_ANSWER_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Consecutive lines of one log."""
+
+    label: str
+    id: str
+    node: str | None
+    """Whose machine it was read on. None for the head's."""
+    lines: list[str]
+
+
+@dataclass
+class _Place:
+    label: str
+    id: str
+    node: str | None
+    offset: int
+    splitter: LineSplitter = field(default_factory=LineSplitter)
+
+    def passages(self, lines: list[str]) -> list[Passage]:
+        return [Passage(self.label, self.id, self.node, lines)] if lines else []
+
+
+class LogReader:
+    """The logs that match `query`: an actor's name, class, label or id, a deployment, a node, or "head".
+
+    Each `read` goes on where the last one ended, and takes in logs that have appeared since. The first
+    begins with the last `lines` of each log, or with all that is kept if that is None.
+    """
+
+    def __init__(self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None) -> None:
+        self.more = True
+        """Whether the last read left something that is already written."""
+        self.found = False
+        self.unanswered: list[str] = []
+        """The daemons that the last read could not reach."""
+        self._endpoint = endpoint
+        self._head = head
+        self._query = query
+        self._lines = lines
+        self._folders: dict[Address, str] = {}
+        self._places: dict[str, dict[str, _Place]] = {}
+
+    async def read(self) -> list[Passage]:
+        """Whole lines, from the log that was written to longest ago to the latest."""
+        daemons, query = await self._choose_daemons()
+        answers: list[tuple[str, str | None, Chunk]] = []
+        asked: set[str] = set()
+        self.unanswered = []
+
+        async def ask(daemon: Address) -> None:
+            keeper = self._endpoint.service(LogKeeper, Service(daemon, LOGS))
+            try:
+                with trio.fail_after(_ANSWER_SECONDS):
+                    folder = self._folders[daemon] = (
+                        self._folders.get(daemon) or await keeper.identify_folder()
+                    )
+                    if folder not in asked:
+                        asked.add(folder)
+                        places = self._places.get(folder)
+                        offsets = {file: place.offset for file, place in (places or {}).items()}
+                        chunks = await keeper.read(query, offsets, self._lines if places is None else None)
+                        self._places.setdefault(folder, {})
+                        answers.extend((folder, daemon.node, chunk) for chunk in chunks)
+            except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
+                self.unanswered.append(f"node {daemon.node}" if daemon.node else "the head")
+
+        async with open_nursery() as nursery:
+            for daemon in daemons:
+                nursery.start_soon(ask, daemon)
+        self.found |= bool(answers)
+        self.more = any(chunk.more for _, _, chunk in answers)
+        answers.sort(key=lambda answer: answer[2].modified)
+        return [passage for answer in answers for passage in self._take(*answer)]
+
+    def finish(self) -> list[Passage]:
+        """The last lines that have no end yet."""
+        places = (place for folder in self._places.values() for place in folder.values())
+        return [passage for place in places for passage in place.passages(place.splitter.finish())]
+
+    async def read_to_end(self) -> list[Passage]:
+        passages = await self.read()
+        while self.more:
+            passages += await self.read()
+        return passages + self.finish()
+
+    async def _choose_daemons(self) -> tuple[list[Address], str]:
+        membership = self._endpoint.service(Membership, Service(self._head, MEMBERSHIP))
+        nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
+        named = [each for each in nodes if matches(self._query, Header(f"node {each.id}", str(each.id)))]
+        return (named, "node") if named else ([*nodes, self._head], self._query)
+
+    def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
+        place = self._places[folder].setdefault(chunk.file, _Place(chunk.label, chunk.id, node, chunk.offset))
+        lines = []
+        if chunk.offset > place.offset:
+            lost = f"... {chunk.offset - place.offset} bytes were rotated away before they could be read"
+            lines = [*place.splitter.finish(), lost]
+        place.offset = chunk.offset + len(chunk.data)
+        return place.passages(lines + place.splitter.feed(chunk.data))

@@ -1,0 +1,25 @@
+"""Reading actors' logs from a real cluster."""
+
+import actors
+from runtime.logs._reader import LogReader
+from tests.clusters import eventually
+from tests.runtime.cast import Counter
+
+
+async def test_a_log_is_followed_and_outlives_its_actor(cluster):
+    session = cluster._session
+    counter = await cluster.spawn(Counter, name="followed", resources={"right": 1})
+    reader, lines = LogReader(session.endpoint, session.head, "followed"), []
+
+    async def heard():
+        lines.extend(line for passage in await reader.read() for line in passage.lines)
+        return "first" in lines
+
+    await counter.say("first")
+    await eventually(heard)
+    id = (await actors.info(counter)).id
+    await actors.kill(counter)
+    await heard()
+    assert lines.count("first") == 1
+    [last] = await LogReader(session.endpoint, session.head, id[:6], 1).read_to_end()
+    assert (last.label, last.lines) == ("Counter(followed)", ["--- incarnation 1 died: killed"])

@@ -1,0 +1,101 @@
+"""What has happened in the cluster lately. It is also written to a log, and so survives the head."""
+
+import contextlib
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import actors
+from actors.wire import Changes
+from runtime.logs._files import LogWriter, open_log
+
+logger = logging.getLogger("runtime")
+
+EVENTS = "events"
+
+EventKind: TypeAlias = Literal["head", "node", "actor", "deployment", "scaling", "job"]
+Level: TypeAlias = Literal["info", "warning", "error"]
+
+EVENTS_KEPT = 2000
+_MAX_TEXT = 1000
+_MAX_DETAIL = 4000
+
+
+@dataclass(frozen=True)
+class Event:
+    number: int
+    time: float
+    """Seconds since 1970, by the head's clock."""
+    level: Level
+    kind: EventKind
+    subject: str
+    text: str
+    detail: str = ""
+    """A traceback, or the last lines of stderr."""
+
+
+class Journal:
+    def __init__(self, folder: Path, max_file_size: int) -> None:
+        self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        self.changes = Changes()
+        self._file = LogWriter(folder, EVENTS, "", max_file_size)
+        with contextlib.suppress(OSError), open_log(self._file.path) as log:
+            offset = log.offset_of_last(EVENTS_KEPT)
+            written = log.read(offset, log.end - offset)
+            for line in written.splitlines():
+                with contextlib.suppress(ValueError, TypeError):
+                    self.events.append(Event(**json.loads(line)))
+            if written and not written.endswith(b"\n"):
+                self._file.write(b"\n")
+
+    @property
+    def latest(self) -> int:
+        return self.events[-1].number if self.events else 0
+
+    def add(self, level: Level, kind: EventKind, subject: str, text: str, detail: str) -> None:
+        number, now = self.latest + 1, round(time.time(), 3)
+        self.events.append(Event(number, now, level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:]))
+        self._file.write_line(json.dumps(asdict(self.events[-1])))
+        self.changes.notify()
+
+
+_journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
+
+
+@contextlib.contextmanager
+def use_journal(journal: Journal) -> Iterator[Journal]:
+    """Actors that are spawned in the block record their events in it."""
+    token = _journal.set(journal)
+    try:
+        yield journal
+    finally:
+        _journal.reset(token)
+
+
+def record_event(
+    kind: EventKind, subject: str, text: str, *, level: Level = "info", detail: str = ""
+) -> None:
+    """`text` names its subject. It goes to the head's log as well."""
+    logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
+    if (journal := _journal.get()) is not None:
+        journal.add(level, kind, subject, text, detail)
+
+
+class EventLog(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    @actors.idempotent
+    async def read(self, after: int, limit: int, wait: bool) -> list[Event]:
+        """The latest `limit` of those that are numbered higher than `after`."""
+        journal = self._journal
+        if after > journal.latest:
+            after = 0  # This head has lost its predecessor's log.
+        await journal.changes.wait_until(lambda: journal.latest > after or not wait)
+        return [event for event in journal.events if event.number > after][-limit:]

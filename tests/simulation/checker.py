@@ -1,0 +1,168 @@
+"""The promises, as checks of a history. Each yields a line for every breach that it finds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from runtime._specs import split_worker_id
+from tests.simulation.history import Began, Census, Ended, Event, GaveUp, Gone, Ran, Started
+
+
+@dataclass(frozen=True)
+class Breach:
+    promise: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.promise}: {self.detail}"
+
+
+def check(history: list[Event]) -> list[Breach]:
+    """The history must end with a `Census`."""
+    breaches = _apply(_OF_OPERATIONS, history)
+    censuses = _all(Census, history)
+    if not censuses:
+        return [*breaches, Breach("converged", "no census could be taken")]
+    return breaches + check_census(history, censuses[-1])
+
+
+def check_census(history: list[Event], census: Census) -> list[Breach]:
+    """These breaches pass while a cluster settles, so take censuses until one is clean or time is up."""
+    return _apply(_OF_THE_CENSUS, history, census)
+
+
+def _apply(checks, *args) -> list[Breach]:
+    return [Breach(promise, detail) for promise, find in checks.items() for detail in find(*args)]
+
+
+def _all(kind, history):
+    return [event for event in history if isinstance(event, kind)]
+
+
+def _by_op(kind, history):
+    return {event.op: event for event in _all(kind, history)}
+
+
+def _unended(history) -> Iterator[str]:
+    ended, gone = _by_op(Ended, history), {event.caller for event in _all(Gone, history)}
+    for began in _all(Began, history):
+        end = ended.get(began.op)
+        if end is None and began.caller not in gone:
+            yield f"{began.op}, a {began.kind} to {began.target}, never ended"
+        elif end is not None and end.outcome == "untyped":
+            yield f"{began.op}, a {began.kind} to {began.target}, ended with {end.detail}"
+
+
+def _repeated(history) -> Iterator[str]:
+    began = _by_op(Began, history)
+    for op, runs in Counter(ran.op for ran in _all(Ran, history)).items():
+        if runs > 1 and not began[op].idempotent:
+            yield f"{op} ran {runs} times"
+    for end in _all(Ended, history):
+        if end.items != list(range(len(end.items))) or len(set(end.workers)) > 1:
+            yield f"the stream {end.op} gave {end.items}, from {sorted(set(end.workers))}"
+    starts = _all(Started, history)
+    for worker, count in Counter(start.worker for start in starts).items():
+        if count > 1:
+            yield f"the incarnation {worker} started {count} times"
+
+
+def _untruthful(history) -> Iterator[str]:
+    runs = defaultdict(set)
+    for ran in _all(Ran, history):
+        runs[ran.op].add(ran.worker)
+    for end in _all(Ended, history):
+        if not end.may_have_run and runs[end.op]:
+            yield f"{end.op} ran on {min(runs[end.op])}, and its caller was told: {end.detail}"
+        if not set(end.workers) <= runs[end.op]:
+            yield f"{end.op} has a result from {end.workers[0]}, where it never ran"
+
+
+def _disordered(history) -> Iterator[str]:
+    began = _by_op(Began, history)
+    positions = {op: position for position, op in enumerate(began)}
+    latest = {}
+    for ran in _all(Ran, history):
+        if (lane := began[ran.op].lane) is not None:
+            before = latest.setdefault((lane, ran.worker), ran.op)
+            if positions[ran.op] < positions[before]:
+                yield f"{ran.op} started after {before} on {ran.worker}"
+            else:
+                latest[lane, ran.worker] = ran.op
+
+
+def _unfenced(history) -> Iterator[str]:
+    seen = defaultdict(dict)
+    callers, seen_before = {}, {}
+    for event in history:
+        if isinstance(event, Began):
+            callers[event.op], seen_before[event.op] = event.caller, dict(seen[event.caller])
+        elif isinstance(event, Ended):
+            newest = seen[callers[event.op]]
+            for actor, incarnation in map(split_worker_id, event.workers):
+                newest[actor] = max(incarnation, newest.get(actor, 0))
+        elif isinstance(event, Ran):
+            actor, incarnation = split_worker_id(event.worker)
+            if incarnation < (floor := seen_before[event.op].get(actor, 0)):
+                yield f"{event.op} reached {event.worker} after its caller had seen incarnation {floor}"
+
+
+def _given_up(history) -> Iterator[str]:
+    return (event.what for event in _all(GaveUp, history))
+
+
+def _unbalanced(history, census) -> Iterator[str]:
+    held = Counter()
+    for start in _all(Started, history):
+        if start.worker in census.running:
+            held[start.node] += start.cpus
+    for node in sorted(held.keys() | census.used.keys()):
+        if abs(held[node] - census.used.get(node, 0)) > 1e-6:
+            yield f"node {node} has {census.used.get(node, 0):g} CPUs reserved, and {held[node]:g} in use"
+
+
+def _orphaned(history, census) -> Iterator[str]:
+    for worker in census.running:
+        if worker not in census.listed:
+            yield f"{worker} runs, unknown to the head"
+        elif (owner := census.listed[worker]) is not None and owner not in census.running:
+            yield f"{worker} has outlived its owner, {owner}"
+
+
+def _unsettled(history, census) -> Iterator[str]:
+    if census.nodes_alive != census.nodes_up:
+        yield f"{census.nodes_up} nodes are up, and the head counts {census.nodes_alive}"
+    if census.waiting:
+        yield f"{census.waiting} pieces of work wait for a place"
+    yield from (f"{worker} is listed, and does not run" for worker in census.listed.keys() - census.running)
+    yield from (f"{name} is {state}" for name, state in census.deployments.items() if state != "ready")
+    for name, allowed in _versions_allowed(history).items():
+        starts = (each for each in _all(Started, history) if each.target == name)
+        versions = {start.version for start in starts if start.worker in census.running}
+        if len(versions) != 1 or not versions <= allowed:
+            yield f"{name} runs versions {sorted(versions)}, and should run one of {sorted(allowed)}"
+
+
+def _versions_allowed(history) -> dict[str, set[str]]:
+    """The last one that was acknowledged, and any whose `deploy` has no known outcome."""
+    ended = _by_op(Ended, history)
+    acknowledged, in_doubt = {}, defaultdict(set)
+    for began in _all(Began, history):
+        if began.kind == "deploy":
+            if began.op in ended and ended[began.op].outcome == "ok":
+                acknowledged[began.target] = began.version
+                in_doubt[began.target].clear()
+            else:
+                in_doubt[began.target].add(began.version)
+    return {name: {version, *in_doubt[name]} for name, version in acknowledged.items()}
+
+
+_OF_OPERATIONS = {
+    "every call ends": _unended,
+    "at most once": _repeated,
+    "outcomes are true": _untruthful,
+    "order": _disordered,
+    "one current incarnation": _unfenced,
+    "converged": _given_up,
+}
+_OF_THE_CENSUS = {"resources balance": _unbalanced, "no orphan": _orphaned, "converged": _unsettled}

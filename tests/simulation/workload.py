@@ -1,0 +1,300 @@
+"""What clients do while faults are injected, and the census afterwards. It runs on any cluster."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+import actors
+import runtime
+from runtime._specs import worker_id
+from tests.simulation.cast import Parent, Scribe, chore
+from tests.simulation.checker import check_census
+from tests.simulation.history import Began, Census, Ended, GaveUp, read, record
+
+ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment")
+CPUS = 0.25
+"""What each actor and replica reserves. A task takes twice that."""
+_RESERVING = {"resources": {"CPU": CPUS}, "wait_for_node": True}
+_PERMANENT = {"restart": "permanent", "max_restarts": 1000, **_RESERVING}
+
+
+@dataclass(frozen=True)
+class Pace:
+    beat: float
+    """About the time between one role's operations."""
+    patience: float
+    """How long after the last fault everything must work again."""
+
+
+class Client:
+    """Plays roles until `calm` is set, and then requires each to work again.
+
+    Only `may_lose_lease()` excuses the loss of a permanent actor that this client owns.
+    """
+
+    def __init__(
+        self,
+        cluster: runtime.Cluster,
+        journal: str,
+        name: str,
+        seed: int,
+        pace: Pace,
+        calm: trio.Event,
+        may_lose_lease: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._cluster = cluster
+        self._journal = journal
+        self._name = name
+        self._random = random.Random(seed)
+        self._pace = pace
+        self._calm = calm
+        self._may_lose_lease = may_lose_lease
+        self._numbers = itertools.count(1)
+
+    async def play(self, roles: Collection[str]) -> None:
+        async with trio.open_nursery() as nursery:
+            for role in roles:
+                nursery.start_soon(self._play_until_it_works, role)
+
+    async def _play_until_it_works(self, role):
+        async def limit():
+            await self._calm.wait()
+            await trio.sleep(self._pace.patience)
+            record(self._journal, GaveUp(f"{self._name}'s role {role!r} did not work again"))
+            nursery.cancel_scope.cancel()
+
+        async with actors.open_background() as nursery:
+            nursery.start_soon(limit)
+            while not await getattr(self, f"_{role}")():
+                await self._rest()
+
+    # Each role returns true once it has worked in the calm, and false to be played again.
+
+    async def _named(self):
+        name = f"{self._name}-named"
+        spawn = partial(self._cluster.spawn, Scribe, self._journal, name, CPUS, name=name, **_PERMANENT)
+        ref = await self._control("spawn", name, spawn, impatient=True)
+        if ref is None:
+            return False
+        if self._random.random() < 0.5:
+            ref = await self._control("lookup", name, partial(self._cluster.lookup, Scribe, name)) or ref
+        done = await self._use(ref, name, self._may_lose_lease, self._random.choice((3, 6, math.inf)))
+        while not done and (await self._attempt("stop", name, lambda _: actors.stop(ref)))[0] is None:
+            if self._may_lose_lease():
+                break
+            await self._rest()
+        return done
+
+    async def _detached(self):
+        """Every client with this role shares one actor."""
+        options = {"name": "shared", "detached": True, "get_existing": True, **_PERMANENT}
+        spawn = partial(self._cluster.spawn, Scribe, self._journal, "shared", CPUS, **options)
+        ref = await self._control("spawn", "shared", spawn)
+        return ref is not None and await self._use(ref, "shared", lambda: False)
+
+    async def _supervised(self):
+        strategy = self._random.choice(("one_for_one", "one_for_all", "rest_for_one"))
+        name = f"{self._name}-supervised"
+
+        async def supervise():
+            async with self._cluster.open_supervisor(strategy, max_restarts=6, within=1000) as supervisor:
+                spawn = partial(supervisor.spawn, Scribe, self._journal, name, CPUS, **_RESERVING)
+                refs = [await spawn() for _ in range(self._random.choice((1, 2)))]
+                return await self._use(self._random.choice(refs), name, self._may_lose_lease)
+
+        return await self._control("supervise", name, supervise)
+
+    async def _family(self):
+        """The child's ref arrives in a message, with a hint of where it was."""
+        name = f"{self._name}-parent"
+        spawn = partial(self._cluster.spawn, Parent, self._journal, name, CPUS, **_PERMANENT)
+        parent = await self._control("spawn", name, spawn, impatient=True)
+        while parent is not None:
+            child = await self._control("child", name, parent.child)
+            if child is not None and await self._use(child, "child", lambda: True, operations=3):
+                return True
+            if child is None and self._may_lose_lease():
+                break
+            if not self._calm.is_set() and self._random.random() < 0.3:
+                await self._control("kill", name, partial(actors.kill, parent))
+            await self._rest()
+        return False
+
+    async def _tasks(self):
+        calm = self._calm.is_set()
+        results = []
+
+        async def run(retries):
+            options = {"retries": retries, "resources": {"CPU": 2 * CPUS}, "wait_for_node": True}
+            seconds = self._duration()
+
+            async def task(op):
+                return [await self._cluster.run(chore, self._journal, op, seconds, **options)]
+
+            results.append(await self._attempt("task", "chore", task, retries > 0, impatient=not calm))
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(self._random.choice((1, 1, 2))):
+                nursery.start_soon(run, self._random.choice((0, 0, 2)))
+        return calm and all(succeeded for succeeded, _ in results)
+
+    async def _deployment(self):
+        name = f"{self._name}-service"
+
+        async def deploy(version, **attempt):
+            options = {"replicas": self._random.choice((1, 2)), "drain_timeout": 2 * self._pace.beat}
+            arguments = Scribe, self._journal, name, CPUS, version
+            start = partial(self._cluster.deploy, *arguments, name=name, **options, **_RESERVING)
+            return await self._control("deploy", name, start, version=version, **attempt)
+
+        async def update():
+            await trio.sleep(self._random.uniform(0, 6 * self._pace.beat))
+            await deploy(self._random.choice(("v2", "v2", "broken")), impatient=True)
+
+        handle = await deploy("v1")
+        if handle is None:
+            return False
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(update)
+            return await self._use(handle, name, lambda: False, is_handle=True)
+
+    async def _use(self, ref, target, may_be_lost, operations=math.inf, *, is_handle=False):
+        """Operate on `ref` until a call works in the calm; or for some operations, or until it is lost."""
+        lane = None if is_handle else f"{self._name}/{next(self._numbers)}"
+        while not self._calm.is_set():
+            if (operations := operations - 1) < 0:
+                return False
+            await self._operate(ref, target, lane)
+            await self._rest()
+        while not (await self._attempt("call", target, partial(_call, ref.write, 0), lane=lane))[0]:
+            if may_be_lost():
+                return False
+            await self._rest()
+        return True
+
+    async def _operate(self, ref, target, lane):
+        attempt = partial(self._attempt, lane=lane, impatient=True)
+        kinds = {"write": 8, "read": 4, "tell": 5, "stream": 3, "hang": 1, "crash": 0.5, "kill": 0.5}
+        [kind] = self._random.choices(list(kinds), list(kinds.values()))
+        if kind in ("write", "read"):
+            call = partial(_call, getattr(ref, kind), self._duration())
+            await attempt("call", target, call, idempotent=kind == "read")
+        elif kind == "tell":
+            for _ in range(self._random.randint(1, 3)):
+                await attempt("tell", target, lambda op: actors.tell(ref.write, op, 0))
+        elif kind == "stream":
+            await self._stream(ref, target, lane)
+        elif kind == "hang":
+            # Unless the cancellation arrives, this keeps the actor's only turn for ever.
+            with trio.move_on_after(self._random.uniform(0, self._pace.beat)):
+                await attempt("call", target, partial(_call, ref.write, 1e6))
+        elif kind == "crash":
+            await attempt("call", target, ref.crash)
+        elif lane is not None:
+            await self._control("kill", target, partial(actors.kill, ref))
+
+    async def _stream(self, ref, target, lane):
+        wanted, seconds = self._random.randint(1, 4), self._duration() / 2
+        received = []
+
+        async def consume(op):
+            async with ref.count(op, 3, seconds) as items:
+                async for item in items:
+                    received.append(item)
+                    if len(received) == wanted:
+                        break
+
+        await self._attempt("stream", target, consume, lane=lane, impatient=True, received=received)
+
+    async def _control(self, kind, target, operation, **options):
+        """The operation's result, or None."""
+        return (await self._attempt(kind, target, lambda _: operation(), **options))[1]
+
+    async def _attempt(
+        self,
+        kind,
+        target,
+        operation,
+        idempotent=False,
+        *,
+        lane=None,
+        version=None,
+        impatient=False,
+        received=(),
+    ):
+        """Record one operation, and return `(True, result)` or `(None, None)`. Some get a short deadline."""
+        op = f"{self._name}:{next(self._numbers)}"
+        hurried = impatient and not self._calm.is_set() and self._random.random() < 0.15
+
+        def end(outcome, answerers=(), **details):
+            workers = [*answerers, *(worker for _, worker in received)]
+            items = [item for item, _ in received]
+            record(self._journal, Ended(op, outcome, workers=workers, items=items, **details))
+
+        record(self._journal, Began(op, self._name, kind, target, idempotent, lane, version))
+        with trio.move_on_after(self._duration() if hurried else math.inf):
+            try:
+                result = await operation(op)
+            except trio.Cancelled:
+                end("cancelled")
+                raise
+            except Exception as error:
+                outcome = "error" if _is_typed(error) else "untyped"
+                end(outcome, may_have_run=_may_have_run(error), detail=repr(error))
+            else:
+                end("ok", result if isinstance(result, list) else ())
+                return True, result
+        return None, None
+
+    def _duration(self):
+        return self._random.choice((0, 0.05, 0.3, 1)) * self._random.random() * self._pace.beat
+
+    async def _rest(self):
+        await trio.sleep(self._random.uniform(0.1, 1.5) * self._pace.beat)
+
+
+async def _call(method, seconds, op):
+    return [await method(op, seconds)]
+
+
+def _is_typed(error):
+    """No handler of the workload raises, so a `RemoteError` would be one of the runtime's own."""
+    return isinstance(error, actors.ActorError) and not isinstance(error, actors.RemoteError)
+
+
+def _may_have_run(error):
+    return getattr(error, "may_have_run", not isinstance(error, actors.Overloaded | actors.ActorNotFound))
+
+
+async def take_census(
+    cluster: runtime.Cluster, journal: str, pace: Pace, nodes_up: int, running: Callable[[], list[str]]
+) -> None:
+    """Record the first clean census, or else the last. `running()` gives the ids of living workers."""
+    census = None
+    with trio.move_on_after(pace.patience):
+        while True:
+            with suppress(actors.ActorDied, actors.ActorUnreachable):
+                status = await cluster.status()
+                overview = await cluster._session.directory.overview()
+                census = Census(
+                    nodes_up,
+                    running(),
+                    nodes_alive=sum(node.state == "alive" for node in status.nodes),
+                    listed={
+                        worker_id(each.summary.id, each.summary.incarnation): each.owner for each in overview
+                    },
+                    used={node.id: node.used.get("CPU", 0) for node in status.nodes},
+                    waiting=sum(demand.count for demand in status.demands),
+                    deployments={each.name: each.state for each in status.deployments},
+                )
+                if not check_census(read(journal), census):
+                    break
+            await trio.sleep(2 * pace.beat)
+    if census is not None:
+        record(journal, census)

@@ -33,6 +33,7 @@ from actors.wire._reference import Context, Reference
 from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._shapes import Shape, shape_of
 from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
+from actors.wire._tls import Tls, TlsError
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
@@ -80,6 +81,8 @@ __all__ = [
     "Summary",
     "Target",
     "TcpNetwork",
+    "Tls",
+    "TlsError",
     "ValueCodec",
     "Witness",
     "backoff",

@@ -27,12 +27,14 @@ from actors.wire._handshake import Greeting, Hello, Welcome, greet
 from actors.wire._keeper import REGISTRY, Registry
 from actors.wire._limits import Limits
 from actors.wire._link import Link
+from actors.wire._lobby import Lobby
 from actors.wire._loopback import Loopback
 from actors.wire._marks import DeathNotice, Marks, Started
 from actors.wire._network import Network, TcpNetwork
 from actors.wire._outgoing import Channel, Outgoing
 from actors.wire._reference import Reference
 from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
+from actors.wire._tls import Tls
 from actors.wire._upkeep import Reach, Upkeep
 from actors.wire._websocket import Broken, open_websocket
 
@@ -43,7 +45,6 @@ logger = logging.getLogger("actors")
 
 A = TypeVar("A", bound=Actor)
 
-_MAX_HANDSHAKES = 512
 _SERVICE_WINDOW = 1_000_000
 
 
@@ -58,11 +59,13 @@ class Endpoint:
         token: str,
         limits: Limits,
         marks: Marks,
+        tls: Tls | None,
     ) -> None:
         self.site: Site = current_site()
         self.network = network
         self.address = address
         self.token = token
+        self.tls = tls
         self.limits = limits
         self.service_timeout = limits.restart_timeout
         """How long a call waits for a service that is down."""
@@ -83,7 +86,7 @@ class Endpoint:
         self._published: dict[str, str] = {}
         self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
         self._services = weakref.WeakValueDictionary[Service, ServiceTarget]()
-        self._handshakes = trio.Semaphore(_MAX_HANDSHAKES)
+        self._lobby = Lobby()
 
     @property
     def registry(self) -> Service:
@@ -133,7 +136,7 @@ class Endpoint:
         try:
             with trio.fail_at(deadline):
                 stream = await self.network.connect(url)
-            async with open_websocket(stream, url, deadline) as websocket:
+            async with open_websocket(stream, url, deadline, self.tls) as websocket:
                 welcome = await greet(websocket, self.token, url, Hello(self.address))
         except (Broken, OSError, trio.TooSlowError) as error:
             reason = "nothing is listening" if isinstance(error, ConnectionRefusedError) else str(error)
@@ -189,29 +192,26 @@ class Endpoint:
             async with open_supervisor() as supervisor:
                 self.publish(REGISTRY, await supervisor.spawn(Registry, self, name=REGISTRY))
                 while True:
-                    await self._handshakes.acquire()
+                    await self._lobby.make_room()
                     try:
-                        self._start_task(self._answer, await listener.accept())
+                        self._start_task(self._answer, await listener.accept(), self._lobby.enter())
                     except OSError as error:
-                        self._handshakes.release()
                         logger.error("cannot accept a connection: %s", error)
                         await trio.sleep(0.1)
         finally:
             self.closed = True
 
-    async def _answer(self, stream: trio.abc.Stream) -> None:
-        link = None
+    async def _answer(self, stream: trio.abc.Stream, place: trio.CancelScope) -> None:
+        deadline = trio.current_time() + self.limits.handshake_timeout
         try:
-            async with open_websocket(
-                stream, None, trio.current_time() + self.limits.handshake_timeout
-            ) as websocket:
-                greeting = Greeting(websocket, self.token)
-                link = self._link_for(await greeting.receive())
-                if link is not None:
-                    self._handshakes.release()
-                await greeting.answer(Welcome(self.address, link.session if link else None))
-                if link is not None:
-                    await link.carry(websocket, we_dialled=False)
+            with place:
+                async with open_websocket(stream, None, deadline, self.tls) as websocket:
+                    greeting = Greeting(websocket, self.token)
+                    link = self._link_for(await greeting.receive())
+                    self._lobby.leave(place)
+                    await greeting.answer(Welcome(self.address, link.session if link else None))
+                    if link is not None:
+                        await link.carry(websocket, we_dialled=False)
         except Exception as error:
             # Whatever a stranger sends, and whatever it provokes, costs only that connection.
             logger.log(
@@ -220,8 +220,7 @@ class Endpoint:
                 error,
             )
         finally:
-            if link is None:
-                self._handshakes.release()
+            self._lobby.leave(place)
 
     def _link_for(self, hello: Hello) -> Link | None:
         if hello.recipient != self.address.id or self.closed:
@@ -265,10 +264,12 @@ async def open_endpoint(
     witness: Address | None = None,
     limits: Limits | None = None,
     marks: memoryview | None = None,
+    tls: Tls | None = None,
 ) -> AsyncIterator[Endpoint]:
     """Listen for other processes that hold `token`. Links keep working while the block is cancelled.
 
     `marks` is `MARKS_SIZE` bytes shared with `witness`, in which calls are marked as they start.
+    With `tls`, it neither accepts nor makes a connection in plain text.
     """
     if not token:
         raise ValueError("the token must not be empty")
@@ -278,9 +279,9 @@ async def open_endpoint(
     id = id or site.new_id()
     try:
         async with open_outlasting() as nursery:
-            address = Address(url, id, site.node, witness)
+            address = Address(url if tls is None else tls.secure_url(url), id, site.node, witness)
             site.endpoints[id] = endpoint = Endpoint(
-                nursery, network, address, token, limits or site.limits, Marks(marks)
+                nursery, network, address, token, limits or site.limits, Marks(marks), tls
             )
             endpoint._start_task(endpoint._serve, listener)
             try:

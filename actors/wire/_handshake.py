@@ -4,7 +4,8 @@
     client: version, nonce, proof, hello
     server: proof, welcome      (or one zero byte, to refuse)
 
-A proof is an HMAC-SHA256, keyed by the token, of its sender's role, both nonces and what follows it.
+A proof is an HMAC-SHA256, keyed by the token, of its sender's role, both nonces, under TLS the
+fingerprint of the server's certificate, and what follows it.
 """
 
 import hmac
@@ -49,13 +50,14 @@ async def greet(websocket: WebSocket, token: str, url: str, hello: Hello) -> Wel
     if challenge[:1] != _VERSION or len(challenge) != 1 + _SIZE:
         raise Broken(f"it does not speak protocol {PROTOCOL_VERSION}; run the same release on both ends")
     nonce = secrets.token_bytes(_SIZE)
-    nonces = challenge[1:] + nonce
+    context = challenge[1:] + nonce + websocket.fingerprint
     await websocket.connection.send_message(
-        _VERSION + nonce + _sign(token, b"client" + nonces, _HELLO.encode(hello))
+        _VERSION + nonce + _sign(token, b"client" + context, _HELLO.encode(hello))
     )
-    body = _verify(token, b"server" + nonces, await websocket.receive_frame())
+    body = _verify(token, b"server" + context, await websocket.receive_frame())
     if body is None:
         raise Unauthorized(f"{url} holds a different token; use the one from the head's RUNTIME_HOME")
+    websocket.trust()
     try:
         welcome: Welcome = _WELCOME.decode(body)
     except EncodingError as error:
@@ -69,16 +71,17 @@ class Greeting:
     def __init__(self, websocket: WebSocket, token: str) -> None:
         self._websocket = websocket
         self._token = token
-        self._nonces = secrets.token_bytes(_SIZE)
+        self._context = secrets.token_bytes(_SIZE)
 
     async def receive(self) -> Hello:
-        await self._websocket.connection.send_message(_VERSION + self._nonces)
+        await self._websocket.connection.send_message(_VERSION + self._context)
         frame = await self._websocket.receive_frame()
-        self._nonces += frame[1 : 1 + _SIZE]
-        body = _verify(self._token, b"client" + self._nonces, frame[1 + _SIZE :])
+        self._context += frame[1 : 1 + _SIZE] + self._websocket.fingerprint
+        body = _verify(self._token, b"client" + self._context, frame[1 + _SIZE :])
         if body is None or frame[:1] != _VERSION:
             await self._websocket.connection.send_message(_REFUSAL)
             raise Broken("it did not prove the token")
+        self._websocket.trust()
         try:
             hello: Hello = _HELLO.decode(body)
         except EncodingError as error:
@@ -86,7 +89,7 @@ class Greeting:
         return hello
 
     async def answer(self, welcome: Welcome) -> None:
-        signed = _sign(self._token, b"server" + self._nonces, _WELCOME.encode(welcome))
+        signed = _sign(self._token, b"server" + self._context, _WELCOME.encode(welcome))
         await self._websocket.connection.send_message(signed)
 
 

@@ -46,8 +46,8 @@ def format_url(scheme: str, host: str, port: int) -> str:
 def parse_url(url: str) -> tuple[str, int]:
     try:
         parts = urlsplit(url)
-        if parts.scheme == "ws" and parts.hostname and parts.port:
+        if parts.scheme in ("ws", "wss") and parts.hostname and parts.port:
             return parts.hostname, parts.port
     except ValueError:
         pass
-    raise ValueError(f"{url!r} is not an address; write it as ws://HOST:PORT")
+    raise ValueError(f"{url!r} is not an address; write it as ws://HOST:PORT, or with TLS wss://HOST:PORT")

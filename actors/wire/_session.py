@@ -14,6 +14,7 @@ from typing import Any
 import msgpack
 
 from actors.wire._messages import CANCEL, CHUNK, CHUNKS_DROPPED, CHUNKS_END, ProtocolError, WireMessage
+from actors.wire._packing import unpack
 
 CHUNK_SIZE = 256 * 1024
 MAX_FRAME_SIZE = 5 * CHUNK_SIZE
@@ -114,7 +115,7 @@ class Session:
 
     def receive(self, frame: bytes) -> list[list[Any]]:
         """The frame's messages, unless it is a repeat. Pass those about chunks to `assemble`."""
-        number, acknowledged, messages = msgpack.unpackb(frame)
+        number, acknowledged, messages = unpack(frame)
         if acknowledged > self.acknowledged + len(self._unacknowledged) or number > self._received + 1:
             raise ProtocolError("a frame is out of sequence")
         while self.acknowledged < acknowledged:

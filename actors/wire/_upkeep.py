@@ -105,7 +105,7 @@ class Upkeep:
             with trio.fail_at(deadline):
                 stream = await endpoint.network.connect(peer.url)
             self._dial_reach = "mute"
-            async with open_websocket(stream, peer.url, deadline) as websocket:
+            async with open_websocket(stream, peer.url, deadline, endpoint.tls) as websocket:
                 hello = Hello(endpoint.address, peer.id, link.session, link.peer_session)
                 welcome = await greet(websocket, endpoint.token, peer.url, hello)
                 if welcome.sender.id != peer.id:

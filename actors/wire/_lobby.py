@@ -1,0 +1,36 @@
+"""The connections that have yet to prove the token. There is room for only so many."""
+
+import trio
+
+from actors._changes import Changes
+
+_MAX_STRANGERS = 512
+_FAIR_CHANCE_SECONDS = 0.5
+
+
+class Lobby:
+    """When it is full the oldest makes way, so that idle strangers cannot keep a real peer out."""
+
+    def __init__(self) -> None:
+        self._arrivals: dict[trio.CancelScope, float] = {}
+        self._changes = Changes()
+
+    async def make_room(self) -> None:
+        if len(self._arrivals) < _MAX_STRANGERS:
+            return
+        oldest, arrived = next(iter(self._arrivals.items()))
+        with trio.move_on_at(arrived + _FAIR_CHANCE_SECONDS):
+            await self._changes.wait_until(lambda: len(self._arrivals) < _MAX_STRANGERS)
+            return
+        if oldest in self._arrivals:
+            oldest.cancel()
+            self.leave(oldest)
+
+    def enter(self) -> trio.CancelScope:
+        """A scope that is cancelled if its connection has to make way before it calls `leave`."""
+        self._arrivals[place := trio.CancelScope()] = trio.current_time()
+        return place
+
+    def leave(self, place: trio.CancelScope) -> None:
+        if self._arrivals.pop(place, None) is not None:
+            self._changes.notify()

@@ -1,0 +1,239 @@
+"""TLS from certificate files.
+
+Whoever dials checks the listener's certificate against the CA, but not its names: addresses are often
+bare IPs that nobody knew when the certificate was made. What rules out another holder of a certificate
+from the same CA is the token, whose proofs cover the certificate that the dialler was shown.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import ssl
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import trio
+
+from actors._errors import Unauthorized
+
+logger = logging.getLogger("actors")
+
+
+class TlsError(ValueError):
+    """The files cannot be used. The message is one line."""
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    server: ssl.SSLContext
+    client: ssl.SSLContext
+    fingerprint: bytes
+    key_and_chain: tuple[bytes, bytes]
+
+
+class Tls:
+    """A process's certificate, and the CA that it trusts. Files that change are read again.
+
+    With no `cert` and `key` it makes up a certificate, whose fingerprint becomes part of its address.
+    """
+
+    def __init__(self, ca: str, cert: str | None = None, key: str | None = None) -> None:
+        if (cert is None) != (key is None):
+            raise TlsError("a TLS certificate and its key go together; give both or neither")
+        self._ca = ca
+        self._pair = (cert, key) if cert is not None and key is not None else None
+        self._made_up = None if self._pair else _make_up_certificate()
+        self._stamps = self._stamp_files()
+        self._loaded = self._load()
+
+    def secure_url(self, url: str) -> str:
+        """The address of a listener at the plain `url`, once it uses this."""
+        url = url.replace("ws://", "wss://", 1)
+        return url if self._pair else f"{url}/{self._loaded.fingerprint.hex()}"
+
+    def server_context(self) -> ssl.SSLContext:
+        """For an HTTPS server. It shows each new connection the latest certificate."""
+
+        def use_latest(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+            connection.context = self._latest().server
+
+        context = _new_server_context()
+        context.sni_callback = use_latest
+        return context
+
+    def key_and_chain(self) -> tuple[bytes, bytes]:
+        """The latest, as PEM, for a server that takes no context."""
+        return self._latest().key_and_chain
+
+    async def accept(self, stream: trio.abc.Stream) -> tuple[trio.abc.Stream, bytes]:
+        """The encrypted stream, and the fingerprint of our certificate. Raises ConnectionError."""
+        loaded = self._latest()
+        secured = trio.SSLStream(stream, loaded.server, server_side=True, https_compatible=True)
+        try:
+            await secured.do_handshake()
+        except trio.BrokenResourceError as error:
+            raise ConnectionError(f"its TLS handshake failed ({error.__cause__})") from None
+        return secured, loaded.fingerprint
+
+    async def dial(self, stream: trio.abc.Stream, url: str) -> tuple[trio.abc.Stream, bytes]:
+        """The same, with the peer's fingerprint. Raises Unauthorized or ConnectionError."""
+        pinned = urlsplit(url).path.strip("/")
+        context = _new_client_context(ssl.CERT_NONE) if pinned else self._latest().client
+        secured = trio.SSLStream(stream, context, https_compatible=True)
+        try:
+            await secured.do_handshake()
+        except trio.BrokenResourceError as error:
+            if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                raise Unauthorized(
+                    f"the certificate of {url} does not pass the CA in {self._ca}: {cause.verify_message}"
+                ) from None
+            raise ConnectionError("it did not answer in TLS; was it started with a certificate?") from None
+        fingerprint = _fingerprint(secured.getpeercert(binary_form=True))
+        if pinned and pinned != fingerprint.hex():
+            raise Unauthorized(f"{url} shows another certificate than the one in its address")
+        return secured, fingerprint
+
+    def _latest(self) -> _Loaded:
+        if (stamps := self._stamp_files()) != self._stamps:
+            self._stamps = stamps
+            try:
+                self._loaded = self._load()
+            except TlsError as error:
+                # As when a certificate has been replaced and its key not yet.
+                logger.warning("keeping the TLS files as they were last read: %s", error)
+        return self._loaded
+
+    def _stamp_files(self) -> list[tuple[int, int, int]]:
+        stamps = []
+        for path in (self._ca, *(self._pair or ())):
+            with contextlib.suppress(OSError, ValueError):
+                status = os.stat(path)
+                stamps.append((status.st_ino, status.st_ctime_ns, status.st_size))
+        return stamps
+
+    def _load(self) -> _Loaded:
+        client = _new_client_context(ssl.CERT_REQUIRED)
+        _trust(client, self._ca, "CA")
+        if self._pair is None:
+            assert self._made_up is not None
+            server, fingerprint = self._made_up
+            return _Loaded(server, client, fingerprint, (b"", b""))
+        cert, key = self._pair
+        chain = _trust(_new_client_context(ssl.CERT_NONE), cert, "certificate")
+        key_and_chain = _read(key, "key"), chain
+        server = _load_pair(cert, key)
+        try:
+            fingerprint = _rehearse(client, server)
+        except ssl.SSLError as error:
+            reason = getattr(error, "verify_message", None) or _in_words(error)
+            raise TlsError(
+                f"the TLS certificate {cert} does not pass the CA in {self._ca}: {reason}"
+            ) from None
+        return _Loaded(server, client, fingerprint, key_and_chain)
+
+
+def check_scheme(url: str, tls: Tls | None) -> None:
+    """An address never turns TLS on or off: it has to agree with this process."""
+    if tls is None and url.startswith("wss://"):
+        raise Unauthorized(f"{url} uses TLS, and this process has no CA file to check it with")
+    if tls is not None and url.startswith("ws://"):
+        raise Unauthorized(f"{url} is plain text, and this process uses TLS; write wss:// if it does too")
+
+
+def _new_server_context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    return context
+
+
+def _new_client_context(verify_mode: ssl.VerifyMode) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = verify_mode
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The cluster's CA need not be a root.
+    return context
+
+
+def _read(path: str, what: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(4 * 1024**2)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise TlsError(f"cannot read the TLS {what} file {path}: {reason}") from None
+
+
+def _trust(context: ssl.SSLContext, path: str, what: str) -> bytes:
+    """Add the certificates in a file to those that `context` trusts, and return the file's content."""
+    content = _read(path, what)
+    try:
+        context.load_verify_locations(cadata=content.decode("ascii", errors="ignore"))
+    except (ssl.SSLError, ValueError):
+        raise TlsError(f"the TLS {what} file {path} holds no certificate in PEM form") from None
+    return content
+
+
+def _load_pair(cert: str, key: str) -> ssl.SSLContext:
+    def refuse_to_ask() -> str:
+        raise TlsError(f"the TLS key {key} needs a passphrase; remove that with `openssl pkey`")
+
+    context = _new_server_context()
+    try:
+        context.load_cert_chain(cert, key, refuse_to_ask)
+    except OSError as error:
+        reason = getattr(error, "reason", None)
+        if reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise TlsError(f"the TLS key {key} is not the key of the certificate {cert}") from None
+        if reason in (None, "PEM_LIB"):
+            raise TlsError(f"the TLS key file {key} holds no private key in PEM form") from None
+        raise TlsError(f"the TLS certificate {cert} cannot be used: {_in_words(error)}") from None
+    return context
+
+
+def _in_words(error: OSError) -> str:
+    return str(getattr(error, "reason", None) or error).lower().replace("_", " ")
+
+
+def _rehearse(client: ssl.SSLContext, server: ssl.SSLContext) -> bytes:
+    """Shake hands in memory, to learn now what every peer would say. Returns the server's fingerprint."""
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    dialler = client.wrap_bio(down, up)
+    listener = server.wrap_bio(up, down, server_side=True)
+    for end in (dialler, listener) * 3:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    return _fingerprint(dialler.getpeercert(binary_form=True))
+
+
+def _fingerprint(certificate: bytes | None) -> bytes:
+    assert certificate is not None, "TLS 1.3 has no anonymous servers"
+    return hashlib.sha256(certificate).digest()
+
+
+def _make_up_certificate() -> tuple[ssl.SSLContext, bytes]:
+    # Imported here because only a client with no certificate needs them.
+    import datetime
+    import tempfile
+
+    from cryptography import x509
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.hashes import SHA256
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=client")
+    # It is known by its fingerprint, so nobody looks at its dates.
+    now = datetime.datetime.now(datetime.UTC)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), now, now)
+    certificate = builder.sign(key, SHA256())
+    # The ssl module loads keys only from files, so the key is locked with a passphrase that is not kept.
+    passphrase = os.urandom(32).hex().encode()
+    pem, locked = serialization.Encoding.PEM, serialization.BestAvailableEncryption(passphrase)
+    context = _new_server_context()
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(certificate.public_bytes(pem))
+        file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, locked))
+        context.load_cert_chain(file.name, password=passphrase)
+    return context, certificate.fingerprint(SHA256())

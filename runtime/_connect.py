@@ -5,18 +5,18 @@ import shutil
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import trio
 
 import actors
-from actors.wire import Address, Network, Service, open_endpoint, open_outlasting, parse_url
+from actors.wire import Address, Network, Service, current_site, open_endpoint, open_outlasting, parse_url
 from runtime._cluster import Cluster
 from runtime._console import CONSOLE, Console
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
-from runtime._errors import NoCluster
+from runtime._errors import HeadDown, NoCluster
 from runtime._hardware import node_resources
 from runtime._home import Home
 from runtime._needs import check_labels
@@ -26,6 +26,7 @@ from runtime._starter import host_facing, open_daemon
 from runtime.autoscaler._config import load_config
 from runtime.code import check_not_loading_script
 from runtime.head._front import FRONT, Front
+from runtime.jobs._records import ATTEMPT_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 
@@ -43,7 +44,13 @@ async def connect(address: str | None = None, *, token: str | None = None) -> As
         host = await host_facing(head.url)
     except OSError as error:
         raise NoCluster(head.url, False, str(error)) from None
-    async with open_client(head, find_token(token), host) as cluster:
+    async with AsyncExitStack() as stack:
+        try:
+            cluster = await stack.enter_async_context(open_client(head, find_token(token), host))
+        except NoCluster as error:
+            if _has_local_nodes(head.url):
+                raise HeadDown(head.url, False, error.reason) from None
+            raise
         yield cluster
 
 
@@ -51,8 +58,10 @@ async def connect(address: str | None = None, *, token: str | None = None) -> As
 async def open_client(
     head: Address, token: str | None, host: str, network: Network | None = None
 ) -> AsyncIterator[Cluster]:
+    attempt = os.environ.get(ATTEMPT_VARIABLE)
+    id = f"{attempt}-{current_site().new_id()}" if attempt else None
     # With no token there is still the question of whether anything is there.
-    async with open_endpoint(token or "none", host=host, network=network, witness=head) as endpoint:
+    async with open_endpoint(token or "none", host=host, network=network, id=id, witness=head) as endpoint:
         try:
             await reach_head(endpoint, head)
         except actors.Unauthorized:
@@ -147,6 +156,12 @@ def _find_address(address: str | None) -> str:
         raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
     parse_url(found)
     return found
+
+
+def _has_local_nodes(head_url: str) -> bool:
+    """Those of a home that has never had a head have joined one elsewhere."""
+    home = Home.default()
+    return any(each.role == "node" for each in home.running()) and home.head_url() in (head_url, None)
 
 
 async def _show_output(session: Session) -> None:

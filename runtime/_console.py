@@ -4,7 +4,7 @@ import sys
 from typing import NamedTuple
 
 import actors
-from runtime._text import for_terminal
+from runtime._text import for_terminal, show_passing_line
 
 CONSOLE = "console"
 
@@ -16,6 +16,7 @@ class Line(NamedTuple):
 
 class Console(actors.Actor):
     async def show(self, label: str, lines: list[Line]) -> None:
+        show_passing_line("")
         for text, is_error in lines:
             file = sys.stderr if is_error else sys.stdout
             encoding = file.encoding or "utf-8"

@@ -16,3 +16,13 @@ class NoCluster(ActorUnreachable):
 
     def __str__(self) -> str:
         return f"no cluster is running at {self.actor} ({self.reason}); start one with `runtime start`"
+
+
+class HeadDown(NoCluster):
+    """Nothing answers for the head, though a node is running on this machine."""
+
+    def __str__(self) -> str:
+        return (
+            f"the head at {self.actor} is down ({self.reason}), but a node is still running here, with its "
+            "actors; `runtime start` on the head's machine brings the head back"
+        )

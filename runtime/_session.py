@@ -31,6 +31,8 @@ from runtime.head._directory import DIRECTORY, Directory, Listing
 from runtime.head._front import FRONT, Front
 from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
+from runtime.jobs._jobs import Jobs
+from runtime.jobs._records import JOBS
 from runtime.serve._controller import CONTROLLER, Controller
 from runtime.serve._handles import Routers
 from runtime.tasks._lender import Lender
@@ -68,6 +70,7 @@ class Session:
         self.routers = Routers(endpoint, Service(head, CONTROLLER))
         self.scheduler = endpoint.service(Scheduler, Service(head, SCHEDULER))
         self.autoscaler = endpoint.service(Autoscaler, Service(head, AUTOSCALER))
+        self.jobs = endpoint.service(Jobs, Service(head, JOBS))
         self.lender = Lender(self.scheduler)
         self.tasks: Tasks | None = None
         self.owns_actors = False

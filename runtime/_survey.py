@@ -12,6 +12,7 @@ from runtime._session import Session
 from runtime._specs import split_worker_id
 from runtime._status import NodeStatus
 from runtime.head._directory import Overview
+from runtime.jobs._records import attempt_of
 from runtime.node._agent import AGENT, Agent
 
 T = TypeVar("T")
@@ -71,6 +72,9 @@ class _Survey:
         detached = Branch("detached")
         for overview, branch in workers:
             (self._parent_of(overview, head, clients) or detached).children.append(branch)
+        for id in list(clients):
+            if (job := self._actors.get(attempt_of(str(id)))) is not None:
+                job.children.append(clients.pop(id))
         others = [each for each in (*clients.values(), detached) if each.children]
         return [head, *(branch for _, branch in nodes), *others]
 
@@ -80,6 +84,8 @@ class _Survey:
         if overview.replica is not None:
             label = f"Deployment({overview.replica.deployment})"
             return next((each for top in head.children for each in top.children if each.label == label), None)
+        if overview.owner is None and attempt_of(overview.summary.id):
+            return next((each for each in head.children if each.label.startswith("Jobs")), None)
         if overview.summary.parent in self._actors:
             return self._actors[overview.summary.parent]
         if overview.owner is not None and "." in overview.owner:

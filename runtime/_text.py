@@ -1,14 +1,25 @@
 """Users' text, kept as text."""
 
 import re
+import sys
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_NAME_LENGTH = 200
+
+_has_passing_line = False
 
 
 def for_terminal(line: str) -> str:
     """`line` with whatever a terminal would act on spelled out instead."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+def show_passing_line(line: str) -> None:
+    """Replace the unfinished last line of the terminal on stderr. Whoever prints next first shows ""."""
+    global _has_passing_line
+    if line or _has_passing_line:
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+    _has_passing_line = bool(line)
 
 
 def check_name(name: object) -> None:

@@ -1,17 +1,37 @@
-"""Any failure as one line, with what does not fit kept in a log."""
+"""Any failure as an exit code and one line, with what does not fit kept in a log."""
 
 import time
 import traceback
 
 import actors
+from runtime._errors import Infeasible
 from runtime._home import Home
 from runtime._settings import ConfigError
+from runtime.code import TargetError
 
 _MAX_LINE_LENGTH = 1000
+_EXIT_CODES = (
+    (ConfigError | TargetError, 3),
+    (actors.ActorUnreachable | actors.ActorDied, 4),
+    (actors.Unauthorized, 5),
+    (actors.ActorNotFound, 6),
+    (Infeasible, 8),
+    (actors.SpawnFailed, 7),
+)
 
 
 class CommandFailed(Exception):
     """A command cannot do what was asked. The message is one line."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+def exit_code_of(error: Exception) -> int:
+    if isinstance(error, CommandFailed):
+        return error.exit_code
+    return next((code for kinds, code in _EXIT_CODES if isinstance(error, kinds)), 1)
 
 
 def explain(error: Exception) -> str:

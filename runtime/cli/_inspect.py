@@ -16,6 +16,7 @@ from runtime._status import DeploymentStatus, NodeStatus, Status
 from runtime._survey import Branch, survey
 from runtime._waiting import first_of
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
+from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json, table
 from runtime.cli._signals import run, wait_for_signal
@@ -23,7 +24,7 @@ from runtime.cli._signals import run, wait_for_signal
 _WATCH_SECONDS = 1.0
 
 
-@click.command()
+@click.command(epilog=examples("runtime status", "runtime status --watch", "runtime status --json"))
 @address_option
 @json_option
 @click.option("--watch", is_flag=True, help="Show it again each time it changes, until Ctrl-C.")
@@ -32,7 +33,7 @@ def status(address: str | None, as_json: bool, watch: bool) -> None:
     run(_watch if watch else _status, address, as_json)
 
 
-@click.command()
+@click.command(epilog=examples("runtime tree", "runtime tree --json --address ws://10.0.0.5:7420"))
 @address_option
 @json_option
 def tree(address: str | None, as_json: bool) -> None:

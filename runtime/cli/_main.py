@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
+from runtime.cli._help import examples
 from runtime.cli._interrupted import Interrupted
 from runtime.cli._output import discard_unwritable_output, say
 
@@ -35,6 +36,7 @@ class _Commands(UserDict[str, Any]):
 @click.group(
     commands=_Commands(_MODULES),
     invoke_without_command=True,
+    epilog=examples("runtime start", "runtime deploy app.py:Model --replicas 2", "runtime status"),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="trio-actors")
@@ -48,7 +50,7 @@ def commands(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def main() -> None:
+def run_command() -> None:
     try:
         sys.exit(commands.main(prog_name="runtime", standalone_mode=False))
     except (KeyboardInterrupt, click.Abort):
@@ -59,9 +61,9 @@ def main() -> None:
         command = error.ctx.command_path if error.ctx else "runtime"
         _fail(f"Error: {error.format_message()} (see `{command} --help`)", 2)
     except Exception as error:
-        from runtime.cli._failures import explain
+        from runtime.cli._failures import exit_code_of, explain
 
-        _fail(f"Error: {explain(error)}", 1)
+        _fail(f"Error: {explain(error)}", exit_code_of(error))
     finally:
         discard_unwritable_output()
         gc.freeze()  # Or the exit spends a tenth of a second looking through the modules.

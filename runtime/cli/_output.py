@@ -5,16 +5,39 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 import click
 
-from runtime._text import for_terminal
+from runtime._text import for_terminal, show_passing_line
+
+_STATE_COLUMNS = "STATE", "VERDICT"
+_COLORS = {
+    **dict.fromkeys(("alive", "ready", "running", "succeeded"), "green"),
+    **dict.fromkeys(("dead", "degraded", "failed", "infeasible", "provider_failing", "not answering"), "red"),
+}
 
 
-def say(*lines: str, error: bool = False) -> None:
-    encoding = getattr(sys.stderr if error else sys.stdout, "encoding", None) or "utf-8"
-    text = "\n".join(map(for_terminal, lines))
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=error)
+class _Row(str):
+    """A line of a table. It is plain text unless `say` finds a terminal that wants colours."""
+
+    colored: str
+
+
+def is_rich(stream: TextIO | None) -> bool:
+    """Whether it is a terminal that obeys escape codes."""
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def say(*lines: str, error: bool = False, finish_line: bool = True) -> None:
+    stream = sys.stderr if error else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    in_color = is_rich(stream) and not os.environ.get("NO_COLOR")
+    text = "\n".join(
+        line.colored if in_color and isinstance(line, _Row) else for_terminal(line) for line in lines
+    )
+    show_passing_line("")
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=error, nl=finish_line)
 
 
 def say_json(value: object) -> None:
@@ -34,4 +57,19 @@ def table(*rows: Sequence[object]) -> list[str]:
     """Lines of aligned columns. None is an empty cell."""
     cells = [[for_terminal("" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    lines: list[str] = []
+    for row in cells:
+        padded = list(map(str.ljust, row, widths))
+        line = _Row("  ".join(padded).rstrip())
+        if row is cells[0] and all(cell.isupper() for cell in row):
+            line.colored = click.style(line, bold=True)
+        else:
+            line.colored = "  ".join(map(_color, padded, cells[0])).rstrip()
+        lines.append(line)
+    return lines
+
+
+def _color(cell: str, heading: str) -> str:
+    if heading not in _STATE_COLUMNS or not (word := cell.rstrip()):
+        return cell
+    return click.style(word, fg=_COLORS.get(word, "yellow")) + cell[len(word) :]

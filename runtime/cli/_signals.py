@@ -12,7 +12,14 @@ from runtime.cli._interrupted import Interrupted
 
 Args = TypeVarTuple("Args")
 
-_waiters: ContextVar[trio.lowlevel.ParkingLot] = ContextVar("waiters")
+
+class _Signals:
+    def __init__(self) -> None:
+        self.waiters = trio.lowlevel.ParkingLot()
+        self.latest = 0
+
+
+_signals: ContextVar[_Signals] = ContextVar("signals")
 
 
 def run(command: Callable[[*Args], Awaitable[None]], *args: *Args) -> None:
@@ -20,23 +27,23 @@ def run(command: Callable[[*Args], Awaitable[None]], *args: *Args) -> None:
     trio.run(_run, lambda: command(*args))
 
 
-async def wait_for_signal() -> None:
+async def wait_for_signal() -> int:
     """Take the next signal as a request to wind down. The one after it cancels as usual."""
-    await _waiters.get().park()
+    signals = _signals.get()
+    await signals.waiters.park()
+    return signals.latest
 
 
 async def _run(command: Callable[[], Awaitable[None]]) -> None:
-    _waiters.set(waiters := trio.lowlevel.ParkingLot())
+    _signals.set(seen := _Signals())
     scope = trio.CancelScope()
-    latest = 0
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     hangup = () if under_nohup else (signal.SIGHUP,)
 
     async def watch() -> None:
-        nonlocal latest
         async for number in signals:
-            latest = number
-            if not waiters.unpark_all():
+            seen.latest = number
+            if not seen.waiters.unpark_all():
                 scope.cancel()
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals:
@@ -45,4 +52,4 @@ async def _run(command: Callable[[], Awaitable[None]]) -> None:
             with scope:
                 await command()
     if scope.cancelled_caught:
-        raise Interrupted(latest)
+        raise Interrupted(seen.latest)

@@ -15,15 +15,17 @@ from runtime._platform import process_start
 from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
 from runtime._waiting import first_of
 from runtime.cli._failures import CommandFailed
+from runtime.cli._help import examples
 from runtime.cli._options import checked, whole_number
 from runtime.cli._output import say
+from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 
 _POLL_SECONDS = 0.02
 _VANISH_SECONDS = 10.0
 
 
-@click.command()
+@click.command(epilog=examples("runtime stop", "runtime stop --timeout 0  # kill running work at once"))
 @click.option(
     "--timeout",
     metavar="SECONDS",
@@ -39,10 +41,15 @@ def stop(timeout: int) -> None:
     """
     home = Home.default()
     if daemons := home.running():
-        run(_stop, home, timeout)
+        run(_stop_in_sight, home, timeout)
         say(f"Stopped {' and '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
     else:
         say(f"Nothing is running from {home.path}.")
+
+
+async def _stop_in_sight(home: Home, drain_seconds: float) -> None:
+    async with progress("Waiting for running work to finish; Ctrl-C kills it"):
+        await _stop(home, drain_seconds)
 
 
 async def _stop(home: Home, drain_seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +14,12 @@ from runtime._needs import Grant
 from runtime._settings import ConfigError
 from runtime._specs import ActorSpec
 from runtime.code import Bundle
+from runtime.jobs._records import JobRecord, Output
 from runtime.serve._spec import DeploymentSpec
 
 STORE = "store"
-SCHEMA_VERSION = 1
 
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA_1 = """
 CREATE TABLE actors (
     id TEXT PRIMARY KEY, bundle TEXT, incarnation INTEGER NOT NULL, place BLOB, has_run INTEGER NOT NULL
 );
@@ -29,14 +28,23 @@ CREATE TABLE specs (id TEXT PRIMARY KEY, spec BLOB NOT NULL);
 CREATE TABLE names (name TEXT PRIMARY KEY, incarnation INTEGER NOT NULL);
 CREATE TABLE deployments (name TEXT PRIMARY KEY, bundle TEXT, spec BLOB NOT NULL);
 CREATE TABLE code (digest TEXT PRIMARY KEY, files BLOB NOT NULL);
-PRAGMA user_version = {SCHEMA_VERSION};
-COMMIT;
 """
+_SCHEMA_2 = """
+CREATE TABLE jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE job_output (
+    job TEXT NOT NULL, stop INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (job, stop)
+);
+"""
+_MIGRATIONS = _SCHEMA_1, _SCHEMA_2
+"""Each takes a store from the version before it to its own."""
+SCHEMA_VERSION = len(_MIGRATIONS)
+
 _UNUSED_BUNDLES_KEPT = 32
 _NAMES_KEPT = 8192
 
 _ACTOR = ValueCodec(ActorSpec, "actor")
 _DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
+_JOB = ValueCodec(JobRecord, "job")
 _PLACE = ValueCodec(Grant | None, "place")
 _FILES = ValueCodec(dict[str, bytes], "files")
 
@@ -133,6 +141,50 @@ class Store(actors.Actor):
         row = self._db.execute("SELECT spec FROM deployments WHERE name = ?", (name,)).fetchone()
         return None if row is None else _DEPLOYMENT.decode(row[0])
 
+    @actors.blocking
+    def put_job(self, record: JobRecord) -> None:
+        with self._db:
+            self._db.execute(
+                "INSERT INTO jobs VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+                (record.status.id, _JOB.encode(record)),
+            )
+
+    @actors.blocking
+    def remove_job(self, id: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM jobs WHERE id = ?", (id,))
+            self._db.execute("DELETE FROM job_output WHERE job = ?", (id,))
+
+    @actors.blocking
+    def read_jobs(self) -> list[tuple[JobRecord, int]]:
+        """Oldest first, each with the size of its output."""
+        rows = self._db.execute(
+            "SELECT record, (SELECT max(stop) FROM job_output WHERE job = id) FROM jobs ORDER BY rowid"
+        )
+        return [(_JOB.decode(record), size or 0) for record, size in rows]
+
+    @actors.blocking
+    def add_job_output(self, id: str, output: Output, bytes_kept: int) -> None:
+        stop = output.offset + len(output.data)
+        with self._db:
+            self._db.execute("REPLACE INTO job_output VALUES (?, ?, ?)", (id, stop, output.data))
+            self._db.execute("DELETE FROM job_output WHERE job = ? AND stop <= ?", (id, stop - bytes_kept))
+
+    @actors.blocking
+    def read_job_output(self, id: str, offset: int, bytes_wanted: int) -> Output:
+        """From `offset` or the next byte that is kept, up to the next gap."""
+        found = bytearray()
+        query = "SELECT stop, data FROM job_output WHERE job = ? AND stop > ? ORDER BY stop"
+        with closing(self._db.execute(query, (id, offset))) as rows:
+            for stop, data in rows:
+                start = stop - len(data)
+                if not found:
+                    offset = max(offset, start)
+                elif start > offset + len(found) or len(found) >= bytes_wanted:
+                    break
+                found += data[offset + len(found) - start :]
+        return Output(offset, bytes(found))
+
     @actors.idempotent
     @actors.blocking
     def has_code(self, digest: str) -> bool:
@@ -182,8 +234,8 @@ class Store(actors.Actor):
             raise sqlite3.DatabaseError(" ".join(verdict.split()))
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = NORMAL")
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        if steps := "".join(_MIGRATIONS[version:]):
+            self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")
         return None
 
     @actors.blocking

@@ -1,0 +1,257 @@
+"""`runtime job` and its commands."""
+
+import codecs
+import io
+import shlex
+import time
+from datetime import timedelta
+from functools import partial
+
+import click
+
+from actors.wire import own_errors
+from runtime._connect import connect
+from runtime._needs import Labels, Needs, check_needs
+from runtime._resources import show_resources
+from runtime._session import Session, current_session
+from runtime._waiting import first_of, persistently
+from runtime.cli._failures import CommandFailed
+from runtime.cli._help import examples
+from runtime.cli._interrupted import Interrupted
+from runtime.cli._options import (
+    address_option,
+    checked,
+    json_option,
+    parse_labels,
+    parse_resources,
+    whole_number,
+)
+from runtime.cli._output import say, say_json, table
+from runtime.cli._progress import progress
+from runtime.cli._signals import run, wait_for_signal
+from runtime.jobs import _client
+from runtime.jobs._records import JobStatus
+
+_MAX_RETRIES = 10_000
+_COMMAND_WIDTH = 60
+
+_id_argument = click.argument("id")
+
+
+@click.group(
+    epilog=examples(
+        "runtime job submit --working-dir . -- python train.py", "runtime job list", "runtime job stop 3f2a"
+    ),
+    invoke_without_command=True,
+)
+@click.pass_context
+def job(context: click.Context) -> None:
+    """Run commands in the cluster, where they outlive this shell.
+
+    The start of a job's id will do for the whole.
+    """
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@job.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "runtime job submit --working-dir . -- python train.py --epochs 3",
+        """runtime job submit --resources '{"GPU": 1}' --retries 2 --no-wait -- nvidia-smi""",
+        "runtime job submit --env MODE=fast -- sh -c 'echo $MODE'  # no shell unless you ask for one",
+    ),
+)
+@click.option(
+    "--resources",
+    metavar="JSON",
+    callback=checked(parse_resources),
+    help="""Reserved while it runs, as '{"CPU": 2, "GPU": 1}'. [default: none]""",
+)
+@click.option(
+    "--labels", metavar="JSON", callback=checked(parse_labels), help="""Of its node, as '{"zone": "a"}'."""
+)
+@click.option(
+    "--retries",
+    metavar="N",
+    default="0",
+    callback=checked(whole_number(0, _MAX_RETRIES)),
+    show_default=True,
+    help="How many more times to run it if it fails.",
+)
+@click.option("--no-wait", is_flag=True, help="Print its id, and return at once.")
+@address_option
+@click.argument("command", nargs=-1, required=True)
+def submit(
+    resources: dict[str, float | str] | None,
+    labels: Labels | None,
+    retries: int,
+    no_wait: bool,
+    address: str | None,
+    command: tuple[str, ...],
+) -> None:
+    """Run a command as a job, show its output, and exit with its exit code.
+
+    Ctrl-C ends only the waiting.
+    """
+    try:
+        needs = check_needs({"resources": resources, "labels": labels})
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="'--resources'") from None
+    if not command[0]:
+        raise click.UsageError("the command is empty")
+    run(_submit, command, needs, retries, no_wait, address)
+
+
+@job.command("list", epilog=examples("runtime job list", "runtime job list --json"))
+@address_option
+@json_option
+def list_jobs(address: str | None, as_json: bool) -> None:
+    """Show the jobs, oldest first."""
+    run(_list, address, as_json)
+
+
+@job.command(epilog=examples("runtime job status 3f2a", "runtime job status 3f2a --json"))
+@_id_argument
+@address_option
+@json_option
+def status(id: str, address: str | None, as_json: bool) -> None:
+    """Show one job."""
+    run(_status, id, address, as_json)
+
+
+@job.command(epilog=examples("runtime job logs 3f2a", "runtime job logs --follow 3f2a"))
+@_id_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@address_option
+def logs(id: str, follow: bool, address: str | None) -> None:
+    """Show what a job has printed."""
+    run(_logs, id, follow, address)
+
+
+@job.command(epilog=examples("runtime job stop 3f2a"))
+@_id_argument
+@address_option
+def stop(id: str, address: str | None) -> None:
+    """End a job for good, with its subprocesses and actors.
+
+    Its processes get SIGTERM, and ten seconds later SIGKILL.
+    """
+    run(_stop, id, address)
+
+
+async def _submit(
+    command: tuple[str, ...], needs: Needs, retries: int, no_wait: bool, address: str | None
+) -> None:
+    async with connect(address):
+        session = current_session()
+        async with progress("Submitting the job"):
+            id = await _client.submit(session, command, needs=needs, retries=retries)
+        if no_wait:
+            say(id)
+            return
+        say(f"Submitted job {id}.", error=True)
+        ended = await first_of(partial(_see_to_end, session, id), wait_for_signal)
+    if not isinstance(ended, JobStatus):
+        say(f"The job goes on: see `runtime job logs --follow {id}` or `runtime job stop {id}`.", error=True)
+        raise Interrupted(ended)
+    if ended.state != "succeeded":
+        outcome = "was stopped" if ended.state == "stopped" else f"failed: {ended.note}"
+        raise CommandFailed(f"job {id} {outcome}", ended.exit_code or 1)
+
+
+async def _see_to_end(session: Session, id: str) -> JobStatus:
+    async with progress("Waiting for the job to start"):
+        await persistently(session.jobs.wait_begun, id)
+    await _show_output(session, id, follow=True)
+    return await persistently(session.jobs.wait_ended, id)
+
+
+async def _list(address: str | None, as_json: bool) -> None:
+    async with connect(address):
+        found = await current_session().jobs.listing()
+    if as_json:
+        say_json(found)
+    elif found:
+        header = "JOB", "STATE", "EXIT", "ATTEMPT", "SUBMITTED", "RAN FOR", "COMMAND"
+        say(*table(header, *map(_row, found)))
+    else:
+        say("There are no jobs.")
+
+
+async def _status(id: str, address: str | None, as_json: bool) -> None:
+    async with connect(address):
+        with own_errors():
+            found = await current_session().jobs.status(id)
+    if as_json:
+        say_json(found)
+    else:
+        say(*describe_job(found))
+
+
+async def _logs(id: str, follow: bool, address: str | None) -> None:
+    async with connect(address):
+        await _show_output(current_session(), id, follow=follow)
+
+
+async def _stop(id: str, address: str | None) -> None:
+    async with connect(address), progress("Stopping the job"):
+        jobs = current_session().jobs
+        with own_errors():
+            await jobs.request_stop(id)
+            ended = await jobs.wait_ended(id)
+    say(f"Stopped job {ended.id}." if ended.state == "stopped" else f"Job {ended.id} had {ended.state}.")
+
+
+async def _show_output(session: Session, id: str, *, follow: bool) -> None:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("backslashreplace"), True)
+    is_mid_line = False
+
+    def show(data: bytes) -> None:
+        nonlocal is_mid_line
+        if text := decoder.decode(data, final=not data):
+            say(*text.split("\n"), finish_line=False)
+            is_mid_line = not text.endswith("\n")
+
+    await _client.read_output(session, id, show, follow=follow)
+    show(b"")
+    if is_mid_line:
+        say("")
+
+
+def describe_job(job: JobStatus) -> list[str]:
+    note, *details = job.note.split("\n")
+    facts = (
+        ("Job", job.id),
+        ("Command", shlex.join(job.command)),
+        ("State", job.state),
+        ("Exit code", job.exit_code),
+        ("Attempt", f"{job.attempt} of {job.retries + 1}"),
+        ("Resources", job.resources and show_resources(job.resources)),
+        ("Variables", ", ".join(job.env_vars)),
+        ("Node", job.node),
+        ("PID", job.pid),
+        ("Submitted", _show_time(job.submitted_at)),
+        ("Started", _show_time(job.started_at)),
+        ("Ended", _show_time(job.ended_at)),
+        ("Last failure", note),
+    )
+    return [*table(*(each for each in facts if each[1] not in (None, "", {}))), *details]
+
+
+def _row(job: JobStatus) -> tuple[object, ...]:
+    command = shlex.join(job.command)
+    seconds = None if job.started_at is None else max(0, (job.ended_at or time.time()) - job.started_at)
+    return (
+        job.id,
+        job.state,
+        job.exit_code,
+        f"{job.attempt}/{job.retries + 1}",
+        _show_time(job.submitted_at),
+        None if seconds is None else timedelta(seconds=round(seconds)),
+        command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
+    )
+
+
+def _show_time(moment: float | None) -> str | None:
+    return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

@@ -1,0 +1,55 @@
+"""Showing that a slow command is still at work, and on what."""
+
+import shutil
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+import actors
+from runtime._text import for_terminal, show_passing_line
+from runtime.cli._output import is_rich, say
+
+_QUIET_SECONDS = 1.0
+_TICK_SECONDS = 0.5
+_LOG_SECONDS = 15.0
+"""The least time between lines where they cannot be redrawn, and before the first."""
+
+
+@asynccontextmanager
+async def progress(doing: str, detail: Callable[[], Awaitable[str]] | None = None) -> AsyncIterator[None]:
+    """If the block is slow, say on stderr what it is `doing`, and for how long it has been."""
+    began, latest = trio.current_time(), ""
+
+    async def ask(detail: Callable[[], Awaitable[str]]) -> None:
+        nonlocal latest
+        while True:
+            await trio.sleep(_QUIET_SECONDS)
+            try:
+                latest = await detail()
+            except actors.ActorError:
+                latest = "the head is not answering"
+
+    def line() -> str:
+        return f"{doing} ({trio.current_time() - began:.0f} s){latest and ': '}{latest}"
+
+    async def redraw() -> None:
+        await trio.sleep(_QUIET_SECONDS)
+        try:
+            while True:
+                show_passing_line(for_terminal(line())[: shutil.get_terminal_size().columns - 1])
+                await trio.sleep(_TICK_SECONDS)
+        finally:
+            show_passing_line("")
+
+    async def log() -> None:
+        while True:
+            await trio.sleep(_LOG_SECONDS)
+            say(line(), error=True)
+
+    async with actors.open_background() as nursery:
+        if detail is not None:
+            nursery.start_soon(ask, detail)
+        nursery.start_soon(redraw if is_rich(sys.stderr) else log)
+        yield

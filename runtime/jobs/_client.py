@@ -1,0 +1,42 @@
+"""Submitting a job and reading its output, from any client."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from actors.wire import own_errors
+from runtime._errors import Infeasible
+from runtime._needs import Needs
+from runtime._session import Session
+from runtime._waiting import persistently
+from runtime.jobs._records import JobRecord, JobStatus
+from runtime.jobs._runner import Runner
+
+_ID_LENGTH = 12
+
+
+async def submit(session: Session, command: Sequence[str], *, needs: Needs, retries: int = 0) -> str:
+    """The job's id, once the head has stored it."""
+    with own_errors():
+        if (reason := await session.autoscaler.check_feasible(needs.shape)) is not None:
+            raise Infeasible(f"the job cannot start: {reason}")
+        runner = await session.ship(Runner, (), {})
+        id = session.endpoint.site.new_id()[:_ID_LENGTH]
+        status = JobStatus(id, list(command), time.time(), retries=retries, resources=needs.resources)
+        await session.jobs.submit(JobRecord(status, runner, needs, session.console))
+    return id
+
+
+async def read_output(session: Session, id: str, show: Callable[[bytes], object], *, follow: bool) -> None:
+    """With `follow`, go on until the job has ended, through any absence of the head."""
+    offset = 0
+    with own_errors():
+        id = (await session.jobs.status(id)).id
+        read = session.jobs.read_output
+        while True:
+            output = await (persistently(read, id, offset, True) if follow else read(id, offset, False))
+            if not output.data:
+                return
+            if output.offset > offset:
+                show(b"%s... %d bytes are not kept\n" % (b"\n" * bool(offset), output.offset - offset))
+            show(output.data)
+            offset = output.offset + len(output.data)

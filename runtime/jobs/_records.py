@@ -1,0 +1,124 @@
+"""What is known of a job, and the rules that take it from one state to the next.
+
+`JobRecord` is stored on disk: its fields, and those of its parts, can be added to with defaults,
+and never renamed.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from actors import NodeLost, ProcessExited
+from actors.wire import Address
+from runtime._needs import Needs
+from runtime._resources import Resources
+from runtime._specs import Exit, Program
+
+JOBS = "jobs"
+ATTEMPT_VARIABLE = "RUNTIME_JOB_ATTEMPT"
+"""Set for a job's command. Its clients' ids start with the value, which is how they are known as its own."""
+
+MAX_OUTPUT_BYTES = 16 * 1024**2
+"""How much of the end of each job's output is kept."""
+CHUNK_BYTES = 256 * 1024
+
+JobState: TypeAlias = Literal["pending", "running", "succeeded", "failed", "stopped"]
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """As `runtime job status --json` prints it. Times are seconds since the epoch."""
+
+    id: str
+    command: list[str]
+    submitted_at: float
+    state: JobState = "pending"
+    exit_code: int | None = None
+    """As a shell gives it, so 128 plus the number of a signal. None until the command has exited."""
+    note: str = ""
+    """Why the latest attempt failed."""
+    attempt: int = 1
+    retries: int = 0
+    resources: Resources = field(default_factory=dict)
+    env_vars: list[str] = field(default_factory=list)
+    """Their names only."""
+    node: str | None = None
+    pid: int | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("pending", "running")
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    status: JobStatus
+    runner: Program | None
+    """The actor that runs each attempt. It holds the environment's secrets, so it goes when the job ends."""
+    needs: Needs = field(default_factory=Needs)
+    console: Address | None = None
+    """The submitter, who is shown the progress of scaling and of the environment's build."""
+    launch: int = 1
+    """Like `status.attempt`, but it also counts the runners that lost their node before they could begin."""
+    output_start: int = 0
+    """Where this attempt's output begins in the job's."""
+    stopping: bool = False
+
+    @property
+    def actor(self) -> str:
+        """Derived, so that a restarted head finds the runner that is already there."""
+        return f"{self.status.id}-{self.launch}"
+
+    def with_status(self, **changes: object) -> "JobRecord":
+        return replace(self, status=replace(self.status, **changes))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of what a job has printed. It starts later than was asked if the rest is no longer kept."""
+
+    offset: int
+    data: bytes
+
+
+def job_of(id: str) -> str:
+    """The job behind the id of a runner, or of a client in its command."""
+    return id.partition("-")[0]
+
+
+def attempt_of(client: str) -> str:
+    """The runner of the job that this client is part of; empty for any other client."""
+    return client.rpartition("-")[0]
+
+
+def note_exit(record: JobRecord, returncode: int) -> JobRecord:
+    """`returncode` is as `subprocess` gives it."""
+    if returncode < 0:
+        return record.with_status(exit_code=128 - returncode, note=str(ProcessExited(signal=-returncode)))
+    return record.with_status(exit_code=returncode, note=str(ProcessExited(returncode)) if returncode else "")
+
+
+def after_attempt(record: JobRecord, exit: Exit, now: float) -> JobRecord:
+    """The job once its runner has ended with `exit`: either ended too, or pending again."""
+    status = record.status
+    lost_node = isinstance(exit.cause, NodeLost)
+    note = status.note
+    if status.exit_code is None or (lost_node and status.exit_code):
+        note = exit.infeasible or str(exit.cause)
+    # Having had a node, it waits for another rather than be called infeasible.
+    again = replace(record, launch=record.launch + 1, needs=replace(record.needs, wait_for_node=True))
+
+    if record.stopping:
+        state, note = "stopped", ""
+    elif status.exit_code == 0:
+        state = "succeeded"
+    elif lost_node and status.state == "pending":
+        return again
+    elif exit.infeasible is None and status.attempt <= status.retries:
+        return again.with_status(
+            state="pending", attempt=status.attempt + 1, exit_code=None, note=note, node=None, pid=None
+        )
+    else:
+        state = "failed"
+    return replace(record, runner=None, console=None).with_status(state=state, note=note, ended_at=now)

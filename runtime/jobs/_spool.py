@@ -1,0 +1,48 @@
+"""A command's output on its way to the head."""
+
+from actors.wire import Changes
+from runtime.jobs._records import CHUNK_BYTES, MAX_OUTPUT_BYTES, Output
+
+_MASK = b"[token]"
+
+
+class Spool:
+    """It never makes the command wait: while the head is away, only the latest `limit` bytes are kept."""
+
+    def __init__(self, token: str, limit: int = MAX_OUTPUT_BYTES) -> None:
+        self._token = token.encode()
+        self._limit = limit
+        self._doubtful = b""
+        """The end of the output, while it could be the start of the token."""
+        self._unsent = bytearray()
+        self._offset = 0
+        self._closed = False
+        self._changes = Changes()
+
+    def write(self, data: bytes) -> None:
+        """The command has the token in its environment, and printing that is a common way to debug."""
+        *pieces, rest = (self._doubtful + data).split(self._token)
+        starts = range(max(0, len(rest) - len(self._token)), len(rest) + 1)
+        cut = next(start for start in starts if self._token.startswith(rest[start:]))
+        self._doubtful = rest[cut:]
+        self._add(_MASK.join([*pieces, rest[:cut]]))
+
+    def close(self) -> None:
+        self._closed = True
+        self._add(self._doubtful)
+
+    async def take(self) -> Output | None:
+        """None once it is closed and empty."""
+        await self._changes.wait_until(lambda: self._unsent or self._closed)
+        output = Output(self._offset, bytes(self._unsent[:CHUNK_BYTES]))
+        self._drop(len(output.data))
+        return output if output.data else None
+
+    def _add(self, data: bytes) -> None:
+        self._unsent += data
+        self._drop(max(0, len(self._unsent) - self._limit))
+        self._changes.notify()
+
+    def _drop(self, size: int) -> None:
+        del self._unsent[:size]
+        self._offset += size

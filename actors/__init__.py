@@ -26,6 +26,7 @@ from actors._operations import ActorInfo, current, exit, info, kill, stop, tell,
 from actors._policy import Restart, Strategy
 from actors._site import count_unclaimed_errors
 from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
+from actors._trace import current_request_id, use_request_id
 from actors.wire._codec import register_type
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "blocking",
     "count_unclaimed_errors",
     "current",
+    "current_request_id",
     "exit",
     "idempotent",
     "info",
@@ -72,6 +74,7 @@ __all__ = [
     "stop",
     "stream",
     "tell",
+    "use_request_id",
     "wait_dead",
     "wire",
 ]

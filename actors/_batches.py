@@ -6,6 +6,7 @@ import trio
 
 from actors._current import MAX_CHAIN, chains, extend_chain
 from actors._handlers import Handler
+from actors._trace import current_trace, join_traces
 from actors._turns import Interruptible, deliver_error
 from actors.wire._incoming import Request
 from actors.wire._messages import TELL
@@ -54,18 +55,22 @@ class Batch:
 
     async def take_turn(self, turn: int) -> bool:
         self.seal()
+        task = trio.lowlevel.current_task()
         items = {
             request: arguments[0][0]
             for request in self.requests
-            if not request.answered and (arguments := request.start()) is not None
+            if not request.answered and (arguments := request.start(task)) is not None
         }
         if items:
-            await self._run(items, turn)
+            token = current_trace.set(join_traces(request.trace for request in items))
+            try:
+                await self._run(items, turn, task)
+            finally:
+                current_trace.reset(token)
         return True
 
-    async def _run(self, items: dict[Request, Any], turn: int) -> None:
+    async def _run(self, items: dict[Request, Any], turn: int, task: trio.lowlevel.Task) -> None:
         mailbox = self._mailbox
-        task = trio.lowlevel.current_task()
         running = Interruptible(mailbox, task)
 
         def interrupt_if_all_gone(cancelled: Request) -> None:

@@ -8,8 +8,11 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from actors._current import Chain, current_cell, current_chain
-from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded, UnknownMethod
+from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
+from actors._frames import hide_own_frames
 from actors._interface import Message
+from actors._meters import metered_name, meters
+from actors._trace import trace_to_send
 from actors.wire._incoming import check_size
 from actors.wire._messages import CALL, STREAM, TELL
 from actors.wire._outgoing import Channel, Exchange
@@ -70,46 +73,55 @@ class Target(ABC):
 
 async def call(target: Target, message: Message, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     await checkpoint_if_cancelled()
-    payload = _encode(target, message, args, kwargs)
-    chain = current_chain()
-    attempts = None
-    channel = target.ready()
-    while True:
-        if channel is None or channel.full:
+    try:
+        payload = _encode(target, message, args, kwargs)
+        chain, trace = current_chain(), trace_to_send()
+        attempts = None
+        channel = target.ready()
+        while True:
+            if channel is None or channel.full:
+                attempts = attempts or Attempts(chain)
+                channel = await _find_room(target, channel, attempts)
+            exchange = channel.send(CALL, message, chain, payload, trace)
+            try:
+                await exchange.wait()
+            except BaseException:
+                exchange.abandon()
+                raise
+            if exchange.result is not None:
+                return message.codec.decode_result(exchange.result, target.scope)
             attempts = attempts or Attempts(chain)
-            channel = await _find_room(target, channel, attempts)
-        exchange = channel.send(CALL, message, chain, payload)
-        try:
-            await exchange.wait()
-        except BaseException:
-            exchange.abandon()
-            raise
-        if exchange.result is not None:
-            return message.codec.decode_result(exchange.result, target.scope)
-        attempts = attempts or Attempts(chain)
-        _retry_or_raise(target, exchange, attempts)
-        channel = None
+            _retry_or_raise(target, exchange, attempts)
+            channel = None
+    except ActorError as error:
+        _note_failure(target, error)
+        raise
 
 
 async def tell(target: Target, message: Message, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     await checkpoint_if_cancelled()
     if message.stream:
         raise UnknownMethod(f"{target.label}.{message.name} is a stream, and cannot be told")
-    payload = _encode(target, message, args, kwargs)
-    attempts = None
-    channel = target.ready()
-    while True:
-        if channel is None or channel.full:
+    try:
+        payload = _encode(target, message, args, kwargs)
+        trace = trace_to_send()
+        attempts = None
+        channel = target.ready()
+        while True:
+            if channel is None or channel.full:
+                attempts = attempts or Attempts(current_chain(), one_way=True)
+                channel = await _find_room(target, channel, attempts)
+            exchange = channel.send(TELL, message, (), payload, trace)
+            never_queued = exchange.error is not None and not channel.usable
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            if not never_queued:
+                return
             attempts = attempts or Attempts(current_chain(), one_way=True)
-            channel = await _find_room(target, channel, attempts)
-        exchange = channel.send(TELL, message, (), payload)
-        never_queued = exchange.error is not None and not channel.usable
-        await trio.lowlevel.cancel_shielded_checkpoint()
-        if not never_queued:
-            return
-        attempts = attempts or Attempts(current_chain(), one_way=True)
-        _retry_or_raise(target, exchange, attempts)
-        channel = None
+            _retry_or_raise(target, exchange, attempts)
+            channel = None
+    except ActorError as error:
+        _note_failure(target, error)
+        raise
 
 
 class Stream:
@@ -130,7 +142,12 @@ class Stream:
         if self._open or self._exchange is not None:
             raise RuntimeError("a stream can be opened only once; call the method again")
         self._attempts = Attempts(current_chain())
-        await self._send(self._target.ready())
+        self._trace = trace_to_send()
+        try:
+            await self._send(self._target.ready())
+        except ActorError as error:
+            _note_failure(self._target, error)
+            raise
         self._open = True
         return self
 
@@ -147,23 +164,27 @@ class Stream:
         return self
 
     async def __anext__(self) -> Any:
-        while self._open:
-            exchange = self._exchange or await self._send(None)
-            await exchange.wait()
-            if (item := exchange.take_item()) is not None:
-                self._yielded = True
-                return self._message.codec.decode_result(item, self._target.scope)
-            if exchange.result is not None:
-                raise StopAsyncIteration
-            if exchange.error is not None:
-                exchange.wanted = False
-                _retry_or_raise(self._target, exchange, self._attempts, repeatable=not self._yielded)
-                self._exchange = None
+        try:
+            while self._open:
+                exchange = self._exchange or await self._send(None)
+                await exchange.wait()
+                if (item := exchange.take_item()) is not None:
+                    self._yielded = True
+                    return self._message.codec.decode_result(item, self._target.scope)
+                if exchange.result is not None:
+                    raise StopAsyncIteration
+                if exchange.error is not None:
+                    exchange.wanted = False
+                    _retry_or_raise(self._target, exchange, self._attempts, repeatable=not self._yielded)
+                    self._exchange = None
+        except ActorError as error:
+            _note_failure(self._target, error)
+            raise
         raise trio.ClosedResourceError(self._usage())
 
     async def _send(self, channel: Channel | None) -> Exchange:
         channel = channel or await self._target.choose(self._attempts)
-        self._exchange = channel.send(STREAM, self._message, self._attempts.chain, self._payload)
+        self._exchange = channel.send(STREAM, self._message, self._attempts.chain, self._payload, self._trace)
         return self._exchange
 
     def _usage(self) -> str:
@@ -221,3 +242,11 @@ def _retry_or_raise(
         raise error
     if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun()):
         raise error
+    meters.count("retries", metered_name(target.label, target.id), type(error).__name__)
+
+
+def _note_failure(target: Target, error: ActorError) -> None:
+    hide_own_frames(error)
+    # A handler's errors are counted where it runs.
+    if not isinstance(error, RemoteError):
+        meters.count("failures", metered_name(target.label, target.id), type(error).__name__)

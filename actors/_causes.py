@@ -5,6 +5,7 @@ import traceback as tracebacks
 from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
+from actors._frames import format_error
 from actors._names import printable
 
 
@@ -19,7 +20,7 @@ class Crashed:
     @classmethod
     def from_error(cls, error: BaseException) -> Self:
         report = tracebacks.TracebackException.from_exception(error)
-        return cls(type(error).__name__, printable(str(report)), printable("".join(report.format())))
+        return cls(type(error).__name__, printable(str(report)), printable(format_error(error)))
 
     def __str__(self) -> str:
         return f"crashed with {self.type_name}: {self.message}"

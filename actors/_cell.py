@@ -16,6 +16,7 @@ from actors._interface import Interface, Method
 from actors._mailbox import Mailbox
 from actors._nurseries import lone_member, open_nursery
 from actors._threads import Threads
+from actors._trace import current_trace
 from actors.wire._addresses import Location
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ class Cell:
         """Live until stopped, killed or crashed. `chain` is whoever waits for `started`."""
         task = trio.lowlevel.current_task()
         token = current_cell.set(self)
+        # It outlives any request that led to its start.
+        trace_token = current_trace.set(None)
         self.site.cells[self.id] = self
         try:
             with self._scope:
@@ -92,6 +95,7 @@ class Cell:
             self._absorb(error)
         finally:
             chains.pop(task, None)
+            current_trace.reset(trace_token)
             current_cell.reset(token)
             self._cause = self._cause or Stopped("itself")
             self.mailbox.close(self._cause)

@@ -3,6 +3,7 @@
 import contextvars
 import itertools
 from collections import OrderedDict
+from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
 import trio
@@ -13,6 +14,7 @@ from actors._changes import Changes
 from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
 from actors._errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._interface import Method
+from actors._meters import Timing, metered_name, meters
 from actors._streams import produce
 from actors._turns import Pacer, run_call
 from actors.wire._incoming import Request
@@ -43,6 +45,7 @@ class Mailbox:
         "_methods",
         "_refusal",
         "_runners_starting",
+        "_timings",
         "answers",
         "arrivals",
         "callers_kept_out",
@@ -67,6 +70,7 @@ class Mailbox:
         self._early: list[Request] | None = []
         self._refusal: Cause | None = None
         self._batches: Batches | None = None
+        self._timings: dict[str, Timing] = {}
         self.answers = Changes()
         self.arrivals = 0
         self.callers_kept_out = 0
@@ -130,9 +134,11 @@ class Mailbox:
         self._free_turns += 1
         self._start_runners(1)
 
-    def note_answered(self, request: Request) -> int:
+    def note_answered(self, request: Request, outcome: str) -> int:
         """Return the load that rides on the answer."""
         del self.unanswered[request]
+        label = request.method.label
+        (self._timings.get(label) or self._find_timing(label)).add(perf_counter() - request.arrived, outcome)
         self.answers.notify()
         return len(self.unanswered) + self.callers_kept_out
 
@@ -170,6 +176,11 @@ class Mailbox:
     def _look_up(self, name: str) -> Method:
         self._methods[name] = method = self.cell.interface.method(name)
         return method
+
+    def _find_timing(self, label: str) -> Timing:
+        actor = metered_name(self.cell.label, self.cell.id)
+        self._timings[label] = timing = meters.timing("calls", actor, label.rpartition(".")[2])
+        return timing
 
     def _waits_for_itself(self, request: Request) -> bool:
         id = self.cell.id

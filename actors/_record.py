@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from actors._causes import Cause, Killed, Stopped
 from actors._changes import Changes
+from actors._meters import metered_name, meters
 from actors.wire._addresses import Location
 
 _DEATHS_KEPT = 16
@@ -68,6 +69,8 @@ class Record(ABC):
         )
 
     def begin(self) -> None:
+        if self.deaths:
+            meters.count("restarts", metered_name(self.label, self.id))
         self.incarnation += 1
         self.alive = True
 
@@ -79,6 +82,7 @@ class Record(ABC):
         self.alive = False
         self.location = None
         self.deaths[self.incarnation] = cause
+        meters.count("deaths", metered_name(self.label, self.id), type(cause).__name__)
         self.deaths.pop(self.incarnation - _DEATHS_KEPT, None)
         self.changes.notify()
 

@@ -8,6 +8,7 @@ import trio
 from actors._changes import Changes
 from actors._current import chains, extend_chain
 from actors._errors import EncodingError
+from actors._trace import current_trace
 from actors._turns import Interruptible, Pacer
 from actors.wire._incoming import Request
 
@@ -35,8 +36,9 @@ class _Producer:
     async def run(self) -> None:
         request = self._request
         try:
-            if (arguments := request.start()) is None:
+            if (arguments := request.start(self._task)) is None:
                 return
+            current_trace.set(request.trace)  # The task ends with the stream.
             request.on_cancel = self._cancel
             request.on_credit = self._changes.notify
             with self._running.scope:

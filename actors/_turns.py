@@ -8,6 +8,7 @@ import trio
 
 from actors._causes import Stalled
 from actors._current import chains, extend_chain
+from actors._trace import current_trace
 from actors.wire._incoming import Request
 from actors.wire._messages import TELL
 
@@ -74,7 +75,7 @@ class Interruptible:
 
 
 async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.lowlevel.Task) -> None:
-    arguments = request.start()
+    arguments = request.start(task)
     if arguments is None:
         return
     method = request.method
@@ -82,6 +83,7 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
     running = Interruptible(mailbox, task)
     request.on_cancel = running.interrupt
     result = None
+    token = current_trace.set(request.trace)
     try:
         with running.scope:
             result = await method.handler.call(mailbox.instance, *arguments)
@@ -91,6 +93,7 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
         request.succeed(result)
     finally:
         running.end()
+        current_trace.reset(token)
 
 
 def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> None:

@@ -7,9 +7,11 @@ from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call
 from actors._cell import Cell
 from actors._changes import Changes
 from actors._current import Chain, cell_of, current_chain
+from actors._frames import format_error, hide_own_frames, users_frames
 from actors._handlers import Handler
 from actors._interface import Interface, Message, Method, function_codec, interface_of, split_factory
 from actors._local_child import current_lineage, label_for
+from actors._meters import BUCKET_SECONDS, Series, Timing, metered_name, meters, overflow_of
 from actors._names import find_class, qualified_name
 from actors._nurseries import open_nursery, open_outlasting
 from actors._policy import backoff, check_restart, wants_restart
@@ -19,16 +21,18 @@ from actors._ref import BoundMessage, make_ref, retarget, target_of
 from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor, Child
+from actors._trace import REQUEST_ID, Span, Trace, current_trace, request_id_of, tracing
 from actors.wire._addresses import Address, Location, Service
 from actors.wire._classes import registration_of
 from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
 from actors.wire._endpoint import Endpoint, open_endpoint
-from actors.wire._incoming import check_size
+from actors.wire._incoming import Request, check_size
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
 from actors.wire._limits import Limits
 from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
+from actors.wire._messages import TELL
 from actors.wire._network import Network, TcpNetwork, bind, format_url, parse_url
-from actors.wire._outgoing import Channel
+from actors.wire._outgoing import Channel, Exchange
 from actors.wire._reference import Context, Reference
 from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._shapes import Shape, shape_of
@@ -37,11 +41,14 @@ from actors.wire._tls import Tls, TlsError
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
+    "BUCKET_SECONDS",
     "CLOSED",
     "MARKS_SIZE",
     "MAX_DEPTH",
     "MAX_RERUNS",
     "REGISTRY",
+    "REQUEST_ID",
+    "TELL",
     "WITNESS",
     "Address",
     "Attempts",
@@ -56,6 +63,7 @@ __all__ = [
     "DeathNotice",
     "Description",
     "Endpoint",
+    "Exchange",
     "Fate",
     "Handler",
     "Incarnations",
@@ -71,18 +79,23 @@ __all__ = [
     "Reference",
     "Registry",
     "RemoteRoute",
+    "Request",
     "Scope",
+    "Series",
     "Service",
     "Shape",
     "SignatureCodec",
     "Site",
+    "Span",
     "Started",
     "Stream",
     "Summary",
     "Target",
     "TcpNetwork",
+    "Timing",
     "Tls",
     "TlsError",
+    "Trace",
     "ValueCodec",
     "Witness",
     "backoff",
@@ -94,26 +107,35 @@ __all__ = [
     "current_chain",
     "current_lineage",
     "current_site",
+    "current_trace",
     "decode_error",
     "describe_remote",
     "encode_error",
     "find_class",
+    "format_error",
     "format_url",
     "function_codec",
+    "hide_own_frames",
     "interface_of",
     "label_for",
     "make_ref",
+    "metered_name",
+    "meters",
     "open_endpoint",
     "open_nursery",
     "open_outlasting",
+    "overflow_of",
     "own_errors",
     "parse_url",
     "qualified_name",
     "registration_of",
+    "request_id_of",
     "retarget",
     "shape_of",
     "split_factory",
     "target_of",
+    "tracing",
     "use_site",
+    "users_frames",
     "wants_restart",
 ]

@@ -1,11 +1,13 @@
 """The callee's half of a conversation with one process: the requests that await answers."""
 
 from collections.abc import Callable
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from actors._causes import Stopped
 from actors._current import Chain
 from actors._errors import ActorDied, ActorError, EncodingError
+from actors._trace import Span, Trace, tracing
 from actors.wire._marks import Marks
 from actors.wire._messages import (
     CALL,
@@ -25,6 +27,8 @@ from actors.wire._messages import (
 from actors.wire._remote_error import encode_error, encode_own_error
 
 if TYPE_CHECKING:
+    from trio.lowlevel import Task
+
     from actors._interface import Method
     from actors._mailbox import Mailbox
     from actors._site import Scope
@@ -46,6 +50,7 @@ class Request:
         "_incoming",
         "actor",
         "answered",
+        "arrived",
         "cancelled",
         "chain",
         "credit",
@@ -56,19 +61,27 @@ class Request:
         "on_cancel",
         "on_credit",
         "payload",
+        "span",
         "started",
+        "task",
+        "trace",
     )
     method: "Method"
+    task: "Task"
+    """Its handler's, once it has started."""
 
     def __init__(
-        self, incoming: "Incoming", kind: int, id: int, actor: str, chain: Chain, payload: bytes
+        self, incoming: "Incoming", kind: int, id: int, actor: str, chain: Chain, trace: Trace, payload: bytes
     ) -> None:
         self._incoming = incoming
         self.kind = kind
         self.id = id
         self.actor = actor
         self.chain = chain
+        self.trace = trace
         self.payload = payload
+        self.arrived = perf_counter()
+        self.span: Span | None = None
         self.started = False
         self.cancelled = False
         self.answered = False
@@ -77,7 +90,7 @@ class Request:
         self.on_credit: Callable[[], None] | None = None
         self.mailbox: Mailbox | None = None
 
-    def start(self) -> tuple[Any, dict[str, Any]] | None:
+    def start(self, task: "Task") -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None."""
         incoming = self._incoming
         payload, self.payload = self.payload, b""
@@ -87,6 +100,9 @@ class Request:
             self.fail(error)
             return None
         self.started = True
+        self.task = task
+        if tracing.tracer is not None:
+            self.span = tracing.tracer.begin_handling(self)
         if incoming.marks is not None:
             incoming.marks.started(incoming.link_name, self.actor, self.id, incoming.newest_id)
         return arguments
@@ -102,12 +118,12 @@ class Request:
             self.finish()
             return
         try:
-            self._answer(RESULT, self._encode(value))
+            self._answer(RESULT, self._encode(value), "ok")
         except EncodingError as error:
             self.fail(error)
 
     def finish(self) -> None:
-        self._answer(RESULT, b"")
+        self._answer(RESULT, b"", "cancelled" if self.cancelled else "ok")
 
     def raised(self, error: BaseException) -> None:
         """The handler raised `error`."""
@@ -116,11 +132,12 @@ class Request:
             scope.site.report_unclaimed(self.method.label, error)
             self.finish()
         else:
-            self._answer(RAISED, encode_error(error, scope))
+            self._answer(RAISED, encode_error(error, scope), "error", error)
 
     def fail(self, error: ActorError) -> None:
         """We, and not the handler, have an error for the caller."""
-        self._answer(FAILED, encode_own_error(error, self._incoming.scope))
+        outcome = "error" if self.started else "refused"
+        self._answer(FAILED, encode_own_error(error, self._incoming.scope), outcome, error)
 
     def cancel(self) -> None:
         if not self.cancelled:
@@ -133,12 +150,14 @@ class Request:
         payload = self.method.codec.encode_result(value, scope)
         return check_size(payload, scope.limits.max_message_size, f"the caller of {self.method.label}")
 
-    def _answer(self, kind: int, payload: bytes) -> None:
+    def _answer(self, kind: int, payload: bytes, outcome: str, error: BaseException | None = None) -> None:
         if self.answered:
             return
         self.answered = True
         self.on_cancel = self.on_credit = None
-        load = 0 if self.mailbox is None else self.mailbox.note_answered(self)
+        load = 0 if self.mailbox is None else self.mailbox.note_answered(self, outcome)
+        if self.span is not None:
+            self.span.end(outcome, error)
         del self._incoming.requests[self.id]
         self._incoming.send((kind, self.id, load, payload))
 
@@ -158,12 +177,13 @@ class Incoming:
 
     def check_request(self, message: WireMessage) -> None:
         """Refuse now what would otherwise fail later, in the actor's turn, and crash it."""
-        kind, id, _, _, chain, payload = message
+        kind, id, _, _, chain, trace, payload = message
         if (
             type(id) is not int
             or id in self.requests
             or kind not in (CALL, TELL, STREAM)
             or type(chain) is not list
+            or type(trace) not in (int, str)
             or type(payload) not in (bytes, bytearray)
         ):
             raise ProtocolError("a request is malformed")
@@ -173,10 +193,10 @@ class Incoming:
             return
         kind = message[0]
         if kind < CANCEL:
-            _, id, actor, method, chain, payload = message
+            _, id, actor, method, chain, trace, payload = message
             if id > self.newest_id:
                 self.newest_id = id
-            self.requests[id] = arrived = Request(self, kind, id, actor, chain, payload)
+            self.requests[id] = arrived = Request(self, kind, id, actor, chain, trace, payload)
             cell = self.scope.find_cell(actor)
             if cell is None:
                 # The caller asks the actor's keeper next, and learns the real cause.

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 WireMessage: TypeAlias = Sequence[Any]
 
-# Caller to callee: actor, method, chain, payload.
+# Caller to callee: actor, method, chain, trace, payload.
 CALL = 0
 TELL = 1
 STREAM = 2

@@ -9,6 +9,7 @@ from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, re
 
 from actors._current import Chain
 from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
+from actors._trace import Span, Trace, tracing
 from actors.wire._marks import DeathNotice, mark_key
 from actors.wire._messages import (
     CANCEL,
@@ -44,6 +45,7 @@ class Exchange:
         "kind",
         "message",
         "result",
+        "span",
         "wanted",
     )
 
@@ -55,6 +57,7 @@ class Exchange:
         self.result: bytes | None = None
         self.error: ActorError | None = None
         self.wanted = kind != TELL
+        self.span: Span | None = None
         self._task: Task | None = None
         self._items: deque[bytes] | None = deque() if kind == STREAM else None
         self._to_credit = 0
@@ -151,13 +154,13 @@ class Channel:
             self._room.unpark()
             raise
 
-    def send(self, kind: int, message: "Message", chain: Chain, payload: bytes) -> Exchange:
+    def send(self, kind: int, message: "Message", chain: Chain, payload: bytes, trace: Trace = 0) -> Exchange:
         if kind == STREAM:
             if self._streams >= MAX_STREAMS:
                 raise Overloaded(f"{MAX_STREAMS} streams from {self.label} are open here; close some")
             self._streams += 1
         self.busy += 1
-        return self.outgoing.send(self, kind, message, chain, payload)
+        return self.outgoing.send(self, kind, message, chain, payload, trace)
 
     def end(self, exchange: Exchange) -> None:
         self.busy -= 1
@@ -165,6 +168,11 @@ class Channel:
             self._streams -= 1
         if exchange.error is not None and type(exchange.error) is ActorDied:
             self.dead = True
+        if exchange.span is not None:
+            is_cancelled = not exchange.wanted and exchange.kind != TELL
+            exchange.span.end(
+                "cancelled" if is_cancelled else "error" if exchange.error else "ok", exchange.error
+            )
         exchange.wake()
         if self._room:
             self._room.unpark(count=1 if self.usable else len(self._room))
@@ -184,12 +192,16 @@ class Outgoing:
         self._last_id = 0
         self._last_id_that_may_have_left = 0
 
-    def send(self, channel: Channel, kind: int, message: "Message", chain: Chain, payload: bytes) -> Exchange:
+    def send(
+        self, channel: Channel, kind: int, message: "Message", chain: Chain, payload: bytes, trace: Trace
+    ) -> Exchange:
         self._last_id = id = self._last_id + 1
         exchange = Exchange(channel, id, kind, message)
+        if tracing.tracer is not None:
+            exchange.span, trace = tracing.tracer.begin_attempt(exchange, trace)
         if self.verdict is None:
             self._exchanges[id] = exchange
-            self._carrier.send((kind, id, channel.actor, message.name, chain, payload), channel.actor)
+            self._carrier.send((kind, id, channel.actor, message.name, chain, trace, payload), channel.actor)
         else:
             self._fail(exchange, self.verdict)
         return exchange

@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from actors._errors import ActorError, EncodingError, RemoteError
+from actors._frames import format_error, users_frames
 from actors._names import printable
 from actors.wire._classes import class_named, name_to_send
 from actors.wire._codec import ValueCodec
@@ -123,7 +124,7 @@ def _report(error: BaseException, context: Context | None) -> _Report:
     if isinstance(earlier, _Report):
         return _relayed(earlier, error, notes, context)
     is_ours = isinstance(error, ActorError) and not isinstance(error, RemoteError)
-    text = _attempt(lambda: "".join(traceback.format_exception(error)), None) or _frames(error)
+    text = _attempt(lambda: format_error(error), None) or _frames(error)
     return _Report(
         _clipped(type(error).__name__, _MAX_NAME_LENGTH),
         _attempt(lambda: _clipped(str(error), _MAX_MESSAGE_LENGTH), "<str() failed>"),
@@ -153,7 +154,7 @@ def _relayed(report: _Report, error: BaseException, notes: list[str], context: C
 
 
 def _frames(error: BaseException) -> str:
-    return _attempt(lambda: "".join(traceback.format_tb(error.__traceback__)), "")
+    return _attempt(lambda: "".join(users_frames(traceback.extract_tb(error.__traceback__)).format()), "")
 
 
 def _notes(error: BaseException) -> list[str]:

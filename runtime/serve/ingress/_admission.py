@@ -2,32 +2,58 @@
 
 import hmac
 import random
-import re
+from time import perf_counter
+from typing import TYPE_CHECKING
 
-from runtime.serve._exposure import Exposure, hash_token
+from actors.wire import REQUEST_ID, current_trace, meters, tracing
+from runtime.serve._exposure import hash_token
 from runtime.serve._request import RawHeaders, header_text
 from runtime.serve.ingress._failures import Failure
 
-# Narrow, because the id is repeated in the log and in the reply.
-_REQUEST_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
+if TYPE_CHECKING:
+    from runtime.serve.ingress._routes import Served
+
+CLIENT_LEFT = 499
+"""The status that is counted for a request whose client did not wait for one."""
 
 
 class Caller:
-    __slots__ = ("_authorization", "headers", "key", "length", "request_id")
+    """Made in the request's own task, whose calls and log lines then have its id."""
+
+    __slots__ = (
+        "_arrived",
+        "_authorization",
+        "_deployment",
+        "_span",
+        "headers",
+        "key",
+        "length",
+        "request_id",
+    )
 
     def __init__(self, headers: RawHeaders) -> None:
         found = dict(headers)
         self.headers = headers
-        id, key = found.get(b"x-request-id"), found.get(b"x-routing-key")
-        self.request_id = (
-            id.decode() if id and _REQUEST_ID.fullmatch(id) else f"{random.getrandbits(64):016x}"
-        )
+        id, key = found.get(b"x-request-id", b"").decode("latin-1"), found.get(b"x-routing-key")
+        # Drawn, and not counted as a call's is, so that outsiders learn nothing from it.
+        self.request_id = id if id and REQUEST_ID.fullmatch(id) else f"{random.getrandbits(64):016x}"
+        current_trace.set(self.request_id)
+        self._arrived = perf_counter()
+        self._deployment = ""
+        self._span = None if tracing.tracer is None else tracing.tracer.begin_serving(found)
         self.key = header_text(key) if key else None
         self.length = found.get(b"content-length")
         self._authorization = found.get(b"authorization", b"")
 
-    def authorize(self, exposure: Exposure) -> None:
+    def leave(self, protocol: str, status: int) -> None:
+        """Count the request. `status` is HTTP's, for gRPC too."""
+        meters.timing("ingress", self._deployment, protocol).add(perf_counter() - self._arrived, status)
+        if self._span is not None:
+            self._span.end_serving(f"{protocol} {self._deployment}".rstrip(), status)
+
+    def authorize(self, served: "Served") -> None:
         """The token goes no further than here."""
+        self._deployment, exposure = served.handle.label, served.exposure
         if exposure.token_hash is None:
             return
         scheme, _, token = self._authorization.partition(b" ")

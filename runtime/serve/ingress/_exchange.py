@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from runtime.serve._request import RawHeaders
-from runtime.serve.ingress._admission import Caller
+from runtime.serve.ingress._admission import CLIENT_LEFT, Caller
 from runtime.serve.ingress._failures import Failure, unavailable
 from runtime.serve.ingress._uvicorn import Connection
 
@@ -38,6 +38,7 @@ class Exchange:
         "events",
         "scope",
         "started",
+        "status",
     )
 
     def __init__(self, scope: Event, receive: Receive, send: Send, limits: BodyLimits) -> None:
@@ -45,6 +46,7 @@ class Exchange:
         self.caller = Caller(scope["headers"])
         self.connection: Connection = scope["state"]["connection"]
         self.started = False
+        self.status = CLIENT_LEFT
         self.events = False
         """Whether the reply is server-sent events of our own."""
         self._receive = receive
@@ -73,6 +75,7 @@ class Exchange:
 
     def start(self, status: int, headers: RawHeaders) -> Awaitable[None]:
         self.started = True
+        self.status = status
         headers = [*headers, (b"x-request-id", self.caller.request_id.encode())]
         return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
@@ -96,6 +99,7 @@ class Exchange:
         await self.finish(body)
 
     async def fail(self, failure: Failure) -> None:
+        self.status = failure.status
         report = {"error": failure.message, "status": failure.status, "request_id": self.caller.request_id}
         if failure.field is not None:
             report["field"] = failure.field

@@ -10,9 +10,9 @@ from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from runtime.serve._request import pack_request
-from runtime.serve.ingress._admission import Caller
+from runtime.serve.ingress._admission import CLIENT_LEFT, Caller
 from runtime.serve.ingress._bridge import Bridge
-from runtime.serve.ingress._failures import explain
+from runtime.serve.ingress._failures import Failure, explain
 from runtime.serve.ingress._routes import Operation, RouteTable
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -79,29 +79,42 @@ class GrpcServer(grpc.GenericRpcHandler):
 
     async def _call(self, path: str, operation: Operation, body: bytes, context: Context) -> bytes:
         served, caller = operation.served, _identify(context)
+        status = CLIENT_LEFT
         try:
-            caller.authorize(served.exposure)
+            caller.authorize(served)
             payload = pack_request(caller.request_id, caller.headers, [body])
             async with asyncio.timeout(served.exposure.request_timeout):
-                return await self._bridge.call(served.target(caller.key), operation.message, payload)
+                reply = await self._bridge.call(served.target(caller.key), operation.message, payload)
+            status = 200
+            return reply
         except Exception as error:
-            await _abort(context, error, caller, path)
+            failure = explain(error, caller.request_id, path)
+            status = failure.status
+            await _abort(context, failure)
+        finally:
+            caller.leave("grpc", status)
 
     async def _stream(self, path: str, operation: Operation, body: bytes, context: Context) -> None:
         served, caller = operation.served, _identify(context)
+        status = CLIENT_LEFT
         seconds = served.exposure.request_timeout
         try:
-            caller.authorize(served.exposure)
+            caller.authorize(served)
             payload = pack_request(caller.request_id, caller.headers, [body])
             with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
                 async with asyncio.timeout(seconds) as timeout:
                     async for item in items:
                         timeout.reschedule(asyncio.get_running_loop().time() + seconds)
                         await context.write(item)
+            status = 200
         except grpc.aio.BaseError:
             raise  # The client has gone, and grpcio knows what to make of that.
         except Exception as error:
-            await _abort(context, error, caller, path)
+            failure = explain(error, caller.request_id, path)
+            status = failure.status
+            await _abort(context, failure)
+        finally:
+            caller.leave("grpc", status)
 
 
 def _identify(context: Context) -> Caller:
@@ -113,8 +126,7 @@ def _identify(context: Context) -> Caller:
     return caller
 
 
-async def _abort(context: Context, error: Exception, caller: Caller, path: str) -> NoReturn:
-    failure = explain(error, caller.request_id, path)
+async def _abort(context: Context, failure: Failure) -> NoReturn:
     fallback = StatusCode.FAILED_PRECONDITION if failure.status < 500 else StatusCode.INTERNAL
     details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
     await context.abort(_CODES.get(failure.status, fallback), details)

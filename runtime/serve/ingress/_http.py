@@ -44,6 +44,7 @@ class HttpApp:
                 raise
         finally:
             exchange.release()
+            exchange.caller.leave("http", exchange.status)
 
     async def _answer(self, exchange: Exchange) -> None:
         if await self._route(exchange):
@@ -55,7 +56,7 @@ class HttpApp:
         hint = ""
         served = self._routes.owner_of(exchange.scope["path"])
         if served is not None and served.exposure.methods:
-            exchange.caller.authorize(served.exposure)
+            exchange.caller.authorize(served)
             paths = [path for path, each in self._routes.endpoints.items() if each.served is served]
             hint = f"; the endpoints here are {', '.join(paths)}"
         raise Failure(404, f"nothing is served at this path{hint}")
@@ -64,7 +65,7 @@ class HttpApp:
         """Answer, unless the routes that we know have nothing at this path."""
         path = exchange.scope["path"]
         if (operation := self._routes.endpoints.get(path)) is not None:
-            exchange.caller.authorize(operation.served.exposure)
+            exchange.caller.authorize(operation.served)
             _check_method(exchange, "POST")
             await (self._stream if operation.message.stream else self._call)(exchange, operation)
         elif path in ("/-/healthz", "/-/ready"):
@@ -75,10 +76,10 @@ class HttpApp:
         elif path.startswith("/-/") or (served := self._routes.owner_of(path)) is None:
             return False
         elif served.exposure.has_app:
-            exchange.caller.authorize(served.exposure)
+            exchange.caller.authorize(served)
             await self._run_app(exchange, served)
         elif path == f"{served.prefix}/openapi.json":
-            exchange.caller.authorize(served.exposure)
+            exchange.caller.authorize(served)
             _check_method(exchange, "GET", "HEAD")
             await exchange.reply(200, JSON, served.exposure.openapi.encode())
         else:

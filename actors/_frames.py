@@ -1,0 +1,53 @@
+"""Stacks and tracebacks without the frames that only carry a call to the user's code."""
+
+import os
+import traceback
+from collections.abc import Iterable
+from types import TracebackType
+
+import trio
+
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_TRIO_ROOT = os.path.dirname(os.path.dirname(trio.__file__))
+_STDLIB = os.path.dirname(traceback.__file__)
+_PLUMBING = (
+    *(os.path.join(_ROOT, package, "") for package in ("actors", "runtime")),
+    *(os.path.join(_TRIO_ROOT, package, "") for package in ("trio", "outcome")),
+    *(
+        os.path.join(_STDLIB, name)
+        for name in ("contextlib.py", "threading.py", "concurrent/futures/thread.py")
+    ),
+)
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_PLUMBING)
+
+
+def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:
+    return traceback.StackSummary.from_list([frame for frame in frames if is_users(frame.filename)])
+
+
+def format_error(error: BaseException) -> str:
+    """As Python prints it, less our frames. They stay if there are no others: the fault is then ours."""
+    report = traceback.TracebackException.from_exception(error)
+    parts = [report]
+    for part in parts:
+        parts += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
+    if any(is_users(frame.filename) for part in parts for frame in part.stack):
+        for part in parts:
+            part.stack = users_frames(part.stack)
+    return "".join(report.format())
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Call this in an `except` block that ends in a bare `raise`, which adds no frame of its own."""
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        if is_users(entry.tb_frame.f_code.co_filename):
+            entries.append(entry)
+        entry = entry.tb_next
+    for each in reversed(entries):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    error.__traceback__ = entry

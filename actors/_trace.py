@@ -1,0 +1,91 @@
+"""The request that the running code works for, which every call that it makes passes on."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from actors.wire._incoming import Request
+    from actors.wire._outgoing import Exchange
+
+Trace: TypeAlias = int | str
+"""A request id. One that we made up stays a number until somebody reads it. While spans are recorded, a
+space and the parent span's context follow the id."""
+
+# Narrow, because ids are repeated in logs and in replies.
+REQUEST_ID = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
+_MAX_JOINED_LENGTH = 1024
+
+current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
+
+
+class Span(Protocol):
+    def end(self, outcome: str, error: BaseException | None) -> None: ...
+
+
+class ServerSpan(Protocol):
+    def end_serving(self, name: str, status: int) -> None: ...
+
+
+class Tracer(Protocol):
+    def begin_serving(self, headers: dict[bytes, bytes]) -> ServerSpan:
+        """In the task of a request from outside, whose context it may change for good."""
+
+    def begin_attempt(self, exchange: "Exchange", trace: Trace) -> tuple[Span | None, Trace]:
+        """In the caller's task. Also returns what is to be sent in place of `trace`."""
+
+    def begin_handling(self, request: "Request") -> Span | None:
+        """In the handler's task, whose context it may change for good."""
+
+
+class _Tracing:
+    __slots__ = ("fresh_ids", "tracer")
+
+    def __init__(self) -> None:
+        self.tracer: Tracer | None = None
+        self.reseed()
+
+    def reseed(self) -> None:
+        # Counting from a random start is as unique as drawing each id, and far cheaper.
+        self.fresh_ids = itertools.count(int.from_bytes(os.urandom(8)) >> 1)
+
+
+tracing = _Tracing()
+os.register_at_fork(after_in_child=tracing.reseed)
+
+
+def trace_to_send() -> Trace:
+    return current_trace.get() or next(tracing.fresh_ids)
+
+
+def request_id_of(trace: Trace) -> str:
+    return trace.partition(" ")[0] if isinstance(trace, str) else f"{trace:016x}"
+
+
+def join_traces(traces: Iterable[Trace]) -> str:
+    """For a batch, so that a search for any of its requests finds its log lines."""
+    joined = ",".join(dict.fromkeys(map(request_id_of, traces)))
+    return joined if len(joined) <= _MAX_JOINED_LENGTH else joined[:_MAX_JOINED_LENGTH].rpartition(",")[0]
+
+
+def current_request_id() -> str | None:
+    """The id of the request that this code works for, or None outside any. A batch has its requests' ids,
+    joined by commas."""
+    trace = current_trace.get()
+    return None if trace is None else request_id_of(trace)
+
+
+@contextmanager
+def use_request_id(id: str) -> Iterator[None]:
+    """Calls made in this block, and the calls that they lead to, have this request id."""
+    if not isinstance(id, str) or not REQUEST_ID.fullmatch(id):
+        raise ValueError(f"a request id is 1 to 128 letters, digits and any of _.:=+/@-, not {id!r}")
+    token = current_trace.set(id)
+    try:
+        yield
+    finally:
+        current_trace.reset(token)

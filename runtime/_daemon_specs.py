@@ -39,7 +39,7 @@ class HeadSpec(DaemonSpec):
 @dataclass(frozen=True, kw_only=True)
 class NodeSpec(DaemonSpec):
     head_url: str
-    token: str
+    token: str = field(repr=False)
     resources: Resources
     beside_head: bool
     grpc_port: int = 0

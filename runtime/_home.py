@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 
 from runtime._platform import process_start
 from runtime._settings import ConfigError
+from runtime._tls import TlsFiles
 
 Role = Literal["head", "node"]
 
@@ -96,7 +97,16 @@ class Home:
                 except FileExistsError:
                     if not file.exists():
                         raise ConfigError(f"{file} is a link to nothing; mend it or delete it.") from None
+        _keep_private(self._path / "token.json")
         return token
+
+    def tls_files(self) -> TlsFiles | None:
+        """Those that the last head with TLS was given."""
+        record = _read(self._path / "tls.json", ca=str, cert=str, key=str)
+        return TlsFiles(**record) if record else None
+
+    def set_tls_files(self, files: TlsFiles) -> None:
+        _write(self._make_folder() / "tls.json", **asdict(files))
 
     def head_url(self) -> str | None:
         """Where the head last listened. It may have stopped since."""
@@ -188,6 +198,18 @@ class Home:
 class _Damaged(ConfigError):
     def __init__(self, file: Path) -> None:
         super().__init__(f"{file} is damaged; stop the cluster and delete it, and a new one will be made.")
+
+
+def _keep_private(file: Path) -> None:
+    """A restored backup may have lost its mode, and in a shared folder anyone could have planted the file."""
+    status = file.stat()
+    if status.st_uid not in (os.geteuid(), 0):
+        raise ConfigError(f"{file} belongs to another user; set RUNTIME_HOME to a folder of your own.")
+    if status.st_mode & 0o077:
+        try:
+            file.chmod(0o600)
+        except OSError as error:
+            raise ConfigError(f"Others can read {file} ({error.strerror}); make its mode 600.") from None
 
 
 def _read_text(file: Path, key: str) -> str | None:

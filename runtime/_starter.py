@@ -16,6 +16,7 @@ from actors.wire import parse_url
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
 from runtime._home import Home
 from runtime._settings import ConfigError
+from runtime._tls import TLS_VARIABLES, TlsFiles, tls_variables
 
 START_SECONDS = 60.0
 DRAIN_SECONDS = 60.0
@@ -50,9 +51,15 @@ class StartedDaemon:
 
 
 @asynccontextmanager
-async def open_daemon(role: Literal["head", "node"], home: Home) -> AsyncIterator[StartedDaemon]:
+async def open_daemon(
+    role: Literal["head", "node"], home: Home, tls: TlsFiles | None = None
+) -> AsyncIterator[StartedDaemon]:
     """A daemon that is stopped when the block ends, unless it has been marked `detached`."""
     await trio.lowlevel.checkpoint_if_cancelled()
+    # Workers inherit these, and what they print about their environment goes to a log.
+    variables = {
+        name: value for name, value in os.environ.items() if name not in ("RUNTIME_TOKEN", *TLS_VARIABLES)
+    }
     # Cancellation in the middle would lose track of the process.
     with trio.fail_after(START_SECONDS, shield=True), (home.logs / f"{role}.log").open("ab") as log:
         process = await trio.lowlevel.open_process(
@@ -60,7 +67,7 @@ async def open_daemon(role: Literal["head", "node"], home: Home) -> AsyncIterato
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env={**os.environ, "RUNTIME_HOME": str(home.path)},
+            env={**variables, **tls_variables(tls), "RUNTIME_HOME": str(home.path)},
             # Its own session, so that Ctrl-C reaches only the starter, which stops things in order.
             start_new_session=True,
         )

@@ -7,12 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import trio
 
 import actors
-from actors.wire import Endpoint, Site, open_endpoint, use_site
+from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
 from runtime._daemon import Daemon, explain_bind_failure, run_daemon
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, Ready
 from runtime._home import Home
 from runtime._settings import limits_of
 from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
+from runtime._tls import load_tls, tls_from_environment
 from runtime.autoscaler._autoscaler import Scaling
 from runtime.autoscaler._config import parse_scaling
 from runtime.autoscaler._driver import terminate_all
@@ -29,12 +30,15 @@ async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
         with home.lock_head(), home.register("head"), use_site(Site(limits=limits_of(spec.settings))):
             token = home.ensure_token()
             async with AsyncExitStack() as stack:
-                endpoint = await _listen(stack, spec, token)
+                tls = tls_from_environment()
+                endpoint = await _listen(stack, spec, token, load_tls(tls))
                 url = endpoint.address.url
                 if isinstance(provider, Provider):
                     await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
                 scaling = Scaling(policy, provider, home.path / "nodes.json", stopping)
                 await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
+                if tls is not None:
+                    home.set_tls_files(tls)
                 home.set_head_url(url)
                 daemon.report(Ready(url))
                 await daemon.stop_requested.wait()
@@ -45,10 +49,10 @@ async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
                         await terminate_all(provider)
 
 
-async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str) -> Endpoint:
+async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str, tls: Tls | None) -> Endpoint:
     for port in spec.ports:
         try:
-            return await stack.enter_async_context(open_endpoint(token, host=spec.host, port=port))
+            return await stack.enter_async_context(open_endpoint(token, host=spec.host, port=port, tls=tls))
         except OSError as error:
             failure = explain_bind_failure(spec.host, port, "--port", error)
     raise failure

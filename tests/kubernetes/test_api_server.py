@@ -42,10 +42,10 @@ def plane(control_plane, no_leaks):
     control_plane.request("DELETE", PODS, {"gracePeriodSeconds": 0}).raise_for_status()
 
 
-def make_provider(plane, **changes):
+def make_provider(plane, head_url="ws://127.0.0.1:1", **changes):
     options = {"cluster": "demo", "template": str(EXAMPLE / "node.yaml"), "kubeconfig": str(plane.kubeconfig)}
     provider = KubernetesProvider({key: value for key, value in (options | changes).items() if value}, [GPU])
-    return provider, provider.open(Invitation("ws://127.0.0.1:1", plane.cluster_token))
+    return provider, provider.open(Invitation(head_url, plane.cluster_token))
 
 
 async def test_a_key_makes_one_pod_that_holds_no_token(plane):
@@ -62,6 +62,23 @@ async def test_a_key_makes_one_pod_that_holds_no_token(plane):
     assert "$$(HOME)" in container["command"][-1]
     assert plane.cluster_token not in json.dumps(pod)
     assert "volumes" not in pod["spec"], "a node must not get credentials for the API"
+
+
+async def test_the_pods_of_a_head_with_tls_mount_its_secret(plane):
+    provider, opened = make_provider(plane, "wss://127.0.0.1:1", tls_secret="certificates")
+    async with opened:
+        await provider.launch(GPU, "gpu-1")
+    [pod] = plane.pods().values()
+    [volume], [container] = pod["spec"]["volumes"], pod["spec"]["containers"]
+    [mount] = container["volumeMounts"]
+    assert (volume["name"], volume["secret"]["secretName"]) == (mount["name"], "certificates")
+    assert {each["name"]: each["value"] for each in container["env"] if "value" in each} == {
+        f"RUNTIME_TLS_{name}": f"{mount['mountPath']}/{key}"
+        for name, key in {"CA": "ca.crt", "CERT": "tls.crt", "KEY": "tls.key"}.items()
+    }
+    with pytest.raises(runtime.ConfigError, match="the head has no TLS"):
+        async with make_provider(plane, tls_secret="certificates")[1]:
+            pass
 
 
 async def test_a_later_provider_sees_its_own_clusters_pods_until_they_are_deleted(plane):

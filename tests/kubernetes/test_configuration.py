@@ -84,3 +84,10 @@ def test_without_the_library_the_error_names_the_extra(folder):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert "pip install 'trio-actors[kubernetes]'" in result.stderr
+
+
+def test_a_template_that_names_its_own_tls_files_gets_no_secret_mounted(folder):
+    replace(folder / "node.yaml", "image:", "env: [{name: RUNTIME_TLS_CA, value: /csi/ca.crt}]\n      image:")
+    pod = Template(folder / "node.yaml").fill("a", {}, ["runtime"], {}, "token", "tls")
+    assert not pod.spec.volumes
+    assert [each.name for each in pod.spec.containers[0].env] == ["RUNTIME_TLS_CA", "RUNTIME_TOKEN"]

@@ -123,3 +123,20 @@ def test_entries_that_are_damaged_or_for_a_reused_pid_are_dropped(home):
         assert [daemon.details for daemon in home.running()] == [{"id": "a"}]
         assert list(entry.parent.iterdir()) == [entry]
     assert home.running() == []
+
+
+def test_a_token_file_that_others_could_read_is_made_private_again(tmp_path):
+    token = Home(tmp_path).ensure_token()
+    (file := tmp_path / "token.json").chmod(0o644)
+    assert Home(tmp_path).ensure_token() == token
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_token_file_of_another_user_is_refused(tmp_path, monkeypatch):
+    Home(tmp_path).ensure_token()
+    if os.geteuid() == 0:
+        os.chown(tmp_path / "token.json", 1, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    with pytest.raises(ConfigError, match="belongs to another user"):
+        Home(tmp_path).ensure_token()

@@ -50,6 +50,7 @@ class Invitation:
     """What a new node needs in order to join."""
 
     head_url: str
+    """If it begins with wss://, the node needs RUNTIME_TLS_CA, RUNTIME_TLS_CERT and RUNTIME_TLS_KEY."""
     token: str = field(repr=False)
     """To be given to the node as RUNTIME_TOKEN, and never in a command line."""
 

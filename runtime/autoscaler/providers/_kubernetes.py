@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import trio
 
 from runtime._settings import ConfigError
+from runtime._tls import is_secure
 from runtime.autoscaler.providers import NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
 
 try:
@@ -35,7 +36,7 @@ _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?")
 
 
 class KubernetesProvider(Provider):
-    keys = ("cluster", "template", "token_secret", "namespace", "kubeconfig", "context")
+    keys = ("cluster", "template", "token_secret", "tls_secret", "namespace", "kubeconfig", "context")
     node_type_keys = ("template",)
     path_keys = ("template", "kubeconfig")
 
@@ -47,12 +48,17 @@ class KubernetesProvider(Provider):
             raise ConfigError(f"[provider] {error}") from None
         self._cluster: str = options["cluster"]
         self._token_secret: str = options.get("token_secret", "runtime-token")
+        self._tls_secret: str = options.get("tls_secret", "runtime-tls")
         self._templates = {each.name: _template_of(each, options) for each in node_types}
         self._client = _make_client(options)
         self._threads = trio.CapacityLimiter(_CALLS_AT_ONCE)
 
     @contextlib.asynccontextmanager
     async def open(self, invitation: Invitation) -> AsyncIterator[None]:
+        if "tls_secret" in self.options and not is_secure(invitation.head_url):
+            raise ConfigError(
+                "[provider] has a tls_secret, but the head has no TLS; start it with --tls-cert."
+            )
         self.invitation = invitation
         # It would log every poll.
         logging.getLogger("httpx2").setLevel(logging.WARNING)
@@ -66,6 +72,7 @@ class KubernetesProvider(Provider):
             command=self.invitation.command(node_type, key),
             resources=node_type.resources,
             token_secret=self._token_secret,
+            tls_secret=self._tls_secret if is_secure(self.invitation.head_url) else None,
         )
         try:
             await self._call(lambda: self._client.create(pod))
@@ -104,7 +111,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
     for key, value in options.items():
         if not isinstance(value, str):
             raise ConfigError(f"{key} is {value!r}; write text, in quotes.")
-        if key in ("cluster", "token_secret", "namespace") and not _NAME.fullmatch(value):
+        if key in ("cluster", "token_secret", "tls_secret", "namespace") and not _NAME.fullmatch(value):
             raise ConfigError(
                 f"{key} is {value!r}; use up to 63 lower-case letters, digits and inner hyphens."
             )

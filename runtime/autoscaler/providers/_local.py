@@ -11,6 +11,7 @@ from runtime._daemon_specs import NodeSpec
 from runtime._home import Daemon, Home
 from runtime._settings import ConfigError
 from runtime._starter import DRAIN_SECONDS, host_facing, open_daemon
+from runtime._tls import tls_from_environment
 from runtime.autoscaler.providers import (
     INSTANCE_LABEL,
     NODE_TYPE_LABEL,
@@ -91,7 +92,7 @@ class LocalProvider(Provider):
             labels={**node_type.labels, NODE_TYPE_LABEL: node_type.name, INSTANCE_LABEL: key},
             beside_head=False,
         )
-        async with open_daemon("node", self._home) as node:
+        async with open_daemon("node", self._home, tls_from_environment()) as node:
             await node.configure(spec)
             node.detached = True
         return node.process

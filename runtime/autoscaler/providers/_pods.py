@@ -11,9 +11,12 @@ from lightkube.models.core_v1 import ContainerStatus
 from lightkube.resources.core_v1 import Pod
 
 from runtime._settings import ConfigError
+from runtime._tls import TLS_VARIABLES
 
 _NODE_CONTAINER = "node"
 _TOKEN_VARIABLE = "RUNTIME_TOKEN"
+_TLS_VOLUME = "runtime-tls"
+_TLS_FOLDER = "/var/run/secrets/runtime-tls"
 # An unschedulable pod is not among these, since Kubernetes may be adding a machine for it.
 _HOPELESS_WAITS = {"CreateContainerConfigError", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
 
@@ -33,6 +36,7 @@ class Template:
         command: list[str],
         resources: Mapping[str, float],
         token_secret: str,
+        tls_secret: str | None = None,
     ) -> Any:
         pod = copy.deepcopy(self._document)
         metadata = pod.setdefault("metadata", {})
@@ -45,6 +49,8 @@ class Template:
         container.setdefault("command", []).extend(word.replace("$", "$$") for word in command)
         secret = {"secretKeyRef": {"name": token_secret, "key": "token"}}
         container.setdefault("env", []).append({"name": _TOKEN_VARIABLE, "valueFrom": secret})
+        if tls_secret is not None:
+            _mount_tls(pod, tls_secret)
         _request(container.setdefault("resources", {}), resources)
         return Pod.from_dict(pod)
 
@@ -73,6 +79,18 @@ def _container_failure(container: ContainerStatus) -> str | None:
 
 def _because(*parts: str | None) -> str:
     return " ".join(": ".join(filter(None, parts)).split())[:500]
+
+
+def _mount_tls(pod: dict[str, Any], secret: str) -> None:
+    """Unless the template names files of its own, as with a certificate for each pod."""
+    container = _node_container(pod)
+    if any(each["name"] in TLS_VARIABLES for each in container["env"]):
+        return
+    pod["spec"].setdefault("volumes", []).append({"name": _TLS_VOLUME, "secret": {"secretName": secret}})
+    mount = {"name": _TLS_VOLUME, "mountPath": _TLS_FOLDER, "readOnly": True}
+    container.setdefault("volumeMounts", []).append(mount)
+    for variable, file in zip(TLS_VARIABLES, ("ca.crt", "tls.crt", "tls.key"), strict=True):
+        container["env"].append({"name": variable, "value": f"{_TLS_FOLDER}/{file}"})
 
 
 def _request(written: dict[str, Any], resources: Mapping[str, float]) -> None:

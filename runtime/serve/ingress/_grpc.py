@@ -9,11 +9,13 @@ import grpc
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from actors.wire import Tls
 from runtime.serve._request import pack_request
 from runtime.serve.ingress._admission import CLIENT_LEFT, Caller
 from runtime.serve.ingress._bridge import Bridge
 from runtime.serve.ingress._failures import Failure, explain
 from runtime.serve.ingress._routes import Operation, RouteTable
+from runtime.serve.ingress._uvicorn import HANDSHAKE_SECONDS
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -48,10 +50,17 @@ class GrpcServer(grpc.GenericRpcHandler):
         self._max_body_size = min(max_body_size, _LARGEST_LIMIT)
         self._health = _Health(routes, bridge)
 
-    async def start(self, address: str) -> None:
-        options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", self._max_body_size)]
+    async def start(self, address: str, tls: Tls | None = None) -> None:
+        options = [
+            ("grpc.so_reuseport", 1),
+            ("grpc.max_receive_message_length", self._max_body_size),
+            ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+        ]
         self._server = grpc.aio.server(handlers=[self._health.handler(), self], options=options)
-        self._server.add_insecure_port(address)
+        if tls is None:
+            self._server.add_insecure_port(address)
+        else:
+            self._server.add_secure_port(address, _credentials(tls))
         await self._server.start()
 
     async def stop(self) -> None:
@@ -115,6 +124,13 @@ class GrpcServer(grpc.GenericRpcHandler):
             await _abort(context, failure)
         finally:
             caller.leave("grpc", status)
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    def latest() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([tls.key_and_chain()])
+
+    return grpc.dynamic_ssl_server_credentials(latest(), latest)
 
 
 def _identify(context: Context) -> Caller:

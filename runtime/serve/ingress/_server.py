@@ -43,7 +43,12 @@ class Ingress(actors.Actor):
             self._bridge = Bridge(background)
             background.start_soon(self._follow_controller)
             background.start_soon(self._routes.serve_refreshes)
-            http = HttpServer(HttpApp(self._routes, self._bridge, self._max_body_size), self._listener)
+            tls = self._session.endpoint.tls
+            http = HttpServer(
+                HttpApp(self._routes, self._bridge, self._max_body_size),
+                self._listener,
+                tls.server_context() if tls else None,
+            )
             servers.start_soon(run_in_asyncio, http.serve_until_stopped())
             yield
             http.stop()
@@ -63,7 +68,7 @@ class Ingress(actors.Actor):
             importlib.invalidate_caches()
             module = await trio.to_thread.run_sync(importlib.import_module, "runtime.serve.ingress._grpc")
             server: GrpcServer = module.GrpcServer(self._routes, self._bridge, self._max_body_size)
-            await run_in_asyncio(server.start(self._grpc_address))
+            await run_in_asyncio(server.start(self._grpc_address, self._session.endpoint.tls))
         except ImportError as error:
             logger.error("this node cannot serve gRPC (%s). %s", error, GRPC_ADVICE)
         except Exception:

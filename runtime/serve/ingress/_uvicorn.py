@@ -2,8 +2,9 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import httptools
@@ -13,6 +14,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
 _MAX_HEADER_BYTES = 1024 * 1024
+_BACKLOG = 4096
+HANDSHAKE_SECONDS = 10
 
 
 class Connection:
@@ -51,6 +54,7 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._connection = Connection(transport)
+        self._socket = transport.get_extra_info("socket")
         self.app_state = {"connection": self._connection}
         self._renew_parser()
         self._header_bytes = 0
@@ -81,6 +85,13 @@ class _Protocol(HttpToolsProtocol):
         if self._connection.task is not None:
             self._connection.task.cancel()
 
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.scheme == "https" and self.transport.is_closing():
+            # TLS would wait for the goodbye of a client that is not reading an idle connection.
+            with suppress(OSError), self._socket.dup() as duplicate:
+                duplicate.shutdown(socket.SHUT_RD)
+
     def on_headers_complete(self) -> None:
         if not self.is_offered_upgrade():
             super().on_headers_complete()
@@ -106,7 +117,9 @@ class _Protocol(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: Callable[..., Any], listener: socket.socket) -> None:
+    def __init__(
+        self, app: Callable[..., Any], listener: socket.socket, tls: ssl.SSLContext | None = None
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -119,11 +132,23 @@ class HttpServer(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                backlog=4096,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
         self._listener = listener
+        self._tls = tls
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn has no setting for the time that TLS may take, so it is given no socket.
+        await super().startup([])
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Protocol(self.config, self.server_state, {}),
+            sock=self._listener,
+            backlog=_BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
+        )
+        self.servers.append(server)
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()

@@ -1,0 +1,102 @@
+"""Which TLS files a process uses.
+
+Daemons are given theirs in environment variables, so that workers and jobs inherit them.
+"""
+
+import ipaddress
+import os
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+from actors.wire import Tls, TlsError
+from runtime._settings import ConfigError
+
+TLS_VARIABLES = ("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY")
+
+
+@dataclass(frozen=True)
+class TlsFiles:
+    """PEM files. A head or node needs all three, and a client only `ca`."""
+
+    ca: str | os.PathLike[str]
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        # They are read again later, by processes in other folders. Links are kept, for renewals to move.
+        for name in "ca", "cert", "key":
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, os.path.abspath(os.path.expanduser(path)))
+
+
+def tls_from_paths(ca: str | None, cert: str | None, key: str | None) -> TlsFiles | None:
+    if ca:
+        return TlsFiles(ca, cert or None, key or None)
+    if cert or key:
+        raise ConfigError("TLS needs a CA too; name its file with --tls-ca or RUNTIME_TLS_CA.")
+    return None
+
+
+def tls_from_environment() -> TlsFiles | None:
+    return tls_from_paths(*(os.environ.get(name) for name in TLS_VARIABLES))
+
+
+def tls_variables(files: TlsFiles | None) -> dict[str, str]:
+    paths = astuple(files) if files else ()
+    return {name: path for name, path in zip(TLS_VARIABLES, paths, strict=False) if path}
+
+
+def load_tls(files: TlsFiles | None) -> Tls | None:
+    try:
+        return Tls(*astuple(files)) if files else None
+    except TlsError as error:
+        text = str(error)
+        raise ConfigError(f"{text[0].upper()}{text[1:]}.") from None
+
+
+def check_node_tls(files: TlsFiles | None) -> None:
+    """Refuse, before anything starts, the files that a head or node could not use."""
+    if files is not None and (files.cert is None or files.key is None):
+        raise ConfigError(
+            "A head or node needs a TLS certificate and key beside the CA; give --tls-cert and --tls-key."
+        )
+    load_tls(files)
+
+
+def inherited_tls(head_url: str) -> Tls | None:
+    """For a node or worker of the cluster at `head_url`."""
+    return load_tls(tls_from_environment()) if is_secure(head_url) else None
+
+
+def choose_tls(
+    head_url: str, given: TlsFiles | None, remembered: Callable[[], TlsFiles | None]
+) -> TlsFiles | None:
+    """The files with which to reach a head. Having been given some rules out plain text."""
+    if not is_secure(head_url):
+        if given is not None:
+            raise ConfigError(
+                f"{head_url} is plain text, but TLS files are given; use a wss:// address, or leave them "
+                "out and unset RUNTIME_TLS_CA."
+            )
+        return None
+    if (files := given or remembered()) is None:
+        raise ConfigError(f"{head_url} uses TLS; set RUNTIME_TLS_CA to the file of the cluster's CA.")
+    return files
+
+
+def is_secure(url: str) -> bool:
+    return url.startswith("wss://")
+
+
+def exposure_warning(host: str, *, secure: bool) -> str | None:
+    """What to tell the user about listening on `host`, if anything."""
+    try:
+        is_loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = host.lower() == "localhost"
+    if secure or is_loopback:
+        return None
+    return (
+        f"listening on {host} without TLS, so whoever is on that network can read calls and take over "
+        "links; start the cluster with --tls-ca, --tls-cert and --tls-key"
+    )

@@ -15,6 +15,7 @@ from runtime._status import (
     ReplicaStatus,
     Status,
 )
+from runtime.envs._env import Env
 from runtime.serve._decorators import asgi, endpoint, grpc_method
 from runtime.serve._handles import with_key
 from runtime.serve._request import HTTPError, Request, current_request
@@ -27,6 +28,7 @@ __all__ = [
     "ConfigError",
     "Demand",
     "DeploymentStatus",
+    "Env",
     "EnvSetupFailed",
     "FailedNode",
     "HTTPError",

@@ -20,13 +20,14 @@ from actors.wire import (
     split_factory,
 )
 from runtime._errors import Infeasible
-from runtime._needs import NeedsOptions, check_needs
+from runtime._needs import check_needs
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._session import Session, current_session
 from runtime._specs import ActorSpec
 from runtime._status import Status
 from runtime._text import check_name
 from runtime._waiting import persistently
+from runtime.envs._env import WorkOptions
 from runtime.head._directory import Listing
 from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT, expose
 from runtime.serve._options import ReplicaOptions, make_spec
@@ -98,7 +99,7 @@ class Cluster:
         detached: bool = False,
         get_existing: bool = False,
         max_restarts: int = 10,
-        **options: Unpack[NeedsOptions],
+        **options: Unpack[WorkOptions],
     ) -> A:
         """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
 
@@ -114,13 +115,13 @@ class Cluster:
             raise ValueError(
                 "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
             )
-        wanted = check_needs(options)
+        wanted = check_needs(options, WorkOptions)
         actor_class, positional, keywords = split_factory(cls, args)
         id = session.endpoint.site.new_id()
         spec = ActorSpec(
             id,
             label_for(actor_class, name, id),
-            await session.ship(actor_class, positional, keywords),
+            await session.ship(actor_class, positional, keywords, options.get("env")),
             wanted,
             name,
             restart=restart,

@@ -10,11 +10,12 @@ import trio
 import actors
 from actors import Cause, Restart, Strategy
 from actors.wire import BaseSupervisor, Location, current_lineage, label_for, make_ref, split_factory
-from runtime._needs import NeedsOptions, check_needs
+from runtime._needs import check_needs
 from runtime._session import Session
 from runtime._specs import ActorSpec
 from runtime._text import check_name
 from runtime._waiting import first_of, persistently
+from runtime.envs._env import WorkOptions
 
 A = TypeVar("A", bound=actors.Actor)
 Args = TypeVarTuple("Args")
@@ -41,15 +42,15 @@ class ClusterSupervisor(BaseSupervisor):
         *args: *Args,
         name: str | None = None,
         restart: Restart = "permanent",
-        **options: Unpack[NeedsOptions],
+        **options: Unpack[WorkOptions],
     ) -> A:
         """Start `cls(*args)` in a process of its own. Its name is local to this supervisor."""
         session = self._session
         if name is not None:
             check_name(name)
-        wanted = check_needs(options)
+        wanted = check_needs(options, WorkOptions)
         actor_class, positional, keywords = split_factory(cls, args)
-        program = await session.ship(actor_class, positional, keywords)
+        program = await session.ship(actor_class, positional, keywords, options.get("env"))
 
         def make_child(last_incarnation: int) -> _RemoteChild:
             id = session.endpoint.site.new_id()

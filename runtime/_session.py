@@ -1,7 +1,7 @@
 """One process's connection to a cluster, whether it is a client or a worker."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, TypeVarTuple
@@ -27,6 +27,9 @@ from runtime._specs import ActorSpec, Exit, Program
 from runtime._waiting import persistently
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler
 from runtime.code import CodePath, capture
+from runtime.envs._env import Env
+from runtime.envs._shipping import Shipper
+from runtime.envs._spec import EnvSpec
 from runtime.head._directory import DIRECTORY, Directory, Listing
 from runtime.head._front import FRONT, Front
 from runtime.head._scheduler import SCHEDULER, Scheduler
@@ -75,7 +78,7 @@ class Session:
         self.tasks: Tasks | None = None
         self.owns_actors = False
         self._context = copy_context()
-        self._store = endpoint.service(Store, Service(head, STORE))
+        self.shipper = Shipper(endpoint.service(Store, Service(head, STORE)))
         self._nursery = nursery
 
     @property
@@ -89,25 +92,26 @@ class Session:
     def route(self, id: str, label: str) -> RemoteRoute:
         return self.endpoint.route(id, label, Service(self.head, DIRECTORY))
 
-    async def ship(self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        """Check and encode the arguments, and see that the head has the code."""
+    async def ship(
+        self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any], env: Env | None = None
+    ) -> Program:
+        """Check and encode the arguments, and see that the head has the code and the environment's files."""
         interface = interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         check_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
-        path = await self.ship_code(cls, {type(value) for value in (*args, *kwargs.values())})
-        return self.program_of(cls, path, arguments)
+        path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
+        packed = await self.shipper.pack(env)
+        await self.shipper.upload([bundle, *packed.bundles])
+        return self.program_of(cls, path, arguments, packed.spec)
 
-    async def ship_code(self, target: Callable[..., Any], also: Iterable[type]) -> CodePath:
-        path, bundle = capture(target, also)
-        if bundle is not None and not await self._store.has_code(bundle.digest):
-            await self._store.put_code(bundle)
-        return path
-
-    def program_of(self, cls: type[actors.Actor], path: CodePath, arguments: bytes | None) -> Program:
+    def program_of(
+        self, cls: type[actors.Actor], path: CodePath, arguments: bytes | None, env: EnvSpec | None
+    ) -> Program:
         folder = None
         with suppress(OSError):
             folder = os.getcwd()
-        return Program(qualified_name(cls), path, arguments, float(interface_of(cls).options.grace), folder)
+        grace = float(interface_of(cls).options.grace)
+        return Program(qualified_name(cls), path, arguments, grace, folder, env=env)
 
     def start_in_background(self, function: Callable[[], Awaitable[None]]) -> None:
         """As a task of the session's own, whichever actor or caller first needs it."""
@@ -151,6 +155,8 @@ async def open_session(
     endpoint.service_timeout = settings.head_timeout
     async with open_outlasting() as nursery:
         session = Session(endpoint, head, settings, http_url, console, nursery)
+        if (outer := worker_session()) is not None and outer.head.url == head.url:
+            session.shipper.inherited = outer.shipper.inherited
         nursery.start_soon(session.routers.run)
         nursery.start_soon(session.lender.run)
         token = _current.set(session)

@@ -67,6 +67,16 @@ class Settings:
     """A log is rotated at this size, and one earlier part of it is kept."""
     max_log_folder_size: int = 1024**3
     """Past this size, a machine's oldest logs are deleted."""
+    env_retry_interval: float = 0.1
+    """How long a node waits before it asks its environment agent again."""
+    env_retry_timeout: float = 10.0
+    """After failing to reach its environment agent for this long, a node fails the starts that wait on it."""
+    env_build_timeout: float = 600.0
+    """How long an environment may take to build, over all attempts."""
+    env_cache_size: int = 10 * 1024**3
+    """Past this size, a machine deletes built environments that are not in use."""
+    code_cache_size: int = 1024**3
+    """The same for its unpacked code, working directories and wheels."""
     scaling_events: bool = True
     """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""
 
@@ -119,7 +129,7 @@ def parse_settings(document: Mapping[str, Any]) -> Settings:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        text = _decode(path.read_bytes())
+        text = decode_text(path.read_bytes())
     except FileNotFoundError:
         raise ConfigError("there is no such file; check the path, or create it.") from None
     except OSError as error:
@@ -148,13 +158,14 @@ def _syntax_advice(line: str) -> str:
     return 'write each key once, as in node_timeout = 2.5 or max_body_size = "64 MiB"'
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """The text of a file that a user wrote, on any system."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    # With no mark, UTF-16 still shows: a TOML file starts with an ASCII character.
+        return data.decode("utf-16", errors)
+    # With no mark, UTF-16 still shows: such a file starts with an ASCII character.
     if 0 in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    return data.decode("utf-8-sig")
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors)
+    return data.decode("utf-8-sig", errors)
 
 
 def _check_version(version: object) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from actors import Cause, Restart, SpawnFailed
 from actors.wire import Address, Chain, Context, decode_error
-from runtime._errors import Infeasible
+from runtime._errors import EnvSetupFailed, Infeasible
 from runtime._needs import Grant, Labels, Needs
 from runtime._resources import Resources
 from runtime.code import CodePath
+from runtime.envs._spec import EnvSpec
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Program:
     """The creator's working directory, which a worker uses if its node has one like it."""
     start_timeout: float | None = None
     """None for the cluster's setting."""
+    env: EnvSpec | None = None
+
+    @property
+    def bundles(self) -> list[str]:
+        """The digests of all the files that it needs of the head."""
+        return [*filter(None, [self.code.bundle]), *(self.env.bundles if self.env else ())]
 
 
 @dataclass(frozen=True)
@@ -85,10 +92,14 @@ class Exit:
     """Its last lines."""
     infeasible: str | None = None
     """Why it never had a node."""
+    env_failure: str | None = None
+    """Why its code or environment could not be set up."""
 
     def as_spawn_error(self, label: str, context: Context) -> SpawnFailed:
         if self.infeasible is not None:
             return Infeasible(f"{label} cannot start: {self.infeasible}")
+        if self.env_failure is not None:
+            return EnvSetupFailed(f"{label} cannot start: {self.env_failure}")
         details = getattr(self.cause, "traceback", "") or self.stderr
         error = SpawnFailed(f"{label} failed to start: {self.cause}" + f"\n\n{details}".rstrip())
         if self.error is not None:

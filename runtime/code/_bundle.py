@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import tempfile
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,10 @@ import actors
 # A file in the bundle that lists modules to import besides the target's. Decoding a message never
 # imports, so the classes of a constructor's arguments must be there beforehand.
 PRELOAD_FILE = ".preload"
+# Classes and functions that have no source file, by value.
+DEFINITIONS_FILE = ".definitions"
+# The names of the files that can be run, with NUL between them. It is not unpacked.
+EXECUTABLES_FILE = ".trio-actors-executables"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class Bundle:
 
     digest: str
     files: dict[str, bytes] = field(repr=False)
+
+
+# Many targets come from one project, and should not each keep a copy of it.
+_bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
+
+
+def bundle_of(files: dict[str, bytes]) -> Bundle:
+    digest = digest_of(files)
+    return _bundles.setdefault(digest, Bundle(digest, files))
 
 
 def digest_of(files: dict[str, bytes]) -> str:
@@ -57,9 +71,13 @@ def unpack(bundle: Bundle, cache: Path) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".unpacking-", dir=cache))
     try:
-        for name, content in bundle.files.items():
+        files = dict(bundle.files)
+        executables = set(files.pop(EXECUTABLES_FILE, b"").decode().split("\0"))
+        for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
+            if name in executables:
+                (draft / name).chmod(0o755)
         draft.rename(folder)
     except OSError:
         if not folder.is_dir():  # otherwise someone else got there first, with the same files

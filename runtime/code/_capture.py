@@ -2,19 +2,16 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import actors
-from runtime.code._bundle import PRELOAD_FILE, Bundle, CodePath, digest_of
+from runtime.code._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
 from runtime.code._load import SCRIPT_ALIAS
 from runtime.code._sources import collect, is_own, is_provided
-
-# Many targets come from one project, and should not each keep a copy of it.
-_bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
 
 
 def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tuple[CodePath, Bundle | None]:
@@ -23,8 +20,27 @@ def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tup
     The files are read on the first call for a target; later calls return the same snapshot.
     Raises `SpawnFailed` if a worker could not import `target`.
     """
-    _check_importable(target)
-    return _capture(target, frozenset(_module_name(cls) for cls in also))
+    also = sorted(also, key=str)
+    if not _is_interactive(target):
+        _check_importable(target)
+    path, bundle = _capture(target, frozenset(_module_name(cls) for cls in also))
+    if by_value := [each for each in (target, *also) if _is_interactive(each)]:
+        from runtime.code._interactive import dump_definitions
+
+        # Afresh each time, since a cell that has been run again may have changed a global.
+        definitions, packages = dump_definitions(by_value)
+        files = collect({}, packages) | (bundle.files if bundle else {})
+        bundle = bundle_of(files | {DEFINITIONS_FILE: definitions})
+        path = replace(path, bundle=bundle.digest)
+    return path, bundle
+
+
+def _is_interactive(target: object) -> bool:
+    return (
+        isinstance(target, type | FunctionType)
+        and target.__module__ == "__main__"
+        and _file_of(sys.modules["__main__"]) is None
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,9 +73,8 @@ def _capture(target: Any, also: frozenset[str]) -> tuple[CodePath, Bundle | None
         return CodePath(target_module, target.__qualname__, None), None
     if preload:
         files[PRELOAD_FILE] = "\n".join(preload).encode()
-    digest = digest_of(files)
-    bundle = _bundles.setdefault(digest, Bundle(digest, files))
-    return CodePath(target_module, target.__qualname__, digest, script), bundle
+    bundle = bundle_of(files)
+    return CodePath(target_module, target.__qualname__, bundle.digest, script), bundle
 
 
 def _check_importable(target: object) -> None:
@@ -80,10 +95,7 @@ def _check_importable(target: object) -> None:
     elif "<locals>" in qualname:
         problem = "it is defined inside a function. Move it to the top level of its module"
     elif module is None or (_file_of(module) is None and not is_provided(name.partition(".")[0])):
-        problem = (
-            "it was not defined in a file, but in something like the REPL, a notebook or `python -c`. "
-            "Put it in a .py file and import it from there"
-        )
+        problem = "it was not defined in a file. Put it in a .py file and import it from there"
     elif found != target:  # not `is`: a class method is a new object each time
         problem = (
             f"{name}.{qualname} is not that object. Pass the class or function that the module has "

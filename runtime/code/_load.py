@@ -4,12 +4,13 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import actors
-from runtime.code._bundle import PRELOAD_FILE, CodePath
+from runtime.code._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 from runtime.code._guard import importing_user_code
 
 # The name under which a script runs in a worker, so that its `__main__` guard stays shut.
@@ -17,32 +18,46 @@ from runtime.code._guard import importing_user_code
 SCRIPT_ALIAS = "__mp_main__"
 
 
-def load(path: CodePath, folder: Path | None) -> Any:
+def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any:
     """Import the class or function, from `folder` if it came with a bundle.
 
+    Modules are looked for first in `ahead`, the folders that the user has asked for by name.
     A module is imported once per process, so a process should only ever load from one bundle.
     """
+    for each in filter(None, [folder, *reversed(ahead)]):
+        put_first_on_path(each)
     if folder is not None:
-        put_first_on_path(folder)
         if path.script is not None:
             package = path.script.rpartition("/")[0].replace("/", ".")
             with importing_user_code("The script" if path.script == "__main__.py" else path.script):
-                run_script(folder / path.script, package)
+                run_script(_best_copy(path.script, folder, ahead), package)
         if (folder / PRELOAD_FILE).exists():
             for name in (folder / PRELOAD_FILE).read_text("utf-8").splitlines():
                 _import(name)
+        if (folder / DEFINITIONS_FILE).exists():
+            from runtime.code._interactive import load_definitions
+
+            load_definitions((folder / DEFINITIONS_FILE).read_bytes())
     elif path.bundle is not None:
         raise ValueError(f"Loading {path.qualname} needs the folder of bundle {path.bundle}")
 
     module = _import(path.module)
     try:
-        return functools.reduce(getattr, path.qualname.split("."), module)
+        # A definition that came by value is there under its whole name, whatever that is.
+        return vars(module).get(path.qualname) or functools.reduce(getattr, path.qualname.split("."), module)
     except AttributeError as error:
         raise actors.SpawnFailed(
             f"{path.qualname} is not in {path.module} as a worker imports it. Define it at the top "
             'level, not under `if __name__ == "__main__":`; if the module is installed, check that '
             "this node has the same version."
         ) from error
+
+
+def _best_copy(script: str, folder: Path, ahead: Sequence[Path]) -> Path:
+    """In a working directory, a script has its data files beside it."""
+    source = (folder / script).read_bytes()
+    copies = (each / script for each in ahead)
+    return next((copy for copy in copies if copy.is_file() and copy.read_bytes() == source), folder / script)
 
 
 def put_first_on_path(folder: Path) -> None:

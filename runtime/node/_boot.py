@@ -1,12 +1,13 @@
 """What a node agent gives a worker process: its orders, and the memory that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import actors
 from actors import Cause, Stopped
 from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
 from runtime._settings import Settings
 from runtime._specs import Assignment
+from runtime.envs._activation import Folders
 
 WORKER = "worker"
 WORKER_ENTRY = "runtime.node._worker:main"
@@ -37,6 +38,7 @@ class Boot:
     code_folder: str | None
     beside_asyncio: bool = False
     """Whether Trio runs as a guest on an asyncio loop."""
+    env_folders: Folders = field(default_factory=Folders)
 
 
 BOOT = ValueCodec(Boot, "boot")

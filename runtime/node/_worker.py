@@ -28,6 +28,7 @@ from runtime._session import Session, open_session
 from runtime._settings import limits_of
 from runtime._specs import Exit
 from runtime.code import load
+from runtime.envs._activation import activate
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._share import share_variables
@@ -40,9 +41,11 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     boot: Boot = BOOT.decode(argument)
     program = boot.assignment.spec.program
     set_process_name(program.code.qualname)
-    os.environ.update(share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ))
+    variables = program.env.variables if program.env else {}
+    os.environ.update(share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ | variables))
     with contextlib.suppress(OSError):
         os.chdir(program.folder or ".")
+    activate(variables, boot.env_folders)
     if boot.beside_asyncio:
         from runtime.node._guest import run_as_guest
 
@@ -71,6 +74,7 @@ async def serve_worker(
             ) as session,
         ):
             session.grpc_address = node.grpc_address
+            session.shipper.inherited = assignment.spec.program.env
             agent = endpoint.service(Agent, Service(node.agent, AGENT))
             exit = await _Host(boot, session, agent, memory).run(fds)
             await agent.report_ended(assignment.worker, exit)
@@ -109,7 +113,7 @@ class _Host:
 
     def _prepare(self, fds: list[int]) -> tuple[Cell, Callable[[], actors.Actor]]:
         spec, folder = self._spec, self._boot.code_folder
-        cls = load(spec.program.code, Path(folder) if folder else None)
+        cls = load(spec.program.code, Path(folder) if folder else None, self._boot.env_folders.importable)
         interface = interface_of(cls)
         arguments = spec.program.arguments
         args, kwargs = (

@@ -5,9 +5,10 @@ from typing import Any
 
 import actors
 from actors.wire import interface_of
-from runtime._needs import NeedsOptions, check_needs
+from runtime._needs import check_needs
 from runtime._session import Session
 from runtime._text import check_name
+from runtime.envs._env import WorkOptions
 from runtime.serve._exposure import Exposure
 from runtime.serve._spec import MAX_REPLICAS, Autoscale, DeploymentSpec, check_amount, check_count
 
@@ -15,7 +16,7 @@ _DEFAULT_MAX_QUEUED = 1024
 _DEFAULT_DRAIN_SECONDS = 30.0
 
 
-class ReplicaOptions(NeedsOptions, total=False):
+class ReplicaOptions(WorkOptions, total=False):
     replicas: int | Autoscale
     """How many (1)."""
     concurrency: int | None
@@ -60,7 +61,9 @@ async def make_spec(
         "start_timeout", start_timeout := _given(options.get("start_timeout"), session.settings.start_timeout)
     )
     program = replace(
-        await session.ship(*parts), grace=float(drain_timeout), start_timeout=float(start_timeout)
+        await session.ship(*parts, options.get("env")),
+        grace=float(drain_timeout),
+        start_timeout=float(start_timeout),
     )
     return DeploymentSpec(
         name=name,

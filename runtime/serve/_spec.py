@@ -69,6 +69,8 @@ class DeploymentSpec:
         )
         digest = hashlib.sha256(repr(made_of).encode())
         digest.update(program.arguments or b"")
+        if program.env is not None:
+            digest.update(program.env.digest.encode())
         return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]
 
 

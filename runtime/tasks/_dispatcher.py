@@ -12,11 +12,12 @@ import trio
 import actors
 from actors import ActorDied, ActorUnreachable
 from actors.wire import Location, current_lineage, make_ref
-from runtime._errors import Infeasible
+from runtime._errors import EnvSetupFailed, Infeasible
 from runtime._needs import Grant, Needs
 from runtime._session import Session
 from runtime._specs import ActorSpec, Program
 from runtime._waiting import first_of, persistently
+from runtime.code import Bundle
 from runtime.head._scheduler import Claimant, Refusal
 from runtime.tasks._queue import Slot, TaskQueue
 from runtime.tasks._runner import Runner
@@ -42,11 +43,18 @@ class Dispatcher(actors.Actor, grace=0):
     """It asks for one lease at a time, while there are more waiting tasks than workers on the way."""
 
     def __init__(
-        self, session: Session, queue: TaskQueue, program: Program, needs: Needs, forget: Callable[[], object]
+        self,
+        session: Session,
+        queue: TaskQueue,
+        program: Program,
+        bundles: list[Bundle | None],
+        needs: Needs,
+        forget: Callable[[], object],
     ) -> None:
         self._session = session
         self._queue = queue
         self._program = program
+        self._bundles = bundles
         self._claimant = Claimant(queue.label, needs, queue.id, session.console)
         self._parked: dict[Grant, list[_Worker]] = {}
         self._starting = 0
@@ -163,7 +171,8 @@ class Dispatcher(actors.Actor, grace=0):
         except actors.ActorError as error:
             # Starts that fail together, as when their node dies, count once.
             self._start_failures = max(self._start_failures, failures_before + 1)
-            if error.__cause__ is not None or self._start_failures >= _MAX_START_FAILURES:
+            is_final = error.__cause__ is not None or isinstance(error, EnvSetupFailed)
+            if is_final or self._start_failures >= _MAX_START_FAILURES:
                 self._start_failures = 0
                 self._queue.fail_waiters(partial(_copy_of, error))
             return None
@@ -191,6 +200,8 @@ class Dispatcher(actors.Actor, grace=0):
             console=session.console,
             leased=grant,
         )
+        # Each time, as the head keeps a queue's code only while it has a worker.
+        await session.shipper.upload(self._bundles)
         listing = await session.create(spec)
         if listing.location is None:
             raise actors.SpawnFailed(f"{spec.label} died as soon as it had started")

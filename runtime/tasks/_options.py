@@ -8,14 +8,15 @@ import trio
 
 import actors
 from actors.wire import BoundMessage
-from runtime._needs import NeedsOptions, check_needs
+from runtime._needs import check_needs
+from runtime.envs._env import WorkOptions
 from runtime.serve._spec import check_amount, check_count
 from runtime.tasks._tasks import Tasks
 
 _OVERLOAD_PAUSE_SECONDS = 0.05
 
 
-class TaskOptions(NeedsOptions, total=False):
+class TaskOptions(WorkOptions, total=False):
     retries: int
     """How often to run it again if its worker dies meanwhile (0). More declares it idempotent."""
     timeout: float | None
@@ -31,7 +32,7 @@ def prepare(
     if (seconds := options.get("timeout")) is not None:
         check_amount("timeout", seconds)
     if not isinstance(function, BoundMessage):
-        return lambda *args: tasks.run(function, args, needs, retries, seconds)
+        return lambda *args: tasks.run(function, args, needs, options.get("env"), retries, seconds)
     if refused := options.keys() - {"timeout"}:
         raise TypeError(f"{min(refused)} is for functions; a method runs where its actor or deployment does")
     if function.message.stream:

@@ -13,7 +13,9 @@ from actors.wire import CLOSED, Changes, Recent, SignatureCodec, call, function_
 from runtime._needs import Needs
 from runtime._session import Session
 from runtime._specs import Program
-from runtime.code import CodePath
+from runtime.code import Bundle, CodePath, capture
+from runtime.envs._env import Env
+from runtime.envs._shipping import Packed
 from runtime.tasks._dispatcher import Dispatcher
 from runtime.tasks._queue import TaskQueue
 from runtime.tasks._runner import Runner, Unsendable
@@ -24,25 +26,26 @@ _RUN = interface_of(Runner).message("run")
 @dataclass(frozen=True)
 class _Function:
     path: CodePath
+    bundle: Bundle | None
     codec: SignatureCodec
 
 
 class Tasks:
-    """A process has one queue for each combination of code and needs. Functions of one project share it."""
+    """A process has one queue for each code, environment and needs. Functions of one project share it."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._functions: Recent[object, _Function] = Recent(1024)
         self._queues: dict[object, TaskQueue] = {}
-        self._to_start: deque[tuple[object, Program, Needs]] = deque()
+        self._to_start: deque[tuple[object, Program, list[Bundle | None], Needs]] = deque()
         self._changes = Changes()
-        self._shipping = trio.Lock()
 
     async def run(
         self,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         needs: Needs,
+        env: Env | None,
         retries: int,
         seconds: float | None,
     ) -> Any:
@@ -51,7 +54,8 @@ class Tasks:
             args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
         await trio.lowlevel.checkpoint_if_cancelled()
         signature = function, frozenset(map(type, (*args, *kwargs.values())))
-        known = self._functions.get(signature) or await self._ship(*signature)
+        known = self._functions.get(signature) or self._capture(*signature)
+        packed = await self._session.shipper.pack(env)
         endpoint = self._session.endpoint
         message = (
             known.path.module,
@@ -62,7 +66,7 @@ class Tasks:
         for attempts_left in range(retries, -1, -1):
             try:
                 with self._session.lender.waiting():
-                    reply = await call(self._queue_for(known.path, needs), _RUN, message, {})
+                    reply = await call(self._queue_for(known, packed, needs), _RUN, message, {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # Attempts that did not start were sent again without our hearing of it.
@@ -80,13 +84,14 @@ class Tasks:
             async with actors.open_supervisor() as supervisor:
                 while True:
                     await self._changes.wait_until(lambda: self._to_start)
-                    key, program, needs = self._to_start.popleft()
+                    key, program, bundles, needs = self._to_start.popleft()
                     forget = functools.partial(self._queues.pop, key)
                     await supervisor.spawn(
                         Dispatcher,
                         self._session,
                         self._queues[key],
                         program,
+                        bundles,
                         needs,
                         forget,
                         restart="transient",
@@ -95,23 +100,22 @@ class Tasks:
             for queue in self._queues.values():
                 queue.fail_waiters(functools.partial(actors.ActorUnreachable, queue.label, False, CLOSED))
 
-    async def _ship(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
-        async with self._shipping:
-            known = self._functions.get((function, types))
-            if known is None:
-                if not callable(function) or isinstance(function, type):
-                    raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
-                known = _Function(await self._session.ship_code(function, types), function_codec(function))
-                self._functions.put((function, types), known)
-            return known
+    def _capture(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
+        known = _Function(*capture(function, types), function_codec(function))
+        self._functions.put((function, types), known)
+        return known
 
-    def _queue_for(self, path: CodePath, needs: Needs) -> TaskQueue:
-        key = path.bundle, path.script, needs.shape, needs.pack, needs.wait_for_node
+    def _queue_for(self, function: _Function, packed: Packed, needs: Needs) -> TaskQueue:
+        path, env = function.path, packed.spec
+        key = path.bundle, path.script, env and env.digest, needs.shape, needs.pack, needs.wait_for_node
         queue = self._queues.get(key)
         if queue is None:
             queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
             code = replace(path, module=Runner.__module__, qualname=Runner.__qualname__)
-            self._to_start.append((key, self._session.program_of(Runner, code, None), needs))
+            program = self._session.program_of(Runner, code, None, env)
+            self._to_start.append((key, program, [function.bundle, *packed.bundles], needs))
             self._changes.notify()
         # Demands and errors go by the latest function's name.
         queue.label = path.qualname

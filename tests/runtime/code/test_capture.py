@@ -107,6 +107,23 @@ def test_what_cannot_be_imported_says_what_to_do():
             capture(target)
 
 
-def test_a_class_from_a_command_string_is_refused(project):
-    code = "from runtime.code import capture\nclass A: ...\ntry: capture(A)\nexcept Exception as e: print(e)"
-    assert "Put it in a .py file" in project.python("-c", code)
+def test_a_function_with_no_file_takes_its_globals_and_own_modules_along(project):
+    project.write({"early.py": "ONE = 1", "late.py": "TWO = 2"})
+    code = """
+import early, shipping, threading
+def helper():
+    import late
+    return early.ONE + late.TWO + extra
+def total():
+    return helper()
+for extra in 10, 20:
+    print(shipping.ship(total))
+extra = threading.Lock()
+try:
+    shipping.ship(total)
+except Exception as error:
+    print(type(error).__name__, error)
+"""
+    first, second, refusal = project.python("-c", code).splitlines()
+    assert (first, second) == ("13", "23")
+    assert refusal.startswith("SpawnFailed total has no file") and "lock" in refusal

@@ -1,0 +1,92 @@
+"""Classes and functions that have no file: those of a notebook, the REPL or `python -c`.
+
+They travel by value, with the globals that they use, as a file in their bundle. That is the only
+thing that is ever unpickled, and it is code, which only an authenticated spawn or task can carry.
+"""
+
+import dis
+import io
+import pickle
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, ForwardRef, get_args
+
+import cloudpickle
+
+import actors
+
+_PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}".encode()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes what goes by value, and which modules the rest comes from."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: list[Any] = []
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            self.definitions.append(value)
+        elif isinstance(value, type | FunctionType):
+            self.modules.add(str(value.__module__))
+        elif isinstance(value, CodeType):
+            instructions = dis.get_instructions(value)
+            self.modules.update(each.argval for each in instructions if each.opname == "IMPORT_NAME")
+        return super().reducer_override(value)
+
+
+def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
+    """The file for `load_definitions`, and the top-level names of the modules that it needs."""
+    namespace = vars(sys.modules["__main__"])
+    names = {each.__qualname__: each for each in roots}
+    label = next(iter(names))
+    definitions: list[Any] = []
+    while True:
+        pickler = _Pickler(file := io.BytesIO())
+        try:
+            pickler.dump((names, definitions))
+        except Exception as error:
+            raise actors.SpawnFailed(
+                f"{label} has no file, so it travels with the globals that it uses, and one of those "
+                f"cannot: {error}. Pass that value as an argument, or make it where it is used."
+            ) from error
+        # Annotations in quotes name globals too, which no code refers to.
+        quoted = {word for each in pickler.definitions for word in _quoted_names(each)}
+        missing = {name: namespace[name] for name in sorted(quoted - names.keys()) if name in namespace}
+        if not missing and len(pickler.definitions) == len(definitions):
+            return b"%b\n%b" % (_PYTHON, file.getvalue()), {
+                each.partition(".")[0] for each in pickler.modules
+            }
+        names, definitions = names | missing, pickler.definitions
+
+
+def load_definitions(data: bytes) -> None:
+    """Put them in `__main__`, where messages look for their classes."""
+    python, _, pickled = data.partition(b"\n")
+    if python != _PYTHON:
+        raise actors.SpawnFailed(
+            f"Code from a notebook or the REPL of {python.decode()} cannot run on this node's "
+            f"{_PYTHON.decode()}. Use the same version, or put the code in a .py file."
+        )
+    names, definitions = pickle.loads(pickled)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update({each.__qualname__: each for each in definitions if isinstance(each, type)} | names)
+    for each in definitions:
+        if isinstance(each, FunctionType):
+            each.__globals__.update(names | each.__globals__)
+
+
+def _quoted_names(definition: Any) -> Iterator[str]:
+    pending = list(getattr(definition, "__annotations__", {}).values())
+    while pending:
+        hint = pending.pop()
+        if isinstance(hint, str | ForwardRef):
+            yield from re.findall(r"(?<![.\w])\w+", hint if isinstance(hint, str) else hint.__forward_arg__)
+        else:
+            pending += hint if isinstance(hint, list) else get_args(hint)

@@ -1,0 +1,135 @@
+"""Flattening `Env.pip` and the files that it leads to, so that a node needs none of the caller's paths."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from runtime._errors import EnvSetupFailed
+from runtime._settings import decode_text
+from runtime.envs._secrets import redact
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+_OPTION = re.compile(r"(--[a-z-]+|-[a-zA-Z])[\s=]*(.*)")
+_REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+]*://")
+_NAMED_FILE = re.compile(r"[\w.-]+\s*(\[[^\]]*\])?\s*@\s*(file:.*|[./~].*)")
+_PLACE_AND_REST = re.compile(r"(.*?)(\[[^\]/]*\])?(\s*;.*|\s+--hash.*)?")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_REQUIREMENTS_FILES = (".txt", ".in")
+
+
+@dataclass
+class Requirements:
+    requirements: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    local: dict[str, Path] = field(default_factory=dict)
+    """Files and folders to ship, by the names under which the lines have them."""
+
+
+def read_requirements(
+    entries: Sequence[str], working_dir: Path | None, variables: Mapping[str, str]
+) -> Requirements:
+    """Relative paths are looked for in the current directory, and then in `working_dir`."""
+    reader = _Reader([Path.cwd(), *filter(None, [working_dir])], variables)
+    for entry in entries:
+        if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
+            entry = f"-r {shlex.quote(entry)}"
+            reader.add_line(entry, reader.found.requirements, None, "pip")
+        else:
+            reader.add_text(entry, reader.found.requirements, None)
+    return reader.found
+
+
+class _Reader:
+    def __init__(self, folders: list[Path], variables: Mapping[str, str]) -> None:
+        self.found = Requirements()
+        self._folders = folders
+        self._variables = variables
+        self._read: set[tuple[Path, bool]] = set()
+
+    def add_text(self, text: str, lines: list[str], file: Path | None) -> None:
+        unfinished = ""
+        for number, line in enumerate([*text.splitlines(), ""], start=1):
+            line = unfinished + _COMMENT.sub("", line.replace("\ufeff", "").replace("\xa0", " ")).rstrip()
+            unfinished = line[:-1] if line.endswith("\\") else ""
+            if line.strip() and not line.endswith("\\"):
+                # A name that is unknown here is left for the node to fill in.
+                line = _VARIABLE.sub(lambda found: self._variables.get(found[1], found[0]), line.strip())
+                self.add_line(line, lines, file, f"{file}, line {number}" if file else "pip")
+
+    def add_line(self, line: str, lines: list[str], file: Path | None, where: str) -> None:
+        option, value = found.groups() if (found := _OPTION.fullmatch(line)) else (None, line)
+        if option is None or option in ("-e", "--editable"):
+            lines.append(self._requirement(_unquote(value), file, where))
+        elif _REMOTE.match(value):
+            lines.append(line)
+        elif option in ("-r", "--requirement"):
+            self._add_file(self._find(_unquote(value), file, where), lines)
+        elif option in ("-c", "--constraint"):
+            self._add_file(self._find(_unquote(value), file, where), self.found.constraints)
+        elif option in ("-f", "--find-links"):
+            folder = self._look_for(_unquote(value), file)
+            lines.append(f"--find-links {self._ship_archives(folder)}" if folder else line)
+        else:
+            lines.append(line)
+
+    def _add_file(self, file: Path, lines: list[str]) -> None:
+        key = file.resolve(), lines is self.found.constraints
+        if key not in self._read:
+            self._read.add(key)
+            # Text that is not UTF-8 can only be in a comment.
+            self.add_text(decode_text(file.read_bytes(), errors="replace"), lines, file)
+
+    def _requirement(self, line: str, file: Path | None, where: str) -> str:
+        named = _NAMED_FILE.fullmatch(line)
+        parts = _PLACE_AND_REST.fullmatch(named[2] if named else line)
+        assert parts is not None
+        place, extras, rest = parts[1], (named and named[1]) or parts[2] or "", parts[3] or ""
+        if not named and "://" in place and not place.startswith("file:"):
+            return line
+        if place.startswith((".", "~", "file:")) or "/" in place or place.endswith(_ARCHIVES):
+            path = self._find(place, file, where)
+            # The installer reads a wheel's own name, but a folder's may be anything.
+            name = f"{len(self.found.local)}/{path.name if path.is_file() else 'project'}"
+            self.found.local[name] = path
+            return f"./{name}{extras} {rest}".strip()
+        try:
+            if "${" not in line:
+                Requirement(line.partition(" --")[0])
+        except InvalidRequirement as error:
+            problem = redact(f"{line!r} is not a requirement: {str(error).splitlines()[0]}")
+            raise EnvSetupFailed(
+                f"{where}: {problem}. Write one to an entry or line, as in emoji==2.14.1 or ./my.whl."
+            ) from None
+        return line
+
+    def _ship_archives(self, folder: Path) -> str:
+        name = str(len(self.found.local))
+        archives = [path for path in sorted(folder.iterdir()) if path.name.endswith(_ARCHIVES)]
+        self.found.local.update({f"{name}/{path.name}": path for path in archives})
+        return f"./{name}" if archives else "."
+
+    def _look_for(self, place: str, file: Path | None) -> Path | None:
+        place = unquote(urlsplit(place).path) if place.startswith("file:") else os.path.expanduser(place)
+        folders = [file.parent, *self._folders] if file else self._folders
+        paths = (folder / each for folder in folders for each in (place, place.replace("\\", "/")))
+        return next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
+
+    def _find(self, place: str, file: Path | None, where: str) -> Path:
+        path = self._look_for(place, file)
+        if path is None:
+            folder = file.parent if file else self._folders[0]
+            raise EnvSetupFailed(f"{where}: there is no {redact(place)} (looked from {folder}).")
+        return path
+
+
+def _unquote(value: str) -> str:
+    if value[:1] in ("'", '"') and value[0] == value[-1]:
+        return "".join(shlex.split(value))
+    return value

@@ -1,0 +1,25 @@
+"""Keeping credentials out of whatever is shown."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+# Greedy up to the host, since people leave an "@" in a password unescaped.
+_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_QUERY = re.compile(r"(://[^\s?]+\?)[^\s`'\")]+")
+_SHORTEST_SECRET = 5
+"""Hiding a "1" or a "true" would garble the text, and keep nothing secret."""
+
+
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """`text` without `secrets`, and without the user, password and query of any URL."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return _QUERY.sub(r"\1***", _USER.sub("***", text))
+
+
+def credentials_in(text: str) -> set[str]:
+    """The password, or else the lone token, of each URL, as written and decoded."""
+    found = {user.partition(":")[2] or user for user in _USER.findall(text)}
+    return found | {unquote(each) for each in found}

@@ -1,0 +1,48 @@
+"""An environment as it travels and is stored: with digests in place of paths, and nothing to inherit.
+
+Its fields can be added to with defaults, and never renamed.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Packages:
+    """All that a build depends on, apart from its node."""
+
+    requirements: tuple[str, ...] = field(repr=False)
+    """The lines of one requirements file."""
+    constraints: tuple[str, ...] = field(default=(), repr=False)
+    wheels: str | None = None
+    """The digest of the bundle of local files, which the lines name relative to its folder."""
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    """Those of `env_vars` that are meant for the installer."""
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.requirements, self.constraints, self.wheels, sorted(self.variables.items()))
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    packages: Packages | None = None
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    working_dir: str | None = None
+    """A bundle's digest, as `py_modules` is."""
+    py_modules: str | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        packages = self.packages and self.packages.digest
+        return digest_of(packages, sorted(self.variables.items()), self.working_dir, self.py_modules)
+
+    @property
+    def bundles(self) -> list[str]:
+        wheels = self.packages.wheels if self.packages else None
+        return [each for each in (self.working_dir, self.py_modules, wheels) if each is not None]
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

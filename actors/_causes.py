@@ -61,8 +61,11 @@ class ProcessExited:
 class OutOfMemory:
     """The actor's process was killed for lack of memory."""
 
+    detail: str = ""
+    """The figures, if its node agent did it and not the kernel."""
+
     def __str__(self) -> str:
-        return "out of memory"
+        return f"out of memory ({self.detail})" if self.detail else "out of memory"
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ from runtime._needs import check_labels
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime._settings import Settings, limits_of
 from runtime._starter import host_facing, open_daemon
+from runtime._waiting import persistently
 from runtime.autoscaler._config import load_config
 from runtime.code import check_not_loading_script
 from runtime.head._front import FRONT, Front
@@ -78,6 +79,7 @@ async def open_client(
         ):
             session.grpc_address = introduction.grpc_address
             nursery.start_soon(_show_output, session)
+            nursery.start_soon(_follow_ingress, session, introduction.node)
             async with _owning_actors(session):
                 yield Cluster(session)
 
@@ -162,6 +164,14 @@ def _has_local_nodes(head_url: str) -> bool:
     """Those of a home that has never had a head have joined one elsewhere."""
     home = Home.default()
     return any(each.role == "node" for each in home.running()) and home.head_url() in (head_url, None)
+
+
+async def _follow_ingress(session: Session, node: str | None) -> None:
+    # The head may come back with another token, which is for the program's own calls to report.
+    with suppress(actors.ActorError):
+        while True:
+            latest = await persistently(session.front.reintroduce, node)
+            node, session.http_url, session.grpc_address = latest.node, latest.http_url, latest.grpc_address
 
 
 async def _show_output(session: Session) -> None:

@@ -8,7 +8,8 @@ import re
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
 _LINUX = sys.platform == "linux"
@@ -37,6 +38,42 @@ def usable_memory() -> int:
     files = (group / name for group in _cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(word) for word in _words(*files) if word.isdigit())])
+
+
+def memory_levels() -> list[tuple[int, int]]:
+    """The bytes in use and in all, of the machine and of each of our cgroups that has a lower limit.
+
+    Cached files do not count, as the kernel drops them before it kills anything.
+    """
+    if not _LINUX:
+        import psutil
+
+        machine = psutil.virtual_memory()
+        return [(machine.total - machine.available, machine.total)]
+    kibibytes = _counters(_ROOT / "proc/meminfo")
+    total = 1024 * kibibytes.get("MemTotal", 0)
+    levels = [(total - 1024 * kibibytes["MemAvailable"], total)] if "MemAvailable" in kibibytes else []
+    for group in _cgroups("memory"):
+        for usage, limit, prefix in ("current", "max", ""), ("usage_in_bytes", "limit_in_bytes", "total_"):
+            match _words(group / f"memory.{limit}", group / f"memory.{usage}"):
+                case [size, used] if size.isdigit() and 0 < int(size) < total:
+                    counters = _counters(group / "memory.stat")
+                    cached = sum(counters.get(f"{prefix}{each}_file", 0) for each in ("active", "inactive"))
+                    levels.append((int(used) - cached, int(size)))
+    return levels
+
+
+def memory_of_groups(groups: Collection[int]) -> Counter[int]:
+    """The resident bytes of each process group, apart from mapped files and shared memory."""
+    import psutil
+
+    held: Counter[int] = Counter()
+    for pid in psutil.pids() if groups else ():
+        with contextlib.suppress(OSError, psutil.Error):  # it has just ended
+            if (group := os.getpgid(pid)) in groups:
+                memory = psutil.Process(pid).memory_info()
+                held[group] += memory.rss - getattr(memory, "shared", 0)
+    return held
 
 
 def nvidia_gpu_count() -> int:
@@ -133,6 +170,10 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if (not controllers or controller in controllers.split(",")) and ".." not in group.parts:
             top = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
             yield from (top / each for each in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", _read(path), re.MULTILINE)}
 
 
 def _words(*paths: Path) -> list[str]:

@@ -7,7 +7,7 @@ import outcome
 import trio
 
 from actors import ActorDied, ActorUnreachable
-from actors.wire import open_nursery
+from actors.wire import Changes, open_nursery
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -20,6 +20,18 @@ async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R
             return await call(*args)
         except (ActorDied, ActorUnreachable):
             await trio.sleep(0.2)
+
+
+async def pass_on(
+    changes: Changes, read: Callable[[], R | None], send: Callable[[R], Awaitable[object]]
+) -> None:
+    """Send each new value that `read` gives, other than None. One that is overtaken meanwhile is skipped."""
+    passed = None
+    while True:
+        await changes.wait_until(lambda: read() not in (None, passed))  # noqa: B023
+        passed = read()
+        assert passed is not None
+        await send(passed)
 
 
 async def first_of(*waits: Callable[[], Awaitable[Any]]) -> Any:

@@ -34,3 +34,5 @@ class Location:
     node: str | None
     window: int
     """How many unfinished calls one process may have there."""
+    lost_nodes: tuple[str, ...] = ()
+    """Nodes that have been declared dead, on which its earlier incarnations may still be running."""

@@ -13,7 +13,7 @@ import trio
 
 from actors._actor import Actor
 from actors._calls import Target
-from actors._causes import ProcessExited
+from actors._causes import NodeLost, ProcessExited
 from actors._current import current_cell
 from actors._errors import ActorUnreachable
 from actors._nurseries import open_nursery, open_outlasting
@@ -82,6 +82,7 @@ class Endpoint:
         self._upkeeps: dict[str | None, Upkeep] = {}
         self._sessions = itertools.count(1)
         self._departed: Recent[str | None, DeathNotice] = Recent(4096)
+        self._lost_nodes: Recent[str | None, DeathNotice] = Recent(4096)
         self._identities: Recent[str, Address] = Recent(64)
         self._published: dict[str, str] = {}
         self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
@@ -108,7 +109,19 @@ class Endpoint:
         return route
 
     def open_channel(self, id: str, label: str, location: Location) -> Channel:
-        return Channel(self.outgoing_to(location.address or self.address), id, label, location.window)
+        self.shun(location.lost_nodes)
+        peer = location.address or self.address
+        notice = self._lost_nodes.get(peer.node)
+        outgoing = self.outgoing_to(peer) if notice is None else self._closed_outgoing(peer, notice)
+        return Channel(outgoing, id, label, location.window)
+
+    def shun(self, nodes: tuple[str, ...]) -> None:
+        """Call no actor on these dead nodes again, even if it answers, and fail the calls pending there."""
+        for node in nodes:
+            if self._lost_nodes.get(node) is None:
+                self._lost_nodes.put(node, notice := DeathNotice(NodeLost(node)))
+                for link in [each.link for each in self._upkeeps.values() if each.link.peer.node == node]:
+                    link.close(notice)
 
     def outgoing_to(self, peer: Address) -> Outgoing:
         if peer.id == self.address.id:
@@ -116,11 +129,7 @@ class Endpoint:
         if peer.id in self._upkeeps:
             return self._upkeeps[peer.id].link.outgoing
         verdict = CLOSED if self.closed else self._departed.get(peer.id)
-        if verdict is None:
-            return self._add_link(peer).outgoing
-        link = Link(self, peer, 0)
-        link.outgoing.close(verdict)
-        return link.outgoing
+        return self._add_link(peer).outgoing if verdict is None else self._closed_outgoing(peer, verdict)
 
     def reach(self, peer: Address) -> Reach:
         """How contact with `peer` stands. Asking keeps a link to it open."""
@@ -165,8 +174,8 @@ class Endpoint:
     def _restore_route(self, description: Description) -> RemoteRoute:
         assert description.home is not None
         route = self.route(description.id, description.label, description.home)
-        if route.location is None:
-            route.hint = route.hint or description.hint
+        if description.hint is not None:
+            route.take_hint(description.hint)
         return route
 
     def _restore_service(self, description: Description) -> ServiceTarget:
@@ -178,6 +187,11 @@ class Endpoint:
         if target is None:
             target = self._services[service] = ServiceTarget(self, service, _SERVICE_WINDOW)
         return target
+
+    def _closed_outgoing(self, peer: Address, verdict: DeathNotice | str) -> Outgoing:
+        outgoing = Link(self, peer, 0).outgoing
+        outgoing.close(verdict)
+        return outgoing
 
     def _add_link(self, peer: Address) -> Link:
         upkeep = self._upkeeps[peer.id] = Upkeep(self, Link(self, peer, next(self._sessions)))

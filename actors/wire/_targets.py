@@ -55,7 +55,16 @@ class RemoteRoute(Route):
         if self.hint is not None and self.location is None and not attempts.one_way:
             hint, self.hint = self.hint, None
             return self.move_to(hint)
+        if self.location is not None and self._was_only_cut_off() and not attempts.one_way:
+            return self.move_to(self.location)
         return await super().choose(attempts)
+
+    def take_hint(self, hint: Location) -> None:
+        self._endpoint.shun(hint.lost_nodes)
+        known = self.location or self.hint
+        if known is None or (hint.incarnation > known.incarnation and self.ready() is None):
+            self.forget_location()
+            self.hint = hint
 
     def open_channel(self, location: Location) -> Channel:
         return self._endpoint.open_channel(self.id, self.label, location)
@@ -96,6 +105,11 @@ class RemoteRoute(Route):
     def describe(self, class_name: str, scope: "Scope") -> Description:
         hint = self.location if self.ready() else self.hint
         return describe_remote(self, "actor", class_name, scope, self._home, hint)
+
+    def _was_only_cut_off(self) -> bool:
+        """If so it is worth dialling again, as its keeper may be down, and its witness tells of a death."""
+        address, channel = self.location and self.location.address, self._channel
+        return bool(address and address.witness and channel and isinstance(channel.outgoing.verdict, str))
 
     async def _ask(self, question: Callable[[str, Any], Awaitable[R]], argument: Any) -> R | Cause:
         while True:

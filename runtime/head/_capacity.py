@@ -28,6 +28,8 @@ class Capacity:
         self.resources: Resources = {}
         self.labels: Labels = {}
         self.open = False
+        self.suspect = False
+        """It has fallen silent, so it gets nothing new; but it is still counted on."""
         self.holdings: dict[str, Holding] = {}
         self.groups: Counter[str | None] = Counter()
         self.lenders = 0
@@ -46,7 +48,12 @@ class Capacity:
 
     def find_room(self, shape: Shape, units: dict[str, int]) -> tuple[int, ...] | None:
         """The GPUs that it would get, or None if it does not fit now."""
-        if not self.open or self.shortfall(units) or not shape.fits(self.resources, self.labels):
+        if (
+            not self.open
+            or self.suspect
+            or self.shortfall(units)
+            or not shape.fits(self.resources, self.labels)
+        ):
             return None
         wanted = units.get("GPU", 0)
         if not wanted:
@@ -61,6 +68,7 @@ class Capacity:
         """Whether it would fit once the tasks here have finished."""
         return (
             self.open
+            and not self.suspect
             and all(
                 self._used[name] - self._leased[name] + each <= self._total.get(name, 0)
                 for name, each in units.items()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import trio
 
 import actors
-from actors import ActorNotFound, Cause, Killed, NameTaken, RemoteError, SpawnFailed, Stopped
+from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
 from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent, Summary
 from runtime._specs import ActorSpec, Exit, ReplicaRole, split_worker_id
 from runtime.head._entry import Colleagues, Entry
@@ -38,10 +38,16 @@ class Overview:
 
 class Directory(Keeper):
     def __init__(
-        self, endpoint: Endpoint, store: Store, scheduler: Scheduler, membership: Membership, leases: Leases
+        self,
+        endpoint: Endpoint,
+        store: Store,
+        scheduler: Scheduler,
+        membership: Membership,
+        leases: Leases,
+        epoch: int,
     ) -> None:
         self._with = Colleagues(
-            endpoint, store, scheduler, membership, self._release_worker, endpoint.site.random
+            endpoint, store, scheduler, membership, self._release_worker, endpoint.site.random, epoch
         )
         self._leases = leases
         self._entries: dict[str, Entry] = {}
@@ -57,6 +63,8 @@ class Directory(Keeper):
         store = self._with.store
         for name, incarnation in await store.read_names():
             self._incarnations.note(name, incarnation)
+        for ended in await store.read_ended_actors():
+            self._retired.put(ended.spec.id, Entry.recall(ended, self._with))
         entries = [Entry.recover(stored, self._with) for stored in await store.read_actors()]
         for entry in entries:
             if entry.grant is not None:
@@ -95,7 +103,7 @@ class Directory(Keeper):
     async def condemn(self, id: str, cause: Cause) -> None:
         """Begin to end an actor for good, if it exists: gracefully only if `cause` is `Stopped`."""
         if id in self._entries:
-            self._entries[id].end(cause)
+            await self._entries[id].end_durably(cause)
 
     async def wait_owner_gone(self, owner: str, client: Address | None) -> None:
         if client is not None:
@@ -121,8 +129,9 @@ class Directory(Keeper):
 
     @actors.idempotent
     async def stop(self, id: str, wait: bool) -> None:
-        await super().stop(id, wait)
-        if wait and (entry := self._entries.get(id)) is not None:
+        entry = self._entry(id)
+        await entry.end_durably(Stopped())
+        if wait:
             await entry.changes.wait_until(lambda: entry.retired)
 
     @actors.idempotent
@@ -157,12 +166,14 @@ class Directory(Keeper):
 
     @actors.idempotent
     async def halt(self, id: str, incarnation: int, final: bool) -> None:
-        """For an outside supervisor: begin to stop one incarnation gracefully."""
+        """For an outside supervisor: stop one incarnation gracefully, and wait until it is dead."""
         entry = self._entry(id)
         if final:
-            entry.end(Stopped("supervisor"))
+            await entry.end_durably(Stopped("supervisor"))
         elif entry.alive and entry.incarnation == incarnation:
             entry.halt(Stopped("supervisor"))
+        # So that the request is made again if this head dies before the node has heard it.
+        await entry.wait_dead(incarnation)
 
     @actors.idempotent
     async def abort(self, id: str, up_to: int) -> None:
@@ -174,10 +185,10 @@ class Directory(Keeper):
                 await entry.kill(entry.incarnation)
 
     @actors.idempotent
-    async def find_strays(self, node: str, workers: list[str]) -> list[str]:
-        """Those of a node's workers that are not the current incarnation of anything."""
+    async def find_strays(self, node: str, workers: list[str]) -> tuple[int, list[str]]:
+        """Our epoch, and those of a node's workers that are not the current incarnation of anything."""
         entries = ((worker, self._entries.get(split_worker_id(worker)[0])) for worker in workers)
-        return [
+        return self._with.epoch, [
             worker
             for worker, entry in entries
             if not entry or (entry.worker, entry.grant and entry.grant.node) != (worker, node)
@@ -213,19 +224,19 @@ class Directory(Keeper):
                 f"{holder.label} already has the name {spec.name!r}; use cluster.lookup(), pick another "
                 "name, or spawn both with detached=True and get_existing=True"
             )
-        if spec.owner is not None and self._dead_workers.get(spec.owner):
+        if spec.owner is not None and spec.owner_client is None and self._is_dead(spec.owner):
             raise SpawnFailed(f"{spec.label} cannot start: the actor that spawned it is dead")
         spec = replace(spec, last_incarnation=max(spec.last_incarnation, self._incarnations.last(spec.name)))
         self._admit(entry := Entry(spec, spec.last_incarnation, self._with, chain))
-        self._nursery.start_soon(self._save_and_keep, entry)
+        self._nursery.start_soon(entry.keep, self._retire)
         return entry
 
-    async def _save_and_keep(self, entry: Entry) -> None:
-        try:
-            await self._with.store.add_actor(entry.spec)
-        except RemoteError as error:
-            entry.end(actors.Crashed(error.type_name, f"the head could not store it: {error}"))
-        await entry.keep(self._retire)
+    def _is_dead(self, worker: str) -> bool:
+        """It may still be running, on a node that was lost under this head or an earlier one."""
+        entry = self.find_record(split_worker_id(worker)[0])
+        return bool(
+            self._dead_workers.get(worker) or (entry and not (entry.alive and entry.worker == worker))
+        )
 
     def _admit(self, entry: Entry) -> None:
         spec = entry.spec
@@ -248,7 +259,6 @@ class Directory(Keeper):
             del self._owned[spec.owner][entry]
             if not self._owned[spec.owner]:
                 del self._owned[spec.owner]
-        entry.spec = replace(spec, program=replace(spec.program, arguments=None))
         self._retired.put(spec.id, entry)
 
     async def _release_when_gone(self, client: Address) -> None:

@@ -5,24 +5,25 @@ import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import trio
 
 import actors
 from actors import Cause, NodeLost, Stopped
-from actors.wire import Chain, Endpoint, Location, Record, Service, backoff, wants_restart
+from actors.wire import Chain, Endpoint, Location, Record, Service, wants_restart
+from runtime._failure_run import FailureRun
 from runtime._needs import Grant
 from runtime._specs import ActorSpec, Assignment, Exit, worker_id
-from runtime._waiting import first_of, persistently
+from runtime._waiting import first_of, pass_on, persistently
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
-from runtime.head._store import Store, StoredActor
-from runtime.node._agent import AGENT, Agent
+from runtime.head._store import EndedActor, Store, StoredActor
+from runtime.node._agent import AGENT, Agent, Superseded
 
 logger = logging.getLogger("runtime")
 
-HEALTHY_AFTER_SECONDS = 10.0
-"""An incarnation that runs this long ends its actor's run of consecutive failures."""
+_WRITE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Colleagues:
     membership: Membership
     release_owner: Callable[[str, bool], Awaitable[None]]
     random: random.Random
+    epoch: int
 
 
 class Entry(Record):
@@ -50,7 +52,8 @@ class Entry(Record):
         self._with = colleagues
         self._chain = chain
         self._halting: Cause | None = None
-        self._failures = 0
+        self._failures = FailureRun()
+        self._is_stored = False
         self._running_since: float | None = None
 
     @classmethod
@@ -59,8 +62,20 @@ class Entry(Record):
         entry.first_incarnation = stored.spec.last_incarnation + 1
         entry.grant, entry.alive, entry.has_run = stored.grant, stored.grant is not None, stored.has_run
         if entry.has_run and not entry.alive:
-            # Its cause is not stored, but a supervisor may have yet to hear of this death.
-            entry.deaths[entry.incarnation] = actors.ProcessExited()
+            # A supervisor may have yet to hear of this death.
+            entry.deaths[entry.incarnation] = stored.death or actors.ProcessExited()
+        if stored.ending is not None:
+            entry.end(stored.ending)
+        entry._is_stored = True
+        return entry
+
+    @classmethod
+    def recall(cls, ended: EndedActor, colleagues: Colleagues) -> "Entry":
+        """One that has nothing left to do but to say how it ended."""
+        death = ended.exit and ended.exit.cause
+        stored = StoredActor(ended.spec, ended.incarnation, None, ended.has_run, death, ended.ending)
+        entry = cls.recover(stored, colleagues)
+        entry.last_exit, entry.retired = ended.exit, True
         return entry
 
     @property
@@ -85,9 +100,18 @@ class Entry(Record):
             self._halting = cause
             self.changes.notify()
 
+    async def end_durably(self, cause: Cause) -> None:
+        """Like `end`, for a request that nobody would repeat to the next head."""
+        await self.changes.wait_until(lambda: self._is_stored or self.ending)
+        if self.ending is None:
+            with trio.fail_after(_WRITE_SECONDS, shield=True):
+                await self._with.store.end_actor(self.id, cause)
+        self.end(cause)
+
     async def keep(self, on_retired: Callable[["Entry"], None]) -> None:
         """Run incarnation after incarnation until there are to be no more."""
-        store = self._with.store
+        if not self._is_stored:
+            await self._add_to_store()
         delay: float | None = 0.0
         while delay is not None and await self._wait_for_turn(delay):
             self.last_exit = await self._live()
@@ -95,12 +119,14 @@ class Entry(Record):
             await self._with.release_owner(self.worker, isinstance(cause, Stopped))
             delay = self._delay_before_restart(cause)
             self.grant = None
-            await (store.remove_actor(self.id) if delay is None else self._save())
+            await (self._remove_from_store(cause) if delay is None else self._save(cause))
             self.died(cause)
             if not isinstance(cause, Stopped):
-                logger.warning("%s (incarnation %d) died: %s", self.label, self.incarnation, cause)
+                # A node's loss has a line of its own, which is a warning unless it left in good order.
+                level = logging.INFO if isinstance(cause, NodeLost) else logging.WARNING
+                logger.log(level, "%s (incarnation %d) died: %s", self.label, self.incarnation, cause)
         if delay is not None:
-            await store.remove_actor(self.id)
+            await self._remove_from_store(self.last_death or actors.Killed())
         self.end(self.last_death or actors.Killed())
         self.retired = True
         on_retired(self)
@@ -125,23 +151,17 @@ class Entry(Record):
             return None
         if restart is None or isinstance(cause, NodeLost):
             return 0.0
-        if (
-            self._running_since is not None
-            and trio.current_time() - self._running_since >= HEALTHY_AFTER_SECONDS
-        ):
-            self._failures = 0
-        self._failures += 1
-        return (
-            backoff(self._failures - 1, self._with.random)
-            if self._failures <= self.spec.max_restarts
-            else None
-        )
+        seconds_run = 0.0 if self._running_since is None else trio.current_time() - self._running_since
+        delay = self._failures.note(seconds_run, self._with.random)
+        return delay if self._failures.length <= self.spec.max_restarts else None
 
     async def _live(self) -> Exit:
         outcome = self.grant or await self._find_place()
         if isinstance(outcome, Grant):
             node = outcome.node
             outcome = await first_of(partial(self._run_on, node), partial(self._wait_lost, node))
+            if isinstance(outcome.cause, NodeLost) and await self._with.membership.is_lost(node):
+                await self._with.store.add_loss(self.spec.name or self.id, node)
         self.location = None
         await self._with.scheduler.release(self.worker)
         return outcome
@@ -171,29 +191,50 @@ class Entry(Record):
         if address is None:
             return Exit(NodeLost(node))
         agent = self._with.endpoint.service(Agent, Service(address, AGENT))
+        lost_nodes = (
+            await self._with.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
+        )
         assignment, self._chain = Assignment(self.spec, self.incarnation, self._chain, self.grant), ()
         async with actors.open_background() as nursery:
-            nursery.start_soon(self._pass_on_halts, agent)
+            halt = partial(self._command, agent.halt, self.worker)
+            nursery.start_soon(pass_on, self.changes, lambda: self._halting, halt)
             # After a restart of the head this finds the worker that is already there.
-            outcome = await persistently(agent.launch, assignment)
+            outcome = await self._command(agent.launch, assignment)
             if isinstance(outcome, Location):
                 self._running_since = trio.current_time()
                 if not self.has_run:
                     self.has_run = True
                     await self._save()
-                self.started(outcome)
+                self.started(replace(outcome, lost_nodes=tuple(lost_nodes)))
                 outcome = await persistently(agent.wait_exit, self.worker)
         return outcome
 
-    async def _pass_on_halts(self, agent: Agent) -> None:
-        passed: Cause | None = None
-        while True:
-            await self.changes.wait_until(lambda: self._halting is not passed)  # noqa: B023
-            passed = self._halting
-            assert passed is not None
-            await persistently(agent.halt, self.worker, passed)
+    async def _command(self, command: Callable[..., Awaitable[Any]], *args: object) -> Any:
+        try:
+            return await persistently(command, *args, self._with.epoch)
+        except Superseded as refusal:
+            # What becomes of the actor is for the later head to say.
+            logger.error("stop this head, as another has taken over: %s", refusal)
+            await trio.sleep_forever()
 
-    async def _save(self) -> None:
+    async def _add_to_store(self) -> None:
+        try:
+            await self._with.store.add_actor(self.spec)
+        except actors.RemoteError as error:
+            self.end(actors.Crashed(error.type_name, f"the head could not store it: {error}"))
+        else:
+            self._is_stored = True
+            self.changes.notify()
+
+    async def _save(self, death: Cause | None = None) -> None:
         await self._with.store.update_actor(
-            self.id, self.spec.name, self.incarnation, self.grant, self.has_run
+            self.id, self.spec.name, self.incarnation, self.grant, self.has_run, death
         )
+
+    async def _remove_from_store(self, cause: Cause) -> None:
+        self.spec = replace(self.spec, program=replace(self.spec.program, arguments=None))
+        if self._is_stored:
+            exit = self.last_exit and replace(self.last_exit, error=None, stderr="")
+            await self._with.store.remove_actor(
+                EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)
+            )

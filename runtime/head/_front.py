@@ -22,6 +22,8 @@ class Introduction:
     settings: Settings
     http_url: str | None = None
     grpc_address: str | None = None
+    node: str | None = None
+    """Whose ingress that is."""
 
 
 class Front(actors.Actor, concurrency=1_000_000, grace=0):
@@ -49,8 +51,14 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
             await self._leases.hold(client)
         for info, state in await self._membership.nodes():
             if state == "alive":
-                return Introduction(self._settings, info.http_url, info.grpc_address)
+                return Introduction(self._settings, info.http_url, info.grpc_address, info.id)
         return Introduction(self._settings)
+
+    @actors.idempotent
+    async def reintroduce(self, node: str | None) -> Introduction:
+        """Once `node`, from the last introduction, is no longer the one to use."""
+        await self._membership.wait_replaceable(node)
+        return await self.introduce(None)
 
     @actors.idempotent
     async def status(self) -> Status:

@@ -13,6 +13,7 @@ from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, W
 from runtime._settings import Settings
 from runtime._specs import NodeInfo
 from runtime.head._scheduler import Scheduler
+from runtime.head._store import Store
 
 logger = logging.getLogger("runtime")
 
@@ -29,53 +30,70 @@ class _Member:
     """None for a node that others have spoken of, and that has yet to report to this head."""
     draining: bool = False
     seconds_silent: float = 0.0
+    suspect: bool = False
     refused: bool = False
+    condemned: bool = False
     fate: str = ""
 
 
 class Membership(Witness, concurrency=1_000_000):
-    def __init__(self, endpoint: Endpoint, settings: Settings, scheduler: Scheduler) -> None:
+    def __init__(
+        self, endpoint: Endpoint, settings: Settings, store: Store, scheduler: Scheduler, epoch: int
+    ) -> None:
         super().__init__(changes := Changes())
         self._changes = changes
         self._endpoint = endpoint
         self._settings = settings
+        self._store = store
         self._scheduler = scheduler
+        self._epoch = epoch
+        self._latest_epoch = epoch
         self._members: dict[str, _Member] = {}
         self._dead: Recent[str, _Member] = Recent(4096)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        for id in await self._store.read_dead_nodes():
+            self._dead.put(id, _Member())
         async with actors.open_background() as nursery:
             nursery.start_soon(self._watch)
             yield
 
     @actors.idempotent
     @actors.shielded
-    async def heartbeat(self, info: NodeInfo) -> bool:
-        """The first one joins the cluster. False means that the node has been declared dead."""
-        member = self._member(info.id)
+    async def heartbeat(self, info: NodeInfo, epoch: int) -> tuple[int, bool]:
+        """The first one joins the cluster. Returns our epoch, and False if the node is not a member.
+
+        `epoch` is that of the latest head that the node has heard from.
+        """
+        if epoch > self._latest_epoch:
+            self._latest_epoch = epoch
+            logger.error("node %s obeys a later head; stop this one, or else restart that node", info.id)
+        member = self._member(info.id) if epoch <= self._epoch else None
         if member is None:
-            return False
+            return self._epoch, False
         member.seconds_silent = 0
+        await self._set_suspect(info.id, member, False)
         if member.info is None:
             member.info = info
             self._changes.notify()
             logger.info("node %s joined from %s", info.id, info.address.url)
-            if not member.draining:
+            if not (member.draining or member.condemned):
                 await self._scheduler.open_node(info.id, info.resources, info.labels)
-        return True
+        return self._epoch, True
 
     @actors.idempotent
     @actors.shielded
     async def drain(self, id: str) -> None:
         if (member := self._member(id)) is not None:
             member.draining = True
+            self._changes.notify()
             await self._scheduler.close_node(id)
 
     @actors.idempotent
     @actors.shielded
     async def leave(self, id: str) -> None:
-        await self._lose(id, "it left")
+        await self._lose(id, "it left", logging.INFO)
 
     async def wait_joined(self, id: str) -> Address | None:
         """The node's agent, or None if the node is dead."""
@@ -83,8 +101,25 @@ class Membership(Witness, concurrency=1_000_000):
         member = self._member(id)
         return member.info.address if member and member.info else None
 
+    async def is_lost(self, id: str) -> bool:
+        return self._member(id) is None
+
     async def wait_lost(self, id: str) -> None:
         await self._changes.wait_until(lambda: self._member(id) is None)
+
+    async def wait_replaceable(self, id: str | None) -> None:
+        """Until a client that uses this node's ingress, or has none, should choose again."""
+
+        def is_on_its_way_out(id: str) -> bool:
+            return (member := self._member(id)) is None or member.draining
+
+        await self._changes.wait_until(
+            lambda: (
+                is_on_its_way_out(id)
+                if id
+                else any(each.info and not each.draining for each in self._members.values())
+            )
+        )
 
     @actors.idempotent
     async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
@@ -110,6 +145,8 @@ class Membership(Witness, concurrency=1_000_000):
 
     async def _watch(self) -> None:
         # Silence is counted in ticks, so that a head that was paused blames nobody on waking.
+        # Up to two can pass between the heartbeats of a healthy node.
+        seconds_to_suspicion = max(self._settings.silence_timeout, 2.5 * self._settings.heartbeat_interval)
         while True:
             await trio.sleep(self._settings.heartbeat_interval)
             for id, member in list(self._members.items()):
@@ -120,12 +157,23 @@ class Membership(Witness, concurrency=1_000_000):
                     await self._lose(id, "its agent's port is closed")
                 elif member.seconds_silent > self._settings.node_timeout:
                     await self._lose(id, f"it has been silent for {self._settings.node_timeout:g} s")
+                elif member.seconds_silent >= seconds_to_suspicion:
+                    await self._set_suspect(id, member, True)
 
-    async def _lose(self, id: str, reason: str) -> None:
+    async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:
+        if member.suspect != suspect:
+            member.suspect = suspect
+            await self._scheduler.set_suspect(id, suspect)
+
+    async def _lose(self, id: str, reason: str, level: int = logging.WARNING) -> None:
+        if id in self._members:
+            self._members[id].condemned = True
         # In this order, or a restart could be sent to the very node whose loss caused it.
         await self._scheduler.close_node(id)
+        # Others shun a dead node for good, so no later head may take it back.
+        await self._store.add_dead_node(id)
         if (member := self._members.pop(id, None)) is not None:
             member.fate = reason
             self._dead.put(id, member)
             self._changes.notify()
-            logger.warning("node %s is gone: %s", id, reason)
+            logger.log(level, "node %s is gone: %s", id, reason)

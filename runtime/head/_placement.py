@@ -47,6 +47,11 @@ class Placement:
             self._forget_if_unused(id)
         return self._place_waiting()
 
+    def set_suspect(self, id: str, suspect: bool) -> list[str]:
+        if id in self.nodes:
+            self.nodes[id].suspect = suspect
+        return self._place_waiting()
+
     def request(self, key: str, needs: Needs, group: str | None, *, is_lease: bool = False) -> list[str]:
         """Members of a group go to different nodes where they can, unless they ask to be packed."""
         self._shapes[key] = shape = needs.shape

@@ -98,8 +98,12 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def close_node(self, id: str) -> None:
         self._wake(self._placement.close_node(id))
-        for key in self._placement.nodes[id].holdings if id in self._placement.nodes else ():
-            self._want_back(key)
+        self._want_all_back(id)
+
+    async def set_suspect(self, id: str, suspect: bool) -> None:
+        self._wake(self._placement.set_suspect(id, suspect))
+        if suspect:
+            self._want_all_back(id)
 
     async def close_if_empty(self, id: str) -> bool:
         """In one step, so that no work can land between the check and the closing."""
@@ -221,6 +225,10 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
     def _wake(self, keys: list[str]) -> None:
         for key in keys:
             self._tickets[key].changes.notify()
+
+    def _want_all_back(self, node: str) -> None:
+        for key in self._placement.nodes[node].holdings if node in self._placement.nodes else ():
+            self._want_back(key)
 
     def _want_back(self, key: str) -> None:
         self._tickets[key].wanted_back = True

@@ -1,6 +1,7 @@
 """What the head must not forget, in SQLite."""
 
 import sqlite3
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -9,43 +10,27 @@ from pathlib import Path
 import trio
 
 import actors
+from actors import Cause
 from actors.wire import ValueCodec
 from runtime._needs import Grant
-from runtime._settings import ConfigError
-from runtime._specs import ActorSpec
+from runtime._specs import ActorSpec, Exit
 from runtime.code import Bundle
+from runtime.head._database import open_database
 from runtime.jobs._records import JobRecord, Output
 from runtime.serve._spec import DeploymentSpec
 
 STORE = "store"
 
-_SCHEMA_1 = """
-CREATE TABLE actors (
-    id TEXT PRIMARY KEY, bundle TEXT, incarnation INTEGER NOT NULL, place BLOB, has_run INTEGER NOT NULL
-);
--- Apart from `actors`, so that a restart does not rewrite large constructor arguments.
-CREATE TABLE specs (id TEXT PRIMARY KEY, spec BLOB NOT NULL);
-CREATE TABLE names (name TEXT PRIMARY KEY, incarnation INTEGER NOT NULL);
-CREATE TABLE deployments (name TEXT PRIMARY KEY, bundle TEXT, spec BLOB NOT NULL);
-CREATE TABLE code (digest TEXT PRIMARY KEY, files BLOB NOT NULL);
-"""
-_SCHEMA_2 = """
-CREATE TABLE jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE job_output (
-    job TEXT NOT NULL, stop INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (job, stop)
-);
-"""
-_MIGRATIONS = _SCHEMA_1, _SCHEMA_2
-"""Each takes a store from the version before it to its own."""
-SCHEMA_VERSION = len(_MIGRATIONS)
-
 _UNUSED_BUNDLES_KEPT = 32
 _NAMES_KEPT = 8192
+_ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
+_LOSSES_TOLD = 16
 
 _ACTOR = ValueCodec(ActorSpec, "actor")
 _DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
 _JOB = ValueCodec(JobRecord, "job")
 _PLACE = ValueCodec(Grant | None, "place")
+_CAUSE = ValueCodec(Cause | None, "cause")
 _FILES = ValueCodec(dict[str, bytes], "files")
 
 
@@ -56,6 +41,24 @@ class StoredActor:
     grant: Grant | None
     """Where that incarnation was sent, unless it is known to be dead."""
     has_run: bool
+    death: Cause | None = None
+    """Of that incarnation."""
+    ending: Cause | None = None
+    """Why there is to be no other."""
+
+
+@dataclass(frozen=True)
+class EndedActor:
+    """It is stored as it is, so fields can be added only with defaults."""
+
+    spec: ActorSpec
+    incarnation: int
+    has_run: bool
+    ending: Cause
+    exit: Exit | None
+
+
+_ENDED = ValueCodec(EndedActor, "ended actor")
 
 
 class Store(actors.Actor):
@@ -74,21 +77,54 @@ class Store(actors.Actor):
                 await self._close()
 
     @actors.blocking
+    def begin_epoch(self) -> int:
+        """A number above any earlier head's. The clock sees to that if the store is new, or a backup."""
+        with self._db:
+            self._db.execute("UPDATE epoch SET number = max(number + 1, ?)", (int(time.time()),))
+        return int(self._db.execute("SELECT number FROM epoch").fetchone()[0])
+
+    @actors.blocking
+    def add_dead_node(self, id: str) -> None:
+        with self._db:
+            self._append("dead_nodes", id)
+
+    @actors.blocking
+    def read_dead_nodes(self) -> list[str]:
+        return [id for (id,) in self._db.execute("SELECT id FROM dead_nodes ORDER BY rowid")]
+
+    @actors.blocking
+    def add_loss(self, actor: str, node: str) -> None:
+        with self._db:
+            self._append("losses", actor, node)
+
+    @actors.blocking
+    def read_losses(self, actor: str) -> list[str]:
+        query = "SELECT node FROM losses WHERE actor = ? ORDER BY rowid DESC LIMIT ?"
+        return [node for (node,) in self._db.execute(query, (actor, _LOSSES_TOLD))]
+
+    @actors.blocking
     def add_actor(self, spec: ActorSpec) -> None:
         with self._db:
             self._db.execute(
-                "INSERT INTO actors VALUES (?, ?, 0, NULL, 0)", (spec.id, spec.program.code.bundle)
+                "INSERT INTO actors VALUES (?, ?, 0, NULL, 0, NULL, NULL)",
+                (spec.id, spec.program.code.bundle),
             )
             self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.id, _ACTOR.encode(spec)))
 
     @actors.blocking
     def update_actor(
-        self, id: str, name: str | None, incarnation: int, grant: Grant | None, has_run: bool
+        self,
+        id: str,
+        name: str | None,
+        incarnation: int,
+        grant: Grant | None,
+        has_run: bool,
+        death: Cause | None,
     ) -> None:
         with self._db:
             self._db.execute(
-                "UPDATE actors SET incarnation = ?, place = ?, has_run = ? WHERE id = ?",
-                (incarnation, _PLACE.encode(grant), has_run, id),
+                "UPDATE actors SET incarnation = ?, place = ?, has_run = ?, death = ? WHERE id = ?",
+                (incarnation, _PLACE.encode(grant), has_run, _CAUSE.encode(death), id),
             )
             if name is not None:
                 self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, incarnation))
@@ -100,20 +136,26 @@ class Store(actors.Actor):
                 )
 
     @actors.blocking
-    def remove_actor(self, id: str) -> None:
+    def end_actor(self, id: str, cause: Cause) -> None:
         with self._db:
-            self._db.execute("DELETE FROM actors WHERE id = ?", (id,))
-            self._db.execute("DELETE FROM specs WHERE id = ?", (id,))
+            self._db.execute(
+                "UPDATE actors SET ending = coalesce(ending, ?) WHERE id = ?", (_CAUSE.encode(cause), id)
+            )
+
+    @actors.blocking
+    def remove_actor(self, ended: EndedActor) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM actors WHERE id = ?", (ended.spec.id,))
+            self._db.execute("DELETE FROM specs WHERE id = ?", (ended.spec.id,))
+            self._append("ended_actors", _ENDED.encode(ended))
 
     @actors.blocking
     def read_actors(self) -> list[StoredActor]:
-        rows = self._db.execute(
-            "SELECT spec, incarnation, place, has_run FROM actors JOIN specs USING (id) ORDER BY actors.rowid"
-        )
-        return [
-            StoredActor(_ACTOR.decode(spec), number, place and _PLACE.decode(place), bool(ran))
-            for spec, number, place, ran in rows
-        ]
+        return _read_actors(self._db)
+
+    @actors.blocking
+    def read_ended_actors(self) -> list[EndedActor]:
+        return _read_ended_actors(self._db)
 
     @actors.blocking
     def read_names(self) -> list[tuple[str, int]]:
@@ -134,7 +176,7 @@ class Store(actors.Actor):
 
     @actors.blocking
     def read_deployments(self) -> list[DeploymentSpec]:
-        return [_DEPLOYMENT.decode(spec) for (spec,) in self._db.execute("SELECT spec FROM deployments")]
+        return _read_deployments(self._db)
 
     @actors.blocking
     def read_deployment(self, name: str) -> DeploymentSpec | None:
@@ -209,35 +251,52 @@ class Store(actors.Actor):
         row = self._db.execute("SELECT files FROM code WHERE digest = ?", (digest,)).fetchone()
         return None if row is None else Bundle(digest, _FILES.decode(row[0]))
 
+    def _append(self, table: str, *row: object) -> None:
+        self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+        self._db.execute(f"DELETE FROM {table} WHERE rowid <= last_insert_rowid() - ?", (_ROWS_KEPT[table],))
+
     @actors.blocking
     def _open(self) -> None:
-        advice = "move it away to start afresh, or set RUNTIME_HOME to another folder"
-        try:
-            self._db = sqlite3.connect(self._path)
-        except sqlite3.Error as error:
-            raise ConfigError(f"Cannot open {self._path} ({error}); {advice}.") from None
-        try:
-            problem = self._prepare()
-        except sqlite3.Error as error:
-            problem = f"is damaged ({error}); {advice}"
-        if problem is not None:
-            self._db.close()
-            raise ConfigError(f"{self._path} {problem}.")
-
-    def _prepare(self) -> str | None:
-        """Make the database ready; or say what is wrong with it, having written nothing."""
-        [version] = self._db.execute("PRAGMA user_version").fetchone()
-        if version > SCHEMA_VERSION:
-            return f"has schema {version}, and this release reads up to {SCHEMA_VERSION}; upgrade trio-actors"
-        [verdict] = self._db.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise sqlite3.DatabaseError(" ".join(verdict.split()))
-        self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute("PRAGMA synchronous = NORMAL")
-        if steps := "".join(_MIGRATIONS[version:]):
-            self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")
-        return None
+        self._db = open_database(self._path, _read_all)
 
     @actors.blocking
     def _close(self) -> None:
         self._db.close()
+
+
+def _read_actors(db: sqlite3.Connection) -> list[StoredActor]:
+    rows = db.execute(
+        "SELECT spec, incarnation, place, has_run, death, ending FROM actors LEFT JOIN specs USING (id) "
+        "ORDER BY actors.rowid"
+    )
+    return [
+        StoredActor(
+            _ACTOR.decode(spec),
+            number,
+            place and _PLACE.decode(place),
+            bool(ran),
+            death and _CAUSE.decode(death),
+            ending and _CAUSE.decode(ending),
+        )
+        for spec, number, place, ran, death, ending in rows
+    ]
+
+
+def _read_ended_actors(db: sqlite3.Connection) -> list[EndedActor]:
+    return [
+        _ENDED.decode(record) for (record,) in db.execute("SELECT record FROM ended_actors ORDER BY rowid")
+    ]
+
+
+def _read_deployments(db: sqlite3.Connection) -> list[DeploymentSpec]:
+    return [_DEPLOYMENT.decode(spec) for (spec,) in db.execute("SELECT spec FROM deployments")]
+
+
+def _read_all(db: sqlite3.Connection) -> None:
+    """Whatever a head reads as it starts, to find the damage that SQLite's own check cannot see."""
+    for read in _read_actors, _read_ended_actors, _read_deployments:
+        read(db)
+    for (record,) in db.execute("SELECT record FROM jobs"):
+        _JOB.decode(record)
+    for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output":
+        db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall()

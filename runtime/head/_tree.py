@@ -15,6 +15,8 @@ from runtime.head._leases import Leases
 from runtime.head._membership import MEMBERSHIP, Membership
 from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
+from runtime.jobs._jobs import Jobs
+from runtime.jobs._records import JOBS
 from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.serve._controller import CONTROLLER, Controller
 
@@ -30,10 +32,14 @@ async def open_head(
     async with actors.open_supervisor("one_for_all") as supervisor:
         spawn = supervisor.spawn
         store = await spawn(Store, store_path, name=STORE)
+        epoch = await store.begin_epoch()
         scheduler = await spawn(Scheduler, name=SCHEDULER)
-        membership = await spawn(Membership, endpoint, settings, scheduler, name=MEMBERSHIP)
+        membership = await spawn(Membership, endpoint, settings, store, scheduler, epoch, name=MEMBERSHIP)
         leases = await spawn(Leases, endpoint, settings, name="leases")
-        directory = await spawn(Directory, endpoint, store, scheduler, membership, leases, name=DIRECTORY)
+        directory = await spawn(
+            Directory, endpoint, store, scheduler, membership, leases, epoch, name=DIRECTORY
+        )
+        jobs = await spawn(Jobs, store, directory, leases, endpoint.site.random, name=JOBS)
         controller = await spawn(Controller, endpoint, settings, store, directory, name=CONTROLLER)
         autoscaler = await spawn(
             Autoscaler, scaling, settings, scheduler, membership, console_at, name=AUTOSCALER
@@ -45,6 +51,7 @@ async def open_head(
         logs = await spawn(LogKeeper, store_path.with_name("logs"), settings, name=LOGS)
         services = {
             LOGS: logs,
+            JOBS: jobs,
             STORE: store,
             SCHEDULER: scheduler,
             MEMBERSHIP: membership,

@@ -35,6 +35,10 @@ from runtime.node._process import WorkerProcess
 AGENT = "agent"
 
 
+class Superseded(Exception):
+    """A command came from a head older than one that the node has heard from."""
+
+
 class Agent(Witness, concurrency=1_000_000):
     def __init__(
         self, endpoint: Endpoint, facts: NodeFacts, home: Home, launcher: Launcher, ingress_fds: list[int]
@@ -51,6 +55,7 @@ class Agent(Witness, concurrency=1_000_000):
         self._own_workers: set[str] = set()
         self._gone: Recent[str, tuple[DeathNotice, Exit]] = Recent(4096)
         self._draining = False
+        self._epoch = 0
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -60,8 +65,15 @@ class Agent(Witness, concurrency=1_000_000):
             yield
 
     @actors.idempotent
-    async def launch(self, assignment: Assignment) -> Location | Exit:
+    async def follow(self, epoch: int) -> int:
+        """Take no more commands from heads before `epoch`. Returns the latest that this node knows."""
+        self._epoch = max(self._epoch, epoch)
+        return self._epoch
+
+    @actors.idempotent
+    async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         """Run an incarnation unless it has been run already, and wait until it is ready or dead."""
+        await self._check_epoch(epoch)
         return await self._launch(assignment, ())
 
     async def launch_ingress(self, assignment: Assignment) -> Location | Exit:
@@ -80,12 +92,21 @@ class Agent(Witness, concurrency=1_000_000):
         return replace(exit, cause=NodeLost(str(self._facts.agent.id))) if drained else exit
 
     @actors.idempotent
-    async def halt(self, id: str, cause: Cause) -> None:
+    async def halt(self, id: str, cause: Cause, epoch: int | None = None) -> None:
+        """There is no epoch if it is this node's own decision."""
+        if epoch is not None:
+            await self._check_epoch(epoch)
         if (worker := self._workers.get(id)) is not None:
             worker.halt(cause)
         elif self._gone.get(id) is None:
             # Its launch may still be on the way.
             self._gone.put(id, (DeathNotice(cause), Exit(cause)))
+
+    async def kill_now(self, id: str, cause: Cause) -> None:
+        """Returns once the process is dead."""
+        if (worker := self._workers.get(id)) is not None:
+            worker.kill(cause)
+            await self._deaths.wait_until(lambda: worker.notice)
 
     async def drain(self) -> None:
         """Stop every worker gracefully, and start no more."""
@@ -97,6 +118,14 @@ class Agent(Witness, concurrency=1_000_000):
     async def list_workers(self) -> list[str]:
         """Those that the head asked for."""
         return [id for id in self._workers if id not in self._own_workers]
+
+    async def list_processes(self) -> list[tuple[str, int, int]]:
+        """The same, if they are running: each one's id, pid and the bytes of memory that it reserved."""
+        return [
+            (id, worker.pid, int(worker.assignment.spec.needs.resources.get("memory", 0)))
+            for id, worker in self._workers.items()
+            if worker.pid and id not in self._own_workers
+        ]
 
     @actors.idempotent
     async def list_own_workers(self) -> list[tuple[str, Location]]:
@@ -119,6 +148,10 @@ class Agent(Witness, concurrency=1_000_000):
             return self._workers[id].testify(abandoned)
         gone = self._gone.get(id)
         return gone[0] if gone else DeathNotice(actors.ProcessExited())
+
+    async def _check_epoch(self, epoch: int) -> None:
+        if (latest := await self.follow(epoch)) > epoch:
+            raise Superseded(f"node {self._facts.agent.id} obeys the head of epoch {latest}, not {epoch}")
 
     async def _launch(self, assignment: Assignment, fds: Sequence[int]) -> Location | Exit:
         id = assignment.worker

@@ -12,7 +12,7 @@ from runtime._specs import NodeInfo
 from runtime._waiting import persistently
 from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.node._agent import Agent
+from runtime.node._agent import Agent, Superseded
 from runtime.node._boot import NodeFacts
 
 _FAREWELL_SECONDS = 1.0
@@ -33,7 +33,7 @@ class HeadClient(actors.Actor):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        await persistently(self._membership.heartbeat, self._info)
+        await self._report()
         async with actors.open_background() as nursery:
             nursery.start_soon(self._beat)
             yield
@@ -47,10 +47,17 @@ class HeadClient(actors.Actor):
             await self._membership.leave(self._info.id)
 
     async def _beat(self) -> None:
-        while await persistently(self._membership.heartbeat, self._info):
+        while await self._report():
             if workers := await self._agent.list_workers():
-                with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
-                    for stray in await self._directory.find_strays(self._info.id, workers):
-                        await self._agent.halt(stray, actors.Killed())
+                with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable, Superseded):
+                    epoch, strays = await self._directory.find_strays(self._info.id, workers)
+                    for stray in strays:
+                        await self._agent.halt(stray, actors.Killed(), epoch)
             await trio.sleep(self._interval)
         self._expelled.set()
+
+    async def _report(self) -> bool:
+        """False if this node has been declared dead, by a head that still has the say."""
+        known = await self._agent.follow(0)
+        epoch, is_member = await persistently(self._membership.heartbeat, self._info, known)
+        return await self._agent.follow(epoch) > epoch or is_member

@@ -13,6 +13,7 @@ from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service,
 from runtime._console import CONSOLE, Console
 from runtime._settings import Settings
 from runtime._specs import Assignment, Exit
+from runtime._waiting import pass_on
 from runtime.logs._files import LogWriter
 from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._launcher import Launcher, Process
@@ -47,6 +48,10 @@ class WorkerProcess:
         self._reported: Exit | None = None
         self._pulse = (-1, 0.0)
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self.notice is None else None
+
     def started(self, location: Location) -> None:
         self.location = location
         if self.halting is None:
@@ -68,6 +73,11 @@ class WorkerProcess:
             self._doom.deadline, trio.current_time() + (seconds if self.location else 0)
         )
         self.changes.notify()
+
+    def kill(self, cause: Cause) -> None:
+        """With no time to clean up."""
+        self.halt(cause)
+        self._doom.cancel()
 
     def finish(self, exit: Exit) -> None:
         self.notice = self.notice or DeathNotice(exit.cause)
@@ -102,7 +112,9 @@ class WorkerProcess:
         try:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
-                nursery.start_soon(self._pass_on_halts, process)
+                nursery.start_soon(
+                    pass_on, self.changes, lambda: self.location and self.halting, self._tell_to_halt
+                )
                 async with open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
@@ -136,17 +148,13 @@ class WorkerProcess:
             return actors.OutOfMemory()
         return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)
 
-    async def _pass_on_halts(self, process: Process) -> None:
-        passed: Cause | None = None
-        while True:
-            await self.changes.wait_until(lambda: self.location and self.halting is not passed)  # noqa: B023
-            passed = self.halting
-            assert passed is not None and self.location is not None and self.location.address is not None
-            if passed == actors.Stalled():
-                process.dump_stack()
-            worker = self._endpoint.service(Worker, Service(self.location.address, WORKER))
-            with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
-                await actors.tell(worker.halt, passed)
+    async def _tell_to_halt(self, cause: Cause) -> None:
+        assert self._process is not None and self.location is not None and self.location.address is not None
+        if cause == actors.Stalled():
+            self._process.dump_stack()
+        worker = self._endpoint.service(Worker, Service(self.location.address, WORKER))
+        with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
+            await actors.tell(worker.halt, cause)
 
     def _is_killed(self) -> bool:
         return not isinstance(self.halting, Stopped)

@@ -15,12 +15,13 @@ from runtime._home import Home
 from runtime._session import reach_head
 from runtime._settings import limits_of
 from runtime._specs import NodeInfo
+from runtime._tls import inherited_tls
 from runtime._waiting import first_of, persistently
 from runtime.head._front import FRONT, Front
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
-from runtime.node._ingress_keeper import IngressKeeper
+from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
 
 logger = logging.getLogger("runtime")
@@ -61,7 +62,12 @@ async def _be_a_member(
     site.node = site.new_id()[:12]
     with use_site(site):
         async with open_endpoint(
-            spec.token, host=spec.host, network=machine.network, id=site.node, witness=head
+            spec.token,
+            host=spec.host,
+            network=machine.network,
+            id=site.node,
+            witness=head,
+            tls=inherited_tls(head.url),
         ) as endpoint:
             if first:
                 await reach_head(endpoint, head)
@@ -106,7 +112,8 @@ async def _be_a_member(
                 )
                 ingress = None
                 if machine.ingress_fds:
-                    ingress = await supervisor.spawn(IngressKeeper, agent, name="ingress")
+                    ingress = await supervisor.spawn(IngressKeeper, agent, name=INGRESS_KEEPER)
+                    endpoint.publish(INGRESS_KEEPER, ingress)
                 on_joined()
                 await first_of(stop_requested.wait, expelled.wait)
                 if expelled.is_set():

@@ -316,7 +316,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         if state.state == "draining":
             return
         self._problem = f"{self._replicas[id].label}: {exit.cause}"
-        logger.warning("replacing replica %s", self._problem)
+        level = logging.INFO if isinstance(exit.cause, NodeLost) else logging.WARNING
+        logger.log(level, "replacing replica %s", self._problem)
         on_trial = attempt is not None and state.revision == attempt.spec.revision and not state.routed
         if attempt is not None and on_trial and not isinstance(exit.cause, NodeLost):
             attempt.failure = attempt.failure or exit

@@ -77,11 +77,22 @@ class Handle(Target):
         self._routing = routing
         self._key = key
 
+    @property
+    def routing(self) -> Routing:
+        return self._routing
+
     def with_key(self, key: str | None) -> "Handle":
         return Handle(self._routers, self._routing, key)
 
     def start_router(self) -> None:
         self._routers.ensure_router(self._routing)
+
+    async def learn_replicas(self) -> None:
+        """While the head is known to be up, since it may be down by the time of the first call."""
+        routing = self._routing
+        self.start_router()
+        with trio.move_on_after(self._routers.endpoint.limits.silence_timeout):
+            await routing.changes.wait_until(lambda: routing.table or not routing.has_router)
 
     def ready(self) -> Channel | None:
         return self._routing.pick(self._key)

@@ -16,10 +16,7 @@ from runtime.serve._controller import Controller
 from runtime.serve._replica import REPLICA, Replica
 from runtime.serve._routing import RoutedReplica, Routing
 
-STALE_AFTER_SECONDS = 0.5
-"""A replica in use that has not replied for this long is probed."""
-OVERDUE_AFTER_SECONDS = 1.0
-"""One whose probe takes this long gets no requests until it answers."""
+_QUIET_PERIODS_BETWEEN_PROBES = 3
 _REPORT_INTERVAL_SECONDS = 0.5
 
 
@@ -30,6 +27,11 @@ class Router(actors.Actor, grace=0):
         self._endpoint = endpoint
         self._controller = controller
         self._routing = routing
+        # A reply, the rest of its period, three quiet ones and an overdue probe add up to the timeout.
+        self._period = endpoint.limits.silence_timeout / 6
+        """A replica in use that has not replied for this long is probed."""
+        self._overdue_after = 2 * self._period
+        """One whose probe takes this long gets no requests until it answers."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -41,7 +43,7 @@ class Router(actors.Actor, grace=0):
 
     async def _follow_controller(self) -> None:
         routing = self._routing
-        seen = None
+        seen = routing.table.stamp if routing.table else None
         while (table := await persistently(self._controller.watch, routing.name, seen)) is not None:
             routing.update(table)
             seen = table.stamp
@@ -72,7 +74,7 @@ class Router(actors.Actor, grace=0):
             except ActorDied as death:
                 routing.bury(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
             except ActorUnreachable:
-                await trio.sleep(STALE_AFTER_SECONDS)
+                await trio.sleep(self._period)
                 routing.reconnect(replica)
             await self._wait_until_stale(replica)
 
@@ -94,19 +96,21 @@ class Router(actors.Actor, grace=0):
         routing.dispatch()
 
     async def _set_aside_when_overdue(self, replica: RoutedReplica) -> None:
-        await trio.sleep(OVERDUE_AFTER_SECONDS)
+        await trio.sleep(self._overdue_after)
         self._routing.set_answering(replica, False)
 
     async def _wait_until_stale(self, replica: RoutedReplica) -> None:
-        """While replies flow, or nothing is being asked, there is no need to probe."""
+        """While replies flow there is no need to probe, and while nothing is being asked there is little."""
         routing = self._routing
-        while True:
+        quiet_periods = 0
+        while quiet_periods < _QUIET_PERIODS_BETWEEN_PROBES:
             replies, requests = replica.replies, routing.requests
-            with trio.move_on_after(STALE_AFTER_SECONDS):
+            with trio.move_on_after(self._period):
                 await routing.changes.wait_until(lambda: replica.retired or self._is_in_the_way(replica))
                 return
             in_use = replica.channel.busy or routing.queue or routing.requests != requests
-            if (in_use and replica.replies == replies) or not replica.channel.outgoing.connected:
+            quiet_periods = quiet_periods + 1 if replica.replies == replies else 0
+            if (in_use and quiet_periods) or not replica.channel.outgoing.connected:
                 return
 
     def _is_in_the_way(self, replica: RoutedReplica) -> bool:
@@ -140,8 +144,8 @@ class Router(actors.Actor, grace=0):
         routing = self._routing
         seconds = 0.0
         while seconds < ((routing.table and routing.table.patience) or self._endpoint.limits.restart_timeout):
-            await trio.sleep(STALE_AFTER_SECONDS)
-            seconds += STALE_AFTER_SECONDS
+            await trio.sleep(_REPORT_INTERVAL_SECONDS)
+            seconds += _REPORT_INTERVAL_SECONDS
             if not routing.queue or routing.any_reachable:
                 return
         death = routing.last_death

@@ -1,19 +1,25 @@
 """The ingress's copy of the routes, and keeping it up to date."""
 
+import contextlib
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 
-from actors.wire import Changes, Message, Target
+import actors
+from actors.wire import Changes, Message, Service, Target, ValueCodec
 from runtime._session import Session
-from runtime._waiting import persistently
+from runtime._waiting import first_of, persistently
+from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.serve._exposure import Exposure, PublicMethod
 from runtime.serve._handles import Handle
 from runtime.serve._public import GRPC_PREFIX, HTTP_PREFIX
-from runtime.serve._spec import Routes
+from runtime.serve._routing import Routing
+from runtime.serve._spec import Routes, Table
 from runtime.serve.ingress._bridge import PassThrough
 
 _REFRESH_SECONDS = 1.0
+_COPY = ValueCodec(tuple[Routes, dict[str, Table | None]], "routes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,11 @@ class RouteTable:
         self.changes = Changes()
         self._by_route: dict[str, Served] = {}
         self._session = session
+        self._routes: Routes | None = None
+        self._routings: dict[str, Routing] = {}
+        agent = session.endpoint.address.witness
+        assert agent is not None
+        self._keeper = session.endpoint.service(IngressKeeper, Service(agent, INGRESS_KEEPER))
         self._refreshes_wanted = self._refreshes_begun = self._refreshes_done = 0
 
     def owner_of(self, path: str) -> Served | None:
@@ -61,6 +72,32 @@ class RouteTable:
     async def take_next_change(self) -> None:
         session = self._session
         self._apply(await persistently(session.controller.watch_routes, self.stamp, session.owner))
+
+    async def resume(self) -> None:
+        """After a restart, go by what the last ingress knew if the head does not answer."""
+        if (copy := await self._keeper.kept_routes()) is None:
+            return
+        with trio.move_on_after(_REFRESH_SECONDS):
+            await self.take_next_change()
+            return
+        routes, tables = _COPY.decode(copy)
+        handles = {name: self._session.routers.target(name) for name in tables}
+        for name, handle in handles.items():
+            handle.routing.update(tables[name])
+        self._apply(routes)
+
+    async def keep_copy(self) -> None:
+        """Leave each new state with the node's agent, for `resume`."""
+        await self.changes.wait_until(lambda: self._routes)
+        while True:
+            routes, routings = self._routes, self._routings
+            tables = {name: routing.table for name, routing in routings.items()}
+            with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
+                await self._keeper.keep_routes(_COPY.encode((routes, tables)))
+            await first_of(
+                partial(self.changes.wait_until, lambda: self._routes is not routes),  # noqa: B023
+                *(partial(_wait_for_other_table, routings[name], table) for name, table in tables.items()),
+            )
 
     async def refresh(self) -> None:
         """Wait, briefly, until the routes are at least as new as they were when this was called."""
@@ -85,10 +122,12 @@ class RouteTable:
 
     def _apply(self, routes: Routes) -> None:
         by_route, self.endpoints, self.rpcs, self.grpc_services = {}, {}, {}, set()
+        self._routes, self._routings = routes, {}
         for name, exposure in routes.exposures.items():
             served = Served(exposure, self._session.routers.target(name))
             # Now, since the head may be down by the time of the first request.
             served.handle.start_router()
+            self._routings[name] = served.handle.routing
             if exposure.route is not None:
                 by_route[served.prefix] = served
             for method, public in exposure.methods.items():
@@ -99,6 +138,10 @@ class RouteTable:
         self._by_route = dict(sorted(by_route.items(), reverse=True))
         self.stamp = routes.stamp
         self.changes.notify()
+
+
+async def _wait_for_other_table(routing: Routing, table: Table | None) -> None:
+    await routing.changes.wait_until(lambda: routing.table is not table)
 
 
 def _operation(served: Served, name: str, public: PublicMethod) -> Operation:

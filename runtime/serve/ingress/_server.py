@@ -41,7 +41,9 @@ class Ingress(actors.Actor):
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as background, open_nursery() as servers:
             self._bridge = Bridge(background)
+            await self._routes.resume()
             background.start_soon(self._follow_controller)
+            background.start_soon(self._routes.keep_copy)
             background.start_soon(self._routes.serve_refreshes)
             tls = self._session.endpoint.tls
             http = HttpServer(
@@ -57,10 +59,10 @@ class Ingress(actors.Actor):
 
     async def _follow_controller(self) -> None:
         while True:
-            # Asking for the next change is what tells the controller that the last is in force.
-            await self._routes.take_next_change()
             if self._routes.rpcs and self._grpc is None:
                 await self._start_grpc()
+            # Asking for the next change is what tells the controller that the last is in force.
+            await self._routes.take_next_change()
 
     async def _start_grpc(self) -> None:
         """If it cannot start, HTTP goes on, and the next change of routes tries again."""

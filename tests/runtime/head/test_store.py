@@ -9,7 +9,8 @@ import pytest
 import actors
 import runtime
 from runtime._needs import Grant, Needs
-from runtime.head._store import SCHEMA_VERSION, Store
+from runtime.head._database import SCHEMA_VERSION
+from runtime.head._store import Store
 from runtime.jobs._records import JobRecord, JobStatus, Output
 
 

@@ -1,0 +1,99 @@
+"""The store's file: its schema, and opening it without harming one that cannot be used."""
+
+import shutil
+import sqlite3
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import actors
+from runtime._settings import ConfigError
+
+_SCHEMA_1 = """
+CREATE TABLE actors (
+    id TEXT PRIMARY KEY, bundle TEXT, incarnation INTEGER NOT NULL, place BLOB, has_run INTEGER NOT NULL
+);
+-- Apart from `actors`, so that a restart does not rewrite large constructor arguments.
+CREATE TABLE specs (id TEXT PRIMARY KEY, spec BLOB NOT NULL);
+CREATE TABLE names (name TEXT PRIMARY KEY, incarnation INTEGER NOT NULL);
+CREATE TABLE deployments (name TEXT PRIMARY KEY, bundle TEXT, spec BLOB NOT NULL);
+CREATE TABLE code (digest TEXT PRIMARY KEY, files BLOB NOT NULL);
+"""
+_SCHEMA_2 = """
+CREATE TABLE jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE job_output (
+    job TEXT NOT NULL, stop INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (job, stop)
+);
+ALTER TABLE actors ADD COLUMN death BLOB;
+ALTER TABLE actors ADD COLUMN ending BLOB;
+CREATE TABLE ended_actors (record BLOB NOT NULL);
+CREATE TABLE epoch (number INTEGER NOT NULL);
+INSERT INTO epoch VALUES (0);
+CREATE TABLE dead_nodes (id TEXT PRIMARY KEY);
+-- The dead nodes on which an actor, by its name or else its id, may still be running.
+CREATE TABLE losses (actor TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (actor, node));
+"""
+_MIGRATIONS = _SCHEMA_1, _SCHEMA_2
+"""Each takes a store from the version before it to its own."""
+SCHEMA_VERSION = len(_MIGRATIONS)
+
+_ADVICE = "move it away to start afresh, or set RUNTIME_HOME to another folder"
+
+
+def open_database(path: Path, read_all: Callable[[sqlite3.Connection], object]) -> sqlite3.Connection:
+    """The database at `path`, made or upgraded if need be; or ConfigError, having written nothing to it."""
+    try:
+        if path.exists():
+            _try_on_a_copy(path, read_all)
+        with ExitStack() as on_failure:
+            database = on_failure.enter_context(closing(sqlite3.connect(path)))
+            database.execute("PRAGMA journal_mode = WAL")
+            database.execute("PRAGMA synchronous = NORMAL")
+            _upgrade(database)
+            on_failure.pop_all()
+    except (OSError, sqlite3.Error) as error:
+        raise ConfigError(f"Cannot open {path} ({error}); {_ADVICE}.") from None
+    return database
+
+
+def _try_on_a_copy(path: Path, read_all: Callable[[sqlite3.Connection], object]) -> None:
+    """Even a reader rewrites a database, when it finds the log that a killed head has left."""
+    folder = path.with_name(f"{path.name}.trial")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700)
+    try:
+        for name in path.name, f"{path.name}-wal", f"{path.name}-journal":
+            if path.with_name(name).exists():
+                shutil.copyfile(path.with_name(name), folder / name)
+        log = folder / f"{path.name}-wal"
+        if not path.stat().st_size and log.exists() and log.stat().st_size:
+            raise sqlite3.DatabaseError("it is empty, and its log is not")
+        with closing(sqlite3.connect(folder / path.name)) as database:
+            _check(database, path)
+            _upgrade(database)
+            read_all(database)
+    except (sqlite3.Error, actors.EncodingError, TypeError, ValueError) as error:
+        raise ConfigError(f"{path} is damaged ({' '.join(str(error).split())}); {_ADVICE}.") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check(database: sqlite3.Connection, path: Path) -> None:
+    database.execute("PRAGMA synchronous = OFF")
+    [version] = database.execute("PRAGMA user_version").fetchone()
+    if version > SCHEMA_VERSION:
+        raise ConfigError(
+            f"{path} has schema {version}, and this release reads up to {SCHEMA_VERSION}; "
+            "upgrade trio-actors."
+        )
+    [verdict] = database.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict)
+    if version <= 0 and database.execute("SELECT 1 FROM sqlite_master").fetchone():
+        raise sqlite3.DatabaseError("it is not a head's store")
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    [version] = database.execute("PRAGMA user_version").fetchone()
+    if steps := "".join(_MIGRATIONS[version:]):
+        database.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")

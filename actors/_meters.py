@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 BUCKET_SECONDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
@@ -37,6 +39,12 @@ class Meters:
     def __init__(self) -> None:
         self.timings: dict[Series, Timing] = {}
         self.counts: dict[Series, int] = {}
+        self.gauges: WeakKeyDictionary[Callable[[], float], Series] = WeakKeyDictionary()
+
+    def gauge(self, read: Callable[[], float], *series: str) -> object:
+        """`read` gives a level, for as long as the caller keeps what this returns."""
+        self.gauges[read] = series
+        return read
 
     def timing(self, *series: str) -> Timing:
         found = self.timings.get(series)
@@ -60,3 +68,8 @@ def overflow_of(series: Series) -> Series:
 def metered_name(label: str, id: str) -> str:
     """Actors of one class that have no name share their series, since ids come and go without end."""
     return label.removesuffix(f"({id[:6]})")
+
+
+def is_own(definition: object) -> bool:
+    """Whether a class or function is ours. Their heartbeats and long polls would drown the user's calls."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0] in ("actors", "runtime")

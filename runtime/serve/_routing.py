@@ -14,7 +14,7 @@ import trio
 
 import actors
 from actors import ActorDied, ActorError, Overloaded
-from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Recent
+from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Recent, meters
 from runtime.serve._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.serve._spec import Member, Table
 
@@ -73,6 +73,7 @@ class Routing:
         self.changes = Changes()
         """Notified when the replicas change, and when a queue forms."""
         self.last_death: ActorDied | None = None
+        self._gauge = meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
         self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
         self._key_owners: list[RoutedReplica] = []

@@ -21,7 +21,7 @@ MEMORY_SIZE = MARKS_SIZE + 1
 class NodeFacts:
     """The same for every worker of a node."""
 
-    token: str
+    token: str = field(repr=False)
     host: str
     agent: Address
     head: Address

@@ -27,6 +27,7 @@ from runtime._platform import set_process_name
 from runtime._session import Session, open_session
 from runtime._settings import limits_of
 from runtime._specs import Exit
+from runtime._tls import inherited_tls
 from runtime.code import load
 from runtime.envs._activation import activate
 from runtime.node._agent import AGENT, Agent
@@ -68,6 +69,7 @@ async def serve_worker(
                 id=assignment.worker,
                 witness=node.agent,
                 marks=memory,
+                tls=inherited_tls(node.head.url),
             ) as endpoint,
             open_session(
                 endpoint, node.head, node.settings, node.http_url, assignment.spec.console

@@ -95,13 +95,16 @@ class Exit:
     env_failure: str | None = None
     """Why its code or environment could not be set up."""
 
+    @property
+    def details(self) -> str:
+        return getattr(self.cause, "traceback", "") or getattr(self.cause, "stack", "") or self.stderr
+
     def as_spawn_error(self, label: str, context: Context) -> SpawnFailed:
         if self.infeasible is not None:
             return Infeasible(f"{label} cannot start: {self.infeasible}")
         if self.env_failure is not None:
             return EnvSetupFailed(f"{label} cannot start: {self.env_failure}")
-        details = getattr(self.cause, "traceback", "") or self.stderr
-        error = SpawnFailed(f"{label} failed to start: {self.cause}" + f"\n\n{details}".rstrip())
+        error = SpawnFailed(f"{label} failed to start: {self.cause}" + f"\n\n{self.details}".rstrip())
         if self.error is not None:
             error.__cause__ = decode_error(self.error, context)
         return error

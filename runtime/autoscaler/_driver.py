@@ -8,6 +8,7 @@ import trio
 
 from runtime.autoscaler._fleet import Fleet
 from runtime.autoscaler.providers import NodeType, Provider
+from runtime.head._events import record_event
 
 logger = logging.getLogger("runtime")
 
@@ -30,7 +31,7 @@ class Driver:
 
     def launch(self, node_type: NodeType, now: float) -> None:
         key = self._fleet.add(node_type.name, now)
-        logger.info("launching instance %s", key)
+        record_event("scaling", key, f"launching instance {key}")
         self._launching[key] = trio.CancelScope()
         self._nursery.start_soon(self._launch, node_type, key)
 
@@ -62,7 +63,7 @@ class Driver:
         del self._launching[key]
 
     async def _terminate(self, key: str) -> None:
-        logger.info("terminating instance %s", key)
+        record_event("scaling", key, f"terminating instance {key}")
         await _terminate(self._provider, key, self._limiter)
         self._fleet.note_terminated(key)
         self._terminating.remove(key)
@@ -77,7 +78,9 @@ class Driver:
             if (failure := await _attempt(list_once)) is not None:
                 self._fleet.note_listing_failed(f"cannot list instances: {failure}", trio.current_time())
                 if failure != last_failure:
-                    logger.warning("cannot list instances: %s", failure)
+                    record_event(
+                        "scaling", "the provider", f"cannot list instances: {failure}", level="warning"
+                    )
             last_failure = failure
             await trio.sleep(_LISTING_INTERVAL_SECONDS)
 

@@ -1,6 +1,5 @@
 """What is known of the provider's instances. No I/O and no clock."""
 
-import logging
 import random
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
@@ -10,8 +9,7 @@ from typing import Literal
 from runtime._status import FailedNode, PendingNode
 from runtime.autoscaler._config import Policy
 from runtime.autoscaler.providers import Instance
-
-logger = logging.getLogger("runtime")
+from runtime.head._events import record_event
 
 _FIRST_BACKOFF_SECONDS = 5.0
 _LONGEST_BACKOFF_SECONDS = 300.0
@@ -97,7 +95,7 @@ class Fleet:
     def fail(self, key: str, reason: str, now: float) -> None:
         member = self.members.get(key)
         if member is not None and member.phase != "leaving":
-            logger.warning("instance %s failed: %s", key, reason)
+            record_event("scaling", member.node_type, f"instance {key} failed: {reason}", level="warning")
             if member.phase == "booting":
                 self._back_off(member.node_type, reason, now)
             member.phase = "leaving"

@@ -16,6 +16,7 @@ from runtime._failure_run import FailureRun
 from runtime._needs import Grant
 from runtime._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime._waiting import first_of, pass_on, persistently
+from runtime.head._events import Level, record_event
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
 from runtime.head._store import EndedActor, Store, StoredActor
@@ -122,14 +123,24 @@ class Entry(Record):
             await (self._remove_from_store(cause) if delay is None else self._save(cause))
             self.died(cause)
             if not isinstance(cause, Stopped):
-                # A node's loss has a line of its own, which is a warning unless it left in good order.
-                level = logging.INFO if isinstance(cause, NodeLost) else logging.WARNING
-                logger.log(level, "%s (incarnation %d) died: %s", self.label, self.incarnation, cause)
+                self._record_death(self.last_exit, is_final=delay is None)
         if delay is not None:
             await self._remove_from_store(self.last_death or actors.Killed())
         self.end(self.last_death or actors.Killed())
         self.retired = True
         on_retired(self)
+
+    def _record_death(self, exit: Exit, *, is_final: bool) -> None:
+        text = f"{self.label} (incarnation {self.incarnation}) died: {exit.cause}"
+        # A node's loss has an event of its own, and a kill was asked for.
+        level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
+        if is_final and self._failures.length > self.spec.max_restarts:
+            level, text = (
+                "error",
+                f"{self.label} (incarnation {self.incarnation}) died, with no restarts left: {exit.cause}",
+            )
+        subject = self.spec.replica.deployment if self.spec.replica else self.label
+        record_event("actor", subject, text, level=level, detail=exit.details)
 
     async def _wait_for_turn(self, delay: float) -> bool:
         """Begin the next incarnation when it is due, unless the actor is ended first."""
@@ -206,6 +217,9 @@ class Entry(Record):
                     self.has_run = True
                     await self._save()
                 self.started(replace(outcome, lost_nodes=tuple(lost_nodes)))
+                if self.deaths:
+                    text = f"{self.label} has restarted, as incarnation {self.incarnation}, on node {node}"
+                    record_event("actor", self.label, text)
                 outcome = await persistently(agent.wait_exit, self.worker)
         return outcome
 

@@ -92,10 +92,10 @@ class EventLog(actors.Actor, concurrency=1_000_000, grace=0):
         self._journal = journal
 
     @actors.idempotent
-    async def read(self, after: int, limit: int, wait: bool) -> list[Event]:
-        """The latest `limit` of those that are numbered higher than `after`."""
+    async def read(self, after: int, wait: bool) -> list[Event]:
+        """Those that are numbered higher than `after`; with `wait`, once there are any."""
         journal = self._journal
         if after > journal.latest:
             after = 0  # This head has lost its predecessor's log.
         await journal.changes.wait_until(lambda: journal.latest > after or not wait)
-        return [event for event in journal.events if event.number > after][-limit:]
+        return [event for event in journal.events if event.number > after]

@@ -12,6 +12,7 @@ import actors
 from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
 from runtime._settings import Settings
 from runtime._specs import NodeInfo
+from runtime.head._events import Level, record_event
 from runtime.head._scheduler import Scheduler
 from runtime.head._store import Store
 
@@ -77,7 +78,7 @@ class Membership(Witness, concurrency=1_000_000):
         if member.info is None:
             member.info = info
             self._changes.notify()
-            logger.info("node %s joined from %s", info.id, info.address.url)
+            record_event("node", info.id, f"node {info.id} joined from {info.address.url}")
             if not (member.draining or member.condemned):
                 await self._scheduler.open_node(info.id, info.resources, info.labels)
         return self._epoch, True
@@ -93,7 +94,7 @@ class Membership(Witness, concurrency=1_000_000):
     @actors.idempotent
     @actors.shielded
     async def leave(self, id: str) -> None:
-        await self._lose(id, "it left", logging.INFO)
+        await self._lose(id, "it left", "info")
 
     async def wait_joined(self, id: str) -> Address | None:
         """The node's agent, or None if the node is dead."""
@@ -165,7 +166,7 @@ class Membership(Witness, concurrency=1_000_000):
             member.suspect = suspect
             await self._scheduler.set_suspect(id, suspect)
 
-    async def _lose(self, id: str, reason: str, level: int = logging.WARNING) -> None:
+    async def _lose(self, id: str, reason: str, level: Level = "error") -> None:
         if id in self._members:
             self._members[id].condemned = True
         # In this order, or a restart could be sent to the very node whose loss caused it.
@@ -176,4 +177,4 @@ class Membership(Witness, concurrency=1_000_000):
             member.fate = reason
             self._dead.put(id, member)
             self._changes.notify()
-            logger.log(level, "node %s is gone: %s", id, reason)
+            record_event("node", id, f"node {id} is gone: {reason}", level=level)

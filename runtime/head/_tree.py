@@ -10,6 +10,7 @@ from runtime._console import CONSOLE, Console
 from runtime._settings import Settings
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
 from runtime.head._directory import DIRECTORY, Directory
+from runtime.head._events import EVENTS, EventLog, Journal, record_event, use_journal
 from runtime.head._front import FRONT, Front
 from runtime.head._leases import Leases
 from runtime.head._membership import MEMBERSHIP, Membership
@@ -28,37 +29,41 @@ async def open_head(
     def console_at(client: Address) -> Console:
         return endpoint.service(Console, Service(client, CONSOLE))
 
-    # If one crashes, all start again from the store and the nodes, just as after a crash of the process.
-    async with actors.open_supervisor("one_for_all") as supervisor:
-        spawn = supervisor.spawn
-        store = await spawn(Store, store_path, name=STORE)
-        epoch = await store.begin_epoch()
-        scheduler = await spawn(Scheduler, name=SCHEDULER)
-        membership = await spawn(Membership, endpoint, settings, store, scheduler, epoch, name=MEMBERSHIP)
-        leases = await spawn(Leases, endpoint, settings, name="leases")
-        directory = await spawn(
-            Directory, endpoint, store, scheduler, membership, leases, epoch, name=DIRECTORY
-        )
-        jobs = await spawn(Jobs, store, directory, leases, endpoint.site.random, name=JOBS)
-        controller = await spawn(Controller, endpoint, settings, store, directory, name=CONTROLLER)
-        autoscaler = await spawn(
-            Autoscaler, scaling, settings, scheduler, membership, console_at, name=AUTOSCALER
-        )
-        url = endpoint.address.url
-        front = await spawn(
-            Front, url, settings, scheduler, membership, leases, controller, autoscaler, name=FRONT
-        )
-        logs = await spawn(LogKeeper, store_path.with_name("logs"), settings, name=LOGS)
-        services = {
-            LOGS: logs,
-            JOBS: jobs,
-            STORE: store,
-            SCHEDULER: scheduler,
-            MEMBERSHIP: membership,
-            DIRECTORY: directory,
-            CONTROLLER: controller,
-            AUTOSCALER: autoscaler,
-        }
-        for name, ref in {**services, FRONT: front, WITNESS: front}.items():
-            endpoint.publish(name, ref)
-        yield
+    log_folder = store_path.with_name("logs")
+    with use_journal(Journal(log_folder, settings.max_log_file_size)) as journal:
+        record_event("head", "head", f"the head has started at {endpoint.address.url}")
+        # If one crashes, all start again from the store and the nodes, just as after a crash of the process.
+        async with actors.open_supervisor("one_for_all") as supervisor:
+            spawn = supervisor.spawn
+            store = await spawn(Store, store_path, name=STORE)
+            epoch = await store.begin_epoch()
+            scheduler = await spawn(Scheduler, name=SCHEDULER)
+            membership = await spawn(Membership, endpoint, settings, store, scheduler, epoch, name=MEMBERSHIP)
+            leases = await spawn(Leases, endpoint, settings, name="leases")
+            directory = await spawn(
+                Directory, endpoint, store, scheduler, membership, leases, epoch, name=DIRECTORY
+            )
+            jobs = await spawn(Jobs, store, directory, leases, endpoint.site.random, name=JOBS)
+            controller = await spawn(Controller, endpoint, settings, store, directory, name=CONTROLLER)
+            autoscaler = await spawn(
+                Autoscaler, scaling, settings, scheduler, membership, console_at, name=AUTOSCALER
+            )
+            url = endpoint.address.url
+            front = await spawn(
+                Front, url, settings, scheduler, membership, leases, controller, autoscaler, name=FRONT
+            )
+            logs = await spawn(LogKeeper, log_folder, settings, name=LOGS)
+            services = {
+                LOGS: logs,
+                EVENTS: await spawn(EventLog, journal, name=EVENTS),
+                JOBS: jobs,
+                STORE: store,
+                SCHEDULER: scheduler,
+                MEMBERSHIP: membership,
+                DIRECTORY: directory,
+                CONTROLLER: controller,
+                AUTOSCALER: autoscaler,
+            }
+            for name, ref in {**services, FRONT: front, WITNESS: front}.items():
+                endpoint.publish(name, ref)
+            yield

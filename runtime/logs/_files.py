@@ -106,7 +106,8 @@ class LogWriter:
     """An actor's log, which its incarnations on one machine share. A full disk only loses lines."""
 
     def __init__(self, folder: Path, label: str, id: str, max_size: int) -> None:
-        self.path = folder / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)[:80].strip('-.')}-{id}.log"
+        stem = re.sub(r"[^A-Za-z0-9_.]+", "-", label)[:80].strip("-.")
+        self.path = folder / (f"{stem}-{id}.log" if id else f"{stem}.log")
         self._header = Header(label, id)
         self._max_size = max_size
         self._in_a_line = False

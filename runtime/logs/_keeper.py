@@ -22,6 +22,7 @@ LOGS = "logs"
 MAX_FILES = 5000
 SWEEP_SECONDS = 30.0
 _HELD_OPEN = ("head.log", "node.log", "commands.log")
+_NEVER_PRUNED = (*_HELD_OPEN, "events.log")
 _MAX_LOGS_READ = 256
 _BYTES_PER_READ = 1024 * 1024
 _SHORTEST_ID = 4
@@ -137,7 +138,7 @@ class LogKeeper(actors.Actor, concurrency=16, grace=0):
         for _, name, file_size in sorted(files):
             if size <= self._settings.max_log_folder_size and count <= MAX_FILES:
                 break
-            if name.endswith((".log", ".log.1")) and name not in _HELD_OPEN:
+            if name.endswith((".log", ".log.1")) and name not in _NEVER_PRUNED:
                 with contextlib.suppress(OSError):
                     (self._folder / name).unlink()
                     size, count = size - file_size, count - 1

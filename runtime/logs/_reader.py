@@ -48,7 +48,6 @@ class LogReader:
     def __init__(self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None) -> None:
         self.more = True
         """Whether the last read left something that is already written."""
-        self.found = False
         self.unanswered: list[str] = []
         """The daemons that the last read could not reach."""
         self._endpoint = endpoint
@@ -57,6 +56,11 @@ class LogReader:
         self._lines = lines
         self._folders: dict[Address, str] = {}
         self._places: dict[str, dict[str, _Place]] = {}
+
+    @property
+    def found(self) -> int:
+        """How many logs have matched so far."""
+        return sum(map(len, self._places.values()))
 
     async def read(self) -> list[Passage]:
         """Whole lines, from the log that was written to longest ago to the latest."""
@@ -85,7 +89,6 @@ class LogReader:
         async with open_nursery() as nursery:
             for daemon in daemons:
                 nursery.start_soon(ask, daemon)
-        self.found |= bool(answers)
         self.more = any(chunk.more for _, _, chunk in answers)
         answers.sort(key=lambda answer: answer[2].modified)
         return [passage for answer in answers for passage in self._take(*answer)]

@@ -17,6 +17,7 @@ from runtime._specs import ActorSpec, Exit, ReplicaRole
 from runtime._status import DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime._waiting import first_of
 from runtime.head._directory import Directory
+from runtime.head._events import Level, record_event
 from runtime.head._store import Store
 from runtime.serve._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.serve._replica import REPLICA, Replica
@@ -86,6 +87,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._rollout.forgive()
         if self._spec is not None and isinstance(self._spec.replicas, int):
             self._scaling = Scaling(self._spec.replicas, trio.current_time())
+        self._record(f"is rolling out version {spec.revision}")
         try:
             self._reconcile()
             await self._wait_for_verdict(attempt)
@@ -95,6 +97,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                     await self._store.put_deployment(spec)
                 self._spec, self._problem = spec, None
         finally:
+            if self._spec is spec:
+                self._record(f"is serving version {spec.revision}")
+            elif (failure := attempt.failure) is None or failure.cause == actors.Stopped():
+                self._record(f"has called off version {spec.revision}")
+            else:
+                self._record(f"failed to roll out version {spec.revision}: {failure.cause}", "error", failure)
             self._attempt = None
             self._rollout.forgive()
             self._reconcile()
@@ -109,6 +117,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._spec = None
         self._reconcile()
         await self._changes.wait_until(lambda: not self._replicas)
+        self._record("was removed")
 
     async def call_off(self) -> None:
         """Fail the rollout that is under way, if any."""
@@ -158,6 +167,10 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             state = "updating" if self._spec else "deploying"
         note = self._advice(spec) if serving else self._problem
         return DeploymentStatus(self._name, state, goal.revision, route, goal.count, replicas, note)
+
+    def _record(self, news: str, level: Level = "info", exit: Exit | None = None) -> None:
+        text = f"deployment {self._name} {news}"
+        record_event("deployment", self._name, text, level=level, detail=exit.details if exit else "")
 
     def _advice(self, spec: DeploymentSpec) -> str | None:
         if spec.concurrency == spec.batch_size == 1 and any(
@@ -247,7 +260,10 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             watches = [each.health for each in self._replicas.values()]
             ongoing = sum(each.latest.ongoing for each in watches)
             busy = self._attempt is not None or any(each.served_lately for each in watches)
+            before = self._goal().count
             self._scaling.observe(ongoing, busy, spec.replicas, trio.current_time())
+            if (after := self._goal().count) != before:
+                self._record(f"is scaling from {before} to {after} replicas")
             self._reconcile()
 
     def _start_replica(self, spec: DeploymentSpec) -> None:
@@ -301,7 +317,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         cause: Cause = await self._replicas[id].health.wait_condemned(
             replica, self._settings.stall_timeout, partial(self._note_passed_check, id)
         )
-        self._note_failure(id, Exit(cause))
+        self._note_failure(id, exit := Exit(cause))
+        self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
         self._rollout.withdraw(id)
         self._reconcile()
         await self._directory.condemn(id, cause if isinstance(cause, actors.Stalled) else actors.Stopped())

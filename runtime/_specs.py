@@ -75,6 +75,8 @@ class Assignment:
     incarnation: int
     chain: Chain = ()
     grant: Grant | None = None
+    lost_nodes: tuple[str, ...] = ()
+    """For its `Location`."""
 
     @property
     def worker(self) -> str:

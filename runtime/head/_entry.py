@@ -205,7 +205,8 @@ class Entry(Record):
         lost_nodes = (
             await self._with.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
         )
-        assignment, self._chain = Assignment(self.spec, self.incarnation, self._chain, self.grant), ()
+        assignment = Assignment(self.spec, self.incarnation, self._chain, self.grant, tuple(lost_nodes))
+        self._chain = ()
         async with actors.open_background() as nursery:
             halt = partial(self._command, agent.halt, self.worker)
             nursery.start_soon(pass_on, self.changes, lambda: self._halting, halt)
@@ -216,7 +217,7 @@ class Entry(Record):
                 if not self.has_run:
                     self.has_run = True
                     await self._save()
-                self.started(replace(outcome, lost_nodes=tuple(lost_nodes)))
+                self.started(outcome)
                 if self.deaths:
                     text = f"{self.label} has restarted, as incarnation {self.incarnation}, on node {node}"
                     record_event("actor", self.label, text)

@@ -140,7 +140,11 @@ class _Host:
     async def _report_start(self, cell: Cell) -> None:
         await self._ready.wait()
         assignment = self._boot.assignment
-        location = replace(cell.location(assignment.incarnation), address=self._endpoint.address)
+        location = replace(
+            cell.location(assignment.incarnation),
+            address=self._endpoint.address,
+            lost_nodes=assignment.lost_nodes,
+        )
         if not cell.mailbox.refusing:
             self._session.route(cell.id, cell.label).move_to(location)
         await self._agent.report_started(assignment.worker, location)

@@ -1,5 +1,8 @@
 """Supervised actors for Trio."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 # First, because its modules and this package's import each other's leaves.
 from actors import wire  # isort: skip
 
@@ -28,6 +31,16 @@ from actors._site import count_unclaimed_errors
 from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
 from actors._trace import current_request_id, use_request_id
 from actors.wire._codec import register_type
+
+if TYPE_CHECKING:
+    from actors import sync
+else:
+
+    def __getattr__(name):
+        if name != "sync":
+            raise AttributeError(f"module 'actors' has no attribute {name!r}")
+        return importlib.import_module("actors.sync")
+
 
 __all__ = [
     "Actor",
@@ -73,6 +86,7 @@ __all__ = [
     "shielded",
     "stop",
     "stream",
+    "sync",
     "tell",
     "use_request_id",
     "wait_dead",

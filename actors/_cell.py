@@ -5,11 +5,14 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from actors._actor import Actor
+from actors._bridge._mistakes import explain_wrong_loop
 from actors._causes import Cause, Crashed, Killed, Stopped
 from actors._current import LIFESPAN_TURN, Chain, chains, current_cell, extend_chain
 from actors._interface import Interface, Method
@@ -20,6 +23,7 @@ from actors._trace import current_trace
 from actors.wire._addresses import Location
 
 if TYPE_CHECKING:
+    from actors._bridge._hosting import ActorLoop
     from actors._site import Site
 
 logger = logging.getLogger("actors")
@@ -54,6 +58,8 @@ class Cell:
         self.mailbox = Mailbox(self, dict(extra_methods or {}))
         self.error: BaseException | None = None
         """The exception behind a crash."""
+        self.asyncio: ActorLoop | None = None
+        """The loop of an actor that asked for one, while it lives."""
         self._cause: Cause | None = None
         self._grace = interface.options.grace if grace is None else grace
         self._running = False
@@ -71,6 +77,23 @@ class Cell:
         if self._threads is None:
             self._threads = Threads(self.label, pinned=self.concurrency == 1)
         return self._threads
+
+    def format_stacks(self) -> str:
+        """Of the code that it runs outside Trio's tasks."""
+        return self.threads.format_stacks() + (self.asyncio.format_stacks() if self.asyncio else "")
+
+    def explain(self, error: BaseException) -> BaseException:
+        """An error of its code's, or if that was written for the other event loop, one that says so."""
+        return explain_wrong_loop(error, self.interface.options.loop)
+
+    async def call_own(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Call a plain or async function of the actor's on the actor's loop, outside its turns."""
+
+        async def call() -> Any:
+            result = function(*args)
+            return await result if inspect.isawaitable(result) else result
+
+        return await (call() if self.asyncio is None else self.asyncio.run(call))
 
     def location(self, incarnation: int) -> Location:
         return Location(
@@ -90,7 +113,10 @@ class Cell:
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 chains[task] = extend_chain(chain, self.id, LIFESPAN_TURN, f"{self.label} starting")
-                await self._live(construct(), started, task)
+                if self.interface.options.loop == "asyncio":
+                    await self._live_on_asyncio(construct, started, task)
+                else:
+                    await self._live(construct(), started, task)
         except BaseException as error:
             self._absorb(error)
         finally:
@@ -122,7 +148,7 @@ class Cell:
         self.mailbox.close(self._cause or cause)
 
     def crash(self, error: BaseException) -> None:
-        error = lone_member(error)
+        error = self.explain(lone_member(error))
         first = not self._scope.cancel_called
         if self._running or not first:
             logger.error("%s %s", self.label, "crashed" if first else "failed while ending", exc_info=error)
@@ -130,14 +156,30 @@ class Cell:
             self.error = error
             self.kill(Crashed.from_error(error))
 
-    async def _live(self, instance: Actor, started: Callable[[], None], task: trio.lowlevel.Task) -> None:
-        vars(instance)["__actor_cell__"] = self
+    async def _live_on_asyncio(
+        self, construct: Callable[[], Actor], started: Callable[[], None], task: trio.lowlevel.Task
+    ) -> None:
+        from actors._bridge._hosting import open_actor_loop
+
+        report = partial(self.site.report_unclaimed, f"an asyncio task or callback of {self.label}")
+        try:
+            async with open_actor_loop(self._grace, report) as self.asyncio:
+                await self._live(await self.call_own(construct), started, task)
+        finally:
+            self.asyncio = None
+
+    def _lifespan_of(self, instance: Actor) -> AbstractAsyncContextManager[None]:
         lifespan = instance.lifespan()
         if not hasattr(lifespan, "__aenter__"):
             if inspect.iscoroutine(lifespan):
                 lifespan.close()
             raise TypeError(f"{self.label}: decorate `lifespan` with @contextlib.asynccontextmanager")
-        async with lifespan:
+        return lifespan
+
+    async def _live(self, instance: Actor, started: Callable[[], None], task: trio.lowlevel.Task) -> None:
+        vars(instance)["__actor_cell__"] = self
+        make_lifespan = partial(self._lifespan_of, instance)
+        async with make_lifespan() if self.asyncio is None else self.asyncio.enter(make_lifespan):
             await trio.lowlevel.checkpoint_if_cancelled()
             chains[task] = ()
             try:

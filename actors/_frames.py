@@ -15,7 +15,7 @@ _PLUMBING = (
     *(os.path.join(_TRIO_ROOT, package, "") for package in ("trio", "outcome")),
     *(
         os.path.join(_STDLIB, name)
-        for name in ("contextlib.py", "threading.py", "concurrent/futures/thread.py")
+        for name in ("contextlib.py", "threading.py", "asyncio/", "concurrent/futures/thread.py")
     ),
 )
 

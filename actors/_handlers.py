@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, wraps
 from typing import Any, cast
 
 import trio
 
+from actors._bridge._entrances import on_trio
 from actors._current import cell_of
 
 _EXHAUSTED = object()
@@ -58,9 +59,24 @@ class Handler:
             return cast("AsyncGenerator[Any, None]", generator)
         return _iterate_on_thread(instance, generator) if self.blocking else _iterate_here(generator)
 
+    def on_asyncio(self) -> "Handler":
+        """The same, as a Trio function that hands the work to its actor's asyncio loop."""
+
+        def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return instance.__actor_cell__.asyncio.run(partial(self.function, instance, *args, **kwargs))
+
+        def iterate(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return instance.__actor_cell__.asyncio.iterate(self.iterate(instance, args, kwargs))
+
+        if self.blocking:
+            return self
+        return replace(self, function=wraps(self.function)(iterate if self.stream else call))
+
 
 async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
     cell = cell_of(instance)
+    if not trio.lowlevel.in_trio_task():
+        return await on_trio(None if cell is None else cell.site, _on_thread, instance, function)
     if cell is not None and not cell.site.threads:
         await trio.lowlevel.checkpoint()
         return function()
@@ -82,6 +98,10 @@ async def _iterate_on_thread(
         while (item := await _on_thread(instance, partial(next, generator, _EXHAUSTED))) is not _EXHAUSTED:
             yield item
     finally:
-        # Its clean-up belongs on its thread, and a cancelled task could not get there.
-        with trio.move_on_after(5, shield=True):
-            await _on_thread(instance, generator.close)
+        await on_trio(None, _close_on_thread, instance, generator)
+
+
+async def _close_on_thread(instance: object, generator: Generator[Any, None, None]) -> None:
+    # Its clean-up belongs on its thread, and a cancelled task could not get there.
+    with trio.move_on_after(5, shield=True):
+        await _on_thread(instance, generator.close)

@@ -1,8 +1,8 @@
 """Nurseries that raise a lone exception as itself, not in a group."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import NoReturn
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, NoReturn, cast
 
 import trio
 
@@ -50,9 +50,17 @@ async def open_nursery() -> AsyncIterator[trio.Nursery]:
         raise_as_is(failures.pop() if failures else _first_member(group))
 
 
+def open_background() -> AbstractAsyncContextManager[trio.Nursery]:
+    """A nursery that cancels its tasks when its block ends. On asyncio it has only `start_soon`."""
+    if trio.lowlevel.in_trio_task():
+        return _open_trio_background()
+    from actors._bridge._hosting import open_asyncio_background
+
+    return cast(Any, open_asyncio_background())  # type: ignore[no-any-return]
+
+
 @asynccontextmanager
-async def open_background() -> AsyncIterator[trio.Nursery]:
-    """A nursery that cancels its tasks when its block ends."""
+async def _open_trio_background() -> AsyncIterator[trio.Nursery]:
     async with open_nursery() as nursery:
         yield nursery
         nursery.cancel_scope.cancel()

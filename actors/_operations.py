@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 import trio
+from trio.lowlevel import in_trio_task
 
 from actors import _calls
 from actors._actor import Actor
+from actors._bridge._entrances import on_trio
 from actors._causes import Cause, Stopped
 from actors._cell import Cell
 from actors._current import cell_of, current_cell, current_chain
@@ -34,20 +36,28 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
     """Send a message without waiting for it to run. An exception in it crashes the actor."""
     if not isinstance(method, BoundMessage):
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
-    await _calls.tell(method.target, method.message, args, kwargs)
+    if not in_trio_task():
+        return await on_trio(
+            method.target.scope.site, _calls.tell, method.target, method.message, args, kwargs
+        )
+    return await _calls.tell(method.target, method.message, args, kwargs)
 
 
 async def stop(ref: Actor) -> None:
     """Stop the actor gracefully and for good. If it is waiting for the caller, only ask it to."""
     route = _route_of(ref, "stop")
+    if not in_trio_task():
+        return await on_trio(route.scope.site, stop, ref)
     await trio.lowlevel.checkpoint_if_cancelled()
     waits_for_us = route.id in current_lineage() or any(id == route.id for id, _, _ in current_chain())
-    await route.stop(not waits_for_us)
+    return await route.stop(not waits_for_us)
 
 
 async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
     """Crash one incarnation, by default the running one, and return the cause once it is dead."""
     route = _route_of(ref, "kill")
+    if not in_trio_task():
+        return await on_trio(route.scope.site, kill, ref, incarnation)
     await trio.lowlevel.checkpoint_if_cancelled()
     if incarnation is None:
         try:
@@ -60,12 +70,15 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
 
 async def wait_dead(ref: Actor, incarnation: int | None = None) -> Cause:
     """Wait for one incarnation to die, by default the latest, and return the cause."""
-    return await _route_of(ref, "wait_dead").wait_dead(incarnation)
+    route = _route_of(ref, "wait_dead")
+    return await on_trio(route.scope.site, route.wait_dead, incarnation)
 
 
 async def info(ref: Actor) -> ActorInfo:
     """Describe the running incarnation, waiting for a restart as a call would."""
     route = _route_of(ref, "info")
+    if not in_trio_task():
+        return await on_trio(route.scope.site, info, ref)
     location = await route.find(_calls.Attempts(current_chain()))
     route.move_to(location)
     await trio.lowlevel.cancel_shielded_checkpoint()
@@ -90,7 +103,7 @@ def exit(error: BaseException | None = None) -> None:
     if trio.lowlevel.in_trio_run():
         end()
     else:
-        trio.from_thread.run_sync(end)
+        trio.from_thread.run_sync(end, trio_token=cell.site.portal.token)
 
 
 def _enclosing_cell(operation: str) -> Cell:

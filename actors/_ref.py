@@ -1,9 +1,13 @@
 """Refs: the proxies through which actors are called."""
 
 from collections.abc import Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from trio.lowlevel import in_trio_task
+
 from actors._actor import Actor
+from actors._bridge._entrances import asyncio_caller, on_trio
 from actors._calls import Stream, Target, call
 from actors._errors import UnknownMethod
 from actors._interface import ANY_SIGNATURE, Message, interface_of
@@ -27,9 +31,16 @@ class BoundMessage:
         self.message = message
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any] | Stream:
+        if not in_trio_task():
+            return self._call_from_asyncio(args, kwargs)
         if self.message.stream:
             return Stream(self.target, self.message, args, kwargs)
         return call(self.target, self.message, args, kwargs)
+
+    def _call_from_asyncio(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
+        site = self.target.scope.site
+        again: Any = partial(BoundMessage.__call__, self, *args, **kwargs)
+        return cast(Any, asyncio_caller(site).block(again)) if self.message.stream else on_trio(site, again)
 
     def __repr__(self) -> str:
         return f"<message {self.target.label}.{self.message.name}>"
@@ -85,7 +96,7 @@ class Ref(Reference):
     def __as_type__(self, annotation: type) -> "Ref":
         cls = self._find_class()
         if cls is None:
-            return self if annotation is Actor else Ref(self._target, annotation)
+            return self if annotation is Actor else type(self)(self._target, annotation)
         if not issubclass(cls, annotation):
             raise TypeError(f"expected a ref to {annotation.__name__}, found one to {cls.__name__}")
         return self
@@ -104,7 +115,7 @@ def make_ref(cls: type[A], target: Target) -> A:
 def retarget(ref: A, target: Target) -> A:
     """A ref of the same class as `ref`, to `target`."""
     original = cast(Ref, ref)
-    return cast(A, Ref(target, original._class or original._class_name))
+    return cast(A, type(original)(target, original._class or original._class_name))
 
 
 def target_of(ref: object) -> Target:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 
+from actors._bridge._portal import Portal
 from actors._causes import Stalled
+from actors._current import current_cell
 from actors._recent import Recent
 from actors._restoring import restore_ref
 from actors.wire._limits import Limits
@@ -44,6 +46,7 @@ class Site:
         random: randomness.Random | None = None,
         on_stall: Callable[[Stalled], None] | None = None,
         threads: bool = True,
+        portal: Portal | None = None,
     ) -> None:
         self.node = node
         self.limits = limits or Limits()
@@ -57,6 +60,7 @@ class Site:
         self.endpoints: dict[str, Endpoint] = {}
         self.unclaimed_errors = 0
         self.loopback = Loopback(self)
+        self.portal = portal or Portal()
 
     @property
     def site(self) -> "Site":
@@ -86,8 +90,18 @@ _default_site: trio.lowlevel.RunVar[Site | None] = trio.lowlevel.RunVar("default
 def current_site() -> Site:
     site = _chosen_site.get() or _default_site.get()
     if site is None:
-        _default_site.set(site := Site())
+        set_default_site(site := Site())
     return site
+
+
+def set_default_site(site: Site) -> None:
+    _default_site.set(site)
+
+
+def enclosing_site() -> Site | None:
+    """The site of the actor or worker that this code runs for, on whichever thread or loop."""
+    cell = current_cell.get()
+    return _chosen_site.get() if cell is None else cell.site
 
 
 @contextmanager
@@ -102,4 +116,8 @@ def use_site(site: Site) -> Iterator[Site]:
 
 def count_unclaimed_errors() -> int:
     """How many handlers' errors this process has logged because no caller was left to get them."""
-    return current_site().unclaimed_errors
+    if trio.lowlevel.in_trio_run():
+        return current_site().unclaimed_errors
+    from actors._bridge._background import BACKGROUND_SITE
+
+    return (enclosing_site() or BACKGROUND_SITE).unclaimed_errors

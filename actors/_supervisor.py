@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
 import trio
 
 from actors._actor import Actor
+from actors._bridge._entrances import from_any_loop
 from actors._causes import Cause, Killed
 from actors._changes import Changes
 from actors._errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
@@ -268,6 +269,7 @@ class Supervisor(BaseSupervisor):
         return cast(A, await self._supervise(make_child, name, restart))
 
 
+@from_any_loop
 def open_supervisor(
     strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
 ) -> AbstractAsyncContextManager[Supervisor]:

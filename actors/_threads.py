@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import trio
 
-# The one private name of Trio's that we use. Trio cannot pin work to a thread, and its
-# `from_thread` functions find their task through this thread-local.
+# Private, but Trio cannot pin work to a thread, and its `from_thread` functions find their task
+# through this thread-local.
 from trio._threads import PARENT_TASK_DATA
 
 R = TypeVar("R")

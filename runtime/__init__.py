@@ -4,11 +4,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from runtime import sync as sync
     from runtime._api import *  # noqa: F403
 else:
     # The command line and the daemons live under this package, and each needs only part of it.
 
     def __getattr__(name):
+        if name == "sync":
+            return importlib.import_module("runtime.sync")
         if name == "__all__" or not name.startswith("_"):
             api = importlib.import_module("runtime._api")
             globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
@@ -17,4 +20,4 @@ else:
         return globals()[name]
 
     def __dir__():
-        return __getattr__("__all__")
+        return [*__getattr__("__all__"), "sync"]

@@ -13,6 +13,7 @@ from actors.wire import (
     check_restart,
     current_lineage,
     find_class,
+    for_any_loop,
     interface_of,
     label_for,
     make_ref,
@@ -311,4 +312,5 @@ def _of_ingress(address: str | None) -> str:
 
 def current_cluster() -> Cluster:
     """Inside a worker, the cluster. What is spawned through it ends with that worker's actor."""
-    return Cluster(current_session())
+    session = current_session()
+    return for_any_loop(session.endpoint.site, Cluster(session))

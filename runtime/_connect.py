@@ -12,7 +12,16 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import Address, Network, Service, current_site, open_endpoint, open_outlasting, parse_url
+from actors.wire import (
+    Address,
+    Network,
+    Service,
+    current_site,
+    from_any_loop,
+    open_endpoint,
+    open_outlasting,
+    parse_url,
+)
 from runtime._cluster import Cluster
 from runtime._console import CONSOLE, Console
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
@@ -32,6 +41,7 @@ from runtime.jobs._records import ATTEMPT_VARIABLE
 LOOPBACK = "127.0.0.1"
 
 
+@from_any_loop
 @asynccontextmanager
 async def connect(address: str | None = None, *, token: str | None = None) -> AsyncIterator[Cluster]:
     """The running cluster at `address`, at RUNTIME_ADDRESS, or else the one started from RUNTIME_HOME.
@@ -84,6 +94,7 @@ async def open_client(
                 yield Cluster(session)
 
 
+@from_any_loop
 @asynccontextmanager
 async def open_cluster(
     *,

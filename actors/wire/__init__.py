@@ -3,6 +3,7 @@
 Applications need none of this. These names may change between releases; see docs/protocol.md.
 """
 
+from actors._bridge._entrances import for_any_loop, from_any_loop, on_trio, open_sync, sync_view
 from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call
 from actors._cell import Cell
 from actors._changes import Changes
@@ -112,8 +113,10 @@ __all__ = [
     "describe_remote",
     "encode_error",
     "find_class",
+    "for_any_loop",
     "format_error",
     "format_url",
+    "from_any_loop",
     "function_codec",
     "hide_own_frames",
     "interface_of",
@@ -121,9 +124,11 @@ __all__ = [
     "make_ref",
     "metered_name",
     "meters",
+    "on_trio",
     "open_endpoint",
     "open_nursery",
     "open_outlasting",
+    "open_sync",
     "overflow_of",
     "own_errors",
     "parse_url",
@@ -133,6 +138,7 @@ __all__ = [
     "retarget",
     "shape_of",
     "split_factory",
+    "sync_view",
     "target_of",
     "tracing",
     "use_site",

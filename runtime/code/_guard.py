@@ -17,7 +17,7 @@ class _Import:
     def explanation(self) -> actors.SpawnFailed:
         return actors.SpawnFailed(
             f"{self.name} starts its program as soon as it is imported, and every worker has to import "
-            'it. Put the call to trio.run(...) under `if __name__ == "__main__":`.'
+            'it. Put what starts it, such as trio.run(...), under `if __name__ == "__main__":`.'
         )
 
 

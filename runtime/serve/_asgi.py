@@ -1,16 +1,28 @@
-"""In a replica: running the user's ASGI app, on Trio."""
+"""In a replica: running the user's ASGI app, on its actor's loop."""
 
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import msgpack
 import trio
 
 import actors
-from actors.wire import Changes, Handler, Interface, Method, interface_of, open_nursery
+from actors.wire import (
+    Cell,
+    Changes,
+    Handler,
+    Interface,
+    Method,
+    cell_of,
+    from_any_loop,
+    interface_of,
+    on_trio,
+    open_nursery,
+)
 from runtime.serve._decorators import app_method
 from runtime.serve._request import enter_request, unpack_request
 
@@ -40,12 +52,18 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
             app = getattr(instance, name)()
             if not callable(app):
                 raise TypeError(f"{type(instance).__name__}.{name} must return an ASGI app, not {app!r}")
+            if (cell := cell_of(instance)) is not None and cell.asyncio is not None:
+                app = partial(_call_on_asyncio, cell, app)
             async with _Lifespan(app).open() as state:
                 vars(instance)[_RUNNING] = app, state
                 yield
 
     vars(instance)["lifespan"] = lifespan
     return instance
+
+
+async def _call_on_asyncio(cell: Cell, app: App, scope: Event, receive: App, send: App) -> None:
+    await cell.call_own(app, scope, partial(on_trio, cell.site, receive), partial(on_trio, cell.site, send))
 
 
 class _Lifespan:
@@ -57,6 +75,7 @@ class _Lifespan:
         self._answers: list[str] = []
         self._ended = False
 
+    @from_any_loop
     @asynccontextmanager
     async def open(self) -> AsyncIterator[dict[str, Any]]:
         async with actors.open_background() as nursery:

@@ -1,6 +1,5 @@
 """In each replica's process, the actor that answers routers and the controller about it."""
 
-import inspect
 import time
 from dataclasses import dataclass
 
@@ -44,8 +43,6 @@ class Replica(actors.Actor, concurrency=65536, grace=0):
         """Raises whatever the actor's own `check_health` does."""
         mailbox = self._cell.mailbox
         check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
-        if check_health is not None:
-            verdict = check_health()
-            if (await verdict if inspect.isawaitable(verdict) else verdict) is False:
-                raise RuntimeError("check_health returned False")
+        if check_health is not None and await self._cell.call_own(check_health) is False:
+            raise RuntimeError("check_health returned False")
         return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time())

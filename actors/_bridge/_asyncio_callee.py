@@ -1,0 +1,189 @@
+"""Running asyncio's functions, generators and blocks for a Trio task."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from contextvars import Context, copy_context
+from typing import Any
+
+import trio
+
+from actors._bridge._ancestry import asyncio_chains
+from actors._bridge._caller import adopt
+from actors._bridge._loop import HostedLoop
+from actors._bridge._portal import Portal
+from actors._changes import Changes
+from actors._current import Chain, current_chain
+from actors._nurseries import raise_as_is
+
+
+class AsyncioCallee:
+    """Trio's cancellation becomes one `Task.cancel`, after which it waits for the task to end."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, portal: Portal) -> None:
+        self.loop = loop
+        self.portal = portal
+
+    def send(self, callback: Callable[[], object]) -> None:
+        if isinstance(self.loop, HostedLoop) and self.loop.portal.is_here:
+            self.loop.call_now(callback)
+        else:
+            self.loop.call_soon_threadsafe(callback)
+
+    async def run(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        task = _Task(self, function)
+        task.start()
+        try:
+            if not task.done:
+                await task.changes.wait_until(lambda: task.done)
+        except BaseException:
+            await task.cancel()
+            raise
+        return task.unwrap()
+
+    async def iterate(
+        self, generator: AsyncGenerator[Any, None], on_interrupt: Callable[[], None] = lambda: None
+    ) -> AsyncGenerator[Any, None]:
+        """One task drives `generator`, so that it may yield inside a task group or a timeout."""
+        pump = _Pump(self, generator, on_interrupt)
+        task = pump.task
+        try:
+            while True:
+                if not (pump.ready or task.done):
+                    await task.changes.wait_until(lambda: pump.ready or task.done)
+                if not pump.ready:
+                    break
+                yield pump.ready.pop()
+                pump.resume()
+        except BaseException:
+            await task.cancel()
+            raise
+        task.unwrap()
+
+    @asynccontextmanager
+    async def enter(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> AsyncIterator[None]:
+        """If the block's own tasks fail, the body is cancelled first, and then the block unwinds."""
+
+        async def hold() -> AsyncGenerator[Context, None]:
+            async with make():
+                yield copy_context()
+
+        with trio.CancelScope() as body:
+            async with aclosing(self.iterate(hold(), body.cancel)) as steps:
+                adopt(await anext(steps))
+                yield
+                await anext(steps, None)
+
+
+class _Task:
+    """An asyncio task as Trio sees it."""
+
+    def __init__(self, callee: AsyncioCallee, function: Callable[[], Awaitable[Any]]) -> None:
+        self.done = False
+        self.cancelling = False
+        self.changes = Changes()
+        self._callee = callee
+        self._function = function
+        self._result: Any = None
+        self._error: BaseException | None = None
+
+    def start(self) -> None:
+        context, chain = copy_context(), current_chain()
+
+        def create() -> None:
+            self._task = self._callee.loop.create_task(self._run(), context=context)
+            self._task.add_done_callback(self._note_end)
+            self.set_chain(chain)
+
+        self._callee.send(create)
+
+    def set_chain(self, chain: Chain) -> None:
+        if not self.done:
+            asyncio_chains[self._task] = chain
+
+    def notify(self) -> None:
+        self._callee.portal.notify(self.changes.notify)
+
+    async def cancel(self) -> None:
+        """Raises what its clean-up does, as a failure outranks cancellation."""
+        self.cancelling = True
+        if not self.done and not self._callee.loop.is_closed():
+            self._callee.send(lambda: self._task.cancel())
+            # No deadline: the stall limit, or the end of the actor's grace, sees to a task that lingers.
+            with trio.CancelScope(shield=True):
+                await self.changes.wait_until(lambda: self.done)
+        if not isinstance(self._error, asyncio.CancelledError):
+            self.unwrap()
+
+    def unwrap(self) -> Any:
+        error, self._error = self._error, None
+        if isinstance(error, asyncio.CancelledError):
+            raise RuntimeError("asyncio cancelled it, or something that it awaited") from error
+        if error is not None:
+            raise_as_is(error)
+        return self._result
+
+    async def _run(self) -> None:
+        try:
+            self._result = await self._function()
+        except BaseException as error:
+            self._error = error
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        del asyncio_chains[task]
+        if task.cancelled():
+            self._error = self._error or asyncio.CancelledError()
+        self.done = True
+        self.notify()
+
+
+class _Pump:
+    """Takes one item from a generator each time that it is resumed."""
+
+    def __init__(
+        self, callee: AsyncioCallee, generator: AsyncGenerator[Any, None], on_interrupt: Callable[[], None]
+    ) -> None:
+        self.ready: list[Any] = []
+        self._callee = callee
+        self._generator = generator
+        self._on_interrupt = on_interrupt
+        self._resumed = asyncio.Event()
+        self.task = _Task(callee, self._drive)
+        self.task.start()
+
+    def resume(self) -> None:
+        chain = current_chain()
+
+        def go_on() -> None:
+            self.task.set_chain(chain)
+            self._resumed.set()
+
+        self._callee.send(go_on)
+
+    async def _drive(self) -> None:
+        generator = self._generator
+        step = generator.asend(None)
+        async with aclosing(generator):
+            with suppress(StopAsyncIteration):
+                while True:
+                    self.ready.append(await step)
+                    if self.task.cancelling:
+                        return
+                    self.task.notify()
+                    interruption = await self._pause()
+                    step = generator.athrow(interruption) if interruption else generator.asend(None)
+
+    async def _pause(self) -> asyncio.CancelledError | None:
+        """A cancellation from the generator's own groups and timeouts waits until it may run again."""
+        interruption = None
+        self._resumed.clear()
+        self.task.set_chain(())
+        while not self._resumed.is_set():
+            try:
+                await self._resumed.wait()
+            except asyncio.CancelledError as cancelled:
+                interruption = cancelled
+                if self.task.cancelling:
+                    break
+                self._callee.portal.notify(self._on_interrupt)
+        return interruption

@@ -1,0 +1,145 @@
+"""Calling into Trio from asyncio, whether in an actor or in a program of its own."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from types import TracebackType
+from typing import Any, NoReturn
+
+from trio.lowlevel import in_trio_task
+
+from actors._bridge._ancestry import asyncio_chain
+from actors._bridge._asyncio_callee import AsyncioCallee
+from actors._bridge._caller import Block, Items
+from actors._bridge._loop import HostedLoop
+from actors._bridge._portal import Job, Portal
+from actors._bridge._proxies import ProxyCaller
+from actors._bridge._sync_caller import SyncCaller
+from actors._current import Chain
+
+_USAGE = "open it with `async with ... as value`"
+
+
+class _AsyncioBell:
+    def __init__(self, portal: Portal) -> None:
+        self.listener: Callable[[], None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._shares_thread = isinstance(self._loop, HostedLoop) and portal.is_here
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # the loop is closed, and nobody is waiting
+            if self._shares_thread:
+                self._wake()
+            else:
+                self._loop.call_soon_threadsafe(self._wake)
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._waiter = self._loop.create_future()
+            await self._waiter
+
+    async def see_out(self, job: Job) -> None:
+        while not job.done:
+            # Whoever called this is already raising a cancellation.
+            with suppress(asyncio.CancelledError):
+                await self.wait_until(lambda: job.done)
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+        if self.listener is not None:
+            self.listener()
+
+
+class AsyncioCaller(ProxyCaller):
+    def portal(self) -> Portal:
+        loop = asyncio.get_running_loop()
+        return loop.portal if isinstance(loop, HostedLoop) and self.site.portal.is_here else self.site.portal
+
+    def new_bell(self) -> _AsyncioBell:
+        return _AsyncioBell(self.site.portal)
+
+    def chain(self) -> Chain:
+        if isinstance(asyncio.get_running_loop(), HostedLoop):
+            return asyncio_chain()
+        # It may be `asyncio.run` in a blocking method.
+        return () if self.site.portal.is_here else SyncCaller(self.site).chain()
+
+    async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        return self.present(await self.run(function))
+
+    def call_plain(self, function: Callable[[], Any]) -> Any:
+        return function() if self.site.portal.is_here else SyncCaller(self.site).call_plain(function)
+
+    def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractAsyncContextManager[Any]:
+        return _AsyncioBlock(self, make)
+
+    def items(self, source: AsyncIterator[Any]) -> Items:
+        return Items(self, source)
+
+    def lend(self, items: Any) -> AsyncIterator[Any]:
+        source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        return AsyncioCallee(asyncio.get_running_loop(), self.site.portal).iterate(_read(source))
+
+
+class _AsyncioBlock(Block):
+    """Like a task group, a block that fails cancels its body, and raises its error as that leaves."""
+
+    _bell: _AsyncioBell
+    _direct: AbstractAsyncContextManager[Any] | None = None
+    _interrupted: asyncio.Task[Any] | None = None
+
+    async def __aenter__(self) -> Any:
+        if in_trio_task():
+            # It was made before any loop ran.
+            self._direct = self._make()
+            return await self._direct.__aenter__()
+        value = await self.enter()
+        task = asyncio.current_task()
+        assert task is not None
+        loop = task.get_loop()
+
+        def check_soon() -> None:
+            loop.call_soon(self._interrupt_if_failed, task)
+
+        self._bell.listener = check_soon
+        check_soon()
+        return value
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> Any:
+        if self._direct is not None:
+            return await self._direct.__aexit__(kind, error, traceback)
+        if self._interrupted is not None:
+            self._interrupted.uncancel()
+        return await self.leave(error, traceback)
+
+    def __await__(self) -> NoReturn:
+        raise TypeError(f"this cannot be awaited: {_USAGE}")
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(f"this cannot be looped over: {_USAGE}, and loop over that")
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError(f"{_USAGE}; synchronous code has runtime.sync and actors.sync")
+
+    def __exit__(self, *_: object) -> None:
+        """Without it, `with` would not get as far as the advice above."""
+
+    def _interrupt_if_failed(self, task: asyncio.Task[Any]) -> None:
+        if self._job is not None and self._job.done and self._leaving is None and self._interrupted is None:
+            self._interrupted = task
+            task.cancel()
+
+
+async def _read(source: Any) -> AsyncGenerator[Any, None]:
+    if not hasattr(source, "__anext__"):
+        for item in source:
+            yield item
+        return
+    try:
+        async for item in source:
+            yield item
+    finally:
+        if hasattr(source, "aclose"):
+            await source.aclose()

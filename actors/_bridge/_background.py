@@ -1,0 +1,86 @@
+"""The Trio run that serves a program which has none of its own."""
+
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import trio
+
+from actors._bridge._portal import Job, Portal
+from actors._site import Site, set_default_site
+
+_EXIT_SECONDS = 15.0
+
+
+class _BackgroundPortal(Portal):
+    """Its run, and the thread under it, last only while there are jobs. An open block is one."""
+
+    def __init__(self) -> None:
+        self._spawn = trio.lowlevel.spawn_system_task
+        self.site = Site(portal=self)
+        self.forget_run()
+
+    def forget_run(self) -> None:
+        self._lock = threading.Lock()
+        self._unstarted = deque()
+        self._jobs = 0
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_here(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def notify(self, function: Callable[[], object]) -> None:
+        if self._thread is not None:
+            super().notify(function)
+
+    def start(self, job: Job) -> None:
+        with self._lock:
+            if not self._jobs:
+                started: Future[None] = Future()
+                self._thread = threading.Thread(
+                    target=self._run, args=[started], name="trio-actors", daemon=True
+                )
+                self._thread.start()
+                started.result()
+            self._jobs += 1
+        super().start(job)
+
+    def end(self) -> None:
+        """Cancel whatever was left open, so that it cleans up."""
+        if self._thread is not None:
+            self.notify(self._life.cancel)
+            self._thread.join(_EXIT_SECONDS)
+
+    async def _run_next(self) -> None:
+        try:
+            await super()._run_next()
+        finally:
+            with self._lock:
+                self._jobs -= 1
+                if not self._jobs:
+                    self._life.cancel()
+
+    def _run(self, started: Future[None]) -> None:
+        async def live() -> None:
+            set_default_site(self.site)
+            self.token = trio.lowlevel.current_trio_token()
+            with trio.CancelScope() as self._life:
+                started.set_result(None)
+                await trio.sleep_forever()
+
+        try:
+            trio.run(live)
+        except BaseException as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+
+_portal = _BackgroundPortal()
+BACKGROUND_SITE = _portal.site
+atexit.register(_portal.end)
+os.register_at_fork(after_in_child=_portal.forget_run)

@@ -1,0 +1,177 @@
+"""Using Trio's functions, blocks and iterators from outside it.
+
+This is written once, as coroutines. A synchronous caller's coroutines block where they would suspend.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from contextvars import Context, Token, copy_context
+from functools import partial
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+import trio
+
+from actors._bridge._background import BACKGROUND_SITE
+from actors._bridge._portal import Job, Portal
+from actors._current import Chain, chains
+from actors._errors import RemoteError
+from actors._site import Site, enclosing_site
+
+
+class Bell(Protocol):
+    """How Trio wakes one caller."""
+
+    def ring(self) -> None: ...
+    async def wait_until(self, condition: Callable[[], object]) -> None: ...
+    async def see_out(self, job: Job) -> None:
+        """Wait for a cancelled job's clean-up, though the caller is being cancelled itself."""
+
+
+class Caller(ABC):
+    """A kind of code outside Trio, calling into the run of `site`, or else into the nearest run."""
+
+    def __init__(self, site: Site | None) -> None:
+        self.site = site or enclosing_site() or BACKGROUND_SITE
+
+    def portal(self) -> Portal:
+        return self.site.portal
+
+    @abstractmethod
+    def new_bell(self) -> Bell: ...
+    @abstractmethod
+    def chain(self) -> Chain:
+        """The calls that are waiting for the code that is running now."""
+
+    @abstractmethod
+    def present(self, value: Any) -> Any:
+        """A value from Trio, in the form that this kind of caller can use."""
+
+    async def run(
+        self, function: Callable[[], Awaitable[Any]], keep: Callable[[Job], None] | None = None
+    ) -> Any:
+        """If the caller is cancelled too late to stop the job, `keep` gets it."""
+        bell = self.new_bell()
+        job = Job(self.portal(), function, self.chain(), bell.ring)
+        try:
+            await bell.wait_until(lambda: job.done)
+        except BaseException as interruption:
+            await abandon(job, bell, interruption)
+            if job.done and not job.cancelled:
+                (keep or self._report_unclaimed)(job)
+            raise
+        return job.unwrap()
+
+    def _report_unclaimed(self, job: Job) -> None:
+        if isinstance(job.error, RemoteError):
+            self.site.report_unclaimed("a cancelled call", job.error)
+
+
+async def abandon(job: Job, bell: Bell, interruption: BaseException) -> None:
+    job.cancel()
+    # A coroutine that is being discarded can wait for nothing.
+    if not isinstance(interruption, GeneratorExit):
+        await bell.see_out(job)
+
+
+class Items:
+    """An async iterator of Trio's. A cancelled read loses no item."""
+
+    def __init__(self, caller: Caller, source: AsyncIterator[Any]) -> None:
+        self._caller = caller
+        self._source = source
+        self._unread: list[Job] = []
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._unread:
+            return self._unread.pop(0).unwrap()
+        return await self._caller.run(self._source.__anext__, self._unread.append)
+
+
+class Block:
+    """An `async with` of Trio's, which one job holds open until the caller leaves it."""
+
+    def __init__(self, caller: Caller, make: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
+        self._caller = caller
+        self._make = make
+        self._job: Job | None = None
+        self._entered: tuple[Any, Context] | None = None
+        self._leaving: tuple[BaseException | None, Chain] | None = None
+        self._may_leave = trio.Event()
+
+    async def enter(self) -> Any:
+        if self._job is not None:
+            raise RuntimeError("this block can be entered only once; call the function again")
+        caller = self._caller
+        self._bell, self._portal = caller.new_bell(), caller.portal()
+        self._job = job = Job(self._portal, self._hold, caller.chain(), self._bell.ring)
+        try:
+            await self._bell.wait_until(lambda: self._entered or job.done)
+        except BaseException as interruption:
+            await abandon(job, self._bell, interruption)
+            raise
+        if self._entered is None:
+            return job.unwrap()
+        value, context = self._entered
+        self._tokens = adopt(context)
+        return caller.present(value)
+
+    async def leave(self, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        """Say whether the block swallowed `error`. Anything but an `Exception` cancels the block."""
+        job = self._job
+        assert job is not None
+        self._leaving = error, self._caller.chain()
+        try:
+            if error is None or isinstance(error, Exception):
+                self._portal.notify(self._may_leave.set)
+                await self._bell.wait_until(lambda: job.done)
+            else:
+                job.cancel()
+                await self._bell.see_out(job)
+        except BaseException as interruption:
+            await abandon(job, self._bell, interruption)
+            if job.error is None:
+                raise
+        finally:
+            for token in self._tokens:
+                with suppress(ValueError):  # it was entered in another task, or a notebook's other cell
+                    token.var.reset(token)
+        if error is not None and job.error is error:
+            error.__traceback__ = traceback
+            return False
+        return bool(job.unwrap())
+
+    async def _hold(self) -> bool:
+        error = None
+        async with self._make() as value:
+            self._entered = value, copy_context()
+            self._bell.ring()
+            await self._may_leave.wait()
+            assert self._leaving is not None
+            error, chains[trio.lowlevel.current_task()] = self._leaving
+            if error is not None:
+                raise error
+        return error is not None
+
+
+def adopt(context: Context) -> list[Token[Any]]:
+    """Set the variables that a block set in its own task, as entering it here would have."""
+    current = copy_context()
+    return [
+        variable.set(value)
+        for variable, value in context.items()
+        if variable not in current or current[variable] is not value
+    ]
+
+
+def as_async(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[], Awaitable[Any]]:
+    bound = partial(function, *args, **kwargs)
+
+    async def call() -> Any:
+        return bound()
+
+    return call

@@ -1,0 +1,136 @@
+"""The asyncio loop of one incarnation of an actor, from its start to its last task."""
+
+import asyncio
+import gc
+import inspect
+import traceback
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from types import FrameType
+from typing import Any
+
+import trio
+
+from actors._bridge._asyncio_callee import AsyncioCallee
+from actors._bridge._loop import HostedLoop
+from actors._bridge._portal import Portal
+from actors._changes import Changes
+from actors._nurseries import lone_member, open_background, open_outlasting, raise_as_is
+
+_LEAST_GRACE_SECONDS = 1.0
+
+
+class ActorLoop(AsyncioCallee):
+    def __init__(self, nursery: trio.Nursery, report: Callable[[BaseException], None]) -> None:
+        self._exits: list[BaseException] = []
+        self._changes = Changes()
+        self._nursery = nursery
+        self._report = report
+        portal = Portal(nursery)
+        self.hosted = HostedLoop(portal, self._note_exit)
+        self.hosted.set_exception_handler(self._handle_exception)
+        super().__init__(self.hosted, portal)
+
+    def format_stacks(self) -> str:
+        return "".join(
+            f"In the asyncio task {task.get_name()}:\n"
+            + "".join(traceback.StackSummary.extract(_frames(task.get_coro())).format())
+            for task in asyncio.all_tasks(self.loop)
+        )
+
+    async def watch(self, grace: float) -> None:
+        """Runs until the actor is cancelled or ends."""
+        try:
+            await self._changes.wait_until(lambda: self._exits)
+            raise self._exits[0]
+        finally:
+            self._nursery.start_soon(self._insist, max(grace, _LEAST_GRACE_SECONDS))
+
+    async def wind_up(self) -> None:
+        await self._end_tasks()
+        await self.run(self.loop.shutdown_asyncgens)
+        await self._end_tasks()
+
+    async def _end_tasks(self) -> None:
+        while tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(lambda _: self._changes.notify())
+            await self._changes.wait_until(lambda: all(task.done() for task in tasks))
+
+    async def _insist(self, seconds: float) -> None:
+        """asyncio cancels only once, which leaves a clean-up free to wait for ever."""
+        while True:
+            await trio.sleep(seconds)
+            for task in asyncio.all_tasks(self.loop):
+                task.cancel()
+
+    def _note_exit(self, error: BaseException) -> None:
+        self._exits.append(error)
+        self._changes.notify()
+
+    def _handle_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if (error := context.get("exception")) is None:
+            loop.default_exception_handler(context)
+        elif error not in self._exits:
+            self._report(error)
+
+
+@asynccontextmanager
+async def open_actor_loop(grace: float, report: Callable[[BaseException], None]) -> AsyncIterator[ActorLoop]:
+    """`report` gets the errors of tasks and callbacks that nobody waits for."""
+    hosted = None
+    try:
+        async with open_outlasting() as nursery:
+            loop = ActorLoop(nursery, report)
+            hosted = loop.hosted
+            nursery.start_soon(hosted.drive)
+            try:
+                async with open_background() as watching:
+                    watching.start_soon(loop.watch, grace)
+                    yield loop
+            finally:
+                with trio.CancelScope(shield=True):  # `_insist` is its deadline
+                    await loop.wind_up()
+    finally:
+        if hosted is not None:
+            hosted.close()
+
+
+class Background:
+    """What `open_background` gives on asyncio."""
+
+    def __init__(self, group: asyncio.TaskGroup) -> None:
+        self._group = group
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start_soon(self, function: Callable[..., Any], *args: Any, name: object = None) -> None:
+        task = self._group.create_task(function(*args), name=None if name is None else str(name))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+@asynccontextmanager
+async def open_asyncio_background() -> AsyncIterator[Background]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            background = Background(group)
+            yield background
+            for task in background._tasks:
+                task.cancel()
+    except BaseExceptionGroup as failures:
+        raise_as_is(lone_member(failures))
+
+
+def _frames(awaitable: Any) -> Iterator[tuple[FrameType, int]]:
+    """`Task.get_stack` gives only the outermost frame of a task that is waiting."""
+    while awaitable is not None:
+        if (
+            frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)
+        ) is not None:
+            yield frame, frame.f_lineno
+            awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
+        elif type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow"):
+            awaitable = next((each for each in gc.get_referents(awaitable) if inspect.isasyncgen(each)), None)
+        else:
+            return

@@ -1,0 +1,107 @@
+"""An asyncio loop that runs in steps on Trio's thread.
+
+Sharing the thread means that nothing needs a lock, that a blocked loop is seen as any other is, and
+that asyncio's timers follow Trio's clock, a mock one included.
+"""
+
+import asyncio
+import math
+import selectors
+import time
+from collections.abc import Callable
+from typing import Any
+
+import sniffio
+import trio
+
+# Trio has no public way to say that the running code is not part of the current task.
+from trio._core._run import GLOBAL_RUN_CONTEXT
+
+from actors._bridge._portal import Portal
+
+_ROUNDS_PER_STEP = 8
+
+
+class _Selector(selectors.DefaultSelector):
+    """Never waits. Where the loop would, it ends the step and notes for how long."""
+
+    def __init__(self, stop: Callable[[], None]) -> None:
+        super().__init__()
+        self.rounds_left = 0
+        self.poll = False
+        self.next_step = math.inf
+        self._stop = stop
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        events = super().select(0) if self.poll else []
+        self.poll = False
+        self.rounds_left -= 1
+        busy = bool(events) or timeout == 0
+        if not busy or not self.rounds_left:
+            self.next_step = -math.inf if busy else trio.current_time() + (timeout or math.inf)
+            self._stop()
+        return events
+
+
+class HostedLoop(asyncio.SelectorEventLoop):
+    def __init__(self, portal: Portal, on_exit: Callable[[BaseException], None]) -> None:
+        """`on_exit` gets a `SystemExit` or `KeyboardInterrupt` that would have ended an ordinary loop."""
+        self.portal = portal
+        self._on_exit = on_exit
+        self._trio_time = trio.lowlevel.current_clock().current_time
+        self._clock_offset = time.monotonic() - self._trio_time()
+        self._stepping = False
+        self._alarm = trio.CancelScope()
+        self._steps = _Selector(self.stop)
+        super().__init__(self._steps)
+
+    def time(self) -> float:
+        return self._trio_time() + self._clock_offset
+
+    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
+        if not self._stepping:
+            self._wake()
+        return super().call_soon(*args, **kwargs)
+
+    def call_at(self, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        if not self._stepping:
+            self._wake()
+        return super().call_at(*args, **kwargs)
+
+    def call_now(self, callback: Callable[[], object]) -> None:
+        """From a Trio task. A handler that never waits is over by the time that this returns."""
+        super().call_soon(callback)
+        self._step(poll=False)
+
+    async def drive(self) -> None:
+        while True:
+            self._step(poll=True)
+            with trio.CancelScope(deadline=self._steps.next_step) as self._alarm:
+                await trio.lowlevel.wait_readable(self._steps.fileno())
+
+    def _wake(self) -> None:
+        # The collector can finalize a transport on any thread.
+        self.portal.notify(lambda: self._alarm.cancel())
+
+    def _step(self, *, poll: bool) -> None:
+        steps = self._steps
+        steps.poll, steps.rounds_left, steps.next_step = poll, _ROUNDS_PER_STEP, -math.inf
+        # Trio may itself be the guest of another asyncio loop.
+        host = asyncio._get_running_loop()
+        task, library = GLOBAL_RUN_CONTEXT.task, sniffio.thread_local.name
+        try:
+            self._stepping = True
+            del GLOBAL_RUN_CONTEXT.task
+            sniffio.thread_local.name = "asyncio"
+            asyncio._set_running_loop(None)
+            self.run_forever()
+        except (SystemExit, KeyboardInterrupt) as error:
+            self._on_exit(error)
+        finally:
+            GLOBAL_RUN_CONTEXT.task, sniffio.thread_local.name = task, library
+            asyncio._set_running_loop(host)
+            self._stepping = False
+        if steps.next_step == -math.inf:
+            self._alarm.cancel()
+        elif steps.next_step < self._alarm.deadline:
+            self._alarm.deadline = steps.next_step

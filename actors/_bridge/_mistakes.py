@@ -1,0 +1,54 @@
+"""Recognizing code that was written for one event loop and run on the other."""
+
+from collections.abc import Iterator
+
+from actors._errors import ActorError
+
+_ASYNCIO_ON_TRIO = (
+    "no running event loop",
+    "There is no current event loop",
+    "received unrecognized yield message",
+    "should be used inside a task",
+    "await wasn't used with future",
+)
+_TRIO_ON_ASYNCIO = ("must be called from async context", "Task got bad yield")
+
+_ADVICE = {
+    "trio": (
+        _ASYNCIO_ON_TRIO,
+        "this code needs asyncio, and it ran on Trio. Declare the actor as "
+        '`class Name(actors.Actor, loop="asyncio")`; for a task, call asyncio.run in a plain function.',
+    ),
+    "asyncio": (
+        _TRIO_ON_ASYNCIO,
+        'this code needs Trio, and its actor is declared with loop="asyncio". Use what asyncio has in '
+        "its place, or move the code to an actor without that option.",
+    ),
+}
+
+
+def explain_wrong_loop(error: BaseException, loop: str) -> BaseException:
+    """`error`, or if it shows that code on `loop` needed the other, an error that says what to do."""
+    symptoms, advice = _ADVICE[loop]
+    for each in _related(error):
+        # Exact types: a subclass may have a `__str__` that fails, or have come from another actor.
+        if type(each) in (RuntimeError, TypeError) and each.args and isinstance(text := each.args[0], str):
+            if text.endswith(advice):
+                return error
+            if symptom := next((symptom for symptom in symptoms if symptom in text), None):
+                explained = RuntimeError(f"{symptom}: {advice}")
+                explained.__cause__ = error
+                return explained
+    return error
+
+
+def _related(error: BaseException) -> Iterator[BaseException]:
+    """Libraries wrap the symptom in errors of their own. One that they only caught is no evidence."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if id(error) not in seen and not isinstance(error, ActorError):
+            seen.add(id(error))
+            yield error
+            pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            pending += [error.__cause__] if error.__cause__ is not None else ()

@@ -1,0 +1,127 @@
+"""The way into a Trio run, for code that is not one of its tasks."""
+
+import types
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
+from contextvars import Context, copy_context
+from typing import Any
+
+import trio
+from trio.lowlevel import current_trio_token, in_trio_run
+
+from actors._current import Chain, chains
+
+_RUN_IS_OVER = "the Trio program that this actor or cluster belonged to has ended"
+
+
+class Portal:
+    """Make it in the run. Its jobs belong to `nursery`, or else to the run itself."""
+
+    def __init__(self, nursery: trio.Nursery | None = None) -> None:
+        self.token = current_trio_token()
+        self._spawn = trio.lowlevel.spawn_system_task if nursery is None else nursery.start_soon
+        self._unstarted: deque[Job] = deque()
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this is the run's own thread."""
+        return in_trio_run() and current_trio_token() is self.token
+
+    def notify(self, function: Callable[[], object]) -> None:
+        """Call `function` on the run's thread, unless the run is over."""
+        with suppress(trio.RunFinishedError):
+            self._soon(function)
+
+    def start(self, job: "Job") -> None:
+        def spawn() -> None:
+            try:
+                self._spawn(self._run_next)
+            except RuntimeError:
+                job.end(RuntimeError(_RUN_IS_OVER))
+            else:
+                self._unstarted.append(job)
+
+        try:
+            self._soon(spawn)
+        except trio.RunFinishedError:
+            job.end(RuntimeError(_RUN_IS_OVER))
+
+    def _soon(self, function: Callable[[], object]) -> None:
+        if self.is_here:
+            function()
+        else:
+            self.token.run_sync_soon(function)
+
+    async def _run_next(self) -> None:
+        # Trio starts tasks in any order, and asyncio's users count on the order of theirs.
+        await self._unstarted.popleft().run()
+
+
+class Job:
+    """An async function that runs on Trio for someone outside it, in a copy of their context."""
+
+    def __init__(
+        self, portal: Portal, function: Callable[[], Awaitable[Any]], chain: Chain, on_end: Callable[[], None]
+    ) -> None:
+        self.done = False
+        self.cancelled = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._portal = portal
+        self._function = function
+        self._chain = chain
+        self._on_end = on_end
+        self._context = copy_context()
+        self._scope = trio.CancelScope()
+        portal.start(self)
+
+    def cancel(self) -> None:
+        self._portal.notify(self._scope.cancel)
+
+    def unwrap(self) -> Any:
+        if self.error is None:
+            return self.result
+        try:
+            raise self.error
+        finally:
+            self.error = None  # or its traceback would keep a cycle alive
+
+    def end(self, error: BaseException | None) -> None:
+        self.error, self.done = error, True
+        self._on_end()
+
+    async def run(self) -> None:
+        task = trio.lowlevel.current_task()
+        chains[task] = self._chain
+        try:
+            await _in_context(self._context, self._call())
+        except trio.Cancelled:
+            self.end(RuntimeError(_RUN_IS_OVER))
+            raise
+        except BaseException as error:
+            self.end(error)
+        else:
+            self.end(None)
+        finally:
+            del chains[task]
+
+    async def _call(self) -> None:
+        with self._scope:
+            self.result = await self._function()
+        self.cancelled = self._scope.cancelled_caught
+
+
+@types.coroutine
+def _in_context(context: Context, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+    resume: Callable[[Any], Any] = coroutine.send
+    value = None
+    while True:
+        try:
+            request = context.run(resume, value)
+        except StopIteration:
+            return
+        try:
+            resume, value = coroutine.send, (yield request)
+        except BaseException as error:
+            resume, value = coroutine.throw, error

@@ -1,0 +1,192 @@
+"""Calling into Trio from synchronous code."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, NoReturn, Self, TypeVar
+
+import attrs
+import trio
+
+from actors._bridge._caller import Block, Items, as_async
+from actors._bridge._portal import Job
+from actors._bridge._proxies import ProxyCaller
+from actors._current import Chain, current_cell, current_chain
+from actors._ref import BoundMessage, Ref
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+_EXHAUSTED = object()
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that blocks and never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("a synchronous call was suspended")
+
+
+class _ThreadBell:
+    def __init__(self) -> None:
+        self._rung = threading.Event()
+        self.ring = self._rung.set
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            if not self._wait():
+                # The thread of a blocking method or a task is cancelled along with it.
+                with contextlib.suppress(RuntimeError):
+                    trio.from_thread.check_cancelled()
+
+    async def see_out(self, job: Job) -> None:
+        """A second Ctrl-C stops the wait, and the clean-up goes on unwatched."""
+        while not job.done:
+            self._wait()
+
+    def _wait(self) -> bool:
+        # In slices, because a signal that reaches another thread does not interrupt this one.
+        if rung := self._rung.wait(_POLL_SECONDS):
+            self._rung.clear()
+        return rung
+
+
+class SyncCaller(ProxyCaller):
+    def new_bell(self) -> _ThreadBell:
+        if self.site.portal.is_here:
+            raise RuntimeError(
+                "a synchronous call here would block the loop that has to carry it out; await the same "
+                "function of `actors` or `runtime`, or make the call from an @actors.blocking method"
+            )
+        return _ThreadBell()
+
+    def chain(self) -> Chain:
+        if current_cell.get() is not None:
+            with contextlib.suppress(RuntimeError, trio.Cancelled):  # Trio did not start this thread
+                return trio.from_thread.run_sync(current_chain)
+        return ()
+
+    def present(self, value: Any) -> Any:
+        return super().present(_with_sync_refs(value))
+
+    def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        return self.present(finish(self.run(function)))
+
+    def call_plain(self, function: Callable[[], Any]) -> Any:
+        return finish(self.run(as_async(function)))
+
+    def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> "SyncBlock":
+        return SyncBlock(Block(self, make))
+
+    def items(self, source: AsyncIterator[Any]) -> "_SyncItems":
+        return _SyncItems(Items(self, source))
+
+    def lend(self, items: Any) -> Any:
+        return items if isinstance(items, AsyncIterable) else _read_on_thread(iter(items))
+
+
+class SyncBlock:
+    def __init__(self, block: Block) -> None:
+        self._block = block
+
+    def __enter__(self) -> Any:
+        return finish(self._block.enter())
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        return finish(self._block.leave(error, traceback))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("open it first, as in `with ref.method(...) as items`, and loop over `items`")
+
+
+class _SyncItems:
+    def __init__(self, items: Items) -> None:
+        self._items = items
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return _with_sync_refs(finish(self._items.__anext__()))
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+class _SyncMessage(BoundMessage):
+    __slots__ = ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        site = self.target.scope.site
+        bound: Any = functools.partial(super().__call__, *args, **kwargs)
+        if site.portal.is_here:
+            # It was handed, as it is, to `map` or to the constructor of an actor in this process.
+            return bound()
+        return SyncCaller(site).block(bound) if self.message.stream else SyncCaller(site).call(bound)
+
+
+class SyncRef(Ref):
+    """A ref whose methods return their results."""
+
+    def __getattr__(self, name: str) -> BoundMessage:
+        plain = super().__getattr__(name)
+        vars(self)[name] = bound = _SyncMessage(plain.target, plain.message)
+        return bound
+
+
+def sync_ref(ref: Ref) -> SyncRef:
+    return SyncRef(ref._target, ref._class or ref._class_name)
+
+
+async def _read_on_thread(items: Iterator[Any]) -> AsyncIterator[Any]:
+    read = functools.partial(next, items, _EXHAUSTED)
+    while (item := await trio.to_thread.run_sync(read, abandon_on_cancel=True)) is not _EXHAUSTED:
+        yield item
+
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def _with_sync_refs(value: Any) -> Any:
+    """`value` itself, unless there is a ref in it."""
+    cls = type(value)
+    if cls in _SCALARS:
+        return value
+    if cls is Ref:
+        return sync_ref(value)
+    if isinstance(value, dict):
+        keys, values = _changed(value), _changed(value.values())
+        if keys is None and values is None:
+            return value
+        rebuilt = copy.copy(value)
+        rebuilt.clear()
+        for key, each in zip(keys or value, values or value.values(), strict=True):
+            rebuilt[key] = each
+        return rebuilt
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        members = _changed(value)
+        return value if members is None else getattr(cls, "_make", cls)(members)
+    if dataclasses.is_dataclass(cls) or attrs.has(cls):
+        fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else attrs.fields(cls)
+        names = [field.name for field in fields if hasattr(value, field.name)]
+        if (members := _changed([getattr(value, name) for name in names])) is not None:
+            value = copy.copy(value)
+            for name, member in zip(names, members, strict=True):
+                object.__setattr__(value, name, member)
+    return value
+
+
+def _changed(members: Any) -> list[Any] | None:
+    if _SCALARS.issuperset(map(type, members)):
+        return None
+    converted = [_with_sync_refs(member) for member in members]
+    return converted if any(new is not old for new, old in zip(converted, members, strict=True)) else None

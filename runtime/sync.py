@@ -1,0 +1,126 @@
+"""The cluster for synchronous scripts and notebooks. Each call blocks, and Ctrl-C cancels it."""
+
+import atexit
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack, overload
+
+import actors
+from actors.wire import open_sync, sync_view
+from runtime import _cluster, _connect
+from runtime._session import current_session
+from runtime._status import Status
+from runtime.code import check_not_loading_script
+from runtime.serve._options import ReplicaOptions
+from runtime.tasks._options import TaskOptions
+
+__all__ = ["Cluster", "connect", "current_cluster", "open_cluster"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_Args = TypeVarTuple("_Args")
+
+
+class Cluster:
+    """Has every method of `runtime.Cluster`, without `await` or `async`, and so do the refs that it gives.
+
+    It is open until its `with` block ends, `close` is called or the program exits.
+    """
+
+    def __init__(self, view: Any, opened: ExitStack) -> None:
+        self._view = view
+        self._opened = opened
+
+    def close(self) -> None:
+        """End what leaving the block would."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        atexit.unregister(self.close)
+        self._opened.__exit__(*failure)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._view, name)
+
+    def __dir__(self) -> list[str]:
+        return [*dir(self._view), "close"]
+
+    def __repr__(self) -> str:
+        return f"<cluster at {self.address}>"
+
+    if TYPE_CHECKING:
+        # No type says "this class, with plain methods", so refs are `Any`.
+        address: str
+        http_url: str
+
+        def status(self) -> Status: ...
+        def spawn(self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Any) -> Any: ...
+        def deploy(self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Any) -> Any: ...
+        def lookup(self, cls: type[actors.Actor], name: str) -> Any: ...
+        def undeploy(self, name: str) -> None: ...
+        def open_pool(
+            self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Unpack[ReplicaOptions]
+        ) -> AbstractContextManager[Any]: ...
+        @overload
+        def run(
+            self,
+            function: Callable[[*_Args], Awaitable[_R]],
+            /,
+            *args: *_Args,
+            **options: Unpack[TaskOptions],
+        ) -> _R: ...
+        @overload
+        def run(
+            self, function: Callable[[*_Args], _R], /, *args: *_Args, **options: Unpack[TaskOptions]
+        ) -> _R: ...
+        def run(self, function: Any, /, *args: Any, **options: Any) -> Any: ...
+        @overload
+        def map(
+            self,
+            function: Callable[[_T], Awaitable[_R] | _R],
+            items: Iterable[_T],
+            /,
+            *,
+            return_errors: Literal[True],
+            **options: Any,
+        ) -> AbstractContextManager[Iterator[Any]]: ...
+        @overload
+        def map(
+            self, function: Callable[[_T], Awaitable[_R]], items: Iterable[_T], /, **options: Any
+        ) -> AbstractContextManager[Iterator[_R]]: ...
+        @overload
+        def map(
+            self, function: Callable[[_T], _R], items: Iterable[_T], /, **options: Any
+        ) -> AbstractContextManager[Iterator[_R]]: ...
+        def map(self, function: Any, items: Any, /, **options: Any) -> Any: ...
+
+
+def _synchronous(
+    opener: Callable[_P, AbstractAsyncContextManager[_cluster.Cluster]],
+) -> Callable[_P, Cluster]:
+    @wraps(opener)
+    def open(*args: _P.args, **kwargs: _P.kwargs) -> Cluster:
+        check_not_loading_script()
+        opened = ExitStack()
+        cluster = Cluster(opened.enter_context(open_sync(partial(opener, *args, **kwargs))), opened)
+        atexit.register(cluster.close)
+        return cluster
+
+    return open
+
+
+connect = _synchronous(_connect.connect)
+open_cluster = _synchronous(_connect.open_cluster)
+
+
+def current_cluster() -> Cluster:
+    """Inside a plain task or a blocking method, the cluster. Closing it does nothing."""
+    session = current_session()
+    return Cluster(sync_view(session.endpoint.site, _cluster.Cluster(session)), ExitStack())

@@ -35,9 +35,10 @@ from runtime.head._front import FRONT, Front
 from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
 from runtime.jobs._jobs import Jobs
-from runtime.jobs._records import JOBS
+from runtime.jobs._records import JOBS, attempt_of
 from runtime.serve._controller import CONTROLLER, Controller
 from runtime.serve._handles import Routers
+from runtime.serve._spec import DeploymentSpec
 from runtime.tasks._lender import Lender
 
 if TYPE_CHECKING:
@@ -134,6 +135,12 @@ class Session:
             raise outcome.as_spawn_error(spec.label, self.endpoint)
         return outcome
 
+    async def deploy(self, spec: DeploymentSpec) -> None:
+        with own_errors(), self.lender.waiting():
+            failure = await self.controller.deploy(spec)
+        if failure is not None:
+            raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
+
     async def see_through(self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
         """Make a call to the head even if cancelled. If it takes long, it goes on in the background."""
         done = trio.Event()
@@ -157,6 +164,8 @@ async def open_session(
         session = Session(endpoint, head, settings, http_url, console, nursery)
         if (outer := worker_session()) is not None and outer.head.url == head.url:
             session.shipper.inherited = outer.shipper.inherited
+        if session.owner_client is not None and (attempt := attempt_of(session.owner)):
+            session.shipper.inherited = await session.jobs.env_of(attempt)
         nursery.start_soon(session.routers.run)
         nursery.start_soon(session.lender.run)
         token = _current.set(session)

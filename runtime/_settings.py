@@ -4,12 +4,9 @@ import codecs
 import dataclasses
 import difflib
 import re
-import tomllib
-import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import actors
@@ -112,7 +109,7 @@ def limits_of(settings: Settings) -> Limits:
 def parse_settings(document: Mapping[str, Any]) -> Settings:
     """The `[settings]` table of a cluster.toml. Other tables belong to other readers."""
     rest = dict(document)
-    _check_version(rest.pop("version", _FORMAT_VERSION))
+    check_version(rest.pop("version", _FORMAT_VERSION), _FORMAT_VERSION)
     table = rest.pop("settings", {})
     if not isinstance(table, dict):
         raise ConfigError("settings must be a table; write [settings] on a line of its own.")
@@ -127,37 +124,6 @@ def parse_settings(document: Mapping[str, Any]) -> Settings:
     return Settings(**table)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        text = decode_text(path.read_bytes())
-    except FileNotFoundError:
-        raise ConfigError("there is no such file; check the path, or create it.") from None
-    except OSError as error:
-        raise ConfigError(f"cannot be read ({error.strerror}); name a readable TOML file.") from None
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"line {number} is not UTF-8 text; save the file as UTF-8.") from None
-
-    lines = re.split(r"\r\n|\r|\n", text)
-    try:
-        return tomllib.loads("\n".join(lines) + "\n")
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = lines[int(place[1]) - 1] if place else ""
-        quoted = f" in {line[:80]!r}" if line else ""
-        raise ConfigError(f"not valid TOML: {error}{quoted}; {_syntax_advice(line)}.") from None
-
-
-def _syntax_advice(line: str) -> str:
-    # Text pasted from a page or a chat brings no-break spaces and curly quotes, which look right.
-    for character in line.partition("#")[0]:
-        if not character.isascii():
-            return f"retype the {unicodedata.name(character, 'unusual character').lower()} in plain ASCII"
-    if line.startswith("```"):
-        return "delete the Markdown fence lines"
-    return 'write each key once, as in node_timeout = 2.5 or max_body_size = "64 MiB"'
-
-
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """The text of a file that a user wrote, on any system."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -168,12 +134,12 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
     return data.decode("utf-8-sig", errors)
 
 
-def _check_version(version: object) -> None:
+def check_version(version: object, newest: int) -> None:
     if type(version) is not int or version < 1:
-        raise ConfigError(f"version is {version!r}; write version = {_FORMAT_VERSION}, with no quotes.")
-    if version > _FORMAT_VERSION:
+        raise ConfigError(f"version is {version!r}; write version = {newest}, with no quotes.")
+    if version > newest:
         raise ConfigError(
-            f"version {version} is newer than this release reads ({_FORMAT_VERSION}); upgrade trio-actors."
+            f"version {version} is newer than this release reads ({newest}); upgrade trio-actors."
         )
 
 

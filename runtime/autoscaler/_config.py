@@ -1,17 +1,17 @@
 """The `[provider]`, `[autoscaler]` and `[node_types.NAME]` tables of a cluster.toml."""
 
-import contextlib
 import os
 import pkgutil
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runtime._needs import check_labels
 from runtime._resources import check_resources
-from runtime._settings import ConfigError, Settings, closest, parse_settings, read_toml, to_seconds
+from runtime._settings import ConfigError, Settings, closest, parse_settings, to_seconds
+from runtime._toml import check_keys, read_toml, within
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider, ReadOnlyProvider
 
 _TABLES = ("provider", "autoscaler", "node_types")
@@ -33,10 +33,10 @@ class Policy:
 
 def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
     """Check a whole cluster.toml. The second result is for `parse_scaling`, in the head."""
-    with _within(f"{path}:"):
-        document = read_toml(path)
+    with within(f"{path}:"):
+        document = read_toml(path, example='node_timeout = 2.5 or max_body_size = "64 MiB"')
         settings = parse_settings(document)
-        _check_keys(document, ("version", "settings", *_TABLES), "table")
+        check_keys(document, ("version", "settings", *_TABLES), "table")
         tables = {name: document[name] for name in _TABLES if name in document}
         _anchor_paths(tables, path.absolute().parent)
         parse_scaling(tables)
@@ -49,9 +49,9 @@ def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnl
         if types:
             raise ConfigError('nothing can launch the node types; add [provider] with type = "local".')
         return _parse_policy(limits, {}), ReadOnlyProvider()
-    with _within("[provider]"):
+    with within("[provider]"):
         provider_class = _find_provider(options)
-        _check_keys(options, ("type", *provider_class.keys))
+        check_keys(options, ("type", *provider_class.keys))
         del options["type"]
         if not types:
             raise ConfigError("has nothing to launch; add a table such as [node_types.small].")
@@ -63,7 +63,7 @@ def _anchor_paths(tables: Mapping[str, Any], folder: Path) -> None:
     """Whatever is malformed is left for `parse_scaling` to explain."""
     options, types = tables.get("provider"), tables.get("node_types")
     if isinstance(options, dict) and isinstance(types, dict):
-        with _within("[provider]"):
+        with within("[provider]"):
             keys = _find_provider(options).path_keys
         for table in options, *types.values():
             for key in keys:
@@ -72,8 +72,8 @@ def _anchor_paths(tables: Mapping[str, Any], folder: Path) -> None:
 
 
 def _parse_policy(table: dict[str, Any], node_types: dict[str, NodeType]) -> Policy:
-    with _within("[autoscaler]"):
-        _check_keys(table, ("max_nodes", "idle_timeout", "boot_timeout"))
+    with within("[autoscaler]"):
+        check_keys(table, ("max_nodes", "idle_timeout", "boot_timeout"))
         most = _count("max_nodes", table.pop("max_nodes")) if "max_nodes" in table else None
         least = sum(each.min for each in node_types.values())
         if most is not None and most < least:
@@ -94,9 +94,9 @@ def _parse_node_type(name: str, written: object, provider_class: type[Provider])
             f"[node_types] {name!r} cannot name a type; use up to 40 lower-case letters, digits "
             "and inner hyphens."
         )
-    with _within(f"[node_types.{name}]"):
-        _check_keys(written, (*_NODE_TYPE_KEYS, *provider_class.node_type_keys))
-        with _within("resources:"):
+    with within(f"[node_types.{name}]"):
+        check_keys(written, (*_NODE_TYPE_KEYS, *provider_class.node_type_keys))
+        with within("resources:"):
             resources = check_resources(written.get("resources"))
             for meant in "CPU", "GPU", "memory":
                 for each in resources:
@@ -144,23 +144,7 @@ def _table(name: str, value: object) -> dict[str, Any]:
     return dict(value)
 
 
-def _check_keys(table: Mapping[str, Any], known: Collection[str], kind: str = "key") -> None:
-    for key in table:
-        if key not in known:
-            close = closest(key, known, cutoff=0.6) or next((k for k in known if key.startswith(k)), None)
-            fix = f"did you mean {close}?" if close else f"the choices are {', '.join(known)}."
-            raise ConfigError(f"there is no {kind} {key!r}; {fix}")
-
-
 def _count(name: str, value: object) -> int:
     if type(value) is not int or value < 0:
         raise ConfigError(f"{name} is {value!r}; write a whole number from 0 up, with no quotes.")
     return value
-
-
-@contextlib.contextmanager
-def _within(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, ValueError) as error:
-        raise ConfigError(f"{place} {error}") from None

@@ -10,8 +10,9 @@ from runtime._settings import ConfigError
 from runtime.code import TargetError
 
 _MAX_LINE_LENGTH = 1000
+BAD_INPUT = 3
 _EXIT_CODES = (
-    (ConfigError | TargetError, 3),
+    (ConfigError | TargetError, BAD_INPUT),
     (actors.ActorUnreachable | actors.ActorDied, 4),
     (actors.Unauthorized, 5),
     (actors.ActorNotFound, 6),

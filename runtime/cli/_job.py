@@ -15,6 +15,8 @@ from runtime._needs import Labels, Needs, check_needs
 from runtime._resources import show_resources
 from runtime._session import Session, current_session
 from runtime._waiting import first_of, persistently
+from runtime.cli._completion import complete_files, complete_from_cluster
+from runtime.cli._env_options import env_options
 from runtime.cli._failures import CommandFailed
 from runtime.cli._help import examples
 from runtime.cli._interrupted import Interrupted
@@ -29,13 +31,19 @@ from runtime.cli._options import (
 from runtime.cli._output import say, say_json, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
+from runtime.envs._env import Env
 from runtime.jobs import _client
 from runtime.jobs._records import JobStatus
 
 _MAX_RETRIES = 10_000
 _COMMAND_WIDTH = 60
 
-_id_argument = click.argument("id")
+
+async def _job_ids(session: Session) -> list[str]:
+    return [each.id for each in await session.jobs.listing()]
+
+
+_id_argument = click.argument("id", shell_complete=complete_from_cluster(_job_ids))
 
 
 @click.group(
@@ -62,6 +70,7 @@ def job(context: click.Context) -> None:
         "runtime job submit --env MODE=fast -- sh -c 'echo $MODE'  # no shell unless you ask for one",
     ),
 )
+@env_options
 @click.option(
     "--resources",
     metavar="JSON",
@@ -81,8 +90,9 @@ def job(context: click.Context) -> None:
 )
 @click.option("--no-wait", is_flag=True, help="Print its id, and return at once.")
 @address_option
-@click.argument("command", nargs=-1, required=True)
+@click.argument("command", nargs=-1, required=True, shell_complete=complete_files)
 def submit(
+    env: Env | None,
     resources: dict[str, float | str] | None,
     labels: Labels | None,
     retries: int,
@@ -100,7 +110,7 @@ def submit(
         raise click.BadParameter(str(error), param_hint="'--resources'") from None
     if not command[0]:
         raise click.UsageError("the command is empty")
-    run(_submit, command, needs, retries, no_wait, address)
+    run(_submit, command, needs, env, retries, no_wait, address)
 
 
 @job.command("list", epilog=examples("runtime job list", "runtime job list --json"))
@@ -141,12 +151,12 @@ def stop(id: str, address: str | None) -> None:
 
 
 async def _submit(
-    command: tuple[str, ...], needs: Needs, retries: int, no_wait: bool, address: str | None
+    command: tuple[str, ...], needs: Needs, env: Env | None, retries: int, no_wait: bool, address: str | None
 ) -> None:
     async with connect(address):
         session = current_session()
         async with progress("Submitting the job"):
-            id = await _client.submit(session, command, needs=needs, retries=retries)
+            id = await _client.submit(session, command, needs=needs, env=env, retries=retries)
         if no_wait:
             say(id)
             return

@@ -19,9 +19,11 @@ _MODULES = {
     "stop": "_stop",
     "status": "_inspect",
     "tree": "_inspect",
-    "serve": "_deploy",
+    "serve": "_serve",
     "deploy": "_deploy",
     "undeploy": "_deploy",
+    "job": "_job",
+    "completion": "_completion",
 }
 """For each command, the module that holds it under the same name."""
 

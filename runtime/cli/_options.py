@@ -1,6 +1,7 @@
 """Options that several commands share, and checks that turn a bad value into a usage error."""
 
 import json
+import os
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -70,6 +71,13 @@ def _parse_object(text: str, example: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise ValueError(f"{text!r} is not a JSON object; write it as '{example}', with the quotes")
     return parsed
+
+
+def read_token(variable: str) -> str:
+    if not (token := os.environ.get(variable, "").strip()):
+        # The name is not repeated, in case it is the token itself.
+        raise ValueError("that variable is unset or empty; give the name of one that holds the token")
+    return token
 
 
 def check_address(text: str) -> None:

@@ -24,6 +24,7 @@ from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_dae
 from runtime._waiting import first_of
 from runtime.autoscaler._config import load_config
 from runtime.cli._failures import CommandFailed
+from runtime.cli._help import examples
 from runtime.cli._options import (
     DEFAULT_HTTP_PORT,
     DEFAULT_PORT,
@@ -36,6 +37,7 @@ from runtime.cli._options import (
     parse_resources,
 )
 from runtime.cli._output import say, table
+from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 
 _POLL_SECONDS = 0.05
@@ -62,7 +64,13 @@ class _Request:
         }
 
 
-@click.command()
+@click.command(
+    epilog=examples(
+        "runtime start",
+        "runtime start --config cluster.toml --host 10.0.0.5",
+        """runtime start --address ws://10.0.0.5:7420 --resources '{"GPU": 1}'  # with RUNTIME_TOKEN set""",
+    )
+)
 @click.option(
     "--cpus", metavar="N", callback=checked(parse_cpus), help="CPUs that the node offers. [default: all]"
 )
@@ -130,7 +138,7 @@ def start(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-@click.command()
+@click.command(epilog=examples("runtime token"))
 def token() -> None:
     """Print the token that other machines need as RUNTIME_TOKEN."""
     home = Home.default()
@@ -154,13 +162,15 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             if head is not None:
                 ports = _head_ports(request, host, url, awaited=old_node is not None)
                 spec = HeadSpec(**request.spec_fields(host, ports), settings=settings, scaling=scaling)
-                url = await head.configure(spec)
+                async with progress("Starting the head"):
+                    url = await head.configure(spec)
             if node is not None:
                 ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
                 http_url = await _configure_node(node, request, host, ports, url, token, beside_head=True)
             else:
                 assert old_node is not None
-                http_url = await _wait_rejoined(old_node, url, token)
+                async with progress("Waiting for the node to rejoin"):
+                    http_url = await _wait_rejoined(old_node, url, token)
             home.set_listening(Listening(host, int(http_url.rpartition(":")[2])))
 
         started = [each for each in (head, node) if each is not None]
@@ -249,7 +259,8 @@ async def _configure_node(
         beside_head=beside_head,
         grpc_port=request.grpc_port,
     )
-    return await node.configure(spec)
+    async with progress("Starting the node"):
+        return await node.configure(spec)
 
 
 async def _wait_rejoined(node: Daemon, url: str, token: str) -> str:

@@ -57,6 +57,17 @@ def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
     return spec, bundles
 
 
+def source_files(env: Env) -> Iterator[Path]:
+    """Its Python files and requirements files. Others may be written as the work runs, as a log is."""
+    folder = Path(env.working_dir or ".")
+    for given in filter(None, (env.working_dir, *(env.py_modules or ()))):
+        path = _find("the environment", given)
+        files = [file for _, file in _files_in(path, "")] if path.is_dir() else [path]
+        yield from (each for each in files if each.suffix == ".py")
+    for given in cast(Sequence[str], env.pip or ()):
+        yield from (each.absolute() for each in (Path(given), folder / given) if os.path.isfile(each))
+
+
 def _find(option: str, given: str | os.PathLike[str]) -> Path:
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if not path.exists():

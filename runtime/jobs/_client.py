@@ -8,20 +8,26 @@ from runtime._errors import Infeasible
 from runtime._needs import Needs
 from runtime._session import Session
 from runtime._waiting import persistently
+from runtime.envs._env import Env
 from runtime.jobs._records import JobRecord, JobStatus
 from runtime.jobs._runner import Runner
 
 _ID_LENGTH = 12
 
 
-async def submit(session: Session, command: Sequence[str], *, needs: Needs, retries: int = 0) -> str:
+async def submit(
+    session: Session, command: Sequence[str], *, needs: Needs, env: Env | None = None, retries: int = 0
+) -> str:
     """The job's id, once the head has stored it."""
     with own_errors():
         if (reason := await session.autoscaler.check_feasible(needs.shape)) is not None:
             raise Infeasible(f"the job cannot start: {reason}")
-        runner = await session.ship(Runner, (), {})
+        runner = await session.ship(Runner, (), {}, env)
         id = session.endpoint.site.new_id()[:_ID_LENGTH]
-        status = JobStatus(id, list(command), time.time(), retries=retries, resources=needs.resources)
+        names = sorted(runner.env.variables) if runner.env else []
+        status = JobStatus(
+            id, list(command), time.time(), retries=retries, resources=needs.resources, env_vars=names
+        )
         await session.jobs.submit(JobRecord(status, runner, needs, session.console))
     return id
 

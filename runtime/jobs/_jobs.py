@@ -1,6 +1,5 @@
 """The head's actor for jobs: it keeps their records and output, and gives each attempt a runner."""
 
-import logging
 import random
 import time
 from collections.abc import AsyncIterator
@@ -13,13 +12,16 @@ import actors
 from actors import ActorNotFound, Overloaded
 from actors.wire import Changes, backoff
 from runtime._specs import ActorSpec, Exit
+from runtime.envs._spec import EnvSpec
 from runtime.head._directory import Directory
+from runtime.head._events import Level, record_event
 from runtime.head._leases import Leases
 from runtime.head._store import Store
 from runtime.jobs._records import (
     CHUNK_BYTES,
     MAX_OUTPUT_BYTES,
     JobRecord,
+    JobState,
     JobStatus,
     Output,
     after_attempt,
@@ -27,8 +29,6 @@ from runtime.jobs._records import (
     job_of,
     note_exit,
 )
-
-logger = logging.getLogger("runtime")
 
 MAX_UNFINISHED = 1000
 HISTORY_JOBS = 500
@@ -81,6 +81,7 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
             job = _Job(record)
             await self._save(job, record.with_status(submitted_at=time.time()))
             self._jobs[record.status.id] = job
+            record_event("job", record.status.id, f"Job {record.status.id} was submitted.")
             self._nursery.start_soon(self._keep, job, False)
 
     @actors.idempotent
@@ -123,10 +124,10 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
         return await self._store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
 
     @actors.idempotent
-    async def record_of(self, runner: str) -> JobRecord | None:
-        """None unless this is the current runner of one of our jobs."""
+    async def env_of(self, runner: str) -> EnvSpec | None:
+        """For a client in its command. A job of another cluster's has none here."""
         job = self._run_by(runner)
-        return job and job.record
+        return job.record.runner.env if job and job.record.runner else None
 
     @actors.idempotent
     @actors.shielded
@@ -190,7 +191,9 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def _save(self, job: _Job, record: JobRecord) -> None:
         await self._store.put_job(record)
-        job.record = record
+        before, job.record = job.record, record
+        if record.status.state != before.status.state:
+            _announce(record.status)
         job.changes.notify()
 
     async def _keep(self, job: _Job, has_runner: bool) -> None:
@@ -204,10 +207,11 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
                 if attempt_of(str(client.id)) == runner:
                     await self._directory.release(str(client.id), False)
             async with job.lock:
-                await self._save(job, after_attempt(job.record, exit, time.time()))
+                record = after_attempt(job.record, exit, time.time())
+                if record.status.has_ended:
+                    await self._make_room_for(job)
+                await self._save(job, record)
             has_runner = False
-        logger.info("job %s %s", job.record.status.id, job.record.status.state)
-        await self._forget_oldest()
 
     async def _start_runner(self, job: _Job) -> None:
         with trio.move_on_after(backoff(job.record.status.attempt - 1, self._random)):
@@ -236,14 +240,27 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
                 exit = Exit(actors.ProcessExited())
         return exit
 
-    async def _forget_oldest(self) -> None:
+    async def _make_room_for(self, ending: _Job) -> None:
         ended = [each for each in self._jobs.values() if each.record.status.has_ended]
         ended.sort(key=lambda each: each.record.status.ended_at or 0, reverse=True)
         size, forgotten = 0, []
-        for count, job in enumerate(ended, start=1):
+        for count, job in enumerate([ending, *ended], start=1):
             size += min(job.output_size, MAX_OUTPUT_BYTES)
             if count > HISTORY_JOBS or size > HISTORY_BYTES:
                 forgotten.append(job.record.status.id)
                 del self._jobs[job.record.status.id]
         for id in forgotten:
             await self._store.remove_job(id)
+
+
+def _announce(job: JobStatus) -> None:
+    reason, _, detail = job.note.partition("\n")
+    news: dict[JobState, tuple[str, Level]] = {
+        "running": (f"started on node {job.node}.", "info"),
+        "pending": (f"failed, and will be run again: {reason}", "warning"),
+        "succeeded": ("succeeded.", "info"),
+        "failed": (f"failed: {reason}", "error"),
+        "stopped": ("was stopped.", "info"),
+    }
+    text, level = news[job.state]
+    record_event("job", job.id, f"Job {job.id} {text}", level=level, detail=detail)

@@ -103,9 +103,9 @@ def after_attempt(record: JobRecord, exit: Exit, now: float) -> JobRecord:
     """The job once its runner has ended with `exit`: either ended too, or pending again."""
     status = record.status
     lost_node = isinstance(exit.cause, NodeLost)
-    note = status.note
+    note, state = status.note, status.state
     if status.exit_code is None or (lost_node and status.exit_code):
-        note = exit.infeasible or str(exit.cause)
+        note = exit.infeasible or exit.env_failure or str(exit.cause)
     # Having had a node, it waits for another rather than be called infeasible.
     again = replace(record, launch=record.launch + 1, needs=replace(record.needs, wait_for_node=True))
 

@@ -17,6 +17,7 @@ from runtime._waiting import first_of
 from runtime.head._directory import Directory
 from runtime.head._store import Store
 from runtime.serve._deployment import Deployment
+from runtime.serve._exposure import Exposure
 from runtime.serve._spec import DeploymentSpec, Routes, Table
 
 CONTROLLER = "controller"
@@ -120,6 +121,10 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
             self._ingress_stamps.pop(ingress, None)
             raise
         return self._routes
+
+    @actors.idempotent
+    async def exposures(self) -> dict[str, Exposure]:
+        return self._routes.exposures
 
     @actors.idempotent
     async def routes_stamp(self) -> str:

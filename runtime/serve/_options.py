@@ -5,7 +5,7 @@ from typing import Any
 
 import actors
 from actors.wire import interface_of
-from runtime._needs import check_needs
+from runtime._needs import Needs, check_needs
 from runtime._session import Session
 from runtime._text import check_name
 from runtime.envs._env import WorkOptions
@@ -31,6 +31,18 @@ class ReplicaOptions(WorkOptions, total=False):
     """Seconds for a replica that is being removed to finish its requests (30)."""
 
 
+def check_options(options: ReplicaOptions) -> Needs:
+    needs = check_needs(options, ReplicaOptions)
+    if not isinstance(replicas := options.get("replicas", 1), Autoscale):
+        check_count("replicas", replicas, 1, MAX_REPLICAS)
+    check_count("concurrency", _given(options.get("concurrency"), 1), 1)
+    check_count("max_ongoing", _given(options.get("max_ongoing"), 1), 1)
+    check_count("max_queued", options.get("max_queued", _DEFAULT_MAX_QUEUED), 0)
+    check_amount("drain_timeout", options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS))
+    check_amount("start_timeout", _given(options.get("start_timeout"), 1))
+    return needs
+
+
 async def make_spec(
     session: Session,
     parts: tuple[type[actors.Actor], tuple[Any, ...], dict[str, Any]],
@@ -41,37 +53,27 @@ async def make_spec(
     version: str | None = None,
     max_unavailable: int = 0,
 ) -> DeploymentSpec:
-    needs = check_needs(options, ReplicaOptions)
+    needs = check_options(options)
     check_name(name)
     if version is not None:
         check_name(version)
     interface = interface_of(parts[0])
-    replicas = options.get("replicas", 1)
-    if not isinstance(replicas, Autoscale):
-        check_count("replicas", replicas, 1, MAX_REPLICAS)
     concurrency = _given(options.get("concurrency"), interface.options.concurrency)
-    check_count("concurrency", concurrency, 1)
     # Twice, so that the next batch gathers while this one runs.
     max_ongoing = _given(options.get("max_ongoing"), max(8, 2 * concurrency * interface.largest_batch))
-    check_count("max_ongoing", max_ongoing, 1)
-    check_count("max_queued", max_queued := options.get("max_queued", _DEFAULT_MAX_QUEUED), 0)
     check_count("max_unavailable", max_unavailable, 0)
-    check_amount("drain_timeout", drain_timeout := options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS))
-    check_amount(
-        "start_timeout", start_timeout := _given(options.get("start_timeout"), session.settings.start_timeout)
-    )
     program = replace(
         await session.ship(*parts, options.get("env")),
-        grace=float(drain_timeout),
-        start_timeout=float(start_timeout),
+        grace=float(options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS)),
+        start_timeout=float(_given(options.get("start_timeout"), session.settings.start_timeout)),
     )
     return DeploymentSpec(
         name=name,
         program=program,
-        replicas=replicas,
+        replicas=options.get("replicas", 1),
         concurrency=concurrency,
         max_ongoing=max_ongoing,
-        max_queued=max_queued,
+        max_queued=options.get("max_queued", _DEFAULT_MAX_QUEUED),
         batch_size=interface.largest_batch,
         max_unavailable=max_unavailable,
         needs=needs,

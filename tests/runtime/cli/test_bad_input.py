@@ -1,7 +1,6 @@
 """Each mistake gets one line on stderr and a non-zero exit, and leaves no process behind."""
 
 import re
-import socket
 from pathlib import Path
 
 import pytest
@@ -9,14 +8,6 @@ import pytest
 from tests.e2e.shell import FREE_PORTS
 
 START = "start", *FREE_PORTS
-
-
-@pytest.fixture
-def taken():
-    """A loopback port that nobody else can bind, and that refuses connections."""
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        yield str(holder.getsockname()[1])
 
 
 @pytest.mark.parametrize(

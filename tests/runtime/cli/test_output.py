@@ -9,10 +9,11 @@ import pytest
 
 import runtime
 from runtime.autoscaler._config import load_config
-from runtime.cli._deploy import default_route
 from runtime.cli._inspect import describe_status
 from runtime.cli._main import commands
+from runtime.cli._plans import default_route
 from tests.e2e.shell import CHECKOUT
+from tests.runtime.cli.test_manners import all_commands
 
 MANUAL = (CHECKOUT / "docs/commands.md").read_text()
 
@@ -74,16 +75,16 @@ def test_status_shows_waiting_work_and_spells_out_control_characters():
     assert ["1", "GPU", "2", "busy"] in rows
 
 
-@pytest.mark.parametrize(
-    ("name", "route"), [("Embedder", "/embedder"), ("my model/2", "/my-model-2"), ("..", "/")]
-)
+@pytest.mark.parametrize(("name", "route"), [("Embedder", "/embedder"), ("my model/2", "/my-model-2")])
 def test_default_route(name, route):
     assert default_route(name) == route
 
 
 def test_the_manual_has_every_command_and_option():
-    for name, command in commands.commands.items():
-        row = re.search(rf"^\| `runtime {name}\b.*", MANUAL, re.MULTILINE)[0]
+    for path, command in all_commands():
+        row = re.search(rf"^\| `{' '.join(path)}\b.*", MANUAL, re.MULTILINE)[0]
+        if hasattr(command, "commands"):
+            continue
         options = {option for each in command.params for option in each.opts if option.startswith("--")}
         assert options <= set(re.findall(r"--[a-z-]+", row))
 

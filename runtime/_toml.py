@@ -1,0 +1,59 @@
+"""Reading the TOML files that users write, with errors that say where the fault is and how to mend it."""
+
+import contextlib
+import re
+import tomllib
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from runtime._settings import ConfigError, closest, decode_text
+
+
+def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]:
+    """A syntax error ends with `example`, and shows the faulty line if `quote` is set."""
+    try:
+        text = decode_text(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError("there is no such file; check the path, or create it.") from None
+    except OSError as error:
+        raise ConfigError(f"cannot be read ({error.strerror}); name a readable TOML file.") from None
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {number} is not UTF-8 text; save the file as UTF-8.") from None
+
+    lines = re.split(r"\r\n|\r|\n", text)
+    try:
+        return tomllib.loads("\n".join(lines) + "\n")
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = lines[int(place[1]) - 1] if place else ""
+        quoted = f" in {line[:80]!r}" if line and quote else ""
+        raise ConfigError(f"not valid TOML: {error}{quoted}; {_syntax_advice(line, example)}.") from None
+
+
+def _syntax_advice(line: str, example: str) -> str:
+    # Text pasted from a page or a chat brings no-break spaces and curly quotes, which look right.
+    for character in line.partition("#")[0]:
+        if not character.isascii():
+            return f"retype the {unicodedata.name(character, 'unusual character').lower()} in plain ASCII"
+    if line.startswith("```"):
+        return "delete the Markdown fence lines"
+    return f"write each key once, as in {example}"
+
+
+def check_keys(table: Mapping[str, Any], known: Collection[str], kind: str = "key") -> None:
+    for key in table:
+        if key not in known:
+            close = closest(key, known, cutoff=0.6) or next((k for k in known if key.startswith(k)), None)
+            fix = f"did you mean {close}?" if close else f"the choices are {', '.join(known)}."
+            raise ConfigError(f"there is no {kind} {key!r}; {fix}")
+
+
+@contextlib.contextmanager
+def within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ValueError) as error:
+        raise ConfigError(f"{place} {error}") from None

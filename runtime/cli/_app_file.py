@@ -1,0 +1,247 @@
+"""The application file: several deployments, declared in TOML."""
+
+import datetime
+import os
+import typing
+from collections.abc import Mapping
+from inspect import Parameter
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, cast
+
+import actors
+from actors.wire import interface_of, shape_of
+from runtime._settings import ConfigError, check_version
+from runtime._text import check_name
+from runtime._toml import check_keys, read_toml, within
+from runtime.cli._options import read_token
+from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
+from runtime.code import TargetError
+from runtime.code._imports import Imports
+from runtime.envs._env import Env
+from runtime.serve._json_input import reader_for, reading
+from runtime.serve._json_paths import convert_at
+from runtime.serve._options import ReplicaOptions, check_options
+from runtime.serve._spec import Autoscale, check_count
+
+_FORMAT_VERSION = 1
+
+_Form = tuple[tuple[type, ...], str]
+"""The types that a key may have, and how to write it."""
+_COUNT: _Form = (int,), "a whole number with no quotes"
+_SECONDS: _Form = (int, float), "a number of seconds with no quotes or unit"
+_SWITCH: _Form = (bool,), "true or false, with no quotes"
+
+_DEPLOYMENT_KEYS: dict[str, _Form] = {
+    "target": ((str,), 'it as "app.py:Class"'),
+    "args": ((list,), 'a list, like ["some/model", 2]'),
+    "kwargs": ((dict,), "a table, like { size = 2 }"),
+    "route": ((str, bool), 'a path like "/embed", or false for none'),
+    "grpc": _SWITCH,
+    "bearer_token_env": ((str,), "the name of a variable, in quotes"),
+    "request_timeout": _SECONDS,
+    "version": ((str,), "it in quotes"),
+    "max_unavailable": _COUNT,
+    "replicas": ((int, dict), "a whole number with no quotes, or { min = 1, max = 4, target = 8 }"),
+    "concurrency": _COUNT,
+    "max_ongoing": _COUNT,
+    "max_queued": _COUNT,
+    "start_timeout": _SECONDS,
+    "drain_timeout": _SECONDS,
+    "resources": ((dict,), "a table, like { CPU = 1 }"),
+    "labels": ((dict,), 'a table, like { zone = "a" }'),
+    "placement": ((str,), '"spread" or "pack"'),
+    "wait_for_node": _SWITCH,
+    "env": ((dict,), 'a table, like { pip = ["emoji"] }'),
+}
+_AUTOSCALE_KEYS: dict[str, _Form] = {
+    "min": _COUNT,
+    "max": _COUNT,
+    "target": ((int, float), "a number with no quotes"),
+    "down_after": _SECONDS,
+}
+_ENV_KEYS: dict[str, _Form] = {
+    "pip": ((list, str), 'a list, like ["emoji"], or the name of a requirements file'),
+    "env_vars": ((dict,), 'a table, like { MODE = "fast" }'),
+    "pass_env": ((list,), 'a list of names, like ["HF_TOKEN"]'),
+    "working_dir": ((str,), "a path in quotes"),
+    "py_modules": ((list,), "a list of paths"),
+}
+
+
+def is_app_file(target: str) -> bool:
+    return target.lower().endswith(".toml")
+
+
+def read_deployments(path: Path) -> dict[str, dict[str, Any]]:
+    """Each one's table, by name. This imports nothing."""
+    with within(f"{path}:"):
+        # The faulty line is not quoted, as it may hold a variable's value.
+        document = read_toml(path, example='replicas = 2 or route = "/embed"', quote=False)
+        check_version(document.get("version", _FORMAT_VERSION), _FORMAT_VERSION)
+        tables = document.get("deployments", {})
+        if not isinstance(tables, dict):
+            raise ConfigError("deployments must be a table; write [deployments.NAME], in single brackets.")
+        for key, value in [*document.items(), *tables.items()]:
+            if key in _DEPLOYMENT_KEYS.keys() - {"version"} and not isinstance(value, dict):
+                raise ConfigError(f"{key} is in no deployment; put it under a line like [deployments.model].")
+        check_keys(document, ("version", "deployments"), "table")
+        if not tables:
+            raise ConfigError('it declares nothing; add [deployments.model] with target = "app.py:Model".')
+        for name, table in tables.items():
+            with within(f"[deployments.{name}]"):
+                check_name(name)
+                if not isinstance(table, dict):
+                    raise ConfigError("must be a table, in single brackets on a line of its own.")
+                _check_table(table, _DEPLOYMENT_KEYS, required=("target",))
+    return tables
+
+
+def load_app(path: Path) -> list[Plan]:
+    """Check a whole application file, and import its classes. Its paths are relative to its folder."""
+    folder = path.absolute().parent
+    projects: dict[Path, Imports] = {}
+    plans: list[Plan] = []
+    tables = read_deployments(path)
+    for name, table in tables.items():
+        # Files in one folder share their modules, so that one's class can be another's argument.
+        project = (folder / table["target"].rpartition(":")[0]).parent
+        imports = projects.setdefault(project, Imports(folder))
+        with within(place := f"{path}: [deployments.{name}]"), imports.active():
+            try:
+                plan = _plan(name, table, imports, place)
+            except TargetError as error:
+                raise TargetError(f"{place} {error}") from error.__cause__
+            _check_against_earlier(plan, plans, later=list(tables)[len(plans) :])
+        plans.append(plan)
+    return plans
+
+
+def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Plan:
+    options = {key: value for key, value in table.items() if key in ReplicaOptions.__annotations__}
+    if isinstance(options.get("replicas"), dict):
+        with within("replicas:"):
+            _check_table(options["replicas"], _AUTOSCALE_KEYS, required=("min", "max", "target"))
+            options["replicas"] = Autoscale(**options["replicas"])
+    if "env" in options:
+        with within("env:"):
+            options["env"] = _parse_env(options["env"])
+    check_options(cast(ReplicaOptions, options))
+    check_count("max_unavailable", max_unavailable := table.get("max_unavailable", 0), 0)
+    if (version := table.get("version")) is not None:
+        with within("version:"):
+            check_name(version)
+    ingress = {key: table[key] for key in ("grpc", "request_timeout", "version") if key in table}
+    if "bearer_token_env" in table:
+        with within("bearer_token_env:"):
+            ingress["bearer_token"] = read_token(table["bearer_token_env"])
+    if table.get("route") is True:
+        raise ConfigError("route is true; write a path, or leave it out for the default.")
+    cls = import_actor(table["target"])
+    return Plan(
+        name,
+        cls,
+        imports,
+        plan_exposure(cls, name, table.get("route"), **ingress),
+        cast(ReplicaOptions, options),
+        *_parse_arguments(cls, table.get("args", []), table.get("kwargs", {})),
+        version,
+        max_unavailable,
+        place,
+    )
+
+
+def _check_table(
+    table: Mapping[str, Any], forms: Mapping[str, _Form], required: tuple[str, ...] = ()
+) -> None:
+    """Its errors show no value, since a misplaced one may be a secret."""
+    check_keys(table, forms)
+    for key, (types, advice) in forms.items():
+        if key in table and type(table[key]) not in types:
+            raise ConfigError(f"{key} is not of the right kind; write {advice}.")
+        if key in required and key not in table:
+            raise ConfigError(f"{key} is missing; write {advice}.")
+
+
+def _parse_env(table: dict[str, Any]) -> Env:
+    _check_table(table, _ENV_KEYS)
+    variables = dict(table.get("env_vars", {}))
+    for name, value in variables.items():
+        if not isinstance(value, str):
+            raise ConfigError(f"the value of {name} in env_vars must be in quotes.")
+    for name in table.get("pass_env", []):
+        if not (isinstance(name, str) and name in os.environ):
+            shown = name if isinstance(name, str) and name.isidentifier() else "a variable"
+            raise ConfigError(f"pass_env names {shown}, which is not set here; export it, or take it out.")
+        variables[name] = os.environ[name]
+    files = {key: table.get(key) for key in ("pip", "working_dir", "py_modules")}
+    try:
+        return Env(env_vars=variables or None, **files)
+    except TypeError as error:
+        raise ConfigError(f"{error}.") from None
+
+
+def _parse_arguments(
+    cls: type[actors.Actor], args: list[Any], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    signature = interface_of(cls).constructor._signature
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no arguments"
+        raise ConfigError(
+            f"args and kwargs do not fit {cls.__name__}, which takes {takes}: {error}."
+        ) from None
+    for name, value in bound.arguments.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            bound.arguments[name] = tuple(_convert(name, parameter.annotation, each) for each in value)
+        elif parameter.kind is Parameter.VAR_KEYWORD:
+            bound.arguments[name] = {key: _convert(key, parameter.annotation, value[key]) for key in value}
+        else:
+            bound.arguments[name] = _convert(name, parameter.annotation, value)
+    return bound.args, bound.kwargs
+
+
+def _convert(name: str, annotation: Any, value: Any) -> Any:
+    """To the annotated type, by the rules for the body of a request."""
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    match [
+        each for each in (typing.get_args(annotation) if is_union else [annotation]) if each is not NoneType
+    ]:
+        case [typing.Any]:
+            return value
+        case [type() as cls] if issubclass(cls, actors.Actor):
+            if not isinstance(value, str):
+                raise ConfigError(f"the argument {name} takes the name of a deployment of {cls.__name__}.")
+            return Peer(cls, value)
+    try:
+        with reading():
+            return convert_at(name, reader_for(shape_of(annotation)), _as_json(value))
+    except actors.EncodingError as error:
+        raise ConfigError(f"the argument {error.path}: {error.problem}") from None
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_json(each) for each in value]
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
+
+
+def _check_against_earlier(plan: Plan, earlier: list[Plan], later: list[str]) -> None:
+    for other in earlier:
+        if plan.exposure and other.exposure and (clash := plan.exposure.clash_with(other.exposure)):
+            raise ConfigError(f"has {clash}, as {other.name!r} does; change one of them.")
+    for peer in plan.peers:
+        if peer.name in later:
+            raise ConfigError(f"takes a handle to {peer.name!r}, which must be declared above it.")
+        for other in earlier:
+            # By name, since a class that two projects share is imported once for each.
+            if other.name == peer.name and peer.cls.__name__ not in [
+                each.__name__ for each in other.cls.mro()
+            ]:
+                raise ConfigError(
+                    f"takes a {peer.cls.__name__}, and {peer.name!r} is a {other.cls.__name__}."
+                )

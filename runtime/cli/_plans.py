@@ -1,0 +1,69 @@
+"""A deployment as a command line or an application file asks for it, checked as far as it can be alone."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import actors
+from actors.wire import interface_of
+from runtime.code import import_target
+from runtime.code._imports import Imports
+from runtime.serve._decorators import app_method, public_methods
+from runtime.serve._exposure import Exposure, expose
+from runtime.serve._options import ReplicaOptions
+
+
+@dataclass(frozen=True)
+class Peer:
+    """In place of a constructor's argument: a handle to another deployment."""
+
+    cls: type[actors.Actor]
+    name: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    cls: type[actors.Actor]
+    imports: Imports
+    exposure: Exposure | None
+    options: ReplicaOptions
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
+    version: str | None = None
+    max_unavailable: int = 0
+    place: str = ""
+    """Where in a file it was asked for, to put before its errors."""
+
+    @property
+    def peers(self) -> list[Peer]:
+        return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Peer)]
+
+
+def import_actor(target: str) -> type[actors.Actor]:
+    cls = import_target(target)
+    if not (isinstance(cls, type) and issubclass(cls, actors.Actor)):
+        raise ValueError(f"{target} is not a subclass of actors.Actor")
+    return cls
+
+
+def default_route(name: str) -> str:
+    words = re.findall(r"[a-z0-9_]+", name.lower())
+    if not words:
+        raise ValueError(
+            f"the name {name!r} has no ASCII letters to make a route of; give one, such as /model"
+        )
+    return "/" + "-".join(words)
+
+
+def plan_exposure(
+    cls: type[actors.Actor], name: str, route: str | bool | None, **ingress: Any
+) -> Exposure | None:
+    """With None for `route`, a class that has something to serve gets the default; with False, none."""
+    interface = interface_of(cls)
+    if route is None and (public_methods(interface) or app_method(interface)):
+        route = default_route(name)
+    try:
+        return expose(interface, route if isinstance(route, str) else None, **ingress)
+    except (TypeError, ModuleNotFoundError) as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,198 @@
+"""`runtime serve`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+
+import actors
+from runtime._cluster import Cluster
+from runtime._connect import connect, open_cluster
+from runtime._home import Home
+from runtime._session import current_session
+from runtime._waiting import first_of
+from runtime.cli._app_file import is_app_file
+from runtime.cli._applying import apply, find_deployments, prepare, remove
+from runtime.cli._deploy import plan_options, planner
+from runtime.cli._failures import CommandFailed, explain
+from runtime.cli._help import examples
+from runtime.cli._options import DEFAULT_HTTP_PORT, checked, parse_port
+from runtime.cli._output import say
+from runtime.cli._plans import Plan
+from runtime.cli._progress import progress
+from runtime.cli._signals import run, wait_for_signal
+from runtime.cli._watching import Watch
+from runtime.serve._spec import DeploymentSpec
+
+_WATCH_SECONDS = 0.5
+
+
+@click.command(
+    epilog=examples(
+        "runtime serve app.py:Model --reload",
+        "runtime serve app.py:Model --replicas 2 --route /model --http-port 8080",
+        "runtime serve app.toml",
+    )
+)
+@plan_options
+@click.option("--reload", is_flag=True, help="Roll to the new code whenever its files are saved.")
+@click.option(
+    "--http-port",
+    metavar="PORT",
+    callback=checked(parse_port),
+    help=f"For a private cluster. 0 picks a free one. [default: {DEFAULT_HTTP_PORT}]",
+)
+@click.option(
+    "--grpc-port", metavar="PORT", callback=checked(parse_port), help="The same for gRPC. [default: 0]"
+)
+def serve(
+    address: str | None, reload: bool, http_port: int | None, grpc_port: int | None, **options: Any
+) -> None:
+    """Serve an actor class or an application file until Ctrl-C.
+
+    TARGET is FILE.py:CLASS, MODULE:CLASS or FILE.toml. It uses the running cluster, or else starts a
+    private one.
+    """
+    load, watch = planner(**options), None
+    if reload:
+        # Python would take a file's cached bytecode for that of an edit of the same size in the same second.
+        sys.dont_write_bytecode = True
+        watch = Watch([Path(options["target"]).absolute()] if is_app_file(options["target"]) else [])
+    plans = load()
+    if watch is not None:
+        watch.add_sources(plans)
+    run(_serve, plans, load, watch, address, http_port, grpc_port)
+
+
+async def _serve(
+    plans: list[Plan],
+    load: Callable[[], list[Plan]],
+    watch: Watch | None,
+    address: str | None,
+    http_port: int | None,
+    grpc_port: int | None,
+) -> None:
+    is_local = address is None and any(
+        each.role == "head" or each.details.get("beside_head") == "True" for each in Home.default().running()
+    )
+    async with AsyncExitStack() as stack:
+        if address is None and not is_local:
+            say("No cluster is running; starting a private one.")
+            port = DEFAULT_HTTP_PORT if http_port is None else http_port
+            opener = open_cluster(http_port=port, grpc_port=grpc_port or 0)
+        else:
+            for port_option, what, given in ("http", "HTTP", http_port), ("grpc", "gRPC", grpc_port):
+                if given:
+                    say(
+                        f"Using the running cluster, which has its own {what} port; "
+                        f"--{port_option}-port does not apply."
+                    )
+            opener = connect(address)
+        serving = _Serving(await stack.enter_async_context(opener))
+        stack.push_async_callback(serving.abort)
+        await serving.move_to(plans)
+        say("Stop with Ctrl-C." if watch is None else "Watching for edits. Stop with Ctrl-C.")
+        while True:
+            match await first_of(
+                wait_for_signal,
+                serving.wait_taken_away,
+                serving.wait_stopped if is_local else trio.sleep_forever,
+                watch.wait_changed if watch else trio.sleep_forever,
+            ):
+                case str(reason):
+                    raise CommandFailed(reason)
+                case list(changed) if watch:
+                    await _reload(serving, load, watch, changed)
+                case _:
+                    return await serving.move_to([])
+
+
+async def _reload(
+    serving: "_Serving", load: Callable[[], list[Plan]], watch: Watch, changed: list[Path]
+) -> None:
+    say(f"Reloading, for {changed[0].name}{f' and {len(changed) - 1} more' if changed[1:] else ''}.")
+    try:
+        async with progress("Importing"):
+            plans = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
+        watch.add_sources(plans)
+        if not await serving.move_to(plans):
+            say("That changes nothing.")
+    except (actors.ActorError, CommandFailed) as error:
+        watch.add_neighbours()
+        say(f"Error: {explain(error)}", "The last version that worked is still serving.", error=True)
+
+
+class _Serving:
+    """The deployments that this command has made, and is to take away with it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._session = current_session()
+        self._ours: dict[str, DeploymentSpec | None] = {}
+        """None while it is first being deployed."""
+
+    async def move_to(self, plans: list[Plan]) -> bool:
+        """Whether that took any change."""
+        before, wanted = dict(self._ours), {each.name for each in plans}
+        leaving = [name for name in reversed(before) if name not in wanted]
+        specs = []
+        if plans:
+            if taken := (wanted - before.keys()) & (await find_deployments(self._cluster)).keys():
+                raise CommandFailed(
+                    f"a deployment named {min(taken)!r} already exists; choose another name, "
+                    "or update it with `runtime deploy`"
+                )
+            specs = await prepare(self._cluster, plans, leaving)
+        # One that has been renamed has to give up its route first.
+        await self._remove([name for name in leaving if _is_in_the_way(before[name], specs)])
+        for spec in specs:
+            if spec != self._ours.setdefault(spec.name, None):
+                try:
+                    await apply(self._cluster, spec, "Serving")
+                except actors.SpawnFailed:
+                    if spec.name not in before:
+                        del self._ours[spec.name]
+                    raise
+                self._ours[spec.name] = spec
+        await self._remove([name for name in leaving if name in self._ours])
+        return self._ours != before
+
+    async def abort(self) -> None:
+        for name in reversed(self._ours):
+            await self._session.see_through(self._session.controller.abort, name)
+
+    async def wait_taken_away(self) -> str:
+        while True:
+            found = await find_deployments(self._cluster)
+            for name, spec in self._ours.items():
+                now = found.get(name)
+                # An update that is still under way may yet be rolled back to our version.
+                if spec and not (now and (now.version == spec.revision or now.state == "updating")):
+                    del self._ours[name]
+                    return f"{name} was removed or replaced by another command"
+            await trio.sleep(_WATCH_SECONDS)
+
+    async def wait_stopped(self) -> str:
+        # While a node is left, the head may only have crashed, and the deployments still answer.
+        while Home.default().running():  # noqa: ASYNC110 (the records are files)
+            await trio.sleep(_WATCH_SECONDS)
+        names = list(self._ours)
+        self._ours.clear()
+        return "the cluster was stopped; " + "; ".join(
+            f"{name} returns at its next start, until `runtime undeploy {name}`" for name in names
+        )
+
+    async def _remove(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(actors.ActorNotFound):
+                await remove(self._cluster, name)
+            del self._ours[name]
+
+
+def _is_in_the_way(old: DeploymentSpec | None, specs: list[DeploymentSpec]) -> bool:
+    exposure = old and old.exposure
+    return any(exposure and each.exposure and exposure.clash_with(each.exposure) for each in specs)

@@ -1,0 +1,72 @@
+"""Noticing that the files behind some plans have been edited."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+import actors
+from runtime.cli._plans import Plan
+from runtime.code import capture
+
+_POLL_SECONDS = 0.25
+
+
+class Watch:
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self._stamps: dict[Path, tuple[int, ...] | None] = {each: _stamp(each) for each in files}
+        self._folders: set[Path] = set()
+
+    def add_sources(self, plans: list[Plan]) -> None:
+        for plan in plans:
+            with plan.imports.active():
+                self._add(_shipped_files(plan))
+        self._folders.clear()
+
+    def add_neighbours(self) -> None:
+        """After a failure, whose cure may be in a module that has never loaded, or has yet to be written."""
+        self._folders = {each.parent for each in self._stamps}
+        self._add(self._neighbours())
+
+    async def wait_changed(self) -> list[Path]:
+        """Those that have, once they have been left alone for a moment: an editor may save in steps."""
+        latest = self._stamps
+        while True:
+            await trio.sleep(_POLL_SECONDS)
+            before, latest = latest, await trio.to_thread.run_sync(self._look, abandon_on_cancel=True)
+            if latest == before != self._stamps:
+                changed = [each for each in latest if latest[each] != self._stamps.get(each)]
+                self._stamps = latest
+                return changed
+
+    def _add(self, files: Iterable[Path]) -> None:
+        # Those that we know keep their stamps, so that an edit made during a reload causes another.
+        self._stamps = {each: _stamp(each) for each in files} | self._stamps
+
+    def _look(self) -> dict[Path, tuple[int, ...] | None]:
+        return {each: _stamp(each) for each in (*self._stamps, *self._neighbours())}
+
+    def _neighbours(self) -> Iterator[Path]:
+        for folder in self._folders:
+            with suppress(OSError):
+                yield from (each for each in folder.glob("*.py") if not each.name.startswith("."))
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    try:
+        found = os.stat(file)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def _shipped_files(plan: Plan) -> Iterator[Path]:
+    with suppress(actors.SpawnFailed, OSError):  # which deploying it will report
+        _, bundle = capture(plan.cls, {type(each) for each in (*plan.args, *plan.kwargs.values())})
+        yield from filter(None, map(plan.imports.locate, bundle.files if bundle else ()))
+        if (env := plan.options.get("env")) is not None:
+            from runtime.envs._packing import source_files
+
+            yield from source_files(env)

@@ -1,0 +1,208 @@
+"""Application files, and reloading."""
+
+import datetime
+import inspect
+import json
+import re
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import runtime
+from runtime.cli._app_file import load_app
+from runtime.serve._exposure import hash_token
+from runtime.serve._options import ReplicaOptions
+from tests.e2e.shell import CHECKOUT, EXAMPLES, post, wait_until
+
+SAMPLE = Path(__file__).with_name("app_1.toml").read_text()
+MODELS = """
+import dataclasses, datetime, actors, runtime
+
+@dataclasses.dataclass
+class Limits:
+    most: int
+
+class Words(actors.Actor):
+    def __init__(self, model: str, size: float, limits: Limits, since: datetime.date): ...
+
+    @runtime.endpoint
+    async def count(self) -> int: ...
+
+class Front(actors.Actor):
+    def __init__(self, words: Words | None = None): ...
+
+    @runtime.endpoint
+    async def ask(self) -> int: ...
+"""
+GREETER = """
+import actors, runtime, wording
+
+class Greeter(actors.Actor):
+    @runtime.endpoint
+    async def greet(self) -> str:
+        return wording.TEXT
+"""
+
+
+@pytest.fixture
+def app(tmp_path, monkeypatch):
+    monkeypatch.setenv("APP_SECRET", "hunter2")
+    (tmp_path / "models.py").write_text(MODELS)
+    return tmp_path / "app.toml"
+
+
+def deployments(command):
+    return {each["name"]: each for each in json.loads(command("status", "--json")[1])["deployments"]}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_version_1_is_read_whole(app, encoding, newline):
+    app.write_text(SAMPLE, encoding, newline=newline)
+    words, front = load_app(app)
+    assert (words.name, words.exposure, words.version, words.max_unavailable) == ("words", None, "v1", 1)
+    model, size, limits, since = words.args
+    assert (model, repr(size), repr(limits)) == ("small", "2.0", "Limits(most=5)")
+    assert since == datetime.date(2024, 1, 31)
+    variables = {"MODE": "fast", "APP_SECRET": "hunter2"}
+    assert words.options == {
+        "replicas": runtime.Autoscale(1, 3, 2.5, 10),
+        "concurrency": 4,
+        "max_ongoing": 16,
+        "max_queued": 32,
+        "start_timeout": 120,
+        "drain_timeout": 2.5,
+        "resources": {"CPU": 0.5},
+        "labels": {"zone": "a"},
+        "placement": "pack",
+        "wait_for_node": True,
+        "env": runtime.Env(pip=["emoji"], env_vars=variables, working_dir=".", py_modules=["models.py"]),
+    }
+    assert [(each.cls, each.name) for each in front.peers] == [(words.cls, "words")]
+    assert (front.exposure.route, front.exposure.request_timeout) == ("/api", 5)
+    assert front.exposure.token_hash == hash_token(b"hunter2")
+
+
+def test_every_option_of_deploy_has_a_key_that_the_manual_names():
+    parameters = inspect.signature(runtime.Cluster.deploy).parameters.values()
+    options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} - {"name", "bearer_token"}
+    keys = {key for table in tomllib.loads(SAMPLE)["deployments"].values() for key in table}
+    assert options | ReplicaOptions.__annotations__.keys() <= keys
+    assert keys <= set(re.findall(r"`(\w+)`", (CHECKOUT / "docs/applications.md").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("version = 1\n", "version = 2\n", "upgrade trio-actors"),
+        (SAMPLE, "", "declares nothing"),
+        ("[deployments.front]", "[deployment.front]", "did you mean deployments?"),
+        (SAMPLE, '[[deployments]]\ntarget = "a.py:A"', "single brackets"),
+        (SAMPLE, '[deployments]\ntarget = "a.py:A"', "target is in no deployment"),
+        (
+            "replicas = 2",
+            "replica = 2",
+            "[deployments.front] there is no key 'replica'; did you mean replicas?",
+        ),
+        ("replicas = 2", 'replicas = "2"', "with no quotes"),
+        ("replicas = 2", "replicas = 0", "at least 1"),
+        ("max = 3, ", "", "replicas: max is missing"),
+        ("grpc = false", 'grpc = "false"', "true or false"),
+        ('target = "models:Front"', "", "target is missing"),
+        ("models:Front", "models:Frnt", "Did you mean Front?"),
+        ("models:Front", "models:Limits", "not a subclass"),
+        ('["small", 2]', '["small"]', "missing a required argument: 'size'"),
+        ("most = 5", 'most = "5"', "limits.most: expected int"),
+        ('words = "words"', 'words = "front"', "declared above it"),
+        ("route = false", 'route = "/api/"', "has the route /api, as 'words' does"),
+        ("CPU = 0.5", "CPU = -1", "amount of CPU"),
+        ('"fast" }', "hunter2 }", "not valid TOML"),
+        ('{ MODE = "fast" }', '"MODE=hunter2"', "env: env_vars is not of the right kind"),
+        ('"fast"', "3", "MODE in env_vars must be in quotes"),
+        ('["APP_SECRET"]', '["APP_UNSET"]', "APP_UNSET, which is not set"),
+        ('_env = "APP_SECRET"', '_env = "hunter2"', "unset or empty"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_fault_is_one_line_with_its_place_and_no_secret(app, command, old, new, expected):
+    assert old in SAMPLE
+    app.write_text(SAMPLE.replace(old, new))
+    code, _, errors = command("deploy", app)
+    assert (code, errors.count("\n")) == (3, 1)
+    assert errors.startswith(f"Error: {app}: ")
+    assert expected in errors
+    assert "hunter2" not in errors
+
+
+def test_an_option_beside_a_file_is_not_ignored(app, command):
+    code, _, errors = command("deploy", app, "--replicas", "1")
+    assert code == 2
+    assert "--replicas cannot go with an application file" in errors
+
+
+def test_the_manuals_file_is_applied_whole_or_not_at_all(shared_home, command, tmp_path):
+    sample = re.search(r"```toml\n(.*?)```", (CHECKOUT / "docs/applications.md").read_text(), re.DOTALL)[1]
+    shutil.copy(EXAMPLES / "pipeline.py", tmp_path)
+    app = tmp_path / "app.toml"
+    for fault, code in ("resources = { CPU = 99 }", 8), ("env.working_dir = 'nowhere'", 7):
+        app.write_text(f"{sample}\n[deployments.last]\ntarget = 'pipeline.py:Splitter'\n{fault}")
+        assert command("deploy", app)[:2] == (code, "")
+        assert deployments(command) == {}
+
+    app.write_text(sample)
+    try:
+        url = re.search(r"POST (\S+/keywords/top)", command("deploy", app)[1])[1]
+        assert post(url, {"documents": ["b a b"], "count": 1}) == {"b": 2}
+        before = [each["replicas"][0]["pid"] for each in deployments(command).values()]
+        assert command("deploy", app)[0] == 0
+        assert [each["replicas"][0]["pid"] for each in deployments(command).values()] == before
+    finally:
+        assert command("undeploy", app)[1] == "Undeployed keywords.\nUndeployed splitter.\n"
+
+
+def test_projects_may_use_the_same_module_names(shared_home, command, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "greeter.py").write_text(GREETER)
+        (tmp_path / name / "wording.py").write_text(f"TEXT = {name!r}")
+    app = tmp_path / "app.toml"
+    app.write_text("".join(f"[deployments.{name}]\ntarget = '{name}/greeter.py:Greeter'\n" for name in "ab"))
+    try:
+        urls = re.findall(r"POST (\S+)", command("deploy", app)[1])
+        assert [post(url, {}) for url in urls] == ["a", "b"]
+    finally:
+        command("undeploy", app)
+
+
+def test_reload_follows_edits_and_serves_on_through_broken_ones(shared_home, shell, command):
+    def save(name, text):
+        (shell.folder / "draft").write_text(text)
+        (shell.folder / "draft").replace(shell.folder / name)
+
+    save("greeter.py", GREETER)
+    save("wording.py", "TEXT = 'one'")
+    serving = shell.runtime("serve", "greeter.py:Greeter", "--reload", RUNTIME_HOME=str(shared_home))
+    try:
+        serving.wait_for("Watching")
+        url = re.search(r"POST (\S+)", serving.output)[1]
+
+        save("greeter.py", GREETER + "    def __init__(self): 1 / 0\n")
+        wait_until(lambda: "ZeroDivisionError" in serving.errors)
+        assert post(url, {}) == "one"
+
+        save("wording.py", "from unwritten import TEXT")
+        wait_until(lambda: "No module named 'unwritten'" in serving.errors)
+        save("greeter.py", GREETER)
+        wait_until(lambda: serving.errors.count("No module named") == 2)
+        assert post(url, {}) == "one"
+
+        save("unwritten.py", "TEXT = 'two'")
+        wait_until(lambda: post(url, {}) == "two")
+        wait_until(lambda: serving.output.count("Serving Greeter") == 2)
+    finally:
+        serving.ctrl_c()
+        code = serving.wait()
+    assert (code, deployments(command)) == (0, {})

@@ -41,6 +41,8 @@ class Tracer(Protocol):
     def begin_handling(self, request: "Request") -> Span | None:
         """In the handler's task, whose context it may change for good."""
 
+    def rename_current(self, name: str) -> None: ...
+
 
 class _Tracing:
     __slots__ = ("fresh_ids", "tracer")

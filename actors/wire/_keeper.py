@@ -11,6 +11,8 @@ from actors._decorators import idempotent
 from actors._errors import ActorError, ActorNotFound, RemoteError
 from actors._record import Record, Summary
 from actors.wire._addresses import Location
+from actors.wire._inspection import Snapshot, take_snapshot
+from actors.wire._readings import Reading, take_reading
 
 if TYPE_CHECKING:
     from actors.wire._endpoint import Endpoint
@@ -64,6 +66,14 @@ class Registry(Keeper):
     @idempotent
     async def summarize(self) -> list[Summary]:
         return [record.summarize() for record in self._endpoint.site.records.values()]
+
+    @idempotent
+    async def measure(self, actor: tuple[str, str] | None) -> Reading:
+        return take_reading(self._endpoint.site, actor)
+
+    @idempotent
+    async def inspect(self, only: str | None) -> Snapshot:
+        return take_snapshot(self._endpoint.site, only)
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from runtime.envs._activation import Folders
 WORKER = "worker"
 WORKER_ENTRY = "runtime.node._worker:main"
 
-# The marks, then one byte that the worker's loop keeps changing.
+# The marks, then one byte that the worker's loop keeps changing, then room for a stuck worker's snapshot.
 PULSE_OFFSET = MARKS_SIZE
-MEMORY_SIZE = MARKS_SIZE + 1
+SNAPSHOT_OFFSET = PULSE_OFFSET + 1
+MEMORY_SIZE = SNAPSHOT_OFFSET + 32 * 1024
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A worker's stdout and stderr: to a file, and to the client that owns it."""
 
 from collections import deque
+from collections.abc import Callable
 
 import trio
 
@@ -18,6 +19,8 @@ class Output:
     """A slow client loses lines, and is told so. It never slows the worker, and the file has them all."""
 
     def __init__(self, label: str, log: LogWriter, console: Console | None) -> None:
+        self.interceptors: set[Callable[[str], bool]] = set()
+        """Each sees every line of stderr, and says whether it was meant for it and not for the client."""
         self._label = label
         self._log = log
         self._console = console
@@ -59,6 +62,7 @@ class Output:
 
     def _add(self, lines: list[str], is_error: bool) -> None:
         if is_error:
+            lines = [line for line in lines if not sum(takes(line) for takes in self.interceptors)]
             self._last_errors.extend(lines)
         if self._console is not None:
             room = _MAX_UNSENT_LINES - len(self._unsent)

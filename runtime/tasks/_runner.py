@@ -3,6 +3,7 @@
 import inspect
 import math
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import SignatureCodec, cell_of, function_codec
+from actors.wire import SignatureCodec, cell_of, function_codec, meters, tracing
 from runtime._session import current_session
 from runtime.code import CodePath, load
 
@@ -54,10 +55,20 @@ class Runner(actors.Actor, grace=_THREAD_GRACE_SECONDS + 1):
             args, kwargs = codec.decode_arguments(arguments, endpoint)
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
-        with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
-            result = await _call(function, partial(function, *args, **kwargs))
-        if limit.cancelled_caught:
-            raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
+        if tracing.tracer is not None:
+            tracing.tracer.rename_current(name)
+        began, outcome = time.perf_counter(), "cancelled"
+        try:
+            with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
+                result = await _call(function, partial(function, *args, **kwargs))
+            if limit.cancelled_caught:
+                raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
+            outcome = "ok"
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            meters.timing("tasks", name).add(time.perf_counter() - began, outcome)
         try:
             return codec.encode_result(result, endpoint)
         except actors.EncodingError as error:

@@ -1,0 +1,147 @@
+"""What a process's actors are doing now. It only reads, so a signal handler can use it."""
+
+import itertools
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from trio.lowlevel import Task
+
+from actors._current import LIFESPAN_TURN, chains
+from actors._frames import is_users
+from actors._meters import is_own
+from actors._trace import request_id_of
+
+if TYPE_CHECKING:
+    from actors._cell import Cell
+    from actors._site import Site
+
+_MAX_CALLS = 20
+_MAX_SUBTASKS = 5
+_MAX_FRAMES = 30
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class RunningCall:
+    method: str
+    """Or `lifespan`, while the actor starts or stops."""
+    request_id: str | None
+    seconds: float | None
+    """Since it arrived."""
+    stack: list[Frame]
+    blocks_loop: bool = False
+    subtasks: list[list[Frame]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """One actor's."""
+
+    id: str
+    label: str
+    concurrency: int
+    running: int
+    waiting: dict[str, int]
+    """The mailbox, by method."""
+    longest_wait_seconds: float
+    calls: list[RunningCall]
+    """The oldest of those that run."""
+
+
+@dataclass(frozen=True)
+class ThreadStack:
+    name: str
+    stack: list[Frame]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    actors: list[Activity]
+    threads: list[ThreadStack]
+    """Those that are in the user's code."""
+
+
+def take_snapshot(site: "Site", only: str | None = None, interrupted: FrameType | None = None) -> Snapshot:
+    """Of the actor with the id `only`, or else of the user's. `interrupted` is a signal handler's frame."""
+    cells = [
+        cell
+        for cell in list(site.cells.values())
+        if cell.id == only or (only is None and not is_own(cell.interface.cls))
+    ]
+    here = _thread_stack(interrupted)
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks = {ident: _thread_stack(frame) for ident, frame in sys._current_frames().items()}
+    stacks[threading.get_ident()] = here
+    threads = [ThreadStack(names.get(ident, hex(ident)), stack) for ident, stack in stacks.items() if stack]
+    return Snapshot([_activity(cell, here) for cell in cells], threads)
+
+
+def _activity(cell: "Cell", interrupted: list[Frame]) -> Activity:
+    now = perf_counter()
+    requests = list(cell.mailbox.unanswered)
+    waiting = [request for request in requests if not request.started]
+    running = [request for request in requests if request.started]
+
+    def describe(task: Task, method: str, request_id: str | None, seconds: float | None) -> RunningCall:
+        # A coroutine that is running does not say what it has called, and the thread's stack does.
+        blocks_loop = bool(interrupted and getattr(task.coro, "cr_running", False))
+        stack = interrupted if blocks_loop else _users(task.iter_await_frames())
+        subtasks = filter(None, (_users(each.iter_await_frames()) for each in _descendants(task)))
+        return RunningCall(
+            method, request_id, seconds, stack, blocks_loop, list(itertools.islice(subtasks, _MAX_SUBTASKS))
+        )
+
+    calls = [
+        describe(task, "lifespan", None, None)
+        for task, chain in list(chains.items())
+        if chain and tuple(chain[-1][:2]) == (cell.id, LIFESPAN_TURN)
+    ] + [
+        describe(each.task, _name(each.method.label), request_id_of(each.trace), now - each.arrived)
+        for each in running[:_MAX_CALLS]
+    ]
+    by_method = dict(Counter(_name(request.method.label) for request in waiting))
+    longest_wait = now - waiting[0].arrived if waiting else 0.0
+    return Activity(cell.id, cell.label, cell.concurrency, len(running), by_method, longest_wait, calls)
+
+
+def _name(label: str) -> str:
+    return label.rpartition(".")[2]
+
+
+def _descendants(task: Task) -> Iterator[Task]:
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield child
+            yield from _descendants(child)
+
+
+def _thread_stack(innermost: FrameType | None) -> list[Frame]:
+    """What is outside the loop, such as a script's `trio.run`, is no part of any call."""
+    frames = []
+    for frame, line in traceback.walk_stack(innermost) if innermost is not None else ():
+        if frame.f_code.co_name == "unrolled_run":
+            break
+        frames.append((frame, line))
+    return _users(reversed(frames))
+
+
+def _users(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+    kept = [(frame, line) for frame, line in frames if is_users(frame.f_code.co_filename)]
+    return [
+        Frame(each.filename, each.lineno or 0, each.name, each.line or "")
+        for each in traceback.StackSummary.extract(iter(kept[-_MAX_FRAMES:]))
+    ]

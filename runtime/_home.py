@@ -80,6 +80,11 @@ class Home:
         return self._make_folder("code")
 
     @property
+    def envs(self) -> Path:
+        """The cache of built environments, which its first user makes."""
+        return self._path / "envs"
+
+    @property
     def store(self) -> Path:
         """The head's database file."""
         return self._make_folder() / "head.sqlite"

@@ -30,6 +30,10 @@ class Program:
     env: EnvSpec | None = None
 
     @property
+    def needs_build(self) -> bool:
+        return self.env is not None and self.env.packages is not None
+
+    @property
     def bundles(self) -> list[str]:
         """The digests of all the files that it needs of the head."""
         return [*filter(None, [self.code.bundle]), *(self.env.bundles if self.env else ())]

@@ -120,14 +120,14 @@ class _Survey:
         if not branch.children:
             return
         agent = self._session.endpoint.service(Agent, Service(address, AGENT))
-        keeper = next((each for each in branch.children if each.label.startswith("IngressKeeper")), branch)
         own: list[tuple[str, Location]] = await self._ask(branch, agent.list_own_workers)
         for label, location in own:
             number = location.incarnation
             worker = Branch(
                 label, incarnation=number, restarts=number - 1, pid=location.pid, node=location.node
             )
-            keeper.children.append(worker)
+            keepers = (each for each in branch.children if each.label.startswith(f"{label}Keeper"))
+            next(keepers, branch).children.append(worker)
             if location.address is not None:
                 await self._fill(worker, location.address)
 

@@ -94,6 +94,9 @@ class Directory(Keeper):
         """Start an unnamed actor, however long it has to wait for a node, and return at once."""
         self._find_or_add(spec, (), False)
 
+    async def is_any_placed(self, ids: list[str]) -> bool:
+        return any(id in self._entries and self._entries[id].grant is not None for id in ids)
+
     async def wait_exit(self, id: str) -> Exit:
         entry = self._entry(id)
         await entry.changes.wait_until(lambda: entry.retired)

@@ -22,6 +22,7 @@ from runtime.serve._spec import DeploymentSpec
 STORE = "store"
 
 _UNUSED_BUNDLES_KEPT = 32
+_ASKED_FOR_SECONDS = 60.0
 _NAMES_KEPT = 8192
 _ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
 _LOSSES_TOLD = 16
@@ -66,6 +67,7 @@ class Store(actors.Actor):
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._asked_for: dict[str, float] = {}
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -107,7 +109,7 @@ class Store(actors.Actor):
         with self._db:
             self._db.execute(
                 "INSERT INTO actors VALUES (?, ?, 0, NULL, 0, NULL, NULL)",
-                (spec.id, spec.program.code.bundle),
+                (spec.id, " ".join(spec.program.bundles)),
             )
             self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.id, _ACTOR.encode(spec)))
 
@@ -166,7 +168,7 @@ class Store(actors.Actor):
         with self._db:
             self._db.execute(
                 "REPLACE INTO deployments VALUES (?, ?, ?)",
-                (spec.name, spec.program.code.bundle, _DEPLOYMENT.encode(spec)),
+                (spec.name, " ".join(spec.program.bundles), _DEPLOYMENT.encode(spec)),
             )
 
     @actors.blocking
@@ -230,6 +232,8 @@ class Store(actors.Actor):
     @actors.idempotent
     @actors.blocking
     def has_code(self, digest: str) -> bool:
+        """Whoever asks is about to use it, so it is not pruned for a while."""
+        self._asked_for[digest] = time.monotonic()
         return self._db.execute("SELECT 1 FROM code WHERE digest = ?", (digest,)).fetchone() is not None
 
     @actors.idempotent
@@ -237,19 +241,27 @@ class Store(actors.Actor):
     def put_code(self, bundle: Bundle) -> None:
         with self._db:
             self._db.execute("REPLACE INTO code VALUES (?, ?)", (bundle.digest, _FILES.encode(bundle.files)))
-            self._db.execute(
-                "DELETE FROM code WHERE digest IN (SELECT digest FROM code WHERE digest NOT IN ("
-                "SELECT bundle FROM actors WHERE bundle NOT NULL UNION "
-                "SELECT bundle FROM deployments WHERE bundle NOT NULL) "
-                "ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                (_UNUSED_BUNDLES_KEPT,),
-            )
+            in_use = self._code_in_use()
+            newest_first = self._db.execute("SELECT digest FROM code ORDER BY rowid DESC")
+            unused = [row for row in newest_first if row[0] not in in_use]
+            self._db.executemany("DELETE FROM code WHERE digest = ?", unused[_UNUSED_BUNDLES_KEPT:])
 
     @actors.idempotent
     @actors.blocking
     def read_code(self, digest: str) -> Bundle | None:
         row = self._db.execute("SELECT files FROM code WHERE digest = ?", (digest,)).fetchone()
         return None if row is None else Bundle(digest, _FILES.decode(row[0]))
+
+    def _code_in_use(self) -> set[str]:
+        since = time.monotonic() - _ASKED_FOR_SECONDS
+        self._asked_for = {digest: when for digest, when in self._asked_for.items() if when > since}
+        rows = self._db.execute("SELECT bundle FROM actors UNION SELECT bundle FROM deployments")
+        runners = [_JOB.decode(record).runner for (record,) in self._db.execute("SELECT record FROM jobs")]
+        return {
+            *self._asked_for,
+            *(digest for (digests,) in rows for digest in (digests or "").split()),
+            *(digest for runner in runners if runner for digest in runner.bundles),
+        }
 
     def _append(self, table: str, *row: object) -> None:
         self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)

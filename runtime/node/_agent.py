@@ -1,11 +1,10 @@
 """The node agent: it starts this node's workers, and is the witness of their deaths."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
-
-import trio
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import actors
 from actors import Cause, NodeLost, Stopped
@@ -23,14 +22,19 @@ from actors.wire import (
 )
 from runtime._errors import EnvSetupFailed
 from runtime._home import Home
-from runtime._specs import Assignment, Exit
-from runtime._waiting import first_of, persistently
-from runtime.code import unpack
+from runtime._specs import ActorSpec, Assignment, Exit
+from runtime._waiting import first_of
+from runtime.envs._activation import Folders, start_variables
+from runtime.envs._bundles import Bundles
+from runtime.envs._cache import Cache
 from runtime.head._store import STORE, Store
 from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.node._boot import Boot, NodeFacts
 from runtime.node._launcher import Launcher
 from runtime.node._process import WorkerProcess
+
+if TYPE_CHECKING:
+    from runtime.envs._launchers import Launchers
 
 AGENT = "agent"
 
@@ -62,6 +66,8 @@ class Agent(Witness, concurrency=1_000_000):
         async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
             logs = await supervisor.spawn(LogKeeper, self._home.logs, self._facts.settings, name=LOGS)
             self._endpoint.publish(LOGS, logs)
+            code = Cache(self._home.code, self._facts.settings.code_cache_size)
+            self._bundles = Bundles(self._store, code, self._nursery)
             yield
 
     @actors.idempotent
@@ -76,8 +82,13 @@ class Agent(Witness, concurrency=1_000_000):
         await self._check_epoch(epoch)
         return await self._launch(assignment, ())
 
+    async def launch_own(self, assignment: Assignment) -> Location | Exit:
+        """The same, for a worker that is this node's own."""
+        self._own_workers.add(assignment.worker)
+        return await self._launch(assignment, ())
+
     async def launch_ingress(self, assignment: Assignment) -> Location | Exit:
-        """The same, for a worker that is this node's own and gets its HTTP and gRPC sockets."""
+        """The same, for the one that gets its HTTP and gRPC sockets."""
         self._own_workers.add(assignment.worker)
         return await self._launch(assignment, self._ingress_fds)
 
@@ -167,15 +178,20 @@ class Agent(Witness, concurrency=1_000_000):
         return worker.location or await self.wait_exit(id)
 
     async def _run(self, worker: WorkerProcess, fds: Sequence[int]) -> None:
+        spec = worker.assignment.spec
         try:
-            digest = worker.assignment.spec.program.code.bundle
-            called_off = partial(worker.changes.wait_until, lambda: worker.halting)
-            folder = digest and await first_of(partial(self._get_code, digest), called_off)
-            if worker.halting is not None:
-                worker.finish(Exit(worker.halting))
-            else:
-                boot = Boot(self._facts, worker.assignment, folder, beside_asyncio=bool(fds))
-                await worker.run(self._launcher, boot, self._home.logs, fds)
+            async with AsyncExitStack() as stack:
+                called_off = partial(worker.changes.wait_until, lambda: worker.halting)
+                prepared = await first_of(partial(self._prepare, spec, stack), called_off)
+                if worker.halting is not None:
+                    worker.finish(Exit(worker.halting))
+                else:
+                    launcher, folders = prepared
+                    code = self._bundles.folder(spec.program.code.bundle)
+                    boot = Boot(self._facts, worker.assignment, code, bool(fds), folders)
+                    await worker.run(launcher, boot, self._home.logs, fds)
+        except EnvSetupFailed as error:
+            worker.finish(Exit(actors.Crashed("EnvSetupFailed", str(error)), env_failure=str(error)))
         except (OSError, actors.ActorError) as error:
             worker.finish(Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint)))
         finally:
@@ -185,10 +201,22 @@ class Agent(Witness, concurrency=1_000_000):
             self._own_workers.discard(worker.id)
             del self._workers[worker.id]
 
-    async def _get_code(self, digest: str) -> str:
-        if not (self._home.code / digest).is_dir():
-            bundle = await persistently(self._store.read_code, digest)
-            if bundle is None:
-                raise EnvSetupFailed("the head no longer has this actor's code; spawn it again")
-            await trio.to_thread.run_sync(unpack, bundle, self._home.code)
-        return str(self._home.code / digest)
+    async def _prepare(self, spec: ActorSpec, stack: AsyncExitStack) -> tuple[Launcher, Folders]:
+        """Fetch its files and have its environment built. They stay for as long as `stack`."""
+        await stack.enter_async_context(self._bundles.hold(spec.program.bundles))
+        env, launcher, venv = spec.program.env, self._launcher, None
+        if env is None:
+            return launcher, Folders()
+        if env.packages is not None or start_variables(env.variables, {}):
+            wheels = self._bundles.folder(env.packages.wheels) if env.packages else None
+            launcher, venv = await stack.enter_async_context(self._env_launchers.hold(spec, env, wheels))
+        return launcher, Folders(
+            venv, self._bundles.folder(env.working_dir), self._bundles.folder(env.py_modules)
+        )
+
+    @cached_property
+    def _env_launchers(self) -> "Launchers":
+        from runtime.envs._launchers import Launchers
+
+        cache = Cache(self._home.envs, self._facts.settings.env_cache_size)
+        return Launchers(self._endpoint, cache, self._nursery)

@@ -7,8 +7,9 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Self
 
 import trio
@@ -27,21 +28,26 @@ _OUTPUT_TAIL_BYTES = 4000
 
 @asynccontextmanager
 async def open_fork_server(
-    entry: str, *, python: str = sys.executable, preforked: Preforked | None = None
+    entry: str,
+    *,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    preforked: Preforked | None = None,
 ) -> AsyncIterator[Launcher]:
     """A launcher whose processes each call `entry`, written "module:function".
 
     The function takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns the exit
     code. Its module is imported once, in the background, and must not start threads. Leaving the
     block kills every process that was launched, and their descendants. `preforked` is used as the first
-    server.
+    server. `variables` replaces this process's environment variables.
     """
+    start = partial(_Server.start, entry, python, variables)
     async with actors.open_background() as nursery:
         if preforked is None:
-            server = await _Server.start(entry, python)
+            server = await start()
         else:
             server = _Server(preforked, preforked.control, preforked.output_fd)
-        launcher = _ForkLauncher(entry, python, nursery, server)
+        launcher = _ForkLauncher(start, nursery, server)
         try:
             yield launcher
         finally:
@@ -59,7 +65,7 @@ class _Server:
         self._sending = trio.Lock()
 
     @classmethod
-    async def start(cls, entry: str, python: str) -> Self:
+    async def start(cls, entry: str, python: str, variables: Mapping[str, str] | None) -> Self:
         control, far_control = socket.socketpair()
         with far_control, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(control)
@@ -73,6 +79,7 @@ class _Server:
                 stdout=output_fd,
                 stderr=output_fd,
                 pass_fds=[far_control.fileno()],
+                env=variables,
                 start_new_session=True,
             )
             on_failure.pop_all()
@@ -122,9 +129,10 @@ class _Server:
 
 
 class _ForkLauncher:
-    def __init__(self, entry: str, python: str, nursery: trio.Nursery, server: _Server) -> None:
-        self._entry = entry
-        self._python = python
+    def __init__(
+        self, start: Callable[[], Awaitable[_Server]], nursery: trio.Nursery, server: _Server
+    ) -> None:
+        self._start = start
         self._nursery = nursery
         self._server = server
         self._replacing = trio.Lock()
@@ -156,7 +164,7 @@ class _ForkLauncher:
         async with self._replacing:
             if self._server.is_dead and not self._stopped:
                 await self._server.stop()
-                self._server = await _Server.start(self._entry, self._python)
+                self._server = await self._start()
                 if self._stopped:  # meanwhile, so `stop` saw only the old server
                     await self._server.stop()
             self._check_not_stopped()

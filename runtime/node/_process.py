@@ -38,7 +38,7 @@ class WorkerProcess:
         """Set once its output has been passed on, too."""
         self.changes = Changes()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
-        self._doom = trio.CancelScope(deadline=trio.current_time() + self._start_timeout)
+        self._doom = trio.CancelScope()
         """When this is cancelled, the process is killed."""
         self._endpoint = endpoint
         self._settings = settings
@@ -104,6 +104,8 @@ class WorkerProcess:
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
 
     async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
+        # Not before, as the build of an environment has a limit of its own.
+        self._doom.deadline = min(self._doom.deadline, trio.current_time() + self._start_timeout)
         spec = self.assignment.spec
         console = self._endpoint.service(Console, Service(spec.console, CONSOLE)) if spec.console else None
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)

@@ -17,6 +17,9 @@ from runtime._settings import limits_of
 from runtime._specs import NodeInfo
 from runtime._tls import inherited_tls
 from runtime._waiting import first_of, persistently
+from runtime.envs._client import EnvClient
+from runtime.envs._keeper import EnvAgentKeeper
+from runtime.envs._protocol import ENV_CLIENT
 from runtime.head._front import FRONT, Front
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import NodeFacts
@@ -107,6 +110,12 @@ async def _be_a_member(
                 )
                 endpoint.publish(AGENT, agent)
                 endpoint.publish(WITNESS, agent)
+                keeper = await supervisor.spawn(
+                    EnvAgentKeeper, endpoint, agent, Home(spec.home).envs, settings, name="env-agent"
+                )
+                endpoint.publish(
+                    ENV_CLIENT, await supervisor.spawn(EnvClient, endpoint, keeper, settings, name=ENV_CLIENT)
+                )
                 client = await supervisor.spawn(
                     HeadClient, endpoint, facts, info, agent, expelled, name="head"
                 )

@@ -207,12 +207,20 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
         while not is_decided():
             if trio.current_time() >= attempt.progressed_at + seconds:
+                if await self._may_be_building(attempt.spec) or is_decided():
+                    attempt.progressed_at = trio.current_time()
+                    continue
                 problem = (
                     f"no replica became ready for {seconds:g} s; see `runtime status` for what it waits for"
                 )
                 attempt.failure = Exit(actors.Crashed("TimeoutError", problem))
             with trio.move_on_at(attempt.progressed_at + seconds):
                 await self._changes.wait_until(is_decided)
+
+    async def _may_be_building(self, spec: DeploymentSpec) -> bool:
+        """A build is not charged to `start_timeout`. The replica's node limits both, and reports either."""
+        starting = [id for id, each in self._replicas.items() if each.location is None]
+        return spec.program.needs_build and await self._directory.is_any_placed(starting)
 
     def _reconcile(self) -> None:
         spec, goal, now = self._wanted_spec(), self._goal(), trio.current_time()
@@ -238,6 +246,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             # Scaling up from zero is a start, which can take far longer than a call waits for a restart.
             from_zero = isinstance(spec.replicas, Autoscale) and not self._rollout.is_failing
             patience = spec.program.start_timeout if from_zero and not members else None
+            if patience is not None and spec.program.needs_build:
+                patience += self._settings.env_build_timeout
             table = Table(table.stamp, members, spec.max_queued, spec.concurrency * spec.batch_size, patience)
         if table != self._table:
             self._table = replace(table, stamp=self._endpoint.site.new_id())

@@ -1,0 +1,188 @@
+"""A folder of entries, named by content, that several processes fill, pin and evict from.
+
+All of its state is on disk, so it outlives an environment agent, and the nodes of one machine share it:
+
+    KEY/                       an entry, whose modification time is its last use
+    .pins/KEY~PID~STAMP~HOLDER an empty file, which counts for as long as that process lives
+    .drafts/NAME/              work in progress, for as long as some process has it locked
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from actors.wire import current_site
+from runtime._platform import process_start
+from runtime.envs._spec import digest_of
+
+logger = logging.getLogger("runtime.envs")
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+_CLEAN_UP_SECONDS = 30.0
+
+
+async def off_loop(function: Callable[[*Args], R], *args: *Args) -> R:
+    """On a thread, unless this is a simulation, whose clock would run on meanwhile."""
+    if not current_site().threads:
+        return function(*args)
+    return await trio.to_thread.run_sync(function, *args, abandon_on_cancel=True)
+
+
+class Cache:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder = folder
+        self._max_bytes = max_bytes
+        self._pins = folder / ".pins"
+        self._drafts = folder / ".drafts"
+        self._sizes: dict[str, int] = {}
+        self._tidying = trio.Lock()
+
+    @contextlib.contextmanager
+    def pinned(self, key: str, holder: str) -> Iterator[Path]:
+        """Keep an entry, which need not exist yet, from eviction. One holder has one pin."""
+        pin = self._pins / f"{key}~{os.getpid()}~{_stamp(os.getpid())}~{holder}"
+        with self._locked():
+            pin.touch()
+        try:
+            yield self.folder / key
+        finally:
+            with contextlib.suppress(OSError):
+                os.utime(self.folder / key)
+            with contextlib.suppress(OSError):
+                pin.unlink()
+
+    @contextlib.asynccontextmanager
+    async def open_draft(self, name: str) -> AsyncIterator[Path | None]:
+        """A new folder that goes with the block; or None while someone else has a draft of this name."""
+        with self._try_draft(name) as draft:
+            try:
+                yield draft
+            finally:
+                if draft is not None:
+                    with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+                        await off_loop(shutil.rmtree, draft, True)
+
+    async def tidy(self) -> list[str]:
+        """Delete abandoned drafts, and unpinned entries from the least recently used, down to the limit."""
+        async with self._tidying:
+            try:
+                return await off_loop(self._evict)
+            except OSError as error:
+                logger.warning("cannot evict from %s: %s", self.folder, error)
+                return []
+
+    @contextlib.contextmanager
+    def _try_draft(self, name: str) -> Iterator[Path | None]:
+        draft = self._drafts / name
+        with contextlib.ExitStack() as stack:
+            draft.mkdir(parents=True, exist_ok=True)
+            try:
+                is_ours = stack.enter_context(_try_lock(draft))
+            except FileNotFoundError:
+                is_ours = False
+            if not is_ours:
+                yield None
+                return
+            try:
+                # Within it, as the installer of a killed agent may have yet to die.
+                (inner := draft / secrets.token_hex(4)).mkdir()
+                yield inner
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _evict(self) -> list[str]:
+        for draft in self._drafts.glob("*"):
+            with contextlib.suppress(FileNotFoundError), _try_lock(draft) as is_abandoned:
+                if is_abandoned:
+                    shutil.rmtree(draft, ignore_errors=True)
+        last_uses = {}
+        for entry in self.folder.glob("[!.]*"):
+            with contextlib.suppress(FileNotFoundError):
+                last_uses[entry.name] = entry.stat().st_mtime_ns
+        pinned = self._pinned_keys()
+        self._sizes = {
+            key: self._sizes[key] if key in self._sizes else _size_of(self.folder / key) for key in last_uses
+        }
+        evicted = []
+        for key in sorted(last_uses.keys() - pinned, key=last_uses.__getitem__):
+            if sum(self._sizes.values()) > self._max_bytes and self._remove(key):
+                del self._sizes[key]
+                evicted.append(key)
+        return evicted
+
+    def _remove(self, key: str) -> bool:
+        # By a rename, which needs no room on a full disk, and leaves no half of an entry in sight.
+        trash = self._drafts / secrets.token_hex(8)
+        with self._locked():
+            if key in self._pinned_keys():
+                return False
+            self._drafts.mkdir(exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                (self.folder / key).rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)
+        return True
+
+    def _pinned_keys(self) -> set[str]:
+        keys = set()
+        for pin in self._pins.glob("*~*~*~*"):
+            key, pid, stamp, _ = pin.name.split("~", 3)
+            if pid.isdigit() and _stamp(int(pid)) == stamp:
+                keys.add(key)
+            else:
+                pin.unlink(missing_ok=True)
+        return keys
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Held only for a few system calls at a time, so an event loop may wait for it."""
+        self._pins.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd = os.open(self._pins, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            _unlock(fd)
+
+
+@contextlib.contextmanager
+def _try_lock(folder: Path) -> Iterator[bool]:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its last holder deletes it before letting go.
+            locked = os.path.samestat(os.fstat(fd), folder.stat())
+        except BlockingIOError:
+            locked = False
+        yield locked
+    finally:
+        _unlock(fd)
+
+
+def _unlock(fd: int) -> None:
+    # Closing is not enough while a child that is being started has a copy.
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    os.close(fd)
+
+
+def _stamp(pid: int) -> str:
+    return digest_of(process_start(pid))[:8]
+
+
+def _size_of(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total

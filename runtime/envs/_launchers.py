@@ -1,0 +1,165 @@
+"""A node's fork servers for environments: each started from its environment's Python, and kept warm.
+
+Modules that are imported before a fork would ignore the environment's pins, and some variables are read
+only as a process starts, so the node's own fork server will not do.
+"""
+
+import contextlib
+import os
+import sys
+import sysconfig
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trio
+
+import actors
+from actors.wire import Changes, Endpoint, Service, open_nursery
+from runtime._console import CONSOLE, Console, Line
+from runtime._errors import EnvSetupFailed
+from runtime._specs import ActorSpec
+from runtime.envs._activation import start_variables
+from runtime.envs._cache import Cache
+from runtime.envs._client import EnvClient
+from runtime.envs._protocol import ENV_CLIENT, Built, Failed, Request, is_whole, key_of, python_of
+from runtime.envs._spec import EnvSpec, digest_of
+from runtime.node._boot import WORKER_ENTRY
+from runtime.node._fork_client import open_fork_server
+from runtime.node._launcher import Launcher
+
+WARM_SECONDS = 300.0
+MAX_IDLE_SERVERS = 4
+_MAX_UNSHOWN_LINES = 2000
+_LAST_LINES_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class _Server:
+    key: str
+    users: int = 0
+    venv: Path | None = None
+    outcome: Launcher | Failed | None = None
+    lines: list[str] = field(default_factory=list)
+    unshown: dict[str | None, list[str]] = field(default_factory=dict)
+    """For each client, however many of its workers are waiting."""
+    life: trio.CancelScope = field(default_factory=trio.CancelScope)
+    changes: Changes = field(default_factory=Changes)
+
+    @property
+    def is_usable(self) -> bool:
+        is_over = self.life.cancel_called or isinstance(self.outcome, Failed)
+        return not is_over and (self.venv is None or is_whole(self.venv))
+
+
+class Launchers:
+    def __init__(self, endpoint: Endpoint, cache: Cache, nursery: trio.Nursery) -> None:
+        self._endpoint = endpoint
+        self._cache = cache
+        self._nursery = nursery
+        self._client = endpoint.service(EnvClient, Service(endpoint.address, ENV_CLIENT))
+        self._servers: dict[str, _Server] = {}
+
+    @asynccontextmanager
+    async def hold(
+        self, spec: ActorSpec, env: EnvSpec, wheels: str | None
+    ) -> AsyncIterator[tuple[Launcher, str | None]]:
+        """A launcher for `env`, and its virtual environment. Raises `EnvSetupFailed`."""
+        request = env.packages and Request(key_of(env.packages), env.packages, wheels)
+        variables = _variables_for(env)
+        key = digest_of(request and request.key, sorted(variables.items()))
+        server = self._servers.get(key)
+        if server is None or not server.is_usable:
+            server = self._servers[key] = _Server(key)
+            self._nursery.start_soon(self._run, server, request, variables)
+        server.users += 1
+        server.life.deadline = float("inf")
+        try:
+            if server.outcome is None:
+                await self._wait_showing_output(server, spec)
+            if isinstance(server.outcome, Failed):
+                raise EnvSetupFailed(server.outcome.reason)
+            assert server.outcome is not None
+            yield server.outcome, str(server.venv) if server.venv else None
+        except OSError as error:
+            raise EnvSetupFailed(f"no process could be started in its environment: {error}") from None
+        finally:
+            server.users -= 1
+            if not server.users:
+                self._note_idle(server)
+
+    def _note_idle(self, server: _Server) -> None:
+        is_worth_keeping = server.outcome is not None and self._servers.get(server.key) is server
+        server.life.relative_deadline = WARM_SECONDS if is_worth_keeping else 0
+        idle = [each.life for each in self._servers.values() if not (each.users or each.life.cancel_called)]
+        for life in sorted(idle, key=lambda each: each.deadline)[:-MAX_IDLE_SERVERS]:
+            life.cancel()
+
+    async def _run(self, server: _Server, request: Request | None, variables: dict[str, str]) -> None:
+        try:
+            with server.life:
+                async with AsyncExitStack() as stack:
+                    server.outcome = await self._start(server, request, variables, stack)
+                    server.lines = []
+                    server.changes.notify()
+                    if not isinstance(server.outcome, Failed):
+                        await trio.sleep_forever()
+        finally:
+            if self._servers.get(server.key) is server:
+                del self._servers[server.key]
+        if server.venv is not None:
+            with contextlib.suppress(actors.ActorError):
+                await self._client.evict()
+
+    async def _start(
+        self, server: _Server, request: Request | None, variables: dict[str, str], stack: AsyncExitStack
+    ) -> Launcher | Failed:
+        try:
+            if request is not None:
+                stack.enter_context(self._cache.pinned(request.key, self._endpoint.site.new_id()))
+                if isinstance(outcome := await self._ask_agent(server, request), Failed):
+                    return Failed(f"its environment could not be built: {outcome.reason}")
+                server.venv = Path(outcome.folder)
+            python = str(python_of(server.venv)) if server.venv else sys.executable
+            return await stack.enter_async_context(
+                open_fork_server(WORKER_ENTRY, python=python, variables=variables)
+            )
+        except (OSError, UnicodeError, actors.ActorError) as error:
+            return Failed(f"its environment could not be set up: {error}")
+
+    async def _ask_agent(self, server: _Server, request: Request) -> Built | Failed:
+        async with self._client.get_or_create(request) as replies:
+            while isinstance(reply := await anext(replies), list):
+                for lines in server.lines, *server.unshown.values():
+                    lines[:] = [*lines, *reply][-_MAX_UNSHOWN_LINES:]
+                server.changes.notify()
+        return reply
+
+    async def _wait_showing_output(self, server: _Server, spec: ActorSpec) -> None:
+        async with open_nursery() as nursery:
+            if spec.console is not None:
+                unshown = server.unshown.setdefault(spec.console.id, list(server.lines))
+                console = self._endpoint.service(Console, Service(spec.console, CONSOLE))
+                nursery.start_soon(self._show, server, unshown, console)
+            await server.changes.wait_until(lambda: server.outcome)
+            nursery.cancel_scope.relative_deadline = _LAST_LINES_SECONDS
+
+    async def _show(self, server: _Server, unshown: list[str], console: Console) -> None:
+        with contextlib.suppress(actors.ActorError):
+            while unshown or server.outcome is None:
+                await server.changes.wait_until(lambda: unshown or server.outcome)
+                lines, unshown[:] = [Line(text, True) for text in unshown], []
+                if lines:
+                    await console.show(f"env on {self._endpoint.site.node}", lines)
+
+
+def _variables_for(env: EnvSpec) -> dict[str, str]:
+    variables = dict(os.environ)
+    if env.packages is not None:
+        # The environment has these folders behind its own, where they cannot hide a pin.
+        variables.pop("PYTHONPATH", None)
+        variables["PATH"] = os.pathsep.join(
+            [variables.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+        )
+    return variables | start_variables(env.variables, variables)

@@ -1,0 +1,86 @@
+"""What the environment agent and its client say to each other, and what an environment is on disk."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from runtime._settings import Settings
+from runtime.envs._spec import Packages, digest_of
+
+ENV_CLIENT = "environments"
+
+_LAYOUT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    key: str
+    packages: Packages
+    wheels: str | None = None
+    """The folder where the bundle `packages.wheels` is unpacked."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """It comes at least once a `beat`, with or without lines."""
+
+    build: str
+    line_count: int
+    """How many the build has printed. `lines` are the last of them."""
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class Built:
+    folder: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """Something killed the installer, which says nothing against the request."""
+
+    reason: str
+
+
+Reply: TypeAlias = Progress | Built | Failed | Interrupted
+
+
+class InstallerKilled(Exception):
+    """By something outside it, such as the kernel when memory ran out."""
+
+
+def patience(settings: Settings) -> float:
+    """The silence that ends an attempt. It leaves time for another."""
+    return min(settings.silence_timeout, settings.env_retry_timeout / 2)
+
+
+def beat(settings: Settings) -> float:
+    return patience(settings) / 4
+
+
+def key_of(packages: Packages) -> str:
+    """An environment holds only what its node lacks, so it will not do for a node that has changed."""
+    installed = sorted(each.name for each in node_distributions())
+    return digest_of(_LAYOUT_VERSION, packages.digest, sys.executable, sys.version, __file__, installed)
+
+
+def node_distributions() -> list[Path]:
+    """The .dist-info folders of this interpreter's packages, in the order in which imports see them."""
+    folders = [each for each in sys.path if os.path.isdir(each) and os.access(each, os.R_OK)]
+    return [Path(each, name) for each in folders for name in os.listdir(each) if name.endswith(".dist-info")]
+
+
+def python_of(venv: Path) -> Path:
+    return venv / "bin" / "python"
+
+
+def is_whole(venv: Path) -> bool:
+    """It was when it was published, but someone may have deleted it by hand."""
+    return python_of(venv).exists() and (venv / "pyvenv.cfg").exists() and (venv / "lib").exists()

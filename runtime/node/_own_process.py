@@ -1,0 +1,40 @@
+"""Keeping one of a node's own actors running in a process of its own, with or without a head."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from actors import Cause, NodeLost
+from actors.wire import Changes, Location, current_site
+from runtime._failure_run import FailureRun
+from runtime._specs import ActorSpec, Assignment, Exit, Program
+from runtime.node._agent import Agent
+
+logger = logging.getLogger("runtime")
+
+
+class OwnProcess:
+    def __init__(self, agent: Agent, label: str, program: Program) -> None:
+        self.assignment = Assignment(ActorSpec(current_site().new_id(), label, program), 1)
+        self.location: Location | None = None
+        self.last_death: Cause | None = None
+        self.changes = Changes()
+        self._agent = agent
+
+    async def keep(self, what: str, launch: Callable[[Assignment], Awaitable[Location | Exit]]) -> None:
+        """Until the node drains. There is no budget, as a node without it is still of use to its workers."""
+        failures = FailureRun()
+        while True:
+            began = trio.current_time()
+            exit = await launch(self.assignment)
+            if isinstance(exit, Location):
+                self.location = exit
+                self.changes.notify()
+                exit = await self._agent.wait_exit(self.assignment.worker)
+            self.location, self.last_death = None, exit.cause
+            if isinstance(exit.cause, NodeLost):
+                return
+            logger.error("restarting %s: %s\n%s", what, exit.cause, exit.stderr)
+            await trio.sleep(failures.note(trio.current_time() - began, current_site().random))
+            self.assignment = Assignment(self.assignment.spec, self.assignment.incarnation + 1)

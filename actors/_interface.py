@@ -105,7 +105,9 @@ class Interface:
 
     def _codec(self, name: str) -> SignatureCodec:
         if name not in self._codecs:
-            self._codecs[name] = SignatureCodec(f"{self.cls.__name__}.{name}", self.signature(name))
+            self._codecs[name] = SignatureCodec(
+                f"{self.cls.__name__}.{name}", self.signature(name), parcels=True
+            )
         return self._codecs[name]
 
     def _handler(self, name: str) -> Handler:

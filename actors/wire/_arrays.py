@@ -4,8 +4,10 @@ import math
 import sys
 from typing import Any
 
+from actors.wire._packing import set_aside
+from actors.wire._parcels import LARGE_BUFFER_BYTES
 from actors.wire._shapes import Shape
-from actors.wire._walk import Mismatch, WrongType, malformed
+from actors.wire._walk import Mismatch, WrongType, malformed, walk
 
 _WORTH_A_VIEW_BYTES = 16 * 1024
 
@@ -31,7 +33,7 @@ def _admits(shape: Shape, scalar_type: type) -> bool:
     return issubclass(scalar_type, shape.cls)
 
 
-def split_array(value: Any) -> tuple[Any, list[int], bytes | memoryview]:
+def split_array(value: Any) -> tuple[Any, list[int], Any]:
     """The dtype's description, the dimensions, and the items in C order."""
     import numpy
 
@@ -40,6 +42,9 @@ def split_array(value: Any) -> tuple[Any, list[int], bytes | memoryview]:
     description = dtype.str if dtype.names is None else dtype.descr
     if dtype.hasobject or _dtype(description) != dtype:
         raise Mismatch(f"cannot send an array of dtype {dtype}", "Convert it with .astype() or .tolist().")
+    if array.nbytes >= LARGE_BUFFER_BYTES and walk.buffers is not None:
+        # A copy, since the array may be changed before the message has left.
+        return description, list(array.shape), set_aside(array.tobytes(), walk.buffers)
     if array.nbytes >= _WORTH_A_VIEW_BYTES and array.flags.c_contiguous:
         return description, list(array.shape), array.reshape(-1).view(numpy.uint8).data
     return description, list(array.shape), array.tobytes()

@@ -9,7 +9,8 @@ from msgpack import unpackb
 from actors._errors import EncodingError
 from actors._names import printable
 from actors.wire._classes import register_type
-from actors.wire._packing import MARKS, Tag, pack, tag_of, unpack
+from actors.wire._packing import MARKS, Tag, pack, set_aside, tag_of, unpack
+from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
 from actors.wire._reference import Context
 from actors.wire._shapes import shape_of
 from actors.wire._structure import reader_for
@@ -44,16 +45,22 @@ class _Slot:
         self.write = writer_for(shape)
         self.read = reader_for(shape)
 
-    def convert(self, hook: Hook, value: Any, path: str, context: Context | None) -> Any:
-        outer = walk.context, walk.depth  # a ref or a registered type may use a codec of its own
-        walk.context, walk.depth = context, 0
+    def convert(
+        self, hook: Hook, value: Any, path: str, context: Context | None, buffers: list[bytes] | None = None
+    ) -> Any:
+        outer = (
+            walk.context,
+            walk.depth,
+            walk.buffers,
+        )  # a ref or a registered type may use a codec of its own
+        walk.context, walk.depth, walk.buffers = context, 0, buffers
         try:
             return hook(value)
         except Exception as error:
             mismatch = at(path, error)
             raise mismatch.for_caller(self.label) from mismatch.__cause__
         finally:
-            walk.context, walk.depth = outer
+            walk.context, walk.depth, walk.buffers = outer
 
 
 def _plain_calls(signature: Signature, slots: dict[str, _Slot]) -> _Step:
@@ -90,13 +97,17 @@ class ValueCodec:
     def __init__(self, annotation: Any, label: str = "value") -> None:
         self._slot = _Slot(annotation, label)
         self._label = self._path = label
+        self._parcels = False
 
     def encode(self, value: Any, context: Context | None = None) -> bytes:
         slot = self._slot
+        buffers: list[bytes] | None = [] if self._parcels else None
         if type(value) not in slot.plain:
-            value = slot.convert(slot.write, value, self._path, context)
+            value = slot.convert(slot.write, value, self._path, context, buffers)
+        if type(value) is bytes and len(value) >= LARGE_BUFFER_BYTES and buffers is not None:
+            value = set_aside(value, buffers)
         try:
-            return pack(value)
+            return Parcel(pack(value), buffers) if buffers else pack(value)
         except Exception as error:
             raise _cannot_pack(error, self._label, self._path) from None
 
@@ -116,15 +127,20 @@ class ValueCodec:
 
 
 class _ResultCodec(ValueCodec):
-    def __init__(self, annotation: Any, label: str) -> None:
+    def __init__(self, annotation: Any, label: str, parcels: bool) -> None:
         super().__init__(annotation, label)
+        self._parcels = parcels
         self._path = "return"
 
 
 class SignatureCodec:
-    """Encodes and decodes the calls of one method, whose `signature` has no `self`."""
+    """Encodes and decodes the calls of one method, whose `signature` has no `self`.
 
-    def __init__(self, label: str, signature: Signature) -> None:
+    With `parcels`, what it encodes may be a `Parcel`, which only a link can carry.
+    """
+
+    def __init__(self, label: str, signature: Signature, *, parcels: bool = False) -> None:
+        self._parcels = parcels
         self._label = label
         self._signature = signature
         self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
@@ -132,7 +148,7 @@ class SignatureCodec:
         self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
         self._plain_calls = _plain_calls(signature, self._slots)
 
-        result = _ResultCodec(signature.return_annotation, label)
+        result = _ResultCodec(signature.return_annotation, label, parcels)
         self.encode_result = result.encode
         self.decode_result = result.decode
 
@@ -142,13 +158,20 @@ class SignatureCodec:
         tree: Sequence[Any] = args
         step = self._plain_calls
         for argument in args:
-            step = step.get(type(argument), _DEAD_END)
+            kind = type(argument)
+            step = (
+                _DEAD_END
+                if kind is bytes and len(argument) >= LARGE_BUFFER_BYTES
+                else step.get(kind, _DEAD_END)
+            )
+        buffers: list[bytes] | None = None
         if kwargs or _COMPLETE not in step:
-            tree, kwargs = self._convert(args, kwargs, context, writing=True)
+            buffers = [] if self._parcels else None
+            tree, kwargs = self._convert(args, kwargs, context, buffers, writing=True)
             if kwargs:
                 tree = [MARKS[Tag.KEYWORDS], kwargs, *tree]
         try:
-            return pack(tree)
+            return Parcel(pack(tree), buffers) if buffers else pack(tree)
         except Exception as error:
             raise _cannot_pack(error, self._label, "") from None
 
@@ -173,23 +196,32 @@ class SignatureCodec:
         if type(tree) is list:
             tag = tag_of(tree)
             if tag is None:
-                return self._convert(tree, {}, context, writing=False)
+                return self._convert(tree, {}, context, None, writing=False)
             kwargs = tree[1] if tag is Tag.KEYWORDS and len(tree) > 1 else None
             if type(kwargs) is dict and all(type(name) is str for name in kwargs):
-                return self._convert(tree[2:], kwargs, context, writing=False)
+                return self._convert(tree[2:], kwargs, context, None, writing=False)
         raise malformed("not a list of arguments").for_caller(self._label)
 
     def _convert(
-        self, args: Sequence[Any], kwargs: dict[str, Any], context: Context | None, *, writing: bool
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        context: Context | None,
+        buffers: list[bytes] | None,
+        *,
+        writing: bool,
     ) -> tuple[list[Any], dict[str, Any]]:
         count = len(args)
         plan = self._plans.get((count, *kwargs)) or self._plan(count, kwargs)
         values = [*args, *kwargs.values()]
         for index, (path, slot) in enumerate(plan):
-            if type(values[index]) not in slot.plain:
+            value = values[index]
+            if type(value) not in slot.plain:
                 values[index] = slot.convert(
-                    slot.write if writing else slot.read, values[index], path, context
+                    slot.write if writing else slot.read, value, path, context, buffers
                 )
+            elif buffers is not None and type(value) is bytes and len(value) >= LARGE_BUFFER_BYTES:
+                values[index] = set_aside(value, buffers)
         if not kwargs:
             return values, {}
         return values[:count], dict(zip(kwargs, values[count:], strict=True))

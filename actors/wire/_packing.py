@@ -1,13 +1,18 @@
 """Trees of plain values to msgpack and back. docs/values.md describes the format."""
 
 import enum
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgpack
 
+from actors.wire._parcels import Parcel
+
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
 _BIG_INTEGER = 0
+_BUFFER = 127
 _REUSED_BUFFER_BYTES = 256 * 1024
 _TRUSTED_ARRAY_LENGTH = 2048
 
@@ -75,6 +80,12 @@ def pack(tree: Any) -> bytes:
     return data
 
 
+def set_aside(buffer: bytes, buffers: list[bytes]) -> Any:
+    """What stands for `buffer` in the tree of a `Parcel`."""
+    buffers.append(buffer)
+    return msgpack.ExtType(_BUFFER, (len(buffers) - 1).to_bytes(4))
+
+
 def unpack(data: bytes | bytearray) -> Any:
     try:
         return _unpack(data, _TRUSTED_ARRAY_LENGTH)
@@ -89,9 +100,22 @@ def unpack(data: bytes | bytearray) -> Any:
 
 
 def _unpack(data: bytes | bytearray, max_array_length: int) -> Any:
+    hook: Callable[[int, bytes], Any] = _unpack_extension
+    if type(data) is Parcel:
+        hook = partial(_unpack_in_parcel, dict(enumerate(data.buffers)))
     return msgpack.unpackb(
-        data, ext_hook=_unpack_extension, unicode_errors="surrogatepass", max_array_len=max_array_length
+        data, ext_hook=hook, unicode_errors="surrogatepass", max_array_len=max_array_length
     )
+
+
+def _unpack_in_parcel(unused: dict[int, bytes], code: int, data: bytes) -> bytes | int:
+    if code != _BUFFER:
+        return _unpack_extension(code, data)
+    # Once each, or a few bytes could ask for any number of copies of a large array.
+    buffer = unused.pop(int.from_bytes(data), None)
+    if buffer is None:
+        raise ValueError("a buffer is missing")
+    return buffer
 
 
 def _pack_big_integer(value: int) -> Any:

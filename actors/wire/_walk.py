@@ -24,6 +24,8 @@ class _Walk(threading.local):
     # cattrs gives a hook only the value, so the rest is kept here.
     context: Context | None = None
     depth = 0
+    buffers: list[bytes] | None = None
+    """Where large buffers are set aside, if the payload may be a `Parcel`."""
 
 
 walk = _Walk()

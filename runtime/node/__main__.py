@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from functools import partial
 
 from actors.wire import bind, format_url
 from runtime._daemon import Daemon, explain_bind_failure, run_daemon
@@ -10,10 +11,11 @@ from runtime._home import Home
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.node._boot import WORKER_ENTRY
 from runtime.node._fork_client import open_fork_server
+from runtime.node._prefork import Preforked
 from runtime.node._tree import Machine, run_node
 
 
-async def serve_node(spec: NodeSpec, daemon: Daemon) -> None:
+async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> None:
     with (
         Home(spec.home).register(
             "node",
@@ -26,7 +28,7 @@ async def serve_node(spec: NodeSpec, daemon: Daemon) -> None:
     ):
         http_url = format_url("http", spec.host, http.getsockname()[1])
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
-        async with open_fork_server(WORKER_ENTRY) as launcher:
+        async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
             machine = Machine(launcher, http_url, grpc_address, (http.fileno(), grpc.fileno()))
             await run_node(spec, machine, daemon.stop_requested, lambda: daemon.report(Ready(http_url)))
 
@@ -59,4 +61,4 @@ def _reserve_grpc(spec: NodeSpec) -> socket.socket:
 
 
 if __name__ == "__main__":
-    run_daemon("node", NodeSpec, serve_node)
+    run_daemon("node", NodeSpec, partial(serve_node, Preforked(WORKER_ENTRY)))

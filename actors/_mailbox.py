@@ -14,7 +14,7 @@ from actors._changes import Changes
 from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
 from actors._errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._interface import Method
-from actors._meters import Timing, metered_name, meters
+from actors._meters import Timing, is_own, metered_name, meters
 from actors._streams import produce
 from actors._turns import Pacer, run_call
 from actors.wire._incoming import Request
@@ -179,7 +179,10 @@ class Mailbox:
 
     def _find_timing(self, label: str) -> Timing:
         actor = metered_name(self.cell.label, self.cell.id)
-        self._timings[label] = timing = meters.timing("calls", actor, label.rpartition(".")[2])
+        is_ours = is_own(self.cell.interface.cls)
+        self._timings[label] = timing = (
+            Timing() if is_ours else meters.timing("calls", actor, label.rpartition(".")[2])
+        )
         return timing
 
     def _waits_for_itself(self, request: Request) -> bool:

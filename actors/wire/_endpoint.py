@@ -23,6 +23,7 @@ from actors._restoring import Description, restore_ref
 from actors._site import Site, current_site
 from actors._supervisor import open_supervisor
 from actors.wire._addresses import Address, Location, Service
+from actors.wire._frames import Broken, HostLoop
 from actors.wire._handshake import Greeting, Hello, Welcome, greet
 from actors.wire._keeper import REGISTRY, Registry
 from actors.wire._limits import Limits
@@ -36,7 +37,7 @@ from actors.wire._reference import Reference
 from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
 from actors.wire._tls import Tls
 from actors.wire._upkeep import Reach, Upkeep
-from actors.wire._websocket import Broken, open_websocket
+from actors.wire._websocket import open_websocket
 
 if TYPE_CHECKING:
     from actors._cell import Cell
@@ -70,6 +71,8 @@ class Endpoint:
         self.service_timeout = limits.restart_timeout
         """How long a call waits for a service that is down."""
         self.marks = marks
+        self.host_loop: HostLoop | None = None
+        """Set it if Trio is a guest on this loop, and new connections are served from there."""
         self.closed = False
         self.target_kinds: dict[str, Callable[[Description], Target]] = {
             "actor": self._restore_route,

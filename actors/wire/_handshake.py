@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from actors._errors import EncodingError, Unauthorized
 from actors.wire._addresses import Address
 from actors.wire._codec import ValueCodec
-from actors.wire._websocket import Broken, WebSocket
+from actors.wire._frames import Broken
+from actors.wire._websocket import WebSocket
 
 PROTOCOL_VERSION = 1
 _VERSION = bytes([PROTOCOL_VERSION])
@@ -46,18 +47,15 @@ _WELCOME = ValueCodec(Welcome, "welcome")
 
 
 async def greet(websocket: WebSocket, token: str, url: str, hello: Hello) -> Welcome:
-    challenge = await websocket.receive_frame()
+    challenge = await websocket.receive_message()
     if challenge[:1] != _VERSION or len(challenge) != 1 + _SIZE:
         raise Broken(f"it does not speak protocol {PROTOCOL_VERSION}; run the same release on both ends")
     nonce = secrets.token_bytes(_SIZE)
     context = challenge[1:] + nonce + websocket.fingerprint
-    await websocket.connection.send_message(
-        _VERSION + nonce + _sign(token, b"client" + context, _HELLO.encode(hello))
-    )
-    body = _verify(token, b"server" + context, await websocket.receive_frame())
+    await websocket.send_message(_VERSION + nonce + _sign(token, b"client" + context, _HELLO.encode(hello)))
+    body = _verify(token, b"server" + context, await websocket.receive_message())
     if body is None:
         raise Unauthorized(f"{url} holds a different token; use the one from the head's RUNTIME_HOME")
-    websocket.trust()
     try:
         welcome: Welcome = _WELCOME.decode(body)
     except EncodingError as error:
@@ -74,14 +72,13 @@ class Greeting:
         self._context = secrets.token_bytes(_SIZE)
 
     async def receive(self) -> Hello:
-        await self._websocket.connection.send_message(_VERSION + self._context)
-        frame = await self._websocket.receive_frame()
+        await self._websocket.send_message(_VERSION + self._context)
+        frame = await self._websocket.receive_message()
         self._context += frame[1 : 1 + _SIZE] + self._websocket.fingerprint
         body = _verify(self._token, b"client" + self._context, frame[1 + _SIZE :])
         if body is None or frame[:1] != _VERSION:
-            await self._websocket.connection.send_message(_REFUSAL)
+            await self._websocket.send_message(_REFUSAL)
             raise Broken("it did not prove the token")
-        self._websocket.trust()
         try:
             hello: Hello = _HELLO.decode(body)
         except EncodingError as error:
@@ -90,7 +87,7 @@ class Greeting:
 
     async def answer(self, welcome: Welcome) -> None:
         signed = _sign(self._token, b"server" + self._context, _WELCOME.encode(welcome))
-        await self._websocket.connection.send_message(signed)
+        await self._websocket.send_message(signed)
 
 
 def _sign(token: str, context: bytes, body: bytes) -> bytes:

@@ -24,6 +24,7 @@ from actors.wire._messages import (
     ProtocolError,
     WireMessage,
 )
+from actors.wire._parcels import Parcel, size_of
 from actors.wire._remote_error import encode_error, encode_own_error
 
 if TYPE_CHECKING:
@@ -35,9 +36,9 @@ if TYPE_CHECKING:
 
 
 def check_size(payload: bytes, limit: int, label: str) -> bytes:
-    if len(payload) > limit:
+    if (size := size_of(payload)) > limit:
         raise EncodingError(
-            f"a message for {label} is {len(payload):,} bytes, and the limit is {limit:,}; "
+            f"a message for {label} is {size:,} bytes, and the limit is {limit:,}; "
             "send it in parts, or raise max_message_size"
         )
     return payload
@@ -184,7 +185,7 @@ class Incoming:
             or kind not in (CALL, TELL, STREAM)
             or type(chain) is not list
             or type(trace) not in (int, str)
-            or type(payload) not in (bytes, bytearray)
+            or type(payload) not in (bytes, Parcel)
         ):
             raise ProtocolError("a request is malformed")
 

@@ -23,3 +23,5 @@ class Limits:
     """A cancelled handler that runs on for this long has stalled."""
     max_message_size: int = 2 * 1024**3
     """The most that one call's arguments, or one result, may encode to."""
+    shared_memory: bool = True
+    """Whether large payloads pass through shared memory to a process on the same machine."""

@@ -3,18 +3,19 @@
 import logging
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
-import trio_websocket
 
 from actors._changes import Changes
 from actors._nurseries import open_background
 from actors.wire._addresses import Address
 from actors.wire._codec import ValueCodec
+from actors.wire._frames import Frames
 from actors.wire._incoming import Incoming
 from actors.wire._marks import DeathNotice
-from actors.wire._messages import CANCEL, CHUNK, GOODBYE, ITEM, ProtocolError, WireMessage
+from actors.wire._messages import CALL, CANCEL, CHUNK, GOODBYE, ITEM, RESULT, ProtocolError, WireMessage
 from actors.wire._outgoing import Outgoing
 from actors.wire._session import Session
 from actors.wire._websocket import WebSocket
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("actors")
 
 _NOTICE = ValueCodec(DeathNotice, "goodbye")
+_WORTH_A_FRAME = 32
+"""With this many messages the peer can get to work, while we make more."""
 
 
 class Link:
@@ -44,14 +47,26 @@ class Link:
         self._incoming = Incoming(self, endpoint, endpoint.marks)
         self._session = Session()
         self._idle_writer: trio.lowlevel.Task | None = None
+        self._flush_is_due = False
 
     @property
     def closed(self) -> bool:
         return self.outgoing.verdict is not None
 
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
-        self._session.put(message, lane)
-        self._wake_writer()
+        session = self._session
+        session.put(message, lane)
+        kind = message[0]
+        # Holding a message back pays only if others are likely to join it.
+        is_alone = (
+            len(self.outgoing.exchanges) == 1
+            if kind == CALL
+            else kind == RESULT and not self._incoming.requests
+        )
+        if is_alone or len(session.ready) == _WORTH_A_FRAME:
+            self._flush()
+        else:
+            self._flush_soon()
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         withdrawn = self._session.withdraw(call_id, lane)
@@ -78,13 +93,14 @@ class Link:
             self.websocket.scope.cancel()
         websocket.scope.deadline = math.inf
         self.websocket, self.we_dialled = websocket, we_dialled
-        self._session.rewind()
+        self._wake_writer()  # The last connection's, which must not pass for this one's.
+        self._session.rewind(may_share=websocket.is_local and self._endpoint.limits.shared_memory)
         self.outgoing.set_connected(True)
         self.changes.notify()
         try:
             async with open_background() as nursery:
                 nursery.start_soon(self._write, websocket)
-                await self._read(websocket)
+                await websocket.frames.pump(partial(self._deliver, websocket), self._endpoint.host_loop)
         finally:
             if self.websocket is websocket:
                 self.websocket = None
@@ -98,6 +114,7 @@ class Link:
         self._endpoint.forget(self, verdict)
         self._incoming.close()
         self.outgoing.close(verdict)
+        self._session.close()
         self._session = Session()
         if self.websocket is not None:
             self.websocket.scope.cancel()
@@ -125,21 +142,21 @@ class Link:
                 await self.changes.wait_until(lambda: self.closed or self.websocket is None)
                 return
 
-    async def _read(self, websocket: WebSocket) -> None:
-        while self.websocket is websocket and not self.closed:
-            frame = await websocket.receive_frame()
-            if self.closed:
-                return
+    def _deliver(self, websocket: WebSocket) -> None:
+        frames, session = websocket.frames, self._session
+        while frames.messages and self.websocket is websocket and self.outgoing.verdict is None:
             self.heard = True
             try:
-                for message in self._session.receive(frame):
+                for message in session.receive(
+                    frames.messages.popleft(), self._endpoint.limits.max_message_size
+                ):
                     self._dispatch(message)
             except Exception as error:
                 # Resuming would only bring the same frame again.
                 logger.error("closing the link to %s after a bad frame", self.peer.url, exc_info=error)
                 self.close(f"it sent a bad frame ({error!r})")
-            if self._session.has_frame:
-                self._wake_writer()
+        if session.has_frame or frames.unsent:
+            self._flush()
 
     def _dispatch(self, message: list[Any]) -> None:
         kind = message[0]
@@ -148,33 +165,55 @@ class Link:
                 self._incoming.check_request(message)
             self._incoming.receive(message)
         elif kind < CHUNK:
-            if not self.closed:
+            if self.outgoing.verdict is None:
                 self.outgoing.receive(message)
-        elif kind < GOODBYE:
-            whole = self._session.assemble(message, self._endpoint.limits.max_message_size)
-            if whole is not None:
-                self._dispatch(whole)
         elif kind == GOODBYE:
             self.close(_NOTICE.decode(message[2]))
         else:
             raise ProtocolError(f"unknown kind of message {kind!r}")
 
-    async def _write(self, websocket: WebSocket) -> None:
-        """The only task that sends, because a cancelled send would corrupt the stream."""
-        while self.websocket is websocket:
-            session = self._session
-            if not session.has_frame:
+    def _flush(self) -> None:
+        """Send a frame in this very turn, if the socket takes it. The writer does the rest."""
+        self._flush_is_due = False
+        if self.websocket is not None:
+            frames = self.websocket.frames
+            if frames.fd is not None and not frames.is_backed_up and self._session.has_frame:
+                self._put_frame(frames)
+            if frames.unsent or self._session.has_frame:
                 self._wake_writer()
+
+    def _flush_soon(self) -> None:
+        """Send once the others who are running in this turn have added their messages."""
+        host_loop = self._endpoint.host_loop
+        if host_loop is None:
+            self._wake_writer()
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            host_loop.call_soon(self._flush)
+
+    def _put_frame(self, frames: Frames) -> None:
+        session = self._session
+        had_large_messages = session.has_large_messages
+        frames.put(session.next_frame())
+        if had_large_messages and not session.has_large_messages:
+            self.changes.notify()
+
+    async def _write(self, websocket: WebSocket) -> None:
+        """The only task that waits to send, because a cancelled send would corrupt the stream."""
+        frames = websocket.frames
+        while self.websocket is websocket:
+            if not frames.unsent and self._session.has_frame:
+                self._put_frame(frames)
+            if frames.unsent:
+                try:
+                    await frames.drain()
+                except (trio.BrokenResourceError, trio.ClosedResourceError):
+                    return  # The reader may still have the peer's last words to deliver.
+            elif self._session.has_frame:
+                await trio.lowlevel.checkpoint()
+            else:
                 self._idle_writer = trio.lowlevel.current_task()
                 await trio.lowlevel.wait_task_rescheduled(self._stop_idling)
-                continue
-            had_large_messages = session.has_large_messages
-            try:
-                await websocket.connection.send_message(session.next_frame())
-            except trio_websocket.ConnectionClosed:
-                return  # The reader may still have the peer's last words to deliver.
-            if had_large_messages and not session.has_large_messages:
-                self.changes.notify()
 
     def _wake_writer(self) -> None:
         if self._idle_writer is not None:

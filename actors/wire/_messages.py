@@ -17,12 +17,15 @@ ITEM = 5
 RESULT = 6
 RAISED = 7
 FAILED = 8
-# A large message in transit, by transfer id: part of its payload; the rest of it; never mind.
+# A large message in transit, by transfer id: a piece of its payload; the rest of it; never mind.
 CHUNK = 9
 CHUNKS_END = 10
 CHUNKS_DROPPED = 11
 # The sender is closing for good: payload, its death notice.
 GOODBYE = 12
+# Shared memory for the sender's chunks: its pid, descriptor and nonce; and whether it could be opened.
+RING_OFFER = 13
+RING_ANSWER = 14
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""

@@ -44,6 +44,7 @@ class Exchange:
         "id",
         "kind",
         "message",
+        "on_end",
         "result",
         "span",
         "wanted",
@@ -58,6 +59,8 @@ class Exchange:
         self.error: ActorError | None = None
         self.wanted = kind != TELL
         self.span: Span | None = None
+        self.on_end: Callable[[], None] | None = None
+        """For a caller that is not a Trio task."""
         self._task: Task | None = None
         self._items: deque[bytes] | None = deque() if kind == STREAM else None
         self._to_credit = 0
@@ -174,6 +177,8 @@ class Channel:
                 "cancelled" if is_cancelled else "error" if exchange.error else "ok", exchange.error
             )
         exchange.wake()
+        if exchange.on_end is not None:
+            exchange.on_end()
         if self._room:
             self._room.unpark(count=1 if self.usable else len(self._room))
         if self.on_end is not None:
@@ -188,7 +193,7 @@ class Outgoing:
         self._carrier = carrier
         self._scope = scope
         self._link_name = link_name
-        self._exchanges: dict[int, Exchange] = {}
+        self.exchanges: dict[int, Exchange] = {}
         self._last_id = 0
         self._last_id_that_may_have_left = 0
 
@@ -200,36 +205,36 @@ class Outgoing:
         if tracing.tracer is not None:
             exchange.span, trace = tracing.tracer.begin_attempt(exchange, trace)
         if self.verdict is None:
-            self._exchanges[id] = exchange
+            self.exchanges[id] = exchange
             self._carrier.send((kind, id, channel.actor, message.name, chain, trace, payload), channel.actor)
         else:
             self._fail(exchange, self.verdict)
         return exchange
 
     def grant(self, exchange: Exchange, items: int) -> None:
-        if exchange.id in self._exchanges:
+        if exchange.id in self.exchanges:
             self._carrier.send((CREDIT, exchange.id, items), None)
 
     def cancel(self, exchange: Exchange) -> None:
-        if exchange.id not in self._exchanges:
+        if exchange.id not in self.exchanges:
             if exchange.error is not None:
                 self._report_unwanted(exchange, raised=isinstance(exchange.error, RemoteError))
         elif self._carrier.withdraw(exchange.id, exchange.channel.actor):
-            del self._exchanges[exchange.id]
+            del self.exchanges[exchange.id]
             exchange.channel.end(exchange)
         else:
             self._carrier.send((CANCEL, exchange.id), None)
 
     def receive(self, message: WireMessage) -> None:
         kind, id, load, payload = message
-        exchange = self._exchanges[id]
+        exchange = self.exchanges[id]
         channel = exchange.channel
         if kind == ITEM:
             exchange.add_item(payload)
             return
         # Replies keep their order, so the count is exact but for what is on its way there.
         channel.load = max(0, load - channel.busy + 1)
-        del self._exchanges[id]
+        del self.exchanges[id]
         if kind == FAILED:
             exchange.error = decode_own_error(payload, self._scope)
         elif kind == RAISED:
@@ -245,18 +250,21 @@ class Outgoing:
             self._last_id_that_may_have_left = self._last_id
         self.connected = connected
 
+    def count_unanswered(self, actor: str) -> int:
+        return sum(each.channel.actor == actor for each in self.exchanges.values())
+
     def abandoned(self) -> list[tuple[int, int]]:
         """The mark key and id of each cancelled call whose handler should have ended by now."""
         return [
             (mark_key(self._link_name, each.channel.actor), each.id)
-            for each in self._exchanges.values()
+            for each in self.exchanges.values()
             if not each.wanted and each.kind != TELL and not each.message.shielded
         ]
 
     def close(self, verdict: DeathNotice | str) -> None:
         self.set_connected(False)
         self.verdict = verdict
-        exchanges, self._exchanges = self._exchanges, {}
+        exchanges, self.exchanges = self.exchanges, {}
         for exchange in exchanges.values():
             self._fail(exchange, verdict)
 

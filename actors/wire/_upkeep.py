@@ -8,11 +8,12 @@ from actors._causes import ProcessExited
 from actors._errors import ActorError, Unauthorized
 from actors._nurseries import open_background
 from actors.wire._addresses import Address, Service
+from actors.wire._frames import Broken
 from actors.wire._handshake import Hello, greet
 from actors.wire._link import Link
 from actors.wire._marks import DeathNotice
 from actors.wire._targets import CLOSED
-from actors.wire._websocket import Broken, open_websocket
+from actors.wire._websocket import open_websocket
 from actors.wire._witness import WITNESS, Witness
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Upkeep:
             link.heard = False
             websocket = link.websocket
             # A connection that is made again and again, and then carries nothing, is as good as none.
-            silent = websocket is None or not websocket.heard
+            silent = websocket is None or not websocket.frames.heard
             if silent and self._seconds_down >= limits.unreachable_timeout:
                 link.close(
                     f"no link to {link.peer.url} for {limits.unreachable_timeout:g} s ({self._trouble})"
@@ -68,7 +69,7 @@ class Upkeep:
                 self._raise_suspicion()
                 continue
             seconds_silent = seconds_silent + limits.heartbeat_interval if silent else 0
-            websocket.heard = False
+            websocket.frames.heard = False
             if seconds_silent >= limits.silence_timeout:
                 websocket.scope.cancel()
             link.send_heartbeat()

@@ -1,9 +1,10 @@
 """One WebSocket connection, whose every failure is a `Broken` and which always closes its stream."""
 
 import ipaddress
+import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, cast
+from contextlib import asynccontextmanager, suppress
+from typing import cast
 from urllib.parse import urlsplit
 
 import trio
@@ -12,60 +13,33 @@ from wsproto.utilities import ProtocolError
 
 from actors._errors import Unauthorized
 from actors._nurseries import open_background
-from actors.wire._session import MAX_FRAME_SIZE
+from actors.wire._frames import Broken, Frames, read_some
 from actors.wire._tls import Tls, check_scheme
 
 STRANGER_BYTES = 16 * 1024
 """The most that is read from a peer until it has proved the token."""
 
-_OPTIONS: Any = {
-    "message_queue_size": 8,
-    "max_message_size": MAX_FRAME_SIZE,
-    "receive_buffer_size": 256 * 1024,
-}
-
-
-class Broken(Exception):
-    """The connection is over, or never began."""
-
+_END_OF_HEADERS = re.compile(rb"\n\r?\n")
 
 _TRANSPORT_ERRORS = (
     Broken,
     OSError,
     ProtocolError,
+    trio.BrokenResourceError,
     trio_websocket.ConnectionClosed,
     trio_websocket.HandshakeError,
 )
 
 
-class WebSocket(trio.abc.Stream):
-    """Stands between trio-websocket and the real stream, to see what that library does not report."""
+class _Upgrade(trio.abc.Stream):
+    """What trio-websocket sees of a stream: all up to the end of the upgrade, and none of the frames."""
 
-    connection: trio_websocket.WebSocketConnection
-
-    def __init__(self, stream: trio.abc.Stream, *, we_dialled: bool) -> None:
-        self.heard = False
-        """Set whenever bytes arrive, even in the middle of a frame."""
-        self.scope = trio.CancelScope()
-        """Cancel it, or give it a deadline, to drop the connection."""
-        self.fingerprint = b""
-        """Of the server's certificate, under TLS."""
-        self.upgraded = False
+    def __init__(self, stream: trio.abc.Stream, is_secure: bool) -> None:
+        self.received = b""
+        self.used = 0
         self._stream = stream
-        self._we_dialled = we_dialled
-        self._allowance: int | None = STRANGER_BYTES
-        self._trusted = trio.Event()
-
-    def trust(self) -> None:
-        """The peer has proved the token."""
-        self._allowance = None
-        self._trusted.set()
-
-    async def receive_frame(self) -> bytes:
-        frame = await self.connection.get_message()
-        if isinstance(frame, str):
-            raise Broken("it sent text")
-        return frame
+        self._is_secure = is_secure
+        self._complete = False
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await self._stream.send_all(data)
@@ -73,49 +47,95 @@ class WebSocket(trio.abc.Stream):
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()
 
-    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
-        if self._allowance == 0:
-            if not self._we_dialled:
-                raise Broken("it sent too much before proving the token")
-            # A server's first frames may be right behind a proof that we have not looked at yet.
-            await self._trusted.wait()
-        try:
-            data = await self._stream.receive_some(self._allowance or max_bytes)
-        except (trio.BrokenResourceError, trio.ClosedResourceError):
-            data = b""
-        if not data and not self.upgraded:
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if self._complete:
+            await trio.sleep_forever()
+        data = await _read_from_stranger(self._stream, len(self.received))
+        if not data:
             # trio-websocket would wait for the rest of the upgrade for ever.
-            hint = "" if self.fingerprint else ", as one that expects TLS does"
+            hint = "" if self._is_secure else ", as one that expects TLS does"
             raise Broken(f"it closed the connection{hint}")
-        if self._allowance is not None:
-            self._allowance -= len(data)
-        self.heard = True
-        return data
+        self.received += data
+        start, self.used = self.used, len(self.received)
+        end = _END_OF_HEADERS.search(self.received, max(0, start - 2))
+        if end and self.received.startswith((b"GET ", b"HTTP/1.1 101")):
+            self.used, self._complete = end.end(), True
+        return self.received[start : self.used]
 
     async def aclose(self) -> None:
+        self._complete = False
         await self._stream.aclose()
 
-    async def upgrade_as_client(self, nursery: trio.Nursery, url: str, tls: Tls | None) -> None:
-        check_scheme(url, tls)
-        if tls is not None:
-            self._stream, self.fingerprint = await tls.dial(self._stream, url)
-        stream = cast(trio.SocketStream, self)
-        # A listener cannot know every name that leads to it, so it is called what it calls itself.
-        self.connection = await trio_websocket.wrap_client_stream(
-            nursery, stream, "localhost", "/", **_OPTIONS
-        )
-        self.upgraded = True
 
-    async def upgrade_as_server(self, nursery: trio.Nursery, tls: Tls | None) -> None:
+async def _read_from_stranger(stream: trio.abc.Stream, so_far: int) -> bytes | bytearray:
+    if so_far >= STRANGER_BYTES:
+        raise Broken("it sent too much before proving the token")
+    return await read_some(stream, STRANGER_BYTES - so_far)
+
+
+class WebSocket:
+    """Its methods are for the handshake. A link then uses its `frames`."""
+
+    frames: Frames
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self.scope = trio.CancelScope()
+        """Cancel it, or give it a deadline, to drop the connection."""
+        self.fingerprint = b""
+        """Of the server's certificate, under TLS."""
+        self.upgraded = False
+        self.is_local = _stays_on_this_machine(stream)
+        self._stream = stream
+        self._bytes_read = 0
+
+    async def receive_message(self) -> bytes:
+        while not self.frames.messages:
+            self.frames.check_open()
+            data = await _read_from_stranger(self._stream, self._bytes_read)
+            self._bytes_read += len(data)
+            self.frames.feed(data)
+        return bytes(self.frames.messages.popleft())
+
+    async def send_message(self, message: bytes) -> None:
+        self.frames.put(message)
+        await self.frames.drain()
+
+    async def upgrade(self, url: str | None, tls: Tls | None) -> None:
+        if url is not None:
+            check_scheme(url, tls)
         if tls is not None:
-            self._stream, self.fingerprint = await tls.accept(self._stream)
-        request = await trio_websocket.wrap_server_stream(nursery, self, **_OPTIONS)
-        # Only browsers send an Origin, and no web page has any business here.
-        if any(name == b"origin" for name, _ in request.headers) or _is_foreign(request._event.host):
-            await request.reject(403)
-            raise Broken("it is a browser")
-        self.connection = await request.accept()
+            securing = tls.accept(self._stream) if url is None else tls.dial(self._stream, url)
+            self._stream, self.fingerprint = await securing
+        upgrade = _Upgrade(self._stream, tls is not None)
+        async with open_background() as nursery:
+            if url is None:
+                await _accept(await trio_websocket.wrap_server_stream(nursery, upgrade))
+            else:
+                # A listener cannot know every name that leads to it, so it is called what it calls itself.
+                await trio_websocket.wrap_client_stream(
+                    nursery, cast(trio.SocketStream, upgrade), "localhost", "/"
+                )
         self.upgraded = True
+        self._bytes_read = len(upgrade.received)
+        self.frames = Frames(self._stream, we_dialled=url is not None)
+        if early := upgrade.received[upgrade.used :]:
+            self.frames.feed(early)
+
+
+async def _accept(request: trio_websocket.WebSocketRequest) -> None:
+    # Only browsers send an Origin, and no web page has any business here.
+    if any(name == b"origin" for name, _ in request.headers) or _is_foreign(request._event.host):
+        await request.reject(403)
+        raise Broken("it is a browser")
+    await request.accept()
+
+
+def _stays_on_this_machine(stream: trio.abc.Stream) -> bool:
+    if isinstance(stream, trio.SocketStream):
+        with suppress(OSError):
+            ours, theirs = stream.socket.getsockname()[0], stream.socket.getpeername()[0]
+            return bool(ours == theirs or ours.startswith("127."))
+    return False
 
 
 def _is_foreign(host_header: str) -> bool:
@@ -134,16 +154,12 @@ async def open_websocket(
     stream: trio.abc.Stream, url: str | None, deadline: float, tls: Tls | None = None
 ) -> AsyncIterator[WebSocket]:
     """Upgrade `stream`, as the client of `url` or else as the server. The block may lift `deadline`."""
-    websocket = WebSocket(stream, we_dialled=url is not None)
+    websocket = WebSocket(stream)
     websocket.scope.deadline = deadline
     try:
         with websocket.scope:
-            async with open_background() as nursery:
-                if url is None:
-                    await websocket.upgrade_as_server(nursery, tls)
-                else:
-                    await websocket.upgrade_as_client(nursery, url, tls)
-                yield websocket
+            await websocket.upgrade(url, tls)
+            yield websocket
     except _TRANSPORT_ERRORS as error:
         raise Broken(str(error) if isinstance(error, Broken | OSError) else "the connection broke") from error
     except Exception as error:

@@ -8,6 +8,7 @@ from actors.wire import bind, format_url
 from runtime._daemon import Daemon, explain_bind_failure, run_daemon
 from runtime._daemon_specs import NodeSpec, Ready
 from runtime._home import Home
+from runtime._tls import is_secure
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.node._boot import WORKER_ENTRY
 from runtime.node._fork_client import open_fork_server
@@ -26,7 +27,9 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> 
         _bind_http(spec) as http,
         _reserve_grpc(spec) as grpc,
     ):
-        http_url = format_url("http", spec.host, http.getsockname()[1])
+        http_url = format_url(
+            "https" if is_secure(spec.head_url) else "http", spec.host, http.getsockname()[1]
+        )
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
         async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
             machine = Machine(launcher, http_url, grpc_address, (http.fileno(), grpc.fileno()))

@@ -1,11 +1,13 @@
+import os
 import random
 from collections import defaultdict, deque
 
 import msgpack
 import pytest
 
-from actors.wire import _session
-from actors.wire._messages import CALL, CANCEL, CHUNK, GOODBYE, ProtocolError
+from actors.wire import _ring, _session, _transfers
+from actors.wire._messages import CALL, CANCEL, ProtocolError
+from actors.wire._parcels import Parcel
 from actors.wire._session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
 
 
@@ -14,12 +16,7 @@ def call(id, lane, payload):
 
 
 def take(session, frame, max_size=2**30):
-    """The whole messages that `frame` completes."""
-    messages = (
-        session.assemble(message, max_size) if CHUNK <= message[0] < GOODBYE else message
-        for message in session.receive(frame)
-    )
-    return [message for message in messages if message is not None]
+    return session.receive(frame, max_size)
 
 
 def step(sender, receiver):
@@ -27,7 +24,7 @@ def step(sender, receiver):
     frame = sender.next_frame()
     assert len(frame) <= MAX_FRAME_SIZE
     messages = take(receiver, frame)
-    sender.receive(receiver.next_frame())
+    take(sender, receiver.next_frame())
     return messages
 
 
@@ -55,18 +52,38 @@ class End:
                 self.arrived[message[2]].append(message)
 
 
-def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch):
+needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux shares memory")
+
+
+def make_payload(rng):
+    if rng.random() < 0.2:
+        return Parcel(b"head", [rng.randbytes(rng.choice([1, 40, 300])) for _ in range(rng.randint(1, 3))])
+    return rng.randbytes(rng.choice([0, 5, 32, 33, 64, 200]))
+
+
+def contents(messages):
+    return [(*message, getattr(message[-1], "buffers", None)) for message in messages]
+
+
+@pytest.mark.parametrize("may_share", [False, pytest.param(True, marks=needs_memfd)])
+def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch, may_share):
     monkeypatch.setattr(_session, "CHUNK_SIZE", 32)
+    monkeypatch.setattr(_transfers, "CHUNK_SIZE", 32)
+    monkeypatch.setattr(_transfers, "_WORTH_SHARING_BYTES", 8)
+    monkeypatch.setattr(_transfers, "_SHARED_CHUNK_SIZE", 70)
+    monkeypatch.setattr(_ring, "RING_BYTES", 256)
     monkeypatch.setattr(_session, "_ACKNOWLEDGE_AFTER_BYTES", 128)
     monkeypatch.setattr(_session, "_MAX_UNACKNOWLEDGED_BYTES", 512)
     for seed in range(100):
         rng = random.Random(seed)
         ends = End(), End()
+        for each in ends:
+            each.session.rewind(may_share=may_share)
         for id in range(400):
             end, other = rng.sample(ends, 2)
             lane, chance = rng.choice("abcdefg"), rng.random()
             if chance < 0.25:
-                message = call(id, lane, rng.randbytes(rng.choice([0, 5, 32, 33, 64, 200])))
+                message = call(id, lane, make_payload(rng))
                 end.sent[lane].append(message)
                 end.session.put(message, lane)
             elif chance < 0.3 and end.sent[lane]:
@@ -76,8 +93,10 @@ def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch):
             elif chance < 0.34:
                 for each in ends:
                     each.in_flight.clear()
-                    each.session.rewind()
-            elif chance < 0.67:
+                    each.session.rewind(may_share=may_share)
+            elif chance < 0.4:
+                end.session.request_heartbeat()
+            elif chance < 0.7:
                 end.write()
             else:
                 end.arrive_at(other)
@@ -90,7 +109,69 @@ def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch):
                 end.write()
                 end.arrive_at(other)
         for end in ends:
-            assert [end.arrived[lane] for lane in "abcdefg"] == [end.sent[lane] for lane in "abcdefg"], seed
+            for lane in "abcdefg":
+                assert contents(end.arrived[lane]) == contents(end.sent[lane]), seed
+            end.session.close()
+
+
+def sharing_pair(receiver_may_share=True):
+    sender, receiver = Session(), Session()
+    sender.rewind(may_share=True)
+    receiver.rewind(may_share=receiver_may_share)
+    return sender, receiver
+
+
+def bytes_in_frames(sender, receiver, payload):
+    sender.put(message := call(1, "a", payload), "a")
+    size, arrived = 0, []
+    while sender.has_frame:
+        size += len(frame := sender.next_frame())
+        arrived += take(receiver, frame)
+        take(sender, receiver.next_frame())
+    assert arrived == [message]
+    return size
+
+
+def ring_files():
+    paths = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
+    return [path for path in paths if os.path.exists(path) and "trio-actors-ring" in os.readlink(path)]
+
+
+@needs_memfd
+def test_shared_memory_is_bounded_private_and_given_back():
+    sender, receiver = sharing_pair()
+    payload = os.urandom(3 * _ring.RING_BYTES + 5)
+    assert bytes_in_frames(sender, receiver, payload) < 2 * CHUNK_SIZE
+    status = os.stat(ring_files()[0])
+    assert (status.st_size, status.st_mode & 0o777) == (_ring.RING_BYTES, 0o600)
+    assert status.st_blocks
+    for _ in range(5):
+        sender.request_heartbeat()
+    assert not os.stat(ring_files()[0]).st_blocks
+    assert bytes_in_frames(sender, receiver, payload) < 1000
+    sender.close()
+    receiver.close()
+    assert not ring_files()
+
+
+@needs_memfd
+def test_a_peer_that_cannot_share_gets_chunks():
+    sender, receiver = sharing_pair(receiver_may_share=False)
+    assert bytes_in_frames(sender, receiver, bytes(10 * CHUNK_SIZE)) > 10 * CHUNK_SIZE
+    assert not ring_files()
+
+
+@needs_memfd
+def test_only_the_offered_memory_is_opened(tmp_path):
+    writer = _ring.RingWriter.create()
+    pid, fd, nonce = writer.offer
+    assert _ring.RingReader.open(pid, fd, bytes(16)) is None
+    with open(tmp_path / "lookalike", "wb+") as file:
+        file.write(nonce + bytes(_ring.RING_BYTES))
+        file.flush()
+        assert _ring.RingReader.open(pid, file.fileno(), nonce) is None
+    _ring.RingReader.open(pid, fd, nonce).close()
+    writer.close()
 
 
 def test_waiting_messages_share_a_frame():
@@ -146,7 +227,6 @@ def test_withdrawing_a_half_sent_message_frees_both_ends():
 def test_message_over_the_limit_is_refused_before_it_is_whole():
     sender, receiver = Session(), Session()
     sender.put(call(1, "a", bytes(10 * CHUNK_SIZE)), "a")
-    take(receiver, sender.next_frame(), CHUNK_SIZE)
     with pytest.raises(ProtocolError, match="over the limit"):
         take(receiver, sender.next_frame(), CHUNK_SIZE)
 
@@ -154,4 +234,4 @@ def test_message_over_the_limit_is_refused_before_it_is_whole():
 @pytest.mark.parametrize("frame", [[2, 0, [[CANCEL, 1]]], [0, 1, []]])
 def test_frame_out_of_sequence_is_refused(frame):
     with pytest.raises(ProtocolError):
-        Session().receive(msgpack.packb(frame))
+        take(Session(), msgpack.packb(frame))

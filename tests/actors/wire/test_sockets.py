@@ -7,12 +7,13 @@ from dataclasses import replace
 import msgpack
 import pytest
 import trio
+from websockets.frames import TEXT, Frame
 
 import actors
 from actors.testing import Limits, check_leaks
 from actors.wire import Address, Service, Site, open_endpoint, parse_url, use_site
 from actors.wire._handshake import Hello, greet
-from actors.wire._messages import CALL, CHUNKS_END, RESULT
+from actors.wire._messages import CALL, CHUNK, CHUNKS_END, RESULT, RING_ANSWER
 from actors.wire._session import MAX_FRAME_SIZE
 from actors.wire._websocket import Broken, open_websocket
 from tests.actors.semantics.cast import Subject
@@ -20,7 +21,7 @@ from tests.actors.semantics.cast import Subject
 TOKEN = "a token that nobody could guess"
 LIMITS = Limits(max_message_size=1024**2)
 UPGRADE = (
-    b"GET / HTTP/1.1\r\nHost: here\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
 )
 GARBAGE = [b"", b"\x00\xff" * 100, b"GET / HT", b"GET / HTTP/1.1\r\nHost: here\r\n\r\n", b"A" * 200_000]
@@ -119,7 +120,7 @@ async def expect_to_be_dropped(server):
         async with open_websocket(await server.network.connect(url), url, float("inf")) as websocket:
             yield websocket
             while True:
-                await websocket.receive_frame()
+                await websocket.receive_message()
 
 
 async def test_wrong_token_is_refused(server, bystander):
@@ -132,10 +133,10 @@ async def test_server_that_cannot_prove_the_token_is_refused():
     async def impostor(stream):
         with suppress(Broken):
             async with open_websocket(stream, None, float("inf")) as websocket:
-                await websocket.connection.send_message(b"\x01" + bytes(32))
+                await websocket.send_message(b"\x01" + bytes(32))
                 # The best that it can do is to hand the client its own proof.
-                await websocket.connection.send_message((await websocket.receive_frame())[33:])
-                await websocket.receive_frame()
+                await websocket.send_message((await websocket.receive_message())[33:])
+                await websocket.receive_message()
 
     async with check_leaks(), open_listener(impostor) as url, open_client(Address(url)) as echo:
         with pytest.raises(actors.Unauthorized):
@@ -144,7 +145,7 @@ async def test_server_that_cannot_prove_the_token_is_refused():
 
 async def test_token_is_never_sent(server, monkeypatch):
     # With a mask of zeros, the client's frames can be read as they are.
-    monkeypatch.setattr("wsproto.frame_protocol.os.urandom", bytes)
+    monkeypatch.setattr("websockets.frames.secrets.token_bytes", bytes)
     relay = Relay(server.address.url)
     async with open_listener(relay) as url, open_client(Address(url)) as echo:
         await actors.tell(echo.keep, "in the clear")
@@ -204,12 +205,20 @@ async def test_garbage_from_a_server(answer):
             await client.service(Echo, Service(Address(url, "someone"), "echo")).add()
 
 
+async def send_any(websocket, message):
+    if isinstance(message, str):
+        websocket.frames.unsent += Frame(TEXT, message.encode()).serialize(mask=True)
+        await websocket.frames.drain()
+    else:
+        await websocket.send_message(message)
+
+
 @pytest.mark.parametrize(
     "frame", [b"", "text", bytes(65), bytes(MAX_FRAME_SIZE + 1)], ids=["empty", "text", "zeros", "oversize"]
 )
 async def test_bad_frame_before_authentication(server, bystander, frame):
     async with expect_to_be_dropped(server) as websocket:
-        await websocket.connection.send_message(frame)
+        await send_any(websocket, frame)
 
 
 def frame_of(*messages):
@@ -231,6 +240,9 @@ BAD_FRAMES = {
     "fractional id": frame_of([CALL, 1.5, "echo", "kept", [], 7, b"\x90"]),
     "repeated id": frame_of(*[[CALL, 1, "echo", "kept", [], 7, b"\x90"]] * 2),
     "reply to nothing": frame_of([RESULT, 1, 0, b""]),
+    "chunk past its end": frame_of([CHUNK, 1, 2, b"abc"]),
+    "chunk in no ring": frame_of([CHUNK, 1, 2, [0, 2]]),
+    "answer to no offer": frame_of([RING_ANSWER, True]),
     "end of no transfer": frame_of([CHUNKS_END, 1, []]),
 }
 
@@ -240,7 +252,7 @@ async def test_bad_frame_after_authentication(server, bystander, name):
     hello = Hello(Address("memory://nowhere", "broken peer"), server.address.id, session=1)
     async with expect_to_be_dropped(server) as websocket:
         await greet(websocket, TOKEN, server.address.url, hello)
-        await websocket.connection.send_message(BAD_FRAMES[name])
+        await send_any(websocket, BAD_FRAMES[name])
 
 
 async def test_relay_that_starts_discarding_bytes(server):

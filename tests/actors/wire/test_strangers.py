@@ -121,7 +121,7 @@ def test_frame_of_nested_arrays_that_only_claim_to_be_long():
     tracemalloc.start()
     try:
         with pytest.raises(msgpack.OutOfData):
-            Session().receive(frame)
+            Session().receive(frame, 2**20)
         assert tracemalloc.get_traced_memory()[1] < 10 * len(frame)
     finally:
         tracemalloc.stop()

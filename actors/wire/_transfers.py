@@ -1,0 +1,207 @@
+"""Large messages, taken apart into chunks and put together again, so that they hold up no others."""
+
+import io
+import itertools
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from actors.wire._messages import (
+    CANCEL,
+    CHUNK,
+    CHUNKS_DROPPED,
+    CHUNKS_END,
+    RING_ANSWER,
+    RING_OFFER,
+    ProtocolError,
+    WireMessage,
+)
+from actors.wire._parcels import Parcel
+from actors.wire._ring import RingReader, RingWriter
+
+CHUNK_SIZE = 256 * 1024
+_SHARED_CHUNK_SIZE = 2 * 1024**2
+_WORTH_SHARING_BYTES = 16 * 1024
+_MAX_TRANSFERS = 4
+_BEATS_UNTIL_IDLE = 5
+
+
+def is_large(payload: bytes) -> bool:
+    return len(payload) > CHUNK_SIZE or type(payload) is Parcel
+
+
+@dataclass(slots=True)
+class _Lane:
+    """A large message, and the messages that must not overtake it."""
+
+    messages: deque[WireMessage] = field(default_factory=deque)
+    transfer: int = 0
+    """Zero until the first message's first chunk has gone."""
+    part: int = 0
+    offset: int = 0
+
+
+class Departures:
+    """`emit` takes the small messages that this makes."""
+
+    def __init__(self, emit: Callable[[WireMessage], None]) -> None:
+        self.lanes: dict[Hashable, _Lane] = {}
+        self.may_share = False
+        """Whether the peer seems to be on this machine."""
+        self.ring: RingWriter | None = None
+        self._emit = emit
+        self._transfer_ids = itertools.count(1)
+        self._turns = 0
+        self._offered = False
+        self._idle_beats = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.ring is None or self.ring.has_room
+
+    def put(self, message: WireMessage, lane: Hashable) -> None:
+        if self.may_share and not self._offered:
+            self._offered = True
+            self.ring = RingWriter.create()
+            if self.ring is not None:
+                self._emit((RING_OFFER, *self.ring.offer))
+        self.lanes.setdefault(lane, _Lane()).messages.append(message)
+
+    def withdraw(self, call_id: int, key: Hashable) -> bool:
+        lane = self.lanes.get(key)
+        if lane is None:
+            return False
+        for position, message in enumerate(lane.messages):
+            if message[0] < CANCEL and message[1] == call_id:
+                del lane.messages[position]
+                if position == 0:
+                    if lane.transfer:
+                        self._emit((CHUNKS_DROPPED, lane.transfer))
+                    self._move_up(key, lane)
+                return True
+        return False
+
+    def note_answer(self, accepted: bool) -> None:
+        if self.ring is None:
+            raise ProtocolError("no memory was offered")
+        self.ring.note_answer(accepted)
+        if not accepted:
+            self.close()
+
+    def note_heartbeat(self) -> None:
+        self._idle_beats += 1
+        if self.ring is not None and self._idle_beats >= _BEATS_UNTIL_IDLE:
+            self.ring.give_back_pages()
+
+    def emit_chunks(self) -> None:
+        """One frame's worth, of one message."""
+        # Only the oldest few lanes take part, which bounds what the peer holds half-received.
+        oldest = list(itertools.islice(self.lanes.items(), _MAX_TRANSFERS))
+        key, lane = oldest[self._turns % len(oldest)]
+        self._turns += 1
+        self._idle_beats = 0
+        *head, payload = lane.messages[0]
+        buffers = payload.buffers if type(payload) is Parcel else ()
+        lane.transfer = lane.transfer or next(self._transfer_ids)
+        ring = self.ring if self.ring is not None and self.ring.accepted else None
+        inline_room, shared_room = CHUNK_SIZE, _SHARED_CHUNK_SIZE
+        while lane.part <= len(buffers):
+            if inline_room <= 0 or shared_room <= 0 or not self.has_room:
+                return
+            part = buffers[lane.part - 1] if lane.part else payload
+            rest = memoryview(part)[lane.offset :]
+            chunk: object
+            if ring is not None and len(rest) >= _WORTH_SHARING_BYTES:
+                chunk = _, length = ring.write(rest[:_SHARED_CHUNK_SIZE])
+                shared_room -= length
+            else:
+                chunk = rest[:CHUNK_SIZE]
+                inline_room -= (length := len(chunk))
+            self._emit((CHUNK, lane.transfer, len(part), chunk))
+            lane.offset += length
+            if lane.offset == len(part):
+                lane.part, lane.offset = lane.part + 1, 0
+        self._emit((CHUNKS_END, lane.transfer, head))
+        lane.messages.popleft()
+        self._move_up(key, lane)
+
+    def close(self) -> None:
+        if self.ring is not None:
+            self.ring.close()
+            self.ring = None
+
+    def _move_up(self, key: Hashable, lane: _Lane) -> None:
+        """The lane's first message has gone: release the small ones that were behind it."""
+        lane.transfer = lane.part = lane.offset = 0
+        while lane.messages and not is_large(lane.messages[0][-1]):
+            self._emit(lane.messages.popleft())
+        # To the back, so that a lane which never empties cannot keep the others out.
+        del self.lanes[key]
+        if lane.messages:
+            self.lanes[key] = lane
+
+
+@dataclass(slots=True)
+class _Arrival:
+    parts: list[bytes] = field(default_factory=list)
+    size: int = 0
+    unfinished: io.BytesIO | None = None
+    missing: int = 0
+
+
+class Arrivals:
+    def __init__(self, emit: Callable[[WireMessage], None]) -> None:
+        self.shared_bytes = 0
+        """Read from the ring, and to be acknowledged as if they had come in frames."""
+        self._emit = emit
+        self._arriving: dict[int, _Arrival] = {}
+        self._ring: RingReader | None = None
+
+    def receive(self, message: list[Any], max_size: int) -> list[Any] | None:
+        """Take in part of a large message, and return the message once it is whole."""
+        kind, transfer = message[:2]
+        if kind == CHUNK:
+            self._add_chunk(transfer, message[2], message[3], max_size)
+        elif kind == CHUNKS_END:
+            arrival = self._arriving.pop(transfer)
+            if arrival.missing:
+                raise ProtocolError("a large message is cut short")
+            head, *buffers = arrival.parts
+            return [*message[2], Parcel(head, buffers) if buffers else head]
+        else:
+            del self._arriving[transfer]
+        return None
+
+    def consider_offer(self, offer: list[Any], may_share: bool) -> None:
+        self.close()
+        self._ring = RingReader.open(*offer) if may_share else None
+        self._emit((RING_ANSWER, self._ring is not None))
+
+    def close(self) -> None:
+        if self._ring is not None:
+            self._ring.close()
+            self._ring = None
+
+    def _add_chunk(self, transfer: int, part_size: int, chunk: Any, max_size: int) -> None:
+        arrival = self._arriving.setdefault(transfer, _Arrival())
+        if not arrival.missing:
+            arrival.size += part_size
+            arrival.missing = part_size
+        if arrival.size > max_size or len(self._arriving) > _MAX_TRANSFERS:
+            raise ProtocolError(f"a message is over the limit of {max_size:,} bytes")
+        is_shared = type(chunk) is list and self._ring is not None
+        with self._ring.view(*chunk) if self._ring and is_shared else memoryview(chunk) as data:
+            if not 0 < len(data) <= arrival.missing:
+                raise ProtocolError("a chunk does not fit its message")
+            self.shared_bytes += len(data) * is_shared
+            arrival.missing -= len(data)
+            if arrival.unfinished is None and not arrival.missing:
+                arrival.parts.append(bytes(data))
+                return
+            # Unlike a bytearray, this can become `bytes` with no further copy.
+            arrival.unfinished = arrival.unfinished or io.BytesIO()
+            arrival.unfinished.write(data)
+        if not arrival.missing:
+            arrival.parts.append(arrival.unfinished.getvalue())
+            arrival.unfinished = None

@@ -71,13 +71,23 @@ class Target(ABC):
         """This target as it travels through `scope`."""
 
 
-async def call(target: Target, message: Message, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def call(
+    target: Target,
+    message: Message,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    failed: Exchange | None = None,
+) -> Any:
+    """`failed` is a first attempt that the caller made itself, from outside Trio."""
     await checkpoint_if_cancelled()
     try:
         payload = _encode(target, message, args, kwargs)
         chain, trace = current_chain(), trace_to_send()
-        attempts = None
-        channel = target.ready()
+        if failed is None:
+            attempts, channel = None, target.ready()
+        else:
+            attempts, channel = Attempts(chain), None
+            _retry_or_raise(target, failed, attempts)
         while True:
             if channel is None or channel.full:
                 attempts = attempts or Attempts(chain)
@@ -94,7 +104,7 @@ async def call(target: Target, message: Message, args: tuple[Any, ...], kwargs: 
             _retry_or_raise(target, exchange, attempts)
             channel = None
     except ActorError as error:
-        _note_failure(target, error)
+        note_failure(target, error)
         raise
 
 
@@ -120,7 +130,7 @@ async def tell(target: Target, message: Message, args: tuple[Any, ...], kwargs: 
             _retry_or_raise(target, exchange, attempts)
             channel = None
     except ActorError as error:
-        _note_failure(target, error)
+        note_failure(target, error)
         raise
 
 
@@ -146,7 +156,7 @@ class Stream:
         try:
             await self._send(self._target.ready())
         except ActorError as error:
-            _note_failure(self._target, error)
+            note_failure(self._target, error)
             raise
         self._open = True
         return self
@@ -178,7 +188,7 @@ class Stream:
                     _retry_or_raise(self._target, exchange, self._attempts, repeatable=not self._yielded)
                     self._exchange = None
         except ActorError as error:
-            _note_failure(self._target, error)
+            note_failure(self._target, error)
             raise
         raise trio.ClosedResourceError(self._usage())
 
@@ -245,7 +255,7 @@ def _retry_or_raise(
     meters.count("retries", metered_name(target.label, target.id), type(error).__name__)
 
 
-def _note_failure(target: Target, error: ActorError) -> None:
+def note_failure(target: Target, error: ActorError) -> None:
     hide_own_frames(error)
     # A handler's errors are counted where it runs.
     if not isinstance(error, RemoteError):

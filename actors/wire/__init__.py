@@ -4,7 +4,7 @@ Applications need none of this. These names may change between releases; see doc
 """
 
 from actors._bridge._entrances import for_any_loop, from_any_loop, on_trio, open_sync, sync_view
-from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call
+from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
 from actors._cell import Cell
 from actors._changes import Changes
 from actors._current import Chain, cell_of, current_chain
@@ -22,7 +22,7 @@ from actors._ref import BoundMessage, make_ref, retarget, target_of
 from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor, Child
-from actors._trace import REQUEST_ID, Span, Trace, current_trace, request_id_of, tracing
+from actors._trace import REQUEST_ID, Span, Trace, current_trace, request_id_of, trace_to_send, tracing
 from actors.wire._addresses import Address, Location, Service
 from actors.wire._classes import registration_of
 from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
@@ -31,9 +31,11 @@ from actors.wire._incoming import Request, check_size
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
 from actors.wire._limits import Limits
 from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
-from actors.wire._messages import TELL
+from actors.wire._messages import CALL, TELL
 from actors.wire._network import Network, TcpNetwork, bind, format_url, parse_url
 from actors.wire._outgoing import Channel, Exchange
+from actors.wire._packing import pack
+from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
 from actors.wire._reference import Context, Reference
 from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._shapes import Shape, shape_of
@@ -43,7 +45,9 @@ from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
     "BUCKET_SECONDS",
+    "CALL",
     "CLOSED",
+    "LARGE_BUFFER_BYTES",
     "MARKS_SIZE",
     "MAX_DEPTH",
     "MAX_RERUNS",
@@ -75,6 +79,7 @@ __all__ = [
     "Message",
     "Method",
     "Network",
+    "Parcel",
     "Recent",
     "Record",
     "Reference",
@@ -124,6 +129,7 @@ __all__ = [
     "make_ref",
     "metered_name",
     "meters",
+    "note_failure",
     "on_trio",
     "open_endpoint",
     "open_nursery",
@@ -131,6 +137,7 @@ __all__ = [
     "open_sync",
     "overflow_of",
     "own_errors",
+    "pack",
     "parse_url",
     "qualified_name",
     "registration_of",
@@ -140,6 +147,7 @@ __all__ = [
     "split_factory",
     "sync_view",
     "target_of",
+    "trace_to_send",
     "tracing",
     "use_site",
     "users_frames",

@@ -11,6 +11,7 @@ from pathlib import Path
 import trio
 
 import actors
+import runtime._api  # noqa: F401  # Before the fork, or every worker would import it for itself.
 from actors.wire import (
     Cell,
     Endpoint,

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -24,7 +25,7 @@ from actors.wire import (
 )
 from runtime.serve._controller import Controller
 from runtime.serve._router import Router
-from runtime.serve._routing import Routing
+from runtime.serve._routing import Event, Routing
 
 A = TypeVar("A", bound=actors.Actor)
 
@@ -99,10 +100,13 @@ class Handle(Target):
 
     async def choose(self, attempts: Attempts) -> Channel:
         await trio.lowlevel.checkpoint_if_cancelled()
+        return await self.wait_for_place(attempts, trio.Event())
+
+    def wait_for_place(self, attempts: Attempts, woken: Event) -> Awaitable[Channel]:
         if self._routers.endpoint.closed:
             raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, CLOSED)
         self.start_router()
-        return await self._routing.wait_for_place(self._key, attempts)
+        return self._routing.wait_for_place(self._key, attempts, woken)
 
     def failed(self, channel: Channel, error: actors.ActorError) -> bool:
         if isinstance(error, actors.ActorDied):

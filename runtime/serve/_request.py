@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import msgpack
 
 from actors import EncodingError
+from actors.wire import LARGE_BUFFER_BYTES, Parcel, pack
 
 RawHeaders: TypeAlias = Sequence[tuple[bytes, bytes]]
 
@@ -93,12 +94,12 @@ def leave_request() -> None:
 
 
 def pack_request(id: str, headers: RawHeaders, body: Iterable[bytes], scope: object = None) -> bytes:
-    """The body follows the rest as it is, so that a large one is copied only once at each end."""
-    head = msgpack.packb((id, headers, scope))
-    return b"".join((len(head).to_bytes(4), head, *body))
+    whole = b"".join(body)
+    if len(whole) >= LARGE_BUFFER_BYTES:
+        return Parcel(pack((id, headers, None, scope)), [whole])
+    return pack((id, headers, whole, scope))
 
 
 def unpack_request(data: bytes) -> tuple[str, RawHeaders, bytes, Any]:
-    end = 4 + int.from_bytes(data[:4])
-    id, headers, scope = msgpack.unpackb(data[4:end], use_list=False)
-    return id, headers, bytes(memoryview(data)[end:]), scope
+    id, headers, body, scope = msgpack.unpackb(data, use_list=False)
+    return id, headers, data.buffers[0] if type(data) is Parcel else body, scope

@@ -7,8 +7,9 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import trio
 
@@ -50,13 +51,23 @@ class RoutedReplica:
         self.replies += 1
         if self._routing.queue:
             self._routing.dispatch()
+            if self.channel.load and not self.channel.busy:
+                self._routing.changes.notify()
+
+
+class Event(Protocol):
+    """Trio's, or in the ingress asyncio's."""
+
+    def set(self) -> None: ...
+
+    async def wait(self) -> object: ...
 
 
 @dataclass(eq=False, slots=True)
 class _Waiter:
     key: str | None
     suspect: bool
-    woken: trio.Event = field(default_factory=trio.Event)
+    woken: Event
     outcome: RoutedReplica | ActorError | None = None
     owner: tuple[object, RoutedReplica | None] = (None, None)
     """Its key's replica, and the replicas from which that was chosen."""
@@ -71,7 +82,7 @@ class Routing:
         self.has_router = False
         self.requests = 0
         self.changes = Changes()
-        """Notified when the replicas change, and when a queue forms."""
+        """Notified when the replicas change, when a queue forms, and when others' load fills one."""
         self.last_death: ActorDied | None = None
         self._gauge = meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
@@ -95,8 +106,8 @@ class Routing:
             return None
         return None if replica is None else replica.channel
 
-    async def wait_for_place(self, key: str | None, attempts: Attempts) -> Channel:
-        waiter = _Waiter(key, suspect=attempts.may_have_run == MAX_RERUNS)
+    async def wait_for_place(self, key: str | None, attempts: Attempts, woken: Event) -> Channel:
+        waiter = _Waiter(key, attempts.may_have_run == MAX_RERUNS, woken)
         self.queue[waiter] = None
         if attempts.count:
             self.queue.move_to_end(waiter, last=False)
@@ -105,9 +116,11 @@ class Routing:
             if waiter.outcome is None:
                 if not attempts.count and self.table and len(self.queue) > self._queue_limit(self.table):
                     raise self._overloaded(self.table)
-                self.changes.notify()
-                await waiter.woken.wait()
-                await trio.lowlevel.checkpoint_if_cancelled()
+                if len(self.queue) == 1:
+                    self.changes.notify()
+                await woken.wait()
+                if type(woken) is trio.Event:
+                    await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
             self.queue.pop(waiter, None)
             self._take_back_promise(waiter)

@@ -6,11 +6,14 @@ Trio is a guest on the same thread, so each side may call the other's synchronou
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 import trio
 
-from actors.wire import Message, Stream, Target, call
+from actors import ActorError
+from actors.wire import CALL, Attempts, Message, Stream, Target, call, check_size, note_failure, trace_to_send
+from runtime.serve._handles import Handle
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -26,7 +29,7 @@ class PassThrough:
         return payload
 
     def decode_result(self, data: bytes, context: object) -> bytes:
-        return bytes(data)
+        return data
 
 
 class Bridge:
@@ -45,8 +48,27 @@ class Bridge:
             raise
         return result
 
-    def call(self, target: Target, message: Message, payload: bytes) -> Awaitable[bytes]:
-        return self.run(call, target, message, (payload,), {})
+    async def call(self, handle: Handle, message: Message, payload: bytes) -> bytes:
+        """The first attempt is made from here, because waking Trio costs more than all the rest."""
+        try:
+            check_size(payload, handle.scope.limits.max_message_size, handle.label)
+            channel = handle.ready() or await handle.wait_for_place(Attempts(()), asyncio.Event())
+        except ActorError as error:
+            note_failure(handle, error)
+            raise
+        exchange = channel.send(CALL, message, (), payload, trace_to_send())
+        if exchange.error is None:
+            ended = self._loop.create_future()
+            exchange.on_end = partial(_finish, ended)
+            try:
+                await ended
+            except asyncio.CancelledError:
+                exchange.abandon()
+                raise
+        if exchange.result is not None:
+            return exchange.result
+        result: bytes = await self.run(call, handle, message, (payload,), {}, exchange)
+        return result
 
     @contextmanager
     def open_stream(self, target: Target, message: Message, payload: bytes) -> Iterator["Items"]:
@@ -63,6 +85,11 @@ class Bridge:
         future, scope = self._loop.create_future(), trio.CancelScope()
         self._nursery.start_soon(_settle, future, scope, function, args)
         return future, scope
+
+
+def _finish(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 async def _settle(

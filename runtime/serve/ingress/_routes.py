@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 import actors
-from actors.wire import Changes, Message, Service, Target, ValueCodec
+from actors.wire import Changes, Message, Service, ValueCodec
 from runtime._session import Session
 from runtime._waiting import first_of, persistently
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
@@ -33,7 +33,7 @@ class Served:
     def prefix(self) -> str:
         return (self.exposure.route or "").rstrip("/")
 
-    def target(self, key: str | None) -> Target:
+    def target(self, key: str | None) -> Handle:
         return self.handle if key is None else self.handle.with_key(key)
 
 

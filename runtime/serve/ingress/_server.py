@@ -1,5 +1,6 @@
 """The ingress actor."""
 
+import asyncio
 import importlib
 import logging
 import socket
@@ -34,6 +35,7 @@ class Ingress(actors.Actor):
         self._grpc_address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._grpc: GrpcServer | None = None
         self._session = current_session()
+        self._session.endpoint.host_loop = asyncio.get_running_loop()
         self._routes = RouteTable(self._session)
         self._max_body_size = self._session.settings.max_body_size
 

@@ -64,7 +64,7 @@ class Interface:
             if inspect.isfunction(member) and not name.startswith("_") and name not in RESERVED:
                 handler = handler_of(member)
                 if _is_message(handler):
-                    self.handlers[name] = handler
+                    self.handlers[name] = handler.on_asyncio() if self.options.loop == "asyncio" else handler
 
     @functools.cached_property
     def largest_batch(self) -> int:

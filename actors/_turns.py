@@ -66,7 +66,7 @@ class Interruptible:
         with trio.move_on_after(site.limits.stall_timeout):
             await ended.wait()
             return
-        stack = _format_stack(self._task) + self._mailbox.cell.threads.format_stacks()
+        stack = _format_stack(self._task) + self._mailbox.cell.format_stacks()
         logger.error(
             "%s is still running %g s after it was cancelled:\n%s", label, site.limits.stall_timeout, stack
         )

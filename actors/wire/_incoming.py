@@ -128,6 +128,8 @@ class Request:
 
     def raised(self, error: BaseException) -> None:
         """The handler raised `error`."""
+        assert self.mailbox is not None
+        error = self.mailbox.cell.explain(error)
         scope = self._incoming.scope
         if self.cancelled or self.answered:
             scope.site.report_unclaimed(self.method.label, error)

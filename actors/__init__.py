@@ -25,7 +25,17 @@ from actors._errors import (
     UnknownMethod,
 )
 from actors._nurseries import open_background
-from actors._operations import ActorInfo, current, exit, info, kill, stop, tell, wait_dead
+from actors._operations import (
+    ActorInfo,
+    current,
+    current_incarnation,
+    exit,
+    info,
+    kill,
+    stop,
+    tell,
+    wait_dead,
+)
 from actors._policy import Restart, Strategy
 from actors._site import count_unclaimed_errors
 from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
@@ -75,6 +85,7 @@ __all__ = [
     "blocking",
     "count_unclaimed_errors",
     "current",
+    "current_incarnation",
     "current_request_id",
     "exit",
     "idempotent",

@@ -45,12 +45,14 @@ class Cell:
         max_ongoing: int | None = None,
         extra_methods: dict[str, Method] | None = None,
         grace: float | None = None,
+        incarnation: int = 1,
     ) -> None:
         self.site = site
         self.interface = interface
         self.id = id
         self.label = label
         self.ref = ref
+        self.incarnation = incarnation
         self.ancestors = ancestors
         """The ids of the actors that supervise this one, outermost first."""
         self.concurrency = concurrency or interface.options.concurrency

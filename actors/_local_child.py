@@ -68,15 +68,21 @@ class LocalRecord(Record):
             return self.ending or Killed()
         site = self._site
         site.records[self.id] = self
+        self.begin()
         cell = Cell(
-            site, self._interface, id=self.id, label=self.label, ref=self.ref, ancestors=self.ancestors
+            site,
+            self._interface,
+            id=self.id,
+            label=self.label,
+            ref=self.ref,
+            ancestors=self.ancestors,
+            incarnation=self.incarnation,
         )
 
         def on_start() -> None:
             self.started(cell.location(self.incarnation))
             started(self.incarnation)
 
-        self.begin()
         chain, self._spawner = self._spawner, ()
         cause: Cause = Killed()
         try:

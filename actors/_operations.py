@@ -90,6 +90,14 @@ def current(self: A) -> A:
     return cast(A, (cell_of(self) or _enclosing_cell("current")).ref)
 
 
+def current_incarnation() -> int:
+    """Inside an actor, its own incarnation's number, for an outside store to refuse lower ones by.
+
+    `info` will not do for that: it describes the latest incarnation, even to one that has been replaced.
+    """
+    return _enclosing_cell("current_incarnation").incarnation
+
+
 def exit(error: BaseException | None = None) -> None:
     """Inside an actor, end it: gracefully, or as a crash if given an error. This returns."""
     cell = _enclosing_cell("exit")

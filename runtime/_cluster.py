@@ -56,7 +56,7 @@ class Cluster:
 
     @property
     def http_url(self) -> str:
-        """The ingress of this node, or for a client, of the head's."""
+        """The ingress of this node, or for a client, of the head's or else another living one."""
         return _of_ingress(self._session.http_url)
 
     @property
@@ -139,7 +139,11 @@ class Cluster:
         """A ref to the actor, or a handle to the deployment, with this name."""
         split_factory(cls, ())
         with own_errors():
-            return self._ref_to(cls, await self._session.directory.lookup(name))
+            listing = await self._session.directory.lookup(name)
+        ref = self._ref_to(cls, listing)
+        if listing.id is None:
+            await self._session.routers.target(name).learn_replicas()
+        return ref
 
     def open_supervisor(
         self, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
@@ -288,7 +292,9 @@ class Cluster:
             failure = await self._session.controller.deploy(spec)
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self._session.endpoint)
-        return make_ref(cls, self._session.routers.target(spec.name))
+        handle = self._session.routers.target(spec.name)
+        await handle.learn_replicas()
+        return make_ref(cls, handle)
 
     def _ref_to(self, cls: type[A], listing: Listing) -> A:
         actual = find_class(listing.class_name)
@@ -306,7 +312,7 @@ class Cluster:
 
 def _of_ingress(address: str | None) -> str:
     if address is None:
-        raise actors.ActorNotFound("the cluster had no node, and so no ingress, when this client connected")
+        raise actors.ActorNotFound("the cluster has no node, and so no ingress; `runtime start` adds one")
     return address
 
 

@@ -1,6 +1,7 @@
 """The head's store: what earlier releases wrote opens whole, and what cannot be read is left alone."""
 
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -35,16 +36,54 @@ async def test_schema_1_opens_whole(supervisor, tmp_path):
     assert (await store.read_code(deployment.program.code.bundle)).files == {"app.py": b"pass\n"}
 
 
-@pytest.mark.parametrize("kind", ["newer", "damaged"])
-async def test_a_store_that_cannot_be_read_is_refused_and_untouched(supervisor, tmp_path, kind):
+def overwrite(path, offset):
+    data = path.read_bytes()
+    path.write_bytes(data[:offset] + b"x" * 100 + data[offset + 100 :])
+
+
+def write_and_die(path, script):
+    """As a killed head does, leave the write in the log."""
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(f"PRAGMA journal_mode = WAL; {script}")
+        files = {file: file.read_bytes() for file in path.parent.iterdir()}
+    for file, data in files.items():
+        file.write_bytes(data)
+
+
+NEWER = f"PRAGMA user_version = {SCHEMA_VERSION + 1}"
+HARMS = {
+    "newer": lambda path: write(path, NEWER),
+    "newer, in its log": lambda path: write_and_die(path, NEWER),
+    "header": lambda path: overwrite(path, 0),
+    "page": lambda path: overwrite(path, 4096),
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:6000]),
+    "emptied, beside its log": lambda path: (write_and_die(path, "DELETE FROM names"), path.write_bytes(b"")),
+    "row": lambda path: write(path, "UPDATE specs SET spec = x'c1'"),
+    "row, in its log": lambda path: write_and_die(path, "UPDATE deployments SET spec = 'text'"),
+    "lost row": lambda path: write(path, "DELETE FROM specs"),
+    "lost table": lambda path: write(path, "DROP TABLE code"),
+    "another program's": lambda path: (path.unlink(), write(path, "CREATE TABLE theirs (x)")),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+async def test_a_store_that_cannot_be_read_is_refused_and_untouched(supervisor, tmp_path, harm):
     path = tmp_path / "store"
-    write(path, f"CREATE TABLE future (x); PRAGMA user_version = {SCHEMA_VERSION + 1}")
-    if kind == "damaged":
-        path.write_bytes(b"x" * 100 + path.read_bytes()[100:])
-    before = path.read_bytes()
-    with pytest.raises(actors.SpawnFailed, match="upgrade" if kind == "newer" else "damaged"):
+    write(path, Path(__file__).with_name("schema_1.sql").read_text())
+    HARMS[harm](path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(actors.SpawnFailed, match="upgrade" if "newer" in harm else "damaged.*move it away"):
         await supervisor.spawn(Store, path)
-    assert path.read_bytes() == before
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+async def test_each_epoch_is_above_the_last_even_if_the_clock_is_set_back(supervisor, tmp_path, monkeypatch):
+    store = await supervisor.spawn(Store, tmp_path / "store")
+    first = await store.begin_epoch()
+    monkeypatch.setattr(time, "time", lambda: first + 10)
+    assert await (await supervisor.spawn(Store, tmp_path / "afresh")).begin_epoch() > first
+    monkeypatch.setattr(time, "time", lambda: 0)
+    assert await store.begin_epoch() == first + 1
 
 
 async def test_schema_1_gains_the_tables_for_jobs_once(supervisor, tmp_path):

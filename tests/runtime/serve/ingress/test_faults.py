@@ -96,11 +96,18 @@ async def test_the_ingress_outlives_its_own_death_and_the_heads(tmp_path, no_lea
             assert (await http.post("/shop/pid")).json() == replica
             await eventually(is_cancelled)
 
+        async with rig.connect() as another:
+            [ingress] = await ingress_pids(another)
         await rig.kill_head()
         async with async_client_for(cluster.http_url) as http:
             assert (await http.post("/shop/pid")).json() == replica
             assert (await http.get("/-/ready")).status_code == 200
             assert (await http.post("/unknown")).status_code == 404
+
+        sigkill(ingress)
+        await wait_gone(ingress)
+        async with async_client_for(cluster.http_url) as http:
+            assert (await http.post("/shop/pid")).json() == replica
 
             sigkill(replica)
             await wait_gone(replica)

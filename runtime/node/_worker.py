@@ -134,6 +134,7 @@ class _Host:
             max_ongoing=role.max_ongoing if role else None,
             extra_methods=ingress_methods(interface) if role else None,
             grace=spec.program.grace,
+            incarnation=self._boot.assignment.incarnation,
         )
         construct = partial(cls, *fds, *args, **kwargs)
         return cell, partial(with_app, construct) if role else construct

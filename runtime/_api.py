@@ -15,6 +15,7 @@ from runtime._status import (
     ReplicaStatus,
     Status,
 )
+from runtime._tls import TlsFiles
 from runtime.envs._env import Env
 from runtime.serve._decorators import asgi, endpoint, grpc_method
 from runtime.serve._handles import with_key
@@ -41,6 +42,7 @@ __all__ = [
     "Request",
     "Settings",
     "Status",
+    "TlsFiles",
     "asgi",
     "connect",
     "current_cluster",

@@ -1,5 +1,6 @@
 """Getting a `Cluster`: by connecting to a running one, or by starting a private one."""
 
+import logging
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ from actors.wire import (
     Address,
     Network,
     Service,
+    Tls,
     current_site,
     from_any_loop,
     open_endpoint,
@@ -32,6 +34,14 @@ from runtime._needs import check_labels
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime._settings import Settings, limits_of
 from runtime._starter import host_facing, open_daemon
+from runtime._tls import (
+    TlsFiles,
+    check_node_tls,
+    choose_tls,
+    exposure_warning,
+    load_tls,
+    tls_from_environment,
+)
 from runtime._waiting import persistently
 from runtime.autoscaler._config import load_config
 from runtime.code import check_not_loading_script
@@ -43,36 +53,45 @@ LOOPBACK = "127.0.0.1"
 
 @from_any_loop
 @asynccontextmanager
-async def connect(address: str | None = None, *, token: str | None = None) -> AsyncIterator[Cluster]:
+async def connect(
+    address: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
+) -> AsyncIterator[Cluster]:
     """The running cluster at `address`, at RUNTIME_ADDRESS, or else the one started from RUNTIME_HOME.
 
-    The token is `token`, RUNTIME_TOKEN, or else the one in RUNTIME_HOME. Actors spawned in the block
-    end with it, unless they are detached.
+    The token is `token`, RUNTIME_TOKEN, or else the one in RUNTIME_HOME, and likewise `tls`, with
+    RUNTIME_TLS_CA. Actors spawned in the block end with it, unless they are detached.
     """
     check_not_loading_script()
     head = Address(_find_address(address))
+    loaded = load_tls(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
     try:
         host = await host_facing(head.url)
     except OSError as error:
         raise NoCluster(head.url, False, str(error)) from None
     async with AsyncExitStack() as stack:
         try:
-            cluster = await stack.enter_async_context(open_client(head, find_token(token), host))
+            cluster = await stack.enter_async_context(open_client(head, find_token(token), host, tls=loaded))
         except NoCluster as error:
             if _has_local_nodes(head.url):
                 raise HeadDown(head.url, False, error.reason) from None
             raise
+        # In a worker or a job, the node has said so already.
+        is_outside = worker_session() is None and ATTEMPT_VARIABLE not in os.environ
+        if is_outside and (warning := exposure_warning(host, secure=loaded is not None)):
+            logging.getLogger("runtime").warning("this client is %s", warning)
         yield cluster
 
 
 @asynccontextmanager
 async def open_client(
-    head: Address, token: str | None, host: str, network: Network | None = None
+    head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
 ) -> AsyncIterator[Cluster]:
     attempt = os.environ.get(ATTEMPT_VARIABLE)
     id = f"{attempt}-{current_site().new_id()}" if attempt else None
     # With no token there is still the question of whether anything is there.
-    async with open_endpoint(token or "none", host=host, network=network, id=id, witness=head) as endpoint:
+    async with open_endpoint(
+        token or "none", host=host, network=network, id=id, witness=head, tls=tls
+    ) as endpoint:
         try:
             await reach_head(endpoint, head)
         except actors.Unauthorized:
@@ -105,6 +124,7 @@ async def open_cluster(
     config: str | os.PathLike[str] | None = None,
     http_port: int = 0,
     grpc_port: int = 0,
+    tls: TlsFiles | None = None,
 ) -> AsyncIterator[Cluster]:
     """A private cluster of one node, on loopback. Nothing of it is left after the block.
 
@@ -112,12 +132,13 @@ async def open_cluster(
     """
     check_not_loading_script()
     from_file, scaling = (Settings(), {}) if config is None else load_config(Path(config))
+    check_node_tls(tls)
     node_labels = check_labels(labels)
     offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
     home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
     try:
         token = home.ensure_token()
-        async with open_daemon("head", home) as head, open_daemon("node", home) as node:
+        async with open_daemon("head", home, tls) as head, open_daemon("node", home, tls) as node:
             common: dict[str, Any] = {
                 "home": str(home.path),
                 "tethered": True,
@@ -140,7 +161,7 @@ async def open_cluster(
                 )
             )
             try:
-                async with connect(url, token=token) as cluster:
+                async with open_client(Address(url), token, LOOPBACK, tls=load_tls(tls)) as cluster:
                     yield cluster
             finally:
                 head.process.send_signal(STOP_SCALING)

@@ -12,8 +12,8 @@ def runtime_home(tmp_path, monkeypatch):
     """No test sees the cluster of whoever runs the tests."""
     home = tmp_path / "runtime-home"
     monkeypatch.setenv("RUNTIME_HOME", str(home))
-    monkeypatch.delenv("RUNTIME_ADDRESS", raising=False)
-    monkeypatch.delenv("RUNTIME_TOKEN", raising=False)
+    for name in "ADDRESS", "TOKEN", "TLS_CA", "TLS_CERT", "TLS_KEY":
+        monkeypatch.delenv(f"RUNTIME_{name}", raising=False)
     return home
 
 

@@ -14,6 +14,7 @@ from runtime._cluster import Cluster
 from runtime._connect import connect, open_cluster
 from runtime._home import Home
 from runtime._session import current_session
+from runtime._tls import tls_from_environment
 from runtime._waiting import first_of
 from runtime.cli._app_file import is_app_file
 from runtime.cli._applying import apply, find_deployments, prepare, remove
@@ -83,7 +84,11 @@ async def _serve(
         if address is None and not is_local:
             say("No cluster is running; starting a private one.")
             port = DEFAULT_HTTP_PORT if http_port is None else http_port
-            opener = open_cluster(http_port=port, grpc_port=grpc_port or 0)
+            tls = tls_from_environment()
+            # A CA alone is a client's, and meant for some other cluster.
+            opener = open_cluster(
+                http_port=port, grpc_port=grpc_port or 0, tls=tls if tls and tls.cert else None
+            )
         else:
             for port_option, what, given in ("http", "HTTP", http_port), ("grpc", "gRPC", grpc_port):
                 if given:

@@ -21,6 +21,7 @@ from runtime._needs import Labels
 from runtime._resources import Resources
 from runtime._settings import Settings
 from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon
+from runtime._tls import TlsFiles, check_node_tls, choose_tls, exposure_warning, is_secure, tls_from_paths
 from runtime._waiting import first_of
 from runtime.autoscaler._config import load_config
 from runtime.cli._failures import CommandFailed
@@ -53,6 +54,7 @@ class _Request:
     http_port: int | None
     grpc_port: int
     block: bool
+    tls: TlsFiles | None
 
     def spec_fields(self, host: str, ports: tuple[int, ...]) -> dict[str, Any]:
         return {
@@ -108,6 +110,21 @@ class _Request:
 @click.option(
     "--address", metavar="ws://HOST:PORT", callback=checked(check_address), help="Join this head as a node."
 )
+@click.option(
+    "--tls-ca",
+    metavar="FILE",
+    envvar="RUNTIME_TLS_CA",
+    help="Use TLS, and trust this CA. [default: RUNTIME_TLS_CA]",
+)
+@click.option(
+    "--tls-cert",
+    metavar="FILE",
+    envvar="RUNTIME_TLS_CERT",
+    help="This machine's certificate, for links, HTTP and gRPC. [default: RUNTIME_TLS_CERT]",
+)
+@click.option(
+    "--tls-key", metavar="FILE", envvar="RUNTIME_TLS_KEY", help="Its key. [default: RUNTIME_TLS_KEY]"
+)
 @click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
 def start(
     cpus: float | None,
@@ -119,6 +136,9 @@ def start(
     grpc_port: int | None,
     config: str | None,
     address: str | None,
+    tls_ca: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
     block: bool,
 ) -> None:
     """Start a head and a node, or join a cluster as a node.
@@ -126,7 +146,10 @@ def start(
     After a crash of either, the same command brings back the one that is missing.
     """
     offered = node_resources(cpus, resources)
-    request = _Request(Home.default(), offered, labels or {}, host, port, http_port, grpc_port or 0, block)
+    tls = tls_from_paths(tls_ca, tls_cert, tls_key)
+    request = _Request(
+        Home.default(), offered, labels or {}, host, port, http_port, grpc_port or 0, block, tls
+    )
     if address is None:
         settings, scaling = (Settings(), {}) if config is None else load_config(Path(config))
         run(_start_cluster, request, settings, scaling)
@@ -155,12 +178,13 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             token = _settle_token(home)
             last = home.listening()
             host = request.host or (last.host if last and (old_head or old_node) else LOOPBACK)
-            # Both are launched first, so that they import side by side.
-            head = None if old_head else await stack.enter_async_context(open_daemon("head", home))
-            node = None if old_node else await stack.enter_async_context(open_daemon("node", home))
             url = home.head_url() or ""
+            tls = _settle_tls(request, url, resuming=bool(old_head or old_node))
+            # Both are launched first, so that they import side by side.
+            head = None if old_head else await stack.enter_async_context(open_daemon("head", home, tls))
+            node = None if old_node else await stack.enter_async_context(open_daemon("node", home, tls))
             if head is not None:
-                ports = _head_ports(request, host, url, awaited=old_node is not None)
+                ports = _head_ports(request, host, url, awaited=old_node is not None, secure=tls is not None)
                 spec = HeadSpec(**request.spec_fields(host, ports), settings=settings, scaling=scaling)
                 async with progress("Starting the head"):
                     url = await head.configure(spec)
@@ -170,7 +194,7 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             else:
                 assert old_node is not None
                 async with progress("Waiting for the node to rejoin"):
-                    http_url = await _wait_rejoined(old_node, url, token)
+                    http_url = await _wait_rejoined(old_node, url, token, tls)
             home.set_listening(Listening(host, int(http_url.rpartition(":")[2])))
 
         started = [each for each in (head, node) if each is not None]
@@ -181,22 +205,28 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             ("  To join", f"runtime start --address {url}"),
             ("", "with RUNTIME_TOKEN set to what `runtime token` prints here"),
         )
+        if tls is not None:
+            facts.append("  A node that joins also needs --tls-ca, --tls-cert and --tls-key.")
+        _warn_if_exposed(host, tls)
         if host == LOOPBACK:
             facts.append("  It listens on loopback; for other machines to reach it, start it with --host.")
         await _hand_over(request, started, facts)
 
 
 async def _join(request: _Request, address: str) -> None:
+    tls = choose_tls(address, request.tls, request.home.tls_files)
+    check_node_tls(tls)
     try:
         facing = await host_facing(address)
     except OSError as error:
         raise NoCluster(address, False, str(error)) from None
     if (token := find_token()) is None:
         raise missing_token(address)
-    async with open_daemon("node", request.home) as node:
+    async with open_daemon("node", request.home, tls) as node:
         host, ports = request.host or facing, (request.http_port or 0,)
         http_url = await _configure_node(node, request, host, ports, address, token, beside_head=False)
         facts = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", request.home.logs))
+        _warn_if_exposed(host, tls)
         await _hand_over(request, [node], facts)
 
 
@@ -221,11 +251,33 @@ def _settle_token(home: Home) -> str:
     return token
 
 
-def _head_ports(request: _Request, host: str, last_url: str, *, awaited: bool) -> tuple[int, ...]:
+def _settle_tls(request: _Request, last_url: str, *, resuming: bool) -> TlsFiles | None:
+    """The part of a cluster that still runs decides whether there is TLS."""
+    tls = request.tls
+    if resuming and last_url:
+        if tls is not None and not is_secure(last_url):
+            raise CommandFailed(
+                f"part of the cluster at {last_url} still runs without TLS; run `runtime stop` first"
+            )
+        tls = choose_tls(last_url, tls, request.home.tls_files)
+    elif tls is None and is_secure(last_url):
+        say("Warning: this cluster last ran with TLS, and is starting without it.", error=True)
+    check_node_tls(tls)
+    return tls
+
+
+def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:
+    if warning := exposure_warning(host, secure=tls is not None):
+        say(f"Warning: {warning}.", error=True)
+
+
+def _head_ports(
+    request: _Request, host: str, last_url: str, *, awaited: bool, secure: bool
+) -> tuple[int, ...]:
     last_port = parse_url(last_url)[1] if last_url else None
     if not awaited or last_port is None:
         return _choose_ports(request.port, DEFAULT_PORT, last_port)
-    if format_url("ws", host, request.port or last_port) != last_url:
+    if format_url("wss" if secure else "ws", host, request.port or last_port) != last_url:
         raise CommandFailed(
             f"a node is waiting for its head at {last_url}; leave out --host and --port, "
             "or run `runtime stop` first"
@@ -263,10 +315,10 @@ async def _configure_node(
         return await node.configure(spec)
 
 
-async def _wait_rejoined(node: Daemon, url: str, token: str) -> str:
+async def _wait_rejoined(node: Daemon, url: str, token: str, tls: TlsFiles | None) -> str:
     """Its HTTP URL."""
     with trio.move_on_after(START_SECONDS):
-        async with connect(url, token=token) as cluster:
+        async with connect(url, token=token, tls=tls) as cluster:
             while node.is_running():
                 for each in (await cluster.status()).nodes:
                     if each.pid == node.pid and each.state == "alive":

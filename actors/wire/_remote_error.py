@@ -273,6 +273,7 @@ def _rebuild_own(report: _Report, context: Context | None) -> ActorError:
                     error.args = (report.message,)  # the subclass's arguments mean nothing to its base
                 if report.notes:
                     error.__notes__ = list(report.notes)
+                str(error)  # Without a field that its text needs, as from another release, try its base.
                 return error
     return ActorError(report.message)
 
@@ -311,12 +312,21 @@ def _restore(cls: type[E], state: _State, context: Context | None, *, stand_in: 
         value = decoded(data)
         if not _is_attribute(name) or (value is missing and not stand_in):
             continue
+        if isinstance(error, SyntaxError) and not _suits_syntax_error(name, value):
+            continue
         if name in slots:
             with suppress(AttributeError, TypeError, OverflowError):
                 slots[name].__set__(error, value)
         else:
             vars(error)[name] = value
     return error
+
+
+def _suits_syntax_error(name: str, value: Any) -> bool:
+    """Printing a traceback takes these fields on trust, and draws a line as long as the offsets say."""
+    if name in ("lineno", "end_lineno", "offset", "end_offset"):
+        return type(value) is int and abs(value) <= _MAX_STATE_BYTES
+    return name not in ("msg", "filename", "text") or type(value) is str
 
 
 def _allocate(cls: type[E]) -> E:

@@ -38,6 +38,8 @@ class Fabric:
         for stream, (owner, _) in list(self._streams.items()):
             if owner == host:
                 stream.close()
+        for place in [place for place in self._listeners if place[0] == host]:
+            del self._listeners[place]
 
     def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
         place = host, port or next(self._ports)

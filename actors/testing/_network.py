@@ -12,6 +12,7 @@ import trio
 
 from actors import Actor, ProcessExited, Restart, Strategy, Supervisor, TooManyRestarts, open_supervisor
 from actors.testing._fabric import Attachment, Fabric
+from actors.testing._pausing import Switch
 from actors.wire import (
     WITNESS,
     Address,
@@ -43,11 +44,14 @@ _OBSERVER = "observer"
 class Host:
     """A simulated process with a supervisor of its own."""
 
-    def __init__(self, name: str, endpoint: Endpoint, supervisor: Supervisor, here: Endpoint) -> None:
+    def __init__(
+        self, name: str, endpoint: Endpoint, supervisor: Supervisor, here: Endpoint, switch: Switch
+    ) -> None:
         self.name = name
         self.endpoint = endpoint
         self.supervisor = supervisor
         self._here = here
+        self._switch = switch
 
     async def spawn(
         self,
@@ -67,7 +71,7 @@ class Host:
             *(self._move(value) for value in positional),
             **{key: self._move(value) for key, value in keywords.items()},
         )
-        with use_site(self.endpoint.site):
+        with use_site(self.endpoint.site), self._switch.governing():
             target = target_of(await self.supervisor.spawn(factory, name=name, restart=restart))
         return cast(
             A, make_ref(actor_class, self._here.route(target.id, target.label, self.endpoint.registry))
@@ -103,7 +107,10 @@ class MemoryNetwork:
             raise ValueError(
                 f"a host needs an unused name of lower-case letters, digits and hyphens, not {name!r}"
             )
-        host: Host = await self._nursery.start(self._run_host, name, (strategy, max_restarts, within))
+        with (switch := Switch()).governing():
+            host: Host = await self._nursery.start(
+                self._run_host, name, switch, (strategy, max_restarts, within)
+            )
         return host
 
     def delay(self, seconds: float, *hosts: Host | str) -> None:
@@ -133,6 +140,14 @@ class MemoryNetwork:
         self._fabric.kill(host.name)
         self._report_death(host.endpoint, ProcessExited(signal=int(signal.SIGKILL)))
         self._hosts[host.name][1].cancel()
+        self.resume(host)
+
+    def pause(self, host: Host) -> None:
+        """As SIGSTOP: none of the host's tasks runs until `resume`. Its connections stay open."""
+        host._switch.pause()
+
+    def resume(self, host: Host) -> None:
+        host._switch.resume()
 
     def _pair(self, *hosts: Host | str) -> frozenset[str]:
         names = frozenset(host if isinstance(host, str) else host.name for host in hosts)
@@ -153,7 +168,11 @@ class MemoryNetwork:
         )
 
     async def _run_host(
-        self, name: str, policy: tuple[Strategy, int, float], task_status: trio.TaskStatus[Host]
+        self,
+        name: str,
+        switch: Switch,
+        policy: tuple[Strategy, int, float],
+        task_status: trio.TaskStatus[Host],
     ) -> None:
         strategy, max_restarts, within = policy
         with use_site(self._new_site(name)), trio.CancelScope() as scope:
@@ -162,7 +181,7 @@ class MemoryNetwork:
                     async with open_supervisor(
                         strategy, max_restarts=max_restarts, within=within
                     ) as supervisor:
-                        host = Host(name, endpoint, supervisor, self.endpoint)
+                        host = Host(name, endpoint, supervisor, self.endpoint, switch)
                         self._hosts[name] = host, scope
                         task_status.started(host)
                         await trio.sleep_forever()
@@ -198,4 +217,8 @@ async def open_network(*, limits: Limits | None = None, seed: int = 0) -> AsyncI
         nursery.start_soon(network._run_observer, ready := trio.Event())
         await ready.wait()
         async with network._open_endpoint(_HERE, network._observer) as network.endpoint:
-            yield network
+            try:
+                yield network
+            finally:
+                for host, _ in network._hosts.values():
+                    network.resume(host)

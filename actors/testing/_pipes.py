@@ -15,16 +15,22 @@ class Pipe:
     """One direction of a connection. `delay` gives the seconds that bytes take; infinity loses them."""
 
     def __init__(self, delay: Callable[[], float]) -> None:
-        self.changes = Changes()
+        self._changes = Changes()
         self.reader_gone = False
         self.broken = False
         self._delay = delay
         self._packets: deque[tuple[float, bytes]] = deque()
         self._size = 0
         self._lost = False
+        self._reading = trio.CancelScope()
+
+    def interrupt(self) -> None:
+        """Wake both ends, once `broken` or `reader_gone` has been set."""
+        self._reading.cancel()
+        self._changes.notify()
 
     async def write(self, data: bytes) -> None:
-        await self.changes.wait_until(lambda: self._size < _BUFFER_SIZE or self.broken or self.reader_gone)
+        await self._changes.wait_until(lambda: self._size < _BUFFER_SIZE or self.broken or self.reader_gone)
         if self.broken:
             raise trio.BrokenResourceError("the connection was cut")
         if data:
@@ -39,11 +45,15 @@ class Pipe:
         if not self._lost and not self.reader_gone:
             self._packets.append((trio.current_time() + delay, data))
             self._size += len(data)
-            self.changes.notify()
+            self._reading.deadline = self._packets[0][0]
 
     async def read(self, max_bytes: int) -> bytes:
-        await self.changes.wait_until(lambda: self._packets or self.broken or self.reader_gone)
-        await trio.sleep_until(self._packets[0][0] if self._packets else -math.inf)
+        # One turn of the scheduler for each read, since simulations spend most of their turns here.
+        with trio.CancelScope(deadline=self._packets[0][0] if self._packets else math.inf) as self._reading:
+            if self.broken or self.reader_gone:
+                self._reading.cancel()
+            await trio.sleep_forever()
+        await trio.lowlevel.checkpoint_if_cancelled()
         if self.reader_gone:
             raise trio.ClosedResourceError
         if self.broken:
@@ -54,7 +64,7 @@ class Pipe:
         elif data:
             self._packets.popleft()
         self._size -= min(len(data), max_bytes)
-        self.changes.notify()
+        self._changes.notify()
         return data[:max_bytes]
 
 
@@ -78,7 +88,7 @@ class PipeStream(trio.abc.Stream):
     def close(self) -> None:
         if not self._inbound.reader_gone:
             self._inbound.reader_gone = True
-            self._inbound.changes.notify()
+            self._inbound.interrupt()
             self._outbound.put(b"")
             self._on_close(self)
 
@@ -90,4 +100,4 @@ class PipeStream(trio.abc.Stream):
         """Both ends get an error, and bytes in flight are lost."""
         for pipe in self._outbound, self._inbound:
             pipe.broken = True
-            pipe.changes.notify()
+            pipe.interrupt()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runtime._specs import split_worker_id
-from tests.simulation.history import Began, Census, Ended, Event, GaveUp, Gone, Ran, Started
+from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Started
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,10 @@ def _given_up(history) -> Iterator[str]:
     return (event.what for event in _all(GaveUp, history))
 
 
+def _crashed(history) -> Iterator[str]:
+    return (event.what for event in _all(Crash, history))
+
+
 def _unbalanced(history, census) -> Iterator[str]:
     held = Counter()
     for start in _all(Started, history):
@@ -134,7 +138,9 @@ def _unsettled(history, census) -> Iterator[str]:
         yield f"{census.nodes_up} nodes are up, and the head counts {census.nodes_alive}"
     if census.waiting:
         yield f"{census.waiting} pieces of work wait for a place"
-    yield from (f"{worker} is listed, and does not run" for worker in census.listed.keys() - census.running)
+    yield from (
+        f"{worker} is listed, and does not run" for worker in census.listed if worker not in census.running
+    )
     yield from (f"{name} is {state}" for name, state in census.deployments.items() if state != "ready")
     for name, allowed in _versions_allowed(history).items():
         starts = (each for each in _all(Started, history) if each.target == name)
@@ -164,5 +170,6 @@ _OF_OPERATIONS = {
     "order": _disordered,
     "one current incarnation": _unfenced,
     "converged": _given_up,
+    "the runtime does not crash": _crashed,
 }
 _OF_THE_CENSUS = {"resources balance": _unbalanced, "no orphan": _orphaned, "converged": _unsettled}

@@ -76,6 +76,13 @@ class GaveUp:
 
 
 @dataclass(frozen=True)
+class Crash:
+    """An exception ended one of the runtime's own actors or processes."""
+
+    what: str
+
+
+@dataclass(frozen=True)
 class Census:
     """The head's account beside the truth, once faults have stopped and the workload's clients have left."""
 
@@ -93,7 +100,7 @@ class Census:
     """Each one's state."""
 
 
-Event = Began | Ran | Ended | Started | Fault | Gone | GaveUp | Census
+Event = Began | Ran | Ended | Started | Fault | Gone | GaveUp | Crash | Census
 _KINDS = {kind.__name__: kind for kind in Event.__args__}
 
 MEMORY = ":memory:"

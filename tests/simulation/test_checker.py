@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.simulation.checker import check
-from tests.simulation.history import Began, Census, Ended, GaveUp, Gone, Ran, Started, read, record
+from tests.simulation.history import Began, Census, Crash, Ended, GaveUp, Gone, Ran, Started, read, record
 
 CENSUS = Census(1, ["a.2"], 1, {"a.2": None}, {"node": 1}, 0, {})
 START = Started("a.2", "a", "node", 1, 1, "v1")
@@ -36,6 +36,7 @@ def done(op, worker="a.2"):
         ("resources balance", [replace(CENSUS, used={"node": 2})]),
         ("no orphan", [replace(CENSUS, listed={})]),
         ("no orphan", [replace(CENSUS, listed={"a.2": "client"})]),
+        ("the runtime does not crash", [Crash("a")]),
         ("converged", [GaveUp("a")]),
         ("converged", [replace(CENSUS, nodes_up=2)]),
         ("converged", [replace(CENSUS, waiting=1)]),

@@ -256,7 +256,9 @@ class Client:
         return self._random.choice((0, 0.05, 0.3, 1)) * self._random.random() * self._pace.beat
 
     async def _rest(self):
-        await trio.sleep(self._random.uniform(0.1, 1.5) * self._pace.beat)
+        await trio.sleep(
+            self._random.choice((0.1, 0.5, 1.5)) * self._random.uniform(0.2, 1) * self._pace.beat
+        )
 
 
 async def _call(method, seconds, op):

@@ -121,3 +121,29 @@ def test_fixtures_are_found_in_another_project(tmp_path):
     assert "4 passed, 1 error" in output
     assert "ERROR at teardown of test_leaky" in output
     assert "LeakError" in output
+
+
+async def test_a_paused_host_runs_nothing_until_it_is_resumed(network, probe, autojump_clock):
+    host = await network.add_host("far")
+    subject = await host.spawn(Subject, probe)
+    assert await subject.add() == 1
+    network.pause(host)
+    await actors.tell(subject.add)
+    with trio.move_on_after(5) as wait:
+        await subject.add(0)
+    assert wait.cancelled_caught
+    network.resume(host)
+    assert await subject.add() == 3
+
+
+async def test_a_paused_host_can_be_killed_or_left(network, probe, autojump_clock):
+    killed, left = await network.add_host("killed"), await network.add_host("left")
+    subject = await killed.spawn(Subject, probe)
+    await subject.add()
+    network.pause(killed)
+    network.pause(left)
+    await trio.sleep(2)
+    network.kill(killed)
+    with pytest.raises(actors.ActorDied) as caught:
+        await subject.add()
+    assert not caught.value.may_have_run

@@ -1,0 +1,87 @@
+"""python -m tests.simulation SEED, or FIRST:END for a range that stops before END."""
+
+import argparse
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import closing, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+_MEMORY_FOLDER = Path("/dev/shm")
+_PROGRESS_EVERY = 100
+
+
+def seed_range(text: str) -> range:
+    first, colon, end = text.partition(":")
+    seeds = range(int(first), int(end) if colon else int(first) + 1)
+    if not seeds or seeds[0] < 0:
+        raise ValueError(text)
+    return seeds
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> int:
+    from tests.simulation.runner import run_seeds, warm_up
+    from tests.simulation.sabotage import SABOTAGE
+
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("seeds", type=seed_range, help="17, or 0:10000")
+    parser.add_argument("-j", "--processes", type=count, default=1, help="how many seeds run at once")
+    parser.add_argument("-x", "--first-failure", action="store_true", help="stop at the first failure")
+    parser.add_argument("--digests", action="store_true", help="print a digest of each seed's history")
+    parser.add_argument("--sabotage", choices=SABOTAGE, help="break this mechanism first")
+    options = parser.parse_args()
+    is_replay = len(options.seeds) == 1
+    sabotage = f" --sabotage {options.sabotage}" if options.sabotage else ""
+
+    faults, failed, done, operations, began = Counter(), [], 0, 0, time.monotonic()
+    with TemporaryDirectory(dir=_MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None) as folder:
+        warm_up(Path(folder))
+        with (
+            SABOTAGE[options.sabotage]() if options.sabotage else nullcontext(),
+            closing(run_seeds(options.seeds, options.processes, Path(folder))) as results,
+        ):
+            for result in results:
+                done, operations = done + 1, operations + result.operations
+                faults += result.faults
+                if is_replay:
+                    print(*result.history, sep="\n")
+                if is_replay or options.digests:
+                    print(
+                        f"seed {result.seed}: digest {result.digest}, {result.seconds:.2f} simulated seconds"
+                    )
+                if result.breaches:
+                    failed.append(result.seed)
+                    print(f"seed {result.seed} FAILED; replay it with: {parser.prog} {result.seed}{sabotage}")
+                    for breach in result.breaches if is_replay else result.breaches[:3]:
+                        lines = str(breach).splitlines()
+                        print(" ", breach if is_replay or len(lines) == 1 else f"{lines[0]} ... {lines[-1]}")
+                    if options.first_failure:
+                        break
+                if done % _PROGRESS_EVERY == 0:
+                    seconds = time.monotonic() - began
+                    print(f"{done} of {len(options.seeds)} seeds in {seconds:.0f} s, {len(failed)} failed")
+
+    times = os.times()
+    for kind, number in sorted(faults.items()):
+        print(f"{number:8} {kind}")
+    print(
+        f"{done} seeds, {operations} operations, {faults.total()} faults, "
+        f"{(times.children_user + times.children_system) / done:.2f} CPU seconds a seed"
+    )
+    print(f"{len(failed)} failed:", *sorted(failed)) if failed else print("none failed")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""The real head, nodes and clients, each as a simulated process."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import trio
+
+import actors
+import runtime
+from actors.wire import Address, Site, open_endpoint, use_site
+from runtime._connect import open_client
+from runtime._daemon_specs import NodeSpec
+from runtime._settings import Settings, limits_of
+from runtime.autoscaler._autoscaler import Scaling
+from runtime.autoscaler._config import parse_scaling
+from runtime.head._tree import open_head
+from runtime.node._tree import Machine, run_node
+from tests.simulation.machines import Launcher, Process, World
+
+HEAD = "head"
+_PORT = 7000
+_URL = f"ws://{HEAD}:{_PORT}"
+_TOKEN = "simulated"
+
+
+def settings_for(beat: float) -> Settings:
+    """The limits in about their usual order, and each only a few heartbeats long."""
+    return Settings(
+        heartbeat_interval=beat,
+        silence_timeout=2 * beat,
+        handshake_timeout=2 * beat,
+        node_timeout=3 * beat,
+        unreachable_timeout=4 * beat,
+        lease_timeout=5 * beat,
+        restart_timeout=6 * beat,
+        head_timeout=6 * beat,
+        stall_timeout=6 * beat,
+        start_timeout=12 * beat,
+        scaling_events=False,
+    )
+
+
+class SimulatedCluster:
+    def __init__(self, world: World, settings: Settings, folder: Path) -> None:
+        self.world = world
+        self.settings = settings
+        self.nodes: dict[str, Process] = {}
+        """Each machine's latest agent."""
+        self.stop_requests: dict[str, trio.Event] = {}
+        self._folder = folder
+        self._cpus: dict[str, float] = {}
+        self.start_head()
+
+    def start_head(self) -> None:
+        async def main(process):
+            with use_site(Site(limits=limits_of(self.settings))):
+                scaling = Scaling(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
+                async with (
+                    open_endpoint(_TOKEN, port=_PORT, network=process.network) as endpoint,
+                    open_head(endpoint, self.settings, self._folder / "store.db", scaling),
+                ):
+                    await trio.sleep_forever()
+
+        self.head = self.world.start(HEAD, main)
+
+    def add_node(self, machine: str, cpus: float) -> None:
+        self._cpus[machine] = cpus
+        self.start_node(machine)
+
+    def start_node(self, machine: str) -> None:
+        spec = NodeSpec(
+            home=str(self._folder / machine),
+            tethered=False,
+            temporary_home=False,
+            host=machine,
+            ports=(),
+            head_url=_URL,
+            token=_TOKEN,
+            resources={"CPU": self._cpus[machine]},
+            beside_head=machine == next(iter(self._cpus)),
+        )
+        self.stop_requests[machine] = stop = trio.Event()
+
+        async def main(process):
+            hardware = Machine(Launcher(self.world, process), f"http://{machine}", network=process.network)
+            while not stop.is_set():
+                # As a service manager would, start it again if it finds no head.
+                with suppress(runtime.NoCluster):
+                    await run_node(spec, hardware, stop, lambda: None)
+                await trio.sleep(self.settings.heartbeat_interval)
+
+        self.nodes[machine] = self.world.start(f"{machine}-agent{next(self.world.numbers)}", main)
+
+    @asynccontextmanager
+    async def connect(self, process: Process) -> AsyncIterator[runtime.Cluster]:
+        """As `runtime.connect`, but it tries until the head answers."""
+        connected = False
+        with use_site(Site(limits=limits_of(self.settings))):
+            while not connected:
+                try:
+                    async with open_client(Address(_URL), _TOKEN, process.name, process.network) as cluster:
+                        connected = True
+                        yield cluster
+                except (actors.ActorUnreachable, actors.ActorDied):
+                    if connected:
+                        raise
+                    await trio.sleep(self.settings.heartbeat_interval)

@@ -1,0 +1,220 @@
+"""The faults. Each is a method that does its harm, waits, and repairs what an operator would."""
+
+import trio
+
+from actors.wire import Changes
+from actors.wire._messages import CALL
+from tests.simulation.cluster import HEAD, SimulatedCluster
+from tests.simulation.history import MEMORY, Fault, Gone, record
+from tests.simulation.machines import Process, current_process
+
+KINDS = {
+    "kill_worker": 3,
+    "kill_node": 2,
+    "power_off_node": 1,
+    "drain_node": 1,
+    "kill_client": 1,
+    "restart_head": 4,
+    "pause_worker": 2,
+    "pause_node": 2,
+    "pause_client": 1,
+    "pause_head": 1,
+    "partition": 3,
+    "isolate": 2,
+    "slow_link": 2,
+    "cut_connections": 2,
+    "lose_control_message": 3,
+    "repeat_control_message": 2,
+}
+"""With their weights."""
+
+_CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
+_ROUTINE = ("heartbeat", "find_strays", "introduce")
+
+
+class Faults:
+    def __init__(self, cluster: SimulatedCluster, clients: list[Process]) -> None:
+        self.cut_off: set[str] = set()
+        """The machines that have had no way to the head at some time."""
+        self._cluster = cluster
+        self._clients = clients
+        self._world = cluster.world
+        self._links = cluster.world.links
+        self._random = cluster.world.random
+        self._beat = cluster.settings.heartbeat_interval
+        self._machines = [HEAD, *cluster.nodes, *(client.machine for client in clients)]
+        self._eavesdroppers = []
+        self._heard = Changes()
+
+    async def inject(self, kind: str, delay: float) -> None:
+        await trio.sleep(delay)
+        if self._random.random() < 0.5:
+            # The middle of a start, a stop or a rollout is where a fault is most likely to find a flaw.
+            await self._next_control_call(lambda channel, message, *_: message.name not in _ROUTINE)
+            await self._mid_flight()
+        await getattr(self, kind)()
+
+    def overhear(self, channel, kind, message, *rest) -> None:
+        """Called with every message that any process sends."""
+        if self._eavesdroppers and kind == CALL and channel.actor in _CONTROL_SERVICES:
+            listeners, self._eavesdroppers = self._eavesdroppers, []
+            unsatisfied = [each for each in listeners if not each(channel, message, *rest)]
+            self._eavesdroppers += unsatisfied
+            self._heard.notify()
+
+    async def kill_worker(self):
+        if worker := self._pick("kill_worker", self._world.workers()):
+            worker.kill()
+
+    async def kill_node(self):
+        if agent := self._pick("kill_node", self._cluster.nodes.values()):
+            agent.kill()
+            await self._a_while()
+            self._replace(agent)
+
+    async def power_off_node(self):
+        """Unlike a killed process, a machine with no power closes no socket and refuses nobody."""
+        if agent := self._pick("power_off_node", self._cluster.nodes.values()):
+            await self._sever([agent.machine], self._machines, agent.kill)
+            self._replace(agent)
+
+    async def drain_node(self):
+        if agent := self._pick("drain_node", self._cluster.nodes.values()):
+            self._cluster.stop_requests[agent.machine].set()
+            with trio.move_on_after(10 * self._beat):
+                await agent.wait()
+            agent.kill()
+            self._replace(agent)
+
+    async def kill_client(self):
+        if client := self._pick("kill_client", self._clients):
+            client.kill()
+            record(MEMORY, Gone(client.name))
+
+    async def restart_head(self):
+        if head := self._pick("restart_head", [self._cluster.head]):
+            head.kill()
+            await self._a_while()
+            self._cluster.start_head()
+
+    async def pause_worker(self):
+        if worker := self._pick("pause_worker", self._world.workers()):
+            await self._pause([worker])
+
+    async def pause_node(self):
+        """Either the whole machine freezes, or only its agent."""
+        if agent := self._pick("pause_node", self._cluster.nodes.values()):
+            await self._pause(self._random.choice(([agent], self._world.living(agent.machine))))
+
+    async def pause_client(self):
+        if client := self._pick("pause_client", self._clients):
+            await self._pause([client])
+
+    async def pause_head(self):
+        if head := self._pick("pause_head", [self._cluster.head]):
+            await self._pause([head])
+
+    async def partition(self):
+        one, other = self._pick_pair("partition")
+        await self._sever([one], [other])
+
+    async def isolate(self):
+        """Split the machines in two."""
+        side = self._random.sample(self._machines, self._random.choice((1, 1, 2)))
+        record(MEMORY, Fault("isolate", " ".join(side)))
+        await self._sever(side, [machine for machine in self._machines if machine not in side])
+
+    async def slow_link(self):
+        pair = frozenset(self._pick_pair("slow_link"))
+        self._links.delays[pair] = delay = self._random.choice((0.1, 0.3, 1, 3)) * self._beat
+        if delay >= self._beat:
+            self._note_cut_off(pair)
+        await self._a_while()
+        self._links.delays.pop(pair, None)
+        await trio.sleep(delay)
+
+    async def cut_connections(self):
+        """Reset every connection of one process. The frames that were not acknowledged are sent again."""
+        if process := self._pick("cut_connections", self._world.living()):
+            for other in self._world.living():
+                self._links.cut(process.name, other.name)
+
+    async def lose_control_message(self):
+        """A link is given up with a request or its reply on the way, as at the end of a long partition."""
+        found = []
+
+        def note(channel, message, *rest):
+            if message.name in _ROUTINE or not hasattr(channel.outgoing._carrier, "peer"):
+                return False
+            found.append((current_process.get(), channel.outgoing._carrier, message.name))
+            return True
+
+        await self._next_control_call(note)
+        await self._mid_flight()
+        for sender, link, name in found:
+            if not sender.switch.paused:
+                record(MEMORY, Fault("lose_control_message", f"{name} from {sender.name}"))
+                link.close("the simulation lost a message")
+
+    async def repeat_control_message(self):
+        def repeat(channel, message, *rest):
+            if message.idempotent and message.name not in _ROUTINE:
+                record(MEMORY, Fault("repeat_control_message", f"{message.name} to {channel.actor}"))
+                channel.send(CALL, message, *rest)
+                return True
+            return False
+
+        await self._next_control_call(repeat)
+
+    async def _next_control_call(self, is_satisfied):
+        self._eavesdroppers.append(is_satisfied)
+        with trio.move_on_after(2 * self._beat):
+            await self._heard.wait_until(lambda: is_satisfied not in self._eavesdroppers)
+            return
+        if is_satisfied in self._eavesdroppers:
+            self._eavesdroppers.remove(is_satisfied)
+
+    async def _mid_flight(self):
+        await trio.sleep(self._random.choice((0, 0.5, 1, 1, 1.5, 3)) * self._links.default_delay)
+
+    async def _a_while(self):
+        """Shorter than any limit, or about as long as some, or longer than all."""
+        await trio.sleep(self._random.uniform(*self._random.choice(((0, 1), (1, 4), (3, 7)))) * self._beat)
+
+    def _pick(self, kind, processes):
+        living = [each for each in processes if each.alive]
+        if not living:
+            return None
+        process = self._random.choice(living)
+        record(MEMORY, Fault(kind, f"{process.name} {process.worker or ''}".strip()))
+        return process
+
+    def _pick_pair(self, kind):
+        pair = self._random.sample(self._machines, 2)
+        record(MEMORY, Fault(kind, " ".join(pair)))
+        return pair
+
+    def _replace(self, agent):
+        if self._cluster.nodes[agent.machine] is agent:
+            self._cluster.start_node(agent.machine)
+
+    def _note_cut_off(self, pair):
+        if HEAD in pair:
+            self.cut_off |= pair
+
+    async def _pause(self, processes):
+        for process in processes:
+            process.pause()
+        await self._a_while()
+        for process in processes:
+            process.resume()
+
+    async def _sever(self, side, other_side, then=lambda: None):
+        pairs = [frozenset((one, other)) for one in side for other in other_side if one != other]
+        self._links.severed.update(pairs)
+        for pair in pairs:
+            self._note_cut_off(pair)
+        then()
+        await self._a_while()
+        self._links.severed.subtract(pairs)
+        self._links.healed.notify()

@@ -1,0 +1,97 @@
+"""Running many seeds. Each gets a fork of one warmed-up process, so none can affect another."""
+
+import gc
+import hashlib
+import os
+import pickle
+import shutil
+import signal
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import trio
+
+from tests.simulation.checker import Breach, check
+from tests.simulation.history import MEMORY, Began, Event, Fault, Started, read
+from tests.simulation.scenario import every_role, simulate, storm_and_calm
+
+_CPU_SECONDS_PER_SEED = 60
+
+
+@dataclass
+class Result:
+    seed: int
+    breaches: list[Breach]
+    history: list[Event] = field(default_factory=list)
+    seconds: float = 0.0
+    """On the mock clock."""
+
+    @property
+    def faults(self) -> Counter:
+        return Counter(event.kind for event in self.history if isinstance(event, Fault))
+
+    @property
+    def operations(self) -> int:
+        return sum(isinstance(event, Began) for event in self.history)
+
+    @property
+    def digest(self) -> str:
+        events = [replace(each, pid=0) if isinstance(each, Started) else each for each in self.history]
+        return hashlib.sha256(repr((events, self.seconds)).encode()).hexdigest()[:12]
+
+
+def warm_up(folder: Path) -> None:
+    """Do the imports and build the codecs that each fork would otherwise pay for."""
+    (folder / "warm").mkdir()
+    simulate(0, every_role, folder / "warm")
+    gc.collect()
+    gc.freeze()
+
+
+def run_seeds(seeds: Iterable[int], processes: int, folder: Path) -> Iterator[Result]:
+    """Results in the order in which they come."""
+    running: dict[int, int] = {}
+
+    def reap() -> Result:
+        pid, status = os.wait()
+        seed = running.pop(pid)
+        file = folder / str(seed) / "result"
+        died = Breach("the run ends", f"its process ended with {os.waitstatus_to_exitcode(status)}")
+        result = pickle.loads(file.read_bytes()) if status == 0 else Result(seed, [died])
+        shutil.rmtree(file.parent)
+        return result
+
+    try:
+        for seed in seeds:
+            (folder / str(seed)).mkdir()
+            running[os.fork() or _run_and_exit(seed, folder / str(seed))] = seed
+            if len(running) == processes:
+                yield reap()
+        while running:
+            yield reap()
+    finally:
+        for pid in running:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _run_and_exit(seed: int, folder: Path):
+    async def script(cluster):
+        await storm_and_calm(cluster)
+        history = read(MEMORY)
+        result = Result(seed, check(history), history, trio.current_time())
+        (folder / "result").write_bytes(pickle.dumps(result))
+        # Unwinding the cluster would add a sixth to the cost.
+        os._exit(0)
+
+    try:
+        # A loop that never lets the mock clock advance is ended by this.
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_SEED)
+        simulate(seed, script, folder)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

@@ -1,0 +1,29 @@
+"""Real mechanisms, broken on purpose, to show that the simulation notices."""
+
+from unittest.mock import patch
+
+from actors.wire._marks import Started
+from runtime.head._directory import Directory
+from runtime.head._scheduler import Scheduler
+
+
+def _marks():
+    """A death notice says of every call that it never started."""
+    return patch.object(Started, "may_include", lambda *_: False)
+
+
+def _reservations():
+    """The scheduler does not take back the room of a worker that has died."""
+    return patch.object(Scheduler, "_release", lambda *_: None)
+
+
+def _ownership():
+    """The head does not end what a dead worker or a lost client owned."""
+
+    async def forget(directory, *_):
+        pass
+
+    return patch.multiple(Directory, _release_worker=forget, _release_when_gone=forget)
+
+
+SABOTAGE = {"marks": _marks, "reservations": _reservations, "ownership": _ownership}

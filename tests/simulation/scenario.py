@@ -1,0 +1,115 @@
+"""One seed's run: a cluster, a workload and faults, all drawn from the seed."""
+
+import random
+from functools import partial
+from pathlib import Path
+
+import trio
+from trio.testing import MockClock
+
+from tests.simulation.cluster import SimulatedCluster, settings_for
+from tests.simulation.determinism import deterministic, overhearing
+from tests.simulation.faults import KINDS, Faults
+from tests.simulation.history import MEMORY, Event, GaveUp, clear_memory, read, record
+from tests.simulation.machines import World
+from tests.simulation.workload import ROLES, Client, Pace, take_census
+
+_BEAT = 0.25
+PACE = Pace(_BEAT, patience=80 * _BEAT)
+_STORM_SECONDS = 5 * _BEAT
+
+
+def simulate(seed: int, script, folder: Path) -> list[Event]:
+    """The history of `script(cluster)`, which gets a cluster that has a head and no nodes."""
+
+    async def main():
+        draw = random.Random(seed)
+        async with trio.open_nursery() as nursery:
+            world = World(nursery, draw, latency=draw.choice((0.001, 0.003, 0.01)))
+            try:
+                await script(SimulatedCluster(world, settings_for(_BEAT), folder))
+                return read(MEMORY)
+            finally:
+                world.end()
+
+    clear_memory()
+    with deterministic(seed):
+        return trio.run(main, clock=MockClock(autojump_threshold=0))
+
+
+async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=KINDS) -> None:
+    world, draw = cluster.world, cluster.world.random
+    nodes = draw.choice((1, 2, 2, 2, 3))
+    for number in range(nodes):
+        # Room for the most that a workload holds at once, though not on any one of several nodes.
+        cluster.add_node(f"node{number}", 3 / nodes)
+
+    calm = trio.Event()
+
+    async def be_a_client(hand, client_seed, process):
+        async with cluster.connect(process) as connection:
+            may_lose_lease = partial(faults.cut_off.__contains__, process.machine)
+            await Client(connection, MEMORY, process.name, client_seed, PACE, calm, may_lose_lease).play(hand)
+
+    clients = [
+        world.start(f"client{number}", partial(be_a_client, hand, draw.getrandbits(32)))
+        for number, hand in enumerate(_deal_roles(draw, roles))
+    ]
+    faults = Faults(cluster, clients)
+    # A few kinds at a time, so that some runs have the same fault again and again.
+    kinds = draw.choices(list(kinds), list(kinds.values()), k=draw.randint(2, 6))
+    with overhearing(faults.overhear):
+        async with trio.open_nursery() as storm:
+            for _ in range(draw.randint(3, 7)):
+                storm.start_soon(faults.inject, draw.choice(kinds), draw.uniform(0.1, _STORM_SECONDS))
+    calm.set()
+
+    with trio.move_on_after(2 * PACE.patience):
+        for client in clients:
+            await client.wait()
+    for client in clients:
+        if client.alive:
+            record(MEMORY, GaveUp(f"{client.name} could not finish and leave"))
+    await audit(cluster)
+
+
+async def audit(cluster: SimulatedCluster) -> None:
+    world = cluster.world
+
+    async def main(process):
+        async with cluster.connect(process) as connection:
+            await take_census(
+                connection,
+                MEMORY,
+                PACE,
+                len(cluster.nodes),
+                lambda: [each.worker for each in world.workers()],
+            )
+
+    with trio.move_on_after(2 * PACE.patience):
+        await world.start("auditor", main).wait()
+
+
+def _deal_roles(draw: random.Random, roles) -> list[list[str]]:
+    roles = draw.sample(roles, min(len(roles), draw.choice((1, 2, 2, 3))))
+    if draw.random() < 0.6:
+        return [roles]
+    shared = ["detached"] if "detached" in roles[1:] or len(roles) == 1 else []
+    return [list(dict.fromkeys([roles[0], *shared])), roles[1:] or shared]
+
+
+async def every_role(cluster: SimulatedCluster) -> None:
+    """All that the workload does, briefly and with no faults."""
+    cluster.add_node("node0", 4)
+    calm = trio.Event()
+
+    async def main(process):
+        async with cluster.connect(process) as connection:
+            await Client(connection, MEMORY, process.name, 0, PACE, calm).play(ROLES)
+
+    client = cluster.world.start("client0", main)
+    await trio.sleep(3 * _BEAT)
+    calm.set()
+    with trio.move_on_after(2 * PACE.patience):
+        await client.wait()
+    await audit(cluster)

@@ -76,6 +76,10 @@ class Settings:
     """The same for its unpacked code, working directories and wheels."""
     scaling_events: bool = True
     """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""
+    json_logs: bool = False
+    """Whether the head, the nodes and the workers log one JSON object a line."""
+    tracing: bool = False
+    """Whether calls, tasks and requests are recorded as OpenTelemetry spans."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

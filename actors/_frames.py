@@ -20,12 +20,12 @@ _PLUMBING = (
 )
 
 
-def is_users(filename: str) -> bool:
+def is_users_file(filename: str) -> bool:
     return not filename.startswith(_PLUMBING)
 
 
 def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:
-    return traceback.StackSummary.from_list([frame for frame in frames if is_users(frame.filename)])
+    return traceback.StackSummary.from_list([frame for frame in frames if is_users_file(frame.filename)])
 
 
 def format_error(error: BaseException) -> str:
@@ -34,7 +34,7 @@ def format_error(error: BaseException) -> str:
     parts = [report]
     for part in parts:
         parts += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
-    if any(is_users(frame.filename) for part in parts for frame in part.stack):
+    if any(is_users_file(frame.filename) for part in parts for frame in part.stack):
         for part in parts:
             part.stack = users_frames(part.stack)
     return "".join(report.format())
@@ -45,7 +45,7 @@ def hide_own_frames(error: BaseException) -> None:
     entries = []
     entry = error.__traceback__
     while entry is not None:
-        if is_users(entry.tb_frame.f_code.co_filename):
+        if is_users_file(entry.tb_frame.f_code.co_filename):
             entries.append(entry)
         entry = entry.tb_next
     for each in reversed(entries):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from trio.lowlevel import Task
 
 from actors._current import LIFESPAN_TURN, chains
-from actors._frames import is_users
+from actors._frames import is_users_file
 from actors._meters import is_own
 from actors._trace import request_id_of
 
@@ -140,7 +140,7 @@ def _thread_stack(innermost: FrameType | None) -> list[Frame]:
 
 
 def _users(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:
-    kept = [(frame, line) for frame, line in frames if is_users(frame.f_code.co_filename)]
+    kept = [(frame, line) for frame, line in frames if is_users_file(frame.f_code.co_filename)]
     return [
         Frame(each.filename, each.lineno or 0, each.name, each.line or "")
         for each in traceback.StackSummary.extract(iter(kept[-_MAX_FRAMES:]))

@@ -11,7 +11,6 @@ from pathlib import Path
 import trio
 
 import actors
-import runtime._api  # noqa: F401  # Before the fork, or every worker would import it for itself.
 from actors.wire import (
     Cell,
     Endpoint,
@@ -33,10 +32,13 @@ from runtime.code import load
 from runtime.envs._activation import activate
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.node._rehearsal import rehearse
 from runtime.node._share import share_variables
 from runtime.serve._asgi import with_app
 from runtime.serve._public import ingress_methods
 from runtime.serve._replica import REPLICA, Replica
+
+rehearse()
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:

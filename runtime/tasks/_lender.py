@@ -20,12 +20,14 @@ class Lender:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         self._waits += 1
-        self._changes.notify()
+        if self.lease is not None:
+            self._changes.notify()
         try:
             yield
         finally:
             self._waits -= 1
-            self._changes.notify()
+            if self.lease is not None:
+                self._changes.notify()
 
     async def run(self) -> None:
         while True:

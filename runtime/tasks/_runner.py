@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -16,10 +15,10 @@ import actors
 from actors.wire import SignatureCodec, cell_of, function_codec, meters, tracing
 from runtime._session import current_session
 from runtime.code import CodePath, load
+from runtime.tasks._thread import GRACE_SECONDS, TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
 """Tasks that were sent ahead go back to their caller when the one before them takes this long."""
-_THREAD_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,16 @@ class Unsendable:
     path: str
 
 
-class Runner(actors.Actor, grace=_THREAD_GRACE_SECONDS + 1):
+class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
     def __init__(self) -> None:
         self._session = current_session()
         self._begun = 0
+        self._thread: TaskThread | None = None
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        async with actors.open_background() as nursery:
-            nursery.start_soon(self._recall_from_behind_slow_tasks)
+        async with actors.open_background() as self._nursery:
+            self._nursery.start_soon(self._recall_from_behind_slow_tasks)
             yield
 
     @actors.idempotent
@@ -60,7 +60,7 @@ class Runner(actors.Actor, grace=_THREAD_GRACE_SECONDS + 1):
         began, outcome = time.perf_counter(), "cancelled"
         try:
             with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
-                result = await _call(function, partial(function, *args, **kwargs))
+                result = await self._call(function, partial(function, *args, **kwargs))
             if limit.cancelled_caught:
                 raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
             outcome = "ok"
@@ -73,6 +73,15 @@ class Runner(actors.Actor, grace=_THREAD_GRACE_SECONDS + 1):
             return codec.encode_result(result, endpoint)
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
+
+    async def _call(self, function: Callable[..., Any], bound: Callable[[], Any]) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await bound()
+        if self._thread is None or self._thread.scope.cancel_called:
+            self._thread = TaskThread(self._nursery)
+        result = await self._thread.run(bound)
+        # An async function behind a plain decorator.
+        return await result if hasattr(result, "__await__") else result
 
     async def _recall_from_behind_slow_tasks(self) -> None:
         cell = cell_of(self)
@@ -88,32 +97,3 @@ class Runner(actors.Actor, grace=_THREAD_GRACE_SECONDS + 1):
 def _find(module: str, name: str) -> tuple[Callable[..., Any], SignatureCodec]:
     function = load(CodePath(module, name, None), None)
     return function, function_codec(function)
-
-
-async def _call(function: Callable[..., Any], bound: Callable[[], Any]) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await bound()
-    ended = threading.Event()
-
-    def run() -> list[Any]:
-        try:
-            return [bound()]
-        finally:
-            ended.set()
-
-    try:
-        [result] = await trio.to_thread.run_sync(run, abandon_on_cancel=True)
-    except trio.Cancelled:
-        await _see_thread_out(ended)
-        raise
-    # An async function behind a plain decorator.
-    return await result if inspect.isawaitable(result) else result
-
-
-async def _see_thread_out(ended: threading.Event) -> None:
-    """A thread cannot be interrupted, so one that does not notice its cancellation costs the process."""
-    with trio.move_on_after(_THREAD_GRACE_SECONDS, shield=True):
-        while not ended.is_set():  # noqa: ASYNC110
-            await trio.sleep(0.01)
-        return
-    actors.exit()

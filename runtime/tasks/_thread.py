@@ -1,0 +1,82 @@
+"""The thread on which a worker runs plain functions, one after another."""
+
+import contextlib
+import contextvars
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import outcome
+import trio
+
+import actors
+
+GRACE_SECONDS = 1.0
+_QUICK_SECONDS = 0.0005
+"""The loop stands still this long for a result, which is about what handing one back through Trio costs."""
+
+
+class _Job:
+    __slots__ = ("context", "finished", "function", "outcome", "woken")
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+        self.context = contextvars.copy_context()
+        self.outcome: outcome.Outcome[Any] | None = None
+        self.woken: trio.Event | None = None
+        self.finished = threading.Lock()
+        self.finished.acquire()
+
+
+class TaskThread:
+    """It is one of Trio's threads, so functions can use `trio.from_thread`. A cancellation retires it."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self.scope = trio.CancelScope()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._token = trio.lowlevel.current_trio_token()
+        nursery.start_soon(self._hold)
+
+    async def run(self, function: Callable[[], Any]) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._jobs.put(job := _Job(function))
+        if not job.finished.acquire(timeout=_QUICK_SECONDS):
+            job.woken = trio.Event()
+            try:
+                await _wait_for(job)
+            except trio.Cancelled:
+                await self._see_out(job)
+                raise
+        assert job.outcome is not None
+        return job.outcome.unwrap()
+
+    async def _see_out(self, job: _Job) -> None:
+        """A thread cannot be interrupted, so one that does not notice its cancellation costs the process."""
+        self.scope.cancel()
+        with trio.move_on_after(GRACE_SECONDS, shield=True):
+            await _wait_for(job)
+            return
+        actors.exit()
+
+    async def _hold(self) -> None:
+        try:
+            with self.scope:
+                await trio.to_thread.run_sync(self._serve, abandon_on_cancel=True)
+        finally:
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job.outcome = outcome.capture(job.context.run, job.function)
+            job.finished.release()
+            if job.woken is not None:
+                with contextlib.suppress(trio.RunFinishedError):
+                    self._token.run_sync_soon(job.woken.set)
+            del job  # or its argument and result would be kept while we wait
+
+
+async def _wait_for(job: _Job) -> None:
+    # The thread sets the outcome before it looks for the event, and we do the opposite.
+    if job.outcome is None and job.woken is not None:
+        await job.woken.wait()

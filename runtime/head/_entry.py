@@ -73,7 +73,7 @@ class Entry(Record):
     @classmethod
     def recall(cls, ended: EndedActor, colleagues: Colleagues) -> "Entry":
         """One that has nothing left to do but to say how it ended."""
-        death = ended.exit and ended.exit.cause
+        death = ended.exit.cause if ended.exit else None
         stored = StoredActor(ended.spec, ended.incarnation, None, ended.has_run, death, ended.ending)
         entry = cls.recover(stored, colleagues)
         entry.last_exit, entry.retired = ended.exit, True
@@ -211,7 +211,7 @@ class Entry(Record):
             halt = partial(self._command, agent.halt, self.worker)
             nursery.start_soon(pass_on, self.changes, lambda: self._halting, halt)
             # After a restart of the head this finds the worker that is already there.
-            outcome = await self._command(agent.launch, assignment)
+            outcome: Location | Exit = await self._command(agent.launch, assignment)
             if isinstance(outcome, Location):
                 self._running_since = trio.current_time()
                 if not self.has_run:
@@ -226,7 +226,7 @@ class Entry(Record):
 
     async def _command(self, command: Callable[..., Awaitable[Any]], *args: object) -> Any:
         try:
-            return await persistently(command, *args, self._with.epoch)
+            return await persistently(partial(command, *args, self._with.epoch))
         except Superseded as refusal:
             # What becomes of the actor is for the later head to say.
             logger.error("stop this head, as another has taken over: %s", refusal)

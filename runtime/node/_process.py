@@ -115,7 +115,7 @@ class WorkerProcess:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
                 nursery.start_soon(
-                    pass_on, self.changes, lambda: self.location and self.halting, self._tell_to_halt
+                    pass_on, self.changes, lambda: self.halting if self.location else None, self._tell_to_halt
                 )
                 async with open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)

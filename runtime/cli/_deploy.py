@@ -23,6 +23,7 @@ from runtime.cli._help import examples
 from runtime.cli._options import address_option, checked, read_token, whole_number
 from runtime.cli._output import say
 from runtime.cli._plans import Plan, import_actor, plan_exposure
+from runtime.cli._progress import blocking_progress
 from runtime.cli._signals import run
 from runtime.code._imports import Imports
 from runtime.envs._env import Env
@@ -86,7 +87,9 @@ def deploy(address: str | None, **options: Any) -> None:
     TARGET is FILE.py:CLASS, MODULE:CLASS, or a FILE.toml that declares several deployments. Deploying
     under the same name again rolls to the new code.
     """
-    run(_deploy, planner(**options)(), address)
+    with blocking_progress("Importing"):
+        plans = planner(**options)()
+    run(_deploy, plans, address)
 
 
 async def _deployment_names(session: Session) -> list[str]:

@@ -100,9 +100,9 @@ def submit(
     address: str | None,
     command: tuple[str, ...],
 ) -> None:
-    """Run a command as a job, show its output, and exit with its exit code.
+    """Run a command as a job.
 
-    Ctrl-C ends only the waiting.
+    This shows its output, and exits with its exit code. Ctrl-C ends only the waiting.
     """
     try:
         needs = check_needs({"resources": resources, "labels": labels})
@@ -223,7 +223,13 @@ async def _show_output(session: Session, id: str, *, follow: bool) -> None:
             say(*text.split("\n"), finish_line=False)
             is_mid_line = not text.endswith("\n")
 
-    await _client.read_output(session, id, show, follow=follow)
+    await _client.read_output(
+        session,
+        id,
+        show,
+        follow=follow,
+        on_absence=partial(say, "Lost the head; waiting for it. The job goes on.", error=True),
+    )
     show(b"")
     if is_mid_line:
         say("")

@@ -2,8 +2,9 @@
 
 import shutil
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
@@ -53,3 +54,21 @@ async def progress(doing: str, detail: Callable[[], Awaitable[str]] | None = Non
             nursery.start_soon(ask, detail)
         nursery.start_soon(redraw if is_rich(sys.stderr) else log)
         yield
+
+
+@contextmanager
+def blocking_progress(doing: str) -> Iterator[None]:
+    """The same outside Trio, around code that needs the main thread, as some imports do."""
+    done = threading.Event()
+
+    async def show() -> None:
+        async with progress(doing):
+            await trio.to_thread.run_sync(done.wait)
+
+    thread = threading.Thread(target=trio.run, args=(show,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -24,7 +24,7 @@ from runtime.cli._help import examples
 from runtime.cli._options import DEFAULT_HTTP_PORT, checked, parse_port
 from runtime.cli._output import say
 from runtime.cli._plans import Plan
-from runtime.cli._progress import progress
+from runtime.cli._progress import blocking_progress, progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.cli._watching import Watch
 from runtime.serve._spec import DeploymentSpec
@@ -63,7 +63,8 @@ def serve(
         # Python would take a file's cached bytecode for that of an edit of the same size in the same second.
         sys.dont_write_bytecode = True
         watch = Watch([Path(options["target"]).absolute()] if is_app_file(options["target"]) else [])
-    plans = load()
+    with blocking_progress("Importing"):
+        plans = load()
     if watch is not None:
         watch.add_sources(plans)
     run(_serve, plans, load, watch, address, http_port, grpc_port)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from actors import ActorDied, ActorUnreachable
 from actors.wire import own_errors
 from runtime._errors import Infeasible
 from runtime._needs import Needs
@@ -32,14 +33,27 @@ async def submit(
     return id
 
 
-async def read_output(session: Session, id: str, show: Callable[[bytes], object], *, follow: bool) -> None:
+async def read_output(
+    session: Session,
+    id: str,
+    show: Callable[[bytes], object],
+    *,
+    follow: bool,
+    on_absence: Callable[[], object] = lambda: None,
+) -> None:
     """With `follow`, go on until the job has ended, through any absence of the head."""
     offset = 0
     with own_errors():
         id = (await session.jobs.status(id)).id
         read = session.jobs.read_output
         while True:
-            output = await (persistently(read, id, offset, True) if follow else read(id, offset, False))
+            try:
+                output = await read(id, offset, follow)
+            except (ActorDied, ActorUnreachable):
+                if not follow:
+                    raise
+                on_absence()
+                output = await persistently(read, id, offset, True)
             if not output.data:
                 return
             if output.offset > offset:

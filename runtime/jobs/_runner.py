@@ -77,7 +77,7 @@ class Runner(actors.Actor, grace=_TERMINATE_SECONDS + 5):
         async with process.stdout, open_nursery() as reading:
             reading.start_soon(self._read, process.stdout)
             await first_of(process.wait, self._stopping.wait, lambda: _reap_orphans(process.pid))
-            if process.returncode is None:
+            if is_cut_short := process.returncode is None:
                 _signal_descendants(signal.SIGTERM)
                 with trio.move_on_after(_TERMINATE_SECONDS):
                     await process.wait()
@@ -87,7 +87,8 @@ class Runner(actors.Actor, grace=_TERMINATE_SECONDS + 5):
             # The node ends whatever is left with this worker, but that waits for the head.
             _signal_descendants(signal.SIGKILL)
             reading.cancel_scope.relative_deadline = _PIPE_SECONDS
-        return await process.wait()
+        # One that takes SIGTERM well has still not finished its work, as when its node is drained.
+        return await process.wait() or (-signal.SIGTERM if is_cut_short else 0)
 
     def _variables(self, status: JobStatus) -> dict[str, str]:
         return {

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import runtime
+from actors import Stopped
 from runtime._needs import Needs
 from runtime._survey import survey
 from runtime.jobs import _client
@@ -119,6 +120,14 @@ async def test_its_actors_have_its_environment_and_end_with_it_unless_detached(c
         assert "hunter2" not in str(dataclasses.asdict(status))
     finally:
         await cluster._session.directory.retire((await cluster._session.directory.lookup("left-by-job")).id)
+
+
+async def test_one_that_is_ended_early_has_not_succeeded_whatever_it_exits_with(cluster):
+    id = await submit(cluster, "trap 'exit 0' TERM; echo up; sleep 600 & wait")
+    await first_line(cluster, id)
+    await cluster._session.directory.condemn(f"{id}-1", Stopped("supervisor"))
+    status = await cluster._session.jobs.wait_ended(id)
+    assert (status.state, status.exit_code) == ("failed", 143)
 
 
 async def test_a_killed_runner_takes_its_command_along(cluster):

@@ -288,10 +288,7 @@ class Cluster:
                 await session.see_through(session.controller.abort, name)
 
     async def _deploy(self, cls: type[A], spec: DeploymentSpec) -> A:
-        with own_errors(), self._session.lender.waiting():
-            failure = await self._session.controller.deploy(spec)
-        if failure is not None:
-            raise failure.as_spawn_error(f"a replica of {spec.name}", self._session.endpoint)
+        await self._session.deploy(spec)
         handle = self._session.routers.target(spec.name)
         await handle.learn_replicas()
         return make_ref(cls, handle)

@@ -142,7 +142,7 @@ class SignatureCodec:
     def __init__(self, label: str, signature: Signature, *, parcels: bool = False) -> None:
         self._parcels = parcels
         self._label = label
-        self._signature = signature
+        self.signature = signature
         self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
         # Binding is slow, and a method is called in few ways, so those that worked are remembered.
         self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
@@ -229,14 +229,14 @@ class SignatureCodec:
     def _plan(self, count: int, kwargs: dict[str, Any]) -> list[tuple[str, _Slot]]:
         """The path and the slot of each argument of such a call, the positional ones first."""
         try:
-            bound = self._signature.bind(*range(count), **{name: name for name in kwargs})
+            bound = self.signature.bind(*range(count), **{name: name for name in kwargs})
         except TypeError as error:
-            names = ", ".join(self._signature.parameters)
+            names = ", ".join(self.signature.parameters)
             problem = f"{error} (in {self._label}). Call it as {self._label}({names})."
             raise WrongArguments(printable(problem)) from None
         places: dict[int | str, tuple[str, _Slot]] = {}
         for name, given in bound.arguments.items():
-            slot, kind = self._slots[name], self._signature.parameters[name].kind
+            slot, kind = self._slots[name], self.signature.parameters[name].kind
             if kind is Parameter.VAR_POSITIONAL:
                 places.update((place, (f"{name}[{index}]", slot)) for index, place in enumerate(given))
             elif kind is Parameter.VAR_KEYWORD:

@@ -131,7 +131,9 @@ def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Pla
     if (version := table.get("version")) is not None:
         with within("version:"):
             check_name(version)
-    ingress = {key: table[key] for key in ("grpc", "request_timeout", "version") if key in table}
+    ingress: dict[str, Any] = {
+        key: table[key] for key in ("grpc", "request_timeout", "version") if key in table
+    }
     if "bearer_token_env" in table:
         with within("bearer_token_env:"):
             ingress["bearer_token"] = read_token(table["bearer_token_env"])
@@ -184,7 +186,7 @@ def _parse_env(table: dict[str, Any]) -> Env:
 def _parse_arguments(
     cls: type[actors.Actor], args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    signature = interface_of(cls).constructor._signature
+    signature = interface_of(cls).constructor.signature
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:

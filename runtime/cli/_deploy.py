@@ -134,7 +134,7 @@ def _plan_class(
         with imports.active():
             cls = import_actor(target)
             exposure = plan_exposure(cls, name or cls.__name__, route, **ingress)
-            interface_of(cls).constructor._signature.bind()
+            interface_of(cls).constructor.signature.bind()
     except ValueError as error:
         raise CommandFailed(str(error), BAD_INPUT) from None
     except TypeError as error:

@@ -114,7 +114,8 @@ async def _serve(
                 case list(changed) if watch:
                     await _reload(serving, load, watch, changed)
                 case _:
-                    return await serving.move_to([])
+                    await serving.move_to([])
+                    return
 
 
 async def _reload(

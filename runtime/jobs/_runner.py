@@ -107,7 +107,7 @@ class Runner(actors.Actor, grace=_TERMINATE_SECONDS + 5):
 
     async def _read(self, pipe: trio.abc.ReceiveStream) -> None:
         async for data in pipe:
-            self._spool.write(data)
+            self._spool.write(bytes(data))
 
     async def _report_output(self) -> None:
         while output := await self._spool.take():

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -100,6 +101,11 @@ async def open_client(
             raise
         introduction = await endpoint.service(Front, Service(head, FRONT)).introduce(endpoint.address)
         endpoint.limits = limits_of(introduction.settings)
+        # A script's spans go to its own provider, so one that has no use for OpenTelemetry never loads it.
+        if introduction.settings.tracing and "opentelemetry.trace" in sys.modules:
+            from runtime.observe._spans import record_spans
+
+            record_spans()
         async with (
             open_outlasting() as nursery,
             open_session(

@@ -8,11 +8,11 @@ from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call, note_failu
 from actors._cell import Cell
 from actors._changes import Changes
 from actors._current import Chain, cell_of, current_chain
-from actors._frames import format_error, hide_own_frames, users_frames
+from actors._frames import format_error, hide_own_frames, is_users_file
 from actors._handlers import Handler
 from actors._interface import Interface, Message, Method, function_codec, interface_of, split_factory
 from actors._local_child import current_lineage, label_for
-from actors._meters import BUCKET_SECONDS, Series, Timing, metered_name, meters, overflow_of
+from actors._meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
 from actors._names import find_class, qualified_name
 from actors._nurseries import open_nursery, open_outlasting
 from actors._policy import backoff, check_restart, wants_restart
@@ -28,6 +28,7 @@ from actors.wire._classes import registration_of
 from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
 from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._incoming import Request, check_size
+from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
 from actors.wire._limits import Limits
 from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
@@ -36,6 +37,7 @@ from actors.wire._network import Network, TcpNetwork, bind, format_url, parse_ur
 from actors.wire._outgoing import Channel, Exchange
 from actors.wire._packing import pack
 from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
+from actors.wire._readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
 from actors.wire._reference import Context, Reference
 from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._shapes import Shape, shape_of
@@ -51,10 +53,13 @@ __all__ = [
     "MARKS_SIZE",
     "MAX_DEPTH",
     "MAX_RERUNS",
+    "OUTCOMES",
     "REGISTRY",
     "REQUEST_ID",
     "TELL",
+    "USERS",
     "WITNESS",
+    "Activity",
     "Address",
     "Attempts",
     "BaseSupervisor",
@@ -70,6 +75,7 @@ __all__ = [
     "Endpoint",
     "Exchange",
     "Fate",
+    "Frame",
     "Handler",
     "Incarnations",
     "Interface",
@@ -80,30 +86,35 @@ __all__ = [
     "Method",
     "Network",
     "Parcel",
+    "Reading",
     "Recent",
     "Record",
     "Reference",
     "Registry",
     "RemoteRoute",
     "Request",
+    "RunningCall",
     "Scope",
     "Series",
     "Service",
     "Shape",
     "SignatureCodec",
     "Site",
+    "Snapshot",
     "Span",
     "Started",
     "Stream",
     "Summary",
     "Target",
     "TcpNetwork",
-    "Timing",
+    "ThreadStack",
     "Tls",
     "TlsError",
     "Trace",
     "ValueCodec",
+    "Values",
     "Witness",
+    "add_values",
     "backoff",
     "bind",
     "call",
@@ -125,6 +136,8 @@ __all__ = [
     "function_codec",
     "hide_own_frames",
     "interface_of",
+    "is_own",
+    "is_users_file",
     "label_for",
     "make_ref",
     "metered_name",
@@ -146,10 +159,11 @@ __all__ = [
     "shape_of",
     "split_factory",
     "sync_view",
+    "take_reading",
+    "take_snapshot",
     "target_of",
     "trace_to_send",
     "tracing",
     "use_site",
-    "users_frames",
     "wants_restart",
 ]

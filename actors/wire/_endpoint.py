@@ -163,6 +163,9 @@ class Endpoint:
                 if (channel := route.ready()) is not None and channel.busy:
                     nursery.start_soon(route.flush)
 
+    def count_unanswered(self, actor: str) -> int:
+        return sum(each.link.outgoing.count_unanswered(actor) for each in self._upkeeps.values())
+
     def find_cell(self, actor: str) -> "Cell | None":
         return self.site.cells.get(self._published.get(actor, actor))
 

@@ -75,6 +75,11 @@ class Registry(Keeper):
     async def inspect(self, only: str | None) -> Snapshot:
         return take_snapshot(self._endpoint.site, only)
 
+    @idempotent
+    async def count_unanswered(self, ids: list[str]) -> list[int]:
+        """How many of this process's calls each of these actors has yet to answer."""
+        return [self._endpoint.count_unanswered(id) for id in ids]
+
 
 @contextmanager
 def own_errors() -> Iterator[None]:

@@ -19,6 +19,7 @@ _MODULES = {
     "stop": "_stop",
     "status": "_inspect",
     "tree": "_inspect",
+    "inspect": "_inspect_actor",
     "serve": "_serve",
     "deploy": "_deploy",
     "undeploy": "_deploy",

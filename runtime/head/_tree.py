@@ -19,6 +19,8 @@ from runtime.head._store import STORE, Store
 from runtime.jobs._jobs import Jobs
 from runtime.jobs._records import JOBS
 from runtime.logs._keeper import LOGS, LogKeeper
+from runtime.observe._collector import COLLECTOR, Collector
+from runtime.observe._logging import log_as_json
 from runtime.serve._controller import CONTROLLER, Controller
 
 
@@ -29,6 +31,8 @@ async def open_head(
     def console_at(client: Address) -> Console:
         return endpoint.service(Console, Service(client, CONSOLE))
 
+    if settings.json_logs:
+        log_as_json("head", None)
     log_folder = store_path.with_name("logs")
     with use_journal(Journal(log_folder, settings.max_log_file_size)) as journal:
         record_event("head", "head", f"the head has started at {endpoint.address.url}")
@@ -53,7 +57,9 @@ async def open_head(
                 Front, url, settings, scheduler, membership, leases, controller, autoscaler, name=FRONT
             )
             logs = await spawn(LogKeeper, log_folder, settings, name=LOGS)
+            collector = await spawn(Collector, endpoint, front, membership, controller, name=COLLECTOR)
             services = {
+                COLLECTOR: collector,
                 LOGS: logs,
                 EVENTS: await spawn(EventLog, journal, name=EVENTS),
                 JOBS: jobs,

@@ -32,6 +32,8 @@ from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.node._boot import Boot, NodeFacts
 from runtime.node._launcher import Launcher
 from runtime.node._process import WorkerProcess
+from runtime.observe._asking import OBSERVER
+from runtime.observe._observer import Observer
 
 if TYPE_CHECKING:
     from runtime.envs._launchers import Launchers
@@ -66,6 +68,8 @@ class Agent(Witness, concurrency=1_000_000):
         async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
             logs = await supervisor.spawn(LogKeeper, self._home.logs, self._facts.settings, name=LOGS)
             self._endpoint.publish(LOGS, logs)
+            observer = await supervisor.spawn(Observer, self._endpoint, self._workers, name=OBSERVER)
+            self._endpoint.publish(OBSERVER, observer)
             code = Cache(self._home.code, self._facts.settings.code_cache_size)
             self._bundles = Bundles(self._store, code, self._nursery)
             yield

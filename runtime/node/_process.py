@@ -43,14 +43,15 @@ class WorkerProcess:
         self._endpoint = endpoint
         self._settings = settings
         self._deaths = deaths
-        self._process: Process | None = None
+        self.process: Process | None = None
+        self.output: Output | None = None
         self.halting: Cause | None = None
         self._reported: Exit | None = None
         self._pulse = (-1, 0.0)
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process and self.notice is None else None
+        return self.process.pid if self.process and self.notice is None else None
 
     def started(self, location: Location) -> None:
         self.location = location
@@ -91,14 +92,14 @@ class WorkerProcess:
         )
 
     def testify(self, abandoned: list[tuple[int, int]]) -> Fate:
-        if self.notice is not None or self._process is None:
+        if self.notice is not None or self.process is None:
             return self.notice
-        now, pulse = trio.current_time(), self._process.memory[PULSE_OFFSET]
+        now, pulse = trio.current_time(), self.process.memory[PULSE_OFFSET]
         if pulse != self._pulse[0]:
             self._pulse = pulse, now
         seconds_stalled = now - self._pulse[1]
         if seconds_stalled >= self._settings.stall_timeout and abandoned:
-            started = Started.read(self._process.memory)
+            started = Started.read(self.process.memory)
             if any(started.highest.get(key, 0) >= call for key, call in abandoned):
                 self.halt(actors.Stalled())
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
@@ -109,8 +110,8 @@ class WorkerProcess:
         spec = self.assignment.spec
         console = self._endpoint.service(Console, Service(spec.console, CONSOLE)) if spec.console else None
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
-        output = Output(spec.label, log, console)
-        self._process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
+        self.output = output = Output(spec.label, log, console)
+        self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
         try:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
@@ -133,7 +134,7 @@ class WorkerProcess:
                     await output.wait_forwarded()
             self.finish(Exit(cause, self._reported.error if self._reported else None, output.last_errors))
         finally:
-            self._process = None
+            self.process = None
             await process.aclose()
 
     async def _wait_dead(self, process: Process) -> Cause:
@@ -151,9 +152,9 @@ class WorkerProcess:
         return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)
 
     async def _tell_to_halt(self, cause: Cause) -> None:
-        assert self._process is not None and self.location is not None and self.location.address is not None
+        assert self.process is not None and self.location is not None and self.location.address is not None
         if cause == actors.Stalled():
-            self._process.dump_stack()
+            self.process.dump_stack()
         worker = self._endpoint.service(Worker, Service(self.location.address, WORKER))
         with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
             await actors.tell(worker.halt, cause)

@@ -26,6 +26,7 @@ from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
+from runtime.observe._logging import log_as_json
 
 logger = logging.getLogger("runtime")
 
@@ -78,6 +79,8 @@ async def _be_a_member(
                 await persistently(endpoint.service(Front, Service(head, FRONT)).introduce, None)
             ).settings
             site.limits = endpoint.limits = limits_of(settings)
+            if settings.json_logs:
+                log_as_json("node", site.node)
             facts = NodeFacts(
                 spec.token,
                 spec.host,

@@ -1,7 +1,6 @@
 """A worker process: it runs one incarnation of one actor."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +19,9 @@ from actors.wire import (
     encode_error,
     interface_of,
     make_ref,
+    metered_name,
     open_endpoint,
+    take_reading,
     use_site,
 )
 from runtime._platform import set_process_name
@@ -34,6 +35,10 @@ from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._rehearsal import rehearse
 from runtime.node._share import share_variables
+from runtime.observe._asking import OBSERVER
+from runtime.observe._observer import Observer
+from runtime.observe._setup import observe_worker
+from runtime.observe._stuck import answer_signals
 from runtime.serve._asgi import with_app
 from runtime.serve._public import ingress_methods
 from runtime.serve._replica import REPLICA, Replica
@@ -50,20 +55,26 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     with contextlib.suppress(OSError):
         os.chdir(program.folder or ".")
     activate(variables, boot.env_folders)
+    serve = partial(serve_worker, boot, memory, fds, on_site=partial(answer_signals, memory))
     if boot.beside_asyncio:
         from runtime.node._guest import run_as_guest
 
-        run_as_guest(partial(serve_worker, boot, memory, fds))
+        run_as_guest(serve)
     else:
-        trio.run(serve_worker, boot, memory, fds)
+        trio.run(serve)
     return 0
 
 
 async def serve_worker(
-    boot: Boot, memory: memoryview, fds: list[int], network: Network | None = None
+    boot: Boot,
+    memory: memoryview,
+    fds: list[int],
+    network: Network | None = None,
+    on_site: Callable[[Site], None] = lambda site: None,
 ) -> None:
     node, assignment = boot.node, boot.assignment
-    with use_site(Site(node=node.agent.node, limits=limits_of(node.settings))):
+    with use_site(Site(node=node.agent.node, limits=limits_of(node.settings))) as site:
+        on_site(site)
         async with (
             open_endpoint(
                 node.token,
@@ -82,6 +93,12 @@ async def serve_worker(
             session.shipper.inherited = assignment.spec.program.env
             agent = endpoint.service(Agent, Service(node.agent, AGENT))
             exit = await _Host(boot, session, agent, memory).run(fds)
+            spec = assignment.spec
+            last = take_reading(site, (metered_name(spec.label, spec.id), spec.id))
+            if last.totals:
+                observer = endpoint.service(Observer, Service(node.agent, OBSERVER))
+                with contextlib.suppress(actors.ActorError):
+                    await actors.tell(observer.take_last, assignment.worker, last)
             await agent.report_ended(assignment.worker, exit)
 
 
@@ -100,8 +117,7 @@ class _Host:
             cell, construct = self._prepare(fds)
         except (Exception, SystemExit) as error:
             return Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint))
-        # After the user's modules, which may have set up logging their own way.
-        logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
+        observe_worker(self._spec, self._endpoint.site.node, self._boot.node.settings)
         self._endpoint.site.on_stall = cell.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
             self._endpoint.publish(WORKER, await supervisor.spawn(Worker, cell, name=WORKER))

@@ -1,0 +1,96 @@
+"""`runtime inspect`."""
+
+from collections.abc import Iterator
+
+import click
+
+from actors.wire import Frame, RunningCall
+from runtime._connect import connect
+from runtime._session import current_session
+from runtime.cli._help import examples
+from runtime.cli._options import address_option, json_option
+from runtime.cli._output import say, say_json
+from runtime.cli._progress import progress
+from runtime.cli._signals import run
+from runtime.observe._inspection import Inspection, inspect_actors
+
+_STATES = {
+    "stuck": "stuck (its loop does not answer)",
+    "unreachable": "unreachable (its node does not answer)",
+}
+
+
+@click.command(
+    epilog=examples("runtime inspect counter", "runtime inspect --json embed # every replica of a deployment")
+)
+@click.argument("actor")
+@address_option
+@json_option
+def inspect(actor: str, address: str | None, as_json: bool) -> None:
+    """Show an actor's mailbox, its running calls and their stacks, also when its loop is stuck.
+
+    ACTOR is a name, a class, a label from `runtime tree`, the start of an id, or a deployment.
+    """
+    run(_inspect, actor, address, as_json)
+
+
+async def _inspect(query: str, address: str | None, as_json: bool) -> None:
+    async with connect(address), progress(f"Waiting for {query} to answer"):
+        found = await inspect_actors(current_session(), query)
+    if as_json:
+        say_json(found)
+    else:
+        say(*[line for each in found for line in ("", *describe_inspection(each))][1:])
+
+
+def describe_inspection(found: Inspection) -> Iterator[str]:
+    place = [f"{name} {value}" for name, value in (("pid", found.pid), ("node", found.node)) if value]
+    yield f"{found.label}: {', '.join([_STATES.get(found.state, found.state), *place])}"
+    yield from _indented(_describe_work(found))
+
+
+def _describe_work(found: Inspection) -> Iterator[str]:
+    if found.last_death is not None:
+        yield f"Restarts: {found.restarts}; last death: {found.last_death.partition(chr(10))[0]}"
+    if found.mailbox_depth:
+        methods = ", ".join(f"{count} {method}" for method, count in found.waiting.items())
+        wait = f"for up to {found.longest_wait_seconds:.1f} s"
+        yield f"Mailbox: {found.mailbox_depth} waiting ({methods}), {wait}"
+    elif found.mailbox_depth == 0:
+        yield "Mailbox: empty"
+    elif found.state == "stuck":
+        yield "Mailbox: cannot be read, as the process runs no Python"
+    if found.unanswered is not None:
+        yield f"Callers wait for {found.unanswered} answers, counting calls that it has yet to read"
+    if found.running is not None:
+        yield f"Running: {found.running}, with concurrency {found.concurrency}"
+    for call in found.calls:
+        yield from _indented(_describe_call(call))
+    if (unshown := (found.running or 0) - len(found.calls)) > 0:
+        yield f"  ... and {unshown} newer calls"
+    for thread in found.threads:
+        yield f"Thread {thread.name}:"
+        yield from _describe_stack(thread.stack)
+    for child in found.children:
+        yield f"In the same process, {child.label}:"
+        yield from _indented(_describe_work(child))
+
+
+def _describe_call(call: RunningCall) -> Iterator[str]:
+    age = "" if call.seconds is None else f", {call.seconds:.1f} s old, request {call.request_id}"
+    yield f"{call.method}{age}{', BLOCKING THE LOOP' if call.blocks_loop else ''}"
+    yield from _describe_stack(call.stack)
+    for stack in call.subtasks:
+        yield "  In a task of its own:"
+        yield from _indented(_describe_stack(stack))
+
+
+def _describe_stack(stack: list[Frame]) -> Iterator[str]:
+    for frame in stack:
+        yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+        if frame.code:
+            yield f"    {frame.code}"
+
+
+def _indented(lines: Iterator[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)

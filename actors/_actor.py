@@ -21,8 +21,8 @@ class ClassOptions:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}")
         if not isinstance(self.grace, int | float) or not self.grace >= 0:
             raise ValueError(f"grace must be a number of seconds, at least 0, not {self.grace!r}")
-        if self.loop != "trio":
-            raise ValueError(f"loop must be 'trio', not {self.loop!r}")
+        if self.loop not in ("trio", "asyncio"):
+            raise ValueError(f"loop must be 'trio' or 'asyncio', not {self.loop!r}")
 
 
 class Actor(Referent):
@@ -33,7 +33,7 @@ class Actor(Referent):
     - `concurrency`: how many calls run at once (1).
     - `mailbox`: how many more each sending process may queue before its senders wait (1024).
     - `grace`: seconds that a stop may take before it turns into cancellation (5).
-    - `loop`: the event loop that the methods run on ("trio").
+    - `loop`: what its constructor, methods and lifespan run on: "trio" (the default) or "asyncio".
     """
 
     __actor_options__: ClassVar[ClassOptions] = ClassOptions()
@@ -44,7 +44,7 @@ class Actor(Referent):
         concurrency: int | None = None,
         mailbox: int | None = None,
         grace: float | None = None,
-        loop: Literal["trio"] | None = None,
+        loop: Literal["trio", "asyncio"] | None = None,
         **others: Any,
     ) -> None:
         super().__init_subclass__(**others)

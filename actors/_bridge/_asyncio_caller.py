@@ -11,6 +11,7 @@ from trio.lowlevel import in_trio_task
 from actors._bridge._ancestry import asyncio_chain
 from actors._bridge._asyncio_callee import AsyncioCallee
 from actors._bridge._caller import Block, Items
+from actors._bridge._entrances import on_trio
 from actors._bridge._loop import HostedLoop
 from actors._bridge._portal import Job, Portal
 from actors._bridge._proxies import ProxyCaller
@@ -67,7 +68,7 @@ class AsyncioCaller(ProxyCaller):
         return () if self.site.portal.is_here else SyncCaller(self.site).chain()
 
     async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        return self.present(await self.run(function))
+        return self.present(await on_trio(self.site, function))
 
     def call_plain(self, function: Callable[[], Any]) -> Any:
         return function() if self.site.portal.is_here else SyncCaller(self.site).call_plain(function)

@@ -26,7 +26,8 @@ class _BackgroundPortal(Portal):
     def forget_run(self) -> None:
         self._lock = threading.Lock()
         self._unstarted = deque()
-        self._jobs = 0
+        self._jobs: set[Job] = set()
+        self._started: Future[None] | None = None
         self._thread: threading.Thread | None = None
 
     @property
@@ -39,14 +40,19 @@ class _BackgroundPortal(Portal):
 
     def start(self, job: Job) -> None:
         with self._lock:
-            if not self._jobs:
-                started: Future[None] = Future()
-                self._thread = threading.Thread(
-                    target=self._run, args=[started], name="trio-actors", daemon=True
-                )
-                self._thread.start()
-                started.result()
-            self._jobs += 1
+            if job.done:
+                return
+            if (started := self._started) is None:
+                started = Future()
+                thread = threading.Thread(target=self._serve, args=[started], name="trio-actors", daemon=True)
+                self._thread, self._started = thread, started
+                try:
+                    thread.start()
+                except RuntimeError:  # no more threads can be had
+                    self._thread = self._started = None
+                    raise
+            started.result()
+            self._jobs.add(job)
         super().start(job)
 
     def end(self) -> None:
@@ -55,16 +61,17 @@ class _BackgroundPortal(Portal):
             self.notify(self._life.cancel)
             self._thread.join(_EXIT_SECONDS)
 
-    async def _run_next(self) -> None:
+    async def _run(self, job: Job) -> None:
         try:
-            await super()._run_next()
+            await super()._run(job)
         finally:
             with self._lock:
-                self._jobs -= 1
+                self._jobs.remove(job)
                 if not self._jobs:
+                    self._started = None
                     self._life.cancel()
 
-    def _run(self, started: Future[None]) -> None:
+    def _serve(self, started: Future[None]) -> None:
         async def live() -> None:
             set_default_site(self.site)
             self.token = trio.lowlevel.current_trio_token()
@@ -77,6 +84,7 @@ class _BackgroundPortal(Portal):
         except BaseException as error:
             if started.done():
                 raise
+            self._started = None
             started.set_exception(error)
 
 

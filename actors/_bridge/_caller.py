@@ -55,6 +55,7 @@ class Caller(ABC):
         bell = self.new_bell()
         job = Job(self.portal(), function, self.chain(), bell.ring)
         try:
+            job.start()
             await bell.wait_until(lambda: job.done)
         except BaseException as interruption:
             await abandon(job, bell, interruption)
@@ -110,6 +111,7 @@ class Block:
         self._bell, self._portal = caller.new_bell(), caller.portal()
         self._job = job = Job(self._portal, self._hold, caller.chain(), self._bell.ring)
         try:
+            job.start()
             await self._bell.wait_until(lambda: self._entered or job.done)
         except BaseException as interruption:
             await abandon(job, self._bell, interruption)

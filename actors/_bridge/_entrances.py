@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from trio.lowlevel import in_trio_task
 
+from actors._errors import ActorError
+from actors._frames import hide_own_frames
+
 if TYPE_CHECKING:
     from actors._bridge._asyncio_caller import AsyncioCaller
     from actors._site import Site
@@ -25,7 +28,11 @@ async def on_trio(site: "Site | None", function: Callable[..., Awaitable[T]], /,
     """Await `function(*args)` in the Trio run of `site`, from Trio or from asyncio."""
     if in_trio_task():
         return await function(*args)
-    return cast(T, await asyncio_caller(site).run(functools.partial(function, *args)))
+    try:
+        return cast(T, await asyncio_caller(site).run(functools.partial(function, *args)))
+    except ActorError as error:
+        hide_own_frames(error)
+        raise
 
 
 def from_any_loop(

@@ -34,7 +34,12 @@ class Portal:
             self._soon(function)
 
     def start(self, job: "Job") -> None:
+        """Doing this again is harmless."""
+
         def spawn() -> None:
+            if job.spawned:
+                return
+            job.spawned = True
             try:
                 self._spawn(self._run_next)
             except RuntimeError:
@@ -55,7 +60,10 @@ class Portal:
 
     async def _run_next(self) -> None:
         # Trio starts tasks in any order, and asyncio's users count on the order of theirs.
-        await self._unstarted.popleft().run()
+        await self._run(self._unstarted.popleft())
+
+    async def _run(self, job: "Job") -> None:
+        await job.run()
 
 
 class Job:
@@ -64,6 +72,7 @@ class Job:
     def __init__(
         self, portal: Portal, function: Callable[[], Awaitable[Any]], chain: Chain, on_end: Callable[[], None]
     ) -> None:
+        self.spawned = False
         self.done = False
         self.cancelled = False
         self.result: Any = None
@@ -74,9 +83,14 @@ class Job:
         self._on_end = on_end
         self._context = copy_context()
         self._scope = trio.CancelScope()
-        portal.start(self)
+
+    def start(self) -> None:
+        self._portal.start(self)
 
     def cancel(self) -> None:
+        if not self.spawned:
+            # Ctrl-C may have cut `start` short at any point, and this job must still come to an end.
+            self.start()
         self._portal.notify(self._scope.cancel)
 
     def unwrap(self) -> Any:

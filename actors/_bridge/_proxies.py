@@ -11,6 +11,8 @@ from typing import Any
 from trio.lowlevel import in_trio_task
 
 from actors._bridge._caller import Caller
+from actors._errors import ActorError
+from actors._frames import hide_own_frames
 
 _OUR_PACKAGES = ("actors", "runtime")
 
@@ -68,7 +70,11 @@ class Proxy:
 
         @functools.wraps(member)
         def method(*args: Any, **kwargs: Any) -> Any:
-            return caller.invoke(member, *args, **kwargs)
+            try:
+                return caller.invoke(member, *args, **kwargs)
+            except (ActorError, KeyboardInterrupt) as error:
+                hide_own_frames(error)
+                raise
 
         return method
 

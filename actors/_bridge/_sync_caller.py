@@ -18,6 +18,8 @@ from actors._bridge._caller import Block, Items, as_async
 from actors._bridge._portal import Job
 from actors._bridge._proxies import ProxyCaller
 from actors._current import Chain, current_cell, current_chain
+from actors._errors import ActorError
+from actors._frames import hide_own_frames
 from actors._ref import BoundMessage, Ref
 
 T = TypeVar("T")
@@ -120,6 +122,9 @@ class _SyncItems:
             return _with_sync_refs(finish(self._items.__anext__()))
         except StopAsyncIteration:
             raise StopIteration from None
+        except (ActorError, KeyboardInterrupt) as error:
+            hide_own_frames(error)
+            raise
 
 
 class _SyncMessage(BoundMessage):
@@ -131,7 +136,11 @@ class _SyncMessage(BoundMessage):
         if site.portal.is_here:
             # It was handed, as it is, to `map` or to the constructor of an actor in this process.
             return bound()
-        return SyncCaller(site).block(bound) if self.message.stream else SyncCaller(site).call(bound)
+        try:
+            return SyncCaller(site).block(bound) if self.message.stream else SyncCaller(site).call(bound)
+        except (ActorError, KeyboardInterrupt) as error:
+            hide_own_frames(error)
+            raise
 
 
 class SyncRef(Ref):

@@ -98,3 +98,11 @@ async def wrong(supervisor: actors.Supervisor, model: Model) -> None:
     await model.words(1)  # misc
     await actors.tell(model.add, "one")  # arg-type
     await actors.tell(model.words, 1)  # arg-type
+
+
+def synchronous(model: Model) -> None:
+    assert_type(actors.sync.info(model), actors.ActorInfo)
+    with actors.sync.open_supervisor() as supervisor, supervisor.events() as events:
+        supervisor.spawn(Model, 10)
+        assert_type(next(events), actors.SupervisorEvent)
+        supervisor.spawn(Model, "ten")  # arg-type

@@ -1,4 +1,5 @@
-"""Every test here runs against actors in this process, across the in-memory network, and in workers.
+"""Every test here runs against actors in this process, on both loops, across the in-memory network, and in
+workers.
 
 A test that asks for `clock` runs on the autojump clock wherever it can. One that uses threads must not.
 """
@@ -12,12 +13,13 @@ import trio
 import actors
 from actors.testing import check_leaks, open_network
 from tests.actors.semantics.cast import Subject
+from tests.actors.semantics.on_asyncio import on_asyncio
 
 _BUDGET = 100
 _PATIENCE_SECONDS = 60
 
 
-@pytest.fixture(params=["local", "memory", "process"])
+@pytest.fixture(params=["local", "asyncio", "memory", "process"])
 def backend(request):
     return request.param
 
@@ -38,6 +40,8 @@ async def spawn(backend, cluster_if_needed, probe):
     numbers = itertools.count()
 
     async def spawn(cls=Subject, *args, **options):
+        if backend == "asyncio":
+            cls = on_asyncio(cls)
         if backend == "memory":
             host = await place.add_host(f"host-{next(numbers)}", max_restarts=_BUDGET)
             return await host.spawn(cls, probe, *args, **options)

@@ -11,7 +11,7 @@ async def test_info(spawn, backend, clock):
     info = await actors.info(subject)
     assert info.id != (await actors.info(other)).id
     assert (info.pid == os.getpid()) == (backend != "process")
-    assert (info.node is None) == (backend == "local")
+    assert (info.node is None) == (backend in ("local", "asyncio"))
 
 
 async def test_ref_outlives_a_restart_and_state_does_not(spawn, clock):

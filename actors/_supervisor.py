@@ -12,6 +12,7 @@ from actors._bridge._entrances import from_any_loop
 from actors._causes import Cause, Killed
 from actors._changes import Changes
 from actors._errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
+from actors._frames import hiding_own_frames
 from actors._interface import split_factory
 from actors._local_child import LocalRecord, current_lineage
 from actors._nurseries import open_nursery, raise_as_is
@@ -250,6 +251,7 @@ class BaseSupervisor:
 class Supervisor(BaseSupervisor):
     """Runs children in this process. Get one from `open_supervisor`."""
 
+    @hiding_own_frames
     async def spawn(
         self,
         cls: Callable[[*Args], A],

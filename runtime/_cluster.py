@@ -14,6 +14,7 @@ from actors.wire import (
     current_lineage,
     find_class,
     for_any_loop,
+    hiding_own_frames,
     interface_of,
     label_for,
     make_ref,
@@ -90,6 +91,7 @@ class Cluster:
             nursery.start_soon(persistently, session.autoscaler.hold_capacity, shape, count, session.console)
             yield
 
+    @hiding_own_frames
     async def spawn(
         self,
         cls: Callable[[*Args], A],
@@ -135,6 +137,7 @@ class Cluster:
             )
         return cast(A, self._ref_to(actor_class, await session.create(spec, get_existing=get_existing)))
 
+    @hiding_own_frames
     async def lookup(self, cls: type[A], name: str) -> A:
         """A ref to the actor, or a handle to the deployment, with this name."""
         split_factory(cls, ())
@@ -159,6 +162,7 @@ class Cluster:
     async def run(
         self, function: Callable[[*Args], R], /, *args: *Args, **options: Unpack[TaskOptions]
     ) -> R: ...
+    @hiding_own_frames
     async def run(
         self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
     ) -> Any:
@@ -221,6 +225,7 @@ class Cluster:
         apply = prepare(tasks_of(self._session), function, options)
         return open_map(apply, items, limit=max_in_flight, ordered=ordered, return_errors=return_errors)
 
+    @hiding_own_frames
     async def deploy(
         self,
         cls: Callable[[*Args], A],
@@ -262,6 +267,7 @@ class Cluster:
         )
         return cast(A, await self._deploy(parts[0], spec))
 
+    @hiding_own_frames
     async def undeploy(self, name: str) -> None:
         """Drain a deployment's replicas, and wait until they are gone."""
         with own_errors():

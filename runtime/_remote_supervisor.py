@@ -9,7 +9,15 @@ import trio
 
 import actors
 from actors import Cause, Restart, Strategy
-from actors.wire import BaseSupervisor, Location, current_lineage, label_for, make_ref, split_factory
+from actors.wire import (
+    BaseSupervisor,
+    Location,
+    current_lineage,
+    hiding_own_frames,
+    label_for,
+    make_ref,
+    split_factory,
+)
 from runtime._needs import check_needs
 from runtime._session import Session
 from runtime._specs import ActorSpec
@@ -35,6 +43,7 @@ class ClusterSupervisor(BaseSupervisor):
     ) -> AbstractAsyncContextManager[Self]:
         return cls(session, strategy, max_restarts, within)._open()
 
+    @hiding_own_frames
     async def spawn(
         self,
         cls: Callable[[*Args], A],

@@ -8,7 +8,7 @@ from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call, note_failu
 from actors._cell import Cell
 from actors._changes import Changes
 from actors._current import Chain, cell_of, current_chain
-from actors._frames import format_error, hide_own_frames, is_users_file
+from actors._frames import format_error, hiding_own_frames, is_users_file
 from actors._handlers import Handler
 from actors._interface import Interface, Message, Method, function_codec, interface_of, split_factory
 from actors._local_child import current_lineage, label_for
@@ -134,7 +134,7 @@ __all__ = [
     "format_url",
     "from_any_loop",
     "function_codec",
-    "hide_own_frames",
+    "hiding_own_frames",
     "interface_of",
     "is_own",
     "is_users_file",

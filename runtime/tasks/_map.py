@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import Changes
+from actors.wire import Changes, hiding_own_frames
 
 
 @dataclass(slots=True)
@@ -55,6 +55,7 @@ class _Results:
     def __aiter__(self) -> "_Results":
         return self
 
+    @hiding_own_frames
     async def __anext__(self) -> Any:
         outcomes = self._outcomes
         await self._progress.wait_until(

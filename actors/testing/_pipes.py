@@ -15,22 +15,16 @@ class Pipe:
     """One direction of a connection. `delay` gives the seconds that bytes take; infinity loses them."""
 
     def __init__(self, delay: Callable[[], float]) -> None:
-        self._changes = Changes()
+        self.changes = Changes()
         self.reader_gone = False
         self.broken = False
         self._delay = delay
         self._packets: deque[tuple[float, bytes]] = deque()
         self._size = 0
         self._lost = False
-        self._reading = trio.CancelScope()
-
-    def interrupt(self) -> None:
-        """Wake both ends, once `broken` or `reader_gone` has been set."""
-        self._reading.cancel()
-        self._changes.notify()
 
     async def write(self, data: bytes) -> None:
-        await self._changes.wait_until(lambda: self._size < _BUFFER_SIZE or self.broken or self.reader_gone)
+        await self.changes.wait_until(lambda: self._size < _BUFFER_SIZE or self.broken or self.reader_gone)
         if self.broken:
             raise trio.BrokenResourceError("the connection was cut")
         if data:
@@ -45,15 +39,15 @@ class Pipe:
         if not self._lost and not self.reader_gone:
             self._packets.append((trio.current_time() + delay, data))
             self._size += len(data)
-            self._reading.deadline = self._packets[0][0]
+            self.changes.notify()
 
     async def read(self, max_bytes: int) -> bytes:
-        # One turn of the scheduler for each read, since simulations spend most of their turns here.
-        with trio.CancelScope(deadline=self._packets[0][0] if self._packets else math.inf) as self._reading:
-            if self.broken or self.reader_gone:
-                self._reading.cancel()
-            await trio.sleep_forever()
-        await trio.lowlevel.checkpoint_if_cancelled()
+        must_wait = not (self._packets or self.broken or self.reader_gone)
+        await self.changes.wait_until(lambda: self._packets or self.broken or self.reader_gone)
+        arrival = self._packets[0][0] if self._packets else -math.inf
+        # No needless turn of the scheduler, since a simulation spends many of its turns here.
+        if not must_wait or arrival > trio.current_time():
+            await trio.sleep_until(arrival)
         if self.reader_gone:
             raise trio.ClosedResourceError
         if self.broken:
@@ -64,7 +58,7 @@ class Pipe:
         elif data:
             self._packets.popleft()
         self._size -= min(len(data), max_bytes)
-        self._changes.notify()
+        self.changes.notify()
         return data[:max_bytes]
 
 
@@ -88,7 +82,7 @@ class PipeStream(trio.abc.Stream):
     def close(self) -> None:
         if not self._inbound.reader_gone:
             self._inbound.reader_gone = True
-            self._inbound.interrupt()
+            self._inbound.changes.notify()
             self._outbound.put(b"")
             self._on_close(self)
 
@@ -100,4 +94,4 @@ class PipeStream(trio.abc.Stream):
         """Both ends get an error, and bytes in flight are lost."""
         for pipe in self._outbound, self._inbound:
             pipe.broken = True
-            pipe.interrupt()
+            pipe.changes.notify()

@@ -19,10 +19,13 @@ import actors
 from actors.wire import Channel, Site
 from runtime.code import _sources
 from tests.simulation.history import MEMORY, Crash, record
+from tests.simulation.shortcuts import JumpingClock, shortcuts
 
 
 @contextmanager
-def deterministic(seed: int) -> Iterator[None]:
+def deterministic(seed: int) -> Iterator[trio.abc.Clock]:
+    """Give the clock to one `trio.run` in the block."""
+    clock = JumpingClock()
     seeds = random.Random(seed)
     seed_with = random.Random.seed
 
@@ -41,6 +44,7 @@ def deterministic(seed: int) -> Iterator[None]:
             # All workers share this process's modules, so none needs code shipped to it.
             (_sources, "_ON_EVERY_WORKER", {*_sources._ON_EVERY_WORKER, "tests"}),
             (root, "handlers", [_CrashRecorder(logging.ERROR)]),
+            *shortcuts(clock),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         logging.disable(logging.WARNING)
@@ -48,7 +52,7 @@ def deterministic(seed: int) -> Iterator[None]:
         # Otherwise weak tables would lose their entries at different moments.
         gc.disable()
         stack.callback(gc.enable)
-        yield
+        yield clock
 
 
 async def _run_here(function, *args, **_):

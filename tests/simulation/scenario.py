@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import trio
-from trio.testing import MockClock
 
 from tests.simulation.cluster import SimulatedCluster, settings_for
 from tests.simulation.determinism import deterministic, overhearing
@@ -33,8 +32,8 @@ def simulate(seed: int, script, folder: Path) -> list[Event]:
                 world.end()
 
     clear_memory()
-    with deterministic(seed):
-        return trio.run(main, clock=MockClock(autojump_threshold=0))
+    with deterministic(seed) as clock:
+        return trio.run(main, clock=clock)
 
 
 async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=KINDS) -> None:

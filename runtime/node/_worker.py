@@ -29,6 +29,7 @@ from runtime._session import Session, open_session
 from runtime._settings import limits_of
 from runtime._specs import Exit
 from runtime._tls import inherited_tls
+from runtime._waiting import persistently
 from runtime.code import load
 from runtime.envs._activation import activate
 from runtime.node._agent import AGENT, Agent
@@ -99,7 +100,7 @@ async def serve_worker(
                 observer = endpoint.service(Observer, Service(node.agent, OBSERVER))
                 with contextlib.suppress(actors.ActorError):
                     await actors.tell(observer.take_last, assignment.worker, last)
-            await agent.report_ended(assignment.worker, exit)
+            await persistently(agent.report_ended, assignment.worker, exit)
 
 
 class _Host:
@@ -124,7 +125,7 @@ class _Host:
             if self._spec.replica is not None:
                 self._endpoint.publish(REPLICA, await supervisor.spawn(Replica, cell, name=REPLICA))
             nursery.start_soon(self._report_start, cell)
-            nursery.start_soon(self._keep_pulse, cell)
+            nursery.start_soon(self._keep_pulse, cell, nursery)
             cause = await cell.run(construct, self._ready.set, self._boot.assignment.chain)
         if self._ready.is_set():
             # Again, in case the actor ended before the first report could leave.
@@ -167,15 +168,15 @@ class _Host:
         )
         if not cell.mailbox.refusing:
             self._session.route(cell.id, cell.label).move_to(location)
-        await self._agent.report_started(assignment.worker, location)
+        await persistently(self._agent.report_started, assignment.worker, location)
 
-    async def _keep_pulse(self, cell: Cell) -> None:
+    async def _keep_pulse(self, cell: Cell, nursery: trio.Nursery) -> None:
         told_agent = False
         while True:
             self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
             if cell.mailbox.refusing and not told_agent:
                 # The actor is ending, maybe of its own accord. If it hangs, only the agent can help.
                 cause = cell.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
-                await actors.tell(self._agent.halt, self._boot.assignment.worker, cause)
+                nursery.start_soon(persistently, self._agent.halt, self._boot.assignment.worker, cause)
                 told_agent = True
             await trio.sleep(self._boot.node.settings.heartbeat_interval / 4)

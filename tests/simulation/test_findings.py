@@ -1,0 +1,55 @@
+"""Faults that the simulation has found, each as a script that does not depend on a seed's luck."""
+
+from contextlib import suppress
+
+import pytest
+import trio
+
+import actors
+from tests.simulation.cast import Scribe
+from tests.simulation.history import MEMORY, Crash
+from tests.simulation.scenario import simulate
+
+
+@pytest.fixture
+def play(tmp_path):
+    """Run `script(cluster, connection)` as a client of a cluster of one node."""
+
+    def play(script):
+        async def run(cluster):
+            async def main(process):
+                async with cluster.connect(process) as connection:
+                    await script(cluster, connection)
+
+            cluster.add_node("node0", 4)
+            with trio.fail_after(30):
+                await cluster.world.start("client0", main).wait()
+
+        crashes = [event.what for event in simulate(0, run, tmp_path) if isinstance(event, Crash)]
+        assert not crashes, crashes[0]
+
+    return play
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await trio.sleep(0.001)
+
+
+def test_a_worker_outwaits_an_agent_that_is_paused_as_it_starts(play):
+    async def script(cluster, connection):
+        async def pause_the_agent():
+            await until(cluster.world.workers)
+            # The head too, or it would declare the node dead.
+            for process in (paused := [cluster.nodes["node0"], cluster.head]):
+                process.pause()
+            await trio.sleep(cluster.settings.head_timeout + cluster.settings.heartbeat_interval)
+            for process in paused:
+                process.resume()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pause_the_agent)
+            with suppress(actors.ActorUnreachable):
+                await connection.spawn(Scribe, MEMORY, "scribe", 0)
+
+    play(script)

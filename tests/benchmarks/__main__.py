@@ -7,25 +7,38 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
+from tests.benchmarks.targets import OURS, is_met, measure_targets
 from tests.benchmarks.timing import MARK
 
 ROOT = Path(__file__).parents[2]
-OURS = "trio-actors"
 # That mode calls replicas over gRPC, with a size limit below our largest payload.
 RAY_TUNED = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**26)}
+RAY_HAPROXY = {**RAY_TUNED, "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+
 # For each contestant, its module and the variables that it gets.
 SUITES = {
-    "calls": {OURS: ("ours", {}), "Ray": ("with_ray", {}), "xoscar": ("with_xoscar", {})},
-    "tasks": {OURS: ("ours", {}), "Ray": ("with_ray", {}), "Dask": ("with_dask", {})},
+    "calls": {
+        OURS: ("ours", {}),
+        "Ray": ("with_ray", {}),
+        "xoscar": ("with_xoscar", {}),
+        "Monarch": ("with_monarch", {}),
+        "Dask": ("with_dask", {}),
+    },
+    "environments": {OURS: ("ours", {}), "Ray": ("with_ray", {})},
     "serving": {
         OURS: ("ours", {}),
-        "Ray Serve": ("with_ray", {}),
-        "Ray Serve, tuned": ("with_ray", RAY_TUNED),
+        "Ray Serve": ("with_ray_serve", {}),
+        "Ray Serve, tuned": ("with_ray_serve", RAY_TUNED),
+        "Ray Serve, HAProxy": ("with_ray_serve", RAY_HAPROXY),
+        "LitServe": ("with_litserve", {}),
     },
+    "embedding": {OURS: ("ours", {}), "Ray Serve, HAProxy": ("with_ray_serve", RAY_HAPROXY)},
 }
+
 # A network with only loopback, so that nobody can look for anything outside; and its own process
 # ids, so that nothing outlives the run.
 ISOLATED = [
@@ -49,6 +62,20 @@ def install_peers(folder):
     return folder / "bin/python"
 
 
+def fetch_inputs(suite, peers):
+    """What a suite needs from the network, which contestants do not have, as their variables."""
+    if suite == "environments":
+        download = [peers / "bin/python", "-m", "pip", "download", "-q", "--no-deps", "emoji==2.14.1"]
+        subprocess.run([*download, "--dest", peers / "wheels"], check=True)
+        return {"BENCHMARK_WHEEL": str(next(peers.glob("wheels/emoji-2.14.1-*.whl")))}
+    if suite == "embedding":
+        from examples.embed import MODEL, MODEL_FILES, fetch
+
+        _, tokenizer = (fetch(MODEL, file) for file in MODEL_FILES)
+        return {"BENCHMARK_MODEL": str(Path(tokenizer).parent)}
+    return {}
+
+
 def run_contestant(command, suite, module, variables, seconds):
     """Its value for each row."""
     with tempfile.TemporaryDirectory() as home:
@@ -64,6 +91,7 @@ def run_contestant(command, suite, module, variables, seconds):
             "PYTHONPATH": str(ROOT),
             "BENCHMARK_PYTHON": sys.executable,
             "BENCHMARK_SECONDS": str(seconds),
+            "BENCHMARK_BEGAN": str(time.time()),
         }
         done = subprocess.run(
             [*command, "-m", f"tests.benchmarks.{module}", suite],
@@ -84,17 +112,27 @@ def show(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def print_table(results):
+def print_table(results, names):
     """Each cell is a median with its range; a peer's ends with ours as a multiple of theirs."""
-    names = list(next(iter(results.values())))
     print(f"\n| | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     for row, by_name in results.items():
         cells = []
-        for name, values in by_name.items():
+        for name in names:
+            if not (values := by_name.get(name)):
+                cells.append("")
+                continue
             median = statistics.median(values)
             ratio = f", {statistics.median(by_name[OURS]) / median:.2g}x" if name != OURS and median else ""
             cells.append(f"{show(median)} ({show(min(values))} to {show(max(values))}){ratio}")
         print(f"| {row} | {' | '.join(cells)} |")
+
+
+def print_targets(results):
+    print("\n| Row | Peer | Target | Measured | |\n|---|---|---|---|---|")
+    for target, ratio in measure_targets(results):
+        aim = f"{'at least' if target.more_is_better else 'at most'} {target.multiple:.2g}x"
+        verdict = "met" if is_met(target, ratio) else "**missed**"
+        print(f"| {target.row} | {target.peer} | {aim} | {ratio:.3g}x | {verdict} |")
 
 
 def main():
@@ -105,22 +143,35 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant takes")
     parser.add_argument("--seconds", type=float, default=2, help="length of each timed loop")
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv/peers", help="the peers' own environment")
-    parser.add_argument("--json", type=Path, help="also write every value here")
+    parser.add_argument("--output", type=Path, default=ROOT / "build/benchmarks", help="for JSON and a chart")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)!r}")
     peers_python = install_peers(options.peers.absolute())
+    options.output.mkdir(parents=True, exist_ok=True)
+    json_file = options.output.absolute() / "results.json"
     results = {suite: defaultdict(lambda: defaultdict(list)) for suite in options.suites}
     for suite in options.suites:
+        inputs = fetch_inputs(suite, options.peers.absolute())
         for round in range(options.rounds):
             for name, (module, variables) in SUITES[suite].items():
                 print(f"{suite}, round {round + 1}: {name}", file=sys.stderr)
                 command = [*ISOLATED, sys.executable if name == OURS else peers_python]
-                for row, value in run_contestant(command, suite, module, variables, options.seconds).items():
+                rows = run_contestant(command, suite, module, variables | inputs, options.seconds)
+                for row, value in rows.items():
                     results[suite][row][name].append(value)
-        print_table(results[suite])
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2))
+                json_file.write_text(json.dumps(results, indent=2))
+        print_table(results[suite], SUITES[suite])
+    print_targets(results)
+    if any(measure_targets(results)):
+        chart = [
+            peers_python,
+            "-m",
+            "tests.benchmarks.chart",
+            json_file,
+            json_file.with_name("performance.svg"),
+        ]
+        subprocess.run(chart, cwd=ROOT, check=True)
 
 
 if __name__ == "__main__":

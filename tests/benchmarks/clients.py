@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
 
@@ -13,12 +14,22 @@ import grpc
 
 from tests.benchmarks import echo_proto
 from tests.benchmarks.on_asyncio import run_together
-from tests.benchmarks.timing import IN_FLIGHT, PAYLOADS, SECONDS, measure_latency, measure_throughput, report
+from tests.benchmarks.timing import (
+    IN_FLIGHT,
+    PAYLOADS,
+    SECONDS,
+    check,
+    measure_latency,
+    measure_throughput,
+    report,
+)
+
+BYTES, JSON = "application/octet-stream", "application/json"
 
 _SCRIPT = """
 wrk.method = "POST"
-wrk.body = string.rep("x", {size})
-wrk.headers["Content-Type"] = "application/octet-stream"
+wrk.body = io.open("{file}", "rb"):read("*a")
+wrk.headers["Content-Type"] = "{content_type}"
 function done(summary, latency)
   local errors = summary.errors
   io.write(string.format("summary %d %d %d %d %d\\n", summary.requests, summary.duration,
@@ -28,14 +39,26 @@ end
 """
 
 
-def run_wrk(url, size, connections, durations):
+def post(url, body, content_type):
+    """The reply's JSON. A server that is still starting gets a minute."""
+    request = urllib.request.Request(url, body, {"Content-Type": content_type})
+    for seconds_left in range(60, -1, -1):
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, timeout=60
+            ) as reply:
+                return json.load(reply)
+        except OSError:
+            if not seconds_left:
+                raise
+            time.sleep(1)
+
+
+def run_wrk(url, body, connections, durations, content_type=BYTES):
     """Requests per second, and the p50 and p99 in milliseconds, of the last of several runs."""
-    request = urllib.request.Request(url, b"x" * size, {"Content-Type": "application/octet-stream"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
-        if json.load(reply) != size:
-            raise AssertionError(f"{url} gave a wrong answer")
     with tempfile.TemporaryDirectory() as folder:
-        (script := Path(folder, "post.lua")).write_text(_SCRIPT.format(size=size))
+        (file := Path(folder, "body")).write_bytes(body)
+        (script := Path(folder, "post.lua")).write_text(_SCRIPT.format(file=file, content_type=content_type))
         for seconds in (max(1, round(each)) for each in durations):
             command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=30", "-s", script, url]
             output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -45,13 +68,37 @@ def run_wrk(url, size, connections, durations):
     return requests / microseconds * 1e6, p50 / 1000, p99 / 1000
 
 
-def measure_http(setting, url):
-    for name, size in PAYLOADS.items() if setting == "default" else ():
-        _, p50, p99 = run_wrk(url, size, 1, [1, SECONDS] if SECONDS >= 1 else [1])
-        report(f"HTTP, {name}, p50 ms", p50)
-        report(f"HTTP, {name}, p99 ms", p99)
+def measure_http_latency(row, url, body, content_type):
+    _, p50, p99 = run_wrk(url, body, 1, [1, SECONDS] if SECONDS >= 1 else [1], content_type)
+    report(f"{row}, p50 ms", p50)
+    report(f"{row}, p99 ms", p99)
+
+
+def measure_http_rate(row, url, body, content_type):
     # One long run: wrk abandons its requests when it stops, and a warm-up's would burden a slow server.
-    report(f"HTTP, max_ongoing {setting}, per s", run_wrk(url, 0, IN_FLIGHT, [5 * SECONDS])[0])
+    report(f"{row}, per s", run_wrk(url, body, IN_FLIGHT, [3 * SECONDS], content_type)[0])
+
+
+def measure_http(setting, url):
+    for name, size in PAYLOADS.items() if setting == "default" else [("empty", 0)]:
+        check(post(url, b"x" * size, BYTES), size)
+        if setting == "default":
+            measure_http_latency(f"HTTP, {name}", url, b"x" * size, BYTES)
+    measure_http_rate(f"HTTP, max_ongoing {setting}", url, b"", BYTES)
+
+
+def measure_json(url):
+    check(post(url, b'""', JSON), 0)
+    measure_http_latency("HTTP, empty", url, b'""', JSON)
+    measure_http_rate("HTTP, max_ongoing default", url, b'""', JSON)
+
+
+def measure_model(url):
+    body = json.dumps("A man is playing a guitar on stage.").encode()
+    vector = post(url, body, JSON)
+    check((len(vector), round(sum(each**2 for each in vector), 3)), (384, 1))
+    measure_http_latency("embedding over HTTP", url, body, JSON)
+    measure_http_rate("embeddings over HTTP", url, body, JSON)
 
 
 async def measure_grpc(setting, address):
@@ -74,6 +121,12 @@ async def measure_grpc(setting, address):
 
 
 if __name__ == "__main__":
-    setting, http_url, grpc_address = sys.argv[1:]
-    measure_http(setting, http_url)
-    asyncio.run(measure_grpc(setting, grpc_address))
+    match sys.argv[1:]:
+        case ["json", url]:
+            measure_json(url)
+        case ["model", url]:
+            measure_model(url)
+        case [setting, url, *grpc_addresses]:
+            measure_http(setting, url)
+            for address in grpc_addresses:
+                asyncio.run(measure_grpc(setting, address))

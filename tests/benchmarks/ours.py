@@ -2,13 +2,14 @@
 
 import os
 import sys
+from collections.abc import AsyncIterator
 from functools import partial
 
 import trio
 
 import actors
 import runtime
-from tests.benchmarks import echo_proto, timing
+from tests.benchmarks import timing
 
 
 class Echo(actors.Actor):
@@ -16,9 +17,13 @@ class Echo(actors.Actor):
     async def size(self, payload: bytes) -> int:
         return len(payload)
 
-    @runtime.grpc_method(echo_proto.PATH)
-    async def size_over_grpc(self, payload):
-        return echo_proto.Size(value=len(payload.value))
+    @actors.stream
+    async def count(self, items: int) -> AsyncIterator[int]:
+        for number in range(items):
+            yield number
+
+    async def emojize(self) -> str:
+        return timing.emojize()
 
     @actors.idempotent
     async def pid(self) -> int:
@@ -39,35 +44,62 @@ async def run_together(functions):
 
 
 async def calls(cluster):
-    call = partial((await cluster.spawn(Echo)).size, b"")
-    await trio.sleep(timing.SECONDS / 2)  # The rest of the cluster is still starting.
-    await timing.measure_latency("actor call", call, 0)
-    await timing.measure_throughput("actor calls", call, 0, run_together)
+    async def start_echo():
+        return (await cluster.spawn(Echo)).size
 
+    async def read_stream(items):
+        async with echo.count(items) as numbers:
+            return [each async for each in numbers]
 
-async def serving(cluster):
-    for setting, max_ongoing in ("default", None), ("100", 100):
-        echo = await cluster.deploy(Echo, route="/echo", grpc=True, max_ongoing=max_ongoing)
-        await trio.sleep(timing.SECONDS / 2)
-        await timing.measure_handle(setting, echo.size, run_together)
-        url = f"{cluster.http_url}/echo/size"
-        await trio.to_thread.run_sync(timing.measure_from_outside, setting, url, cluster.grpc_address)
-        await cluster.undeploy("Echo")
-    echo = await cluster.deploy(Echo, replicas=2, concurrency=5)
-    await timing.measure_replacement(echo.pid, run_together, trio.sleep)
-
-
-async def tasks(cluster):
     async def negate_all(items):
         async with cluster.map(timing.negate, items) as results:
             return [each async for each in results]
 
+    await timing.measure_actor(start_echo, run_together, trio.sleep)
+    echo = await cluster.spawn(Echo)
+    await timing.measure_stream(read_stream)
+    async with actors.open_supervisor() as supervisor:
+        await timing.measure_in_process((await supervisor.spawn(Echo)).size)
     await trio.to_thread.run_sync(timing.measure_tasks, partial(trio.from_thread.run, negate_all))
+    async with runtime.open_cluster(settings=runtime.Settings(shared_memory=False)) as apart:
+        size_of = (await apart.spawn(Echo)).size
+        await trio.sleep(timing.SECONDS)
+        await timing.measure_arguments("argument over TCP", size_of)
+
+
+async def environments(cluster):
+    async def start_and_emojize(requirement):
+        return await (await cluster.spawn(Echo, env=runtime.Env(pip=[requirement]))).emojize()
+
+    await trio.sleep(timing.SECONDS)
+    await timing.measure_environment(start_and_emojize)
+
+
+async def serving(cluster):
+    from tests.benchmarks.our_grpc_echo import GrpcEcho
+
+    for setting, max_ongoing in ("default", None), ("100", 100):
+        echo = await cluster.deploy(GrpcEcho, route="/echo", grpc=True, max_ongoing=max_ongoing)
+        await trio.sleep(timing.SECONDS / 2)
+        await timing.measure_handle(setting, echo.size, run_together)
+        url = f"{cluster.http_url}/echo/size"
+        await trio.to_thread.run_sync(timing.measure_from_outside, setting, url, cluster.grpc_address)
+        await cluster.undeploy("GrpcEcho")
+    echo = await cluster.deploy(Echo, replicas=2, concurrency=5)
+    await timing.measure_replacement(echo.pid, run_together, trio.sleep)
+
+
+async def embedding(cluster):
+    from tests.benchmarks.model import REPLICAS
+    from tests.benchmarks.our_embedder import Embedder
+
+    await cluster.deploy(Embedder, route="/model", replicas=REPLICAS)
+    await trio.to_thread.run_sync(timing.measure_from_outside, "model", f"{cluster.http_url}/model/embed")
 
 
 async def main(suite):
     async with runtime.open_cluster() as cluster:
-        await {"calls": calls, "serving": serving, "tasks": tasks}[suite](cluster)
+        await {each.__name__: each for each in (calls, environments, serving, embedding)}[suite](cluster)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""Timed loops that every contestant shares. Only the standard library, since peers import this too."""
+"""Timed loops that every contestant shares. Peers import this too."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 SECONDS = float(os.environ.get("BENCHMARK_SECONDS", "2"))
 IN_FLIGHT = 100
@@ -23,15 +25,19 @@ def report_latencies(row, seconds):
     report(f"{row}, p99 ms", 1000 * ordered[int(0.99 * len(ordered))])
 
 
+def check(reply, expected):
+    if reply != expected:
+        raise AssertionError(f"expected {expected!r:.200}, got {reply!r:.200}")
+
+
 async def time_calls(call, expected, seconds=SECONDS):
-    """How long each of a run of calls took. Every reply is checked."""
+    """How long each of a run of calls, at least one, took. Every reply is checked."""
     durations = []
     end = time.perf_counter() + seconds
-    while (began := time.perf_counter()) < end:
+    while (began := time.perf_counter()) < end or not durations:
         reply = await call()
         durations.append(time.perf_counter() - began)
-        if reply != expected:
-            raise AssertionError(f"expected {expected!r}, got {reply!r}")
+        check(reply, expected)
     return durations
 
 
@@ -48,6 +54,77 @@ async def measure_throughput(row, call, expected, run_together):
     report(f"{row}, per s", sum(map(len, runs)) / (time.perf_counter() - began))
 
 
+async def measure_actor(start_echo, run_together, sleep, *, can_start_more=True):
+    """`start_echo` starts an actor in a new process, and returns its method that measures a payload."""
+
+    async def start_and_call():
+        return await (await start_echo())(b"")
+
+    size_of = await start_echo()
+    check(await size_of(b""), 0)
+    report("nothing running to first reply, ms", 1000 * (time.time() - float(os.environ["BENCHMARK_BEGAN"])))
+    await sleep(2 * SECONDS)  # The rest of the cluster may still be starting.
+    report("idle cluster with one actor, PSS MB", total_pss() / 1e6)
+    await measure_latency("actor call", lambda: size_of(b""), 0)
+    if run_together is not None:
+        await measure_throughput("actor calls", lambda: size_of(b""), 0, run_together)
+    await measure_arguments("argument", size_of)
+    if can_start_more:
+        await measure_starts("new actor to first reply", start_and_call, 0)
+
+
+async def measure_arguments(row, size_of):
+    for name, size in PAYLOADS.items():
+        if size:
+            await measure_latency(f"{name} {row}", partial(size_of, os.urandom(size)), size)
+
+
+async def measure_starts(row, start_and_call, expected):
+    """Five, since a peer may have a few processes ready."""
+    durations = [(await time_calls(start_and_call, expected, 0))[0] for _ in range(5)]
+    report(f"{row}, p50 ms", 1000 * statistics.median(durations))
+
+
+async def measure_in_process(size_of):
+    await time_calls(lambda: size_of(b""), 0, SECONDS / 4)
+    report("in-process call, p50 µs", 1e6 * statistics.median(await time_calls(lambda: size_of(b""), 0)))
+
+
+async def measure_stream(read_stream):
+    """`read_stream` lists the numbers that an actor streams, up to its argument."""
+    for seconds in SECONDS / 4, SECONDS:
+        durations = await time_calls(lambda: read_stream(1000), list(range(1000)), seconds)
+    report("streamed items, per s", 1000 * len(durations) / sum(durations))
+
+
+async def measure_environment(start_and_emojize):
+    """It starts an actor with the requirement that it is given, and returns that actor's `emojize()`."""
+    start = partial(start_and_emojize, os.environ["BENCHMARK_WHEEL"])
+    report("first start in an environment, ms", 1000 * (await time_calls(start, "👍", 0))[0])
+    await measure_starts("repeated start in an environment", start, "👍")
+
+
+def emojize():
+    import emoji
+
+    return emoji.emojize(":thumbs_up:")
+
+
+def total_pss():
+    """In bytes, of this process and all that it has started."""
+    import psutil
+
+    # As the first child of a namespace's shell we also count the daemons that have left us.
+    processes = (
+        psutil.process_iter() if os.getppid() == 1 else [psutil.Process(), *psutil.Process().children(True)]
+    )
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
 async def measure_handle(setting, size_of, run_together):
     if setting == "default":
         for name, size in PAYLOADS.items():
@@ -56,10 +133,10 @@ async def measure_handle(setting, size_of, run_together):
     await measure_throughput(f"handle, max_ongoing {setting}", lambda: size_of(b""), 0, run_together)
 
 
-def measure_from_outside(setting, http_url, grpc_address):
+def measure_from_outside(*arguments):
     """The same clients, in a process of their own, for every server."""
     python = os.environ.get("BENCHMARK_PYTHON", sys.executable)
-    subprocess.run([python, "-m", "tests.benchmarks.clients", setting, http_url, grpc_address], check=True)
+    subprocess.run([python, "-m", "tests.benchmarks.clients", *arguments], check=True)
 
 
 async def measure_replacement(pid_of, run_together, sleep):
@@ -101,7 +178,6 @@ def measure_tasks(negate_all):
     for seconds in SECONDS / 2, SECONDS:
         began, count = time.perf_counter(), 0
         while not count or time.perf_counter() < began + seconds:
-            if negate_all(items) != [-each for each in items]:
-                raise AssertionError("a wrong result")
+            check(negate_all(items), [-each for each in items])
             count += len(items)
     report("tasks, per s", count / (time.perf_counter() - began))

@@ -1,0 +1,59 @@
+"""What we aim at, each as a multiple of a peer's figure in the same run."""
+
+import statistics
+from typing import NamedTuple
+
+OURS = "trio-actors"
+
+
+class Target(NamedTuple):
+    row: str
+    peer: str
+    multiple: float
+    peer_row: str | None = None
+
+    @property
+    def more_is_better(self):
+        return self.row.endswith("per s")
+
+
+TARGETS = [
+    Target("actor call, p50 ms", "Ray", 0.5),
+    Target("actor call, p50 ms", "xoscar", 1),
+    Target("actor calls, per s", "xoscar", 2),
+    Target("1 MB argument, p50 ms", "Monarch", 0.6),
+    Target("10 MB argument, p50 ms", "Monarch", 0.6),
+    Target("1 MB argument over TCP, p50 ms", "xoscar", 1.5, "1 MB argument, p50 ms"),
+    Target("10 MB argument over TCP, p50 ms", "xoscar", 1.5, "10 MB argument, p50 ms"),
+    Target("tasks, per s", "Ray", 5),
+    Target("new actor to first reply, p50 ms", "Ray", 0.03),
+    Target("nothing running to first reply, ms", "Monarch", 1),
+    Target("idle cluster with one actor, PSS MB", "Ray", 0.2),
+    Target("first start in an environment, ms", "Ray", 0.2),
+    Target("repeated start in an environment, p50 ms", "Ray", 0.2),
+    Target("handle, empty, p50 ms", "Ray Serve, tuned", 0.25),
+    Target("handle, max_ongoing default, per s", "Ray Serve, tuned", 15),
+    Target("handle, max_ongoing 100, per s", "Ray Serve, tuned", 15),
+    Target("HTTP, empty, p50 ms", "Ray Serve", 0.25),
+    Target("HTTP, empty, p50 ms", "LitServe", 1),
+    Target("HTTP, empty, p50 ms", "Ray Serve, HAProxy", 1),
+    Target("HTTP, max_ongoing default, per s", "Ray Serve, HAProxy", 2),
+    Target("HTTP, max_ongoing 100, per s", "Ray Serve, HAProxy", 2),
+    Target("gRPC, empty, p50 ms", "Ray Serve", 1 / 3),
+    Target("gRPC, max_ongoing default, per s", "Ray Serve", 3),
+    Target("killed replica, ms until its replacement answers", "Ray Serve", 0.03),
+]
+
+
+def measure_targets(results):
+    """Each target that `results` has both sides of, with our median as a multiple of the peer's."""
+    rows = {row: values for suite in results.values() for row, values in suite.items()}
+    for target in TARGETS:
+        ours = rows.get(target.row, {}).get(OURS)
+        theirs = rows.get(target.peer_row or target.row, {}).get(target.peer)
+        if ours and theirs:
+            yield target, statistics.median(ours) / statistics.median(theirs)
+
+
+def is_met(target, ratio):
+    return ratio >= target.multiple if target.more_is_better else ratio <= target.multiple

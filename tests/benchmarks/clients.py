@@ -42,14 +42,14 @@ end
 def post(url, body, content_type):
     """The reply's JSON. A server that is still starting gets a minute."""
     request = urllib.request.Request(url, body, {"Content-Type": content_type})
-    for seconds_left in range(60, -1, -1):
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    give_up = time.monotonic() + 60
+    while True:
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                request, timeout=60
-            ) as reply:
+            with without_proxy.open(request, timeout=60) as reply:
                 return json.load(reply)
         except OSError:
-            if not seconds_left:
+            if time.monotonic() > give_up:
                 raise
             time.sleep(1)
 

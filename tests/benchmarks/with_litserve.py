@@ -1,4 +1,4 @@
-"""LitServe: one worker, with its fast queue and no access log. It takes JSON, so only the empty rows apply."""
+"""LitServe: one worker, with its fast queue and no access log. It takes JSON, so only empty rows apply."""
 
 import os
 import socket

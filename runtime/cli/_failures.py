@@ -11,13 +11,14 @@ from runtime.code import TargetError
 
 _MAX_LINE_LENGTH = 1000
 BAD_INPUT = 3
+NOT_STARTED = 7
 _EXIT_CODES = (
     (ConfigError | TargetError, BAD_INPUT),
     (actors.ActorUnreachable | actors.ActorDied, 4),
     (actors.Unauthorized, 5),
     (actors.ActorNotFound, 6),
     (Infeasible, 8),
-    (actors.SpawnFailed, 7),
+    (actors.SpawnFailed, NOT_STARTED),
 )
 
 

@@ -17,7 +17,7 @@ from runtime._session import Session, current_session
 from runtime._waiting import first_of, persistently
 from runtime.cli._completion import complete_files, complete_from_cluster
 from runtime.cli._env_options import env_options
-from runtime.cli._failures import CommandFailed
+from runtime.cli._failures import NOT_STARTED, CommandFailed
 from runtime.cli._help import examples
 from runtime.cli._interrupted import Interrupted
 from runtime.cli._options import (
@@ -167,7 +167,8 @@ async def _submit(
         raise Interrupted(ended)
     if ended.state != "succeeded":
         outcome = "was stopped" if ended.state == "stopped" else f"failed: {ended.note}"
-        raise CommandFailed(f"job {id} {outcome}", ended.exit_code or 1)
+        never_ran = ended.state == "failed" and ended.started_at is None
+        raise CommandFailed(f"job {id} {outcome}", ended.exit_code or (NOT_STARTED if never_ran else 1))
 
 
 async def _see_to_end(session: Session, id: str) -> JobStatus:

@@ -45,6 +45,8 @@ class Attempts:
 class Target(ABC):
     """What is behind a ref: one actor, or any of several."""
 
+    is_metered = True
+
     def __init__(self, scope: "Scope", id: str, label: str) -> None:
         self.scope = scope
         self.id = id
@@ -252,11 +254,16 @@ def _retry_or_raise(
         raise error
     if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun()):
         raise error
-    meters.count("retries", metered_name(target.label, target.id), type(error).__name__)
+    _count("retries", target, error)
 
 
 def note_failure(target: Target, error: ActorError) -> None:
     hide_own_frames(error)
     # A handler's errors are counted where it runs.
     if not isinstance(error, RemoteError):
-        meters.count("failures", metered_name(target.label, target.id), type(error).__name__)
+        _count("failures", target, error)
+
+
+def _count(what: str, target: Target, error: ActorError) -> None:
+    if target.is_metered:
+        meters.count(what, metered_name(target.label, target.id), type(error).__name__)

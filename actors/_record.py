@@ -82,7 +82,8 @@ class Record(ABC):
         self.alive = False
         self.location = None
         self.deaths[self.incarnation] = cause
-        meters.count("deaths", metered_name(self.label, self.id), type(cause).__name__)
+        if not isinstance(cause, Stopped):
+            meters.count("deaths", metered_name(self.label, self.id), type(cause).__name__)
         self.deaths.pop(self.incarnation - _DEATHS_KEPT, None)
         self.changes.notify()
 

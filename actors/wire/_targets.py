@@ -127,6 +127,8 @@ class RemoteRoute(Route):
 class ServiceTarget(Target):
     """Whichever incarnation is published under a name, waiting a bounded time for there to be one."""
 
+    is_metered = False  # Services are the runtime's, and their labels come and go with processes.
+
     def __init__(self, endpoint: "Endpoint", service: Service, window: int) -> None:
         label = f"the {service.name} at {service.address.url}"
         super().__init__(endpoint, f"{service.name}@{service.address.id or service.address.url}", label)

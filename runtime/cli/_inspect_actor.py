@@ -61,7 +61,7 @@ def _describe_work(found: Inspection) -> Iterator[str]:
     elif found.state == "stuck":
         yield "Mailbox: cannot be read, as the process runs no Python"
     if found.unanswered is not None:
-        yield f"Callers wait for {found.unanswered} answers, counting calls that it has yet to read"
+        yield f"Sent and unanswered: {found.unanswered}, counting calls that it has yet to read"
     if found.running is not None:
         yield f"Running: {found.running}, with concurrency {found.concurrency}"
     for call in found.calls:

@@ -27,7 +27,7 @@ DEFINITIONS = {
             (f"calls{OUTCOMES}", "calls", "actor method outcome", "Calls, tells and streams that ended."),
             ("retries", "retries", "actor error", "Attempts that failed and were made again."),
             ("failures", "call_failures", "actor error", "Calls that got no answer from a handler."),
-            ("deaths", "deaths", "actor cause", "Incarnations that ended."),
+            ("deaths", "deaths", "actor cause", "Incarnations that ended unasked."),
             ("restarts", "restarts", "actor", "Incarnations after the first."),
             (f"tasks{OUTCOMES}", "tasks", "function outcome", "Tasks that ended."),
             (

@@ -74,8 +74,9 @@ class Observer(actors.Actor, concurrency=64, grace=0):
 
     @actors.idempotent
     async def count_unanswered(self, ids: list[str]) -> list[int]:
-        """How many calls this node's workers have sent to each actor, and had no answer to."""
-        return await count_in_processes([*map(self._registry, self._reachable())], ids)
+        """How many calls this node's other workers have sent to each actor, and had no answer to."""
+        callers = [each for each in self._reachable() if each.assignment.spec.id not in ids]
+        return await count_in_processes([*map(self._registry, callers)], ids)
 
     async def _look_at(self, worker: WorkerProcess) -> Sighting:
         snapshot, state = None, "starting"

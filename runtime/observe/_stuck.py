@@ -5,6 +5,7 @@ the GIL. Then, if the main thread gets back to Python, a handler puts a whole sn
 """
 
 import faulthandler
+import linecache
 import re
 import signal
 import zlib
@@ -84,7 +85,9 @@ class _Dump:
             self._frames = self.threads[thread[1]] = []
         elif self._frames is not None and (frame := _FRAME.fullmatch(line)):
             file, function = (text.encode().decode("unicode_escape", "replace") for text in frame.group(1, 3))
-            self._frames.insert(0, Frame(file, int(frame[2]), function))
+            number = int(frame[2])
+            linecache.checkcache(file)
+            self._frames.insert(0, Frame(file, number, function, linecache.getline(file, number).strip()))
         elif self._frames is None or line not in ("", "  ...", "  <no Python frame>"):
             return False
         return True

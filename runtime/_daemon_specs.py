@@ -34,6 +34,7 @@ class HeadSpec(DaemonSpec):
     settings: Settings
     scaling: dict[str, Any] = field(default_factory=dict)
     """The autoscaler's tables of cluster.toml."""
+    dashboard_ports: tuple[int, ...] = (0,)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,6 +42,7 @@ from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 
 _POLL_SECONDS = 0.05
+_DASHBOARD_PORT = 7480
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class _Request:
     port: int | None
     http_port: int | None
     grpc_port: int
+    dashboard_port: int | None
     block: bool
     tls: TlsFiles | None
 
@@ -106,6 +108,12 @@ class _Request:
 @click.option(
     "--grpc-port", metavar="PORT", callback=checked(parse_port), help="For gRPC. [default: a free one]"
 )
+@click.option(
+    "--dashboard-port",
+    metavar="PORT",
+    callback=checked(parse_port),
+    help=f"For the dashboard and /metrics. [default: {_DASHBOARD_PORT} if it is free, or else any]",
+)
 @click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings and node types.")
 @click.option(
     "--address", metavar="ws://HOST:PORT", callback=checked(check_address), help="Join this head as a node."
@@ -134,6 +142,7 @@ def start(
     port: int | None,
     http_port: int | None,
     grpc_port: int | None,
+    dashboard_port: int | None,
     config: str | None,
     address: str | None,
     tls_ca: str | None,
@@ -148,13 +157,24 @@ def start(
     offered = node_resources(cpus, resources)
     tls = tls_from_paths(tls_ca, tls_cert, tls_key)
     request = _Request(
-        Home.default(), offered, labels or {}, host, port, http_port, grpc_port or 0, block, tls
+        Home.default(),
+        offered,
+        labels or {},
+        host,
+        port,
+        http_port,
+        grpc_port or 0,
+        dashboard_port,
+        block,
+        tls,
     )
     if address is None:
         settings, scaling = (Settings(), {}) if config is None else load_config(Path(config))
         run(_start_cluster, request, settings, scaling)
     elif port is not None or config is not None:
         raise click.UsageError("--port and --config belong to the head, so they cannot go with --address")
+    elif dashboard_port is not None:
+        raise click.UsageError("the dashboard is the head's, so --dashboard-port cannot go with --address")
     else:
         run(_join, request, address)
     # It is too late to undo anything, so the exit code must not say that we were interrupted.
@@ -185,7 +205,12 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             node = None if old_node else await stack.enter_async_context(open_daemon("node", home, tls))
             if head is not None:
                 ports = _head_ports(request, host, url, awaited=old_node is not None, secure=tls is not None)
-                spec = HeadSpec(**request.spec_fields(host, ports), settings=settings, scaling=scaling)
+                spec = HeadSpec(
+                    **request.spec_fields(host, ports),
+                    settings=settings,
+                    scaling=scaling,
+                    dashboard_ports=_dashboard_ports(request),
+                )
                 async with progress("Starting the head"):
                     url = await head.configure(spec)
             if node is not None:
@@ -202,6 +227,7 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             ("  Address", url),
             ("  HTTP", http_url),
             ("  Logs", home.logs),
+            ("  To watch", "runtime dashboard"),
             ("  To join", f"runtime start --address {url}"),
             ("", "with RUNTIME_TOKEN set to what `runtime token` prints here"),
         )
@@ -283,6 +309,13 @@ def _head_ports(
             "or run `runtime stop` first"
         )
     return (last_port,)
+
+
+def _dashboard_ports(request: _Request) -> tuple[int, ...]:
+    if request.dashboard_port is not None:
+        return (request.dashboard_port,)
+    leave_default = request.port == 0 or _DASHBOARD_PORT in (request.http_port, request.grpc_port)
+    return (0,) if leave_default else (_DASHBOARD_PORT, 0)
 
 
 def _choose_ports(asked: int | None, default: int, last: int | None) -> tuple[int, ...]:

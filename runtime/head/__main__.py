@@ -1,13 +1,14 @@
 """The head's process."""
 
 import logging
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
 import actors
-from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
+from actors.wire import Endpoint, Site, Tls, bind, open_endpoint, use_site
 from runtime._daemon import Daemon, explain_bind_failure, run_daemon
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, Ready
 from runtime._home import Home
@@ -18,6 +19,7 @@ from runtime.autoscaler._autoscaler import Scaling
 from runtime.autoscaler._config import parse_scaling
 from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler.providers import Invitation, Provider
+from runtime.dashboard._door import open_dashboard
 from runtime.head._tree import open_head
 
 logger = logging.getLogger("runtime")
@@ -33,10 +35,12 @@ async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
                 tls = tls_from_environment()
                 endpoint = await _listen(stack, spec, token, load_tls(tls))
                 url = endpoint.address.url
+                for_dashboard = stack.enter_context(_bind_dashboard(spec))
                 if isinstance(provider, Provider):
                     await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
                 scaling = Scaling(policy, provider, home.path / "nodes.json", stopping)
                 await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
+                await stack.enter_async_context(open_dashboard(endpoint, spec.settings, for_dashboard))
                 if tls is not None:
                     home.set_tls_files(tls)
                 home.set_head_url(url)
@@ -55,6 +59,15 @@ async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str, tls: Tls | 
             return await stack.enter_async_context(open_endpoint(token, host=spec.host, port=port, tls=tls))
         except OSError as error:
             failure = explain_bind_failure(spec.host, port, "--port", error)
+    raise failure
+
+
+def _bind_dashboard(spec: HeadSpec) -> socket.socket:
+    for port in spec.dashboard_ports:
+        try:
+            return bind(spec.host, port)
+        except OSError as error:
+            failure = explain_bind_failure(spec.host, port, "--dashboard-port", error)
     raise failure
 
 

@@ -124,6 +124,10 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
         return await self._store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
 
     @actors.idempotent
+    async def read_tail(self, id: str) -> bytes:
+        return (await self.read_output(id, max(0, self._find(id).output_size - CHUNK_BYTES), False)).data
+
+    @actors.idempotent
     async def env_of(self, runner: str) -> EnvSpec | None:
         """For a client in its command. A job of another cluster's has none here."""
         job = self._run_by(runner)

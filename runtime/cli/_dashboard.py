@@ -1,0 +1,50 @@
+"""`runtime dashboard`."""
+
+import os
+import sys
+
+import click
+
+from actors.wire import Service, parse_url
+from runtime._connect import connect
+from runtime._session import current_session
+from runtime.cli._help import examples
+from runtime.cli._options import address_option
+from runtime.cli._output import say
+from runtime.cli._signals import run
+from runtime.dashboard._door import DASHBOARD, Dashboard
+from runtime.dashboard._gate import TICKET_SECONDS
+
+
+@click.command(epilog=examples("runtime dashboard", "runtime dashboard --no-browser # on a server"))
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@address_option
+def dashboard(no_browser: bool, address: str | None) -> None:
+    """Print a link that signs in to the dashboard, and open it in a browser."""
+    run(_dashboard, no_browser, address)
+
+
+async def _dashboard(no_browser: bool, address: str | None) -> None:
+    async with connect(address):
+        session = current_session()
+        door = session.endpoint.service(Dashboard, Service(session.head, DASHBOARD))
+        admission = await door.admit(parse_url(session.head.url)[0])
+    # A browser sends nobody the part after the #.
+    link = f"{admission.url}/#ticket={admission.ticket}"
+    say(link)
+    say(f"The link works once, within {TICKET_SECONDS / 60:g} minutes.", error=True)
+    if not no_browser and _has_browser():
+        _open_in_browser(link)
+
+
+def _has_browser() -> bool:
+    """With no screen, Python would pick a text browser, which cannot show the page."""
+    return sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def _open_in_browser(link: str) -> None:
+    # From a process of its own, as some browsers do not return until they are closed.
+    environment = {name: value for name, value in os.environ.items() if name != "RUNTIME_TOKEN"}
+    command = [sys.executable, "-I", "-m", "webbrowser", "-t", link]
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+    os.posix_spawn(sys.executable, command, environment, file_actions=quiet, setpgroup=0)

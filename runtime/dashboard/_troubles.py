@@ -1,0 +1,92 @@
+"""What someone on call should look at first. No I/O and no clock."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from runtime._needs import Needs
+from runtime._status import Status
+from runtime.dashboard._history import Point
+from runtime.head._events import Event, EventKind, Level
+
+RECENT_SECONDS = 15 * 60
+_FAILURES_SECONDS = 60
+_MOST_SHOWN = 30
+
+_STUCK: dict[str, Level] = {"infeasible": "error", "provider_failing": "error", "capped": "warning"}
+_TITLES: dict[EventKind, str] = {
+    "head": "The head had trouble",
+    "node": "Node {} was lost",
+    "actor": "{} died",
+    "deployment": "Deployment {} had trouble",
+    "scaling": "Scaling failed for {}",
+    "job": "Job {} failed",
+}
+
+
+@dataclass(frozen=True)
+class Trouble:
+    level: Level
+    kind: EventKind
+    subject: str
+    title: str
+    why: str
+    detail: str = ""
+    time: float | None = None
+    """When it last happened. None for what is so now."""
+
+
+def find_troubles(
+    status: Status, events: Sequence[Event], history: Mapping[str, Sequence[Point]], now: float
+) -> list[Trouble]:
+    """Errors first; and among those, what is wrong now before what went wrong lately."""
+    recent: defaultdict[tuple[EventKind, str], list[Event]] = defaultdict(list)
+    for event in events:
+        if event.level != "info" and now - event.time < RECENT_SECONDS:
+            recent[event.kind, event.subject].append(event)
+
+    troubles = []
+    for each in status.deployments:
+        title = f"Deployment {each.name}"
+        if each.state == "degraded":
+            # The deaths of its replicas are the same trouble, and the best account of it.
+            deaths = recent.pop(("actor", each.name), [])
+            running = sum(replica.state == "running" for replica in each.replicas)
+            why = each.note or "Its missing replicas are starting, or waiting for a place."
+            title += f" has {running} of {each.target} replicas"
+            troubles.append(Trouble("error", "deployment", each.name, title, why, _last_detail(deaths)))
+        elif share := _share_failing(history.get(each.name, ()), now):
+            title += f" is failing {share:.1%} of its requests"
+            why = "That is over the last minute. The errors of HTTP and gRPC requests are in the Ingress log."
+            troubles.append(Trouble("warning", "deployment", each.name, title, why))
+        elif each.note and each.state == "ready":
+            troubles.append(Trouble("warning", "deployment", each.name, f"{title} is slow", each.note))
+    troubles += _stuck_demands(status)
+
+    for (kind, subject), group in sorted(recent.items(), key=lambda item: -item[1][-1].number):
+        last = group[-1]
+        is_replica = kind == "actor" and any(each.name == subject for each in status.deployments)
+        title = _TITLES[kind].format(f"A replica of {subject}" if is_replica else subject)
+        title += f" {len(group)} times" if len(group) > 1 else ""
+        troubles.append(Trouble(last.level, kind, subject, title, last.text, _last_detail(group), last.time))
+    return sorted(troubles, key=lambda each: each.level != "error")[:_MOST_SHOWN]
+
+
+def _last_detail(events: Sequence[Event]) -> str:
+    return events[-1].detail if events else ""
+
+
+def _share_failing(points: Sequence[Point], now: float) -> float:
+    latest = [point for point in points if now - point.time < _FAILURES_SECONDS]
+    requests = sum(point.rate for point in latest)
+    return requests and sum(point.error_rate for point in latest) / requests
+
+
+def _stuck_demands(status: Status) -> Iterator[Trouble]:
+    for each in status.demands:
+        if each.verdict in _STUCK:
+            shape = str(Needs(each.resources, each.labels).shape)
+            title = (
+                f"Work that needs {shape} is stuck ({each.count} waiting): {each.verdict.replace('_', ' ')}"
+            )
+            yield Trouble(_STUCK[each.verdict], "scaling", shape, title, each.note)

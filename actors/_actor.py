@@ -1,5 +1,6 @@
 """The base class of actors."""
 
+import inspect
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -48,6 +49,8 @@ class Actor(Referent):
         **others: Any,
     ) -> None:
         super().__init_subclass__(**others)
+        if inspect.iscoroutinefunction(vars(cls).get("__init__")):
+            raise TypeError(f"{cls.__name__}.__init__ cannot be async; move what it awaits to `lifespan`")
         given: dict[str, Any] = {"concurrency": concurrency, "mailbox": mailbox, "grace": grace, "loop": loop}
         changes = {name: value for name, value in given.items() if value is not None}
         cls.__actor_options__ = replace(cls.__actor_options__, **changes)

@@ -127,6 +127,8 @@ class Interface:
             return "make it an `async def`, or mark it @actors.blocking to run it on a thread"
         if isinstance(member, staticmethod | classmethod):
             return "call it on the class"
+        if member is None and name in ("remote", "options"):
+            return "call a method by its name, with no .remote or .options; rename __call__ to make it one"
         if member is None and (close := difflib.get_close_matches(name, self.handlers, n=1)):
             return f"did you mean {close[0]!r}?"
         return (

@@ -2,7 +2,7 @@
 
 from collections.abc import Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from trio.lowlevel import in_trio_task
 
@@ -41,6 +41,11 @@ class BoundMessage:
         site = self.target.scope.site
         again: Any = partial(BoundMessage.__call__, self, *args, **kwargs)
         return cast(Any, asyncio_caller(site).block(again)) if self.message.stream else on_trio(site, again)
+
+    @property
+    def remote(self) -> NoReturn:
+        name = self.message.name
+        raise AttributeError(f"there is no .remote: call ref.{name}(...) itself, or use actors.tell")
 
     def __repr__(self) -> str:
         return f"<message {self.target.label}.{self.message.name}>"

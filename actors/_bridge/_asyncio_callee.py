@@ -23,6 +23,8 @@ class AsyncioCallee:
     def __init__(self, loop: asyncio.AbstractEventLoop, portal: Portal) -> None:
         self.loop = loop
         self.portal = portal
+        self.serving: dict[trio.lowlevel.Task, asyncio.Task[None]] = {}
+        """The task that each Trio task has handed its work to."""
 
     def send(self, callback: Callable[[], object]) -> None:
         if isinstance(self.loop, HostedLoop) and self.loop.portal.is_here:
@@ -89,9 +91,11 @@ class _Task:
 
     def start(self) -> None:
         context, chain = copy_context(), current_chain()
+        self._owner = trio.lowlevel.current_task()
 
         def create() -> None:
             self._task = self._callee.loop.create_task(self._run(), context=context)
+            self._callee.serving[self._owner] = self._task
             self._task.add_done_callback(self._note_end)
             self.set_chain(chain)
 
@@ -131,6 +135,7 @@ class _Task:
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
         del asyncio_chains[task]
+        self._callee.serving.pop(self._owner, None)
         if task.cancelled():
             self._error = self._error or asyncio.CancelledError()
         self.done = True

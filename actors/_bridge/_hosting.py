@@ -15,6 +15,7 @@ from actors._bridge._asyncio_callee import AsyncioCallee
 from actors._bridge._loop import HostedLoop
 from actors._bridge._portal import Portal
 from actors._changes import Changes
+from actors._frames import users_frames
 from actors._nurseries import lone_member, open_background, open_outlasting, raise_as_is
 
 _LEAST_GRACE_SECONDS = 1.0
@@ -34,9 +35,16 @@ class ActorLoop(AsyncioCallee):
     def format_stacks(self) -> str:
         return "".join(
             f"In the asyncio task {task.get_name()}:\n"
-            + "".join(traceback.StackSummary.extract(_frames(task.get_coro())).format())
+            + "".join(users_frames(traceback.StackSummary.extract(_frames(task.get_coro()))).format())
             for task in asyncio.all_tasks(self.loop)
         )
+
+    def await_frames(self, task: trio.lowlevel.Task) -> Iterator[tuple[FrameType, int]]:
+        """Where the work that `task` handed to this loop is waiting."""
+        return _frames(self.serving[task].get_coro() if task in self.serving else None)
+
+    def is_running(self, task: trio.lowlevel.Task) -> bool:
+        return task in self.serving and self.serving[task] is asyncio.current_task(self.loop)
 
     async def watch(self, grace: float) -> None:
         """Runs until the actor is cancelled or ends."""

@@ -77,6 +77,8 @@ def record_builder(shape: Shape) -> Callable[[dict[str, Any]], Any]:
     cls = shape.cls
     if issubclass(cls, tuple):
         return lambda values: _build_named_tuple(cls, values)
+    if shape.is_model:
+        return lambda values: _build_model(cls, values)
     keywords = {field.name: field.keyword for field in shape.fields if field.keyword}
     can_construct = _takes_own_fields(cls, list(keywords.values()))
 
@@ -98,6 +100,15 @@ def record_builder(shape: Shape) -> Callable[[dict[str, Any]], Any]:
 def _build_named_tuple(cls: Any, values: dict[str, Any]) -> Any:
     values = cls._field_defaults | values
     return tuple.__new__(cls, [values[name] for name in cls._fields])
+
+
+def _build_model(cls: Any, values: dict[str, Any]) -> Any:
+    """Without validation, because a validator need not accept its own output."""
+    model = cls.model_construct(**{name: value for name, value in values.items() if name in cls.model_fields})
+    for name, value in values.items():
+        if getattr(model, name, None) is not value:  # a root model has no room for extra fields
+            object.__setattr__(model, name, value)
+    return model
 
 
 def _takes_own_fields(cls: type, keywords: list[str]) -> bool:

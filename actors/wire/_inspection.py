@@ -96,11 +96,17 @@ def _activity(cell: "Cell", interrupted: list[Frame]) -> Activity:
     waiting = [request for request in requests if not request.started]
     running = [request for request in requests if request.started]
 
+    def stack_of(task: Task) -> list[Frame]:
+        return _users(cell.asyncio.await_frames(task) if cell.asyncio else task.iter_await_frames())
+
     def describe(task: Task, method: str, request_id: str | None, seconds: float | None) -> RunningCall:
         # A coroutine that is running does not say what it has called, and the thread's stack does.
-        blocks_loop = bool(interrupted and getattr(task.coro, "cr_running", False))
-        stack = interrupted if blocks_loop else _users(task.iter_await_frames())
-        subtasks = filter(None, (_users(each.iter_await_frames()) for each in _descendants(task)))
+        is_running = (
+            cell.asyncio.is_running(task) if cell.asyncio else getattr(task.coro, "cr_running", False)
+        )
+        blocks_loop = bool(interrupted and is_running)
+        stack = interrupted if blocks_loop else stack_of(task)
+        subtasks = filter(None, map(stack_of, _descendants(task)))
         return RunningCall(
             method, request_id, seconds, stack, blocks_loop, list(itertools.islice(subtasks, _MAX_SUBTASKS))
         )

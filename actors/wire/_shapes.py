@@ -26,7 +26,7 @@ Kind: TypeAlias = Literal[
     "tuple",  # one of each of `arguments`
     "mapping",  # from `arguments[0]` to `arguments[1]`
     "typed_dict",
-    "record",  # a dataclass, an attrs class or a named tuple
+    "record",  # a dataclass, an attrs class, a named tuple or a pydantic model
     "ref",  # to an actor of class `cls`
     "array",  # whose items are of the NumPy scalar type `arguments[0]`
     "alias",  # for `target`, which is looked up late because it may lead back here
@@ -70,6 +70,11 @@ class Shape:
             return _Scope(module).shape(alias)
         bindings = dict(zip(alias.__type_params__, self.arguments, strict=False))
         return _Scope(module, bindings=bindings).shape(alias.__value__)
+
+    @cached_property
+    def is_model(self) -> bool:
+        """Whether it is a pydantic model, which validates its own fields and has its own JSON form."""
+        return self.kind == "record" and _is_model(self.cls)
 
     def admits(self, cls: type) -> bool:
         """Whether instances of `cls` are of the right class, by the rules of `typing` but for bool."""
@@ -208,7 +213,7 @@ class _Scope:
             return Shape("mapping", cls, (*shapes, ANY, ANY)[:2])
         if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
             return Shape("typed_dict", cls, shapes)
-        if dataclasses.is_dataclass(cls) or attrs.has(cls) or _is_named_tuple(cls):
+        if dataclasses.is_dataclass(cls) or attrs.has(cls) or _is_named_tuple(cls) or _is_model(cls):
             return Shape("record", cls, shapes)
         try:
             issubclass(int, cls)
@@ -226,6 +231,12 @@ def _qualifier(annotation: Any) -> str | None:
 
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_field_defaults")
+
+
+def _is_model(cls: type) -> bool:
+    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+    # Version 1 has no `model_construct`.
+    return base is not None and hasattr(base, "model_construct") and issubclass(cls, base)
 
 
 def _scopes(cls: type, arguments: tuple[Shape, ...]) -> Iterator[_Scope]:
@@ -248,7 +259,13 @@ def _record_fields(shape: Shape) -> Iterator[Field]:
                 return scopes.get(base, scopes[cls]).shape(annotations[name])
         return scopes[cls].shape(fallback)
 
-    if _is_named_tuple(cls):
+    if shape.is_model:
+        # Its annotations describe what it accepts, such as `EmailStr`, and not what it then holds.
+        for name, info in cls.model_fields.items():
+            yield Field(name, ANY, info.is_required(), name)
+        for name in "__pydantic_fields_set__", "__pydantic_extra__":
+            yield Field(name, ANY, False, None)
+    elif _is_named_tuple(cls):
         for name in cls._fields:
             yield Field(name, declared(name), name not in cls._field_defaults, name)
     elif attrs.has(cls):

@@ -307,6 +307,22 @@ def _record(shape: Shape) -> Hook:
     return read
 
 
+def _model(shape: Shape) -> Hook:
+    from pydantic import ValidationError
+
+    def read(value: Any, _: object = None) -> Any:
+        try:
+            return shape.cls.model_validate_json(json.dumps(value))
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = "".join(
+                f"[{step}]" if type(step) is int else f".{brief(str(step))}" for step in first["loc"]
+            )
+            raise EncodingError(brief(first["msg"], 300), path) from None
+
+    return read
+
+
 def _array(shape: Shape) -> Hook:
     import numpy
 
@@ -379,7 +395,7 @@ _FACTORIES: dict[str, Hook] = {
 
 
 def _reader(shape: Shape) -> Hook:
-    built_in: Hook = _FACTORIES[shape.kind](shape)
+    built_in: Hook = _model(shape) if shape.is_model else _FACTORIES[shape.kind](shape)
     if shape.cls in _SCALARS or shape.cls is object:
         return built_in
 

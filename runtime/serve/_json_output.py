@@ -47,7 +47,9 @@ def to_json(value: Any) -> Any:
         return _object(value)
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
         return _numpy(value)
-    if (shape := _shape_of_class(cls)).kind == "record":
+    if (shape := _shape_of_class(cls)).is_model:
+        return _model(value)
+    if shape.kind == "record":
         names = [field.name for field in shape.fields if hasattr(value, field.name)]
         return {name: convert_at(f".{name}", to_json, getattr(value, name)) for name in names}
     return _scalar(value)
@@ -75,6 +77,13 @@ def _object(values: dict[Any, Any]) -> dict[str, Any]:
             raise EncodingError("two keys have the same JSON form; use keys of one type", key_step(name))
         converted[name] = convert_at(key_step(name), to_json, value)
     return converted
+
+
+def _model(value: Any) -> Any:
+    try:
+        return json.loads(value.model_dump_json(by_alias=True))
+    except ValueError as error:
+        raise EncodingError(f"{type(value).__name__} has no JSON form: {error}") from error
 
 
 def _numpy(value: Any) -> Any:

@@ -75,8 +75,19 @@ class Schemas:
         while name in self.components:
             name = f"{stem}{(count := count + 1)}"
         self._names[shape], self.components[name] = name, {}
-        self.components[name] = self.of(shape.target) if shape.kind == "alias" else self._record(shape)
+        if shape.is_model:
+            self.components[name] = self._model(shape.cls, name)
+        else:
+            self.components[name] = self.of(shape.target) if shape.kind == "alias" else self._record(shape)
         return name
+
+    def _model(self, cls: Any, name: str) -> Schema:
+        try:
+            schema: Schema = cls.model_json_schema(ref_template=f"#/components/schemas/{name}.{{model}}")
+        except (TypeError, RuntimeError):  # it has a field that pydantic cannot describe
+            return {}
+        self.components.update({f"{name}.{key}": each for key, each in schema.pop("$defs", {}).items()})
+        return schema
 
     def _tuple(self, members: Iterable[Shape]) -> Schema:
         items = [self.of(member) for member in members]

@@ -12,7 +12,8 @@ import trio
 from aiohttp import web
 
 import actors
-from actors.wire import Site, use_site
+from actors.wire import Site, current_site, use_site
+from actors.wire._inspection import take_snapshot
 from tests.actors.probe import Probe
 
 _variable = contextvars.ContextVar("variable", default="unset")
@@ -247,6 +248,19 @@ async def test_a_handler_that_ignores_cancellation_stalls(clock):
                 await actor.run()
             await trio.sleep(31)
             assert "in ignore_cancellation" in stalls[0].stack
+
+
+async def test_inspection_shows_where_a_handler_waits_or_blocks(supervisor, begin, clock):
+    async def wait_then_block(self):
+        await asyncio.sleep(1)
+        [call] = take_snapshot(site, interrupted=sys._getframe()).actors[0].calls
+        return call.blocks_loop
+
+    site = current_site()
+    running = await begin((await supervisor.spawn(Runs, wait_then_block)).run)
+    [call] = take_snapshot(site).actors[0].calls
+    assert [frame.function for frame in call.stack] == ["run", "wait_then_block"]
+    assert await running.result() is True
 
 
 async def test_errors_of_stray_tasks_are_counted(supervisor, clock, caplog):

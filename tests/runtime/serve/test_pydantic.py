@@ -1,0 +1,77 @@
+"""Pydantic models, in messages and as JSON."""
+
+import enum
+import json
+from datetime import date
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, ConfigDict, Field, RootModel, field_validator
+
+import actors
+from actors.wire import ValueCodec, interface_of, shape_of
+from runtime.serve._json import JsonCodec
+from runtime.serve._json_schema import Schemas
+
+
+class Size(enum.Enum):
+    SMALL = "s"
+
+
+class Part(BaseModel, frozen=True):
+    count: int = Field(gt=0)
+
+
+class Order(BaseModel):
+    model_config = ConfigDict(extra="allow", use_enum_values=True)
+
+    name: str = Field(alias="orderName")
+    parts: list[Part] = []
+    size: Size = Size.SMALL
+    due: date = None
+
+    @field_validator("name")
+    @classmethod
+    def mark(cls, name):
+        return name + "!"
+
+
+class Names(RootModel[list[str]]):
+    pass
+
+
+class Shop(actors.Actor):
+    async def place(self, order: Order) -> Order:
+        return order
+
+
+@pytest.mark.parametrize("annotation", [Order, object])
+def test_a_model_arrives_as_it_was_and_is_not_validated_again(annotation):
+    order = Order(orderName="a", parts=[Part(count=1)], size="s", note=(1, 2))
+    codec = ValueCodec(annotation, "order")
+    copy = codec.decode(codec.encode(order))
+    assert copy == order and copy.name == "a!"
+    assert copy.model_dump(exclude_unset=True) == order.model_dump(exclude_unset=True)
+
+
+def test_a_root_model_and_the_wrong_model():
+    codec = ValueCodec(Names, "names")
+    assert vars(codec.decode(codec.encode(Names(["a"])))) == vars(Names(["a"]))
+    with pytest.raises(actors.EncodingError, match="expected Names"):
+        codec.encode(Part(count=1))
+
+
+def test_json_is_pydantics_own():
+    codec = JsonCodec("Shop.place", interface_of(Shop).signature("place"), body_is_item=False)
+    given = {"orderName": "a", "parts": [{"count": 1}], "size": "s", "due": "2030-01-02"}
+    args, kwargs = codec.decode_arguments(json.dumps({"order": given}).encode(), None)
+    [order] = [*args, *kwargs.values()]
+    assert json.loads(codec.encode_result(order, None)) == given | {"orderName": "a!"}
+    bad = given | {"parts": [{"count": 0}]}
+    with pytest.raises(actors.EncodingError, match="greater than 0") as caught:
+        codec.decode_arguments(json.dumps({"order": bad}).encode(), None)
+    assert caught.value.path == "order.parts[0].count"
+    schemas = Schemas({})
+    schema = schemas.of(shape_of(Order)) | {"components": {"schemas": schemas.components}}
+    validator = jsonschema.Draft202012Validator(schema)
+    assert validator.is_valid(given) and not validator.is_valid(bad)

@@ -120,7 +120,7 @@ class Session:
             self._context.run(self._nursery.start_soon, function)
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
-        """Start an actor. If this fails or is cancelled, nothing of it is left."""
+        """Start an actor. A failure or cancellation leaves nothing of it, unless others may have it."""
         self.owns_actors |= spec.owner is not None
         chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
         try:
@@ -129,7 +129,9 @@ class Session:
         except (actors.SpawnFailed, actors.NameTaken):
             raise
         except BaseException:
-            await self.see_through(self.directory.retire, spec.id)
+            await self.see_through(
+                self.directory.withdraw if get_existing else self.directory.retire, spec.id
+            )
             raise
         if isinstance(outcome, Exit):
             raise outcome.as_spawn_error(spec.label, self.endpoint)

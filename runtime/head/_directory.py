@@ -131,6 +131,12 @@ class Directory(Keeper):
             await entry.changes.wait_until(lambda: entry.retired)
 
     @actors.idempotent
+    async def withdraw(self, id: str) -> None:
+        """Retire an actor only if it has never started, after which other callers may have got it."""
+        if (entry := self._entries.get(id)) is not None and not entry.has_run:
+            await self.retire(id)
+
+    @actors.idempotent
     async def stop(self, id: str, wait: bool) -> None:
         entry = self._entry(id)
         await entry.end_durably(Stopped())

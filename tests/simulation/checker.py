@@ -131,6 +131,10 @@ def _orphaned(history, census) -> Iterator[str]:
             yield f"{worker} runs, unknown to the head"
         elif (owner := census.listed[worker]) is not None and owner not in census.running:
             yield f"{worker} has outlived its owner, {owner}"
+    deployed = {began.target for began in _all(Began, history) if began.kind == "deploy"}
+    yield from (
+        f"the pool {name} has outlived its block" for name in census.deployments if name not in deployed
+    )
 
 
 def _unsettled(history, census) -> Iterator[str]:

@@ -41,7 +41,8 @@ def done(op, worker="a.2"):
         ("converged", [replace(CENSUS, nodes_up=2)]),
         ("converged", [replace(CENSUS, waiting=1)]),
         ("converged", [replace(CENSUS, listed={"a.2": None, "b.1": None})]),
-        ("converged", [replace(CENSUS, deployments={"a": "degraded"})]),
+        ("no orphan", [replace(CENSUS, deployments={"pool": "ready"})]),
+        ("converged", [DEPLOY, Gone("client"), replace(CENSUS, deployments={"a": "degraded"})]),
         ("converged", [DEPLOY, Ended("1", "ok")]),
     ],
 )

@@ -1,6 +1,7 @@
 """Faults that the simulation has found, each as a script that does not depend on a seed's luck."""
 
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import trio
@@ -51,5 +52,26 @@ def test_a_worker_outwaits_an_agent_that_is_paused_as_it_starts(play):
             nursery.start_soon(pause_the_agent)
             with suppress(actors.ActorUnreachable):
                 await connection.spawn(Scribe, MEMORY, "scribe", 0)
+
+    play(script)
+
+
+def test_a_cancelled_get_or_create_spares_an_actor_that_another_caller_has(play):
+    async def script(cluster, connection):
+        options = {"name": "shared", "detached": True, "get_existing": True}
+        shared = []
+
+        async def get(process):
+            async with cluster.connect(process) as other:
+                ref = await other.spawn(Scribe, MEMORY, "shared", 0, **options)
+                shared.append((await actors.info(ref)).id)
+
+        async with actors.open_background() as nursery:
+            nursery.start_soon(partial(connection.spawn, Scribe, MEMORY, "shared", 0, **options))
+            await until(cluster.world.workers)
+            cluster.world.links.delays[frozenset(("client0", "head"))] = 0.3
+            await cluster.world.start("client1", get).wait()
+        await trio.sleep(1)
+        assert [(await actors.info(await connection.lookup(Scribe, "shared"))).id] == shared
 
     play(script)

@@ -17,7 +17,7 @@ from tests.simulation.cast import Parent, Scribe, chore
 from tests.simulation.checker import check_census
 from tests.simulation.history import Began, Census, Ended, GaveUp, read, record
 
-ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment")
+ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment", "pool")
 CPUS = 0.25
 """What each actor and replica reserves. A task takes twice that."""
 _RESERVING = {"resources": {"CPU": CPUS}, "wait_for_node": True}
@@ -95,7 +95,7 @@ class Client:
         """Every client with this role shares one actor."""
         options = {"name": "shared", "detached": True, "get_existing": True, **_PERMANENT}
         spawn = partial(self._cluster.spawn, Scribe, self._journal, "shared", CPUS, **options)
-        ref = await self._control("spawn", "shared", spawn)
+        ref = await self._control("spawn", "shared", spawn, impatient=True)
         return ref is not None and await self._use(ref, "shared", lambda: False)
 
     async def _supervised(self):
@@ -155,7 +155,8 @@ class Client:
 
         async def update():
             await trio.sleep(self._random.uniform(0, 6 * self._pace.beat))
-            await deploy(self._random.choice(("v2", "v2", "broken")), impatient=True)
+            for number in range(2, self._random.choice((3, 3, 4))):
+                await deploy(self._random.choice((f"v{number}", f"v{number}", "broken")), impatient=True)
 
         handle = await deploy("v1")
         if handle is None:
@@ -163,6 +164,16 @@ class Client:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(update)
             return await self._use(handle, name, lambda: False, is_handle=True)
+
+    async def _pool(self):
+        name = f"{self._name}-pool"
+
+        async def use_a_pool():
+            options = {"drain_timeout": 2 * self._pace.beat, **_RESERVING}
+            async with self._cluster.open_pool(Scribe, self._journal, name, CPUS, **options) as pool:
+                return await self._use(pool, name, self._may_lose_lease, operations=5, is_handle=True)
+
+        return await self._control("pool", name, use_a_pool, impatient=True)
 
     async def _use(self, ref, target, may_be_lost, operations=math.inf, *, is_handle=False):
         """Operate on `ref` until a call works in the calm; or for some operations, or until it is lost."""

@@ -74,6 +74,10 @@ class Settings:
     """Past this size, a machine deletes built environments that are not in use."""
     code_cache_size: int = 1024**3
     """The same for its unpacked code, working directories and wheels."""
+    memory_threshold: float = 0.95
+    """The share of a machine's memory, or its cgroup's, past which a worker is killed. 1 means never."""
+    worker_memory_limit: int = 0
+    """The same, for the bytes that one node's workers hold between them. 0 means no limit."""
     scaling_events: bool = True
     """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""
     json_logs: bool = False
@@ -84,6 +88,7 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             convert = _to_switch if field.type is bool else to_bytes if field.type is int else to_seconds
+            convert = _OWN_CONVERSIONS.get(field.name, convert)
             object.__setattr__(self, field.name, convert(field.name, getattr(self, field.name)))
 
         for name in ("silence_timeout", "node_timeout", "lease_timeout"):
@@ -191,3 +196,16 @@ def to_bytes(name: str, value: object) -> int:
     if not 0 < size <= _MAX_BYTES:
         raise ConfigError(f"{name} is {value!r}; use at least 1 byte, and less than 2**63.")
     return size
+
+
+def _to_share(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise ConfigError(f"{name} is {value!r}; write a number above 0 and at most 1, like 0.9.")
+    return float(value)
+
+
+def _to_bytes_or_zero(name: str, value: object) -> int:
+    return 0 if type(value) is int and value == 0 else to_bytes(name, value)
+
+
+_OWN_CONVERSIONS: dict[str, Any] = {"memory_threshold": _to_share, "worker_memory_limit": _to_bytes_or_zero}

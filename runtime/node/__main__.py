@@ -32,7 +32,9 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> 
         )
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
         async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
-            machine = Machine(launcher, http_url, grpc_address, (http.fileno(), grpc.fileno()))
+            machine = Machine(
+                launcher, http_url, grpc_address, (http.fileno(), grpc.fileno()), has_memory_gauge=True
+            )
             await run_node(spec, machine, daemon.stop_requested, lambda: daemon.report(Ready(http_url)))
 
 

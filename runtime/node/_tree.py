@@ -26,6 +26,7 @@ from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
+from runtime.node._memory import MemoryGuard
 from runtime.observe._logging import log_as_json
 
 logger = logging.getLogger("runtime")
@@ -41,6 +42,7 @@ class Machine:
     ingress_fds: tuple[int, ...] = ()
     """The HTTP and gRPC sockets. Without them the node runs no ingress."""
     network: Network | None = None
+    has_memory_gauge: bool = False
 
 
 async def run_node(
@@ -64,7 +66,7 @@ async def _be_a_member(
     head = Address(spec.head_url)
     site = Site()
     site.node = site.new_id()[:12]
-    with use_site(site):
+    with use_site(site), trio.CancelScope() as life:
         async with open_endpoint(
             spec.token,
             host=spec.host,
@@ -126,13 +128,15 @@ async def _be_a_member(
                 if machine.ingress_fds:
                     ingress = await supervisor.spawn(IngressKeeper, agent, name=INGRESS_KEEPER)
                     endpoint.publish(INGRESS_KEEPER, ingress)
+                if machine.has_memory_gauge:
+                    await supervisor.spawn(MemoryGuard, agent, settings, name="memory")
                 on_joined()
                 await first_of(stop_requested.wait, expelled.wait)
                 if expelled.is_set():
                     logger.error(
                         "the head has declared this node dead; ending its workers and joining afresh"
                     )
-                    await actors.stop(agent)
+                    life.cancel()
                 else:
                     await client.announce_drain()
                     if ingress is not None:

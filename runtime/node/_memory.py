@@ -1,0 +1,82 @@
+"""Killing a worker for want of memory before the kernel, which might choose the agent, has to."""
+
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import trio
+
+import actors
+from runtime import _platform
+from runtime._settings import Settings
+from runtime.node._agent import Agent
+
+logger = logging.getLogger("runtime")
+
+_FASTEST_GROWTH_BYTES_PER_SECOND = 4 * 1024**3
+_SHORTEST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    worker: str
+    held: int
+    """Bytes, its subprocesses' included."""
+    reserved: int
+
+
+def choose_victim(footprints: Sequence[Footprint], excess: int) -> Footprint | None:
+    """The worker that is furthest beyond its reservation; or none, if the workers are not the trouble."""
+    if excess <= 0 or sum(each.held for each in footprints) < excess:
+        return None
+    return max(footprints, key=lambda each: each.held - each.reserved)
+
+
+class MemoryGuard(actors.Actor, grace=0):
+    def __init__(self, agent: Agent, settings: Settings) -> None:
+        self._agent = agent
+        self._settings = settings
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._watch)
+            yield
+
+    async def _watch(self) -> None:
+        while True:
+            seconds_to_fill = await self._relieve() / _FASTEST_GROWTH_BYTES_PER_SECOND
+            await trio.sleep(min(max(seconds_to_fill, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
+
+    async def _relieve(self) -> int:
+        """Kill one worker if need be. Returns how many bytes were to spare."""
+        threshold, own_limit = self._settings.memory_threshold, self._settings.worker_memory_limit
+        levels = [
+            (int(size * threshold) - used, f"the node had used {used / size:.0%} of its {_show(size)}")
+            for used, size in _platform.memory_levels()
+            if threshold < 1
+        ]
+        footprints = []
+        if own_limit or any(spare < 0 for spare, _ in levels):
+            footprints = await self._measure_workers()
+        if own_limit:
+            spare = own_limit - sum(each.held for each in footprints)
+            levels.append((spare, f"the node's workers passed worker_memory_limit, {_show(own_limit)}"))
+        spare, reason = min(levels, default=(_FASTEST_GROWTH_BYTES_PER_SECOND, ""))
+        if (victim := choose_victim(footprints, -spare)) is not None:
+            cause = actors.OutOfMemory(f"killed by its node agent at {_show(victim.held)}, as {reason}")
+            logger.warning("worker %s: %s", victim.worker, cause)
+            # Until it is dead its memory still counts, and would cost another worker its life.
+            await self._agent.kill_now(victim.worker, cause)
+        return spare
+
+    async def _measure_workers(self) -> list[Footprint]:
+        workers = await self._agent.list_processes()
+        held = await trio.to_thread.run_sync(_platform.memory_of_groups, {pid for _, pid, _ in workers})
+        return [Footprint(id, held[pid], reserved) for id, pid, reserved in workers if held[pid]]
+
+
+def _show(size: int) -> str:
+    return f"{size / 1024**2:,.0f} MiB"

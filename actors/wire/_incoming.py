@@ -165,6 +165,11 @@ class Request:
         self._incoming.send((kind, self.id, load, payload))
 
 
+def _is_step(step: Any) -> bool:
+    """A chain is passed on in the handler's own calls, where a bad one would cost other links."""
+    return type(step) in (list, tuple) and tuple(map(type, step)) == (str, int, str)
+
+
 class Incoming:
     def __init__(self, carrier: Carrier, scope: "Scope", marks: Marks | None = None) -> None:
         self.scope = scope
@@ -186,6 +191,7 @@ class Incoming:
             or id in self.requests
             or kind not in (CALL, TELL, STREAM)
             or type(chain) is not list
+            or (chain and not all(map(_is_step, chain)))
             or type(trace) not in (int, str)
             or type(payload) not in (bytes, Parcel)
         ):

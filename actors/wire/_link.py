@@ -165,6 +165,8 @@ class Link:
                 self._incoming.check_request(message)
             self._incoming.receive(message)
         elif kind < CHUNK:
+            if not isinstance(message[3], bytes):
+                raise ProtocolError("a reply is malformed")  # It would fail later, in the caller's task.
             if self.outgoing.verdict is None:
                 self.outgoing.receive(message)
         elif kind == GOODBYE:

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 
 import msgpack
+from websockets.frames import BINARY, Frame
 
 _NUMBERS = [0, 1, -1, 2, 64, 255, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 0.5, -0.0, 1e308, float("nan")]
 _TEXTS = ["", "a", "\0", "../a", "1e999999999", "sNaN", "1/0", "O", "U0", "M8", "(2,)i1", "9" * 5000]
@@ -20,6 +21,12 @@ def mutate_json(data, random):
 def mutate_msgpack(data, random):
     odd = random.choice([_ODD_VALUES, _ODD_VALUES, _ODD_BYTES, _TAGS])
     return msgpack.packb(_mutate(msgpack.unpackb(data), random, odd))
+
+
+def mutate_framed(data, random):
+    """A WebSocket frame of msgpack, as a server sends it."""
+    body = data[4:] if data[1:2] == b"\x7e" else data[2:]
+    return Frame(BINARY, mutate_msgpack(body, random)).serialize(mask=False)
 
 
 def _mutate(tree, random, odd_values):

@@ -237,6 +237,7 @@ BAD_FRAMES = {
     "no payload": frame_of([CALL, 1, "echo", "kept", [], 7, None]),
     "no chain": frame_of([CALL, 1, "echo", "kept", None, 7, b"\x90"]),
     "no trace": frame_of([CALL, 1, "echo", "kept", [], None, b"\x90"]),
+    "bad step": frame_of([CALL, 1, "echo", "kept", [["actor", 1, 2]], 0, b"\x90"]),
     "fractional id": frame_of([CALL, 1.5, "echo", "kept", [], 7, b"\x90"]),
     "repeated id": frame_of(*[[CALL, 1, "echo", "kept", [], 7, b"\x90"]] * 2),
     "reply to nothing": frame_of([RESULT, 1, 0, b""]),

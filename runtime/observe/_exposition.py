@@ -91,9 +91,8 @@ def render(totals: Values, levels: Values, status: Status) -> str:
     # Ours go first, so that they keep their names whatever users call theirs.
     for series in sorted(everything, key=lambda series: (is_users(series), series)):
         if is_users(series):
-            families.add(
-                series[0].removeprefix(USERS), *series[1:3], _users_samples(series, everything[series])
-            )
+            samples = _users_samples(series, everything[series])
+            families.add(series[0].removeprefix(USERS), series[1], series[2], samples)
         elif (definition := DEFINITIONS.get(series[0])) is not None:
             samples = _own_samples(definition, series, everything[series])
             families.add(definition.name, definition.type, definition.help, samples)

@@ -58,7 +58,7 @@ class _JsonFormatter(_TextFormatter):
 
     def format(self, record: logging.LogRecord) -> str:
         id = vars(record).get("request_id", _NO_REQUEST)
-        line = {
+        line: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "logger": record.name,

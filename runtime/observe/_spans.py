@@ -39,7 +39,11 @@ def export_spans(service: str, node: str | None) -> None:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    ours = {"service.name": service, "process.pid": os.getpid(), "actors.node": node or ""}
+    ours: dict[str, str | int] = {
+        "service.name": service,
+        "process.pid": os.getpid(),
+        "actors.node": node or "",
+    }
     provider = TracerProvider(resource=Resource.create(ours).merge(OTELResourceDetector().detect()))
     for name in _exporter_names():
         found = entry_points(group="opentelemetry_traces_exporter", name=name)

@@ -2,7 +2,9 @@
 
 import os
 import signal
-from contextlib import AsyncExitStack, asynccontextmanager
+import threading
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import psutil
 import trio
@@ -69,6 +71,38 @@ async def open_rig(path, *nodes, **settings):
         for resources in nodes:
             await rig.add_node(resources)
         yield rig
+
+
+@contextmanager
+def rig_in_thread(path, *nodes, **settings):
+    """For a fixture that outlasts a test's event loop."""
+    started, finished = Future(), threading.Event()
+
+    async def run():
+        async with open_rig(path, *nodes, **settings) as rig:
+            # Their processes would otherwise look like the first test's leaks.
+            async with rig.connect() as connected:
+
+                async def every_ingress_runs():
+                    return len(await ingress_pids(connected)) == len(nodes)
+
+                await eventually(every_ingress_runs)
+            started.set_result(rig)
+            await trio.to_thread.run_sync(finished.wait)
+
+    def main():
+        try:
+            trio.run(run)
+        except BaseException as error:
+            started.set_exception(error)
+
+    thread = threading.Thread(target=main)
+    thread.start()
+    try:
+        yield started.result()
+    finally:
+        finished.set()
+        thread.join()
 
 
 async def eventually(condition, seconds=30):

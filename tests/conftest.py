@@ -1,10 +1,6 @@
-import threading
-from concurrent.futures import Future
-
 import pytest
-import trio
 
-from tests.clusters import eventually, ingress_pids, open_rig
+from tests.clusters import rig_in_thread
 
 
 @pytest.fixture(autouse=True)
@@ -19,35 +15,10 @@ def runtime_home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
-    """One cluster of two nodes, for the tests that break neither. It is run from a thread."""
-    started, finished = Future(), threading.Event()
-
-    async def run():
-        path = tmp_path_factory.mktemp("shared-cluster")
-        async with open_rig(path, {"CPU": 4, "left": 100}, {"CPU": 4, "right": 100}) as rig:
-            # Their processes would otherwise look like the first test's leaks.
-            async with rig.connect() as connected:
-
-                async def both_ingresses_run():
-                    return len(await ingress_pids(connected)) == 2
-
-                await eventually(both_ingresses_run)
-            started.set_result(rig)
-            await trio.to_thread.run_sync(finished.wait)
-
-    def main():
-        try:
-            trio.run(run)
-        except BaseException as error:
-            started.set_exception(error)
-
-    thread = threading.Thread(target=main)
-    thread.start()
-    try:
-        yield started.result()
-    finally:
-        finished.set()
-        thread.join()
+    """One cluster of two nodes, for the tests that break neither."""
+    path = tmp_path_factory.mktemp("shared-cluster")
+    with rig_in_thread(path, {"CPU": 4, "left": 100}, {"CPU": 4, "right": 100}) as rig:
+        yield rig
 
 
 @pytest.fixture

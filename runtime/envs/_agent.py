@@ -151,6 +151,10 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
             return Failed(str(error))
         except OSError as error:
             return Failed(f"cannot build in {self._cache.folder}: {error}")
+        except Exception as error:
+            # A crash would be retried until the build's limit, and take the other builds with it.
+            logger.exception("%s failed unexpectedly", build.id)
+            return Failed(f"the environment agent raised {type(error).__name__}; see `runtime logs EnvAgent`")
         return Built(str(folder))
 
     async def _build_unless_another_agent_is(self, request: Request, build: _Build, folder: Path) -> None:

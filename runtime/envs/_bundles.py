@@ -64,5 +64,11 @@ class Bundles:
         bundle = await persistently(self._store.read_code, digest)
         if bundle is None:
             raise EnvSetupFailed("the head no longer has its files; start it again")
-        await off_loop(unpack, bundle, self._cache.folder)
+        async with self._cache.open_draft(f"{digest}-{self._holder}") as draft:
+            assert draft is not None
+            try:
+                (await off_loop(unpack, bundle, draft)).rename(folder)
+            except OSError:
+                if not folder.is_dir():  # otherwise another node of this machine got there first
+                    raise
         self._nursery.start_soon(self._cache.tidy)

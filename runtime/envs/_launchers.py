@@ -24,6 +24,7 @@ from runtime.envs._activation import start_variables
 from runtime.envs._cache import Cache
 from runtime.envs._client import EnvClient
 from runtime.envs._protocol import ENV_CLIENT, Built, Failed, Request, is_whole, key_of, python_of
+from runtime.envs._secrets import redact
 from runtime.envs._spec import EnvSpec, digest_of
 from runtime.node._boot import WORKER_ENTRY
 from runtime.node._fork_client import open_fork_server
@@ -66,7 +67,7 @@ class Launchers:
         self, spec: ActorSpec, env: EnvSpec, wheels: str | None
     ) -> AsyncIterator[tuple[Launcher, str | None]]:
         """A launcher for `env`, and its virtual environment. Raises `EnvSetupFailed`."""
-        request = env.packages and Request(key_of(env.packages), env.packages, wheels)
+        request = Request(key_of(env.packages), env.packages, wheels) if env.packages else None
         variables = _variables_for(env)
         key = digest_of(request and request.key, sorted(variables.items()))
         server = self._servers.get(key)
@@ -83,7 +84,8 @@ class Launchers:
             assert server.outcome is not None
             yield server.outcome, str(server.venv) if server.venv else None
         except OSError as error:
-            raise EnvSetupFailed(f"no process could be started in its environment: {error}") from None
+            problem = redact(str(error), env.variables.values())
+            raise EnvSetupFailed(f"no process could be started in its environment: {problem}") from None
         finally:
             server.users -= 1
             if not server.users:

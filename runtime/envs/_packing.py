@@ -19,7 +19,8 @@ MIB = 1024 * 1024
 MAX_PACKED_BYTES = 128 * MIB
 
 _ALWAYS_SKIPPED = frozenset({".git", "__pycache__", EXECUTABLES_FILE})
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_SKIPPED_IF_HOLDING = ("pyvenv.cfg", "conda-meta", "head.sqlite")
+"""Virtual and conda environments, and a RUNTIME_HOME, which has the token."""
 
 _Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
 """Each .gitignore that applies, with its folder, the innermost first."""
@@ -50,7 +51,12 @@ def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
                 for name, file in (_files_in(path, f"{prefix}/") if path.is_dir() else [(prefix, path)])
             }
             wheels = add("pip", paths) if paths else None
-            packages = Packages(tuple(found.requirements), tuple(found.constraints), wheels)
+            packages = Packages(
+                tuple(found.requirements),
+                tuple(found.constraints),
+                wheels,
+                secrets=tuple(sorted(found.secrets)),
+            )
             spec = replace(spec, packages=packages if found.requirements else None)
     except OSError as error:
         raise EnvSetupFailed(f"Cannot read {error.filename} for the environment: {error.strerror}.") from None
@@ -140,7 +146,7 @@ def _walk(folder: Path, prefix: str, rules: _Rules, ancestors: frozenset[Path]) 
             continue
         if is_folder:
             leads_back = any(each.is_relative_to(path.resolve()) for each in ancestors)
-            if not leads_back and not any((path / mark).exists() for mark in _ENVIRONMENT_MARKS):
+            if not leads_back and not any((path / mark).exists() for mark in _SKIPPED_IF_HOLDING):
                 yield from _walk(path, f"{prefix}{path.name}/", rules, ancestors)
         elif os.path.isfile(path):
             yield prefix + path.name, path

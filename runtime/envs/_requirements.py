@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +11,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from runtime._errors import EnvSetupFailed
 from runtime._settings import decode_text
-from runtime.envs._secrets import redact
+from runtime.envs._secrets import VARIABLE, redact
 
 _COMMENT = re.compile(r"(^|\s)#.*")
-_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-zA-Z])[\s=]*(.*)")
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+]*://")
 _NAMED_FILE = re.compile(r"[\w.-]+\s*(\[[^\]]*\])?\s*@\s*(file:.*|[./~].*)")
@@ -30,6 +28,7 @@ class Requirements:
     constraints: list[str] = field(default_factory=list)
     local: dict[str, Path] = field(default_factory=dict)
     """Files and folders to ship, by the names under which the lines have them."""
+    secrets: set[str] = field(default_factory=set)
 
 
 def read_requirements(
@@ -37,12 +36,14 @@ def read_requirements(
 ) -> Requirements:
     """Relative paths are looked for in the current directory, and then in `working_dir`."""
     reader = _Reader([Path.cwd(), *filter(None, [working_dir])], variables)
-    for entry in entries:
-        if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
-            entry = f"-r {shlex.quote(entry)}"
-            reader.add_line(entry, reader.found.requirements, None, "pip")
-        else:
-            reader.add_text(entry, reader.found.requirements, None)
+    try:
+        for entry in entries:
+            if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
+                reader.add_line(f"-r {entry}", reader.found.requirements, None, "pip")
+            else:
+                reader.add_text(entry, reader.found.requirements, None)
+    except EnvSetupFailed as error:
+        raise EnvSetupFailed(redact(str(error), reader.found.secrets)) from None
     return reader.found
 
 
@@ -59,8 +60,7 @@ class _Reader:
             line = unfinished + _COMMENT.sub("", line.replace("\ufeff", "").replace("\xa0", " ")).rstrip()
             unfinished = line[:-1] if line.endswith("\\") else ""
             if line.strip() and not line.endswith("\\"):
-                # A name that is unknown here is left for the node to fill in.
-                line = _VARIABLE.sub(lambda found: self._variables.get(found[1], found[0]), line.strip())
+                line = VARIABLE.sub(self._fill_in, line.strip())
                 self.add_line(line, lines, file, f"{file}, line {number}" if file else "pip")
 
     def add_line(self, line: str, lines: list[str], file: Path | None, where: str) -> None:
@@ -75,9 +75,16 @@ class _Reader:
             self._add_file(self._find(_unquote(value), file, where), self.found.constraints)
         elif option in ("-f", "--find-links"):
             folder = self._look_for(_unquote(value), file)
-            lines.append(f"--find-links {self._ship_archives(folder)}" if folder else line)
+            lines += self._ship_archives(folder) if folder else [line]
         else:
             lines.append(line)
+
+    def _fill_in(self, reference: re.Match[str]) -> str:
+        """A name that is unknown here is left for the node."""
+        if reference[1] not in self._variables:
+            return reference[0]
+        self.found.secrets.add(value := self._variables[reference[1]])
+        return value
 
     def _add_file(self, file: Path, lines: list[str]) -> None:
         key = file.resolve(), lines is self.found.constraints
@@ -103,17 +110,17 @@ class _Reader:
             if "${" not in line:
                 Requirement(line.partition(" --")[0])
         except InvalidRequirement as error:
-            problem = redact(f"{line!r} is not a requirement: {str(error).splitlines()[0]}")
+            problem = f"{line!r} is not a requirement: {str(error).splitlines()[0]}"
             raise EnvSetupFailed(
                 f"{where}: {problem}. Write one to an entry or line, as in emoji==2.14.1 or ./my.whl."
             ) from None
         return line
 
-    def _ship_archives(self, folder: Path) -> str:
+    def _ship_archives(self, folder: Path) -> list[str]:
         name = str(len(self.found.local))
         archives = [path for path in sorted(folder.iterdir()) if path.name.endswith(_ARCHIVES)]
         self.found.local.update({f"{name}/{path.name}": path for path in archives})
-        return f"./{name}" if archives else "."
+        return [f"--find-links ./{name}"] if archives else []
 
     def _look_for(self, place: str, file: Path | None) -> Path | None:
         place = unquote(urlsplit(place).path) if place.startswith("file:") else os.path.expanduser(place)
@@ -125,11 +132,9 @@ class _Reader:
         path = self._look_for(place, file)
         if path is None:
             folder = file.parent if file else self._folders[0]
-            raise EnvSetupFailed(f"{where}: there is no {redact(place)} (looked from {folder}).")
+            raise EnvSetupFailed(f"{where}: there is no {place} (looked from {folder}).")
         return path
 
 
 def _unquote(value: str) -> str:
-    if value[:1] in ("'", '"') and value[0] == value[-1]:
-        return "".join(shlex.split(value))
-    return value
+    return value[1:-1] if value[:1] in ("'", '"') and value[0] == value[-1] else value

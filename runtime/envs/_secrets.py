@@ -7,16 +7,22 @@ from urllib.parse import unquote
 # Greedy up to the host, since people leave an "@" in a password unescaped.
 _USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(://[^\s?]+\?)[^\s`'\")]+")
+VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
+"""How a requirements file refers to a secret."""
 _SHORTEST_SECRET = 5
 """Hiding a "1" or a "true" would garble the text, and keep nothing secret."""
 
 
-def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without `secrets`, and without the user, password and query of any URL."""
+def hide_values(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return _QUERY.sub(r"\1***", _USER.sub("***", text))
+    return text
+
+
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """`text` without `secrets`, and without the user, password and query of any URL."""
+    return _QUERY.sub(r"\1***", _USER.sub("***", hide_values(text, secrets)))
 
 
 def credentials_in(text: str) -> set[str]:

@@ -19,6 +19,8 @@ class Packages:
     """The digest of the bundle of local files, which the lines name relative to its folder."""
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     """Those of `env_vars` that are meant for the installer."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """The values that have been filled in for ${NAME} in the lines."""
 
     @cached_property
     def digest(self) -> str:

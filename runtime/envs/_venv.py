@@ -22,24 +22,32 @@ import trio
 from uv import find_uv_bin
 
 import runtime
+from actors.wire import open_nursery
 from runtime._errors import EnvSetupFailed
 from runtime.envs._indexes import plan_installation
 from runtime.envs._protocol import InstallerKilled, Request, node_distributions, python_of
-from runtime.envs._secrets import credentials_in, redact
+from runtime.envs._secrets import VARIABLE, credentials_in, redact
 from runtime.logs._lines import LineSplitter
 
 _FRAMEWORK = "trio-actors"
-_EXPLANATION_LINES = 40
+_EXPLANATION_LINES = 60
+_GIST_LENGTH = 500
 _NOISE = re.compile(r"Using Python .* environment at|\s*$")
 
 
 async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) -> Path:
     """A folder in `draft` that works wherever it is moved to. Raises `EnvSetupFailed` or `OSError`."""
     packages, venv = request.packages, draft / "venv"
-    plan = plan_installation(packages.requirements, os.environ, packages.variables)
+    files = Path(request.wheels or draft)
+    # uv takes other relative paths from its current directory, but these from the file that names them.
+    requirements = [
+        line.replace("--find-links ./", f"--find-links {files.as_uri()}/") for line in packages.requirements
+    ]
+    plan = plan_installation(requirements, os.environ, packages.variables)
     written = " ".join([*plan.lines, *packages.constraints, *plan.variables.values()])
-    secrets = {*packages.variables.values(), *credentials_in(written)}
-    uv = _Uv(plan.variables, Path(request.wheels or draft), secrets, say)
+    filled_in_here = [plan.variables.get(name, "") for name in VARIABLE.findall(written)]
+    secrets = {*packages.variables.values(), *packages.secrets, *filled_in_here, *credentials_in(written)}
+    uv = _Uv(plan.variables, files, secrets, say)
 
     await uv.run("venv", "--quiet", "--relocatable", "--no-project", "--python", sys.executable, venv)
     [folder] = venv.glob("lib/*/site-packages")
@@ -94,18 +102,27 @@ class _Uv:
         )
         assert process.stdout is not None
         try:
-            async with trio.open_nursery() as nursery:
+            async with open_nursery() as nursery:
                 nursery.start_soon(_end_group_after, process)
                 splitter = LineSplitter()
                 async for data in process.stdout:
-                    add(splitter.feed(data))
+                    add(splitter.feed(bytes(data)))
                 add(splitter.finish())
         finally:
             await trio.aclose_forcefully(process.stdout)
         if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
             raise InstallerKilled(f"the installer was killed by signal {-process.returncode}")
         if process.returncode != 0:
-            raise EnvSetupFailed("\n".join([f"uv ended with code {process.returncode}:", *last_lines]))
+            raise EnvSetupFailed(_explain(list(last_lines)) or f"uv ended with code {process.returncode}")
+
+
+def _explain(lines: list[str]) -> str:
+    """The gist is on the first line, which is all that a command or the status shows."""
+    start = next((number for number, line in enumerate(lines) if line.startswith("error")), 0)
+    whole = " ".join(" ".join(lines[start:]).split()).removeprefix("error: ").replace(" cause: ", ": ")
+    if len(whole) <= _GIST_LENGTH:
+        return whole
+    return "\n".join([f"{whole[: _GIST_LENGTH // 2]} ... {whole[-_GIST_LENGTH // 2 :]}", *lines[start:]])
 
 
 async def _end_group_after(process: trio.Process) -> None:

@@ -173,9 +173,11 @@ def serve(entry_name: str, control: socket.socket) -> NoReturn:
     _platform.adopt_orphans()
 
     module, _, function = entry_name.partition(":")
+    gc.disable()  # a first start in an environment waits for these imports, which make no garbage
     entry = getattr(importlib.import_module(module), function)
     flush_stdio()  # or every child would write it again
     gc.freeze()  # a collection in a child would otherwise copy every page that holds an object
+    gc.enable()
     _Server(control, entry, parent_pid).run()
     os._exit(0)  # the client is waiting, and tearing down the imports is slow
 

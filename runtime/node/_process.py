@@ -3,6 +3,8 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -14,6 +16,7 @@ from runtime._console import CONSOLE, Console
 from runtime._settings import Settings
 from runtime._specs import Assignment, Exit
 from runtime._waiting import pass_on
+from runtime.envs._secrets import hide_values
 from runtime.logs._files import LogWriter
 from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._launcher import Launcher, Process
@@ -60,7 +63,7 @@ class WorkerProcess:
         self.changes.notify()
 
     def ended(self, exit: Exit) -> None:
-        self._reported = exit
+        self._reported = self._without_secrets(exit)
         self._doom.relative_deadline = _FAREWELL_SECONDS
 
     def halt(self, cause: Cause) -> None:
@@ -82,9 +85,22 @@ class WorkerProcess:
 
     def finish(self, exit: Exit) -> None:
         self.notice = self.notice or DeathNotice(exit.cause)
-        self.exit = self.exit or exit
+        self.exit = self.exit or self._without_secrets(exit)
         self._deaths.notify()
         self.changes.notify()
+
+    def _without_secrets(self, exit: Exit) -> Exit:
+        """An exit goes on to errors, the status and the head's log."""
+        env = self.assignment.spec.program.env
+        if env is None or not env.variables or exit.env_failure is not None:
+            return exit
+        hide = partial(hide_values, secrets=env.variables.values())
+        cause, error = exit.cause, exit.error
+        if isinstance(cause, actors.Crashed):
+            cause = replace(cause, message=hide(cause.message), traceback=hide(cause.traceback))
+        if error is not None and hide(text := error.decode(errors="replace")) != text:
+            error = None
+        return replace(exit, cause=cause, error=error, stderr=hide(exit.stderr))
 
     def _cause_of_doom(self) -> Cause:
         return self.halting or actors.Crashed(
@@ -105,13 +121,13 @@ class WorkerProcess:
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
 
     async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
-        # Not before, as the build of an environment has a limit of its own.
-        self._doom.deadline = min(self._doom.deadline, trio.current_time() + self._start_timeout)
         spec = self.assignment.spec
         console = self._endpoint.service(Console, Service(spec.console, CONSOLE)) if spec.console else None
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
+        # Not before, as the time to build an environment and warm it up is not the actor's.
+        self._doom.deadline = min(self._doom.deadline, trio.current_time() + self._start_timeout)
         try:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 AROUND = """
-import math, trio, runtime
+import math, os, trio, runtime
 from tests.runtime.cast import Counter
 
 async def main():
@@ -38,7 +38,7 @@ def test_the_first_application(tmp_path, no_leaks):
     assert output_of(tmp_path / "app.py") == "Hello, world!\n"
 
 
-@pytest.mark.parametrize("page", ["cluster.md", "serving.md", "tasks.md"])
+@pytest.mark.parametrize("page", ["cluster.md", "environments.md", "serving.md", "tasks.md"])
 def test_pages(page, shared_cluster, monkeypatch, no_leaks):
     monkeypatch.setenv("RUNTIME_HOME", str(shared_cluster.home.path))
     example = textwrap.indent(first_example(f"docs/{page}"), " " * 8)

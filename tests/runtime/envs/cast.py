@@ -18,6 +18,11 @@ def shell(command: str) -> str:
     return subprocess.check_output(command, shell=True, text=True).strip()
 
 
+class Fussy(actors.Actor):
+    def __init__(self) -> None:
+        int(os.environ["KEY"])
+
+
 class Probe(actors.Actor):
     async def evaluate(self, expression: str, module: str = "os"):
         return evaluate(expression, module)

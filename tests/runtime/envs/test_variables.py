@@ -1,9 +1,12 @@
 """`env_vars`, through every way of starting work."""
 
+import traceback
+
 import pytest
 
+import actors
 from runtime import Env
-from tests.runtime.envs.cast import Probe, evaluate
+from tests.runtime.envs.cast import Fussy, Probe, evaluate
 
 BOTH = "os.environ.get('A'), os.environ.get('B')"
 
@@ -46,6 +49,14 @@ def test_no_value_is_shown():
         with pytest.raises((TypeError, ValueError), match="env_vars") as caught:
             Env(env_vars=variables)
         assert "hunter2" not in str(caught.value)
+
+
+async def test_a_failed_start_does_not_repeat_a_value(cluster, shared_cluster):
+    env = Env(env_vars={"KEY": "hunter2"})
+    with pytest.raises(actors.SpawnFailed, match=r"invalid literal.*\*\*\*") as caught:
+        await cluster.spawn(Fussy, env=env)
+    logs = [path.read_text() for path in shared_cluster.home.logs.glob("*.log")]
+    assert "hunter2" not in str([*logs, *traceback.format_exception(caught.value)])
 
 
 async def test_a_mapping_is_not_an_env(cluster):

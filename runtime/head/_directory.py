@@ -108,6 +108,9 @@ class Directory(Keeper):
         if id in self._entries:
             await self._entries[id].end_durably(cause)
 
+    async def wait_suspect(self, node: str, suspect: bool) -> None:
+        await self._with.membership.wait_suspect(node, suspect)
+
     async def wait_owner_gone(self, owner: str, client: Address | None) -> None:
         if client is not None:
             await self._leases.wait_expired(client)

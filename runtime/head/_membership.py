@@ -62,7 +62,7 @@ class Membership(Witness, concurrency=1_000_000):
 
     @actors.idempotent
     @actors.shielded
-    async def heartbeat(self, info: NodeInfo, epoch: int) -> tuple[int, bool]:
+    async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
         """The first one joins the cluster. Returns our epoch, and False if the node is not a member.
 
         `epoch` is that of the latest head that the node has heard from.
@@ -74,6 +74,8 @@ class Membership(Witness, concurrency=1_000_000):
         if member is None:
             return self._epoch, False
         member.seconds_silent = 0
+        if draining and not member.draining:
+            await self.drain(info.id)
         await self._set_suspect(info.id, member, False)
         if member.info is None:
             member.info = info
@@ -107,6 +109,10 @@ class Membership(Witness, concurrency=1_000_000):
 
     async def wait_lost(self, id: str) -> None:
         await self._changes.wait_until(lambda: self._member(id) is None)
+
+    async def wait_suspect(self, id: str, suspect: bool) -> None:
+        """Until the node has fallen silent, or else has spoken again."""
+        await self._changes.wait_until(lambda: id in self._members and self._members[id].suspect == suspect)
 
     async def wait_replaceable(self, id: str | None) -> None:
         """Until a client that uses this node's ingress, or has none, should choose again."""
@@ -164,6 +170,7 @@ class Membership(Witness, concurrency=1_000_000):
     async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:
         if member.suspect != suspect:
             member.suspect = suspect
+            self._changes.notify()
             await self._scheduler.set_suspect(id, suspect)
 
     async def _lose(self, id: str, reason: str, level: Level = "error") -> None:

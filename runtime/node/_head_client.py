@@ -30,6 +30,7 @@ class HeadClient(actors.Actor):
         self._info = info
         self._agent = agent
         self._expelled = expelled
+        self._draining = False
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -39,6 +40,8 @@ class HeadClient(actors.Actor):
             yield
 
     async def announce_drain(self) -> None:
+        """Each heartbeat says so too, for a head that is down now or is restarted later."""
+        self._draining = True
         with trio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(actors.ActorError):
             await self._membership.drain(self._info.id)
 
@@ -59,5 +62,5 @@ class HeadClient(actors.Actor):
     async def _report(self) -> bool:
         """False if this node has been declared dead, by a head that still has the say."""
         known = await self._agent.follow(0)
-        epoch, is_member = await persistently(self._membership.heartbeat, self._info, known)
+        epoch, is_member = await persistently(self._membership.heartbeat, self._info, known, self._draining)
         return await self._agent.follow(epoch) > epoch or is_member

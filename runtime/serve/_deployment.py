@@ -34,6 +34,8 @@ class _Replica:
     role: ReplicaRole
     location: Location | None = None
     health: HealthWatch = field(default_factory=HealthWatch)
+    suspect: bool = False
+    """Whether its node has fallen silent."""
 
 
 @dataclass
@@ -241,6 +243,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             for id, each in self._replicas.items()
             if each.location is not None and self._rollout.replicas[id].routed
         ]
+        # If every node seems silent, it may well be the head that is cut off.
+        members = [each for each in members if not self._replicas[each.id].suspect] or members
         table = replace(self._table, members=members)
         if spec is not None:
             # Scaling up from zero is a start, which can take far longer than a call waits for a restart.
@@ -313,13 +317,21 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 self._attempt.progressed_at = trio.current_time()
             self._reconcile()
             await first_of(
-                partial(self._directory.wait_dead, id, None), partial(self._watch_health, id, found)
+                partial(self._directory.wait_dead, id, None),
+                partial(self._watch_health, id, found),
+                partial(self._watch_node, replica, str(found.node)),
             )
         exit = await self._directory.wait_exit(id)
         self._note_failure(id, exit)
         self._rollout.died(id, trio.current_time())
         del self._replicas[id]
         self._reconcile()
+
+    async def _watch_node(self, replica: _Replica, node: str) -> None:
+        while True:
+            await self._directory.wait_suspect(node, not replica.suspect)
+            replica.suspect = not replica.suspect
+            self._reconcile()
 
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None

@@ -34,6 +34,9 @@ class Tally(actors.Actor):
     async def count(self) -> AsyncIterator[int]:
         yield self.total
 
+    async def hang(self) -> None:
+        await trio.sleep_forever()
+
     async def hold(self, other: "Tally") -> None:
         await other.add()
         self.held = other

@@ -16,7 +16,12 @@ QUICKER = Settings(heartbeat_interval=0.25, silence_timeout=1, node_timeout=4)
 
 @pytest.mark.parametrize(
     ("settings", "fault", "load"),
-    [(Settings(), "frozen", "idle"), (QUICKER, "cut off", "idle"), (QUICKER, "frozen", "busy")],
+    [
+        (Settings(), "frozen", "idle"),
+        (QUICKER, "cut off", "idle"),
+        (QUICKER, "frozen", "busy"),
+        (QUICKER, "agent frozen", "busy"),
+    ],
 )
 @scripted
 async def test_a_silent_node_gets_no_new_routed_traffic(stage, cluster, settings, fault, load):
@@ -60,9 +65,13 @@ async def test_a_silent_node_gets_no_new_actors_and_is_then_declared_dead(stage,
 
 
 @scripted
-async def test_a_node_that_speaks_again_in_time_gets_work_again(stage, cluster):
-    with stage.fault("cut off", "a"):
+async def test_the_last_replica_is_not_withdrawn_and_a_node_that_speaks_again_gets_work_again(stage, cluster):
+    model = await cluster.deploy(Tally)
+    with stage.fault("cut from head", "a"), stage.fault("cut from head", "b"):
         await trio.sleep(6)
+        with trio.fail_after(1):
+            assert await model.add() == 1
+    await cluster.undeploy("Tally")
     await trio.sleep(3)
     assert len({await (await cluster.spawn(Tally)).node() for _ in range(2)}) == 2
 
@@ -139,6 +148,19 @@ async def test_a_later_head_does_not_take_a_dead_node_back(stage, cluster):
     living = [node.id for node in (await cluster.status()).nodes if node.state == "alive"]
     assert len(living) == 2
     assert dead not in living
+
+
+@scripted
+async def test_a_later_head_learns_that_a_node_is_draining(stage, cluster):
+    ref = await cluster.spawn(Tally)
+    async with actors.open_background() as nursery:
+        nursery.start_soon(ref.hang)
+        await trio.sleep(0.1)
+        stage.simulated.stop_requests[await stage.machine_of(ref)].set()
+        await trio.sleep(0.1)
+        await stage.restart_head()
+        await trio.sleep(3)
+        assert await node_states(cluster) == ["alive", "draining"]
 
 
 @scripted

@@ -1,0 +1,130 @@
+"""A cluster that is started as users start one, with a state folder for each host."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import asynccontextmanager, suppress
+
+import psutil
+import trio
+
+from runtime._home import Home
+from tests.clusters import wait_gone
+from tests.e2e.shell import CHECKOUT, FREE_PORTS, RUNTIME
+
+NODE_TIMEOUT = 3
+# A node that a busy machine makes miss these is only one more fault. No client is cut off for its lease.
+_CONFIG = f"""
+[settings]
+heartbeat_interval = 0.25
+silence_timeout = 1
+node_timeout = {NODE_TIMEOUT}
+unreachable_timeout = 4
+lease_timeout = 600
+scaling_events = false
+"""
+_CRASH = re.compile(r"^.* ERROR \w+ \d+: (?:\S+ crashed|\S+ failed while ending|cannot go on)$", re.MULTILINE)
+
+
+class RealCluster:
+    """The first host has the head. Every host has a node."""
+
+    def __init__(self, hosts, folder):
+        self.hosts = hosts
+        self.folder = folder
+        self.journal = str(folder / "history.jsonl")
+        self.homes = {host: Home(folder / host.name) for host in hosts}
+        self.clients = {}
+        self._head_home = self.homes[hosts[0]]
+        (folder / "cluster.toml").write_text(_CONFIG)
+        (folder / "history.jsonl").touch()
+
+    async def start(self, host):
+        """Whatever is missing there."""
+        if host == self.hosts[0]:
+            options = "--host", host.address, *FREE_PORTS, "--config", self.folder / "cluster.toml"
+        else:
+            options = "--address", self._head_home.head_url()
+        await self.run(host, RUNTIME, "start", "--cpus", 4 / len(self.hosts), *options)
+
+    async def run(self, host, *command, cwd=CHECKOUT):
+        options = {"capture_stdout": True, "capture_stderr": True, "check": False}
+        done = await trio.run_process(host.command(*command), cwd=cwd, env=self._variables(host), **options)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout.decode()
+
+    async def add_client(self, host, name, *arguments):
+        """It plays until its stdin is closed."""
+        command = host.command(sys.executable, "-m", "tests.storms.client", self.journal, name, *arguments)
+        with (self.folder / f"{name}.log").open("wb") as log:
+            self.clients[name] = await trio.lowlevel.open_process(
+                command,
+                cwd=CHECKOUT,
+                env=self._variables(host),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+            )
+
+    def daemon(self, host, role):
+        [pid] = [each.pid for each in self.homes[host].running() if each.role == role]
+        return psutil.Process(pid)
+
+    def count_in_head_log(self, text):
+        return (self._head_home.logs / "head.log").read_text().count(text)
+
+    def crashes(self):
+        logs = [home.logs / f"{role}.log" for home in self.homes.values() for role in ("head", "node")]
+        return [line for log in logs if log.exists() for line in _CRASH.findall(log.read_text())]
+
+    async def kill_all(self):
+        daemons = [daemon for home in self.homes.values() for daemon in home.running()]
+        doomed = [each.pid for daemon in daemons for each in family_of(daemon.pid)]
+        for daemon in daemons:
+            daemon.signal(signal.SIGKILL)
+        for client in self.clients.values():
+            client.kill()
+            await client.wait()
+            await client.stdin.aclose()
+        await wait_gone(*doomed)
+
+    def _variables(self, host):
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("RUNTIME_")}
+        variables["RUNTIME_HOME"] = str(self.homes[host].path)
+        if host != self.hosts[0]:
+            variables["RUNTIME_ADDRESS"] = self._head_home.head_url()
+            variables["RUNTIME_TOKEN"] = self._head_home.read_token()
+        return variables
+
+
+@asynccontextmanager
+async def open_real_cluster(hosts, folder):
+    cluster = RealCluster(hosts, folder)
+    try:
+        await cluster.start(hosts[0])
+        async with trio.open_nursery() as nursery:
+            for host in hosts[1:]:
+                nursery.start_soon(cluster.start, host)
+        yield cluster
+    finally:
+        with trio.fail_after(60, shield=True):
+            await cluster.kill_all()
+
+
+def family_of(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def workers_of(agent):
+    """The children of its fork server, but for its ingress."""
+    workers = []
+    for process in family_of(agent)[1:]:
+        with suppress(psutil.NoSuchProcess):
+            if process.name() not in ("fork-server", "Ingress") and process.status() != psutil.STATUS_ZOMBIE:
+                workers.append(process)
+    return workers

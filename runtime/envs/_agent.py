@@ -167,7 +167,8 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
     async def _reassure(self, build: _Build, began: float) -> None:
         while True:
             seen = build.line_count
-            await trio.sleep(_REASSURE_SECONDS)
+            with trio.move_on_after(_REASSURE_SECONDS):
+                await build.changes.wait_until(lambda: build.line_count > seen)  # noqa: B023
             if build.line_count == seen:
                 build.say(f"Still building, after {trio.current_time() - began:.0f} s")
 

@@ -225,7 +225,7 @@ async def test_a_long_build_is_healthy_and_never_silent(autojump_clock, node):
     node.installer.seconds = 50
     node.check_built_once(await node.get())
     assert len(node.attempts) == 1
-    assert sum("Still building" in line for line in node.lines) == 2
+    assert sum("Still building" in line for line in node.lines) == 3
 
 
 async def test_a_build_that_hangs_is_ended(autojump_clock, node):

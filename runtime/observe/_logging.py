@@ -25,8 +25,8 @@ def set_up_worker_logging(actor: str, node: str | None, *, as_json: bool) -> Non
 
 
 def log_as_json(actor: str, node: str | None) -> None:
+    """A head's or node's lines get no request id, as its tasks outlive the requests that began them."""
     for handler in filter(_writes_our_log, logging.root.handlers):
-        handler.addFilter(_add_request_id)
         handler.setFormatter(_JsonFormatter(actor, node))
 
 

@@ -76,11 +76,9 @@ class Snapshot:
 
 
 def take_snapshot(site: "Site", only: str | None = None, interrupted: FrameType | None = None) -> Snapshot:
-    """Of the actor with the id `only`, or else of the user's. `interrupted` is a signal handler's frame."""
+    """Of the actor with the id `only`, or else of all but ours. `interrupted` is a signal handler's frame."""
     cells = [
-        cell
-        for cell in list(site.cells.values())
-        if cell.id == only or (only is None and not is_own(cell.interface.cls))
+        cell for cell in list(site.cells.values()) if cell.id == only or (only is None and _is_wanted(cell))
     ]
     here = _thread_stack(interrupted)
     names = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -88,6 +86,11 @@ def take_snapshot(site: "Site", only: str | None = None, interrupted: FrameType 
     stacks[threading.get_ident()] = here
     threads = [ThreadStack(names.get(ident, hex(ident)), stack) for ident, stack in stacks.items() if stack]
     return Snapshot([_activity(cell, here) for cell in cells], threads)
+
+
+def _is_wanted(cell: "Cell") -> bool:
+    # With no record here it is what its worker is for, such as the ingress or a runner of tasks.
+    return not is_own(cell.interface.cls) or cell.id not in cell.site.records
 
 
 def _activity(cell: "Cell", interrupted: list[Frame]) -> Activity:

@@ -47,7 +47,7 @@ def take_reading(site: "Site", actor: tuple[str, str] | None) -> Reading:
     for (name, *labels), timing in list(meters.timings.items()):
         totals[(name, *labels)] = [float(sum(timing.buckets)), timing.seconds, *map(float, timing.buckets)]
         # A rate cannot see a series' first error unless the series was there before it.
-        usual = {} if name == "ingress" else {"ok": 0, "error": 0}
+        usual: dict[str | int, int] = {500: 0, 503: 0} if name == "ingress" else {"ok": 0, "error": 0}
         for outcome, count in (usual | timing.outcomes).items():
             totals[(name + OUTCOMES, *labels, str(outcome))] = [float(count)]
     totals.update((series, [float(count)]) for series, count in list(meters.counts.items()))

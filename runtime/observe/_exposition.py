@@ -3,11 +3,12 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.utils import floatToGoString
 
+from actors import Cause, Stopped
 from actors.wire import BUCKET_SECONDS, OUTCOMES, USERS, Series, Values, add_values
 from runtime._status import Status
 from runtime.observe._ledger import is_users
@@ -87,7 +88,7 @@ _Sample = tuple[str, dict[str, str], float]
 
 def render(totals: Values, levels: Values, status: Status) -> str:
     families = _Families()
-    everything = totals | levels | _levels_of(status)
+    everything = _zeros(levels, status) | totals | levels | _levels_of(status)
     # Ours go first, so that they keep their names whatever users call theirs.
     for series in sorted(everything, key=lambda series: (is_users(series), series)):
         if is_users(series):
@@ -151,6 +152,15 @@ def _users_samples(series: Series, values: list[float]) -> Iterator[_Sample]:
     for line, value in zip(series[3].split("\n"), values, strict=False):
         name, _, bound = line.partition("\t")
         yield name, labels | {"le": bound} if bound else labels, value
+
+
+def _zeros(levels: Values, status: Status) -> Values:
+    """A rate cannot see a series' first event unless the series was there before it."""
+    deployments = {each.name for each in status.deployments}
+    causes = [cause.__name__ for cause in get_args(Cause) if cause is not Stopped]
+    others = {series[1] for series in levels if series[0] == "unanswering"} - deployments
+    deaths: Values = {("deaths", name, cause): [0.0] for name in deployments for cause in causes}
+    return deaths | {("restarts", name): [0.0] for name in others}
 
 
 def _levels_of(status: Status) -> Values:

@@ -71,6 +71,7 @@ class Tasks:
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # Attempts that did not start were sent again without our hearing of it.
                 if not error.may_have_run:
+                    error.may_have_run = attempts_left < retries
                     raise
                 if not attempts_left:
                     error.add_note(f"This was the task {known.path.qualname}; for a task, pass retries=N.")

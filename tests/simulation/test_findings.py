@@ -7,8 +7,8 @@ import pytest
 import trio
 
 import actors
-from tests.simulation.cast import Scribe
-from tests.simulation.history import MEMORY, Crash
+from tests.simulation.cast import Scribe, chore
+from tests.simulation.history import MEMORY, Crash, Ran, read
 from tests.simulation.scenario import simulate
 
 
@@ -73,5 +73,21 @@ def test_a_cancelled_get_or_create_spares_an_actor_that_another_caller_has(play)
             await cluster.world.start("client1", get).wait()
         await trio.sleep(1)
         assert [(await actors.info(await connection.lookup(Scribe, "shared"))).id] == shared
+
+    play(script)
+
+
+def test_a_task_whose_retry_never_starts_may_still_have_run(play):
+    async def script(cluster, connection):
+        async def kill_it_and_the_head():
+            await until(lambda: any(isinstance(event, Ran) for event in read(MEMORY)))
+            cluster.head.kill()
+            cluster.world.workers()[0].kill()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(kill_it_and_the_head)
+            with pytest.raises(actors.ActorUnreachable) as caught:
+                await connection.run(chore, MEMORY, "op", 1, retries=1)
+        assert caught.value.may_have_run
 
     play(script)

@@ -10,7 +10,7 @@ from tests.benchmarks.on_asyncio import run_together
 
 class Echo(Actor):
     @endpoint
-    async def size(self, payload):
+    async def measure(self, payload):
         return len(payload)
 
 
@@ -18,7 +18,7 @@ async def start_echo():
     echo = this_host().spawn_procs().spawn("echo", Echo)
 
     async def size_of(payload):
-        return await echo.size.call_one(payload)
+        return await echo.measure.call_one(payload)
 
     return size_of
 

@@ -15,7 +15,8 @@ class Echo:
         return len(payload)
 
     def count(self, items):
-        yield from range(items)
+        for number in range(items):  # noqa: UP028  # Ray calls `send`, which a range lacks.
+            yield number
 
     def emojize(self):
         return timing.emojize()

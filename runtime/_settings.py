@@ -78,6 +78,8 @@ class Settings:
     """The share of a machine's memory, or its cgroup's, past which a worker is killed. 1 means never."""
     worker_memory_limit: int = 0
     """The same, for the bytes that one node's workers hold between them. 0 means no limit."""
+    shared_memory: bool = True
+    """Whether large messages pass through shared memory between processes of one machine."""
     scaling_events: bool = True
     """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""
     json_logs: bool = False

@@ -8,15 +8,20 @@ import sys
 import pytest
 
 from tests.benchmarks.__main__ import ROOT, run_contestant
+from tests.benchmarks.targets import OURS, TARGETS, is_met, measure_targets
 
 
 def test_calls(no_leaks):
     rows = run_contestant([sys.executable], "calls", "ours", {}, 0.05)
-    assert list(rows) == ["actor call, p50 ms", "actor call, p99 ms", "actor calls, per s"]
+    assert {target.row for target in TARGETS if target.peer in ("xoscar", "Monarch")} < rows.keys()
+    assert {"tasks, per s", "streamed items, per s", "in-process call, p50 µs"} < rows.keys()
 
 
-def test_tasks(no_leaks):
-    assert list(run_contestant([sys.executable], "tasks", "ours", {}, 0.05)) == ["tasks, per s"]
+def test_targets_are_judged_in_the_right_direction():
+    figures = {OURS: [1, 2, 9], "xoscar": [4]}
+    results = {"calls": {"actor call, p50 ms": figures, "actor calls, per s": figures}}
+    judged = [(target.row, ratio, is_met(target, ratio)) for target, ratio in measure_targets(results)]
+    assert judged == [("actor call, p50 ms", 0.5, True), ("actor calls, per s", 0.5, False)]
 
 
 @pytest.mark.skipif(not shutil.which("wrk") and not os.environ.get("CI"), reason="needs wrk, the HTTP client")

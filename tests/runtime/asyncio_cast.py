@@ -12,8 +12,8 @@ from tests.runtime.cast import Counter
 
 
 class Front(actors.Actor, loop="asyncio", concurrency=8):
-    def __init__(self, sick: Path) -> None:
-        self.sick = sick
+    def __init__(self, checked: Path) -> None:
+        self.checked = checked
 
     @asynccontextmanager
     async def lifespan(self):
@@ -21,10 +21,9 @@ class Front(actors.Actor, loop="asyncio", concurrency=8):
         self.counter = await self.cluster.spawn(Counter, 100)
         yield
 
-    async def check_health(self) -> bool:
+    async def check_health(self) -> None:
         await asyncio.sleep(0.001)
-        self.sick.with_name("checked").touch()
-        return not self.sick.exists()
+        self.checked.touch()
 
     @runtime.endpoint
     async def add(self, by: int) -> tuple[int, str | None]:

@@ -25,7 +25,7 @@ def nothing_is_left(shared_cluster, runtime_home, monkeypatch):
 
 def test_an_asyncio_program_and_an_asyncio_deployment(tmp_path):
     async def use(cluster):
-        front = await cluster.deploy(Front, tmp_path / "sick", route="/front")
+        front = await cluster.deploy(Front, tmp_path / "checked", route="/front")
         assert await runtime.with_key(front, "a").add(1) == (101, None)
         async with aiohttp.ClientSession(cluster.http_url) as http:
             async with http.post("/front/add", json={"by": 1}, headers={"X-Request-Id": "r1"}) as reply:

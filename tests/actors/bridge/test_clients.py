@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -164,6 +165,12 @@ def test_a_supervisor_that_gave_up_says_so_when_a_synchronous_block_ends():
         probe = supervisor.spawn(Probe)
         actors.sync.kill(probe)
         probe.notes()
+
+
+def test_threads_share_a_ref():
+    with actors.sync.open_supervisor() as supervisor, ThreadPoolExecutor(4) as threads:
+        subject = supervisor.spawn(Subject, None)
+        assert sorted(threads.map(subject.add, [1] * 40)) == list(range(1, 41))
 
 
 def test_ctrl_c_cancels_a_synchronous_call(ctrl_c_works):

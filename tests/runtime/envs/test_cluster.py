@@ -38,7 +38,8 @@ async def cluster(rig):
 
 def from_index(index, name, **variables):
     only_this = {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": index.url, "UV_NO_CONFIG": "1"}
-    return Env(pip=[name], env_vars=only_this | variables)
+    no_others = dict.fromkeys(["PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "UV_EXTRA_INDEX_URL", "UV_INDEX"], "")
+    return Env(pip=[name], env_vars=only_this | no_others | variables)
 
 
 def logs_of(rig):

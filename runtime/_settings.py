@@ -39,7 +39,7 @@ class Settings:
     heartbeat_interval: float = 1.0
     """How often an idle connection shows that it is alive."""
     silence_timeout: float = 3.0
-    """A connection that has been silent this long is dropped and dialled again."""
+    """A connection that has been silent this long is dialled again, and such a node gets no new work."""
     unreachable_timeout: float = 15.0
     """After this long with no connection to a peer, the calls pending on it fail."""
     handshake_timeout: float = 5.0

@@ -11,7 +11,7 @@ import trio
 from tests.storms.cluster import family_of
 
 MIB = 1024**2
-# Tables of recent deaths grow until they reach their limits, which a light load takes over an hour to do.
+# Tables of recent deaths grow until they reach their limits, which takes this load longer than a soak.
 _MEMORY_SLACK = 6 * MIB
 # An agent holds about eight for each worker, and workers come and go.
 _DESCRIPTOR_SLACK = 10

@@ -14,6 +14,7 @@ KINDS = {
     "power_off_node": 1,
     "drain_node": 1,
     "kill_client": 1,
+    "interrupt_client": 1,
     "restart_head": 4,
     "pause_worker": 2,
     "pause_node": 2,
@@ -90,6 +91,11 @@ class Faults:
         if client := self._pick("kill_client", self._clients):
             client.kill()
             record(MEMORY, Gone(client.name))
+
+    async def interrupt_client(self):
+        """As Ctrl-C: it is cancelled wherever it stands, and cleans up."""
+        if client := self._pick("interrupt_client", self._clients):
+            client.scope.cancel()
 
     async def restart_head(self):
         if head := self._pick("restart_head", [self._cluster.head]):
@@ -179,7 +185,8 @@ class Faults:
 
     async def _a_while(self):
         """Shorter than any limit, or about as long as some, or longer than all."""
-        await trio.sleep(self._random.uniform(*self._random.choice(((0, 1), (1, 4), (3, 7)))) * self._beat)
+        [beats] = self._random.choices(((0, 1), (1, 4), (3, 6), (6, 9)), (3, 3, 3, 1))
+        await trio.sleep(self._random.uniform(*beats) * self._beat)
 
     def _pick(self, kind, processes):
         living = [each for each in processes if each.alive]

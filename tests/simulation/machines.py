@@ -50,6 +50,7 @@ class Process:
         self.children: list[Process] = []
         self.code: int | None = None
         self.switch = Switch()
+        self.scope = trio.CancelScope()
         self._exited = trio.Event()
         self.stdout = self.stderr = _Silence(self._exited)
         self._links = world.links
@@ -136,7 +137,8 @@ class World:
     async def _run(self, process: Process, main) -> None:
         current_process.set(process)
         try:
-            await main(process)
+            with process.scope:
+                await main(process)
         except Exception as error:
             record(MEMORY, Crash(f"{process.name} exited: {''.join(traceback.format_exception(error))}"))
             process.exit(1)

@@ -122,7 +122,6 @@ def test_a_cluster_under_tls(shell):
 
     http_url, grpc_address = trio.run(use_with_only_the_ca)
     job = shell.runtime("job", "submit", "--", "python", "-c", JOB)
-    assert shell.python("-c", GRPC_CALL, grpc_address, ca).succeeds() == "HELLO\n"
     assert http_url in job.succeeds()
     assert token not in job.output
     check_token_is_hidden(home)

@@ -17,7 +17,9 @@ from actors.testing._fabric import Attachment, Fabric
 from actors.wire import (
     Address,
     DeathNotice,
+    Description,
     Limits,
+    Location,
     Service,
     Site,
     Started,
@@ -29,6 +31,7 @@ from actors.wire import (
 from actors.wire import _messages as kinds
 from actors.wire._frames import Broken, Frames
 from actors.wire._handshake import _HELLO, _WELCOME, Greeting, Hello, Welcome, _sign, greet
+from actors.wire._packing import MARKS, Tag, pack, set_aside
 from actors.wire._parcels import size_of
 from actors.wire._session import Session
 from actors.wire._websocket import open_websocket
@@ -43,6 +46,9 @@ class Subject(actors.Actor, concurrency=2):
     async def add(self, by: int = 1) -> int:
         await trio.sleep(0.01)
         return by
+
+    async def echo(self, value: "Subject | bytes") -> "Subject | bytes":
+        return value
 
     @actors.stream
     async def count(self) -> AsyncIterator[int]:
@@ -249,7 +255,10 @@ def envelope_seeds():
 
 _CHAIN = [["actor", 1, "Actor.method"]]
 _NOTICE = ValueCodec(DeathNotice).encode(DeathNotice(actors.ProcessExited(), Started({1: 1}, True)))
+_HINT = Location(_PEER, 1, 1, "node", 8)
+_REF = Description("actor", "id", "Subject", f"{__name__}:Subject", Service(_PEER, "registry"), _HINT)
 _CONVERSATIONS = [
+    [[kinds.CALL, 1, "subject", "echo", [], 1, pack([[MARKS[Tag.REF], *_REF.to_wire()]])]],
     [[kinds.CALL, 1, "subject", "add", _CHAIN, 1, b"\x91\x01"], [kinds.CANCEL, 1]],
     [[kinds.TELL, 1, "subject", "add", [], "id", b"\x90"], [kinds.CALL, 2, "nobody", "add", [], 1, b"\x90"]],
     [[kinds.CALL, id, "subject", "double", _CHAIN, id, b"\x91\x01"] for id in (1, 2)],
@@ -260,12 +269,12 @@ _CONVERSATIONS = [
         [kinds.FAILED, 2, 0, encode_error(actors.Overloaded("busy"), None)],
     ],
     [
-        [kinds.CHUNK, 1, 2, b"\x91"],
+        [kinds.CHUNK, 1, 7, b"\x91"],
         [kinds.CHUNK, 2, 1, b"a"],
-        [kinds.CHUNK, 1, 2, b"\x01"],
+        [kinds.CHUNK, 1, 7, pack(set_aside(b"b", []))],
         [kinds.CHUNK, 1, 1, b"b"],
         [kinds.CHUNKS_DROPPED, 2],
-        [kinds.CHUNKS_END, 1, [kinds.CALL, 1, "subject", "add", [], 1]],
+        [kinds.CHUNKS_END, 1, [kinds.CALL, 1, "subject", "echo", [], 1]],
     ],
     [[kinds.RING_OFFER, 0, 0, bytes(16)], [kinds.RING_ANSWER, False]],
     [[kinds.GOODBYE, 0, _NOTICE]],

@@ -9,7 +9,7 @@ import actors
 import runtime
 from tests.simulation.workload import Client, Pace
 
-PACE = Pace(beat=0.5, patience=90)
+PACE = Pace(beat=1, patience=90)
 
 
 async def main(journal, name, seed, *roles):

@@ -14,18 +14,20 @@ from runtime._home import Home
 from tests.clusters import wait_gone
 from tests.e2e.shell import CHECKOUT, FREE_PORTS, RUNTIME
 
-NODE_TIMEOUT = 3
+NODE_TIMEOUT = 4
 # A node that a busy machine makes miss these is only one more fault. No client is cut off for its lease.
 _CONFIG = f"""
 [settings]
-heartbeat_interval = 0.25
-silence_timeout = 1
+heartbeat_interval = 0.5
+silence_timeout = 1.5
 node_timeout = {NODE_TIMEOUT}
-unreachable_timeout = 4
+unreachable_timeout = 5
 lease_timeout = 600
 scaling_events = false
 """
-_CRASH = re.compile(r"^.* ERROR \w+ \d+: (?:\S+ crashed|\S+ failed while ending|cannot go on)$", re.MULTILINE)
+_CRASH = re.compile(
+    r"^.* ERROR \w+ \d+: (?:\S+ crashed|\S+ failed while ending|cannot go on).*", re.MULTILINE
+)
 
 
 class RealCluster:

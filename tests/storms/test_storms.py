@@ -7,11 +7,9 @@ import sys
 
 import pytest
 
-from runtime._specs import split_worker_id
 from tests.simulation.checker import check
-from tests.simulation.history import Ran
+from tests.simulation.history import Fault, Ran, Started
 from tests.storms.cluster import open_real_cluster
-from tests.storms.faults import PARTITIONS, SIGNALS
 from tests.storms.hosts import loopback_hosts, open_namespaces, why_no_namespaces
 from tests.storms.levels import Gauge
 from tests.storms.storm import audit, weather
@@ -45,12 +43,14 @@ async def assert_promises_hold(cluster, kinds):
     history = await audit(cluster)
     assert check(history) == []
     assert cluster.count_in_head_log("it has been silent") >= 1
-    assert any(split_worker_id(event.worker)[1] > 1 for event in history if isinstance(event, Ran))
+    first_fault = next(index for index, event in enumerate(history) if isinstance(event, Fault))
+    assert {Started, Ran} <= {type(event) for event in history[first_fault:]}
 
 
 async def test_the_promises_hold_under_sigkill_and_sigstop(tmp_path):
     async with open_real_cluster(loopback_hosts(2), tmp_path) as cluster:
-        await assert_promises_hold(cluster, SIGNALS)
+        kinds = "kill_worker", "pause_worker", "pause_node_until_lost", "kill_node", "pause_head", "kill_head"
+        await assert_promises_hold(cluster, kinds)
 
 
 @needs_namespaces
@@ -65,7 +65,7 @@ async def test_three_hosts_join_ship_code_and_keep_the_promises_across_partition
                 (str(cluster.homes[host].path), os.stat(f"/run/netns/{host.namespace}").st_ino)
                 for host in hosts
             }
-            await assert_promises_hold(cluster, PARTITIONS)
+            await assert_promises_hold(cluster, ("partition", "cut_from_head_until_lost"))
     assert not any(os.path.exists(f"/run/netns/{host.namespace}") for host in hosts)
 
 

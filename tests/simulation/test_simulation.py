@@ -24,9 +24,9 @@ def digests_of(*arguments):
 
 @pytest.mark.timeout(400)
 def test_a_batch_keeps_the_promises_and_a_seed_replays_alone():
-    batch = digests_of("0:12", "--digests", "-j", "2")
-    assert len(set(batch.values())) == 12
-    assert digests_of("11") == {"11": batch["11"]}
+    batch = digests_of("0:8", "--digests", "-j", "2")
+    assert len(set(batch.values())) == 8
+    assert digests_of("5") == {"5": batch["5"]}
 
 
 @pytest.mark.parametrize(

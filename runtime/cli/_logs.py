@@ -73,8 +73,7 @@ async def _logs(query: str, follow: bool, lines: int | None, address: str | None
             say(f"Warning: {daemon} is not answering, so its logs are missing.", error=True)
             warned.add(daemon)
         for each in passages:
-            source = f"node {each.node}" if each.label == "node" else each.label
-            say(*(f"[{source}] {line}" if reader.found > 1 else line for line in each.lines))
+            say(*(f"[{each.label}] {line}" if reader.found > 1 else line for line in each.lines))
 
     async def keep_following() -> None:
         while True:

@@ -1,8 +1,10 @@
 """What someone on call should look at first. No I/O and no clock."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from runtime._needs import Needs
 from runtime._status import Status
@@ -11,7 +13,8 @@ from runtime.head._events import Event, EventKind, Level
 
 RECENT_SECONDS = 15 * 60
 _FAILURES_SECONDS = 60
-_MOST_SHOWN = 30
+_MOST_SHOWN = 100
+_WHICH_ONE = re.compile(r"\([0-9a-f]{6}\)|\(incarnation \d+\)")
 
 _STUCK: dict[str, Level] = {"infeasible": "error", "provider_failing": "error", "capped": "warning"}
 _TITLES: dict[EventKind, str] = {
@@ -57,8 +60,10 @@ def find_troubles(
             troubles.append(Trouble("error", "deployment", each.name, title, why, _last_detail(deaths)))
         elif share := _share_failing(history.get(each.name, ()), now):
             title += f" is failing {share:.1%} of its requests"
-            why = "That is over the last minute. The errors of HTTP and gRPC requests are in the Ingress log."
-            troubles.append(Trouble("warning", "deployment", each.name, title, why))
+            why = "Over the last minute. The errors go to the callers, and for HTTP also to the Ingress log."
+            troubles.append(
+                Trouble("error" if share >= 0.5 else "warning", "deployment", each.name, title, why)
+            )
         elif each.note and each.state == "ready":
             troubles.append(Trouble("warning", "deployment", each.name, f"{title} is slow", each.note))
     troubles += _stuck_demands(status)
@@ -66,10 +71,17 @@ def find_troubles(
     for (kind, subject), group in sorted(recent.items(), key=lambda item: -item[1][-1].number):
         last = group[-1]
         is_replica = kind == "actor" and any(each.name == subject for each in status.deployments)
-        title = _TITLES[kind].format(f"A replica of {subject}" if is_replica else subject)
+        who = f"{'Replicas' if len(group) > 1 else 'A replica'} of {subject}" if is_replica else subject
+        title = _TITLES[kind].format(who)
         title += f" {len(group)} times" if len(group) > 1 else ""
         troubles.append(Trouble(last.level, kind, subject, title, last.text, _last_detail(group), last.time))
     return sorted(troubles, key=lambda each: each.level != "error")[:_MOST_SHOWN]
+
+
+def fold_repeats(events: Sequence[Event]) -> list[dict[str, object]]:
+    """The last of each run of events that differ only in their ids and numbers, as in a crash loop."""
+    runs = groupby(events, lambda each: (each.subject, each.level, _WHICH_ONE.sub("", each.text)))
+    return [{**vars(run[-1]), "earlier": len(run) - 1} for run in (list(run) for _, run in runs)]
 
 
 def _last_detail(events: Sequence[Event]) -> str:

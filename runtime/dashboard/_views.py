@@ -1,6 +1,5 @@
 """What the dashboard's page is told about the cluster. Nothing here changes it."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import TypeAlias
@@ -10,14 +9,14 @@ import trio
 import actors
 from actors.wire import Endpoint, Service
 from runtime._needs import Needs
-from runtime._session import Session
 from runtime._settings import Settings
-from runtime._survey import Branch, survey
 from runtime._text import for_terminal
 from runtime.dashboard._gate import Refused
 from runtime.dashboard._history import Point
-from runtime.dashboard._troubles import find_troubles
+from runtime.dashboard._surveyor import Surveyor
+from runtime.dashboard._troubles import find_troubles, fold_repeats
 from runtime.head._events import EVENTS, EventLog
+from runtime.head._front import FRONT, Front
 from runtime.jobs._jobs import Jobs
 from runtime.jobs._records import JOBS
 from runtime.logs._lines import LineSplitter
@@ -41,20 +40,20 @@ class Views:
         nursery: trio.Nursery,
     ) -> None:
         head = endpoint.address
-        self._session = Session(endpoint, head, settings, None, None, nursery)
+        self._endpoint = endpoint
         self._history = history
+        self._front = endpoint.service(Front, Service(head, FRONT))
         self._events = endpoint.service(EventLog, Service(head, EVENTS))
         self._jobs = endpoint.service(Jobs, Service(head, JOBS))
         self._collector = endpoint.service(Collector, Service(head, COLLECTOR))
-        self._surveying = trio.Lock()
-        self._tree: list[Branch] = []
-        self._tree_expiry = -math.inf
+        self._surveyor = Surveyor(endpoint, settings)
+        nursery.start_soon(self._surveyor.run)
 
     async def metrics(self) -> bytes:
         return (await self._collector.exposition()).encode()
 
     async def cluster(self, query: Query) -> object:
-        status = await self._session.front.status()
+        status = await self._front.status()
         events = await self._events.read(0, False)
         jobs = await self._jobs.listing()
         now = time.time()
@@ -65,29 +64,25 @@ class Views:
             "shapes": [str(Needs(each.resources, each.labels).shape) for each in status.demands],
             "troubles": find_troubles(status, events, history, now),
             "history": history if "charts" in query else {},
-            "events": events[-_LATEST_EVENTS:],
+            "events": fold_repeats(events)[-_LATEST_EVENTS:],
             "jobs": [job for n, job in enumerate(jobs) if not job.has_ended or n >= len(jobs) - _LATEST_JOBS],
         }
 
     async def tree(self, query: Query) -> object:
-        """This asks every process, so all who look share one answer, and a slow one is kept for longer."""
-        async with self._surveying:
-            if (began := trio.current_time()) >= self._tree_expiry:
-                self._tree = await survey(self._session)
-                self._tree_expiry = trio.current_time() + max(1.0, trio.current_time() - began)
-        return self._tree
+        return await self._surveyor.tree()
 
     async def events(self, query: Query) -> object:
-        return await self._events.read(0, False)
+        return fold_repeats(await self._events.read(0, False))
 
     async def logs(self, query: Query) -> object:
-        reader = LogReader(self._session.endpoint, self._session.head, query.get("of", ""), _LINES_PER_LOG)
-        lines: dict[tuple[str, str, str | None], list[str]] = {}
+        reader = LogReader(
+            self._endpoint, self._endpoint.address, query.get("of", ""), _LINES_PER_LOG, _MOST_LOGS
+        )
+        lines: dict[str, list[str]] = {}
         for each in await reader.read_to_end():
-            lines.setdefault((each.label, each.id, each.node), []).extend(each.lines)
+            lines.setdefault(each.label, []).extend(each.lines)
         passages = [
-            {"label": label, "id": id, "node": node, "lines": _last_lines(text)}
-            for (label, id, node), text in list(lines.items())[-_MOST_LOGS:]
+            {"label": label, "lines": _last_lines(lines[label])} for label in list(lines)[-_MOST_LOGS:]
         ]
         return {"found": reader.found, "passages": passages, "unanswered": reader.unanswered}
 

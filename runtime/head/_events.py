@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
@@ -23,6 +23,7 @@ EventKind: TypeAlias = Literal["head", "node", "actor", "deployment", "scaling",
 Level: TypeAlias = Literal["info", "warning", "error"]
 
 EVENTS_KEPT = 2000
+_KEPT_PER_SUBJECT = 200
 _MAX_TEXT = 1000
 _MAX_DETAIL = 4000
 
@@ -42,7 +43,8 @@ class Event:
 
 class Journal:
     def __init__(self, folder: Path, max_file_size: int) -> None:
-        self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        self.events: list[Event] = []
+        self._counts: Counter[str] = Counter()
         self.changes = Changes()
         self._file = LogWriter(folder, EVENTS, "", max_file_size)
         with contextlib.suppress(OSError), open_log(self._file.path) as log:
@@ -50,7 +52,7 @@ class Journal:
             written = log.read(offset, log.end - offset)
             for line in written.splitlines():
                 with contextlib.suppress(ValueError, TypeError):
-                    self.events.append(Event(**json.loads(line)))
+                    self._keep(Event(**json.loads(line)))
             if written and not written.endswith(b"\n"):
                 self._file.write(b"\n")
 
@@ -60,9 +62,24 @@ class Journal:
 
     def add(self, level: Level, kind: EventKind, subject: str, text: str, detail: str) -> None:
         number, now = self.latest + 1, round(time.time(), 3)
-        self.events.append(Event(number, now, level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:]))
+        self._keep(Event(number, now, level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:]))
         self._file.write_line(json.dumps(asdict(self.events[-1])))
         self.changes.notify()
+
+    def _keep(self, event: Event) -> None:
+        self.events.append(event)
+        self._counts[event.subject] += 1
+        if self._counts[event.subject] > _KEPT_PER_SUBJECT:
+            # One crash loop must not push out the news of what caused it.
+            self._forget(next(n for n, each in enumerate(self.events) if each.subject == event.subject))
+        elif len(self.events) > EVENTS_KEPT:
+            self._forget(0)
+
+    def _forget(self, index: int) -> None:
+        subject = self.events.pop(index).subject
+        self._counts[subject] -= 1
+        if not self._counts[subject]:
+            del self._counts[subject]
 
 
 _journal: ContextVar[Journal | None] = ContextVar("journal", default=None)

@@ -113,7 +113,7 @@ class LogWriter:
         self._in_a_line = False
         self.write(b"")
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | bytearray) -> None:
         # Opened each time, because it may have been pruned, and a node has many quiet workers.
         with contextlib.suppress(OSError):
             if self.path.exists() and data and self.path.stat().st_size + len(data) > self._max_size:

@@ -23,7 +23,6 @@ MAX_FILES = 5000
 SWEEP_SECONDS = 30.0
 _HELD_OPEN = ("head.log", "node.log", "commands.log")
 _NEVER_PRUNED = (*_HELD_OPEN, "events.log")
-_MAX_LOGS_READ = 256
 _BYTES_PER_READ = 1024 * 1024
 _SHORTEST_ID = 4
 
@@ -70,9 +69,9 @@ class LogKeeper(actors.Actor, concurrency=16, grace=0):
         return f"{socket.gethostname()}:{process_start(1)}:{self._folder}"
 
     @actors.idempotent
-    async def read(self, query: str, offsets: dict[str, int], lines: int | None) -> list[Chunk]:
-        """What the matching logs hold from `offsets` on. Of any other, its last `lines`, or all of it."""
-        found = await self._find(query)
+    async def read(self, query: str, offsets: dict[str, int], lines: int | None, most: int) -> list[Chunk]:
+        """The `most` latest matching logs: each from its offset, or else its last `lines`, or all of it."""
+        found = (await self._find(query))[-most:]
         chunks = []
         for modified, path in found:
             with contextlib.suppress(OSError), open_log(path) as log:
@@ -93,7 +92,7 @@ class LogKeeper(actors.Actor, concurrency=16, grace=0):
             with contextlib.suppress(OSError):
                 if name.endswith(".log") and matches(query, await self._read_header(name)):
                     found.append(((self._folder / name).stat().st_mtime, self._folder / name))
-        return sorted(found)[-_MAX_LOGS_READ:]
+        return sorted(found)
 
     async def _read_header(self, name: str) -> Header:
         if (header := self._headers.get(name)) is None:

@@ -12,7 +12,7 @@ class LineSplitter:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._unfinished = ""
 
-    def feed(self, data: bytes) -> list[str]:
+    def feed(self, data: bytes | bytearray) -> list[str]:
         *lines, self._unfinished = _LINE_END.split(self._unfinished + self._decoder.decode(data))
         return lines + self.finish() if len(self._unfinished) > _MAX_LINE else lines
 

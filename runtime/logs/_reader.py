@@ -11,7 +11,8 @@ from runtime.logs._files import Header
 from runtime.logs._keeper import LOGS, Chunk, LogKeeper, matches
 from runtime.logs._lines import LineSplitter
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
+_MOST_LOGS = 256
 _ANSWER_SECONDS = 10.0
 
 
@@ -20,32 +21,30 @@ class Passage:
     """Consecutive lines of one log."""
 
     label: str
-    id: str
-    node: str | None
-    """Whose machine it was read on. None for the head's."""
     lines: list[str]
 
 
 @dataclass
 class _Place:
     label: str
-    id: str
-    node: str | None
     offset: int
     splitter: LineSplitter = field(default_factory=LineSplitter)
 
     def passages(self, lines: list[str]) -> list[Passage]:
-        return [Passage(self.label, self.id, self.node, lines)] if lines else []
+        return [Passage(self.label, lines)] if lines else []
 
 
 class LogReader:
     """The logs that match `query`: an actor's name, class, label or id, a deployment, a node, or "head".
 
     Each `read` goes on where the last one ended, and takes in logs that have appeared since. The first
-    begins with the last `lines` of each log, or with all that is kept if that is None.
+    begins with the last `lines` of each log, or with all that is kept if that is None. Of each
+    machine's logs, the `most` that were written to last are read.
     """
 
-    def __init__(self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None, most: int = _MOST_LOGS
+    ) -> None:
         self.more = True
         """Whether the last read left something that is already written."""
         self.unanswered: list[str] = []
@@ -54,6 +53,7 @@ class LogReader:
         self._head = head
         self._query = query
         self._lines = lines
+        self._most = most
         self._folders: dict[Address, str] = {}
         self._places: dict[str, dict[str, _Place]] = {}
 
@@ -80,7 +80,9 @@ class LogReader:
                         asked.add(folder)
                         places = self._places.get(folder)
                         offsets = {file: place.offset for file, place in (places or {}).items()}
-                        chunks = await keeper.read(query, offsets, self._lines if places is None else None)
+                        chunks = await keeper.read(
+                            query, offsets, self._lines if places is None else None, self._most
+                        )
                         self._places.setdefault(folder, {})
                         answers.extend((folder, daemon.node, chunk) for chunk in chunks)
             except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
@@ -111,7 +113,15 @@ class LogReader:
         return (named, "node") if named else ([*nodes, self._head], self._query)
 
     def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
-        place = self._places[folder].setdefault(chunk.file, _Place(chunk.label, chunk.id, node, chunk.offset))
+        places = self._places[folder]
+        # Every machine has logs with these labels.
+        label = f"{chunk.label} {node}" if chunk.label == "node" else chunk.label
+        label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
+        place = places.pop(chunk.file, None) or _Place(label, chunk.offset)
+        places[chunk.file] = place
+        # A crash loop makes new logs for as long as it is followed.
+        if len(places) > 4 * self._most:
+            del places[next(iter(places))]
         lines = []
         if chunk.offset > place.offset:
             lost = f"... {chunk.offset - place.offset} bytes were rotated away before they could be read"

@@ -145,6 +145,9 @@ class WorkerProcess:
                 if isinstance(cause, Stopped):
                     log.discard_if_empty()
                 else:
+                    if self.location is None and isinstance(cause, actors.Crashed) and cause.traceback:
+                        # A failed start is not logged by the worker, which leaves that to whoever is told.
+                        log.write_line(cause.traceback.rstrip())
                     log.write_line(f"--- incarnation {self.assignment.incarnation} died: {cause}")
                 with trio.move_on_after(1):
                     await output.wait_forwarded()

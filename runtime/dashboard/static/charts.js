@@ -52,7 +52,9 @@ function chart({ title, show, series }, points, now) {
       "svg",
       { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title },
       [0, 50, 100].map((level) => h("line", { x2: 100, y1: level, y2: level })),
-      series.toReversed().map(([key, , tone]) => h(`path.${tone}`, { d: path(key) })),
+      // The second series would hide the first, so it is left out while it is all zeros.
+      series.map(([key, , tone], n) =>
+        (n === 0 || points.some((point) => point[key])) && h(`path.${tone}`, { d: path(key) })),
       points.map(hover),
     ),
     h("div.axis", h("span", `${duration(span)} ago`), h("span", "now")),

@@ -3,18 +3,17 @@
 import { charts } from "./charts.js";
 import { h } from "./dom.js";
 import {
-  ago, badge, clock, detail, duration, empty, field, firstLine, link, logsLink, pairs, plural, section, table,
-  toneOf, usages,
+  ago, badge, clock, contains, detail, duration, empty, field, firstLine, link, logsLink, nodeLink, pairs, plural,
+  section, table, toggle, toneOf, usages,
 } from "./parts.js";
+import { tree } from "./tree.js";
 
-const MAX_TREE_ROWS = 2000;
+const TROUBLES_UNFOLDED = 8;
 const MAX_EVENT_ROWS = 500;
-
-const contains = (filter, ...texts) => texts.join(" ").toLowerCase().includes((filter ?? "").toLowerCase());
-const nodeLink = (id) => id && link(h("code", id), "nodes");
 
 function linksFor({ kind, subject }) {
   if (kind === "job") return link("output", "jobs", { id: subject });
+  if (kind === "node") return link("events", "events", { filter: subject });
   return kind === "scaling" ? link("nodes", "nodes") : logsLink(subject);
 }
 
@@ -23,20 +22,23 @@ function overview({ status, troubles, jobs, events, history, now }) {
     h("a.card.tile", { href: `#/${page}` }, h("span.muted", title), h("b", value), h("span.muted", note));
   const count = (items, state) => items.filter((each) => each.state === state).length;
   const { nodes, deployments, demands } = status;
-  const trouble = (each, n) =>
+  const rest = troubles.slice(TROUBLES_UNFOLDED);
+  const trouble = (each) =>
     h(
       `li.${each.level}`,
       { "data-key": `${each.kind} ${each.subject}` },
       h("div.line", h("b", each.title), h("span.aside", each.time && ago(each.time, now), linksFor(each))),
       h("div.why", each.why),
-      detail(each.detail, n === 0),
+      detail(each.detail, each === troubles[0]),
     );
   return [
     section(
       "Needs attention",
       troubles.length
-        ? h("ul.card.troubles", troubles.map(trouble))
+        ? h("ul.card.troubles", troubles.slice(0, TROUBLES_UNFOLDED).map(trouble))
         : h("p.card.fine", "Nothing is failing or stuck, and nothing has died in the last 15 minutes."),
+      rest.length > 0 &&
+        h("details.detail", h("summary", `${rest.length} more`), h("ul.card.troubles", rest.map(trouble))),
     ),
     h(
       "div.tiles",
@@ -48,7 +50,7 @@ function overview({ status, troubles, jobs, events, history, now }) {
       h("div.card.tile.wide", h("span.muted", "Reserved"), usages(status)),
     ),
     deployments.length > 0 && section("Deployments", deployments.map((each) => deployment(each, history, now))),
-    section("Latest events", eventList(events.toReversed()), h("p", link("All events", "events"))),
+    section("Latest events", eventList(events), h("p", link("All events", "events"))),
   ];
 }
 
@@ -80,52 +82,10 @@ function deployments({ status, history, now }) {
   return status.deployments.map((each) => deployment(each, history, now, replicas(each)));
 }
 
-function actors(cluster, { filter, only }, branches) {
-  const isTroubled = (each) => each.restarts > 0 || each.last_death || ["error", "warning"].includes(toneOf(each.state));
-  const matches = (each) => contains(filter, each.label, each.id, each.pid, each.node, each.last_death);
-  const some = (each, test) => test(each) || each.children.some((child) => some(child, test));
-  const size = (each) => each.children.reduce((sum, child) => sum + 1 + size(child), 0);
-  const isWanted = (each) => matches(each) && (!only || isTroubled(each));
-  let room = MAX_TREE_ROWS;
-
-  // An actor inside a process writes to the log of the actor, node or head whose process it is.
-  const branch = (each, parent, parentLogs) => {
-    if (!some(each, isWanted) || room-- <= 0) return null;
-    const isInside = parent && each.pid != null && each.pid === parent.pid;
-    const logs = isInside ? parentLogs : (each.id ?? (parent ? each.label : (each.node ?? (each.label === "head" && "head"))));
-    const cells = [
-      h("span.name", logs ? logsLink(logs, each.label) : each.label,
-        each.children.length > 0 && h("span.muted", ` ${size(each)}`)),
-      h("span", badge(each.state)),
-      h("span.minor.muted", !isInside && each.pid),
-      h("span.minor", !isInside && parent && nodeLink(each.node)),
-      h("span.restarts", each.restarts > 0 && `↻ ${each.restarts}`),
-      h("span.death", { title: each.last_death }, firstLine(each.last_death)),
-    ];
-    const key = `${each.id ?? each.label} ${filter} ${only}`;
-    if (!each.children.length) return h("div.row", { "data-key": key }, cells);
-    // What the cluster runs for itself starts out folded, unless something is the matter with it.
-    const isPlumbing = parent ? size(each) <= 2 && each.children.every((child) => child.pid === each.pid) : each.node;
-    const open = Boolean(filter || only) || !isPlumbing || each.children.some((child) => some(child, isTroubled));
-    return h("details", { "data-key": key, open }, h("summary.row", cells),
-      h("div.children", each.children.map((child) => branch(child, each, logs))));
-  };
-
-  const rows = branches.map((each) => branch(each)).filter(Boolean);
-  const headings = [h("span.name", "Actor"), h("span", "State"), h("span.minor", "PID"), h("span.minor", "Node"),
-    h("span", "Restarts"), h("span.death", "Last death")];
-  return [
-    h("div.controls", field("filter", filter, "Filter by name, id, pid or node"), toggle("only", only, "Only those in trouble")),
-    rows.length ? h("div.card.tree", h("div.row.headings", headings), rows) : empty("No actor matches."),
-    room < 0 && empty(`Only the first ${MAX_TREE_ROWS} are shown. Use the filter.`),
-  ];
-}
-
-const toggle = (name, value, text) => h("label", h("input", { type: "checkbox", name, checked: Boolean(value) }), text);
-
 function nodes({ status, shapes }) {
   const node = (each) => [
-    each.id, logsLink(each.id, h("code", each.id)), badge(each.state), h("code", each.address),
+    each.id, each.state === "dead" ? h("code", each.id) : logsLink(each.id, h("code", each.id)),
+    badge(each.state), h("code", each.address),
     each.state !== "dead" && usages(each), pairs(each.labels), each.note,
   ];
   const demand = (each, n) => [n, shapes[n], each.count, badge(each.verdict), each.note];
@@ -165,7 +125,7 @@ function logView(passages, key, filter) {
     const lines = each.lines.filter((line) => contains(filter, line));
     return lines.length > 0 && h(
       "div",
-      each.label && h("h3", each.label, h("span.muted", each.id && each.node && ` on node ${each.node}`)),
+      each.label && h("h3", each.label),
       lines.map((line) => h(`div.${tone(line)}`, line || " ")),
     );
   };
@@ -185,31 +145,36 @@ function logs({ status }, { of = "head", filter }, { found, passages, unanswered
   ];
 }
 
+/** An event with `earlier` ones stands for a run of the same news. */
 function eventList(events) {
-  const item = (each) =>
-    h(
+  const item = (each, n) => {
+    const text = h("span.why", each.text, each.earlier > 0 && h("span.muted", ` and ${each.earlier} more like it`));
+    return h(
       `li.${each.level}`,
-      { "data-key": each.number },
+      // A run grows at one end and is forgotten at the other, but what came before it stays.
+      { "data-key": `after ${events[n - 1]?.number}` },
       h("time.muted", { title: new Date(each.time * 1000).toLocaleString() }, clock(each.time)),
       h(`span.badge.${each.level}`, { title: each.level }, each.kind),
-      h("div", h("div.why", each.text), detail(each.detail)),
+      h("div", each.detail ? h("details.detail", h("summary.why", text), h("pre", each.detail)) : text),
       linksFor(each),
     );
-  return events.length ? h("ul.card.events", events.map(item)) : empty("There are no events to show.");
+  };
+  return events.length ? h("ul.card.events", events.map(item).toReversed()) : empty("There are no events to show.");
 }
 
 function events(cluster, { filter, only }, all) {
-  const shown = all.filter((each) => contains(filter, each.kind, each.text) && !(only && each.level === "info"));
+  const isWanted = (each) => contains(filter, each.kind, each.text) && !(only && each.level === "info");
+  const shown = all.filter(isWanted);
   return [
     h("div.controls", field("filter", filter, "Filter"), toggle("only", only, "Only warnings and errors")),
-    eventList(shown.toReversed().slice(0, MAX_EVENT_ROWS)),
+    eventList(shown.slice(-MAX_EVENT_ROWS)),
     shown.length > MAX_EVENT_ROWS && empty(`These are the latest ${MAX_EVENT_ROWS} of ${shown.length}. Use the filter.`),
   ];
 }
 
 export const PAGES = new Map([
   ["overview", { show: overview, charts: true }],
-  ["actors", { show: actors, load: (ask) => ask("tree") }],
+  ["actors", { show: tree, load: (ask) => ask("tree") }],
   ["nodes", { show: nodes }],
   ["deployments", { show: deployments, charts: true }],
   ["jobs", { show: jobs, load: (ask, { id }) => id && ask("job_output", { id }) }],

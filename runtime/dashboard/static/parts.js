@@ -12,12 +12,14 @@ export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].i
 export const badge = (state) => h(`span.badge.${toneOf(state)}`, state.replace("_", " "));
 export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const firstLine = (text) => (text ?? "").split("\n")[0];
+export const contains = (filter, ...texts) => texts.join(" ").toLowerCase().includes((filter ?? "").toLowerCase());
 export const empty = (text) => h("p.empty", text);
 export const section = (title, ...content) => h("section", { "data-key": title }, h("h2", title), content);
 
 export const hrefOf = (page, parameters = {}) => `#/${page}?${new URLSearchParams(parameters)}`.replace(/\?$/, "");
 export const link = (text, page, parameters) => h("a", { href: hrefOf(page, parameters) }, text);
 export const logsLink = (of, text = "logs") => link(text, "logs", { of });
+export const nodeLink = (id) => id && link(h("code", id), "nodes");
 
 export function number(value) {
   return new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" }).format(value);
@@ -60,8 +62,11 @@ export function table(headings, rows) {
   return h("table.card", h("thead", h("tr", headings.map((text) => h("th", text)))), h("tbody", rows.map(row)));
 }
 
-export const detail = (text, open = false) =>
+export const detail = (text, open) =>
   text && h("details.detail", { open }, h("summary", "Details"), h("pre", text));
+
+export const toggle = (name, value, text) =>
+  h("label", h("input", { type: "checkbox", name, checked: Boolean(value) }), text);
 
 /** A box whose text becomes the page's parameter `name`. */
 export const field = (name, value, placeholder) =>

@@ -16,6 +16,7 @@ def browser(tmp_path, shared_cluster, no_leaks):
         yield opened
 
 
+@pytest.mark.timeout(240)  # A busy machine takes long to start a browser.
 async def test_finding_out_what_died_and_why(browser, cluster, admission):
     async def run(script, *arguments):
         return await trio.to_thread.run_sync(browser.execute_script, script, *arguments)
@@ -40,7 +41,9 @@ async def test_finding_out_what_died_and_why(browser, cluster, admission):
     await counter.pid()
 
     await trio.to_thread.run_sync(browser.get, f"{admission.url}/#ticket={admission.ticket}")
-    await see(f"Counter({MARKUP}) died", "process exited with code 3", f"served {MARKUP}", "Latency")
+    await see(
+        f"Counter({MARKUP}) (incarnation 1) died: process exited with code 3", f"served {MARKUP}", "Latency"
+    )
     assert admission.ticket not in await run("return location.href")
     await follow("actors")
     await see(f"Counter({MARKUP})", "↻ 1", "process exited with code 3")

@@ -5,7 +5,7 @@ import pytest
 from actors.wire import BUCKET_SECONDS
 from runtime._status import Demand, DeploymentStatus, HeadStatus, Status
 from runtime.dashboard._history import History, Point, quantile
-from runtime.dashboard._troubles import RECENT_SECONDS, find_troubles
+from runtime.dashboard._troubles import RECENT_SECONDS, find_troubles, fold_repeats
 from runtime.head._events import Event
 from runtime.observe._collector import Traffic
 
@@ -33,6 +33,12 @@ def test_a_point_is_what_happened_since_the_last_sample():
     assert {name: list(points) for name, points in history.points.items()} == {
         "a": [Point(105, 2, 1, 0.075, 0.0995, 3, 2)]
     }
+
+
+def test_only_repeats_of_the_same_news_are_folded():
+    texts = "a(00aa11) died: killed", "a(22bb33) died: killed", "a(44cc55) died: out of memory"
+    folded = fold_repeats([Event(n, 0, "warning", "actor", "a", text) for n, text in enumerate(texts)])
+    assert [(each["text"], each["earlier"]) for each in folded] == [(texts[1], 1), (texts[2], 0)]
 
 
 def test_troubles_are_grouped_and_the_worst_come_first():

@@ -26,6 +26,15 @@ def test_the_latest_events_outlive_the_head_and_a_torn_line(tmp_path, monkeypatc
     assert (last.number, last.text) == (21, "back")
 
 
+def test_a_crash_loop_pushes_out_only_its_own_events(tmp_path, monkeypatch):
+    monkeypatch.setattr(_events, "EVENTS_KEPT", 4)
+    monkeypatch.setattr(_events, "_KEPT_PER_SUBJECT", 2)
+    with use_journal(Journal(tmp_path, 10_000)) as journal:
+        for subject in "node", *["loop"] * 9:
+            record_event("actor", subject, "died")
+    assert [each.number for each in journal.events] == [1, 9, 10]
+
+
 async def test_a_follower_waits_and_copes_with_a_head_that_has_forgotten(tmp_path):
     async def record_later():
         await trio.testing.wait_all_tasks_blocked()

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from trio.to_thread import run_sync
 
 import actors
 from tests.e2e.shell import open_shell, wait_until
@@ -20,14 +21,15 @@ def command(tmp_path, shared_cluster, no_leaks):
 
 async def test_following_logs_and_events(command, cluster):
     logs, events = command("logs", "-f", "chatty"), command("events", "--follow", "--json", "-n", "1")
-    wait_until(lambda: "No log matches 'chatty' yet" in logs.errors and events.output)
+    await run_sync(wait_until, lambda: "No log matches 'chatty' yet" in logs.errors and events.output)
     counter = await cluster.spawn(Counter, name="chatty")
     await counter.say("hi \x1b[2J")
     await actors.kill(counter)
-    logs.wait_for("--- incarnation 1 died: killed\n")
-    events.wait_for("Counter(chatty)")
+    await run_sync(logs.wait_for, "--- incarnation 1 died: killed\n")
+    await run_sync(events.wait_for, "Counter(chatty)")
     for each in logs, events:
         each.ctrl_c()
+        await run_sync(each.wait)
     assert logs.succeeds().splitlines().count("hi \\x1b[2J") == 1
     numbers = [json.loads(line)["number"] for line in events.succeeds().splitlines()]
     assert numbers == list(range(numbers[0], numbers[-1] + 1))

@@ -25,9 +25,9 @@ async def test_a_reader_that_keeps_up_misses_nothing_through_rotations(tmp_path)
         for start in range(0, 200, 10):
             for line in lines[start : start + 10]:
                 log.write(line)
-            [chunk] = await keeper.read("a", {log.path.name: len(read)}, None)
+            [chunk] = await keeper.read("a", {log.path.name: len(read)}, None, 10)
             read += chunk.data
-        [late] = await keeper.read("a", {log.path.name: 0}, None)
+        [late] = await keeper.read("a", {log.path.name: 0}, None, 10)
     assert read == b"".join(lines)
     assert late.offset > 0 and late.data == read[late.offset :]
     assert [each.stat().st_size <= 300 for each in tmp_path.iterdir()] == [True, True]
@@ -62,7 +62,7 @@ async def test_what_a_query_matches(tmp_path):
             (["", "a", "emb", "*", "../head", "head.log"], []),
         ):
             for query in queries:
-                assert sorted(chunk.id for chunk in await keeper.read(query, {}, None)) == ids, query
+                assert sorted(chunk.id for chunk in await keeper.read(query, {}, None, 10)) == ids, query
 
 
 async def test_a_daemons_log_is_rotated_under_it(tmp_path, autojump_clock):
@@ -72,7 +72,7 @@ async def test_a_daemons_log_is_rotated_under_it(tmp_path, autojump_clock):
                 held.write(letter * 600)
                 await trio.sleep(SWEEP_SECONDS + 1)
             held.write(b"c")
-            [chunk] = await keeper.read("head", {}, None)
+            [chunk] = await keeper.read("head", {}, None, 10)
     assert (chunk.offset, chunk.data) == (600, b"b" * 600 + b"c")
     assert (tmp_path / "head.log").stat().st_size < 100
 
@@ -92,5 +92,5 @@ async def test_a_folder_that_is_gone_stops_nothing(tmp_path, autojump_clock):
     LogWriter(tmp_path / "gone", "A(a)", "abcdef", 100).write(b"lost\n")
     async with open_keeper(tmp_path / "gone") as keeper:
         await trio.sleep(SWEEP_SECONDS + 1)
-        assert await keeper.read("a", {}, None) == []
+        assert await keeper.read("a", {}, None, 10) == []
         assert (await actors.info(keeper)).incarnation == 1

@@ -1,9 +1,11 @@
 """Reading actors' logs from a real cluster."""
 
+import pytest
+
 import actors
 from runtime.logs._reader import LogReader
 from tests.clusters import eventually
-from tests.runtime.cast import Counter
+from tests.runtime.cast import Counter, Diarist
 
 
 async def test_a_log_is_followed_and_outlives_its_actor(cluster):
@@ -23,3 +25,11 @@ async def test_a_log_is_followed_and_outlives_its_actor(cluster):
     assert lines.count("first") == 1
     [last] = await LogReader(session.endpoint, session.head, id[:6], 1).read_to_end()
     assert (last.label, last.lines) == ("Counter(followed)", ["--- incarnation 1 died: killed"])
+
+
+async def test_a_failed_start_leaves_its_traceback(cluster, tmp_path):
+    with pytest.raises(actors.SpawnFailed):
+        await cluster.spawn(Diarist, tmp_path / "diary", "a", "raising", name="stillborn")
+    session = cluster._session
+    [log] = await LogReader(session.endpoint, session.head, "stillborn").read_to_end()
+    assert log.lines.count("KeyError: 'no such model'") == 1

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -17,6 +18,7 @@ from runtime._errors import EnvSetupFailed
 from runtime._settings import Settings
 from runtime.envs._cache import Cache
 from runtime.envs._protocol import (
+    NODE_PTH,
     Built,
     Failed,
     InstallerKilled,
@@ -26,6 +28,7 @@ from runtime.envs._protocol import (
     Request,
     beat,
     is_whole,
+    packages_of,
 )
 
 logger = logging.getLogger("runtime.envs")
@@ -33,7 +36,6 @@ logger = logging.getLogger("runtime.envs")
 _BUILDS_AT_ONCE = 4
 _LINES_KEPT = 2000
 _REASSURE_SECONDS = 15.0
-_LOCK_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -80,7 +82,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         """`Progress`, and then one other reply. The caller should have the key pinned."""
         if is_whole(folder := self._cache.folder / request.key):
             meters.count("env_requests", "hit")
-            yield Built(str(folder))
+            yield _describe(folder)
             return
         meters.count("env_requests", "miss")
         build = self._builds.get(request.key)
@@ -142,9 +144,9 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         folder = self._cache.folder / request.key
         build.say(f"Building the environment {request.key[:8]}")
         try:
-            async with self._room:
-                while not is_whole(folder):
-                    await self._build_unless_another_agent_is(request, build, folder)
+            async with self._room, self._cache.open_draft(request.key) as draft:
+                if not is_whole(folder):  # or the agent of another node here has just built it
+                    _publish(await self._install(request, draft, build.say), folder, draft)
         except InstallerKilled as error:
             return Interrupted(str(error))
         except EnvSetupFailed as error:
@@ -155,14 +157,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
             # A crash would be retried until the build's limit, and take the other builds with it.
             logger.exception("%s failed unexpectedly", build.id)
             return Failed(f"the environment agent raised {type(error).__name__}; see `runtime logs EnvAgent`")
-        return Built(str(folder))
-
-    async def _build_unless_another_agent_is(self, request: Request, build: _Build, folder: Path) -> None:
-        async with self._cache.open_draft(request.key) as draft:
-            if draft is None:
-                await trio.sleep(_LOCK_POLL_SECONDS)
-            elif not is_whole(folder):
-                _publish(await self._install(request, draft, build.say), folder, draft)
+        return _describe(folder)
 
     async def _reassure(self, build: _Build, began: float) -> None:
         while True:
@@ -179,6 +174,15 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
                 logger.info("evicted %s", key[:8])
             await self._eviction_wanted.wait()
             self._eviction_wanted = trio.Event()
+
+
+def _describe(venv: Path) -> Built:
+    """This process came from the node's fork server, so it has every module that the server has."""
+    too_late = {*sys.modules, "sitecustomize", "usercustomize"}
+    names = {each.name for each in packages_of(venv).glob("*")} - {NODE_PTH}
+    return Built(
+        str(venv), any(name.endswith(".pth") or name.partition(".")[0] in too_late for name in names)
+    )
 
 
 def _publish(venv: Path, folder: Path, draft: Path) -> None:

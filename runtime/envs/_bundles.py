@@ -65,7 +65,6 @@ class Bundles:
         if bundle is None:
             raise EnvSetupFailed("the head no longer has its files; start it again")
         async with self._cache.open_draft(f"{digest}-{self._holder}") as draft:
-            assert draft is not None
             try:
                 (await off_loop(unpack, bundle, draft)).rename(folder)
             except OSError:

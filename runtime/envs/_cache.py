@@ -29,6 +29,7 @@ R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 _CLEAN_UP_SECONDS = 30.0
+_LOCK_POLL_SECONDS = 0.05
 
 
 async def off_loop(function: Callable[[*Args], R], *args: *Args) -> R:
@@ -62,15 +63,21 @@ class Cache:
                 pin.unlink()
 
     @contextlib.asynccontextmanager
-    async def open_draft(self, name: str) -> AsyncIterator[Path | None]:
-        """A new folder that goes with the block; or None while someone else has a draft of this name."""
-        with self._try_draft(name) as draft:
-            try:
-                yield draft
-            finally:
+    async def open_draft(self, name: str) -> AsyncIterator[Path]:
+        """A new folder that goes with the block. It waits for any other draft of this name to go.
+
+        Even a unique name can be busy, as `tidy` takes a draft that is not yet locked for an abandoned one.
+        """
+        while True:
+            with self._try_draft(name) as draft:
                 if draft is not None:
-                    with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-                        await off_loop(shutil.rmtree, draft, True)
+                    try:
+                        yield draft
+                    finally:
+                        with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+                            await off_loop(shutil.rmtree, draft, True)
+                    return
+            await trio.sleep(_LOCK_POLL_SECONDS)
 
     async def tidy(self) -> list[str]:
         """Delete abandoned drafts, and unpinned entries from the least recently used, down to the limit."""
@@ -85,7 +92,9 @@ class Cache:
     def _try_draft(self, name: str) -> Iterator[Path | None]:
         draft = self._drafts / name
         with contextlib.ExitStack() as stack:
-            draft.mkdir(parents=True, exist_ok=True)
+            self._drafts.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # `exist_ok` raises if it is deleted meanwhile
+                draft.mkdir()
             try:
                 is_ours = stack.enter_context(_try_lock(draft))
             except FileNotFoundError:

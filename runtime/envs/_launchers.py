@@ -1,13 +1,13 @@
-"""A node's fork servers for environments: each started from its environment's Python, and kept warm.
+"""A node's fork servers for environments, and the pins that keep those on disk.
 
-Modules that are imported before a fork would ignore the environment's pins, and some variables are read
-only as a process starts, so the node's own fork server will not do.
+The node's own server does for one that only adds packages. Modules that are imported before a fork would
+ignore a pin, though, and .pth files and some variables are read only as a process starts. An environment
+with any of those gets a server that is started from its own Python, and kept warm.
 """
 
 import contextlib
 import os
 import sys
-import sysconfig
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from actors.wire import Changes, Endpoint, Service, open_nursery
 from runtime._console import CONSOLE, Console, Line
 from runtime._errors import EnvSetupFailed
 from runtime._specs import ActorSpec
-from runtime.envs._activation import start_variables
+from runtime.envs._activation import put_node_behind, start_variables
 from runtime.envs._cache import Cache
 from runtime.envs._client import EnvClient
 from runtime.envs._protocol import ENV_CLIENT, Built, Failed, Request, is_whole, key_of, python_of
@@ -55,9 +55,10 @@ class _Server:
 
 
 class Launchers:
-    def __init__(self, endpoint: Endpoint, cache: Cache, nursery: trio.Nursery) -> None:
+    def __init__(self, endpoint: Endpoint, cache: Cache, plain: Launcher, nursery: trio.Nursery) -> None:
         self._endpoint = endpoint
         self._cache = cache
+        self._plain = plain
         self._nursery = nursery
         self._client = endpoint.service(EnvClient, Service(endpoint.address, ENV_CLIENT))
         self._servers: dict[str, _Server] = {}
@@ -68,12 +69,11 @@ class Launchers:
     ) -> AsyncIterator[tuple[Launcher, str | None]]:
         """A launcher for `env`, and its virtual environment. Raises `EnvSetupFailed`."""
         request = Request(key_of(env.packages), env.packages, wheels) if env.packages else None
-        variables = _variables_for(env)
-        key = digest_of(request and request.key, sorted(variables.items()))
+        key = digest_of(request and request.key, sorted(start_variables(env.variables, os.environ).items()))
         server = self._servers.get(key)
         if server is None or not server.is_usable:
             server = self._servers[key] = _Server(key)
-            self._nursery.start_soon(self._run, server, request, variables)
+            self._nursery.start_soon(self._run, server, request, env)
         server.users += 1
         server.life.deadline = float("inf")
         try:
@@ -98,11 +98,11 @@ class Launchers:
         for life in sorted(idle, key=lambda each: each.deadline)[:-MAX_IDLE_SERVERS]:
             life.cancel()
 
-    async def _run(self, server: _Server, request: Request | None, variables: dict[str, str]) -> None:
+    async def _run(self, server: _Server, request: Request | None, env: EnvSpec) -> None:
         try:
             with server.life:
                 async with AsyncExitStack() as stack:
-                    server.outcome = await self._start(server, request, variables, stack)
+                    server.outcome = await self._start(server, request, env, stack)
                     server.lines = []
                     server.changes.notify()
                     if not isinstance(server.outcome, Failed):
@@ -115,7 +115,7 @@ class Launchers:
                 await self._client.evict()
 
     async def _start(
-        self, server: _Server, request: Request | None, variables: dict[str, str], stack: AsyncExitStack
+        self, server: _Server, request: Request | None, env: EnvSpec, stack: AsyncExitStack
     ) -> Launcher | Failed:
         try:
             if request is not None:
@@ -123,9 +123,11 @@ class Launchers:
                 if isinstance(outcome := await self._ask_agent(server, request), Failed):
                     return Failed(f"its environment could not be built: {outcome.reason}")
                 server.venv = Path(outcome.folder)
+                if not (outcome.needs_own_start or start_variables(env.variables, {})):
+                    return self._plain
             python = str(python_of(server.venv)) if server.venv else sys.executable
             return await stack.enter_async_context(
-                open_fork_server(WORKER_ENTRY, python=python, variables=variables)
+                open_fork_server(WORKER_ENTRY, python=python, variables=_variables_for(env))
             )
         except (OSError, UnicodeError, actors.ActorError) as error:
             return Failed(f"its environment could not be set up: {error}")
@@ -159,9 +161,5 @@ class Launchers:
 def _variables_for(env: EnvSpec) -> dict[str, str]:
     variables = dict(os.environ)
     if env.packages is not None:
-        # The environment has these folders behind its own, where they cannot hide a pin.
-        variables.pop("PYTHONPATH", None)
-        variables["PATH"] = os.pathsep.join(
-            [variables.get("PATH", os.defpath), sysconfig.get_path("scripts")]
-        )
+        put_node_behind(variables)
     return variables | start_variables(env.variables, variables)

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING, cast
 
 from runtime._errors import EnvSetupFailed
 from runtime._settings import decode_text
@@ -15,6 +14,9 @@ from runtime.envs._env import Env
 from runtime.envs._requirements import read_requirements
 from runtime.envs._spec import EnvSpec, Packages
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 MIB = 1024 * 1024
 MAX_PACKED_BYTES = 128 * MIB
 
@@ -22,7 +24,7 @@ _ALWAYS_SKIPPED = frozenset({".git", "__pycache__", EXECUTABLES_FILE})
 _SKIPPED_IF_HOLDING = ("pyvenv.cfg", "conda-meta", "head.sqlite")
 """Virtual and conda environments, and a RUNTIME_HOME, which has the token."""
 
-_Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
+_Rules = tuple[tuple[Path, "GitIgnoreSpec"], ...]
 """Each .gitignore that applies, with its folder, the innermost first."""
 
 
@@ -117,17 +119,14 @@ def _rules_of(folder: Path) -> _Rules:
     file = folder / ".gitignore"
     if not file.is_file():
         return ()
-    lines = decode_text(file.read_bytes(), errors="replace").splitlines()
-    return ((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))),)
+    from pathspec import GitIgnoreSpec
 
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over a faulty line, where pathspec raises."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
+    patterns = []
+    for line in decode_text(file.read_bytes(), errors="replace").splitlines():
+        with suppress(ValueError):  # Git passes over a faulty line
+            GitIgnoreSpec.from_lines([line])
+            patterns.append(line)
+    return ((folder, GitIgnoreSpec.from_lines(patterns)),)
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:

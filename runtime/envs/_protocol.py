@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -10,6 +11,8 @@ from runtime._settings import Settings
 from runtime.envs._spec import Packages, digest_of
 
 ENV_CLIENT = "environments"
+NODE_PTH = "zz-node.pth"
+"""In an environment, what makes the node's packages visible behind its own."""
 
 _LAYOUT_VERSION = 1
 
@@ -35,6 +38,8 @@ class Progress:
 @dataclass(frozen=True)
 class Built:
     folder: str
+    needs_own_start: bool = False
+    """Whether a process that is forked from the node's own server would miss some of it."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,10 @@ def node_distributions() -> list[Path]:
 
 def python_of(venv: Path) -> Path:
     return venv / "bin" / "python"
+
+
+def packages_of(venv: Path) -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
 
 
 def is_whole(venv: Path) -> bool:

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from runtime._errors import EnvSetupFailed
 from runtime._settings import decode_text
 from runtime.envs._secrets import VARIABLE, redact
@@ -106,6 +104,8 @@ class _Reader:
             name = f"{len(self.found.local)}/{path.name if path.is_file() else 'project'}"
             self.found.local[name] = path
             return f"./{name}{extras} {rest}".strip()
+        from packaging.requirements import InvalidRequirement, Requirement
+
         try:
             if "${" not in line:
                 Requirement(line.partition(" --")[0])

@@ -17,6 +17,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from venv import EnvBuilder
 
 import trio
 from uv import find_uv_bin
@@ -25,7 +26,14 @@ import runtime
 from actors.wire import open_nursery
 from runtime._errors import EnvSetupFailed
 from runtime.envs._indexes import plan_installation
-from runtime.envs._protocol import InstallerKilled, Request, node_distributions, python_of
+from runtime.envs._protocol import (
+    NODE_PTH,
+    InstallerKilled,
+    Request,
+    node_distributions,
+    packages_of,
+    python_of,
+)
 from runtime.envs._secrets import VARIABLE, credentials_in, redact
 from runtime.logs._lines import LineSplitter
 
@@ -49,18 +57,18 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
     secrets = {*packages.variables.values(), *packages.secrets, *filled_in_here, *credentials_in(written)}
     uv = _Uv(plan.variables, files, secrets, say)
 
-    await uv.run("venv", "--quiet", "--relocatable", "--no-project", "--python", sys.executable, venv)
-    [folder] = venv.glob("lib/*/site-packages")
-    stubs = await trio.to_thread.run_sync(_add_stubs, folder)
+    await trio.to_thread.run_sync(_create, venv)
+    stubs = await trio.to_thread.run_sync(_add_stubs, packages_of(venv))
     install: list[str | Path] = ["pip", "install", "--python", python_of(venv)]
     for option, lines in ("--requirements", plan.lines), ("--constraints", packages.constraints):
         if lines:
             (file := draft / f"{option[2:]}.txt").write_text("\n".join(lines), "utf-8")
             install += [option, file]
     await uv.run(*install)
+    left = await trio.to_thread.run_sync(_still_stubs, stubs)
     # Only if one of the node's packages has been replaced can the framework's requirements be unmet.
     # Naming them from the start would make every build ask the index about each.
-    if _FRAMEWORK in stubs and not all(map(_is_stub, stubs.values())):
+    if _FRAMEWORK in stubs and left != stubs:
         version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2]
         try:
             await uv.run(*install, f"{_FRAMEWORK}=={version}")
@@ -68,7 +76,8 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
             raise EnvSetupFailed(
                 f"its packages must also suit {_FRAMEWORK}, which runs in it. {error}"
             ) from None
-    await trio.to_thread.run_sync(_lay_over_node, venv, folder, list(stubs.values()))
+        left = await trio.to_thread.run_sync(_still_stubs, left)
+    await trio.to_thread.run_sync(_lay_over_node, venv, list(left.values()))
     return venv
 
 
@@ -136,6 +145,16 @@ async def _end_group_after(process: trio.Process) -> None:
             await process.wait()
 
 
+def _create(venv: Path) -> None:
+    """`uv venv` would start an interpreter to learn what this one knows."""
+    builder = EnvBuilder(symlinks=True)
+    context = builder.ensure_directories(str(venv))
+    builder.create_configuration(context)
+    builder.setup_python(context)
+    with (venv / "pyvenv.cfg").open("a") as file:
+        file.write("relocatable = true\n")  # so that the commands that uv writes survive the move
+
+
 def _add_stubs(folder: Path) -> dict[str, Path]:
     stubs: dict[str, Path] = {}
     for original in node_distributions():
@@ -148,18 +167,22 @@ def _add_stubs(folder: Path) -> dict[str, Path]:
     return stubs
 
 
-def _is_stub(folder: Path) -> bool:
-    return (folder / "METADATA").is_symlink() and not (folder / "WHEEL").exists()
+def _still_stubs(stubs: dict[str, Path]) -> dict[str, Path]:
+    return {
+        name: stub
+        for name, stub in stubs.items()
+        if os.path.islink(f"{stub}/METADATA") and not os.path.exists(f"{stub}/WHEEL")
+    }
 
 
-def _lay_over_node(venv: Path, folder: Path, stubs: list[Path]) -> None:
-    for stub in filter(_is_stub, stubs):
+def _lay_over_node(venv: Path, stubs: list[Path]) -> None:
+    for stub in stubs:
         shutil.rmtree(stub)
     # `addsitedir` follows the node's own .pth files, and so finds what is installed there as editable.
     sites = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     named = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     framework = str(Path(runtime.__file__).parents[1])
-    (folder / "zz-node.pth").write_text(
+    (packages_of(venv) / NODE_PTH).write_text(
         f"import site, sys; sys.path.extend({named!a}); list(map(site.addsitedir, {sites!a})); "
         f"{framework!a} in sys.path or sys.path.append({framework!a})\n"
     )

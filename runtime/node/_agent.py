@@ -223,4 +223,4 @@ class Agent(Witness, concurrency=1_000_000):
         from runtime.envs._launchers import Launchers
 
         cache = Cache(self._home.envs, self._facts.settings.env_cache_size)
-        return Launchers(self._endpoint, cache, self._nursery)
+        return Launchers(self._endpoint, cache, self._launcher, self._nursery)

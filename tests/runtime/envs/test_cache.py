@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
+
+import trio.testing
 
 import actors
 from runtime._specs import ActorSpec, Program
 from runtime.code import CodePath, bundle_of
+from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
 from runtime.envs._spec import EnvSpec, Packages
 from runtime.head._store import Store
@@ -55,10 +59,29 @@ with cache.pinned("a", "holder"), cache._try_draft("b"):
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
     assert len(list(tmp_path.glob(".*/*"))) == 2
     cache = Cache(tmp_path, 1)
-    async with cache.open_draft("c") as draft, cache.open_draft("c") as second:
+    async with cache.open_draft("c") as draft:
         assert await cache.tidy() == ["a"]
-        assert draft.is_dir() and second is None
+        assert draft.is_dir()
     assert not list(tmp_path.glob(".*/*"))
+
+
+async def test_a_fetch_waits_while_tidying_has_its_new_draft(tmp_path, nursery):
+    bundle = bundle_of({"file": b"text"})
+
+    async def read_code(digest):
+        return bundle
+
+    cache = Cache(tmp_path, 1)
+    bundles = Bundles(SimpleNamespace(read_code=read_code), cache, nursery)
+
+    async def have_draft(task_status):
+        with cache._try_draft(f"{bundle.digest}-{bundles._holder}"):
+            task_status.started()
+            await trio.testing.wait_all_tasks_blocked()
+
+    await nursery.start(have_draft)
+    async with bundles.hold([bundle.digest]):
+        assert (tmp_path / bundle.digest / "file").read_bytes() == b"text"
 
 
 async def test_the_store_keeps_files_in_use_through_pruning_and_a_restart(tmp_path, supervisor):

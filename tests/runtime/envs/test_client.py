@@ -3,6 +3,7 @@
 import errno
 import logging
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import trio
@@ -11,7 +12,7 @@ from actors.wire import Service
 from runtime import EnvSetupFailed, Settings
 from runtime.envs._agent import EnvAgent
 from runtime.envs._client import EnvClient
-from runtime.envs._protocol import Built, Failed, InstallerKilled, Request, is_whole
+from runtime.envs._protocol import NODE_PTH, Built, Failed, InstallerKilled, Request, is_whole, packages_of
 from runtime.envs._spec import Packages
 
 # Long enough to be told from any other write.
@@ -99,6 +100,26 @@ class Node:
 @pytest.fixture
 def node(network, supervisor, tmp_path):
     return Node(network, supervisor, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_too_late"),
+    [
+        ("fresh.py", False),
+        ("trio", True),
+        ("json.abi3.so", True),
+        ("hook.pth", True),
+        ("sitecustomize.py", True),
+    ],
+)
+async def test_the_agent_says_whether_a_fork_would_miss_a_package(node, autojump_clock, name, is_too_late):
+    await node.start_client()
+    await node.start_agent()
+    packages = packages_of(Path((await node.get()).folder))
+    packages.mkdir(parents=True)
+    for each in name, NODE_PTH:
+        (packages / each).touch()
+    assert (await node.get()).needs_own_start == is_too_late
 
 
 class Breaker:

@@ -1,5 +1,6 @@
 """Environments on a real node. Its agent and warm fork servers outlast a test, so it is not shared."""
 
+import inspect
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import sniffio
 import trio
 
 import actors
@@ -100,6 +102,27 @@ async def test_two_versions_of_a_package_on_one_node(rig, cluster, tmp_path):
     shutil.rmtree(deleted)
     assert await cluster.run(evaluate, "twin.f(7)", "twin", env=Env(pip=wheels[:1])) == 8
     assert len(holding(rig, "twin")) == 2
+
+
+SELF_PORTRAIT = (
+    "[os.path.realpath(each) for each in (sys.prefix, os.path.dirname(sys.executable), "
+    "__import__('sysconfig').get_path('purelib'), *__import__('site').getsitepackages(), "
+    "*(each for each in sys.path if each.endswith('site-packages')))]"
+)
+
+
+async def test_only_what_comes_too_late_for_a_fork_costs_a_fork_server(cluster, tmp_path):
+    plain_server = await cluster.run(evaluate, "os.getppid()")
+    # The node has an iniconfig, but no fork server imports it. Each has imported sniffio.
+    adding = await cluster.spawn(Probe, env=Env(pip=[make_wheel(tmp_path, "iniconfig", "99", "N = 1")]))
+    assert await adding.evaluate("iniconfig.N, os.getppid()", "iniconfig") == (1, plain_server)
+    command = f'python -c "import os, sys; print({SELF_PORTRAIT})"'
+    started_afresh = await adding.evaluate(f"shell({command!r})")
+    assert str(await adding.evaluate(SELF_PORTRAIT, "sys")) == started_afresh
+
+    source = inspect.getsource(sniffio._impl) + "N = 2"
+    replacing = await cluster.spawn(Probe, env=Env(pip=[make_wheel(tmp_path, "sniffio", "99", source)]))
+    assert await replacing.evaluate("sniffio.N", "sniffio") == 2
 
 
 async def test_twenty_requests_outlast_the_first_caller_the_installer_and_the_agent(

@@ -177,6 +177,7 @@ class _Host:
             if cell.mailbox.refusing and not told_agent:
                 # The actor is ending, maybe of its own accord. If it hangs, only the agent can help.
                 cause = cell.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
-                nursery.start_soon(persistently, self._agent.halt, self._boot.assignment.worker, cause)
+                halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
+                nursery.start_soon(partial(persistently, halt))
                 told_agent = True
             await trio.sleep(self._boot.node.settings.heartbeat_interval / 4)

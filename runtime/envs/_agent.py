@@ -5,7 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -37,6 +37,8 @@ _BUILDS_AT_ONCE = 4
 _LINES_KEPT = 2000
 _REASSURE_SECONDS = 15.0
 
+_Outcome = Built | Failed | Interrupted
+
 
 @dataclass
 class _Build:
@@ -44,7 +46,7 @@ class _Build:
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_KEPT))
     line_count: int = 0
     waiters: int = 0
-    outcome: Built | Failed | Interrupted | None = None
+    outcome: _Outcome | None = None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     changes: Changes = field(default_factory=Changes)
 
@@ -118,14 +120,18 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         return await build_venv(request, draft, say)
 
     async def _see_through(self, request: Request, build: _Build) -> None:
+        async with AsyncExitStack() as after_answering:
+            build.outcome = await self._build_in_time(request, build, after_answering)
+            build.changes.notify()
+        self._eviction_wanted.set()
+
+    async def _build_in_time(self, request: Request, build: _Build, later: AsyncExitStack) -> _Outcome:
         began, limit = trio.current_time(), self._settings.env_build_timeout
-        outcome: Built | Failed | Interrupted = Failed(
-            f"it was not built within {limit:g} s (env_build_timeout)"
-        )
+        outcome: _Outcome = Failed(f"it was not built within {limit:g} s (env_build_timeout)")
         with build.scope, trio.move_on_after(limit):
             async with actors.open_background() as nursery:
                 nursery.start_soon(self._reassure, build, began)
-                outcome = await self._try_building(request, build)
+                outcome = await self._try_building(request, build, later)
         if build.scope.cancelled_caught:
             outcome = Interrupted("nobody was waiting for the build")
         if self._builds.get(request.key) is build:
@@ -136,17 +142,17 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
             build.say(f"The environment is ready, after {seconds:.1f} s")
         else:
             logger.warning("%s: %s", build.id, outcome.reason.partition("\n")[0])
-        build.outcome = outcome
-        build.changes.notify()
-        self._eviction_wanted.set()
+        return outcome
 
-    async def _try_building(self, request: Request, build: _Build) -> Built | Failed | Interrupted:
+    async def _try_building(self, request: Request, build: _Build, later: AsyncExitStack) -> _Outcome:
         folder = self._cache.folder / request.key
         build.say(f"Building the environment {request.key[:8]}")
         try:
-            async with self._room, self._cache.open_draft(request.key) as draft:
+            async with self._room, AsyncExitStack() as on_failure:
+                draft = await on_failure.enter_async_context(self._cache.open_draft(request.key))
                 if not is_whole(folder):  # or the agent of another node here has just built it
                     _publish(await self._install(request, draft, build.say), folder, draft)
+                later.push_async_exit(on_failure.pop_all())
         except InstallerKilled as error:
             return Interrupted(str(error))
         except EnvSetupFailed as error:

@@ -8,7 +8,6 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import signal
 import site
 import subprocess
@@ -77,7 +76,8 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
                 f"its packages must also suit {_FRAMEWORK}, which runs in it. {error}"
             ) from None
         left = await trio.to_thread.run_sync(_still_stubs, left)
-    await trio.to_thread.run_sync(_lay_over_node, venv, list(left.values()))
+    await trio.to_thread.run_sync(_set_aside, list(left.values()), draft / "stubs")
+    await trio.to_thread.run_sync(_lay_over_node, venv)
     return venv
 
 
@@ -175,9 +175,14 @@ def _still_stubs(stubs: dict[str, Path]) -> dict[str, Path]:
     }
 
 
-def _lay_over_node(venv: Path, stubs: list[Path]) -> None:
+def _set_aside(stubs: list[Path], folder: Path) -> None:
+    """They go with the draft, when nobody is waiting. Deleting them can take longer than the installing."""
+    folder.mkdir()
     for stub in stubs:
-        shutil.rmtree(stub)
+        os.rename(stub, f"{folder}/{stub.name}")
+
+
+def _lay_over_node(venv: Path) -> None:
     # `addsitedir` follows the node's own .pth files, and so finds what is installed there as editable.
     sites = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     named = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]

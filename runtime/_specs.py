@@ -112,7 +112,10 @@ class Exit:
             return EnvSetupFailed(f"{label} cannot start: {self.env_failure}")
         error = SpawnFailed(f"{label} failed to start: {self.cause}" + f"\n\n{self.details}".rstrip())
         if self.error is not None:
-            error.__cause__ = decode_error(self.error, context)
+            error.__cause__ = cause = decode_error(self.error, context)
+            if shown := cause.remote_traceback.rstrip():
+                # The message has it, and a report would print it again.
+                cause.__notes__ = [note for note in cause.__notes__ if not note.endswith(shown)]
         return error
 
 

@@ -1,6 +1,7 @@
 """Spawning on a healthy cluster: names, resources, owners and output."""
 
 import os
+import traceback
 from functools import partial
 
 import pytest
@@ -176,6 +177,7 @@ async def test_a_failed_start_says_why_and_leaves_nothing(cluster, tmp_path, sta
             Diarist, tmp_path / "diary", "a", start, name="n", restart="permanent", resources={"CPU": 1}
         )
     assert isinstance(caught.value.__cause__, KeyError) == (start == "raising")
+    assert "".join(traceback.format_exception(caught.value)).count("cast.py") == (start == "raising")
     assert events(tmp_path / "diary") == ["a starting"]
     assert await used(cluster) == 0
     await cluster.spawn(Counter, name="n")

@@ -14,9 +14,10 @@ _SHORTEST_SECRET = 5
 
 
 def hide_values(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
+    """Also as an exception would quote them: escaped, or without the line end that they were read with."""
+    values = {each.strip() for each in secrets if len(each.strip()) >= _SHORTEST_SECRET}
+    for form in sorted(values | {repr(each)[1:-1] for each in values}, key=len, reverse=True):
+        text = text.replace(form, "***")
     return text
 
 

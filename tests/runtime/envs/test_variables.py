@@ -51,8 +51,9 @@ def test_no_value_is_shown():
         assert "hunter2" not in str(caught.value)
 
 
-async def test_a_failed_start_does_not_repeat_a_value(cluster, shared_cluster):
-    env = Env(env_vars={"KEY": "hunter2"})
+@pytest.mark.parametrize("value", ["hunter2", "BEGIN KEY\nhunter2\\\n"], ids=["plain", "escaped"])
+async def test_a_failed_start_does_not_repeat_a_value(cluster, shared_cluster, value):
+    env = Env(env_vars={"KEY": value})
     with pytest.raises(actors.SpawnFailed, match=r"invalid literal.*\*\*\*") as caught:
         await cluster.spawn(Fussy, env=env)
     logs = [path.read_text() for path in shared_cluster.home.logs.glob("*.log")]

@@ -202,7 +202,13 @@ async def _status(id: str, address: str | None, as_json: bool) -> None:
 
 async def _logs(id: str, follow: bool, address: str | None) -> None:
     async with connect(address):
-        await _show_output(current_session(), id, follow=follow)
+        session = current_session()
+        await _show_output(session, id, follow=follow)
+        with own_errors():
+            job = await session.jobs.status(id)
+    if job.started_at is None:
+        outcome = {"pending": "has not started yet.", "stopped": "was stopped before it started."}
+        say(*f"Job {job.id} {outcome.get(job.state, f'never started: {job.note}')}".split("\n"), error=True)
 
 
 async def _stop(id: str, address: str | None) -> None:

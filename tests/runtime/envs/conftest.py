@@ -1,6 +1,9 @@
 import pytest
 
+from tests.runtime.cli.conftest import command
 from tests.runtime.envs.packages import open_index
+
+__all__ = ["command"]
 
 
 @pytest.fixture

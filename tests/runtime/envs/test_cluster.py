@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -225,6 +226,21 @@ async def test_files_reach_the_worker_and_stay_while_it_lives(rig, cluster, tmp_
     (app / "data.txt").write_text("third")
     await cluster.spawn(Probe, env=Env(working_dir=app))
     await eventually(lambda: not copy.exists())
+
+
+def test_a_job_has_its_packages_or_says_why_it_never_started(rig, command, monkeypatch, tmp_path):
+    monkeypatch.setenv("RUNTIME_HOME", str(rig.home.path))
+    wheel = make_wheel(tmp_path, "hired", source="def main(): print('at work')", command="hired")
+    code, output, errors = command("job", "submit", "--pip", wheel, "hired")
+    assert (code, output) == (0, "at work\n")
+    assert "+ hired==1.0" in errors
+
+    code, _, errors = command("job", "submit", "--pip=--no-index", "--pip", "absent", "true")
+    id = re.search(r"job (\w+) failed: its environment could not be built", errors)[1]
+    assert code == 7
+    code, output, errors = command("job", "logs", id)
+    assert (code, output) == (0, "")
+    assert re.search("never started: .*absent", errors)
 
 
 SESSION = """

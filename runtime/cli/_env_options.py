@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from runtime.cli._completion import complete_files
 from runtime.envs._env import Env
 
 
@@ -17,6 +18,7 @@ def env_options(command: Callable[..., None]) -> Callable[..., None]:
         "--pip",
         metavar="REQUIREMENT",
         multiple=True,
+        shell_complete=complete_files,
         help="A package, a requirements file or a wheel to install for it. Can be repeated.",
     )
     @click.option(

@@ -11,7 +11,7 @@ from runtime._errors import EnvSetupFailed
 from runtime._settings import decode_text
 from runtime.code import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.envs._env import Env
-from runtime.envs._requirements import read_requirements
+from runtime.envs._requirements import files_behind, read_requirements
 from runtime.envs._spec import EnvSpec, Packages
 
 if TYPE_CHECKING:
@@ -67,13 +67,12 @@ def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
 
 def source_files(env: Env) -> Iterator[Path]:
     """Its Python files and requirements files. Others may be written as the work runs, as a log is."""
-    folder = Path(env.working_dir or ".")
     for given in filter(None, (env.working_dir, *(env.py_modules or ()))):
         path = _find("the environment", given)
         files = [file for _, file in _files_in(path, "")] if path.is_dir() else [path]
         yield from (each for each in files if each.suffix == ".py")
-    for given in cast(Sequence[str], env.pip or ()):
-        yield from (each.absolute() for each in (Path(given), folder / given) if os.path.isfile(each))
+    folder = None if env.working_dir is None else _find("working_dir", env.working_dir)
+    yield from files_behind(cast(Sequence[str], env.pip or ()), folder, os.environ)
 
 
 def _find(option: str, given: str | os.PathLike[str]) -> Path:

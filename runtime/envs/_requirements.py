@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -17,7 +18,8 @@ _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+]*://")
 _NAMED_FILE = re.compile(r"[\w.-]+\s*(\[[^\]]*\])?\s*@\s*(file:.*|[./~].*)")
 _PLACE_AND_REST = re.compile(r"(.*?)(\[[^\]/]*\])?(\s*;.*|\s+--hash.*)?")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
-_REQUIREMENTS_FILES = (".txt", ".in")
+_REQUIREMENTS_FILES = (".txt", ".in", ".lock", ".pip")
+_OTHER_TOOLS_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "environment.yml", "environment.yaml")
 
 
 @dataclass
@@ -33,35 +35,53 @@ def read_requirements(
     entries: Sequence[str], working_dir: Path | None, variables: Mapping[str, str]
 ) -> Requirements:
     """Relative paths are looked for in the current directory, and then in `working_dir`."""
-    reader = _Reader([Path.cwd(), *filter(None, [working_dir])], variables)
+    reader = _Reader(working_dir, variables)
     try:
-        for entry in entries:
-            if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
-                reader.add_line(f"-r {entry}", reader.found.requirements, None, "pip")
-            else:
-                reader.add_text(entry, reader.found.requirements, None)
+        reader.add_entries(entries)
     except EnvSetupFailed as error:
         raise EnvSetupFailed(redact(str(error), reader.found.secrets)) from None
     return reader.found
 
 
-class _Reader:
-    def __init__(self, folders: list[Path], variables: Mapping[str, str]) -> None:
-        self.found = Requirements()
-        self._folders = folders
-        self._variables = variables
-        self._read: set[tuple[Path, bool]] = set()
+def files_behind(
+    entries: Sequence[str], working_dir: Path | None, variables: Mapping[str, str]
+) -> list[Path]:
+    """The requirements files and archives that they lead to, as far as they can be read."""
+    reader = _Reader(working_dir, variables)
+    with suppress(EnvSetupFailed, OSError):
+        reader.add_entries(entries)
+    return [*(file for file, _ in reader.read), *filter(Path.is_file, reader.found.local.values())]
 
-    def add_text(self, text: str, lines: list[str], file: Path | None) -> None:
+
+class _Reader:
+    def __init__(self, working_dir: Path | None, variables: Mapping[str, str]) -> None:
+        self.found = Requirements()
+        self._folders = [Path.cwd(), *filter(None, [working_dir])]
+        self._variables = variables
+        self.read: set[tuple[Path, bool]] = set()
+
+    def add_entries(self, entries: Sequence[str]) -> None:
+        for entry in entries:
+            if os.path.basename(entry) in _OTHER_TOOLS_FILES:
+                # The index may well have a stranger's package of that name.
+                raise EnvSetupFailed(
+                    f"pip cannot read {entry}; name a project's folder, or a requirements file."
+                )
+            if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
+                self._add_line(f"-r {entry}", self.found.requirements, None, "pip")
+            else:
+                self._add_text(entry, self.found.requirements, None)
+
+    def _add_text(self, text: str, lines: list[str], file: Path | None) -> None:
         unfinished = ""
         for number, line in enumerate([*text.splitlines(), ""], start=1):
             line = unfinished + _COMMENT.sub("", line.replace("\ufeff", "").replace("\xa0", " ")).rstrip()
             unfinished = line[:-1] if line.endswith("\\") else ""
             if line.strip() and not line.endswith("\\"):
                 line = VARIABLE.sub(self._fill_in, line.strip())
-                self.add_line(line, lines, file, f"{file}, line {number}" if file else "pip")
+                self._add_line(line, lines, file, f"{file}, line {number}" if file else "pip")
 
-    def add_line(self, line: str, lines: list[str], file: Path | None, where: str) -> None:
+    def _add_line(self, line: str, lines: list[str], file: Path | None, where: str) -> None:
         option, value = found.groups() if (found := _OPTION.fullmatch(line)) else (None, line)
         if option is None or option in ("-e", "--editable"):
             lines.append(self._requirement(_unquote(value), file, where))
@@ -86,10 +106,10 @@ class _Reader:
 
     def _add_file(self, file: Path, lines: list[str]) -> None:
         key = file.resolve(), lines is self.found.constraints
-        if key not in self._read:
-            self._read.add(key)
+        if key not in self.read:
+            self.read.add(key)
             # Text that is not UTF-8 can only be in a comment.
-            self.add_text(decode_text(file.read_bytes(), errors="replace"), lines, file)
+            self._add_text(decode_text(file.read_bytes(), errors="replace"), lines, file)
 
     def _requirement(self, line: str, file: Path | None, where: str) -> str:
         named = _NAMED_FILE.fullmatch(line)

@@ -80,6 +80,8 @@ def test_too_much_is_refused_with_the_largest_files(write, monkeypatch):
         ({"py_modules": ["a.txt"]}, "`import` could not find"),
         ({"py_modules": ["x/m.py", "y/m"]}, "two modules named m"),
         ({"pip": "absent.txt"}, "there is no absent.txt"),
+        ({"pip": "requirements.lock"}, "there is no requirements.lock"),
+        ({"pip": "pyproject.toml"}, "name a project's folder"),
         ({"pip": ["absent.whl"]}, "there is no absent.whl"),
         ({"pip": "a.txt"}, "a.txt, line 2: 'emoji=2' is not a requirement"),
         ({"pip": ["emoji numpy"]}, "one to an entry"),
@@ -129,6 +131,14 @@ git+https://example.invalid/c.git#egg=c
     ]
     assert spec.packages.constraints == ("a<9",)
     assert bundle.files == {"0/d-1-py3-none-any.whl": b"wheel", "1/project/pyproject.toml": b""}
+
+
+def test_a_reload_follows_requirements_to_the_file_that_needs_mending(write, tmp_path):
+    write(
+        {"app/all.txt": "./a.whl\n-r base.txt", "app/a.whl": "", "app/base.txt": "emoji=2", "app/a.log": ""}
+    )
+    found = _packing.source_files(Env(pip="all.txt", working_dir="app"))
+    assert sorted(found) == [tmp_path / "app" / name for name in ("a.whl", "all.txt", "base.txt")]
 
 
 def test_pips_settings_rank_as_they_do_in_pip(write, tmp_path):

@@ -152,7 +152,7 @@ class Cluster:
         self, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
     ) -> AbstractAsyncContextManager[ClusterSupervisor]:
         """Like `actors.open_supervisor`, with each child in a process of its own on any node."""
-        return ClusterSupervisor.open(self._session, strategy, max_restarts, within)
+        return ClusterSupervisor._open_on(self._session, strategy, max_restarts, within)
 
     @overload
     async def run(

@@ -38,7 +38,7 @@ class ClusterSupervisor(BaseSupervisor):
         self._lineage = current_lineage()
 
     @classmethod
-    def open(
+    def _open_on(
         cls, session: Session, strategy: Strategy, max_restarts: int, within: float
     ) -> AbstractAsyncContextManager[Self]:
         return cls(session, strategy, max_restarts, within)._open()

@@ -12,7 +12,7 @@ from runtime._needs import check_labels
 from runtime._resources import check_resources
 from runtime._settings import ConfigError, Settings, closest, parse_settings, to_seconds
 from runtime._toml import check_keys, read_toml, within
-from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider, ReadOnlyProvider
+from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider
 
 _TABLES = ("provider", "autoscaler", "node_types")
 _NODE_TYPE_KEYS = ("resources", "labels", "min", "max")
@@ -41,6 +41,10 @@ def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
         _anchor_paths(tables, path.absolute().parent)
         parse_scaling(tables)
     return settings, tables
+
+
+class ReadOnlyProvider:
+    """That of a laptop or a hand-built cluster: the nodes are whichever have joined."""
 
 
 def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnlyProvider]:

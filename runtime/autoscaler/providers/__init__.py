@@ -14,7 +14,6 @@ __all__ = [
     "Invitation",
     "NodeType",
     "Provider",
-    "ReadOnlyProvider",
 ]
 
 INSTANCE_LABEL = "runtime/instance"
@@ -64,10 +63,6 @@ class Invitation:
             *("--resources", json.dumps(others)),
             *("--labels", json.dumps(labels)),
         ]
-
-
-class ReadOnlyProvider:
-    """That of a laptop or a hand-built cluster: the nodes are whichever have joined."""
 
 
 class Provider(ABC):

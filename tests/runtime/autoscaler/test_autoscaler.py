@@ -12,11 +12,11 @@ from runtime import Settings
 from runtime._needs import Needs
 from runtime._specs import NodeInfo
 from runtime.autoscaler._autoscaler import Autoscaler, Scaling
-from runtime.autoscaler._config import Policy
+from runtime.autoscaler._config import Policy, ReadOnlyProvider
 from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler._events import TIP
 from runtime.autoscaler._plan import labels_of
-from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, NodeType, Provider, ReadOnlyProvider
+from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, NodeType, Provider
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
 
 SMALL = NodeType("small", {"CPU": 1}, max=3)

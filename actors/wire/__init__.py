@@ -1,6 +1,6 @@
 """The parts from which a runtime is built: links between processes, and actors across them.
 
-Applications need none of this. These names may change between releases; see docs/protocol.md.
+Applications need none of this. These names may change between releases; see docs/reference.md.
 """
 
 from actors._bridge._entrances import for_any_loop, from_any_loop, on_trio, open_sync, sync_view

@@ -1,25 +1,25 @@
 """The examples in the manual's pages about actors run as they are written."""
 
 import ast
-import re
-from pathlib import Path
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
 
 import actors
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+import actors.testing
+from tests.manual import examples
 
 
 async def test_examples(supervisor, network, clock):
     names = {"__name__": __name__, "actors": actors, "pytest": pytest, "trio": trio}
-    await eval(compile(examples("actors.md")[0], "actors.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
-    for example in examples("testing.md")[:2]:
-        exec(example, names)
+    names["asynccontextmanager"] = asynccontextmanager
+    for page in "actors.md", "testing.md":
+        for example in examples(page):
+            if waiting := eval(compile(example, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names):
+                await waiting
     await names["test_restart"](supervisor, clock)
     await names["test_partition"](network, clock)
+    ticker = await supervisor.spawn(names["Ticker"])
+    await trio.sleep(2.5)
+    assert await ticker.read() == 2

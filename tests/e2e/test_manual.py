@@ -1,30 +1,46 @@
-"""The code in the README, and the first example of each page about the cluster, runs as it is written."""
+"""The manual's Python runs as it is written."""
 
-import re
+import ast
 import subprocess
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.manual import PAGES, ROOT, examples
 
-AROUND = """
-import math, os, trio, runtime
+WHOLE_PROGRAMS = "asyncio.md", "from-ray.md"
+"""A block that begins with imports starts a program, and others add to it."""
+SNIPPETS = "cluster.md", "environments.md", "ingress.md", "scaling.md", "serving.md", "tasks.md", "values.md"
+"""They take a `cluster` and the usual imports for granted."""
+RUN_ELSEWHERE = {
+    "README.md": 1,
+    "actors.md": 2,  # tests/actors/test_manual.py
+    "testing.md": 3,  # The same.
+    "guarantees.md": 1,  # tests/test_guarantees.py
+    "jobs.md": 1,  # tests/runtime/cli/test_job.py
+    "observing.md": 1,  # tests/runtime/observe/test_request_ids.py
+    "tutorial.md": 5,  # tests/e2e/test_tutorial.py
+}
+
+IMPORTS = """
+import math, os, trio, actors, runtime
+from ipaddress import IPv4Address
 from tests.runtime.cast import Counter
-
+"""
+MAIN = """
 async def main():
     async with runtime.connect() as cluster:
-{example}
+        try:
+            for page in {pages}:
+                await page(cluster)
+        finally:
+            for deployment in (await cluster.status()).deployments:
+                await cluster.undeploy(deployment.name)
     print("done")
 
-trio.run(main)
+if __name__ == "__main__":
+    trio.run(main)
 """
-
-
-def first_example(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 def output_of(*arguments):
@@ -33,13 +49,52 @@ def output_of(*arguments):
     return done.stdout
 
 
+@pytest.fixture
+def run(shared_cluster, tmp_path, monkeypatch, no_leaks):
+    """Runs a script beside the shared cluster, and gives its output."""
+    monkeypatch.setenv("RUNTIME_HOME", str(shared_cluster.home.path))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+    def run(program):
+        (tmp_path / "app.py").write_text(program)
+        return output_of(tmp_path / "app.py")
+
+    return run
+
+
+def test_no_page_has_python_that_no_test_runs():
+    counts = {page: len(examples(page)) for page in PAGES if page not in (*WHOLE_PROGRAMS, *SNIPPETS)}
+    assert {page: count for page, count in counts.items() if count} == RUN_ELSEWHERE
+
+
 def test_the_first_application(tmp_path, no_leaks):
-    (tmp_path / "app.py").write_text(first_example("README.md"))
+    (tmp_path / "app.py").write_text(*examples("README.md"))
     assert output_of(tmp_path / "app.py") == "Hello, world!\n"
 
 
-@pytest.mark.parametrize("page", ["cluster.md", "environments.md", "serving.md", "tasks.md"])
-def test_pages(page, shared_cluster, monkeypatch, no_leaks):
-    monkeypatch.setenv("RUNTIME_HOME", str(shared_cluster.home.path))
-    example = textwrap.indent(first_example(f"docs/{page}"), " " * 8)
-    assert output_of("-c", AROUND.format(example=example)) == "done\n"
+@pytest.mark.parametrize("page", WHOLE_PROGRAMS)
+def test_the_programs_run(page, run):
+    programs = []
+    for block in examples(page):
+        if block.startswith("import "):
+            programs.append(block)
+        elif not block.startswith("# Ray"):
+            programs[-1] += block
+    assert programs
+    for program in programs:
+        run(program)
+
+
+def test_the_snippets_run(run, tmp_path):
+    protos = ROOT / "tests/runtime/serve/ingress"
+    output_of("-m", "grpc_tools.protoc", f"-I{protos}", f"--python_out={tmp_path}", "greeter.proto")
+    script, functions = ast.parse(IMPORTS), []
+    for page in SNIPPETS:
+        functions.append(f"in_{page.removesuffix('.md')}")
+        [function] = ast.parse(f"async def {functions[-1]}(cluster): pass").body
+        for statement in ast.parse("".join(examples(page))).body:
+            # Workers import a class from the top of its file.
+            is_definition = isinstance(statement, ast.ClassDef | ast.Import | ast.ImportFrom)
+            (script if is_definition else function).body.append(statement)
+        script.body.append(function)
+    assert run(ast.unparse(script) + MAIN.format(pages=", ".join(functions))).endswith("done\n")

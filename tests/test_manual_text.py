@@ -1,0 +1,50 @@
+"""What the manual points to exists: its pages, their headings, files of the source, and commands."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.manual import PAGES, ROOT, examples, prose
+from tests.runtime.cli.test_manners import check_parses
+
+
+def links_in(page):
+    return [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_resolves(page):
+    for link in links_in(page):
+        path, _, anchor = link.partition("#")
+        target = PAGES[page].parent / path if path else PAGES[page]
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_in(target.name), link
+
+
+def test_the_readme_lists_every_page():
+    table = prose("README.md").split("\n## Manual\n")[1]
+    assert {"README.md", *re.findall(r"\(docs/([\w-]+\.md)\)", table)} == set(PAGES)
+
+
+def test_the_architecture_names_every_folder_and_only_files_that_exist():
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", prose("architecture.md")))
+    for path in named:
+        assert any((ROOT / folder / path).exists() for folder in ("", "actors", "runtime", "runtime/head")), (
+            path
+        )
+    packages = [file.parent for top in ("actors", "runtime") for file in (ROOT / top).glob("*/__init__.py")]
+    assert {f"{each.relative_to(ROOT)}/" for each in packages} <= named
+
+
+def test_every_command_line_parses():
+    scripts = [script for page in PAGES for kind in ("sh", "console") for script in examples(page, kind)]
+    lines = re.findall(r"^(?:\$ |\w+=\S+ )?(runtime [^&\n]*)", "".join(scripts), re.MULTILINE)
+    assert len(lines) > 20
+    for line in lines:
+        check_parses(shlex.split(line, comments=True))

@@ -1,0 +1,122 @@
+"""What is public must keep working, so it changes only on purpose, and the reference has all of it."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+
+import pytest
+
+import actors.testing.fixtures
+from tests.manual import prose
+from tests.runtime.cli.test_manners import all_commands
+
+PUBLIC = {
+    "actors": """
+        Actor Actor.lifespan batched blocking idempotent shielded stream open_background register_type
+        current current_incarnation exit tell stop kill wait_dead info ActorInfo
+        current_request_id use_request_id count_unclaimed_errors
+        open_supervisor Supervisor Supervisor.spawn Supervisor.children Supervisor.events
+        ChildInfo SupervisorEvent Strategy Restart
+        Cause Crashed Crashed.from_error Killed NodeLost OutOfMemory ProcessExited Stalled Stopped
+        ActorError ActorDied ActorNotFound ActorUnreachable CallCycle EncodingError NameTaken Overloaded
+        RemoteError SpawnFailed TooManyRestarts Unauthorized UnknownMethod
+    """,
+    "actors.sync": """
+        tell stop kill wait_dead info ref
+        open_supervisor Supervisor Supervisor.spawn Supervisor.children Supervisor.events
+    """,
+    "actors.testing": """
+        open_network Limits Host Host.spawn MemoryNetwork MemoryNetwork.add_host MemoryNetwork.delay
+        MemoryNetwork.cut MemoryNetwork.partition MemoryNetwork.heal
+        MemoryNetwork.pause MemoryNetwork.resume MemoryNetwork.kill
+        check_leaks check_process_leaks LeakError
+    """,
+    "runtime": """
+        connect open_cluster current_cluster Settings TlsFiles Env
+        Cluster Cluster.address Cluster.http_url Cluster.grpc_address Cluster.status Cluster.request_capacity
+        Cluster.spawn Cluster.lookup Cluster.open_supervisor Cluster.run Cluster.map
+        Cluster.deploy Cluster.undeploy Cluster.open_pool
+        ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
+        Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
+        Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
+        Infeasible EnvSetupFailed NoCluster ConfigError
+    """,
+    "runtime.sync": "connect open_cluster current_cluster Cluster Cluster.close",
+    "runtime.autoscaler.providers": """
+        Provider Provider.keys Provider.node_type_keys Provider.path_keys
+        Provider.open Provider.launch Provider.terminate Provider.instances
+        NodeType Instance Invitation Invitation.command INSTANCE_LABEL NODE_TYPE_LABEL
+    """,
+}
+COMMANDS = {
+    *("start", "token", "stop", "status", "tree", "logs", "events", "dashboard", "inspect"),
+    *("serve", "deploy", "undeploy", "completion"),
+    *("job", "job submit", "job list", "job status", "job logs", "job stop"),
+}
+
+ENTRY = re.compile(r"`(?P<usage>await |async with |with |@)?(?P<name>[\w.]+)(?P<parameters>\(.*?\))?`")
+
+
+def fields_of(value):
+    return {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
+
+
+def exported_by(module_name):
+    """Each name, and each member of a class that is not a field, with its value."""
+    module = importlib.import_module(module_name)
+    found = {}
+    for name in module.__all__:
+        if not inspect.ismodule(value := getattr(module, name)):
+            found[name] = value
+        for base in getattr(value, "__mro__", ()) if inspect.isclass(value) else ():
+            if base.__module__.partition(".")[0] in ("actors", "runtime"):
+                members = {each for each in vars(base) if not each.startswith("_")} - fields_of(value)
+                found |= {f"{name}.{each}": getattr(value, each) for each in members}
+    return found
+
+
+def entries_for(module_name):
+    """Each name in the first column of the module's tables, with what the second column says."""
+    section = prose("reference.md").split(f"\n## `{module_name}`\n")[1].split("\n## ")[0]
+    for names, description in re.findall(r"^\| (`.*?) \| (.*) \|$", section, re.MULTILINE):
+        for entry in ENTRY.finditer(names):
+            yield entry, description
+
+
+def parameters_of(name, value):
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(value).parameters.values()
+        if not (each.name == "self" and "." in name)
+    ]
+    return str(inspect.Signature(parameters)).replace("'", '"')
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_names_are_exactly_these(module):
+    assert set(exported_by(module)) == set(PUBLIC[module].split())
+
+
+def test_the_commands_are_exactly_these():
+    assert {" ".join(path[1:]) for path, _ in all_commands()} == {"", *COMMANDS}
+
+
+def test_the_fixtures_are_exactly_these():
+    values = vars(actors.testing.fixtures).items()
+    ours = {name for name, value in values if getattr(value, "__module__", "") == "actors.testing.fixtures"}
+    assert ours == {"supervisor", "network", "no_leaks"}
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_reference_has_every_name_with_its_signature_or_its_fields(module):
+    exported, entries = exported_by(module), list(entries_for(module))
+    assert sorted(entry["name"] for entry, _ in entries) == sorted(exported)
+    for entry, description in entries:
+        name, value = entry["name"], exported[entry["name"]]
+        if entry["parameters"] is None:
+            assert entry["usage"] == "@" or not inspect.isfunction(value), name
+            assert fields_of(value) <= set(re.findall(r"`(\w+)`", description)), name
+        elif entry["parameters"] != "(...)":
+            assert entry["parameters"] == parameters_of(name, value), name
+            assert (entry["usage"] == "await ") == inspect.iscoroutinefunction(value), name

@@ -61,11 +61,6 @@ class Departures:
         return self.ring is None or self.ring.has_room
 
     def put(self, message: WireMessage, lane: Hashable) -> None:
-        if self.may_share and not self._offered:
-            self._offered = True
-            self.ring = RingWriter.create()
-            if self.ring is not None:
-                self._emit((RING_OFFER, *self.ring.offer))
         self.lanes.setdefault(lane, _Lane()).messages.append(message)
 
     def withdraw(self, call_id: int, key: Hashable) -> bool:
@@ -96,6 +91,9 @@ class Departures:
 
     def emit_chunks(self) -> None:
         """One frame's worth, of one message."""
+        # Not in `put`, as a link's first message is put before anyone knows where its connection leads.
+        if self.may_share and not self._offered:
+            self._offer_ring()
         # Only the oldest few lanes take part, which bounds what the peer holds half-received.
         oldest = list(itertools.islice(self.lanes.items(), _MAX_TRANSFERS))
         key, lane = oldest[self._turns % len(oldest)]
@@ -130,6 +128,12 @@ class Departures:
         if self.ring is not None:
             self.ring.close()
             self.ring = None
+
+    def _offer_ring(self) -> None:
+        self._offered = True
+        self.ring = RingWriter.create()
+        if self.ring is not None:
+            self._emit((RING_OFFER, *self.ring.offer))
 
     def _move_up(self, key: Hashable, lane: _Lane) -> None:
         """The lane's first message has gone: release the small ones that were behind it."""

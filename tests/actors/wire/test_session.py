@@ -155,6 +155,19 @@ def test_shared_memory_is_bounded_private_and_given_back():
 
 
 @needs_memfd
+def test_a_message_that_waited_for_the_first_connection_is_shared_too():
+    sender, receiver = Session(), Session()
+    sender.put(message := call(1, "a", bytes(10 * CHUNK_SIZE)), "a")
+    for each in sender, receiver:
+        each.rewind(may_share=True)
+    assert step(sender, receiver) == []
+    assert len(frame := sender.next_frame()) < 1000
+    assert take(receiver, frame) + deliver(sender, receiver) == [message]
+    sender.close()
+    receiver.close()
+
+
+@needs_memfd
 def test_a_peer_that_cannot_share_gets_chunks():
     sender, receiver = sharing_pair(receiver_may_share=False)
     assert bytes_in_frames(sender, receiver, bytes(10 * CHUNK_SIZE)) > 10 * CHUNK_SIZE

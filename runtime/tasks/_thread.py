@@ -47,6 +47,8 @@ class TaskThread:
                 await _wait_for(job)
             except trio.Cancelled:
                 await self._see_out(job)
+                if isinstance(job.outcome, outcome.Error) and isinstance(job.outcome.error, Exception):
+                    job.outcome.unwrap()  # A failure outranks cancellation, or nobody would hear of it.
                 raise
         assert job.outcome is not None
         return job.outcome.unwrap()

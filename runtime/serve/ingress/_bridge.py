@@ -57,17 +57,17 @@ class Bridge:
             note_failure(handle, error)
             raise
         exchange = channel.send(CALL, message, (), payload, trace_to_send())
-        if exchange.error is None:
-            ended = self._loop.create_future()
-            exchange.on_end = partial(_finish, ended)
-            try:
+        try:
+            if exchange.error is None:
+                ended = self._loop.create_future()
+                exchange.on_end = partial(_finish, ended)
                 await ended
-            except asyncio.CancelledError:
-                exchange.abandon()
-                raise
-        if exchange.result is not None:
-            return exchange.result
-        result: bytes = await self.run(call, handle, message, (payload,), {}, exchange)
+            if exchange.result is not None:
+                return exchange.result
+            result: bytes = await self.run(call, handle, message, (payload,), {}, exchange)
+        except asyncio.CancelledError:
+            exchange.abandon()  # If it has ended, this reports the handler's error as unclaimed.
+            raise
         return result
 
     @contextmanager

@@ -7,14 +7,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import trio
 
-# Private, but Trio cannot pin work to a thread, and its `from_thread` functions find their task
-# through this thread-local.
-from trio._threads import PARENT_TASK_DATA
+from actors._trio_internals import private_of_trio
 
 R = TypeVar("R")
 
@@ -60,14 +58,20 @@ class Threads:
             self._pinned.shutdown(wait=False)
 
 
+@cache
+def _task_data() -> Any:
+    """Trio cannot pin work to a thread, and `from_thread` finds its task through this thread-local."""
+    return private_of_trio("trio._threads", "PARENT_TASK_DATA", "a blocking method with concurrency=1")
+
+
 def _hand_over(pinned: ThreadPoolExecutor, function: Callable[[], R]) -> R:
     context = contextvars.copy_context()
-    return pinned.submit(context.run, _stand_in, dict(vars(PARENT_TASK_DATA)), function).result()
+    return pinned.submit(context.run, _stand_in, dict(vars(_task_data())), function).result()
 
 
 def _stand_in(task_data: dict[str, Any], function: Callable[[], R]) -> R:
-    vars(PARENT_TASK_DATA).update(task_data)
+    vars(_task_data()).update(task_data)
     try:
         return function()
     finally:
-        vars(PARENT_TASK_DATA).clear()
+        vars(_task_data()).clear()

@@ -14,10 +14,8 @@ from typing import Any
 import sniffio
 import trio
 
-# Trio has no public way to say that the running code is not part of the current task.
-from trio._core._run import GLOBAL_RUN_CONTEXT
-
 from actors._bridge._portal import Portal
+from actors._trio_internals import private_of_trio, unsupported_trio
 
 _ROUNDS_PER_STEP = 8
 
@@ -43,6 +41,15 @@ class _Selector(selectors.DefaultSelector):
         return events
 
 
+def _find_run_context() -> Any:
+    """Trio has no public way to say that the running code is not part of the current task."""
+    feature = 'loop="asyncio"'
+    context = private_of_trio("trio._core._run", "GLOBAL_RUN_CONTEXT", feature)
+    if getattr(context, "task", None) is not trio.lowlevel.current_task():
+        raise unsupported_trio(feature)
+    return context
+
+
 class HostedLoop(asyncio.SelectorEventLoop):
     def __init__(self, portal: Portal, on_exit: Callable[[BaseException], None]) -> None:
         """`on_exit` gets a `SystemExit` or `KeyboardInterrupt` that would have ended an ordinary loop."""
@@ -54,6 +61,11 @@ class HostedLoop(asyncio.SelectorEventLoop):
         self._alarm = trio.CancelScope()
         self._steps = _Selector(self.stop)
         super().__init__(self._steps)
+        try:
+            self._run_context = _find_run_context()
+        except RuntimeError:
+            self.close()
+            raise
 
     def time(self) -> float:
         return self._trio_time() + self._clock_offset
@@ -88,17 +100,18 @@ class HostedLoop(asyncio.SelectorEventLoop):
         steps.poll, steps.rounds_left, steps.next_step = poll, _ROUNDS_PER_STEP, -math.inf
         # Trio may itself be the guest of another asyncio loop.
         host = asyncio._get_running_loop()
-        task, library = GLOBAL_RUN_CONTEXT.task, sniffio.thread_local.name
+        run_context = self._run_context
+        task, library = run_context.task, sniffio.thread_local.name
         try:
             self._stepping = True
-            del GLOBAL_RUN_CONTEXT.task
+            del run_context.task
             sniffio.thread_local.name = "asyncio"
             asyncio._set_running_loop(None)
             self.run_forever()
         except (SystemExit, KeyboardInterrupt) as error:
             self._on_exit(error)
         finally:
-            GLOBAL_RUN_CONTEXT.task, sniffio.thread_local.name = task, library
+            run_context.task, sniffio.thread_local.name = task, library
             asyncio._set_running_loop(host)
             self._stepping = False
         if steps.next_step == -math.inf:

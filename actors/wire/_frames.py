@@ -12,11 +12,12 @@ from typing import Any, Protocol
 
 import trio
 import websockets.protocol
-from websockets.frames import BINARY, CONT, TEXT, Frame
+from websockets.frames import Frame, Opcode
 
 from actors.wire._session import MAX_FRAME_SIZE
 
 _READ_BYTES = 256 * 1024
+_BINARY, _CONT, _TEXT = Opcode.BINARY, Opcode.CONT, Opcode.TEXT
 
 
 class Broken(Exception):
@@ -67,11 +68,11 @@ class Frames:
         core.receive_data(data)  # type: ignore[arg-type]
         for frame in core.events_received():
             assert isinstance(frame, Frame)
-            if frame.opcode is BINARY and frame.fin:
+            if frame.opcode is _BINARY and frame.fin:
                 self.messages.append(frame.data)  # type: ignore[arg-type]
-            elif frame.opcode is TEXT:
+            elif frame.opcode is _TEXT:
                 raise Broken("it sent text")
-            elif frame.opcode is BINARY or frame.opcode is CONT:
+            elif frame.opcode is _BINARY or frame.opcode is _CONT:
                 self._fragments += frame.data
                 if frame.fin:
                     self.messages.append(self._fragments)

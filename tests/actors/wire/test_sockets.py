@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgpack
 import pytest
 import trio
-from websockets.frames import TEXT, Frame
+from websockets.frames import Frame, Opcode
 
 import actors
 from actors.testing import Limits, check_leaks
@@ -207,7 +207,7 @@ async def test_garbage_from_a_server(answer):
 
 async def send_any(websocket, message):
     if isinstance(message, str):
-        websocket.frames.unsent += Frame(TEXT, message.encode()).serialize(mask=True)
+        websocket.frames.unsent += Frame(Opcode.TEXT, message.encode()).serialize(mask=True)
         await websocket.frames.drain()
     else:
         await websocket.send_message(message)

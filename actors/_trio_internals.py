@@ -1,0 +1,20 @@
+"""Trio's private names. Each is looked up when a feature needs it, so that a change costs no other."""
+
+import importlib
+from typing import Any
+
+import trio
+
+
+def private_of_trio(module: str, name: str, feature: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise unsupported_trio(feature) from error
+
+
+def unsupported_trio(feature: str) -> RuntimeError:
+    return RuntimeError(
+        f"{feature} relies on internals that Trio {trio.__version__} has changed; "
+        "upgrade trio-actors, or install an earlier Trio"
+    )

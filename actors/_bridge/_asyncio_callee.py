@@ -94,7 +94,8 @@ class _Task:
         self._owner = trio.lowlevel.current_task()
 
         def create() -> None:
-            self._task = self._callee.loop.create_task(self._run(), context=context)
+            # Not by the loop's task factory, which may start it at once, or not know of `context`.
+            self._task = asyncio.Task(self._run(), loop=self._callee.loop, context=context)
             self._callee.serving[self._owner] = self._task
             self._task.add_done_callback(self._note_end)
             self.set_chain(chain)

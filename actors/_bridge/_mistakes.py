@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from actors._errors import ActorError
 
+_SYMPTOM_TYPES = (RuntimeError, TypeError, AttributeError)
 _ASYNCIO_ON_TRIO = (
     "no running event loop",
     "There is no current event loop",
     "received unrecognized yield message",
     "should be used inside a task",
     "await wasn't used with future",
+    "'NoneType' object has no attribute 'create_future'",  # from a lock, an event or a queue
 )
 _TRIO_ON_ASYNCIO = ("must be called from async context", "Task got bad yield")
 
@@ -32,7 +34,7 @@ def explain_wrong_loop(error: BaseException, loop: str) -> BaseException:
     symptoms, advice = _ADVICE[loop]
     for each in _related(error):
         # Exact types: a subclass may have a `__str__` that fails, or have come from another actor.
-        if type(each) in (RuntimeError, TypeError) and each.args and isinstance(text := each.args[0], str):
+        if type(each) in _SYMPTOM_TYPES and each.args and isinstance(text := each.args[0], str):
             if text.endswith(advice):
                 return error
             if symptom := next((symptom for symptom in symptoms if symptom in text), None):

@@ -351,3 +351,20 @@ async def test_synchronous_verbs_refuse_to_block_the_loop(supervisor, probe):
 
     with pytest.raises(RuntimeError, match="would block the loop"):
         await (await supervisor.spawn(Runs, function)).run()
+
+
+async def test_a_task_factory_of_the_users_disturbs_no_handler(supervisor, clock):
+    def without_context(loop, coroutine):
+        return asyncio.Task(coroutine, loop=loop)
+
+    async def around(self):
+        asyncio.get_running_loop().set_task_factory(getattr(asyncio, "eager_task_factory", without_context))
+        yield
+
+    async def function(self):
+        yield 1
+
+    actor = await supervisor.spawn(Runs, function, around)
+    with trio.fail_after(5):
+        async with actor.items() as items:
+            assert [item async for item in items] == [1]

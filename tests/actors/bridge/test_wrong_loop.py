@@ -24,6 +24,10 @@ async def await_future():
         await loop.create_future()
 
 
+async def wait_on_queue():
+    await asyncio.Queue().get()
+
+
 async def open_session():
     aiohttp.TCPConnector()
 
@@ -57,6 +61,7 @@ class Mistaken(actors.Actor):
         (sleep, "RuntimeError: no running event loop"),
         (pass_control, "TypeError: trio.run received unrecognized yield message"),
         (await_future, "TypeError: trio.run received unrecognized yield message <Future"),
+        (wait_on_queue, "AttributeError: 'NoneType' object"),
         (open_session, "RuntimeError: no running event loop"),
         (wrap_the_symptom, "ConnectionError: the driver could not connect"),
     ],

@@ -12,10 +12,6 @@ from actors.wire._walk import Mismatch, WrongType, malformed, walk
 _WORTH_A_VIEW_BYTES = 16 * 1024
 
 
-def is_array(cls: type) -> bool:
-    return cls is getattr(sys.modules.get("numpy"), "ndarray", None)
-
-
 def is_array_scalar(cls: type) -> bool:
     return cls.__module__ == "numpy" and issubclass(cls, sys.modules["numpy"].generic)
 

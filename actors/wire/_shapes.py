@@ -203,7 +203,7 @@ class _Scope:
     def _class(self, cls: type, arguments: tuple[Any, ...]) -> Shape:
         if issubclass(cls, Referent):
             return Shape("ref", cls)
-        if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+        if is_array(cls):
             scalar_types = get_args(arguments[1]) if len(arguments) == 2 else ()
             return Shape("array", cls, self._shapes(scalar_types) or (ANY,))
         shapes = self._shapes(arguments)
@@ -227,6 +227,10 @@ def _qualifier(annotation: Any) -> str | None:
     origin = get_origin(annotation)
     name = getattr(origin, "__name__", None)
     return name if name in _QUALIFIERS and origin.__module__.startswith("typing") else None
+
+
+def is_array(cls: type) -> bool:
+    return cls is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 def _is_named_tuple(cls: type) -> bool:

@@ -19,7 +19,6 @@ from actors.wire._walk import (
     Hook,
     Mismatch,
     WrongType,
-    alias_hook,
     all_plain,
     convert_items,
     convert_pairs,
@@ -28,8 +27,7 @@ from actors.wire._walk import (
     fields_converter,
     malformed,
     plain_types,
-    typed_dict_hook,
-    union_hook,
+    register_hooks,
     walk,
 )
 
@@ -280,29 +278,20 @@ def _array(shape: Shape) -> Hook:
     return read
 
 
-def _make_converter() -> cattrs.BaseConverter:
-    factories: dict[str, Hook] = {
-        "any": lambda shape: read_any,
-        "instance": _instance,
-        "literal": _literal,
-        "union": lambda shape: union_hook(shape, reader_for, _describe),
-        "collection": _collection,
-        "tuple": _collection,
-        "mapping": _mapping,
-        "typed_dict": lambda shape: typed_dict_hook(shape, reader_for, _describe),
-        "record": _record,
-        "ref": _ref,
-        "array": _array,
-        "alias": lambda shape: alias_hook(shape, reader_for),
-    }
-    converter = cattrs.BaseConverter()
-    converter.register_structure_hook_factory(
-        lambda shape: isinstance(shape, Shape), lambda shape: factories[shape.kind](shape)
-    )
-    return converter
-
-
-_converter = _make_converter()
+_converter = cattrs.BaseConverter()
+register_hooks(
+    _converter.register_structure_hook_factory,
+    reader_for,
+    _describe,
+    any=lambda shape: read_any,
+    instance=_instance,
+    literal=_literal,
+    collection=_collection,
+    mapping=_mapping,
+    record=_record,
+    ref=_ref,
+    array=_array,
+)
 _read_any_mapping = _mapping(Shape("mapping", object, (ANY, ANY)))
 _READERS: dict[Tag | None, Hook] = {
     **dict.fromkeys(_COLLECTIONS, _collection(Shape("collection", object, (ANY,)))),

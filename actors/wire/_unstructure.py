@@ -13,17 +13,16 @@ from typing import Any
 
 import cattrs
 
-from actors.wire._arrays import check_dtype, is_array, is_array_scalar, split_array
+from actors.wire._arrays import check_dtype, is_array_scalar, split_array
 from actors.wire._classes import name_to_send, registered_classes
 from actors.wire._extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
 from actors.wire._packing import MARKS, PLAIN_TYPES, Tag
 from actors.wire._reference import Context, Reference, Referent
-from actors.wire._shapes import Shape, shape_of_class
+from actors.wire._shapes import Shape, is_array, shape_of_class
 from actors.wire._walk import (
     Hook,
     Mismatch,
     WrongType,
-    alias_hook,
     all_plain,
     convert_items,
     convert_pairs,
@@ -31,8 +30,7 @@ from actors.wire._walk import (
     describe,
     fields_converter,
     plain_types,
-    typed_dict_hook,
-    union_hook,
+    register_hooks,
     walk,
 )
 
@@ -250,27 +248,17 @@ def _array(shape: Shape) -> Hook:
     return write
 
 
-def _make_converter() -> cattrs.BaseConverter:
-    # Every hook is ours: the stock ones coerce, and check nothing on the way out.
-    factories: dict[str, Hook] = {
-        "any": lambda shape: write_any,
-        "instance": _instance,
-        "literal": _literal,
-        "union": lambda shape: union_hook(shape, writer_for, describe),
-        "collection": _collection,
-        "tuple": _collection,
-        "mapping": _mapping,
-        "typed_dict": lambda shape: typed_dict_hook(shape, writer_for, describe),
-        "record": _record,
-        "ref": _ref,
-        "array": _array,
-        "alias": lambda shape: alias_hook(shape, writer_for),
-    }
-    converter = cattrs.BaseConverter()
-    converter.register_unstructure_hook_factory(
-        lambda shape: isinstance(shape, Shape), lambda shape: factories[shape.kind](shape)
-    )
-    return converter
-
-
-_converter = _make_converter()
+_converter = cattrs.BaseConverter()
+register_hooks(
+    _converter.register_unstructure_hook_factory,
+    writer_for,
+    describe,
+    any=lambda shape: write_any,
+    instance=_instance,
+    literal=_literal,
+    collection=_collection,
+    mapping=_mapping,
+    record=_record,
+    ref=_ref,
+    array=_array,
+)

@@ -176,7 +176,27 @@ def fields_converter(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
     return convert
 
 
-def typed_dict_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Callable[[Any], str]) -> Hook:
+def register_hooks(
+    register_factory: Callable[[Callable[[Any], bool], Hook], object],
+    hook_for: Callable[[Shape], Hook],
+    name: Callable[[Any], str],
+    **own: Callable[[Shape], Hook],
+) -> None:
+    """Give a converter one direction's `own` hooks, by kind of shape, and those that both directions share.
+
+    Every hook is ours: the stock ones coerce, and check nothing on the way out.
+    """
+    factories: dict[str, Callable[[Shape], Hook]] = {
+        **own,
+        "tuple": own["collection"],
+        "typed_dict": lambda shape: _typed_dict_hook(shape, hook_for, name),
+        "union": lambda shape: _union_hook(shape, hook_for, name),
+        "alias": lambda shape: _alias_hook(shape, hook_for),
+    }
+    register_factory(lambda shape: isinstance(shape, Shape), lambda shape: factories[shape.kind](shape))
+
+
+def _typed_dict_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Callable[[Any], str]) -> Hook:
     convert_fields = fields_converter(shape, hook_for)
 
     def convert(values: Any, _: object = None) -> dict[str, Any]:
@@ -191,7 +211,7 @@ def typed_dict_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Calla
     return convert
 
 
-def union_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Callable[[Any], str]) -> Hook:
+def _union_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Callable[[Any], str]) -> Hook:
     plain = plain_types(shape)
     # A bare `Any` would take a class by name before the member that knows the class had its turn.
     hooks = [hook_for(member) for member in sorted(shape.arguments, key=lambda member: member.kind == "any")]
@@ -221,6 +241,6 @@ def _progress(mismatch: Mismatch) -> tuple[bool, int]:
     return not wrong_member, len(mismatch.path)
 
 
-def alias_hook(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
+def _alias_hook(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
     target = cache(lambda: hook_for(shape.target))
     return lambda value, _=None: target()(value)

@@ -13,8 +13,7 @@ from trio.lowlevel import in_trio_task
 from actors._bridge._caller import Caller
 from actors._errors import ActorError
 from actors._frames import hide_own_frames
-
-_OUR_PACKAGES = ("actors", "runtime")
+from actors._meters import is_own
 
 
 class ProxyCaller(Caller):
@@ -88,7 +87,7 @@ class Proxy:
 @functools.lru_cache(maxsize=1024)
 def _has_async_methods(cls: type) -> bool:
     """A user's value may have some too, and is only data to us."""
-    return cls.__module__.partition(".")[0] in _OUR_PACKAGES and any(
+    return is_own(cls) and any(
         inspect.iscoroutinefunction(member) for base in cls.__mro__ for member in vars(base).values()
     )
 

@@ -11,6 +11,7 @@ fingerprint of the server's certificate, and what follows it.
 import hmac
 import secrets
 from dataclasses import dataclass
+from typing import cast
 
 from actors._errors import EncodingError, Unauthorized
 from actors.wire._addresses import Address
@@ -56,11 +57,7 @@ async def greet(websocket: WebSocket, token: str, url: str, hello: Hello) -> Wel
     body = _verify(token, b"server" + context, await websocket.receive_message())
     if body is None:
         raise Unauthorized(f"{url} holds a different token; use the one from the head's RUNTIME_HOME")
-    try:
-        welcome: Welcome = _WELCOME.decode(body)
-    except EncodingError as error:
-        raise Broken(f"its welcome is malformed: {error}") from None
-    return welcome
+    return cast(Welcome, _decode(_WELCOME, "welcome", body))
 
 
 class Greeting:
@@ -79,15 +76,18 @@ class Greeting:
         if body is None or frame[:1] != _VERSION:
             await self._websocket.send_message(_REFUSAL)
             raise Broken("it did not prove the token")
-        try:
-            hello: Hello = _HELLO.decode(body)
-        except EncodingError as error:
-            raise Broken(f"its hello is malformed: {error}") from None
-        return hello
+        return cast(Hello, _decode(_HELLO, "hello", body))
 
     async def answer(self, welcome: Welcome) -> None:
         signed = _sign(self._token, b"server" + self._context, _WELCOME.encode(welcome))
         await self._websocket.send_message(signed)
+
+
+def _decode(codec: ValueCodec, what: str, body: bytes) -> object:
+    try:
+        return codec.decode(body)
+    except EncodingError as error:
+        raise Broken(f"its {what} is malformed: {error}") from None
 
 
 def _sign(token: str, context: bytes, body: bytes) -> bytes:

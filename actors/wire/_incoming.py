@@ -25,7 +25,7 @@ from actors.wire._messages import (
     WireMessage,
 )
 from actors.wire._parcels import Parcel, size_of
-from actors.wire._remote_error import encode_error, encode_own_error
+from actors.wire._remote_error import encode_error
 
 if TYPE_CHECKING:
     from trio.lowlevel import Task
@@ -140,7 +140,7 @@ class Request:
     def fail(self, error: ActorError) -> None:
         """We, and not the handler, have an error for the caller."""
         outcome = "error" if self.started else "refused"
-        self._answer(FAILED, encode_own_error(error, self._incoming.scope), outcome, error)
+        self._answer(FAILED, encode_error(error, self._incoming.scope), outcome, error)
 
     def cancel(self) -> None:
         if not self.cancelled:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from actors._errors import ActorError, EncodingError, RemoteError
 from actors._frames import format_error, users_frames
 from actors._names import printable
+from actors._nurseries import lone_member
 from actors.wire._classes import class_named, name_to_send
 from actors.wire._codec import ValueCodec
 from actors.wire._reference import Context
@@ -62,17 +63,12 @@ _values = ValueCodec(Any, "error")
 
 
 def encode_error(error: BaseException, context: Context | None) -> bytes:
-    """What a handler raised. Never raises, and the size is bounded."""
+    """What a handler raised, or a refusal by the callee's runtime. Never raises, and the size is bounded."""
     try:
-        return _reports.encode(_report(_unwrapped(error), context))
+        return _reports.encode(_report(lone_member(error), context))
     except BaseException:
         name = _clipped(type(error).__name__, _MAX_NAME_LENGTH)
         return _reports.encode(_Report(name, "<the error could not be described>", ""))
-
-
-def encode_own_error(error: ActorError, context: Context | None) -> bytes:
-    """A refusal by the callee's runtime, which `decode_own_error` gives back as itself."""
-    return encode_error(error, context)
 
 
 def decode_error(data: bytes | bytearray, context: Context | None) -> RemoteError:
@@ -92,7 +88,7 @@ def decode_error(data: bytes | bytearray, context: Context | None) -> RemoteErro
 
 
 def decode_own_error(data: bytes | bytearray, context: Context | None) -> ActorError:
-    """Never raises."""
+    """A refusal by the callee's runtime, as itself. Never raises."""
     error = decode_error(data, context)
     return error.__cause__ if isinstance(error.__cause__, ActorError) else error
 
@@ -112,10 +108,8 @@ def _clipped(text: str, limit: int) -> str:
     return printable(text)
 
 
-def _unwrapped(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
+def _is_ours(error: BaseException) -> bool:
+    return isinstance(error, ActorError) and not isinstance(error, RemoteError)
 
 
 def _report(error: BaseException, context: Context | None) -> _Report:
@@ -123,7 +117,7 @@ def _report(error: BaseException, context: Context | None) -> _Report:
     earlier = vars(error).get(_REPORT)
     if isinstance(earlier, _Report):
         return _relayed(earlier, error, notes, context)
-    is_ours = isinstance(error, ActorError) and not isinstance(error, RemoteError)
+    is_ours = _is_ours(error)
     text = _attempt(lambda: format_error(error), None) or _frames(error)
     return _Report(
         _clipped(type(error).__name__, _MAX_NAME_LENGTH),
@@ -184,7 +178,7 @@ def _state(error: BaseException, context: Context | None) -> _State:
         return None
 
     # Our errors make their text from their fields, so none of those may go missing.
-    is_ours = isinstance(error, ActorError) and not isinstance(error, RemoteError)
+    is_ours = _is_ours(error)
     attributes = {
         name: data
         for name, value in _attempt(lambda: list(_attributes(error))[:_MAX_ITEMS], None) or []

@@ -13,7 +13,7 @@ import trio
 
 from actors._causes import Crashed, ProcessExited
 from actors._errors import ActorDied, EncodingError, Overloaded, RemoteError, SpawnFailed, UnknownMethod
-from actors.wire._remote_error import decode_error, decode_own_error, encode_error, encode_own_error
+from actors.wire._remote_error import decode_error, decode_own_error, encode_error
 
 
 def fail_with(error):
@@ -158,7 +158,7 @@ def test_our_errors_become_the_cause_of_a_plain_one(original, hops):
 
 @pytest.mark.parametrize("original", [EncodingError("bad", "a[0]"), UnknownMethod("no"), Overloaded("full")])
 def test_a_refusal_arrives_as_itself(original):
-    error = decode_own_error(encode_own_error(original, None), None)
+    error = decode_own_error(encode_error(original, None), None)
     assert (type(error), vars(error), str(error)) == (type(original), vars(original), str(original))
 
 

@@ -68,6 +68,11 @@ def test_runtime_uses_only_the_public_names_of_actors():
     assert used - public == set()
 
 
+def test_the_wire_exports_nothing_that_goes_unused():
+    used = imports_of("runtime") | imports_of("actors/testing")
+    assert set(actors.wire.__all__) == {name for module, name in used if module == "actors.wire"}
+
+
 @pytest.mark.parametrize("package", ["actors", "runtime"])
 def test_each_folder_imports_only_those_that_it_may(package):
     for file in set((ROOT / package).rglob("*.py")) - {ROOT / "runtime/__main__.py"}:

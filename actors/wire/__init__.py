@@ -21,11 +21,11 @@ from actors._record import Record, Summary
 from actors._ref import BoundMessage, make_ref, retarget, target_of
 from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
-from actors._supervisor import BaseSupervisor, Child
-from actors._trace import REQUEST_ID, Span, Trace, current_trace, request_id_of, trace_to_send, tracing
+from actors._supervisor import BaseSupervisor
+from actors._trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
 from actors.wire._addresses import Address, Location, Service
 from actors.wire._classes import registration_of
-from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec
+from actors.wire._codec import SignatureCodec, ValueCodec
 from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._incoming import Request, check_size
 from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
@@ -33,7 +33,7 @@ from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
 from actors.wire._limits import Limits
 from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
 from actors.wire._messages import CALL, TELL
-from actors.wire._network import Network, TcpNetwork, bind, format_url, parse_url
+from actors.wire._network import Network, bind, format_url, parse_url
 from actors.wire._outgoing import Channel, Exchange
 from actors.wire._packing import pack
 from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
@@ -43,6 +43,7 @@ from actors.wire._remote_error import decode_error, encode_error
 from actors.wire._shapes import Shape, shape_of
 from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
 from actors.wire._tls import Tls, TlsError
+from actors.wire._walk import MAX_DEPTH
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
@@ -68,7 +69,6 @@ __all__ = [
     "Chain",
     "Changes",
     "Channel",
-    "Child",
     "Context",
     "DeathNotice",
     "Description",
@@ -101,12 +101,10 @@ __all__ = [
     "SignatureCodec",
     "Site",
     "Snapshot",
-    "Span",
     "Started",
     "Stream",
     "Summary",
     "Target",
-    "TcpNetwork",
     "ThreadStack",
     "Tls",
     "TlsError",

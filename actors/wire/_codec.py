@@ -8,16 +8,13 @@ from msgpack import unpackb
 
 from actors._errors import EncodingError
 from actors._names import printable
-from actors.wire._classes import register_type
 from actors.wire._packing import MARKS, Tag, pack, set_aside, tag_of, unpack
 from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
 from actors.wire._reference import Context
 from actors.wire._shapes import shape_of
 from actors.wire._structure import reader_for
 from actors.wire._unstructure import writer_for
-from actors.wire._walk import MAX_DEPTH, Hook, at, malformed, plain_types, walk
-
-__all__ = ["MAX_DEPTH", "SignatureCodec", "ValueCodec", "register_type"]
+from actors.wire._walk import Hook, at, malformed, plain_types, walk
 
 _MAX_REMEMBERED_CALLS = 64
 

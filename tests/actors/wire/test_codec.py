@@ -35,8 +35,10 @@ import pytest
 
 from actors._causes import Cause, Crashed, Killed, OutOfMemory
 from actors._errors import EncodingError
-from actors.wire._codec import MAX_DEPTH, SignatureCodec, ValueCodec, register_type
+from actors.wire._classes import register_type
+from actors.wire._codec import SignatureCodec, ValueCodec
 from actors.wire._reference import Reference, Referent
+from actors.wire._walk import MAX_DEPTH
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)

@@ -1,7 +1,7 @@
 """The frames of a WebSocket that has been upgraded, on the sans-I/O core of `websockets`.
 
-trio-websocket spends several scheduler turns on each message, which was most of a call's time. Here a
-message is handed on in the turn that reads it, and on a plain socket can be written by whoever has it.
+trio-websocket spends several scheduler turns on each message, which would be most of a call's time. Here
+a message is handed on in the turn that reads it, and on a plain socket can be written by whoever has it.
 """
 
 import os

@@ -16,7 +16,7 @@ from runtime.tasks._runner import Runner
 
 
 def rehearse() -> None:
-    """Converters are built on first use, which took a third of a worker's start."""
+    """Converters are built on first use, which would take a third of a worker's start."""
     address = Address("", witness=Address(""))
     program = Program("", CodePath("", "", None), None, 0.0)
     spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))

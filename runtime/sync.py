@@ -1,10 +1,21 @@
 """The cluster for synchronous scripts and notebooks. Each call blocks, and Ctrl-C cancels it."""
 
 import atexit
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    overload,
+)
 
 import actors
 from actors.wire import open_sync, sync_view
@@ -12,6 +23,7 @@ from runtime import _cluster, _connect
 from runtime._session import current_session
 from runtime._status import Status
 from runtime.code import check_not_loading_script
+from runtime.envs._env import WorkOptions
 from runtime.serve._options import ReplicaOptions
 from runtime.tasks._options import TaskOptions
 
@@ -21,6 +33,20 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _Args = TypeVarTuple("_Args")
+
+
+if TYPE_CHECKING:
+
+    class _ClusterSupervisor(actors.sync.Supervisor, Protocol):
+        def spawn(
+            self,
+            cls: Callable[[*_Args], actors.Actor],
+            /,
+            *args: *_Args,
+            name: str | None = None,
+            restart: actors.Restart = "permanent",
+            **options: Unpack[WorkOptions],
+        ) -> Any: ...
 
 
 class Cluster:
@@ -59,12 +85,25 @@ class Cluster:
         # No type says "this class, with plain methods", so refs are `Any`.
         address: str
         http_url: str
+        grpc_address: str
 
         def status(self) -> Status: ...
         def spawn(self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Any) -> Any: ...
         def deploy(self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Any) -> Any: ...
         def lookup(self, cls: type[actors.Actor], name: str) -> Any: ...
         def undeploy(self, name: str) -> None: ...
+        def request_capacity(
+            self,
+            resources: Mapping[str, float | str],
+            *,
+            count: int = 1,
+            labels: Mapping[str, str] | None = None,
+        ) -> AbstractContextManager[None]: ...
+
+        def open_supervisor(
+            self, strategy: actors.Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
+        ) -> AbstractContextManager[_ClusterSupervisor]: ...
+
         def open_pool(
             self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Unpack[ReplicaOptions]
         ) -> AbstractContextManager[Any]: ...

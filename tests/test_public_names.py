@@ -102,6 +102,16 @@ def test_the_commands_are_exactly_these():
     assert {" ".join(path[1:]) for path, _ in all_commands()} == {"", *COMMANDS}
 
 
+def test_the_synchronous_cluster_declares_every_member_of_the_cluster():
+    source = inspect.getsource(importlib.import_module("runtime.sync").Cluster)
+    declared = set(
+        re.findall(r"^ {8}(?:def )?(\w+)[(:]", source.partition("if TYPE_CHECKING:")[2], re.MULTILINE)
+    )
+    assert {f"Cluster.{name}" for name in declared} == {
+        name for name in exported_by("runtime") if name.startswith("Cluster.")
+    }
+
+
 def test_the_fixtures_are_exactly_these():
     values = vars(actors.testing.fixtures).items()
     ours = {name for name, value in values if getattr(value, "__module__", "") == "actors.testing.fixtures"}

@@ -36,17 +36,17 @@ class Settings:
     A size may also be given as text, such as "8GiB" or "512 MB".
     """
 
-    heartbeat_interval: float = 1.0
+    heartbeat_interval: float = Limits.heartbeat_interval
     """How often an idle connection shows that it is alive."""
-    silence_timeout: float = 3.0
+    silence_timeout: float = Limits.silence_timeout
     """A connection that has been silent this long is dialled again, and such a node gets no new work."""
-    unreachable_timeout: float = 15.0
+    unreachable_timeout: float = Limits.unreachable_timeout
     """After this long with no connection to a peer, the calls pending on it fail."""
-    handshake_timeout: float = 5.0
+    handshake_timeout: float = Limits.handshake_timeout
     """How long a new connection has to prove that it holds the token."""
-    restart_timeout: float = 30.0
+    restart_timeout: float = Limits.restart_timeout
     """How long a call waits for its actor to be restarted."""
-    stall_timeout: float = 30.0
+    stall_timeout: float = Limits.stall_timeout
     """How long a worker may block its loop, or ignore a cancellation, before it counts as stalled."""
     node_timeout: float = 10.0
     """A node that has been silent this long is declared dead."""
@@ -56,7 +56,7 @@ class Settings:
     """How long an actor may take to start."""
     head_timeout: float = 30.0
     """How long an operation that needs the head waits for it."""
-    max_message_size: int = 2 * 1024**3
+    max_message_size: int = Limits.max_message_size
     """The largest encoded call or reply."""
     max_body_size: int = 64 * 1024**2
     """The largest body of an HTTP request."""
@@ -78,7 +78,7 @@ class Settings:
     """The share of a machine's memory, or its cgroup's, past which a worker is killed. 1 means never."""
     worker_memory_limit: int = 0
     """The same, for the bytes that one node's workers hold between them. 0 means no limit."""
-    shared_memory: bool = True
+    shared_memory: bool = Limits.shared_memory
     """Whether large messages pass through shared memory between processes of one machine."""
     scaling_events: bool = True
     """Whether the autoscaler tells clients, on their stderr, about the work that they are waiting for."""

@@ -12,7 +12,6 @@ from actors import Cause, Restart, Strategy
 from actors.wire import (
     BaseSupervisor,
     Location,
-    current_lineage,
     hiding_own_frames,
     label_for,
     make_ref,
@@ -35,7 +34,6 @@ class ClusterSupervisor(BaseSupervisor):
     def __init__(self, session: Session, strategy: Strategy, max_restarts: int, within: float) -> None:
         super().__init__(strategy, max_restarts, within)
         self._session = session
-        self._lineage = current_lineage()
 
     @classmethod
     def _open_on(
@@ -72,7 +70,7 @@ class ClusterSupervisor(BaseSupervisor):
                 owner_client=session.owner_client,
                 restart=None,
                 last_incarnation=last_incarnation,
-                ancestors=self._lineage,
+                ancestors=self._ancestors,
                 console=session.console,
             )
             return _RemoteChild(session, spec, actor_class)

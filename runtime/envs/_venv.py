@@ -4,7 +4,6 @@ While uv works, the environment holds a stub for each of the node's packages, th
 So uv resolves against them, fetches only what is missing or has to differ, and never touches the originals.
 """
 
-import contextlib
 import os
 import re
 import shlex
@@ -35,6 +34,7 @@ from runtime.envs._protocol import (
 )
 from runtime.envs._secrets import VARIABLE, credentials_in, redact
 from runtime.logs._lines import LineSplitter
+from runtime.node._fork_protocol import kill_group
 
 _FRAMEWORK = "trio-actors"
 _EXPLANATION_LINES = 60
@@ -139,8 +139,7 @@ async def _end_group_after(process: trio.Process) -> None:
     try:
         await process.wait()
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
         with trio.move_on_after(5, shield=True):
             await process.wait()
 

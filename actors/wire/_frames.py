@@ -99,12 +99,10 @@ class Frames:
         self._core.send_binary(message)
         [data] = self._core.data_to_send()
         if self.fd is not None and not self.is_backed_up:
-            try:
+            try:  # noqa: SIM105  # `suppress` costs too much here.
                 data = data[os.write(self.fd, data) :]
-            except BlockingIOError:
-                pass
             except OSError:
-                return  # The reader may still have the peer's last words to deliver.
+                pass  # `drain` waits for room, or meets the error again.
         self.unsent += data
 
     async def drain(self) -> None:

@@ -53,6 +53,7 @@ class Link:
     def closed(self) -> bool:
         return self.outgoing.verdict is not None
 
+    @trio.lowlevel.enable_ki_protection  # Ctrl-C must not come between taking a frame and writing it.
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
         session = self._session
         session.put(message, lane)
@@ -71,6 +72,8 @@ class Link:
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         withdrawn = self._session.withdraw(call_id, lane)
         self._wake_writer()
+        if withdrawn:
+            self.changes.notify()
         return withdrawn
 
     def send_heartbeat(self) -> None:

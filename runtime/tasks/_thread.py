@@ -56,6 +56,10 @@ class TaskThread:
     async def _see_out(self, job: _Job) -> None:
         """A thread cannot be interrupted, so one that does not notice its cancellation costs the process."""
         self.scope.cancel()
+        with contextlib.suppress(queue.Empty):
+            if self._jobs.get_nowait() is job:
+                return
+            self._jobs.put(None)
         with trio.move_on_after(GRACE_SECONDS, shield=True):
             await _wait_for(job)
             return

@@ -30,3 +30,13 @@ async def test_a_cancelled_function_is_heard_only_if_it_fails(error):
             raised = caught
     assert raised is error
     assert scope.cancelled_caught == (error is None)
+
+
+async def test_a_function_that_is_cancelled_before_its_thread_starts_never_runs(autojump_clock):
+    ran = []
+    async with actors.open_background() as nursery:
+        thread = TaskThread(nursery)
+        thread.scope.cancel()
+        with trio.move_on_after(1):
+            await thread.run(lambda: ran.append(True))
+    assert (ran, trio.current_time()) == ([], 1)

@@ -8,7 +8,16 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from actors._current import Chain, current_cell, current_chain
-from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
+from actors._errors import (
+    ActorDied,
+    ActorError,
+    ActorNotFound,
+    ActorUnreachable,
+    CallCycle,
+    Overloaded,
+    RemoteError,
+    UnknownMethod,
+)
 from actors._frames import hide_own_frames
 from actors._interface import Message
 from actors._meters import metered_name, meters
@@ -38,6 +47,8 @@ class Attempts:
     may_have_run: int = 0
     """How many of the attempts may have."""
     error: ActorError | None = None
+    loss: ActorError | None = None
+    """How the latest attempt that may have run ended."""
     deadline: float | None = None
     """For a target to keep its waiting bounded over several attempts."""
 
@@ -82,11 +93,12 @@ async def call(
 ) -> Any:
     """`failed` is a first attempt that the caller made itself, from outside Trio."""
     await checkpoint_if_cancelled()
+    attempts = None
     try:
         payload = _encode(target, message, args, kwargs)
         chain, trace = current_chain(), trace_to_send()
         if failed is None:
-            attempts, channel = None, target.ready()
+            channel = target.ready()
         else:
             attempts, channel = Attempts(chain), None
             _retry_or_raise(target, failed, attempts)
@@ -106,6 +118,7 @@ async def call(
             _retry_or_raise(target, exchange, attempts)
             channel = None
     except ActorError as error:
+        _raise_loss_if_refused(target, error, attempts)
         note_failure(target, error)
         raise
 
@@ -190,6 +203,7 @@ class Stream:
                     _retry_or_raise(self._target, exchange, self._attempts, repeatable=not self._yielded)
                     self._exchange = None
         except ActorError as error:
+            _raise_loss_if_refused(self._target, error, self._attempts)
             note_failure(self._target, error)
             raise
         raise trio.ClosedResourceError(self._usage())
@@ -246,6 +260,8 @@ def _retry_or_raise(
         attempts.deadline = None
     attempts.count += 1
     attempts.error = error
+    if this_may_have_run:
+        attempts.loss = error
     if isinstance(error, ActorDied | ActorUnreachable):
         attempts.may_have_run += error.may_have_run
         error.may_have_run = attempts.may_have_run > 0
@@ -255,6 +271,13 @@ def _retry_or_raise(
     if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun()):
         raise error
     _count("retries", target, error)
+
+
+def _raise_loss_if_refused(target: Target, error: ActorError, attempts: Attempts | None) -> None:
+    """A refusal says that the call did not run, which is true only of its last attempt."""
+    if attempts and attempts.loss and type(error) in (Overloaded, ActorNotFound, CallCycle):
+        note_failure(target, attempts.loss)
+        raise attempts.loss from error
 
 
 def note_failure(target: Target, error: ActorError) -> None:

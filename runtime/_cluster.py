@@ -270,8 +270,11 @@ class Cluster:
     @hiding_own_frames
     async def undeploy(self, name: str) -> None:
         """Drain a deployment's replicas, and wait until they are gone."""
+        controller = self._session.controller
         with own_errors():
-            await self._session.controller.undeploy(name, False)
+            # A request that is repeated to the next head finds nothing left, which is then no error.
+            existed = await controller.watch(name, None) is not None
+            await controller.undeploy(name, existed)
 
     @asynccontextmanager
     async def open_pool(

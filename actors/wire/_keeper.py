@@ -31,6 +31,10 @@ class Keeper(Actor, concurrency=1_000_000, grace=0):
         return await self._record(id).locate(after)
 
     @idempotent
+    async def latest_incarnation(self, id: str) -> int:
+        return self._record(id).incarnation
+
+    @idempotent
     async def wait_dead(self, id: str, incarnation: int | None) -> Cause:
         return await self._record(id).wait_dead(incarnation)
 

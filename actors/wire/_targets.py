@@ -77,7 +77,9 @@ class RemoteRoute(Route):
         return await self._ask(self._keeper.locate, after)
 
     async def wait_dead(self, incarnation: int | None) -> Cause:
-        cause = await self._ask(self._keeper.wait_dead, incarnation)
+        # By number, or a wait that is repeated after a break would be for whichever had started since.
+        found = await self._ask(self._keeper.latest_incarnation) if incarnation is None else incarnation
+        cause = await self._ask(self._keeper.wait_dead, found) if isinstance(found, int) else found
         self.forget_location()
         return cause
 
@@ -111,11 +113,11 @@ class RemoteRoute(Route):
         address, channel = self.location and self.location.address, self._channel
         return bool(address and address.witness and channel and isinstance(channel.outgoing.verdict, str))
 
-    async def _ask(self, question: Callable[[str, Any], Awaitable[R]], argument: Any) -> R | Cause:
+    async def _ask(self, question: Callable[..., Awaitable[R]], *arguments: Any) -> R | Cause:
         while True:
             try:
                 with own_errors():
-                    return await question(self.id, argument)
+                    return await question(self.id, *arguments)
             except ActorUnreachable as error:
                 raise ActorUnreachable(self.label, False, f"cannot ask where it is: {error.reason}") from None
             except ActorDied as error:

@@ -1,5 +1,6 @@
 """The store's file: its schema, and opening it without harming one that cannot be used."""
 
+import errno
 import shutil
 import sqlite3
 from collections.abc import Callable
@@ -52,7 +53,7 @@ def open_database(path: Path, read_all: Callable[[sqlite3.Connection], object]) 
             _upgrade(database)
             on_failure.pop_all()
     except (OSError, sqlite3.Error) as error:
-        raise ConfigError(f"Cannot open {path} ({error}); {_ADVICE}.") from None
+        raise _explain(path, error, "Cannot open {}") from None
     return database
 
 
@@ -73,9 +74,17 @@ def _try_on_a_copy(path: Path, read_all: Callable[[sqlite3.Connection], object])
             _upgrade(database)
             read_all(database)
     except (sqlite3.Error, actors.EncodingError, TypeError, ValueError) as error:
-        raise ConfigError(f"{path} is damaged ({' '.join(str(error).split())}); {_ADVICE}.") from None
+        raise _explain(path, error, "{} is damaged") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _explain(path: Path, error: Exception, verdict: str) -> ConfigError:
+    """A full disk is no reason to give up a store."""
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        return ConfigError(f"Cannot open {path}, as its disk is full; make room for a copy of it.")
+    return ConfigError(f"{verdict.format(path)} ({' '.join(str(error).split())}); {_ADVICE}.")
 
 
 def _check(database: sqlite3.Connection, path: Path) -> None:

@@ -65,6 +65,8 @@ class Entry(Record):
         if entry.has_run and not entry.alive:
             # A supervisor may have yet to hear of this death.
             entry.deaths[entry.incarnation] = stored.death or actors.ProcessExited()
+        elif entry.alive and stored.death is not None:
+            entry.deaths[entry.incarnation - 1] = stored.death
         if stored.ending is not None:
             entry.end(stored.ending)
         entry._is_stored = True
@@ -167,10 +169,12 @@ class Entry(Record):
         return delay if self._failures.length <= self.spec.max_restarts else None
 
     async def _live(self) -> Exit:
+        is_adopted = self.grant is not None
         outcome = self.grant or await self._find_place()
         if isinstance(outcome, Grant):
             node = outcome.node
-            outcome = await first_of(partial(self._run_on, node), partial(self._wait_lost, node))
+            run = partial(self._run_on, node, is_adopted=is_adopted)
+            outcome = await first_of(run, partial(self._wait_lost, node))
             if isinstance(outcome.cause, NodeLost) and await self._with.membership.is_lost(node):
                 await self._with.store.add_loss(self.spec.name or self.id, node)
         self.location = None
@@ -197,7 +201,7 @@ class Entry(Record):
         await self._with.membership.wait_lost(node)
         return Exit(NodeLost(node))
 
-    async def _run_on(self, node: str) -> Exit:
+    async def _run_on(self, node: str, *, is_adopted: bool) -> Exit:
         address = await self._with.membership.wait_joined(node)
         if address is None:
             return Exit(NodeLost(node))
@@ -218,7 +222,7 @@ class Entry(Record):
                     self.has_run = True
                     await self._save()
                 self.started(outcome)
-                if self.deaths:
+                if self.deaths and not is_adopted:
                     text = f"{self.label} has restarted, as incarnation {self.incarnation}, on node {node}"
                     record_event("actor", self.label, text)
                 outcome = await persistently(agent.wait_exit, self.worker)
@@ -243,7 +247,7 @@ class Entry(Record):
 
     async def _save(self, death: Cause | None = None) -> None:
         await self._with.store.update_actor(
-            self.id, self.spec.name, self.incarnation, self.grant, self.has_run, death
+            self.id, self.spec.name, self.incarnation, self.grant, self.has_run, death or self.last_death
         )
 
     async def _remove_from_store(self, cause: Cause) -> None:

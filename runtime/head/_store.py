@@ -43,7 +43,7 @@ class StoredActor:
     """Where that incarnation was sent, unless it is known to be dead."""
     has_run: bool
     death: Cause | None = None
-    """Of that incarnation."""
+    """Of that incarnation, or while it has a grant, of the one before."""
     ending: Cause | None = None
     """Why there is to be no other."""
 

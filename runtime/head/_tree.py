@@ -1,7 +1,9 @@
 """The head's supervision tree."""
 
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import actors
@@ -31,6 +33,8 @@ async def open_head(
     def console_at(client: Address) -> Console:
         return endpoint.service(Console, Service(client, CONSOLE))
 
+    # Links keep their limit. Between our own actors there is none, as recovery reads whole tables at once.
+    endpoint.site.limits = replace(endpoint.site.limits, max_message_size=sys.maxsize)
     if settings.json_logs:
         log_as_json("head", None)
     log_folder = store_path.with_name("logs")

@@ -1,5 +1,7 @@
 """The head's store: what earlier releases wrote opens whole, and what cannot be read is left alone."""
 
+import errno
+import shutil
 import sqlite3
 import time
 from contextlib import closing
@@ -75,6 +77,16 @@ async def test_a_store_that_cannot_be_read_is_refused_and_untouched(supervisor, 
     with pytest.raises(actors.SpawnFailed, match="upgrade" if "newer" in harm else "damaged.*move it away"):
         await supervisor.spawn(Store, path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+async def test_a_full_disk_is_not_blamed_on_the_store(supervisor, tmp_path, monkeypatch):
+    def copy(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    await actors.stop(await supervisor.spawn(Store, tmp_path / "store"))
+    monkeypatch.setattr(shutil, "copyfile", copy)
+    with pytest.raises(actors.SpawnFailed, match="its disk is full; make room"):
+        await supervisor.spawn(Store, tmp_path / "store")
 
 
 async def test_each_epoch_is_above_the_last_even_if_the_clock_is_set_back(supervisor, tmp_path, monkeypatch):

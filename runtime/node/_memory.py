@@ -52,15 +52,12 @@ class MemoryGuard(actors.Actor, grace=0):
 
     async def _relieve(self) -> int:
         """Kill one worker if need be. Returns how many bytes were to spare."""
-        threshold, own_limit = self._settings.memory_threshold, self._settings.worker_memory_limit
-        levels = [
-            (int(size * threshold) - used, f"the node had used {used / size:.0%} of its {_show(size)}")
-            for used, size in _platform.memory_levels()
-            if threshold < 1
-        ]
-        footprints = []
+        own_limit = self._settings.worker_memory_limit
+        levels, footprints = self._read_levels(), []
         if own_limit or any(spare < 0 for spare, _ in levels):
             footprints = await self._measure_workers()
+            # That takes a while. If the culprit has gone meanwhile, a bystander must not pay for it.
+            levels = self._read_levels()
         if own_limit:
             spare = own_limit - sum(each.held for each in footprints)
             levels.append((spare, f"the node's workers passed worker_memory_limit, {_show(own_limit)}"))
@@ -71,6 +68,15 @@ class MemoryGuard(actors.Actor, grace=0):
             # Until it is dead its memory still counts, and would cost another worker its life.
             await self._agent.kill_now(victim.worker, cause)
         return spare
+
+    def _read_levels(self) -> list[tuple[int, str]]:
+        """The bytes to spare under each of the machine's limits, and what to say if there are none."""
+        threshold = self._settings.memory_threshold
+        return [
+            (int(size * threshold) - used, f"the node had used {used / size:.0%} of its {_show(size)}")
+            for used, size in _platform.memory_levels()
+            if threshold < 1
+        ]
 
     async def _measure_workers(self) -> list[Footprint]:
         workers = await self._agent.list_processes()

@@ -102,6 +102,29 @@ async def test_the_threshold_is_a_share_of_the_cgroups_limit(machine, threshold,
     assert ["the node had used 80% of its" in str(cause) for cause in causes] == [True] * kills
 
 
+@pytest.mark.parametrize(("used_afterwards", "victims"), [(100, []), (990, ["bystander"])])
+async def test_nobody_is_killed_for_memory_that_was_freed_as_the_workers_were_measured(
+    monkeypatch, used_afterwards, victims
+):
+    levels, killed = [(990, 1000)], []
+
+    def measure(groups):
+        levels[0] = used_afterwards, 1000
+        return {1: 0, 2: 50}
+
+    class Agent:
+        async def list_processes(self):
+            return [("culprit", 1, 0), ("bystander", 2, 0)]
+
+        async def kill_now(self, id, cause):
+            killed.append(id)
+
+    monkeypatch.setattr(_platform, "memory_levels", lambda: levels)
+    monkeypatch.setattr(_platform, "memory_of_groups", measure)
+    await MemoryGuard(Agent(), runtime.Settings())._relieve()
+    assert killed == victims
+
+
 async def test_a_worker_that_takes_too_much_is_killed_alone_and_the_cause_says_so(tmp_path, no_leaks):
     async with (
         open_rig(tmp_path / "home", {"CPU": 1}, worker_memory_limit="250 MiB") as rig,

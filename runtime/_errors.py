@@ -18,6 +18,17 @@ class NoCluster(ActorUnreachable):
         return f"no cluster is running at {self.actor} ({self.reason}); start one with `runtime start`"
 
 
+class NoAnswer(NoCluster):
+    """Something listens at the address, and did not answer as a head does."""
+
+    def __str__(self) -> str:
+        other = "ws://" if self.actor.startswith("wss://") else "wss://"
+        return (
+            f"something listens at {self.actor}, but no head answered ({self.reason}); check the port, and "
+            f"whether the address should begin with {other}"
+        )
+
+
 class HeadDown(NoCluster):
     """Nothing answers for the head, though a node is running on this machine."""
 

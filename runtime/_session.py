@@ -21,7 +21,7 @@ from actors.wire import (
     own_errors,
     qualified_name,
 )
-from runtime._errors import NoCluster
+from runtime._errors import NoAnswer, NoCluster
 from runtime._settings import Settings
 from runtime._specs import ActorSpec, Exit, Program
 from runtime._waiting import persistently
@@ -182,7 +182,7 @@ async def reach_head(endpoint: Endpoint, head: Address) -> None:
     try:
         await endpoint.identify(head.url)
     except actors.ActorUnreachable as error:
-        raise NoCluster(head.url, False, error.reason) from None
+        raise (NoAnswer if error.__cause__ else NoCluster)(head.url, False, error.reason) from None
 
 
 _current: ContextVar[Session | None] = ContextVar("current_session", default=None)

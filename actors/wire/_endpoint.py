@@ -140,7 +140,10 @@ class Endpoint:
         return self._upkeeps[peer.id].reach if peer.id in self._upkeeps else "refused"
 
     async def identify(self, url: str) -> Address:
-        """The process that answers at `url`. Raises ActorUnreachable or Unauthorized."""
+        """The process that answers at `url`. Raises ActorUnreachable or Unauthorized.
+
+        The former has a `__cause__` only if something there accepted the connection.
+        """
         known = self.address if url == self.address.url else self._identities.get(url)
         if known is not None and (known is self.address or known.id in self._upkeeps):
             return known
@@ -150,7 +153,9 @@ class Endpoint:
                 stream = await self.network.connect(url)
             async with open_websocket(stream, url, deadline, self.tls) as websocket:
                 welcome = await greet(websocket, self.token, url, Hello(self.address))
-        except (Broken, OSError, trio.TooSlowError) as error:
+        except Broken as error:
+            raise ActorUnreachable(url, False, str(error)) from error
+        except (OSError, trio.TooSlowError) as error:
             reason = "nothing is listening" if isinstance(error, ConnectionRefusedError) else str(error)
             raise ActorUnreachable(url, False, reason or "connecting timed out") from None
         self._identities.put(url, address := replace(welcome.sender, url=url))

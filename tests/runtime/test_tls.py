@@ -8,8 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 import runtime
+from actors.wire import open_endpoint
 from runtime import _connect
 from runtime._home import Home
+from runtime._tls import load_tls
 from runtime.cli import _start
 from tests.certificates import LAST_YEAR, issue
 
@@ -104,3 +106,10 @@ async def test_a_private_cluster_under_tls(files, no_leaks):
     async with runtime.open_cluster(tls=runtime.TlsFiles(*astuple(files))) as cluster:
         assert (await cluster.status()).head.address.startswith("wss://")
         assert cluster.http_url.startswith("https://")
+
+
+async def test_a_plain_address_for_a_head_under_tls_suggests_the_other_scheme(files):
+    async with open_endpoint("token", tls=load_tls(files)) as head:
+        with pytest.raises(runtime.NoCluster, match="^something listens.*should begin with wss://"):
+            async with runtime.connect(head.address.url.replace("wss:", "ws:"), token="token"):
+                pass

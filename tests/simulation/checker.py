@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from actors._calls import MAX_RERUNS
 from runtime._specs import split_worker_id
 from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Started
 
@@ -56,7 +57,7 @@ def _unended(history) -> Iterator[str]:
 def _repeated(history) -> Iterator[str]:
     began = _by_op(Began, history)
     for op, runs in Counter(ran.op for ran in _all(Ran, history)).items():
-        if runs > 1 and not began[op].idempotent:
+        if runs > 1 + (MAX_RERUNS if began[op].idempotent else 0):
             yield f"{op} ran {runs} times"
     for end in _all(Ended, history):
         if end.items != list(range(len(end.items))) or len(set(end.workers)) > 1:
@@ -105,6 +106,16 @@ def _unfenced(history) -> Iterator[str]:
             actor, incarnation = split_worker_id(event.worker)
             if incarnation < (floor := seen_before[event.op].get(actor, 0)):
                 yield f"{event.op} reached {event.worker} after its caller had seen incarnation {floor}"
+
+
+def _renumbered(history) -> Iterator[str]:
+    """A number that two holders of a name share is no use for fencing."""
+    names = {began.target for began in _all(Began, history) if began.kind == "spawn"}
+    holders = {}
+    for start in _all(Started, history):
+        actor, incarnation = split_worker_id(start.worker)
+        if start.target in names and holders.setdefault((start.target, incarnation), actor) != actor:
+            yield f"two actors named {start.target} have had the number {incarnation}"
 
 
 def _given_up(history) -> Iterator[str]:
@@ -173,6 +184,7 @@ _OF_OPERATIONS = {
     "outcomes are true": _untruthful,
     "order": _disordered,
     "one current incarnation": _unfenced,
+    "numbers are not reused": _renumbered,
     "converged": _given_up,
     "the runtime does not crash": _crashed,
 }

@@ -114,7 +114,7 @@ class Client:
         """The child's ref arrives in a message, with a hint of where it was."""
         name = f"{self._name}-parent"
         spawn = partial(self._cluster.spawn, Parent, self._journal, name, CPUS, **_PERMANENT)
-        parent = await self._control("spawn", name, spawn, impatient=True)
+        parent = await self._control("spawn unnamed", name, spawn, impatient=True)
         while parent is not None:
             child = await self._control("child", name, parent.child)
             if child is not None and await self._use(child, "child", lambda: True, operations=3):

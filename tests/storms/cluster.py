@@ -1,8 +1,10 @@
 """A cluster that is started as users start one, with a state folder for each host."""
 
 import os
+import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
@@ -12,7 +14,7 @@ import trio
 
 from runtime._home import Home
 from tests.clusters import wait_gone
-from tests.e2e.shell import CHECKOUT, FREE_PORTS, RUNTIME
+from tests.e2e.shell import CHECKOUT, RUNTIME
 
 NODE_TIMEOUT = 4
 # A node that a busy machine makes miss these is only one more fault. No client is cut off for its lease.
@@ -39,6 +41,7 @@ class RealCluster:
         self.journal = str(folder / "history.jsonl")
         self.homes = {host: Home(folder / host.name) for host in hosts}
         self.clients = {}
+        self._head_port = _find_port_that_stays_free()
         self._head_home = self.homes[hosts[0]]
         (folder / "cluster.toml").write_text(_CONFIG)
         (folder / "history.jsonl").touch()
@@ -46,7 +49,8 @@ class RealCluster:
     async def start(self, host):
         """Whatever is missing there."""
         if host == self.hosts[0]:
-            options = "--host", host.address, *FREE_PORTS, "--config", self.folder / "cluster.toml"
+            ports = "--port", self._head_port, "--http-port", 0
+            options = "--host", host.address, *ports, "--config", self.folder / "cluster.toml"
         else:
             options = "--address", self._head_home.head_url()
         await self.run(host, RUNTIME, "start", "--cpus", 4 / len(self.hosts), *options)
@@ -113,6 +117,14 @@ async def open_real_cluster(hosts, folder):
     finally:
         with trio.fail_after(60, shield=True):
             await cluster.kill_all()
+
+
+def _find_port_that_stays_free():
+    """One that the kernel hands out could go to another process while the head is down."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def family_of(pid):

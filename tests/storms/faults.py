@@ -107,9 +107,9 @@ class Faults:
     async def _wait_for_next(self, text, count=None):
         count = count or self._cluster.count_in_head_log(text)
         # Bounded, as a busy machine can make the head lose a node just before its fault begins.
-        with trio.move_on_after(5 * NODE_TIMEOUT):
+        with trio.move_on_after(15 * NODE_TIMEOUT):
             while self._cluster.count_in_head_log(text) == count:  # noqa: ASYNC110
-                await trio.sleep(0.1)
+                await trio.sleep(0.25)
 
     async def _pick_worker(self, kind):
         agents = [self._cluster.daemon(host, "node").pid for host in self._cluster.hosts]

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -16,9 +17,9 @@ from tests.storms.storm import audit, weather
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(400)]
 
-needs_namespaces = pytest.mark.skipif(
-    bool(why_no_namespaces()) and not os.environ.get("CI"), reason=str(why_no_namespaces())
-)
+PARTITIONS = "partition", "cut_from_head_until_lost"
+# The daemons are killed last, so that a wait for a node's loss cannot be ended by an earlier one's.
+SIGNALS = "kill_worker", "pause_worker", "pause_node_until_lost", "pause_head", "kill_node", "kill_head"
 
 TOUR = """
 import json, os, trio, actors, runtime
@@ -28,44 +29,56 @@ class Guide(actors.Actor):
         here = __file__, os.stat("/proc/self/ns/net").st_ino
         return [here, *(await others[0].describe(others[1:]) if others else [])]
 
-async def main():
+async def tour():
     async with runtime.connect() as cluster:
-        first, *rest = [await cluster.spawn(Guide, resources={"CPU": 1}) for _ in range(3)]
-        print(json.dumps(await first.describe(rest)))
+        needs = {"resources": {"CPU": 1}, "wait_for_node": True}
+        first, *rest = [await cluster.spawn(Guide, **needs) for _ in range(3)]
+        return json.dumps(await first.describe(rest))
+
+async def main():
+    # A busy machine can cost the cluster a node, under limits as short as a storm's.
+    for _ in range(3):
+        try:
+            return print(await tour())
+        except actors.ActorError as error:
+            if "was lost" not in str(error):
+                raise
+    raise SystemExit("nodes keep being lost")
 
 if __name__ == "__main__":
     trio.run(main)
 """
 
 
-async def assert_promises_hold(cluster, kinds):
-    await weather(cluster, 1, kinds)
-    history = await audit(cluster)
-    assert check(history) == []
-    assert cluster.count_in_head_log("it has been silent") >= 1
-    first_fault = next(index for index, event in enumerate(history) if isinstance(event, Fault))
-    assert {Started, Ran} <= {type(event) for event in history[first_fault:]}
-
-
-async def test_the_promises_hold_under_sigkill_and_sigstop(tmp_path):
-    async with open_real_cluster(loopback_hosts(2), tmp_path) as cluster:
-        kinds = "kill_worker", "pause_worker", "pause_node_until_lost", "kill_node", "pause_head", "kill_head"
-        await assert_promises_hold(cluster, kinds)
-
-
-@needs_namespaces
-async def test_three_hosts_join_ship_code_and_keep_the_promises_across_partitions(tmp_path):
-    (project := tmp_path / "project").mkdir()
+async def assert_a_call_crosses_every_host(cluster):
+    """Each runs the copy of the code that was shipped to its own state folder."""
+    (project := cluster.folder / "project").mkdir()
     (project / "tour.py").write_text(TOUR)
-    with open_namespaces(3) as hosts:
+    tour = json.loads(await cluster.run(cluster.hosts[-1], sys.executable, "tour.py", cwd=project))
+    assert {(file.rpartition("/code/")[0], network) for file, network in tour} == {
+        (str(home.path), os.stat(f"/run/netns/{host.namespace}").st_ino)
+        for host, home in cluster.homes.items()
+    }
+
+
+async def test_real_hosts_join_ship_code_and_keep_the_promises_under_signals_and_partitions(tmp_path):
+    """One cluster for all of it, as starting processes costs more than the faults do."""
+    obstacle = None if os.environ.get("CI") else why_no_namespaces()
+    kinds = SIGNALS if obstacle else PARTITIONS + SIGNALS
+    with nullcontext(loopback_hosts(2)) if obstacle else open_namespaces(3) as hosts:
         async with open_real_cluster(hosts, tmp_path) as cluster:
-            tour = json.loads(await cluster.run(hosts[2], sys.executable, "tour.py", cwd=project))
-            # One call went through all three networks, and each ran the copy in its own state folder.
-            assert {(file.rpartition("/code/")[0], network) for file, network in tour} == {
-                (str(cluster.homes[host].path), os.stat(f"/run/netns/{host.namespace}").st_ino)
-                for host in hosts
-            }
-            await assert_promises_hold(cluster, ("partition", "cut_from_head_until_lost"))
+            if not obstacle:
+                await assert_a_call_crosses_every_host(cluster)
+            await weather(cluster, 1, kinds)
+            history = await audit(cluster)
+
+    assert check(history) == []
+    assert cluster.count_in_head_log("it has been silent") >= sum("until_lost" in kind for kind in kinds)
+    faults = [index for index, event in enumerate(history) if isinstance(event, Fault)]
+    assert Started in map(type, history[faults[0] :])
+    assert Ran in map(type, history[faults[-1] :])
+    if obstacle:
+        pytest.skip(f"the signals passed on loopback, but {obstacle}")
     assert not any(os.path.exists(f"/run/netns/{host.namespace}") for host in hosts)
 
 

@@ -1,12 +1,13 @@
 """The base class of actors."""
 
 import inspect
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from actors.wire._reference import Referent
+
+_NO_LIFESPAN = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class Actor(Referent):
         changes = {name: value for name, value in given.items() if value is not None}
         cls.__actor_options__ = replace(cls.__actor_options__, **changes)
 
-    @asynccontextmanager
-    async def lifespan(self) -> AsyncIterator[None]:
-        """Set up, own tasks and children, and tear down. Messages are handled during the `yield`."""
-        yield
+    def lifespan(self) -> AbstractAsyncContextManager[None]:
+        """Override this with an `@asynccontextmanager` to set up, own tasks and children, and tear down.
+
+        Messages are handled during its `yield`.
+        """
+        return _NO_LIFESPAN

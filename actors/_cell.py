@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -57,7 +57,7 @@ class Cell:
         """The ids of the actors that supervise this one, outermost first."""
         self.concurrency = concurrency or interface.options.concurrency
         self.max_ongoing = max_ongoing or math.inf
-        self.mailbox = Mailbox(self, dict(extra_methods or {}))
+        self.mailbox = Mailbox(self, dict(extra_methods) if extra_methods else interface.methods)
         self.error: BaseException | None = None
         """The exception behind a crash."""
         self.asyncio: ActorLoop | None = None
@@ -66,7 +66,7 @@ class Cell:
         self._grace = interface.options.grace if grace is None else grace
         self._running = False
         self._scope = trio.CancelScope()
-        self._stopping = trio.Event()
+        self._waiting_for_stop: trio.lowlevel.Task | None = None
         self._threads: Threads | None = None
 
     @property
@@ -139,7 +139,9 @@ class Cell:
         self._cause = cause
         self._scope.deadline = trio.current_time() + self._grace
         self.mailbox.drain(cause)
-        self._stopping.set()
+        if self._waiting_for_stop is not None:
+            trio.lowlevel.reschedule(self._waiting_for_stop)
+            self._waiting_for_stop = None
 
     def kill(self, cause: Cause) -> None:
         """Cancel everything at once."""
@@ -171,6 +173,11 @@ class Cell:
             self.asyncio = None
 
     def _lifespan_of(self, instance: Actor) -> AbstractAsyncContextManager[None]:
+        if self.asyncio is not None:
+            return self.asyncio.enter(partial(self._own_lifespan_of, instance))
+        return self._own_lifespan_of(instance)
+
+    def _own_lifespan_of(self, instance: Actor) -> AbstractAsyncContextManager[None]:
         lifespan = instance.lifespan()
         if not hasattr(lifespan, "__aenter__"):
             if inspect.iscoroutine(lifespan):
@@ -180,25 +187,32 @@ class Cell:
 
     async def _live(self, instance: Actor, started: Callable[[], None], task: trio.lowlevel.Task) -> None:
         vars(instance)["__actor_cell__"] = self
-        make_lifespan = partial(self._lifespan_of, instance)
-        async with make_lifespan() if self.asyncio is None else self.asyncio.enter(make_lifespan):
+        async with self._lifespan_of(instance):
             await trio.lowlevel.checkpoint_if_cancelled()
             chains[task] = ()
             try:
-                await self._handle_messages(instance, started)
+                async with open_nursery() as handlers:
+                    self.mailbox.open(instance, handlers)
+                    self._running = True
+                    started()
+                    try:
+                        await self._wait_for_stop()
+                        await self.mailbox.wait_until_answered()
+                    finally:
+                        self.mailbox.halt(self._cause or Killed())
             finally:
                 chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")
 
-    async def _handle_messages(self, instance: Actor, started: Callable[[], None]) -> None:
-        async with open_nursery() as handlers:
-            self.mailbox.open(instance, handlers)
-            self._running = True
-            started()
-            try:
-                await self._stopping.wait()
-                await self.mailbox.wait_until_answered()
-            finally:
-                self.mailbox.halt(self._cause or Killed())
+    def _wait_for_stop(self) -> Awaitable[object]:
+        """Here an actor spends its life, and a `trio.Event` would cost each the better part of a kilobyte."""
+        if self._cause is not None:
+            return trio.lowlevel.checkpoint()  # noqa: ASYNC105
+        self._waiting_for_stop = trio.lowlevel.current_task()
+        return trio.lowlevel.wait_task_rescheduled(self._stop_waiting)  # noqa: ASYNC105
+
+    def _stop_waiting(self, _: object) -> trio.lowlevel.Abort:
+        self._waiting_for_stop = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
     def _absorb(self, error: BaseException) -> None:
         """Take `error` for a crash, except for the parts that are not ours to catch."""

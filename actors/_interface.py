@@ -58,6 +58,8 @@ class Interface:
         self.cls = cls
         self.options = cls.__actor_options__
         self.handlers: dict[str, Handler] = {}
+        self.methods: dict[str, Method] = {}
+        """Mailboxes keep what `method` has given them here."""
         self._codecs: dict[str, SignatureCodec] = {}
         for name in dir(cls):
             member = inspect.getattr_static(cls, name)

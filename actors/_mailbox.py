@@ -59,11 +59,11 @@ class Mailbox:
     instance: object
     nursery: trio.Nursery
 
-    def __init__(self, cell: "Cell", extra_methods: dict[str, Method]) -> None:
+    def __init__(self, cell: "Cell", methods: dict[str, Method]) -> None:
         self.cell = cell
         self.queue: OrderedDict[Request | Work, None] = OrderedDict()
         self.unanswered: dict[Request, None] = {}
-        self._methods = extra_methods
+        self._methods = methods
         self._free_turns = cell.concurrency
         self._held_turns: set[int] = set()
         self._runners_starting = 0
@@ -258,6 +258,10 @@ class Mailbox:
                 await trio.lowlevel.checkpoint_if_cancelled()
         finally:
             chains.pop(task, None)
+            if not self.unanswered and not queue:
+                # An empty table keeps the room that it once needed, until it is cleared.
+                self.unanswered.clear()
+                queue.clear()
             if kept:
                 self.release_turn(turn)
 

@@ -9,7 +9,7 @@ SCRIPT_ALIAS = "__mp_main__"
 
 def qualified_name(cls: type) -> str:
     module = "__main__" if cls.__module__ == SCRIPT_ALIAS else cls.__module__
-    return f"{module}:{cls.__qualname__}"
+    return sys.intern(f"{module}:{cls.__qualname__}")  # Every ref holds one.
 
 
 def find_class(name: str) -> type | None:

@@ -35,19 +35,32 @@ def _first_member(error: BaseException) -> BaseException:
     return _first_member(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-@asynccontextmanager
-async def open_nursery() -> AsyncIterator[trio.Nursery]:
+class _NurseryBlock:
+    """Not a generator, which would cost each idle actor half a kilobyte."""
+
+    __slots__ = ("_block",)
+
+    def __init__(self) -> None:
+        self._block = trio.open_nursery(strict_exception_groups=True)
+
+    async def __aenter__(self) -> trio.Nursery:
+        return await self._block.__aenter__()
+
+    async def __aexit__(self, *outcome: Any) -> bool | None:
+        try:
+            return await self._block.__aexit__(*outcome)
+        except BaseExceptionGroup as group:
+            # A failure outranks cancellation, as it does in a `finally` block: the cancelled scope
+            # stays cancelled, and raises again at its next checkpoint.
+            failures = [error for error in group.exceptions if not _is_cancellation(error)]
+            if len(failures) > 1:
+                raise
+            raise_as_is(failures.pop() if failures else _first_member(group))
+
+
+def open_nursery() -> AbstractAsyncContextManager[trio.Nursery]:
     """Like `trio.open_nursery`, but only simultaneous failures raise a group."""
-    try:
-        async with trio.open_nursery() as nursery:
-            yield nursery
-    except BaseExceptionGroup as group:
-        # A failure outranks cancellation, as it does in a `finally` block: the cancelled scope
-        # stays cancelled, and raises again at its next checkpoint.
-        failures = [error for error in group.exceptions if not _is_cancellation(error)]
-        if len(failures) > 1:
-            raise
-        raise_as_is(failures.pop() if failures else _first_member(group))
+    return _NurseryBlock()
 
 
 def open_background() -> AbstractAsyncContextManager[trio.Nursery]:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
 
 import trio
@@ -77,6 +78,8 @@ class _Member:
     attempt: trio.CancelScope = field(default_factory=trio.CancelScope)
     order: "Start[_Member] | Retire[_Member] | None" = None
     ordered: Changes = field(default_factory=Changes)
+    spawning: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    """Dropped after the first start, as it holds on to a whole nursery."""
 
 
 class BaseSupervisor:
@@ -138,19 +141,9 @@ class BaseSupervisor:
         return member.child.ref
 
     async def _keep(self, member: _Member, task_status: trio.TaskStatus[None]) -> None:
-        def started(incarnation: int) -> None:
-            member.incarnation, member.running = incarnation, True
-            self._incarnations.note(member.name, incarnation)
-            if member in self._newcomers:
-                self._newcomers.remove(member)
-                self._members[member] = None
-                self._plan.add(member, member.restart)
-                self._announce("started", member)
-                task_status.started()
-            else:
-                self._announce("restarted", member)
-                self._carry_out(self._plan.restarted(member))
-
+        member.spawning = task_status
+        del task_status
+        started = MethodType(self._note_start, member)  # a quarter the size of a closure or a `partial`
         cause: Cause = Killed()
         order: Action[_Member] | None = Start(member, 0.0)
         try:
@@ -172,6 +165,20 @@ class BaseSupervisor:
                     self._announce("died", member, Killed())
                 self._carry_out(self._plan.discard(member))
             await member.child.retire(cause)
+
+    def _note_start(self, member: _Member, incarnation: int) -> None:
+        member.incarnation, member.running = incarnation, True
+        self._incarnations.note(member.name, incarnation)
+        if member in self._newcomers:
+            self._newcomers.remove(member)
+            self._members[member] = None
+            self._plan.add(member, member.restart)
+            self._announce("started", member)
+            member.spawning.started()
+            member.spawning = trio.TASK_STATUS_IGNORED
+        else:
+            self._announce("restarted", member)
+            self._carry_out(self._plan.restarted(member))
 
     def _note_death(self, member: _Member, cause: Cause) -> None:
         if member.running:

@@ -94,7 +94,7 @@ class Rollout:
             live[id].routed |= live[id].past_probation if goal.probation else live[id].state == "running"
         surplus = [id for id in outdated if not live[id].routed]
         surplus += self._least_missed(wanted, len(wanted) - goal.count)
-        available = sum(each.routed for id, each in live.items() if id not in surplus)
+        available = sum(live[id].routed for id in live.keys() - surplus)
         still_serving = [id for id in outdated if live[id].routed]
         # Capacity is given up only for the sake of replicas that may be waiting for it.
         slack = goal.max_unavailable if sum(live[id].routed for id in wanted) < goal.count else 0
@@ -122,6 +122,8 @@ class Rollout:
 
     def _least_missed(self, ids: list[str], count: int) -> list[str]:
         """Those not serving yet, then those on the most crowded nodes, the newest first."""
+        if count <= 0 or count >= len(ids):
+            return ids[::-1] if count > 0 else []
         remaining = {id: self.replicas[id] for id in ids}
         crowding = Counter(each.node for each in remaining.values())
 
@@ -129,7 +131,7 @@ class Rollout:
             return not remaining[id].routed, crowding[remaining[id].node], remaining[id].ready_at
 
         chosen = []
-        for _ in range(min(count, len(ids))):
+        for _ in range(count):
             chosen.append(id := max(remaining, key=expendability))
             crowding[remaining.pop(id).node] -= 1
         return chosen

@@ -6,7 +6,7 @@ Callers use this from their own tasks. The `Router` actor keeps it up to date.
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -22,6 +22,8 @@ from runtime.serve._spec import Member, Table
 logger = logging.getLogger("runtime.serve")
 
 _LEAST_RETRY_BURST = 100
+_KEYS_REMEMBERED = 4096
+_LONGEST_KEY_REMEMBERED = 256
 
 
 class RoutedReplica:
@@ -50,7 +52,7 @@ class RoutedReplica:
     def _note_reply(self, error: ActorError | None) -> None:
         self.replies += 1
         if self._routing.queue:
-            self._routing.dispatch()
+            self._routing.refill(self)
             if self.channel.load and not self.channel.busy:
                 self._routing.changes.notify()
 
@@ -72,6 +74,10 @@ class _Waiter:
     owner: tuple[object, RoutedReplica | None] = (None, None)
     """Its key's replica, and the replicas from which that was chosen."""
 
+    @property
+    def is_particular(self) -> bool:
+        return self.key is not None or self.suspect
+
 
 class Routing:
     def __init__(self, endpoint: Endpoint, name: str) -> None:
@@ -88,6 +94,7 @@ class Routing:
         self._endpoint = endpoint
         self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
         self._key_owners: list[RoutedReplica] = []
+        self._known_owners: Recent[str, RoutedReplica] = Recent(_KEYS_REMEMBERED)
         self._buried: Recent[str, bool] = Recent(4096)
         self._budget = RetryBudget(trio.current_time())
 
@@ -102,7 +109,7 @@ class Routing:
             return None
         if key is None:
             replica = self._chooser.choose()
-        elif (replica := owner_of(key, self._key_owners)) is not None and not has_room(replica):
+        elif (replica := self._owner_of(key)) is not None and not has_room(replica):
             return None
         return None if replica is None else replica.channel
 
@@ -111,7 +118,10 @@ class Routing:
         self.queue[waiter] = None
         if attempts.count:
             self.queue.move_to_end(waiter, last=False)
-        self.dispatch()
+        # Those already here can use no room that there is. So if the first would take any, there is none.
+        first = next(iter(self.queue))
+        if first is waiter or first.is_particular:
+            self._serve([waiter])
         try:
             if waiter.outcome is None:
                 if not attempts.count and self.table and len(self.queue) > self._queue_limit(self.table):
@@ -124,7 +134,8 @@ class Routing:
         except BaseException:
             self.queue.pop(waiter, None)
             self._take_back_promise(waiter)
-            self.dispatch()
+            if isinstance(waiter.outcome, RoutedReplica):
+                self.dispatch()
             raise
         self._take_back_promise(waiter)
         if not isinstance(waiter.outcome, RoutedReplica):
@@ -136,21 +147,21 @@ class Routing:
 
     def dispatch(self) -> None:
         """Give places to waiting requests in order, passing over those whose own replica is full."""
+        self._serve(self.queue)
+
+    def refill(self, replica: RoutedReplica) -> None:
+        """The same, when only this one can have gained room, at a cost that the others do not add to."""
+        if not replica.answering or replica.retired:
+            return
         served = []
-        for waiter in self.queue:
-            replica = self._chooser.choose()
-            if replica is None:
-                break
-            if waiter.key is not None or waiter.suspect:
-                replica = self._place_particular(waiter)
-            if replica is not None:
-                replica.promised += 1
-                replica.suspect_promised |= waiter.suspect
-                waiter.outcome = replica
-                served.append(waiter)
-        for waiter in served:
-            del self.queue[waiter]
-            waiter.woken.set()
+        for waiter in self.queue if has_room(replica) else ():
+            if waiter.key is not None and self._owner_for(waiter) is not replica:
+                continue
+            if _suits(replica, waiter):
+                served.append(_promise(replica, waiter))
+                if not has_room(replica):
+                    break
+        self._wake(served)
 
     def fail_waiters(self, make_error: Callable[[], ActorError], spare: int = 0) -> None:
         """All but the `spare` oldest."""
@@ -213,18 +224,38 @@ class Routing:
             "add replicas, or raise max_queued"
         )
 
-    def _place_particular(self, waiter: _Waiter) -> RoutedReplica | None:
-        candidates = self._chooser.replicas
-        if waiter.key is not None:
-            if waiter.owner[0] is not self._key_owners:
-                waiter.owner = self._key_owners, owner_of(waiter.key, self._key_owners)
-            candidates = [waiter.owner[1]] if waiter.owner[1] else []
-        for replica in candidates:
-            if has_room(replica) and not (
-                waiter.suspect and (replica.suspects.busy or replica.suspect_promised)
-            ):
-                return replica
-        return None
+    def _serve(self, waiters: Iterable[_Waiter]) -> None:
+        served = []
+        for waiter in waiters:
+            if waiter.is_particular:
+                candidates = self._chooser.replicas if waiter.key is None else [self._owner_for(waiter)]
+                replica = next((each for each in candidates if each and _suits(each, waiter)), None)
+            elif (replica := self._chooser.choose()) is None:
+                break
+            if replica is not None:
+                served.append(_promise(replica, waiter))
+        self._wake(served)
+
+    def _wake(self, served: list[_Waiter]) -> None:
+        for waiter in served:
+            del self.queue[waiter]
+            waiter.woken.set()
+
+    def _owner_for(self, waiter: _Waiter) -> RoutedReplica | None:
+        if waiter.owner[0] is not self._key_owners and waiter.key is not None:
+            waiter.owner = self._key_owners, self._owner_of(waiter.key)
+        return waiter.owner[1]
+
+    def _owner_of(self, key: str) -> RoutedReplica | None:
+        """Remembered, as it takes a hash for each replica."""
+        owner = self._known_owners.get(key)
+        if (
+            owner is None
+            and (owner := owner_of(key, self._key_owners))
+            and len(key) <= _LONGEST_KEY_REMEMBERED
+        ):
+            self._known_owners.put(key, owner)
+        return owner
 
     @staticmethod
     def _take_back_promise(waiter: _Waiter) -> None:
@@ -235,9 +266,21 @@ class Routing:
     def _rebuild(self) -> None:
         # Keys wait for a replica that has yet to be heard from, or they would move twice.
         self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
+        self._known_owners = Recent(_KEYS_REMEMBERED)
         answering = [each for each in self.replicas.values() if each.answering]
         self._chooser = Chooser(
             answering, self.table.at_once if self.table else 1, self._endpoint.site.random
         )
         self.dispatch()
         self.changes.notify()
+
+
+def _suits(replica: RoutedReplica, waiter: _Waiter) -> bool:
+    return has_room(replica) and not (waiter.suspect and (replica.suspects.busy or replica.suspect_promised))
+
+
+def _promise(replica: RoutedReplica, waiter: _Waiter) -> _Waiter:
+    replica.promised += 1
+    replica.suspect_promised |= waiter.suspect
+    waiter.outcome = replica
+    return waiter

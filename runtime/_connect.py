@@ -32,6 +32,7 @@ from runtime._errors import HeadDown, NoCluster
 from runtime._hardware import node_resources
 from runtime._home import Home
 from runtime._needs import check_labels
+from runtime._platform import raise_descriptor_limit
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime._settings import Settings, limits_of
 from runtime._starter import host_facing, open_daemon
@@ -87,6 +88,7 @@ async def connect(
 async def open_client(
     head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
 ) -> AsyncIterator[Cluster]:
+    raise_descriptor_limit()  # It will have a connection to each worker that it calls.
     attempt = os.environ.get(ATTEMPT_VARIABLE)
     id = f"{attempt}-{current_site().new_id()}" if attempt else None
     # With no token there is still the question of whether anything is there.

@@ -18,7 +18,7 @@ import trio
 
 import actors
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
-from runtime._platform import set_process_name
+from runtime._platform import raise_descriptor_limit, set_process_name
 from runtime._settings import ConfigError
 
 logger = logging.getLogger("runtime")
@@ -49,6 +49,7 @@ def explain_bind_failure(host: str, port: int, option: str, error: OSError) -> C
 
 def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Awaitable[None]]) -> None:
     set_process_name(f"runtime-{role}")
+    raise_descriptor_limit()
     logging.basicConfig(
         level=logging.INFO, format=f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
     )

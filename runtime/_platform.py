@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import re
+import resource
 import signal
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path, PurePosixPath
 
 _LINUX = sys.platform == "linux"
 _ROOT = Path("/")
+_ENOUGH_DESCRIPTORS = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit says
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -80,6 +82,15 @@ def nvidia_gpu_count() -> int:
     """A container sees every GPU of its host in /proc, but has device files only for its own."""
     words = " ".join(_words(*_ROOT.glob("proc/driver/nvidia/gpus/*/information")))
     return sum((_ROOT / f"dev/nvidia{minor}").exists() for minor in re.findall(r"Device Minor: (\d+)", words))
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1,024 would end a node at 200 workers, and a head at 1,000 peers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_DESCRIPTORS)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def set_process_name(name: str) -> None:

@@ -171,6 +171,7 @@ def serve(entry_name: str, control: socket.socket) -> NoReturn:
     reset_signals()
     _platform.set_process_name("fork-server")
     _platform.adopt_orphans()
+    _platform.raise_descriptor_limit()
 
     module, _, function = entry_name.partition(":")
     gc.disable()  # a first start in an environment waits for these imports, which make no garbage

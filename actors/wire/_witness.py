@@ -27,9 +27,14 @@ class Witness(Actor, concurrency=65536, grace=0):
         """`abandoned` holds the mark key and id of calls there that the asker has cancelled."""
         raise NotImplementedError
 
+    def changes_of(self, process: Address) -> Changes:
+        """Override this where there are many processes, so that a death wakes only those who ask of it."""
+        return self._changes
+
     @idempotent
     async def fate(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
         """Answer at once about a death, and otherwise after a heartbeat."""
         with trio.move_on_after(current_site().limits.heartbeat_interval):
-            await self._changes.wait_until(lambda: isinstance(self.testify(process, []), DeathNotice))
+            changes = self.changes_of(process)
+            await changes.wait_until(lambda: isinstance(self.testify(process, []), DeathNotice))
         return self.testify(process, abandoned)

@@ -30,6 +30,8 @@ from runtime.head._scheduler import NodeLoad, Scheduler
 AUTOSCALER = "autoscaler"
 
 _TICK_SECONDS = 0.25
+_REST_SECONDS_PER_NODE = 0.01
+"""A step looks at every node, so a large cluster in which nothing is wanted takes fewer."""
 _DELIVERY_SECONDS = 2.0
 _UNSENT_EVENTS = 1024
 
@@ -120,9 +122,15 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
     async def _keep_stepping(self) -> None:
         while True:
             began = trio.current_time()
-            await self._step()
+            report = await self._step()
             # However large the cluster, most of the head's time is left for others.
             await trio.sleep(max(_TICK_SECONDS, 3 * (trio.current_time() - began)))
+            if not (report.demands or report.pending):
+                await self._rest_until(began + _REST_SECONDS_PER_NODE * len(self._state.nodes))
+
+    async def _rest_until(self, deadline: float) -> None:
+        while trio.current_time() < deadline and not (self._requests or await self._scheduler.waiting()):  # noqa: ASYNC110
+            await trio.sleep(_TICK_SECONDS)
 
     async def _step(self) -> Report:
         async with self._stepping:

@@ -150,10 +150,12 @@ class Directory(Keeper):
     @actors.shielded
     async def release(self, owner: str, gracefully: bool) -> None:
         """End everything that `owner` has: one by one in reverse, or else all at once."""
-        while owned := list(self._owned.get(owner, ())):
-            for entry in owned[-1:] if gracefully else owned:
+        while owned := self._owned.get(owner):
+            ending = [next(reversed(owned))] if gracefully else list(owned)
+            for entry in ending:
                 entry.end(Stopped("supervisor") if gracefully else Killed())
-            await owned[-1].changes.wait_until(lambda: owned[-1].retired)
+            for entry in ending:
+                await entry.changes.wait_until(lambda: entry.retired)  # noqa: B023
 
     @actors.idempotent
     async def restart(self, id: str, after: int) -> tuple[int, Location | Cause]:

@@ -49,10 +49,9 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
     async def introduce(self, client: Address | None) -> Introduction:
         if client is not None:
             await self._leases.hold(client)
-        for info, state in await self._membership.nodes():
-            if state == "alive":
-                return Introduction(self._settings, info.http_url, info.grpc_address, info.id)
-        return Introduction(self._settings)
+        if (info := await self._membership.first_alive()) is None:
+            return Introduction(self._settings)
+        return Introduction(self._settings, info.http_url, info.grpc_address, info.id)
 
     @actors.idempotent
     async def reintroduce(self, node: str | None) -> Introduction:

@@ -1,9 +1,9 @@
 """Which nodes are in the cluster. Only this actor decides that one is dead."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import trio
@@ -35,14 +35,15 @@ class _Member:
     refused: bool = False
     condemned: bool = False
     fate: str = ""
+    changes: Changes = field(default_factory=Changes)
 
 
 class Membership(Witness, concurrency=1_000_000):
     def __init__(
         self, endpoint: Endpoint, settings: Settings, store: Store, scheduler: Scheduler, epoch: int
     ) -> None:
-        super().__init__(changes := Changes())
-        self._changes = changes
+        super().__init__(joins := Changes())
+        self._joins = joins
         self._endpoint = endpoint
         self._settings = settings
         self._store = store
@@ -79,18 +80,28 @@ class Membership(Witness, concurrency=1_000_000):
         await self._set_suspect(info.id, member, False)
         if member.info is None:
             member.info = info
-            self._changes.notify()
+            member.changes.notify()
+            self._joins.notify()
             record_event("node", info.id, f"node {info.id} joined from {info.address.url}")
             if not (member.draining or member.condemned):
                 await self._scheduler.open_node(info.id, info.resources, info.labels)
         return self._epoch, True
 
     @actors.idempotent
+    async def brief_heartbeat(self, id: str, epoch: int) -> bool:
+        """Cheaper, for a node with nothing new to say. False if it must send a whole one after all."""
+        member = self._members.get(id)
+        if member is None or member.info is None or member.suspect or epoch != self._epoch:
+            return False
+        member.seconds_silent = 0
+        return True
+
+    @actors.idempotent
     @actors.shielded
     async def drain(self, id: str) -> None:
         if (member := self._member(id)) is not None:
             member.draining = True
-            self._changes.notify()
+            member.changes.notify()
             await self._scheduler.close_node(id)
 
     @actors.idempotent
@@ -100,7 +111,7 @@ class Membership(Witness, concurrency=1_000_000):
 
     async def wait_joined(self, id: str) -> Address | None:
         """The node's agent, or None if the node is dead."""
-        await self._changes.wait_until(lambda: (member := self._member(id)) is None or member.info)
+        await self._wait_until(id, lambda member: member is None or member.info)
         member = self._member(id)
         return member.info.address if member and member.info else None
 
@@ -108,25 +119,22 @@ class Membership(Witness, concurrency=1_000_000):
         return self._member(id) is None
 
     async def wait_lost(self, id: str) -> None:
-        await self._changes.wait_until(lambda: self._member(id) is None)
+        await self._wait_until(id, lambda member: member is None)
 
     async def wait_suspect(self, id: str, suspect: bool) -> None:
         """Until the node has fallen silent, or else has spoken again."""
-        await self._changes.wait_until(lambda: id in self._members and self._members[id].suspect == suspect)
+        await self._wait_until(id, lambda member: member and member.suspect == suspect)
 
     async def wait_replaceable(self, id: str | None) -> None:
         """Until a client that uses this node's ingress, or has none, should choose again."""
+        if id:
+            await self._wait_until(id, lambda member: member is None or member.draining)
+        else:
+            await self._joins.wait_until(self._first_alive)
 
-        def is_on_its_way_out(id: str) -> bool:
-            return (member := self._member(id)) is None or member.draining
-
-        await self._changes.wait_until(
-            lambda: (
-                is_on_its_way_out(id)
-                if id
-                else any(each.info and not each.draining for each in self._members.values())
-            )
-        )
+    async def first_alive(self) -> NodeInfo | None:
+        """As `nodes` would list them."""
+        return self._first_alive()
 
     @actors.idempotent
     async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
@@ -142,13 +150,31 @@ class Membership(Witness, concurrency=1_000_000):
         """Why each of the dead that `nodes` lists is gone."""
         return {each.info.id: each.fate for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info}
 
+    def changes_of(self, process: Address) -> Changes:
+        return self._changes_of(str(process.node))
+
     def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
         node = str(process.node)
         return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
 
     def _member(self, id: str) -> _Member | None:
         """None if it is dead. One that we have not heard of gets the usual time to report."""
-        return None if self._dead.get(id) else self._members.setdefault(id, _Member())
+        return None if self._dead.get(id) else self._members.get(id) or self._add_member(id)
+
+    def _add_member(self, id: str) -> _Member:
+        self._members[id] = member = _Member()
+        return member
+
+    def _first_alive(self) -> NodeInfo | None:
+        alive = [each.info for each in self._members.values() if each.info and not each.draining]
+        return next((info for info in alive if info.beside_head), alive[0] if alive else None)
+
+    def _changes_of(self, id: str) -> Changes:
+        """Each node has its own, as every actor in the cluster waits for news of its node."""
+        return (self._member(id) or _Member()).changes
+
+    async def _wait_until(self, id: str, condition: Callable[[_Member | None], object]) -> None:
+        await self._changes_of(id).wait_until(lambda: condition(self._member(id)))
 
     async def _watch(self) -> None:
         # Silence is counted in ticks, so that a head that was paused blames nobody on waking.
@@ -170,7 +196,7 @@ class Membership(Witness, concurrency=1_000_000):
     async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:
         if member.suspect != suspect:
             member.suspect = suspect
-            self._changes.notify()
+            member.changes.notify()
             await self._scheduler.set_suspect(id, suspect)
 
     async def _lose(self, id: str, reason: str, level: Level = "error") -> None:
@@ -183,5 +209,5 @@ class Membership(Witness, concurrency=1_000_000):
         if (member := self._members.pop(id, None)) is not None:
             member.fate = reason
             self._dead.put(id, member)
-            self._changes.notify()
+            member.changes.notify()
             record_event("node", id, f"node {id} is gone: {reason}", level=level)

@@ -1,8 +1,11 @@
 """Which node each piece of work goes to. No I/O and no clock."""
 
+import bisect
 import heapq
 import itertools
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from runtime._needs import Grant, Labels, Needs, Shape
@@ -20,7 +23,9 @@ class _Request:
 
 
 class Placement:
-    """Oldest first, in time that grows with the number of shapes and nodes, not of requests.
+    """Oldest first, in time that does not grow with the number of requests.
+
+    Work that spreads usually fits one of the emptiest nodes, and the rest are not looked at.
 
     Methods that can make room return the keys that have just been placed.
     """
@@ -34,17 +39,19 @@ class Placement:
         self._expecting: frozenset[Shape] = frozenset()
         self._shapes: dict[str, Shape] = {}
         self._ages = itertools.count()
+        self._node_ages: dict[str, int] = {}
+        self._emptiest_first: list[tuple[int, int, str]] = []
 
     def open_node(self, id: str, resources: Resources, labels: Labels) -> list[str]:
-        node = self.nodes.setdefault(id, Capacity())
-        node.describe(resources, labels)
-        node.open = True
+        with self._changing(id) as node:
+            node.describe(resources, labels)
+            node.open = True
         return self._place_waiting()
 
     def close_node(self, id: str) -> list[str]:
         if id in self.nodes:
-            self.nodes[id].open = False
-            self._forget_if_unused(id)
+            with self._changing(id) as node:
+                node.open = False
         return self._place_waiting()
 
     def set_suspect(self, id: str, suspect: bool) -> list[str]:
@@ -63,7 +70,8 @@ class Placement:
         """Count work that is already on a node, which need not have reported yet."""
         self.grants[key] = grant
         holding = Holding(units_of(resources.items()), grant.gpus, group, is_lease=False)
-        self.nodes.setdefault(grant.node, Capacity()).hold(key, holding)
+        with self._changing(grant.node) as node:
+            node.hold(key, holding)
 
     def release(self, key: str) -> list[str]:
         if key in self._shapes:
@@ -72,8 +80,8 @@ class Placement:
             return self._place_waiting() if was_first else []
         if (grant := self.grants.pop(key, None)) is None:
             return []
-        self.nodes[grant.node].release(key)
-        self._forget_if_unused(grant.node)
+        with self._changing(grant.node) as node:
+            node.release(key)
         return self._place_waiting()
 
     def set_lending(self, key: str, lending: bool) -> list[str]:
@@ -94,12 +102,8 @@ class Placement:
         while firsts:
             _, shape = heapq.heappop(firsts)
             request, units = self._first(shape), units_of(shape.resources)
-            allowed = {
-                id: node
-                for id, node in self.nodes.items()
-                if id not in held_back or held_back[id].isdisjoint(units)
-            }
-            if self._place(request, shape, units, allowed):
+            barred = {id for id, names in held_back.items() if not names.isdisjoint(units)}
+            if self._place(request, shape, units, barred):
                 placed.append(request.key)
                 if shape in self.waiting:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
@@ -110,23 +114,26 @@ class Placement:
                     held_back.setdefault(id, set()).update(units)
         return placed
 
-    def _place(
-        self, request: _Request, shape: Shape, units: dict[str, int], nodes: dict[str, Capacity]
-    ) -> bool:
-        def preference(id: str) -> tuple[bool, int, int]:
-            node = nodes[id]
+    def _place(self, request: _Request, shape: Shape, units: dict[str, int], barred: set[str]) -> bool:
+        best: tuple[tuple[bool, int], str, tuple[int, ...]] | None = None
+        for count, _, id in self._emptiest_first:
+            node = self.nodes[id]
             wastes_gpus = "GPU" in node.resources and "GPU" not in units
-            if request.needs.pack:
-                return wastes_gpus, 0, -len(node.holdings)
-            return wastes_gpus, node.groups[request.group] if request.group else 0, len(node.holdings)
-
-        rooms = {id: gpus for id, node in nodes.items() if (gpus := node.find_room(shape, units)) is not None}
-        if not rooms:
+            company = node.groups[request.group] if request.group else 0
+            drawbacks = wastes_gpus, -count if request.needs.pack else company
+            if id in barred or (best is not None and drawbacks >= best[0]):
+                continue
+            if (gpus := node.find_room(shape, units)) is not None:
+                best = drawbacks, id, gpus
+                if not (request.needs.pack or any(drawbacks)):
+                    break
+        if best is None:
             return False
-        id = min(rooms, key=preference)
+        _, id, gpus = best
         self._stop_waiting(request.key)
-        self.grants[request.key] = Grant(id, rooms[id], request.needs.resources.get("CPU", 0.0))
-        nodes[id].hold(request.key, Holding(units, rooms[id], request.group, request.is_lease))
+        self.grants[request.key] = Grant(id, gpus, request.needs.resources.get("CPU", 0.0))
+        with self._changing(id) as node:
+            node.hold(request.key, Holding(units, gpus, request.group, request.is_lease))
         return True
 
     def _first(self, shape: Shape) -> _Request:
@@ -138,9 +145,19 @@ class Placement:
         if not self.waiting[shape]:
             del self.waiting[shape]
 
-    def _forget_if_unused(self, id: str) -> None:
-        if not self.nodes[id].open and not self.nodes[id].holdings:
-            del self.nodes[id]
+    @contextmanager
+    def _changing(self, id: str) -> Iterator[Capacity]:
+        """Adds the node if need be, keeps it in order, and forgets it once it is closed and empty."""
+        order = self._emptiest_first
+        if id in self.nodes:
+            del order[bisect.bisect_left(order, (len(self.nodes[id].holdings), self._node_ages[id], id))]
+        else:
+            self.nodes[id], self._node_ages[id] = Capacity(), next(self._ages)
+        yield (node := self.nodes[id])
+        if node.open or node.holdings:
+            bisect.insort(order, (len(node.holdings), self._node_ages[id], id))
+        else:
+            del self.nodes[id], self._node_ages[id]
 
 
 def _nearest_to_room(shape: Shape, units: dict[str, int], nodes: dict[str, Capacity]) -> str | None:

@@ -121,7 +121,7 @@ class Agent(Witness, concurrency=1_000_000):
         """Returns once the process is dead."""
         if (worker := self._workers.get(id)) is not None:
             worker.kill(cause)
-            await self._deaths.wait_until(lambda: worker.notice)
+            await worker.changes.wait_until(lambda: worker.notice)
 
     async def drain(self) -> None:
         """Stop every worker gracefully, and start no more."""
@@ -157,6 +157,10 @@ class Agent(Witness, concurrency=1_000_000):
         if id in self._workers:
             self._workers[id].ended(exit)
 
+    def changes_of(self, process: Address) -> Changes:
+        worker = self._workers.get(str(process.id))
+        return self._deaths if worker is None else worker.changes
+
     def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
         id = str(process.id)
         if id in self._workers:
@@ -175,7 +179,7 @@ class Agent(Witness, concurrency=1_000_000):
                 return await self.wait_exit(id)
             if self._draining:
                 return Exit(NodeLost(str(self._facts.agent.id)))
-            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._facts.settings, self._deaths)
+            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._facts.settings)
             self._nursery.start_soon(self._run, self._workers[id], fds)
         worker = self._workers[id]
         await worker.changes.wait_until(lambda: worker.location or worker.exit)
@@ -204,6 +208,7 @@ class Agent(Witness, concurrency=1_000_000):
             self._gone.put(worker.id, (worker.notice, worker.exit))
             self._own_workers.discard(worker.id)
             del self._workers[worker.id]
+            self._deaths.notify()
 
     async def _prepare(self, spec: ActorSpec, stack: AsyncExitStack) -> tuple[Launcher, Folders]:
         """Fetch its files and have its environment built. They stay for as long as `stack`."""

@@ -1,6 +1,7 @@
 """A node's side of its membership."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -16,6 +17,7 @@ from runtime.node._agent import Agent, Superseded
 from runtime.node._boot import NodeFacts
 
 _FAREWELL_SECONDS = 1.0
+_BEATS_BETWEEN_CHECKS = 30
 
 
 class HeadClient(actors.Actor):
@@ -31,6 +33,8 @@ class HeadClient(actors.Actor):
         self._agent = agent
         self._expelled = expelled
         self._draining = False
+        self._epoch: int | None = None
+        """That of the head which answered our latest whole heartbeat."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -50,17 +54,27 @@ class HeadClient(actors.Actor):
             await self._membership.leave(self._info.id)
 
     async def _beat(self) -> None:
-        while await self._report():
-            if workers := await self._agent.list_workers():
+        checked: tuple[int, list[str]] | None = None
+        for beat in itertools.count():
+            if not await self._report():
+                break
+            # A stray comes of a new head or a late launch. The head is spared asking when there was neither.
+            workers = await self._agent.list_workers()
+            if workers and ((self._epoch, workers) != checked or beat % _BEATS_BETWEEN_CHECKS == 0):
                 with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable, Superseded):
                     epoch, strays = await self._directory.find_strays(self._info.id, workers)
                     for stray in strays:
                         await self._agent.halt(stray, actors.Killed(), epoch)
+                    checked = epoch, workers
             await trio.sleep(self._interval)
         self._expelled.set()
 
     async def _report(self) -> bool:
         """False if this node has been declared dead, by a head that still has the say."""
         known = await self._agent.follow(0)
+        is_routine = known == self._epoch and not self._draining
+        if is_routine and await persistently(self._membership.brief_heartbeat, self._info.id, known):
+            return True
         epoch, is_member = await persistently(self._membership.heartbeat, self._info, known, self._draining)
+        self._epoch = epoch
         return await self._agent.follow(epoch) > epoch or is_member

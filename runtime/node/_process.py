@@ -29,9 +29,7 @@ _FAREWELL_SECONDS = 10.0
 
 
 class WorkerProcess:
-    def __init__(
-        self, assignment: Assignment, endpoint: Endpoint, settings: Settings, deaths: Changes
-    ) -> None:
+    def __init__(self, assignment: Assignment, endpoint: Endpoint, settings: Settings) -> None:
         self.id = assignment.worker
         self.assignment = assignment
         self.location: Location | None = None
@@ -45,7 +43,6 @@ class WorkerProcess:
         """When this is cancelled, the process is killed."""
         self._endpoint = endpoint
         self._settings = settings
-        self._deaths = deaths
         self.process: Process | None = None
         self.output: Output | None = None
         self.halting: Cause | None = None
@@ -86,7 +83,6 @@ class WorkerProcess:
     def finish(self, exit: Exit) -> None:
         self.notice = self.notice or DeathNotice(exit.cause)
         self.exit = self.exit or self._without_secrets(exit)
-        self._deaths.notify()
         self.changes.notify()
 
     def _without_secrets(self, exit: Exit) -> Exit:
@@ -139,7 +135,7 @@ class WorkerProcess:
                     readers.start_soon(output.read, process.stderr, True)
                     cause = await self._wait_dead(process)
                     self.notice = DeathNotice(cause, Started.read(process.memory))
-                    self._deaths.notify()
+                    self.changes.notify()
                     # Something that it started may still hold the pipes.
                     readers.cancel_scope.relative_deadline = 0.5
                 if isinstance(cause, Stopped):

@@ -180,4 +180,4 @@ class _Host:
                 halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
                 nursery.start_soon(partial(persistently, halt))
                 told_agent = True
-            await trio.sleep(self._boot.node.settings.heartbeat_interval / 4)
+            await trio.sleep(self._boot.node.settings.heartbeat_interval / 2)

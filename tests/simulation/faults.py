@@ -30,7 +30,7 @@ KINDS = {
 """With their weights."""
 
 _CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
-_ROUTINE = ("heartbeat", "find_strays", "introduce")
+_ROUTINE = ("heartbeat", "brief_heartbeat", "find_strays", "introduce")
 
 
 class Faults:

@@ -1,0 +1,97 @@
+"""How cost grows from the usual size to ten times it: `python -m tests.benchmarks.scale [TRIAL...]`.
+
+Each size of each trial has a process and a cluster of its own, and checks its replies. A figure is for
+one unit of work, so a growth of 1x means that the whole cost is in proportion to the size.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import trio
+
+from tests.benchmarks.scale import nodes, trials
+from tests.benchmarks.scale.meter import Meter
+
+TRIALS = {
+    "actors": (trials.in_process_actors, "in-process actors", 10_000, 100_000),
+    "workers": (trials.workers, "worker processes", 50, 500),
+    "replicas": (trials.replicas, "replicas", 10, 100),
+    "calls": (trials.calls, "calls in flight", 1_000, 10_000),
+    "tasks": (trials.queued_tasks, "queued tasks", 10_000, 100_000),
+    "connections": (trials.connections, "HTTP connections", 100, 1_000),
+    "bytes": (trials.bytes_argument, "MiB of bytes in an argument", 100, 1_024),
+    "array": (trials.array_argument, "MiB of array in an argument", 100, 1_024),
+    "nodes": (nodes.nodes, "simulated nodes", 100, 1_000),
+}
+_BY_DEFAULT = [name for name in TRIALS if name != "tasks"]
+_USUAL_DESCRIPTOR_LIMIT = 1024
+_LONGEST_SECONDS = 300
+
+
+def measure(name, size):
+    meter = Meter()
+
+    async def run():
+        with trio.fail_after(_LONGEST_SECONDS):
+            await TRIALS[name][0](meter, size)
+
+    trio.run(run)
+    return meter.rows
+
+
+def measure_apart(name, size):
+    command = [sys.executable, "-m", __package__, name, "--json", "--sizes", str(size)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
+
+
+def show(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def table_lines(name, sizes, usual, large):
+    yield f"| **{sizes[0]:,} and {sizes[1]:,} {TRIALS[name][1]}** | | | |"
+    for row, figure in usual.items():
+        growth = f"{large[row] / figure:.1f}x" if figure > 0 else ""
+        yield f"| {row} | {show(figure)} | {show(large[row])} | {growth} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    parser.add_argument(
+        "trials", nargs="*", metavar="TRIAL", help=f"any of {', '.join(TRIALS)} (all but tasks)"
+    )
+    parser.add_argument("--sizes", nargs="+", type=int, metavar="N", help="two, in place of a trial's own")
+    parser.add_argument("--json", action="store_true", help="run one size of one trial in this process")
+    options = parser.parse_args()
+    if unknown := set(options.trials) - TRIALS.keys():
+        parser.error(f"there is no trial {min(unknown)!r}; the trials are {', '.join(TRIALS)}")
+    if options.json:
+        if len(options.trials) != 1 or len(options.sizes or ()) != 1:
+            parser.error("--json needs one trial and one size")
+        print(json.dumps(measure(*options.trials, *options.sizes)))
+        return
+    if options.sizes and (len(options.sizes) != 2 or min(options.sizes) < 1):
+        parser.error("--sizes needs two numbers above zero")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(_USUAL_DESCRIPTOR_LIMIT, hard), hard))
+    print("| For each | Usual | Ten times | Growth |\n|---|---|---|---|")
+    failed = []
+    for name in options.trials or _BY_DEFAULT:
+        sizes = options.sizes or TRIALS[name][2:]
+        try:
+            figures = [measure_apart(name, size) for size in sizes]
+        except subprocess.CalledProcessError:
+            failed.append(name)
+        else:
+            print(*table_lines(name, sizes, *figures), sep="\n", flush=True)
+    if failed:
+        sys.exit(f"these trials failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Simulated nodes around one real head. Their links and heartbeats are real, and their workers are not."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+import trio
+
+import actors
+from actors.wire import Address, Location, Service, Site, open_endpoint, use_site
+from runtime._settings import limits_of
+from runtime._specs import Assignment, Exit, NodeInfo
+from runtime.code import capture
+from runtime.head._front import FRONT, Front
+from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.node._agent import AGENT
+from runtime.node._boot import NodeFacts
+from runtime.node._head_client import HeadClient
+from tests.benchmarks.scale.cast import Unit
+from tests.benchmarks.scale.meter import check
+from tests.benchmarks.scale.trials import for_each
+from tests.clusters import open_rig
+
+# Heartbeats are as frequent as by default. The limits are long, because all the nodes share one process.
+SETTINGS = dict.fromkeys(("silence_timeout", "handshake_timeout", "unreachable_timeout", "node_timeout"), 300)
+_AT_ONCE = 50
+
+
+class Node:
+    """What a `HeadClient` asks of its agent, without the cost of a call."""
+
+    def __init__(self):
+        self.workers = {}
+        self.beats = 0
+        self.beating = False
+        """Only in the idle spell, or the other figures would count the heartbeats that came meanwhile."""
+        self.leaving = trio.Event()
+        self._epoch = 0
+
+    async def follow(self, epoch):
+        self._epoch = max(self._epoch, epoch)
+        return self._epoch
+
+    async def list_workers(self):
+        while not self.beating:  # noqa: ASYNC110
+            await trio.sleep(1)  # Polled, to keep the nodes out of step with each other.
+        self.beats += 1
+        return list(self.workers)
+
+    async def run(self, rig, id, task_status):
+        head = Address(rig.url)
+        with use_site(Site(node=id, limits=limits_of(rig.settings))):
+            async with (
+                open_endpoint(rig.token, id=id, witness=head) as endpoint,
+                actors.open_supervisor() as supervisor,
+            ):
+                address = endpoint.address
+                await endpoint.service(Front, Service(head, FRONT)).introduce(None)
+                endpoint.publish(AGENT, await supervisor.spawn(Agent, address, self.workers))
+                facts = NodeFacts(rig.token, "127.0.0.1", address, head, "", rig.settings)
+                info = NodeInfo(address, os.getpid(), {"CPU": 1}, "", False)
+                await supervisor.spawn(HeadClient, endpoint, facts, info, self, trio.Event())
+                task_status.started()
+                await self.leaving.wait()
+                await endpoint.service(Membership, Service(head, MEMBERSHIP)).leave(id)
+
+
+class Agent(actors.Actor, concurrency=1000, grace=0):
+    """Reports each worker as running, for as long as its node is."""
+
+    def __init__(self, address: Address, workers: dict):
+        self._address = address
+        self._workers = workers
+
+    async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
+        self._workers[assignment.worker] = assignment
+        return Location(self._address, assignment.incarnation, os.getpid(), self._address.node, 1)
+
+    async def wait_exit(self, id: str) -> Exit:
+        await trio.sleep_forever()
+
+
+async def nodes(meter, count):
+    capture(Unit)  # Reading its package would silence every node for seconds.
+    members = {str(number): Node() for number in range(count)}
+
+    def set_beating(beating):
+        for node in members.values():
+            node.beating = beating
+
+    async def join(id):
+        await nursery.start(members[id].run, rig, id)
+
+    async def place(_):
+        ref = await cluster.spawn(Unit, resources={"CPU": 1})
+        return (await actors.info(ref)).node, ref
+
+    async def leave(id):
+        members[id].leaving.set()
+        check(await actors.wait_dead(placed[id], 1), actors.NodeLost(id))
+
+    with tempfile.TemporaryDirectory() as home:
+        async with (
+            open_rig(Path(home), **SETTINGS) as rig,
+            rig.connect() as cluster,
+            trio.open_nursery() as nursery,
+        ):
+            head = psutil.Process(rig.head.pid)
+            before = head.memory_info().rss
+            with meter.cpu("one joins", count, "ms", "head"):
+                await for_each(join, members, _AT_ONCE)
+            await cluster._session.ship(Unit, (), {})
+            with meter.cpu("place an actor", count, "ms", "head"):
+                placed = dict(await for_each(place, range(count), _AT_ONCE))
+            check(placed.keys(), members.keys())
+            meter.rows["one with an actor: KB in the head"] = (head.memory_info().rss - before) / count / 1000
+            set_beating(True)
+            began = trio.current_time()
+            await meter.idle("an idle one, each second", count, "head")
+            set_beating(False)
+            rate = sum(node.beats for node in members.values()) / (trio.current_time() - began)
+            meter.rows["an idle one, each second: heartbeats answered"] = rate / count
+            await cluster.status()
+            with meter.cpu("one's share of a status", count, "µs", "head"):
+                check([node.state for node in (await cluster.status()).nodes], ["alive"] * count)
+            with meter.cpu("one leaves, and its actor dies", count, "ms", "head"):
+                await for_each(leave, members, _AT_ONCE)

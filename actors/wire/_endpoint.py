@@ -27,7 +27,7 @@ from actors.wire._frames import Broken, HostLoop
 from actors.wire._handshake import Greeting, Hello, Welcome, greet
 from actors.wire._keeper import REGISTRY, Registry
 from actors.wire._limits import Limits
-from actors.wire._link import Link
+from actors.wire._link import GAVE_UP, Link
 from actors.wire._lobby import Lobby
 from actors.wire._loopback import Loopback
 from actors.wire._marks import DeathNotice, Marks, Started
@@ -254,7 +254,7 @@ class Endpoint:
         if link is not None and link.peer_session not in (None, hello.session):
             if hello.session < (link.peer_session or 0):
                 return None
-            link.close("it gave up on this process, which was out of reach for too long")
+            link.close(GAVE_UP)
             link = None
         if hello.resumes is not None and (link is None or link.session != hello.resumes):
             return None

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("actors")
 
+GAVE_UP = "it gave up on this process, which was out of reach for too long"
+
 _NOTICE = ValueCodec(DeathNotice, "goodbye")
 _WORTH_A_FRAME = 32
 """With this many messages the peer can get to work, while we make more."""

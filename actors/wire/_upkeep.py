@@ -10,7 +10,7 @@ from actors._nurseries import open_background
 from actors.wire._addresses import Address, Service
 from actors.wire._frames import Broken
 from actors.wire._handshake import Hello, greet
-from actors.wire._link import Link
+from actors.wire._link import GAVE_UP, Link
 from actors.wire._marks import DeathNotice
 from actors.wire._targets import CLOSED
 from actors.wire._websocket import open_websocket
@@ -112,7 +112,7 @@ class Upkeep:
                 if welcome.sender.id != peer.id:
                     self._note_replaced()
                 elif welcome.session is None or link.peer_session not in (None, welcome.session):
-                    link.close("it gave up on this process, which was out of reach for too long")
+                    link.close(GAVE_UP)
                 else:
                     link.pair_with(welcome.session)
                     await link.carry(websocket, we_dialled=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from runtime._needs import Labels
+from runtime._needs import Labels, Needs, Shape
 from runtime._resources import Resources
 
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]
@@ -60,6 +60,10 @@ class Demand:
     labels: Labels = field(default_factory=dict)
     note: str = field(default="", compare=False)
     """The verdict's reason, for people to read."""
+
+
+def shape_of_demand(demand: Demand) -> Shape:
+    return Needs(demand.resources, demand.labels).shape
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import REGISTRY, Address, Location, Registry, Service, Summary, open_nursery
+from actors.wire import Address, Location, Service, Summary, open_nursery
 from runtime._session import Session
 from runtime._specs import split_worker_id
 from runtime._status import NodeStatus
 from runtime.head._directory import Overview
 from runtime.jobs._records import attempt_of
 from runtime.node._agent import AGENT, Agent
+from runtime.observe._asking import registry_at
 
 T = TypeVar("T")
 
@@ -108,7 +109,7 @@ class _Survey:
 
     async def _fill(self, process: Branch, address: Address) -> None:
         """Put the actors that run inside a process under its branch."""
-        registry = self._session.endpoint.service(Registry, Service(address, REGISTRY))
+        registry = registry_at(self._session.endpoint, address)
         summaries = await self._ask(process, registry.summarize)
         for summary, branch in [(each, self._add(each)) for each in summaries]:
             self._actors.get(summary.parent or "", process).children.append(branch)

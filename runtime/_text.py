@@ -14,6 +14,14 @@ def for_terminal(line: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], line)
 
 
+def first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
 def show_passing_line(line: str) -> None:
     """Replace the unfinished last line of the terminal on stderr. Whoever prints next first shows ""."""
     global _has_passing_line

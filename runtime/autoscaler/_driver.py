@@ -6,6 +6,7 @@ from functools import partial
 
 import trio
 
+from runtime._text import one_line
 from runtime.autoscaler._fleet import Fleet
 from runtime.autoscaler.providers import NodeType, Provider
 from runtime.head._events import record_event
@@ -120,6 +121,6 @@ async def _attempt(call: Callable[[], Awaitable[None]]) -> str | None:
         try:
             await call()
         except Exception as error:
-            return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            return one_line(f"{type(error).__name__}: {error}")[:500]
         return None
     return f"no answer in {_CALL_SECONDS:g} s"

@@ -1,12 +1,12 @@
 """Verdicts in words."""
 
-import difflib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from runtime._needs import Shape
 from runtime._resources import show_amount, show_resources
+from runtime._settings import closest
 from runtime.autoscaler._config import Policy
 from runtime.autoscaler._plan import Node, labels_of, types_for
 from runtime.head._scheduler import NodeLoad
@@ -94,5 +94,4 @@ def _likely_meant(name: str, known: Collection[str], cutoff: float = 0.7) -> str
     if name in known:
         return None
     spellings = {each.lower(): each for each in sorted(known)}
-    close = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=cutoff)
-    return spellings[close[0]] if close else None
+    return spellings.get(closest(name, spellings, cutoff) or "")

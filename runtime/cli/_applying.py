@@ -11,11 +11,12 @@ from runtime._cluster import Cluster
 from runtime._errors import Infeasible
 from runtime._needs import Needs
 from runtime._session import current_session
-from runtime._status import DeploymentStatus
+from runtime._status import DeploymentStatus, shape_of_demand
 from runtime.cli._failures import CommandFailed, exit_code_of
 from runtime.cli._output import say
 from runtime.cli._plans import Peer, Plan
 from runtime.cli._progress import progress
+from runtime.serve._exposure import check_no_clash
 from runtime.serve._options import make_spec
 from runtime.serve._spec import Autoscale, DeploymentSpec
 
@@ -36,10 +37,8 @@ async def prepare(cluster: Cluster, plans: list[Plan], leaving: Collection[str] 
                 await _check_feasible(spec.needs)
                 exposures.pop(spec.name, None)
                 for name, other in exposures.items():
-                    if name not in leaving and spec.exposure and (clash := spec.exposure.clash_with(other)):
-                        raise actors.NameTaken(
-                            f"the deployment {name!r} already serves {clash}; undeploy it or pick another"
-                        )
+                    if name not in leaving:
+                        check_no_clash(spec.exposure, name, other)
     return specs
 
 
@@ -123,6 +122,6 @@ async def _describe_wait(cluster: Cluster, spec: DeploymentSpec) -> str:
     if draining := sum(each.state == "draining" for each in found.replicas):
         parts.append(f"{draining} draining")
     for each in status.demands:
-        if (shape := Needs(each.resources, each.labels).shape) == spec.needs.shape:
+        if (shape := shape_of_demand(each)) == spec.needs.shape:
             parts.append(f"{each.count} waiting for {shape} ({each.verdict})")
     return ", ".join(parts)

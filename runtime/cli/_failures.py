@@ -7,6 +7,7 @@ import actors
 from runtime._errors import Infeasible
 from runtime._home import Home
 from runtime._settings import ConfigError
+from runtime._text import first_line
 from runtime.code import TargetError
 
 _MAX_LINE_LENGTH = 1000
@@ -42,7 +43,7 @@ def explain(error: Exception) -> str:
         text = f"{type(error).__name__}: {text}"
     elif "\n" not in text and len(text) <= _MAX_LINE_LENGTH and not _has_traceback_to_tell(error):
         return text
-    line = text.partition("\n")[0][:_MAX_LINE_LENGTH]
+    line = first_line(text)[:_MAX_LINE_LENGTH]
     try:
         log = Home.default().logs / "commands.log"
         with log.open("a", encoding="utf-8", errors="backslashreplace") as file:

@@ -9,11 +9,12 @@ import click
 import trio
 
 from runtime._connect import connect
-from runtime._needs import Labels, Needs
+from runtime._needs import Labels
 from runtime._resources import Resources, show_amount
 from runtime._session import current_session
-from runtime._status import DeploymentStatus, NodeStatus, Status
+from runtime._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
 from runtime._survey import Branch, survey
+from runtime._text import first_line
 from runtime._waiting import first_of
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.cli._help import examples
@@ -95,10 +96,7 @@ def describe_status(status: Status) -> list[str]:
         for each in status.deployments
         for replica in each.replicas
     ]
-    demands = [
-        (Needs(each.resources, each.labels).shape, each.count, each.verdict, each.note)
-        for each in status.demands
-    ]
+    demands = [(shape_of_demand(each), each.count, each.verdict, each.note) for each in status.demands]
     pending = [
         (each.instance, each.node_type, f"{each.seconds_ago:.0f} s ago") for each in status.pending_nodes
     ]
@@ -143,15 +141,11 @@ def _show_labels(labels: Labels) -> str:
 def _deployment_row(deployment: DeploymentStatus) -> tuple[object, ...]:
     running = sum(each.state == "running" for each in deployment.replicas)
     count = f"{running}/{deployment.target}"
-    return deployment.name, deployment.state, count, deployment.route, _first_line(deployment.note)
+    return deployment.name, deployment.state, count, deployment.route, first_line(deployment.note)
 
 
 def _branch_rows(branches: list[Branch], depth: int) -> Iterator[tuple[object, ...]]:
     for each in branches:
         label = "  " * depth + each.label
-        yield label, each.state, each.pid, each.restarts or None, _first_line(each.last_death)
+        yield label, each.state, each.pid, each.restarts or None, first_line(each.last_death)
         yield from _branch_rows(each.children, depth + 1)
-
-
-def _first_line(text: str | None) -> str:
-    return (text or "").partition("\n")[0]

@@ -7,6 +7,7 @@ import click
 from actors.wire import Frame, RunningCall
 from runtime._connect import connect
 from runtime._session import current_session
+from runtime._text import first_line
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json
@@ -51,7 +52,7 @@ def describe_inspection(found: Inspection) -> Iterator[str]:
 
 def _describe_work(found: Inspection) -> Iterator[str]:
     if found.last_death is not None:
-        yield f"Restarts: {found.restarts}; last death: {found.last_death.partition(chr(10))[0]}"
+        yield f"Restarts: {found.restarts}; last death: {first_line(found.last_death)}"
     if found.mailbox_depth:
         methods = ", ".join(f"{count} {method}" for method, count in found.waiting.items())
         wait = f"for up to {found.longest_wait_seconds:.1f} s"

@@ -28,7 +28,7 @@ from runtime.cli._options import (
     parse_resources,
     whole_number,
 )
-from runtime.cli._output import say, say_json, table
+from runtime.cli._output import say, say_json, show_time, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.envs._env import Env
@@ -254,9 +254,9 @@ def describe_job(job: JobStatus) -> list[str]:
         ("Variables", ", ".join(job.env_vars)),
         ("Node", job.node),
         ("PID", job.pid),
-        ("Submitted", _show_time(job.submitted_at)),
-        ("Started", _show_time(job.started_at)),
-        ("Ended", _show_time(job.ended_at)),
+        ("Submitted", show_time(job.submitted_at)),
+        ("Started", show_time(job.started_at)),
+        ("Ended", show_time(job.ended_at)),
         ("Last failure", note),
     )
     return [*table(*(each for each in facts if each[1] not in (None, "", {}))), *details]
@@ -270,11 +270,7 @@ def _row(job: JobStatus) -> tuple[object, ...]:
         job.state,
         job.exit_code,
         f"{job.attempt}/{job.retries + 1}",
-        _show_time(job.submitted_at),
+        show_time(job.submitted_at),
         None if seconds is None else timedelta(seconds=round(seconds)),
         command if len(command) <= _COMMAND_WIDTH else command[: _COMMAND_WIDTH - 3] + "...",
     )
-
-
-def _show_time(moment: float | None) -> str | None:
-    return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import time
 
 import click
 import trio
@@ -11,11 +10,12 @@ import actors
 from actors.wire import Service
 from runtime._connect import connect
 from runtime._session import Session, current_session
+from runtime._text import first_line
 from runtime._waiting import first_of, persistently
 from runtime.cli._completion import complete_from_cluster
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, checked, json_option, whole_number
-from runtime.cli._output import say, say_json
+from runtime.cli._output import say, say_json, show_time
 from runtime.cli._signals import run, wait_for_signal
 from runtime.head._events import EVENTS, EVENTS_KEPT, Event, EventLog
 from runtime.logs._reader import POLL_SECONDS, LogReader, Passage
@@ -122,6 +122,4 @@ async def _events(follow: bool, count: int, as_json: bool, address: str | None) 
 
 
 def _describe(event: Event) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
-    text = event.text.partition("\n")[0]
-    return f"{when}  {event.level:7}  {event.kind:10}  {text}"
+    return f"{show_time(event.time)}  {event.level:7}  {event.kind:10}  {first_line(event.text)}"

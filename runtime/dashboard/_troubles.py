@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from runtime._needs import Needs
-from runtime._status import Status
+from runtime._status import Status, shape_of_demand
 from runtime.dashboard._history import Point
 from runtime.head._events import Event, EventKind, Level
 
@@ -97,7 +96,7 @@ def _share_failing(points: Sequence[Point], now: float) -> float:
 def _stuck_demands(status: Status) -> Iterator[Trouble]:
     for each in status.demands:
         if each.verdict in _STUCK:
-            shape = str(Needs(each.resources, each.labels).shape)
+            shape = str(shape_of_demand(each))
             title = (
                 f"Work that needs {shape} is stuck ({each.count} waiting): {each.verdict.replace('_', ' ')}"
             )

@@ -8,9 +8,9 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Service
-from runtime._needs import Needs
 from runtime._settings import Settings
-from runtime._text import for_terminal
+from runtime._status import shape_of_demand
+from runtime._text import first_line, for_terminal
 from runtime.dashboard._gate import Refused
 from runtime.dashboard._history import Point
 from runtime.dashboard._surveyor import Surveyor
@@ -61,7 +61,7 @@ class Views:
         return {
             "now": now,
             "status": status,
-            "shapes": [str(Needs(each.resources, each.labels).shape) for each in status.demands],
+            "shapes": [str(shape_of_demand(each)) for each in status.demands],
             "troubles": find_troubles(status, events, history, now),
             "history": history if "charts" in query else {},
             "events": fold_repeats(events)[-_LATEST_EVENTS:],
@@ -90,7 +90,7 @@ class Views:
         try:
             tail = await self._jobs.read_tail(query.get("id", ""))
         except actors.RemoteError as error:
-            raise Refused(404, str(error).partition("\n")[0]) from None
+            raise Refused(404, first_line(str(error))) from None
         splitter = LineSplitter()
         return _last_lines(splitter.feed(tail) + splitter.finish())
 

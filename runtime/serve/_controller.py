@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 import actors
-from actors import ActorNotFound, NameTaken
+from actors import ActorNotFound
 from actors.wire import Changes, Endpoint, own_errors
 from runtime._settings import Settings
 from runtime._specs import Exit
@@ -17,7 +17,7 @@ from runtime._waiting import first_of
 from runtime.head._directory import Directory
 from runtime.head._store import Store
 from runtime.serve._deployment import Deployment
-from runtime.serve._exposure import Exposure
+from runtime.serve._exposure import Exposure, check_no_clash
 from runtime.serve._spec import DeploymentSpec, Routes, Table
 
 CONTROLLER = "controller"
@@ -164,11 +164,8 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
 
     def _check_route(self, spec: DeploymentSpec) -> None:
         for other in (*self._specs.values(), *self._rolling.values()):
-            clash = spec.exposure and other.exposure and spec.exposure.clash_with(other.exposure)
-            if clash and other.name != spec.name:
-                raise NameTaken(
-                    f"the deployment {other.name!r} already serves {clash}; undeploy it or pick another"
-                )
+            if other.name != spec.name:
+                check_no_clash(spec.exposure, other.name, other.exposure)
 
     async def _open(self, name: str) -> Deployment:
         self._deployments[name] = await self._supervisor.spawn(

@@ -6,6 +6,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
+from actors import NameTaken
 from actors.wire import Interface
 from runtime.serve._decorators import app_method, grpc_methods, public_methods, returns_bytes
 from runtime.serve._openapi import describe_api
@@ -45,6 +46,11 @@ class Exposure:
             return f"the route {self.route}"
         shared = self.grpc_methods.keys() & other.grpc_methods.keys()
         return f"the gRPC method {min(shared)[1:]}" if shared else None
+
+
+def check_no_clash(exposure: Exposure | None, other_name: str, other: Exposure | None) -> None:
+    if exposure and other and (clash := exposure.clash_with(other)):
+        raise NameTaken(f"the deployment {other_name!r} already serves {clash}; undeploy it or pick another")
 
 
 def hash_token(token: bytes) -> str:

@@ -11,6 +11,7 @@ from lightkube.models.core_v1 import ContainerStatus
 from lightkube.resources.core_v1 import Pod
 
 from runtime._settings import ConfigError
+from runtime._text import one_line
 from runtime._tls import TLS_VARIABLES
 
 _NODE_CONTAINER = "node"
@@ -27,7 +28,7 @@ class Template:
             self._document = _read_pod(path)
             _check_node_pod(self._document)
         except ValueError as error:
-            raise ConfigError(f"template {path}: {' '.join(str(error).split())}") from None
+            raise ConfigError(f"template {path}: {one_line(str(error))}") from None
 
     def fill(
         self,
@@ -78,7 +79,7 @@ def _container_failure(container: ContainerStatus) -> str | None:
 
 
 def _because(*parts: str | None) -> str:
-    return " ".join(": ".join(filter(None, parts)).split())[:500]
+    return one_line(": ".join(filter(None, parts)))[:500]
 
 
 def _mount_tls(pod: dict[str, Any], secret: str) -> None:

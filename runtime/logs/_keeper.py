@@ -16,6 +16,7 @@ from actors.wire import Recent
 from runtime._platform import process_start
 from runtime._settings import Settings
 from runtime.logs._files import Header, open_log, rotate_in_place
+from runtime.logs._query import matches
 
 LOGS = "logs"
 
@@ -24,7 +25,6 @@ SWEEP_SECONDS = 30.0
 _HELD_OPEN = ("head.log", "node.log", "commands.log")
 _NEVER_PRUNED = (*_HELD_OPEN, "events.log")
 _BYTES_PER_READ = 1024 * 1024
-_SHORTEST_ID = 4
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,6 @@ class Chunk:
     """Later than was asked for if what lay between has been rotated away."""
     data: bytes
     more: bool
-
-
-def matches(query: str, header: Header) -> bool:
-    """A label is `Class(name)` or `deployment(id)`, and either half will do."""
-    label = header.label
-    return (
-        query == label
-        or label.startswith(f"{query}(")
-        or label.endswith(f"({query})")
-        or (len(query) >= _SHORTEST_ID and header.id.startswith(query))
-    )
 
 
 class LogKeeper(actors.Actor, concurrency=16, grace=0):
@@ -90,7 +79,8 @@ class LogKeeper(actors.Actor, concurrency=16, grace=0):
         found = []
         for name in self._list():
             with contextlib.suppress(OSError):
-                if name.endswith(".log") and matches(query, await self._read_header(name)):
+                header = await self._read_header(name) if name.endswith(".log") else None
+                if header is not None and matches(query, header.label, header.id):
                     found.append(((self._folder / name).stat().st_mtime, self._folder / name))
         return sorted(found)
 

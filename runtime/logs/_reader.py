@@ -7,9 +7,9 @@ import trio
 import actors
 from actors.wire import Address, Endpoint, Service, open_nursery
 from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.logs._files import Header
-from runtime.logs._keeper import LOGS, Chunk, LogKeeper, matches
+from runtime.logs._keeper import LOGS, Chunk, LogKeeper
 from runtime.logs._lines import LineSplitter
+from runtime.logs._query import matches
 
 POLL_SECONDS = 0.5
 _MOST_LOGS = 256
@@ -109,7 +109,7 @@ class LogReader:
     async def _choose_daemons(self) -> tuple[list[Address], str]:
         membership = self._endpoint.service(Membership, Service(self._head, MEMBERSHIP))
         nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
-        named = [each for each in nodes if matches(self._query, Header(f"node {each.id}", str(each.id)))]
+        named = [each for each in nodes if matches(self._query, f"node {each.id}", str(each.id))]
         return (named, "node") if named else ([*nodes, self._head], self._query)
 
     def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:

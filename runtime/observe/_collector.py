@@ -29,7 +29,6 @@ class Traffic:
     """What handlers raised, and requests that got no answer from any."""
     buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
     """How many took each span of time in a replica. `BUCKET_SECONDS` has the spans' ends."""
-    seconds: float = 0.0
     queued: int = 0
     """In callers' processes, waiting for a replica with room."""
     ongoing: int = 0
@@ -105,7 +104,6 @@ def _sum_traffic(names: list[str], totals: Values, levels: Values) -> dict[str, 
         if not labels or (traffic := found.get(labels[0])) is None:
             continue
         if kind == "calls":
-            traffic.seconds += values[1]
             traffic.buckets = [old + int(new) for old, new in zip(traffic.buckets, values[2:], strict=True)]
         # A request that a replica refuses is sent again, or else becomes its caller's failure.
         elif kind == "failures" or (kind == f"calls{OUTCOMES}" and labels[-1] != "refused"):

@@ -6,8 +6,7 @@ import actors
 from actors.wire import Activity, Address, RunningCall, Service, Summary, ThreadStack
 from runtime._session import Session
 from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.logs._files import Header
-from runtime.logs._keeper import matches
+from runtime.logs._query import matches
 from runtime.observe._asking import NODE_SECONDS, OBSERVER, ask_all, registry_at
 from runtime.observe._observer import Observer, Sighting, count_in_processes, find_in_processes
 
@@ -47,7 +46,7 @@ async def inspect_actors(session: Session, query: str) -> list[Inspection]:
     summaries = {
         each.summary.id: each.summary
         for each in await session.directory.overview()
-        if matches(query, Header(each.summary.label, each.summary.id))
+        if matches(query, each.summary.label, each.summary.id)
     }
     answers = await ask_all(observers, lambda each: each.find_workers(query), NODE_SECONDS)
     sightings = [each for found in answers.values() for each in found]

@@ -7,8 +7,7 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Reading, Registry, Snapshot, metered_name, take_reading
-from runtime.logs._files import Header
-from runtime.logs._keeper import matches
+from runtime.logs._query import matches
 from runtime.node._process import WorkerProcess
 from runtime.observe._asking import PROCESS_SECONDS, ask_all, registry_at
 from runtime.observe._ledger import Ledger, add_up_levels, is_users
@@ -60,7 +59,7 @@ class Observer(actors.Actor, concurrency=64, grace=0):
     async def find_workers(self, query: str) -> list[Sighting]:
         """Those that match, whether or not they answer."""
         specs = ((each, each.assignment.spec) for each in self._workers.values())
-        found = [each for each, spec in specs if matches(query, Header(spec.label, spec.id))]
+        found = [each for each, spec in specs if matches(query, spec.label, spec.id)]
         return list((await ask_all(found, self._look_at, 2 * PROCESS_SECONDS + 1)).values())
 
     @actors.idempotent
@@ -115,7 +114,7 @@ async def find_in_processes(registries: list[Registry], query: str) -> list[Sigh
                 await registry.inspect(each.id),
             )
             for each in await registry.summarize()
-            if matches(query, Header(each.label, each.id))
+            if matches(query, each.label, each.id)
         ]
 
     return [each for found in (await ask_all(registries, find, PROCESS_SECONDS)).values() for each in found]

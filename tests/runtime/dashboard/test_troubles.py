@@ -15,7 +15,7 @@ def buckets(counts):
 
 
 def traffic(counts, errors=0):
-    return Traffic(sum(counts.values()), errors, buckets(counts), 0.0, 3, 2)
+    return Traffic(sum(counts.values()), errors, buckets(counts), 3, 2)
 
 
 def test_quantiles():

@@ -1,151 +1,97 @@
-"""`runtime status` and `runtime tree`."""
+"""`runtime inspect`."""
 
-import dataclasses
-import json
-import sys
 from collections.abc import Iterator
 
 import click
-import trio
 
+from actors.wire import Frame, RunningCall
 from runtime._connect import connect
-from runtime._needs import Labels
-from runtime._resources import Resources, show_amount
 from runtime._session import current_session
-from runtime._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
-from runtime._survey import Branch, survey
 from runtime._text import first_line
-from runtime._waiting import first_of
-from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
-from runtime.cli._output import say, say_json, table
-from runtime.cli._signals import run, wait_for_signal
+from runtime.cli._output import say, say_json
+from runtime.cli._progress import progress
+from runtime.cli._signals import run
+from runtime.observe._inspection import Inspection, inspect_actors
 
-_WATCH_SECONDS = 1.0
+_STATES = {
+    "stuck": "stuck (its loop does not answer)",
+    "unreachable": "unreachable (its node does not answer)",
+}
 
 
-@click.command(epilog=examples("runtime status", "runtime status --watch", "runtime status --json"))
+@click.command(
+    epilog=examples("runtime inspect counter", "runtime inspect --json embed # every replica of a deployment")
+)
+@click.argument("actor")
 @address_option
 @json_option
-@click.option("--watch", is_flag=True, help="Show it again each time it changes, until Ctrl-C.")
-def status(address: str | None, as_json: bool, watch: bool) -> None:
-    """Show the nodes, the deployments and the work that is waiting."""
-    run(_watch if watch else _status, address, as_json)
+def inspect(actor: str, address: str | None, as_json: bool) -> None:
+    """Show an actor's mailbox, its running calls and their stacks, also when its loop is stuck.
+
+    ACTOR is a name, a class, a label from `runtime tree`, the start of an id, or a deployment.
+    """
+    run(_inspect, actor, address, as_json)
 
 
-@click.command(epilog=examples("runtime tree", "runtime tree --json --address ws://10.0.0.5:7420"))
-@address_option
-@json_option
-def tree(address: str | None, as_json: bool) -> None:
-    """Show every actor in the cluster, under its supervisor."""
-    run(_tree, address, as_json)
-
-
-async def _status(address: str | None, as_json: bool) -> None:
-    async with connect(address) as cluster:
-        found = await cluster.status()
+async def _inspect(query: str, address: str | None, as_json: bool) -> None:
+    async with connect(address), progress(f"Waiting for {query} to answer"):
+        found = await inspect_actors(current_session(), query)
     if as_json:
         say_json(found)
     else:
-        say(*describe_status(found))
+        say(*[line for each in found for line in ("", *describe_inspection(each))][1:])
 
 
-async def _watch(address: str | None, as_json: bool) -> None:
-    async def follow() -> None:
-        shown = None
-        while True:
-            found = await cluster.status()
-            lines = [json.dumps(dataclasses.asdict(found))] if as_json else [*describe_status(found), ""]
-            if lines != shown:
-                if sys.stdout.isatty() and not as_json:
-                    click.clear()
-                say(*lines)
-                shown = lines
-            await trio.sleep(_WATCH_SECONDS)
-
-    async with connect(address) as cluster:
-        await first_of(follow, wait_for_signal)
+def describe_inspection(found: Inspection) -> Iterator[str]:
+    place = [f"{name} {value}" for name, value in (("pid", found.pid), ("node", found.node)) if value]
+    yield f"{found.label}: {', '.join([_STATES.get(found.state, found.state), *place])}"
+    yield from _indented(_describe_work(found))
 
 
-async def _tree(address: str | None, as_json: bool) -> None:
-    async with connect(address):
-        branches = await survey(current_session())
-    if as_json:
-        say_json(branches)
-    else:
-        say(*table(("ACTOR", "STATE", "PID", "RESTARTS", "LAST DEATH"), *_branch_rows(branches, 0)))
+def _describe_work(found: Inspection) -> Iterator[str]:
+    if found.last_death is not None:
+        yield f"Restarts: {found.restarts}; last death: {first_line(found.last_death)}"
+    if found.mailbox_depth:
+        methods = ", ".join(f"{count} {method}" for method, count in found.waiting.items())
+        wait = f"for up to {found.longest_wait_seconds:.1f} s"
+        yield f"Mailbox: {found.mailbox_depth} waiting ({methods}), {wait}"
+    elif found.mailbox_depth == 0:
+        yield "Mailbox: empty"
+    elif found.state == "stuck":
+        yield "Mailbox: cannot be read, as the process runs no Python"
+    if found.unanswered is not None:
+        yield f"Sent and unanswered: {found.unanswered}, counting calls that it has yet to read"
+    if found.running is not None:
+        yield f"Running: {found.running}, with concurrency {found.concurrency}"
+    for call in found.calls:
+        yield from _indented(_describe_call(call))
+    if (unshown := (found.running or 0) - len(found.calls)) > 0:
+        yield f"  ... and {unshown} newer calls"
+    for thread in found.threads:
+        yield f"Thread {thread.name}:"
+        yield from _describe_stack(thread.stack)
+    for child in found.children:
+        yield f"In the same process, {child.label}:"
+        yield from _indented(_describe_work(child))
 
 
-def describe_status(status: Status) -> list[str]:
-    lines = table(
-        ("Head", f"{status.head.address} (pid {status.head.pid})"),
-        ("HTTP", status.http_url),
-        ("In use", _show_usage(status.used, status.resources) or "no resources"),
-    )
-    replicas = [
-        (
-            each.name,
-            replica.id[:6],
-            replica.state,
-            replica.version,
-            replica.pid,
-            replica.node,
-            replica.ongoing,
-        )
-        for each in status.deployments
-        for replica in each.replicas
-    ]
-    demands = [(shape_of_demand(each), each.count, each.verdict, each.note) for each in status.demands]
-    pending = [
-        (each.instance, each.node_type, f"{each.seconds_ago:.0f} s ago") for each in status.pending_nodes
-    ]
-    failed = [
-        (each.instance, each.node_type, f"{each.seconds_ago:.0f} s ago", each.reason)
-        for each in status.failed_nodes
-    ]
-    for header, rows in (
-        (
-            ("NODE", "STATE", "PID", "HTTP", "IN USE", "TYPE", "LABELS", "NOTE"),
-            [*map(_node_row, status.nodes)],
-        ),
-        (("PENDING NODE", "TYPE", "LAUNCHED"), pending),
-        (("FAILED NODE", "TYPE", "WHEN", "REASON"), failed),
-        (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), [*map(_deployment_row, status.deployments)]),
-        (("REPLICA OF", "ID", "STATE", "VERSION", "PID", "NODE", "ONGOING"), replicas),
-        (("WAITING FOR", "COUNT", "VERDICT", "NOTE"), demands),
-    ):
-        if rows:
-            lines += ["", *table(header, *rows)]
-    return lines
+def _describe_call(call: RunningCall) -> Iterator[str]:
+    age = "" if call.seconds is None else f", {call.seconds:.1f} s old, request {call.request_id}"
+    yield f"{call.method}{age}{', BLOCKING THE LOOP' if call.blocks_loop else ''}"
+    yield from _describe_stack(call.stack)
+    for stack in call.subtasks:
+        yield "  In a task of its own:"
+        yield from _indented(_describe_stack(stack))
 
 
-def _node_row(node: NodeStatus) -> tuple[object, ...]:
-    used, node_type = _show_usage(node.used, node.resources), node.labels.get(NODE_TYPE_LABEL)
-    return node.id, node.state, node.pid, node.http_url, used, node_type, _show_labels(node.labels), node.note
+def _describe_stack(stack: list[Frame]) -> Iterator[str]:
+    for frame in stack:
+        yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+        if frame.code:
+            yield f"    {frame.code}"
 
 
-def _show_usage(used: Resources, totals: Resources) -> str:
-    return ", ".join(
-        f"{show_amount(name, used.get(name, 0)).removesuffix(' GiB')}/{show_amount(name, total)} {name}"
-        for name, total in totals.items()
-    )
-
-
-def _show_labels(labels: Labels) -> str:
-    return ", ".join(
-        f"{name}={value}" for name, value in labels.items() if name not in (INSTANCE_LABEL, NODE_TYPE_LABEL)
-    )
-
-
-def _deployment_row(deployment: DeploymentStatus) -> tuple[object, ...]:
-    running = sum(each.state == "running" for each in deployment.replicas)
-    count = f"{running}/{deployment.target}"
-    return deployment.name, deployment.state, count, deployment.route, first_line(deployment.note)
-
-
-def _branch_rows(branches: list[Branch], depth: int) -> Iterator[tuple[object, ...]]:
-    for each in branches:
-        label = "  " * depth + each.label
-        yield label, each.state, each.pid, each.restarts or None, first_line(each.last_death)
-        yield from _branch_rows(each.children, depth + 1)
+def _indented(lines: Iterator[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)

@@ -99,3 +99,11 @@ address_option = click.option(
     help="The head. [default: RUNTIME_ADDRESS, or the one started from RUNTIME_HOME]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+follow_option = click.option("--follow", "-f", is_flag=True, help="Go on with what comes, until Ctrl-C.")
+lines_option = click.option(
+    "--lines",
+    "-n",
+    metavar="N",
+    callback=checked(whole_number(0, 10**9)),
+    help="Begin with only the last N. [default: all that are kept]",
+)

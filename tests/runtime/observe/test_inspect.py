@@ -8,7 +8,7 @@ import trio
 
 import actors
 import runtime
-from runtime.cli._inspect_actor import describe_inspection
+from runtime.cli._inspect import describe_inspection
 from runtime.observe._inspection import inspect_actors
 from tests.clusters import eventually
 from tests.e2e.shell import wait_until

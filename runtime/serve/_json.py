@@ -7,7 +7,8 @@ from typing import Any
 
 from actors import EncodingError
 from actors.wire import MAX_DEPTH, SignatureCodec, shape_of
-from runtime.serve._json_input import check_document, describe, reader_for, reading
+from runtime.serve._json_document import check_document, describe
+from runtime.serve._json_input import reader_for, reading
 from runtime.serve._json_output import to_json
 from runtime.serve._json_paths import brief, convert_at
 

@@ -1,33 +1,26 @@
 """Parsed JSON to the values that annotations ask for. The document is untrusted."""
 
-import base64
 import json
-import math
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal, InvalidOperation
 from enum import Enum, Flag
-from fractions import Fraction
 from functools import cache
 from itertools import repeat
 from pathlib import PurePath
 from typing import Any
-from uuid import UUID
 
 import cattrs
 
 from actors import EncodingError
-from actors.wire import MAX_DEPTH, Shape, registration_of, shape_of
+from actors.wire import Shape, registration_of, shape_of
+from runtime.serve._json_document import LEAVES, check_document, wrong
 from runtime.serve._json_paths import Hook, at, brief, convert_at, convert_items, key_step
+from runtime.serve._json_scalars import FORMS, scalar_reader
 
-_LEAVES = frozenset({type(None), bool, int, str})
-_SCALARS = _LEAVES | {float}
-_FLOAT = frozenset({float})
-_LARGEST_EXACT_INTEGER = 2**53
+_SCALARS = LEAVES | {float}
 
 _request = threading.local()
 
@@ -47,119 +40,25 @@ def reader_for(shape: Shape) -> Hook:
     return _converter.get_structure_hook(shape)
 
 
-def check_document(value: Any, depth: int = 0) -> None:
-    """Refuses what Python's parser lets through, so that no reader has to."""
-    cls = type(value)
-    if cls is float and not math.isfinite(value):
-        raise EncodingError("NaN and Infinity are not JSON; send a finite number")
-    if cls is not list and cls is not dict:
-        return
-    if depth >= MAX_DEPTH:
-        raise EncodingError(f"the value is nested more than {MAX_DEPTH} deep; flatten it")
-    items = value if cls is list else value.values()
-    types = set(map(type, items))
-    if types <= _LEAVES or (types == _FLOAT and math.isfinite(sum(items))):
-        return
-    for key, item in enumerate(value) if cls is list else value.items():
-        try:
-            check_document(item, depth + 1)
-        except EncodingError as error:
-            raise at(key_step(key) if isinstance(key, str) else f"[{key}]", error) from None
-
-
-def describe(value: Any) -> str:
-    if type(value) is list:
-        return f"an array of length {len(value)}"
-    if type(value) is dict:
-        return "an object"
-    return brief(json.dumps(brief(value) if type(value) is str else value))
-
-
-def _wrong(expected: object, value: Any) -> EncodingError:
-    return EncodingError(f"expected {expected}, found {describe(value)}")
-
-
 def _same(value: Any, allowed: Any) -> bool:
     return bool(value == allowed) and (type(value) is bool) == (type(allowed) is bool)
 
 
-def _int(value: float) -> int:
-    if type(value) is float and not (value.is_integer() and abs(value) <= _LARGEST_EXACT_INTEGER):
-        raise ValueError
-    return int(value)
-
-
-def _bytes(text: str) -> bytes:
-    """Either alphabet, padded or not."""
-    return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-
-
-def _decimal(value: str | float) -> Decimal:
-    if not (number := Decimal(str(value))).is_finite():
-        raise ValueError
-    return number
-
-
-def _fraction(value: str | int) -> Fraction:
-    # Not Fraction(text), which would work out "1e999999999" in full.
-    numerator, _, denominator = str(value).partition("/")
-    return Fraction(int(numerator), int(denominator or 1))
-
-
-def _complex(value: list[Any] | float) -> complex:
-    real, imaginary = value if isinstance(value, list) else (value, 0)
-    if not {type(real), type(imaginary)} <= {int, float}:
-        raise ValueError
-    return complex(real, imaginary)
-
-
-# For each class: what to call it in an error, the JSON types it is made from, and how.
-_FORMS: dict[type, tuple[str, tuple[type, ...], Hook]] = {
-    type(None): ("null", (type(None),), lambda value: None),
-    bool: ("bool", (bool,), bool),
-    int: ("int", (int, float), _int),
-    float: ("float", (int, float), float),
-    str: ("str", (str,), str),
-    bytes: ("bytes in base64", (str,), _bytes),
-    bytearray: ("bytes in base64", (str,), lambda text: bytearray(_bytes(text))),
-    complex: ("complex as [real, imaginary]", (list, int, float), _complex),
-    datetime: ("an ISO 8601 datetime", (str,), datetime.fromisoformat),
-    date: ("an ISO 8601 date", (str,), date.fromisoformat),
-    time: ("an ISO 8601 time", (str,), time.fromisoformat),
-    timedelta: ("a number of seconds", (int, float), lambda seconds: timedelta(seconds=seconds)),
-    UUID: ("a UUID", (str,), UUID),
-    Decimal: ("a finite decimal", (str, int, float), _decimal),
-    Fraction: ('a fraction such as "1/3"', (str, int), _fraction),
-}
-
-
-def _form(expected: str, types: tuple[type, ...], build: Hook) -> Hook:
-    def read(value: Any, _: object = None) -> Any:
-        if type(value) in types:
-            try:
-                return build(value)
-            except (ValueError, OverflowError, ZeroDivisionError, InvalidOperation):
-                pass
-        raise _wrong(expected, value)
-
-    return read
-
-
 def _instance(shape: Shape) -> Hook:
     cls = shape.cls
-    if cls in _FORMS:
-        return _form(*_FORMS[cls])
+    if cls in FORMS:
+        return scalar_reader(*FORMS[cls])
     if issubclass(cls, PurePath):
-        return _form("a path", (str,), cls)
+        return scalar_reader("a path", (str,), cls)
     if issubclass(cls, Flag):
         # Not cls(value) for any value: a flag class keeps every combination that it is asked for.
         known = sum(member.value for member in cls)
-        return _form(f"a combination of {shape}", (int,), lambda value: _flag(cls, known, value))
+        return scalar_reader(f"a combination of {shape}", (int,), lambda value: _flag(cls, known, value))
     if issubclass(cls, Enum):
         return _choice(list(cls))
     if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.generic):
         read_array = _array(Shape("array", numpy.ndarray, (shape,)))
-        return _form(str(shape), (bool, int, float), lambda value: read_array([value])[0])
+        return scalar_reader(str(shape), (bool, int, float), lambda value: read_array([value])[0])
     return _as_it_is(shape)
 
 
@@ -187,7 +86,7 @@ def _choice(options: list[Any]) -> Hook:
         for form, option in forms:
             if _same(value, form):
                 return option
-        raise _wrong(expected, value)
+        raise wrong(expected, value)
 
     return read
 
@@ -205,7 +104,7 @@ def _union(shape: Shape) -> Hook:
                 errors.append(error)
         closest = max(errors, key=_progress)
         is_optional = len(hooks) == 2 and type(None) in exact
-        return None, closest if closest.path or is_optional else _wrong(shape, value)
+        return None, closest if closest.path or is_optional else wrong(shape, value)
 
     def read(value: Any, _: object = None) -> Any:
         if type(value) in exact:
@@ -225,11 +124,11 @@ def _union(shape: Shape) -> Hook:
     return read
 
 
-def _progress(error: EncodingError) -> tuple[bool, int, int]:
+def _progress(error: EncodingError) -> tuple[int, int]:
     """Ranks the failures of a union's members: the one that got furthest says most."""
     wrong_member = error.problem.startswith(("expected one of", "unknown field"))
     steps = error.path.count(".") + error.path.count("[")
-    return steps > 0, steps, (not wrong_member) + (not error.problem.startswith("expected null"))
+    return steps, (not wrong_member) + (not error.problem.startswith("expected null"))
 
 
 def _collection(shape: Shape) -> Hook:
@@ -240,7 +139,7 @@ def _collection(shape: Shape) -> Hook:
 
     def read(value: Any, _: object = None) -> Any:
         if type(value) is not list or (fixed and len(value) != len(hooks)):
-            raise _wrong(shape, value)
+            raise wrong(shape, value)
         if not fixed and exact.issuperset(map(type, value)):
             return cls(value)
         return cls(convert_items(hooks if fixed else repeat(hooks[0]), value))
@@ -263,7 +162,7 @@ def _mapping(shape: Shape) -> Hook:
 
     def read(value: Any, _: object = None) -> Any:
         if type(value) is not dict:
-            raise _wrong(shape, value)
+            raise wrong(shape, value)
         converted = {}
         for key, item in value.items():
             try:
@@ -292,7 +191,7 @@ def _record(shape: Shape) -> Hook:
         if type(value) is list and issubclass(shape.cls, tuple) and len(value) <= len(known):
             value = dict(zip(shape.cls._fields, value, strict=False))
         if type(value) is not dict:
-            raise _wrong(shape, value)
+            raise wrong(shape, value)
         for name in value:
             if name not in known:
                 raise EncodingError(f"unknown field; {shape} has {', '.join(known) or 'none'}", step(name))
@@ -338,7 +237,7 @@ def _array(shape: Shape) -> Hook:
 
     def read(value: Any, _: object = None) -> Any:
         if type(value) is not list:
-            raise _wrong(shape, value)
+            raise wrong(shape, value)
         # Where the annotation leaves a choice, the items make it.
         found = _leaf_types(value)
         preferred = numpy.bool_ if found == {bool} else numpy.int64 if found == {int} else numpy.float64

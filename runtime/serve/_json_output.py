@@ -18,16 +18,14 @@ from uuid import UUID
 
 from actors import EncodingError
 from actors.wire import Shape, registration_of, shape_of
+from runtime.serve._json_document import LEAVES, is_flat
 from runtime.serve._json_paths import convert_at, convert_items, key_step
-
-_AS_THEY_ARE = frozenset({type(None), bool, int, str})
-_FLOAT = frozenset({float})
 
 
 def to_json(value: Any) -> Any:
     """Lists, dicts and scalars for a value that the wire would accept, and so is not cyclic."""
     cls: type = type(value)
-    if cls in _AS_THEY_ARE:
+    if cls in LEAVES:
         return value
     if cls is float:
         if not math.isfinite(value):
@@ -61,10 +59,7 @@ def _shape_of_class(cls: Any) -> Shape:
 
 
 def _array(items: Any) -> list[Any]:
-    types = set(map(type, items))
-    if types <= _AS_THEY_ARE or (types == _FLOAT and math.isfinite(sum(items))):
-        return list(items)
-    return convert_items(repeat(to_json), items)
+    return list(items) if is_flat(items) else convert_items(repeat(to_json), items)
 
 
 def _object(values: dict[Any, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ async def _logs(query: str, follow: bool, lines: int | None, address: str | None
     async with connect(address):
         session = current_session()
         reader = LogReader(session.endpoint, session.head, query, lines)
-        while reader.more:
+        while reader.has_backlog:
             show(await reader.read())
         if follow:
             if not reader.found:

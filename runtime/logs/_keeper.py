@@ -36,7 +36,8 @@ class Chunk:
     offset: int
     """Later than was asked for if what lay between has been rotated away."""
     data: bytes
-    more: bool
+    end: int
+    """Of the log, at the time."""
 
 
 class LogKeeper(actors.Actor, concurrency=16, grace=0):
@@ -70,8 +71,8 @@ class LogKeeper(actors.Actor, concurrency=16, grace=0):
                 elif not log.start <= offset <= log.end:
                     offset = log.start
                 data = log.read(offset, _BYTES_PER_READ // len(found))
-                more = bool(data) and offset + len(data) < log.end
-                chunks.append(Chunk(path.name, log.header.label, log.header.id, modified, offset, data, more))
+                header = log.header
+                chunks.append(Chunk(path.name, header.label, header.id, modified, offset, data, log.end))
             await trio.lowlevel.checkpoint()
         return chunks
 

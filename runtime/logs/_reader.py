@@ -28,6 +28,8 @@ class Passage:
 class _Place:
     label: str
     offset: int
+    first_end: int
+    """Where the log ended when it was first seen."""
     splitter: LineSplitter = field(default_factory=LineSplitter)
 
     def passages(self, lines: list[str]) -> list[Passage]:
@@ -47,6 +49,8 @@ class LogReader:
     ) -> None:
         self.more = True
         """Whether the last read left something that is already written."""
+        self.has_backlog = True
+        """The same for what was there when each log was first seen. Unlike `more`, this comes to an end."""
         self.unanswered: list[str] = []
         """The daemons that the last read could not reach."""
         self._endpoint = endpoint
@@ -91,7 +95,7 @@ class LogReader:
         async with open_nursery() as nursery:
             for daemon in daemons:
                 nursery.start_soon(ask, daemon)
-        self.more = any(chunk.more for _, _, chunk in answers)
+        self.more = self.has_backlog = False
         answers.sort(key=lambda answer: answer[2].modified)
         return [passage for answer in answers for passage in self._take(*answer)]
 
@@ -102,7 +106,7 @@ class LogReader:
 
     async def read_to_end(self) -> list[Passage]:
         passages = await self.read()
-        while self.more:
+        while self.has_backlog:
             passages += await self.read()
         return passages + self.finish()
 
@@ -117,7 +121,7 @@ class LogReader:
         # Every machine has logs with these labels.
         label = f"{chunk.label} {node}" if chunk.label == "node" else chunk.label
         label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
-        place = places.pop(chunk.file, None) or _Place(label, chunk.offset)
+        place = places.pop(chunk.file, None) or _Place(label, chunk.offset, chunk.end)
         places[chunk.file] = place
         # A crash loop makes new logs for as long as it is followed.
         if len(places) > 4 * self._most:
@@ -127,4 +131,7 @@ class LogReader:
             lost = f"... {chunk.offset - place.offset} bytes were rotated away before they could be read"
             lines = [*place.splitter.finish(), lost]
         place.offset = chunk.offset + len(chunk.data)
+        if chunk.data and place.offset < chunk.end:
+            self.more = True
+            self.has_backlog |= place.offset < place.first_end
         return place.passages(lines + place.splitter.feed(chunk.data))

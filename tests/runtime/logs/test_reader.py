@@ -1,8 +1,12 @@
-"""Reading actors' logs from a real cluster."""
+"""Reading actors' logs."""
 
 import pytest
 
 import actors
+from actors.wire import Address
+from runtime import Settings
+from runtime.logs import _keeper
+from runtime.logs._files import LogWriter
 from runtime.logs._reader import LogReader
 from tests.clusters import eventually
 from tests.runtime.cast import Counter, Diarist
@@ -33,3 +37,23 @@ async def test_a_failed_start_leaves_its_traceback(cluster, tmp_path):
     session = cluster._session
     [log] = await LogReader(session.endpoint, session.head, "stillborn").read_to_end()
     assert log.lines.count("KeyError: 'no such model'") == 1
+
+
+async def test_a_log_that_grows_faster_than_it_is_read_still_has_an_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(_keeper, "_BYTES_PER_READ", 8)
+    log = LogWriter(tmp_path, "Chatty(a)", "abcdef", 10_000)
+    log.write(b"old\n" * 6)
+    growth = [b"new\n" * 3] * 20
+
+    class LoneHead(_keeper.LogKeeper):
+        def service(self, cls, service):
+            return self
+
+        async def nodes(self):
+            log.write(growth.pop())
+            return []
+
+    reader = LogReader(LoneHead(tmp_path, Settings()), Address("ws://head:1"), "a")
+    lines = [line for passage in await reader.read_to_end() for line in passage.lines]
+    assert lines == ["old"] * 6 + ["new"] * 4
+    assert reader.more

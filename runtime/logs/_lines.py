@@ -11,9 +11,14 @@ class LineSplitter:
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._unfinished = ""
+        self._after_return = False
 
     def feed(self, data: bytes | bytearray) -> list[str]:
-        *lines, self._unfinished = _LINE_END.split(self._unfinished + self._decoder.decode(data))
+        text = self._decoder.decode(data)
+        # A CRLF may come in two pieces, and a progress bar's CR cannot wait to see.
+        rest = text.removeprefix("\n") if self._after_return else text
+        self._after_return = text.endswith("\r") if text else self._after_return
+        *lines, self._unfinished = _LINE_END.split(self._unfinished + rest)
         return lines + self.finish() if len(self._unfinished) > _MAX_LINE else lines
 
     def finish(self) -> list[str]:

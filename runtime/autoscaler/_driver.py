@@ -56,7 +56,7 @@ class Driver:
             # It may be only the reply that was lost, so the key stays the same.
             for _ in range(_LAUNCH_ATTEMPTS):
                 async with self._limiter:
-                    failure = await _attempt(partial(self._provider.launch, node_type, key))
+                    failure = await _attempt(self._provider, partial(self._provider.launch, node_type, key))
                 if failure is None or self._fleet.members[key].phase != "booting":
                     break
             else:
@@ -76,7 +76,7 @@ class Driver:
 
         last_failure = None
         while True:
-            if (failure := await _attempt(list_once)) is not None:
+            if (failure := await _attempt(self._provider, list_once)) is not None:
                 self._fleet.note_listing_failed(f"cannot list instances: {failure}", trio.current_time())
                 if failure != last_failure:
                     record_event(
@@ -94,7 +94,7 @@ async def terminate_all(provider: Provider) -> None:
     async def list_keys() -> None:
         keys[:] = [each.key for each in await provider.instances()]
 
-    while (failure := await _attempt(list_keys)) is not None or keys:
+    while (failure := await _attempt(provider, list_keys)) is not None or keys:
         if failure is not None:
             logger.warning("cannot list instances: %s", failure)
         async with trio.open_nursery() as nursery:
@@ -107,7 +107,7 @@ async def _terminate(provider: Provider, key: str, limiter: trio.CapacityLimiter
     delay = _RETRY_SECONDS
     while True:
         async with limiter:
-            failure = await _attempt(partial(provider.terminate, key))
+            failure = await _attempt(provider, partial(provider.terminate, key))
         if failure is None:
             return
         logger.warning("cannot terminate instance %s: %s", key, failure)
@@ -115,12 +115,20 @@ async def _terminate(provider: Provider, key: str, limiter: trio.CapacityLimiter
         delay = min(2 * delay, _CALL_SECONDS)
 
 
-async def _attempt(call: Callable[[], Awaitable[None]]) -> str | None:
+async def _attempt(provider: Provider, call: Callable[[], Awaitable[None]]) -> str | None:
     """Why it failed. A provider is anybody's code, and nothing that it raises may end the head."""
     with trio.move_on_after(_CALL_SECONDS):
         try:
             await call()
         except Exception as error:
-            return one_line(f"{type(error).__name__}: {error}")[:500]
+            return _describe(provider, error)
         return None
     return f"no answer in {_CALL_SECONDS:g} s"
+
+
+def _describe(provider: Provider, error: Exception) -> str:
+    """A cloud's client may quote the request that failed, and this goes to logs and the dashboard."""
+    text = f"{type(error).__name__}: {error}"
+    if (invitation := getattr(provider, "invitation", None)) is not None:
+        text = text.replace(invitation.token, "***")
+    return one_line(text)[:500]

@@ -16,7 +16,8 @@ from runtime.autoscaler._config import Policy, ReadOnlyProvider
 from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler._events import TIP
 from runtime.autoscaler._plan import labels_of
-from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, NodeType, Provider
+from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider
+from runtime.head._events import Journal, use_journal
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
 
 SMALL = NodeType("small", {"CPU": 1}, max=3)
@@ -329,3 +330,26 @@ async def test_a_new_head_adopts_instances_and_waits_for_the_nodes_that_it_had(a
         await trio.sleep(3)
         assert len(world.launches) == 1
         assert world.terminations == world.launches
+
+
+async def test_launches_failures_and_terminations_are_events_without_the_token(
+    autojump_clock, world, tmp_path, caplog
+):
+    async def refuse(node_type, key):
+        raise RuntimeError(f"cannot run with RUNTIME_TOKEN={world.invitation.token}")
+
+    world.open(Invitation("ws://head:1", "hunter2"))
+    world.launch = refuse
+    with use_journal(Journal(tmp_path, 10_000)) as journal:
+        async with world.open_head(SMALL):
+            world.ask(CPU=1)
+            await trio.sleep(3)
+            report = await world.autoscaler.report()
+    [key] = world.terminations
+    reason = "the launch failed: RuntimeError: cannot run with RUNTIME_TOKEN=***"
+    assert [(each.kind, each.level, each.subject, each.text) for each in journal.events] == [
+        ("scaling", "info", key, f"launching instance {key}"),
+        ("scaling", "warning", "small", f"instance {key} failed: {reason}"),
+        ("scaling", "info", key, f"terminating instance {key}"),
+    ]
+    assert "hunter2" not in f"{report}{caplog.text}"

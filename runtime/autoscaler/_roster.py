@@ -12,6 +12,7 @@ from runtime.autoscaler.providers import INSTANCE_LABEL
 
 logger = logging.getLogger("runtime")
 
+_FORMAT_VERSION = 1
 _FIRST_SECONDS = 1.0
 """For a node that joined too late to be written down."""
 
@@ -38,9 +39,10 @@ class Roster:
         nodes = self._absent | present
         if nodes.keys() != self._written:
             self._written = set(nodes)
+            rows = [[node.id, node.resources, node.labels] for node in nodes.values()]
             draft = self._file.with_suffix(".draft")
             try:
-                draft.write_text(json.dumps([[n.id, n.resources, n.labels] for n in nodes.values()]))
+                draft.write_text(json.dumps({"version": _FORMAT_VERSION, "nodes": rows}))
                 draft.replace(self._file)
             except OSError as error:
                 logger.warning("cannot write %s: %s", self._file, error)
@@ -52,8 +54,10 @@ class Roster:
 
 
 def _read(file: Path) -> list[Node]:
-    """It is only a hint, so a missing or damaged file is an empty one."""
+    """It is only a hint, so a missing, damaged or newer file is an empty one."""
     try:
-        return [Node(str(id), dict(has), dict(labels)) for id, has, labels in json.loads(file.read_bytes())]
-    except (OSError, ValueError, TypeError):
+        record = json.loads(file.read_bytes())
+        rows = record["nodes"] if record["version"] == _FORMAT_VERSION else []
+        return [Node(str(id), dict(has), dict(labels)) for id, has, labels in rows]
+    except (OSError, ValueError, TypeError, KeyError):
         return []

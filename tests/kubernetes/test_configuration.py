@@ -56,6 +56,7 @@ def test_the_example_loads_with_paths_relative_to_its_file(folder):
         ("node.yaml", "- name: node", "- name: main", "no container is named node"),
         ("node.yaml", "image: your-image", "", "has no image"),
         ("node.yaml", "spec:", "metadata: {namespace: a}\nspec:", "has a namespace"),
+        ("node.yaml", "spec:", "metadata: {labels: {version: 2}}\nspec:", "labels.version is not text"),
         ("node.yaml", "spec:", "spec:\n  restartPolicy: Always", "remove restartPolicy"),
         ("node.yaml", "image:", "args: [a]\n      image:", "remove args"),
         ("node.yaml", "image:", "env: [{name: RUNTIME_TOKEN, value: hunter2}]\n      image:", "the Secret"),

@@ -125,6 +125,11 @@ def _check_node_pod(pod: dict[str, Any]) -> None:
     container = _node_container(pod)
     if "namespace" in pod.get("metadata", {}):
         raise ValueError("it has a namespace; move that to [provider].")
+    # The client's model lets these through, and then the API server would refuse every launch.
+    for kind in "labels", "annotations":
+        for name, value in pod.get("metadata", {}).get(kind, {}).items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise ValueError(f"metadata.{kind}.{name} is not text; put its name and value in quotes.")
     if pod["spec"].get("restartPolicy", "Never") != "Never":
         raise ValueError("the autoscaler replaces dead nodes; remove restartPolicy.")
     if not container.get("image"):

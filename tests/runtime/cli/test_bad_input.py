@@ -44,7 +44,7 @@ def test_a_module_that_fails_to_import(shell):
     assert "faulty.py, line 2: ModuleNotFoundError" in line
 
 
-@pytest.mark.parametrize("option", ["--port", "--http-port"])
+@pytest.mark.parametrize("option", ["--port", "--http-port", "--dashboard-port"])
 def test_a_busy_port(shell, taken, option):
     line = shell.runtime(*START, option, taken).fails()
     assert f":{taken} (Address already in use)" in line

@@ -4,6 +4,8 @@ import pytest
 import trio
 
 import actors
+from runtime._needs import Needs
+from runtime.jobs._client import submit
 from tests.runtime.cast import Counter
 from tests.runtime.dashboard.browser import open_browser
 
@@ -39,6 +41,7 @@ async def test_finding_out_what_died_and_why(browser, cluster, admission):
     with pytest.raises(actors.ActorDied):
         await counter.exit(3)
     await counter.pid()
+    job = await submit(cluster._session, ("echo", f"job {MARKUP}"), needs=Needs())
 
     await trio.to_thread.run_sync(browser.get, f"{admission.url}/#ticket={admission.ticket}")
     await see(
@@ -58,6 +61,10 @@ async def test_finding_out_what_died_and_why(browser, cluster, admission):
     ):
         await follow(page)
         await see(text)
+    await follow("jobs")
+    await see(f"echo job {MARKUP}", "succeeded")
+    await follow(job)
+    await see(f"Output of {job}", f"\njob {MARKUP}\n")
     assert browser.get_log("browser") == []
 
     await run("localStorage.clear(); location.reload()")

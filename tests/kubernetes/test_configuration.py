@@ -83,7 +83,7 @@ def test_without_the_library_the_error_names_the_extra(folder):
     code = "import sys; sys.modules['lightkube'] = None; from runtime.cli import main; main()"
     command = [sys.executable, "-c", code, "start", "--config", folder / "cluster.toml"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1
+    assert result.returncode == 3
     assert "pip install 'trio-actors[kubernetes]'" in result.stderr
 
 

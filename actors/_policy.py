@@ -27,11 +27,11 @@ def wants_restart(restart: Restart, cause: Cause) -> bool:
     return restart == "permanent" or not isinstance(cause, Stopped)
 
 
-def backoff(earlier_failures: int, random: randomness.Random) -> float:
+def backoff(earlier_failures: int, random: randomness.Random, cap: float = MAX_BACKOFF_SECONDS) -> float:
     """Seconds to wait before a restart: none the first time, then doubling, with jitter."""
     if earlier_failures == 0:
         return 0.0
-    longest = min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(earlier_failures - 1, 16))
+    longest = min(cap, FIRST_BACKOFF_SECONDS * 2.0 ** min(earlier_failures - 1, 16))
     return longest * random.uniform(0.75, 1.0)
 
 

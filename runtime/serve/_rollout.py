@@ -11,6 +11,8 @@ from actors.wire import backoff
 PROBATION_SECONDS = 2.0
 """A new version's replica takes an old one's traffic once it passes a health check at this age."""
 _SHORT_LIFE_SECONDS = 0.5
+_LONGEST_START_BACKOFF_SECONDS = 20.0
+"""Less than a call waits for a replica, so that one made after the cure is answered."""
 
 
 @dataclass
@@ -21,6 +23,7 @@ class ReplicaState:
     ready_at: float = math.inf
     past_probation: bool = False
     routed: bool = False
+    failures_before: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Rollout:
         return self._failures > 0
 
     def added(self, id: str, revision: str) -> None:
-        self.replicas[id] = ReplicaState(revision)
+        self.replicas[id] = ReplicaState(revision, failures_before=self._failures)
 
     def ready(self, id: str, node: str | None, now: float) -> None:
         replica = self.replicas[id]
@@ -69,17 +72,27 @@ class Rollout:
 
     def passed_check(self, id: str, now: float) -> None:
         replica = self.replicas[id]
-        replica.past_probation = now >= replica.ready_at + PROBATION_SECONDS
+        if not replica.past_probation and now >= replica.ready_at + PROBATION_SECONDS:
+            replica.past_probation, self._failures = True, 0
 
     def withdraw(self, id: str) -> None:
         self.replicas[id].state, self.replicas[id].routed = "draining", False
 
     def died(self, id: str, now: float) -> None:
         replica = self.replicas.pop(id)
-        if replica.state != "draining":
-            # Only replicas that fail at once are replaced with backoff.
-            self._failures = self._failures + 1 if now - replica.ready_at < _SHORT_LIFE_SECONDS else 0
-            self._start_after = now + backoff(max(0, self._failures - 1), self._random)
+        if replica.state == "draining":
+            return
+        if now - replica.ready_at >= _SHORT_LIFE_SECONDS:
+            self._failures = 0
+        elif replica.failures_before >= self._failures:
+            # Those that were started together count once.
+            self._failures += 1
+        earlier = max(0, self._failures - 1)
+        if replica.state == "starting":
+            self._start_after = now + backoff(earlier, self._random, _LONGEST_START_BACKOFF_SECONDS)
+        else:
+            # A request may have killed it, and that must not keep the others waiting for long.
+            self._start_after = now + backoff(earlier, self._random)
 
     def forgive(self) -> None:
         """A different revision is not to blame for this one's failures."""

@@ -90,6 +90,41 @@ def test_replicas_that_fail_at_once_are_replaced_with_backoff_and_others_at_once
     assert rollout.plan(goal, 2) == [Start(1)]
 
 
+def fail_rounds(rollout, count, rounds, *, get_ready=False):
+    """The wait after each round of replicas that all fail."""
+    for _ in range(rounds):
+        for id in range(count):
+            rollout.added(id, "v")
+            if get_ready:
+                rollout.ready(id, "n", 0)
+        for id in range(count):
+            rollout.died(id, 0)
+        yield 0 if rollout.plan(Goal("v", count), 0) else rollout.next_change(0)
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_replicas_that_cannot_start_are_tried_ever_more_rarely(count):
+    waits = list(fail_rounds(Rollout(random.Random(0)), count, 30))
+    assert waits[0] == 0 < waits[1] <= 0.05
+    assert all(15 <= each <= 20 for each in waits[10:])
+    assert max(fail_rounds(Rollout(random.Random(0)), count, 30, get_ready=True)) <= 2
+
+
+def test_a_new_replica_that_lasts_ends_the_backoff_and_an_old_one_does_not():
+    rollout = Rollout(random.Random(0))
+    rollout.added("old", "other")
+    rollout.ready("old", "n", -10)
+    rollout.passed_check("old", 0)
+    rollout.added("failed", "v")
+    rollout.died("failed", 0)
+    rollout.passed_check("old", 1)
+    assert rollout.is_failing
+    rollout.added("new", "v")
+    rollout.ready("new", "n", 1)
+    rollout.passed_check("new", 1 + PROBATION_SECONDS)
+    assert not rollout.is_failing
+
+
 def test_scaling_down_takes_from_the_most_crowded_node():
     rollout = Rollout(random.Random(0))
     for time, (id, node) in enumerate([("a", "x"), ("b", "x"), ("c", "y")]):

@@ -158,7 +158,8 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             if not self._scaling.stopping.is_set():
                 for each, situation in zip(waiting, situations, strict=False):
                     if situation.verdict == "infeasible" and each.impatient:
-                        await self._scheduler.refuse(each.shape, situation.detail)
+                        reason = why_infeasible(self._policy, self._state.nodes, each.shape)
+                        await self._scheduler.refuse(each.shape, reason)
                 if self._settings.scaling_events:
                     self._announce(situations, launched, joined, now)
             demands = [
@@ -221,7 +222,7 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             booting = fleet.count("booting")
             detail, is_stuck = f"waiting for {show_nodes(booting)}" if booting else "", False
         elif verdict == "infeasible":
-            detail = why_infeasible(self._policy, self._state.nodes, shape)
+            detail = why_infeasible(self._policy, self._state.nodes, shape, is_waiting=True)
         elif verdict == "provider_failing":
             names = [each.name for each in types_for(self._policy, shape) if each.name in fleet.troubles]
             detail = "; ".join(f"node type {n!r} is failing ({fleet.troubles[n].reason})" for n in names)

@@ -20,7 +20,7 @@ class _Candidate(NamedTuple):
     labels: Mapping[str, str]
 
 
-def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape) -> str:
+def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape, *, is_waiting: bool = False) -> str:
     """There must be a node or a node type to compare it with."""
     candidates = [
         *(_Candidate(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
@@ -48,6 +48,8 @@ def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape) -> str:
     else:
         source = "add a node type that has it to cluster.toml" if policy.node_types else "add such a node"
         advice = f"ask for less, {source}, or pass wait_for_node=True to wait for one"
+        if is_waiting:
+            advice = f"ask for less, or {source}"
     return (
         f"no node can hold {shape}: the nearest, {nearest.title} with {show_resources(nearest.resources)}, "
         f"has {' and '.join(problems)}; {advice}"

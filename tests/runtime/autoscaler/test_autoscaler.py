@@ -159,7 +159,9 @@ async def test_infeasible_work_is_refused_unless_it_chose_to_wait(autojump_clock
         world.ask(GPU=1)
         world.ask(GPU=1, wait_for_node=True)
         assert await world.verdicts_after(1.5) == ["infeasible"]
-        assert "node type 'small' with 1 CPU, has no GPU" in world.answers.pop("0").reason
+        [demand], refusal = (await world.autoscaler.report()).demands, world.answers.pop("0").reason
+        assert all("node type 'small' with 1 CPU, has no GPU" in each for each in (refusal, demand.note))
+        assert "wait_for_node" in refusal and "wait_for_node" not in demand.note
         await world.join("by-hand", {"GPU": 1}, {})
         assert await world.verdicts_after(5) == []
         assert world.answers["1"].node == "by-hand"

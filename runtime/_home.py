@@ -30,6 +30,11 @@ class Daemon:
     started: str = field(repr=False)
     """Tells it from a later process with the same pid."""
 
+    @property
+    def is_beside_head(self) -> bool:
+        """Whether it is the node that was started with the head."""
+        return self.details.get("beside_head") == "True"
+
     def is_running(self) -> bool:
         return process_start(self.pid) == self.started
 

@@ -86,6 +86,10 @@ async def open_daemon(
             await trio.aclose_forcefully(pipe)
 
 
+def show_exit(returncode: int) -> str:
+    return f"signal {-returncode}" if returncode < 0 else f"exit code {returncode}"
+
+
 async def _end_now(process: trio.Process) -> None:
     for signals in (signal.SIGTERM, signal.SIGINT), (signal.SIGKILL,):
         for each in signals:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from runtime._needs import Shape
 from runtime._status import Verdict
 from runtime.autoscaler._config import Policy
-from runtime.autoscaler.providers import NODE_TYPE_LABEL, NodeType
+from runtime.autoscaler.providers import NodeType, labels_of
 from runtime.head._capacity import units_of
 
 _ONE_GPU = units_of([("GPU", 1)])["GPU"]
@@ -76,10 +76,6 @@ def make_plan(policy: Policy, state: State, now: float) -> Plan:
                 terminate.append(id)
     verdicts = {shape: unplaced.get(shape, "busy") for shape in state.demands}
     return Plan(launches.added, terminate, verdicts, unmet, kept)
-
-
-def labels_of(node_type: NodeType) -> dict[str, str]:
-    return {**node_type.labels, NODE_TYPE_LABEL: node_type.name}
 
 
 def types_for(policy: Policy, shape: Shape) -> list[NodeType]:

@@ -8,7 +8,8 @@ from runtime._needs import Shape
 from runtime._resources import show_amount, show_resources
 from runtime._settings import closest
 from runtime.autoscaler._config import Policy
-from runtime.autoscaler._plan import Node, labels_of, types_for
+from runtime.autoscaler._plan import Node, types_for
+from runtime.autoscaler.providers import labels_of
 from runtime.head._scheduler import NodeLoad
 
 _NAMES_SHOWN = 5

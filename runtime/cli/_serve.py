@@ -79,7 +79,7 @@ async def _serve(
     grpc_port: int | None,
 ) -> None:
     is_local = address is None and any(
-        each.role == "head" or each.details.get("beside_head") == "True" for each in Home.default().running()
+        each.role == "head" or each.is_beside_head for each in Home.default().running()
     )
     async with AsyncExitStack() as stack:
         if address is None and not is_local:

@@ -20,7 +20,7 @@ from runtime._home import Daemon, Home, Listening
 from runtime._needs import Labels
 from runtime._resources import Resources
 from runtime._settings import Settings
-from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon
+from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
 from runtime._tls import TlsFiles, check_node_tls, choose_tls, exposure_warning, is_secure, tls_from_paths
 from runtime._waiting import first_of
 from runtime.autoscaler._config import load_config
@@ -260,7 +260,7 @@ def _find_survivors(home: Home) -> tuple[Daemon | None, Daemon | None]:
     """The running head, and the node that was started with it. At least one must be missing."""
     running = home.running()
     head = next((each for each in running if each.role == "head"), None)
-    node = next((each for each in running if each.details.get("beside_head") == "True"), None)
+    node = next((each for each in running if each.is_beside_head), None)
     if head and node:
         raise CommandFailed(f"a cluster is already running at {home.head_url()}; `runtime stop` ends it")
     return head, node
@@ -374,5 +374,4 @@ async def _hand_over(request: _Request, started: Sequence[StartedDaemon], facts:
                 each.process.send_signal(STOP_SCALING)
             # Zero means that it was asked to end, as by `runtime stop`.
             if code := each.process.returncode:
-                how = f"signal {-code}" if code < 0 else f"exit code {code}"
-                raise CommandFailed(f"the {each.role} died ({how}); see {each.log}")
+                raise CommandFailed(f"the {each.role} died ({show_exit(code)}); see {each.log}")

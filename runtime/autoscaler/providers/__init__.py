@@ -34,6 +34,11 @@ class NodeType:
     """Its keys that are among the provider's `node_type_keys`."""
 
 
+def labels_of(node_type: NodeType, key: str | None = None) -> dict[str, str]:
+    """Those that every node of the type has; with a `key`, those of that instance's node."""
+    return {**node_type.labels, NODE_TYPE_LABEL: node_type.name, **({INSTANCE_LABEL: key} if key else {})}
+
+
 @dataclass(frozen=True)
 class Instance:
     """A machine, pod or process that a provider has launched."""
@@ -56,12 +61,11 @@ class Invitation:
     def command(self, node_type: NodeType, key: str) -> list[str]:
         """Runs the node in the foreground, with the labels by which the autoscaler knows it."""
         others = {name: amount for name, amount in node_type.resources.items() if name != "CPU"}
-        labels = {**node_type.labels, NODE_TYPE_LABEL: node_type.name, INSTANCE_LABEL: key}
         return [
             *("runtime", "start", "--address", self.head_url, "--block"),
             *("--cpus", str(node_type.resources.get("CPU", 0))),
             *("--resources", json.dumps(others)),
-            *("--labels", json.dumps(labels)),
+            *("--labels", json.dumps(labels_of(node_type, key))),
         ]
 
 

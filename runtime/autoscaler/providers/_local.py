@@ -10,15 +10,14 @@ import actors
 from runtime._daemon_specs import NodeSpec
 from runtime._home import Daemon, Home
 from runtime._settings import ConfigError
-from runtime._starter import DRAIN_SECONDS, host_facing, open_daemon
+from runtime._starter import DRAIN_SECONDS, host_facing, open_daemon, show_exit
 from runtime._tls import tls_from_environment
 from runtime.autoscaler.providers import (
-    INSTANCE_LABEL,
-    NODE_TYPE_LABEL,
     Instance,
     Invitation,
     NodeType,
     Provider,
+    labels_of,
 )
 
 _POLL_SECONDS = 0.02
@@ -71,8 +70,7 @@ class LocalProvider(Provider):
                 process = await self._boot(node_type, key)
             if self._booting.pop(key).cancelled_caught:
                 return
-            code = await process.wait()
-            failure = f"its process ended ({f'signal {-code}' if code < 0 else f'exit code {code}'})"
+            failure = f"its process ended ({show_exit(await process.wait())})"
         except (ConfigError, OSError, trio.TooSlowError) as error:
             self._booting.pop(key, None)
             failure = str(error)
@@ -89,7 +87,7 @@ class LocalProvider(Provider):
             head_url=self.invitation.head_url,
             token=self.invitation.token,
             resources=dict(node_type.resources),
-            labels={**node_type.labels, NODE_TYPE_LABEL: node_type.name, INSTANCE_LABEL: key},
+            labels=labels_of(node_type, key),
             beside_head=False,
         )
         async with open_daemon("node", self._home, tls_from_environment()) as node:

@@ -6,8 +6,8 @@ import time
 
 from runtime._needs import Needs
 from runtime.autoscaler._config import Policy
-from runtime.autoscaler._plan import Node, State, labels_of, make_plan
-from runtime.autoscaler.providers import NodeType
+from runtime.autoscaler._plan import Node, State, make_plan
+from runtime.autoscaler.providers import NodeType, labels_of
 
 NODES, DEMANDS, SHAPES = 2_000, 100_000, 100
 GIB = 1024**3

@@ -15,8 +15,7 @@ from runtime.autoscaler._autoscaler import Autoscaler, Scaling
 from runtime.autoscaler._config import Policy, ReadOnlyProvider
 from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler._events import TIP
-from runtime.autoscaler._plan import labels_of
-from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider
+from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider, labels_of
 from runtime.head._events import Journal, use_journal
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
 

@@ -6,9 +6,9 @@ import pytest
 
 from runtime._needs import Needs
 from runtime.autoscaler._config import Policy
-from runtime.autoscaler._plan import Node, State, labels_of, make_plan
+from runtime.autoscaler._plan import Node, State, make_plan
 from runtime.autoscaler._wording import why_infeasible
-from runtime.autoscaler.providers import NodeType
+from runtime.autoscaler.providers import NodeType, labels_of
 from runtime.head._placement import Placement
 
 SMALL = NodeType("small", {"CPU": 2}, max=10)

@@ -18,12 +18,10 @@ from runtime.node._agent import AGENT
 from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
 from tests.benchmarks.scale.cast import Unit
-from tests.benchmarks.scale.meter import check
+from tests.benchmarks.scale.meter import LONG_TIMEOUTS, check
 from tests.benchmarks.scale.trials import for_each
 from tests.clusters import open_rig
 
-# Heartbeats are as frequent as by default. The limits are long, because all the nodes share one process.
-SETTINGS = dict.fromkeys(("silence_timeout", "handshake_timeout", "unreachable_timeout", "node_timeout"), 300)
 _AT_ONCE = 50
 
 
@@ -102,7 +100,7 @@ async def nodes(meter, count):
 
     with tempfile.TemporaryDirectory() as home:
         async with (
-            open_rig(Path(home), **SETTINGS) as rig,
+            open_rig(Path(home), **LONG_TIMEOUTS) as rig,
             rig.connect() as cluster,
             trio.open_nursery() as nursery,
         ):

@@ -10,7 +10,7 @@ from tests.benchmarks.scale.meter import Meter
 
 @pytest.mark.parametrize("name", TRIALS)
 async def test_trial(name, cluster):
-    meter = Meter(0.002, lambda: nullcontext(cluster))
+    meter = Meter(0.002, lambda **settings: nullcontext(cluster))
     await TRIALS[name][0](meter, 2)
     assert any("CPU" in row and figure > 0 for row, figure in meter.rows.items())
 

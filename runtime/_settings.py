@@ -1,10 +1,7 @@
-"""A cluster's settings, and the file that they are read from."""
+"""A cluster's settings, and the checks on their values."""
 
-import codecs
 import dataclasses
-import difflib
 import re
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -12,7 +9,6 @@ from typing import Any
 import actors
 from actors.wire import Limits
 
-_FORMAT_VERSION = 1
 _MAX_SECONDS = 1e9  # about 30 years: as good as for ever, and still safe to add and to send
 _MAX_BYTES = 2**63 - 1
 
@@ -108,67 +104,13 @@ class Settings:
             )
 
 
-_NAMES = [field.name for field in dataclasses.fields(Settings)]
+SETTING_NAMES = [field.name for field in dataclasses.fields(Settings)]
 
 
 def limits_of(settings: Settings) -> Limits:
     """The settings that calls and links go by."""
-    shared = {field.name for field in dataclasses.fields(Limits)}.intersection(_NAMES)
+    shared = {field.name for field in dataclasses.fields(Limits)}.intersection(SETTING_NAMES)
     return Limits(**{name: getattr(settings, name) for name in shared})
-
-
-def parse_settings(document: Mapping[str, Any]) -> Settings:
-    """The `[settings]` table of a cluster.toml. Other tables belong to other readers."""
-    rest = dict(document)
-    check_version(rest.pop("version", _FORMAT_VERSION), _FORMAT_VERSION)
-    table = rest.pop("settings", {})
-    if not isinstance(table, dict):
-        raise ConfigError("settings must be a table; write [settings] on a line of its own.")
-    _check_nothing_is_misplaced(rest)
-    for key in table:
-        if key == "version":
-            raise ConfigError("version is not a setting; move it above the [settings] line.")
-        if key not in _NAMES:
-            close = closest(key, _NAMES)
-            fix = f"did you mean {close}?" if close else f"the settings are {', '.join(_NAMES)}."
-            raise ConfigError(f"there is no setting {key!r}; {fix}")
-    return Settings(**table)
-
-
-def decode_text(data: bytes, errors: str = "strict") -> str:
-    """The text of a file that a user wrote, on any system."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors)
-    # With no mark, UTF-16 still shows: such a file starts with an ASCII character.
-    if 0 in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors)
-    return data.decode("utf-8-sig", errors)
-
-
-def check_version(version: object, newest: int) -> None:
-    if type(version) is not int or version < 1:
-        raise ConfigError(f"version is {version!r}; write version = {newest}, with no quotes.")
-    if version > newest:
-        raise ConfigError(
-            f"version {version} is newer than this release reads ({newest}); upgrade trio-actors."
-        )
-
-
-def _check_nothing_is_misplaced(rest: dict[str, Any]) -> None:
-    """A setting in the wrong place must not be ignored along with the tables that are not ours."""
-    for key, value in rest.items():
-        tables = value if isinstance(value, list) and value else [value]
-        if all(isinstance(table, dict) for table in tables):
-            if closest(key, ["settings"], cutoff=0.8) or (tables[0] and set(tables[0]) <= set(_NAMES)):
-                raise ConfigError(f"nothing is read from the table {key!r}; did you mean [settings]?")
-        elif close := closest(key, _NAMES):
-            raise ConfigError(f"{key!r} is outside any table; put {close} under a [settings] line.")
-        else:
-            raise ConfigError(f"unknown key {key!r}; only version and tables belong at the top level.")
-
-
-def closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
-    return next(iter(difflib.get_close_matches(key.lower(), names, n=1, cutoff=cutoff)), None)
 
 
 def _to_switch(name: str, value: object) -> bool:

@@ -1,5 +1,6 @@
 """Users' text, kept as text."""
 
+import codecs
 import re
 import sys
 
@@ -7,6 +8,16 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 _MAX_NAME_LENGTH = 200
 
 _has_passing_line = False
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """The text of a file that a user wrote, on any system."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors)
+    # With no mark, UTF-16 still shows: such a file starts with an ASCII character.
+    if 0 in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors)
+    return data.decode("utf-8-sig", errors)
 
 
 def for_terminal(line: str) -> str:

@@ -1,6 +1,7 @@
 """Reading the TOML files that users write, with errors that say where the fault is and how to mend it."""
 
 import contextlib
+import difflib
 import re
 import tomllib
 import unicodedata
@@ -8,7 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runtime._settings import ConfigError, closest, decode_text
+from runtime._settings import ConfigError
+from runtime._text import decode_text
 
 
 def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]:
@@ -41,6 +43,19 @@ def _syntax_advice(line: str, example: str) -> str:
     if line.startswith("```"):
         return "delete the Markdown fence lines"
     return f"write each key once, as in {example}"
+
+
+def check_version(version: object, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise ConfigError(f"version is {version!r}; write version = {newest}, with no quotes.")
+    if version > newest:
+        raise ConfigError(
+            f"version {version} is newer than this release reads ({newest}); upgrade trio-actors."
+        )
+
+
+def closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
+    return next(iter(difflib.get_close_matches(key.lower(), names, n=1, cutoff=cutoff)), None)
 
 
 def check_keys(table: Mapping[str, Any], known: Collection[str], kind: str = "key") -> None:

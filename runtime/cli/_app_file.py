@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import actors
 from actors.wire import interface_of, shape_of
-from runtime._settings import ConfigError, check_version
+from runtime._settings import ConfigError
 from runtime._text import check_name
-from runtime._toml import check_keys, read_toml, within
+from runtime._toml import check_keys, check_version, read_toml, within
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
 from runtime.code import TargetError

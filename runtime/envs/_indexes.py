@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from runtime._errors import EnvSetupFailed
-from runtime._settings import decode_text
+from runtime._text import decode_text
 
 _OWN_INDEX = re.compile(r"-i|--index-url")
 _TRUSTED_HOST = re.compile(r"--trusted-host[\s=]+(\S+)")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from runtime._errors import EnvSetupFailed
-from runtime._settings import decode_text
+from runtime._text import decode_text
 from runtime.code import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.envs._env import Env
 from runtime.envs._requirements import files_behind, read_requirements

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from runtime._errors import EnvSetupFailed
-from runtime._settings import decode_text
+from runtime._text import decode_text
 from runtime.envs._secrets import VARIABLE, redact
 
 _COMMENT = re.compile(r"(^|\s)#.*")

@@ -17,10 +17,10 @@ from actors.wire import (
     make_ref,
     split_factory,
 )
+from runtime._checks import check_name
 from runtime._needs import check_needs
 from runtime._session import Session
 from runtime._specs import ActorSpec
-from runtime._text import check_name
 from runtime._waiting import first_of, persistently
 from runtime.envs._env import WorkOptions
 

@@ -5,7 +5,6 @@ import re
 import sys
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MAX_NAME_LENGTH = 200
 
 _has_passing_line = False
 
@@ -39,8 +38,3 @@ def show_passing_line(line: str) -> None:
     if line or _has_passing_line:
         print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
     _has_passing_line = bool(line)
-
-
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= _MAX_NAME_LENGTH:
-        raise ValueError(f"a name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {name!r}")

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "runtime.node": "autoscaler code envs head logs observe serve tasks",
     "runtime.observe": "head logs node serve tasks",
     "runtime.serve": "envs head node",
-    "runtime.tasks": "code envs head serve",
+    "runtime.tasks": "code envs head",
 }
 """The subpackages that each folder may use, beside the modules at the top of its package. Some use each
 other, because an actor's class is also the type of its refs."""

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import actors
 from actors.wire import interface_of, shape_of
+from runtime._checks import check_count, check_name
 from runtime._settings import ConfigError
-from runtime._text import check_name
 from runtime._toml import check_keys, check_version, read_toml, within
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
@@ -22,7 +22,7 @@ from runtime.envs._env import Env
 from runtime.serve._json_input import reader_for, reading
 from runtime.serve._json_paths import convert_at
 from runtime.serve._options import ReplicaOptions, check_options
-from runtime.serve._spec import Autoscale, check_count
+from runtime.serve._spec import Autoscale
 
 _FORMAT_VERSION = 1
 

@@ -5,11 +5,11 @@ defaults, and never renamed.
 """
 
 import hashlib
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from actors.wire import Address, Location
+from runtime._checks import check_amount, check_count
 from runtime._needs import Needs
 from runtime._specs import Program
 from runtime.serve._exposure import Exposure
@@ -101,15 +101,3 @@ class Routes:
 
     stamp: str
     exposures: dict[str, Exposure]
-
-
-def check_count(option: str, value: object, least: int, most: float = math.inf) -> None:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{option} must be a whole number, at least {least}, not {value!r}")
-    if value > most:
-        raise ValueError(f"{option} must be at most {most}, not {value!r}")
-
-
-def check_amount(option: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"{option} must be a number above 0, not {value!r}")

@@ -151,6 +151,13 @@ class Cell:
         # Also when the grace is over, so that no caller waits for a handler that will not end.
         self.mailbox.close(self._cause or cause)
 
+    def halt(self, cause: Cause) -> None:
+        """Gracefully if `cause` is `Stopped`, and otherwise at once."""
+        if isinstance(cause, Stopped):
+            self.stop(cause)
+        else:
+            self.kill(cause)
+
     def crash(self, error: BaseException) -> None:
         error = self.explain(lone_member(error))
         first = not self._scope.cancel_called

@@ -110,11 +110,7 @@ class LocalRecord(Record):
         self._site.retired.put(self.id, self)
 
     def halt(self, cause: Cause) -> None:
-        cell = self._site.cells[self.id]
-        if isinstance(cause, Stopped):
-            cell.stop(cause)
-        else:
-            cell.kill(cause)
+        self._site.cells[self.id].halt(cause)
 
 
 class _LocalRoute(Route):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import actors
-from actors import Cause, Stopped
+from actors import Cause
 from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
 from runtime._settings import Settings
 from runtime._specs import Assignment
@@ -53,7 +53,4 @@ class Worker(actors.Actor, grace=0):
 
     @actors.idempotent
     async def halt(self, cause: Cause) -> None:
-        if isinstance(cause, Stopped):
-            self._cell.stop(cause)
-        else:
-            self._cell.kill(cause)
+        self._cell.halt(cause)

@@ -16,7 +16,7 @@ from actors._bridge._loop import HostedLoop
 from actors._bridge._portal import Portal
 from actors._changes import Changes
 from actors._frames import users_frames
-from actors._nurseries import lone_member, open_background, open_outlasting, raise_as_is
+from actors._nurseries import open_background, open_outlasting
 
 _LEAST_GRACE_SECONDS = 1.0
 
@@ -103,31 +103,6 @@ async def open_actor_loop(grace: float, report: Callable[[BaseException], None])
     finally:
         if hosted is not None:
             hosted.close()
-
-
-class Background:
-    """What `open_background` gives on asyncio."""
-
-    def __init__(self, group: asyncio.TaskGroup) -> None:
-        self._group = group
-        self._tasks: set[asyncio.Task[Any]] = set()
-
-    def start_soon(self, function: Callable[..., Any], *args: Any, name: object = None) -> None:
-        task = self._group.create_task(function(*args), name=None if name is None else str(name))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-
-@asynccontextmanager
-async def open_asyncio_background() -> AsyncIterator[Background]:
-    try:
-        async with asyncio.TaskGroup() as group:
-            background = Background(group)
-            yield background
-            for task in background._tasks:
-                task.cancel()
-    except BaseExceptionGroup as failures:
-        raise_as_is(lone_member(failures))
 
 
 def _frames(awaitable: Any) -> Iterator[tuple[FrameType, int]]:

@@ -10,13 +10,15 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import trio
 
 import actors
+from actors.wire import bind
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
 from runtime._platform import raise_descriptor_limit, set_process_name
 from runtime._settings import ConfigError
@@ -45,6 +47,15 @@ class Daemon:
 def explain_bind_failure(host: str, port: int, option: str, error: OSError) -> ConfigError:
     reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
     return ConfigError(f"Cannot listen on {host}:{port} ({reason}); choose another with --host or {option}.")
+
+
+def bind_first_free(host: str, ports: Sequence[int], option: str) -> socket.socket:
+    for port in ports:
+        try:
+            return bind(host, port)
+        except OSError as error:
+            failure = explain_bind_failure(host, port, option, error)
+    raise failure
 
 
 def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Awaitable[None]]) -> None:

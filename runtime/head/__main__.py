@@ -1,15 +1,14 @@
 """The head's process."""
 
 import logging
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
 import actors
-from actors.wire import Endpoint, Site, Tls, bind, open_endpoint, use_site
-from runtime._daemon import Daemon, explain_bind_failure, run_daemon
+from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
+from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, Ready
 from runtime._home import Home
 from runtime._settings import limits_of
@@ -35,7 +34,9 @@ async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
                 tls = tls_from_environment()
                 endpoint = await _listen(stack, spec, token, load_tls(tls))
                 url = endpoint.address.url
-                for_dashboard = stack.enter_context(_bind_dashboard(spec))
+                for_dashboard = stack.enter_context(
+                    bind_first_free(spec.host, spec.dashboard_ports, "--dashboard-port")
+                )
                 if isinstance(provider, Provider):
                     await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
                 scaling = Scaling(policy, provider, home.path / "nodes.json", stopping)
@@ -59,15 +60,6 @@ async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str, tls: Tls | 
             return await stack.enter_async_context(open_endpoint(token, host=spec.host, port=port, tls=tls))
         except OSError as error:
             failure = explain_bind_failure(spec.host, port, "--port", error)
-    raise failure
-
-
-def _bind_dashboard(spec: HeadSpec) -> socket.socket:
-    for port in spec.dashboard_ports:
-        try:
-            return bind(spec.host, port)
-        except OSError as error:
-            failure = explain_bind_failure(spec.host, port, "--dashboard-port", error)
     raise failure
 
 

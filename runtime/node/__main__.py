@@ -5,7 +5,7 @@ import socket
 from functools import partial
 
 from actors.wire import bind, format_url
-from runtime._daemon import Daemon, explain_bind_failure, run_daemon
+from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime._daemon_specs import NodeSpec, Ready
 from runtime._home import Home
 from runtime._tls import is_secure
@@ -24,7 +24,7 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> 
             instance=spec.labels.get(INSTANCE_LABEL, ""),
             node_type=spec.labels.get(NODE_TYPE_LABEL, ""),
         ),
-        _bind_http(spec) as http,
+        bind_first_free(spec.host, spec.ports, "--http-port") as http,
         _reserve_grpc(spec) as grpc,
     ):
         http_url = format_url(
@@ -36,17 +36,6 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> 
                 launcher, http_url, grpc_address, (http.fileno(), grpc.fileno()), has_memory_gauge=True
             )
             await run_node(spec, machine, daemon.stop_requested, lambda: daemon.report(Ready(http_url)))
-
-
-def _bind_http(spec: NodeSpec) -> socket.socket:
-    *preferred, last = spec.ports
-    for port in preferred:
-        with contextlib.suppress(OSError):
-            return bind(spec.host, port)
-    try:
-        return bind(spec.host, last)
-    except OSError as error:
-        raise explain_bind_failure(spec.host, last, "--http-port", error) from None
 
 
 def _reserve_grpc(spec: NodeSpec) -> socket.socket:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from runtime._settings import SETTING_NAMES, ConfigError, Settings
-from runtime._toml import check_version, closest
+from runtime._text import closest
+from runtime._toml import check_version
 
 _FORMAT_VERSION = 1
 

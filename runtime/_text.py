@@ -1,8 +1,10 @@
 """Users' text, kept as text."""
 
 import codecs
+import difflib
 import re
 import sys
+from collections.abc import Collection
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -17,6 +19,10 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
     if 0 in data[:2]:
         return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors)
     return data.decode("utf-8-sig", errors)
+
+
+def closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
+    return next(iter(difflib.get_close_matches(key.lower(), names, n=1, cutoff=cutoff)), None)
 
 
 def for_terminal(line: str) -> str:

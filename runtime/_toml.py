@@ -1,7 +1,6 @@
 """Reading the TOML files that users write, with errors that say where the fault is and how to mend it."""
 
 import contextlib
-import difflib
 import re
 import tomllib
 import unicodedata
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime._settings import ConfigError
-from runtime._text import decode_text
+from runtime._text import closest, decode_text
 
 
 def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]:
@@ -52,10 +51,6 @@ def check_version(version: object, newest: int) -> None:
         raise ConfigError(
             f"version {version} is newer than this release reads ({newest}); upgrade trio-actors."
         )
-
-
-def closest(key: str, names: Collection[str], cutoff: float = 0.7) -> str | None:
-    return next(iter(difflib.get_close_matches(key.lower(), names, n=1, cutoff=cutoff)), None)
 
 
 def check_keys(table: Mapping[str, Any], known: Collection[str], kind: str = "key") -> None:

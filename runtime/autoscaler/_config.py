@@ -12,7 +12,8 @@ from runtime._needs import check_labels
 from runtime._resources import check_resources
 from runtime._settings import ConfigError, Settings, to_seconds
 from runtime._settings_table import parse_settings
-from runtime._toml import check_keys, closest, read_toml, within
+from runtime._text import closest
+from runtime._toml import check_keys, read_toml, within
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider
 
 _TABLES = ("provider", "autoscaler", "node_types")

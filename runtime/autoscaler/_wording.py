@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from runtime._needs import Shape
 from runtime._resources import show_amount, show_resources
-from runtime._settings import closest
+from runtime._text import closest
 from runtime.autoscaler._config import Policy
 from runtime.autoscaler._plan import Node, types_for
 from runtime.autoscaler.providers import labels_of

@@ -156,13 +156,21 @@ def function_codec(function: Callable[..., Any]) -> SignatureCodec:
     return SignatureCodec(getattr(function, "__qualname__", repr(function)), signature)
 
 
+def split_partial(
+    function: Callable[..., Any], args: tuple[Any, ...]
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """What `function(*args)` comes to, under any number of `functools.partial`."""
+    kwargs: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
+    return function, args, kwargs
+
+
 def split_factory(
     factory: Callable[..., object], args: tuple[Any, ...]
 ) -> tuple[type[Actor], tuple[Any, ...], dict[str, Any]]:
     """The class and constructor arguments in what was passed to `spawn`."""
-    kwargs: dict[str, Any] = {}
-    while isinstance(factory, functools.partial):
-        args, kwargs, factory = (*factory.args, *args), factory.keywords | kwargs, factory.func
+    factory, args, kwargs = split_partial(factory, args)
     cls = typing.get_origin(factory) or factory
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise TypeError(

@@ -7,9 +7,13 @@ import sys
 SCRIPT_ALIAS = "__mp_main__"
 
 
+def module_name_of(definition: object) -> str:
+    name = str(getattr(definition, "__module__", None))
+    return "__main__" if name == SCRIPT_ALIAS else name
+
+
 def qualified_name(cls: type) -> str:
-    module = "__main__" if cls.__module__ == SCRIPT_ALIAS else cls.__module__
-    return sys.intern(f"{module}:{cls.__qualname__}")  # Every ref holds one.
+    return sys.intern(f"{module_name_of(cls)}:{cls.__qualname__}")  # Every ref holds one.
 
 
 def find_class(name: str) -> type | None:

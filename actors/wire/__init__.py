@@ -10,10 +10,18 @@ from actors._changes import Changes
 from actors._current import Chain, cell_of, current_chain
 from actors._frames import format_error, hiding_own_frames, is_users_file
 from actors._handlers import Handler
-from actors._interface import Interface, Message, Method, function_codec, interface_of, split_factory
+from actors._interface import (
+    Interface,
+    Message,
+    Method,
+    function_codec,
+    interface_of,
+    split_factory,
+    split_partial,
+)
 from actors._local_child import current_lineage, label_for
 from actors._meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
-from actors._names import find_class, qualified_name
+from actors._names import SCRIPT_ALIAS, find_class, module_name_of, qualified_name
 from actors._nurseries import open_nursery, open_outlasting
 from actors._policy import backoff, check_restart, wants_restart
 from actors._recent import Incarnations, Recent
@@ -57,6 +65,7 @@ __all__ = [
     "OUTCOMES",
     "REGISTRY",
     "REQUEST_ID",
+    "SCRIPT_ALIAS",
     "TELL",
     "USERS",
     "WITNESS",
@@ -140,6 +149,7 @@ __all__ = [
     "make_ref",
     "metered_name",
     "meters",
+    "module_name_of",
     "note_failure",
     "on_trio",
     "open_endpoint",
@@ -156,6 +166,7 @@ __all__ = [
     "retarget",
     "shape_of",
     "split_factory",
+    "split_partial",
     "sync_view",
     "take_reading",
     "take_snapshot",

@@ -9,8 +9,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import actors
+from actors.wire import module_name_of
 from runtime.code._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
-from runtime.code._load import SCRIPT_ALIAS
 from runtime.code._sources import collect, is_own, is_provided
 
 
@@ -23,7 +23,7 @@ def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tup
     also = sorted(also, key=str)
     if not _is_interactive(target):
         _check_importable(target)
-    path, bundle = _capture(target, frozenset(_module_name(cls) for cls in also))
+    path, bundle = _capture(target, frozenset(module_name_of(cls) for cls in also))
     if by_value := [each for each in (target, *also) if _is_interactive(each)]:
         from runtime.code._interactive import dump_definitions
 
@@ -45,7 +45,7 @@ def _is_interactive(target: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _capture(target: Any, also: frozenset[str]) -> tuple[CodePath, Bundle | None]:
-    target_module = _module_name(target)
+    target_module = module_name_of(target)
     seeds: dict[str, Path] = {}
     packages = set()
     preload = []
@@ -84,7 +84,7 @@ def _check_importable(target: object) -> None:
             f"{target!r} has no name that a worker could import. Pass a class or a function that is "
             "defined at the top level of a module."
         )
-    name = _module_name(target)
+    name = module_name_of(target)
     module = sys.modules.get(name)
     found: object = module
     for part in qualname.split("."):
@@ -104,11 +104,6 @@ def _check_importable(target: object) -> None:
     else:
         return
     raise actors.SpawnFailed(f"A worker cannot import {qualname}: {problem}.")
-
-
-def _module_name(target: object) -> str:
-    name = str(getattr(target, "__module__", None))
-    return "__main__" if name == SCRIPT_ALIAS else name
 
 
 def _file_of(module: ModuleType) -> Path | None:

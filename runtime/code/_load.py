@@ -10,12 +10,9 @@ from types import ModuleType
 from typing import Any
 
 import actors
+from actors.wire import SCRIPT_ALIAS
 from runtime.code._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 from runtime.code._guard import importing_user_code
-
-# The name under which a script runs in a worker, so that its `__main__` guard stays shut.
-# It is multiprocessing's, and the one that `actors` takes to mean `__main__`.
-SCRIPT_ALIAS = "__mp_main__"
 
 
 def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any:

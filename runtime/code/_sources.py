@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import actors
+from actors.wire import SCRIPT_ALIAS
 
 MIB = 1024 * 1024
 MAX_BUNDLE_BYTES = 32 * MIB
@@ -66,7 +67,7 @@ def collect(seeds: dict[str, Path], packages: Iterable[str]) -> dict[str, bytes]
     """
     paths = dict(seeds)
     pending = {*packages, *_imported_by(seeds)}
-    visited = {"__main__", "__mp_main__"}
+    visited = {"__main__", SCRIPT_ALIAS}
     while pending := pending - visited:
         visited |= pending
         found = {name: path for top in sorted(pending) for name, path in _files_of(top).items()}

@@ -9,7 +9,16 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import CLOSED, Changes, Recent, SignatureCodec, call, function_codec, interface_of
+from actors.wire import (
+    CLOSED,
+    Changes,
+    Recent,
+    SignatureCodec,
+    call,
+    function_codec,
+    interface_of,
+    split_partial,
+)
 from runtime._needs import Needs
 from runtime._session import Session
 from runtime._specs import Program
@@ -49,9 +58,7 @@ class Tasks:
         retries: int,
         seconds: float | None,
     ) -> Any:
-        kwargs: dict[str, Any] = {}
-        while isinstance(function, functools.partial):
-            args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
+        function, args, kwargs = split_partial(function, args)
         await trio.lowlevel.checkpoint_if_cancelled()
         signature = function, frozenset(map(type, (*args, *kwargs.values())))
         known = self._functions.get(signature) or self._capture(*signature)

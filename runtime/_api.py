@@ -1,8 +1,9 @@
 """The public names of `runtime`."""
 
 from runtime._cluster import Cluster, current_cluster
-from runtime._connect import connect, open_cluster
+from runtime._connect import connect
 from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
+from runtime._private_cluster import open_cluster
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._settings import ConfigError, Settings
 from runtime._status import (

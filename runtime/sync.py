@@ -19,7 +19,7 @@ from typing import (
 
 import actors
 from actors.wire import open_sync, sync_view
-from runtime import _cluster, _connect
+from runtime import _cluster, _connect, _private_cluster
 from runtime._session import current_session
 from runtime._status import Status
 from runtime.code import check_not_loading_script
@@ -156,7 +156,7 @@ def _synchronous(
 
 
 connect = _synchronous(_connect.connect)
-open_cluster = _synchronous(_connect.open_cluster)
+open_cluster = _synchronous(_private_cluster.open_cluster)
 
 
 def current_cluster() -> Cluster:

@@ -11,8 +11,9 @@ import trio
 
 import actors
 from runtime._cluster import Cluster
-from runtime._connect import connect, open_cluster
+from runtime._connect import connect
 from runtime._home import Home
+from runtime._private_cluster import open_cluster
 from runtime._session import current_session
 from runtime._tls import tls_from_environment
 from runtime._waiting import first_of

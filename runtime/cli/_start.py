@@ -12,12 +12,13 @@ import click
 import trio
 
 from actors.wire import format_url, parse_url
-from runtime._connect import LOOPBACK, connect, find_token, missing_token
+from runtime._connect import connect, find_token, missing_token
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
 from runtime._errors import NoCluster
 from runtime._hardware import node_resources
 from runtime._home import Daemon, Home, Listening
 from runtime._needs import Labels
+from runtime._private_cluster import LOOPBACK
 from runtime._resources import Resources
 from runtime._settings import Settings
 from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit

@@ -1,0 +1,93 @@
+"""Getting a `Cluster` by starting one that lasts for a block."""
+
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from actors.wire import (
+    Address,
+    from_any_loop,
+)
+from runtime._cluster import Cluster
+from runtime._connect import open_client
+from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
+from runtime._hardware import node_resources
+from runtime._home import Home
+from runtime._needs import check_labels
+from runtime._settings import Settings
+from runtime._starter import open_daemon
+from runtime._tls import (
+    TlsFiles,
+    check_node_tls,
+    load_tls,
+)
+from runtime.autoscaler._config import load_config
+from runtime.code import check_not_loading_script
+
+LOOPBACK = "127.0.0.1"
+
+
+@from_any_loop
+@asynccontextmanager
+async def open_cluster(
+    *,
+    cpus: float | None = None,
+    resources: Mapping[str, float | str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    settings: Settings | None = None,
+    config: str | os.PathLike[str] | None = None,
+    http_port: int = 0,
+    grpc_port: int = 0,
+    tls: TlsFiles | None = None,
+) -> AsyncIterator[Cluster]:
+    """A private cluster of one node, on loopback. Nothing of it is left after the block.
+
+    `config` is a cluster.toml, whose provider adds more nodes. `settings` replaces the file's.
+    """
+    check_not_loading_script()
+    from_file, scaling = (Settings(), {}) if config is None else load_config(Path(config))
+    check_node_tls(tls)
+    node_labels = check_labels(labels)
+    offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
+    home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
+    try:
+        token = home.ensure_token()
+        async with open_daemon("head", home, tls) as head, open_daemon("node", home, tls) as node:
+            common: dict[str, Any] = {
+                "home": str(home.path),
+                "tethered": True,
+                "temporary_home": True,
+                "host": LOOPBACK,
+            }
+            url = await head.configure(
+                HeadSpec(**common, ports=(0,), settings=settings or from_file, scaling=scaling)
+            )
+            await node.configure(
+                NodeSpec(
+                    **common,
+                    ports=(http_port,),
+                    head_url=url,
+                    token=token,
+                    resources=offered,
+                    labels=node_labels,
+                    beside_head=True,
+                    grpc_port=grpc_port,
+                )
+            )
+            try:
+                async with open_client(Address(url), token, LOOPBACK, tls=load_tls(tls)) as cluster:
+                    yield cluster
+            finally:
+                head.process.send_signal(STOP_SCALING)
+    finally:
+        # A head that crashed has left its local provider's nodes.
+        for orphan in home.running():
+            orphan.signal(signal.SIGKILL)
+        shutil.rmtree(home.path, ignore_errors=True)

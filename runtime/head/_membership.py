@@ -40,7 +40,13 @@ class _Member:
 
 class Membership(Witness, concurrency=1_000_000):
     def __init__(
-        self, endpoint: Endpoint, settings: Settings, store: Store, scheduler: Scheduler, epoch: int
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        store: Store,
+        scheduler: Scheduler,
+        epoch: int,
+        published: trio.Event,
     ) -> None:
         super().__init__(joins := Changes())
         self._joins = joins
@@ -50,6 +56,7 @@ class Membership(Witness, concurrency=1_000_000):
         self._scheduler = scheduler
         self._epoch = epoch
         self._latest_epoch = epoch
+        self._published = published
         self._members: dict[str, _Member] = {}
         self._dead: Recent[str, _Member] = Recent(4096)
 
@@ -177,6 +184,8 @@ class Membership(Witness, concurrency=1_000_000):
         await self._changes_of(id).wait_until(lambda: condition(self._member(id)))
 
     async def _watch(self) -> None:
+        # No node can be heard before then, however long the rest of the head takes to recover.
+        await self._published.wait()
         # Silence is counted in ticks, so that a head that was paused blames nobody on waking.
         # Up to two can pass between the heartbeats of a healthy node.
         seconds_to_suspicion = max(self._settings.silence_timeout, 2.5 * self._settings.heartbeat_interval)

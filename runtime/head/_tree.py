@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import trio
+
 import actors
 from actors.wire import WITNESS, Address, Endpoint, Service
 from runtime._console import CONSOLE, Console
@@ -46,7 +48,10 @@ async def open_head(
             store = await spawn(Store, store_path, name=STORE)
             epoch = await store.begin_epoch()
             scheduler = await spawn(Scheduler, name=SCHEDULER)
-            membership = await spawn(Membership, endpoint, settings, store, scheduler, epoch, name=MEMBERSHIP)
+            published = trio.Event()
+            membership = await spawn(
+                Membership, endpoint, settings, store, scheduler, epoch, published, name=MEMBERSHIP
+            )
             leases = await spawn(Leases, endpoint, settings, name="leases")
             directory = await spawn(
                 Directory, endpoint, store, scheduler, membership, leases, epoch, name=DIRECTORY
@@ -76,4 +81,5 @@ async def open_head(
             }
             for name, ref in {**services, FRONT: front, WITNESS: front}.items():
                 endpoint.publish(name, ref)
+            published.set()
             yield

@@ -1,6 +1,5 @@
 """One worker process, as its node agent sees it."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service,
 from runtime._console import CONSOLE, Console
 from runtime._settings import Settings
 from runtime._specs import Assignment, Exit
-from runtime._waiting import pass_on
+from runtime._waiting import pass_on, persistently
 from runtime.envs._secrets import hide_values
 from runtime.logs._files import LogWriter
 from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
@@ -127,8 +126,9 @@ class WorkerProcess:
         try:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
+                ask = partial(self._ask_to_halt, nursery)
                 nursery.start_soon(
-                    pass_on, self.changes, lambda: self.halting if self.location else None, self._tell_to_halt
+                    pass_on, self.changes, lambda: self.halting if self.location else None, ask
                 )
                 async with open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)
@@ -166,13 +166,13 @@ class WorkerProcess:
             return actors.OutOfMemory()
         return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)
 
-    async def _tell_to_halt(self, cause: Cause) -> None:
+    async def _ask_to_halt(self, nursery: trio.Nursery, cause: Cause) -> None:
         assert self.process is not None and self.location is not None and self.location.address is not None
         if cause == actors.Stalled():
             self.process.dump_stack()
         worker = self._endpoint.service(Worker, Service(self.location.address, WORKER))
-        with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
-            await actors.tell(worker.halt, cause)
+        # Until it is heard, as a lost stop would cost the actor its teardown. A kill need not wait for that.
+        nursery.start_soon(partial(persistently, worker.halt, cause))
 
     def _is_killed(self) -> bool:
         return not isinstance(self.halting, Stopped)

@@ -1,11 +1,18 @@
-"""Operations that span a restart of the head, and calls that span a death."""
+"""Operations that span a restart of the head, a death or a lost message."""
+
+from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 import trio
 
 import actors
 from runtime import Settings
-from tests.runtime.scripted import Tally, reached, scripted
+from runtime.jobs._jobs import Jobs
+from runtime.node._boot import WORKER
+from tests.runtime.scripted import Tally, node_states, reached, scripted
+from tests.simulation.determinism import overhearing
+from tests.simulation.machines import current_process
 
 
 class Ballast(Tally):
@@ -35,11 +42,8 @@ async def test_a_head_recovers_more_than_fits_in_a_message(stage, cluster, setti
     assert await (await cluster.lookup(Ballast, "c")).add() == 1
 
 
-@pytest.mark.parametrize("restarts", [1, 2])
 @scripted
-async def test_a_wait_for_a_death_does_not_miss_one_that_came_while_the_head_was_down(
-    stage, cluster, restarts
-):
+async def test_a_wait_for_a_death_does_not_miss_one_that_came_while_the_head_was_down(stage, cluster):
     ref = await cluster.spawn(Tally, restart="permanent")
 
     async def let_the_client_be_the_last_to_know():
@@ -47,7 +51,8 @@ async def test_a_wait_for_a_death_does_not_miss_one_that_came_while_the_head_was
         with stage.fault("cut from head", "client"):
             stage.simulated.head.kill()
             stage.world.workers()[0].kill()
-            for _ in range(restarts):
+            # The first head to come back sees the death, and the second has only its store.
+            for _ in range(2):
                 await stage.restart_head()
                 await trio.sleep(2)
 
@@ -96,3 +101,44 @@ async def test_a_call_that_may_have_run_says_so_though_its_retry_is_refused(stag
             await use()
     assert (reached, caught.value.may_have_run) == ([1], True)
     assert type(caught.value.__cause__) is actors.ActorNotFound
+
+
+@scripted
+async def test_a_head_that_is_slow_to_recover_blames_no_node_for_it(stage, cluster):
+    ref = await cluster.spawn(Tally)
+    lifespan = Jobs.lifespan
+
+    @asynccontextmanager
+    async def slow_lifespan(jobs):
+        await trio.sleep(stage.simulated.settings.node_timeout + 2)
+        async with lifespan(jobs):
+            yield
+
+    with mock.patch.object(Jobs, "lifespan", slow_lifespan):
+        await stage.restart_head()
+        assert (await actors.info(ref)).incarnation == 1
+    assert await node_states(cluster) == ["alive", "alive"]
+
+
+class Tidy(Tally):
+    @asynccontextmanager
+    async def lifespan(self):
+        yield
+        reached.append("teardown")
+
+
+@scripted
+async def test_a_stop_that_is_lost_on_its_way_to_the_worker_is_sent_again(stage, cluster):
+    ref = await cluster.spawn(Tidy)
+    lost = []
+
+    def lose_the_first_halt(channel, kind, message, *_):
+        if (channel.actor, message.name) == (WORKER, "halt") and not lost:
+            lost.append(link := channel.outgoing._carrier)
+            trio.lowlevel.current_trio_token().run_sync_soon(link.close, "it was lost")
+            stage.world.links.cut(current_process.get().name, stage.world.workers()[0].name)
+
+    with overhearing(lose_the_first_halt):
+        await actors.stop(ref)
+    assert lost
+    assert reached == ["teardown"]

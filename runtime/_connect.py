@@ -28,13 +28,7 @@ from runtime._platform import raise_descriptor_limit
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime._settings import limits_of
 from runtime._starter import host_facing
-from runtime._tls import (
-    TlsFiles,
-    choose_tls,
-    exposure_warning,
-    load_tls,
-    tls_from_environment,
-)
+from runtime._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
 from runtime._waiting import persistently
 from runtime.code import check_not_loading_script
 from runtime.head._front import FRONT, Front

@@ -11,10 +11,7 @@ from typing import Any
 
 import trio
 
-from actors.wire import (
-    Address,
-    from_any_loop,
-)
+from actors.wire import Address, from_any_loop
 from runtime._cluster import Cluster
 from runtime._connect import open_client
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
@@ -23,11 +20,7 @@ from runtime._home import Home
 from runtime._needs import check_labels
 from runtime._settings import Settings
 from runtime._starter import open_daemon
-from runtime._tls import (
-    TlsFiles,
-    check_node_tls,
-    load_tls,
-)
+from runtime._tls import TlsFiles, check_node_tls, load_tls
 from runtime.autoscaler._config import load_config
 from runtime.code import check_not_loading_script
 

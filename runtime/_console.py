@@ -4,6 +4,7 @@ import sys
 from typing import NamedTuple
 
 import actors
+from actors.wire import Address, Endpoint, Service
 from runtime._text import for_terminal, show_passing_line
 
 CONSOLE = "console"
@@ -23,3 +24,7 @@ class Console(actors.Actor):
             line = for_terminal(f"[{label}] {text}").encode(encoding, "backslashreplace").decode(encoding)
             print(line, file=file)
         sys.stdout.flush()
+
+
+def console_at(endpoint: Endpoint, client: Address) -> Console:
+    return endpoint.service(Console, Service(client, CONSOLE))

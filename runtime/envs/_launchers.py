@@ -17,7 +17,7 @@ import trio
 
 import actors
 from actors.wire import Changes, Endpoint, Service, open_nursery
-from runtime._console import CONSOLE, Console, Line
+from runtime._console import Console, Line, console_at
 from runtime._errors import EnvSetupFailed
 from runtime._specs import ActorSpec
 from runtime.envs._activation import put_node_behind, start_variables
@@ -144,7 +144,7 @@ class Launchers:
         async with open_nursery() as nursery:
             if spec.console is not None:
                 unshown = server.unshown.setdefault(spec.console.id, list(server.lines))
-                console = self._endpoint.service(Console, Service(spec.console, CONSOLE))
+                console = console_at(self._endpoint, spec.console)
                 nursery.start_soon(self._show, server, unshown, console)
             await server.changes.wait_until(lambda: server.outcome)
             nursery.cancel_scope.relative_deadline = _LAST_LINES_SECONDS

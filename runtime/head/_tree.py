@@ -4,13 +4,14 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import trio
 
 import actors
-from actors.wire import WITNESS, Address, Endpoint, Service
-from runtime._console import CONSOLE, Console
+from actors.wire import WITNESS, Endpoint
+from runtime._console import console_at
 from runtime._settings import Settings
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
 from runtime.head._directory import DIRECTORY, Directory
@@ -32,9 +33,6 @@ from runtime.serve._controller import CONTROLLER, Controller
 async def open_head(
     endpoint: Endpoint, settings: Settings, store_path: Path, scaling: Scaling
 ) -> AsyncIterator[None]:
-    def console_at(client: Address) -> Console:
-        return endpoint.service(Console, Service(client, CONSOLE))
-
     # Links keep their limit. Between our own actors there is none, as recovery reads whole tables at once.
     endpoint.site.limits = replace(endpoint.site.limits, max_message_size=sys.maxsize)
     if settings.json_logs:
@@ -58,8 +56,9 @@ async def open_head(
             )
             jobs = await spawn(Jobs, store, directory, leases, endpoint.site.random, name=JOBS)
             controller = await spawn(Controller, endpoint, settings, store, directory, name=CONTROLLER)
+            consoles = partial(console_at, endpoint)
             autoscaler = await spawn(
-                Autoscaler, scaling, settings, scheduler, membership, console_at, name=AUTOSCALER
+                Autoscaler, scaling, settings, scheduler, membership, consoles, name=AUTOSCALER
             )
             url = endpoint.address.url
             front = await spawn(

@@ -11,7 +11,7 @@ import trio
 import actors
 from actors import Cause, Stopped
 from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service, Started, open_nursery
-from runtime._console import CONSOLE, Console
+from runtime._console import console_at
 from runtime._settings import Settings
 from runtime._specs import Assignment, Exit
 from runtime._waiting import pass_on, persistently
@@ -117,7 +117,7 @@ class WorkerProcess:
 
     async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
         spec = self.assignment.spec
-        console = self._endpoint.service(Console, Service(spec.console, CONSOLE)) if spec.console else None
+        console = console_at(self._endpoint, spec.console) if spec.console else None
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)

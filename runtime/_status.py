@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 from runtime._needs import Labels, Needs, Shape
 from runtime._resources import Resources
 
+NodeState: TypeAlias = Literal["alive", "draining", "dead"]
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]
 Verdict: TypeAlias = Literal["busy", "launching", "capped", "provider_failing", "infeasible"]
 
@@ -19,7 +20,7 @@ class HeadStatus:
 @dataclass(frozen=True)
 class NodeStatus:
     id: str
-    state: Literal["alive", "draining", "dead"]
+    state: NodeState
     pid: int
     address: str
     http_url: str

@@ -16,8 +16,7 @@ class Leases(Witness):
     """A stalled client keeps its lease: one that is busy, or in a debugger, still accepts connections."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
-        super().__init__(changes := Changes())
-        self._changes = changes
+        super().__init__(Changes())
         self._endpoint = endpoint
         self._settings = settings
         self._holders: dict[str | None, Address] = {}

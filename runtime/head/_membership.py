@@ -4,7 +4,6 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
 import trio
 
@@ -12,6 +11,7 @@ import actors
 from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
 from runtime._settings import Settings
 from runtime._specs import NodeInfo
+from runtime._status import NodeState
 from runtime.head._events import Level, record_event
 from runtime.head._scheduler import Scheduler
 from runtime.head._store import Store
@@ -20,7 +20,6 @@ logger = logging.getLogger("runtime")
 
 MEMBERSHIP = "membership"
 
-NodeState: TypeAlias = Literal["alive", "draining", "dead"]
 
 _DEAD_NODES_LISTED = 16
 

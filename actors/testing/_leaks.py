@@ -48,11 +48,13 @@ async def check_leaks(*, patience: float = _PATIENCE_SECONDS) -> AsyncIterator[N
 
 
 def _while_leaking(find_leaks: Callable[[], list[str]], patience: float) -> Iterator[None]:
-    deadline = time.monotonic() + patience
+    waited = 0.0  # Looking is not counted: among many processes it can take seconds.
     while leaks := find_leaks():
-        if time.monotonic() >= deadline:
+        if waited >= patience:
             raise LeakError("\n  ".join([f"Still there {patience:g} s after the block ended:", *leaks]))
+        began = time.monotonic()
         yield
+        waited += time.monotonic() - began
 
 
 async def _let_tasks_run() -> None:

@@ -1,6 +1,7 @@
 """Measure us beside our peers: `python -m tests.benchmarks [SUITE ...]`. See docs/performance.md."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -151,16 +152,23 @@ def main():
     options.output.mkdir(parents=True, exist_ok=True)
     json_file = options.output.absolute() / "results.json"
     results = {suite: defaultdict(lambda: defaultdict(list)) for suite in options.suites}
+    inputs = {suite: fetch_inputs(suite, options.peers.absolute()) for suite in options.suites}
+    failures = []
+    for round, suite in itertools.product(range(options.rounds), options.suites):
+        for name, (module, variables) in SUITES[suite].items():
+            print(turn := f"{suite}, round {round + 1}: {name}", file=sys.stderr)
+            command = [*ISOLATED, sys.executable if name == OURS else peers_python]
+            try:
+                rows = run_contestant(command, suite, module, variables | inputs[suite], options.seconds)
+            except (RuntimeError, subprocess.TimeoutExpired) as error:
+                print(error, file=sys.stderr)
+                failures.append(turn)
+                continue
+            for row, value in rows.items():
+                results[suite][row][name].append(value)
+            json_file.write_text(json.dumps(results, indent=2))
+
     for suite in options.suites:
-        inputs = fetch_inputs(suite, options.peers.absolute())
-        for round in range(options.rounds):
-            for name, (module, variables) in SUITES[suite].items():
-                print(f"{suite}, round {round + 1}: {name}", file=sys.stderr)
-                command = [*ISOLATED, sys.executable if name == OURS else peers_python]
-                rows = run_contestant(command, suite, module, variables | inputs, options.seconds)
-                for row, value in rows.items():
-                    results[suite][row][name].append(value)
-                json_file.write_text(json.dumps(results, indent=2))
         print_table(results[suite], SUITES[suite])
     print_targets(results)
     if any(measure_targets(results)):
@@ -172,6 +180,8 @@ def main():
             json_file.with_name("performance.svg"),
         ]
         subprocess.run(chart, cwd=ROOT, check=True)
+    if failures:
+        sys.exit(f"These turns failed, and are missing above: {'; '.join(failures)}")
 
 
 if __name__ == "__main__":

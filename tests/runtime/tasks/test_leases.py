@@ -25,6 +25,7 @@ class DoomedSession:
 
     def __init__(self, scheduler=None):
         self.scheduler = scheduler
+        self.shipper = SimpleNamespace(upload=lambda bundles: trio.lowlevel.checkpoint())
         self.endpoint = SimpleNamespace(closed=False, site=SimpleNamespace(new_id=map(str, count()).__next__))
 
     async def create(self, spec):
@@ -45,7 +46,7 @@ async def open_queue(cpus):
     async with open_scheduler(cpus) as (supervisor, scheduler):
         session = DoomedSession(scheduler)
         queue = TaskQueue(session.endpoint, "f")
-        await supervisor.spawn(Dispatcher, session, queue, None, ONE_CPU, lambda: None)
+        await supervisor.spawn(Dispatcher, session, queue, None, [], ONE_CPU, lambda: None)
         yield scheduler, queue
 
 

@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 import warnings
@@ -23,6 +24,12 @@ _STDLIB = Path(sysconfig.get_path("stdlib")).resolve()
 _CODE_SUFFIXES = (".py", *importlib.machinery.EXTENSION_SUFFIXES)
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# Every absolute import, and some text that only looks like one.
+_IMPORT = re.compile(
+    rb"(?:^|[\r;:\xbf])[ \t\f]*(?=from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]|\\\s*)+))",
+    re.MULTILINE,
+)
+_NAME = re.compile(rb"[\w\x80-\xff]+")
 
 
 def is_own(module_name: str, location: Path) -> bool:
@@ -66,14 +73,14 @@ def collect(seeds: dict[str, Path], packages: Iterable[str]) -> dict[str, bytes]
     A package is taken whole, so relative imports need no following.
     """
     paths = dict(seeds)
-    pending = {*packages, *_imported_by(seeds)}
+    pending = {*packages, *_imported_by(seeds, set())}
     visited = {"__main__", SCRIPT_ALIAS}
     while pending := pending - visited:
         visited |= pending
         found = {name: path for top in sorted(pending) for name, path in _files_of(top).items()}
         paths = found | paths
         _check_size(paths)
-        pending = _imported_by(found)
+        pending = _imported_by(found, visited)
     _check_size(paths)
     return {name: paths[name].read_bytes() for name in sorted(paths)}
 
@@ -129,9 +136,21 @@ def _check_size(paths: dict[str, Path]) -> None:
         )
 
 
-def _imported_by(files: dict[str, Path]) -> set[str]:
-    sources = [path for name, path in files.items() if name.endswith(".py")]
-    return {name for path in sources for name in _imported_names(path.read_bytes())}
+def _imported_by(files: dict[str, Path], known: set[str]) -> set[str]:
+    """At least the project's own packages that `files` import, other than those that are `known`."""
+
+    @functools.cache
+    def is_ours(name: str) -> bool:
+        return any(is_own(name, location) for location in locate(name))
+
+    found: set[str] = set()
+    for source in (path.read_bytes() for name, path in files.items() if name.endswith(".py")):
+        # Parsing takes a second for each megabyte, so it is only to confirm what a search has found.
+        words = {word for match in _IMPORT.finditer(source) for word in _NAME.findall(match[1] or match[2])}
+        names = {word.decode("latin-1") for word in words} - known - found
+        if any(not name.isascii() or is_ours(name) for name in names):
+            found |= _imported_names(source)
+    return found
 
 
 @functools.lru_cache(maxsize=4096)

@@ -127,3 +127,24 @@ except Exception as error:
     first, second, refusal = project.python("-c", code).splitlines()
     assert (first, second) == ("13", "23")
     assert refusal.startswith("SpawnFailed total has no file") and "lock" in refusal
+
+
+@pytest.mark.parametrize(
+    ("source", "is_imported"),
+    [
+        ("\ufeffimport helper", True),
+        ("import os as system, \\\n    helper.part", True),
+        ("x = 1; from helper import y", True),
+        ("if True: import helper", True),
+        ("x = 1\rimport helper", True),
+        ("# taken: from\nimport helper", True),
+        ("from \\\n  helper import y", True),
+        ('"""\nimport helper\n"""', False),
+        ("from . import helper", False),
+    ],
+)
+def test_imports_are_found_however_they_are_written(project, monkeypatch, source, is_imported):
+    project.write({"helper.py": ""})
+    monkeypatch.syspath_prepend(project.root)
+    (script := project.root / "script.py").write_bytes(source.encode())
+    assert ("helper.py" in _sources.collect({"script.py": script}, [])) == is_imported

@@ -25,8 +25,11 @@ class DoomedSession:
 
     def __init__(self, scheduler=None):
         self.scheduler = scheduler
-        self.shipper = SimpleNamespace(upload=lambda bundles: trio.lowlevel.checkpoint())
+        self.shipper = SimpleNamespace(upload=self.upload)
         self.endpoint = SimpleNamespace(closed=False, site=SimpleNamespace(new_id=map(str, count()).__next__))
+
+    async def upload(self, bundles):
+        await trio.lowlevel.checkpoint()
 
     async def create(self, spec):
         await trio.sleep(1)

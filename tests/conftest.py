@@ -3,6 +3,11 @@ import pytest
 from tests.clusters import rig_in_thread
 
 
+def pytest_collection_modifyitems(items):
+    """The storm is long and mostly waits, so others should be left to run beside it."""
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/actors/", "tests/storms/")))
+
+
 @pytest.fixture(autouse=True)
 def runtime_home(tmp_path, monkeypatch):
     """No test sees the cluster of whoever runs the tests."""

@@ -5,9 +5,11 @@ holds is ever in here. The memory has no name: the kernel frees it once both end
 """
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import weakref
 from typing import Self
 
@@ -16,6 +18,8 @@ RING_BYTES = 8 * 1024**2
 _NAME = "trio-actors-ring"
 _NONCE_BYTES = 16
 _MAX_RINGS = 32
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 _rings: "weakref.WeakSet[RingWriter]" = weakref.WeakSet()
 
 
@@ -36,15 +40,18 @@ class RingWriter:
     @classmethod
     def create(cls) -> Self | None:
         """None where there is no such thing, or this process has enough of them."""
-        if not hasattr(os, "memfd_create") or len(_rings) >= _MAX_RINGS:
+        # Conda's Pythons are built against a C library too old to give them `os.memfd_create`.
+        memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+        if memfd_create is None or len(_rings) >= _MAX_RINGS:
+            return None
+        if (fd := memfd_create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
             return None
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-            fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             on_failure.callback(os.close, fd)
             os.fchmod(fd, 0o600)
             os.ftruncate(fd, RING_BYTES)
             # A reader would die of SIGBUS if it shrank.
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
             _rings.add(ring := cls(fd))
             on_failure.pop_all()
             return ring

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from http.client import HTTPConnection
@@ -21,7 +22,7 @@ from runtime._settings import limits_of
 from tests.clusters import eventually, sigkill
 from tests.runtime.freight import Depot
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux shares memory")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory")
 
 HUGE = Random(0).randbytes(RING_BYTES + 1_000_001)
 """More than can leave while the peer reads nothing."""

@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 from collections import defaultdict, deque
 
 import msgpack
@@ -52,7 +53,7 @@ class End:
                 self.arrived[message[2]].append(message)
 
 
-needs_memfd = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux shares memory")
+needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory")
 
 
 def make_payload(rng):

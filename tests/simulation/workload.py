@@ -85,9 +85,16 @@ class Client:
         if self._random.random() < 0.5:
             ref = await self._control("lookup", name, partial(self._cluster.lookup, Scribe, name)) or ref
         done = await self._use(ref, name, self._may_lose_lease, self._random.choice((3, 6, math.inf)))
-        while not done and (await self._attempt("stop", name, lambda _: actors.stop(ref)))[0] is None:
-            if self._may_lose_lease():
-                break
+
+        async def stop(_):
+            try:
+                await actors.stop(ref)
+            except actors.ActorNotFound:
+                if not self._may_lose_lease():
+                    raise
+
+        # A lease that may have been lost may also have been kept, and the name with it.
+        while not done and (await self._attempt("stop", name, stop))[0] is None:
             await self._rest()
         return done
 

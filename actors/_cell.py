@@ -18,6 +18,7 @@ from actors._current import LIFESPAN_TURN, Chain, chains, current_cell, extend_c
 from actors._interface import Interface, Method
 from actors._mailbox import Mailbox
 from actors._nurseries import lone_member, open_nursery
+from actors._pace import PACE_SECONDS, Pace
 from actors._threads import Threads
 from actors._trace import current_trace
 from actors.wire._addresses import Location
@@ -43,6 +44,7 @@ class Cell:
         ancestors: tuple[str, ...],
         concurrency: int | None = None,
         max_ongoing: int | None = None,
+        elastic: bool = False,
         extra_methods: dict[str, Method] | None = None,
         grace: float | None = None,
         incarnation: int = 1,
@@ -57,6 +59,8 @@ class Cell:
         """The ids of the actors that supervise this one, outermost first."""
         self.concurrency = concurrency or interface.options.concurrency
         self.max_ongoing = max_ongoing or math.inf
+        # More lenient than its callers, who would otherwise be refused whenever the pace wavers.
+        self.pace = Pace(2 * PACE_SECONDS) if elastic else None
         self.mailbox = Mailbox(self, dict(extra_methods) if extra_methods else interface.methods)
         self.error: BaseException | None = None
         """The exception behind a crash."""

@@ -107,8 +107,9 @@ class Mailbox:
         request.mailbox = self
         self.arrivals += 1
         self.unanswered[request] = None
-        if len(self.unanswered) > cell.max_ongoing:
-            return request.fail(Overloaded(f"{cell.label} already has {cell.max_ongoing} calls"))
+        held = len(self.unanswered)
+        if held > cell.max_ongoing and not (cell.pace and cell.pace.covers(held, trio.current_time())):
+            return request.fail(Overloaded(f"{cell.label} already has {held - 1} calls"))
         request.on_cancel = self._drop
         if self._early is None:
             return self._accept(request)
@@ -137,6 +138,8 @@ class Mailbox:
     def note_answered(self, request: Request, outcome: str) -> int:
         """Return the load that rides on the answer."""
         del self.unanswered[request]
+        if self.cell.pace is not None and request.started and not request.cancelled:
+            self.cell.pace.note_answer(trio.current_time())
         label = request.method.label
         (self._timings.get(label) or self._find_timing(label)).add(perf_counter() - request.arrived, outcome)
         self.answers.notify()

@@ -45,6 +45,7 @@ class ReplicaRole:
     version: str
     concurrency: int
     max_ongoing: int
+    elastic: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from actors._local_child import current_lineage, label_for
 from actors._meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
 from actors._names import SCRIPT_ALIAS, find_class, module_name_of, qualified_name
 from actors._nurseries import open_nursery, open_outlasting
+from actors._pace import Pace
 from actors._policy import backoff, check_restart, wants_restart
 from actors._recent import Incarnations, Recent
 from actors._record import Record, Summary
@@ -94,6 +95,7 @@ __all__ = [
     "Message",
     "Method",
     "Network",
+    "Pace",
     "Parcel",
     "Reading",
     "Recent",

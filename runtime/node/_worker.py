@@ -151,6 +151,7 @@ class _Host:
             ancestors=spec.ancestors,
             concurrency=role.concurrency if role else None,
             max_ongoing=role.max_ongoing if role else None,
+            elastic=role is not None and role.elastic,
             extra_methods=ingress_methods(interface) if role else None,
             grace=spec.program.grace,
             incarnation=self._boot.assignment.incarnation,

@@ -14,6 +14,9 @@ class Candidate(Protocol):
     def load(self) -> float:
         """Its running and waiting requests, as far as we know; infinity if it cannot be reached."""
 
+    def keeps_up_with(self, count: float) -> bool:
+        """Whether it is quick enough to be given this many, though that is over `max_ongoing`."""
+
 
 C = TypeVar("C", bound=Candidate)
 
@@ -37,7 +40,7 @@ class Chooser(Generic[C]):
         if not self.replicas:
             return None
         replica, load = self._better_of_two(self.replicas)
-        if load >= replica.max_ongoing:
+        if load >= replica.max_ongoing and not replica.keeps_up_with(load + 1):
             return min(filter(has_room, self.replicas), key=lambda each: each.load(), default=None)
         return replica
 
@@ -60,7 +63,8 @@ def owner_of(key: str, replicas: Sequence[C]) -> C | None:
 
 
 def has_room(replica: Candidate) -> bool:
-    return replica.load() < replica.max_ongoing
+    load = replica.load()
+    return load < replica.max_ongoing or replica.keeps_up_with(load + 1)
 
 
 class RetryBudget:

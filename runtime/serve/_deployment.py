@@ -239,7 +239,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     def _publish(self, spec: DeploymentSpec | None) -> None:
         members = [
-            Member(id, each.label, each.location, each.role.max_ongoing)
+            Member(id, each.label, each.location, each.role.max_ongoing, each.role.elastic)
             for id, each in self._replicas.items()
             if each.location is not None and self._rollout.replicas[id].routed
         ]
@@ -282,7 +282,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     def _start_replica(self, spec: DeploymentSpec) -> None:
         id = self._endpoint.site.new_id()
-        role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing)
+        role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
         # Only a deploy has a caller to tell that it can never run.
         needs = (
             spec.needs

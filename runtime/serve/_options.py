@@ -22,7 +22,8 @@ class ReplicaOptions(WorkOptions, total=False):
     concurrency: int | None
     """Overrides the class's."""
     max_ongoing: int | None
-    """The most requests that one replica accepts (twice what its turns and batches hold, and at least 8)."""
+    """The most requests that one replica accepts (twice what its turns and batches hold, at least 8, and up
+    to 128 while it answers that many in 25 ms)."""
     max_queued: int
     """The most that may wait in one calling process before the next gets `Overloaded` (1024)."""
     start_timeout: float | None
@@ -80,6 +81,7 @@ async def make_spec(
         version=version,
         exposure=exposure,
         console=session.console,
+        elastic=options.get("max_ongoing") is None,
     )
 
 

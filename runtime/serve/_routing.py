@@ -14,8 +14,8 @@ from typing import Protocol
 import trio
 
 import actors
-from actors import ActorDied, ActorError, Overloaded
-from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Recent, meters
+from actors import ActorDied, ActorError, Overloaded, RemoteError
+from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Pace, Recent, meters
 from runtime.serve._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.serve._spec import Member, Table
 
@@ -43,14 +43,27 @@ class RoutedReplica:
         """Places given to requests that have been woken and have not yet run."""
         self.suspect_promised = False
         self.retired = False
+        self._pace = Pace() if member.elastic else None
         self._routing = routing
 
     def load(self) -> float:
         channel = self.channel
         return channel.busy + channel.load + self.promised if channel.outgoing.connected else math.inf
 
+    def keeps_up_with(self, count: float) -> bool:
+        if self._pace is None or not self._pace.covers(count, trio.current_time()):
+            return False
+        if count > self._routing.most_held:
+            self._routing.most_held = int(count)
+        return True
+
     def _note_reply(self, error: ActorError | None) -> None:
         self.replies += 1
+        if self._pace is not None:
+            if error is None or isinstance(error, RemoteError):
+                self._pace.note_answer(trio.current_time())
+            else:
+                self._pace.forget()
         if self._routing.queue:
             self._routing.refill(self)
             if self.channel.load and not self.channel.busy:
@@ -87,6 +100,8 @@ class Routing:
         self.table: Table | None = None
         self.has_router = False
         self.requests = 0
+        self.most_held = 0
+        """The furthest that any replica's limit has stretched."""
         self.changes = Changes()
         """Notified when the replicas change, when a queue forms, and when others' load fills one."""
         self.last_death: ActorDied | None = None
@@ -210,7 +225,8 @@ class Routing:
 
     def may_rerun(self) -> bool:
         # Enough for every replica to die twice while full.
-        capacity = sum(each.max_ongoing for each in self.table.members) if self.table else 0
+        members = self.table.members if self.table else []
+        capacity = sum(max(each.max_ongoing, self.most_held) for each in members)
         return self._budget.spend(self.requests, max(_LEAST_RETRY_BURST, 2 * capacity), trio.current_time())
 
     def _queue_limit(self, table: Table) -> int:

@@ -52,6 +52,8 @@ class DeploymentSpec:
     """For a pool, the client or worker that it does not outlive."""
     owner_client: Address | None = None
     console: Address | None = None
+    elastic: bool = False
+    """Whether replicas may exceed `max_ongoing` while they answer quickly."""
 
     @cached_property
     def revision(self) -> str:
@@ -69,6 +71,8 @@ class DeploymentSpec:
         )
         digest = hashlib.sha256(repr(made_of).encode())
         digest.update(program.arguments or b"")
+        if self.elastic:
+            digest.update(b"elastic")
         if program.env is not None:
             digest.update(program.env.digest.encode())
         return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]
@@ -80,6 +84,7 @@ class Member:
     label: str
     location: Location
     max_ongoing: int
+    elastic: bool = False
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,9 @@ class _Controller(actors.Actor, concurrency=1000, grace=0):
 
 
 class Stage:
-    def __init__(self, network, nursery, head, max_ongoing, max_queued, concurrency):
+    def __init__(self, network, nursery, head, max_ongoing, max_queued, concurrency, elastic):
         self.network, self.head = network, head
+        self._elastic = elastic
         self.starts, self.queue_reports = [], []
         self.hosts, self.cells, self.members = {}, {}, {}
         self.table = Table("", [], max_queued, concurrency)
@@ -97,13 +98,14 @@ class Stage:
             ancestors=(),
             concurrency=self._concurrency,
             max_ongoing=self._max_ongoing,
+            elastic=self._elastic,
             grace=30,
         )
         with use_site(host.endpoint.site):
             await host.supervisor.spawn(_Worker, cell, partial(Model, self, name))
             host.endpoint.publish(REPLICA, await host.supervisor.spawn(Replica, cell))
         location = replace(cell.location(1), address=host.endpoint.address, node=node or name)
-        self.members[name] = Member(name, name, location, self._max_ongoing)
+        self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic)
         if listed:
             self.list(*(member.id for member in self.table.members), name)
 
@@ -134,10 +136,10 @@ class Stage:
 
 
 @asynccontextmanager
-async def open_stage(replicas, *, max_ongoing=8, max_queued=100, concurrency=1):
+async def open_stage(replicas, *, max_ongoing=8, max_queued=100, concurrency=1, elastic=False):
     async with open_network() as network, actors.open_background() as nursery:
         head = await network.add_host("head")
-        stage = Stage(network, nursery, head, max_ongoing, max_queued, concurrency)
+        stage = Stage(network, nursery, head, max_ongoing, max_queued, concurrency, elastic)
         with use_site(head.endpoint.site):
             head.endpoint.publish(CONTROLLER, await head.supervisor.spawn(_Controller, stage))
         for name in replicas:

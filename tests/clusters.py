@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from urllib.parse import urlsplit
 
 import psutil
 import trio
@@ -82,6 +83,8 @@ def rig_in_thread(path, *nodes, **settings):
         async with open_rig(path, *nodes, **settings) as rig:
             # Their processes would otherwise look like the first test's leaks.
             async with rig.connect() as connected:
+                for node in (await connected.status()).nodes:
+                    await knock(node.http_url)
 
                 async def every_ingress_runs():
                     return len(await ingress_pids(connected)) == len(nodes)
@@ -134,6 +137,12 @@ def walk(branches):
     for branch in branches:
         yield branch
         yield from walk(branch.children)
+
+
+async def knock(http_url):
+    """A connection starts a node's ingress."""
+    url = urlsplit(http_url)
+    await (await trio.open_tcp_stream(url.hostname, url.port)).aclose()
 
 
 async def ingress_pids(cluster):

@@ -2,12 +2,17 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+
+import trio
 
 import actors
 from runtime._specs import Program
+from runtime._waiting import first_of, persistently
 from runtime.code import CodePath
 from runtime.node._agent import Agent
 from runtime.node._own_process import OwnProcess
+from runtime.serve._controller import Controller
 
 INGRESS_KEEPER = "ingress"
 
@@ -16,10 +21,12 @@ _GRACE_SECONDS = 20.0
 
 
 class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
-    """The agent holds the listening socket, so connections wait in its backlog during a restart."""
+    """The agent holds the listening socket, so connections wait in its backlog during a start or restart."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, controller: Controller, listener_fd: int) -> None:
         self._agent = agent
+        self._controller = controller
+        self._listener_fd = listener_fd
         program = Program(f"{_MODULE}:Ingress", CodePath(_MODULE, "Ingress", None), None, _GRACE_SECONDS)
         self._process = OwnProcess(agent, "Ingress", program)
         self._routes: bytes | None = None
@@ -27,7 +34,7 @@ class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as nursery:
-            nursery.start_soon(self._process.keep, "the ingress", self._agent.launch_ingress)
+            nursery.start_soon(self._keep_once_needed)
             yield
         await self._agent.halt(self._process.assignment.worker, actors.Stopped("supervisor"))
         await self._agent.wait_exit(self._process.assignment.worker)
@@ -40,3 +47,11 @@ class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
     @actors.idempotent
     async def kept_routes(self) -> bytes | None:
         return self._routes
+
+    async def _keep_once_needed(self) -> None:
+        """A cluster that serves nothing is spared a process, and a quicker start."""
+        await first_of(
+            partial(persistently, self._controller.wait_until_needed, self._process.assignment.worker),
+            partial(trio.lowlevel.wait_readable, self._listener_fd),
+        )
+        await self._process.keep("the ingress", self._agent.launch_ingress)

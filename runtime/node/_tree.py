@@ -28,6 +28,7 @@ from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
 from runtime.node._memory import MemoryGuard
 from runtime.observe._logging import log_as_json
+from runtime.serve._controller import CONTROLLER, Controller
 
 logger = logging.getLogger("runtime")
 
@@ -126,7 +127,10 @@ async def _be_a_member(
                 )
                 ingress = None
                 if machine.ingress_fds:
-                    ingress = await supervisor.spawn(IngressKeeper, agent, name=INGRESS_KEEPER)
+                    controller = endpoint.service(Controller, Service(head, CONTROLLER))
+                    ingress = await supervisor.spawn(
+                        IngressKeeper, agent, controller, machine.ingress_fds[0], name=INGRESS_KEEPER
+                    )
                     endpoint.publish(INGRESS_KEEPER, ingress)
                 if machine.has_memory_gauge:
                     await supervisor.spawn(MemoryGuard, agent, settings, name="memory")

@@ -1,7 +1,7 @@
 """The serve controller: which deployments exist, and the door to each one's actor."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -67,6 +67,7 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
         async with self._turn(name):
             self._check_route(spec)
             self._rolling[name] = spec
+            self._changes.notify()
             try:
                 with own_errors():
                     await self._directory.claim_name(name, spec.program.class_name)
@@ -113,14 +114,17 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
     @actors.idempotent
     async def watch_routes(self, seen: str | None, ingress: str) -> Routes:
         """The routes once their stamp is not `seen`, which is the one in force at that ingress."""
-        self._ingress_stamps[ingress] = seen
-        self._changes.notify()
-        try:
-            await self._changes.wait_until(lambda: self._routes.stamp != seen)
-        except trio.Cancelled:
-            self._ingress_stamps.pop(ingress, None)
-            raise
+        await self._attend(ingress, seen, lambda: self._routes.stamp != seen)
         return self._routes
+
+    @actors.idempotent
+    async def wait_until_needed(self, ingress: str) -> None:
+        """For an ingress that has yet to start: until there are routes, or some are on their way."""
+        await self._attend(
+            ingress,
+            None,
+            lambda: self._routes.exposures or any(each.exposure for each in self._rolling.values()),
+        )
 
     @actors.idempotent
     async def exposures(self) -> dict[str, Exposure]:
@@ -153,6 +157,15 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
         finally:
             if not lock.locked():
                 self._locks.pop(name, None)
+
+    async def _attend(self, ingress: str, seen: str | None, condition: Callable[[], object]) -> None:
+        self._ingress_stamps[ingress] = seen
+        self._changes.notify()
+        try:
+            await self._changes.wait_until(condition)
+        except trio.Cancelled:
+            self._ingress_stamps.pop(ingress, None)
+            raise
 
     async def _wait_for_ingresses(self) -> None:
         """Until the routes are in force at each. One that is late is not waited for again."""

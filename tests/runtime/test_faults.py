@@ -11,7 +11,7 @@ import pytest
 import trio
 
 import actors
-from tests.clusters import eventually, ingress_pids, is_alive, open_rig, sigkill, wait_gone
+from tests.clusters import eventually, is_alive, open_rig, sigkill, wait_gone
 from tests.runtime.cast import Counter, Diarist, events, pids, used
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -199,7 +199,6 @@ async def test_descriptors_and_tables_level_off_over_cycles_of_spawn_call_cancel
         return [*(each.num_fds() for each in processes), tasks, len(cluster._session.endpoint._upkeeps)]
 
     async with open_rig(tmp_path / "home", {"CPU": 1}) as rig, rig.connect() as cluster:
-        await eventually(lambda: ingress_pids(cluster))
         await cycle(5)
         before = sizes()
         await cycle(40)

@@ -18,7 +18,13 @@ LONG_TIMEOUTS = {
 }
 _IDLE_SECONDS = 4
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
-_ROLES = {"runtime-head": "head", "runtime-node": "node", "fork-server": "node", "Ingress": "ingress"}
+_ROLES = {
+    "runtime-pair": "parent",
+    "runtime-head": "head",
+    "runtime-node": "node",
+    "fork-server": "node",
+    "Ingress": "ingress",
+}
 
 
 def cpu_seconds(pid):
@@ -51,10 +57,7 @@ def check(found, expected):
 
 @asynccontextmanager
 async def open_quiet_cluster(**settings):
-    """Once its ingress has started, which would otherwise be charged to the trial."""
     async with runtime.open_cluster(settings=runtime.Settings(scaling_events=False, **settings)) as cluster:
-        while not (pids := pids_by_role()["ingress"]) or psutil.Process(pids[0]).cpu_percent(0.1) > 5:  # noqa: ASYNC110
-            await trio.sleep(0.05)
         yield cluster
 
 

@@ -171,3 +171,22 @@ async def test_two_nodes_cannot_share_a_grpc_port(cluster):
     with pytest.raises(runtime.ConfigError, match="--grpc-port"):
         async with runtime.open_cluster(cpus=1, grpc_port=port):
             pass
+
+
+async def test_an_ingress_starts_with_the_first_route(no_leaks):
+    async with runtime.open_cluster(cpus=1) as cluster, async_client_for(cluster.http_url) as http:
+        await cluster.deploy(Shop, name="private")
+        assert await ingress_pids(cluster) == []
+        await cluster.deploy(Shop, route="/shop")
+        assert len(await ingress_pids(cluster)) == 1
+        assert (await http.post("/shop/pid")).status_code == 200
+
+
+async def test_an_ingress_starts_with_the_first_connection_even_with_no_head(tmp_path, no_leaks):
+    async with open_rig(tmp_path, {"CPU": 1}) as rig:
+        async with rig.connect() as cluster:
+            url = cluster.http_url
+        await rig.kill_head()
+        async with async_client_for(url) as http:
+            assert [(await http.get(path)).status_code for path in ("/-/healthz", "/-/ready")] == [200, 503]
+        await rig.start_head()

@@ -93,6 +93,12 @@ def raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def return_free_memory() -> None:
+    """glibc keeps freed memory that lies below any that is in use, until it is asked for it."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
 def set_process_name(name: str) -> None:
     """Set what `top` and `ps -o comm` show, cut to 15 bytes. Call it from the main thread."""
     _prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode(errors="replace")))

@@ -8,6 +8,7 @@ import trio
 
 from actors.wire import current_site
 from runtime._errors import EnvSetupFailed
+from runtime._platform import return_free_memory
 from runtime._waiting import persistently
 from runtime.code import unpack
 from runtime.envs._cache import Cache, off_loop
@@ -70,4 +71,6 @@ class Bundles:
             except OSError:
                 if not folder.is_dir():  # otherwise another node of this machine got there first
                     raise
+        del bundle
+        return_free_memory()
         self._nursery.start_soon(self._cache.tidy)

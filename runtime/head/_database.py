@@ -50,6 +50,7 @@ def open_database(path: Path, read_all: Callable[[sqlite3.Connection], object]) 
             database = on_failure.enter_context(closing(sqlite3.connect(path)))
             database.execute("PRAGMA journal_mode = WAL")
             database.execute("PRAGMA synchronous = NORMAL")
+            database.execute("PRAGMA cache_size = -256")  # In KiB. The system caches the file anyway.
             _upgrade(database)
             on_failure.pop_all()
     except (OSError, sqlite3.Error) as error:

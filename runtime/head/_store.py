@@ -13,6 +13,7 @@ import actors
 from actors import Cause
 from actors.wire import ValueCodec
 from runtime._needs import Grant
+from runtime._platform import return_free_memory
 from runtime._specs import ActorSpec, Exit
 from runtime.code import Bundle
 from runtime.head._database import open_database
@@ -23,6 +24,7 @@ STORE = "store"
 
 _UNUSED_BUNDLES_KEPT = 32
 _ASKED_FOR_SECONDS = 60.0
+_TRIM_SECONDS = 1.0
 _NAMES_KEPT = 8192
 _ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
 _LOSSES_TOLD = 16
@@ -68,12 +70,15 @@ class Store(actors.Actor):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._asked_for: dict[str, float] = {}
+        self._has_moved_code = False
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         await self._open()
         try:
-            yield
+            async with actors.open_background() as nursery:
+                nursery.start_soon(self._keep_memory_low)
+                yield
         finally:
             with trio.move_on_after(5, shield=True):
                 await self._close()
@@ -239,6 +244,7 @@ class Store(actors.Actor):
     @actors.idempotent
     @actors.blocking
     def put_code(self, bundle: Bundle) -> None:
+        self._has_moved_code = True
         with self._db:
             self._db.execute("REPLACE INTO code VALUES (?, ?)", (bundle.digest, _FILES.encode(bundle.files)))
             in_use = self._code_in_use()
@@ -249,8 +255,17 @@ class Store(actors.Actor):
     @actors.idempotent
     @actors.blocking
     def read_code(self, digest: str) -> Bundle | None:
+        self._has_moved_code = True
         row = self._db.execute("SELECT files FROM code WHERE digest = ?", (digest,)).fetchone()
         return None if row is None else Bundle(digest, _FILES.decode(row[0]))
+
+    async def _keep_memory_low(self) -> None:
+        """A bundle passes through several copies, whose room would otherwise be the head's for good."""
+        while True:
+            await trio.sleep(_TRIM_SECONDS)
+            if self._has_moved_code:
+                self._has_moved_code = False
+                return_free_memory()
 
     def _code_in_use(self) -> set[str]:
         since = time.monotonic() - _ASKED_FOR_SECONDS

@@ -7,22 +7,23 @@ import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from actors.wire import Address, from_any_loop
-from runtime._cluster import Cluster
-from runtime._connect import open_client
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
 from runtime._hardware import node_resources
 from runtime._home import Home
 from runtime._needs import check_labels
 from runtime._settings import Settings
-from runtime._starter import open_daemon
+from runtime._starter import open_head_and_node
 from runtime._tls import TlsFiles, check_node_tls, load_tls
 from runtime.autoscaler._config import load_config
 from runtime.code import check_not_loading_script
+
+if TYPE_CHECKING:
+    from runtime._cluster import Cluster
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,7 +40,7 @@ async def open_cluster(
     http_port: int = 0,
     grpc_port: int = 0,
     tls: TlsFiles | None = None,
-) -> AsyncIterator[Cluster]:
+) -> AsyncIterator["Cluster"]:
     """A private cluster of one node, on loopback. Nothing of it is left after the block.
 
     `config` is a cluster.toml, whose provider adds more nodes. `settings` replaces the file's.
@@ -52,7 +53,11 @@ async def open_cluster(
     home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
     try:
         token = home.ensure_token()
-        async with open_daemon("head", home, tls) as head, open_daemon("node", home, tls) as node:
+        async with open_head_and_node(home, tls) as (head, node):
+            # Only now, so that this and the daemons' own imports run side by side.
+            import runtime._api  # noqa: F401  # Replies can hold only classes that have been imported.
+            from runtime._connect import open_client
+
             common: dict[str, Any] = {
                 "home": str(home.path),
                 "tethered": True,

@@ -8,13 +8,16 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import trio
 
 from actors.wire import parse_url
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
 from runtime._home import Home
+from runtime._pair import ROLES
+from runtime._pair_member import PairMember
 from runtime._settings import ConfigError
 from runtime._tls import TLS_VARIABLES, TlsFiles, tls_variables
 
@@ -26,11 +29,11 @@ HURRY_SECONDS = 3.0
 class StartedDaemon:
     """A process that imports its modules while it waits for its spec."""
 
-    def __init__(self, role: str, home: Home, process: trio.Process) -> None:
+    def __init__(self, role: str, home: Home, process: trio.Process | PairMember) -> None:
         self.role = role
         self.process = process
         self.detached = False
-        self.log = home.logs / f"{role}.log"
+        self.log = _log_of(role, home)
 
     async def configure(self, spec: DaemonSpec) -> str:
         """Wait until it is ready, and return its URL."""
@@ -55,23 +58,68 @@ async def open_daemon(
     role: Literal["head", "node"], home: Home, tls: TlsFiles | None = None
 ) -> AsyncIterator[StartedDaemon]:
     """A daemon that is stopped when the block ends, unless it has been marked `detached`."""
+    with _log_of(role, home).open("ab") as log:
+        process = await _run_module([f"runtime.{role}"], home, tls, stdout=subprocess.PIPE, stderr=log)
+    async with _tend(StartedDaemon(role, home, process)) as daemon:
+        yield daemon
+
+
+@asynccontextmanager
+async def open_head_and_node(
+    home: Home, tls: TlsFiles | None = None
+) -> AsyncIterator[tuple[StartedDaemon, StartedDaemon]]:
+    """Like two blocks of `open_daemon`, the node's being the inner, at the cost of one interpreter."""
+    with contextlib.ExitStack() as ours:
+        with contextlib.ExitStack() as theirs:
+            logs = [theirs.enter_context(_log_of(role, home).open("ab")) for role in ROLES]
+            members = [PairMember(log.fileno(), ours, theirs) for log in logs]
+            parent = await _run_module(
+                ["runtime._pair", *(",".join(map(str, each.far_ends)) for each in members)],
+                home,
+                tls,
+                stdout=logs[0],
+                stderr=logs[0],
+                pass_fds=[fd for each in members for fd in each.far_ends],
+            )
+        assert parent.stdin is not None
+        for member in members:
+            member.parent = parent
+        head, node = (StartedDaemon(role, home, each) for role, each in zip(ROLES, members, strict=True))
+        try:
+            async with _tend(head), _tend(node):
+                yield head, node
+        finally:
+            await _end_now(parent)
+            await trio.aclose_forcefully(parent.stdin)
+
+
+def _log_of(role: str, home: Home) -> Path:
+    return home.logs / f"{role}.log"
+
+
+async def _run_module(
+    arguments: list[str], home: Home, tls: TlsFiles | None, **descriptors: Any
+) -> trio.Process:
     await trio.lowlevel.checkpoint_if_cancelled()
     # Workers inherit these, and what they print about their environment goes to a log.
     variables = {
         name: value for name, value in os.environ.items() if name not in ("RUNTIME_TOKEN", *TLS_VARIABLES)
     }
     # Cancellation in the middle would lose track of the process.
-    with trio.fail_after(START_SECONDS, shield=True), (home.logs / f"{role}.log").open("ab") as log:
-        process = await trio.lowlevel.open_process(
-            [sys.executable, "-P", "-m", f"runtime.{role}"],
+    with trio.fail_after(START_SECONDS, shield=True):
+        return await trio.lowlevel.open_process(
+            [sys.executable, "-P", "-m", *arguments],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
             env={**variables, **tls_variables(tls), "RUNTIME_HOME": str(home.path)},
             # Its own session, so that Ctrl-C reaches only the starter, which stops things in order.
             start_new_session=True,
+            **descriptors,
         )
-    daemon = StartedDaemon(role, home, process)
+
+
+@asynccontextmanager
+async def _tend(daemon: StartedDaemon) -> AsyncIterator[StartedDaemon]:
+    process = daemon.process
     try:
         yield daemon
         if not daemon.detached:
@@ -90,7 +138,7 @@ def show_exit(returncode: int) -> str:
     return f"signal {-returncode}" if returncode < 0 else f"exit code {returncode}"
 
 
-async def _end_now(process: trio.Process) -> None:
+async def _end_now(process: trio.Process | PairMember) -> None:
     for signals in (signal.SIGTERM, signal.SIGINT), (signal.SIGKILL,):
         for each in signals:
             process.send_signal(each)

@@ -132,6 +132,8 @@ async def _accept(request: trio_websocket.WebSocketRequest) -> None:
 
 def _stays_on_this_machine(stream: trio.abc.Stream) -> bool:
     if isinstance(stream, trio.SocketStream):
+        if stream.socket.family == trio.socket.AF_UNIX:
+            return True
         with suppress(OSError):
             ours, theirs = stream.socket.getsockname()[0], stream.socket.getpeername()[0]
             return bool(ours == theirs or ours.startswith("127."))

@@ -21,7 +21,14 @@ from runtime._needs import Labels
 from runtime._private_cluster import LOOPBACK
 from runtime._resources import Resources
 from runtime._settings import Settings
-from runtime._starter import START_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
+from runtime._starter import (
+    START_SECONDS,
+    StartedDaemon,
+    host_facing,
+    open_daemon,
+    open_head_and_node,
+    show_exit,
+)
 from runtime._tls import TlsFiles, check_node_tls, choose_tls, exposure_warning, is_secure, tls_from_paths
 from runtime._waiting import first_of
 from runtime.autoscaler._config import load_config
@@ -201,9 +208,13 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             host = request.host or (last.host if last and (old_head or old_node) else LOOPBACK)
             url = home.head_url() or ""
             tls = _settle_tls(request, url, resuming=bool(old_head or old_node))
-            # Both are launched first, so that they import side by side.
-            head = None if old_head else await stack.enter_async_context(open_daemon("head", home, tls))
-            node = None if old_node else await stack.enter_async_context(open_daemon("node", home, tls))
+            head = node = None
+            if old_head:
+                node = await stack.enter_async_context(open_daemon("node", home, tls))
+            elif old_node:
+                head = await stack.enter_async_context(open_daemon("head", home, tls))
+            else:
+                head, node = await stack.enter_async_context(open_head_and_node(home, tls))
             if head is not None:
                 ports = _head_ports(request, host, url, awaited=old_node is not None, secure=tls is not None)
                 spec = HeadSpec(

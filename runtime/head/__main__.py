@@ -95,5 +95,9 @@ async def _open_provider(provider: Provider, invitation: Invitation) -> AsyncIte
                     logger.warning("instances may be left; the next head adopts them")
 
 
-if __name__ == "__main__":
+def main() -> None:
     run_daemon("head", HeadSpec, serve_head)
+
+
+if __name__ == "__main__":
+    main()

@@ -54,5 +54,9 @@ def _reserve_grpc(spec: NodeSpec) -> socket.socket:
     return reservation
 
 
-if __name__ == "__main__":
+def main() -> None:
     run_daemon("node", NodeSpec, partial(serve_node, Preforked(WORKER_ENTRY)))
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,7 @@ from runtime._specs import Assignment
 from runtime.envs._activation import Folders
 
 WORKER = "worker"
-WORKER_ENTRY = "runtime.node._worker:main"
+WORKER_ENTRY = "runtime.node._rehearsal:main"
 
 # The marks, then one byte that the worker's loop keeps changing, then room for a stuck worker's snapshot.
 PULSE_OFFSET = MARKS_SIZE

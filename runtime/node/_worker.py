@@ -34,7 +34,6 @@ from runtime.code import load
 from runtime.envs._activation import activate
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
-from runtime.node._rehearsal import rehearse
 from runtime.node._share import share_variables
 from runtime.observe._asking import OBSERVER
 from runtime.observe._observer import Observer
@@ -43,8 +42,6 @@ from runtime.observe._stuck import answer_signals
 from runtime.serve._asgi import with_app
 from runtime.serve._public import ingress_methods
 from runtime.serve._replica import REPLICA, Replica
-
-rehearse()
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:

@@ -50,5 +50,4 @@ def test_an_installed_copy_runs_the_main_job(shell, embedding_model, source):
     check_main_job(shell.launch(python, "embed.py", PYTHONPATH="").succeeds())
 
     origins = f"{Path(packages, 'runtime/__init__.py')} {Path(packages, 'actors/__init__.py')}"
-    programs = "runtime.head", "runtime.node"
-    assert set(log.read_text().splitlines()) == {f"{[each]} {origins}" for each in programs}
+    assert set(log.read_text().splitlines()) == {f"['runtime._pair'] {origins}"}

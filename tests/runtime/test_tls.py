@@ -33,11 +33,17 @@ def start(monkeypatch):
         start.given.append(tls)
         yield SimpleNamespace(role=role, process=SimpleNamespace(pid=0), configure=configure)
 
+    @asynccontextmanager
+    async def open_head_and_node(home, tls):
+        async with open_daemon("head", home, tls) as head, open_daemon("node", home, tls) as node:
+            yield head, node
+
     def start(*arguments, **variables):
         return CliRunner().invoke(_start.start, arguments, env=variables, catch_exceptions=False).stderr
 
     start.given = []
     monkeypatch.setattr(_start, "open_daemon", open_daemon)
+    monkeypatch.setattr(_start, "open_head_and_node", open_head_and_node)
     monkeypatch.setattr(_start.signal, "signal", lambda *_: None)
     return start
 

@@ -10,7 +10,7 @@ import actors
 from runtime._daemon_specs import NodeSpec
 from runtime._home import Daemon, Home
 from runtime._settings import ConfigError
-from runtime._starter import DRAIN_SECONDS, host_facing, open_daemon, show_exit
+from runtime._starter import DRAIN_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
 from runtime._tls import tls_from_environment
 from runtime.autoscaler.providers import (
     Instance,
@@ -67,17 +67,17 @@ class LocalProvider(Provider):
     async def _run(self, node_type: NodeType, key: str) -> None:
         try:
             with self._booting[key]:
-                process = await self._boot(node_type, key)
+                node = await self._boot(node_type, key)
             if self._booting.pop(key).cancelled_caught:
                 return
-            failure = f"its process ended ({show_exit(await process.wait())})"
+            failure = f"its process ended ({show_exit(await node.process.wait())})"
         except (ConfigError, OSError, trio.TooSlowError) as error:
             self._booting.pop(key, None)
             failure = str(error)
         if key in self._launched:
             self._launched[key] = Instance(key, node_type.name, failure)
 
-    async def _boot(self, node_type: NodeType, key: str) -> trio.Process:
+    async def _boot(self, node_type: NodeType, key: str) -> StartedDaemon:
         spec = NodeSpec(
             home=str(self._home.path),
             tethered=False,
@@ -93,4 +93,4 @@ class LocalProvider(Provider):
         async with open_daemon("node", self._home, tls_from_environment()) as node:
             await node.configure(spec)
             node.detached = True
-        return node.process
+        return node

@@ -1,0 +1,52 @@
+"""A head and a node that are forked from one interpreter."""
+
+import signal
+
+import psutil
+import pytest
+import trio
+
+import runtime
+from runtime._home import Home
+from runtime._starter import open_head_and_node
+from tests.clusters import eventually, is_alive, sigkill, wait_gone
+from tests.runtime.cast import Counter
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+async def test_the_death_of_one_is_reported_and_spares_the_other(tmp_path):
+    async with open_head_and_node(Home(tmp_path)) as (head, node):
+        await eventually(lambda: head.process.pid and node.process.pid)
+        head.process.send_signal(signal.SIGUSR2)
+        assert await head.process.wait() == -signal.SIGUSR2
+        assert not psutil.pid_exists(head.process.pid)
+        assert is_alive(node.process.pid)
+        await node.process.stdin.aclose()
+        assert await node.process.wait() == 1
+
+
+async def test_cancelling_during_the_imports_leaves_nothing(tmp_path):
+    with trio.CancelScope() as scope:
+        async with open_head_and_node(Home(tmp_path)) as (head, _):
+            scope.cancel()
+            await trio.sleep_forever()
+    assert head.process.parent.returncode == -signal.SIGTERM
+
+
+async def test_a_failed_import_is_reported(tmp_path, monkeypatch):
+    (tmp_path / "msgpack.py").write_text("raise ImportError('this one is broken')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(runtime.ConfigError, match="The head did not start.*this one is broken"):
+        async with runtime.open_cluster():
+            pass
+
+
+async def test_a_cluster_outlives_their_parent_and_still_ends_with_its_block():
+    async with runtime.open_cluster(cpus=1) as cluster:
+        status = await cluster.status()
+        daemons = status.head.pid, status.nodes[0].pid
+        sigkill(parent := psutil.Process(status.head.pid).ppid())
+        await wait_gone(parent)
+        assert await (await cluster.spawn(Counter)).add() == 1
+    assert not any(map(is_alive, daemons))

@@ -1,6 +1,6 @@
 """A request from outside, as a handler sees it and as it travels from the ingress."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar, Token
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -93,11 +93,10 @@ def leave_request() -> None:
         _current.reset(request._token)
 
 
-def pack_request(id: str, headers: RawHeaders, body: Iterable[bytes], scope: object = None) -> bytes:
-    whole = b"".join(body)
-    if len(whole) >= LARGE_BUFFER_BYTES:
-        return Parcel(pack((id, headers, None, scope)), [whole])
-    return pack((id, headers, whole, scope))
+def pack_request(id: str, headers: RawHeaders, body: bytes, scope: object = None) -> bytes:
+    if len(body) >= LARGE_BUFFER_BYTES:
+        return Parcel(pack((id, headers, None, scope)), [body])
+    return pack((id, headers, body, scope))
 
 
 def unpack_request(data: bytes) -> tuple[str, RawHeaders, bytes, Any]:

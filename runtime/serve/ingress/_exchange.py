@@ -1,6 +1,7 @@
 """One HTTP request and its reply, over ASGI."""
 
 import asyncio
+import io
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
@@ -54,19 +55,20 @@ class Exchange:
         self._limits = limits
         self._held = 0
 
-    async def read_body(self) -> list[bytes]:
+    async def read_body(self) -> bytes:
         self._check_size(int(self.caller.length or 0))
-        chunks = []
+        # Unlike a list of chunks, this becomes `bytes` with no second copy of the whole.
+        body = io.BytesIO()
         while True:
             event = await self._receive()
-            chunks.append(chunk := event["body"])
+            body.write(chunk := event["body"])
             self._held += len(chunk)
             self._limits.room -= len(chunk)
             self._check_size(self._held)
             if self._limits.room < 0:
                 raise unavailable("the server holds too many large requests")
             if not event["more_body"]:
-                return chunks
+                return body.getvalue()
 
     def release(self) -> None:
         self._limits.room += self._held

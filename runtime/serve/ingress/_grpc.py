@@ -91,7 +91,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         status = CLIENT_LEFT
         try:
             caller.authorize(served)
-            payload = pack_request(caller.request_id, caller.headers, [body])
+            payload = pack_request(caller.request_id, caller.headers, body)
             async with asyncio.timeout(served.exposure.request_timeout):
                 reply = await self._bridge.call(served.target(caller.key), operation.message, payload)
             status = 200
@@ -109,7 +109,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         seconds = served.exposure.request_timeout
         try:
             caller.authorize(served)
-            payload = pack_request(caller.request_id, caller.headers, [body])
+            payload = pack_request(caller.request_id, caller.headers, body)
             with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
                 async with asyncio.timeout(seconds) as timeout:
                     async for item in items:

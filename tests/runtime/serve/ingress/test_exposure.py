@@ -108,7 +108,7 @@ def test_a_results_schema_fits_its_json(annotation, value, misfit):
 
 def test_a_request_ends_with_its_result():
     codec = ingress_methods(interface_of(Shop))["http:pid"].codec
-    codec.decode_arguments(pack_request("id-1", [], []), None)
+    codec.decode_arguments(pack_request("id-1", [], b""), None)
     assert runtime.current_request().id == "id-1"
     codec.encode_result(1, None)
     assert runtime.current_request() is None

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.benchmarks import counts, transports
 from tests.benchmarks.__main__ import ROOT, run_contestant
 from tests.benchmarks.targets import OURS, TARGETS, is_met, measure_targets
 
@@ -29,6 +30,17 @@ def test_serving(no_leaks):
     rows = run_contestant([sys.executable], "serving", "ours", {}, 0.05)
     assert {row.split(",")[0] for row in rows} == {"handle", "HTTP", "gRPC", "killed replica"}
     assert rows["killed replica, failed calls"] == 0
+
+
+async def test_transports(no_leaks):
+    (_, library_turns), (_, our_turns), _ = (await transports.measure(0.02)).values()
+    assert 0 < our_turns < library_turns
+
+
+async def test_calls_in_flight_share_scheduler_turns(cluster):
+    callee = await cluster.spawn(counts.Callee)
+    alone, together = [await counts.count_turns(callee, 200, at_once) for at_once in (1, 100)]
+    assert max(together) < 1 <= min(alone)
 
 
 def test_endurance(no_leaks):

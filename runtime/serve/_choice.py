@@ -46,6 +46,8 @@ class Chooser(Generic[C]):
 
     def _better_of_two(self, replicas: Sequence[C]) -> tuple[C, float]:
         count = len(replicas)
+        if count == 1:
+            return replicas[0], replicas[0].load()
         first = int(self._random() * count)
         one, other = replicas[first], replicas[(first + 1 + int(self._random() * (count - 1))) % count]
         one_load, other_load = one.load(), other.load()

@@ -18,6 +18,7 @@ Send: TypeAlias = Callable[[Event], Awaitable[None]]
 JSON = b"application/json"
 
 _CUT_SECONDS = 5.0
+_SMALL_BYTES = 64 * 1024
 
 
 class BodyLimits:
@@ -89,6 +90,7 @@ class Exchange:
         return self._send({"type": "http.response.body", "body": body})
 
     async def reply(self, status: int, content_type: bytes, body: bytes, headers: RawHeaders = ()) -> None:
+        self.connection.holds_next_write = 0 < len(body) < _SMALL_BYTES and self.scope["method"] != "HEAD"
         await self.start(
             status,
             [

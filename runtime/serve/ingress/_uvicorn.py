@@ -5,7 +5,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import httptools
 import uvicorn
@@ -21,16 +21,36 @@ HANDSHAKE_SECONDS = 10
 class Connection:
     """Each request finds this in its scope, as `scope["state"]["connection"]`.
 
-    ASGI's own way to learn of a disconnect would cost a second task for every request.
+    ASGI's own way to learn of a disconnect would cost a second task for every request. It is also the
+    transport that uvicorn is given, which would make one system call for a reply's head and one for its body.
     """
 
-    __slots__ = ("lost", "task", "transport")
+    __slots__ = ("_held", "holds_next_write", "is_closing", "lost", "task", "transport")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.transport = transport
         self.lost = False
         self.task: asyncio.Task[Any] | None = None
         """To be cancelled when the connection is lost."""
+        self.holds_next_write = False
+        """Set it only if another is sure to follow at once."""
+        self.is_closing = transport.is_closing
+        self._held = b""
+
+    def write(self, data: bytes) -> None:
+        data, self._held = self._held + data, b""
+        if self.holds_next_write:
+            self.holds_next_write, self._held = False, data
+        else:
+            self.transport.write(data)
+
+    def close(self) -> None:
+        if self._held:
+            self.write(b"")
+        self.transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.transport, name)
 
 
 class _Parser(httptools.HttpRequestParser):
@@ -54,6 +74,7 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._connection = Connection(transport)
+        self.transport = cast(asyncio.Transport, self._connection)
         self._socket = transport.get_extra_info("socket")
         self.app_state = {"connection": self._connection}
         self._renew_parser()

@@ -25,6 +25,9 @@ from runtime._settings import ConfigError
 
 logger = logging.getLogger("runtime")
 
+_ALLOCATIONS_PER_COLLECTION = 10_000
+"""By default, the short-lived objects of one large reply bring on a look through the whole heap."""
+
 S = TypeVar("S", bound=DaemonSpec)
 
 
@@ -65,6 +68,7 @@ def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Await
         level=logging.INFO, format=f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
     )
     gc.freeze()  # Modules never become garbage, and looking through them slows collections and the exit.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.exit(trio.run(_run, spec_type, serve))
 
 

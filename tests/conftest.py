@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.clusters import rig_in_thread
@@ -33,3 +36,30 @@ async def cluster(shared_cluster, no_leaks):
         yield connected
         for deployment in (await connected.status()).deployments:
             await connected.undeploy(deployment.name)
+
+
+def download(model, *files):
+    """The folder that holds these files of a model."""
+    import huggingface_hub
+
+    try:
+        paths = [huggingface_hub.hf_hub_download(model, file) for file in files]
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"cannot get {model} from Hugging Face: {error}")
+    finally:
+        huggingface_hub.close_session()
+    return Path(paths[0].removesuffix(files[0]))
+
+
+@pytest.fixture(scope="session")
+def embedding_model():
+    return download("Xenova/all-MiniLM-L6-v2", "tokenizer.json", "onnx/model.onnx")
+
+
+@pytest.fixture(scope="session")
+def language_model():
+    return download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "config.json", "tokenizer.json", "model.safetensors"
+    )

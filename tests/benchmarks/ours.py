@@ -2,8 +2,11 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import AsyncIterator
+from dataclasses import astuple
 from functools import partial
+from pathlib import Path
 
 import trio
 
@@ -65,6 +68,17 @@ async def calls(cluster):
         size_of = (await apart.spawn(Echo)).size
         await trio.sleep(timing.SECONDS)
         await timing.measure_arguments("argument over TCP", size_of)
+    await calls_under_tls()
+
+
+async def calls_under_tls():
+    from tests.certificates import issue
+
+    with tempfile.TemporaryDirectory() as folder:
+        async with runtime.open_cluster(tls=runtime.TlsFiles(*astuple(issue(Path(folder))))) as cluster:
+            call = partial((await cluster.spawn(Echo)).size, b"")
+            await timing.measure_latency("actor call under TLS", call, 0)
+            await timing.measure_throughput("actor calls under TLS", call, 0, run_together)
 
 
 async def environments(cluster):

@@ -10,6 +10,11 @@ import pytest
 from tests.benchmarks import counts, transports
 from tests.benchmarks.__main__ import ROOT, run_contestant
 from tests.benchmarks.targets import OURS, TARGETS, is_met, measure_targets
+from tests.runtime.envs.packages import make_wheel
+
+needs_wrk = pytest.mark.skipif(
+    not shutil.which("wrk") and not os.environ.get("CI"), reason="needs wrk, the HTTP client"
+)
 
 
 def test_calls(no_leaks):
@@ -25,7 +30,21 @@ def test_targets_are_judged_in_the_right_direction():
     assert judged == [("actor call, p50 ms", 0.5, True), ("actor calls, per s", 0.5, False)]
 
 
-@pytest.mark.skipif(not shutil.which("wrk") and not os.environ.get("CI"), reason="needs wrk, the HTTP client")
+def test_environments(tmp_path, no_leaks):
+    wheel = make_wheel(tmp_path, "emoji", source="def emojize(text): return '\\N{THUMBS UP SIGN}'")
+    rows = run_contestant([sys.executable], "environments", "ours", {"BENCHMARK_WHEEL": str(wheel)}, 0.05)
+    assert rows.keys() == {target.row for target in TARGETS if "environment" in target.row}
+
+
+@needs_wrk
+def test_embedding(embedding_model, no_leaks):
+    variables = {"BENCHMARK_MODEL": str(embedding_model)}
+    assert run_contestant([sys.executable], "embedding", "ours", variables, 0.05)[
+        "embeddings over HTTP, per s"
+    ]
+
+
+@needs_wrk
 def test_serving(no_leaks):
     rows = run_contestant([sys.executable], "serving", "ours", {}, 0.05)
     assert {row.split(",")[0] for row in rows} == {"handle", "HTTP", "gRPC", "killed replica"}

@@ -32,8 +32,8 @@ _USUAL_DESCRIPTOR_LIMIT = 1024
 _LONGEST_SECONDS = 300
 
 
-def measure(name, size):
-    meter = Meter()
+def measure(name, size, heartbeat):
+    meter = Meter(heartbeat_seconds=heartbeat)
 
     async def run():
         with trio.fail_after(_LONGEST_SECONDS):
@@ -43,8 +43,9 @@ def measure(name, size):
     return meter.rows
 
 
-def measure_apart(name, size):
+def measure_apart(name, size, heartbeat):
     command = [sys.executable, "-m", __package__, name, "--json", "--sizes", str(size)]
+    command += ["--heartbeat", str(heartbeat)]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)
 
@@ -66,6 +67,13 @@ def main():
         "trials", nargs="*", metavar="TRIAL", help=f"any of {', '.join(TRIALS)} (all but tasks)"
     )
     parser.add_argument("--sizes", nargs="+", type=int, metavar="N", help="two, in place of a trial's own")
+    parser.add_argument(
+        "--heartbeat",
+        type=float,
+        default=1,
+        metavar="SECONDS",
+        help="for workers and nodes; with 100, the cost of the idle is left out of the other figures",
+    )
     parser.add_argument("--json", action="store_true", help="run one size of one trial in this process")
     options = parser.parse_args()
     if unknown := set(options.trials) - TRIALS.keys():
@@ -73,7 +81,7 @@ def main():
     if options.json:
         if len(options.trials) != 1 or len(options.sizes or ()) != 1:
             parser.error("--json needs one trial and one size")
-        print(json.dumps(measure(*options.trials, *options.sizes)))
+        print(json.dumps(measure(*options.trials, *options.sizes, options.heartbeat)))
         return
     if options.sizes and (len(options.sizes) != 2 or min(options.sizes) < 1):
         parser.error("--sizes needs two numbers above zero")
@@ -84,7 +92,7 @@ def main():
     for name in options.trials or _BY_DEFAULT:
         sizes = options.sizes or TRIALS[name][2:]
         try:
-            figures = [measure_apart(name, size) for size in sizes]
+            figures = [measure_apart(name, size, options.heartbeat) for size in sizes]
         except subprocess.CalledProcessError:
             failed.append(name)
         else:

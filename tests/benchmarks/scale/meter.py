@@ -12,11 +12,11 @@ import trio
 
 import runtime
 
-# For the trials that can fill a small machine. Heartbeats stay as frequent as by default.
-LONG_TIMEOUTS = {
-    f"{name}_timeout": 300 for name in ("silence", "handshake", "unreachable", "node", "restart", "head")
+_LONG_TIMEOUTS = {
+    f"{name}_timeout": 300
+    for name in ("silence", "handshake", "unreachable", "node", "restart", "head", "lease")
 }
-_IDLE_SECONDS = 4
+_IDLE_SECONDS = 6
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
 _ROLES = {
     "runtime-pair": "parent",
@@ -64,8 +64,10 @@ async def open_quiet_cluster(**settings):
 class Meter:
     """`effort` scales the repeats and the idle spells."""
 
-    def __init__(self, effort=1, open_cluster=open_quiet_cluster):
+    def __init__(self, effort=1, open_cluster=open_quiet_cluster, heartbeat_seconds=1.0):
         self.rows = {}
+        self.patient_settings = {**_LONG_TIMEOUTS, "heartbeat_interval": heartbeat_seconds}
+        """For the trials that can fill a small machine."""
         self.open_cluster = open_cluster
         self._effort = effort
 

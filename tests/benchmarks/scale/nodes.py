@@ -1,7 +1,10 @@
 """Simulated nodes around one real head. Their links and heartbeats are real, and their workers are not."""
 
+import gc
 import os
+import random
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -18,11 +21,12 @@ from runtime.node._agent import AGENT
 from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
 from tests.benchmarks.scale.cast import Unit
-from tests.benchmarks.scale.meter import LONG_TIMEOUTS, check
+from tests.benchmarks.scale.meter import check
 from tests.benchmarks.scale.trials import for_each
 from tests.clusters import open_rig
 
 _AT_ONCE = 50
+_STATUSES = 5
 
 
 class Node:
@@ -31,7 +35,7 @@ class Node:
     def __init__(self):
         self.workers = {}
         self.beats = 0
-        self.beating = False
+        self.beating = trio.Event()
         """Only in the idle spell, or the other figures would count the heartbeats that came meanwhile."""
         self.leaving = trio.Event()
         self._epoch = 0
@@ -41,8 +45,9 @@ class Node:
         return self._epoch
 
     async def list_workers(self):
-        while not self.beating:  # noqa: ASYNC110
-            await trio.sleep(1)  # Polled, to keep the nodes out of step with each other.
+        if not self.beating.is_set():
+            await self.beating.wait()
+            await trio.sleep(random.random())  # So that the nodes are out of step with each other.
         self.beats += 1
         return list(self.workers)
 
@@ -79,13 +84,26 @@ class Agent(actors.Actor, concurrency=1000, grace=0):
         await trio.sleep_forever()
 
 
+@contextmanager
+def without_collections():
+    """With a thousand nodes in one process, they would leave it too little time for their heartbeats."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 async def nodes(meter, count):
     capture(Unit)  # Reading its package would silence every node for seconds.
     members = {str(number): Node() for number in range(count)}
 
     def set_beating(beating):
         for node in members.values():
-            node.beating = beating
+            if beating:
+                node.beating.set()
+            else:
+                node.beating = trio.Event()
 
     async def join(id):
         await nursery.start(members[id].run, rig, id)
@@ -98,9 +116,9 @@ async def nodes(meter, count):
         members[id].leaving.set()
         check(await actors.wait_dead(placed[id], 1), actors.NodeLost(id))
 
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, without_collections():
         async with (
-            open_rig(Path(home), **LONG_TIMEOUTS) as rig,
+            open_rig(Path(home), **meter.patient_settings) as rig,
             rig.connect() as cluster,
             trio.open_nursery() as nursery,
         ):
@@ -114,13 +132,15 @@ async def nodes(meter, count):
             check(placed.keys(), members.keys())
             meter.rows["one with an actor: KB in the head"] = (head.memory_info().rss - before) / count / 1000
             set_beating(True)
-            began = trio.current_time()
+            await trio.sleep(meter.repeats(3000) / 1000)  # A first heartbeat also asks about strays.
+            began, beats = trio.current_time(), sum(node.beats for node in members.values())
             await meter.idle("an idle one, each second", count, "head")
             set_beating(False)
-            rate = sum(node.beats for node in members.values()) / (trio.current_time() - began)
+            rate = (sum(node.beats for node in members.values()) - beats) / (trio.current_time() - began)
             meter.rows["an idle one, each second: heartbeats answered"] = rate / count
             await cluster.status()
-            with meter.cpu("one's share of a status", count, "µs", "head"):
-                check([node.state for node in (await cluster.status()).nodes], ["alive"] * count)
+            with meter.cpu("one's share of a status", _STATUSES * count, "µs", "head"):
+                for _ in range(_STATUSES):
+                    check([node.state for node in (await cluster.status()).nodes], ["alive"] * count)
             with meter.cpu("one leaves, and its actor dies", count, "ms", "head"):
                 await for_each(leave, members, _AT_ONCE)

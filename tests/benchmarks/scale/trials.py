@@ -14,7 +14,7 @@ import trio
 import actors
 import runtime
 from tests.benchmarks.scale.cast import Barrier, Unit, negate
-from tests.benchmarks.scale.meter import LONG_TIMEOUTS, check, peak_bytes, pids_by_role
+from tests.benchmarks.scale.meter import check, peak_bytes, pids_by_role
 
 _AT_ONCE = 10
 
@@ -58,7 +58,7 @@ async def in_process_actors(meter, count):
 
 
 async def workers(meter, count):
-    async with meter.open_cluster(**LONG_TIMEOUTS) as cluster:
+    async with meter.open_cluster(**meter.patient_settings) as cluster:
         await check_negates((await cluster.spawn(Unit)).negate, 1)
 
         async def start(_):

@@ -7,7 +7,11 @@ import signal
 import trio
 
 from runtime._pair import NUMBER, Descriptors
+from runtime._pipes import open_pipe
 from runtime._platform import process_start
+
+UNKNOWN_EXIT = 256
+"""Somebody killed the parent, which alone could have told."""
 
 _ORPHAN_POLL_SECONDS = 0.02
 
@@ -19,18 +23,9 @@ class PairMember:
 
     def __init__(self, log_fd: int, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> None:
         """Closing each stack closes that side's ends of the pipes."""
-
-        def open_pipe(*, we_read: bool) -> tuple[trio.lowlevel.FdStream, int]:
-            reader, writer = os.pipe()
-            near, far = (reader, writer) if we_read else (writer, reader)
-            theirs.callback(os.close, far)
-            stream = trio.lowlevel.FdStream(near)
-            ours.callback(stream.close)
-            return stream, far
-
-        self.stdin, far_stdin = open_pipe(we_read=False)
-        self.stdout, far_stdout = open_pipe(we_read=True)
-        self._news, far_news = open_pipe(we_read=True)
+        self.stdin, far_stdin = open_pipe(ours, theirs, we_read=False)
+        self.stdout, far_stdout = open_pipe(ours, theirs, we_read=True)
+        self._news, far_news = open_pipe(ours, theirs, we_read=True)
         self.far_ends = Descriptors(far_stdin, far_stdout, log_fd, far_news)
         self.returncode: int | None = None
         self._pid = 0
@@ -82,4 +77,4 @@ class PairMember:
                 [self._pid] = NUMBER.unpack(data)
                 self._started = process_start(self._pid)
         if self.returncode is None and not self._is_running():
-            self.returncode = -signal.SIGKILL  # Somebody killed the parent, which alone could have told.
+            self.returncode = UNKNOWN_EXIT

@@ -17,7 +17,7 @@ from actors.wire import parse_url
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
 from runtime._home import Home
 from runtime._pair import ROLES
-from runtime._pair_member import PairMember
+from runtime._pair_member import UNKNOWN_EXIT, PairMember
 from runtime._settings import ConfigError
 from runtime._tls import TLS_VARIABLES, TlsFiles, tls_variables
 
@@ -135,6 +135,8 @@ async def _tend(daemon: StartedDaemon) -> AsyncIterator[StartedDaemon]:
 
 
 def show_exit(returncode: int) -> str:
+    if returncode == UNKNOWN_EXIT:
+        return "or was stopped; its parent, which would know, was killed"
     return f"signal {-returncode}" if returncode < 0 else f"exit code {returncode}"
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import trio
 
 from runtime import _platform
+from runtime._pipes import open_pipe
 from runtime.node._fork_protocol import DUMP_STACK, REPORT, Report, kill_group
 
 _DEATH_SECONDS = 5.0
@@ -39,17 +40,9 @@ class ForkedProcess:
             self.memory = memoryview(mapping)[:memory_size]
             ours.callback(_unmap, self.memory, mapping)
 
-            def open_pipe(*, we_read: bool) -> tuple[trio.lowlevel.FdStream, int]:
-                reader, writer = os.pipe()
-                near, far = (reader, writer) if we_read else (writer, reader)
-                theirs.callback(os.close, far)
-                stream = trio.lowlevel.FdStream(near)
-                ours.callback(stream.close)
-                return stream, far
-
-            self._argument_pipe, argument_fd = open_pipe(we_read=False)
-            stdout, stdout_fd = open_pipe(we_read=True)
-            stderr, stderr_fd = open_pipe(we_read=True)
+            self._argument_pipe, argument_fd = open_pipe(ours, theirs, we_read=False)
+            stdout, stdout_fd = open_pipe(ours, theirs, we_read=True)
+            stderr, stderr_fd = open_pipe(ours, theirs, we_read=True)
             self.stdout: trio.abc.ReceiveStream = stdout
             self.stderr: trio.abc.ReceiveStream = stderr
             self.child_fds = [far_lifeline.fileno(), argument_fd, memory_fd, stdout_fd, stderr_fd]

@@ -18,6 +18,7 @@ from actors.wire import (
     Site,
     ValueCodec,
     interface_of,
+    meters,
     open_endpoint,
     use_site,
 )
@@ -53,6 +54,8 @@ def _rehearse() -> None:
         for name in interface.handlers:
             interface.method(name)
     trio.run(_report_to_an_understudy)
+    meters.counts.clear()  # Or every process would report its deaths.
+    meters.timings.clear()
 
 
 class _Understudy(actors.Actor):

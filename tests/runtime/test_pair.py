@@ -7,8 +7,10 @@ import pytest
 import trio
 
 import runtime
+from actors.wire import Service
 from runtime._home import Home
 from runtime._starter import open_head_and_node
+from runtime.observe._collector import COLLECTOR, Collector
 from tests.clusters import eventually, is_alive, sigkill, wait_gone
 from tests.runtime.cast import Counter
 
@@ -40,6 +42,15 @@ async def test_a_failed_import_is_reported(tmp_path, monkeypatch):
     with pytest.raises(runtime.ConfigError, match="The head did not start.*this one is broken"):
         async with runtime.open_cluster():
             pass
+
+
+async def test_the_rehearsal_leaves_nothing_in_the_metrics():
+    async with runtime.open_cluster(cpus=1) as cluster:
+        await (await cluster.spawn(Counter)).add()
+        session = cluster._session
+        metrics = await session.endpoint.service(Collector, Service(session.head, COLLECTOR)).exposition()
+    assert "actors_calls_total{" in metrics
+    assert "actors_deaths_total{" not in metrics
 
 
 async def test_a_cluster_outlives_their_parent_and_still_ends_with_its_block():

@@ -29,11 +29,13 @@ class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
         self._listener_fd = listener_fd
         program = Program(f"{_MODULE}:Ingress", CodePath(_MODULE, "Ingress", None), None, _GRACE_SECONDS)
         self._process = OwnProcess(agent, "Ingress", program)
+        self._needed = trio.Event()
         self._routes: bytes | None = None
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as nursery:
+            nursery.start_soon(self._wait_for_routes)
             nursery.start_soon(self._keep_once_needed)
             yield
         await self._agent.halt(self._process.assignment.worker, actors.Stopped("supervisor"))
@@ -49,9 +51,15 @@ class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
         return self._routes
 
     async def _keep_once_needed(self) -> None:
-        """A cluster that serves nothing is spared a process, and a quicker start."""
-        await first_of(
-            partial(persistently, self._controller.wait_until_needed, self._process.assignment.worker),
-            partial(trio.lowlevel.wait_readable, self._listener_fd),
-        )
+        """A cluster that serves nothing is spared a process."""
+        await first_of(self._needed.wait, partial(trio.lowlevel.wait_readable, self._listener_fd))
         await self._process.keep("the ingress", self._agent.launch_ingress)
+
+    async def _wait_for_routes(self) -> None:
+        """Also once a connection has started the ingress, since this is what makes a deploy wait for it."""
+        process = self._process
+        await first_of(
+            partial(persistently, self._controller.wait_until_needed, process.assignment.worker),
+            partial(process.changes.wait_until, lambda: process.last_death),
+        )
+        self._needed.set()

@@ -33,6 +33,7 @@ class OwnProcess:
                 self.changes.notify()
                 exit = await self._agent.wait_exit(self.assignment.worker)
             self.location, self.last_death = None, exit.cause
+            self.changes.notify()
             if isinstance(exit.cause, NodeLost):
                 return
             logger.error("restarting %s: %s\n%s", what, exit.cause, exit.stderr)

@@ -70,7 +70,8 @@ class HttpApp:
             await (self._stream if operation.message.stream else self._call)(exchange, operation)
         elif path in ("/-/healthz", "/-/ready"):
             _check_method(exchange, "GET", "HEAD")
-            if path == "/-/ready":
+            if path == "/-/ready" and self._routes.stamp is None:
+                await self._bridge.run(self._routes.refresh)  # This very request may have started us.
                 self._check_ready()
             await exchange.reply(200, JSON, b'{"status":"ok"}')
         elif path.startswith("/-/") or (served := self._routes.owner_of(path)) is None:

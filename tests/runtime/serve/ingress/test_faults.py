@@ -2,14 +2,16 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import trio
 
 import runtime
-from tests.clusters import eventually, ingress_pids, open_rig, sigkill, wait_gone
+from tests.clusters import eventually, ingress_pids, knock, open_rig, sigkill, wait_gone
 from tests.runtime.serve.ingress.cast import Gate, Shop
 from tests.runtime.serve.ingress.support import async_client_for, data_of
 
@@ -190,3 +192,30 @@ async def test_an_ingress_starts_with_the_first_connection_even_with_no_head(tmp
         async with async_client_for(url) as http:
             assert [(await http.get(path)).status_code for path in ("/-/healthz", "/-/ready")] == [200, 503]
         await rig.start_head()
+
+
+async def test_the_probe_that_starts_an_ingress_finds_it_ready(no_leaks):
+    async with runtime.open_cluster(cpus=1) as cluster, async_client_for(cluster.http_url) as http:
+        assert (await http.get("/-/ready")).status_code == 200
+
+
+async def test_a_deploy_waits_for_an_ingress_that_a_connection_is_starting(tmp_path, no_leaks):
+    async with open_rig(tmp_path, {"CPU": 1, "near": 1}, {"CPU": 1}) as rig, rig.connect() as cluster:
+        near, far = (await cluster.status()).nodes
+        async with async_client_for(near.http_url) as http:
+            await http.get("/-/ready")
+        [fork_server] = psutil.Process(far.pid).children()
+        fork_server.suspend()
+        async with trio.open_nursery() as nursery:
+            try:
+                await knock(far.http_url)
+                nursery.start_soon(partial(cluster.deploy, Shop, route="/shop", resources={"near": 1}))
+                async with async_client_for(near.http_url) as http:
+
+                    async def is_served():
+                        return (await http.post("/shop/pid")).status_code == 200
+
+                    await eventually(is_served)
+            finally:
+                fork_server.resume()
+        assert len(await ingress_pids(cluster)) == 2

@@ -133,7 +133,7 @@ class Channel:
         self.load = 0
         """Everyone else's, as of the latest reply."""
         self.dead = False
-        self.on_end: Callable[[ActorError | None], None] | None = None
+        self.on_end: Callable[[Exchange], None] | None = None
         self._window = window
         self._streams = 0
         self._room: trio.lowlevel.ParkingLot | None = None
@@ -182,7 +182,7 @@ class Channel:
         if self._room:
             self._room.unpark(count=1 if self.usable else len(self._room))
         if self.on_end is not None:
-            self.on_end(exchange.error)
+            self.on_end(exchange)
 
 
 class Outgoing:

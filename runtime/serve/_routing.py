@@ -15,7 +15,7 @@ import trio
 
 import actors
 from actors import ActorDied, ActorError, Overloaded, RemoteError
-from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Pace, Recent, meters
+from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Exchange, Pace, Recent, meters
 from runtime.serve._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.serve._spec import Member, Table
 
@@ -57,10 +57,10 @@ class RoutedReplica:
             self._routing.most_held = int(count)
         return True
 
-    def _note_reply(self, error: ActorError | None) -> None:
+    def _note_reply(self, exchange: Exchange) -> None:
         self.replies += 1
-        if self._pace is not None:
-            if error is None or isinstance(error, RemoteError):
+        if self._pace is not None and exchange.wanted:
+            if exchange.error is None or isinstance(exchange.error, RemoteError):
                 self._pace.note_answer(trio.current_time())
             else:
                 self._pace.forget()

@@ -11,7 +11,7 @@ from typing import NoReturn
 import trio
 
 import actors
-from actors.wire import CLOSED, Attempts, Changes, Channel, Endpoint, Scope, Target
+from actors.wire import CLOSED, Attempts, Changes, Channel, Endpoint, Exchange, Scope, Target
 
 _MAX_SENT_AHEAD = 32
 _QUICK_TASK_SECONDS = 0.01
@@ -34,9 +34,9 @@ class Slot:
     def load(self) -> int:
         return self.channel.busy + self.promised
 
-    def _note_reply(self, error: actors.ActorError | None) -> None:
+    def _note_reply(self, exchange: Exchange) -> None:
         now = trio.current_time()
-        was_recalled = type(error) is actors.Overloaded
+        was_recalled = type(exchange.error) is actors.Overloaded
         was_quick = now - self.last_active < _QUICK_TASK_SECONDS and not was_recalled
         self.depth = min(self.depth + 1, _MAX_SENT_AHEAD) if was_quick else 1
         self.last_active = now

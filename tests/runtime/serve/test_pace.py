@@ -44,6 +44,19 @@ async def test_the_usual_limit_is_back_after_a_pause(autojump_clock):
         assert Counter(map(type, results)) == {str: 108, actors.Overloaded: 12}
 
 
+async def test_cancelled_calls_are_not_quick_answers(autojump_clock):
+    async def give_up():
+        for _ in range(3):
+            with trio.move_on_after(0.01):
+                await handle.work("", 1)
+
+    async with open_stage("a", max_queued=1000, elastic=True) as stage:
+        handle = await stage.warm_handle()
+        await gather(*[give_up] * 200, spacing=0.0001)
+        assert stage.cells["a"].mailbox.arrivals > 20
+        assert target_of(handle).routing.most_held == 0
+
+
 async def test_a_slow_replica_still_has_the_last_word(autojump_clock):
     async with open_stage("a", elastic=True) as stage:
         hosts = [await stage.network.add_host(name) for name in "xyz"]

@@ -29,7 +29,11 @@ SUITES = {
         "Monarch": ("with_monarch", {}),
         "Dask": ("with_dask", {}),
     },
-    "environments": {OURS: ("ours", {}), "Ray": ("with_ray", {})},
+    "environments": {
+        OURS: ("ours", {}),
+        "Ray, pip": ("with_ray", {"BENCHMARK_INSTALLER": "pip"}),
+        "Ray, uv": ("with_ray", {"BENCHMARK_INSTALLER": "uv"}),
+    },
     "serving": {
         OURS: ("ours", {}),
         "Ray Serve": ("with_ray_serve", {}),
@@ -55,11 +59,13 @@ ISOLATED = [
 ]
 
 
-def install_peers(folder):
+def install_peers(folder, only=""):
+    """`only` is a prefix of the names that are wanted, or a tuple of them."""
     if not (folder / "bin/python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    requirements = Path(__file__).with_name("peers.txt")
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "-r", requirements], check=True)
+    lines = Path(__file__).with_name("peers.txt").read_text().splitlines()
+    wanted = [line for line in lines if line.startswith(only) and not line.startswith("#")]
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *wanted], check=True)
     return folder / "bin/python"
 
 
@@ -123,7 +129,8 @@ def print_table(results, names):
                 cells.append("")
                 continue
             median = statistics.median(values)
-            ratio = f", {statistics.median(by_name[OURS]) / median:.2g}x" if name != OURS and median else ""
+            ours = by_name.get(OURS)
+            ratio = f", {statistics.median(ours) / median:.2g}x" if name != OURS and ours and median else ""
             cells.append(f"{show(median)} ({show(min(values))} to {show(max(values))}){ratio}")
         print(f"| {row} | {' | '.join(cells)} |")
 
@@ -149,6 +156,10 @@ def main():
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)!r}")
     peers_python = install_peers(options.peers.absolute())
+    pythons = dict.fromkeys(options.suites, peers_python)
+    if "environments" in pythons:
+        # Ray copies the environment that it runs in, and should not have to copy the other peers.
+        pythons["environments"] = install_peers(Path(f"{options.peers.absolute()}-ray"), ("ray", "uv"))
     options.output.mkdir(parents=True, exist_ok=True)
     json_file = options.output.absolute() / "results.json"
     results = {suite: defaultdict(lambda: defaultdict(list)) for suite in options.suites}
@@ -157,7 +168,7 @@ def main():
     for round, suite in itertools.product(range(options.rounds), options.suites):
         for name, (module, variables) in SUITES[suite].items():
             print(turn := f"{suite}, round {round + 1}: {name}", file=sys.stderr)
-            command = [*ISOLATED, sys.executable if name == OURS else peers_python]
+            command = [*ISOLATED, sys.executable if name == OURS else pythons[suite]]
             try:
                 rows = run_contestant(command, suite, module, variables | inputs[suite], options.seconds)
             except (RuntimeError, subprocess.TimeoutExpired) as error:

@@ -100,7 +100,7 @@ async def serving(cluster):
         await trio.to_thread.run_sync(timing.measure_from_outside, setting, url, cluster.grpc_address)
         await cluster.undeploy("GrpcEcho")
     echo = await cluster.deploy(Echo, replicas=2, concurrency=5)
-    await timing.measure_replacement(echo.pid, run_together, trio.sleep)
+    timing.check(await timing.measure_replacement(echo.pid, run_together, trio.sleep), 0)
 
 
 async def embedding(cluster):

@@ -29,8 +29,11 @@ TARGETS = [
     Target("new actor to first reply, p50 ms", "Ray", 0.03),
     Target("nothing running to first reply, ms", "Monarch", 1),
     Target("idle cluster with one actor, PSS MB", "Ray", 0.2),
-    Target("first start in an environment, ms", "Ray", 0.2),
-    Target("repeated start in an environment, p50 ms", "Ray", 0.2),
+    *(
+        Target(row, peer, 0.2)
+        for row in ("first start in an environment, ms", "repeated start in an environment, p50 ms")
+        for peer in ("Ray, pip", "Ray, uv")
+    ),
     Target("handle, empty, p50 ms", "Ray Serve, tuned", 0.25),
     Target("handle, max_ongoing default, per s", "Ray Serve, tuned", 15),
     Target("handle, max_ongoing 100, per s", "Ray Serve, tuned", 15),
@@ -39,9 +42,16 @@ TARGETS = [
     Target("HTTP, empty, p50 ms", "Ray Serve, HAProxy", 1),
     Target("HTTP, max_ongoing default, per s", "Ray Serve, HAProxy", 2),
     Target("HTTP, max_ongoing 100, per s", "Ray Serve, HAProxy", 2),
-    Target("gRPC, empty, p50 ms", "Ray Serve", 1 / 3),
-    Target("gRPC, max_ongoing default, per s", "Ray Serve", 3),
-    Target("killed replica, ms until its replacement answers", "Ray Serve", 0.03),
+    *(
+        Target(row, peer, multiple)
+        for row, multiple in [
+            ("gRPC, empty, p50 ms", 1 / 3),
+            ("gRPC, max_ongoing default, per s", 3),
+            ("gRPC, max_ongoing 100, per s", 3),
+            ("killed replica, ms until its replacement answers", 0.03),
+        ]
+        for peer in ("Ray Serve", "Ray Serve, tuned")
+    ),
 ]
 
 

@@ -164,8 +164,11 @@ async def measure_replacement(pid_of, run_together, sleep):
         os.kill(min(seen), 9)
 
     await run_together([kill, *[keep_calling] * 8])
+    if replaced_at is None:
+        raise TimeoutError("no replacement answered")
     report("killed replica, ms until its replacement answers", 1000 * (replaced_at - killed_at))
     report("killed replica, failed calls", failures)
+    return failures
 
 
 def negate(number):

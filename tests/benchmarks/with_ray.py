@@ -1,6 +1,7 @@
 """Ray's actors, tasks and environments. A blocking `get` is its quickest way to wait for one call."""
 
 import asyncio
+import os
 import sys
 import time
 
@@ -60,7 +61,7 @@ async def environments():
     echoes = []
 
     async def start_and_emojize(requirement):
-        echoes.append(Echo.options(runtime_env={"pip": [requirement]}).remote())
+        echoes.append(Echo.options(runtime_env={os.environ["BENCHMARK_INSTALLER"]: [requirement]}).remote())
         return ray.get(echoes[-1].emojize.remote())
 
     await asyncio.sleep(timing.SECONDS)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import trio
 
+from runtime import Settings
 from tests.benchmarks.scale import nodes, trials
 from tests.benchmarks.scale.meter import Meter
 
@@ -27,6 +28,13 @@ TRIALS = {
     "array": (trials.array_argument, "MiB of array in an argument", 100, 1_024),
     "nodes": (nodes.nodes, "simulated nodes", 100, 1_000),
 }
+LIMITS = {
+    "an idle one: KB": 10,
+    "an idle one that has been called: KB": 10,
+    **{f"peak memory of the {role}, in payloads": 3 for role in ("client", "worker", "others")},
+    "the longest gap between one's heartbeats: s": Settings().node_timeout,
+}
+"""For the larger size."""
 _BY_DEFAULT = [name for name in TRIALS if name != "tasks"]
 _USUAL_DESCRIPTOR_LIMIT = 1024
 _LONGEST_SECONDS = 300
@@ -59,6 +67,10 @@ def table_lines(name, sizes, usual, large):
     for row, figure in usual.items():
         growth = f"{large[row] / figure:.1f}x" if figure > 0 else ""
         yield f"| {row} | {show(figure)} | {show(large[row])} | {growth} |"
+
+
+def over_limits(rows):
+    return [row for row, figure in rows.items() if figure > LIMITS.get(row, figure)]
 
 
 def main():
@@ -97,6 +109,7 @@ def main():
             failed.append(name)
         else:
             print(*table_lines(name, sizes, *figures), sep="\n", flush=True)
+            failed += [f"{name} ({row} is over {LIMITS[row]:g})" for row in over_limits(figures[1])]
     if failed:
         sys.exit(f"these trials failed: {', '.join(failed)}")
 

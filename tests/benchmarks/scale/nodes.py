@@ -5,6 +5,7 @@ import os
 import random
 import tempfile
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -34,7 +35,7 @@ class Node:
 
     def __init__(self):
         self.workers = {}
-        self.beats = 0
+        self.beats = []
         self.beating = trio.Event()
         """Only in the idle spell, or the other figures would count the heartbeats that came meanwhile."""
         self.leaving = trio.Event()
@@ -48,7 +49,7 @@ class Node:
         if not self.beating.is_set():
             await self.beating.wait()
             await trio.sleep(random.random())  # So that the nodes are out of step with each other.
-        self.beats += 1
+        self.beats.append(trio.current_time())
         return list(self.workers)
 
     async def run(self, rig, id, task_status):
@@ -133,12 +134,19 @@ async def nodes(meter, count):
             meter.rows["one with an actor: KB in the head"] = (head.memory_info().rss - before) / count / 1000
             set_beating(True)
             await trio.sleep(meter.repeats(3000) / 1000)  # A first heartbeat also asks about strays.
-            began, beats = trio.current_time(), sum(node.beats for node in members.values())
+            began = trio.current_time()
             await meter.idle("an idle one, each second", count, "head")
-            set_beating(False)
-            rate = (sum(node.beats for node in members.values()) - beats) / (trio.current_time() - began)
+            beats = sum(time > began for node in members.values() for time in node.beats)
+            rate = beats / (trio.current_time() - began)
             meter.rows["an idle one, each second: heartbeats answered"] = rate / count
             await cluster.status()
+            set_beating(False)
+            ended = trio.current_time()
+            meter.rows["the longest gap between one's heartbeats: s"] = max(
+                later - earlier
+                for node in members.values()
+                for earlier, later in pairwise([began, *(each for each in node.beats if each > began), ended])
+            )
             with meter.cpu("one's share of a status", _STATUSES * count, "µs", "head"):
                 for _ in range(_STATUSES):
                     check([node.state for node in (await cluster.status()).nodes], ["alive"] * count)

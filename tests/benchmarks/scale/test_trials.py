@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from tests.benchmarks.scale.__main__ import TRIALS, table_lines
+from tests.benchmarks.scale.__main__ import TRIALS, over_limits, table_lines
 from tests.benchmarks.scale.meter import Meter
 
 
@@ -13,6 +13,11 @@ async def test_trial(name, cluster):
     meter = Meter(0.002, lambda **settings: nullcontext(cluster))
     await TRIALS[name][0](meter, 2)
     assert any("CPU" in row and figure > 0 for row, figure in meter.rows.items())
+
+
+def test_limits():
+    rows = {"an idle one: KB": 10.1, "an idle one that has been called: KB": 9.9, "other": 99}
+    assert over_limits(rows) == ["an idle one: KB"]
 
 
 def test_table():

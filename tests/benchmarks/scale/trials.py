@@ -177,8 +177,10 @@ async def _argument(make, meter, mebibytes):
         expected = zlib.crc32(payload)
         with meter.cpu("a MiB", mebibytes, "ms", "client", "workers"):
             check(await unit.checksum(payload), expected)
-        for role, pid in ("client", os.getpid()), ("worker", await unit.pid()):
-            meter.rows[f"peak memory of the {role}, in payloads"] = peak_bytes(pid) / len(payload)
+        pids = pids_by_role()
+        others = [*pids["head"], *pids["node"]]
+        for role, group in ("client", pids["client"]), ("worker", [await unit.pid()]), ("others", others):
+            meter.rows[f"peak memory of the {role}, in payloads"] = max(map(peak_bytes, group)) / len(payload)
 
 
 async def bytes_argument(meter, mebibytes):

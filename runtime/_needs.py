@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from runtime._resources import Resources, check_resources, show_resources
@@ -27,7 +28,7 @@ class Needs:
     pack: bool = False
     wait_for_node: bool = False
 
-    @property
+    @cached_property
     def shape(self) -> "Shape":
         return Shape(tuple(sorted(self.resources.items())), tuple(sorted(self.labels.items())))
 

@@ -1,7 +1,6 @@
 """A task lends its CPU back while it waits on the cluster, so that what it waits for can run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 
 from actors.wire import Changes
@@ -17,17 +16,18 @@ class Lender:
         self._waits = 0
         self._changes = Changes()
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self) -> AbstractContextManager[None]:
+        return self  # A generator would cost each task several times as much.
+
+    def __enter__(self) -> None:
         self._waits += 1
         if self.lease is not None:
             self._changes.notify()
-        try:
-            yield
-        finally:
-            self._waits -= 1
-            if self.lease is not None:
-                self._changes.notify()
+
+    def __exit__(self, *_: object) -> None:
+        self._waits -= 1
+        if self.lease is not None:
+            self._changes.notify()
 
     async def run(self) -> None:
         while True:

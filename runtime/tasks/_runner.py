@@ -1,9 +1,8 @@
 """In a worker: the actor that runs tasks, one at a time, for whoever holds its lease."""
 
 import inspect
-import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -49,7 +48,7 @@ class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
         self, module: str, name: str, arguments: bytes, seconds: float | None
     ) -> bytes | Unsendable:
         self._begun += 1
-        function, codec = _find(module, name)
+        function, is_async, codec = _find(module, name)
         endpoint = self._session.endpoint
         try:
             args, kwargs = codec.decode_arguments(arguments, endpoint)
@@ -57,12 +56,11 @@ class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
             return Unsendable(error.problem, error.path)
         if tracing.tracer is not None:
             tracing.tracer.rename_current(name)
+        bound = partial(function, *args, **kwargs)
         began, outcome = time.perf_counter(), "cancelled"
         try:
-            with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
-                result = await self._call(function, partial(function, *args, **kwargs))
-            if limit.cancelled_caught:
-                raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
+            running = bound() if is_async else self._on_thread(bound)
+            result = await (running if seconds is None else _within(seconds, name, running))
             outcome = "ok"
         except Exception:
             outcome = "error"
@@ -74,9 +72,7 @@ class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
 
-    async def _call(self, function: Callable[..., Any], bound: Callable[[], Any]) -> Any:
-        if inspect.iscoroutinefunction(function):
-            return await bound()
+    async def _on_thread(self, bound: Callable[[], Any]) -> Any:
         if self._thread is None or self._thread.scope.cancel_called:
             self._thread = TaskThread(self._nursery)
         result = await self._thread.run(bound)
@@ -93,7 +89,13 @@ class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
                 cell.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
 
 
+async def _within(seconds: float, name: str, running: Awaitable[Any]) -> Any:
+    with trio.move_on_after(seconds):
+        return await running
+    raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
+
+
 @cache
-def _find(module: str, name: str) -> tuple[Callable[..., Any], SignatureCodec]:
+def _find(module: str, name: str) -> tuple[Callable[..., Any], bool, SignatureCodec]:
     function = load(CodePath(module, name, None), None)
-    return function, function_codec(function)
+    return function, inspect.iscoroutinefunction(function), function_codec(function)

@@ -130,7 +130,10 @@ def print_table(results, names):
                 continue
             median = statistics.median(values)
             ours = by_name.get(OURS)
-            ratio = f", {statistics.median(ours) / median:.2g}x" if name != OURS and ours and median else ""
+            ratio = ""
+            if name != OURS and ours and median:
+                multiple = statistics.median(ours) / median
+                ratio = f", {multiple:.0f}x" if multiple >= 10 else f", {multiple:.2g}x"
             cells.append(f"{show(median)} ({show(min(values))} to {show(max(values))}){ratio}")
         print(f"| {row} | {' | '.join(cells)} |")
 

@@ -1,6 +1,6 @@
 """The fork server: imports the worker's code once, then forks, watches and reaps workers.
 
-It has one thread and never runs Trio. So a fork is safe, and a worker's parent-death signal, which
+It has one thread and serves without Trio. So a fork is safe, and a worker's parent-death signal, which
 follows the forking *thread*, comes only when the server really ends.
 """
 

@@ -37,7 +37,7 @@ _LONGEST_SECONDS = 5.0
 
 
 def _rehearse() -> None:
-    """Converters and Python's own caches are filled on first use, which would be half of a start."""
+    """Converters and Python's own caches are filled on first use, which would be a third of a start."""
     address = Address("", witness=Address(""))
     program = Program("", CodePath("", "", None), None, 0.0)
     spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import runtime
-from actors.wire import Service
+from actors.wire import Service, meters
 from runtime._home import Home
 from runtime._starter import open_head_and_node
 from runtime.observe._collector import COLLECTOR, Collector
@@ -44,7 +44,8 @@ async def test_a_failed_import_is_reported(tmp_path, monkeypatch):
             pass
 
 
-async def test_the_rehearsal_leaves_nothing_in_the_metrics():
+async def test_the_rehearsal_leaves_nothing_in_the_metrics(monkeypatch):
+    monkeypatch.setattr(meters, "counts", {})  # This process is scraped too, and has run other tests.
     async with runtime.open_cluster(cpus=1) as cluster:
         await (await cluster.spawn(Counter)).add()
         session = cluster._session

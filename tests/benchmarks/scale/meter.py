@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -55,10 +55,8 @@ def check(found, expected):
         raise AssertionError(f"expected {expected!r:.200}, and got {found!r:.200}")
 
 
-@asynccontextmanager
-async def open_quiet_cluster(**settings):
-    async with runtime.open_cluster(settings=runtime.Settings(scaling_events=False, **settings)) as cluster:
-        yield cluster
+def open_quiet_cluster(**settings):
+    return runtime.open_cluster(settings=runtime.Settings(scaling_events=False, **settings))
 
 
 class Meter:

@@ -1,0 +1,1 @@
+SOURCE = "from a module"

@@ -1,0 +1,6 @@
+apiVersion: v1
+kind: Pod
+spec:
+  containers:
+    - name: node
+      image: demo

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 from actors import wire  # isort: skip
 
 from actors._actor import Actor
-from actors._causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
-from actors._decorators import batched, blocking, idempotent, shielded, stream
-from actors._errors import (
+from actors._base.causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
+from actors._base.errors import (
     ActorDied,
     ActorError,
     ActorNotFound,
@@ -24,7 +23,8 @@ from actors._errors import (
     Unauthorized,
     UnknownMethod,
 )
-from actors._nurseries import open_background
+from actors._base.nurseries import open_background
+from actors._decorators import batched, blocking, idempotent, shielded, stream
 from actors._operations import (
     ActorInfo,
     current,

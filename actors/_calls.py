@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from actors._current import Chain, current_cell, current_chain
-from actors._errors import (
+from actors._base.errors import (
     ActorDied,
     ActorError,
     ActorNotFound,
@@ -18,9 +17,10 @@ from actors._errors import (
     RemoteError,
     UnknownMethod,
 )
-from actors._frames import hide_own_frames
+from actors._base.meters import metered_name, meters
+from actors._base.tracebacks import hide_own_frames
+from actors._current import Chain, current_cell, current_chain
 from actors._interface import Message
-from actors._meters import metered_name, meters
 from actors._trace import trace_to_send
 from actors.wire._incoming import check_size
 from actors.wire._messages import CALL, STREAM, TELL

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors._actor import Actor
+from actors._base.addresses import Location
+from actors._base.causes import Cause, Crashed, Killed, Stopped
+from actors._base.nurseries import lone_member, open_nursery
 from actors._bridge._mistakes import explain_wrong_loop
-from actors._causes import Cause, Crashed, Killed, Stopped
 from actors._current import LIFESPAN_TURN, Chain, chains, current_cell, extend_chain
 from actors._interface import Interface, Method
 from actors._mailbox import Mailbox
-from actors._nurseries import lone_member, open_nursery
 from actors._pace import PACE_SECONDS, Pace
 from actors._threads import Threads
 from actors._trace import current_trace
-from actors.wire._addresses import Location
 
 if TYPE_CHECKING:
     from actors._bridge._hosting import ActorLoop

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from actors._actor import Actor
+from actors._base.errors import UnknownMethod
 from actors._decorators import handler_of, is_async, is_generator
-from actors._errors import UnknownMethod
 from actors._handlers import Handler
 from actors.wire._codec import SignatureCodec
 from actors.wire._reference import Context

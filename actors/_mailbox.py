@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Protocol
 
 import trio
 
+from actors._base.causes import Cause
+from actors._base.changes import Changes
+from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
+from actors._base.meters import Timing, is_own, metered_name, meters
 from actors._batches import Batches
-from actors._causes import Cause
-from actors._changes import Changes
 from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
-from actors._errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._interface import Method
-from actors._meters import Timing, is_own, metered_name, meters
 from actors._streams import produce
 from actors._turns import Pacer, run_call
 from actors.wire._incoming import Request

@@ -9,11 +9,11 @@ from trio.lowlevel import in_trio_task
 
 from actors import _calls
 from actors._actor import Actor
+from actors._base.causes import Cause, Stopped
+from actors._base.errors import ActorDied
 from actors._bridge._entrances import on_trio
-from actors._causes import Cause, Stopped
 from actors._cell import Cell
 from actors._current import cell_of, current_cell, current_chain
-from actors._errors import ActorDied
 from actors._local_child import current_lineage
 from actors._ref import BoundMessage, target_of
 from actors._routes import Route

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from actors._causes import Cause, Killed, Stopped
-from actors._changes import Changes
-from actors._meters import metered_name, meters
-from actors.wire._addresses import Location
+from actors._base.addresses import Location
+from actors._base.causes import Cause, Killed, Stopped
+from actors._base.changes import Changes
+from actors._base.meters import metered_name, meters
 
 _DEATHS_KEPT = 16
 

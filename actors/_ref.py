@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from trio.lowlevel import in_trio_task
 
 from actors._actor import Actor
+from actors._base.class_names import find_class, qualified_name
+from actors._base.errors import UnknownMethod
 from actors._bridge._entrances import asyncio_caller, on_trio
 from actors._calls import Stream, Target, call
-from actors._errors import UnknownMethod
 from actors._interface import ANY_SIGNATURE, Message, interface_of
-from actors._names import find_class, qualified_name
 from actors.wire._codec import SignatureCodec
 from actors.wire._reference import Context, Reference
 

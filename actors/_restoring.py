@@ -4,9 +4,9 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from actors._errors import EncodingError
+from actors._base.addresses import Location, Service
+from actors._base.errors import EncodingError
 from actors._ref import Ref
-from actors.wire._addresses import Location, Service
 from actors.wire._codec import ValueCodec
 
 if TYPE_CHECKING:

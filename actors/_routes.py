@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from actors._base.addresses import Location
+from actors._base.causes import Cause
+from actors._base.errors import ActorDied, ActorUnreachable, CallCycle
 from actors._calls import Attempts, Target
-from actors._causes import Cause
 from actors._current import is_in_lifespan_of, show_chain
-from actors._errors import ActorDied, ActorUnreachable, CallCycle
-from actors.wire._addresses import Location
 from actors.wire._outgoing import Channel
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 
+from actors._base.bounded_dict import Recent
+from actors._base.causes import Stalled
+from actors._base.limits import Limits
 from actors._bridge._portal import Portal
-from actors._causes import Stalled
 from actors._current import current_cell
-from actors._recent import Recent
 from actors._restoring import restore_ref
-from actors.wire._limits import Limits
 from actors.wire._loopback import Loopback
 from actors.wire._reference import Reference
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from actors._changes import Changes
+from actors._base.changes import Changes
+from actors._base.errors import EncodingError
 from actors._current import chains, extend_chain
-from actors._errors import EncodingError
 from actors._trace import current_trace
 from actors._turns import Interruptible, Pacer
 from actors.wire._incoming import Request

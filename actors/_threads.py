@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from actors._trio_internals import private_of_trio
+from actors._base.trio_internals import private_of_trio
 
 R = TypeVar("R")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from actors._causes import Stalled
+from actors._base.causes import Stalled
 from actors._current import chains, extend_chain
 from actors._trace import current_trace
 from actors.wire._incoming import Request

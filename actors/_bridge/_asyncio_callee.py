@@ -8,13 +8,13 @@ from typing import Any
 
 import trio
 
+from actors._base.changes import Changes
+from actors._base.nurseries import raise_as_is
 from actors._bridge._ancestry import asyncio_chains
 from actors._bridge._caller import adopt
 from actors._bridge._loop import HostedLoop
 from actors._bridge._portal import Portal
-from actors._changes import Changes
 from actors._current import Chain, current_chain
-from actors._nurseries import raise_as_is
 
 
 class AsyncioCallee:

@@ -13,10 +13,10 @@ from typing import Any, Protocol, Self
 
 import trio
 
+from actors._base.errors import RemoteError
 from actors._bridge._background import BACKGROUND_SITE
 from actors._bridge._portal import Job, Portal
 from actors._current import Chain, chains
-from actors._errors import RemoteError
 from actors._site import Site, enclosing_site
 
 

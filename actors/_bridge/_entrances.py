@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from trio.lowlevel import in_trio_task
 
-from actors._errors import ActorError
-from actors._frames import hide_own_frames
+from actors._base.errors import ActorError
+from actors._base.tracebacks import hide_own_frames
 
 if TYPE_CHECKING:
     from actors._bridge._asyncio_caller import AsyncioCaller

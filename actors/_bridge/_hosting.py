@@ -11,12 +11,12 @@ from typing import Any
 
 import trio
 
+from actors._base.changes import Changes
+from actors._base.nurseries import open_background, open_outlasting
+from actors._base.tracebacks import users_frames
 from actors._bridge._asyncio_callee import AsyncioCallee
 from actors._bridge._loop import HostedLoop
 from actors._bridge._portal import Portal
-from actors._changes import Changes
-from actors._frames import users_frames
-from actors._nurseries import open_background, open_outlasting
 
 _LEAST_GRACE_SECONDS = 1.0
 

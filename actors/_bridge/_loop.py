@@ -14,8 +14,8 @@ from typing import Any
 import sniffio
 import trio
 
+from actors._base.trio_internals import private_of_trio, unsupported_trio
 from actors._bridge._portal import Portal
-from actors._trio_internals import private_of_trio, unsupported_trio
 
 _ROUNDS_PER_STEP = 8
 

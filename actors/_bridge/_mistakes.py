@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from actors._errors import ActorError
+from actors._base.errors import ActorError
 
 _SYMPTOM_TYPES = (RuntimeError, TypeError, AttributeError)
 _ASYNCIO_ON_TRIO = (

@@ -14,12 +14,12 @@ from typing import Any, NoReturn, Self, TypeVar
 import attrs
 import trio
 
+from actors._base.errors import ActorError
+from actors._base.tracebacks import hide_own_frames
 from actors._bridge._caller import Block, Items, as_async
 from actors._bridge._portal import Job
 from actors._bridge._proxies import ProxyCaller
 from actors._current import Chain, current_cell, current_chain
-from actors._errors import ActorError
-from actors._frames import hide_own_frames
 from actors._ref import BoundMessage, Ref
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from actors._nurseries import lone_member, raise_as_is
+from actors._base.nurseries import lone_member, raise_as_is
 
 
 class Background:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import trio
 
-from actors._changes import Changes
+from actors._base.changes import Changes
 
 _BUFFER_SIZE = 1024**2
 

@@ -3,12 +3,18 @@
 Applications need none of this. These names may change between releases; see docs/reference.md.
 """
 
+from actors._base.addresses import Address, Location, Service
+from actors._base.bounded_dict import Incarnations, Recent
+from actors._base.changes import Changes
+from actors._base.class_names import SCRIPT_ALIAS, find_class, module_name_of, qualified_name
+from actors._base.limits import Limits
+from actors._base.meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
+from actors._base.nurseries import open_nursery, open_outlasting
+from actors._base.tracebacks import format_error, hiding_own_frames, is_users_file
 from actors._bridge._entrances import for_any_loop, from_any_loop, on_trio, open_sync, sync_view
 from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
 from actors._cell import Cell
-from actors._changes import Changes
 from actors._current import Chain, cell_of, current_chain
-from actors._frames import format_error, hiding_own_frames, is_users_file
 from actors._handlers import Handler
 from actors._interface import (
     Interface,
@@ -20,26 +26,20 @@ from actors._interface import (
     split_partial,
 )
 from actors._local_child import current_lineage, label_for
-from actors._meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
-from actors._names import SCRIPT_ALIAS, find_class, module_name_of, qualified_name
-from actors._nurseries import open_nursery, open_outlasting
 from actors._pace import Pace
 from actors._policy import backoff, check_restart, wants_restart
-from actors._recent import Incarnations, Recent
 from actors._record import Record, Summary
 from actors._ref import BoundMessage, make_ref, retarget, target_of
 from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor
 from actors._trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
-from actors.wire._addresses import Address, Location, Service
 from actors.wire._classes import registration_of
 from actors.wire._codec import SignatureCodec, ValueCodec
 from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._incoming import Request, check_size
 from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
-from actors.wire._limits import Limits
 from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
 from actors.wire._messages import CALL, TELL
 from actors.wire._network import Network, bind, format_url, parse_url

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from actors._names import find_class, qualified_name
+from actors._base.class_names import find_class, qualified_name
 from actors.wire._packing import PLAIN_TYPES
 from actors.wire._shapes import Shape
 

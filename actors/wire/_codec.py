@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from msgpack import unpackb
 
-from actors._errors import EncodingError
-from actors._names import printable
+from actors._base.class_names import printable
+from actors._base.errors import EncodingError
 from actors.wire._packing import MARKS, Tag, pack, set_aside, tag_of, unpack
 from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
 from actors.wire._reference import Context

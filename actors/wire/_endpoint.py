@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import trio
 
 from actors._actor import Actor
+from actors._base.addresses import Address, Location, Service
+from actors._base.bounded_dict import Recent
+from actors._base.causes import NodeLost, ProcessExited
+from actors._base.errors import ActorUnreachable
+from actors._base.limits import Limits
+from actors._base.nurseries import open_nursery, open_outlasting
 from actors._calls import Target
-from actors._causes import NodeLost, ProcessExited
 from actors._current import current_cell
-from actors._errors import ActorUnreachable
-from actors._nurseries import open_nursery, open_outlasting
-from actors._recent import Recent
 from actors._ref import make_ref, target_of
 from actors._restoring import Description, restore_ref
 from actors._site import Site, current_site
 from actors._supervisor import open_supervisor
-from actors.wire._addresses import Address, Location, Service
 from actors.wire._frames import Broken, HostLoop
 from actors.wire._handshake import Greeting, Hello, Welcome, greet
 from actors.wire._keeper import REGISTRY, Registry
-from actors.wire._limits import Limits
 from actors.wire._link import GAVE_UP, Link
 from actors.wire._lobby import Lobby
 from actors.wire._loopback import Loopback

@@ -13,8 +13,8 @@ import secrets
 from dataclasses import dataclass
 from typing import cast
 
-from actors._errors import EncodingError, Unauthorized
-from actors.wire._addresses import Address
+from actors._base.addresses import Address
+from actors._base.errors import EncodingError, Unauthorized
 from actors.wire._codec import ValueCodec
 from actors.wire._frames import Broken
 from actors.wire._websocket import WebSocket

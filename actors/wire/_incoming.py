@@ -4,9 +4,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from actors._causes import Stopped
+from actors._base.causes import Stopped
+from actors._base.errors import ActorDied, ActorError, EncodingError
 from actors._current import Chain
-from actors._errors import ActorDied, ActorError, EncodingError
 from actors._trace import Span, Trace, tracing
 from actors.wire._marks import Marks
 from actors.wire._messages import (

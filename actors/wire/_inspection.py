@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from trio.lowlevel import Task
 
+from actors._base.meters import is_own
+from actors._base.tracebacks import is_users_file
 from actors._current import LIFESPAN_TURN, chains
-from actors._frames import is_users_file
-from actors._meters import is_own
 from actors._trace import request_id_of
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from actors._changes import Changes
-from actors._nurseries import open_background
-from actors.wire._addresses import Address
+from actors._base.addresses import Address
+from actors._base.changes import Changes
+from actors._base.nurseries import open_background
 from actors.wire._codec import ValueCodec
 from actors.wire._frames import Frames
 from actors.wire._incoming import Incoming

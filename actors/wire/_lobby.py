@@ -2,7 +2,7 @@
 
 import trio
 
-from actors._changes import Changes
+from actors._base.changes import Changes
 
 _MAX_STRANGERS = 512
 _FAIR_CHANCE_SECONDS = 0.5

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Self
 
-from actors._causes import Cause
+from actors._base.causes import Cause
 
 _SLOTS = 2048
 MARKS_SIZE = 8 * (1 + 2 * _SLOTS)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
 
+from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
 from actors._current import Chain
-from actors._errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
 from actors._trace import Span, Trace, tracing
 from actors.wire._marks import DeathNotice, mark_key
 from actors.wire._messages import (

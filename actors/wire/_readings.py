@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from actors._meters import MAX_SERIES, Series, is_own, metered_name, meters
-from actors._names import printable
+from actors._base.class_names import printable
+from actors._base.meters import MAX_SERIES, Series, is_own, metered_name, meters
 
 if TYPE_CHECKING:
     from actors._site import Site

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from actors._errors import ActorError, EncodingError, RemoteError
-from actors._frames import format_error, users_frames
-from actors._names import printable
-from actors._nurseries import lone_member
+from actors._base.class_names import printable
+from actors._base.errors import ActorError, EncodingError, RemoteError
+from actors._base.nurseries import lone_member
+from actors._base.tracebacks import format_error, users_frames
 from actors.wire._classes import class_named, name_to_send
 from actors.wire._codec import ValueCodec
 from actors.wire._reference import Context

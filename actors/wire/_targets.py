@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import trio
 
+from actors._base.addresses import Location, Service
+from actors._base.causes import Cause
+from actors._base.errors import ActorDied, ActorError, ActorUnreachable, EncodingError
 from actors._calls import Attempts, Target
-from actors._causes import Cause
-from actors._errors import ActorDied, ActorError, ActorUnreachable, EncodingError
 from actors._interface import Message
 from actors._restoring import Description
 from actors._routes import Route
-from actors.wire._addresses import Location, Service
 from actors.wire._keeper import Keeper, own_errors
 from actors.wire._messages import CALL
 from actors.wire._outgoing import Channel

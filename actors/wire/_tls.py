@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from actors._errors import Unauthorized
+from actors._base.errors import Unauthorized
 
 logger = logging.getLogger("actors")
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import trio
 
-from actors._causes import ProcessExited
-from actors._errors import ActorError, Unauthorized
-from actors._nurseries import open_background
-from actors.wire._addresses import Address, Service
+from actors._base.addresses import Address, Service
+from actors._base.causes import ProcessExited
+from actors._base.errors import ActorError, Unauthorized
+from actors._base.nurseries import open_background
 from actors.wire._frames import Broken
 from actors.wire._handshake import Hello, greet
 from actors.wire._link import GAVE_UP, Link

@@ -7,8 +7,8 @@ from functools import cache
 from operator import countOf
 from typing import Any, TypeAlias
 
-from actors._errors import EncodingError
-from actors._names import printable
+from actors._base.class_names import printable
+from actors._base.errors import EncodingError
 from actors.wire._packing import PLAIN_TYPES
 from actors.wire._reference import Context
 from actors.wire._shapes import Shape

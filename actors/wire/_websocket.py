@@ -11,8 +11,8 @@ import trio
 import trio_websocket
 from wsproto.utilities import ProtocolError
 
-from actors._errors import Unauthorized
-from actors._nurseries import open_background
+from actors._base.errors import Unauthorized
+from actors._base.nurseries import open_background
 from actors.wire._frames import Broken, Frames, read_some
 from actors.wire._tls import Tls, check_scheme
 

@@ -5,10 +5,10 @@ from typing import Literal, TypeAlias
 import trio
 
 from actors._actor import Actor
-from actors._changes import Changes
+from actors._base.addresses import Address
+from actors._base.changes import Changes
 from actors._decorators import idempotent
 from actors._site import current_site
-from actors.wire._addresses import Address
 from actors.wire._marks import DeathNotice
 
 WITNESS = "witness"

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import actors
-from actors import _threads, _trio_internals
+from actors import _threads
+from actors._base import trio_internals as _trio_internals
 
 ADVICE = "install an earlier Trio"
 

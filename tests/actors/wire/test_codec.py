@@ -33,8 +33,8 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 
-from actors._causes import Cause, Crashed, Killed, OutOfMemory
-from actors._errors import EncodingError
+from actors._base.causes import Cause, Crashed, Killed, OutOfMemory
+from actors._base.errors import EncodingError
 from actors.wire._classes import register_type
 from actors.wire._codec import SignatureCodec, ValueCodec
 from actors.wire._reference import Reference, Referent

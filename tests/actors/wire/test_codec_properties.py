@@ -10,8 +10,8 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from actors._causes import Cause
-from actors._errors import EncodingError, RemoteError
+from actors._base.causes import Cause
+from actors._base.errors import EncodingError, RemoteError
 from actors.wire._codec import SignatureCodec, ValueCodec
 from actors.wire._remote_error import decode_error, encode_error
 

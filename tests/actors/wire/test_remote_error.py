@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import pytest
 import trio
 
-from actors._causes import Crashed, ProcessExited
-from actors._errors import ActorDied, EncodingError, Overloaded, RemoteError, SpawnFailed, UnknownMethod
+from actors._base.causes import Crashed, ProcessExited
+from actors._base.errors import ActorDied, EncodingError, Overloaded, RemoteError, SpawnFailed, UnknownMethod
 from actors.wire._remote_error import decode_error, decode_own_error, encode_error
 
 

@@ -5,7 +5,7 @@ from prometheus_client import REGISTRY, Counter, Gauge
 from prometheus_client.parser import text_string_to_metric_families
 
 import actors
-from actors import _meters
+from actors._base import meters as _meters
 from actors.wire import Reading, Service, current_site, take_reading
 from runtime._status import HeadStatus, Status
 from runtime.observe import _ledger

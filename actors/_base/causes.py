@@ -5,8 +5,8 @@ import traceback as tracebacks
 from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
-from actors._frames import format_error
-from actors._names import printable
+from actors._base.class_names import printable
+from actors._base.tracebacks import format_error
 
 
 @dataclass(frozen=True, slots=True)

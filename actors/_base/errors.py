@@ -1,6 +1,6 @@
 """The errors that callers see."""
 
-from actors._causes import Cause
+from actors._base.causes import Cause
 
 
 class ActorError(Exception):

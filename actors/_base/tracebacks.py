@@ -11,7 +11,7 @@ import trio
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
-_ROOT = os.path.dirname(os.path.dirname(__file__))
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _TRIO_ROOT = os.path.dirname(os.path.dirname(trio.__file__))
 _STDLIB = os.path.dirname(traceback.__file__)
 _PLUMBING = (
@@ -67,7 +67,7 @@ def hiding_own_frames(function: F) -> F:
         try:
             return await function(*args, **kwargs)
         except Exception as error:
-            from actors._errors import ActorError  # Its module imports this one.
+            from actors._base.errors import ActorError  # Its module imports this one.
 
             if isinstance(error, ActorError):
                 hide_own_frames(error)

@@ -40,7 +40,7 @@ from actors._policy import Restart, Strategy
 from actors._site import count_unclaimed_errors
 from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
 from actors._trace import current_request_id, use_request_id
-from actors.wire._classes import register_type
+from actors._values.classes import register_type
 
 if TYPE_CHECKING:
     from actors import sync

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from actors.wire._reference import Referent
+from actors._values.references import Referent
 
 _NO_LIFESPAN = nullcontext()
 

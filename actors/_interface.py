@@ -14,8 +14,8 @@ from actors._actor import Actor
 from actors._base.errors import UnknownMethod
 from actors._decorators import handler_of, is_async, is_generator
 from actors._handlers import Handler
-from actors.wire._codec import SignatureCodec
-from actors.wire._reference import Context
+from actors._values.codec import SignatureCodec
+from actors._values.references import Context
 
 ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 RESERVED = frozenset({"lifespan", "check_health"})

@@ -12,8 +12,8 @@ from actors._base.errors import UnknownMethod
 from actors._bridge._entrances import asyncio_caller, on_trio
 from actors._calls import Stream, Target, call
 from actors._interface import ANY_SIGNATURE, Message, interface_of
-from actors.wire._codec import SignatureCodec
-from actors.wire._reference import Context, Reference
+from actors._values.codec import SignatureCodec
+from actors._values.references import Context, Reference
 
 if TYPE_CHECKING:
     from actors._site import Scope

@@ -15,8 +15,8 @@ from actors._base.limits import Limits
 from actors._bridge._portal import Portal
 from actors._current import current_cell
 from actors._restoring import restore_ref
+from actors._values.references import Reference
 from actors.wire._loopback import Loopback
-from actors.wire._reference import Reference
 
 if TYPE_CHECKING:
     from actors._cell import Cell

@@ -34,8 +34,14 @@ from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor
 from actors._trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
-from actors.wire._classes import registration_of
-from actors.wire._codec import SignatureCodec, ValueCodec
+from actors._values.classes import registration_of
+from actors._values.codec import SignatureCodec, ValueCodec
+from actors._values.packing import pack
+from actors._values.parcels import LARGE_BUFFER_BYTES, Parcel
+from actors._values.references import Context, Reference
+from actors._values.remote_errors import decode_error, encode_error
+from actors._values.shapes import Shape, shape_of
+from actors._values.walk import MAX_DEPTH
 from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._incoming import Request, check_size
 from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
@@ -44,15 +50,9 @@ from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
 from actors.wire._messages import CALL, TELL
 from actors.wire._network import Network, bind, format_url, parse_url
 from actors.wire._outgoing import Channel, Exchange
-from actors.wire._packing import pack
-from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
 from actors.wire._readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
-from actors.wire._reference import Context, Reference
-from actors.wire._remote_error import decode_error, encode_error
-from actors.wire._shapes import Shape, shape_of
 from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
 from actors.wire._tls import Tls, TlsError
-from actors.wire._walk import MAX_DEPTH
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [

@@ -24,6 +24,7 @@ from actors._ref import make_ref, target_of
 from actors._restoring import Description, restore_ref
 from actors._site import Site, current_site
 from actors._supervisor import open_supervisor
+from actors._values.references import Reference
 from actors.wire._frames import Broken, HostLoop
 from actors.wire._handshake import Greeting, Hello, Welcome, greet
 from actors.wire._keeper import REGISTRY, Registry
@@ -33,7 +34,6 @@ from actors.wire._loopback import Loopback
 from actors.wire._marks import DeathNotice, Marks, Started
 from actors.wire._network import Network, TcpNetwork
 from actors.wire._outgoing import Channel, Outgoing
-from actors.wire._reference import Reference
 from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
 from actors.wire._tls import Tls
 from actors.wire._upkeep import Reach, Upkeep

@@ -15,7 +15,7 @@ from typing import cast
 
 from actors._base.addresses import Address
 from actors._base.errors import EncodingError, Unauthorized
-from actors.wire._codec import ValueCodec
+from actors._values.codec import ValueCodec
 from actors.wire._frames import Broken
 from actors.wire._websocket import WebSocket
 

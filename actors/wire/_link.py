@@ -11,7 +11,7 @@ import trio
 from actors._base.addresses import Address
 from actors._base.changes import Changes
 from actors._base.nurseries import open_background
-from actors.wire._codec import ValueCodec
+from actors._values.codec import ValueCodec
 from actors.wire._frames import Frames
 from actors.wire._incoming import Incoming
 from actors.wire._marks import DeathNotice

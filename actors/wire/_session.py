@@ -11,8 +11,8 @@ from typing import Any
 
 import msgpack
 
+from actors._values.packing import unpack
 from actors.wire._messages import CHUNK, GOODBYE, RING_ANSWER, RING_OFFER, ProtocolError, WireMessage
-from actors.wire._packing import unpack
 from actors.wire._transfers import CHUNK_SIZE, Arrivals, Departures, is_large
 
 MAX_FRAME_SIZE = 5 * CHUNK_SIZE

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from actors._values.parcels import Parcel
 from actors.wire._messages import (
     CANCEL,
     CHUNK,
@@ -17,7 +18,6 @@ from actors.wire._messages import (
     ProtocolError,
     WireMessage,
 )
-from actors.wire._parcels import Parcel
 from actors.wire._ring import RingReader, RingWriter
 
 CHUNK_SIZE = 256 * 1024

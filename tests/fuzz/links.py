@@ -13,6 +13,8 @@ import trio.testing
 from websockets.frames import BINARY, CLOSE, CONT, PING, Frame
 
 import actors
+from actors._values.packing import MARKS, Tag, pack, set_aside
+from actors._values.parcels import size_of
 from actors.testing._fabric import Attachment, Fabric
 from actors.wire import (
     Address,
@@ -31,8 +33,6 @@ from actors.wire import (
 from actors.wire import _messages as kinds
 from actors.wire._frames import Broken, Frames
 from actors.wire._handshake import _HELLO, _WELCOME, Greeting, Hello, Welcome, _sign, greet
-from actors.wire._packing import MARKS, Tag, pack, set_aside
-from actors.wire._parcels import size_of
 from actors.wire._session import Session
 from actors.wire._websocket import open_websocket
 from tests.actors.wire.test_strangers import upgrade

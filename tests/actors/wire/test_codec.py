@@ -35,10 +35,10 @@ import pytest
 
 from actors._base.causes import Cause, Crashed, Killed, OutOfMemory
 from actors._base.errors import EncodingError
-from actors.wire._classes import register_type
-from actors.wire._codec import SignatureCodec, ValueCodec
-from actors.wire._reference import Reference, Referent
-from actors.wire._walk import MAX_DEPTH
+from actors._values.classes import register_type
+from actors._values.codec import SignatureCodec, ValueCodec
+from actors._values.references import Reference, Referent
+from actors._values.walk import MAX_DEPTH
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -357,9 +357,7 @@ def test_arrays_of_objects_are_refused_at_both_ends():
 
 
 def test_numpy_is_not_imported_until_an_array_is_seen():
-    script = (
-        "import sys; from actors.wire._codec import *; ValueCodec(object).encode([{1}]); print(*sys.modules)"
-    )
+    script = "import sys; from actors._values.codec import *; ValueCodec(object).encode([{1}]); print(*sys.modules)"
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 

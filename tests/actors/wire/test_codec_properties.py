@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from actors._base.causes import Cause
 from actors._base.errors import EncodingError, RemoteError
-from actors.wire._codec import SignatureCodec, ValueCodec
-from actors.wire._remote_error import decode_error, encode_error
+from actors._values.codec import SignatureCodec, ValueCodec
+from actors._values.remote_errors import decode_error, encode_error
 
 quick = settings(
     max_examples=80, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -13,7 +13,7 @@ import trio
 
 from actors._base.causes import Crashed, ProcessExited
 from actors._base.errors import ActorDied, EncodingError, Overloaded, RemoteError, SpawnFailed, UnknownMethod
-from actors.wire._remote_error import decode_error, decode_own_error, encode_error
+from actors._values.remote_errors import decode_error, decode_own_error, encode_error
 
 
 def fail_with(error):

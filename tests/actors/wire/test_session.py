@@ -6,9 +6,9 @@ from collections import defaultdict, deque
 import msgpack
 import pytest
 
+from actors._values.parcels import Parcel
 from actors.wire import _ring, _session, _transfers
 from actors.wire._messages import CALL, CANCEL, ProtocolError
-from actors.wire._parcels import Parcel
 from actors.wire._session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
 
 

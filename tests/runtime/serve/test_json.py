@@ -15,8 +15,8 @@ import numpy.typing as npt
 import pytest
 
 from actors import EncodingError, register_type
+from actors._values.references import Reference, Referent
 from actors.wire import MAX_DEPTH
-from actors.wire._reference import Reference, Referent
 from runtime.serve._json import JsonCodec
 
 

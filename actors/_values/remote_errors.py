@@ -15,9 +15,9 @@ from actors._base.class_names import printable
 from actors._base.errors import ActorError, EncodingError, RemoteError
 from actors._base.nurseries import lone_member
 from actors._base.tracebacks import format_error, users_frames
-from actors.wire._classes import class_named, name_to_send
-from actors.wire._codec import ValueCodec
-from actors.wire._reference import Context
+from actors._values.classes import class_named, name_to_send
+from actors._values.codec import ValueCodec
+from actors._values.references import Context
 
 T = TypeVar("T")
 F = TypeVar("F")

@@ -4,10 +4,10 @@ import math
 import sys
 from typing import Any
 
-from actors.wire._packing import set_aside
-from actors.wire._parcels import LARGE_BUFFER_BYTES
-from actors.wire._shapes import Shape
-from actors.wire._walk import Mismatch, WrongType, malformed, walk
+from actors._values.packing import set_aside
+from actors._values.parcels import LARGE_BUFFER_BYTES
+from actors._values.shapes import Shape
+from actors._values.walk import Mismatch, WrongType, malformed, walk
 
 _WORTH_A_VIEW_BYTES = 16 * 1024
 

@@ -8,13 +8,13 @@ from msgpack import unpackb
 
 from actors._base.class_names import printable
 from actors._base.errors import EncodingError
-from actors.wire._packing import MARKS, Tag, pack, set_aside, tag_of, unpack
-from actors.wire._parcels import LARGE_BUFFER_BYTES, Parcel
-from actors.wire._reference import Context
-from actors.wire._shapes import shape_of
-from actors.wire._structure import reader_for
-from actors.wire._unstructure import writer_for
-from actors.wire._walk import Hook, at, malformed, plain_types, walk
+from actors._values.decoding import reader_for
+from actors._values.encoding import writer_for
+from actors._values.packing import MARKS, Tag, pack, set_aside, tag_of, unpack
+from actors._values.parcels import LARGE_BUFFER_BYTES, Parcel
+from actors._values.references import Context
+from actors._values.shapes import shape_of
+from actors._values.walk import Hook, at, malformed, plain_types, walk
 
 _MAX_REMEMBERED_CALLS = 64
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import attrs
 
 from actors._base.class_names import find_class, qualified_name
-from actors.wire._packing import PLAIN_TYPES
-from actors.wire._shapes import Shape
+from actors._values.packing import PLAIN_TYPES
+from actors._values.shapes import Shape
 
 T = TypeVar("T")
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import cattrs
 
-from actors.wire._arrays import check_dtype, is_array_scalar, split_array
-from actors.wire._classes import name_to_send, registered_classes
-from actors.wire._extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
-from actors.wire._packing import MARKS, PLAIN_TYPES, Tag
-from actors.wire._reference import Context, Reference, Referent
-from actors.wire._shapes import Shape, is_array, shape_of_class
-from actors.wire._walk import (
+from actors._values.arrays import check_dtype, is_array_scalar, split_array
+from actors._values.classes import name_to_send, registered_classes
+from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
+from actors._values.packing import MARKS, PLAIN_TYPES, Tag
+from actors._values.references import Context, Reference, Referent
+from actors._values.shapes import Shape, is_array, shape_of_class
+from actors._values.walk import (
     Hook,
     Mismatch,
     WrongType,

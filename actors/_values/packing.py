@@ -7,7 +7,7 @@ from typing import Any
 
 import msgpack
 
-from actors.wire._parcels import Parcel
+from actors._values.parcels import Parcel
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 

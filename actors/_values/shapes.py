@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 
-from actors.wire._reference import Referent
+from actors._values.references import Referent
 
 Kind: TypeAlias = Literal[
     "any",

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from actors._base.class_names import printable
 from actors._base.errors import EncodingError
-from actors.wire._packing import PLAIN_TYPES
-from actors.wire._reference import Context
-from actors.wire._shapes import Shape
+from actors._values.packing import PLAIN_TYPES
+from actors._values.references import Context
+from actors._values.shapes import Shape
 
 MAX_DEPTH = 100
 

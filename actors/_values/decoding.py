@@ -9,13 +9,13 @@ from typing import Any
 
 import cattrs
 
-from actors.wire._arrays import check_dtype, join_array
-from actors.wire._classes import class_named, record_builder, registered_names
-from actors.wire._extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
-from actors.wire._packing import PLAIN_TYPES, Tag, tag_of
-from actors.wire._shapes import ANY, Shape, shape_of, shape_of_class
-from actors.wire._unstructure import context_for_ref, ref_as_type, writer_for
-from actors.wire._walk import (
+from actors._values.arrays import check_dtype, join_array
+from actors._values.classes import class_named, record_builder, registered_names
+from actors._values.encoding import context_for_ref, ref_as_type, writer_for
+from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
+from actors._values.packing import PLAIN_TYPES, Tag, tag_of
+from actors._values.shapes import ANY, Shape, shape_of, shape_of_class
+from actors._values.walk import (
     Hook,
     Mismatch,
     WrongType,

@@ -7,9 +7,9 @@ import trio
 from actors._current import MAX_CHAIN, chains, extend_chain
 from actors._handlers import Handler
 from actors._trace import current_trace, join_traces
+from actors._transport.messages import TELL
 from actors._turns import Interruptible, deliver_error
 from actors.wire._incoming import Request
-from actors.wire._messages import TELL
 
 if TYPE_CHECKING:
     from actors._mailbox import Mailbox

@@ -22,8 +22,8 @@ from actors._base.tracebacks import hide_own_frames
 from actors._current import Chain, current_cell, current_chain
 from actors._interface import Message
 from actors._trace import trace_to_send
+from actors._transport.messages import CALL, STREAM, TELL
 from actors.wire._incoming import check_size
-from actors.wire._messages import CALL, STREAM, TELL
 from actors.wire._outgoing import Channel, Exchange
 
 if TYPE_CHECKING:

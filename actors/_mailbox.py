@@ -16,9 +16,9 @@ from actors._batches import Batches
 from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
 from actors._interface import Method
 from actors._streams import produce
+from actors._transport.messages import CALL, STREAM, TELL
 from actors._turns import Pacer, run_call
 from actors.wire._incoming import Request
-from actors.wire._messages import CALL, STREAM, TELL
 
 if TYPE_CHECKING:
     from actors._cell import Cell

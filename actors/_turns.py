@@ -9,8 +9,8 @@ import trio
 from actors._base.causes import Stalled
 from actors._current import chains, extend_chain
 from actors._trace import current_trace
+from actors._transport.messages import TELL
 from actors.wire._incoming import Request
-from actors.wire._messages import TELL
 
 if TYPE_CHECKING:
     from actors._mailbox import Mailbox

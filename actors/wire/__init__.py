@@ -34,6 +34,10 @@ from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor
 from actors._trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
+from actors._transport.messages import CALL, TELL
+from actors._transport.network import Network, bind, format_url, parse_url
+from actors._transport.started_calls import MARKS_SIZE, DeathNotice, Started
+from actors._transport.tls import Tls, TlsError
 from actors._values.classes import registration_of
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.packing import pack
@@ -46,13 +50,9 @@ from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._incoming import Request, check_size
 from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
-from actors.wire._marks import MARKS_SIZE, DeathNotice, Started
-from actors.wire._messages import CALL, TELL
-from actors.wire._network import Network, bind, format_url, parse_url
 from actors.wire._outgoing import Channel, Exchange
 from actors.wire._readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
 from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
-from actors.wire._tls import Tls, TlsError
 from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [

@@ -24,20 +24,20 @@ from actors._ref import make_ref, target_of
 from actors._restoring import Description, restore_ref
 from actors._site import Site, current_site
 from actors._supervisor import open_supervisor
+from actors._transport.frames import Broken, HostLoop
+from actors._transport.handshake import Greeting, Hello, Welcome, greet
+from actors._transport.network import Network, TcpNetwork
+from actors._transport.pending_handshakes import Lobby
+from actors._transport.started_calls import DeathNotice, Marks, Started
+from actors._transport.tls import Tls
+from actors._transport.websocket import open_websocket
 from actors._values.references import Reference
-from actors.wire._frames import Broken, HostLoop
-from actors.wire._handshake import Greeting, Hello, Welcome, greet
 from actors.wire._keeper import REGISTRY, Registry
 from actors.wire._link import GAVE_UP, Link
-from actors.wire._lobby import Lobby
 from actors.wire._loopback import Loopback
-from actors.wire._marks import DeathNotice, Marks, Started
-from actors.wire._network import Network, TcpNetwork
 from actors.wire._outgoing import Channel, Outgoing
 from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
-from actors.wire._tls import Tls
 from actors.wire._upkeep import Reach, Upkeep
-from actors.wire._websocket import open_websocket
 
 if TYPE_CHECKING:
     from actors._cell import Cell

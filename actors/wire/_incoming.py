@@ -8,10 +8,7 @@ from actors._base.causes import Stopped
 from actors._base.errors import ActorDied, ActorError, EncodingError
 from actors._current import Chain
 from actors._trace import Span, Trace, tracing
-from actors._values.parcels import Parcel, size_of
-from actors._values.remote_errors import encode_error
-from actors.wire._marks import Marks
-from actors.wire._messages import (
+from actors._transport.messages import (
     CALL,
     CANCEL,
     CREDIT,
@@ -26,6 +23,9 @@ from actors.wire._messages import (
     ProtocolError,
     WireMessage,
 )
+from actors._transport.started_calls import Marks
+from actors._values.parcels import Parcel, size_of
+from actors._values.remote_errors import encode_error
 
 if TYPE_CHECKING:
     from trio.lowlevel import Task

@@ -10,9 +10,7 @@ from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, re
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
 from actors._current import Chain
 from actors._trace import Span, Trace, tracing
-from actors._values.remote_errors import decode_error, decode_own_error
-from actors.wire._marks import DeathNotice, mark_key
-from actors.wire._messages import (
+from actors._transport.messages import (
     CANCEL,
     CREDIT,
     FAILED,
@@ -24,6 +22,8 @@ from actors.wire._messages import (
     Carrier,
     WireMessage,
 )
+from actors._transport.started_calls import DeathNotice, mark_key
+from actors._values.remote_errors import decode_error, decode_own_error
 
 if TYPE_CHECKING:
     from actors._interface import Message

@@ -12,8 +12,8 @@ from actors._calls import Attempts, Target
 from actors._interface import Message
 from actors._restoring import Description
 from actors._routes import Route
+from actors._transport.messages import CALL
 from actors.wire._keeper import Keeper, own_errors
-from actors.wire._messages import CALL
 from actors.wire._outgoing import Channel
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
 from actors._base.errors import ActorError, Unauthorized
 from actors._base.nurseries import open_background
-from actors.wire._frames import Broken
-from actors.wire._handshake import Hello, greet
+from actors._transport.frames import Broken
+from actors._transport.handshake import Hello, greet
+from actors._transport.started_calls import DeathNotice
+from actors._transport.websocket import open_websocket
 from actors.wire._link import GAVE_UP, Link
-from actors.wire._marks import DeathNotice
 from actors.wire._targets import CLOSED
-from actors.wire._websocket import open_websocket
 from actors.wire._witness import WITNESS, Witness
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from actors._base.addresses import Address
 from actors._base.changes import Changes
 from actors._decorators import idempotent
 from actors._site import current_site
-from actors.wire._marks import DeathNotice
+from actors._transport.started_calls import DeathNotice
 
 WITNESS = "witness"
 """The service name under which an `Address.witness` answers."""

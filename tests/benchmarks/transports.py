@@ -15,7 +15,7 @@ import trio
 import trio_websocket
 
 import actors
-from actors.wire._frames import Broken, Frames
+from actors._transport.frames import Broken, Frames
 from tests.benchmarks.counts import TurnCounter
 from tests.benchmarks.timing import time_calls
 

@@ -13,6 +13,11 @@ import trio.testing
 from websockets.frames import BINARY, CLOSE, CONT, PING, Frame
 
 import actors
+from actors._transport import messages as kinds
+from actors._transport.frames import Broken, Frames
+from actors._transport.handshake import _HELLO, _WELCOME, Greeting, Hello, Welcome, _sign, greet
+from actors._transport.session import Session
+from actors._transport.websocket import open_websocket
 from actors._values.packing import MARKS, Tag, pack, set_aside
 from actors._values.parcels import size_of
 from actors.testing._fabric import Attachment, Fabric
@@ -30,11 +35,6 @@ from actors.wire import (
     open_endpoint,
     use_site,
 )
-from actors.wire import _messages as kinds
-from actors.wire._frames import Broken, Frames
-from actors.wire._handshake import _HELLO, _WELCOME, Greeting, Hello, Welcome, _sign, greet
-from actors.wire._session import Session
-from actors.wire._websocket import open_websocket
 from tests.actors.wire.test_strangers import upgrade
 
 _TOKEN = "token"

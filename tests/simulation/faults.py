@@ -2,8 +2,8 @@
 
 import trio
 
+from actors._transport.messages import CALL
 from actors.wire import Changes
-from actors.wire._messages import CALL
 from tests.simulation.cluster import HEAD, SimulatedCluster
 from tests.simulation.history import MEMORY, Fault, Gone, record
 from tests.simulation.machines import Process, current_process

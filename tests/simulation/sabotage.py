@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from actors.wire._marks import Started
+from actors._transport.started_calls import Started
 from runtime.head._directory import Directory
 from runtime.head._scheduler import Scheduler
 

@@ -7,9 +7,9 @@ import math
 import trio
 from trio.lowlevel import Abort
 
+from actors._transport.frames import Frames
+from actors._transport.websocket import WebSocket
 from actors.testing._pipes import Pipe
-from actors.wire._frames import Frames
-from actors.wire._websocket import WebSocket
 
 
 class JumpingClock(trio.abc.Clock):

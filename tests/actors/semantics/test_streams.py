@@ -2,7 +2,7 @@ import pytest
 import trio
 
 import actors
-from actors.wire._messages import STREAM_CREDIT
+from actors._transport.messages import STREAM_CREDIT
 from tests.actors.semantics.cast import Producer, Refused
 
 

@@ -6,9 +6,9 @@ from collections import Counter
 import trio
 
 import actors
+from actors._transport.messages import STREAM_CREDIT
 from actors.testing import Limits
 from actors.wire import Service, open_endpoint
-from actors.wire._messages import STREAM_CREDIT
 from tests.actors.semantics.cast import Subject
 
 LARGE = bytes(12 * 1024**2)

@@ -12,9 +12,9 @@ from wsproto.connection import Connection, ConnectionType
 from wsproto.events import BytesMessage
 
 import actors
-from actors.wire._frames import Broken, Frames
-from actors.wire._session import MAX_FRAME_SIZE
-from actors.wire._websocket import open_websocket
+from actors._transport.frames import Broken, Frames
+from actors._transport.session import MAX_FRAME_SIZE
+from actors._transport.websocket import open_websocket
 
 
 def socket_pair():

@@ -1,4 +1,4 @@
-from actors.wire._marks import _SLOTS, MARKS_SIZE, Marks, Started, mark_key
+from actors._transport.started_calls import _SLOTS, MARKS_SIZE, Marks, Started, mark_key
 
 
 def test_marks_in_shared_memory_prove_what_never_started():

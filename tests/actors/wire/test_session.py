@@ -6,10 +6,12 @@ from collections import defaultdict, deque
 import msgpack
 import pytest
 
+from actors._transport import ring as _ring
+from actors._transport import session as _session
+from actors._transport import transfers as _transfers
+from actors._transport.messages import CALL, CANCEL, ProtocolError
+from actors._transport.session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
 from actors._values.parcels import Parcel
-from actors.wire import _ring, _session, _transfers
-from actors.wire._messages import CALL, CANCEL, ProtocolError
-from actors.wire._session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
 
 
 def call(id, lane, payload):

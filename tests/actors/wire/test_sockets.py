@@ -10,12 +10,12 @@ import trio
 from websockets.frames import Frame, Opcode
 
 import actors
+from actors._transport.handshake import Hello, greet
+from actors._transport.messages import CALL, CHUNK, CHUNKS_END, RESULT, RING_ANSWER
+from actors._transport.session import MAX_FRAME_SIZE
+from actors._transport.websocket import Broken, open_websocket
 from actors.testing import Limits, check_leaks
 from actors.wire import Address, Service, Site, open_endpoint, parse_url, use_site
-from actors.wire._handshake import Hello, greet
-from actors.wire._messages import CALL, CHUNK, CHUNKS_END, RESULT, RING_ANSWER
-from actors.wire._session import MAX_FRAME_SIZE
-from actors.wire._websocket import Broken, open_websocket
 from tests.actors.semantics.cast import Subject
 
 TOKEN = "a token that nobody could guess"

@@ -9,9 +9,10 @@ import trio
 import trio.testing
 
 import actors
-from actors.wire import Service, _handshake, open_endpoint
-from actors.wire._session import Session
-from actors.wire._websocket import STRANGER_BYTES, Broken, open_websocket
+from actors._transport import handshake as _handshake
+from actors._transport.session import Session
+from actors._transport.websocket import STRANGER_BYTES, Broken, open_websocket
+from actors.wire import Service, open_endpoint
 from tests.actors.semantics.cast import Subject
 
 
@@ -104,7 +105,7 @@ async def test_server_that_talks_for_ever_is_not_listened_to(clock):
 
 
 async def test_idle_strangers_make_way_for_a_peer(network, host, probe, dial, clock, monkeypatch):
-    monkeypatch.setattr("actors.wire._lobby._MAX_STRANGERS", 20)
+    monkeypatch.setattr("actors._transport.pending_handshakes._MAX_STRANGERS", 20)
     host.endpoint.publish("subject", await host.spawn(Subject, probe))
     strangers = [await dial() for _ in range(30)]
     with trio.fail_after(1):

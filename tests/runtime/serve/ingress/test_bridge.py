@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import actors
+from actors._transport.messages import RAISED
 from actors.wire import Channel, Limits, Message, encode_error
-from actors.wire._messages import RAISED
 from actors.wire._outgoing import Outgoing
 from runtime.serve.ingress._bridge import Bridge, PassThrough
 

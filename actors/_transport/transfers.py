@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from actors._values.parcels import Parcel
-from actors.wire._messages import (
+from actors._transport.messages import (
     CANCEL,
     CHUNK,
     CHUNKS_DROPPED,
@@ -18,7 +17,8 @@ from actors.wire._messages import (
     ProtocolError,
     WireMessage,
 )
-from actors.wire._ring import RingReader, RingWriter
+from actors._transport.ring import RingReader, RingWriter
+from actors._values.parcels import Parcel
 
 CHUNK_SIZE = 256 * 1024
 _SHARED_CHUNK_SIZE = 2 * 1024**2

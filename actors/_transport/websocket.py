@@ -13,8 +13,8 @@ from wsproto.utilities import ProtocolError
 
 from actors._base.errors import Unauthorized
 from actors._base.nurseries import open_background
-from actors.wire._frames import Broken, Frames, read_some
-from actors.wire._tls import Tls, check_scheme
+from actors._transport.frames import Broken, Frames, read_some
+from actors._transport.tls import Tls, check_scheme
 
 STRANGER_BYTES = 16 * 1024
 """The most that is read from a peer until it has proved the token."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import msgpack
 
+from actors._transport.messages import CHUNK, GOODBYE, RING_ANSWER, RING_OFFER, ProtocolError, WireMessage
+from actors._transport.transfers import CHUNK_SIZE, Arrivals, Departures, is_large
 from actors._values.packing import unpack
-from actors.wire._messages import CHUNK, GOODBYE, RING_ANSWER, RING_OFFER, ProtocolError, WireMessage
-from actors.wire._transfers import CHUNK_SIZE, Arrivals, Departures, is_large
 
 MAX_FRAME_SIZE = 5 * CHUNK_SIZE
 _ACKNOWLEDGE_AFTER_BYTES = 1024**2

@@ -15,9 +15,9 @@ from typing import cast
 
 from actors._base.addresses import Address
 from actors._base.errors import EncodingError, Unauthorized
+from actors._transport.frames import Broken
+from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
-from actors.wire._frames import Broken
-from actors.wire._websocket import WebSocket
 
 PROTOCOL_VERSION = 1
 _VERSION = bytes([PROTOCOL_VERSION])

@@ -14,7 +14,7 @@ import trio
 import websockets.protocol
 from websockets.frames import Frame, Opcode
 
-from actors.wire._session import MAX_FRAME_SIZE
+from actors._transport.session import MAX_FRAME_SIZE
 
 _READ_BYTES = 256 * 1024
 _BINARY, _CONT, _TEXT = Opcode.BINARY, Opcode.CONT, Opcode.TEXT

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 # First, because its modules and this package's import each other's leaves.
 from actors import wire  # isort: skip
 
-from actors._actor import Actor
 from actors._base.causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
 from actors._base.errors import (
     ActorDied,
@@ -24,7 +23,9 @@ from actors._base.errors import (
     UnknownMethod,
 )
 from actors._base.nurseries import open_background
-from actors._decorators import batched, blocking, idempotent, shielded, stream
+from actors._calls.actor import Actor
+from actors._calls.decorators import batched, blocking, idempotent, shielded, stream
+from actors._calls.trace import current_request_id, use_request_id
 from actors._operations import (
     ActorInfo,
     current,
@@ -39,7 +40,6 @@ from actors._operations import (
 from actors._policy import Restart, Strategy
 from actors._site import count_unclaimed_errors
 from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
-from actors._trace import current_request_id, use_request_id
 from actors._values.classes import register_type
 
 if TYPE_CHECKING:

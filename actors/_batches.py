@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from actors._current import MAX_CHAIN, chains, extend_chain
-from actors._handlers import Handler
-from actors._trace import current_trace, join_traces
+from actors._calls.chains import MAX_CHAIN, chains, extend_chain
+from actors._calls.handlers import Handler
+from actors._calls.trace import current_trace, join_traces
 from actors._transport.messages import TELL
 from actors._turns import Interruptible, deliver_error
 from actors.wire._incoming import Request

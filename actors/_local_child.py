@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, cast
 
 import trio
 
-from actors._actor import Actor
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Killed, Stopped
 from actors._base.errors import SpawnFailed
+from actors._calls.actor import Actor
+from actors._calls.chains import Chain, current_cell, current_chain
+from actors._calls.descriptions import Description
+from actors._calls.interface import interface_of
+from actors._calls.outgoing import Channel
+from actors._calls.refs import Ref
 from actors._cell import Cell
-from actors._current import Chain, current_cell, current_chain
-from actors._interface import interface_of
 from actors._record import Record
-from actors._ref import Ref
-from actors._restoring import Description
 from actors._routes import Route
-from actors.wire._outgoing import Channel
 
 if TYPE_CHECKING:
     from actors._site import Scope, Site

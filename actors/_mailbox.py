@@ -13,8 +13,8 @@ from actors._base.changes import Changes
 from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._base.meters import Timing, is_own, metered_name, meters
 from actors._batches import Batches
-from actors._current import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
-from actors._interface import Method
+from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
+from actors._calls.interface import Method
 from actors._streams import produce
 from actors._transport.messages import CALL, STREAM, TELL
 from actors._turns import Pacer, run_call

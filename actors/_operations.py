@@ -7,15 +7,15 @@ from typing import Any, ParamSpec, TypeVar, cast
 import trio
 from trio.lowlevel import in_trio_task
 
-from actors import _calls
-from actors._actor import Actor
 from actors._base.causes import Cause, Stopped
 from actors._base.errors import ActorDied
-from actors._bridge._entrances import on_trio
+from actors._calls import calling as _calls
+from actors._calls.actor import Actor
+from actors._calls.any_loop import on_trio
+from actors._calls.chains import cell_of, current_cell, current_chain
+from actors._calls.refs import BoundMessage, target_of
 from actors._cell import Cell
-from actors._current import cell_of, current_cell, current_chain
 from actors._local_child import current_lineage
-from actors._ref import BoundMessage, target_of
 from actors._routes import Route
 
 A = TypeVar("A", bound=Actor)

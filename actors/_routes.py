@@ -8,9 +8,9 @@ import trio
 from actors._base.addresses import Location
 from actors._base.causes import Cause
 from actors._base.errors import ActorDied, ActorUnreachable, CallCycle
-from actors._calls import Attempts, Target
-from actors._current import is_in_lifespan_of, show_chain
-from actors.wire._outgoing import Channel
+from actors._calls.calling import Attempts, Target
+from actors._calls.chains import is_in_lifespan_of, show_chain
+from actors._calls.outgoing import Channel
 
 if TYPE_CHECKING:
     from actors._site import Scope

@@ -12,9 +12,9 @@ import trio
 from actors._base.bounded_dict import Recent
 from actors._base.causes import Stalled
 from actors._base.limits import Limits
-from actors._bridge._portal import Portal
-from actors._current import current_cell
-from actors._restoring import restore_ref
+from actors._calls.chains import current_cell
+from actors._calls.descriptions import restore_ref
+from actors._calls.portal import Portal
 from actors._values.references import Reference
 from actors.wire._loopback import Loopback
 

@@ -7,8 +7,8 @@ import trio
 
 from actors._base.changes import Changes
 from actors._base.errors import EncodingError
-from actors._current import chains, extend_chain
-from actors._trace import current_trace
+from actors._calls.chains import chains, extend_chain
+from actors._calls.trace import current_trace
 from actors._turns import Interruptible, Pacer
 from actors.wire._incoming import Request
 

@@ -8,15 +8,15 @@ from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
 
 import trio
 
-from actors._actor import Actor
 from actors._base.bounded_dict import Incarnations
 from actors._base.causes import Cause, Killed
 from actors._base.changes import Changes
 from actors._base.errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
 from actors._base.nurseries import open_nursery, raise_as_is
 from actors._base.tracebacks import hiding_own_frames
-from actors._bridge._entrances import from_any_loop
-from actors._interface import split_factory
+from actors._calls.actor import Actor
+from actors._calls.any_loop import from_any_loop
+from actors._calls.interface import split_factory
 from actors._local_child import LocalRecord, current_lineage
 from actors._policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy, check_restart
 from actors._site import current_site

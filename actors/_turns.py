@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors._base.causes import Stalled
-from actors._current import chains, extend_chain
-from actors._trace import current_trace
+from actors._calls.chains import chains, extend_chain
+from actors._calls.trace import current_trace
 from actors._transport.messages import TELL
 from actors.wire._incoming import Request
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, cast
 
 import actors
 from actors._bridge._sync_caller import SyncCaller, sync_ref
-from actors._ref import BoundMessage, Ref, target_of
+from actors._calls.refs import BoundMessage, Ref, target_of
 
 __all__ = ["Supervisor", "info", "kill", "open_supervisor", "ref", "stop", "tell", "wait_dead"]
 

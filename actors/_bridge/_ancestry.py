@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from actors._current import LIFESPAN_TURN, Chain
+from actors._calls.chains import LIFESPAN_TURN, Chain
 
 # The tasks that are running a handler or a lifespan.
 asyncio_chains: dict[asyncio.Future[Any], Chain] = {}

@@ -13,8 +13,8 @@ from actors._base.nurseries import raise_as_is
 from actors._bridge._ancestry import asyncio_chains
 from actors._bridge._caller import adopt
 from actors._bridge._loop import HostedLoop
-from actors._bridge._portal import Portal
-from actors._current import Chain, current_chain
+from actors._calls.chains import Chain, current_chain
+from actors._calls.portal import Portal
 
 
 class AsyncioCallee:

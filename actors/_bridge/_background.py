@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import trio
 
-from actors._bridge._portal import Job, Portal
+from actors._calls.portal import Job, Portal
 from actors._site import Site, set_default_site
 
 _EXIT_SECONDS = 15.0

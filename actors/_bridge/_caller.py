@@ -15,8 +15,8 @@ import trio
 
 from actors._base.errors import RemoteError
 from actors._bridge._background import BACKGROUND_SITE
-from actors._bridge._portal import Job, Portal
-from actors._current import Chain, chains
+from actors._calls.chains import Chain, chains
+from actors._calls.portal import Job, Portal
 from actors._site import Site, enclosing_site
 
 

@@ -15,7 +15,7 @@ import sniffio
 import trio
 
 from actors._base.trio_internals import private_of_trio, unsupported_trio
-from actors._bridge._portal import Portal
+from actors._calls.portal import Portal
 
 _ROUNDS_PER_STEP = 8
 

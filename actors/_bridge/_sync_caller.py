@@ -17,10 +17,10 @@ import trio
 from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
 from actors._bridge._caller import Block, Items, as_async
-from actors._bridge._portal import Job
 from actors._bridge._proxies import ProxyCaller
-from actors._current import Chain, current_cell, current_chain
-from actors._ref import BoundMessage, Ref
+from actors._calls.chains import Chain, current_cell, current_chain
+from actors._calls.portal import Job
+from actors._calls.refs import BoundMessage, Ref
 
 T = TypeVar("T")
 

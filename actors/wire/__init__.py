@@ -11,12 +11,12 @@ from actors._base.limits import Limits
 from actors._base.meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
 from actors._base.nurseries import open_nursery, open_outlasting
 from actors._base.tracebacks import format_error, hiding_own_frames, is_users_file
-from actors._bridge._entrances import for_any_loop, from_any_loop, on_trio, open_sync, sync_view
-from actors._calls import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
-from actors._cell import Cell
-from actors._current import Chain, cell_of, current_chain
-from actors._handlers import Handler
-from actors._interface import (
+from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio, open_sync, sync_view
+from actors._calls.calling import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
+from actors._calls.chains import Chain, cell_of, current_chain
+from actors._calls.descriptions import Description
+from actors._calls.handlers import Handler
+from actors._calls.interface import (
     Interface,
     Message,
     Method,
@@ -25,15 +25,16 @@ from actors._interface import (
     split_factory,
     split_partial,
 )
+from actors._calls.outgoing import Channel, Exchange
+from actors._calls.refs import BoundMessage, make_ref, retarget, target_of
+from actors._calls.trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
+from actors._cell import Cell
 from actors._local_child import current_lineage, label_for
 from actors._pace import Pace
 from actors._policy import backoff, check_restart, wants_restart
 from actors._record import Record, Summary
-from actors._ref import BoundMessage, make_ref, retarget, target_of
-from actors._restoring import Description
 from actors._site import Scope, Site, current_site, use_site
 from actors._supervisor import BaseSupervisor
-from actors._trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
 from actors._transport.messages import CALL, TELL
 from actors._transport.network import Network, bind, format_url, parse_url
 from actors._transport.started_calls import MARKS_SIZE, DeathNotice, Started
@@ -50,7 +51,6 @@ from actors.wire._endpoint import Endpoint, open_endpoint
 from actors.wire._incoming import Request, check_size
 from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
-from actors.wire._outgoing import Channel, Exchange
 from actors.wire._readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
 from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
 from actors.wire._witness import WITNESS, Fate, Witness

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
-from actors._actor import Actor
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import Recent
 from actors._base.causes import NodeLost, ProcessExited
 from actors._base.errors import ActorUnreachable
 from actors._base.limits import Limits
 from actors._base.nurseries import open_nursery, open_outlasting
-from actors._calls import Target
-from actors._current import current_cell
-from actors._ref import make_ref, target_of
-from actors._restoring import Description, restore_ref
+from actors._calls.actor import Actor
+from actors._calls.calling import Target
+from actors._calls.chains import current_cell
+from actors._calls.descriptions import Description, restore_ref
+from actors._calls.outgoing import Channel, Outgoing
+from actors._calls.refs import make_ref, target_of
 from actors._site import Site, current_site
 from actors._supervisor import open_supervisor
 from actors._transport.frames import Broken, HostLoop
@@ -35,7 +36,6 @@ from actors._values.references import Reference
 from actors.wire._keeper import REGISTRY, Registry
 from actors.wire._link import GAVE_UP, Link
 from actors.wire._loopback import Loopback
-from actors.wire._outgoing import Channel, Outgoing
 from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
 from actors.wire._upkeep import Reach, Upkeep
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from actors._base.causes import Stopped
 from actors._base.errors import ActorDied, ActorError, EncodingError
-from actors._current import Chain
-from actors._trace import Span, Trace, tracing
+from actors._calls.chains import Chain
+from actors._calls.trace import Span, Trace, tracing
 from actors._transport.messages import (
     CALL,
     CANCEL,
@@ -30,7 +30,7 @@ from actors._values.remote_errors import encode_error
 if TYPE_CHECKING:
     from trio.lowlevel import Task
 
-    from actors._interface import Method
+    from actors._calls.interface import Method
     from actors._mailbox import Mailbox
     from actors._site import Scope
 

@@ -15,8 +15,8 @@ from trio.lowlevel import Task
 
 from actors._base.meters import is_own
 from actors._base.tracebacks import is_users_file
-from actors._current import LIFESPAN_TURN, chains
-from actors._trace import request_id_of
+from actors._calls.chains import LIFESPAN_TURN, chains
+from actors._calls.trace import request_id_of
 
 if TYPE_CHECKING:
     from actors._cell import Cell

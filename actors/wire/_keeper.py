@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from actors._actor import Actor
 from actors._base.addresses import Location
 from actors._base.causes import Cause
 from actors._base.errors import ActorError, ActorNotFound, RemoteError
-from actors._decorators import idempotent
+from actors._calls.actor import Actor
+from actors._calls.decorators import idempotent
 from actors._record import Record, Summary
 from actors.wire._inspection import Snapshot, take_snapshot
 from actors.wire._readings import Reading, take_reading

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
+from actors._calls.outgoing import Outgoing
 from actors._transport.messages import ITEM, WireMessage
 from actors.wire._incoming import Incoming
-from actors.wire._outgoing import Outgoing
 
 if TYPE_CHECKING:
     from actors._site import Scope

@@ -8,13 +8,13 @@ import trio
 from actors._base.addresses import Location, Service
 from actors._base.causes import Cause
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, EncodingError
-from actors._calls import Attempts, Target
-from actors._interface import Message
-from actors._restoring import Description
+from actors._calls.calling import Attempts, Target
+from actors._calls.descriptions import Description
+from actors._calls.interface import Message
+from actors._calls.outgoing import Channel
 from actors._routes import Route
 from actors._transport.messages import CALL
 from actors.wire._keeper import Keeper, own_errors
-from actors.wire._outgoing import Channel
 
 if TYPE_CHECKING:
     from actors._site import Scope

@@ -4,10 +4,10 @@ from typing import Literal, TypeAlias
 
 import trio
 
-from actors._actor import Actor
 from actors._base.addresses import Address
 from actors._base.changes import Changes
-from actors._decorators import idempotent
+from actors._calls.actor import Actor
+from actors._calls.decorators import idempotent
 from actors._site import current_site
 from actors._transport.started_calls import DeathNotice
 

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import actors
-from actors._current import chains
+from actors._calls.chains import chains
 from actors.testing import check_leaks, open_network
 
 CONCURRENCY = 2

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import actors
-from actors._current import chains
+from actors._calls.chains import chains
 from actors.testing import open_network
 from actors.wire import current_site
 from tests.actors.supervision.cast import Parent, Worker

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import actors
+from actors._calls.outgoing import Outgoing
 from actors._transport.messages import RAISED
 from actors.wire import Channel, Limits, Message, encode_error
-from actors.wire._outgoing import Outgoing
 from runtime.serve.ingress._bridge import Bridge, PassThrough
 
 

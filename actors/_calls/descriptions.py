@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from actors._base.addresses import Location, Service
 from actors._base.errors import EncodingError
-from actors._ref import Ref
+from actors._calls.refs import Ref
 from actors._values.codec import ValueCodec
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from trio.lowlevel import in_trio_task
 
-from actors._actor import Actor
 from actors._base.class_names import find_class, qualified_name
 from actors._base.errors import UnknownMethod
-from actors._bridge._entrances import asyncio_caller, on_trio
-from actors._calls import Stream, Target, call
-from actors._interface import ANY_SIGNATURE, Message, interface_of
+from actors._calls.actor import Actor
+from actors._calls.any_loop import asyncio_caller, on_trio
+from actors._calls.calling import Stream, Target, call
+from actors._calls.interface import ANY_SIGNATURE, Message, interface_of
 from actors._values.codec import SignatureCodec
 from actors._values.references import Context, Reference
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from actors._actor import Actor
 from actors._base.errors import UnknownMethod
-from actors._decorators import handler_of, is_async, is_generator
-from actors._handlers import Handler
+from actors._calls.actor import Actor
+from actors._calls.decorators import handler_of, is_async, is_generator
+from actors._calls.handlers import Handler
 from actors._values.codec import SignatureCodec
 from actors._values.references import Context
 

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import trio
 
-from actors._bridge._entrances import on_trio
-from actors._current import cell_of
+from actors._calls.any_loop import on_trio
+from actors._calls.chains import cell_of
 
 _EXHAUSTED = object()
 

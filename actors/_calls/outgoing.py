@@ -8,8 +8,8 @@ import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
 
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
-from actors._current import Chain
-from actors._trace import Span, Trace, tracing
+from actors._calls.chains import Chain
+from actors._calls.trace import Span, Trace, tracing
 from actors._transport.messages import (
     CANCEL,
     CREDIT,
@@ -26,7 +26,7 @@ from actors._transport.started_calls import DeathNotice, mark_key
 from actors._values.remote_errors import decode_error, decode_own_error
 
 if TYPE_CHECKING:
-    from actors._interface import Message
+    from actors._calls.interface import Message
     from actors._site import Scope
 
 MAX_STREAMS = 10_000

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
-from actors._handlers import Batching, Handler
+from actors._calls.handlers import Batching, Handler
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")

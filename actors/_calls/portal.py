@@ -10,7 +10,7 @@ from typing import Any
 import trio
 from trio.lowlevel import current_trio_token, in_trio_run
 
-from actors._current import Chain, chains
+from actors._calls.chains import Chain, chains
 
 _RUN_IS_OVER = "the Trio program that this actor or cluster belonged to has ended"
 

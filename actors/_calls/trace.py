@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 if TYPE_CHECKING:
+    from actors._calls.outgoing import Exchange
     from actors.wire._incoming import Request
-    from actors.wire._outgoing import Exchange
 
 Trace: TypeAlias = int | str
 """A request id. One that we made up stays a number until somebody reads it. While spans are recorded, a

@@ -19,15 +19,15 @@ from actors._base.errors import (
 )
 from actors._base.meters import metered_name, meters
 from actors._base.tracebacks import hide_own_frames
-from actors._current import Chain, current_cell, current_chain
-from actors._interface import Message
-from actors._trace import trace_to_send
+from actors._calls.chains import Chain, current_cell, current_chain
+from actors._calls.interface import Message
+from actors._calls.outgoing import Channel, Exchange
+from actors._calls.trace import trace_to_send
 from actors._transport.messages import CALL, STREAM, TELL
 from actors.wire._incoming import check_size
-from actors.wire._outgoing import Channel, Exchange
 
 if TYPE_CHECKING:
-    from actors._restoring import Description
+    from actors._calls.descriptions import Description
     from actors._site import Scope
 
 MAX_RERUNS = 2

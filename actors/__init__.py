@@ -26,7 +26,8 @@ from actors._base.nurseries import open_background
 from actors._calls.actor import Actor
 from actors._calls.decorators import batched, blocking, idempotent, shielded, stream
 from actors._calls.trace import current_request_id, use_request_id
-from actors._operations import (
+from actors._local.host import count_unclaimed_errors
+from actors._local.operations import (
     ActorInfo,
     current,
     current_incarnation,
@@ -37,9 +38,8 @@ from actors._operations import (
     tell,
     wait_dead,
 )
-from actors._policy import Restart, Strategy
-from actors._site import count_unclaimed_errors
-from actors._supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
+from actors._local.restart_policy import Restart, Strategy
+from actors._local.supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
 from actors._values.classes import register_type
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 import trio
 
 from actors._calls.portal import Job, Portal
-from actors._site import Site, set_default_site
+from actors._local.host import Site, set_default_site
 
 _EXIT_SECONDS = 15.0
 

@@ -17,7 +17,7 @@ from actors._base.errors import RemoteError
 from actors._bridge._background import BACKGROUND_SITE
 from actors._calls.chains import Chain, chains
 from actors._calls.portal import Job, Portal
-from actors._site import Site, enclosing_site
+from actors._local.host import Site, enclosing_site
 
 
 class Bell(Protocol):

@@ -12,7 +12,7 @@ from actors._base.tracebacks import hide_own_frames
 
 if TYPE_CHECKING:
     from actors._bridge._asyncio_caller import AsyncioCaller
-    from actors._site import Site
+    from actors._local.host import Site
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -23,12 +23,12 @@ from actors._calls.chains import Chain, current_cell, current_chain
 from actors._calls.interface import Message
 from actors._calls.outgoing import Channel, Exchange
 from actors._calls.trace import trace_to_send
+from actors._local.incoming import check_size
 from actors._transport.messages import CALL, STREAM, TELL
-from actors.wire._incoming import check_size
 
 if TYPE_CHECKING:
     from actors._calls.descriptions import Description
-    from actors._site import Scope
+    from actors._local.host import Scope
 
 MAX_RERUNS = 2
 """How often an idempotent call that may have run is sent again. One that kills its actor every time

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import trio
 
 if TYPE_CHECKING:
-    from actors._cell import Cell
+    from actors._local.running_actor import Cell
 
 # One waiting call per step, oldest first: the actor's id, the turn it holds there, and a label.
 Chain: TypeAlias = tuple[tuple[str, int, str], ...]

@@ -10,7 +10,7 @@ from actors._calls.refs import Ref
 from actors._values.codec import ValueCodec
 
 if TYPE_CHECKING:
-    from actors._site import Site
+    from actors._local.host import Site
     from actors.wire._endpoint import Endpoint
 
 

@@ -27,7 +27,7 @@ from actors._values.remote_errors import decode_error, decode_own_error
 
 if TYPE_CHECKING:
     from actors._calls.interface import Message
-    from actors._site import Scope
+    from actors._local.host import Scope
 
 MAX_STREAMS = 10_000
 

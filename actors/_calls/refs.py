@@ -16,7 +16,7 @@ from actors._values.codec import SignatureCodec
 from actors._values.references import Context, Reference
 
 if TYPE_CHECKING:
-    from actors._site import Scope
+    from actors._local.host import Scope
 
 A = TypeVar("A", bound=Actor)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from actors._calls.outgoing import Exchange
-    from actors.wire._incoming import Request
+    from actors._local.incoming import Request
 
 Trace: TypeAlias = int | str
 """A request id. One that we made up stays a number until somebody reads it. While spans are recorded, a

@@ -28,13 +28,16 @@ from actors._calls.interface import (
 from actors._calls.outgoing import Channel, Exchange
 from actors._calls.refs import BoundMessage, make_ref, retarget, target_of
 from actors._calls.trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
-from actors._cell import Cell
-from actors._local_child import current_lineage, label_for
-from actors._pace import Pace
-from actors._policy import backoff, check_restart, wants_restart
-from actors._record import Record, Summary
-from actors._site import Scope, Site, current_site, use_site
-from actors._supervisor import BaseSupervisor
+from actors._local.child import current_lineage, label_for
+from actors._local.host import Scope, Site, current_site, use_site
+from actors._local.incoming import Request, check_size
+from actors._local.inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
+from actors._local.pace import Pace
+from actors._local.readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
+from actors._local.records import Record, Summary
+from actors._local.restart_policy import backoff, check_restart, wants_restart
+from actors._local.running_actor import Cell
+from actors._local.supervisor import BaseSupervisor
 from actors._transport.messages import CALL, TELL
 from actors._transport.network import Network, bind, format_url, parse_url
 from actors._transport.started_calls import MARKS_SIZE, DeathNotice, Started
@@ -48,10 +51,7 @@ from actors._values.remote_errors import decode_error, encode_error
 from actors._values.shapes import Shape, shape_of
 from actors._values.walk import MAX_DEPTH
 from actors.wire._endpoint import Endpoint, open_endpoint
-from actors.wire._incoming import Request, check_size
-from actors.wire._inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
 from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
-from actors.wire._readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
 from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
 from actors.wire._witness import WITNESS, Fate, Witness
 

@@ -23,8 +23,9 @@ from actors._calls.chains import current_cell
 from actors._calls.descriptions import Description, restore_ref
 from actors._calls.outgoing import Channel, Outgoing
 from actors._calls.refs import make_ref, target_of
-from actors._site import Site, current_site
-from actors._supervisor import open_supervisor
+from actors._local.host import Site, current_site
+from actors._local.loopback import Loopback
+from actors._local.supervisor import open_supervisor
 from actors._transport.frames import Broken, HostLoop
 from actors._transport.handshake import Greeting, Hello, Welcome, greet
 from actors._transport.network import Network, TcpNetwork
@@ -35,12 +36,11 @@ from actors._transport.websocket import open_websocket
 from actors._values.references import Reference
 from actors.wire._keeper import REGISTRY, Registry
 from actors.wire._link import GAVE_UP, Link
-from actors.wire._loopback import Loopback
 from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
 from actors.wire._upkeep import Reach, Upkeep
 
 if TYPE_CHECKING:
-    from actors._cell import Cell
+    from actors._local.running_actor import Cell
 
 logger = logging.getLogger("actors")
 

@@ -10,9 +10,9 @@ from actors._base.causes import Cause
 from actors._base.errors import ActorError, ActorNotFound, RemoteError
 from actors._calls.actor import Actor
 from actors._calls.decorators import idempotent
-from actors._record import Record, Summary
-from actors.wire._inspection import Snapshot, take_snapshot
-from actors.wire._readings import Reading, take_reading
+from actors._local.inspection import Snapshot, take_snapshot
+from actors._local.readings import Reading, take_reading
+from actors._local.records import Record, Summary
 
 if TYPE_CHECKING:
     from actors.wire._endpoint import Endpoint

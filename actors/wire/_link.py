@@ -12,13 +12,13 @@ from actors._base.addresses import Address
 from actors._base.changes import Changes
 from actors._base.nurseries import open_background
 from actors._calls.outgoing import Outgoing
+from actors._local.incoming import Incoming
 from actors._transport.frames import Frames
 from actors._transport.messages import CALL, CANCEL, CHUNK, GOODBYE, ITEM, RESULT, ProtocolError, WireMessage
 from actors._transport.session import Session
 from actors._transport.started_calls import DeathNotice
 from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
-from actors.wire._incoming import Incoming
 
 if TYPE_CHECKING:
     from actors.wire._endpoint import Endpoint

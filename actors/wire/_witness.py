@@ -8,7 +8,7 @@ from actors._base.addresses import Address
 from actors._base.changes import Changes
 from actors._calls.actor import Actor
 from actors._calls.decorators import idempotent
-from actors._site import current_site
+from actors._local.host import current_site
 from actors._transport.started_calls import DeathNotice
 
 WITNESS = "witness"

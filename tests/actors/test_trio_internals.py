@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import actors
-from actors import _threads
 from actors._base import trio_internals as _trio_internals
+from actors._local import threads as _threads
 
 ADVICE = "install an earlier Trio"
 

@@ -12,8 +12,8 @@ import trio
 from aiohttp import web
 
 import actors
+from actors._local.inspection import take_snapshot
 from actors.wire import Site, current_site, use_site
-from actors.wire._inspection import take_snapshot
 from tests.actors.probe import Probe
 
 _variable = contextvars.ContextVar("variable", default="unset")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from actors import Crashed, Killed, NodeLost, Stopped
-from actors._policy import GiveUp, RestartPlan, Retire, Start, Stop
+from actors._local.restart_policy import GiveUp, RestartPlan, Retire, Start, Stop
 
 CAUSES = [Killed(), Crashed("Error", ""), Stopped("itself"), Stopped("request"), NodeLost("node")]
 

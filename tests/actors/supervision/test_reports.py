@@ -68,7 +68,7 @@ async def test_events_tell_the_story_and_end_with_the_block(log, nursery, clock)
 
 
 async def test_unread_events_are_bounded(log, clock, monkeypatch):
-    monkeypatch.setattr("actors._supervisor._MAX_UNREAD_EVENTS", 2)
+    monkeypatch.setattr("actors._local.supervisor._MAX_UNREAD_EVENTS", 2)
     async with actors.open_supervisor() as supervisor, supervisor.events() as events:
         for name in "abc":
             await supervisor.spawn(Worker, log, name, name=name)

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from trio.lowlevel import Task
 
     from actors._calls.interface import Method
-    from actors._mailbox import Mailbox
-    from actors._site import Scope
+    from actors._local.host import Scope
+    from actors._local.mailbox import Mailbox
 
 
 def check_size(payload: bytes, limit: int, label: str) -> bytes:

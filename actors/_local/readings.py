@@ -12,7 +12,7 @@ from actors._base.class_names import printable
 from actors._base.meters import MAX_SERIES, Series, is_own, metered_name, meters
 
 if TYPE_CHECKING:
-    from actors._site import Site
+    from actors._local.host import Site
 
 logger = logging.getLogger("actors")
 

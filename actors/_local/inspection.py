@@ -19,8 +19,8 @@ from actors._calls.chains import LIFESPAN_TURN, chains
 from actors._calls.trace import request_id_of
 
 if TYPE_CHECKING:
-    from actors._cell import Cell
-    from actors._site import Site
+    from actors._local.host import Site
+    from actors._local.running_actor import Cell
 
 _MAX_CALLS = 20
 _MAX_SUBTASKS = 5

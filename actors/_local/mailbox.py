@@ -12,16 +12,16 @@ from actors._base.causes import Cause
 from actors._base.changes import Changes
 from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._base.meters import Timing, is_own, metered_name, meters
-from actors._batches import Batches
 from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
 from actors._calls.interface import Method
-from actors._streams import produce
+from actors._local.batches import Batches
+from actors._local.incoming import Request
+from actors._local.streams import produce
+from actors._local.turns import Pacer, run_call
 from actors._transport.messages import CALL, STREAM, TELL
-from actors._turns import Pacer, run_call
-from actors.wire._incoming import Request
 
 if TYPE_CHECKING:
-    from actors._cell import Cell
+    from actors._local.running_actor import Cell
 
 _turn_numbers = itertools.count(LIFESPAN_TURN + 1)
 

@@ -9,11 +9,11 @@ from actors._base.changes import Changes
 from actors._base.errors import EncodingError
 from actors._calls.chains import chains, extend_chain
 from actors._calls.trace import current_trace
-from actors._turns import Interruptible, Pacer
-from actors.wire._incoming import Request
+from actors._local.incoming import Request
+from actors._local.turns import Interruptible, Pacer
 
 if TYPE_CHECKING:
-    from actors._mailbox import Mailbox
+    from actors._local.mailbox import Mailbox
 
 
 async def produce(mailbox: "Mailbox", request: Request, turn: int) -> None:

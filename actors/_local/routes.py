@@ -13,7 +13,7 @@ from actors._calls.chains import is_in_lifespan_of, show_chain
 from actors._calls.outgoing import Channel
 
 if TYPE_CHECKING:
-    from actors._site import Scope
+    from actors._local.host import Scope
 
 
 class Route(Target):

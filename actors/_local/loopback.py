@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from actors._calls.outgoing import Outgoing
+from actors._local.incoming import Incoming
 from actors._transport.messages import ITEM, WireMessage
-from actors.wire._incoming import Incoming
 
 if TYPE_CHECKING:
-    from actors._site import Scope
+    from actors._local.host import Scope
 
 
 class Loopback:

@@ -15,12 +15,12 @@ from actors._base.limits import Limits
 from actors._calls.chains import current_cell
 from actors._calls.descriptions import restore_ref
 from actors._calls.portal import Portal
+from actors._local.loopback import Loopback
 from actors._values.references import Reference
-from actors.wire._loopback import Loopback
 
 if TYPE_CHECKING:
-    from actors._cell import Cell
-    from actors._local_child import LocalRecord
+    from actors._local.child import LocalRecord
+    from actors._local.running_actor import Cell
     from actors.wire._endpoint import Endpoint
 
 logger = logging.getLogger("actors")

@@ -17,9 +17,18 @@ from actors._base.tracebacks import hiding_own_frames
 from actors._calls.actor import Actor
 from actors._calls.any_loop import from_any_loop
 from actors._calls.interface import split_factory
-from actors._local_child import LocalRecord, current_lineage
-from actors._policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy, check_restart
-from actors._site import current_site
+from actors._local.child import LocalRecord, current_lineage
+from actors._local.host import current_site
+from actors._local.restart_policy import (
+    Action,
+    Restart,
+    RestartPlan,
+    Retire,
+    Start,
+    Stop,
+    Strategy,
+    check_restart,
+)
 
 A = TypeVar("A", bound=Actor)
 S = TypeVar("S", bound="BaseSupervisor")

@@ -7,12 +7,12 @@ import trio
 from actors._calls.chains import MAX_CHAIN, chains, extend_chain
 from actors._calls.handlers import Handler
 from actors._calls.trace import current_trace, join_traces
+from actors._local.incoming import Request
+from actors._local.turns import Interruptible, deliver_error
 from actors._transport.messages import TELL
-from actors._turns import Interruptible, deliver_error
-from actors.wire._incoming import Request
 
 if TYPE_CHECKING:
-    from actors._mailbox import Mailbox
+    from actors._local.mailbox import Mailbox
 
 
 class Batch:

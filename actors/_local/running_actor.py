@@ -14,18 +14,18 @@ import trio
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Crashed, Killed, Stopped
 from actors._base.nurseries import lone_member, open_nursery
-from actors._bridge._mistakes import explain_wrong_loop
 from actors._calls.actor import Actor
 from actors._calls.chains import LIFESPAN_TURN, Chain, chains, current_cell, extend_chain
 from actors._calls.interface import Interface, Method
 from actors._calls.trace import current_trace
-from actors._mailbox import Mailbox
-from actors._pace import PACE_SECONDS, Pace
-from actors._threads import Threads
+from actors._local.mailbox import Mailbox
+from actors._local.pace import PACE_SECONDS, Pace
+from actors._local.threads import Threads
+from actors._local.wrong_loop import explain_wrong_loop
 
 if TYPE_CHECKING:
     from actors._bridge._hosting import ActorLoop
-    from actors._site import Site
+    from actors._local.host import Site
 
 logger = logging.getLogger("actors")
 

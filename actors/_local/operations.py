@@ -14,9 +14,9 @@ from actors._calls.actor import Actor
 from actors._calls.any_loop import on_trio
 from actors._calls.chains import cell_of, current_cell, current_chain
 from actors._calls.refs import BoundMessage, target_of
-from actors._cell import Cell
-from actors._local_child import current_lineage
-from actors._routes import Route
+from actors._local.child import current_lineage
+from actors._local.routes import Route
+from actors._local.running_actor import Cell
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")

@@ -16,12 +16,12 @@ from actors._calls.descriptions import Description
 from actors._calls.interface import interface_of
 from actors._calls.outgoing import Channel
 from actors._calls.refs import Ref
-from actors._cell import Cell
-from actors._record import Record
-from actors._routes import Route
+from actors._local.records import Record
+from actors._local.routes import Route
+from actors._local.running_actor import Cell
 
 if TYPE_CHECKING:
-    from actors._site import Scope, Site
+    from actors._local.host import Scope, Site
     from actors.wire._endpoint import Endpoint
 
 logger = logging.getLogger("actors")

@@ -9,11 +9,11 @@ import trio
 from actors._base.causes import Stalled
 from actors._calls.chains import chains, extend_chain
 from actors._calls.trace import current_trace
+from actors._local.incoming import Request
 from actors._transport.messages import TELL
-from actors.wire._incoming import Request
 
 if TYPE_CHECKING:
-    from actors._mailbox import Mailbox
+    from actors._local.mailbox import Mailbox
 
 logger = logging.getLogger("actors")
 

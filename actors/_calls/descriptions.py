@@ -11,7 +11,7 @@ from actors._values.codec import ValueCodec
 
 if TYPE_CHECKING:
     from actors._local.host import Site
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from actors._local.running_actor import Cell
 
 if TYPE_CHECKING:
     from actors._local.host import Scope, Site
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 logger = logging.getLogger("actors")
 

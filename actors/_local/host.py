@@ -21,7 +21,7 @@ from actors._values.references import Reference
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
     from actors._local.running_actor import Cell
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 logger = logging.getLogger("actors")
 

@@ -38,6 +38,10 @@ from actors._local.records import Record, Summary
 from actors._local.restart_policy import backoff, check_restart, wants_restart
 from actors._local.running_actor import Cell
 from actors._local.supervisor import BaseSupervisor
+from actors._remote.death_reporter import WITNESS, Fate, Witness
+from actors._remote.endpoint import Endpoint, open_endpoint
+from actors._remote.registry import REGISTRY, Keeper, Registry, own_errors
+from actors._remote.targets import CLOSED, RemoteRoute, describe_remote
 from actors._transport.messages import CALL, TELL
 from actors._transport.network import Network, bind, format_url, parse_url
 from actors._transport.started_calls import MARKS_SIZE, DeathNotice, Started
@@ -50,10 +54,6 @@ from actors._values.references import Context, Reference
 from actors._values.remote_errors import decode_error, encode_error
 from actors._values.shapes import Shape, shape_of
 from actors._values.walk import MAX_DEPTH
-from actors.wire._endpoint import Endpoint, open_endpoint
-from actors.wire._keeper import REGISTRY, Keeper, Registry, own_errors
-from actors.wire._targets import CLOSED, RemoteRoute, describe_remote
-from actors.wire._witness import WITNESS, Fate, Witness
 
 __all__ = [
     "BUCKET_SECONDS",

@@ -7,9 +7,9 @@ import pytest
 import trio
 
 import actors
+from actors._remote.link import Link
 from actors.testing import Limits
 from actors.wire import Service, open_endpoint, use_site
-from actors.wire._link import Link
 from tests.actors.semantics.cast import Subject
 
 LIMITS = Limits()

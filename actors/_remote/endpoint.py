@@ -26,6 +26,10 @@ from actors._calls.refs import make_ref, target_of
 from actors._local.host import Site, current_site
 from actors._local.loopback import Loopback
 from actors._local.supervisor import open_supervisor
+from actors._remote.link import GAVE_UP, Link
+from actors._remote.reconnector import Reach, Upkeep
+from actors._remote.registry import REGISTRY, Registry
+from actors._remote.targets import CLOSED, RemoteRoute, ServiceTarget
 from actors._transport.frames import Broken, HostLoop
 from actors._transport.handshake import Greeting, Hello, Welcome, greet
 from actors._transport.network import Network, TcpNetwork
@@ -34,10 +38,6 @@ from actors._transport.started_calls import DeathNotice, Marks, Started
 from actors._transport.tls import Tls
 from actors._transport.websocket import open_websocket
 from actors._values.references import Reference
-from actors.wire._keeper import REGISTRY, Registry
-from actors.wire._link import GAVE_UP, Link
-from actors.wire._targets import CLOSED, RemoteRoute, ServiceTarget
-from actors.wire._upkeep import Reach, Upkeep
 
 if TYPE_CHECKING:
     from actors._local.running_actor import Cell

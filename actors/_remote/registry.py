@@ -15,7 +15,7 @@ from actors._local.readings import Reading, take_reading
 from actors._local.records import Record, Summary
 
 if TYPE_CHECKING:
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 REGISTRY = "registry"
 

@@ -8,16 +8,16 @@ from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
 from actors._base.errors import ActorError, Unauthorized
 from actors._base.nurseries import open_background
+from actors._remote.death_reporter import WITNESS, Witness
+from actors._remote.link import GAVE_UP, Link
+from actors._remote.targets import CLOSED
 from actors._transport.frames import Broken
 from actors._transport.handshake import Hello, greet
 from actors._transport.started_calls import DeathNotice
 from actors._transport.websocket import open_websocket
-from actors.wire._link import GAVE_UP, Link
-from actors.wire._targets import CLOSED
-from actors.wire._witness import WITNESS, Witness
 
 if TYPE_CHECKING:
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 Reach: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
 """How far the latest dial got. A mute peer accepted the connection and said nothing, as a stalled

@@ -21,7 +21,7 @@ from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
 
 if TYPE_CHECKING:
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 logger = logging.getLogger("actors")
 

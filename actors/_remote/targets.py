@@ -13,12 +13,12 @@ from actors._calls.descriptions import Description
 from actors._calls.interface import Message
 from actors._calls.outgoing import Channel
 from actors._local.routes import Route
+from actors._remote.registry import Keeper, own_errors
 from actors._transport.messages import CALL
-from actors.wire._keeper import Keeper, own_errors
 
 if TYPE_CHECKING:
     from actors._local.host import Scope
-    from actors.wire._endpoint import Endpoint
+    from actors._remote.endpoint import Endpoint
 
 R = TypeVar("R")
 

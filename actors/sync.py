@@ -6,7 +6,7 @@ from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, cast
 
 import actors
-from actors._bridge._sync_caller import SyncCaller, sync_ref
+from actors._bridge.sync_caller import SyncCaller, sync_ref
 from actors._calls.refs import BoundMessage, Ref, target_of
 
 __all__ = ["Supervisor", "info", "kill", "open_supervisor", "ref", "stop", "tell", "wait_dead"]

@@ -67,7 +67,7 @@ def open_background() -> AbstractAsyncContextManager[trio.Nursery]:
     """A nursery that cancels its tasks when its block ends. On asyncio it has only `start_soon`."""
     if trio.lowlevel.in_trio_task():
         return _open_trio_background()
-    from actors._bridge._task_group import open_asyncio_background
+    from actors._bridge.task_group import open_asyncio_background
 
     return cast(Any, open_asyncio_background())  # type: ignore[no-any-return]
 

@@ -11,7 +11,7 @@ from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
 
 if TYPE_CHECKING:
-    from actors._bridge._asyncio_caller import AsyncioCaller
+    from actors._bridge.asyncio_caller import AsyncioCaller
     from actors._local.host import Site
 
 P = ParamSpec("P")
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def asyncio_caller(site: "Site | None" = None) -> "AsyncioCaller":
-    from actors._bridge._asyncio_caller import AsyncioCaller
+    from actors._bridge.asyncio_caller import AsyncioCaller
 
     return AsyncioCaller(site)
 
@@ -56,13 +56,13 @@ def for_any_loop(site: "Site", subject: T) -> T:
 
 def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:
     """A block of Trio's, for synchronous code."""
-    from actors._bridge._sync_caller import SyncCaller
+    from actors._bridge.sync_caller import SyncCaller
 
     return SyncCaller(None).block(make)
 
 
 def sync_view(site: "Site", subject: object) -> Any:
     """`subject`, whose methods are written for Trio, for synchronous code."""
-    from actors._bridge._sync_caller import SyncCaller
+    from actors._bridge.sync_caller import SyncCaller
 
     return SyncCaller(site).present(subject)

@@ -118,6 +118,6 @@ def count_unclaimed_errors() -> int:
     """How many handlers' errors this process has logged because no caller was left to get them."""
     if trio.lowlevel.in_trio_run():
         return current_site().unclaimed_errors
-    from actors._bridge._background import BACKGROUND_SITE
+    from actors._bridge.background import BACKGROUND_SITE
 
     return (enclosing_site() or BACKGROUND_SITE).unclaimed_errors

@@ -24,7 +24,7 @@ from actors._local.threads import Threads
 from actors._local.wrong_loop import explain_wrong_loop
 
 if TYPE_CHECKING:
-    from actors._bridge._hosting import ActorLoop
+    from actors._bridge.hosting import ActorLoop
     from actors._local.host import Site
 
 logger = logging.getLogger("actors")
@@ -174,7 +174,7 @@ class Cell:
     async def _live_on_asyncio(
         self, construct: Callable[[], Actor], started: Callable[[], None], task: trio.lowlevel.Task
     ) -> None:
-        from actors._bridge._hosting import open_actor_loop
+        from actors._bridge.hosting import open_actor_loop
 
         report = partial(self.site.report_unclaimed, f"an asyncio task or callback of {self.label}")
         try:

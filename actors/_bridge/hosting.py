@@ -14,8 +14,8 @@ import trio
 from actors._base.changes import Changes
 from actors._base.nurseries import open_background, open_outlasting
 from actors._base.tracebacks import users_frames
-from actors._bridge._asyncio_callee import AsyncioCallee
-from actors._bridge._loop import HostedLoop
+from actors._bridge.asyncio_callee import AsyncioCallee
+from actors._bridge.loop import HostedLoop
 from actors._calls.portal import Portal
 
 _LEAST_GRACE_SECONDS = 1.0

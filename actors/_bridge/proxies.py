@@ -13,7 +13,7 @@ from trio.lowlevel import in_trio_task
 from actors._base.errors import ActorError
 from actors._base.meters import is_own
 from actors._base.tracebacks import hide_own_frames
-from actors._bridge._caller import Caller
+from actors._bridge.caller import Caller
 
 
 class ProxyCaller(Caller):

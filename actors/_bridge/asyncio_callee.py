@@ -10,9 +10,9 @@ import trio
 
 from actors._base.changes import Changes
 from actors._base.nurseries import raise_as_is
-from actors._bridge._ancestry import asyncio_chains
-from actors._bridge._caller import adopt
-from actors._bridge._loop import HostedLoop
+from actors._bridge.ancestry import asyncio_chains
+from actors._bridge.caller import adopt
+from actors._bridge.loop import HostedLoop
 from actors._calls.chains import Chain, current_chain
 from actors._calls.portal import Portal
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self
 import trio
 
 from actors._base.errors import RemoteError
-from actors._bridge._background import BACKGROUND_SITE
+from actors._bridge.background import BACKGROUND_SITE
 from actors._calls.chains import Chain, chains
 from actors._calls.portal import Job, Portal
 from actors._local.host import Site, enclosing_site

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 from trio.lowlevel import in_trio_task
 
-from actors._bridge._ancestry import asyncio_chain
-from actors._bridge._asyncio_callee import AsyncioCallee
-from actors._bridge._caller import Block, Items
-from actors._bridge._loop import HostedLoop
-from actors._bridge._proxies import ProxyCaller
-from actors._bridge._sync_caller import SyncCaller
+from actors._bridge.ancestry import asyncio_chain
+from actors._bridge.asyncio_callee import AsyncioCallee
+from actors._bridge.caller import Block, Items
+from actors._bridge.loop import HostedLoop
+from actors._bridge.proxies import ProxyCaller
+from actors._bridge.sync_caller import SyncCaller
 from actors._calls.any_loop import on_trio
 from actors._calls.chains import Chain
 from actors._calls.portal import Job, Portal

@@ -16,8 +16,8 @@ import trio
 
 from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
-from actors._bridge._caller import Block, Items, as_async
-from actors._bridge._proxies import ProxyCaller
+from actors._bridge.caller import Block, Items, as_async
+from actors._bridge.proxies import ProxyCaller
 from actors._calls.chains import Chain, current_cell, current_chain
 from actors._calls.portal import Job
 from actors._calls.refs import BoundMessage, Ref

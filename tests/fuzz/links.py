@@ -35,7 +35,7 @@ from actors.wire import (
     open_endpoint,
     use_site,
 )
-from tests.actors.wire.test_strangers import upgrade
+from tests.actors.remote.test_strangers import upgrade
 
 _TOKEN = "token"
 _LIMITS = Limits(unreachable_timeout=2, restart_timeout=3, max_message_size=1000)

@@ -11,8 +11,8 @@ import trio
 
 import actors
 from actors.testing import check_process_leaks
+from tests.actors.calls.cast import Producer, Refused, Subject
 from tests.actors.probe import Probe
-from tests.actors.semantics.cast import Producer, Refused, Subject
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import trio
 
 import actors
 from actors.testing import Limits, open_network
-from tests.actors.semantics.cast import Subject
+from tests.actors.calls.cast import Subject
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

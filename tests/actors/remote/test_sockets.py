@@ -16,7 +16,7 @@ from actors._transport.session import MAX_FRAME_SIZE
 from actors._transport.websocket import Broken, open_websocket
 from actors.testing import Limits, check_leaks
 from actors.wire import Address, Service, Site, open_endpoint, parse_url, use_site
-from tests.actors.semantics.cast import Subject
+from tests.actors.calls.cast import Subject
 
 TOKEN = "a token that nobody could guess"
 LIMITS = Limits(max_message_size=1024**2)

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import actors
-from tests.actors.supervision.cast import Parent, Worker
+from tests.actors.local.cast import Parent, Worker
 
 
 async def test_failed_first_start_is_not_retried_and_frees_the_name(log, clock):

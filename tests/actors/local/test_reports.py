@@ -7,7 +7,7 @@ import trio
 
 import actors
 from actors.wire import Site, use_site
-from tests.actors.supervision.cast import Worker, end
+from tests.actors.local.cast import Worker, end
 
 
 async def test_names_are_unique_and_their_incarnations_only_rise(log, begin, clock):

@@ -1,7 +1,7 @@
 import pytest
 
 import actors
-from tests.actors.semantics.cast import ManyThreads, Threaded
+from tests.actors.calls.cast import ManyThreads, Threaded
 
 
 async def test_blocking_methods_share_one_thread_off_the_loop(spawn):

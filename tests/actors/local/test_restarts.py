@@ -5,7 +5,7 @@ import pytest
 import trio
 
 import actors
-from tests.actors.supervision.cast import Parent, Worker, end
+from tests.actors.local.cast import Parent, Worker, end
 
 RESTARTED_AFTER = {"permanent": {"crash", "kill", "exit"}, "transient": {"crash", "kill"}, "temporary": set()}
 RESTART_OF_B = {

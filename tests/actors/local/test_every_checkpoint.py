@@ -11,7 +11,7 @@ import actors
 from actors._calls.chains import chains
 from actors.testing import open_network
 from actors.wire import current_site
-from tests.actors.supervision.cast import Parent, Worker
+from tests.actors.local.cast import Parent, Worker
 
 
 class _CancelAtStep(trio.abc.Instrument):

@@ -13,7 +13,7 @@ from actors._transport import handshake as _handshake
 from actors._transport.session import Session
 from actors._transport.websocket import STRANGER_BYTES, Broken, open_websocket
 from actors.wire import Service, open_endpoint
-from tests.actors.semantics.cast import Subject
+from tests.actors.calls.cast import Subject
 
 
 def upgrade(*headers):

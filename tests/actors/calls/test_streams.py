@@ -3,7 +3,7 @@ import trio
 
 import actors
 from actors._transport.messages import STREAM_CREDIT
-from tests.actors.semantics.cast import Producer, Refused
+from tests.actors.calls.cast import Producer, Refused
 
 
 async def read_all(stream):

@@ -2,7 +2,7 @@ import pytest
 import trio
 
 import actors
-from tests.actors.semantics.cast import CallsItselfAtStart, Cramped, Pair, TellsItselfAtStart
+from tests.actors.calls.cast import CallsItselfAtStart, Cramped, Pair, TellsItselfAtStart
 
 
 async def test_one_call_runs_at_a_time(spawn, probe, begin, clock):

@@ -12,8 +12,8 @@ import trio
 
 import actors
 from actors.testing import check_leaks, open_network
-from tests.actors.semantics.cast import Subject
-from tests.actors.semantics.on_asyncio import on_asyncio
+from tests.actors.calls.cast import Subject
+from tests.actors.calls.on_asyncio import on_asyncio
 
 _BUDGET = 100
 _PATIENCE_SECONDS = 60

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import trio
 
 import actors
-from tests.actors.semantics.cast import Subject, Threaded
+from tests.actors.calls.cast import Subject, Threaded
 
 
 class Ways(actors.Actor):

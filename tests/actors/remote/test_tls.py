@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import serialization
 import actors
 from actors.testing import check_leaks
 from actors.wire import Address, Service, Site, Tls, TlsError, open_endpoint, parse_url, use_site
-from tests.actors.semantics.cast import Subject
-from tests.actors.wire.test_sockets import TOKEN, Relay, open_listener, read_until_dropped
+from tests.actors.calls.cast import Subject
+from tests.actors.remote.test_sockets import TOKEN, Relay, open_listener, read_until_dropped
 from tests.certificates import LAST_YEAR, issue
 
 CA = trustme.CA()

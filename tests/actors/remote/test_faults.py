@@ -10,7 +10,7 @@ import actors
 from actors._remote.link import Link
 from actors.testing import Limits
 from actors.wire import Service, open_endpoint, use_site
-from tests.actors.semantics.cast import Subject
+from tests.actors.calls.cast import Subject
 
 LIMITS = Limits()
 BOUND = LIMITS.unreachable_timeout + 2 * LIMITS.heartbeat_interval

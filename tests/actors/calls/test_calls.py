@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 import actors
-from tests.actors.semantics.cast import FailsToStart, Point, Producer, Refused, StartsSlowly, Subject
+from tests.actors.calls.cast import FailsToStart, Point, Producer, Refused, StartsSlowly, Subject
 
 
 async def test_calls_share_the_actors_state(spawn, clock):

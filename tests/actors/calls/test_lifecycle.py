@@ -3,7 +3,7 @@ import os
 import pytest
 
 import actors
-from tests.actors.semantics.cast import Impatient, StartsSlowly, Subject
+from tests.actors.calls.cast import Impatient, StartsSlowly, Subject
 
 
 async def test_info(spawn, backend, clock):

@@ -1,7 +1,7 @@
 import pytest
 
 import actors
-from tests.actors.semantics.cast import Batcher
+from tests.actors.calls.cast import Batcher
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from actors.testing import check_leaks, open_network
-from tests.actors.semantics.cast import Producer
+from tests.actors.calls.cast import Producer
 
 
 @pytest.fixture

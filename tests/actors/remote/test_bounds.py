@@ -9,7 +9,7 @@ import actors
 from actors._transport.messages import STREAM_CREDIT
 from actors.testing import Limits
 from actors.wire import Service, open_endpoint
-from tests.actors.semantics.cast import Subject
+from tests.actors.calls.cast import Subject
 
 LARGE = bytes(12 * 1024**2)
 

@@ -3,9 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-# First, because its modules and this package's import each other's leaves.
-from actors import wire  # isort: skip
-
 from actors._base.causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
 from actors._base.errors import (
     ActorDied,
@@ -22,8 +19,8 @@ from actors._base.errors import (
     Unauthorized,
     UnknownMethod,
 )
-from actors._base.nurseries import open_background
 from actors._calls.actor import Actor
+from actors._calls.any_loop import open_background
 from actors._calls.decorators import batched, blocking, idempotent, shielded, stream
 from actors._calls.trace import current_request_id, use_request_id
 from actors._local.host import count_unclaimed_errors
@@ -43,13 +40,13 @@ from actors._local.supervisor import ChildInfo, Supervisor, SupervisorEvent, ope
 from actors._values.classes import register_type
 
 if TYPE_CHECKING:
-    from actors import sync
+    from actors import sync, wire
 else:
 
     def __getattr__(name):
-        if name != "sync":
+        if name not in ("sync", "wire"):
             raise AttributeError(f"module 'actors' has no attribute {name!r}")
-        return importlib.import_module("actors.sync")
+        return importlib.import_module(f"actors.{name}")
 
 
 __all__ = [

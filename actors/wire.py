@@ -1,19 +1,24 @@
-"""The parts from which a runtime is built: links between processes, and actors across them.
+"""The interface that the `runtime` package uses, beyond the public names of `actors`.
 
-Applications need none of this. These names may change between releases; see docs/reference.md.
+It exports exactly what `runtime` imports. Applications need none of it, and it may change in any release.
 """
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
 
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import Incarnations, Recent
 from actors._base.changes import Changes
 from actors._base.class_names import SCRIPT_ALIAS, find_class, module_name_of, qualified_name
+from actors._base.errors import hiding_own_frames
 from actors._base.limits import Limits
 from actors._base.meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
 from actors._base.nurseries import open_nursery, open_outlasting
-from actors._base.tracebacks import format_error, hiding_own_frames, is_users_file
-from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio, open_sync, sync_view
+from actors._base.tracebacks import format_error, is_users_file
+from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio
 from actors._calls.calling import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
-from actors._calls.chains import Chain, cell_of, current_chain
+from actors._calls.chains import Chain, current_chain
 from actors._calls.descriptions import Description
 from actors._calls.handlers import Handler
 from actors._calls.interface import (
@@ -27,16 +32,16 @@ from actors._calls.interface import (
 )
 from actors._calls.outgoing import Channel, Exchange
 from actors._calls.refs import BoundMessage, make_ref, retarget, target_of
+from actors._calls.scope import Scope
 from actors._calls.trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
 from actors._local.child import current_lineage, label_for
-from actors._local.host import Scope, Site, current_site, use_site
-from actors._local.incoming import Request, check_size
+from actors._local.host import Site, current_site, use_site
 from actors._local.inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
 from actors._local.pace import Pace
 from actors._local.readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
 from actors._local.records import Record, Summary
 from actors._local.restart_policy import backoff, check_restart, wants_restart
-from actors._local.running_actor import Cell
+from actors._local.running_actor import Cell, cell_of
 from actors._local.supervisor import BaseSupervisor
 from actors._remote.death_reporter import WITNESS, Fate, Witness
 from actors._remote.endpoint import Endpoint, open_endpoint
@@ -49,8 +54,8 @@ from actors._transport.tls import Tls, TlsError
 from actors._values.classes import registration_of
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.packing import pack
-from actors._values.parcels import LARGE_BUFFER_BYTES, Parcel
-from actors._values.references import Context, Reference
+from actors._values.parcels import LARGE_BUFFER_BYTES, Parcel, check_size
+from actors._values.references import Context
 from actors._values.remote_errors import decode_error, encode_error
 from actors._values.shapes import Shape, shape_of
 from actors._values.walk import MAX_DEPTH
@@ -100,10 +105,8 @@ __all__ = [
     "Reading",
     "Recent",
     "Record",
-    "Reference",
     "Registry",
     "RemoteRoute",
-    "Request",
     "RunningCall",
     "Scope",
     "Series",
@@ -178,3 +181,17 @@ __all__ = [
     "use_site",
     "wants_restart",
 ]
+
+
+def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:
+    """Turn the `async with` block that `make` returns into a `with` block for synchronous code."""
+    from actors._bridge.sync_caller import SyncCaller  # Only synchronous programs pay for this import.
+
+    return SyncCaller(None).block(make)
+
+
+def sync_view(site: Site, subject: object) -> Any:
+    """Wrap an object whose methods are written for Trio, so that synchronous code can call them."""
+    from actors._bridge.sync_caller import SyncCaller
+
+    return SyncCaller(site).present(subject)

@@ -11,11 +11,11 @@ import actors.wire
 
 ROOT = Path(__file__).parents[1]
 
+ACTORS_LAYERS = ["_base", "_values", "_transport", "_calls", "_local", "_remote", "_bridge", "testing"]
+
 MAY_IMPORT = {
-    "actors": "_bridge wire",
-    "actors._bridge": "",
-    "actors.testing": "wire",
-    "actors.wire": "_bridge",
+    "actors": " ".join(ACTORS_LAYERS),
+    **{f"actors.{layer}": " ".join(ACTORS_LAYERS[:index]) for index, layer in enumerate(ACTORS_LAYERS)},
     "runtime": "autoscaler code envs head jobs node observe serve tasks",
     "runtime.autoscaler": "head",
     "runtime.cli": "autoscaler code dashboard envs head jobs logs observe serve",
@@ -69,7 +69,7 @@ def test_runtime_uses_only_the_public_names_of_actors():
 
 
 def test_the_wire_exports_nothing_that_goes_unused():
-    used = imports_of("runtime") | imports_of("actors/testing")
+    used = imports_of("runtime")
     assert set(actors.wire.__all__) == {name for module, name in used if module == "actors.wire"}
 
 

@@ -1,6 +1,13 @@
 """The errors that callers see."""
 
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
 from actors._base.causes import Cause
+from actors._base.tracebacks import hide_own_frames
+
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 
 class ActorError(Exception):
@@ -82,6 +89,20 @@ class NameTaken(ActorError):
 
 class Unauthorized(ActorError):
     """The two ends of a link hold different tokens."""
+
+
+def hiding_own_frames(function: F) -> F:
+    """For an async function that users call, whose `ActorError` is about their code and not about ours."""
+
+    @functools.wraps(function)
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await function(*args, **kwargs)
+        except ActorError as error:
+            hide_own_frames(error)
+            raise
+
+    return cast(F, call)
 
 
 def _outcome(may_have_run: bool) -> str:

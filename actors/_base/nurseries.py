@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import trio
 
@@ -63,17 +63,9 @@ def open_nursery() -> AbstractAsyncContextManager[trio.Nursery]:
     return _NurseryBlock()
 
 
-def open_background() -> AbstractAsyncContextManager[trio.Nursery]:
-    """A nursery that cancels its tasks when its block ends. On asyncio it has only `start_soon`."""
-    if trio.lowlevel.in_trio_task():
-        return _open_trio_background()
-    from actors._bridge.task_group import open_asyncio_background
-
-    return cast(Any, open_asyncio_background())  # type: ignore[no-any-return]
-
-
 @asynccontextmanager
-async def _open_trio_background() -> AsyncIterator[trio.Nursery]:
+async def open_trio_background() -> AsyncIterator[trio.Nursery]:
+    """A nursery that cancels its tasks when its block ends."""
     async with open_nursery() as nursery:
         yield nursery
         nursery.cancel_scope.cancel()

@@ -1,15 +1,11 @@
 """Stacks and tracebacks without the frames that only carry a call to the user's code."""
 
-import functools
 import os
 import traceback
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, TypeVar, cast
 
 import trio
-
-F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _TRIO_ROOT = os.path.dirname(os.path.dirname(trio.__file__))
@@ -57,20 +53,3 @@ def hide_own_frames(error: BaseException) -> None:
     for each in reversed(entries):
         entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
     error.__traceback__ = entry
-
-
-def hiding_own_frames(function: F) -> F:
-    """For an async function that users call, whose `ActorError` is about their code and not about ours."""
-
-    @functools.wraps(function)
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return await function(*args, **kwargs)
-        except Exception as error:
-            from actors._base.errors import ActorError  # Its module imports this one.
-
-            if isinstance(error, ActorError):
-                hide_own_frames(error)
-            raise
-
-    return cast(F, call)

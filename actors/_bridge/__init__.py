@@ -1,4 +1,5 @@
-"""The bridge between Trio, where everything is implemented, and asyncio or synchronous code.
+"""The bridge between Trio, on which everything is implemented, and asyncio or synchronous code.
 
-A Trio program imports only `_portal`, `_entrances` and `_mistakes`, none of which imports asyncio.
+Only a process that runs such code imports it. Lower layers reach it through `load_bridge`, which loads
+`backend.py`. Start with `caller.py` for calls into Trio, and `hosting.py` for actors that run on asyncio.
 """

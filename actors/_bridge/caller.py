@@ -17,7 +17,8 @@ from actors._base.errors import RemoteError
 from actors._bridge.background import BACKGROUND_SITE
 from actors._calls.chains import Chain, chains
 from actors._calls.portal import Job, Portal
-from actors._local.host import Site, enclosing_site
+from actors._calls.scope import CallHost
+from actors._local.host import enclosing_site
 
 
 class Bell(Protocol):
@@ -32,7 +33,7 @@ class Bell(Protocol):
 class Caller(ABC):
     """A kind of code outside Trio, calling into the run of `site`, or else into the nearest run."""
 
-    def __init__(self, site: Site | None) -> None:
+    def __init__(self, site: CallHost | None) -> None:
         self.site = site or enclosing_site() or BACKGROUND_SITE
 
     def portal(self) -> Portal:

@@ -12,7 +12,7 @@ from typing import Any
 import trio
 
 from actors._base.changes import Changes
-from actors._base.nurseries import open_background, open_outlasting
+from actors._base.nurseries import open_outlasting, open_trio_background
 from actors._base.tracebacks import users_frames
 from actors._bridge.asyncio_callee import AsyncioCallee
 from actors._bridge.loop import HostedLoop
@@ -21,7 +21,7 @@ from actors._calls.portal import Portal
 _LEAST_GRACE_SECONDS = 1.0
 
 
-class ActorLoop(AsyncioCallee):
+class _ActorLoop(AsyncioCallee):
     def __init__(self, nursery: trio.Nursery, report: Callable[[BaseException], None]) -> None:
         self._exits: list[BaseException] = []
         self._changes = Changes()
@@ -85,16 +85,16 @@ class ActorLoop(AsyncioCallee):
 
 
 @asynccontextmanager
-async def open_actor_loop(grace: float, report: Callable[[BaseException], None]) -> AsyncIterator[ActorLoop]:
+async def open_actor_loop(grace: float, report: Callable[[BaseException], None]) -> AsyncIterator[_ActorLoop]:
     """`report` gets the errors of tasks and callbacks that nobody waits for."""
     hosted = None
     try:
         async with open_outlasting() as nursery:
-            loop = ActorLoop(nursery, report)
+            loop = _ActorLoop(nursery, report)
             hosted = loop.hosted
             nursery.start_soon(hosted.drive)
             try:
-                async with open_background() as watching:
+                async with open_trio_background() as watching:
                     watching.start_soon(loop.watch, grace)
                     yield loop
             finally:

@@ -18,9 +18,10 @@ from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
 from actors._bridge.caller import Block, Items, as_async
 from actors._bridge.proxies import ProxyCaller
-from actors._calls.chains import Chain, current_cell, current_chain
+from actors._calls.chains import Chain, current_chain
 from actors._calls.portal import Job
 from actors._calls.refs import BoundMessage, Ref
+from actors._calls.scope import current_cell
 
 T = TypeVar("T")
 

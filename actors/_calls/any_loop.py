@@ -1,35 +1,71 @@
-"""What makes a function that is written for Trio work from asyncio and synchronous code too."""
+"""Making a function that is written for Trio work from asyncio too.
+
+The work is done in `actors._bridge`, which is a higher layer and imports asyncio. `load_bridge` imports it
+on first use, so a program that uses only Trio never pays for it. It is the only import that goes upwards.
+"""
 
 import functools
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+import importlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from types import FrameType
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
+import trio
 from trio.lowlevel import in_trio_task
 
 from actors._base.errors import ActorError
+from actors._base.nurseries import open_trio_background
 from actors._base.tracebacks import hide_own_frames
-
-if TYPE_CHECKING:
-    from actors._bridge.asyncio_caller import AsyncioCaller
-    from actors._local.host import Site
+from actors._calls.scope import CallHost
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def asyncio_caller(site: "Site | None" = None) -> "AsyncioCaller":
-    from actors._bridge.asyncio_caller import AsyncioCaller
+class AsyncioToTrio(Protocol):
+    """Lets the current asyncio task use Trio's functions, `async with` blocks and objects."""
 
-    return AsyncioCaller(site)
+    async def run(self, function: Callable[[], Awaitable[Any]]) -> Any: ...
+    def block(self, make: Callable[[], AbstractAsyncContextManager[T]]) -> AbstractAsyncContextManager[T]: ...
+    def present(self, value: Any) -> Any: ...
 
 
-async def on_trio(site: "Site | None", function: Callable[..., Awaitable[T]], /, *args: Any) -> T:
+class ActorLoop(Protocol):
+    """The asyncio loop of one actor. Trio's tasks use it to run and inspect the actor's code."""
+
+    async def run(self, function: Callable[[], Awaitable[Any]]) -> Any: ...
+    def iterate(self, generator: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]: ...
+    def enter(
+        self, make: Callable[[], AbstractAsyncContextManager[Any]]
+    ) -> AbstractAsyncContextManager[None]: ...
+    def format_stacks(self) -> str: ...
+    def await_frames(self, task: trio.lowlevel.Task) -> Iterator[tuple[FrameType, int]]: ...
+    def is_running(self, task: trio.lowlevel.Task) -> bool: ...
+
+
+class Bridge(NamedTuple):
+    """All that the lower layers use of `actors._bridge`."""
+
+    asyncio_caller: Callable[[CallHost | None], AsyncioToTrio]
+    open_actor_loop: Callable[
+        [float, Callable[[BaseException], None]], AbstractAsyncContextManager[ActorLoop]
+    ]
+    open_background: Callable[[], AbstractAsyncContextManager[Any]]
+    background_site: CallHost
+
+
+@functools.cache
+def load_bridge() -> Bridge:
+    return cast(Bridge, importlib.import_module("actors._bridge.backend").BRIDGE)
+
+
+async def on_trio(site: CallHost | None, function: Callable[..., Awaitable[T]], /, *args: Any) -> T:
     """Await `function(*args)` in the Trio run of `site`, from Trio or from asyncio."""
     if in_trio_task():
         return await function(*args)
     try:
-        return cast(T, await asyncio_caller(site).run(functools.partial(function, *args)))
+        return cast(T, await load_bridge().asyncio_caller(site).run(functools.partial(function, *args)))
     except ActorError as error:
         hide_own_frames(error)
         raise
@@ -44,25 +80,16 @@ def from_any_loop(
     def open_block(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
         if in_trio_task():
             return function(*args, **kwargs)
-        return asyncio_caller().block(functools.partial(function, *args, **kwargs))
+        return load_bridge().asyncio_caller(None).block(functools.partial(function, *args, **kwargs))
 
     return open_block
 
 
-def for_any_loop(site: "Site", subject: T) -> T:
+def for_any_loop(site: CallHost, subject: T) -> T:
     """`subject`, whose methods are written for Trio, as the current loop can use it."""
-    return subject if in_trio_task() else cast(T, asyncio_caller(site).present(subject))
+    return subject if in_trio_task() else cast(T, load_bridge().asyncio_caller(site).present(subject))
 
 
-def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:
-    """A block of Trio's, for synchronous code."""
-    from actors._bridge.sync_caller import SyncCaller
-
-    return SyncCaller(None).block(make)
-
-
-def sync_view(site: "Site", subject: object) -> Any:
-    """`subject`, whose methods are written for Trio, for synchronous code."""
-    from actors._bridge.sync_caller import SyncCaller
-
-    return SyncCaller(site).present(subject)
+def open_background() -> AbstractAsyncContextManager[trio.Nursery]:
+    """A nursery that cancels its tasks when its block ends. On asyncio it has only `start_soon`."""
+    return open_trio_background() if in_trio_task() else load_bridge().open_background()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
@@ -19,16 +19,14 @@ from actors._base.errors import (
 )
 from actors._base.meters import metered_name, meters
 from actors._base.tracebacks import hide_own_frames
-from actors._calls.chains import Chain, current_cell, current_chain
+from actors._calls.chains import Chain, current_chain
+from actors._calls.descriptions import Description
 from actors._calls.interface import Message
 from actors._calls.outgoing import Channel, Exchange
+from actors._calls.scope import Scope, current_cell
 from actors._calls.trace import trace_to_send
-from actors._local.incoming import check_size
 from actors._transport.messages import CALL, STREAM, TELL
-
-if TYPE_CHECKING:
-    from actors._calls.descriptions import Description
-    from actors._local.host import Scope
+from actors._values.parcels import check_size
 
 MAX_RERUNS = 2
 """How often an idempotent call that may have run is sent again. One that kills its actor every time
@@ -58,7 +56,7 @@ class Target(ABC):
 
     is_metered = True
 
-    def __init__(self, scope: "Scope", id: str, label: str) -> None:
+    def __init__(self, scope: Scope, id: str, label: str) -> None:
         self.scope = scope
         self.id = id
         self.label = label
@@ -80,7 +78,7 @@ class Target(ABC):
         return True
 
     @abstractmethod
-    def describe(self, class_name: str, scope: "Scope") -> "Description":
+    def describe(self, class_name: str, scope: Scope) -> Description:
         """This target as it travels through `scope`."""
 
 

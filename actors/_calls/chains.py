@@ -1,12 +1,10 @@
 """Which actor, and which chain of calls, the running code belongs to."""
 
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import trio
 
-if TYPE_CHECKING:
-    from actors._local.running_actor import Cell
+from actors._calls.scope import current_cell
 
 # One waiting call per step, oldest first: the actor's id, the turn it holds there, and a label.
 Chain: TypeAlias = tuple[tuple[str, int, str], ...]
@@ -16,17 +14,10 @@ LIFESPAN_TURN = 0
 
 MAX_CHAIN = 32
 
-current_cell: ContextVar["Cell | None"] = ContextVar("current_cell", default=None)
-
 # The tasks that are running a handler or a lifespan. Ancestry follows the tree of tasks and not
 # context variables, because a task that a handler starts in some longer-lived nursery inherits
 # the handler's context, though the handler does not wait for it.
 chains: dict[trio.lowlevel.Task, Chain] = {}
-
-
-def cell_of(instance: object) -> "Cell | None":
-    cell: Cell | None = getattr(instance, "__actor_cell__", None)
-    return cell
 
 
 def extend_chain(chain: Chain, actor: str, turn: int, label: str) -> Chain:

@@ -2,16 +2,10 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from actors._base.addresses import Location, Service
-from actors._base.errors import EncodingError
-from actors._calls.refs import Ref
 from actors._values.codec import ValueCodec
-
-if TYPE_CHECKING:
-    from actors._local.host import Site
-    from actors._remote.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -33,19 +27,10 @@ class Description:
     def to_wire(self) -> list[Any]:
         return [_codec().encode(self)]
 
-
-def restore_ref(wire: list[Any], site: "Site", endpoint: "Endpoint | None") -> Ref:
-    description: Description = _codec().decode(wire[0])
-    record = site.find_record(description.id)
-    if record is not None:
-        return record.ref
-    endpoint = endpoint or site.endpoints.get(description.via or "")
-    if endpoint is None or description.home is None:
-        raise EncodingError(f"the ref to {description.label} is no longer valid: its scope has ended")
-    make_target = endpoint.target_kinds.get(description.kind)
-    if make_target is None:
-        raise EncodingError(f"the ref to {description.label} can be used only within its cluster")
-    return Ref(make_target(description), description.class_name)
+    @classmethod
+    def from_wire(cls, wire: list[Any]) -> Self:
+        description: Self = _codec().decode(wire[0])
+        return description
 
 
 @functools.cache

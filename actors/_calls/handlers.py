@@ -9,7 +9,7 @@ from typing import Any, cast
 import trio
 
 from actors._calls.any_loop import on_trio
-from actors._calls.chains import cell_of
+from actors._calls.scope import Callee
 
 _EXHAUSTED = object()
 
@@ -74,13 +74,10 @@ class Handler:
 
 
 async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
-    cell = cell_of(instance)
+    cell: Callee | None = getattr(instance, "__actor_cell__", None)
     if not trio.lowlevel.in_trio_task():
         return await on_trio(None if cell is None else cell.site, _on_thread, instance, function)
-    if cell is not None and not cell.site.threads:
-        await trio.lowlevel.checkpoint()
-        return function()
-    return await (trio.to_thread.run_sync(function) if cell is None else cell.threads.run(function))
+    return await (trio.to_thread.run_sync(function) if cell is None else cell.run_blocking(function))
 
 
 async def _iterate_here(generator: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
 
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
 from actors._calls.chains import Chain
+from actors._calls.interface import Message
+from actors._calls.scope import Scope
 from actors._calls.trace import Span, Trace, tracing
 from actors._transport.messages import (
     CANCEL,
@@ -24,10 +25,6 @@ from actors._transport.messages import (
 )
 from actors._transport.started_calls import DeathNotice, mark_key
 from actors._values.remote_errors import decode_error, decode_own_error
-
-if TYPE_CHECKING:
-    from actors._calls.interface import Message
-    from actors._local.host import Scope
 
 MAX_STREAMS = 10_000
 
@@ -50,7 +47,7 @@ class Exchange:
         "wanted",
     )
 
-    def __init__(self, channel: "Channel", id: int, kind: int, message: "Message") -> None:
+    def __init__(self, channel: "Channel", id: int, kind: int, message: Message) -> None:
         self.channel = channel
         self.id = id
         self.kind = kind
@@ -157,7 +154,7 @@ class Channel:
             self._room.unpark()
             raise
 
-    def send(self, kind: int, message: "Message", chain: Chain, payload: bytes, trace: Trace = 0) -> Exchange:
+    def send(self, kind: int, message: Message, chain: Chain, payload: bytes, trace: Trace = 0) -> Exchange:
         if kind == STREAM:
             if self._streams >= MAX_STREAMS:
                 raise Overloaded(f"{MAX_STREAMS} streams from {self.label} are open here; close some")
@@ -186,7 +183,7 @@ class Channel:
 
 
 class Outgoing:
-    def __init__(self, carrier: Carrier, scope: "Scope", link_name: str = "") -> None:
+    def __init__(self, carrier: Carrier, scope: Scope, link_name: str = "") -> None:
         self.verdict: DeathNotice | str | None = None
         """Once the link is over: the peer's death, or why it is unreachable."""
         self.connected = True
@@ -198,7 +195,7 @@ class Outgoing:
         self._last_id_that_may_have_left = 0
 
     def send(
-        self, channel: Channel, kind: int, message: "Message", chain: Chain, payload: bytes, trace: Trace
+        self, channel: Channel, kind: int, message: Message, chain: Chain, payload: bytes, trace: Trace
     ) -> Exchange:
         self._last_id = id = self._last_id + 1
         exchange = Exchange(channel, id, kind, message)

@@ -2,21 +2,19 @@
 
 from collections.abc import Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from trio.lowlevel import in_trio_task
 
 from actors._base.class_names import find_class, qualified_name
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
-from actors._calls.any_loop import asyncio_caller, on_trio
+from actors._calls.any_loop import load_bridge, on_trio
 from actors._calls.calling import Stream, Target, call
 from actors._calls.interface import ANY_SIGNATURE, Message, interface_of
+from actors._calls.scope import Scope
 from actors._values.codec import SignatureCodec
 from actors._values.references import Context, Reference
-
-if TYPE_CHECKING:
-    from actors._local.host import Scope
 
 A = TypeVar("A", bound=Actor)
 
@@ -40,7 +38,9 @@ class BoundMessage:
     def _call_from_asyncio(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
         site = self.target.scope.site
         again: Any = partial(BoundMessage.__call__, self, *args, **kwargs)
-        return cast(Any, asyncio_caller(site).block(again)) if self.message.stream else on_trio(site, again)
+        if self.message.stream:
+            return cast(Any, load_bridge().asyncio_caller(site).block(again))  # type: ignore[no-any-return]
+        return on_trio(site, again)
 
     @property
     def remote(self) -> NoReturn:
@@ -96,7 +96,7 @@ class Ref(Reference):
         return f"<ref to {self._target.label}>"
 
     def __describe__(self, context: Context) -> list[Any]:
-        return self._target.describe(self._class_name, cast("Scope", context)).to_wire()
+        return self._target.describe(self._class_name, cast(Scope, context)).to_wire()
 
     def __as_type__(self, annotation: type) -> "Ref":
         cls = self._find_class()

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 if TYPE_CHECKING:
+    from actors._calls.interface import Method
     from actors._calls.outgoing import Exchange
-    from actors._local.incoming import Request
 
 Trace: TypeAlias = int | str
 """A request id. One that we made up stays a number until somebody reads it. While spans are recorded, a
@@ -38,7 +38,9 @@ class Tracer(Protocol):
     def begin_attempt(self, exchange: "Exchange", trace: Trace) -> tuple[Span | None, Trace]:
         """In the caller's task. Also returns what is to be sent in place of `trace`."""
 
-    def begin_handling(self, request: "Request") -> Span | None:
+    def begin_handling(
+        self, cls: type, actor: str, method: "Method", trace: Trace, arrived: float, *, is_tell: bool
+    ) -> Span | None:
         """In the handler's task, whose context it may change for good."""
 
     def rename_current(self, name: str) -> None: ...

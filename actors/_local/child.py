@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import trio
 
@@ -11,18 +11,16 @@ from actors._base.addresses import Location
 from actors._base.causes import Cause, Killed, Stopped
 from actors._base.errors import SpawnFailed
 from actors._calls.actor import Actor
-from actors._calls.chains import Chain, current_cell, current_chain
+from actors._calls.chains import Chain, current_chain
 from actors._calls.descriptions import Description
 from actors._calls.interface import interface_of
 from actors._calls.outgoing import Channel
 from actors._calls.refs import Ref
+from actors._calls.scope import Scope
+from actors._local.host import HostEndpoint, Site, enclosing_cell
 from actors._local.records import Record
 from actors._local.routes import Route
 from actors._local.running_actor import Cell
-
-if TYPE_CHECKING:
-    from actors._local.host import Scope, Site
-    from actors._remote.endpoint import Endpoint
 
 logger = logging.getLogger("actors")
 
@@ -34,7 +32,7 @@ def label_for(cls: type, name: str | None, id: str) -> str:
 
 def current_lineage() -> tuple[str, ...]:
     """The ids of the current actor's supervising ancestors, and its own last."""
-    cell = current_cell.get()
+    cell = enclosing_cell()
     return () if cell is None else (*cell.ancestors, cell.id)
 
 
@@ -43,7 +41,7 @@ class LocalRecord(Record):
 
     def __init__(
         self,
-        site: "Site",
+        site: Site,
         cls: type[Actor],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -114,7 +112,7 @@ class LocalRecord(Record):
 
 
 class _LocalRoute(Route):
-    def __init__(self, site: "Site", record: LocalRecord) -> None:
+    def __init__(self, site: Site, record: LocalRecord) -> None:
         super().__init__(site, record.id, record.label)
         self._record = record
 
@@ -143,10 +141,10 @@ class _LocalRoute(Route):
     async def kill(self, incarnation: int | None) -> Cause:
         return await self._record.kill(incarnation)
 
-    def describe(self, class_name: str, scope: "Scope") -> Description:
+    def describe(self, class_name: str, scope: Scope) -> Description:
         site = self.scope.site
         # So that the ref can be restored even if the actor has long been dead.
         if self.id not in site.records:
             site.retired.put(self.id, self._record)
-        home = None if scope is site else cast("Endpoint", scope).registry
+        home = None if scope is site else cast(HostEndpoint, scope).registry
         return Description("actor", self.id, self.label, class_name, home)

@@ -5,36 +5,45 @@ import random as randomness
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import trio
 
+from actors._base.addresses import Service
 from actors._base.bounded_dict import Recent
 from actors._base.causes import Stalled
+from actors._base.errors import EncodingError
 from actors._base.limits import Limits
-from actors._calls.chains import current_cell
-from actors._calls.descriptions import restore_ref
+from actors._calls.any_loop import load_bridge
+from actors._calls.calling import Target
+from actors._calls.descriptions import Description
 from actors._calls.portal import Portal
+from actors._calls.refs import Ref
+from actors._calls.scope import Scope, current_cell
 from actors._local.loopback import Loopback
-from actors._values.references import Reference
 
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
     from actors._local.running_actor import Cell
-    from actors._remote.endpoint import Endpoint
 
 logger = logging.getLogger("actors")
 
 
-class Scope(Protocol):
-    """What a message passes through: the site itself, or one of its endpoints."""
-
-    limits: Limits
+class HostScope(Scope, Protocol):
+    """A `Scope` as the callee's side uses it: it also finds the actor that a message is for."""
 
     @property
     def site(self) -> "Site": ...
     def find_cell(self, actor: str) -> "Cell | None": ...
-    def restore(self, description: list[Any]) -> Reference: ...
+
+
+class HostEndpoint(Protocol):
+    """An `Endpoint`, as its site uses it to send and restore refs."""
+
+    target_kinds: dict[str, Callable[[Description], Target]]
+
+    @property
+    def registry(self) -> Service: ...
 
 
 class Site:
@@ -57,7 +66,7 @@ class Site:
         self.cells: dict[str, Cell] = {}
         self.records: dict[str, LocalRecord] = {}
         self.retired: Recent[str, LocalRecord] = Recent(1024)
-        self.endpoints: dict[str, Endpoint] = {}
+        self.endpoints: dict[str, HostEndpoint] = {}
         self.unclaimed_errors = 0
         self.loopback = Loopback(self)
         self.portal = portal or Portal()
@@ -75,8 +84,19 @@ class Site:
     def find_record(self, actor: str) -> "LocalRecord | None":
         return self.records.get(actor) or self.retired.get(actor)
 
-    def restore(self, description: list[Any]) -> Reference:
-        return restore_ref(description, self, None)
+    def restore(self, description: list[Any], endpoint: HostEndpoint | None = None) -> Ref:
+        """Rebuild a ref that arrived in a message: through `endpoint`, or else from this process."""
+        found = Description.from_wire(description)
+        record = self.find_record(found.id)
+        if record is not None:
+            return record.ref
+        endpoint = endpoint or self.endpoints.get(found.via or "")
+        if endpoint is None or found.home is None:
+            raise EncodingError(f"the ref to {found.label} is no longer valid: its scope has ended")
+        make_target = endpoint.target_kinds.get(found.kind)
+        if make_target is None:
+            raise EncodingError(f"the ref to {found.label} can be used only within its cluster")
+        return Ref(make_target(found), found.class_name)
 
     def report_unclaimed(self, label: str, error: BaseException) -> None:
         self.unclaimed_errors += 1
@@ -98,9 +118,14 @@ def set_default_site(site: Site) -> None:
     _default_site.set(site)
 
 
+def enclosing_cell() -> "Cell | None":
+    """The actor that the running code belongs to."""
+    return cast("Cell | None", current_cell.get())
+
+
 def enclosing_site() -> Site | None:
     """The site of the actor or worker that this code runs for, on whichever thread or loop."""
-    cell = current_cell.get()
+    cell = enclosing_cell()
     return _chosen_site.get() if cell is None else cell.site
 
 
@@ -118,6 +143,4 @@ def count_unclaimed_errors() -> int:
     """How many handlers' errors this process has logged because no caller was left to get them."""
     if trio.lowlevel.in_trio_run():
         return current_site().unclaimed_errors
-    from actors._bridge.background import BACKGROUND_SITE
-
-    return (enclosing_site() or BACKGROUND_SITE).unclaimed_errors
+    return (enclosing_site() or load_bridge().background_site).unclaimed_errors

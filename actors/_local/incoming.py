@@ -4,9 +4,12 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from trio.lowlevel import Task
+
 from actors._base.causes import Stopped
 from actors._base.errors import ActorDied, ActorError, EncodingError
 from actors._calls.chains import Chain
+from actors._calls.interface import Method
 from actors._calls.trace import Span, Trace, tracing
 from actors._transport.messages import (
     CALL,
@@ -24,24 +27,12 @@ from actors._transport.messages import (
     WireMessage,
 )
 from actors._transport.started_calls import Marks
-from actors._values.parcels import Parcel, size_of
+from actors._values.parcels import Parcel, check_size
 from actors._values.remote_errors import encode_error
 
 if TYPE_CHECKING:
-    from trio.lowlevel import Task
-
-    from actors._calls.interface import Method
-    from actors._local.host import Scope
+    from actors._local.host import HostScope
     from actors._local.mailbox import Mailbox
-
-
-def check_size(payload: bytes, limit: int, label: str) -> bytes:
-    if (size := size_of(payload)) > limit:
-        raise EncodingError(
-            f"a message for {label} is {size:,} bytes, and the limit is {limit:,}; "
-            "send it in parts, or raise max_message_size"
-        )
-    return payload
 
 
 class Request:
@@ -67,8 +58,8 @@ class Request:
         "task",
         "trace",
     )
-    method: "Method"
-    task: "Task"
+    method: Method
+    task: Task
     """Its handler's, once it has started."""
 
     def __init__(
@@ -91,7 +82,7 @@ class Request:
         self.on_credit: Callable[[], None] | None = None
         self.mailbox: Mailbox | None = None
 
-    def start(self, task: "Task") -> tuple[Any, dict[str, Any]] | None:
+    def start(self, task: Task) -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None."""
         incoming = self._incoming
         payload, self.payload = self.payload, b""
@@ -103,7 +94,16 @@ class Request:
         self.started = True
         self.task = task
         if tracing.tracer is not None:
-            self.span = tracing.tracer.begin_handling(self)
+            assert self.mailbox is not None
+            cell = self.mailbox.cell
+            self.span = tracing.tracer.begin_handling(
+                cell.interface.cls,
+                cell.label,
+                self.method,
+                self.trace,
+                self.arrived,
+                is_tell=self.kind == TELL,
+            )
         if incoming.marks is not None:
             incoming.marks.started(incoming.link_name, self.actor, self.id, incoming.newest_id)
         return arguments
@@ -171,7 +171,7 @@ def _is_step(step: Any) -> bool:
 
 
 class Incoming:
-    def __init__(self, carrier: Carrier, scope: "Scope", marks: Marks | None = None) -> None:
+    def __init__(self, carrier: Carrier, scope: "HostScope", marks: Marks | None = None) -> None:
         self.scope = scope
         self.marks = marks
         self.link_name = ""

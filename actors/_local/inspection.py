@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from trio.lowlevel import Task
 
@@ -17,10 +16,8 @@ from actors._base.meters import is_own
 from actors._base.tracebacks import is_users_file
 from actors._calls.chains import LIFESPAN_TURN, chains
 from actors._calls.trace import request_id_of
-
-if TYPE_CHECKING:
-    from actors._local.host import Site
-    from actors._local.running_actor import Cell
+from actors._local.host import Site
+from actors._local.running_actor import Cell
 
 _MAX_CALLS = 20
 _MAX_SUBTASKS = 5
@@ -75,7 +72,7 @@ class Snapshot:
     """Those that are in the user's code."""
 
 
-def take_snapshot(site: "Site", only: str | None = None, interrupted: FrameType | None = None) -> Snapshot:
+def take_snapshot(site: Site, only: str | None = None, interrupted: FrameType | None = None) -> Snapshot:
     """Of the actor with the id `only`, or else of all but ours. `interrupted` is a signal handler's frame."""
     cells = [
         cell for cell in list(site.cells.values()) if cell.id == only or (only is None and _is_wanted(cell))
@@ -88,12 +85,12 @@ def take_snapshot(site: "Site", only: str | None = None, interrupted: FrameType 
     return Snapshot([_activity(cell, here) for cell in cells], threads)
 
 
-def _is_wanted(cell: "Cell") -> bool:
+def _is_wanted(cell: Cell) -> bool:
     # With no record here it is what its worker is for, such as the ingress or a runner of tasks.
     return not is_own(cell.interface.cls) or cell.id not in cell.site.records
 
 
-def _activity(cell: "Cell", interrupted: list[Frame]) -> Activity:
+def _activity(cell: Cell, interrupted: list[Frame]) -> Activity:
     now = perf_counter()
     requests = list(cell.mailbox.unanswered)
     waiting = [request for request in requests if not request.started]

@@ -8,11 +8,11 @@ from actors._local.incoming import Incoming
 from actors._transport.messages import ITEM, WireMessage
 
 if TYPE_CHECKING:
-    from actors._local.host import Scope
+    from actors._local.host import HostScope
 
 
 class Loopback:
-    def __init__(self, scope: "Scope") -> None:
+    def __init__(self, scope: "HostScope") -> None:
         self.outgoing = Outgoing(self, scope)
         self._incoming = Incoming(self, scope)
 

@@ -9,14 +9,15 @@ from trio.lowlevel import in_trio_task
 
 from actors._base.causes import Cause, Stopped
 from actors._base.errors import ActorDied
-from actors._calls import calling as _calls
+from actors._calls import calling
 from actors._calls.actor import Actor
 from actors._calls.any_loop import on_trio
-from actors._calls.chains import cell_of, current_cell, current_chain
+from actors._calls.chains import current_chain
 from actors._calls.refs import BoundMessage, target_of
 from actors._local.child import current_lineage
+from actors._local.host import enclosing_cell
 from actors._local.routes import Route
-from actors._local.running_actor import Cell
+from actors._local.running_actor import Cell, cell_of
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
@@ -38,9 +39,9 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
     if not in_trio_task():
         return await on_trio(
-            method.target.scope.site, _calls.tell, method.target, method.message, args, kwargs
+            method.target.scope.site, calling.tell, method.target, method.message, args, kwargs
         )
-    return await _calls.tell(method.target, method.message, args, kwargs)
+    return await calling.tell(method.target, method.message, args, kwargs)
 
 
 async def stop(ref: Actor) -> None:
@@ -61,7 +62,7 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
     await trio.lowlevel.checkpoint_if_cancelled()
     if incarnation is None:
         try:
-            incarnation = (await route.find(_calls.Attempts(()))).incarnation
+            incarnation = (await route.find(calling.Attempts(()))).incarnation
         except ActorDied:
             # No other incarnation will come, so there is no wrong one to hit.
             incarnation = None
@@ -79,7 +80,7 @@ async def info(ref: Actor) -> ActorInfo:
     route = _route_of(ref, "info")
     if not in_trio_task():
         return await on_trio(route.scope.site, info, ref)
-    location = await route.find(_calls.Attempts(current_chain()))
+    location = await route.find(calling.Attempts(current_chain()))
     route.move_to(location)
     await trio.lowlevel.cancel_shielded_checkpoint()
     return ActorInfo(route.id, location.incarnation, location.pid, location.node)
@@ -87,7 +88,7 @@ async def info(ref: Actor) -> ActorInfo:
 
 def current(self: A) -> A:
     """Inside an actor, its own ref."""
-    return cast(A, (cell_of(self) or _enclosing_cell("current")).ref)
+    return cast(A, (cell_of(self) or _own_cell("current")).ref)
 
 
 def current_incarnation() -> int:
@@ -95,12 +96,12 @@ def current_incarnation() -> int:
 
     `info` will not do for that: it describes the latest incarnation, even to one that has been replaced.
     """
-    return _enclosing_cell("current_incarnation").incarnation
+    return _own_cell("current_incarnation").incarnation
 
 
 def exit(error: BaseException | None = None) -> None:
     """Inside an actor, end it: gracefully, or as a crash if given an error. This returns."""
-    cell = _enclosing_cell("exit")
+    cell = _own_cell("exit")
 
     def end() -> None:
         if error is None:
@@ -114,8 +115,8 @@ def exit(error: BaseException | None = None) -> None:
         trio.from_thread.run_sync(end, trio_token=cell.site.portal.token)
 
 
-def _enclosing_cell(operation: str) -> Cell:
-    cell = current_cell.get()
+def _own_cell(operation: str) -> Cell:
+    cell = enclosing_cell()
     if cell is None:
         raise RuntimeError(f"actors.{operation}() works only inside a spawned actor")
     return cell

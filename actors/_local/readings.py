@@ -6,13 +6,11 @@ import os
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from actors._base.class_names import printable
 from actors._base.meters import MAX_SERIES, Series, is_own, metered_name, meters
-
-if TYPE_CHECKING:
-    from actors._local.host import Site
+from actors._local.host import Site
 
 logger = logging.getLogger("actors")
 
@@ -40,7 +38,7 @@ class Reading:
     """Later readings of a process have higher ones."""
 
 
-def take_reading(site: "Site", actor: tuple[str, str] | None) -> Reading:
+def take_reading(site: Site, actor: tuple[str, str] | None) -> Reading:
     """The user's own metrics are read only if there is an `actor`, a name and an id, to label them by."""
     reading = Reading(has_users=actor is not None)
     totals, levels = reading.totals, reading.levels

@@ -1,7 +1,6 @@
 """Reaching one actor wherever its current incarnation is."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -11,15 +10,15 @@ from actors._base.errors import ActorDied, ActorUnreachable, CallCycle
 from actors._calls.calling import Attempts, Target
 from actors._calls.chains import is_in_lifespan_of, show_chain
 from actors._calls.outgoing import Channel
-
-if TYPE_CHECKING:
-    from actors._local.host import Scope
+from actors._local.host import HostScope
 
 
 class Route(Target):
     """A subclass says how to ask the actor's `Record`, which may be here or elsewhere."""
 
-    def __init__(self, scope: "Scope", id: str, label: str) -> None:
+    scope: HostScope
+
+    def __init__(self, scope: HostScope, id: str, label: str) -> None:
         super().__init__(scope, id, label)
         self.location: Location | None = None
         self._channel: Channel | None = None

@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
@@ -15,17 +15,16 @@ from actors._base.addresses import Location
 from actors._base.causes import Cause, Crashed, Killed, Stopped
 from actors._base.nurseries import lone_member, open_nursery
 from actors._calls.actor import Actor
-from actors._calls.chains import LIFESPAN_TURN, Chain, chains, current_cell, extend_chain
+from actors._calls.any_loop import ActorLoop, load_bridge
+from actors._calls.chains import LIFESPAN_TURN, Chain, chains, extend_chain
 from actors._calls.interface import Interface, Method
+from actors._calls.scope import current_cell
 from actors._calls.trace import current_trace
+from actors._local.host import Site
 from actors._local.mailbox import Mailbox
 from actors._local.pace import PACE_SECONDS, Pace
 from actors._local.threads import Threads
 from actors._local.wrong_loop import explain_wrong_loop
-
-if TYPE_CHECKING:
-    from actors._bridge.hosting import ActorLoop
-    from actors._local.host import Site
 
 logger = logging.getLogger("actors")
 
@@ -35,7 +34,7 @@ class Cell:
 
     def __init__(
         self,
-        site: "Site",
+        site: Site,
         interface: Interface,
         *,
         id: str,
@@ -83,6 +82,12 @@ class Cell:
         if self._threads is None:
             self._threads = Threads(self.label, pinned=self.concurrency == 1)
         return self._threads
+
+    async def run_blocking(self, function: Callable[[], Any]) -> Any:
+        if self.site.threads:
+            return await self.threads.run(function)
+        await trio.lowlevel.checkpoint()
+        return function()
 
     def format_stacks(self) -> str:
         """Of the code that it runs outside Trio's tasks."""
@@ -174,11 +179,9 @@ class Cell:
     async def _live_on_asyncio(
         self, construct: Callable[[], Actor], started: Callable[[], None], task: trio.lowlevel.Task
     ) -> None:
-        from actors._bridge.hosting import open_actor_loop
-
         report = partial(self.site.report_unclaimed, f"an asyncio task or callback of {self.label}")
         try:
-            async with open_actor_loop(self._grace, report) as self.asyncio:
+            async with load_bridge().open_actor_loop(self._grace, report) as self.asyncio:
                 await self._live(await self.call_own(construct), started, task)
         finally:
             self.asyncio = None
@@ -233,3 +236,8 @@ class Cell:
         if foreign is not None:
             self.kill(Killed())
             raise foreign.exceptions[0]
+
+
+def cell_of(instance: object) -> Cell | None:
+    cell: Cell | None = getattr(instance, "__actor_cell__", None)
+    return cell

@@ -11,9 +11,8 @@ import trio
 from actors._base.bounded_dict import Incarnations
 from actors._base.causes import Cause, Killed
 from actors._base.changes import Changes
-from actors._base.errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts
+from actors._base.errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts, hiding_own_frames
 from actors._base.nurseries import open_nursery, raise_as_is
-from actors._base.tracebacks import hiding_own_frames
 from actors._calls.actor import Actor
 from actors._calls.any_loop import from_any_loop
 from actors._calls.interface import split_factory

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -19,12 +19,13 @@ from actors._base.limits import Limits
 from actors._base.nurseries import open_nursery, open_outlasting
 from actors._calls.actor import Actor
 from actors._calls.calling import Target
-from actors._calls.chains import current_cell
-from actors._calls.descriptions import Description, restore_ref
+from actors._calls.descriptions import Description
 from actors._calls.outgoing import Channel, Outgoing
 from actors._calls.refs import make_ref, target_of
+from actors._calls.scope import current_cell
 from actors._local.host import Site, current_site
 from actors._local.loopback import Loopback
+from actors._local.running_actor import Cell
 from actors._local.supervisor import open_supervisor
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.reconnector import Reach, Upkeep
@@ -38,9 +39,6 @@ from actors._transport.started_calls import DeathNotice, Marks, Started
 from actors._transport.tls import Tls
 from actors._transport.websocket import open_websocket
 from actors._values.references import Reference
-
-if TYPE_CHECKING:
-    from actors._local.running_actor import Cell
 
 logger = logging.getLogger("actors")
 
@@ -171,11 +169,11 @@ class Endpoint:
     def count_unanswered(self, actor: str) -> int:
         return sum(each.link.outgoing.count_unanswered(actor) for each in self._upkeeps.values())
 
-    def find_cell(self, actor: str) -> "Cell | None":
+    def find_cell(self, actor: str) -> Cell | None:
         return self.site.cells.get(self._published.get(actor, actor))
 
     def restore(self, description: list[Any]) -> Reference:
-        return restore_ref(description, self.site, self)
+        return self.site.restore(description, self)
 
     def forget(self, link: Link, verdict: DeathNotice | str) -> None:
         del self._upkeeps[link.peer.id]

@@ -10,7 +10,7 @@ import trio
 
 from actors._base.addresses import Address
 from actors._base.changes import Changes
-from actors._base.nurseries import open_background
+from actors._base.nurseries import open_trio_background
 from actors._calls.outgoing import Outgoing
 from actors._local.incoming import Incoming
 from actors._transport.frames import Frames
@@ -103,7 +103,7 @@ class Link:
         self.outgoing.set_connected(True)
         self.changes.notify()
         try:
-            async with open_background() as nursery:
+            async with open_trio_background() as nursery:
                 nursery.start_soon(self._write, websocket)
                 await websocket.frames.pump(partial(self._deliver, websocket), self._endpoint.host_loop)
         finally:

@@ -7,7 +7,7 @@ import trio
 from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
 from actors._base.errors import ActorError, Unauthorized
-from actors._base.nurseries import open_background
+from actors._base.nurseries import open_trio_background
 from actors._remote.death_reporter import WITNESS, Witness
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import CLOSED
@@ -40,7 +40,7 @@ class Upkeep:
     async def run(self) -> None:
         link = self.link
         try:
-            async with open_background() as nursery:
+            async with open_trio_background() as nursery:
                 nursery.start_soon(self._keep_dialling)
                 nursery.start_soon(self._keep_time)
                 if link.peer.witness is not None:
@@ -137,7 +137,7 @@ class Upkeep:
         link = self.link
         while True:
             await link.changes.wait_until(lambda: self._suspect)
-            async with open_background() as nursery:
+            async with open_trio_background() as nursery:
                 witness = link.peer.witness
                 while witness is not None:
                     nursery.start_soon(self._ask, witness)

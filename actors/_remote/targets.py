@@ -12,12 +12,12 @@ from actors._calls.calling import Attempts, Target
 from actors._calls.descriptions import Description
 from actors._calls.interface import Message
 from actors._calls.outgoing import Channel
+from actors._calls.scope import Scope
 from actors._local.routes import Route
 from actors._remote.registry import Keeper, own_errors
 from actors._transport.messages import CALL
 
 if TYPE_CHECKING:
-    from actors._local.host import Scope
     from actors._remote.endpoint import Endpoint
 
 R = TypeVar("R")
@@ -29,7 +29,7 @@ _BARRIER = Message("", cast(Any, None))
 
 
 def describe_remote(
-    target: Target, kind: str, class_name: str, scope: "Scope", home: Service, hint: Location | None = None
+    target: Target, kind: str, class_name: str, scope: Scope, home: Service, hint: Location | None = None
 ) -> Description:
     """The description of a target whose scope is an endpoint."""
     endpoint = cast("Endpoint", target.scope)
@@ -104,7 +104,7 @@ class RemoteRoute(Route):
             finally:
                 barrier.abandon()
 
-    def describe(self, class_name: str, scope: "Scope") -> Description:
+    def describe(self, class_name: str, scope: Scope) -> Description:
         hint = self.location if self.ready() else self.hint
         return describe_remote(self, "actor", class_name, scope, self._home, hint)
 
@@ -169,5 +169,5 @@ class ServiceTarget(Target):
             return isinstance(error, ActorDied)
         return self._service.address.id is None and not self._endpoint.closed
 
-    def describe(self, class_name: str, scope: "Scope") -> Description:
+    def describe(self, class_name: str, scope: Scope) -> Description:
         return describe_remote(self, "service", class_name, scope, self._service)

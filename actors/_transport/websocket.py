@@ -12,7 +12,7 @@ import trio_websocket
 from wsproto.utilities import ProtocolError
 
 from actors._base.errors import Unauthorized
-from actors._base.nurseries import open_background
+from actors._base.nurseries import open_trio_background
 from actors._transport.frames import Broken, Frames, read_some
 from actors._transport.tls import Tls, check_scheme
 
@@ -107,7 +107,7 @@ class WebSocket:
             securing = tls.accept(self._stream) if url is None else tls.dial(self._stream, url)
             self._stream, self.fingerprint = await securing
         upgrade = _Upgrade(self._stream, tls is not None)
-        async with open_background() as nursery:
+        async with open_trio_background() as nursery:
             if url is None:
                 await _accept(await trio_websocket.wrap_server_stream(nursery, upgrade))
             else:

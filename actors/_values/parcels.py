@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Self
 
+from actors._base.errors import EncodingError
+
 LARGE_BUFFER_BYTES = 64 * 1024
 
 
@@ -19,3 +21,12 @@ class Parcel(bytes):
 
 def size_of(payload: bytes) -> int:
     return len(payload) + sum(map(len, payload.buffers)) if type(payload) is Parcel else len(payload)
+
+
+def check_size(payload: bytes, limit: int, label: str) -> bytes:
+    if (size := size_of(payload)) > limit:
+        raise EncodingError(
+            f"a message for {label} is {size:,} bytes, and the limit is {limit:,}; "
+            "send it in parts, or raise max_message_size"
+        )
+    return payload

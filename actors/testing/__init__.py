@@ -1,8 +1,11 @@
-"""Tools for testing actors: an in-memory network with faults, and a check for leaks."""
+"""Tools for testing actors: an in-memory network with faults, and a check for leaks.
 
+Everything here runs in the test's own process. Start with `_network.py`.
+"""
+
+from actors._base.limits import Limits
 from actors.testing._leaks import LeakError, check_leaks, check_process_leaks
 from actors.testing._network import Host, MemoryNetwork, open_network
-from actors.wire import Limits
 
 __all__ = [
     "Host",

@@ -6,8 +6,9 @@ from functools import partial
 
 import trio
 
+from actors._base.changes import Changes
+from actors._transport.network import format_url, parse_url
 from actors.testing._pipes import Pipe, PipeStream
-from actors.wire import Changes, format_url, parse_url
 
 _BACKLOG = 4096
 

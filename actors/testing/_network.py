@@ -11,27 +11,19 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 import trio
 
 from actors import Actor, ProcessExited, Restart, Strategy, Supervisor, TooManyRestarts, open_supervisor
+from actors._base.addresses import Address
+from actors._base.changes import Changes
+from actors._base.limits import Limits
+from actors._base.nurseries import open_outlasting
+from actors._calls.interface import split_factory
+from actors._calls.refs import make_ref, target_of
+from actors._local.host import Site, use_site
+from actors._remote.death_reporter import WITNESS, Fate, Witness
+from actors._remote.endpoint import Endpoint, open_endpoint
+from actors._transport.started_calls import DeathNotice, Started
+from actors._values.references import Reference
 from actors.testing._fabric import Attachment, Fabric
 from actors.testing._pausing import Switch
-from actors.wire import (
-    WITNESS,
-    Address,
-    Changes,
-    DeathNotice,
-    Endpoint,
-    Fate,
-    Limits,
-    Reference,
-    Site,
-    Started,
-    Witness,
-    make_ref,
-    open_endpoint,
-    open_outlasting,
-    split_factory,
-    target_of,
-    use_site,
-)
 
 A = TypeVar("A", bound=Actor)
 Args = TypeVarTuple("Args")

@@ -13,7 +13,7 @@ import actors
 from actors.wire import (
     TELL,
     Exchange,
-    Request,
+    Method,
     Trace,
     is_own,
     metered_name,
@@ -114,20 +114,20 @@ class _Tracer:
         _W3C.inject(carrier, trace.set_span_in_context(span))
         return _Span(span), " ".join([id, *(carrier.get(name, "") for name in _HEADERS)])
 
-    def begin_handling(self, request: Request) -> _Span | None:
-        assert request.mailbox is not None
-        cell = request.mailbox.cell
-        is_task = request.method.handler.function is Runner.run
-        if is_own(cell.interface.cls) and not is_task:
+    def begin_handling(
+        self, cls: type, actor: str, method: Method, sent: Trace, arrived: float, *, is_tell: bool
+    ) -> _Span | None:
+        is_task = method.handler.function is Runner.run
+        if is_own(cls) and not is_task:
             return None
         attributes: dict[str, str | float] = {
-            "actors.request_id": request_id_of(request.trace),
-            "actors.actor": cell.label,
-            "actors.mailbox_seconds": perf_counter() - request.arrived,
+            "actors.request_id": request_id_of(sent),
+            "actors.actor": actor,
+            "actors.mailbox_seconds": perf_counter() - arrived,
         }
-        carrier = dict(zip(_HEADERS, str(request.trace).split(" ", 2)[1:], strict=False))
-        kind = SpanKind.CONSUMER if request.kind == TELL else SpanKind.SERVER
-        return self._enter(request.method.label, kind, carrier, attributes)
+        carrier = dict(zip(_HEADERS, str(sent).split(" ", 2)[1:], strict=False))
+        kind = SpanKind.CONSUMER if is_tell else SpanKind.SERVER
+        return self._enter(method.label, kind, carrier, attributes)
 
     def rename_current(self, name: str) -> None:
         trace.get_current_span().update_name(name)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import actors
-from actors._base import trio_internals as _trio_internals
-from actors._local import threads as _threads
+from actors._base import trio_internals
+from actors._local import threads
 
 ADVICE = "install an earlier Trio"
 
@@ -27,8 +27,8 @@ class OnAsyncio(Plain, loop="asyncio"):
 @pytest.mark.parametrize("names", [{}, {"GLOBAL_RUN_CONTEXT": object()}], ids=["gone", "changed"])
 async def test_only_what_needs_them_fails(no_leaks, monkeypatch, names):
     changed = SimpleNamespace(import_module=lambda _: SimpleNamespace(**names))
-    monkeypatch.setattr(_trio_internals, "importlib", changed)
-    _threads._task_data.cache_clear()
+    monkeypatch.setattr(trio_internals, "importlib", changed)
+    threads._task_data.cache_clear()
     async with actors.open_supervisor() as supervisor:
         with pytest.raises(actors.SpawnFailed, match=f'loop="asyncio".*{ADVICE}'):
             await supervisor.spawn(OnAsyncio)

@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 import actors
-from actors._transport import handshake as _handshake
+from actors._transport import handshake
 from actors._transport.session import Session
 from actors._transport.websocket import STRANGER_BYTES, Broken, open_websocket
 from actors.wire import Service, open_endpoint
@@ -60,8 +60,8 @@ async def test_foreign_host_or_origin_is_refused(dial, clock, headers, status):
 
 async def test_nothing_is_decoded_without_the_token(network, host, clock, monkeypatch):
     decoded = []
-    real = type(_handshake._HELLO).decode
-    monkeypatch.setattr(type(_handshake._HELLO), "decode", lambda *args: decoded.append(args) or real(*args))
+    real = type(handshake._HELLO).decode
+    monkeypatch.setattr(type(handshake._HELLO), "decode", lambda *args: decoded.append(args) or real(*args))
     async with open_endpoint("another token", network=network.endpoint.network) as stranger:
         with pytest.raises(actors.Unauthorized):
             await stranger.identify(host.endpoint.address.url)

@@ -1,4 +1,4 @@
-"""The testing kit as a user has it. Links under its faults are tested in tests/actors/wire."""
+"""The testing kit as a user has it. Links under its faults are tested in tests/actors/remote."""
 
 import signal
 import subprocess

@@ -6,9 +6,8 @@ from collections import defaultdict, deque
 import msgpack
 import pytest
 
-from actors._transport import ring as _ring
+from actors._transport import ring, transfers
 from actors._transport import session as _session
-from actors._transport import transfers as _transfers
 from actors._transport.messages import CALL, CANCEL, ProtocolError
 from actors._transport.session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
 from actors._values.parcels import Parcel
@@ -71,10 +70,10 @@ def contents(messages):
 @pytest.mark.parametrize("may_share", [False, pytest.param(True, marks=needs_memfd)])
 def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch, may_share):
     monkeypatch.setattr(_session, "CHUNK_SIZE", 32)
-    monkeypatch.setattr(_transfers, "CHUNK_SIZE", 32)
-    monkeypatch.setattr(_transfers, "_WORTH_SHARING_BYTES", 8)
-    monkeypatch.setattr(_transfers, "_SHARED_CHUNK_SIZE", 70)
-    monkeypatch.setattr(_ring, "RING_BYTES", 256)
+    monkeypatch.setattr(transfers, "CHUNK_SIZE", 32)
+    monkeypatch.setattr(transfers, "_WORTH_SHARING_BYTES", 8)
+    monkeypatch.setattr(transfers, "_SHARED_CHUNK_SIZE", 70)
+    monkeypatch.setattr(ring, "RING_BYTES", 256)
     monkeypatch.setattr(_session, "_ACKNOWLEDGE_AFTER_BYTES", 128)
     monkeypatch.setattr(_session, "_MAX_UNACKNOWLEDGED_BYTES", 512)
     for seed in range(100):
@@ -143,10 +142,10 @@ def ring_files():
 @needs_memfd
 def test_shared_memory_is_bounded_private_and_given_back():
     sender, receiver = sharing_pair()
-    payload = os.urandom(3 * _ring.RING_BYTES + 5)
+    payload = os.urandom(3 * ring.RING_BYTES + 5)
     assert bytes_in_frames(sender, receiver, payload) < 2 * CHUNK_SIZE
     status = os.stat(ring_files()[0])
-    assert (status.st_size, status.st_mode & 0o777) == (_ring.RING_BYTES, 0o600)
+    assert (status.st_size, status.st_mode & 0o777) == (ring.RING_BYTES, 0o600)
     assert status.st_blocks
     for _ in range(5):
         sender.request_heartbeat()
@@ -179,14 +178,14 @@ def test_a_peer_that_cannot_share_gets_chunks():
 
 @needs_memfd
 def test_only_the_offered_memory_is_opened(tmp_path):
-    writer = _ring.RingWriter.create()
+    writer = ring.RingWriter.create()
     pid, fd, nonce = writer.offer
-    assert _ring.RingReader.open(pid, fd, bytes(16)) is None
+    assert ring.RingReader.open(pid, fd, bytes(16)) is None
     with open(tmp_path / "lookalike", "wb+") as file:
-        file.write(nonce + bytes(_ring.RING_BYTES))
+        file.write(nonce + bytes(ring.RING_BYTES))
         file.flush()
-        assert _ring.RingReader.open(pid, file.fileno(), nonce) is None
-    _ring.RingReader.open(pid, fd, nonce).close()
+        assert ring.RingReader.open(pid, file.fileno(), nonce) is None
+    ring.RingReader.open(pid, fd, nonce).close()
     writer.close()
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from actors._base import class_names as _class_names
 from actors._base.causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
 from actors._base.errors import (
     ActorDied,
@@ -100,3 +101,5 @@ __all__ = [
     "wait_dead",
     "wire",
 ]
+
+_class_names.set_public_module(__name__, map(globals().get, __all__))

@@ -15,6 +15,7 @@ from actors._base.errors import hiding_own_frames
 from actors._base.limits import Limits
 from actors._base.meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
 from actors._base.nurseries import open_nursery, open_outlasting
+from actors._base.old_paths import current_path
 from actors._base.tracebacks import format_error, is_users_file
 from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio
 from actors._calls.calling import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
@@ -135,6 +136,7 @@ __all__ = [
     "check_size",
     "current_chain",
     "current_lineage",
+    "current_path",
     "current_site",
     "current_trace",
     "decode_error",

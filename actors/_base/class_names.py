@@ -1,6 +1,10 @@
 """Names of classes as they travel, and the way back that imports nothing."""
 
 import sys
+from collections.abc import Iterable
+from types import FunctionType
+
+from actors._base.old_paths import current_path
 
 # A worker loads the user's script under this name, as multiprocessing does, so that the
 # script's `__main__` guard stays shut.
@@ -17,13 +21,32 @@ def qualified_name(cls: type) -> str:
 
 
 def find_class(name: str) -> type | None:
-    """The class with this `qualified_name`, if its module is already imported."""
+    """The class with this `qualified_name`, if its module is already imported. An old path works too."""
+    return _find_imported(name) or _find_imported(current_path(name))
+
+
+def _find_imported(name: str) -> type | None:
     module, _, path = name.partition(":")
     found: object = sys.modules.get(module)
     for part in path.split("."):
         # Not getattr: a module's `__getattr__` may import.
         found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) else None
+
+
+def set_public_module(module: str, values: Iterable[object]) -> None:
+    """Give the classes and functions among `values` the `__module__` from which users import them.
+
+    Tracebacks, pickles and messages then name them by a path that stays valid when their files move.
+    """
+    for value in values:
+        if isinstance(value, type):
+            private = value.__module__
+            methods = (getattr(member, "__func__", member) for member in vars(value).values())
+            own = [each for each in methods if isinstance(each, FunctionType) and each.__module__ == private]
+            set_public_module(module, own)
+        if isinstance(value, type | FunctionType):
+            value.__module__ = module
 
 
 def printable(text: str) -> str:

@@ -68,6 +68,10 @@ class Interface:
                 if _is_message(handler):
                     self.handlers[name] = handler.on_asyncio() if self.options.loop == "asyncio" else handler
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as None. A notebook's class is pickled with its attributes, and this one is only a cache."""
+        return type(None), ()
+
     @functools.cached_property
     def largest_batch(self) -> int:
         return max((each.batching.max_size for each in self.handlers.values() if each.batching), default=1)
@@ -140,8 +144,8 @@ class Interface:
 
 
 def interface_of(cls: type[Actor]) -> Interface:
-    interface: Interface | None = vars(cls).get("__actor_interface__")
-    if interface is None:
+    interface = vars(cls).get("__actor_interface__")
+    if not isinstance(interface, Interface):
         interface = cls.__actor_interface__ = Interface(cls)  # type: ignore[attr-defined]
     return interface
 

@@ -35,7 +35,7 @@ class Tracer(Protocol):
     def begin_serving(self, headers: dict[bytes, bytes]) -> ServerSpan:
         """In the task of a request from outside, whose context it may change for good."""
 
-    def begin_attempt(self, exchange: "Exchange", trace: Trace) -> tuple[Span | None, Trace]:
+    def begin_attempt(self, exchange: "Exchange", trace: Trace, /) -> tuple[Span | None, Trace]:
         """In the caller's task. Also returns what is to be sent in place of `trace`."""
 
     def begin_handling(

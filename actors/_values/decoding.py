@@ -9,6 +9,7 @@ from typing import Any
 
 import cattrs
 
+from actors._base.old_paths import current_path
 from actors._values.arrays import check_dtype, join_array
 from actors._values.classes import class_named, record_builder, registered_names
 from actors._values.encoding import context_for_ref, ref_as_type, writer_for
@@ -117,13 +118,14 @@ def _read_enum(tree: list[Any], shape: Shape = ANY) -> Enum:
 
 def _read_registered(tree: list[Any]) -> Any:
     name = _class_name(tree)
-    if name not in registered_names:
+    registration = registered_names.get(name) or registered_names.get(current_path(name))
+    if registration is None:
         raise Mismatch(
             f"the receiver has not registered {name[:_MAX_NAME_LENGTH]}",
             "Call actors.register_type in a module that both ends import.",
         )
     depth = descend()
-    value = registered_names[name].from_wire(read_any(tree[2]))
+    value = registration.from_wire(read_any(tree[2]))
     walk.depth = depth
     return value
 

@@ -5,6 +5,7 @@ thing that is ever unpickled, and it is code, which only an authenticated spawn 
 """
 
 import dis
+import importlib
 import io
 import pickle
 import re
@@ -16,6 +17,7 @@ from typing import Any, ForwardRef, get_args
 import cloudpickle
 
 import actors
+from actors.wire import current_path
 
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}".encode()
 
@@ -39,6 +41,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             instructions = dis.get_instructions(value)
             self.modules.update(each.argval for each in instructions if each.opname == "IMPORT_NAME")
         return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Also loads what an earlier release pickled, when our modules had other names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
+            return _import_unless_moved
+        return super().find_class(*current_path(f"{module}:{name}").split(":"))
+
+
+def _import_unless_moved(name: str) -> ModuleType | None:
+    """cloudpickle stores every submodule whose name a function mentions, though the code never uses it."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if str(error.name).startswith(("actors.", "runtime.")):
+            return None
+        raise
 
 
 def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
@@ -74,7 +95,7 @@ def load_definitions(data: bytes) -> None:
             f"Code from a notebook or the REPL of {python.decode()} cannot run on this node's "
             f"{_PYTHON.decode()}. Use the same version, or put the code in a .py file."
         )
-    names, definitions = pickle.loads(pickled)
+    names, definitions = _Unpickler(io.BytesIO(pickled)).load()
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update({each.__qualname__: each for each in definitions if isinstance(each, type)} | names)
     for each in definitions:

@@ -308,9 +308,11 @@ def test_records_stay_readable_when_a_field_is_added():
 
 
 def test_the_stored_format_does_not_change():
-    data = b"\x93\xc7\x00\x02\x93\xc7\x00\x0b\xb5actors._causes:Killed\x80\xc7\x09\x00\x01" + bytes(8)
+    data = b"\x93\xc7\x00\x02\x93\xc7\x00\x0b\xadactors:Killed\x80\xc7\x09\x00\x01" + bytes(8)
     assert ValueCodec(Any).encode((Killed(), 2**64)) == data
     assert ValueCodec(Any).decode(data) == (Killed(), 2**64)
+    with_old_path = data.replace(b"\xadactors:Killed", b"\xb5actors._causes:Killed")
+    assert ValueCodec(Any).decode(with_old_path) == (Killed(), 2**64)
 
 
 def record(name, **fields):
@@ -357,7 +359,7 @@ def test_arrays_of_objects_are_refused_at_both_ends():
 
 
 def test_numpy_is_not_imported_until_an_array_is_seen():
-    script = "import sys; from actors._values.codec import *; ValueCodec(object).encode([{1}]); print(*sys.modules)"
+    script = "import sys; from actors.wire import *; ValueCodec(object).encode([{1}]); print(*sys.modules)"
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 

@@ -1,0 +1,62 @@
+"""Where to find the classes and functions that stored data names by a path which no longer exists.
+
+Records in the head's store and pickled notebook code name their classes as `module:name`. Users keep that
+data when they upgrade, so moving or renaming anything that it can name needs a row here.
+"""
+
+_DISCARD = f"{__name__}:Discarded"
+
+# A key is an old `module:name`, or an old module for all of its names that have no row of their own.
+# A value is the new `module:name`, or only the new module if the name is the same.
+_OLD_PATHS = {
+    "actors._actor": "actors",
+    "actors._actor:ClassOptions": "actors._calls.actor",
+    "actors._bridge._entrances": "actors.wire",
+    "actors._bridge._sync_caller": "actors._bridge.sync_caller",
+    "actors._causes": "actors",
+    "actors._decorators": "actors",
+    "actors._errors": "actors",
+    "actors._handlers": "actors._calls.handlers",
+    "actors._nurseries": "actors",
+    "actors._operations": "actors",
+    "actors._operations:P": "actors._local.operations",
+    "actors._ref": "actors._calls.refs",
+    "actors._restoring": "actors._calls.descriptions",
+    "actors._site": "actors",
+    "actors._supervisor": "actors",
+    "actors._trace": "actors",
+    "actors.wire._addresses": "actors._base.addresses",
+    "actors.wire._classes:register_type": "actors",
+    "actors.wire._limits": "actors._base.limits",
+    # Version 0.1.0 pickled a notebook's class together with its cached codecs, which are now built afresh.
+    "actors._interface": _DISCARD,
+    "actors.wire._arrays": _DISCARD,
+    "actors.wire._classes": _DISCARD,
+    "actors.wire._codec": _DISCARD,
+    "actors.wire._packing": _DISCARD,
+    "actors.wire._reference": _DISCARD,
+    "actors.wire._shapes": _DISCARD,
+    "actors.wire._structure": _DISCARD,
+    "actors.wire._unstructure": _DISCARD,
+    "actors.wire._walk": _DISCARD,
+}
+
+
+def current_path(path: str) -> str:
+    """Translate a stored `module:name` to today's. A path that has not changed is returned as it is."""
+    module, _, qualname = path.partition(":")
+    name, dot, member = qualname.partition(".")
+    new = _OLD_PATHS.get(f"{module}:{name}") or _OLD_PATHS.get(module, module)
+    if new == _DISCARD:
+        return new
+    return f"{new}{dot}{member}" if ":" in new else f"{new}:{qualname}"
+
+
+class Discarded:
+    """Takes the place of an object in an old pickle that is loaded but never used."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass

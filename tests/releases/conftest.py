@@ -4,10 +4,11 @@ import json
 import shutil
 import socket
 import sys
-from itertools import product
+from itertools import product, takewhile
 from urllib.parse import urlsplit
 
 import pytest
+import trio
 
 import runtime
 from actors.testing import check_process_leaks
@@ -34,10 +35,22 @@ def reopened(request, tmp_path_factory):
 
 
 @pytest.fixture
-async def cluster(reopened):
+async def cluster(reopened, nursery):
+    nursery.start_soon(fail_if_an_actor_dies, reopened)
     token = json.loads((reopened.home / "token.json").read_text())["token"]
     async with runtime.connect(head_url(reopened), token=token) as connected:
         yield connected
+
+
+async def fail_if_an_actor_dies(shell):
+    """Stored work that cannot start is retried for minutes. This ends the test at once, with the reason."""
+    while True:
+        *lines, _unfinished = (shell.home / "logs/events.log").read_text().split("\n")
+        events = [json.loads(each) for each in lines if each.startswith("{")]  # A log opens with a header.
+        for event in takewhile(lambda each: each["kind"] != "head", reversed(events)):
+            if event["kind"] == "actor" and event["level"] != "info":
+                raise AssertionError(f"{event['text']}\n{event['detail']}")
+        await trio.sleep(0.1)
 
 
 def head_url(shell):

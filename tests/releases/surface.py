@@ -20,6 +20,7 @@ import time
 import typing
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from inspect import Parameter
 from pathlib import Path
@@ -274,23 +275,32 @@ def http_answers(url):
 
 
 def json_outputs(terminal):
-    for name in sorted(
-        re.findall(r"^RUNTIME_(?:JOB_\w+|ADDRESS|TOKEN)", terminal.output("job submit env"), re.M)
-    ):
+    variables = terminal.output("job submit env")
+    for name in sorted(re.findall(r"^RUNTIME_(?:JOB_\w+|ADDRESS|TOKEN)", variables, re.MULTILINE)):
         yield f"variable in a job {name}", "yes"
+    # This job waits for a node that never comes, which gives `status` a demand to show.
     terminal.output('job submit --no-wait --resources {"slow":1} true')
-    jobs = terminal.json("job list")
-    outputs = {
-        "status": terminal.json("status", lambda found: all(found.values())),
-        "tree": terminal.json("tree"),
-        "events": terminal.json("events"),
-        "inspect": terminal.json("inspect busy", lambda found: found[0]["children"] and found[0]["waiting"]),
-        "job list": jobs,
-        "job status": terminal.json(f"job status {jobs[0]['id']}"),
-        "log line": json.loads(re.search(r"\{.*adding.*\}", terminal.output("logs Probe"))[0]),
-    }
-    for name, value in outputs.items():
-        yield from json_fields(name, value)
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        outputs = {
+            "status": pool.submit(terminal.json, "status", lambda found: all(found.values())),
+            "tree": pool.submit(terminal.json, "tree"),
+            "events": pool.submit(terminal.json, "events"),
+            "inspect": pool.submit(terminal.json, "inspect busy", is_fully_busy),
+            "job list": pool.submit(terminal.json, "job list"),
+            "job status": pool.submit(terminal.json, "job status " + re.search("_JOB_ID=(.*)", variables)[1]),
+            "log line": pool.submit(read_log_line, terminal),
+        }
+    for name, output in outputs.items():
+        yield from json_fields(name, output.result())
+
+
+def is_fully_busy(inspections):
+    [found] = inspections
+    return found["children"] and found["waiting"] and any(each["subtasks"] for each in found["calls"])
+
+
+def read_log_line(terminal):
+    return json.loads(re.search(r"\{.*adding.*\}", terminal.output("logs Probe"))[0])
 
 
 def json_fields(source, document):
@@ -327,9 +337,8 @@ JSON_TYPES = {
 def exit_codes(terminal, address, token):
     launch, folder = terminal.launch, terminal.folder
     (folder / "exit_42.sh").write_text("exit 42")
-    shutil.copytree(
-        folder / "home", folder / "state/trio-actors", ignore=shutil.ignore_patterns("*.sqlite*", "logs")
-    )
+    (folder / "state").mkdir()
+    (folder / "state/trio-actors").symlink_to(folder / "home")
     empty = {"RUNTIME_HOME": str(folder / "empty")}
     no_tls = dict.fromkeys(("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY"), "missing.pem")
     processes = {

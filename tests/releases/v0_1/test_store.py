@@ -69,7 +69,6 @@ async def ready(cluster, name):
             [found] = [each for each in (await cluster.status()).deployments if each.name == name]
             if found.state == "ready":
                 return found
-            assert "failed" not in (found.note or "")
             await trio.sleep(0.05)
 
 

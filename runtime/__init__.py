@@ -10,7 +10,7 @@ else:
     # The command line and the daemons live under this package, and each needs only part of it. A script
     # needs only these to get its private cluster under way.
     _EARLY = {
-        "Settings": "runtime._settings",
+        "Settings": "runtime.base._settings",
         "open_cluster": "runtime._private_cluster",
         **dict.fromkeys(("asgi", "endpoint", "grpc_method"), "runtime.serve._decorators"),
     }

@@ -2,10 +2,8 @@
 
 from runtime._cluster import Cluster, current_cluster
 from runtime._connect import connect
-from runtime._errors import EnvSetupFailed, Infeasible, NoCluster
 from runtime._private_cluster import open_cluster
 from runtime._remote_supervisor import ClusterSupervisor
-from runtime._settings import ConfigError, Settings
 from runtime._status import (
     Demand,
     DeploymentStatus,
@@ -16,7 +14,9 @@ from runtime._status import (
     ReplicaStatus,
     Status,
 )
-from runtime._tls import TlsFiles
+from runtime.base._errors import EnvSetupFailed, Infeasible, NoCluster
+from runtime.base._settings import ConfigError, Settings
+from runtime.base._tls import TlsFiles
 from runtime.envs._env import Env
 from runtime.serve._decorators import asgi, endpoint, grpc_method
 from runtime.serve._handles import with_key

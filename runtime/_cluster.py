@@ -21,14 +21,14 @@ from actors.wire import (
     own_errors,
     split_factory,
 )
-from runtime._checks import check_count, check_name
-from runtime._errors import Infeasible
 from runtime._needs import check_needs
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._session import Session, current_session
 from runtime._specs import ActorSpec
 from runtime._status import Status
-from runtime._waiting import persistently
+from runtime.base._checks import check_count, check_name
+from runtime.base._errors import Infeasible
+from runtime.base._waiting import persistently
 from runtime.envs._env import WorkOptions
 from runtime.head._directory import Listing
 from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT, expose

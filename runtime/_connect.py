@@ -22,14 +22,14 @@ from actors.wire import (
 )
 from runtime._cluster import Cluster
 from runtime._console import CONSOLE, Console
-from runtime._errors import HeadDown, NoCluster
-from runtime._home import Home
-from runtime._platform import raise_descriptor_limit
 from runtime._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
-from runtime._settings import limits_of
 from runtime._starter import host_facing
-from runtime._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
-from runtime._waiting import persistently
+from runtime.base._errors import HeadDown, NoCluster
+from runtime.base._home import Home
+from runtime.base._platform import raise_descriptor_limit
+from runtime.base._settings import limits_of
+from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
+from runtime.base._waiting import persistently
 from runtime.code import check_not_loading_script
 from runtime.head._front import FRONT, Front
 from runtime.jobs._records import ATTEMPT_VARIABLE

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import actors
 from actors.wire import Address, Endpoint, Service
-from runtime._text import for_terminal, show_passing_line
+from runtime.base._text import for_terminal, show_passing_line
 
 CONSOLE = "console"
 

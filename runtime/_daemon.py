@@ -20,8 +20,8 @@ import trio
 import actors
 from actors.wire import bind
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
-from runtime._platform import raise_descriptor_limit, set_process_name
-from runtime._settings import ConfigError
+from runtime.base._platform import raise_descriptor_limit, set_process_name
+from runtime.base._settings import ConfigError
 
 logger = logging.getLogger("runtime")
 

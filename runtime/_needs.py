@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from runtime._resources import Resources, check_resources, show_resources
+from runtime.base._resources import Resources, check_resources, show_resources
 
 Labels: TypeAlias = dict[str, str]
 

@@ -11,7 +11,7 @@ import struct
 import sys
 from typing import NamedTuple
 
-from runtime._platform import set_process_name
+from runtime.base._platform import set_process_name
 
 ROLES = ("head", "node")
 NUMBER = struct.Struct("!i")

@@ -7,8 +7,8 @@ import signal
 import trio
 
 from runtime._pair import NUMBER, Descriptors
-from runtime._pipes import open_pipe
-from runtime._platform import process_start
+from runtime.base._pipes import open_pipe
+from runtime.base._platform import process_start
 
 UNKNOWN_EXIT = 256
 """Somebody killed the parent, which alone could have told."""

@@ -13,13 +13,13 @@ import trio
 
 from actors.wire import Address, from_any_loop
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
-from runtime._hardware import node_resources
-from runtime._home import Home
 from runtime._needs import check_labels
-from runtime._settings import Settings
 from runtime._starter import open_head_and_node
-from runtime._tls import TlsFiles, check_node_tls, load_tls
 from runtime.autoscaler._config import load_config
+from runtime.base._hardware import node_resources
+from runtime.base._home import Home
+from runtime.base._settings import Settings
+from runtime.base._tls import TlsFiles, check_node_tls, load_tls
 from runtime.code import check_not_loading_script
 
 if TYPE_CHECKING:

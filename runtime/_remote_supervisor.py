@@ -17,11 +17,11 @@ from actors.wire import (
     make_ref,
     split_factory,
 )
-from runtime._checks import check_name
 from runtime._needs import check_needs
 from runtime._session import Session
 from runtime._specs import ActorSpec
-from runtime._waiting import first_of, persistently
+from runtime.base._checks import check_name
+from runtime.base._waiting import first_of, persistently
 from runtime.envs._env import WorkOptions
 
 A = TypeVar("A", bound=actors.Actor)

@@ -21,11 +21,11 @@ from actors.wire import (
     own_errors,
     qualified_name,
 )
-from runtime._errors import NoAnswer, NoCluster
-from runtime._settings import Settings
 from runtime._specs import ActorSpec, Exit, Program
-from runtime._waiting import persistently
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler
+from runtime.base._errors import NoAnswer, NoCluster
+from runtime.base._settings import Settings
+from runtime.base._waiting import persistently
 from runtime.code import CodePath, capture
 from runtime.envs._env import Env
 from runtime.envs._shipping import Shipper

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from actors import Cause, Restart, SpawnFailed
 from actors.wire import Address, Chain, Context, decode_error
-from runtime._errors import EnvSetupFailed, Infeasible
 from runtime._needs import Grant, Labels, Needs
-from runtime._resources import Resources
+from runtime.base._errors import EnvSetupFailed, Infeasible
+from runtime.base._resources import Resources
 from runtime.code import CodePath
 from runtime.envs._spec import EnvSpec
 

@@ -15,11 +15,11 @@ import trio
 
 from actors.wire import parse_url
 from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
-from runtime._home import Home
 from runtime._pair import ROLES
 from runtime._pair_member import UNKNOWN_EXIT, PairMember
-from runtime._settings import ConfigError
-from runtime._tls import TLS_VARIABLES, TlsFiles, tls_variables
+from runtime.base._home import Home
+from runtime.base._settings import ConfigError
+from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
 
 START_SECONDS = 60.0
 DRAIN_SECONDS = 60.0

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from runtime._needs import Labels, Needs, Shape
-from runtime._resources import Resources
+from runtime.base._resources import Resources
 
 NodeState: TypeAlias = Literal["alive", "draining", "dead"]
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]

@@ -13,9 +13,9 @@ import trio
 import runtime
 from actors.wire import parse_url
 from runtime._daemon_specs import HeadSpec, NodeSpec
-from runtime._home import Home
 from runtime._starter import open_daemon
 from runtime._survey import survey
+from runtime.base._home import Home
 
 
 class Rig:

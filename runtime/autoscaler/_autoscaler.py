@@ -13,7 +13,6 @@ import actors
 from actors.wire import Address
 from runtime._console import Console, Line
 from runtime._needs import Shape
-from runtime._settings import Settings
 from runtime._specs import NodeInfo
 from runtime._status import Demand, FailedNode, PendingNode, Verdict
 from runtime.autoscaler._config import Policy, ReadOnlyProvider
@@ -24,6 +23,7 @@ from runtime.autoscaler._plan import Node, Plan, State, make_plan, types_for
 from runtime.autoscaler._roster import Roster
 from runtime.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
 from runtime.autoscaler.providers import INSTANCE_LABEL, Provider
+from runtime.base._settings import Settings
 from runtime.head._membership import Membership
 from runtime.head._scheduler import NodeLoad, Scheduler
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import trio
 
-from runtime._text import one_line
 from runtime.autoscaler._fleet import Fleet
 from runtime.autoscaler.providers import NodeType, Provider
+from runtime.base._text import one_line
 from runtime.head._events import record_event
 
 logger = logging.getLogger("runtime")

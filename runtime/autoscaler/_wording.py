@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from runtime._needs import Shape
-from runtime._resources import show_amount, show_resources
-from runtime._text import closest
 from runtime.autoscaler._config import Policy
 from runtime.autoscaler._plan import Node, types_for
 from runtime.autoscaler.providers import labels_of
+from runtime.base._resources import show_amount, show_resources
+from runtime.base._text import closest
 from runtime.head._scheduler import NodeLoad
 
 _NAMES_SHOWN = 5

@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import actors
 from actors.wire import interface_of, shape_of
-from runtime._checks import check_count, check_name
-from runtime._settings import ConfigError
-from runtime._toml import check_keys, check_version, read_toml, within
+from runtime.base._checks import check_count, check_name
+from runtime.base._settings import ConfigError
+from runtime.base._toml import check_keys, check_version, read_toml, within
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
 from runtime.code import TargetError

@@ -8,10 +8,10 @@ from typing import Any
 import actors
 from actors.wire import make_ref, own_errors
 from runtime._cluster import Cluster
-from runtime._errors import Infeasible
 from runtime._needs import Needs
 from runtime._session import current_session
 from runtime._status import DeploymentStatus, shape_of_demand
+from runtime.base._errors import Infeasible
 from runtime.cli._failures import CommandFailed, exit_code_of
 from runtime.cli._output import say
 from runtime.cli._plans import Peer, Plan

@@ -11,9 +11,9 @@ from click.core import ParameterSource
 
 import actors
 from actors.wire import interface_of
-from runtime._checks import check_name
 from runtime._connect import connect
 from runtime._session import Session
+from runtime.base._checks import check_name
 from runtime.cli._app_file import is_app_file, load_app, read_deployments
 from runtime.cli._applying import apply, prepare, remove
 from runtime.cli._completion import complete_files, complete_from_cluster

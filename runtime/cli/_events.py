@@ -8,8 +8,8 @@ import click
 from actors.wire import Service
 from runtime._connect import connect
 from runtime._session import current_session
-from runtime._text import first_line
-from runtime._waiting import first_of, persistently
+from runtime.base._text import first_line
+from runtime.base._waiting import first_of, persistently
 from runtime.cli._help import examples
 from runtime.cli._options import (
     address_option,

@@ -4,10 +4,10 @@ import time
 import traceback
 
 import actors
-from runtime._errors import Infeasible
-from runtime._home import Home
-from runtime._settings import ConfigError
-from runtime._text import first_line
+from runtime.base._errors import Infeasible
+from runtime.base._home import Home
+from runtime.base._settings import ConfigError
+from runtime.base._text import first_line
 from runtime.code import TargetError
 
 _MAX_LINE_LENGTH = 1000

@@ -7,7 +7,7 @@ import click
 from actors.wire import Frame, RunningCall
 from runtime._connect import connect
 from runtime._session import current_session
-from runtime._text import first_line
+from runtime.base._text import first_line
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json

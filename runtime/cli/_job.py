@@ -12,9 +12,9 @@ import click
 from actors.wire import own_errors
 from runtime._connect import connect
 from runtime._needs import Labels, Needs, check_needs
-from runtime._resources import show_resources
 from runtime._session import Session, current_session
-from runtime._waiting import first_of, persistently
+from runtime.base._resources import show_resources
+from runtime.base._waiting import first_of, persistently
 from runtime.cli._completion import complete_files, complete_from_cluster
 from runtime.cli._env_options import env_options
 from runtime.cli._failures import NOT_STARTED, CommandFailed

@@ -6,7 +6,7 @@ import trio
 import actors
 from runtime._connect import connect
 from runtime._session import Session, current_session
-from runtime._waiting import first_of, persistently
+from runtime.base._waiting import first_of, persistently
 from runtime.cli._completion import complete_from_cluster
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, follow_option, lines_option

@@ -10,7 +10,7 @@ import click
 
 from actors.wire import parse_url
 from runtime._needs import Labels, check_labels
-from runtime._resources import check_resources
+from runtime.base._resources import check_resources
 
 DEFAULT_PORT = 7420
 DEFAULT_HTTP_PORT = 8000

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import click
 
-from runtime._text import for_terminal, show_passing_line
+from runtime.base._text import for_terminal, show_passing_line
 
 _STATE_COLUMNS = "STATE", "VERDICT"
 _COLORS = {

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 
 import actors
-from runtime._text import for_terminal, show_passing_line
+from runtime.base._text import for_terminal, show_passing_line
 from runtime.cli._output import is_rich, say
 
 _QUIET_SECONDS = 1.0

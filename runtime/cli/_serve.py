@@ -12,11 +12,11 @@ import trio
 import actors
 from runtime._cluster import Cluster
 from runtime._connect import connect
-from runtime._home import Home
 from runtime._private_cluster import open_cluster
 from runtime._session import current_session
-from runtime._tls import tls_from_environment
-from runtime._waiting import first_of
+from runtime.base._home import Home
+from runtime.base._tls import tls_from_environment
+from runtime.base._waiting import first_of
 from runtime.cli._app_file import is_app_file
 from runtime.cli._applying import apply, find_deployments, prepare, remove
 from runtime.cli._deploy import plan_options, planner

@@ -14,13 +14,8 @@ import trio
 from actors.wire import format_url, parse_url
 from runtime._connect import connect, find_token, missing_token
 from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
-from runtime._errors import NoCluster
-from runtime._hardware import node_resources
-from runtime._home import Daemon, Home, Listening
 from runtime._needs import Labels
 from runtime._private_cluster import LOOPBACK
-from runtime._resources import Resources
-from runtime._settings import Settings
 from runtime._starter import (
     START_SECONDS,
     StartedDaemon,
@@ -29,9 +24,21 @@ from runtime._starter import (
     open_head_and_node,
     show_exit,
 )
-from runtime._tls import TlsFiles, check_node_tls, choose_tls, exposure_warning, is_secure, tls_from_paths
-from runtime._waiting import first_of
 from runtime.autoscaler._config import load_config
+from runtime.base._errors import NoCluster
+from runtime.base._hardware import node_resources
+from runtime.base._home import Daemon, Home, Listening
+from runtime.base._resources import Resources
+from runtime.base._settings import Settings
+from runtime.base._tls import (
+    TlsFiles,
+    check_node_tls,
+    choose_tls,
+    exposure_warning,
+    is_secure,
+    tls_from_paths,
+)
+from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
 from runtime.cli._help import examples
 from runtime.cli._options import (

@@ -9,11 +9,11 @@ import trio
 
 from runtime._connect import connect
 from runtime._needs import Labels
-from runtime._resources import Resources, show_amount
 from runtime._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
-from runtime._text import first_line
-from runtime._waiting import first_of
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
+from runtime.base._resources import Resources, show_amount
+from runtime.base._text import first_line
+from runtime.base._waiting import first_of
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json, table

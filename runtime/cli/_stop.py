@@ -10,10 +10,10 @@ import psutil
 import trio
 
 from runtime._daemon_specs import STOP_SCALING
-from runtime._home import Daemon, Home
-from runtime._platform import process_start
 from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
-from runtime._waiting import first_of
+from runtime.base._home import Daemon, Home
+from runtime.base._platform import process_start
+from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
 from runtime.cli._help import examples
 from runtime.cli._options import checked, whole_number

@@ -13,7 +13,7 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Service, format_url
-from runtime._settings import Settings
+from runtime.base._settings import Settings
 from runtime.dashboard._history import History, Point
 from runtime.observe._collector import COLLECTOR, Collector
 

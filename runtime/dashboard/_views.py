@@ -8,9 +8,10 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Service
-from runtime._settings import Settings
 from runtime._status import shape_of_demand
-from runtime._text import first_line, for_terminal
+from runtime.base._settings import Settings
+from runtime.base._text import first_line, for_terminal
+from runtime.base.logs._lines import LineSplitter
 from runtime.dashboard._gate import Refused
 from runtime.dashboard._history import Point
 from runtime.dashboard._surveyor import Surveyor
@@ -19,7 +20,6 @@ from runtime.head._events import EVENTS, EventLog
 from runtime.head._front import FRONT, Front
 from runtime.jobs._jobs import Jobs
 from runtime.jobs._records import JOBS
-from runtime.logs._lines import LineSplitter
 from runtime.logs._reader import LogReader
 from runtime.observe._collector import COLLECTOR, Collector
 

@@ -14,8 +14,8 @@ import trio
 
 import actors
 from actors.wire import Changes, current_site, meters
-from runtime._errors import EnvSetupFailed
-from runtime._settings import Settings
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._settings import Settings
 from runtime.envs._cache import Cache
 from runtime.envs._protocol import (
     NODE_PTH,

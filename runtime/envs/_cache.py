@@ -20,7 +20,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from actors.wire import current_site
-from runtime._platform import process_start
+from runtime.base._platform import process_start
 from runtime.envs._spec import digest_of
 
 logger = logging.getLogger("runtime.envs")

@@ -11,7 +11,7 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Service
-from runtime._settings import Settings
+from runtime.base._settings import Settings
 from runtime.envs._agent import EnvAgent
 from runtime.envs._protocol import Built, Failed, Interrupted, Progress, Reply, Request, patience
 

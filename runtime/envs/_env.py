@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from runtime._needs import NeedsOptions
-from runtime.envs._secrets import redact
+from runtime.base._secrets import redact
 
 PathText: TypeAlias = str | os.PathLike[str]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from runtime._errors import EnvSetupFailed
-from runtime._text import decode_text
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._text import decode_text
 
 _OWN_INDEX = re.compile(r"-i|--index-url")
 _TRUSTED_HOST = re.compile(r"--trusted-host[\s=]+(\S+)")

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from runtime._errors import EnvSetupFailed
-from runtime._text import decode_text
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._text import decode_text
 from runtime.code import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.envs._env import Env
 from runtime.envs._requirements import files_behind, read_requirements

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from runtime._settings import Settings
+from runtime.base._settings import Settings
 from runtime.envs._spec import Packages, digest_of
 
 ENV_CLIENT = "environments"

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from runtime._errors import EnvSetupFailed
-from runtime._text import decode_text
-from runtime.envs._secrets import VARIABLE, redact
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._secrets import VARIABLE, redact
+from runtime.base._text import decode_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-zA-Z])[\s=]*(.*)")

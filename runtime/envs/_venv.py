@@ -22,7 +22,9 @@ from uv import find_uv_bin
 
 import runtime
 from actors.wire import open_nursery
-from runtime._errors import EnvSetupFailed
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._secrets import VARIABLE, credentials_in, redact
+from runtime.base.logs._lines import LineSplitter
 from runtime.envs._indexes import plan_installation
 from runtime.envs._protocol import (
     NODE_PTH,
@@ -32,8 +34,6 @@ from runtime.envs._protocol import (
     packages_of,
     python_of,
 )
-from runtime.envs._secrets import VARIABLE, credentials_in, redact
-from runtime.logs._lines import LineSplitter
 from runtime.node._fork_protocol import kill_group
 
 _FRAMEWORK = "trio-actors"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from runtime._needs import Labels, Shape
-from runtime._resources import SMALLEST_AMOUNT, Resources
+from runtime.base._resources import SMALLEST_AMOUNT, Resources
 
 _WHOLE = round(1 / SMALLEST_AMOUNT)
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import actors
-from runtime._settings import ConfigError
+from runtime.base._settings import ConfigError
 
 _SCHEMA_1 = """
 CREATE TABLE actors (

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 import actors
 from actors.wire import Changes
-from runtime.logs._files import LogWriter, open_log
+from runtime.base.logs._files import LogWriter, open_log
 
 logger = logging.getLogger("runtime")
 

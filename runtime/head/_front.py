@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import actors
 from actors.wire import Address, Fate
-from runtime._resources import Resources
-from runtime._settings import Settings
 from runtime._status import HeadStatus, NodeStatus, Status
 from runtime.autoscaler._autoscaler import Autoscaler
+from runtime.base._resources import Resources
+from runtime.base._settings import Settings
 from runtime.head._leases import Leases
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Scheduler

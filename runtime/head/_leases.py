@@ -7,7 +7,7 @@ import trio
 
 import actors
 from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
-from runtime._settings import Settings
+from runtime.base._settings import Settings
 
 _REFUSALS_THAT_MEAN_DEATH = 2
 

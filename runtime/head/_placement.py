@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from runtime._needs import Grant, Labels, Needs, Shape
-from runtime._resources import Resources
+from runtime.base._resources import Resources
 from runtime.head._capacity import Capacity, Holding, units_of
 
 

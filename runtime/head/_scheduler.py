@@ -11,7 +11,7 @@ import trio
 import actors
 from actors.wire import Address, Changes
 from runtime._needs import Grant, Labels, Needs, Shape
-from runtime._resources import Resources
+from runtime.base._resources import Resources
 from runtime.head._placement import Placement
 
 SCHEDULER = "scheduler"

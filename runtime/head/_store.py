@@ -13,8 +13,8 @@ import actors
 from actors import Cause
 from actors.wire import ValueCodec
 from runtime._needs import Grant
-from runtime._platform import return_free_memory
 from runtime._specs import ActorSpec, Exit
+from runtime.base._platform import return_free_memory
 from runtime.code import Bundle
 from runtime.head._database import open_database
 from runtime.jobs._records import JobRecord, Output

@@ -12,8 +12,9 @@ import trio
 import actors
 from actors.wire import WITNESS, Endpoint
 from runtime._console import console_at
-from runtime._settings import Settings
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
+from runtime.base._settings import Settings
+from runtime.base.logs._format import log_as_json
 from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._events import EVENTS, EventLog, Journal, record_event, use_journal
 from runtime.head._front import FRONT, Front
@@ -25,7 +26,6 @@ from runtime.jobs._jobs import Jobs
 from runtime.jobs._records import JOBS
 from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.observe._collector import COLLECTOR, Collector
-from runtime.observe._logging import log_as_json
 from runtime.serve._controller import CONTROLLER, Controller
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from actors import ActorDied, ActorUnreachable
 from actors.wire import own_errors
-from runtime._errors import Infeasible
 from runtime._needs import Needs
 from runtime._session import Session
-from runtime._waiting import persistently
+from runtime.base._errors import Infeasible
+from runtime.base._waiting import persistently
 from runtime.envs._env import Env
 from runtime.jobs._records import JobRecord, JobStatus
 from runtime.jobs._runner import Runner

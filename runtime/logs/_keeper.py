@@ -13,10 +13,10 @@ import trio
 
 import actors
 from actors.wire import Recent
-from runtime._platform import process_start
-from runtime._settings import Settings
-from runtime.logs._files import Header, open_log, rotate_in_place
-from runtime.logs._query import matches
+from runtime.base._platform import process_start
+from runtime.base._settings import Settings
+from runtime.base.logs._files import Header, open_log, rotate_in_place
+from runtime.base.logs._query import matches
 
 LOGS = "logs"
 

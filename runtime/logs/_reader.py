@@ -6,10 +6,10 @@ import trio
 
 import actors
 from actors.wire import Address, Endpoint, Service, open_nursery
+from runtime.base.logs._lines import LineSplitter
+from runtime.base.logs._query import matches
 from runtime.head._membership import MEMBERSHIP, Membership
 from runtime.logs._keeper import LOGS, Chunk, LogKeeper
-from runtime.logs._lines import LineSplitter
-from runtime.logs._query import matches
 
 POLL_SECONDS = 0.5
 _MOST_LOGS = 256

@@ -7,9 +7,9 @@ from functools import partial
 from actors.wire import bind, format_url
 from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime._daemon_specs import NodeSpec, Ready
-from runtime._home import Home
-from runtime._tls import is_secure
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
+from runtime.base._home import Home
+from runtime.base._tls import is_secure
 from runtime.node._boot import WORKER_ENTRY
 from runtime.node._fork_client import open_fork_server
 from runtime.node._prefork import Preforked

@@ -20,10 +20,10 @@ from actors.wire import (
     Witness,
     encode_error,
 )
-from runtime._errors import EnvSetupFailed
-from runtime._home import Home
 from runtime._specs import ActorSpec, Assignment, Exit
-from runtime._waiting import first_of
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._home import Home
+from runtime.base._waiting import first_of
 from runtime.envs._activation import Folders, start_variables
 from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import actors
 from actors import Cause
 from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
-from runtime._settings import Settings
 from runtime._specs import Assignment
+from runtime.base._settings import Settings
 from runtime.envs._activation import Folders
 
 WORKER = "worker"

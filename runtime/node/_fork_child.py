@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from runtime import _platform
+from runtime.base import _platform
 from runtime.node._fork_protocol import Report, send_report
 
 Entry = Callable[[bytes, memoryview, list[int]], int]

@@ -15,7 +15,7 @@ from typing import Self
 import trio
 
 import actors
-from runtime import _platform
+from runtime.base import _platform
 from runtime.node._fork_process import ForkedProcess
 from runtime.node._fork_protocol import MAX_FDS, REQUEST
 from runtime.node._launcher import Launcher, Process

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import trio
 
-from runtime import _platform
-from runtime._pipes import open_pipe
+from runtime.base import _platform
+from runtime.base._pipes import open_pipe
 from runtime.node._fork_protocol import DUMP_STACK, REPORT, Report, kill_group
 
 _DEATH_SECONDS = 5.0

@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from runtime import _platform
+from runtime.base import _platform
 from runtime.node._fork_child import Entry, Launch, flush_stdio, reset_signals, run_child
 from runtime.node._fork_protocol import MAX_FDS, REQUEST, Report, kill_group, send_report
 

@@ -10,7 +10,7 @@ import trio
 import actors
 from actors.wire import Endpoint, Service
 from runtime._specs import NodeInfo
-from runtime._waiting import persistently
+from runtime.base._waiting import persistently
 from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._membership import MEMBERSHIP, Membership
 from runtime.node._agent import Agent, Superseded

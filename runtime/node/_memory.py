@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import trio
 
 import actors
-from runtime import _platform
-from runtime._settings import Settings
+from runtime.base import _platform
+from runtime.base._settings import Settings
 from runtime.node._agent import Agent
 
 logger = logging.getLogger("runtime")

@@ -8,8 +8,8 @@ import trio
 import actors
 from actors.wire import Changes
 from runtime._console import Console, Line
-from runtime.logs._files import LogWriter
-from runtime.logs._lines import LineSplitter
+from runtime.base.logs._files import LogWriter
+from runtime.base.logs._lines import LineSplitter
 
 _MAX_UNSENT_LINES = 10_000
 _LINES_PER_CALL = 500

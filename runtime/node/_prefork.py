@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import trio
 
-from runtime import _platform
+from runtime.base import _platform
 from runtime.node._fork_server import serve
 
 _POLL_SECONDS = 0.002

@@ -12,11 +12,11 @@ import actors
 from actors import Cause, Stopped
 from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service, Started, open_nursery
 from runtime._console import console_at
-from runtime._settings import Settings
 from runtime._specs import Assignment, Exit
-from runtime._waiting import pass_on, persistently
-from runtime.envs._secrets import hide_values
-from runtime.logs._files import LogWriter
+from runtime.base._secrets import hide_values
+from runtime.base._settings import Settings
+from runtime.base._waiting import pass_on, persistently
+from runtime.base.logs._files import LogWriter
 from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._launcher import Launcher, Process
 from runtime.node._output import Output

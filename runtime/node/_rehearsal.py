@@ -24,8 +24,8 @@ from actors.wire import (
 )
 from runtime._needs import Grant
 from runtime._session import open_session
-from runtime._settings import Settings
 from runtime._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
+from runtime.base._settings import Settings
 from runtime.code import CodePath
 from runtime.node._agent import AGENT, Agent
 from runtime.node._boot import BOOT, Boot, NodeFacts, Worker

@@ -10,13 +10,14 @@ import trio
 import actors
 from actors.wire import WITNESS, Address, Network, Service, Site, open_endpoint, use_site
 from runtime._daemon_specs import NodeSpec
-from runtime._hardware import gpu_devices
-from runtime._home import Home
 from runtime._session import reach_head
-from runtime._settings import limits_of
 from runtime._specs import NodeInfo
-from runtime._tls import inherited_tls
-from runtime._waiting import first_of, persistently
+from runtime.base._hardware import gpu_devices
+from runtime.base._home import Home
+from runtime.base._settings import limits_of
+from runtime.base._tls import inherited_tls
+from runtime.base._waiting import first_of, persistently
+from runtime.base.logs._format import log_as_json
 from runtime.envs._client import EnvClient
 from runtime.envs._keeper import EnvAgentKeeper
 from runtime.envs._protocol import ENV_CLIENT
@@ -27,7 +28,6 @@ from runtime.node._head_client import HeadClient
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
 from runtime.node._memory import MemoryGuard
-from runtime.observe._logging import log_as_json
 from runtime.serve._controller import CONTROLLER, Controller
 
 logger = logging.getLogger("runtime")

@@ -24,12 +24,12 @@ from actors.wire import (
     take_reading,
     use_site,
 )
-from runtime._platform import set_process_name
 from runtime._session import Session, open_session
-from runtime._settings import limits_of
 from runtime._specs import Exit
-from runtime._tls import inherited_tls
-from runtime._waiting import persistently
+from runtime.base._platform import set_process_name
+from runtime.base._settings import limits_of
+from runtime.base._tls import inherited_tls
+from runtime.base._waiting import persistently
 from runtime.code import load
 from runtime.envs._activation import activate
 from runtime.node._agent import AGENT, Agent

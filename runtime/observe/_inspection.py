@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import actors
 from actors.wire import Activity, Address, RunningCall, Service, Summary, ThreadStack
 from runtime._session import Session
+from runtime.base.logs._query import matches
 from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.logs._query import matches
 from runtime.observe._asking import NODE_SECONDS, OBSERVER, ask_all, registry_at
 from runtime.observe._observer import Observer, Sighting, count_in_processes, find_in_processes
 

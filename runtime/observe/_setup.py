@@ -3,9 +3,9 @@
 import logging
 
 from actors.wire import metered_name
-from runtime._settings import Settings
 from runtime._specs import ActorSpec
-from runtime.observe._logging import set_up_worker_logging
+from runtime.base._settings import Settings
+from runtime.base.logs._format import set_up_worker_logging
 
 logger = logging.getLogger("runtime")
 

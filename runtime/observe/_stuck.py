@@ -18,7 +18,7 @@ import trio
 
 from actors import EncodingError
 from actors.wire import Frame, Site, Snapshot, ThreadStack, ValueCodec, is_users_file, take_snapshot
-from runtime._platform import STACK_DUMP_SIGNAL
+from runtime.base._platform import STACK_DUMP_SIGNAL
 from runtime.node._boot import SNAPSHOT_OFFSET
 from runtime.node._launcher import Process
 from runtime.node._output import Output

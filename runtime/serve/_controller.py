@@ -10,10 +10,10 @@ import trio
 import actors
 from actors import ActorNotFound
 from actors.wire import Changes, Endpoint, own_errors
-from runtime._settings import Settings
 from runtime._specs import Exit
 from runtime._status import DeploymentStatus
-from runtime._waiting import first_of
+from runtime.base._settings import Settings
+from runtime.base._waiting import first_of
 from runtime.head._directory import Directory
 from runtime.head._store import Store
 from runtime.serve._deployment import Deployment

@@ -12,10 +12,10 @@ import trio
 import actors
 from actors import Cause, NodeLost
 from actors.wire import Changes, Endpoint, Location, Service
-from runtime._settings import Settings
 from runtime._specs import ActorSpec, Exit, ReplicaRole
 from runtime._status import DeploymentState, DeploymentStatus, ReplicaStatus
-from runtime._waiting import first_of
+from runtime.base._settings import Settings
+from runtime.base._waiting import first_of
 from runtime.head._directory import Directory
 from runtime.head._events import Level, record_event
 from runtime.head._store import Store

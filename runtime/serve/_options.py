@@ -5,9 +5,9 @@ from typing import Any
 
 import actors
 from actors.wire import interface_of
-from runtime._checks import check_amount, check_count, check_name
 from runtime._needs import Needs, check_needs
 from runtime._session import Session
+from runtime.base._checks import check_amount, check_count, check_name
 from runtime.envs._env import WorkOptions
 from runtime.serve._exposure import Exposure
 from runtime.serve._spec import MAX_REPLICAS, Autoscale, DeploymentSpec

@@ -10,7 +10,7 @@ import trio
 import actors
 from actors import ActorDied, ActorNotFound, ActorUnreachable
 from actors.wire import Endpoint, Service
-from runtime._waiting import persistently
+from runtime.base._waiting import persistently
 from runtime.serve._choice import has_room
 from runtime.serve._controller import Controller
 from runtime.serve._replica import REPLICA, Replica

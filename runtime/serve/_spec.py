@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from actors.wire import Address, Location
-from runtime._checks import check_amount, check_count
 from runtime._needs import Needs
 from runtime._specs import Program
+from runtime.base._checks import check_amount, check_count
 from runtime.serve._exposure import Exposure
 
 MAX_REPLICAS = 4096

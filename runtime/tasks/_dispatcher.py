@@ -12,11 +12,11 @@ import trio
 import actors
 from actors import ActorDied, ActorUnreachable
 from actors.wire import Location, current_lineage, make_ref
-from runtime._errors import EnvSetupFailed, Infeasible
 from runtime._needs import Grant, Needs
 from runtime._session import Session
 from runtime._specs import ActorSpec, Program
-from runtime._waiting import first_of, persistently
+from runtime.base._errors import EnvSetupFailed, Infeasible
+from runtime.base._waiting import first_of, persistently
 from runtime.code import Bundle
 from runtime.head._scheduler import Claimant, Refusal
 from runtime.tasks._queue import Slot, TaskQueue

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from actors.wire import Changes
-from runtime._waiting import first_of, persistently
+from runtime.base._waiting import first_of, persistently
 from runtime.head._scheduler import Scheduler
 
 

@@ -8,8 +8,8 @@ import trio
 
 import actors
 from actors.wire import BoundMessage
-from runtime._checks import check_amount, check_count
 from runtime._needs import check_needs
+from runtime.base._checks import check_amount, check_count
 from runtime.envs._env import WorkOptions
 from runtime.tasks._tasks import Tasks
 

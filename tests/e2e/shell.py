@@ -15,7 +15,7 @@ import psutil
 import trio
 
 import runtime
-from runtime._home import Home
+from runtime.base._home import Home
 
 CHECKOUT = Path(__file__).parents[2]
 EXAMPLES = CHECKOUT / "examples"

@@ -18,7 +18,7 @@ import trio
 import actors
 import runtime
 from actors.wire import Tls, open_endpoint
-from runtime._home import Home
+from runtime.base._home import Home
 from tests.certificates import issue
 from tests.clusters import is_alive, sigkill
 from tests.e2e.shell import CHECKOUT, FREE_PORTS, wait_until

@@ -13,9 +13,9 @@ import trio
 
 import actors
 import runtime
-from runtime._home import Home
 from runtime.autoscaler.providers import Instance, Invitation, NodeType, _kubernetes
 from runtime.autoscaler.providers._kubernetes import KubernetesProvider
+from runtime.base._home import Home
 from tests.clusters import eventually, is_alive, sigkill
 from tests.e2e.shell import FREE_PORTS, open_shell, wait_until
 from tests.kubernetes.control_plane import EXAMPLE, NAMESPACE, PODS, open_control_plane

@@ -64,7 +64,7 @@ async def test_news_of_one_node_wakes_nobody_who_waits_on_another(stage, cluster
 def test_the_descriptor_limit_is_raised():
     code = """
 import resource
-from runtime import _platform
+from runtime.base import _platform
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1000))
 _platform.raise_descriptor_limit()
 print(resource.getrlimit(resource.RLIMIT_NOFILE))

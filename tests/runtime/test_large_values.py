@@ -18,7 +18,7 @@ import trio.testing
 import actors
 from actors._transport.ring import RING_BYTES
 from actors.wire import LARGE_BUFFER_BYTES
-from runtime._settings import limits_of
+from runtime.base._settings import limits_of
 from tests.clusters import eventually, sigkill
 from tests.runtime.freight import Depot
 

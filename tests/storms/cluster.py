@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 import trio
 
-from runtime._home import Home
+from runtime.base._home import Home
 from tests.clusters import wait_gone
 from tests.e2e.shell import CHECKOUT, RUNTIME
 

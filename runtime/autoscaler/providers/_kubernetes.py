@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from runtime._settings import ConfigError
-from runtime._tls import is_secure
 from runtime.autoscaler.providers import NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
+from runtime.base._settings import ConfigError
+from runtime.base._tls import is_secure
 
 try:
     import lightkube

@@ -8,10 +8,7 @@ import trio
 
 import actors
 from runtime._daemon_specs import NodeSpec
-from runtime._home import Daemon, Home
-from runtime._settings import ConfigError
 from runtime._starter import DRAIN_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
-from runtime._tls import tls_from_environment
 from runtime.autoscaler.providers import (
     Instance,
     Invitation,
@@ -19,6 +16,9 @@ from runtime.autoscaler.providers import (
     Provider,
     labels_of,
 )
+from runtime.base._home import Daemon, Home
+from runtime.base._settings import ConfigError
+from runtime.base._tls import tls_from_environment
 
 _POLL_SECONDS = 0.02
 

@@ -10,9 +10,9 @@ import yaml
 from lightkube.models.core_v1 import ContainerStatus
 from lightkube.resources.core_v1 import Pod
 
-from runtime._settings import ConfigError
-from runtime._text import one_line
-from runtime._tls import TLS_VARIABLES
+from runtime.base._settings import ConfigError
+from runtime.base._text import one_line
+from runtime.base._tls import TLS_VARIABLES
 
 _NODE_CONTAINER = "node"
 _TOKEN_VARIABLE = "RUNTIME_TOKEN"

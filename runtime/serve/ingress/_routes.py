@@ -9,7 +9,7 @@ import trio
 import actors
 from actors.wire import Changes, Message, Service, ValueCodec
 from runtime._session import Session
-from runtime._waiting import first_of, persistently
+from runtime.base._waiting import first_of, persistently
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.serve._exposure import Exposure, PublicMethod
 from runtime.serve._handles import Handle

@@ -13,8 +13,8 @@ import trio
 
 import actors
 from actors.wire import Address, Location, Service, Site, open_endpoint, use_site
-from runtime._settings import limits_of
 from runtime._specs import Assignment, Exit, NodeInfo
+from runtime.base._settings import limits_of
 from runtime.code import capture
 from runtime.head._front import FRONT, Front
 from runtime.head._membership import MEMBERSHIP, Membership

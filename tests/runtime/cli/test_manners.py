@@ -8,7 +8,7 @@ import click
 import pytest
 import trio
 
-from runtime._home import Home
+from runtime.base._home import Home
 from runtime.cli._main import commands
 from runtime.cli._output import say, table
 from runtime.cli._progress import progress

@@ -5,8 +5,8 @@ import pytest
 import actors
 from actors.wire import Address
 from runtime import Settings
+from runtime.base.logs._files import LogWriter
 from runtime.logs import _keeper
-from runtime.logs._files import LogWriter
 from runtime.logs._reader import LogReader
 from tests.clusters import eventually
 from tests.runtime.cast import Counter, Diarist

@@ -4,7 +4,7 @@ import atexit
 import os
 from pathlib import Path
 
-from runtime import _platform
+from runtime.base import _platform
 
 PRELUDE = "import atexit, os, signal, subprocess, sys, time\n"
 

@@ -12,7 +12,7 @@ import trio
 import trio.testing
 
 from actors.testing._leaks import check_leaks
-from runtime._platform import process_start
+from runtime.base._platform import process_start
 from runtime.node import _fork_client, _fork_process
 from runtime.node._fork_client import open_fork_server
 

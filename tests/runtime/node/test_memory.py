@@ -8,7 +8,7 @@ import trio
 
 import actors
 import runtime
-from runtime import _platform
+from runtime.base import _platform
 from runtime.node._memory import Footprint, MemoryGuard, choose_victim
 from tests.clusters import open_rig, wait_gone
 from tests.runtime.cast import Counter

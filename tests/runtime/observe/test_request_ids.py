@@ -7,8 +7,8 @@ import pytest
 import trio
 
 import actors
+from runtime.base.logs._format import set_up_worker_logging
 from runtime.logs._reader import LogReader
-from runtime.observe._logging import set_up_worker_logging
 from tests.clusters import eventually
 from tests.e2e.test_manual import output_of
 from tests.manual import examples

@@ -1,6 +1,6 @@
 """Cutting output into lines."""
 
-from runtime.logs._lines import LineSplitter
+from runtime.base.logs._lines import LineSplitter
 
 
 def test_the_lines_do_not_depend_on_how_the_bytes_arrive():

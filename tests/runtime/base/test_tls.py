@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import runtime
 from actors.wire import open_endpoint
 from runtime import _connect
-from runtime._home import Home
-from runtime._tls import load_tls
+from runtime.base._home import Home
+from runtime.base._tls import load_tls
 from runtime.cli import _start
 from tests.certificates import LAST_YEAR, issue
 

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from actors.testing._leaks import check_process_leaks
-from runtime._home import Home
-from runtime._settings import ConfigError
+from runtime.base._home import Home
+from runtime.base._settings import ConfigError
 
 HEAD = """
 import sys
-from runtime._home import Home
+from runtime.base._home import Home
 home = Home(sys.argv[1])
 with home.lock_head(), home.register("head", url="ws://here"):
     print(flush=True)

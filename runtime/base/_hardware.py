@@ -6,9 +6,9 @@ import re
 import subprocess
 from collections.abc import Callable, Mapping
 
-from runtime import _platform
-from runtime._resources import Resources, check_resources
-from runtime._settings import ConfigError
+from runtime.base import _platform
+from runtime.base._resources import Resources, check_resources
+from runtime.base._settings import ConfigError
 
 _NVIDIA_SMI_SECONDS = 5.0
 _DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-\S+")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 from actors.wire import Tls, TlsError
-from runtime._settings import ConfigError
+from runtime.base._settings import ConfigError
 
 TLS_VARIABLES = ("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY")
 

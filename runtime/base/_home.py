@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from runtime._platform import process_start
-from runtime._settings import ConfigError
-from runtime._tls import TlsFiles
+from runtime.base._platform import process_start
+from runtime.base._settings import ConfigError
+from runtime.base._tls import TlsFiles
 
 Role = Literal["head", "node"]
 

@@ -1,7 +1,7 @@
 import pytest
 
-from runtime._settings import ConfigError, Settings
 from runtime.autoscaler._config import load_config
+from runtime.base._settings import ConfigError, Settings
 
 SAMPLE = """# Réglages
 version = 1

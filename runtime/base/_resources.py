@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from runtime._settings import ConfigError, to_bytes
+from runtime.base._settings import ConfigError, to_bytes
 
 Resources: TypeAlias = dict[str, float]
 

@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from actors.testing._leaks import check_process_leaks
-from runtime import _platform
+from runtime.base import _platform
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="affinity and process names are Linux's")
 def test_cpus_follow_affinity_and_the_name_is_set():
     code = """
 import os
-from runtime import _platform
+from runtime.base import _platform
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 _platform.set_process_name("a) long name for a process")
 print(_platform.usable_cpus(), bool(_platform.process_start(os.getpid())), open("/proc/self/comm").read())

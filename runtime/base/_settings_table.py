@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runtime._settings import SETTING_NAMES, ConfigError, Settings
-from runtime._text import closest
-from runtime._toml import check_version
+from runtime.base._settings import SETTING_NAMES, ConfigError, Settings
+from runtime.base._text import closest
+from runtime.base._toml import check_version
 
 _FORMAT_VERSION = 1
 

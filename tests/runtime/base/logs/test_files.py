@@ -8,8 +8,9 @@ import trio
 
 import actors
 from runtime import Settings
-from runtime.logs import _files, _keeper
-from runtime.logs._files import LogWriter, open_log
+from runtime.base.logs import _files
+from runtime.base.logs._files import LogWriter, open_log
+from runtime.logs import _keeper
 from runtime.logs._keeper import SWEEP_SECONDS, LogKeeper
 
 

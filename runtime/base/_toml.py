@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runtime._settings import ConfigError
-from runtime._text import closest, decode_text
+from runtime.base._settings import ConfigError
+from runtime.base._text import closest, decode_text
 
 
 def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import runtime
-from runtime import _hardware, _platform
-from runtime._hardware import gpu_devices, node_resources
+from runtime.base import _hardware, _platform
+from runtime.base._hardware import gpu_devices, node_resources
 
 GIB = 1024**3
 TOTAL = psutil.virtual_memory().total

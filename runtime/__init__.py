@@ -12,7 +12,7 @@ else:
     _EARLY = {
         "Settings": "runtime.base._settings",
         "open_cluster": "runtime._private_cluster",
-        **dict.fromkeys(("asgi", "endpoint", "grpc_method"), "runtime.serve._decorators"),
+        **dict.fromkeys(("asgi", "endpoint", "grpc_method"), "runtime.model.serving._decorators"),
     }
 
     def __getattr__(name):

@@ -4,7 +4,11 @@ from runtime._cluster import Cluster, current_cluster
 from runtime._connect import connect
 from runtime._private_cluster import open_cluster
 from runtime._remote_supervisor import ClusterSupervisor
-from runtime._status import (
+from runtime.base._errors import EnvSetupFailed, Infeasible, NoCluster
+from runtime.base._settings import ConfigError, Settings
+from runtime.base._tls import TlsFiles
+from runtime.model._env import Env
+from runtime.model._status import (
     Demand,
     DeploymentStatus,
     FailedNode,
@@ -14,14 +18,10 @@ from runtime._status import (
     ReplicaStatus,
     Status,
 )
-from runtime.base._errors import EnvSetupFailed, Infeasible, NoCluster
-from runtime.base._settings import ConfigError, Settings
-from runtime.base._tls import TlsFiles
-from runtime.envs._env import Env
-from runtime.serve._decorators import asgi, endpoint, grpc_method
+from runtime.model.serving._decorators import asgi, endpoint, grpc_method
+from runtime.model.serving._request import HTTPError, Request, current_request
+from runtime.model.serving._spec import Autoscale
 from runtime.serve._handles import with_key
-from runtime.serve._request import HTTPError, Request, current_request
-from runtime.serve._spec import Autoscale
 
 __all__ = [
     "Autoscale",

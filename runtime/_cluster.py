@@ -21,19 +21,19 @@ from actors.wire import (
     own_errors,
     split_factory,
 )
-from runtime._needs import check_needs
 from runtime._remote_supervisor import ClusterSupervisor
 from runtime._session import Session, current_session
-from runtime._specs import ActorSpec
-from runtime._status import Status
 from runtime.base._checks import check_count, check_name
 from runtime.base._errors import Infeasible
 from runtime.base._waiting import persistently
-from runtime.envs._env import WorkOptions
 from runtime.head._directory import Listing
-from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT, expose
+from runtime.model._env import WorkOptions
+from runtime.model._needs import check_needs
+from runtime.model._specs import ActorSpec
+from runtime.model._status import Status
+from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT, expose
+from runtime.model.serving._spec import DeploymentSpec
 from runtime.serve._options import ReplicaOptions, make_spec
-from runtime.serve._spec import DeploymentSpec
 from runtime.tasks._map import open_map
 from runtime.tasks._options import TaskOptions, prepare
 from runtime.tasks._tasks import tasks_of

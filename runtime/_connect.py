@@ -32,7 +32,7 @@ from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, load_tls, 
 from runtime.base._waiting import persistently
 from runtime.code import check_not_loading_script
 from runtime.head._front import FRONT, Front
-from runtime.jobs._records import ATTEMPT_VARIABLE
+from runtime.model._jobs import ATTEMPT_VARIABLE
 
 
 @from_any_loop

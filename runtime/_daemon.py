@@ -19,9 +19,9 @@ import trio
 
 import actors
 from actors.wire import bind
-from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
 from runtime.base._platform import raise_descriptor_limit, set_process_name
 from runtime.base._settings import ConfigError
+from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
 
 logger = logging.getLogger("runtime")
 

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors.wire import Address, from_any_loop
-from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
-from runtime._needs import check_labels
 from runtime._starter import open_head_and_node
-from runtime.autoscaler._config import load_config
 from runtime.base._hardware import node_resources
 from runtime.base._home import Home
 from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles, check_node_tls, load_tls
 from runtime.code import check_not_loading_script
+from runtime.model._cluster_file import load_config
+from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
+from runtime.model._needs import check_labels
 
 if TYPE_CHECKING:
     from runtime._cluster import Cluster

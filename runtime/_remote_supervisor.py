@@ -17,12 +17,12 @@ from actors.wire import (
     make_ref,
     split_factory,
 )
-from runtime._needs import check_needs
 from runtime._session import Session
-from runtime._specs import ActorSpec
 from runtime.base._checks import check_name
 from runtime.base._waiting import first_of, persistently
-from runtime.envs._env import WorkOptions
+from runtime.model._env import WorkOptions
+from runtime.model._needs import check_needs
+from runtime.model._specs import ActorSpec
 
 A = TypeVar("A", bound=actors.Actor)
 Args = TypeVarTuple("Args")

@@ -21,24 +21,24 @@ from actors.wire import (
     own_errors,
     qualified_name,
 )
-from runtime._specs import ActorSpec, Exit, Program
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler
 from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings
 from runtime.base._waiting import persistently
 from runtime.code import CodePath, capture
-from runtime.envs._env import Env
 from runtime.envs._shipping import Shipper
-from runtime.envs._spec import EnvSpec
 from runtime.head._directory import DIRECTORY, Directory, Listing
 from runtime.head._front import FRONT, Front
 from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
 from runtime.jobs._jobs import Jobs
-from runtime.jobs._records import JOBS, attempt_of
+from runtime.model._env import Env
+from runtime.model._env_spec import EnvSpec
+from runtime.model._jobs import JOBS, attempt_of
+from runtime.model._specs import ActorSpec, Exit, Program
+from runtime.model.serving._spec import DeploymentSpec
 from runtime.serve._controller import CONTROLLER, Controller
 from runtime.serve._handles import Routers
-from runtime.serve._spec import DeploymentSpec
 from runtime.tasks._lender import Lender
 
 if TYPE_CHECKING:

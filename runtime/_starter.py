@@ -14,12 +14,12 @@ from typing import Any, Literal
 import trio
 
 from actors.wire import parse_url
-from runtime._daemon_specs import DaemonSpec, Ready, frame, receive_framed
 from runtime._pair import ROLES
 from runtime._pair_member import UNKNOWN_EXIT, PairMember
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
+from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
 
 START_SECONDS = 60.0
 DRAIN_SECONDS = 60.0

@@ -9,10 +9,10 @@ import trio
 import actors
 from actors.wire import Address, Location, Service, Summary, open_nursery
 from runtime._session import Session
-from runtime._specs import split_worker_id
-from runtime._status import NodeStatus
 from runtime.head._directory import Overview
-from runtime.jobs._records import attempt_of
+from runtime.model._jobs import attempt_of
+from runtime.model._specs import split_worker_id
+from runtime.model._status import NodeStatus
 from runtime.node._agent import AGENT, Agent
 from runtime.observe._asking import registry_at
 

@@ -21,9 +21,9 @@ import actors
 from actors.wire import open_sync, sync_view
 from runtime import _cluster, _connect, _private_cluster
 from runtime._session import current_session
-from runtime._status import Status
 from runtime.code import check_not_loading_script
-from runtime.envs._env import WorkOptions
+from runtime.model._env import WorkOptions
+from runtime.model._status import Status
 from runtime.serve._options import ReplicaOptions
 from runtime.tasks._options import TaskOptions
 

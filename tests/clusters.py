@@ -12,10 +12,10 @@ import trio
 
 import runtime
 from actors.wire import parse_url
-from runtime._daemon_specs import HeadSpec, NodeSpec
 from runtime._starter import open_daemon
 from runtime._survey import survey
 from runtime.base._home import Home
+from runtime.model._daemons import HeadSpec, NodeSpec
 
 
 class Rig:

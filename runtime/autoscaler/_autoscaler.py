@@ -12,10 +12,6 @@ import trio
 import actors
 from actors.wire import Address
 from runtime._console import Console, Line
-from runtime._needs import Shape
-from runtime._specs import NodeInfo
-from runtime._status import Demand, FailedNode, PendingNode, Verdict
-from runtime.autoscaler._config import Policy, ReadOnlyProvider
 from runtime.autoscaler._driver import Driver
 from runtime.autoscaler._events import Announcer, Situation
 from runtime.autoscaler._fleet import Fleet
@@ -26,6 +22,10 @@ from runtime.autoscaler.providers import INSTANCE_LABEL, Provider
 from runtime.base._settings import Settings
 from runtime.head._membership import Membership
 from runtime.head._scheduler import NodeLoad, Scheduler
+from runtime.model._cluster_file import Policy, ReadOnlyProvider
+from runtime.model._needs import Shape
+from runtime.model._specs import NodeInfo
+from runtime.model._status import Demand, FailedNode, PendingNode, Verdict
 
 AUTOSCALER = "autoscaler"
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actors.wire import Address, Recent
-from runtime._needs import Shape
-from runtime._status import Verdict
 from runtime.autoscaler._wording import show_nodes
+from runtime.model._needs import Shape
+from runtime.model._status import Verdict
 
 PATIENCE_SECONDS = 3.0
 """A wait that is shorter than this is not worth a warning."""

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from runtime._status import FailedNode, PendingNode
-from runtime.autoscaler._config import Policy
 from runtime.autoscaler.providers import Instance
 from runtime.head._events import record_event
+from runtime.model._cluster_file import Policy
+from runtime.model._status import FailedNode, PendingNode
 
 _FIRST_BACKOFF_SECONDS = 5.0
 _LONGEST_BACKOFF_SECONDS = 300.0

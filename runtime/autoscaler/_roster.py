@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime._needs import Shape
-from runtime._specs import NodeInfo
 from runtime.autoscaler._plan import Node
 from runtime.autoscaler.providers import INSTANCE_LABEL
+from runtime.model._needs import Shape
+from runtime.model._specs import NodeInfo
 
 logger = logging.getLogger("runtime")
 

@@ -18,11 +18,11 @@ from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
 from runtime.code import TargetError
 from runtime.code._imports import Imports
-from runtime.envs._env import Env
-from runtime.serve._json_input import reader_for, reading
-from runtime.serve._json_paths import convert_at
+from runtime.model._env import Env
+from runtime.model.serving._json_input import reader_for, reading
+from runtime.model.serving._json_paths import convert_at
+from runtime.model.serving._spec import Autoscale
 from runtime.serve._options import ReplicaOptions, check_options
-from runtime.serve._spec import Autoscale
 
 _FORMAT_VERSION = 1
 

@@ -8,17 +8,17 @@ from typing import Any
 import actors
 from actors.wire import make_ref, own_errors
 from runtime._cluster import Cluster
-from runtime._needs import Needs
 from runtime._session import current_session
-from runtime._status import DeploymentStatus, shape_of_demand
 from runtime.base._errors import Infeasible
 from runtime.cli._failures import CommandFailed, exit_code_of
 from runtime.cli._output import say
 from runtime.cli._plans import Peer, Plan
 from runtime.cli._progress import progress
-from runtime.serve._exposure import check_no_clash
+from runtime.model._needs import Needs
+from runtime.model._status import DeploymentStatus, shape_of_demand
+from runtime.model.serving._exposure import check_no_clash
+from runtime.model.serving._spec import Autoscale, DeploymentSpec
 from runtime.serve._options import make_spec
-from runtime.serve._spec import Autoscale, DeploymentSpec
 
 
 async def prepare(cluster: Cluster, plans: list[Plan], leaving: Collection[str] = ()) -> list[DeploymentSpec]:

@@ -26,9 +26,9 @@ from runtime.cli._plans import Plan, import_actor, plan_exposure
 from runtime.cli._progress import blocking_progress
 from runtime.cli._signals import run
 from runtime.code._imports import Imports
-from runtime.envs._env import Env
-from runtime.serve._exposure import DEFAULT_REQUEST_TIMEOUT
-from runtime.serve._spec import MAX_REPLICAS
+from runtime.model._env import Env
+from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
+from runtime.model.serving._spec import MAX_REPLICAS
 
 _ALSO_FOR_FILES = "target", "address", "reload", "http_port", "grpc_port"
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from runtime.cli._completion import complete_files
-from runtime.envs._env import Env
+from runtime.model._env import Env
 
 
 def env_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,7 +11,6 @@ import click
 
 from actors.wire import own_errors
 from runtime._connect import connect
-from runtime._needs import Labels, Needs, check_needs
 from runtime._session import Session, current_session
 from runtime.base._resources import show_resources
 from runtime.base._waiting import first_of, persistently
@@ -31,9 +30,10 @@ from runtime.cli._options import (
 from runtime.cli._output import say, say_json, show_time, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
-from runtime.envs._env import Env
 from runtime.jobs import _client
-from runtime.jobs._records import JobStatus
+from runtime.model._env import Env
+from runtime.model._jobs import JobStatus
+from runtime.model._needs import Labels, Needs, check_needs
 
 _MAX_RETRIES = 10_000
 _COMMAND_WIDTH = 60

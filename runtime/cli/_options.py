@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from actors.wire import parse_url
-from runtime._needs import Labels, check_labels
 from runtime.base._resources import check_resources
+from runtime.model._needs import Labels, check_labels
 
 DEFAULT_PORT = 7420
 DEFAULT_HTTP_PORT = 8000

@@ -8,8 +8,8 @@ import actors
 from actors.wire import interface_of
 from runtime.code import import_target
 from runtime.code._imports import Imports
-from runtime.serve._decorators import app_method, public_methods
-from runtime.serve._exposure import Exposure, expose
+from runtime.model.serving._decorators import app_method, public_methods
+from runtime.model.serving._exposure import Exposure, expose
 from runtime.serve._options import ReplicaOptions
 
 

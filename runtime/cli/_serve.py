@@ -28,7 +28,7 @@ from runtime.cli._plans import Plan
 from runtime.cli._progress import blocking_progress, progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.cli._watching import Watch
-from runtime.serve._spec import DeploymentSpec
+from runtime.model.serving._spec import DeploymentSpec
 
 _WATCH_SECONDS = 0.5
 

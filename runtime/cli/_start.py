@@ -13,8 +13,6 @@ import trio
 
 from actors.wire import format_url, parse_url
 from runtime._connect import connect, find_token, missing_token
-from runtime._daemon_specs import STOP_SCALING, HeadSpec, NodeSpec
-from runtime._needs import Labels
 from runtime._private_cluster import LOOPBACK
 from runtime._starter import (
     START_SECONDS,
@@ -24,7 +22,6 @@ from runtime._starter import (
     open_head_and_node,
     show_exit,
 )
-from runtime.autoscaler._config import load_config
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
 from runtime.base._home import Daemon, Home, Listening
@@ -55,6 +52,9 @@ from runtime.cli._options import (
 from runtime.cli._output import say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
+from runtime.model._cluster_file import load_config
+from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
+from runtime.model._needs import Labels
 
 _POLL_SECONDS = 0.05
 _DASHBOARD_PORT = 7480

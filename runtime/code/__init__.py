@@ -1,10 +1,10 @@
 """Getting the user's code to a worker: by import path, with the project's own modules in a bundle."""
 
-from runtime.code._bundle import EXECUTABLES_FILE, Bundle, CodePath, bundle_of, unpack
 from runtime.code._capture import capture
 from runtime.code._guard import check_not_loading_script
 from runtime.code._load import load
 from runtime.code._target import TargetError, import_target
+from runtime.model._bundle import EXECUTABLES_FILE, Bundle, CodePath, bundle_of, unpack
 
 __all__ = [
     "EXECUTABLES_FILE",

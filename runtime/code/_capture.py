@@ -10,8 +10,8 @@ from typing import Any
 
 import actors
 from actors.wire import module_name_of
-from runtime.code._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
 from runtime.code._sources import collect, is_own, is_provided
+from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
 
 
 def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tuple[CodePath, Bundle | None]:

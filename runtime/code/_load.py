@@ -11,8 +11,8 @@ from typing import Any
 
 import actors
 from actors.wire import SCRIPT_ALIAS
-from runtime.code._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 from runtime.code._guard import importing_user_code
+from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 
 
 def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any:

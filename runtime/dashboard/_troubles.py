@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from runtime._status import Status, shape_of_demand
 from runtime.dashboard._history import Point
 from runtime.head._events import Event, EventKind, Level
+from runtime.model._status import Status, shape_of_demand
 
 RECENT_SECONDS = 15 * 60
 _FAILURES_SECONDS = 60

@@ -8,7 +8,6 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Service
-from runtime._status import shape_of_demand
 from runtime.base._settings import Settings
 from runtime.base._text import first_line, for_terminal
 from runtime.base.logs._lines import LineSplitter
@@ -19,8 +18,9 @@ from runtime.dashboard._troubles import find_troubles, fold_repeats
 from runtime.head._events import EVENTS, EventLog
 from runtime.head._front import FRONT, Front
 from runtime.jobs._jobs import Jobs
-from runtime.jobs._records import JOBS
 from runtime.logs._reader import LogReader
+from runtime.model._jobs import JOBS
+from runtime.model._status import shape_of_demand
 from runtime.observe._collector import COLLECTOR, Collector
 
 Query: TypeAlias = dict[str, str]

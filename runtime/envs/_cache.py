@@ -21,7 +21,7 @@ import trio
 
 from actors.wire import current_site
 from runtime.base._platform import process_start
-from runtime.envs._spec import digest_of
+from runtime.model._env_spec import digest_of
 
 logger = logging.getLogger("runtime.envs")
 

@@ -18,17 +18,17 @@ import trio
 import actors
 from actors.wire import Changes, Endpoint, Service, open_nursery
 from runtime._console import Console, Line, console_at
-from runtime._specs import ActorSpec
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import redact
 from runtime.envs._activation import put_node_behind, start_variables
 from runtime.envs._cache import Cache
 from runtime.envs._client import EnvClient
 from runtime.envs._protocol import ENV_CLIENT, Built, Failed, Request, is_whole, key_of, python_of
-from runtime.envs._spec import EnvSpec, digest_of
-from runtime.node._boot import WORKER_ENTRY
+from runtime.model._env_spec import EnvSpec, digest_of
+from runtime.model._specs import ActorSpec
 from runtime.node._fork_client import open_fork_server
 from runtime.node._launcher import Launcher
+from runtime.services._worker import WORKER_ENTRY
 
 WARM_SECONDS = 300.0
 MAX_IDLE_SERVERS = 4

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, cast
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._text import decode_text
 from runtime.code import EXECUTABLES_FILE, Bundle, bundle_of
-from runtime.envs._env import Env
 from runtime.envs._requirements import files_behind, read_requirements
-from runtime.envs._spec import EnvSpec, Packages
+from runtime.model._env import Env
+from runtime.model._env_spec import EnvSpec, Packages
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from runtime.base._settings import Settings
-from runtime.envs._spec import Packages, digest_of
+from runtime.model._env_spec import Packages, digest_of
 
 ENV_CLIENT = "environments"
 NODE_PTH = "zz-node.pth"

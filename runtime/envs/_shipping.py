@@ -8,9 +8,9 @@ from typing import NamedTuple
 import trio
 
 from runtime.code import Bundle
-from runtime.envs._env import Env
-from runtime.envs._spec import EnvSpec
 from runtime.head._store import Store
+from runtime.model._env import Env
+from runtime.model._env_spec import EnvSpec
 
 _FOR_INSTALLER = ("PIP_", "UV_")
 

@@ -9,10 +9,8 @@ import trio
 import actors
 from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
 from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
-from runtime._daemon_specs import STOP_SCALING, HeadSpec, Ready
 from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
 from runtime.autoscaler._autoscaler import Scaling
-from runtime.autoscaler._config import parse_scaling
 from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler.providers import Invitation, Provider
 from runtime.base._home import Home
@@ -20,6 +18,8 @@ from runtime.base._settings import limits_of
 from runtime.base._tls import load_tls, tls_from_environment
 from runtime.dashboard._door import open_dashboard
 from runtime.head._tree import open_head
+from runtime.model._cluster_file import parse_scaling
+from runtime.model._daemons import STOP_SCALING, HeadSpec, Ready
 
 logger = logging.getLogger("runtime")
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from runtime._needs import Labels, Shape
 from runtime.base._resources import SMALLEST_AMOUNT, Resources
+from runtime.model._needs import Labels, Shape
 
 _WHOLE = round(1 / SMALLEST_AMOUNT)
 

@@ -9,12 +9,12 @@ import trio
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
 from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent, Summary
-from runtime._specs import ActorSpec, Exit, ReplicaRole, split_worker_id
 from runtime.head._entry import Colleagues, Entry
 from runtime.head._leases import Leases
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Scheduler
 from runtime.head._store import Store
+from runtime.model._specs import ActorSpec, Exit, ReplicaRole, split_worker_id
 
 DIRECTORY = "directory"
 

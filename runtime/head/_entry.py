@@ -12,14 +12,14 @@ import trio
 import actors
 from actors import Cause, NodeLost, Stopped
 from actors.wire import Chain, Endpoint, Location, Record, Service, wants_restart
-from runtime._needs import Grant
-from runtime._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.base._failure_run import FailureRun
 from runtime.base._waiting import first_of, pass_on, persistently
 from runtime.head._events import Level, record_event
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
 from runtime.head._store import EndedActor, Store, StoredActor
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.node._agent import AGENT, Agent, Superseded
 
 logger = logging.getLogger("runtime")

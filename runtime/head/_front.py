@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import actors
 from actors.wire import Address, Fate
-from runtime._status import HeadStatus, NodeStatus, Status
 from runtime.autoscaler._autoscaler import Autoscaler
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
 from runtime.head._leases import Leases
 from runtime.head._membership import Membership
 from runtime.head._scheduler import Scheduler
+from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.serve._controller import Controller
 
 FRONT = "head"

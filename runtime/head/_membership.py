@@ -9,12 +9,12 @@ import trio
 
 import actors
 from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
-from runtime._specs import NodeInfo
-from runtime._status import NodeState
 from runtime.base._settings import Settings
 from runtime.head._events import Level, record_event
 from runtime.head._scheduler import Scheduler
 from runtime.head._store import Store
+from runtime.model._specs import NodeInfo
+from runtime.model._status import NodeState
 
 logger = logging.getLogger("runtime")
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from runtime._needs import Grant, Labels, Needs, Shape
 from runtime.base._resources import Resources
 from runtime.head._capacity import Capacity, Holding, units_of
+from runtime.model._needs import Grant, Labels, Needs, Shape
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import trio
 
 import actors
 from actors.wire import Address, Changes
-from runtime._needs import Grant, Labels, Needs, Shape
 from runtime.base._resources import Resources
 from runtime.head._placement import Placement
+from runtime.model._needs import Grant, Labels, Needs, Shape
 
 SCHEDULER = "scheduler"
 

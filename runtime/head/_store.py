@@ -12,13 +12,13 @@ import trio
 import actors
 from actors import Cause
 from actors.wire import ValueCodec
-from runtime._needs import Grant
-from runtime._specs import ActorSpec, Exit
 from runtime.base._platform import return_free_memory
 from runtime.code import Bundle
 from runtime.head._database import open_database
-from runtime.jobs._records import JobRecord, Output
-from runtime.serve._spec import DeploymentSpec
+from runtime.model._jobs import JobRecord, Output
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Exit
+from runtime.model.serving._spec import DeploymentSpec
 
 STORE = "store"
 

@@ -23,8 +23,8 @@ from runtime.head._membership import MEMBERSHIP, Membership
 from runtime.head._scheduler import SCHEDULER, Scheduler
 from runtime.head._store import STORE, Store
 from runtime.jobs._jobs import Jobs
-from runtime.jobs._records import JOBS
 from runtime.logs._keeper import LOGS, LogKeeper
+from runtime.model._jobs import JOBS
 from runtime.observe._collector import COLLECTOR, Collector
 from runtime.serve._controller import CONTROLLER, Controller
 

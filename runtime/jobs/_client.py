@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from actors import ActorDied, ActorUnreachable
 from actors.wire import own_errors
-from runtime._needs import Needs
 from runtime._session import Session
 from runtime.base._errors import Infeasible
 from runtime.base._waiting import persistently
-from runtime.envs._env import Env
-from runtime.jobs._records import JobRecord, JobStatus
 from runtime.jobs._runner import Runner
+from runtime.model._env import Env
+from runtime.model._jobs import JobRecord, JobStatus
+from runtime.model._needs import Needs
 
 _ID_LENGTH = 12
 

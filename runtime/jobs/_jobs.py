@@ -11,13 +11,12 @@ import trio
 import actors
 from actors import ActorNotFound, Overloaded
 from actors.wire import Changes, backoff
-from runtime._specs import ActorSpec, Exit
-from runtime.envs._spec import EnvSpec
 from runtime.head._directory import Directory
 from runtime.head._events import Level, record_event
 from runtime.head._leases import Leases
 from runtime.head._store import Store
-from runtime.jobs._records import (
+from runtime.model._env_spec import EnvSpec
+from runtime.model._jobs import (
     CHUNK_BYTES,
     MAX_OUTPUT_BYTES,
     JobRecord,
@@ -29,6 +28,7 @@ from runtime.jobs._records import (
     job_of,
     note_exit,
 )
+from runtime.model._specs import ActorSpec, Exit
 
 MAX_UNFINISHED = 1000
 HISTORY_JOBS = 500

@@ -1,7 +1,7 @@
 """A command's output on its way to the head."""
 
 from actors.wire import Changes
-from runtime.jobs._records import CHUNK_BYTES, MAX_OUTPUT_BYTES, Output
+from runtime.model._jobs import CHUNK_BYTES, MAX_OUTPUT_BYTES, Output
 
 _MASK = b"[token]"
 

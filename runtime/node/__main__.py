@@ -6,14 +6,14 @@ from functools import partial
 
 from actors.wire import bind, format_url
 from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
-from runtime._daemon_specs import NodeSpec, Ready
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.base._home import Home
 from runtime.base._tls import is_secure
-from runtime.node._boot import WORKER_ENTRY
+from runtime.model._daemons import NodeSpec, Ready
 from runtime.node._fork_client import open_fork_server
 from runtime.node._prefork import Preforked
 from runtime.node._tree import Machine, run_node
+from runtime.services._worker import WORKER_ENTRY
 
 
 async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> None:

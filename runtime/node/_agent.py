@@ -20,7 +20,6 @@ from actors.wire import (
     Witness,
     encode_error,
 )
-from runtime._specs import ActorSpec, Assignment, Exit
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._home import Home
 from runtime.base._waiting import first_of
@@ -29,11 +28,12 @@ from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
 from runtime.head._store import STORE, Store
 from runtime.logs._keeper import LOGS, LogKeeper
-from runtime.node._boot import Boot, NodeFacts
+from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._launcher import Launcher
 from runtime.node._process import WorkerProcess
 from runtime.observe._asking import OBSERVER
 from runtime.observe._observer import Observer
+from runtime.services._worker import Boot, NodeFacts
 
 if TYPE_CHECKING:
     from runtime.envs._launchers import Launchers

@@ -9,12 +9,12 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Service
-from runtime._specs import NodeInfo
 from runtime.base._waiting import persistently
 from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent, Superseded
-from runtime.node._boot import NodeFacts
+from runtime.services._worker import NodeFacts
 
 _FAREWELL_SECONDS = 1.0
 _BEATS_BETWEEN_CHECKS = 30

@@ -7,9 +7,9 @@ from functools import partial
 import trio
 
 import actors
-from runtime._specs import Program
 from runtime.base._waiting import first_of, persistently
 from runtime.code import CodePath
+from runtime.model._specs import Program
 from runtime.node._agent import Agent
 from runtime.node._own_process import OwnProcess
 from runtime.serve._controller import Controller

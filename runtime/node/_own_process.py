@@ -7,8 +7,8 @@ import trio
 
 from actors import Cause, NodeLost
 from actors.wire import Changes, Location, current_site
-from runtime._specs import ActorSpec, Assignment, Exit, Program
 from runtime.base._failure_run import FailureRun
+from runtime.model._specs import ActorSpec, Assignment, Exit, Program
 from runtime.node._agent import Agent
 
 logger = logging.getLogger("runtime")

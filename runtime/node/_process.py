@@ -12,14 +12,14 @@ import actors
 from actors import Cause, Stopped
 from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service, Started, open_nursery
 from runtime._console import console_at
-from runtime._specs import Assignment, Exit
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
 from runtime.base._waiting import pass_on, persistently
 from runtime.base.logs._files import LogWriter
-from runtime.node._boot import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.model._specs import Assignment, Exit
 from runtime.node._launcher import Launcher, Process
 from runtime.node._output import Output
+from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
 
 _CANCEL_SECONDS = 1.0
 """How long a cancelled actor has to clean up before its process is killed."""

@@ -22,15 +22,15 @@ from actors.wire import (
     open_endpoint,
     use_site,
 )
-from runtime._needs import Grant
 from runtime._session import open_session
-from runtime._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
 from runtime.base._settings import Settings
 from runtime.code import CodePath
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
 from runtime.node._agent import AGENT, Agent
-from runtime.node._boot import BOOT, Boot, NodeFacts, Worker
 from runtime.node._worker import main as main
 from runtime.serve._replica import Replica
+from runtime.services._worker import BOOT, Boot, NodeFacts, Worker
 from runtime.tasks._runner import Runner
 
 _LONGEST_SECONDS = 5.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runtime._needs import Grant
+from runtime.model._needs import Grant
 
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",

@@ -9,9 +9,7 @@ import trio
 
 import actors
 from actors.wire import WITNESS, Address, Network, Service, Site, open_endpoint, use_site
-from runtime._daemon_specs import NodeSpec
 from runtime._session import reach_head
-from runtime._specs import NodeInfo
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
@@ -22,13 +20,15 @@ from runtime.envs._client import EnvClient
 from runtime.envs._keeper import EnvAgentKeeper
 from runtime.envs._protocol import ENV_CLIENT
 from runtime.head._front import FRONT, Front
+from runtime.model._daemons import NodeSpec
+from runtime.model._specs import NodeInfo
 from runtime.node._agent import AGENT, Agent
-from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
 from runtime.node._memory import MemoryGuard
 from runtime.serve._controller import CONTROLLER, Controller
+from runtime.services._worker import NodeFacts
 
 logger = logging.getLogger("runtime")
 

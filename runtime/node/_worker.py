@@ -25,15 +25,14 @@ from actors.wire import (
     use_site,
 )
 from runtime._session import Session, open_session
-from runtime._specs import Exit
 from runtime.base._platform import set_process_name
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import persistently
 from runtime.code import load
 from runtime.envs._activation import activate
+from runtime.model._specs import Exit
 from runtime.node._agent import AGENT, Agent
-from runtime.node._boot import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
 from runtime.node._share import share_variables
 from runtime.observe._asking import OBSERVER
 from runtime.observe._observer import Observer
@@ -42,6 +41,7 @@ from runtime.observe._stuck import answer_signals
 from runtime.serve._asgi import with_app
 from runtime.serve._public import ingress_methods
 from runtime.serve._replica import REPLICA, Replica
+from runtime.services._worker import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:

@@ -3,9 +3,9 @@
 import logging
 
 from actors.wire import metered_name
-from runtime._specs import ActorSpec
 from runtime.base._settings import Settings
 from runtime.base.logs._format import set_up_worker_logging
+from runtime.model._specs import ActorSpec
 
 logger = logging.getLogger("runtime")
 

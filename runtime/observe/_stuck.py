@@ -19,9 +19,9 @@ import trio
 from actors import EncodingError
 from actors.wire import Frame, Site, Snapshot, ThreadStack, ValueCodec, is_users_file, take_snapshot
 from runtime.base._platform import STACK_DUMP_SIGNAL
-from runtime.node._boot import SNAPSHOT_OFFSET
 from runtime.node._launcher import Process
 from runtime.node._output import Output
+from runtime.services._worker import SNAPSHOT_OFFSET
 
 _SNAPSHOT_SECONDS = 1.0
 _POLL_SECONDS = 0.05

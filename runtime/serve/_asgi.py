@@ -23,8 +23,8 @@ from actors.wire import (
     on_trio,
     open_nursery,
 )
-from runtime.serve._decorators import app_method
-from runtime.serve._request import enter_request, unpack_request
+from runtime.model.serving._decorators import app_method
+from runtime.model.serving._request import enter_request, unpack_request
 
 logger = logging.getLogger("runtime.serve")
 

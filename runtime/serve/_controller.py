@@ -10,15 +10,15 @@ import trio
 import actors
 from actors import ActorNotFound
 from actors.wire import Changes, Endpoint, own_errors
-from runtime._specs import Exit
-from runtime._status import DeploymentStatus
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of
 from runtime.head._directory import Directory
 from runtime.head._store import Store
+from runtime.model._specs import Exit
+from runtime.model._status import DeploymentStatus
+from runtime.model.serving._exposure import Exposure, check_no_clash
+from runtime.model.serving._spec import DeploymentSpec, Routes, Table
 from runtime.serve._deployment import Deployment
-from runtime.serve._exposure import Exposure, check_no_clash
-from runtime.serve._spec import DeploymentSpec, Routes, Table
 
 CONTROLLER = "controller"
 

@@ -12,18 +12,18 @@ import trio
 import actors
 from actors import Cause, NodeLost
 from actors.wire import Changes, Endpoint, Location, Service
-from runtime._specs import ActorSpec, Exit, ReplicaRole
-from runtime._status import DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of
 from runtime.head._directory import Directory
 from runtime.head._events import Level, record_event
 from runtime.head._store import Store
+from runtime.model._specs import ActorSpec, Exit, ReplicaRole
+from runtime.model._status import DeploymentState, DeploymentStatus, ReplicaStatus
+from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table
 from runtime.serve._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.serve._replica import REPLICA, Replica
 from runtime.serve._rollout import Drain, Goal, Rollout
 from runtime.serve._scaling import Scaling
-from runtime.serve._spec import Autoscale, DeploymentSpec, Member, Table
 
 logger = logging.getLogger("runtime")
 

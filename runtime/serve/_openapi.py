@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from actors.wire import Interface, shape_of
-from runtime.serve._decorators import public_methods, returns_bytes, takes_bytes
-from runtime.serve._json_schema import Schema, Schemas, object_of
+from runtime.model.serving._decorators import public_methods, returns_bytes, takes_bytes
+from runtime.model.serving._json_schema import Schema, Schemas, object_of
 
 _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _TEXT = {"type": "string"}

@@ -5,12 +5,12 @@ from typing import Any
 
 import actors
 from actors.wire import interface_of
-from runtime._needs import Needs, check_needs
 from runtime._session import Session
 from runtime.base._checks import check_amount, check_count, check_name
-from runtime.envs._env import WorkOptions
-from runtime.serve._exposure import Exposure
-from runtime.serve._spec import MAX_REPLICAS, Autoscale, DeploymentSpec
+from runtime.model._env import WorkOptions
+from runtime.model._needs import Needs, check_needs
+from runtime.model.serving._exposure import Exposure
+from runtime.model.serving._spec import MAX_REPLICAS, Autoscale, DeploymentSpec
 
 _DEFAULT_MAX_QUEUED = 1024
 _DEFAULT_DRAIN_SECONDS = 30.0

@@ -8,11 +8,17 @@ from typing import Any, TypeAlias
 
 from actors import EncodingError
 from actors.wire import Interface, Method, SignatureCodec
+from runtime.model.serving._decorators import (
+    app_method,
+    grpc_methods,
+    public_methods,
+    returns_bytes,
+    takes_bytes,
+)
+from runtime.model.serving._json import JsonCodec
+from runtime.model.serving._protobuf import find_rpc
+from runtime.model.serving._request import BadBody, RawHeaders, enter_request, leave_request, unpack_request
 from runtime.serve._asgi import app_as_method
-from runtime.serve._decorators import app_method, grpc_methods, public_methods, returns_bytes, takes_bytes
-from runtime.serve._json import JsonCodec
-from runtime.serve._protobuf import find_rpc
-from runtime.serve._request import BadBody, RawHeaders, enter_request, leave_request, unpack_request
 
 HTTP_PREFIX = "http:"
 GRPC_PREFIX = "grpc:"

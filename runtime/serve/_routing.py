@@ -16,8 +16,8 @@ import trio
 import actors
 from actors import ActorDied, ActorError, Overloaded, RemoteError
 from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Exchange, Pace, Recent, meters
+from runtime.model.serving._spec import Member, Table
 from runtime.serve._choice import Chooser, RetryBudget, has_room, owner_of
-from runtime.serve._spec import Member, Table
 
 logger = logging.getLogger("runtime.serve")
 

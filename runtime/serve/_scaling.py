@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from runtime.serve._spec import MAX_REPLICAS, Autoscale
+from runtime.model.serving._spec import MAX_REPLICAS, Autoscale
 
 REPORT_LIFE_SECONDS = 3.0
 """A router's report of its queue counts for this long, so that a dead router's demand lapses."""

@@ -12,13 +12,13 @@ import trio
 import actors
 from actors import ActorDied, ActorUnreachable
 from actors.wire import Location, current_lineage, make_ref
-from runtime._needs import Grant, Needs
 from runtime._session import Session
-from runtime._specs import ActorSpec, Program
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._waiting import first_of, persistently
 from runtime.code import Bundle
 from runtime.head._scheduler import Claimant, Refusal
+from runtime.model._needs import Grant, Needs
+from runtime.model._specs import ActorSpec, Program
 from runtime.tasks._queue import Slot, TaskQueue
 from runtime.tasks._runner import Runner
 

@@ -8,9 +8,9 @@ import trio
 
 import actors
 from actors.wire import BoundMessage
-from runtime._needs import check_needs
 from runtime.base._checks import check_amount, check_count
-from runtime.envs._env import WorkOptions
+from runtime.model._env import WorkOptions
+from runtime.model._needs import check_needs
 from runtime.tasks._tasks import Tasks
 
 _OVERLOAD_PAUSE_SECONDS = 0.05

@@ -19,12 +19,12 @@ from actors.wire import (
     interface_of,
     split_partial,
 )
-from runtime._needs import Needs
 from runtime._session import Session
-from runtime._specs import Program
 from runtime.code import Bundle, CodePath, capture
-from runtime.envs._env import Env
 from runtime.envs._shipping import Packed
+from runtime.model._env import Env
+from runtime.model._needs import Needs
+from runtime.model._specs import Program
 from runtime.tasks._dispatcher import Dispatcher
 from runtime.tasks._queue import TaskQueue
 from runtime.tasks._runner import Runner, Unsendable

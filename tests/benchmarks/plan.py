@@ -4,10 +4,10 @@ import random
 import statistics
 import time
 
-from runtime._needs import Needs
-from runtime.autoscaler._config import Policy
 from runtime.autoscaler._plan import Node, State, make_plan
 from runtime.autoscaler.providers import NodeType, labels_of
+from runtime.model._cluster_file import Policy
+from runtime.model._needs import Needs
 
 NODES, DEMANDS, SHAPES = 2_000, 100_000, 100
 GIB = 1024**3

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import runtime
-from runtime.autoscaler._config import load_config
 from runtime.autoscaler.providers._pods import Template
+from runtime.model._cluster_file import load_config
 from tests.kubernetes.control_plane import EXAMPLE
 
 KUBECONFIG = {

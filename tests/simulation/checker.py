@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from actors._calls.calling import MAX_RERUNS
-from runtime._specs import split_worker_id
+from runtime.model._specs import split_worker_id
 from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Started
 
 

@@ -10,11 +10,11 @@ import actors
 import runtime
 from actors.wire import Address, Site, open_endpoint, use_site
 from runtime._connect import open_client
-from runtime._daemon_specs import NodeSpec
 from runtime.autoscaler._autoscaler import Scaling
-from runtime.autoscaler._config import parse_scaling
 from runtime.base._settings import Settings, limits_of
 from runtime.head._tree import open_head
+from runtime.model._cluster_file import parse_scaling
+from runtime.model._daemons import NodeSpec
 from runtime.node._tree import Machine, run_node
 from tests.simulation.machines import Launcher, Process, World
 

@@ -12,7 +12,7 @@ import trio
 
 import actors
 import runtime
-from runtime._specs import worker_id
+from runtime.model._specs import worker_id
 from tests.simulation.cast import Parent, Scribe, chore
 from tests.simulation.checker import check_census
 from tests.simulation.history import Began, Census, Ended, GaveUp, read, record

@@ -6,8 +6,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from actors.wire import REQUEST_ID, current_trace, meters, tracing
-from runtime.serve._exposure import hash_token
-from runtime.serve._request import RawHeaders, header_text
+from runtime.model.serving._exposure import hash_token
+from runtime.model.serving._request import RawHeaders, header_text
 from runtime.serve.ingress._failures import Failure
 
 if TYPE_CHECKING:

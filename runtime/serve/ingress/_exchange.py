@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from runtime.serve._request import RawHeaders
+from runtime.model.serving._request import RawHeaders
 from runtime.serve.ingress._admission import CLIENT_LEFT, Caller
 from runtime.serve.ingress._failures import Failure, unavailable
 from runtime.serve.ingress._uvicorn import Connection

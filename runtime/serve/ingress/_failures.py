@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from http.client import responses
 
 from actors import ActorDied, ActorNotFound, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
-from runtime.serve._request import BadBody, HTTPError, RawHeaders
+from runtime.model.serving._request import BadBody, HTTPError, RawHeaders
 
 logger = logging.getLogger("runtime.ingress")
 

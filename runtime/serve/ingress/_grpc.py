@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from actors.wire import Tls
-from runtime.serve._request import pack_request
+from runtime.model.serving._request import pack_request
 from runtime.serve.ingress._admission import CLIENT_LEFT, Caller
 from runtime.serve.ingress._bridge import Bridge
 from runtime.serve.ingress._failures import Failure, explain

@@ -5,8 +5,8 @@ import asyncio
 import msgpack
 
 from actors.wire import Message
+from runtime.model.serving._request import pack_request
 from runtime.serve._public import APP_METHOD
-from runtime.serve._request import pack_request
 from runtime.serve.ingress._bridge import Bridge, PassThrough
 from runtime.serve.ingress._exchange import JSON, BodyLimits, Event, Exchange, Receive, Send
 from runtime.serve.ingress._failures import Failure, explain, unavailable

@@ -13,14 +13,14 @@ import trio
 
 import actors
 from actors.wire import Address, Location, Service, Site, open_endpoint, use_site
-from runtime._specs import Assignment, Exit, NodeInfo
 from runtime.base._settings import limits_of
 from runtime.code import capture
 from runtime.head._front import FRONT, Front
 from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.model._specs import Assignment, Exit, NodeInfo
 from runtime.node._agent import AGENT
-from runtime.node._boot import NodeFacts
 from runtime.node._head_client import HeadClient
+from runtime.services._worker import NodeFacts
 from tests.benchmarks.scale.cast import Unit
 from tests.benchmarks.scale.meter import check
 from tests.benchmarks.scale.trials import for_each

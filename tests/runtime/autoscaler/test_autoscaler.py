@@ -9,15 +9,15 @@ import trio
 import actors
 from actors.wire import Address
 from runtime import Settings
-from runtime._needs import Needs
-from runtime._specs import NodeInfo
 from runtime.autoscaler._autoscaler import Autoscaler, Scaling
-from runtime.autoscaler._config import Policy, ReadOnlyProvider
 from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler._events import TIP
 from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider, labels_of
 from runtime.head._events import Journal, use_journal
 from runtime.head._scheduler import Claimant, Refusal, Scheduler
+from runtime.model._cluster_file import Policy, ReadOnlyProvider
+from runtime.model._needs import Needs
+from runtime.model._specs import NodeInfo
 
 SMALL = NodeType("small", {"CPU": 1}, max=3)
 CLIENT = Address("ws://client:1")

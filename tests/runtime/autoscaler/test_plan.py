@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from runtime._needs import Needs
-from runtime.autoscaler._config import Policy
 from runtime.autoscaler._plan import Node, State, make_plan
 from runtime.autoscaler._wording import why_infeasible
 from runtime.autoscaler.providers import NodeType, labels_of
 from runtime.head._placement import Placement
+from runtime.model._cluster_file import Policy
+from runtime.model._needs import Needs
 
 SMALL = NodeType("small", {"CPU": 2}, max=10)
 LARGE = NodeType("large", {"CPU": 16}, max=10)

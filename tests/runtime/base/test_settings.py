@@ -1,7 +1,7 @@
 import pytest
 
-from runtime.autoscaler._config import load_config
 from runtime.base._settings import ConfigError, Settings
+from runtime.model._cluster_file import load_config
 
 SAMPLE = """# Réglages
 version = 1

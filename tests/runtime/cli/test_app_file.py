@@ -12,7 +12,7 @@ import pytest
 
 import runtime
 from runtime.cli._app_file import load_app
-from runtime.serve._exposure import hash_token
+from runtime.model.serving._exposure import hash_token
 from runtime.serve._options import ReplicaOptions
 from tests.e2e.shell import CHECKOUT, EXAMPLES, post, wait_until
 

@@ -8,10 +8,10 @@ import re
 import pytest
 
 import runtime
-from runtime.autoscaler._config import load_config
 from runtime.cli._main import commands
 from runtime.cli._plans import default_route
 from runtime.cli._status import describe_status
+from runtime.model._cluster_file import load_config
 from tests.e2e.shell import CHECKOUT
 from tests.runtime.cli.test_manners import all_commands
 

@@ -5,7 +5,7 @@ import pytest
 
 import actors
 from runtime.code import Bundle, unpack
-from runtime.code._bundle import digest_of
+from runtime.model._bundle import digest_of
 
 
 def bundle_of(files):

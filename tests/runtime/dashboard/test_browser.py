@@ -4,8 +4,8 @@ import pytest
 import trio
 
 import actors
-from runtime._needs import Needs
 from runtime.jobs._client import submit
+from runtime.model._needs import Needs
 from tests.runtime.cast import Counter
 from tests.runtime.dashboard.browser import open_browser
 

@@ -3,10 +3,10 @@
 import pytest
 
 from actors.wire import BUCKET_SECONDS
-from runtime._status import Demand, DeploymentStatus, HeadStatus, Status
 from runtime.dashboard._history import History, Point, quantile
 from runtime.dashboard._troubles import RECENT_SECONDS, find_troubles, fold_repeats
 from runtime.head._events import Event
+from runtime.model._status import Demand, DeploymentStatus, HeadStatus, Status
 from runtime.observe._collector import Traffic
 
 

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import trio.testing
 
 import actors
-from runtime._specs import ActorSpec, Program
 from runtime.code import CodePath, bundle_of
 from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
-from runtime.envs._spec import EnvSpec, Packages
 from runtime.head._store import Store
-from runtime.jobs._records import JobRecord, JobStatus
-from runtime.serve._spec import DeploymentSpec
+from runtime.model._env_spec import EnvSpec, Packages
+from runtime.model._jobs import JobRecord, JobStatus
+from runtime.model._specs import ActorSpec, Program
+from runtime.model.serving._spec import DeploymentSpec
 
 
 def fill(folder, keys):

@@ -13,7 +13,7 @@ from runtime import EnvSetupFailed, Settings
 from runtime.envs._agent import EnvAgent
 from runtime.envs._client import EnvClient
 from runtime.envs._protocol import NODE_PTH, Built, Failed, InstallerKilled, Request, is_whole, packages_of
-from runtime.envs._spec import Packages
+from runtime.model._env_spec import Packages
 
 # Long enough to be told from any other write.
 REQUEST = Request("key", Packages(("x" * 5000,)))

@@ -8,7 +8,7 @@ from runtime import Env, EnvSetupFailed
 from runtime.code import unpack
 from runtime.envs import _packing
 from runtime.envs._indexes import plan_installation
-from runtime.envs._spec import EnvSpec
+from runtime.model._env_spec import EnvSpec
 
 
 @pytest.fixture

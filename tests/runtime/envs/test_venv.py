@@ -10,8 +10,8 @@ from runtime import Env, EnvSetupFailed
 from runtime.code import unpack
 from runtime.envs._packing import pack
 from runtime.envs._protocol import Request, python_of
-from runtime.envs._spec import EnvSpec
 from runtime.envs._venv import build_venv
+from runtime.model._env_spec import EnvSpec
 from tests.runtime.envs.packages import PASSWORD, make_wheel
 
 

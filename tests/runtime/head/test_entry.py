@@ -3,10 +3,10 @@
 import trio
 
 import actors
-from runtime._specs import ActorSpec, Program
 from runtime.code import CodePath
 from runtime.head._entry import Entry
 from runtime.head._store import StoredActor
+from runtime.model._specs import ActorSpec, Program
 
 
 async def test_a_death_from_before_the_heads_restart_is_still_reported(autojump_clock):

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime._needs import Grant, Needs
 from runtime.head._placement import Placement
+from runtime.model._needs import Grant, Needs
 
 amounts = st.dictionaries(st.sampled_from(["CPU", "disk"]), st.sampled_from([0.1, 0.5, 1.0, 3.0]))
 

@@ -9,7 +9,7 @@ import trio
 import actors
 from runtime import Settings
 from runtime.jobs._jobs import Jobs
-from runtime.node._boot import WORKER
+from runtime.services._worker import WORKER
 from tests.runtime.scripted import Tally, node_states, reached, scripted
 from tests.simulation.determinism import overhearing
 from tests.simulation.machines import current_process

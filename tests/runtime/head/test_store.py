@@ -11,10 +11,10 @@ import pytest
 
 import actors
 import runtime
-from runtime._needs import Grant, Needs
 from runtime.head._database import SCHEMA_VERSION
 from runtime.head._store import Store
-from runtime.jobs._records import JobRecord, JobStatus, Output
+from runtime.model._jobs import JobRecord, JobStatus, Output
+from runtime.model._needs import Grant, Needs
 
 
 def write(path, script):

@@ -7,11 +7,11 @@ import trio
 
 import actors
 from actors.wire import own_errors
-from runtime._specs import Exit, Program
 from runtime.code import CodePath
 from runtime.head._store import Store
 from runtime.jobs import _jobs
-from runtime.jobs._records import JobRecord, JobStatus, Output
+from runtime.model._jobs import JobRecord, JobStatus, Output
+from runtime.model._specs import Exit, Program
 
 RUNNER = Program("Runner", CodePath("module", "Runner", None), None, 1.0)
 

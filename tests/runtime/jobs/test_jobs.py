@@ -8,9 +8,9 @@ import pytest
 
 import runtime
 from actors import Stopped
-from runtime._needs import Needs
 from runtime._survey import survey
 from runtime.jobs import _client
+from runtime.model._needs import Needs
 from tests.clusters import eventually, is_alive, open_rig, sigkill, wait_gone, walk
 
 SCRIPT = """

@@ -2,7 +2,7 @@ import os
 
 import actors
 import runtime
-from runtime._needs import Grant
+from runtime.model._needs import Grant
 from runtime.node._share import share_variables
 from tests.clusters import open_rig
 

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import actors
 from actors._base import meters as _meters
 from actors.wire import Reading, Service, current_site, take_reading
-from runtime._status import HeadStatus, Status
+from runtime.model._status import HeadStatus, Status
 from runtime.observe import _ledger
 from runtime.observe._collector import COLLECTOR, Collector
 from runtime.observe._exposition import DEFINITIONS, render

@@ -10,10 +10,10 @@ import trio
 import actors
 from actors.testing import open_network
 from actors.wire import Cell, Changes, Service, current_site, interface_of, make_ref, use_site
+from runtime.model.serving._spec import Member, Table
 from runtime.serve._controller import CONTROLLER
 from runtime.serve._handles import Routers
 from runtime.serve._replica import REPLICA, Replica
-from runtime.serve._spec import Member, Table
 
 
 class Model(actors.Actor):

@@ -7,7 +7,7 @@ import trio
 import actors
 from actors.testing import open_network
 from runtime import Settings
-from runtime._specs import ReplicaRole
+from runtime.model._specs import ReplicaRole
 from runtime.serve._deployment import Deployment
 
 

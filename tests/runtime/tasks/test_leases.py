@@ -10,8 +10,8 @@ import trio
 import actors
 import runtime
 from actors.wire import Attempts
-from runtime._needs import Needs
 from runtime.head._scheduler import Claimant, Scheduler
+from runtime.model._needs import Needs
 from runtime.tasks._dispatcher import Dispatcher
 from runtime.tasks._queue import TaskQueue
 

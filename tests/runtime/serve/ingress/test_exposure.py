@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 import actors
 import runtime
 from actors.wire import interface_of
-from runtime.serve._exposure import expose
+from runtime.model.serving._exposure import expose
+from runtime.model.serving._request import pack_request
 from runtime.serve._public import ingress_methods
-from runtime.serve._request import pack_request
 from tests.runtime.serve.ingress.cast import Shop, Size
 
 

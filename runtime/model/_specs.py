@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from actors import Cause, Restart, SpawnFailed
 from actors.wire import Address, Chain, Context, decode_error
-from runtime._needs import Grant, Labels, Needs
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
 from runtime.code import CodePath
-from runtime.envs._spec import EnvSpec
+from runtime.model._env_spec import EnvSpec
+from runtime.model._needs import Grant, Labels, Needs
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from actors import EncodingError
 from actors.wire import MAX_DEPTH
-from runtime.serve._json_paths import at, brief, key_step
+from runtime.model.serving._json_paths import at, brief, key_step
 
 LEAVES = frozenset({type(None), bool, int, str})
 _FLOAT = frozenset({float})

@@ -3,9 +3,9 @@
 import pytest
 
 from actors import Killed, NodeLost, Stopped
-from runtime._specs import Exit
-from runtime.jobs._records import JobRecord, JobStatus, Output, after_attempt, note_exit
 from runtime.jobs._spool import Spool
+from runtime.model._jobs import JobRecord, JobStatus, Output, after_attempt, note_exit
+from runtime.model._specs import Exit
 
 DONE, LOST = Exit(Stopped("itself")), Exit(NodeLost("n"))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import actors
 from actors import Cause
 from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
-from runtime._specs import Assignment
 from runtime.base._settings import Settings
 from runtime.envs._activation import Folders
+from runtime.model._specs import Assignment
 
 WORKER = "worker"
 WORKER_ENTRY = "runtime.node._rehearsal:main"

@@ -16,9 +16,9 @@ import cattrs
 
 from actors import EncodingError
 from actors.wire import Shape, registration_of, shape_of
-from runtime.serve._json_document import LEAVES, check_document, wrong
-from runtime.serve._json_paths import Hook, at, brief, convert_at, convert_items, key_step
-from runtime.serve._json_scalars import FORMS, scalar_reader
+from runtime.model.serving._json_document import LEAVES, check_document, wrong
+from runtime.model.serving._json_paths import Hook, at, brief, convert_at, convert_items, key_step
+from runtime.model.serving._json_scalars import FORMS, scalar_reader
 
 _SCALARS = LEAVES | {float}
 

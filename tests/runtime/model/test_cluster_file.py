@@ -3,8 +3,8 @@ import re
 import pytest
 
 from runtime import ConfigError
-from runtime.autoscaler._config import ReadOnlyProvider, load_config, parse_scaling
 from runtime.autoscaler.providers import NodeType, Provider
+from runtime.model._cluster_file import ReadOnlyProvider, load_config, parse_scaling
 from tests.e2e.shell import CHECKOUT
 
 SAMPLE = """[provider]

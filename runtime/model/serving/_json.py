@@ -7,10 +7,10 @@ from typing import Any
 
 from actors import EncodingError
 from actors.wire import MAX_DEPTH, SignatureCodec, shape_of
-from runtime.serve._json_document import check_document, describe
-from runtime.serve._json_input import reader_for, reading
-from runtime.serve._json_output import to_json
-from runtime.serve._json_paths import brief, convert_at
+from runtime.model.serving._json_document import check_document, describe
+from runtime.model.serving._json_input import reader_for, reading
+from runtime.model.serving._json_output import to_json
+from runtime.model.serving._json_paths import brief, convert_at
 
 _encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":"))
 

@@ -17,7 +17,7 @@ import pytest
 from actors import EncodingError, register_type
 from actors._values.references import Reference, Referent
 from actors.wire import MAX_DEPTH
-from runtime.serve._json import JsonCodec
+from runtime.model.serving._json import JsonCodec
 
 
 @dataclass

@@ -9,9 +9,9 @@ from typing import Literal, TypeAlias
 
 from actors import NodeLost, ProcessExited
 from actors.wire import Address
-from runtime._needs import Needs
-from runtime._specs import Exit, Program
 from runtime.base._resources import Resources
+from runtime.model._needs import Needs
+from runtime.model._specs import Exit, Program
 
 JOBS = "jobs"
 ATTEMPT_VARIABLE = "RUNTIME_JOB_ATTEMPT"

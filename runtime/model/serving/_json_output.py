@@ -18,8 +18,8 @@ from uuid import UUID
 
 from actors import EncodingError
 from actors.wire import Shape, registration_of, shape_of
-from runtime.serve._json_document import LEAVES, is_flat
-from runtime.serve._json_paths import convert_at, convert_items, key_step
+from runtime.model.serving._json_document import LEAVES, is_flat
+from runtime.model.serving._json_paths import convert_at, convert_items, key_step
 
 
 def to_json(value: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import trio
 
 from actors.wire import ValueCodec
-from runtime._needs import Labels
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
+from runtime.model._needs import Labels
 
 STOP_SCALING = signal.SIGUSR1
 """Tells a head that the cluster is ending, so that it does not replace the nodes that go first."""

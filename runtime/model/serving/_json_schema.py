@@ -13,7 +13,7 @@ from uuid import UUID
 
 from actors import EncodingError
 from actors.wire import Shape, registration_of
-from runtime.serve._json_output import to_json
+from runtime.model.serving._json_output import to_json
 
 Schema: TypeAlias = dict[str, Any]
 

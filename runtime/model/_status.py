@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from runtime._needs import Labels, Needs, Shape
 from runtime.base._resources import Resources
+from runtime.model._needs import Labels, Needs, Shape
 
 NodeState: TypeAlias = Literal["alive", "draining", "dead"]
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]

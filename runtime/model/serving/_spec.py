@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from actors.wire import Address, Location
-from runtime._needs import Needs
-from runtime._specs import Program
 from runtime.base._checks import check_amount, check_count
-from runtime.serve._exposure import Exposure
+from runtime.model._needs import Needs
+from runtime.model._specs import Program
+from runtime.model.serving._exposure import Exposure
 
 MAX_REPLICAS = 4096
 """The head sets about starting them all at once, so a slip of the finger must not ask for millions."""

@@ -7,8 +7,8 @@ from fractions import Fraction
 from typing import Any
 from uuid import UUID
 
-from runtime.serve._json_document import wrong
-from runtime.serve._json_paths import Hook
+from runtime.model.serving._json_document import wrong
+from runtime.model.serving._json_paths import Hook
 
 _LARGEST_EXACT_INTEGER = 2**53
 

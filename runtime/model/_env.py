@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from runtime._needs import NeedsOptions
 from runtime.base._secrets import redact
+from runtime.model._needs import NeedsOptions
 
 PathText: TypeAlias = str | os.PathLike[str]
 

@@ -1,12 +1,13 @@
 """The public names of `runtime`."""
 
-from runtime._cluster import Cluster, current_cluster
-from runtime._connect import connect
 from runtime._private_cluster import open_cluster
-from runtime._remote_supervisor import ClusterSupervisor
 from runtime.base._errors import EnvSetupFailed, Infeasible, NoCluster
 from runtime.base._settings import ConfigError, Settings
 from runtime.base._tls import TlsFiles
+from runtime.client._cluster import Cluster, current_cluster
+from runtime.client._connect import connect
+from runtime.client._supervisor import ClusterSupervisor
+from runtime.client.serving._handles import with_key
 from runtime.model._env import Env
 from runtime.model._status import (
     Demand,
@@ -21,7 +22,6 @@ from runtime.model._status import (
 from runtime.model.serving._decorators import asgi, endpoint, grpc_method
 from runtime.model.serving._request import HTTPError, Request, current_request
 from runtime.model.serving._spec import Autoscale
-from runtime.serve._handles import with_key
 
 __all__ = [
     "Autoscale",

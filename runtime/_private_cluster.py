@@ -17,13 +17,13 @@ from runtime.base._hardware import node_resources
 from runtime.base._home import Home
 from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles, check_node_tls, load_tls
-from runtime.code import check_not_loading_script
+from runtime.client.code import check_not_loading_script
 from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import check_labels
 
 if TYPE_CHECKING:
-    from runtime._cluster import Cluster
+    from runtime.client._cluster import Cluster
 
 LOOPBACK = "127.0.0.1"
 
@@ -56,7 +56,7 @@ async def open_cluster(
         async with open_head_and_node(home, tls) as (head, node):
             # Only now, so that this and the daemons' own imports run side by side.
             import runtime._api  # noqa: F401  # Replies can hold only classes that have been imported.
-            from runtime._connect import open_client
+            from runtime.client._connect import open_client
 
             common: dict[str, Any] = {
                 "home": str(home.path),

@@ -13,8 +13,8 @@ import trio
 import runtime
 from actors.wire import parse_url
 from runtime._starter import open_daemon
-from runtime._survey import survey
 from runtime.base._home import Home
+from runtime.client.observe._survey import survey
 from runtime.model._daemons import HeadSpec, NodeSpec
 
 

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "runtime": "autoscaler code envs head jobs node observe serve tasks",
     "runtime.autoscaler": "head",
     "runtime.cli": "autoscaler code dashboard envs head jobs logs observe serve",
-    "runtime.code": "",
+    "runtime.client.code": "",
     "runtime.dashboard": "head jobs logs observe",
     "runtime.envs": "code head logs node",
     "runtime.head": "autoscaler code dashboard jobs logs node observe serve",

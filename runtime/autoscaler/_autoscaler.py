@@ -11,7 +11,6 @@ import trio
 
 import actors
 from actors.wire import Address
-from runtime._console import Console, Line
 from runtime.autoscaler._driver import Driver
 from runtime.autoscaler._events import Announcer, Situation
 from runtime.autoscaler._fleet import Fleet
@@ -20,6 +19,7 @@ from runtime.autoscaler._roster import Roster
 from runtime.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
 from runtime.autoscaler.providers import INSTANCE_LABEL, Provider
 from runtime.base._settings import Settings
+from runtime.client._console import Console, Line
 from runtime.head._membership import Membership
 from runtime.head._scheduler import NodeLoad, Scheduler
 from runtime.model._cluster_file import Policy, ReadOnlyProvider

@@ -16,13 +16,13 @@ from runtime.base._settings import ConfigError
 from runtime.base._toml import check_keys, check_version, read_toml, within
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
-from runtime.code import TargetError
-from runtime.code._imports import Imports
+from runtime.client._deploy_options import ReplicaOptions, check_options
+from runtime.client.code import TargetError
+from runtime.client.code._imports import Imports
 from runtime.model._env import Env
 from runtime.model.serving._json_input import reader_for, reading
 from runtime.model.serving._json_paths import convert_at
 from runtime.model.serving._spec import Autoscale
-from runtime.serve._options import ReplicaOptions, check_options
 
 _FORMAT_VERSION = 1
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import actors
 from actors.wire import make_ref, own_errors
-from runtime._cluster import Cluster
-from runtime._session import current_session
 from runtime.base._errors import Infeasible
 from runtime.cli._failures import CommandFailed, exit_code_of
 from runtime.cli._output import say
 from runtime.cli._plans import Peer, Plan
 from runtime.cli._progress import progress
+from runtime.client._cluster import Cluster
+from runtime.client._deploy_options import make_spec
+from runtime.client.session._session import current_session
 from runtime.model._needs import Needs
 from runtime.model._status import DeploymentStatus, shape_of_demand
 from runtime.model.serving._exposure import check_no_clash
 from runtime.model.serving._spec import Autoscale, DeploymentSpec
-from runtime.serve._options import make_spec
 
 
 async def prepare(cluster: Cluster, plans: list[Plan], leaving: Collection[str] = ()) -> list[DeploymentSpec]:

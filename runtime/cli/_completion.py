@@ -9,10 +9,10 @@ import trio
 from click.shell_completion import CompletionItem, get_completion_class
 
 import actors
-from runtime._connect import connect
-from runtime._session import Session, current_session
 from runtime.cli._help import examples
 from runtime.cli._output import say
+from runtime.client._connect import connect
+from runtime.client.session._session import Session, current_session
 
 _ANSWER_SECONDS = 2.0
 _NEEDS_NO_QUOTES = re.compile(r"[\w.+/-]+")

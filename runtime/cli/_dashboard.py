@@ -6,12 +6,12 @@ import sys
 import click
 
 from actors.wire import Service, parse_url
-from runtime._connect import connect
-from runtime._session import current_session
 from runtime.cli._help import examples
 from runtime.cli._options import address_option
 from runtime.cli._output import say
 from runtime.cli._signals import run
+from runtime.client._connect import connect
+from runtime.client.session._session import current_session
 from runtime.dashboard._door import DASHBOARD, Dashboard
 from runtime.dashboard._gate import TICKET_SECONDS
 

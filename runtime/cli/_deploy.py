@@ -11,8 +11,6 @@ from click.core import ParameterSource
 
 import actors
 from actors.wire import interface_of
-from runtime._connect import connect
-from runtime._session import Session
 from runtime.base._checks import check_name
 from runtime.cli._app_file import is_app_file, load_app, read_deployments
 from runtime.cli._applying import apply, prepare, remove
@@ -25,7 +23,9 @@ from runtime.cli._output import say
 from runtime.cli._plans import Plan, import_actor, plan_exposure
 from runtime.cli._progress import blocking_progress
 from runtime.cli._signals import run
-from runtime.code._imports import Imports
+from runtime.client._connect import connect
+from runtime.client.code._imports import Imports
+from runtime.client.session._session import Session
 from runtime.model._env import Env
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
 from runtime.model.serving._spec import MAX_REPLICAS

@@ -6,8 +6,6 @@ import json
 import click
 
 from actors.wire import Service
-from runtime._connect import connect
-from runtime._session import current_session
 from runtime.base._text import first_line
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._help import examples
@@ -19,6 +17,8 @@ from runtime.cli._options import (
 )
 from runtime.cli._output import say, say_json, show_time
 from runtime.cli._signals import run, wait_for_signal
+from runtime.client._connect import connect
+from runtime.client.session._session import current_session
 from runtime.head._events import EVENTS, EVENTS_KEPT, Event, EventLog
 
 

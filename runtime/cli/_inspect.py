@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import click
 
 from actors.wire import Frame, RunningCall
-from runtime._connect import connect
-from runtime._session import current_session
 from runtime.base._text import first_line
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json
 from runtime.cli._progress import progress
 from runtime.cli._signals import run
-from runtime.observe._inspection import Inspection, inspect_actors
+from runtime.client._connect import connect
+from runtime.client.observe._inspection import Inspection, inspect_actors
+from runtime.client.session._session import current_session
 
 _STATES = {
     "stuck": "stuck (its loop does not answer)",

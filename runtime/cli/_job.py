@@ -10,8 +10,6 @@ from functools import partial
 import click
 
 from actors.wire import own_errors
-from runtime._connect import connect
-from runtime._session import Session, current_session
 from runtime.base._resources import show_resources
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._completion import complete_files, complete_from_cluster
@@ -30,7 +28,9 @@ from runtime.cli._options import (
 from runtime.cli._output import say, say_json, show_time, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
-from runtime.jobs import _client
+from runtime.client import _jobs as _client
+from runtime.client._connect import connect
+from runtime.client.session._session import Session, current_session
 from runtime.model._env import Env
 from runtime.model._jobs import JobStatus
 from runtime.model._needs import Labels, Needs, check_needs

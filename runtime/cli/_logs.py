@@ -4,15 +4,15 @@ import click
 import trio
 
 import actors
-from runtime._connect import connect
-from runtime._session import Session, current_session
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._completion import complete_from_cluster
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, follow_option, lines_option
 from runtime.cli._output import say
 from runtime.cli._signals import run, wait_for_signal
-from runtime.logs._reader import POLL_SECONDS, LogReader, Passage
+from runtime.client._connect import connect
+from runtime.client.observe._log_reader import POLL_SECONDS, LogReader, Passage
+from runtime.client.session._session import Session, current_session
 
 
 async def _list_names(session: Session) -> list[str]:

@@ -10,10 +10,7 @@ import click
 import trio
 
 import actors
-from runtime._cluster import Cluster
-from runtime._connect import connect
 from runtime._private_cluster import open_cluster
-from runtime._session import current_session
 from runtime.base._home import Home
 from runtime.base._tls import tls_from_environment
 from runtime.base._waiting import first_of
@@ -28,6 +25,9 @@ from runtime.cli._plans import Plan
 from runtime.cli._progress import blocking_progress, progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.cli._watching import Watch
+from runtime.client._cluster import Cluster
+from runtime.client._connect import connect
+from runtime.client.session._session import current_session
 from runtime.model.serving._spec import DeploymentSpec
 
 _WATCH_SECONDS = 0.5

@@ -12,7 +12,6 @@ import click
 import trio
 
 from actors.wire import format_url, parse_url
-from runtime._connect import connect, find_token, missing_token
 from runtime._private_cluster import LOOPBACK
 from runtime._starter import (
     START_SECONDS,
@@ -52,6 +51,7 @@ from runtime.cli._options import (
 from runtime.cli._output import say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
+from runtime.client._connect import connect, find_token, missing_token
 from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import Labels

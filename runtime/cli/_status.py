@@ -7,7 +7,6 @@ import sys
 import click
 import trio
 
-from runtime._connect import connect
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.base._resources import Resources, show_amount
 from runtime.base._text import first_line
@@ -16,6 +15,7 @@ from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json, table
 from runtime.cli._signals import run, wait_for_signal
+from runtime.client._connect import connect
 from runtime.model._needs import Labels
 from runtime.model._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import click
 
-from runtime._connect import connect
-from runtime._session import current_session
-from runtime._survey import Branch, survey
 from runtime.base._text import first_line
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
 from runtime.cli._output import say, say_json, table
 from runtime.cli._signals import run
+from runtime.client._connect import connect
+from runtime.client.observe._survey import Branch, survey
+from runtime.client.session._session import current_session
 
 
 @click.command(epilog=examples("runtime tree", "runtime tree --json --address ws://10.0.0.5:7420"))

@@ -9,7 +9,7 @@ import trio
 
 import actors
 from runtime.cli._plans import Plan
-from runtime.code import capture
+from runtime.client.code import capture
 
 _POLL_SECONDS = 0.25
 
@@ -67,6 +67,6 @@ def _shipped_files(plan: Plan) -> Iterator[Path]:
         _, bundle = capture(plan.cls, {type(each) for each in (*plan.args, *plan.kwargs.values())})
         yield from filter(None, map(plan.imports.locate, bundle.files if bundle else ()))
         if (env := plan.options.get("env")) is not None:
-            from runtime.envs._packing import source_files
+            from runtime.client.envs._packing import source_files
 
             yield from source_files(env)

@@ -7,9 +7,9 @@ import trio
 
 import actors
 from actors.wire import Changes, Endpoint, Site, open_endpoint, parse_url, use_site
-from runtime._session import Session
-from runtime._survey import Branch, survey
 from runtime.base._settings import Settings
+from runtime.client.observe._survey import Branch, survey
+from runtime.client.session._session import Session
 from runtime.dashboard._gate import Refused
 
 logger = logging.getLogger("runtime")

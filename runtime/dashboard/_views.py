@@ -11,6 +11,7 @@ from actors.wire import Endpoint, Service
 from runtime.base._settings import Settings
 from runtime.base._text import first_line, for_terminal
 from runtime.base.logs._lines import LineSplitter
+from runtime.client.observe._log_reader import LogReader
 from runtime.dashboard._gate import Refused
 from runtime.dashboard._history import Point
 from runtime.dashboard._surveyor import Surveyor
@@ -18,7 +19,6 @@ from runtime.dashboard._troubles import find_troubles, fold_repeats
 from runtime.head._events import EVENTS, EventLog
 from runtime.head._front import FRONT, Front
 from runtime.jobs._jobs import Jobs
-from runtime.logs._reader import LogReader
 from runtime.model._jobs import JOBS
 from runtime.model._status import shape_of_demand
 from runtime.observe._collector import COLLECTOR, Collector

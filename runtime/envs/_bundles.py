@@ -10,7 +10,7 @@ from actors.wire import current_site
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._platform import return_free_memory
 from runtime.base._waiting import persistently
-from runtime.code import unpack
+from runtime.client.code import unpack
 from runtime.envs._cache import Cache, off_loop
 from runtime.head._store import Store
 

@@ -9,7 +9,7 @@ import trio
 import actors
 from actors.wire import Endpoint, Service, interface_of, qualified_name
 from runtime.base._settings import Settings
-from runtime.code import CodePath
+from runtime.client.code import CodePath
 from runtime.envs._agent import EnvAgent
 from runtime.model._specs import Program
 from runtime.node._agent import Agent

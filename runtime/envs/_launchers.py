@@ -17,9 +17,9 @@ import trio
 
 import actors
 from actors.wire import Changes, Endpoint, Service, open_nursery
-from runtime._console import Console, Line, console_at
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import redact
+from runtime.client._console import Console, Line, console_at
 from runtime.envs._activation import put_node_behind, start_variables
 from runtime.envs._cache import Cache
 from runtime.envs._client import EnvClient

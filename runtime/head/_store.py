@@ -13,7 +13,7 @@ import actors
 from actors import Cause
 from actors.wire import ValueCodec
 from runtime.base._platform import return_free_memory
-from runtime.code import Bundle
+from runtime.client.code import Bundle
 from runtime.head._database import open_database
 from runtime.model._jobs import JobRecord, Output
 from runtime.model._needs import Grant

@@ -11,10 +11,10 @@ import trio
 
 import actors
 from actors.wire import WITNESS, Endpoint
-from runtime._console import console_at
 from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json
+from runtime.client._console import console_at
 from runtime.head._directory import DIRECTORY, Directory
 from runtime.head._events import EVENTS, EventLog, Journal, record_event, use_journal
 from runtime.head._front import FRONT, Front

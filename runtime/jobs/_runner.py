@@ -13,9 +13,9 @@ import trio
 
 import actors
 from actors.wire import open_nursery
-from runtime._session import current_session
 from runtime.base._platform import child_pids
 from runtime.base._waiting import first_of, persistently
+from runtime.client.session._session import current_session
 from runtime.jobs._spool import Spool
 from runtime.model._jobs import ATTEMPT_VARIABLE, CHUNK_BYTES, JobStatus
 from runtime.model._specs import split_worker_id

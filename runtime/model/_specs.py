@@ -10,7 +10,7 @@ from actors import Cause, Restart, SpawnFailed
 from actors.wire import Address, Chain, Context, decode_error
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
-from runtime.code import CodePath
+from runtime.client.code import CodePath
 from runtime.model._env_spec import EnvSpec
 from runtime.model._needs import Grant, Labels, Needs
 

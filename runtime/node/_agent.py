@@ -23,6 +23,7 @@ from actors.wire import (
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._home import Home
 from runtime.base._waiting import first_of
+from runtime.client.observe._asking import OBSERVER
 from runtime.envs._activation import Folders, start_variables
 from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
@@ -31,7 +32,6 @@ from runtime.logs._keeper import LOGS, LogKeeper
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._launcher import Launcher
 from runtime.node._process import WorkerProcess
-from runtime.observe._asking import OBSERVER
 from runtime.observe._observer import Observer
 from runtime.services._worker import Boot, NodeFacts
 

@@ -8,7 +8,7 @@ import trio
 
 import actors
 from runtime.base._waiting import first_of, persistently
-from runtime.code import CodePath
+from runtime.client.code import CodePath
 from runtime.model._specs import Program
 from runtime.node._agent import Agent
 from runtime.node._own_process import OwnProcess

@@ -7,9 +7,9 @@ import trio
 
 import actors
 from actors.wire import Changes
-from runtime._console import Console, Line
 from runtime.base.logs._files import LogWriter
 from runtime.base.logs._lines import LineSplitter
+from runtime.client._console import Console, Line
 
 _MAX_UNSENT_LINES = 10_000
 _LINES_PER_CALL = 500

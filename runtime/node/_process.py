@@ -11,11 +11,11 @@ import trio
 import actors
 from actors import Cause, Stopped
 from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service, Started, open_nursery
-from runtime._console import console_at
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
 from runtime.base._waiting import pass_on, persistently
 from runtime.base.logs._files import LogWriter
+from runtime.client._console import console_at
 from runtime.model._specs import Assignment, Exit
 from runtime.node._launcher import Launcher, Process
 from runtime.node._output import Output

@@ -22,9 +22,9 @@ from actors.wire import (
     open_endpoint,
     use_site,
 )
-from runtime._session import open_session
 from runtime.base._settings import Settings
-from runtime.code import CodePath
+from runtime.client.code import CodePath
+from runtime.client.session._session import open_session
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
 from runtime.node._agent import AGENT, Agent

@@ -9,13 +9,13 @@ import trio
 
 import actors
 from actors.wire import WITNESS, Address, Network, Service, Site, open_endpoint, use_site
-from runtime._session import reach_head
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import first_of, persistently
 from runtime.base.logs._format import log_as_json
+from runtime.client.session._session import reach_head
 from runtime.envs._client import EnvClient
 from runtime.envs._keeper import EnvAgentKeeper
 from runtime.envs._protocol import ENV_CLIENT

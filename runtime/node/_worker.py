@@ -24,17 +24,17 @@ from actors.wire import (
     take_reading,
     use_site,
 )
-from runtime._session import Session, open_session
 from runtime.base._platform import set_process_name
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import persistently
-from runtime.code import load
+from runtime.client.code import load
+from runtime.client.observe._asking import OBSERVER
+from runtime.client.session._session import Session, open_session
 from runtime.envs._activation import activate
 from runtime.model._specs import Exit
 from runtime.node._agent import AGENT, Agent
 from runtime.node._share import share_variables
-from runtime.observe._asking import OBSERVER
 from runtime.observe._observer import Observer
 from runtime.observe._setup import observe_worker
 from runtime.observe._stuck import answer_signals

@@ -6,10 +6,10 @@ import trio
 
 import actors
 from actors.wire import BUCKET_SECONDS, OUTCOMES, Address, Endpoint, Reading, Service, Values, take_reading
+from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, PROCESS_SECONDS, ask_all, registry_at
 from runtime.head._front import Front
 from runtime.head._membership import Membership
 from runtime.model._status import Status
-from runtime.observe._asking import NODE_SECONDS, OBSERVER, PROCESS_SECONDS, ask_all, registry_at
 from runtime.observe._ledger import Ledger, add_up_levels
 from runtime.observe._observer import Observer
 from runtime.serve._controller import Controller

@@ -15,7 +15,7 @@ def observe_worker(spec: ActorSpec, node: str | None, settings: Settings) -> Non
     set_up_worker_logging(spec.label, node, as_json=settings.json_logs)
     if settings.tracing:
         try:
-            from runtime.observe._spans import export_spans, record_spans
+            from runtime.client.observe._spans import export_spans, record_spans
 
             export_spans(metered_name(spec.label, spec.id), node)
             record_spans()

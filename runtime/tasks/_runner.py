@@ -12,8 +12,8 @@ import trio
 
 import actors
 from actors.wire import SignatureCodec, cell_of, function_codec, meters, tracing
-from runtime._session import current_session
-from runtime.code import CodePath, load
+from runtime.client.code import CodePath, load
+from runtime.client.session._session import current_session
 from runtime.tasks._thread import GRACE_SECONDS, TaskThread
 
 RECALL_AFTER_SECONDS = 0.05

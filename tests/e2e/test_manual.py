@@ -18,7 +18,7 @@ RUN_ELSEWHERE = {
     "testing.md": 3,  # The same.
     "guarantees.md": 1,  # tests/test_guarantees.py
     "jobs.md": 1,  # tests/runtime/cli/test_job.py
-    "observing.md": 1,  # tests/runtime/observe/test_request_ids.py
+    "observing.md": 1,  # tests/runtime/client/observe/test_request_ids.py
     "tutorial.md": 5,  # tests/e2e/test_tutorial.py
 }
 

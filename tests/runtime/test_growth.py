@@ -8,13 +8,13 @@ from unittest.mock import patch
 import trio
 
 import runtime
+from runtime.client.serving import _routing
 from runtime.head._capacity import Capacity
 from runtime.head._membership import Membership
 from runtime.head._placement import Placement
 from runtime.model._needs import Needs
-from runtime.serve import _routing
+from tests.runtime.client.serving.stage import gather, open_stage
 from tests.runtime.scripted import Tally, scripted
-from tests.runtime.serve.stage import gather, open_stage
 
 
 def spy_on(owner, name):

@@ -8,7 +8,7 @@ import trio
 
 import actors
 import runtime
-from runtime._session import current_session
+from runtime.client.session._session import current_session
 from tests.simulation.history import Ran, Started, record
 
 

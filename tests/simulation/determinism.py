@@ -17,7 +17,7 @@ from trio._core import _run
 
 import actors
 from actors.wire import Channel, Site
-from runtime.code import _sources
+from runtime.client.code import _sources
 from tests.simulation.history import MEMORY, Crash, record
 from tests.simulation.shortcuts import JumpingClock, shortcuts
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from actors import NameTaken
 from actors.wire import Interface
+from runtime.client.serving._openapi import describe_api
 from runtime.model.serving._decorators import app_method, grpc_methods, public_methods, returns_bytes
 from runtime.model.serving._protobuf import find_rpc
-from runtime.serve._openapi import describe_api
 
 DEFAULT_REQUEST_TIMEOUT = 60.0
 GRPC_ADVICE = "gRPC needs an extra; run pip install 'trio-actors[grpc]' on every node"

@@ -13,7 +13,7 @@ import trio
 
 from actors import ActorError
 from actors.wire import CALL, Attempts, Message, Stream, Target, call, check_size, note_failure, trace_to_send
-from runtime.serve._handles import Handle
+from runtime.client.serving._handles import Handle
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")

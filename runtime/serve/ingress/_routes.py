@@ -8,14 +8,14 @@ import trio
 
 import actors
 from actors.wire import Changes, Message, Service, ValueCodec
-from runtime._session import Session
 from runtime.base._waiting import first_of, persistently
+from runtime.client.serving._handles import Handle
+from runtime.client.serving._routing import Routing
+from runtime.client.session._session import Session
 from runtime.model.serving._exposure import Exposure, PublicMethod
 from runtime.model.serving._spec import Routes, Table
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
-from runtime.serve._handles import Handle
 from runtime.serve._public import GRPC_PREFIX, HTTP_PREFIX
-from runtime.serve._routing import Routing
 from runtime.serve.ingress._bridge import PassThrough
 
 _REFRESH_SECONDS = 1.0

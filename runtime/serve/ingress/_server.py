@@ -12,7 +12,7 @@ import trio
 
 import actors
 from actors.wire import open_nursery
-from runtime._session import current_session
+from runtime.client.session._session import current_session
 from runtime.model.serving._exposure import GRPC_ADVICE
 from runtime.serve.ingress._bridge import Bridge, run_in_asyncio
 from runtime.serve.ingress._http import HttpApp

@@ -14,7 +14,7 @@ import trio
 import actors
 from actors.wire import Address, Location, Service, Site, open_endpoint, use_site
 from runtime.base._settings import limits_of
-from runtime.code import capture
+from runtime.client.code import capture
 from runtime.head._front import FRONT, Front
 from runtime.head._membership import MEMBERSHIP, Membership
 from runtime.model._specs import Assignment, Exit, NodeInfo

@@ -9,10 +9,10 @@ from click.testing import CliRunner
 
 import runtime
 from actors.wire import open_endpoint
-from runtime import _connect
 from runtime.base._home import Home
 from runtime.base._tls import load_tls
 from runtime.cli import _start
+from runtime.client import _connect
 from tests.certificates import LAST_YEAR, issue
 
 

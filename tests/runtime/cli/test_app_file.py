@@ -12,8 +12,8 @@ import pytest
 
 import runtime
 from runtime.cli._app_file import load_app
+from runtime.client._deploy_options import ReplicaOptions
 from runtime.model.serving._exposure import hash_token
-from runtime.serve._options import ReplicaOptions
 from tests.e2e.shell import CHECKOUT, EXAMPLES, post, wait_until
 
 SAMPLE = Path(__file__).with_name("app_1.toml").read_text()

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import actors
-from runtime.jobs._client import submit
+from runtime.client._jobs import submit
 from runtime.model._needs import Needs
 from tests.runtime.cast import Counter
 from tests.runtime.dashboard.browser import open_browser

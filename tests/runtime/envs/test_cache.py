@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import trio.testing
 
 import actors
-from runtime.code import CodePath, bundle_of
+from runtime.client.code import CodePath, bundle_of
 from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
 from runtime.head._store import Store

@@ -17,7 +17,7 @@ import trio
 import actors
 from actors.testing import check_process_leaks
 from runtime import Env, EnvSetupFailed
-from runtime._survey import survey
+from runtime.client.observe._survey import survey
 from tests.clusters import eventually, rig_in_thread, sigkill, walk
 from tests.runtime.envs.cast import Probe, evaluate, shell
 from tests.runtime.envs.packages import PASSWORD, make_wheel

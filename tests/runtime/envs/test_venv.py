@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from runtime import Env, EnvSetupFailed
-from runtime.code import unpack
-from runtime.envs._packing import pack
+from runtime.client.code import unpack
+from runtime.client.envs._packing import pack
 from runtime.envs._protocol import Request, python_of
 from runtime.envs._venv import build_venv
 from runtime.model._env_spec import EnvSpec

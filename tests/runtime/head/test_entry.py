@@ -3,7 +3,7 @@
 import trio
 
 import actors
-from runtime.code import CodePath
+from runtime.client.code import CodePath
 from runtime.head._entry import Entry
 from runtime.head._store import StoredActor
 from runtime.model._specs import ActorSpec, Program

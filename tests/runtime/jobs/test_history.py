@@ -7,7 +7,7 @@ import trio
 
 import actors
 from actors.wire import own_errors
-from runtime.code import CodePath
+from runtime.client.code import CodePath
 from runtime.head._store import Store
 from runtime.jobs import _jobs
 from runtime.model._jobs import JobRecord, JobStatus, Output

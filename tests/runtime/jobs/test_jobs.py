@@ -8,8 +8,8 @@ import pytest
 
 import runtime
 from actors import Stopped
-from runtime._survey import survey
-from runtime.jobs import _client
+from runtime.client import _jobs as _client
+from runtime.client.observe._survey import survey
 from runtime.model._needs import Needs
 from tests.clusters import eventually, is_alive, open_rig, sigkill, wait_gone, walk
 

@@ -14,7 +14,7 @@ from runtime.observe._exposition import DEFINITIONS, render
 from runtime.observe._ledger import Ledger
 from tests.clusters import eventually
 from tests.e2e.test_manual import ROOT
-from tests.runtime.observe.cast import Shop, Slow
+from tests.runtime.client.observe.cast import Shop, Slow
 
 NO_NODES = Status(HeadStatus(1, ""), None, [], [], [])
 

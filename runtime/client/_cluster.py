@@ -1,0 +1,328 @@
+"""`Cluster`: what a program can ask of the cluster that it is connected to."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
+
+import trio
+
+import actors
+from actors import Restart, Strategy
+from actors.wire import (
+    check_restart,
+    current_lineage,
+    find_class,
+    for_any_loop,
+    hiding_own_frames,
+    interface_of,
+    label_for,
+    make_ref,
+    own_errors,
+    split_factory,
+)
+from runtime.base._checks import check_count, check_name
+from runtime.base._errors import Infeasible
+from runtime.base._waiting import persistently
+from runtime.client._deploy_options import ReplicaOptions, make_spec
+from runtime.client._supervisor import ClusterSupervisor
+from runtime.client.session._session import Session, current_session
+from runtime.client.tasks._map import open_map
+from runtime.client.tasks._options import TaskOptions, prepare
+from runtime.client.tasks._tasks import tasks_of
+from runtime.head._directory import Listing
+from runtime.model._env import WorkOptions
+from runtime.model._needs import check_needs
+from runtime.model._specs import ActorSpec
+from runtime.model._status import Status
+from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT, expose
+from runtime.model.serving._spec import DeploymentSpec
+
+A = TypeVar("A", bound=actors.Actor)
+T = TypeVar("T")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+
+
+class Cluster:
+    """Get one from `connect`, `open_cluster` or `current_cluster`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def address(self) -> str:
+        """The head's, as `connect` and `runtime start --address` take it."""
+        return self._session.head.url
+
+    @property
+    def http_url(self) -> str:
+        """The ingress of this node, or for a client, of the head's or else another living one."""
+        return _of_ingress(self._session.http_url)
+
+    @property
+    def grpc_address(self) -> str:
+        """The same ingress's HOST:PORT for gRPC. It listens there once a deployment has `grpc=True`."""
+        return _of_ingress(self._session.grpc_address)
+
+    async def status(self) -> Status:
+        return await self._session.front.status()
+
+    @asynccontextmanager
+    async def request_capacity(
+        self,
+        resources: Mapping[str, float | str],
+        *,
+        count: int = 1,
+        labels: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[None]:
+        """During the block, keep enough nodes to hold `count` pieces of work of this shape at once.
+
+        It reserves nothing, and does not wait for the nodes. Raises `Infeasible` if none could hold one.
+        """
+        session = self._session
+        check_count("count", count, 1)
+        shape = check_needs({"resources": resources, "labels": labels}).shape
+        with own_errors():
+            reason = await session.autoscaler.check_feasible(shape)
+        if reason is not None:
+            raise Infeasible(reason)
+        async with actors.open_background() as nursery:
+            nursery.start_soon(persistently, session.autoscaler.hold_capacity, shape, count, session.console)
+            yield
+
+    @hiding_own_frames
+    async def spawn(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        restart: Restart = "temporary",
+        detached: bool = False,
+        get_existing: bool = False,
+        max_restarts: int = 10,
+        **options: Unpack[WorkOptions],
+    ) -> A:
+        """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
+
+        It ends with this client's block, or with the actor that spawned it, unless it is `detached`.
+        `name` is unique in the cluster. `max_restarts` counts consecutive failures.
+        """
+        session = self._session
+        check_restart(restart)
+        check_count("max_restarts", max_restarts, 0)
+        if name is not None:
+            check_name(name)
+        if get_existing and not (detached and name):
+            raise ValueError(
+                "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
+            )
+        wanted = check_needs(options, WorkOptions)
+        actor_class, positional, keywords = split_factory(cls, args)
+        id = session.endpoint.site.new_id()
+        spec = ActorSpec(
+            id,
+            label_for(actor_class, name, id),
+            await session.ship(actor_class, positional, keywords, options.get("env")),
+            wanted,
+            name,
+            restart=restart,
+            max_restarts=max_restarts,
+            console=session.console,
+        )
+        if not detached:
+            spec = replace(
+                spec, owner=session.owner, owner_client=session.owner_client, ancestors=current_lineage()
+            )
+        return cast(A, self._ref_to(actor_class, await session.create(spec, get_existing=get_existing)))
+
+    @hiding_own_frames
+    async def lookup(self, cls: type[A], name: str) -> A:
+        """A ref to the actor, or a handle to the deployment, with this name."""
+        split_factory(cls, ())
+        with own_errors():
+            listing = await self._session.directory.lookup(name)
+        ref = self._ref_to(cls, listing)
+        if listing.id is None:
+            await self._session.routers.target(name).learn_replicas()
+        return ref
+
+    def open_supervisor(
+        self, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
+    ) -> AbstractAsyncContextManager[ClusterSupervisor]:
+        """Like `actors.open_supervisor`, with each child in a process of its own on any node."""
+        return ClusterSupervisor._open_on(self._session, strategy, max_restarts, within)
+
+    @overload
+    async def run(
+        self, function: Callable[[*Args], Awaitable[R]], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> R: ...
+    @overload
+    async def run(
+        self, function: Callable[[*Args], R], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> R: ...
+    @hiding_own_frames
+    async def run(
+        self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> Any:
+        """Call a plain or async function in a worker, which reserves one CPU by default."""
+        return await prepare(tasks_of(self._session), function, options)(*args)
+
+    @overload
+    def map(
+        self,
+        function: Callable[[T], Awaitable[R]],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: Literal[False] = ...,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: Literal[False] = ...,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[T], Any],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: bool,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[Any] | AsyncIterable[Any],
+        /,
+        *,
+        ordered: bool = True,
+        return_errors: bool = False,
+        max_in_flight: int = 256,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Apply a function, or a handle's method, to each item. Leaving the block cancels the rest.
+
+        At most `max_in_flight` items are taken ahead of the results that have been read. With
+        `return_errors`, an item's exception takes the place of its result instead of being raised.
+        """
+        check_count("max_in_flight", max_in_flight, 1)
+        apply = prepare(tasks_of(self._session), function, options)
+        return open_map(apply, items, limit=max_in_flight, ordered=ordered, return_errors=return_errors)
+
+    @hiding_own_frames
+    async def deploy(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        route: str | None = None,
+        grpc: bool = False,
+        bearer_token: str | None = None,
+        request_timeout: float = DEFAULT_REQUEST_TIMEOUT,
+        version: str | None = None,
+        max_unavailable: int = 0,
+        **options: Unpack[ReplicaOptions],
+    ) -> A:
+        """Keep replicas of `cls(*args)` running until `undeploy`, and return a handle once they are ready.
+
+        `name` defaults to the class's. Deploying under an existing name rolls to the new version,
+        with at most `max_unavailable` replicas missing, and rolls back if it fails.
+
+        `route` serves its endpoints or its ASGI app over HTTP, and `grpc` its gRPC methods. Requests to
+        either must carry `bearer_token`, if there is one, and are cancelled after `request_timeout` seconds.
+        """
+        parts = split_factory(cls, args)
+        spec = await make_spec(
+            self._session,
+            parts,
+            options,
+            name=parts[0].__name__ if name is None else name,
+            exposure=expose(
+                interface_of(parts[0]),
+                route,
+                grpc=grpc,
+                bearer_token=bearer_token,
+                request_timeout=request_timeout,
+                version=version,
+            ),
+            version=version,
+            max_unavailable=max_unavailable,
+        )
+        return cast(A, await self._deploy(parts[0], spec))
+
+    @hiding_own_frames
+    async def undeploy(self, name: str) -> None:
+        """Drain a deployment's replicas, and wait until they are gone."""
+        controller = self._session.controller
+        with own_errors():
+            # A request that is repeated to the next head finds nothing left, which is then no error.
+            existed = await controller.watch(name, None) is not None
+            await controller.undeploy(name, existed)
+
+    @asynccontextmanager
+    async def open_pool(
+        self, cls: Callable[[*Args], A], /, *args: *Args, **options: Unpack[ReplicaOptions]
+    ) -> AsyncIterator[A]:
+        """A deployment that ends with its block."""
+        session = self._session
+        parts = split_factory(cls, args)
+        name = f"{parts[0].__name__}-pool-{session.endpoint.site.new_id()[:8]}"
+        spec = await make_spec(session, parts, options, name=name)
+        graceful = False
+        try:
+            spec = replace(spec, owner=session.owner, owner_client=session.owner_client)
+            yield cast(A, await self._deploy(parts[0], spec))
+            with trio.move_on_after(spec.program.grace + session.settings.head_timeout):
+                await persistently(session.controller.undeploy, name, True)
+                graceful = True
+        finally:
+            if not graceful:
+                await session.see_through(session.controller.abort, name)
+
+    async def _deploy(self, cls: type[A], spec: DeploymentSpec) -> A:
+        await self._session.deploy(spec)
+        handle = self._session.routers.target(spec.name)
+        await handle.learn_replicas()
+        return make_ref(cls, handle)
+
+    def _ref_to(self, cls: type[A], listing: Listing) -> A:
+        actual = find_class(listing.class_name)
+        # One class can be loaded twice, as a script and as a module, so its name has a say too.
+        is_other = actual is not None and not issubclass(actual, cls) and actual.__name__ != cls.__name__
+        if is_other:
+            raise TypeError(f"{listing.label} is a {listing.class_name}, not a {cls.__name__}")
+        if listing.id is None:
+            return make_ref(cls, self._session.routers.target(listing.label))
+        route = self._session.route(listing.id, listing.label)
+        if listing.location is not None:
+            route.move_to(listing.location)
+        return make_ref(cls, route)
+
+
+def _of_ingress(address: str | None) -> str:
+    if address is None:
+        raise actors.ActorNotFound("the cluster has no node, and so no ingress; `runtime start` adds one")
+    return address
+
+
+def current_cluster() -> Cluster:
+    """Inside a worker, the cluster. What is spawned through it ends with that worker's actor."""
+    session = current_session()
+    return for_any_loop(session.endpoint.site, Cluster(session))

@@ -1,0 +1,170 @@
+"""Getting a `Cluster` by connecting to a running one."""
+
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import trio
+
+import actors
+from actors.wire import (
+    Address,
+    Network,
+    Service,
+    Tls,
+    current_site,
+    from_any_loop,
+    open_endpoint,
+    open_outlasting,
+    parse_url,
+)
+from runtime._starter import host_facing
+from runtime.base._errors import HeadDown, NoCluster
+from runtime.base._home import Home
+from runtime.base._platform import raise_descriptor_limit
+from runtime.base._settings import limits_of
+from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
+from runtime.base._waiting import persistently
+from runtime.client._cluster import Cluster
+from runtime.client._console import CONSOLE, Console
+from runtime.client.code import check_not_loading_script
+from runtime.client.session._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
+from runtime.head._front import FRONT, Front
+from runtime.model._jobs import ATTEMPT_VARIABLE
+
+
+@from_any_loop
+@asynccontextmanager
+async def connect(
+    address: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
+) -> AsyncIterator[Cluster]:
+    """The running cluster at `address`, at RUNTIME_ADDRESS, or else the one started from RUNTIME_HOME.
+
+    The token is `token`, RUNTIME_TOKEN, or else the one in RUNTIME_HOME, and likewise `tls`, with
+    RUNTIME_TLS_CA. Actors spawned in the block end with it, unless they are detached.
+    """
+    check_not_loading_script()
+    head = Address(_find_address(address))
+    loaded = load_tls(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
+    try:
+        host = await host_facing(head.url)
+    except OSError as error:
+        raise NoCluster(head.url, False, str(error)) from None
+    async with AsyncExitStack() as stack:
+        try:
+            cluster = await stack.enter_async_context(open_client(head, find_token(token), host, tls=loaded))
+        except NoCluster as error:
+            if _has_local_nodes(head.url):
+                raise HeadDown(head.url, False, error.reason) from None
+            raise
+        # In a worker or a job, the node has said so already.
+        is_outside = worker_session() is None and ATTEMPT_VARIABLE not in os.environ
+        if is_outside and (warning := exposure_warning(host, secure=loaded is not None)):
+            logging.getLogger("runtime").warning("this client is %s", warning)
+        yield cluster
+
+
+@asynccontextmanager
+async def open_client(
+    head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
+) -> AsyncIterator[Cluster]:
+    raise_descriptor_limit()  # It will have a connection to each worker that it calls.
+    attempt = os.environ.get(ATTEMPT_VARIABLE)
+    id = f"{attempt}-{current_site().new_id()}" if attempt else None
+    # With no token there is still the question of whether anything is there.
+    async with open_endpoint(
+        token or "none", host=host, network=network, id=id, witness=head, tls=tls
+    ) as endpoint:
+        try:
+            await reach_head(endpoint, head)
+        except actors.Unauthorized:
+            if token is None:
+                raise missing_token(head.url) from None
+            raise
+        introduction = await endpoint.service(Front, Service(head, FRONT)).introduce(endpoint.address)
+        endpoint.limits = limits_of(introduction.settings)
+        # A script's spans go to its own provider, so one that has no use for OpenTelemetry never loads it.
+        if introduction.settings.tracing and "opentelemetry.trace" in sys.modules:
+            from runtime.client.observe._spans import record_spans
+
+            record_spans()
+        async with (
+            open_outlasting() as nursery,
+            open_session(
+                endpoint, head, introduction.settings, introduction.http_url, endpoint.address
+            ) as session,
+        ):
+            session.grpc_address = introduction.grpc_address
+            nursery.start_soon(_show_output, session)
+            nursery.start_soon(_follow_ingress, session, introduction.node)
+            async with _owning_actors(session):
+                yield Cluster(session)
+
+
+def find_token(token: str | None = None) -> str | None:
+    inherited = session.endpoint.token if (session := worker_session()) else None
+    return token or inherited or os.environ.get("RUNTIME_TOKEN", "").strip() or Home.default().read_token()
+
+
+def missing_token(url: str) -> actors.Unauthorized:
+    return actors.Unauthorized(
+        f"{url} needs a token; set RUNTIME_TOKEN to what `runtime token` prints on its head"
+    )
+
+
+def _find_address(address: str | None) -> str:
+    inherited = session.head.url if (session := worker_session()) else None
+    found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or Home.default().head_url()
+    if found is None:
+        raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
+    parse_url(found)
+    return found
+
+
+def _has_local_nodes(head_url: str) -> bool:
+    """Those of a home that has never had a head have joined one elsewhere."""
+    home = Home.default()
+    return any(each.role == "node" for each in home.running()) and home.head_url() in (head_url, None)
+
+
+async def _follow_ingress(session: Session, node: str | None) -> None:
+    # The head may come back with another token, which is for the program's own calls to report.
+    with suppress(actors.ActorError):
+        while True:
+            latest = await persistently(session.front.reintroduce, node)
+            node, session.http_url, session.grpc_address = latest.node, latest.http_url, latest.grpc_address
+
+
+async def _show_output(session: Session) -> None:
+    async with actors.open_supervisor() as supervisor:
+        session.endpoint.publish(CONSOLE, await supervisor.spawn(Console, name=CONSOLE))
+        await trio.sleep_forever()
+
+
+@asynccontextmanager
+async def _owning_actors(session: Session) -> AsyncIterator[None]:
+    try:
+        try:
+            yield
+        except Exception:
+            # The error would be lost if the wait were cancelled.
+            with trio.move_on_after(session.settings.head_timeout, shield=True):
+                await _stop_owned(session)
+            raise
+        await _stop_owned(session)
+    finally:
+        if session.owns_actors:
+            await session.see_through(session.directory.release, session.owner, False)
+
+
+async def _stop_owned(session: Session) -> None:
+    """If the head is away, our lease will do this when it is back."""
+    await session.endpoint.flush()
+    if session.owns_actors:
+        with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
+            with trio.fail_after(CLEANUP_SECONDS):
+                await session.front.introduce(None)
+            await session.directory.release(session.owner, True)
+        session.owns_actors = False

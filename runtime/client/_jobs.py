@@ -1,0 +1,62 @@
+"""Submitting a job and reading its output, from any client."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from actors import ActorDied, ActorUnreachable
+from actors.wire import own_errors
+from runtime.base._errors import Infeasible
+from runtime.base._waiting import persistently
+from runtime.client.session._session import Session
+from runtime.jobs._runner import Runner
+from runtime.model._env import Env
+from runtime.model._jobs import JobRecord, JobStatus
+from runtime.model._needs import Needs
+
+_ID_LENGTH = 12
+
+
+async def submit(
+    session: Session, command: Sequence[str], *, needs: Needs, env: Env | None = None, retries: int = 0
+) -> str:
+    """The job's id, once the head has stored it."""
+    with own_errors():
+        if (reason := await session.autoscaler.check_feasible(needs.shape)) is not None:
+            raise Infeasible(f"the job cannot start: {reason}")
+        runner = await session.ship(Runner, (), {}, env)
+        id = session.endpoint.site.new_id()[:_ID_LENGTH]
+        names = sorted(runner.env.variables) if runner.env else []
+        status = JobStatus(
+            id, list(command), time.time(), retries=retries, resources=needs.resources, env_vars=names
+        )
+        await session.jobs.submit(JobRecord(status, runner, needs, session.console))
+    return id
+
+
+async def read_output(
+    session: Session,
+    id: str,
+    show: Callable[[bytes], object],
+    *,
+    follow: bool,
+    on_absence: Callable[[], object] = lambda: None,
+) -> None:
+    """With `follow`, go on until the job has ended, through any absence of the head."""
+    offset = 0
+    with own_errors():
+        id = (await session.jobs.status(id)).id
+        read = session.jobs.read_output
+        while True:
+            try:
+                output = await read(id, offset, follow)
+            except (ActorDied, ActorUnreachable):
+                if not follow:
+                    raise
+                on_absence()
+                output = await persistently(read, id, offset, True)
+            if not output.data:
+                return
+            if output.offset > offset:
+                show(b"%s... %d bytes are not kept\n" % (b"\n" * bool(offset), output.offset - offset))
+            show(output.data)
+            offset = output.offset + len(output.data)

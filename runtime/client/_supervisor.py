@@ -1,0 +1,144 @@
+"""Supervisors whose children run in worker processes, anywhere in the cluster."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, cast
+
+import trio
+
+import actors
+from actors import Cause, Restart, Strategy
+from actors.wire import (
+    BaseSupervisor,
+    Location,
+    hiding_own_frames,
+    label_for,
+    make_ref,
+    split_factory,
+)
+from runtime.base._checks import check_name
+from runtime.base._waiting import first_of, persistently
+from runtime.client.session._session import Session
+from runtime.model._env import WorkOptions
+from runtime.model._needs import check_needs
+from runtime.model._specs import ActorSpec
+
+A = TypeVar("A", bound=actors.Actor)
+Args = TypeVarTuple("Args")
+
+
+class ClusterSupervisor(BaseSupervisor):
+    """Get one from `Cluster.open_supervisor`. The policy runs here, and the head carries it out."""
+
+    def __init__(self, session: Session, strategy: Strategy, max_restarts: int, within: float) -> None:
+        super().__init__(strategy, max_restarts, within)
+        self._session = session
+
+    @classmethod
+    def _open_on(
+        cls, session: Session, strategy: Strategy, max_restarts: int, within: float
+    ) -> AbstractAsyncContextManager[Self]:
+        return cls(session, strategy, max_restarts, within)._open()
+
+    @hiding_own_frames
+    async def spawn(
+        self,
+        cls: Callable[[*Args], A],
+        /,
+        *args: *Args,
+        name: str | None = None,
+        restart: Restart = "permanent",
+        **options: Unpack[WorkOptions],
+    ) -> A:
+        """Start `cls(*args)` in a process of its own. Its name is local to this supervisor."""
+        session = self._session
+        if name is not None:
+            check_name(name)
+        wanted = check_needs(options, WorkOptions)
+        actor_class, positional, keywords = split_factory(cls, args)
+        program = await session.ship(actor_class, positional, keywords, options.get("env"))
+
+        def make_child(last_incarnation: int) -> _RemoteChild:
+            id = session.endpoint.site.new_id()
+            spec = ActorSpec(
+                id,
+                label_for(actor_class, name, id),
+                program,
+                wanted,
+                owner=session.owner,
+                owner_client=session.owner_client,
+                restart=None,
+                last_incarnation=last_incarnation,
+                ancestors=self._ancestors,
+                console=session.console,
+            )
+            return _RemoteChild(session, spec, actor_class)
+
+        return cast(A, await self._supervise(make_child, name, restart))
+
+
+class _RemoteChild:
+    def __init__(self, session: Session, spec: ActorSpec, cls: type[actors.Actor]) -> None:
+        self.label = spec.label
+        self._route = session.route(spec.id, spec.label)
+        self.ref: Any = make_ref(cls, self._route)
+        self._session = session
+        self._directory = session.directory
+        self._spec = spec
+        self._incarnation = spec.last_incarnation
+        self._created = False
+        self._stop_wanted = trio.Event()
+        self._stop_is_final = False
+
+    async def run(self, delay: float, started: Callable[[int], None]) -> Cause:
+        await trio.sleep(delay)
+        self._stop_wanted = trio.Event()
+        expected = self._incarnation + 1
+        try:
+            outcome = await self._start()
+            if isinstance(outcome, Location):
+                self._route.move_to(outcome)
+            elif outcome is not None:
+                return outcome
+            await trio.lowlevel.checkpoint_if_cancelled()
+            started(self._incarnation)
+            watch = partial(persistently, self._directory.watch, self._spec.id, self._incarnation)
+            cause: Cause = await first_of(watch, self._stop_when_asked)
+            return cause
+        except trio.Cancelled:
+            if self._created:
+                await self._session.see_through(self._directory.abort, self._spec.id, expected)
+                self._incarnation = expected
+            raise
+        finally:
+            self._route.forget_location()
+
+    def request_stop(self, *, final: bool) -> None:
+        self._stop_is_final = final
+        self._stop_wanted.set()
+
+    async def retire(self, cause: Cause) -> None:
+        if self._created:
+            await self._session.see_through(self._directory.retire, self._spec.id)
+
+    async def _start(self) -> Location | Cause | None:
+        """None if it started and has already died."""
+        if not self._created:
+            listing = await self._session.create(self._spec)
+            self._created = True
+            self._incarnation += 1
+            return listing.location
+        self._incarnation, outcome = await persistently(
+            self._directory.restart, self._spec.id, self._incarnation
+        )
+        return outcome
+
+    async def _stop_when_asked(self) -> Cause:
+        await self._stop_wanted.wait()
+        await self._route.flush()
+        with trio.move_on_after(self._session.settings.head_timeout):
+            await persistently(self._directory.halt, self._spec.id, self._incarnation, self._stop_is_final)
+        # Its death is reported well before this, unless the head is away.
+        await trio.sleep(self._spec.program.grace + self._session.settings.head_timeout)
+        return actors.Stopped("supervisor")

@@ -1,0 +1,89 @@
+"""The worker's side: importing what a `CodePath` names."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import actors
+from actors.wire import SCRIPT_ALIAS
+from runtime.client.code._guard import importing_user_code
+from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
+
+
+def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any:
+    """Import the class or function, from `folder` if it came with a bundle.
+
+    Modules are looked for first in `ahead`, the folders that the user has asked for by name.
+    A module is imported once per process, so a process should only ever load from one bundle.
+    """
+    for each in filter(None, [folder, *reversed(ahead)]):
+        put_first_on_path(each)
+    if folder is not None:
+        if path.script is not None:
+            package = path.script.rpartition("/")[0].replace("/", ".")
+            with importing_user_code("The script" if path.script == "__main__.py" else path.script):
+                run_script(_best_copy(path.script, folder, ahead), package)
+        if (folder / PRELOAD_FILE).exists():
+            for name in (folder / PRELOAD_FILE).read_text("utf-8").splitlines():
+                _import(name)
+        if (folder / DEFINITIONS_FILE).exists():
+            from runtime.client.code._interactive import load_definitions
+
+            load_definitions((folder / DEFINITIONS_FILE).read_bytes())
+    elif path.bundle is not None:
+        raise ValueError(f"Loading {path.qualname} needs the folder of bundle {path.bundle}")
+
+    module = _import(path.module)
+    try:
+        # A definition that came by value is there under its whole name, whatever that is.
+        return vars(module).get(path.qualname) or functools.reduce(getattr, path.qualname.split("."), module)
+    except AttributeError as error:
+        raise actors.SpawnFailed(
+            f"{path.qualname} is not in {path.module} as a worker imports it. Define it at the top "
+            'level, not under `if __name__ == "__main__":`; if the module is installed, check that '
+            "this node has the same version."
+        ) from error
+
+
+def _best_copy(script: str, folder: Path, ahead: Sequence[Path]) -> Path:
+    """In a working directory, a script has its data files beside it."""
+    source = (folder / script).read_bytes()
+    copies = (each / script for each in ahead)
+    return next((copy for copy in copies if copy.is_file() and copy.read_bytes() == source), folder / script)
+
+
+def put_first_on_path(folder: Path) -> None:
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    importlib.invalidate_caches()
+
+
+def run_script(file: Path, package: str) -> ModuleType:
+    """Make `file` this process's `__main__` without opening its guard. Does nothing a second time."""
+    if getattr(sys.modules["__main__"], "__file__", None) == str(file):
+        return sys.modules["__main__"]
+    script = ModuleType(SCRIPT_ALIAS)
+    script.__file__ = str(file)
+    if package:  # as `python -m` would have it
+        importlib.import_module(package)
+        script.__package__ = package
+        script.__spec__ = importlib.util.spec_from_file_location(f"{package}.{file.stem}", file)
+
+    replaced = {name: sys.modules[name] for name in ("__main__", SCRIPT_ALIAS) if name in sys.modules}
+    sys.modules["__main__"] = sys.modules[SCRIPT_ALIAS] = script
+    try:
+        exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(script))
+    except BaseException:
+        del sys.modules[SCRIPT_ALIAS]
+        sys.modules.update(replaced)
+        raise
+    return script
+
+
+def _import(name: str) -> ModuleType:
+    with importing_user_code(f"The module {name}"):
+        return importlib.import_module(name)

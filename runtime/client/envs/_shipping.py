@@ -1,0 +1,68 @@
+"""The caller's side: from an `Env`, and what it inherits, to an `EnvSpec` and the files that it names."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import trio
+
+from runtime.client.code import Bundle
+from runtime.head._store import Store
+from runtime.model._env import Env
+from runtime.model._env_spec import EnvSpec
+
+_FOR_INSTALLER = ("PIP_", "UV_")
+
+
+class Packed(NamedTuple):
+    spec: EnvSpec | None
+    bundles: tuple[Bundle, ...] = ()
+    """Not those that it inherits, which the head keeps for this process's own sake."""
+
+
+class Shipper:
+    def __init__(self, store: Store) -> None:
+        self.inherited: EnvSpec | None = None
+        """The environment of this process, which the work that it starts has too."""
+        self._store = store
+        self._packed: dict[int, Packed] = {}
+        self._packing = trio.Lock()
+        self._uploading = trio.Lock()
+
+    async def pack(self, env: Env | None) -> Packed:
+        """Its files are read once, or a log that grows among them would make every use a new upload."""
+        if env is None:
+            return Packed(self.inherited)
+        if not isinstance(env, Env):
+            raise TypeError(f"env must be a runtime.Env(...), not {type(env).__name__}")
+        if id(env) not in self._packed:
+            async with self._packing:
+                if id(env) not in self._packed:
+                    self._packed[id(env)] = await self._pack(env)
+                    weakref.finalize(env, self._packed.pop, id(env))
+        return self._packed[id(env)]
+
+    async def upload(self, bundles: Iterable[Bundle | None]) -> None:
+        """Send those that the head lacks."""
+        for bundle in bundles:
+            if bundle is not None and not await self._store.has_code(bundle.digest):
+                async with self._uploading:
+                    if not await self._store.has_code(bundle.digest):
+                        await self._store.put_code(bundle)
+
+    async def _pack(self, env: Env) -> Packed:
+        spec = self.inherited or EnvSpec()
+        merged = {**spec.variables, **(env.env_vars or {})}
+        spec = replace(spec, variables={name: value for name, value in merged.items() if value is not None})
+        bundles: list[Bundle] = []
+        if (env.pip, env.working_dir, env.py_modules) != (None, None, None):
+            from runtime.client.envs._packing import pack
+
+            spec, bundles = await trio.to_thread.run_sync(pack, env, spec, abandon_on_cancel=True)
+        if spec.packages is not None:
+            theirs = {
+                name: value for name, value in spec.variables.items() if name.startswith(_FOR_INSTALLER)
+            }
+            spec = replace(spec, packages=replace(spec.packages, variables=theirs))
+        return Packed(None if spec == EnvSpec() else spec, tuple(bundles))

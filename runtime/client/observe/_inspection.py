@@ -1,0 +1,111 @@
+"""Finding an actor anywhere in the cluster, and what it is doing."""
+
+from dataclasses import dataclass, field, replace
+
+import actors
+from actors.wire import Activity, Address, RunningCall, Service, Summary, ThreadStack
+from runtime.base.logs._query import matches
+from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, ask_all, registry_at
+from runtime.client.session._session import Session
+from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.observe._observer import Observer, Sighting, count_in_processes, find_in_processes
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """One actor, as `runtime inspect --json` prints it. What could not be seen is None."""
+
+    id: str
+    label: str
+    state: str
+    pid: int | None = None
+    node: str | None = None
+    restarts: int | None = None
+    last_death: str | None = None
+    concurrency: int | None = None
+    running: int | None = None
+    mailbox_depth: int | None = None
+    waiting: dict[str, int] = field(default_factory=dict)
+    longest_wait_seconds: float | None = None
+    unanswered: int | None = None
+    """For a stuck actor, by its callers' count, which takes in the calls that it has yet to read."""
+    calls: list[RunningCall] = field(default_factory=list)
+    threads: list[ThreadStack] = field(default_factory=list)
+    children: list["Inspection"] = field(default_factory=list)
+    """The user's other actors in its process."""
+
+
+async def inspect_actors(session: Session, query: str) -> list[Inspection]:
+    """Those that `query` names: by name, class, label, id or deployment."""
+    endpoint = session.endpoint
+    membership = endpoint.service(Membership, Service(session.head, MEMBERSHIP))
+    nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
+    observers = [endpoint.service(Observer, Service(each, OBSERVER)) for each in nodes]
+    scripts: list[Address] = [each for each in await session.front.clients() if each.node is None]
+    others = [registry_at(endpoint, each) for each in (session.head, *scripts)]
+    summaries = {
+        each.summary.id: each.summary
+        for each in await session.directory.overview()
+        if matches(query, each.summary.label, each.summary.id)
+    }
+    answers = await ask_all(observers, lambda each: each.find_workers(query), NODE_SECONDS)
+    sightings = [each for found in answers.values() for each in found]
+    if not sightings and not summaries:
+        answers = await ask_all(answers, lambda each: each.find_inner(query), NODE_SECONDS)
+        sightings = [each for found in answers.values() for each in found]
+        sightings += await find_in_processes(others, query)
+    inspections = {each.id: _unseen(each) for each in summaries.values()}
+    inspections |= {each.id: _describe(each, summaries.get(each.id)) for each in sightings}
+    if stuck := [each.id for each in sightings if each.state == "stuck"]:
+        by_node = await ask_all(answers, lambda each: each.count_unanswered(stuck), NODE_SECONDS)
+        counts = [*by_node.values(), await count_in_processes(others, stuck)]
+        for id, column in zip(stuck, zip(*counts, strict=True), strict=True):
+            inspections[id] = replace(inspections[id], unanswered=sum(column))
+    if not inspections:
+        raise actors.ActorNotFound(
+            f"no living actor matches {query!r}; `runtime tree` lists them, and `runtime events` has deaths"
+        )
+    return sorted(inspections.values(), key=lambda each: (each.label, each.id))
+
+
+def _unseen(summary: Summary) -> Inspection:
+    location = summary.location
+    return Inspection(
+        summary.id,
+        summary.label,
+        "unreachable" if summary.state == "running" else summary.state,
+        location.pid if location else None,
+        location.node if location else None,
+        summary.restarts,
+        summary.last_death,
+    )
+
+
+def _describe(sighting: Sighting, summary: Summary | None) -> Inspection:
+    found = Inspection(sighting.id, sighting.label, sighting.state, sighting.pid, sighting.node)
+    if summary is not None:
+        found = replace(found, restarts=summary.restarts, last_death=summary.last_death)
+    if (snapshot := sighting.snapshot) is None:
+        return found
+    blocking = [call.stack for each in snapshot.actors for call in each.calls if call.blocks_loop]
+    children = [
+        _with_activity(Inspection(each.id, each.label, found.state, found.pid, found.node), each)
+        for each in snapshot.actors
+        if each.id != found.id
+    ]
+    threads = [each for each in snapshot.threads if each.stack not in blocking]
+    found = replace(found, threads=threads, children=children)
+    own = next((each for each in snapshot.actors if each.id == found.id), None)
+    return found if own is None else _with_activity(found, own)
+
+
+def _with_activity(inspection: Inspection, activity: Activity) -> Inspection:
+    return replace(
+        inspection,
+        concurrency=activity.concurrency,
+        running=activity.running,
+        mailbox_depth=sum(activity.waiting.values()),
+        waiting=activity.waiting,
+        longest_wait_seconds=activity.longest_wait_seconds,
+        calls=activity.calls,
+    )

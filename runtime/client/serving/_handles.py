@@ -1,0 +1,135 @@
+"""Handles: refs whose calls go to any replica of a deployment."""
+
+import weakref
+from collections import deque
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import TypeVar
+
+import trio
+
+import actors
+from actors.wire import (
+    CLOSED,
+    Attempts,
+    Changes,
+    Channel,
+    Description,
+    Endpoint,
+    Scope,
+    Service,
+    Target,
+    describe_remote,
+    retarget,
+    target_of,
+)
+from runtime.client.serving._router import Router
+from runtime.client.serving._routing import Event, Routing
+from runtime.serve._controller import Controller
+
+A = TypeVar("A", bound=actors.Actor)
+
+_KIND = "deployment"
+
+
+class Routers:
+    """A process has one router for each deployment that it calls, started at the first call."""
+
+    def __init__(self, endpoint: Endpoint, controller: Service) -> None:
+        self.endpoint = endpoint
+        self.controller = controller
+        self._routings = weakref.WeakValueDictionary[str, Routing]()
+        self._to_start: deque[Routing] = deque()
+        self._changes = Changes()
+        endpoint.target_kinds[_KIND] = self._restore
+
+    def target(self, name: str, key: str | None = None) -> "Handle":
+        routing = self._routings.get(name)
+        if routing is None:
+            routing = self._routings[name] = Routing(self.endpoint, name)
+        return Handle(self, routing, key)
+
+    def ensure_router(self, routing: Routing) -> None:
+        if not routing.has_router:
+            routing.has_router = True
+            self._to_start.append(routing)
+            self._changes.notify()
+
+    async def run(self) -> None:
+        controller = self.endpoint.service(Controller, self.controller)
+        try:
+            async with actors.open_supervisor() as supervisor:
+                while True:
+                    await self._changes.wait_until(lambda: self._to_start)
+                    routing = self._to_start.popleft()
+                    await supervisor.spawn(Router, self.endpoint, controller, routing, restart="transient")
+        finally:
+            for routing in self._routings.values():
+                routing.fail_waiters(lambda: actors.ActorUnreachable(routing.name, False, CLOSED))  # noqa: B023
+
+    def _restore(self, description: Description) -> "Handle":
+        return self.target(description.label, description.key)
+
+
+class Handle(Target):
+    def __init__(self, routers: Routers, routing: Routing, key: str | None) -> None:
+        super().__init__(routers.endpoint, f"{_KIND} {routing.name}", routing.name)
+        self._routers = routers
+        self._routing = routing
+        self._key = key
+
+    @property
+    def routing(self) -> Routing:
+        return self._routing
+
+    def with_key(self, key: str | None) -> "Handle":
+        return Handle(self._routers, self._routing, key)
+
+    def start_router(self) -> None:
+        self._routers.ensure_router(self._routing)
+
+    async def learn_replicas(self) -> None:
+        """While the head is known to be up, since it may be down by the time of the first call."""
+        routing = self._routing
+        self.start_router()
+        with trio.move_on_after(self._routers.endpoint.limits.silence_timeout):
+            await routing.changes.wait_until(lambda: routing.table or not routing.has_router)
+
+    def ready(self) -> Channel | None:
+        return self._routing.pick(self._key)
+
+    async def choose(self, attempts: Attempts) -> Channel:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self.wait_for_place(attempts, trio.Event())
+
+    def wait_for_place(self, attempts: Attempts, woken: Event) -> Awaitable[Channel]:
+        if self._routers.endpoint.closed:
+            raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, CLOSED)
+        self.start_router()
+        return self._routing.wait_for_place(self._key, attempts, woken)
+
+    def failed(self, channel: Channel, error: actors.ActorError) -> bool:
+        if isinstance(error, actors.ActorDied):
+            how = (
+                "a request that it was running" if error.may_have_run else "a request that it had not started"
+            )
+            self._routing.bury(channel.actor, error, how)
+        return True
+
+    def may_rerun(self) -> bool:
+        return self._routing.may_rerun()
+
+    def describe(self, class_name: str, scope: Scope) -> Description:
+        return replace(
+            describe_remote(self, _KIND, class_name, scope, self._routers.controller), key=self._key
+        )
+
+
+def with_key(handle: A, key: str) -> A:
+    """A handle whose calls all go to the same replica as others with this key, while that replica lasts."""
+    target = target_of(handle)
+    if not isinstance(target, Handle):
+        raise TypeError(f"with_key() needs a handle to a deployment, and {target.label} is a single actor")
+    if not isinstance(key, str):
+        raise TypeError(f"a routing key must be a string, not {key!r}")
+    return retarget(handle, target.with_key(key))

@@ -1,0 +1,157 @@
+"""The router: the actor that does for one `Routing` whatever takes time."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import trio
+
+import actors
+from actors import ActorDied, ActorNotFound, ActorUnreachable
+from actors.wire import Endpoint, Service
+from runtime.base._waiting import persistently
+from runtime.client.serving._choice import has_room
+from runtime.client.serving._routing import RoutedReplica, Routing
+from runtime.serve._controller import Controller
+from runtime.serve._replica import REPLICA, Replica
+
+_QUIET_PERIODS_BETWEEN_PROBES = 3
+_REPORT_INTERVAL_SECONDS = 0.5
+
+
+class Router(actors.Actor, grace=0):
+    """Follows the controller, probes replicas and reports the queue. It ends when the deployment does."""
+
+    def __init__(self, endpoint: Endpoint, controller: Controller, routing: Routing) -> None:
+        self._endpoint = endpoint
+        self._controller = controller
+        self._routing = routing
+        # A reply, the rest of its period, three quiet ones and an overdue probe add up to the timeout.
+        self._period = endpoint.limits.silence_timeout / 6
+        """A replica in use that has not replied for this long is probed."""
+        self._overdue_after = 2 * self._period
+        """One whose probe takes this long gets no requests until it answers."""
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._follow_controller)
+            nursery.start_soon(self._start_probers, nursery)
+            nursery.start_soon(self._mind_queue)
+            yield
+
+    async def _follow_controller(self) -> None:
+        routing = self._routing
+        seen = routing.table.stamp if routing.table else None
+        while (table := await persistently(self._controller.watch, routing.name, seen)) is not None:
+            routing.update(table)
+            seen = table.stamp
+        routing.update(None)
+        routing.has_router = False
+        problem = f"there is no deployment named {routing.name!r}; it was undeployed, or failed to deploy"
+        routing.fail_waiters(partial(ActorNotFound, problem))
+        actors.exit()
+
+    async def _start_probers(self, nursery: trio.Nursery) -> None:
+        routing = self._routing
+        probed: dict[str, RoutedReplica] = {}
+        while True:
+            await routing.changes.wait_until(lambda: routing.replicas != probed)  # noqa: B023
+            for id, replica in routing.replicas.items():
+                if probed.get(id) is not replica:
+                    nursery.start_soon(self._keep_probing, replica)
+            probed = dict(routing.replicas)
+
+    async def _keep_probing(self, replica: RoutedReplica) -> None:
+        routing = self._routing
+        address = replica.member.location.address
+        assert address is not None
+        sidecar = self._endpoint.service(Replica, Service(address, REPLICA))
+        while not replica.retired:
+            try:
+                await self._probe(replica, sidecar)
+            except ActorDied as death:
+                routing.bury(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
+            except ActorUnreachable:
+                await trio.sleep(self._period)
+                routing.reconnect(replica)
+            await self._wait_until_stale(replica)
+
+    async def _probe(self, replica: RoutedReplica, sidecar: Replica) -> None:
+        routing, channel = self._routing, replica.channel
+        replies = replica.replies
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._set_aside_when_overdue, replica)
+            answer = await sidecar.probe(self._is_in_the_way(replica))
+        if not isinstance(answer, int):
+            raise ActorDied(replica.member.label, False, answer)
+        if not channel.usable:
+            routing.reconnect(replica)
+            return
+        # A reply that came meanwhile may be newer than this answer, and carried a load of its own.
+        if replica.replies == replies:
+            channel.load = max(0, answer - channel.busy)
+        routing.set_answering(replica, True)
+        routing.dispatch()
+
+    async def _set_aside_when_overdue(self, replica: RoutedReplica) -> None:
+        await trio.sleep(self._overdue_after)
+        self._routing.set_answering(replica, False)
+
+    async def _wait_until_stale(self, replica: RoutedReplica) -> None:
+        """While replies flow there is no need to probe, and while nothing is being asked there is little."""
+        routing = self._routing
+        quiet_periods = 0
+        while quiet_periods < _QUIET_PERIODS_BETWEEN_PROBES:
+            replies, requests = replica.replies, routing.requests
+            with trio.move_on_after(self._period):
+                await routing.changes.wait_until(lambda: replica.retired or self._is_in_the_way(replica))
+                return
+            in_use = replica.channel.busy or routing.queue or routing.requests != requests
+            quiet_periods = quiet_periods + 1 if replica.replies == replies else 0
+            if (in_use and quiet_periods) or not replica.channel.outgoing.connected:
+                return
+
+    def _is_in_the_way(self, replica: RoutedReplica) -> bool:
+        """Whether requests wait on others' load there, whose end no reply of ours would tell us."""
+        return (
+            bool(self._routing.queue)
+            and replica.channel.busy == replica.promised == 0
+            and not has_room(replica)
+        )
+
+    async def _mind_queue(self) -> None:
+        routing = self._routing
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._report_queue)
+            while True:
+                await routing.changes.wait_until(lambda: routing.queue)
+                await self._give_up_if_hopeless()
+
+    async def _report_queue(self) -> None:
+        routing = self._routing
+        reported = 0
+        while True:
+            await routing.changes.wait_until(lambda: routing.queue or reported)  # noqa: B023
+            reported = len(routing.queue)
+            with contextlib.suppress(ActorDied, ActorUnreachable):
+                await self._controller.report_queue(routing.name, str(self._endpoint.address.id), reported)
+            await trio.sleep(_REPORT_INTERVAL_SECONDS)
+
+    async def _give_up_if_hopeless(self) -> None:
+        """Fail the queue if there is no replica for as long as a call would wait for a restart."""
+        routing = self._routing
+        seconds = 0.0
+        while seconds < ((routing.table and routing.table.patience) or self._endpoint.limits.restart_timeout):
+            await trio.sleep(_REPORT_INTERVAL_SECONDS)
+            seconds += _REPORT_INTERVAL_SECONDS
+            if not routing.queue or routing.any_reachable:
+                return
+        death = routing.last_death
+        if death is not None and not routing.replicas:
+            routing.fail_waiters(partial(ActorDied, routing.name, False, death.cause))
+        else:
+            routing.fail_waiters(
+                partial(ActorUnreachable, routing.name, False, f"no replica answered for {seconds:g} s")
+            )

@@ -1,0 +1,302 @@
+"""One process's view of a deployment: its replicas, their loads, and the requests that wait for one.
+
+Callers use this from their own tasks. The `Router` actor keeps it up to date.
+"""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import trio
+
+import actors
+from actors import ActorDied, ActorError, Overloaded, RemoteError
+from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Exchange, Pace, Recent, meters
+from runtime.client.serving._choice import Chooser, RetryBudget, has_room, owner_of
+from runtime.model.serving._spec import Member, Table
+
+logger = logging.getLogger("runtime.serve")
+
+_LEAST_RETRY_BURST = 100
+_KEYS_REMEMBERED = 4096
+_LONGEST_KEY_REMEMBERED = 256
+
+
+class RoutedReplica:
+    def __init__(self, endpoint: Endpoint, member: Member, routing: "Routing") -> None:
+        self.id = member.id
+        self.member = member
+        self.max_ongoing = member.max_ongoing
+        self.near = member.location.node == endpoint.address.node
+        self.channel = endpoint.open_channel(member.id, member.label, member.location)
+        self.suspects = endpoint.open_channel(member.id, member.label, member.location)
+        """For requests on their last attempt: one at a time, so that a deadly one dies alone."""
+        self.channel.on_end = self.suspects.on_end = self._note_reply
+        self.answering: bool | None = None
+        """None until its first probe is answered, and False while one is overdue."""
+        self.replies = 0
+        self.promised = 0
+        """Places given to requests that have been woken and have not yet run."""
+        self.suspect_promised = False
+        self.retired = False
+        self._pace = Pace() if member.elastic else None
+        self._routing = routing
+
+    def load(self) -> float:
+        channel = self.channel
+        return channel.busy + channel.load + self.promised if channel.outgoing.connected else math.inf
+
+    def keeps_up_with(self, count: float) -> bool:
+        if self._pace is None or not self._pace.covers(count, trio.current_time()):
+            return False
+        if count > self._routing.most_held:
+            self._routing.most_held = int(count)
+        return True
+
+    def _note_reply(self, exchange: Exchange) -> None:
+        self.replies += 1
+        if self._pace is not None and exchange.wanted:
+            if exchange.error is None or isinstance(exchange.error, RemoteError):
+                self._pace.note_answer(trio.current_time())
+            else:
+                self._pace.forget()
+        if self._routing.queue:
+            self._routing.refill(self)
+            if self.channel.load and not self.channel.busy:
+                self._routing.changes.notify()
+
+
+class Event(Protocol):
+    """Trio's, or in the ingress asyncio's."""
+
+    def set(self) -> None: ...
+
+    async def wait(self) -> object: ...
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    key: str | None
+    suspect: bool
+    woken: Event
+    outcome: RoutedReplica | ActorError | None = None
+    owner: tuple[object, RoutedReplica | None] = (None, None)
+    """Its key's replica, and the replicas from which that was chosen."""
+
+    @property
+    def is_particular(self) -> bool:
+        return self.key is not None or self.suspect
+
+
+class Routing:
+    def __init__(self, endpoint: Endpoint, name: str) -> None:
+        self.name = name
+        self.replicas: dict[str, RoutedReplica] = {}
+        self.queue: OrderedDict[_Waiter, None] = OrderedDict()
+        self.table: Table | None = None
+        self.has_router = False
+        self.requests = 0
+        self.most_held = 0
+        """The furthest that any replica's limit has stretched."""
+        self.changes = Changes()
+        """Notified when the replicas change, when a queue forms, and when others' load fills one."""
+        self.last_death: ActorDied | None = None
+        self._gauge = meters.gauge(lambda: len(self.queue), "queued", name)
+        self._endpoint = endpoint
+        self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
+        self._key_owners: list[RoutedReplica] = []
+        self._known_owners: Recent[str, RoutedReplica] = Recent(_KEYS_REMEMBERED)
+        self._buried: Recent[str, bool] = Recent(4096)
+        self._budget = RetryBudget(trio.current_time())
+
+    @property
+    def any_reachable(self) -> bool:
+        return any(each.load() < math.inf for each in self._chooser.replicas)
+
+    def pick(self, key: str | None) -> Channel | None:
+        """The fast path: a replica with room, unless others are already waiting for one."""
+        self.requests += 1
+        if self.queue:
+            return None
+        if key is None:
+            replica = self._chooser.choose()
+        elif (replica := self._owner_of(key)) is not None and not has_room(replica):
+            return None
+        return None if replica is None else replica.channel
+
+    async def wait_for_place(self, key: str | None, attempts: Attempts, woken: Event) -> Channel:
+        waiter = _Waiter(key, attempts.may_have_run == MAX_RERUNS, woken)
+        self.queue[waiter] = None
+        if attempts.count:
+            self.queue.move_to_end(waiter, last=False)
+        # Those already here can use no room that there is. So if the first would take any, there is none.
+        first = next(iter(self.queue))
+        if first is waiter or first.is_particular:
+            self._serve([waiter])
+        try:
+            if waiter.outcome is None:
+                if not attempts.count and self.table and len(self.queue) > self._queue_limit(self.table):
+                    raise self._overloaded(self.table)
+                if len(self.queue) == 1:
+                    self.changes.notify()
+                await woken.wait()
+                if type(woken) is trio.Event:
+                    await trio.lowlevel.checkpoint_if_cancelled()
+        except BaseException:
+            self.queue.pop(waiter, None)
+            self._take_back_promise(waiter)
+            if isinstance(waiter.outcome, RoutedReplica):
+                self.dispatch()
+            raise
+        self._take_back_promise(waiter)
+        if not isinstance(waiter.outcome, RoutedReplica):
+            assert waiter.outcome is not None
+            if isinstance(waiter.outcome, ActorDied | actors.ActorUnreachable):
+                waiter.outcome.may_have_run = attempts.may_have_run > 0
+            raise waiter.outcome
+        return waiter.outcome.suspects if waiter.suspect else waiter.outcome.channel
+
+    def dispatch(self) -> None:
+        """Give places to waiting requests in order, passing over those whose own replica is full."""
+        self._serve(self.queue)
+
+    def refill(self, replica: RoutedReplica) -> None:
+        """The same, when only this one can have gained room, at a cost that the others do not add to."""
+        if not replica.answering or replica.retired:
+            return
+        served = []
+        for waiter in self.queue if has_room(replica) else ():
+            if waiter.key is not None and self._owner_for(waiter) is not replica:
+                continue
+            if _suits(replica, waiter):
+                served.append(_promise(replica, waiter))
+                if not has_room(replica):
+                    break
+        self._wake(served)
+
+    def fail_waiters(self, make_error: Callable[[], ActorError], spare: int = 0) -> None:
+        """All but the `spare` oldest."""
+        while len(self.queue) > spare:
+            waiter, _ = self.queue.popitem()
+            waiter.outcome = make_error()
+            waiter.woken.set()
+
+    def update(self, table: Table | None) -> None:
+        """Take in the controller's word. It may lag ours, so what we have buried stays buried."""
+        is_first, self.table = self.table is None, table
+        listed = {member.id: member for member in (table.members if table else [])}
+        for id in self.replicas.keys() - listed.keys():
+            self.replicas.pop(id).retired = True
+        for id, member in listed.items():
+            if id not in self.replicas and not self._buried.get(id):
+                self.replicas[id] = RoutedReplica(self._endpoint, member, self)
+        self._rebuild()
+        if is_first and table is not None:
+            # These came before we knew the limit.
+            self.fail_waiters(partial(self._overloaded, table), spare=self._queue_limit(table))
+
+    def set_answering(self, replica: RoutedReplica, answering: bool) -> None:
+        if replica.answering != answering:
+            replica.answering = answering
+            self._rebuild()
+
+    def reconnect(self, replica: RoutedReplica) -> None:
+        """Its link was given up with no verdict. It is set aside until a new link answers."""
+        if self.replicas.get(replica.id) is replica:
+            replica.retired = True
+            self.replicas[replica.id] = RoutedReplica(self._endpoint, replica.member, self)
+            self._rebuild()
+
+    def bury(self, id: str, death: ActorDied, how: str) -> None:
+        """The one place where a death is handled, however we learnt of it."""
+        if self._buried.get(id):
+            return
+        self._buried.put(id, True)
+        if (replica := self.replicas.pop(id, None)) is not None:
+            replica.retired = True
+            self._rebuild()
+        if not isinstance(death.cause, actors.Stopped):
+            self.last_death = death
+            logger.warning("replica %s is out of routing: %s, seen by %s", death.actor, death.cause, how)
+
+    def may_rerun(self) -> bool:
+        # Enough for every replica to die twice while full.
+        members = self.table.members if self.table else []
+        capacity = sum(max(each.max_ongoing, self.most_held) for each in members)
+        return self._budget.spend(self.requests, max(_LEAST_RETRY_BURST, 2 * capacity), trio.current_time())
+
+    def _queue_limit(self, table: Table) -> int:
+        # Waiting to hear from a replica, or for there to be one, is not queueing behind other requests.
+        unheard = sum(each.max_ongoing for each in self.replicas.values() if each.answering is None)
+        return table.max_queued + (unheard if self.replicas else table.at_once)
+
+    def _overloaded(self, table: Table) -> Overloaded:
+        return Overloaded(
+            f"{self.name} is full, with {table.max_queued} requests queued here; try again later, "
+            "add replicas, or raise max_queued"
+        )
+
+    def _serve(self, waiters: Iterable[_Waiter]) -> None:
+        served = []
+        for waiter in waiters:
+            if waiter.is_particular:
+                candidates = self._chooser.replicas if waiter.key is None else [self._owner_for(waiter)]
+                replica = next((each for each in candidates if each and _suits(each, waiter)), None)
+            elif (replica := self._chooser.choose()) is None:
+                break
+            if replica is not None:
+                served.append(_promise(replica, waiter))
+        self._wake(served)
+
+    def _wake(self, served: list[_Waiter]) -> None:
+        for waiter in served:
+            del self.queue[waiter]
+            waiter.woken.set()
+
+    def _owner_for(self, waiter: _Waiter) -> RoutedReplica | None:
+        if waiter.owner[0] is not self._key_owners and waiter.key is not None:
+            waiter.owner = self._key_owners, self._owner_of(waiter.key)
+        return waiter.owner[1]
+
+    def _owner_of(self, key: str) -> RoutedReplica | None:
+        """Remembered, as it takes a hash for each replica."""
+        owner = self._known_owners.get(key)
+        if (
+            owner is None
+            and (owner := owner_of(key, self._key_owners))
+            and len(key) <= _LONGEST_KEY_REMEMBERED
+        ):
+            self._known_owners.put(key, owner)
+        return owner
+
+    @staticmethod
+    def _take_back_promise(waiter: _Waiter) -> None:
+        if isinstance(waiter.outcome, RoutedReplica):
+            waiter.outcome.promised -= 1
+            waiter.outcome.suspect_promised &= not waiter.suspect
+
+    def _rebuild(self) -> None:
+        # Keys wait for a replica that has yet to be heard from, or they would move twice.
+        self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
+        self._known_owners = Recent(_KEYS_REMEMBERED)
+        answering = [each for each in self.replicas.values() if each.answering]
+        self._chooser = Chooser(
+            answering, self.table.at_once if self.table else 1, self._endpoint.site.random
+        )
+        self.dispatch()
+        self.changes.notify()
+
+
+def _suits(replica: RoutedReplica, waiter: _Waiter) -> bool:
+    return has_room(replica) and not (waiter.suspect and (replica.suspects.busy or replica.suspect_promised))
+
+
+def _promise(replica: RoutedReplica, waiter: _Waiter) -> _Waiter:
+    replica.promised += 1
+    replica.suspect_promised |= waiter.suspect
+    waiter.outcome = replica
+    return waiter

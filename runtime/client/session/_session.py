@@ -1,0 +1,202 @@
+"""One process's connection to a cluster, whether it is a client or a worker."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, TypeVarTuple
+
+import trio
+
+import actors
+from actors.wire import (
+    Address,
+    Endpoint,
+    RemoteRoute,
+    Service,
+    check_size,
+    current_chain,
+    interface_of,
+    open_outlasting,
+    own_errors,
+    qualified_name,
+)
+from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler
+from runtime.base._errors import NoAnswer, NoCluster
+from runtime.base._settings import Settings
+from runtime.base._waiting import persistently
+from runtime.client.code import CodePath, capture
+from runtime.client.envs._shipping import Shipper
+from runtime.client.serving._handles import Routers
+from runtime.client.session._lender import Lender
+from runtime.head._directory import DIRECTORY, Directory, Listing
+from runtime.head._front import FRONT, Front
+from runtime.head._scheduler import SCHEDULER, Scheduler
+from runtime.head._store import STORE, Store
+from runtime.jobs._jobs import Jobs
+from runtime.model._env import Env
+from runtime.model._env_spec import EnvSpec
+from runtime.model._jobs import JOBS, attempt_of
+from runtime.model._specs import ActorSpec, Exit, Program
+from runtime.model.serving._spec import DeploymentSpec
+from runtime.serve._controller import CONTROLLER, Controller
+
+if TYPE_CHECKING:
+    from runtime.client.tasks._tasks import Tasks
+
+Args = TypeVarTuple("Args")
+
+_ROOM_FOR_SPEC = 16 * 1024
+
+CLEANUP_SECONDS = 3.0
+"""How long cancelled code waits for the head to confirm a clean-up."""
+
+
+class Session:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        head: Address,
+        settings: Settings,
+        http_url: str | None,
+        console: Address | None,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.endpoint = endpoint
+        self.head = head
+        self.settings = settings
+        self.http_url = http_url
+        self.grpc_address: str | None = None
+        self.console = console
+        self.front = endpoint.service(Front, Service(head, FRONT))
+        self.directory = endpoint.service(Directory, Service(head, DIRECTORY))
+        self.controller = endpoint.service(Controller, Service(head, CONTROLLER))
+        self.routers = Routers(endpoint, Service(head, CONTROLLER))
+        self.scheduler = endpoint.service(Scheduler, Service(head, SCHEDULER))
+        self.autoscaler = endpoint.service(Autoscaler, Service(head, AUTOSCALER))
+        self.jobs = endpoint.service(Jobs, Service(head, JOBS))
+        self.lender = Lender(self.scheduler)
+        self.tasks: Tasks | None = None
+        self.owns_actors = False
+        self._context = copy_context()
+        self.shipper = Shipper(endpoint.service(Store, Service(head, STORE)))
+        self._nursery = nursery
+
+    @property
+    def owner(self) -> str:
+        return str(self.endpoint.address.id)
+
+    @property
+    def owner_client(self) -> Address | None:
+        return self.endpoint.address if self.endpoint.address.witness == self.head else None
+
+    def route(self, id: str, label: str) -> RemoteRoute:
+        return self.endpoint.route(id, label, Service(self.head, DIRECTORY))
+
+    async def ship(
+        self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any], env: Env | None = None
+    ) -> Program:
+        """Check and encode the arguments, and see that the head has the code and the environment's files."""
+        interface = interface_of(cls)
+        arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
+        check_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
+        path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
+        packed = await self.shipper.pack(env)
+        await self.shipper.upload([bundle, *packed.bundles])
+        return self.program_of(cls, path, arguments, packed.spec)
+
+    def program_of(
+        self, cls: type[actors.Actor], path: CodePath, arguments: bytes | None, env: EnvSpec | None
+    ) -> Program:
+        folder = None
+        with suppress(OSError):
+            folder = os.getcwd()
+        grace = float(interface_of(cls).options.grace)
+        return Program(qualified_name(cls), path, arguments, grace, folder, env=env)
+
+    def start_in_background(self, function: Callable[[], Awaitable[None]]) -> None:
+        """As a task of the session's own, whichever actor or caller first needs it."""
+        if not self.endpoint.closed:
+            self._context.run(self._nursery.start_soon, function)
+
+    async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
+        """Start an actor. A failure or cancellation leaves nothing of it, unless others may have it."""
+        self.owns_actors |= spec.owner is not None
+        chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
+        try:
+            with own_errors(), self.lender.waiting():
+                outcome = await self.directory.create(spec, chain, get_existing)
+        except (actors.SpawnFailed, actors.NameTaken):
+            raise
+        except BaseException:
+            await self.see_through(
+                self.directory.withdraw if get_existing else self.directory.retire, spec.id
+            )
+            raise
+        if isinstance(outcome, Exit):
+            raise outcome.as_spawn_error(spec.label, self.endpoint)
+        return outcome
+
+    async def deploy(self, spec: DeploymentSpec) -> None:
+        with own_errors(), self.lender.waiting():
+            failure = await self.controller.deploy(spec)
+        if failure is not None:
+            raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
+
+    async def see_through(self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+        """Make a call to the head even if cancelled. If it takes long, it goes on in the background."""
+        done = trio.Event()
+
+        async def run() -> None:
+            await persistently(cleanup, *args)
+            done.set()
+
+        if not self.endpoint.closed:
+            self._nursery.start_soon(run)
+            with trio.move_on_after(CLEANUP_SECONDS, shield=True):
+                await done.wait()
+
+
+@asynccontextmanager
+async def open_session(
+    endpoint: Endpoint, head: Address, settings: Settings, http_url: str | None, console: Address | None
+) -> AsyncIterator[Session]:
+    endpoint.service_timeout = settings.head_timeout
+    async with open_outlasting() as nursery:
+        session = Session(endpoint, head, settings, http_url, console, nursery)
+        if (outer := worker_session()) is not None and outer.head.url == head.url:
+            session.shipper.inherited = outer.shipper.inherited
+        if session.owner_client is not None and (attempt := attempt_of(session.owner)):
+            session.shipper.inherited = await session.jobs.env_of(attempt)
+        nursery.start_soon(session.routers.run)
+        nursery.start_soon(session.lender.run)
+        token = _current.set(session)
+        try:
+            yield session
+        finally:
+            _current.reset(token)
+
+
+async def reach_head(endpoint: Endpoint, head: Address) -> None:
+    """Fail at once, and not after the usual wait, if there is no head or it has another token."""
+    try:
+        await endpoint.identify(head.url)
+    except actors.ActorUnreachable as error:
+        raise (NoAnswer if error.__cause__ else NoCluster)(head.url, False, error.reason) from None
+
+
+_current: ContextVar[Session | None] = ContextVar("current_session", default=None)
+
+
+def current_session() -> Session:
+    session = _current.get()
+    if session is None:
+        raise RuntimeError(
+            "there is no current cluster outside a worker or a connection; use runtime.connect()"
+        )
+    return session
+
+
+def worker_session() -> Session | None:
+    session = _current.get()
+    return session if session is not None and session.owner_client is None else None

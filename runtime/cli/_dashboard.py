@@ -12,8 +12,8 @@ from runtime.cli._output import say
 from runtime.cli._signals import run
 from runtime.client._connect import connect
 from runtime.client.session._session import current_session
-from runtime.dashboard._door import DASHBOARD, Dashboard
-from runtime.dashboard._gate import TICKET_SECONDS
+from runtime.head.dashboard._auth import TICKET_SECONDS
+from runtime.head.dashboard._server import DASHBOARD, Dashboard
 
 
 @click.command(epilog=examples("runtime dashboard", "runtime dashboard --no-browser # on a server"))

@@ -19,7 +19,7 @@ from runtime.cli._output import say, say_json, show_time
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect
 from runtime.client.session._session import current_session
-from runtime.head._events import EVENTS, EVENTS_KEPT, Event, EventLog
+from runtime.head.storage._events import EVENTS, EVENTS_KEPT, Event, EventLog
 
 
 @click.command(epilog=examples("runtime events --lines 20", "runtime events --follow --json"))

@@ -30,7 +30,7 @@ from runtime.client.session._session import Session, current_session
 from runtime.client.tasks._map import open_map
 from runtime.client.tasks._options import TaskOptions, prepare
 from runtime.client.tasks._tasks import tasks_of
-from runtime.head._directory import Listing
+from runtime.head.directory._directory import Listing
 from runtime.model._env import WorkOptions
 from runtime.model._needs import check_needs
 from runtime.model._specs import ActorSpec

@@ -31,7 +31,7 @@ from runtime.client._cluster import Cluster
 from runtime.client._console import CONSOLE, Console
 from runtime.client.code import check_not_loading_script
 from runtime.client.session._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
-from runtime.head._front import FRONT, Front
+from runtime.head._cluster_info import FRONT, Front
 from runtime.model._jobs import ATTEMPT_VARIABLE
 
 

@@ -12,7 +12,7 @@ from runtime.base._platform import return_free_memory
 from runtime.base._waiting import persistently
 from runtime.client.code import unpack
 from runtime.envs._cache import Cache, off_loop
-from runtime.head._store import Store
+from runtime.head.storage._store import Store
 
 
 @dataclass

@@ -8,16 +8,16 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
-from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
-from runtime.autoscaler._autoscaler import Scaling
-from runtime.autoscaler._driver import terminate_all
 from runtime.autoscaler.providers import Invitation, Provider
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
 from runtime.base._tls import load_tls, tls_from_environment
-from runtime.dashboard._door import open_dashboard
+from runtime.daemon._process import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime.head._tree import open_head
+from runtime.head.autoscaler._autoscaler import Scaling
+from runtime.head.autoscaler._driver import terminate_all
+from runtime.head.dashboard._server import open_dashboard
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import STOP_SCALING, HeadSpec, Ready
 

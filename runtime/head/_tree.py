@@ -11,22 +11,22 @@ import trio
 
 import actors
 from actors.wire import WITNESS, Endpoint
-from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json
 from runtime.client._console import console_at
-from runtime.head._directory import DIRECTORY, Directory
-from runtime.head._events import EVENTS, EventLog, Journal, record_event, use_journal
-from runtime.head._front import FRONT, Front
-from runtime.head._leases import Leases
-from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.head._scheduler import SCHEDULER, Scheduler
-from runtime.head._store import STORE, Store
-from runtime.jobs._jobs import Jobs
-from runtime.logs._keeper import LOGS, LogKeeper
+from runtime.daemon._log_keeper import LOGS, LogKeeper
+from runtime.head._cluster_info import FRONT, Front
+from runtime.head._jobs import Jobs
+from runtime.head.autoscaler._autoscaler import AUTOSCALER, Autoscaler, Scaling
+from runtime.head.directory._directory import DIRECTORY, Directory
+from runtime.head.membership._client_leases import Leases
+from runtime.head.membership._membership import MEMBERSHIP, Membership
+from runtime.head.observe._collector import COLLECTOR, Collector
+from runtime.head.scheduling._scheduler import SCHEDULER, Scheduler
+from runtime.head.serving._controller import CONTROLLER, Controller
+from runtime.head.storage._events import EVENTS, EventLog, Journal, record_event, use_journal
+from runtime.head.storage._store import STORE, Store
 from runtime.model._jobs import JOBS
-from runtime.observe._collector import COLLECTOR, Collector
-from runtime.serve._controller import CONTROLLER, Controller
 
 
 @asynccontextmanager

@@ -5,10 +5,10 @@ import socket
 from functools import partial
 
 from actors.wire import bind, format_url
-from runtime._daemon import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.base._home import Home
 from runtime.base._tls import is_secure
+from runtime.daemon._process import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
 from runtime.node._fork_client import open_fork_server
 from runtime.node._prefork import Preforked

@@ -24,11 +24,11 @@ from runtime.base._errors import EnvSetupFailed
 from runtime.base._home import Home
 from runtime.base._waiting import first_of
 from runtime.client.observe._asking import OBSERVER
+from runtime.daemon._log_keeper import LOGS, LogKeeper
 from runtime.envs._activation import Folders, start_variables
 from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
-from runtime.head._store import STORE, Store
-from runtime.logs._keeper import LOGS, LogKeeper
+from runtime.head.storage._store import STORE, Store
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._launcher import Launcher
 from runtime.node._process import WorkerProcess

@@ -10,8 +10,8 @@ import trio
 import actors
 from actors.wire import Endpoint, Service
 from runtime.base._waiting import persistently
-from runtime.head._directory import DIRECTORY, Directory
-from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.head.directory._directory import DIRECTORY, Directory
+from runtime.head.membership._membership import MEMBERSHIP, Membership
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent, Superseded
 from runtime.services._worker import NodeFacts

@@ -9,10 +9,10 @@ import trio
 import actors
 from runtime.base._waiting import first_of, persistently
 from runtime.client.code import CodePath
+from runtime.head.serving._controller import Controller
 from runtime.model._specs import Program
 from runtime.node._agent import Agent
 from runtime.node._own_process import OwnProcess
-from runtime.serve._controller import Controller
 
 INGRESS_KEEPER = "ingress"
 

@@ -19,7 +19,8 @@ from runtime.client.session._session import reach_head
 from runtime.envs._client import EnvClient
 from runtime.envs._keeper import EnvAgentKeeper
 from runtime.envs._protocol import ENV_CLIENT
-from runtime.head._front import FRONT, Front
+from runtime.head._cluster_info import FRONT, Front
+from runtime.head.serving._controller import CONTROLLER, Controller
 from runtime.model._daemons import NodeSpec
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import AGENT, Agent
@@ -27,7 +28,6 @@ from runtime.node._head_client import HeadClient
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
 from runtime.node._launcher import Launcher
 from runtime.node._memory import MemoryGuard
-from runtime.serve._controller import CONTROLLER, Controller
 from runtime.services._worker import NodeFacts
 
 logger = logging.getLogger("runtime")

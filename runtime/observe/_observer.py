@@ -9,8 +9,8 @@ import actors
 from actors.wire import Endpoint, Reading, Registry, Snapshot, metered_name, take_reading
 from runtime.base.logs._query import matches
 from runtime.client.observe._asking import PROCESS_SECONDS, ask_all, registry_at
+from runtime.daemon._ledger import Ledger, add_up_levels, is_users
 from runtime.node._process import WorkerProcess
-from runtime.observe._ledger import Ledger, add_up_levels, is_users
 from runtime.observe._stuck import force_snapshot
 
 

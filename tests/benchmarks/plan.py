@@ -4,8 +4,8 @@ import random
 import statistics
 import time
 
-from runtime.autoscaler._plan import Node, State, make_plan
 from runtime.autoscaler.providers import NodeType, labels_of
+from runtime.head.autoscaler._plan import Node, State, make_plan
 from runtime.model._cluster_file import Policy
 from runtime.model._needs import Needs
 

@@ -10,7 +10,7 @@ import runtime
 from actors.wire import Service, meters
 from runtime._starter import open_head_and_node
 from runtime.base._home import Home
-from runtime.observe._collector import COLLECTOR, Collector
+from runtime.head.observe._collector import COLLECTOR, Collector
 from tests.clusters import eventually, is_alive, sigkill, wait_gone
 from tests.runtime.cast import Counter
 

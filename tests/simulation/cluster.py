@@ -9,10 +9,10 @@ import trio
 import actors
 import runtime
 from actors.wire import Address, Site, open_endpoint, use_site
-from runtime.autoscaler._autoscaler import Scaling
 from runtime.base._settings import Settings, limits_of
 from runtime.client._connect import open_client
 from runtime.head._tree import open_head
+from runtime.head.autoscaler._autoscaler import Scaling
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import NodeSpec
 from runtime.node._tree import Machine, run_node

@@ -3,8 +3,8 @@
 from unittest.mock import patch
 
 from actors._transport.started_calls import Started
-from runtime.head._directory import Directory
-from runtime.head._scheduler import Scheduler
+from runtime.head.directory._directory import Directory
+from runtime.head.scheduling._scheduler import Scheduler
 
 
 def _marks():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import trio
 
 from runtime.client.code import Bundle
-from runtime.head._store import Store
+from runtime.head.storage._store import Store
 from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec
 

@@ -7,7 +7,7 @@ from actors.wire import Activity, Address, RunningCall, Service, Summary, Thread
 from runtime.base.logs._query import matches
 from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, ask_all, registry_at
 from runtime.client.session._session import Session
-from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.head.membership._membership import MEMBERSHIP, Membership
 from runtime.observe._observer import Observer, Sighting, count_in_processes, find_in_processes
 
 

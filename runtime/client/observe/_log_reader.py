@@ -8,8 +8,8 @@ import actors
 from actors.wire import Address, Endpoint, Service, open_nursery
 from runtime.base.logs._lines import LineSplitter
 from runtime.base.logs._query import matches
-from runtime.head._membership import MEMBERSHIP, Membership
-from runtime.logs._keeper import LOGS, Chunk, LogKeeper
+from runtime.daemon._log_keeper import LOGS, Chunk, LogKeeper
+from runtime.head.membership._membership import MEMBERSHIP, Membership
 
 POLL_SECONDS = 0.5
 _MOST_LOGS = 256

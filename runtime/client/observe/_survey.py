@@ -10,7 +10,7 @@ import actors
 from actors.wire import Address, Location, Service, Summary, open_nursery
 from runtime.client.observe._asking import registry_at
 from runtime.client.session._session import Session
-from runtime.head._directory import Overview
+from runtime.head.directory._directory import Overview
 from runtime.model._jobs import attempt_of
 from runtime.model._specs import split_worker_id
 from runtime.model._status import NodeStatus

@@ -25,7 +25,7 @@ from actors.wire import (
 )
 from runtime.client.serving._router import Router
 from runtime.client.serving._routing import Event, Routing
-from runtime.serve._controller import Controller
+from runtime.head.serving._controller import Controller
 
 A = TypeVar("A", bound=actors.Actor)
 

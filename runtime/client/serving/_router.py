@@ -13,7 +13,7 @@ from actors.wire import Endpoint, Service
 from runtime.base._waiting import persistently
 from runtime.client.serving._choice import has_room
 from runtime.client.serving._routing import RoutedReplica, Routing
-from runtime.serve._controller import Controller
+from runtime.head.serving._controller import Controller
 from runtime.serve._replica import REPLICA, Replica
 
 _QUIET_PERIODS_BETWEEN_PROBES = 3

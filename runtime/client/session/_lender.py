@@ -5,7 +5,7 @@ from functools import partial
 
 from actors.wire import Changes
 from runtime.base._waiting import first_of, persistently
-from runtime.head._scheduler import Scheduler
+from runtime.head.scheduling._scheduler import Scheduler
 
 
 class Lender:

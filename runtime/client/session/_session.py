@@ -21,7 +21,6 @@ from actors.wire import (
     own_errors,
     qualified_name,
 )
-from runtime.autoscaler._autoscaler import AUTOSCALER, Autoscaler
 from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings
 from runtime.base._waiting import persistently
@@ -29,17 +28,18 @@ from runtime.client.code import CodePath, capture
 from runtime.client.envs._shipping import Shipper
 from runtime.client.serving._handles import Routers
 from runtime.client.session._lender import Lender
-from runtime.head._directory import DIRECTORY, Directory, Listing
-from runtime.head._front import FRONT, Front
-from runtime.head._scheduler import SCHEDULER, Scheduler
-from runtime.head._store import STORE, Store
-from runtime.jobs._jobs import Jobs
+from runtime.head._cluster_info import FRONT, Front
+from runtime.head._jobs import Jobs
+from runtime.head.autoscaler._autoscaler import AUTOSCALER, Autoscaler
+from runtime.head.directory._directory import DIRECTORY, Directory, Listing
+from runtime.head.scheduling._scheduler import SCHEDULER, Scheduler
+from runtime.head.serving._controller import CONTROLLER, Controller
+from runtime.head.storage._store import STORE, Store
 from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec
 from runtime.model._jobs import JOBS, attempt_of
 from runtime.model._specs import ActorSpec, Exit, Program
 from runtime.model.serving._spec import DeploymentSpec
-from runtime.serve._controller import CONTROLLER, Controller
 
 if TYPE_CHECKING:
     from runtime.client.tasks._tasks import Tasks

@@ -17,7 +17,7 @@ from runtime.base._waiting import first_of, persistently
 from runtime.client.code import Bundle
 from runtime.client.session._session import Session
 from runtime.client.tasks._queue import Slot, TaskQueue
-from runtime.head._scheduler import Claimant, Refusal
+from runtime.head.scheduling._scheduler import Claimant, Refusal
 from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Program
 from runtime.tasks._runner import Runner

@@ -15,8 +15,8 @@ import actors
 from actors.wire import Address, Location, Service, Site, open_endpoint, use_site
 from runtime.base._settings import limits_of
 from runtime.client.code import capture
-from runtime.head._front import FRONT, Front
-from runtime.head._membership import MEMBERSHIP, Membership
+from runtime.head._cluster_info import FRONT, Front
+from runtime.head.membership._membership import MEMBERSHIP, Membership
 from runtime.model._specs import Assignment, Exit, NodeInfo
 from runtime.node._agent import AGENT
 from runtime.node._head_client import HeadClient

@@ -11,7 +11,7 @@ import actors
 from runtime.client.code import CodePath, bundle_of
 from runtime.envs._bundles import Bundles
 from runtime.envs._cache import Cache
-from runtime.head._store import Store
+from runtime.head.storage._store import Store
 from runtime.model._env_spec import EnvSpec, Packages
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._specs import ActorSpec, Program

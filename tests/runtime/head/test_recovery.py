@@ -8,7 +8,7 @@ import trio
 
 import actors
 from runtime import Settings
-from runtime.jobs._jobs import Jobs
+from runtime.head._jobs import Jobs
 from runtime.services._worker import WORKER
 from tests.runtime.scripted import Tally, node_states, reached, scripted
 from tests.simulation.determinism import overhearing

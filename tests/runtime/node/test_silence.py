@@ -8,7 +8,7 @@ import trio
 import actors
 from actors.wire import Service
 from runtime import Settings
-from runtime.head._events import EVENTS, EventLog
+from runtime.head.storage._events import EVENTS, EventLog
 from tests.runtime.scripted import Tally, node_states, reached, scripted
 
 QUICKER = Settings(heartbeat_interval=0.25, silence_timeout=1, node_timeout=4)

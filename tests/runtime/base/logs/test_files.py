@@ -10,8 +10,8 @@ import actors
 from runtime import Settings
 from runtime.base.logs import _files
 from runtime.base.logs._files import LogWriter, open_log
-from runtime.logs import _keeper
-from runtime.logs._keeper import SWEEP_SECONDS, LogKeeper
+from runtime.daemon import _log_keeper as _keeper
+from runtime.daemon._log_keeper import SWEEP_SECONDS, LogKeeper
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from actors.wire import Address
 from runtime import Settings
 from runtime.base.logs._files import LogWriter
 from runtime.client.observe._log_reader import LogReader
-from runtime.logs import _keeper
+from runtime.daemon import _log_keeper as _keeper
 from tests.clusters import eventually
 from tests.runtime.cast import Counter, Diarist
 

@@ -11,8 +11,8 @@ import actors
 from actors.testing import open_network
 from actors.wire import Cell, Changes, Service, current_site, interface_of, make_ref, use_site
 from runtime.client.serving._handles import Routers
+from runtime.head.serving._controller import CONTROLLER
 from runtime.model.serving._spec import Member, Table
-from runtime.serve._controller import CONTROLLER
 from runtime.serve._replica import REPLICA, Replica
 
 

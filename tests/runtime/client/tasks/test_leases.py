@@ -12,7 +12,7 @@ import runtime
 from actors.wire import Attempts
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
-from runtime.head._scheduler import Claimant, Scheduler
+from runtime.head.scheduling._scheduler import Claimant, Scheduler
 from runtime.model._needs import Needs
 
 ONE_CPU = Needs({"CPU": 1})

@@ -1,0 +1,115 @@
+"""What the head says about the cluster as a whole."""
+
+import os
+from dataclasses import dataclass
+
+import actors
+from actors.wire import Address, Fate
+from runtime.base._resources import Resources
+from runtime.base._settings import Settings
+from runtime.head.autoscaler._autoscaler import Autoscaler
+from runtime.head.membership._client_leases import Leases
+from runtime.head.membership._membership import Membership
+from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.serving._controller import Controller
+from runtime.model._status import HeadStatus, NodeStatus, Status
+
+FRONT = "head"
+
+
+@dataclass(frozen=True)
+class Introduction:
+    settings: Settings
+    http_url: str | None = None
+    grpc_address: str | None = None
+    node: str | None = None
+    """Whose ingress that is."""
+
+
+class Front(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(
+        self,
+        url: str,
+        settings: Settings,
+        scheduler: Scheduler,
+        membership: Membership,
+        leases: Leases,
+        controller: Controller,
+        autoscaler: Autoscaler,
+    ) -> None:
+        self._url = url
+        self._settings = settings
+        self._scheduler = scheduler
+        self._membership = membership
+        self._leases = leases
+        self._controller = controller
+        self._autoscaler = autoscaler
+
+    @actors.idempotent
+    async def introduce(self, client: Address | None) -> Introduction:
+        if client is not None:
+            await self._leases.hold(client)
+        if (info := await self._membership.first_alive()) is None:
+            return Introduction(self._settings)
+        return Introduction(self._settings, info.http_url, info.grpc_address, info.id)
+
+    @actors.idempotent
+    async def reintroduce(self, node: str | None) -> Introduction:
+        """Once `node`, from the last introduction, is no longer the one to use."""
+        await self._membership.wait_replaceable(node)
+        return await self.introduce(None)
+
+    @actors.idempotent
+    async def status(self) -> Status:
+        report = await self._autoscaler.report()
+        notes = report.notes | await self._membership.fates()
+        usage = {load.id: load.used for load in await self._scheduler.loads()}
+        nodes = [
+            NodeStatus(
+                id=info.id,
+                state=state,
+                pid=info.pid,
+                address=info.address.url,
+                http_url=info.http_url,
+                resources=info.resources,
+                used={name: usage.get(info.id, {}).get(name, 0.0) for name in info.resources},
+                grpc_address=info.grpc_address,
+                labels=info.labels,
+                note=notes.get(info.id, ""),
+            )
+            for info, state in await self._membership.nodes()
+        ]
+        living = [node for node in nodes if node.state != "dead"]
+        return Status(
+            head=HeadStatus(os.getpid(), self._url),
+            http_url=next((node.http_url for node in nodes if node.state == "alive"), None),
+            nodes=nodes,
+            demands=report.demands,
+            deployments=await self._controller.status(),
+            grpc_address=next((node.grpc_address for node in nodes if node.state == "alive"), None),
+            pending_nodes=report.pending,
+            failed_nodes=report.failed,
+            resources=_add_up([node.resources for node in living]),
+            used=_add_up([node.used for node in living]),
+        )
+
+    @actors.idempotent
+    async def clients(self) -> list[Address]:
+        return await self._leases.clients()
+
+    @actors.idempotent
+    async def fate(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        """This is also the head's `Witness`."""
+        return await (self._membership if _is_part_of_node(process) else self._leases).fate(
+            process, abandoned
+        )
+
+
+def _add_up(amounts: list[Resources]) -> Resources:
+    names = sorted({name for each in amounts for name in each})
+    return {name: round(sum(each.get(name, 0.0) for each in amounts), 4) for name in names}
+
+
+def _is_part_of_node(process: Address) -> bool:
+    """A node's agent, or one of its workers; not a client, even one that a worker has opened."""
+    return process.node in (process.id, process.witness and process.witness.id) and process.node is not None

@@ -1,0 +1,270 @@
+"""The head's actor for jobs: it keeps their records and output, and gives each attempt a runner."""
+
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+import trio
+
+import actors
+from actors import ActorNotFound, Overloaded
+from actors.wire import Changes, backoff
+from runtime.head.directory._directory import Directory
+from runtime.head.membership._client_leases import Leases
+from runtime.head.storage._events import Level, record_event
+from runtime.head.storage._store import Store
+from runtime.model._env_spec import EnvSpec
+from runtime.model._jobs import (
+    CHUNK_BYTES,
+    MAX_OUTPUT_BYTES,
+    JobRecord,
+    JobState,
+    JobStatus,
+    Output,
+    after_attempt,
+    attempt_of,
+    job_of,
+    note_exit,
+)
+from runtime.model._specs import ActorSpec, Exit
+
+MAX_UNFINISHED = 1000
+HISTORY_JOBS = 500
+HISTORY_BYTES = 256 * 1024**2
+
+
+@dataclass
+class _Job:
+    record: JobRecord
+    output_size: int = 0
+    lock: trio.Lock = field(default_factory=trio.Lock)
+    """Held from reading `record` to storing the next one."""
+    changes: Changes = field(default_factory=Changes)
+
+
+class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
+    """Runners belong to the directory, so commands run on while this actor, or the head, is away.
+
+    Nobody sees a change before it is stored, and the methods that store are shielded so that it is seen.
+    """
+
+    def __init__(self, store: Store, directory: Directory, leases: Leases, random: random.Random) -> None:
+        self._store = store
+        self._directory = directory
+        self._leases = leases
+        self._random = random
+        self._jobs: dict[str, _Job] = {}
+        self._admitting = trio.Lock()
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        survivors = {each.summary.id for each in await self._directory.overview()}
+        self._jobs = {record.status.id: _Job(record, size) for record, size in await self._store.read_jobs()}
+        async with actors.open_background() as self._nursery:
+            for job in self._jobs.values():
+                record = job.record
+                if not record.status.has_ended:
+                    has_runner = record.actor in survivors or record.status.state == "running"
+                    self._nursery.start_soon(self._keep, job, has_runner)
+            yield
+
+    @actors.idempotent
+    @actors.shielded
+    async def submit(self, record: JobRecord) -> None:
+        async with self._admitting:
+            if record.status.id in self._jobs:
+                return
+            if sum(not each.record.status.has_ended for each in self._jobs.values()) >= MAX_UNFINISHED:
+                raise Overloaded(f"{MAX_UNFINISHED} jobs are pending or running; wait for some, or stop them")
+            job = _Job(record)
+            await self._save(job, record.with_status(submitted_at=time.time()))
+            self._jobs[record.status.id] = job
+            record_event("job", record.status.id, f"Job {record.status.id} was submitted.")
+            self._nursery.start_soon(self._keep, job, False)
+
+    @actors.idempotent
+    async def listing(self) -> list[JobStatus]:
+        """Oldest first."""
+        return [each.record.status for each in self._jobs.values()]
+
+    @actors.idempotent
+    async def status(self, id: str) -> JobStatus:
+        """Here and below, `id` may be cut short, as long as it is the start of only one."""
+        return self._find(id).record.status
+
+    @actors.idempotent
+    async def wait_begun(self, id: str) -> None:
+        """Until its command has run, or never will."""
+        job = self._find(id)
+        await job.changes.wait_until(lambda: job.record.status.started_at or job.record.status.has_ended)
+
+    @actors.idempotent
+    async def wait_ended(self, id: str) -> JobStatus:
+        job = self._find(id)
+        await job.changes.wait_until(lambda: job.record.status.has_ended)
+        return job.record.status
+
+    @actors.idempotent
+    @actors.shielded
+    async def request_stop(self, id: str) -> None:
+        job = self._find(id)
+        async with job.lock:
+            # One whose command has exited with 0 has succeeded, though its clean-up may not be over.
+            if not job.record.status.has_ended and job.record.status.exit_code != 0:
+                await self._save(job, replace(job.record, stopping=True))
+
+    @actors.idempotent
+    async def read_output(self, id: str, offset: int, wait: bool) -> Output:
+        """Empty if there is nothing past `offset`; with `wait`, only once there never will be."""
+        job = self._find(id)
+        if wait:
+            await job.changes.wait_until(lambda: job.output_size > offset or job.record.status.has_ended)
+        return await self._store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
+
+    @actors.idempotent
+    async def read_tail(self, id: str) -> bytes:
+        return (await self.read_output(id, max(0, self._find(id).output_size - CHUNK_BYTES), False)).data
+
+    @actors.idempotent
+    async def env_of(self, runner: str) -> EnvSpec | None:
+        """For a client in its command. A job of another cluster's has none here."""
+        job = self._run_by(runner)
+        return job.record.runner.env if job and job.record.runner else None
+
+    @actors.idempotent
+    @actors.shielded
+    async def begin(self, runner: str, node: str) -> JobStatus | None:
+        """A runner asks before it starts the command, so a job that is stored as pending has not run."""
+        if (job := self._run_by(runner)) is None:
+            return None
+        async with job.lock:
+            if job.record.stopping or job.record.actor != runner:
+                return None
+            if job.record.status.state == "pending":
+                record = replace(job.record, output_start=job.output_size)
+                await self._save(job, record.with_status(state="running", node=node, started_at=time.time()))
+            return job.record.status
+
+    @actors.idempotent
+    @actors.shielded
+    async def report_pid(self, runner: str, pid: int) -> None:
+        async with self._turn_of(runner) as job:
+            if job is not None:
+                await self._save(job, job.record.with_status(pid=pid))
+
+    @actors.idempotent
+    @actors.shielded
+    async def report_output(self, runner: str, output: Output) -> None:
+        """The offset counts from the start of this attempt's output."""
+        async with self._turn_of(runner) as job:
+            if job is not None and (offset := job.record.output_start + output.offset) >= job.output_size:
+                await self._store.add_job_output(
+                    job_of(runner), Output(offset, output.data), MAX_OUTPUT_BYTES
+                )
+                job.output_size = offset + len(output.data)
+                job.changes.notify()
+
+    @actors.idempotent
+    @actors.shielded
+    async def report_exit(self, runner: str, returncode: int) -> None:
+        async with self._turn_of(runner) as job:
+            if job is not None:
+                await self._save(job, note_exit(job.record, returncode))
+
+    def _find(self, id: str) -> _Job:
+        found = [job for each, job in self._jobs.items() if id and each.startswith(id)]
+        if len(found) != 1:
+            problem = "several jobs have ids that start with" if found else "there is no job"
+            raise ActorNotFound(f"{problem} {id!r}; `runtime job list` lists them")
+        return found[0]
+
+    def _run_by(self, runner: str) -> _Job | None:
+        job = self._jobs.get(job_of(runner))
+        return job if job and job.record.actor == runner and not job.record.status.has_ended else None
+
+    @asynccontextmanager
+    async def _turn_of(self, runner: str) -> AsyncIterator[_Job | None]:
+        """None for a runner that has been given up for lost, whose word no longer counts."""
+        if (job := self._run_by(runner)) is None:
+            yield None
+        else:
+            async with job.lock:
+                yield self._run_by(runner)
+
+    async def _save(self, job: _Job, record: JobRecord) -> None:
+        await self._store.put_job(record)
+        before, job.record = job.record, record
+        if record.status.state != before.status.state:
+            _announce(record.status)
+        job.changes.notify()
+
+    async def _keep(self, job: _Job, has_runner: bool) -> None:
+        while not job.record.status.has_ended:
+            runner = job.record.actor
+            if not has_runner:
+                await self._start_runner(job)
+            exit = await self._wait_exit(job, runner)
+            # Their leases would run out too, but the next attempt may want their actors' names at once.
+            for client in await self._leases.clients():
+                if attempt_of(str(client.id)) == runner:
+                    await self._directory.release(str(client.id), False)
+            async with job.lock:
+                record = after_attempt(job.record, exit, time.time())
+                if record.status.has_ended:
+                    await self._make_room_for(job)
+                await self._save(job, record)
+            has_runner = False
+
+    async def _start_runner(self, job: _Job) -> None:
+        with trio.move_on_after(backoff(job.record.status.attempt - 1, self._random)):
+            await job.changes.wait_until(lambda: job.record.stopping)
+        record = job.record
+        assert record.runner is not None
+        if not record.stopping:
+            label = f"Job({record.status.id})"
+            await self._directory.begin(
+                ActorSpec(record.actor, label, record.runner, record.needs, console=record.console)
+            )
+
+    async def _wait_exit(self, job: _Job, runner: str) -> Exit:
+        async def pass_on_stop() -> None:
+            await job.changes.wait_until(lambda: job.record.stopping)
+            await self._directory.condemn(runner, actors.Stopped())
+
+        async with actors.open_background() as nursery:
+            nursery.start_soon(pass_on_stop)
+            try:
+                exit = await self._directory.wait_exit(runner)
+            except actors.RemoteError as error:
+                if not isinstance(error.__cause__, ActorNotFound):
+                    raise
+                # It was never started, or its end came just before that of the last head.
+                exit = Exit(actors.ProcessExited())
+        return exit
+
+    async def _make_room_for(self, ending: _Job) -> None:
+        ended = [each for each in self._jobs.values() if each.record.status.has_ended]
+        ended.sort(key=lambda each: each.record.status.ended_at or 0, reverse=True)
+        size, forgotten = 0, []
+        for count, job in enumerate([ending, *ended], start=1):
+            size += min(job.output_size, MAX_OUTPUT_BYTES)
+            if count > HISTORY_JOBS or size > HISTORY_BYTES:
+                forgotten.append(job.record.status.id)
+                del self._jobs[job.record.status.id]
+        for id in forgotten:
+            await self._store.remove_job(id)
+
+
+def _announce(job: JobStatus) -> None:
+    reason, _, detail = job.note.partition("\n")
+    news: dict[JobState, tuple[str, Level]] = {
+        "running": (f"started on node {job.node}.", "info"),
+        "pending": (f"failed, and will be run again: {reason}", "warning"),
+        "succeeded": ("succeeded.", "info"),
+        "failed": (f"failed: {reason}", "error"),
+        "stopped": ("was stopped.", "info"),
+    }
+    text, level = news[job.state]
+    record_event("job", job.id, f"Job {job.id} {text}", level=level, detail=detail)

@@ -1,0 +1,91 @@
+"""What to tell which client, and when to say nothing. No I/O and no clock."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from actors.wire import Address, Recent
+from runtime.head.autoscaler._wording import show_nodes
+from runtime.model._needs import Shape
+from runtime.model._status import Verdict
+
+PATIENCE_SECONDS = 3.0
+"""A wait that is shorter than this is not worth a warning."""
+TIP = "Tip: `runtime status` shows the nodes and the waiting work; scaling_events = false silences these."
+
+
+@dataclass(frozen=True)
+class Situation:
+    shape: Shape
+    verdict: Verdict
+    detail: str
+    is_stuck: bool
+    """Whether it needs somebody to do something."""
+    consoles: Sequence[Address]
+
+
+@dataclass
+class _Listener:
+    warned: Recent[tuple[Shape, Verdict], bool] = field(default_factory=lambda: Recent(256))
+    has_had_tip: bool = False
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._listeners: Recent[Address, _Listener] = Recent(4096)
+        self._stuck_since: dict[tuple[Address, Shape, Verdict], float] = {}
+        self._awaiting_nodes: set[Address] = set()
+
+    def update(
+        self,
+        situations: Sequence[Situation],
+        launched: Mapping[str, int],
+        joined: Mapping[str, int],
+        booting: Counter[str],
+        now: float,
+    ) -> dict[Address, list[str]]:
+        """`launched` and `joined` count by type since the last update. `booting` is what is still to come."""
+        news: defaultdict[Address, list[str]] = defaultdict(list)
+        if joined:
+            rest = f"; {booting.total()} more on the way" if booting else ""
+            for console in self._awaiting_nodes:
+                news[console].append(f"Added {show_nodes(joined)}{rest}.")
+        if not booting:
+            self._awaiting_nodes.clear()
+
+        stuck_since: dict[tuple[Address, Shape, Verdict], float] = {}
+        launching_for: defaultdict[Address, list[str]] = defaultdict(list)
+        for each in situations:
+            for console in each.consoles:
+                if each.verdict == "launching":
+                    launching_for[console].append(str(each.shape))
+                elif each.is_stuck:
+                    key = console, each.shape, each.verdict
+                    stuck_since[key] = self._stuck_since.get(key, now)
+                    if now - stuck_since[key] >= PATIENCE_SECONDS and self._is_first_warning(console, each):
+                        news[console].append(f"Warning: work that needs {each.shape} waits: {each.detail}")
+        self._stuck_since = stuck_since
+        for console, shapes in launching_for.items():
+            self._awaiting_nodes.add(console)
+            if launched:
+                news[console].append(
+                    f"Launching {show_nodes(launched)} for work that needs {'; '.join(shapes)}."
+                )
+
+        for console, lines in news.items():
+            if not (listener := self._listener(console)).has_had_tip:
+                listener.has_had_tip = True
+                lines.append(TIP)
+        return news
+
+    def _is_first_warning(self, console: Address, situation: Situation) -> bool:
+        warned, key = self._listener(console).warned, (situation.shape, situation.verdict)
+        if warned.get(key):
+            return False
+        warned.put(key, True)
+        return True
+
+    def _listener(self, console: Address) -> _Listener:
+        if (listener := self._listeners.get(console)) is None:
+            self._listeners.put(console, listener := _Listener())
+        return listener

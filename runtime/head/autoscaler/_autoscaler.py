@@ -1,0 +1,279 @@
+"""The actor that looks at the cluster, makes a plan and carries it out."""
+
+import random
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+import actors
+from actors.wire import Address
+from runtime.autoscaler.providers import INSTANCE_LABEL, Provider
+from runtime.base._settings import Settings
+from runtime.client._console import Console, Line
+from runtime.head.autoscaler._announcer import Announcer, Situation
+from runtime.head.autoscaler._driver import Driver
+from runtime.head.autoscaler._fleet import Fleet
+from runtime.head.autoscaler._plan import Node, Plan, State, make_plan, types_for
+from runtime.head.autoscaler._roster import Roster
+from runtime.head.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
+from runtime.head.membership._membership import Membership
+from runtime.head.scheduling._scheduler import NodeLoad, Scheduler
+from runtime.model._cluster_file import Policy, ReadOnlyProvider
+from runtime.model._needs import Shape
+from runtime.model._specs import NodeInfo
+from runtime.model._status import Demand, FailedNode, PendingNode, Verdict
+
+AUTOSCALER = "autoscaler"
+
+_TICK_SECONDS = 0.25
+_REST_SECONDS_PER_NODE = 0.01
+"""A step looks at every node, so a large cluster in which nothing is wanted takes fewer."""
+_DELIVERY_SECONDS = 2.0
+_UNSENT_EVENTS = 1024
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What outlasts a restart of the actor."""
+
+    policy: Policy
+    provider: Provider | ReadOnlyProvider
+    """Already open."""
+    roster_file: Path
+    stopping: trio.Event
+    """Once it is set, nothing is launched, terminated or refused."""
+
+
+@dataclass(frozen=True)
+class Report:
+    demands: list[Demand]
+    pending: list[PendingNode]
+    failed: list[FailedNode]
+    notes: dict[str, str]
+    """What keeps each node from being idle, or how long it has been."""
+
+
+class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(
+        self,
+        scaling: Scaling,
+        settings: Settings,
+        scheduler: Scheduler,
+        membership: Membership,
+        console_at: Callable[[Address], Console],
+    ) -> None:
+        self._scaling = scaling
+        self._policy = scaling.policy
+        self._settings = settings
+        self._scheduler = scheduler
+        self._membership = membership
+        self._console_at = console_at
+        self._fleet = Fleet(scaling.policy, random.Random())
+        self._roster = Roster(scaling.roster_file, trio.current_time(), settings.node_timeout)
+        self._announcer = Announcer()
+        self._driver: Driver | None = None
+        self._state = State()
+        self._requests: Counter[Shape] = Counter()
+        self._requesters: Counter[tuple[Shape, Address | None]] = Counter()
+        self._stepping = trio.Lock()
+        self._outbox, self._unsent = trio.open_memory_channel[tuple[Address, list[str]]](_UNSENT_EVENTS)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            if isinstance(self._scaling.provider, Provider):
+                self._driver = Driver(self._scaling.provider, self._fleet, nursery)
+            nursery.start_soon(self._keep_stepping)
+            nursery.start_soon(self._deliver_events)
+            yield
+
+    @actors.idempotent
+    @actors.shielded
+    async def report(self) -> Report:
+        return await self._step()
+
+    @actors.idempotent
+    async def check_feasible(self, shape: Shape) -> str | None:
+        """Why it is not."""
+        while not types_for(self._policy, shape):
+            await actors.current(self).report()  # for a fresh look at the nodes
+            if any(shape.fits(node.resources, node.labels) for node in self._state.nodes):
+                break
+            if not self._is_too_early_for(shape, self._state.nodes):
+                return why_infeasible(self._policy, self._state.nodes, shape)
+            await trio.sleep(_TICK_SECONDS)
+        return None
+
+    @actors.idempotent
+    async def hold_capacity(self, shape: Shape, count: int, console: Address | None) -> None:
+        """Keep nodes for this much until the call is cancelled, or its caller dies."""
+        self._requests += {shape: count}
+        self._requesters += {(shape, console): 1}
+        try:
+            await trio.sleep_forever()
+        finally:
+            self._requests -= {shape: count}
+            self._requesters -= {(shape, console): 1}
+
+    async def _keep_stepping(self) -> None:
+        while True:
+            began = trio.current_time()
+            report = await self._step()
+            # However large the cluster, most of the head's time is left for others.
+            await trio.sleep(max(_TICK_SECONDS, 3 * (trio.current_time() - began)))
+            if not (report.demands or report.pending):
+                await self._rest_until(began + _REST_SECONDS_PER_NODE * len(self._state.nodes))
+
+    async def _rest_until(self, deadline: float) -> None:
+        while trio.current_time() < deadline and not (self._requests or await self._scheduler.waiting()):  # noqa: ASYNC110
+            await trio.sleep(_TICK_SECONDS)
+
+    async def _step(self) -> Report:
+        async with self._stepping:
+            # In this order, a node that joins meanwhile is counted twice, which launches nothing.
+            living = [(info, state) for info, state in await self._membership.nodes() if state != "dead"]
+            loads = await self._scheduler.loads()
+            waiting = await self._scheduler.waiting()
+            now, fleet = trio.current_time(), self._fleet
+
+            were_booting = [each for each in fleet.members.values() if each.phase == "booting"]
+            fleet.note_nodes({info.labels.get(INSTANCE_LABEL, "") for info, _ in living}, now)
+            joined = Counter(each.node_type for each in were_booting if each.phase == "joined")
+            self._roster.update([info for info, state in living if state == "alive"], now)
+            self._state = self._take_stock(loads, {each.shape: each.count for each in waiting}, now)
+            plan = make_plan(self._policy, self._state, now)
+            launched = await self._carry_out(plan, now)
+            launching = frozenset(shape for shape, verdict in plan.verdicts.items() if verdict == "launching")
+            await self._scheduler.expect_nodes(launching)
+
+            wanted = [(w.shape, w.count, plan.verdicts.get(w.shape), w.consoles) for w in waiting]
+            for shape, verdict in plan.unmet_requests.items():
+                consoles = [console for each, console in self._requesters if each == shape and console]
+                wanted.append((shape, self._state.requests[shape], verdict, consoles))
+            situations = [self._explain(shape, verdict, to, loads, plan) for shape, _, verdict, to in wanted]
+            if not self._scaling.stopping.is_set():
+                for each, situation in zip(waiting, situations, strict=False):
+                    if situation.verdict == "infeasible" and each.impatient:
+                        reason = why_infeasible(self._policy, self._state.nodes, each.shape)
+                        await self._scheduler.refuse(each.shape, reason)
+                if self._settings.scaling_events:
+                    self._announce(situations, launched, joined, now)
+            demands = [
+                Demand(dict(shape.resources), count, situation.verdict, dict(shape.labels), situation.detail)
+                for (shape, count, _, _), situation in zip(wanted, situations, strict=True)
+            ]
+            notes = self._describe_nodes([info for info, _ in living], loads, plan, now)
+            return Report(demands, fleet.pending(now), fleet.recent_failures(now), notes)
+
+    def _take_stock(self, loads: list[NodeLoad], demands: dict[Shape, int], now: float) -> State:
+        fleet = self._fleet
+        emptied = {node.id: node.empty_since for node in self._state.nodes if node.empty_since is not None}
+        nodes = []
+        for load in loads:
+            member = fleet.members.get(load.labels.get(INSTANCE_LABEL, ""))
+            if load.open:
+                node_type = member.node_type if member and member.phase == "joined" else None
+                since = None if load.holders else emptied.get(load.id, now)
+                nodes.append(Node(load.id, load.resources, load.labels, load.used, node_type, since))
+        draining = fleet.count("joined") - Counter(node.node_type for node in nodes if node.node_type)
+        demands, requests = (
+            {shape: count for shape, count in each.items() if not self._is_too_early_for(shape, nodes)}
+            for each in (demands, self._requests)
+        )
+        leaving = fleet.count("leaving") + draining
+        return State(nodes, fleet.count("booting"), leaving, demands, requests, fleet.backing_off(now))
+
+    def _is_too_early_for(self, shape: Shape, nodes: Sequence[Node]) -> bool:
+        has_nothing_to_judge_by = not nodes and not self._policy.node_types
+        return has_nothing_to_judge_by or self._roster.expects_node_for(shape, trio.current_time())
+
+    async def _carry_out(self, plan: Plan, now: float) -> dict[str, int]:
+        """The launches that are news: not those that retry a failing type."""
+        if self._driver is None or not self._fleet.is_known:
+            return {}
+        if self._scaling.stopping.is_set():
+            self._driver.cancel_launches()
+            return {}
+        for name in plan.launch.elements():
+            self._driver.launch(self._policy.node_types[name], now)
+        idle = set(plan.terminate)
+        for node in self._state.nodes:
+            if node.id in idle and await self._scheduler.close_if_empty(node.id):
+                self._fleet.members[node.labels[INSTANCE_LABEL]].phase = "leaving"
+        self._driver.terminate_leavers()
+        return {name: count for name, count in plan.launch.items() if name not in self._fleet.troubles}
+
+    def _explain(
+        self,
+        shape: Shape,
+        verdict: Verdict | None,
+        consoles: list[Address],
+        loads: list[NodeLoad],
+        plan: Plan,
+    ) -> Situation:
+        fleet, is_stuck = self._fleet, True
+        if verdict is None:
+            return Situation(shape, "busy", "nodes are still joining", False, consoles)
+        if verdict == "launching":
+            booting = fleet.count("booting")
+            detail, is_stuck = f"waiting for {show_nodes(booting)}" if booting else "", False
+        elif verdict == "infeasible":
+            detail = why_infeasible(self._policy, self._state.nodes, shape, is_waiting=True)
+        elif verdict == "provider_failing":
+            names = [each.name for each in types_for(self._policy, shape) if each.name in fleet.troubles]
+            detail = "; ".join(f"node type {n!r} is failing ({fleet.troubles[n].reason})" for n in names)
+        else:
+            reasons = []
+            if verdict == "capped":
+                counts = Counter(each.node_type for each in fleet.members.values())
+                reasons.append(why_capped(self._policy, counts, shape))
+            if holders := who_blocks(loads, shape):
+                reasons.append(f"what it needs is held by {holders}, and nothing can be launched")
+            has_a_node = any(shape.fits(node.resources, node.labels) for node in self._state.nodes)
+            # A node that is leaving makes room under the maximum, and so will one that has only tasks.
+            with_actors = {load.id for load in loads if load.has_actors}
+            room_is_coming = self._state.leaving or any(
+                node.node_type and node.id not in with_actors and node.id not in plan.kept
+                for node in self._state.nodes
+            )
+            is_stuck = bool(holders or not has_a_node) and not (verdict == "capped" and room_is_coming)
+            detail = "; ".join(reasons)
+        return Situation(shape, verdict, detail, is_stuck, consoles)
+
+    def _describe_nodes(
+        self, living: list[NodeInfo], loads: list[NodeLoad], plan: Plan, now: float
+    ) -> dict[str, str]:
+        notes = {
+            info.id: "started with the head" if info.beside_head else "joined by hand" for info in living
+        }
+        for info in living:
+            member = self._fleet.members.get(info.labels.get(INSTANCE_LABEL, ""))
+            if member is not None:
+                notes[info.id] = "being terminated"
+        for node in self._state.nodes:
+            if node.node_type is not None and node.empty_since is not None:
+                idle = f"idle for {now - node.empty_since:.0f} of {self._policy.idle_timeout:g} s"
+                notes[node.id] = f"kept for {plan.kept[node.id]}" if node.id in plan.kept else idle
+        for load in loads:
+            if load.holders:
+                labels = (f"tasks of {each.label}" if each.is_task else each.label for each in load.holders)
+                notes[load.id] = f"runs {some_of(labels)}"
+        return notes
+
+    def _announce(
+        self, situations: list[Situation], launched: dict[str, int], joined: Counter[str], now: float
+    ) -> None:
+        news = self._announcer.update(situations, launched, joined, self._fleet.count("booting"), now)
+        for event in news.items():
+            with suppress(trio.WouldBlock):
+                self._outbox.send_nowait(event)
+
+    async def _deliver_events(self) -> None:
+        """A client that is slow or gone misses them. Status has the same facts."""
+        async for address, lines in self._unsent:
+            with trio.move_on_after(_DELIVERY_SECONDS), suppress(actors.ActorError):
+                await self._console_at(address).show(AUTOSCALER, [Line(each, True) for each in lines])

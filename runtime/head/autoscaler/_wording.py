@@ -1,0 +1,100 @@
+"""Verdicts in words."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from runtime.autoscaler.providers import labels_of
+from runtime.base._resources import show_amount, show_resources
+from runtime.base._text import closest
+from runtime.head.autoscaler._plan import Node, types_for
+from runtime.head.scheduling._scheduler import NodeLoad
+from runtime.model._cluster_file import Policy
+from runtime.model._needs import Shape
+
+_NAMES_SHOWN = 5
+
+
+class _Candidate(NamedTuple):
+    title: str
+    resources: Mapping[str, float]
+    labels: Mapping[str, str]
+
+
+def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape, *, is_waiting: bool = False) -> str:
+    """There must be a node or a node type to compare it with."""
+    candidates = [
+        *(_Candidate(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
+        *(_Candidate(f"node {node.id}", node.resources, node.labels) for node in nodes),
+    ]
+
+    def distance(each: _Candidate) -> float:
+        lacking = sum(max(0, 1 - each.resources.get(name, 0) / amount) for name, amount in shape.resources)
+        return lacking + sum(each.labels.get(name) != value for name, value in shape.labels)
+
+    nearest = min(candidates, key=distance)
+    problems, guesses = [], []
+    for name, amount in shape.resources:
+        if (has := nearest.resources.get(name, 0)) < amount:
+            problems.append(f"only {show_amount(name, has)} {name}" if has else f"no {name}")
+            known = {"CPU", "GPU", "memory"}.union(*(each.resources for each in candidates))
+            guesses.append(_likely_meant(name, known))
+    for name, value in shape.labels:
+        if nearest.labels.get(name) != value:
+            problems.append(f"no label {name}={value}")
+            pairs = {f"{key}={text}" for each in candidates for key, text in each.labels.items()}
+            guesses.append(_likely_meant(f"{name}={value}", pairs, cutoff=0.85))
+    if guess := next(filter(None, guesses), None):
+        advice = f"did you mean {guess!r}?"
+    else:
+        source = "add a node type that has it to cluster.toml" if policy.node_types else "add such a node"
+        advice = f"ask for less, {source}, or pass wait_for_node=True to wait for one"
+        if is_waiting:
+            advice = f"ask for less, or {source}"
+    return (
+        f"no node can hold {shape}: the nearest, {nearest.title} with {show_resources(nearest.resources)}, "
+        f"has {' and '.join(problems)}; {advice}"
+    )
+
+
+def why_capped(policy: Policy, counts: Counter[str], shape: Shape) -> str:
+    types = types_for(policy, shape)
+    if all(counts[each.name] >= each.max for each in types):
+        return " and ".join(f"node type {each.name!r} is at its max of {each.max}" for each in types)
+    return f"the cluster is at its max_nodes of {policy.max_nodes}"
+
+
+def who_blocks(loads: Sequence[NodeLoad], shape: Shape) -> str | None:
+    """The long-lived holders in its way, or None if there are none, or it only waits for tasks."""
+    wanted = dict(shape.resources)
+    names = []
+    for load in loads:
+        if load.open and shape.fits(load.resources, load.labels):
+            lasting = [each for each in load.holders if not each.is_task and each.resources.keys() & wanted]
+            left = {
+                name: round(load.resources[name] - sum(each.resources.get(name, 0) for each in lasting), 4)
+                for name in wanted
+            }
+            if load.has_tasks and shape.fits(left, load.labels):
+                return None
+            names += [f"{each.label} ({show_resources(each.resources)})" for each in lasting]
+    return some_of(names) or None
+
+
+def some_of(names: Iterable[str]) -> str:
+    counted = [name if count == 1 else f"{count} x {name}" for name, count in Counter(names).items()]
+    more = f" and {len(counted) - _NAMES_SHOWN} more" if len(counted) > _NAMES_SHOWN else ""
+    return ", ".join(counted[:_NAMES_SHOWN]) + more
+
+
+def show_nodes(counts: Mapping[str, int]) -> str:
+    return " and ".join(
+        f"{count} {'node' if count == 1 else 'nodes'} of type {name!r}" for name, count in counts.items()
+    )
+
+
+def _likely_meant(name: str, known: Collection[str], cutoff: float = 0.7) -> str | None:
+    if name in known:
+        return None
+    spellings = {each.lower(): each for each in sorted(known)}
+    return spellings.get(closest(name, spellings, cutoff) or "")

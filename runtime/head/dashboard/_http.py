@@ -1,0 +1,87 @@
+"""One HTTP/1.1 connection to the dashboard, through h11."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import h11
+import trio
+
+from runtime.head.dashboard._auth import Request
+
+_REQUEST_SECONDS = 10.0
+"""For a whole request to arrive, and so also how long an idle connection is kept."""
+_SEND_SECONDS = 30.0
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_HEADERS = [
+    ("Content-Security-Policy", _POLICY),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Referrer-Policy", "no-referrer"),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+    ("Cache-Control", "no-store"),
+]
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+async def serve_connection(
+    stream: trio.abc.Stream, scheme: str, local_address: str, answer: Callable[[Request], Awaitable[Response]]
+) -> None:
+    connection = h11.Connection(h11.SERVER)
+    while True:
+        try:
+            with trio.fail_after(_REQUEST_SECONDS):
+                event = await _next_event(connection, stream)
+                if not isinstance(event, h11.Request):
+                    return
+                # Nothing here takes a body. One that is sent all the same is read and dropped.
+                while isinstance(await _next_event(connection, stream), h11.Data):
+                    pass
+        except h11.RemoteProtocolError as error:
+            response, with_body = Response(error.error_status_hint, b"This is not valid HTTP.\n"), True
+        else:
+            headers: dict[str, str] = {}
+            for name, value in ((name.decode(), value.decode("latin-1")) for name, value in event.headers):
+                headers[name] = f"{headers[name]}, {value}" if name in headers else value
+            request = Request(event.method.decode(), event.target.decode(), headers, scheme, local_address)
+            response, with_body = await answer(request), request.method != "HEAD"
+        with trio.fail_after(_SEND_SECONDS):
+            await stream.send_all(_encode(connection, response, with_body))
+        if connection.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return
+        connection.start_next_cycle()
+
+
+async def _next_event(connection: h11.Connection, stream: trio.abc.Stream) -> object:
+    while (event := connection.next_event()) is h11.NEED_DATA:
+        connection.receive_data(bytes(await stream.receive_some()))
+    return event
+
+
+def _encode(connection: h11.Connection, response: Response, with_body: bool) -> bytes:
+    size = str(len(response.body))
+    headers = [
+        ("Content-Type", response.content_type),
+        ("Content-Length", size),
+        *_HEADERS,
+        *response.headers,
+    ]
+    reason = HTTPStatus(response.status).phrase
+    data = connection.send(h11.Response(status_code=response.status, headers=headers, reason=reason))
+    try:
+        if with_body:
+            data += connection.send(h11.Data(response.body))
+        return data + connection.send(h11.EndOfMessage())
+    except h11.LocalProtocolError:
+        # A HEAD request that went wrong half-way. The connection is at its end.
+        return data

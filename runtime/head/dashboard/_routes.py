@@ -1,0 +1,86 @@
+"""What the dashboard answers at each path. Every request passes the gate here."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import NamedTuple
+from urllib.parse import parse_qsl
+
+import trio
+
+import actors
+from runtime.head.dashboard._auth import Credential, Gate, Refused, Request
+from runtime.head.dashboard._http import Response
+from runtime.head.dashboard._views import Query, Views
+from runtime.head.observe._collector import CONTENT_TYPE
+
+logger = logging.getLogger("runtime")
+
+_ANSWER_SECONDS = 25.0
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+class _Route(NamedTuple):
+    needs: Credential
+    handle: Callable[[Query], Awaitable[Response]]
+    methods: tuple[str, ...] = ("GET", "HEAD")
+
+
+class Routes:
+    def __init__(self, gate: Gate, views: Views) -> None:
+        self.gate = gate
+        self._views = views
+        # The page is the same for every cluster and holds nothing of this one.
+        self._routes = {
+            "/" + file.name.removesuffix("index.html"): _Route("none", partial(_send_file, file.name))
+            for file in (files(__package__) / "static").iterdir()
+        }
+        self._routes["/metrics"] = _Route("token", self._send_metrics)
+        self._routes["/api/key"] = _Route("ticket", self._send_key, ("POST",))
+        for view in views.cluster, views.tree, views.events, views.logs, views.job_output:
+            self._routes[f"/api/{view.__name__}"] = _Route("key", partial(_send_json, view))
+
+    async def answer(self, request: Request) -> Response:
+        path, _, query = request.target.partition("?")
+        route = self._routes.get(path)
+        try:
+            needs = route.needs if route and request.method in route.methods else "none"
+            self.gate.check(request, needs, trio.current_time())
+            if route is None:
+                return _refusal(404, "There is no such page.")
+            if request.method not in route.methods:
+                return _refusal(405, "The dashboard only reads.", ("Allow", ", ".join(route.methods)))
+            with trio.fail_after(_ANSWER_SECONDS):
+                return await route.handle(dict(parse_qsl(query)))
+        except Refused as refusal:
+            challenge = [("WWW-Authenticate", "Bearer")] if refusal.status == 401 else []
+            return _refusal(refusal.status, str(refusal), *challenge)
+        except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
+            return _refusal(503, "The cluster did not answer in time.")
+        except Exception:
+            logger.exception("the dashboard failed to answer %r", path)
+            return _refusal(500, "The dashboard failed; `runtime logs head` has the traceback.")
+
+    async def _send_key(self, query: Query) -> Response:
+        return Response(200, self.gate.issue_key(trio.current_time()).encode())
+
+    async def _send_metrics(self, query: Query) -> Response:
+        return Response(200, await self._views.metrics(), CONTENT_TYPE)
+
+
+async def _send_file(name: str, query: Query) -> Response:
+    content = (files(__package__) / "static" / name).read_bytes()
+    return Response(200, content, f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8")
+
+
+async def _send_json(view: Callable[[Query], Awaitable[object]], query: Query) -> Response:
+    return Response(
+        200, json.dumps(await view(query), default=dataclasses.asdict).encode(), "application/json"
+    )
+
+
+def _refusal(status: int, reason: str, *headers: tuple[str, str]) -> Response:
+    return Response(status, f"{reason}\n".encode(), headers=headers)

@@ -1,0 +1,129 @@
+"""The dashboard's port. All that lies behind it is imported and started when the first visitor comes."""
+
+import logging
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import trio
+
+import actors
+from actors.wire import Endpoint, Service, format_url
+from runtime.base._settings import Settings
+from runtime.head.dashboard._history import History, Point
+from runtime.head.observe._collector import COLLECTOR, Collector
+
+if TYPE_CHECKING:
+    from runtime.head.dashboard._routes import Routes
+
+logger = logging.getLogger("runtime")
+
+DASHBOARD = "dashboard"
+
+_MAX_CONNECTIONS = 128
+_RETRY_SECONDS = 1.0
+_SAMPLE_SECONDS = 5.0
+_UNWATCHED_SAMPLE_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Admission:
+    url: str
+    ticket: str
+
+
+@asynccontextmanager
+async def open_dashboard(
+    endpoint: Endpoint, settings: Settings, listening: socket.socket
+) -> AsyncIterator["Dashboard"]:
+    # A supervisor of its own, with a budget that its backoff cannot use up, so that it never ends the head.
+    async with actors.open_supervisor(max_restarts=1000, within=1.0) as supervisor:
+        dashboard = await supervisor.spawn(Dashboard, endpoint, settings, listening, name=DASHBOARD)
+        endpoint.publish(DASHBOARD, dashboard)
+        yield dashboard
+
+
+class Dashboard(actors.Actor, grace=0):
+    def __init__(self, endpoint: Endpoint, settings: Settings, listening: socket.socket) -> None:
+        self._endpoint = endpoint
+        self._settings = settings
+        self._listening = listening
+        self._tls = None if endpoint.tls is None else endpoint.tls.server_context()
+        self._scheme = "https" if self._tls else "http"
+        self._history = History()
+        self._watched = trio.Event()
+        self._routes: Routes | None = None
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        with trio.socket.from_stdlib_socket(self._listening.dup()) as listening:
+            async with actors.open_background() as self._nursery:
+                self._nursery.start_soon(self._keep_accepting, trio.SocketListener(listening))
+                self._nursery.start_soon(self._keep_sampling)
+                yield
+
+    @actors.idempotent
+    async def admit(self, host: str) -> Admission:
+        """`host` is the name by which the caller has reached the head."""
+        url = format_url(self._scheme, host, self._listening.getsockname()[1])
+        name = urlsplit(url).hostname or host
+        return Admission(url, self._load().gate.issue_ticket(name, trio.current_time()))
+
+    def _load(self) -> "Routes":
+        if self._routes is None:
+            from runtime.head.dashboard._auth import Gate
+            from runtime.head.dashboard._routes import Routes
+            from runtime.head.dashboard._views import Views
+
+            names = socket.gethostname(), urlsplit(self._endpoint.address.url).hostname or "localhost"
+            views = Views(self._endpoint, self._settings, self._show_history, self._nursery)
+            self._routes = Routes(Gate(self._endpoint.token, names), views)
+        return self._routes
+
+    def _show_history(self) -> dict[str, list[Point]]:
+        self._watched.set()
+        return {name: list(points) for name, points in self._history.points.items()}
+
+    async def _keep_sampling(self) -> None:
+        """Also while nobody looks, because whoever comes wants to see how the trouble began."""
+        collector = self._endpoint.service(Collector, Service(self._endpoint.address, COLLECTOR))
+        while True:
+            await trio.sleep(_SAMPLE_SECONDS)
+            with trio.move_on_after(_UNWATCHED_SAMPLE_SECONDS - _SAMPLE_SECONDS):
+                await self._watched.wait()
+            self._watched = trio.Event()
+            try:
+                self._history.add(await collector.traffic(), time.time())
+            except Exception:
+                logger.exception("the dashboard's charts have missed a sample")
+
+    async def _keep_accepting(self, listener: trio.SocketListener) -> None:
+        slots = trio.Semaphore(_MAX_CONNECTIONS)
+        while True:
+            await slots.acquire()
+            try:
+                self._nursery.start_soon(self._serve, await listener.accept(), slots)
+            except OSError as error:
+                slots.release()
+                logger.error("the dashboard cannot accept a connection: %s", error)
+                await trio.sleep(_RETRY_SECONDS)
+
+    async def _serve(self, plain: trio.SocketStream, slots: trio.Semaphore) -> None:
+        try:
+            from runtime.head.dashboard._http import serve_connection
+
+            stream: trio.abc.Stream = plain
+            if self._tls is not None:
+                stream = trio.SSLStream(plain, self._tls, server_side=True, https_compatible=True)
+            await serve_connection(stream, self._scheme, plain.socket.getsockname()[0], self._load().answer)
+        except (trio.BrokenResourceError, trio.TooSlowError):
+            pass
+        except Exception:
+            logger.exception("the dashboard has dropped a connection")
+        finally:
+            plain.socket.close()
+            slots.release()

@@ -1,0 +1,103 @@
+"""What someone on call should look at first. No I/O and no clock."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from runtime.head.dashboard._history import Point
+from runtime.head.storage._events import Event, EventKind, Level
+from runtime.model._status import Status, shape_of_demand
+
+RECENT_SECONDS = 15 * 60
+_FAILURES_SECONDS = 60
+_MOST_SHOWN = 100
+_WHICH_ONE = re.compile(r"\([0-9a-f]{6}\)|\(incarnation \d+\)")
+
+_STUCK: dict[str, Level] = {"infeasible": "error", "provider_failing": "error", "capped": "warning"}
+_TITLES: dict[EventKind, str] = {
+    "head": "The head had trouble",
+    "node": "Node {} was lost",
+    "actor": "{} died",
+    "deployment": "Deployment {} had trouble",
+    "scaling": "Scaling failed for {}",
+    "job": "Job {} failed",
+}
+
+
+@dataclass(frozen=True)
+class Trouble:
+    level: Level
+    kind: EventKind
+    subject: str
+    title: str
+    why: str
+    detail: str = ""
+    time: float | None = None
+    """When it last happened. None for what is so now."""
+
+
+def find_troubles(
+    status: Status, events: Sequence[Event], history: Mapping[str, Sequence[Point]], now: float
+) -> list[Trouble]:
+    """Errors first; and among those, what is wrong now before what went wrong lately."""
+    recent: defaultdict[tuple[EventKind, str], list[Event]] = defaultdict(list)
+    for event in events:
+        if event.level != "info" and now - event.time < RECENT_SECONDS:
+            recent[event.kind, event.subject].append(event)
+
+    troubles = []
+    for each in status.deployments:
+        title = f"Deployment {each.name}"
+        if each.state == "degraded":
+            # The deaths of its replicas are the same trouble, and the best account of it.
+            deaths = recent.pop(("actor", each.name), [])
+            running = sum(replica.state == "running" for replica in each.replicas)
+            why = each.note or "Its missing replicas are starting, or waiting for a place."
+            title += f" has {running} of {each.target} replicas"
+            troubles.append(Trouble("error", "deployment", each.name, title, why, _last_detail(deaths)))
+        elif share := _share_failing(history.get(each.name, ()), now):
+            title += f" is failing {share:.1%} of its requests"
+            why = "Over the last minute. The errors go to the callers, and for HTTP also to the Ingress log."
+            troubles.append(
+                Trouble("error" if share >= 0.5 else "warning", "deployment", each.name, title, why)
+            )
+        elif each.note and each.state == "ready":
+            troubles.append(Trouble("warning", "deployment", each.name, f"{title} is slow", each.note))
+    troubles += _stuck_demands(status)
+
+    for (kind, subject), group in sorted(recent.items(), key=lambda item: -item[1][-1].number):
+        last = group[-1]
+        is_replica = kind == "actor" and any(each.name == subject for each in status.deployments)
+        who = f"{'Replicas' if len(group) > 1 else 'A replica'} of {subject}" if is_replica else subject
+        title = _TITLES[kind].format(who)
+        title += f" {len(group)} times" if len(group) > 1 else ""
+        troubles.append(Trouble(last.level, kind, subject, title, last.text, _last_detail(group), last.time))
+    return sorted(troubles, key=lambda each: each.level != "error")[:_MOST_SHOWN]
+
+
+def fold_repeats(events: Sequence[Event]) -> list[dict[str, object]]:
+    """The last of each run of events that differ only in their ids and numbers, as in a crash loop."""
+    runs = groupby(events, lambda each: (each.subject, each.level, _WHICH_ONE.sub("", each.text)))
+    return [{**vars(run[-1]), "earlier": len(run) - 1} for run in (list(run) for _, run in runs)]
+
+
+def _last_detail(events: Sequence[Event]) -> str:
+    return events[-1].detail if events else ""
+
+
+def _share_failing(points: Sequence[Point], now: float) -> float:
+    latest = [point for point in points if now - point.time < _FAILURES_SECONDS]
+    requests = sum(point.rate for point in latest)
+    return requests and sum(point.error_rate for point in latest) / requests
+
+
+def _stuck_demands(status: Status) -> Iterator[Trouble]:
+    for each in status.demands:
+        if each.verdict in _STUCK:
+            shape = str(shape_of_demand(each))
+            title = (
+                f"Work that needs {shape} is stuck ({each.count} waiting): {each.verdict.replace('_', ' ')}"
+            )
+            yield Trouble(_STUCK[each.verdict], "scaling", shape, title, each.note)

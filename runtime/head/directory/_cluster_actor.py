@@ -1,0 +1,259 @@
+"""The life of one cluster actor: placing each incarnation, watching it, and deciding on the next."""
+
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import trio
+
+import actors
+from actors import Cause, NodeLost, Stopped
+from actors.wire import Chain, Endpoint, Location, Record, Service, wants_restart
+from runtime.base._failure_run import FailureRun
+from runtime.base._waiting import first_of, pass_on, persistently
+from runtime.head.membership._membership import Membership
+from runtime.head.scheduling._scheduler import Claimant, Refusal, Scheduler
+from runtime.head.storage._events import Level, record_event
+from runtime.head.storage._store import EndedActor, Store, StoredActor
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
+from runtime.node._agent import AGENT, Agent, Superseded
+
+logger = logging.getLogger("runtime")
+
+_WRITE_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Colleagues:
+    endpoint: Endpoint
+    store: Store
+    scheduler: Scheduler
+    membership: Membership
+    release_owner: Callable[[str, bool], Awaitable[None]]
+    random: random.Random
+    epoch: int
+
+
+class Entry(Record):
+    def __init__(
+        self, spec: ActorSpec, last_incarnation: int, colleagues: Colleagues, chain: Chain = ()
+    ) -> None:
+        super().__init__(spec.id, spec.label, spec.ancestors, last_incarnation)
+        self.spec = spec
+        self.grant: Grant | None = None
+        self.has_run = False
+        self.last_exit: Exit | None = None
+        self.retired = False
+        self.restart_wanted = False
+        """For an actor with an outside supervisor."""
+        self._with = colleagues
+        self._chain = chain
+        self._halting: Cause | None = None
+        self._failures = FailureRun()
+        self._is_stored = False
+        self._running_since: float | None = None
+
+    @classmethod
+    def recover(cls, stored: StoredActor, colleagues: Colleagues) -> "Entry":
+        entry = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, colleagues)
+        entry.first_incarnation = stored.spec.last_incarnation + 1
+        entry.grant, entry.alive, entry.has_run = stored.grant, stored.grant is not None, stored.has_run
+        if entry.has_run and not entry.alive:
+            # A supervisor may have yet to hear of this death.
+            entry.deaths[entry.incarnation] = stored.death or actors.ProcessExited()
+        elif entry.alive and stored.death is not None:
+            entry.deaths[entry.incarnation - 1] = stored.death
+        if stored.ending is not None:
+            entry.end(stored.ending)
+        entry._is_stored = True
+        return entry
+
+    @classmethod
+    def recall(cls, ended: EndedActor, colleagues: Colleagues) -> "Entry":
+        """One that has nothing left to do but to say how it ended."""
+        death = ended.exit.cause if ended.exit else None
+        stored = StoredActor(ended.spec, ended.incarnation, None, ended.has_run, death, ended.ending)
+        entry = cls.recover(stored, colleagues)
+        entry.last_exit, entry.retired = ended.exit, True
+        return entry
+
+    @property
+    def worker(self) -> str:
+        return worker_id(self.id, self.incarnation)
+
+    @property
+    def claimant(self) -> Claimant:
+        spec = self.spec
+        # It has had a node before, so a restart waits for another.
+        needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
+        return Claimant(
+            self.label,
+            needs,
+            spec.replica.deployment if spec.replica else None,
+            spec.console,
+            spec.leased is not None,
+        )
+
+    def halt(self, cause: Cause) -> None:
+        if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):
+            self._halting = cause
+            self.changes.notify()
+
+    async def end_durably(self, cause: Cause) -> None:
+        """Like `end`, for a request that nobody would repeat to the next head."""
+        await self.changes.wait_until(lambda: self._is_stored or self.ending)
+        if self.ending is None:
+            with trio.fail_after(_WRITE_SECONDS, shield=True):
+                await self._with.store.end_actor(self.id, cause)
+        self.end(cause)
+
+    async def keep(self, on_retired: Callable[["Entry"], None]) -> None:
+        """Run incarnation after incarnation until there are to be no more."""
+        if not self._is_stored:
+            await self._add_to_store()
+        delay: float | None = 0.0
+        while delay is not None and await self._wait_for_turn(delay):
+            self.last_exit = await self._live()
+            cause = self.last_exit.cause
+            await self._with.release_owner(self.worker, isinstance(cause, Stopped))
+            delay = self._delay_before_restart(cause)
+            self.grant = None
+            await (self._remove_from_store(cause) if delay is None else self._save(cause))
+            self.died(cause)
+            if not isinstance(cause, Stopped):
+                self._record_death(self.last_exit, is_final=delay is None)
+        if delay is not None:
+            await self._remove_from_store(self.last_death or actors.Killed())
+        self.end(self.last_death or actors.Killed())
+        self.retired = True
+        on_retired(self)
+
+    def _record_death(self, exit: Exit, *, is_final: bool) -> None:
+        text = f"{self.label} (incarnation {self.incarnation}) died: {exit.cause}"
+        # A node's loss has an event of its own, and a kill was asked for.
+        level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
+        if is_final and self._failures.length > self.spec.max_restarts:
+            level, text = (
+                "error",
+                f"{self.label} (incarnation {self.incarnation}) died, with no restarts left: {exit.cause}",
+            )
+        subject = self.spec.replica.deployment if self.spec.replica else self.label
+        record_event("actor", subject, text, level=level, detail=exit.details)
+
+    async def _wait_for_turn(self, delay: float) -> bool:
+        """Begin the next incarnation when it is due, unless the actor is ended first."""
+        if self.alive:
+            return True
+        if self.spec.restart is None and self.has_run:
+            await self.changes.wait_until(lambda: self.ending or self.restart_wanted)
+        elif delay:
+            with trio.move_on_after(delay):
+                await self.changes.wait_until(lambda: self.ending)
+        if self.ending is None:
+            self.restart_wanted, self._halting, self._running_since = False, None, None
+            self.begin()
+        return self.alive
+
+    def _delay_before_restart(self, cause: Cause) -> float | None:
+        restart = self.spec.restart
+        if self.ending is not None or not self.has_run or not wants_restart(restart or "permanent", cause):
+            return None
+        if restart is None or isinstance(cause, NodeLost):
+            return 0.0
+        seconds_run = 0.0 if self._running_since is None else trio.current_time() - self._running_since
+        delay = self._failures.note(seconds_run, self._with.random)
+        return delay if self._failures.length <= self.spec.max_restarts else None
+
+    async def _live(self) -> Exit:
+        is_adopted = self.grant is not None
+        outcome = self.grant or await self._find_place()
+        if isinstance(outcome, Grant):
+            node = outcome.node
+            run = partial(self._run_on, node, is_adopted=is_adopted)
+            outcome = await first_of(run, partial(self._wait_lost, node))
+            if isinstance(outcome.cause, NodeLost) and await self._with.membership.is_lost(node):
+                await self._with.store.add_loss(self.spec.name or self.id, node)
+        self.location = None
+        await self._with.scheduler.release(self.worker)
+        return outcome
+
+    async def _find_place(self) -> Grant | Exit:
+        scheduler = self._with.scheduler
+        answer: Grant | Refusal | None = self.spec.leased
+        if isinstance(answer, Grant):
+            await scheduler.claim(self.worker, self.claimant, answer)
+        else:
+            reserve = partial(scheduler.reserve, self.worker, self.claimant)
+            answer = await first_of(reserve, partial(self.changes.wait_until, lambda: self._halting))
+        if isinstance(answer, Refusal):
+            return Exit(actors.Crashed("Infeasible", answer.reason), infeasible=answer.reason)
+        if answer is None:
+            return Exit(self._halting or actors.Killed())
+        self.grant = answer
+        await self._save()
+        return answer
+
+    async def _wait_lost(self, node: str) -> Exit:
+        await self._with.membership.wait_lost(node)
+        return Exit(NodeLost(node))
+
+    async def _run_on(self, node: str, *, is_adopted: bool) -> Exit:
+        address = await self._with.membership.wait_joined(node)
+        if address is None:
+            return Exit(NodeLost(node))
+        agent = self._with.endpoint.service(Agent, Service(address, AGENT))
+        lost_nodes = (
+            await self._with.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
+        )
+        assignment = Assignment(self.spec, self.incarnation, self._chain, self.grant, tuple(lost_nodes))
+        self._chain = ()
+        async with actors.open_background() as nursery:
+            halt = partial(self._command, agent.halt, self.worker)
+            nursery.start_soon(pass_on, self.changes, lambda: self._halting, halt)
+            # After a restart of the head this finds the worker that is already there.
+            outcome: Location | Exit = await self._command(agent.launch, assignment)
+            if isinstance(outcome, Location):
+                self._running_since = trio.current_time()
+                if not self.has_run:
+                    self.has_run = True
+                    await self._save()
+                self.started(outcome)
+                if self.deaths and not is_adopted:
+                    text = f"{self.label} has restarted, as incarnation {self.incarnation}, on node {node}"
+                    record_event("actor", self.label, text)
+                outcome = await persistently(agent.wait_exit, self.worker)
+        return outcome
+
+    async def _command(self, command: Callable[..., Awaitable[Any]], *args: object) -> Any:
+        try:
+            return await persistently(partial(command, *args, self._with.epoch))
+        except Superseded as refusal:
+            # What becomes of the actor is for the later head to say.
+            logger.error("stop this head, as another has taken over: %s", refusal)
+            await trio.sleep_forever()
+
+    async def _add_to_store(self) -> None:
+        try:
+            await self._with.store.add_actor(self.spec)
+        except actors.RemoteError as error:
+            self.end(actors.Crashed(error.type_name, f"the head could not store it: {error}"))
+        else:
+            self._is_stored = True
+            self.changes.notify()
+
+    async def _save(self, death: Cause | None = None) -> None:
+        await self._with.store.update_actor(
+            self.id, self.spec.name, self.incarnation, self.grant, self.has_run, death or self.last_death
+        )
+
+    async def _remove_from_store(self, cause: Cause) -> None:
+        self.spec = replace(self.spec, program=replace(self.spec.program, arguments=None))
+        if self._is_stored:
+            exit = self.last_exit and replace(self.last_exit, error=None, stderr="")
+            await self._with.store.remove_actor(
+                EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)
+            )

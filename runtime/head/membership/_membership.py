@@ -1,0 +1,221 @@
+"""Which nodes are in the cluster. Only this actor decides that one is dead."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import trio
+
+import actors
+from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
+from runtime.base._settings import Settings
+from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.storage._events import Level, record_event
+from runtime.head.storage._store import Store
+from runtime.model._specs import NodeInfo
+from runtime.model._status import NodeState
+
+logger = logging.getLogger("runtime")
+
+MEMBERSHIP = "membership"
+
+
+_DEAD_NODES_LISTED = 16
+
+
+@dataclass
+class _Member:
+    info: NodeInfo | None = None
+    """None for a node that others have spoken of, and that has yet to report to this head."""
+    draining: bool = False
+    seconds_silent: float = 0.0
+    suspect: bool = False
+    refused: bool = False
+    condemned: bool = False
+    fate: str = ""
+    changes: Changes = field(default_factory=Changes)
+
+
+class Membership(Witness, concurrency=1_000_000):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        store: Store,
+        scheduler: Scheduler,
+        epoch: int,
+        published: trio.Event,
+    ) -> None:
+        super().__init__(joins := Changes())
+        self._joins = joins
+        self._endpoint = endpoint
+        self._settings = settings
+        self._store = store
+        self._scheduler = scheduler
+        self._epoch = epoch
+        self._latest_epoch = epoch
+        self._published = published
+        self._members: dict[str, _Member] = {}
+        self._dead: Recent[str, _Member] = Recent(4096)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        for id in await self._store.read_dead_nodes():
+            self._dead.put(id, _Member())
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._watch)
+            yield
+
+    @actors.idempotent
+    @actors.shielded
+    async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
+        """The first one joins the cluster. Returns our epoch, and False if the node is not a member.
+
+        `epoch` is that of the latest head that the node has heard from.
+        """
+        if epoch > self._latest_epoch:
+            self._latest_epoch = epoch
+            logger.error("node %s obeys a later head; stop this one, or else restart that node", info.id)
+        member = self._member(info.id) if epoch <= self._epoch else None
+        if member is None:
+            return self._epoch, False
+        member.seconds_silent = 0
+        if draining and not member.draining:
+            await self.drain(info.id)
+        await self._set_suspect(info.id, member, False)
+        if member.info is None:
+            member.info = info
+            member.changes.notify()
+            self._joins.notify()
+            record_event("node", info.id, f"node {info.id} joined from {info.address.url}")
+            if not (member.draining or member.condemned):
+                await self._scheduler.open_node(info.id, info.resources, info.labels)
+        return self._epoch, True
+
+    @actors.idempotent
+    async def brief_heartbeat(self, id: str, epoch: int) -> bool:
+        """Cheaper, for a node with nothing new to say. False if it must send a whole one after all."""
+        member = self._members.get(id)
+        if member is None or member.info is None or member.suspect or epoch != self._epoch:
+            return False
+        member.seconds_silent = 0
+        return True
+
+    @actors.idempotent
+    @actors.shielded
+    async def drain(self, id: str) -> None:
+        if (member := self._member(id)) is not None:
+            member.draining = True
+            member.changes.notify()
+            await self._scheduler.close_node(id)
+
+    @actors.idempotent
+    @actors.shielded
+    async def leave(self, id: str) -> None:
+        await self._lose(id, "it left", "info")
+
+    async def wait_joined(self, id: str) -> Address | None:
+        """The node's agent, or None if the node is dead."""
+        await self._wait_until(id, lambda member: member is None or member.info)
+        member = self._member(id)
+        return member.info.address if member and member.info else None
+
+    async def is_lost(self, id: str) -> bool:
+        return self._member(id) is None
+
+    async def wait_lost(self, id: str) -> None:
+        await self._wait_until(id, lambda member: member is None)
+
+    async def wait_suspect(self, id: str, suspect: bool) -> None:
+        """Until the node has fallen silent, or else has spoken again."""
+        await self._wait_until(id, lambda member: member and member.suspect == suspect)
+
+    async def wait_replaceable(self, id: str | None) -> None:
+        """Until a client that uses this node's ingress, or has none, should choose again."""
+        if id:
+            await self._wait_until(id, lambda member: member is None or member.draining)
+        else:
+            await self._joins.wait_until(self._first_alive)
+
+    async def first_alive(self) -> NodeInfo | None:
+        """As `nodes` would list them."""
+        return self._first_alive()
+
+    @actors.idempotent
+    async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
+        """The living, starting with the one beside the head; then the latest to die."""
+        members = sorted(self._members.values(), key=lambda each: not (each.info and each.info.beside_head))
+        return [
+            *((each.info, "draining" if each.draining else "alive") for each in members if each.info),
+            *((each.info, "dead") for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info),
+        ]
+
+    @actors.idempotent
+    async def fates(self) -> dict[str, str]:
+        """Why each of the dead that `nodes` lists is gone."""
+        return {each.info.id: each.fate for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info}
+
+    def changes_of(self, process: Address) -> Changes:
+        return self._changes_of(str(process.node))
+
+    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+        node = str(process.node)
+        return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
+
+    def _member(self, id: str) -> _Member | None:
+        """None if it is dead. One that we have not heard of gets the usual time to report."""
+        return None if self._dead.get(id) else self._members.get(id) or self._add_member(id)
+
+    def _add_member(self, id: str) -> _Member:
+        self._members[id] = member = _Member()
+        return member
+
+    def _first_alive(self) -> NodeInfo | None:
+        alive = [each.info for each in self._members.values() if each.info and not each.draining]
+        return next((info for info in alive if info.beside_head), alive[0] if alive else None)
+
+    def _changes_of(self, id: str) -> Changes:
+        """Each node has its own, as every actor in the cluster waits for news of its node."""
+        return (self._member(id) or _Member()).changes
+
+    async def _wait_until(self, id: str, condition: Callable[[_Member | None], object]) -> None:
+        await self._changes_of(id).wait_until(lambda: condition(self._member(id)))
+
+    async def _watch(self) -> None:
+        # No node can be heard before then, however long the rest of the head takes to recover.
+        await self._published.wait()
+        # Silence is counted in ticks, so that a head that was paused blames nobody on waking.
+        # Up to two can pass between the heartbeats of a healthy node.
+        seconds_to_suspicion = max(self._settings.silence_timeout, 2.5 * self._settings.heartbeat_interval)
+        while True:
+            await trio.sleep(self._settings.heartbeat_interval)
+            for id, member in list(self._members.items()):
+                member.seconds_silent += self._settings.heartbeat_interval
+                was_refused = member.refused
+                member.refused = bool(member.info and self._endpoint.reach(member.info.address) == "refused")
+                if member.refused and was_refused:
+                    await self._lose(id, "its agent's port is closed")
+                elif member.seconds_silent > self._settings.node_timeout:
+                    await self._lose(id, f"it has been silent for {self._settings.node_timeout:g} s")
+                elif member.seconds_silent >= seconds_to_suspicion:
+                    await self._set_suspect(id, member, True)
+
+    async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:
+        if member.suspect != suspect:
+            member.suspect = suspect
+            member.changes.notify()
+            await self._scheduler.set_suspect(id, suspect)
+
+    async def _lose(self, id: str, reason: str, level: Level = "error") -> None:
+        if id in self._members:
+            self._members[id].condemned = True
+        # In this order, or a restart could be sent to the very node whose loss caused it.
+        await self._scheduler.close_node(id)
+        # Others shun a dead node for good, so no later head may take it back.
+        await self._store.add_dead_node(id)
+        if (member := self._members.pop(id, None)) is not None:
+            member.fate = reason
+            self._dead.put(id, member)
+            member.changes.notify()
+            record_event("node", id, f"node {id} is gone: {reason}", level=level)

@@ -1,0 +1,116 @@
+"""On the head, the actor that gathers the whole cluster's metrics when they are asked for."""
+
+from dataclasses import dataclass, field
+
+import trio
+
+import actors
+from actors.wire import BUCKET_SECONDS, OUTCOMES, Address, Endpoint, Reading, Service, Values, take_reading
+from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, PROCESS_SECONDS, ask_all, registry_at
+from runtime.daemon._ledger import Ledger, add_up_levels
+from runtime.head._cluster_info import Front
+from runtime.head.membership._membership import Membership
+from runtime.head.serving._controller import Controller
+from runtime.model._status import Status
+from runtime.observe._observer import Observer
+
+COLLECTOR = "metrics"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SCRIPT = "(script)"
+
+
+@dataclass
+class Traffic:
+    """A deployment's, by handle, HTTP and gRPC together. All but the last two only ever rise."""
+
+    requests: int = 0
+    errors: int = 0
+    """What handlers raised, and requests that got no answer from any."""
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    """How many took each span of time in a replica. `BUCKET_SECONDS` has the spans' ends."""
+    queued: int = 0
+    """In callers' processes, waiting for a replica with room."""
+    ongoing: int = 0
+
+
+class Collector(actors.Actor, concurrency=16, grace=0):
+    def __init__(
+        self, endpoint: Endpoint, front: Front, membership: Membership, controller: Controller
+    ) -> None:
+        self._endpoint = endpoint
+        self._front = front
+        self._membership = membership
+        self._controller = controller
+        self._ledger = Ledger()
+        self._processes: dict[Address, str] = {}
+
+    @actors.idempotent
+    async def exposition(self) -> str:
+        """In Prometheus's text format."""
+        levels = await self._gather(with_users=True)
+        status = await self._front.status()
+        return await trio.to_thread.run_sync(_render, dict(self._ledger.totals), levels, status)
+
+    @actors.idempotent
+    async def traffic(self) -> dict[str, Traffic]:
+        names = [each.name for each in await self._controller.status()]
+        if not names:
+            return {}
+        levels = await self._gather(with_users=False)
+        return _sum_traffic(names, self._ledger.totals, levels)
+
+    async def _gather(self, *, with_users: bool) -> Values:
+        """Bring the ledger up to date, and return the levels."""
+        endpoint = self._endpoint
+        nodes = {info.address for info, state in await self._membership.nodes() if state != "dead"}
+        # A client inside a worker is read by its node.
+        clients = [each for each in await self._front.clients() if each.node is None]
+
+        async def ask(process: Address) -> Reading | None:
+            if process in nodes:
+                return await endpoint.service(Observer, Service(process, OBSERVER)).measure(with_users)
+            with trio.move_on_after(PROCESS_SECONDS):
+                actor = (_SCRIPT, str(process.id)[-6:]) if with_users else None
+                return await registry_at(endpoint, process).measure(actor)
+            return None
+
+        asked = [*nodes, *clients]
+        answers = {key: each for key, each in (await ask_all(asked, ask, NODE_SECONDS)).items() if each}
+        own = answers[endpoint.address] = take_reading(endpoint.site, None)
+        own.levels.update(
+            (("unanswering nodes", str(each.id)), [float(each not in answers)]) for each in nodes
+        )
+        self._processes = {key: self._processes[key] for key in asked if key in self._processes}
+        self._processes.update((key, each.process) for key, each in answers.items())
+        # A script may have connected more than once.
+        readings = {each.process: each for each in answers.values()}
+        now = trio.current_time()
+        for process, reading in readings.items():
+            self._ledger.absorb(process, reading, now)
+        self._ledger.sweep(set(self._processes.values()), now)
+        return add_up_levels(readings.values())
+
+
+def _render(totals: Values, levels: Values, status: Status) -> str:
+    from runtime.head.observe._exposition import render
+
+    return render(totals, levels, status)
+
+
+def _sum_traffic(names: list[str], totals: Values, levels: Values) -> dict[str, Traffic]:
+    found = {name: Traffic() for name in names}
+    for (kind, *labels), values in (totals | levels).items():
+        if not labels or (traffic := found.get(labels[0])) is None:
+            continue
+        if kind == "calls":
+            traffic.buckets = [old + int(new) for old, new in zip(traffic.buckets, values[2:], strict=True)]
+        # A request that a replica refuses is sent again, or else becomes its caller's failure.
+        elif kind == "failures" or (kind == f"calls{OUTCOMES}" and labels[-1] != "refused"):
+            traffic.requests += int(values[0])
+            traffic.errors += int(values[0]) if kind == "failures" or labels[-1] == "error" else 0
+        elif kind == "queued":
+            traffic.queued += int(values[0])
+        elif kind in ("running", "waiting"):
+            traffic.ongoing += int(values[0])
+    return found

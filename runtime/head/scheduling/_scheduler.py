@@ -1,0 +1,248 @@
+"""The actor around `Placement`. It places work and judges none: verdicts are the autoscaler's."""
+
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import trio
+
+import actors
+from actors.wire import Address, Changes
+from runtime.base._resources import Resources
+from runtime.head.scheduling._placement import Placement
+from runtime.model._needs import Grant, Labels, Needs, Shape
+
+SCHEDULER = "scheduler"
+
+TIME_SLICE_SECONDS = 0.5
+"""A lease is asked for back only once it has lasted this long, and others have waited as long."""
+_HOLDERS_LISTED = 32
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """Who is asking."""
+
+    label: str
+    needs: Needs
+    group: str | None = None
+    console: Address | None = None
+    """The client to tell about its progress."""
+    runs_tasks: bool = False
+    """Whether it is a worker that will go by itself once there are none."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The autoscaler's word that the work can never run."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Holder:
+    label: str
+    resources: Resources
+    is_task: bool
+
+
+@dataclass(frozen=True)
+class NodeLoad:
+    id: str
+    open: bool
+    resources: Resources
+    labels: Labels
+    used: Resources
+    has_tasks: bool
+    holders: list[Holder]
+    """The first few. Empty just when nothing at all is placed there."""
+    has_actors: bool = False
+
+
+@dataclass(frozen=True)
+class Waiting:
+    shape: Shape
+    count: int
+    """Including the tasks that are queued behind each request for a lease."""
+    impatient: bool
+    """Whether any of it would rather fail than wait for a node that nothing will launch."""
+    consoles: list[Address]
+
+
+@dataclass
+class _Ticket:
+    claimant: Claimant
+    since: float
+    count: int = 1
+    refusal: Refusal | None = None
+    wanted_back: bool = False
+    changes: Changes = field(default_factory=Changes)
+
+
+class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(self) -> None:
+        self._placement = Placement()
+        self._tickets: dict[str, _Ticket] = {}
+        self._loans: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._share_time)
+            yield
+
+    async def open_node(self, id: str, resources: Resources, labels: Labels) -> None:
+        self._wake(self._placement.open_node(id, resources, labels))
+
+    async def close_node(self, id: str) -> None:
+        self._wake(self._placement.close_node(id))
+        self._want_all_back(id)
+
+    async def set_suspect(self, id: str, suspect: bool) -> None:
+        self._wake(self._placement.set_suspect(id, suspect))
+        if suspect:
+            self._want_all_back(id)
+
+    async def close_if_empty(self, id: str) -> bool:
+        """In one step, so that no work can land between the check and the closing."""
+        node = self._placement.nodes.get(id)
+        if node is not None and node.holdings:
+            return False
+        await self.close_node(id)
+        return True
+
+    async def reserve(self, key: str, claimant: Claimant) -> Grant | Refusal:
+        """Wait for a node with room. Follow with `release`, even if this is cancelled."""
+        return await self._request(key, claimant, is_lease=False)
+
+    async def claim(self, key: str, claimant: Claimant, grant: Grant) -> None:
+        """Count work that has its place already. Follow with `release`."""
+        self._tickets[key] = _Ticket(claimant, trio.current_time())
+        self._placement.claim(key, claimant.needs.resources, claimant.group, grant)
+
+    async def release(self, key: str) -> None:
+        self._release(key)
+
+    @actors.stream
+    async def lease(
+        self, key: str, claimant: Claimant, backlog: int
+    ) -> AsyncIterator[Grant | Refusal | None]:
+        """Room to run tasks in, held until the caller leaves the stream or dies.
+
+        The first item is the answer. A second, None, asks for the room back.
+        """
+        try:
+            yield await self._request(key, claimant, is_lease=True, count=backlog)
+            ticket = self._tickets[key]
+            await ticket.changes.wait_until(lambda: ticket.wanted_back)
+            yield None
+            await trio.sleep_forever()
+        finally:
+            self._release(key)
+
+    @actors.idempotent
+    async def set_backlog(self, key: str, backlog: int) -> None:
+        if key in self._tickets:
+            self._tickets[key].count = backlog
+
+    async def lend(self, key: str) -> None:
+        """Let others use a lease's CPU until this call is cancelled."""
+        # Counted, because the next call can overtake the cancellation of this one.
+        self._loans[key] += 1
+        try:
+            self._wake(self._placement.set_lending(key, True))
+            await trio.sleep_forever()
+        finally:
+            self._loans[key] -= 1
+            if not self._loans[key]:
+                del self._loans[key]
+                self._wake(self._placement.set_lending(key, False))
+
+    async def expect_nodes(self, shapes: frozenset[Shape]) -> None:
+        """Nodes are on their way for these, so nothing need be held back for them here."""
+        self._wake(self._placement.expect_nodes(shapes))
+
+    async def refuse(self, shape: Shape, reason: str) -> None:
+        """Fail the impatient among those who wait with this shape."""
+        for key in list(self._placement.waiting.get(shape, ())):
+            ticket = self._tickets[key]
+            if not ticket.claimant.needs.wait_for_node and key not in self._placement.grants:
+                ticket.refusal = Refusal(reason)
+                self._wake([key, *self._placement.release(key)])
+
+    async def loads(self) -> list[NodeLoad]:
+        """Open nodes, and closed ones that still hold something."""
+        return [
+            NodeLoad(
+                id=id,
+                open=node.open,
+                resources=node.resources,
+                labels=node.labels,
+                used=node.used,
+                has_actors=any(
+                    not (holding.is_lease or self._tickets[key].claimant.runs_tasks)
+                    for key, holding in node.holdings.items()
+                ),
+                has_tasks=any(each.is_lease for each in node.holdings.values()),
+                holders=[
+                    Holder(
+                        self._tickets[key].claimant.label,
+                        self._tickets[key].claimant.needs.resources,
+                        holding.is_lease,
+                    )
+                    for key, holding in sorted(node.holdings.items(), key=lambda item: not item[1].units)[
+                        :_HOLDERS_LISTED
+                    ]
+                ],
+            )
+            for id, node in self._placement.nodes.items()
+        ]
+
+    async def waiting(self) -> list[Waiting]:
+        found = []
+        for shape, keys in self._placement.waiting.items():
+            tickets = [self._tickets[key] for key in keys]
+            impatient = any(not each.claimant.needs.wait_for_node for each in tickets)
+            consoles = {each.claimant.console: None for each in tickets if each.claimant.console}
+            found.append(Waiting(shape, sum(each.count for each in tickets), impatient, list(consoles)))
+        return found
+
+    async def _request(
+        self, key: str, claimant: Claimant, *, is_lease: bool, count: int = 1
+    ) -> Grant | Refusal:
+        self._tickets[key] = ticket = _Ticket(claimant, trio.current_time(), count)
+        self._wake(self._placement.request(key, claimant.needs, claimant.group, is_lease=is_lease))
+        await ticket.changes.wait_until(lambda: ticket.refusal or key in self._placement.grants)
+        ticket.since = trio.current_time()
+        return ticket.refusal or self._placement.grants[key]
+
+    def _release(self, key: str) -> None:
+        self._tickets.pop(key, None)
+        self._wake(self._placement.release(key))
+
+    def _wake(self, keys: list[str]) -> None:
+        for key in keys:
+            self._tickets[key].changes.notify()
+
+    def _want_all_back(self, node: str) -> None:
+        for key in self._placement.nodes[node].holdings if node in self._placement.nodes else ():
+            self._want_back(key)
+
+    def _want_back(self, key: str) -> None:
+        self._tickets[key].wanted_back = True
+        self._tickets[key].changes.notify()
+
+    async def _share_time(self) -> None:
+        """Ask for the leases that stand in others' way, so that a long queue of tasks starves nobody."""
+        while True:
+            await trio.sleep(TIME_SLICE_SECONDS / 2)
+            long_ago = trio.current_time() - TIME_SLICE_SECONDS
+            for shape, id in self._placement.earmarks.items():
+                # A queue of tasks has one request waiting, so of the first two, one is someone else's.
+                waiters = [self._tickets[key] for key in itertools.islice(self._placement.waiting[shape], 2)]
+                groups = {each.claimant.group for each in waiters if each.since <= long_ago}
+                for key, holding in self._placement.nodes[id].holdings.items():
+                    if holding.is_lease and groups - {holding.group} and self._tickets[key].since <= long_ago:
+                        self._want_back(key)

@@ -1,0 +1,222 @@
+"""The serve controller: which deployments exist, and the door to each one's actor."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import trio
+
+import actors
+from actors import ActorNotFound
+from actors.wire import Changes, Endpoint, own_errors
+from runtime.base._settings import Settings
+from runtime.base._waiting import first_of
+from runtime.head.directory._directory import Directory
+from runtime.head.serving._deployment import Deployment
+from runtime.head.storage._store import Store
+from runtime.model._specs import Exit
+from runtime.model._status import DeploymentStatus
+from runtime.model.serving._exposure import Exposure, check_no_clash
+from runtime.model.serving._spec import DeploymentSpec, Routes, Table
+
+CONTROLLER = "controller"
+
+_INGRESS_SECONDS = 5.0
+
+
+class Controller(actors.Actor, concurrency=1_000_000, grace=0):
+    def __init__(self, endpoint: Endpoint, settings: Settings, store: Store, directory: Directory) -> None:
+        self._endpoint = endpoint
+        self._store = store
+        self._directory = directory
+        self._deployment_factory = partial(
+            Deployment, endpoint=endpoint, settings=settings, store=store, directory=directory
+        )
+        self._deployments: dict[str, Deployment] = {}
+        self._specs: dict[str, DeploymentSpec] = {}
+        self._rolling: dict[str, DeploymentSpec] = {}
+        self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
+        self._routes = Routes(endpoint.site.new_id(), {})
+        self._ingress_stamps: dict[str, str | None] = {}
+        self._changes = Changes()
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_supervisor() as self._supervisor, actors.open_background() as self._nursery:
+            for spec in await self._store.read_deployments():
+                await self._directory.claim_name(spec.name, spec.program.class_name)
+                await self._open(spec.name)
+                self._commit(spec)
+            for each in await self._directory.overview():
+                if each.replica is not None and each.replica.deployment not in self._specs:
+                    await self._directory.condemn(each.summary.id, actors.Killed())
+            yield
+
+    @actors.idempotent
+    async def deploy(self, spec: DeploymentSpec) -> Exit | None:
+        """Wait until `spec` is serving, or return the failure that undid it."""
+        before = self._routes.exposures.get(spec.name)
+        failure = await self._roll(spec)
+        if self._routes.exposures.get(spec.name) != before:
+            await self._wait_for_ingresses()
+        return failure
+
+    async def _roll(self, spec: DeploymentSpec) -> Exit | None:
+        name = spec.name
+        async with self._turn(name):
+            self._check_route(spec)
+            self._rolling[name] = spec
+            self._changes.notify()
+            try:
+                with own_errors():
+                    await self._directory.claim_name(name, spec.program.class_name)
+                deployment = self._deployments.get(name) or await self._open(name)
+                return await deployment.roll(spec)
+            finally:
+                del self._rolling[name]
+                # Whatever became of the call, the store says what came of the rollout.
+                with trio.move_on_after(self._endpoint.limits.restart_timeout, shield=True):
+                    await self._settle(name)
+
+    @actors.idempotent
+    @actors.shielded
+    async def undeploy(self, name: str, missing_ok: bool) -> None:
+        existed = name in self._deployments
+        if existed:
+            with suppress(actors.ActorDied):
+                await self._deployments[name].call_off()
+        async with self._turn(name):
+            if name in self._deployments:
+                await self._remove(name)
+            elif not (missing_ok or existed):
+                raise ActorNotFound(f"there is no deployment named {name!r}; `runtime status` lists them")
+
+    @actors.idempotent
+    @actors.shielded
+    async def abort(self, name: str) -> None:
+        """Undeploy without draining."""
+        if name in self._deployments:
+            with suppress(actors.ActorDied):
+                await self._deployments[name].hurry()
+        await self.undeploy(name, True)
+
+    @actors.idempotent
+    async def watch(self, name: str, seen: str | None) -> Table | None:
+        """The deployment's table once its stamp is not `seen`; None if there is no such deployment."""
+        while (deployment := self._deployments.get(name)) is not None:
+            try:
+                return await deployment.watch(seen)
+            except actors.ActorDied:
+                await trio.sleep(0.01)
+        return None
+
+    @actors.idempotent
+    async def watch_routes(self, seen: str | None, ingress: str) -> Routes:
+        """The routes once their stamp is not `seen`, which is the one in force at that ingress."""
+        await self._attend(ingress, seen, lambda: self._routes.stamp != seen)
+        return self._routes
+
+    @actors.idempotent
+    async def wait_until_needed(self, ingress: str) -> None:
+        """For an ingress that has yet to start: until there are routes, or some are on their way."""
+        await self._attend(
+            ingress,
+            None,
+            lambda: self._routes.exposures or any(each.exposure for each in self._rolling.values()),
+        )
+
+    @actors.idempotent
+    async def exposures(self) -> dict[str, Exposure]:
+        return self._routes.exposures
+
+    @actors.idempotent
+    async def routes_stamp(self) -> str:
+        return self._routes.stamp
+
+    @actors.idempotent
+    async def report_queue(self, name: str, router: str, queued: int) -> None:
+        if name in self._deployments:
+            with suppress(actors.ActorDied):
+                await self._deployments[name].report_queue(router, queued)
+
+    async def status(self) -> list[DeploymentStatus]:
+        found = []
+        for _, deployment in sorted(self._deployments.items()):
+            with suppress(actors.ActorDied):
+                found.append(await deployment.status())
+        return found
+
+    @asynccontextmanager
+    async def _turn(self, name: str) -> AsyncIterator[None]:
+        """Changes to one deployment happen one at a time, in the order asked."""
+        lock = self._locks[name]
+        try:
+            async with lock:
+                yield
+        finally:
+            if not lock.locked():
+                self._locks.pop(name, None)
+
+    async def _attend(self, ingress: str, seen: str | None, condition: Callable[[], object]) -> None:
+        self._ingress_stamps[ingress] = seen
+        self._changes.notify()
+        try:
+            await self._changes.wait_until(condition)
+        except trio.Cancelled:
+            self._ingress_stamps.pop(ingress, None)
+            raise
+
+    async def _wait_for_ingresses(self) -> None:
+        """Until the routes are in force at each. One that is late is not waited for again."""
+        stamps = self._ingress_stamps
+        with trio.move_on_after(_INGRESS_SECONDS):
+            await self._changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})
+        for ingress in [ingress for ingress, stamp in stamps.items() if stamp != self._routes.stamp]:
+            del stamps[ingress]
+
+    def _check_route(self, spec: DeploymentSpec) -> None:
+        for other in (*self._specs.values(), *self._rolling.values()):
+            if other.name != spec.name:
+                check_no_clash(spec.exposure, other.name, other.exposure)
+
+    async def _open(self, name: str) -> Deployment:
+        self._deployments[name] = await self._supervisor.spawn(
+            partial(self._deployment_factory, name), name=name
+        )
+        return self._deployments[name]
+
+    async def _settle(self, name: str) -> None:
+        stored = await self._store.read_deployment(name)
+        if stored is not None:
+            await self._directory.claim_name(name, stored.program.class_name)
+            self._commit(stored)
+        elif name in self._deployments:
+            await self._remove(name)
+        else:
+            await self._directory.free_name(name)
+
+    def _commit(self, spec: DeploymentSpec) -> None:
+        if spec.owner is not None and spec.name not in self._specs:
+            self._nursery.start_soon(self._remove_with_owner, spec, spec.owner)
+        self._specs[spec.name] = spec
+        self._publish_routes()
+
+    async def _remove(self, name: str) -> None:
+        self._specs.pop(name, None)
+        self._publish_routes()
+        await self._deployments[name].remove()
+        await actors.stop(self._deployments.pop(name))
+        await self._directory.free_name(name)
+
+    async def _remove_with_owner(self, spec: DeploymentSpec, owner: str) -> None:
+        owner_gone = partial(self._directory.wait_owner_gone, owner, spec.owner_client)
+        await first_of(owner_gone, partial(self._changes.wait_until, lambda: spec.name not in self._specs))
+        if spec.name in self._specs:
+            await self.abort(spec.name)
+
+    def _publish_routes(self) -> None:
+        exposures = {name: spec.exposure for name, spec in self._specs.items() if spec.exposure}
+        if exposures != self._routes.exposures:
+            self._routes = Routes(self._endpoint.site.new_id(), exposures)
+        self._changes.notify()

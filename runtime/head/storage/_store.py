@@ -1,0 +1,329 @@
+"""What the head must not forget, in SQLite."""
+
+import sqlite3
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+import actors
+from actors import Cause
+from actors.wire import ValueCodec
+from runtime.base._platform import return_free_memory
+from runtime.client.code import Bundle
+from runtime.head.storage._database import open_database
+from runtime.model._jobs import JobRecord, Output
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Exit
+from runtime.model.serving._spec import DeploymentSpec
+
+STORE = "store"
+
+_UNUSED_BUNDLES_KEPT = 32
+_ASKED_FOR_SECONDS = 60.0
+_TRIM_SECONDS = 1.0
+_NAMES_KEPT = 8192
+_ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
+_LOSSES_TOLD = 16
+
+_ACTOR = ValueCodec(ActorSpec, "actor")
+_DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
+_JOB = ValueCodec(JobRecord, "job")
+_PLACE = ValueCodec(Grant | None, "place")
+_CAUSE = ValueCodec(Cause | None, "cause")
+_FILES = ValueCodec(dict[str, bytes], "files")
+
+
+@dataclass(frozen=True)
+class StoredActor:
+    spec: ActorSpec
+    incarnation: int
+    grant: Grant | None
+    """Where that incarnation was sent, unless it is known to be dead."""
+    has_run: bool
+    death: Cause | None = None
+    """Of that incarnation, or while it has a grant, of the one before."""
+    ending: Cause | None = None
+    """Why there is to be no other."""
+
+
+@dataclass(frozen=True)
+class EndedActor:
+    """It is stored as it is, so fields can be added only with defaults."""
+
+    spec: ActorSpec
+    incarnation: int
+    has_run: bool
+    ending: Cause
+    exit: Exit | None
+
+
+_ENDED = ValueCodec(EndedActor, "ended actor")
+
+
+class Store(actors.Actor):
+    """A write has reached the operating system when its call returns, so it survives SIGKILL."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._asked_for: dict[str, float] = {}
+        self._has_moved_code = False
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        await self._open()
+        try:
+            async with actors.open_background() as nursery:
+                nursery.start_soon(self._keep_memory_low)
+                yield
+        finally:
+            with trio.move_on_after(5, shield=True):
+                await self._close()
+
+    @actors.blocking
+    def begin_epoch(self) -> int:
+        """A number above any earlier head's. The clock sees to that if the store is new, or a backup."""
+        with self._db:
+            self._db.execute("UPDATE epoch SET number = max(number + 1, ?)", (int(time.time()),))
+        return int(self._db.execute("SELECT number FROM epoch").fetchone()[0])
+
+    @actors.blocking
+    def add_dead_node(self, id: str) -> None:
+        with self._db:
+            self._append("dead_nodes", id)
+
+    @actors.blocking
+    def read_dead_nodes(self) -> list[str]:
+        return [id for (id,) in self._db.execute("SELECT id FROM dead_nodes ORDER BY rowid")]
+
+    @actors.blocking
+    def add_loss(self, actor: str, node: str) -> None:
+        with self._db:
+            self._append("losses", actor, node)
+
+    @actors.blocking
+    def read_losses(self, actor: str) -> list[str]:
+        query = "SELECT node FROM losses WHERE actor = ? ORDER BY rowid DESC LIMIT ?"
+        return [node for (node,) in self._db.execute(query, (actor, _LOSSES_TOLD))]
+
+    @actors.blocking
+    def add_actor(self, spec: ActorSpec) -> None:
+        with self._db:
+            self._db.execute(
+                "INSERT INTO actors VALUES (?, ?, 0, NULL, 0, NULL, NULL)",
+                (spec.id, " ".join(spec.program.bundles)),
+            )
+            self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.id, _ACTOR.encode(spec)))
+
+    @actors.blocking
+    def update_actor(
+        self,
+        id: str,
+        name: str | None,
+        incarnation: int,
+        grant: Grant | None,
+        has_run: bool,
+        death: Cause | None,
+    ) -> None:
+        with self._db:
+            self._db.execute(
+                "UPDATE actors SET incarnation = ?, place = ?, has_run = ?, death = ? WHERE id = ?",
+                (incarnation, _PLACE.encode(grant), has_run, _CAUSE.encode(death), id),
+            )
+            if name is not None:
+                self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, incarnation))
+                # Of the old names the highest stays, as the floor for those that go.
+                self._db.execute(
+                    "DELETE FROM names WHERE rowid IN (SELECT rowid FROM names "
+                    "WHERE rowid < last_insert_rowid() - ? ORDER BY incarnation DESC LIMIT -1 OFFSET 1)",
+                    (_NAMES_KEPT,),
+                )
+
+    @actors.blocking
+    def end_actor(self, id: str, cause: Cause) -> None:
+        with self._db:
+            self._db.execute(
+                "UPDATE actors SET ending = coalesce(ending, ?) WHERE id = ?", (_CAUSE.encode(cause), id)
+            )
+
+    @actors.blocking
+    def remove_actor(self, ended: EndedActor) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM actors WHERE id = ?", (ended.spec.id,))
+            self._db.execute("DELETE FROM specs WHERE id = ?", (ended.spec.id,))
+            self._append("ended_actors", _ENDED.encode(ended))
+
+    @actors.blocking
+    def read_actors(self) -> list[StoredActor]:
+        return _read_actors(self._db)
+
+    @actors.blocking
+    def read_ended_actors(self) -> list[EndedActor]:
+        return _read_ended_actors(self._db)
+
+    @actors.blocking
+    def read_names(self) -> list[tuple[str, int]]:
+        return self._db.execute("SELECT name, incarnation FROM names ORDER BY rowid").fetchall()
+
+    @actors.blocking
+    def put_deployment(self, spec: DeploymentSpec) -> None:
+        with self._db:
+            self._db.execute(
+                "REPLACE INTO deployments VALUES (?, ?, ?)",
+                (spec.name, " ".join(spec.program.bundles), _DEPLOYMENT.encode(spec)),
+            )
+
+    @actors.blocking
+    def remove_deployment(self, name: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM deployments WHERE name = ?", (name,))
+
+    @actors.blocking
+    def read_deployments(self) -> list[DeploymentSpec]:
+        return _read_deployments(self._db)
+
+    @actors.blocking
+    def read_deployment(self, name: str) -> DeploymentSpec | None:
+        row = self._db.execute("SELECT spec FROM deployments WHERE name = ?", (name,)).fetchone()
+        return None if row is None else _DEPLOYMENT.decode(row[0])
+
+    @actors.blocking
+    def put_job(self, record: JobRecord) -> None:
+        with self._db:
+            self._db.execute(
+                "INSERT INTO jobs VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+                (record.status.id, _JOB.encode(record)),
+            )
+
+    @actors.blocking
+    def remove_job(self, id: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM jobs WHERE id = ?", (id,))
+            self._db.execute("DELETE FROM job_output WHERE job = ?", (id,))
+
+    @actors.blocking
+    def read_jobs(self) -> list[tuple[JobRecord, int]]:
+        """Oldest first, each with the size of its output."""
+        rows = self._db.execute(
+            "SELECT record, (SELECT max(stop) FROM job_output WHERE job = id) FROM jobs ORDER BY rowid"
+        )
+        return [(_JOB.decode(record), size or 0) for record, size in rows]
+
+    @actors.blocking
+    def add_job_output(self, id: str, output: Output, bytes_kept: int) -> None:
+        stop = output.offset + len(output.data)
+        with self._db:
+            self._db.execute("REPLACE INTO job_output VALUES (?, ?, ?)", (id, stop, output.data))
+            self._db.execute("DELETE FROM job_output WHERE job = ? AND stop <= ?", (id, stop - bytes_kept))
+
+    @actors.blocking
+    def read_job_output(self, id: str, offset: int, bytes_wanted: int) -> Output:
+        """From `offset` or the next byte that is kept, up to the next gap."""
+        found = bytearray()
+        query = "SELECT stop, data FROM job_output WHERE job = ? AND stop > ? ORDER BY stop"
+        with closing(self._db.execute(query, (id, offset))) as rows:
+            for stop, data in rows:
+                start = stop - len(data)
+                if not found:
+                    offset = max(offset, start)
+                elif start > offset + len(found) or len(found) >= bytes_wanted:
+                    break
+                found += data[offset + len(found) - start :]
+        return Output(offset, bytes(found))
+
+    @actors.idempotent
+    @actors.blocking
+    def has_code(self, digest: str) -> bool:
+        """Whoever asks is about to use it, so it is not pruned for a while."""
+        self._asked_for[digest] = time.monotonic()
+        return self._db.execute("SELECT 1 FROM code WHERE digest = ?", (digest,)).fetchone() is not None
+
+    @actors.idempotent
+    @actors.blocking
+    def put_code(self, bundle: Bundle) -> None:
+        self._has_moved_code = True
+        with self._db:
+            self._db.execute("REPLACE INTO code VALUES (?, ?)", (bundle.digest, _FILES.encode(bundle.files)))
+            in_use = self._code_in_use()
+            newest_first = self._db.execute("SELECT digest FROM code ORDER BY rowid DESC")
+            unused = [row for row in newest_first if row[0] not in in_use]
+            self._db.executemany("DELETE FROM code WHERE digest = ?", unused[_UNUSED_BUNDLES_KEPT:])
+
+    @actors.idempotent
+    @actors.blocking
+    def read_code(self, digest: str) -> Bundle | None:
+        self._has_moved_code = True
+        row = self._db.execute("SELECT files FROM code WHERE digest = ?", (digest,)).fetchone()
+        return None if row is None else Bundle(digest, _FILES.decode(row[0]))
+
+    async def _keep_memory_low(self) -> None:
+        """A bundle passes through several copies, whose room would otherwise be the head's for good."""
+        while True:
+            await trio.sleep(_TRIM_SECONDS)
+            if self._has_moved_code:
+                self._has_moved_code = False
+                return_free_memory()
+
+    def _code_in_use(self) -> set[str]:
+        since = time.monotonic() - _ASKED_FOR_SECONDS
+        self._asked_for = {digest: when for digest, when in self._asked_for.items() if when > since}
+        rows = self._db.execute("SELECT bundle FROM actors UNION SELECT bundle FROM deployments")
+        runners = [_JOB.decode(record).runner for (record,) in self._db.execute("SELECT record FROM jobs")]
+        return {
+            *self._asked_for,
+            *(digest for (digests,) in rows for digest in (digests or "").split()),
+            *(digest for runner in runners if runner for digest in runner.bundles),
+        }
+
+    def _append(self, table: str, *row: object) -> None:
+        self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+        self._db.execute(f"DELETE FROM {table} WHERE rowid <= last_insert_rowid() - ?", (_ROWS_KEPT[table],))
+
+    @actors.blocking
+    def _open(self) -> None:
+        self._db = open_database(self._path, _read_all)
+
+    @actors.blocking
+    def _close(self) -> None:
+        self._db.close()
+
+
+def _read_actors(db: sqlite3.Connection) -> list[StoredActor]:
+    rows = db.execute(
+        "SELECT spec, incarnation, place, has_run, death, ending FROM actors LEFT JOIN specs USING (id) "
+        "ORDER BY actors.rowid"
+    )
+    return [
+        StoredActor(
+            _ACTOR.decode(spec),
+            number,
+            place and _PLACE.decode(place),
+            bool(ran),
+            death and _CAUSE.decode(death),
+            ending and _CAUSE.decode(ending),
+        )
+        for spec, number, place, ran, death, ending in rows
+    ]
+
+
+def _read_ended_actors(db: sqlite3.Connection) -> list[EndedActor]:
+    return [
+        _ENDED.decode(record) for (record,) in db.execute("SELECT record FROM ended_actors ORDER BY rowid")
+    ]
+
+
+def _read_deployments(db: sqlite3.Connection) -> list[DeploymentSpec]:
+    return [_DEPLOYMENT.decode(spec) for (spec,) in db.execute("SELECT spec FROM deployments")]
+
+
+def _read_all(db: sqlite3.Connection) -> None:
+    """Whatever a head reads as it starts, to find the damage that SQLite's own check cannot see."""
+    for read in _read_actors, _read_ended_actors, _read_deployments:
+        read(db)
+    for (record,) in db.execute("SELECT record FROM jobs"):
+        _JOB.decode(record)
+    for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output":
+        db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall()

@@ -1,0 +1,36 @@
+"""A deployment's actor just after a restart of the head."""
+
+from types import SimpleNamespace
+
+import trio
+
+import actors
+from actors.testing import open_network
+from runtime import Settings
+from runtime.head.serving._deployment import Deployment
+from runtime.model._specs import ReplicaRole
+
+
+class HeadWithAReplicaWaitingForRoom:
+    async def read_deployment(self, name):
+        return None
+
+    async def overview(self):
+        summary = SimpleNamespace(id="r", label="r")
+        return [SimpleNamespace(summary=summary, replica=ReplicaRole("model", "v", 1, 8))]
+
+    async def locate(self, id, after):
+        await trio.sleep_forever()
+
+    async def condemn(self, id, cause):
+        pass
+
+
+async def test_a_replica_that_does_not_turn_up_delays_routing_updates_only_once(autojump_clock):
+    head, settings = HeadWithAReplicaWaitingForRoom(), Settings()
+    async with open_network() as network, actors.open_supervisor() as supervisor:
+        deployment = await supervisor.spawn(Deployment, "model", network.endpoint, settings, head, head)
+        began = trio.current_time()
+        for _ in range(3):
+            await deployment.watch("an older stamp")
+        assert settings.node_timeout <= trio.current_time() - began < 2 * settings.node_timeout

@@ -31,7 +31,7 @@ def main() -> None:
     set_process_name("runtime-pair")
     given = [Descriptors(*map(int, each.split(","))) for each in sys.argv[1:]]
     gc.disable()  # Importing makes little garbage.
-    import runtime.node._rehearsal  # noqa: F401  # Or the fork server would copy pages as it did so.
+    import runtime.worker._rehearsal  # noqa: F401  # Or the fork server would copy pages as it did so.
     from runtime.head.__main__ import main as run_head
     from runtime.node.__main__ import main as run_node
 

@@ -8,10 +8,10 @@ from actors.wire import own_errors
 from runtime.base._errors import Infeasible
 from runtime.base._waiting import persistently
 from runtime.client.session._session import Session
-from runtime.jobs._runner import Runner
 from runtime.model._env import Env
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._needs import Needs
+from runtime.worker.jobs._runner import Runner
 
 _ID_LENGTH = 12
 

@@ -10,9 +10,9 @@ from runtime.base._home import Home
 from runtime.base._tls import is_secure
 from runtime.daemon._process import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
-from runtime.node._fork_client import open_fork_server
-from runtime.node._prefork import Preforked
 from runtime.node._tree import Machine, run_node
+from runtime.node.fork._client import open_fork_server
+from runtime.node.fork._prefork import Preforked
 from runtime.services._worker import WORKER_ENTRY
 
 

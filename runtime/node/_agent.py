@@ -25,18 +25,18 @@ from runtime.base._home import Home
 from runtime.base._waiting import first_of
 from runtime.client.observe._asking import OBSERVER
 from runtime.daemon._log_keeper import LOGS, LogKeeper
-from runtime.envs._activation import Folders, start_variables
-from runtime.envs._bundles import Bundles
-from runtime.envs._cache import Cache
 from runtime.head.storage._store import STORE, Store
 from runtime.model._specs import ActorSpec, Assignment, Exit
-from runtime.node._launcher import Launcher
+from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
-from runtime.observe._observer import Observer
+from runtime.node.envs._bundles import Bundles
+from runtime.node.envs._cache import Cache
+from runtime.node.fork._launcher import Launcher
 from runtime.services._worker import Boot, NodeFacts
+from runtime.worker._activation import Folders, start_variables
 
 if TYPE_CHECKING:
-    from runtime.envs._launchers import Launchers
+    from runtime.node.envs._launchers import Launchers
 
 AGENT = "agent"
 
@@ -225,7 +225,7 @@ class Agent(Witness, concurrency=1_000_000):
 
     @cached_property
     def _env_launchers(self) -> "Launchers":
-        from runtime.envs._launchers import Launchers
+        from runtime.node.envs._launchers import Launchers
 
         cache = Cache(self._home.envs, self._facts.settings.env_cache_size)
         return Launchers(self._endpoint, cache, self._launcher, self._nursery)

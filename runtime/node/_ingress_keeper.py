@@ -16,7 +16,7 @@ from runtime.node._own_process import OwnProcess
 
 INGRESS_KEEPER = "ingress"
 
-_MODULE = "runtime.serve.ingress._server"
+_MODULE = "runtime.ingress._server"
 _GRACE_SECONDS = 20.0
 
 

@@ -17,8 +17,8 @@ from runtime.base._waiting import pass_on, persistently
 from runtime.base.logs._files import LogWriter
 from runtime.client._console import console_at
 from runtime.model._specs import Assignment, Exit
-from runtime.node._launcher import Launcher, Process
 from runtime.node._output import Output
+from runtime.node.fork._launcher import Launcher, Process
 from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
 
 _CANCEL_SECONDS = 1.0

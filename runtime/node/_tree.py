@@ -16,18 +16,18 @@ from runtime.base._tls import inherited_tls
 from runtime.base._waiting import first_of, persistently
 from runtime.base.logs._format import log_as_json
 from runtime.client.session._session import reach_head
-from runtime.envs._client import EnvClient
-from runtime.envs._keeper import EnvAgentKeeper
-from runtime.envs._protocol import ENV_CLIENT
 from runtime.head._cluster_info import FRONT, Front
 from runtime.head.serving._controller import CONTROLLER, Controller
 from runtime.model._daemons import NodeSpec
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import AGENT, Agent
+from runtime.node._env_keeper import EnvAgentKeeper
 from runtime.node._head_client import HeadClient
 from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
-from runtime.node._launcher import Launcher
 from runtime.node._memory import MemoryGuard
+from runtime.node.envs._client import EnvClient
+from runtime.node.envs._protocol import ENV_CLIENT
+from runtime.node.fork._launcher import Launcher
 from runtime.services._worker import NodeFacts
 
 logger = logging.getLogger("runtime")

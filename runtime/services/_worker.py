@@ -6,11 +6,11 @@ import actors
 from actors import Cause
 from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
 from runtime.base._settings import Settings
-from runtime.envs._activation import Folders
 from runtime.model._specs import Assignment
+from runtime.worker._activation import Folders
 
 WORKER = "worker"
-WORKER_ENTRY = "runtime.node._rehearsal:main"
+WORKER_ENTRY = "runtime.worker._rehearsal:main"
 
 # The marks, then one byte that the worker's loop keeps changing, then room for a stuck worker's snapshot.
 PULSE_OFFSET = MARKS_SIZE

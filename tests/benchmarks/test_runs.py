@@ -10,7 +10,7 @@ import pytest
 from tests.benchmarks import counts, transports
 from tests.benchmarks.__main__ import ROOT, run_contestant
 from tests.benchmarks.targets import OURS, TARGETS, is_met, measure_targets
-from tests.runtime.envs.packages import make_wheel
+from tests.runtime.node.envs.packages import make_wheel
 
 needs_wrk = pytest.mark.skipif(
     not shutil.which("wrk") and not os.environ.get("CI"), reason="needs wrk, the HTTP client"

@@ -6,7 +6,7 @@ import sys
 from jupyter_client import KernelManager
 
 from tests.clusters import is_alive
-from tests.runtime.serve.ingress.support import until
+from tests.runtime.ingress.support import until
 
 DEFINE = """
 import asyncio, os, pathlib

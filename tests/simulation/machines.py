@@ -12,8 +12,8 @@ import trio
 
 from actors.testing._fabric import Attachment, Fabric
 from actors.testing._pausing import Switch
-from runtime.node._worker import serve_worker
 from runtime.services._worker import BOOT
+from runtime.worker._main import serve_worker
 from tests.simulation.history import MEMORY, Crash, record
 
 current_process: ContextVar["Process | None"] = ContextVar("current_process", default=None)

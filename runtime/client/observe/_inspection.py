@@ -8,7 +8,7 @@ from runtime.base.logs._query import matches
 from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, ask_all, registry_at
 from runtime.client.session._session import Session
 from runtime.head.membership._membership import MEMBERSHIP, Membership
-from runtime.observe._observer import Observer, Sighting, count_in_processes, find_in_processes
+from runtime.node._observer import Observer, Sighting, count_in_processes, find_in_processes
 
 
 @dataclass(frozen=True)

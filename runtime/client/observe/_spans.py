@@ -20,7 +20,7 @@ from actors.wire import (
     request_id_of,
     tracing,
 )
-from runtime.tasks._runner import Runner
+from runtime.worker.tasks._runner import Runner
 
 _W3C = TraceContextTextMapPropagator()
 _HEADERS = ("traceparent", "tracestate")

@@ -14,7 +14,7 @@ from runtime.base._waiting import persistently
 from runtime.client.serving._choice import has_room
 from runtime.client.serving._routing import RoutedReplica, Routing
 from runtime.head.serving._controller import Controller
-from runtime.serve._replica import REPLICA, Replica
+from runtime.worker.serving._replica import REPLICA, Replica
 
 _QUIET_PERIODS_BETWEEN_PROBES = 3
 _REPORT_INTERVAL_SECONDS = 0.5

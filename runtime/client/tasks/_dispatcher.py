@@ -20,7 +20,7 @@ from runtime.client.tasks._queue import Slot, TaskQueue
 from runtime.head.scheduling._scheduler import Claimant, Refusal
 from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Program
-from runtime.tasks._runner import Runner
+from runtime.worker.tasks._runner import Runner
 
 IDLE_LEASE_SECONDS = 0.1
 IDLE_WORKER_SECONDS = 10.0

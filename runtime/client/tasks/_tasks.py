@@ -27,7 +27,7 @@ from runtime.client.tasks._queue import TaskQueue
 from runtime.model._env import Env
 from runtime.model._needs import Needs
 from runtime.model._specs import Program
-from runtime.tasks._runner import Runner, Unsendable
+from runtime.worker.tasks._runner import Runner, Unsendable
 
 _RUN = interface_of(Runner).message("run")
 

@@ -12,7 +12,7 @@ from runtime.head._cluster_info import Front
 from runtime.head.membership._membership import Membership
 from runtime.head.serving._controller import Controller
 from runtime.model._status import Status
-from runtime.observe._observer import Observer
+from runtime.node._observer import Observer
 
 COLLECTOR = "metrics"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -23,7 +23,7 @@ from runtime.head.storage._store import Store
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.model._status import DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table
-from runtime.serve._replica import REPLICA, Replica
+from runtime.worker.serving._replica import REPLICA, Replica
 
 logger = logging.getLogger("runtime")
 

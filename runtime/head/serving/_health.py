@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 
 import actors
-from runtime.serve._replica import Health, Replica
+from runtime.worker.serving._replica import Health, Replica
 
 CHECK_INTERVAL_SECONDS = 0.5
 _FAILURES_THAT_CONDEMN = 3

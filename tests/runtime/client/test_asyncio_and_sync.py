@@ -13,7 +13,7 @@ from actors.testing import check_process_leaks
 from tests.clusters import is_alive
 from tests.runtime.cast import Counter
 from tests.runtime.client.asyncio_cast import Front, add_and_return, sleep_on_asyncio
-from tests.runtime.serve.ingress.support import until
+from tests.runtime.ingress.support import until
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,9 @@
 import pytest
 
 from actors import Killed, NodeLost, Stopped
-from runtime.jobs._spool import Spool
 from runtime.model._jobs import JobRecord, JobStatus, Output, after_attempt, note_exit
 from runtime.model._specs import Exit
+from runtime.worker.jobs._spool import Spool
 
 DONE, LOST = Exit(Stopped("itself")), Exit(NodeLost("n"))
 

@@ -7,8 +7,8 @@ import pytest
 from runtime import Env, EnvSetupFailed
 from runtime.client.code import unpack
 from runtime.client.envs import _packing
-from runtime.envs._indexes import plan_installation
 from runtime.model._env_spec import EnvSpec
+from runtime.node.envs._indexes import plan_installation
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from actors.wire import Cell, Changes, Service, current_site, interface_of, make
 from runtime.client.serving._handles import Routers
 from runtime.head.serving._controller import CONTROLLER
 from runtime.model.serving._spec import Member, Table
-from runtime.serve._replica import REPLICA, Replica
+from runtime.worker.serving._replica import REPLICA, Replica
 
 
 class Model(actors.Actor):

@@ -1,0 +1,67 @@
+"""What HTTP and gRPC both make of a request's headers."""
+
+import hmac
+import random
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from actors.wire import REQUEST_ID, current_trace, meters, tracing
+from runtime.ingress._failures import Failure
+from runtime.model.serving._exposure import hash_token
+from runtime.model.serving._request import RawHeaders, header_text
+
+if TYPE_CHECKING:
+    from runtime.ingress._routes import Served
+
+CLIENT_LEFT = 499
+"""The status that is counted for a request whose client did not wait for one."""
+
+
+class Caller:
+    """Made in the request's own task, whose calls and log lines then have its id."""
+
+    __slots__ = (
+        "_arrived",
+        "_authorization",
+        "_deployment",
+        "_span",
+        "headers",
+        "key",
+        "length",
+        "request_id",
+    )
+
+    def __init__(self, headers: RawHeaders) -> None:
+        found = dict(headers)
+        self.headers = headers
+        id, key = found.get(b"x-request-id", b"").decode("latin-1"), found.get(b"x-routing-key")
+        # Drawn, and not counted as a call's is, so that outsiders learn nothing from it.
+        self.request_id = id if id and REQUEST_ID.fullmatch(id) else f"{random.getrandbits(64):016x}"
+        current_trace.set(self.request_id)
+        self._arrived = perf_counter()
+        self._deployment = ""
+        self._span = None if tracing.tracer is None else tracing.tracer.begin_serving(found)
+        self.key = header_text(key) if key else None
+        self.length = found.get(b"content-length")
+        self._authorization = found.get(b"authorization", b"")
+
+    def leave(self, protocol: str, status: int) -> None:
+        """Count the request. `status` is HTTP's, for gRPC too."""
+        meters.timing("ingress", self._deployment, protocol).add(perf_counter() - self._arrived, status)
+        if self._span is not None:
+            self._span.end_serving(f"{protocol} {self._deployment}".rstrip(), status)
+
+    def authorize(self, served: "Served") -> None:
+        """The token goes no further than here."""
+        self._deployment, exposure = served.handle.label, served.exposure
+        if exposure.token_hash is None:
+            return
+        scheme, _, token = self._authorization.partition(b" ")
+        matches = hmac.compare_digest(hash_token(token.strip()), exposure.token_hash)
+        if not matches or scheme.lower() != b"bearer":
+            raise Failure(
+                401,
+                "a valid token is required; send it as `Authorization: Bearer TOKEN`",
+                headers=[(b"www-authenticate", b"Bearer")],
+            )
+        self.headers = [header for header in self.headers if header[0] != b"authorization"]

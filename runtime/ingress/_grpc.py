@@ -1,0 +1,192 @@
+"""The gRPC server of the ingress. It runs on asyncio, and is imported only once a deployment needs it."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+from grpc import StatusCode
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from actors.wire import Tls
+from runtime.ingress._admission import CLIENT_LEFT, Caller
+from runtime.ingress._bridge import Bridge
+from runtime.ingress._failures import Failure, explain
+from runtime.ingress._routes import Operation, RouteTable
+from runtime.ingress._uvicorn import HANDSHAKE_SECONDS
+from runtime.model.serving._request import pack_request
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_LARGEST_LIMIT = 2**31 - 1
+_GRACE_SECONDS = 3600  # The actor's own grace is what ends the wait.
+_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    409: StatusCode.ALREADY_EXISTS,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    416: StatusCode.OUT_OF_RANGE,
+    422: StatusCode.INVALID_ARGUMENT,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    501: StatusCode.UNIMPLEMENTED,
+    502: StatusCode.ABORTED,  # Not UNAVAILABLE, on which clients retry: the call may have run.
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+# Clients refuse a status whose metadata is over 8 KiB, and a character can take 12 bytes there.
+_MAX_DETAILS = 500
+
+
+class GrpcServer(grpc.GenericRpcHandler):
+    """grpcio cancels a handler's task when its client leaves or its deadline passes."""
+
+    def __init__(self, routes: RouteTable, bridge: Bridge, max_body_size: int) -> None:
+        self._routes = routes
+        self._bridge = bridge
+        self._max_body_size = min(max_body_size, _LARGEST_LIMIT)
+        self._health = _Health(routes, bridge)
+
+    async def start(self, address: str, tls: Tls | None = None) -> None:
+        options = [
+            ("grpc.so_reuseport", 1),
+            ("grpc.max_receive_message_length", self._max_body_size),
+            ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+        ]
+        self._server = grpc.aio.server(handlers=[self._health.handler(), self], options=options)
+        if tls is None:
+            self._server.add_insecure_port(address)
+        else:
+            self._server.add_secure_port(address, _credentials(tls))
+        await self._server.start()
+
+    async def stop(self) -> None:
+        """Accept nothing more, and let the calls in flight finish."""
+        self._health.stop()
+        await self._server.stop(_GRACE_SECONDS)
+
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
+        operation = self._routes.rpcs.get(path := details.method)
+        if operation is None:
+            return grpc.unary_stream_rpc_method_handler(partial(self._answer_unknown, path))
+        if operation.message.stream:
+            return grpc.unary_stream_rpc_method_handler(partial(self._stream, path, operation))
+        return grpc.unary_unary_rpc_method_handler(partial(self._call, path, operation))
+
+    async def _answer_unknown(self, path: str, body: bytes, context: Context) -> None:
+        await self._bridge.run(self._routes.refresh)
+        if (operation := self._routes.rpcs.get(path)) is None:
+            await context.abort(StatusCode.UNIMPLEMENTED, "no deployment serves this method")
+        elif operation.message.stream:
+            await self._stream(path, operation, body, context)
+        else:
+            # On the wire, one reply is a stream of one.
+            await context.write(await self._call(path, operation, body, context))
+
+    async def _call(self, path: str, operation: Operation, body: bytes, context: Context) -> bytes:
+        served, caller = operation.served, _identify(context)
+        status = CLIENT_LEFT
+        try:
+            caller.authorize(served)
+            payload = pack_request(caller.request_id, caller.headers, body)
+            async with asyncio.timeout(served.exposure.request_timeout):
+                reply = await self._bridge.call(served.target(caller.key), operation.message, payload)
+            status = 200
+            return reply
+        except Exception as error:
+            failure = explain(error, caller.request_id, path)
+            status = failure.status
+            await _abort(context, failure)
+        finally:
+            caller.leave("grpc", status)
+
+    async def _stream(self, path: str, operation: Operation, body: bytes, context: Context) -> None:
+        served, caller = operation.served, _identify(context)
+        status = CLIENT_LEFT
+        seconds = served.exposure.request_timeout
+        try:
+            caller.authorize(served)
+            payload = pack_request(caller.request_id, caller.headers, body)
+            with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
+                async with asyncio.timeout(seconds) as timeout:
+                    async for item in items:
+                        timeout.reschedule(asyncio.get_running_loop().time() + seconds)
+                        await context.write(item)
+            status = 200
+        except grpc.aio.BaseError:
+            raise  # The client has gone, and grpcio knows what to make of that.
+        except Exception as error:
+            failure = explain(error, caller.request_id, path)
+            status = failure.status
+            await _abort(context, failure)
+        finally:
+            caller.leave("grpc", status)
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    def latest() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([tls.key_and_chain()])
+
+    return grpc.dynamic_ssl_server_credentials(latest(), latest)
+
+
+def _identify(context: Context) -> Caller:
+    metadata: Any = context.invocation_metadata() or ()
+    caller = Caller(
+        [(name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata]
+    )
+    context.set_trailing_metadata((("x-request-id", caller.request_id),))
+    return caller
+
+
+async def _abort(context: Context, failure: Failure) -> NoReturn:
+    fallback = StatusCode.FAILED_PRECONDITION if failure.status < 500 else StatusCode.INTERNAL
+    details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
+    await context.abort(_CODES.get(failure.status, fallback), details)
+
+
+class _Health:
+    """The standard grpc.health.v1 service."""
+
+    def __init__(self, routes: RouteTable, bridge: Bridge) -> None:
+        self._routes = routes
+        self._bridge = bridge
+        self._stopping = False
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        codecs: tuple[Callable[..., Any], ...]
+        codecs = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
+        }
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._routes.changes.notify()
+
+    async def _check(self, request: Any, context: Context) -> Any:
+        if (status := self._status(request.service)) == "SERVICE_UNKNOWN":
+            await context.abort(StatusCode.NOT_FOUND, "no deployment serves this service")
+        return HealthCheckResponse(status=status)
+
+    async def _watch(self, request: Any, context: Context) -> None:
+        sent = None
+
+        def has_changed() -> bool:
+            return self._status(request.service) != sent
+
+        # It ends with the server, which would otherwise wait for it.
+        while sent != "NOT_SERVING":
+            await self._bridge.run(self._routes.changes.wait_until, has_changed)
+            sent = self._status(request.service)
+            await context.write(HealthCheckResponse(status=sent))
+
+    def _status(self, service: str) -> str:
+        if self._stopping:
+            return "NOT_SERVING"
+        return "SERVING" if not service or service in self._routes.grpc_services else "SERVICE_UNKNOWN"

@@ -1,0 +1,149 @@
+"""The ingress's copy of the routes, and keeping it up to date."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+import actors
+from actors.wire import Changes, Message, Service, ValueCodec
+from runtime.base._waiting import first_of, persistently
+from runtime.client.serving._handles import Handle
+from runtime.client.serving._routing import Routing
+from runtime.client.session._session import Session
+from runtime.ingress._bridge import PassThrough
+from runtime.model.serving._exposure import Exposure, PublicMethod
+from runtime.model.serving._spec import Routes, Table
+from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
+from runtime.worker.serving._public import GRPC_PREFIX, HTTP_PREFIX
+
+_REFRESH_SECONDS = 1.0
+_COPY = ValueCodec(tuple[Routes, dict[str, Table | None]], "routes")
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """A deployment."""
+
+    exposure: Exposure
+    handle: Handle
+
+    @property
+    def prefix(self) -> str:
+        return (self.exposure.route or "").rstrip("/")
+
+    def target(self, key: str | None) -> Handle:
+        return self.handle if key is None else self.handle.with_key(key)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One of its public methods."""
+
+    served: Served
+    message: Message
+    raw_reply: bool
+
+
+class RouteTable:
+    def __init__(self, session: Session) -> None:
+        self.stamp: str | None = None
+        """None until the controller has been heard from."""
+        self.endpoints: dict[str, Operation] = {}
+        self.rpcs: dict[str, Operation] = {}
+        self.grpc_services: set[str] = set()
+        self.changes = Changes()
+        self._by_route: dict[str, Served] = {}
+        self._session = session
+        self._routes: Routes | None = None
+        self._routings: dict[str, Routing] = {}
+        agent = session.endpoint.address.witness
+        assert agent is not None
+        self._keeper = session.endpoint.service(IngressKeeper, Service(agent, INGRESS_KEEPER))
+        self._refreshes_wanted = self._refreshes_begun = self._refreshes_done = 0
+
+    def owner_of(self, path: str) -> Served | None:
+        """The deployment with the longest route that `path` is under."""
+        return next(
+            (served for route, served in self._by_route.items() if f"{path}/".startswith(f"{route}/")), None
+        )
+
+    async def take_next_change(self) -> None:
+        session = self._session
+        self._apply(await persistently(session.controller.watch_routes, self.stamp, session.owner))
+
+    async def resume(self) -> None:
+        """After a restart, go by what the last ingress knew if the head does not answer."""
+        if (copy := await self._keeper.kept_routes()) is None:
+            return
+        with trio.move_on_after(_REFRESH_SECONDS):
+            await self.take_next_change()
+            return
+        routes, tables = _COPY.decode(copy)
+        handles = {name: self._session.routers.target(name) for name in tables}
+        for name, handle in handles.items():
+            handle.routing.update(tables[name])
+        self._apply(routes)
+
+    async def keep_copy(self) -> None:
+        """Leave each new state with the node's agent, for `resume`."""
+        await self.changes.wait_until(lambda: self._routes)
+        while True:
+            routes, routings = self._routes, self._routings
+            tables = {name: routing.table for name, routing in routings.items()}
+            with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
+                await self._keeper.keep_routes(_COPY.encode((routes, tables)))
+            await first_of(
+                partial(self.changes.wait_until, lambda: self._routes is not routes),  # noqa: B023
+                *(partial(_wait_for_other_table, routings[name], table) for name, table in tables.items()),
+            )
+
+    async def refresh(self) -> None:
+        """Wait, briefly, until the routes are at least as new as they were when this was called."""
+        wanted = self._refreshes_wanted = self._refreshes_begun + 1
+        self.changes.notify()
+        with trio.move_on_after(_REFRESH_SECONDS):
+            await self.changes.wait_until(lambda: self._refreshes_done >= wanted)
+
+    async def serve_refreshes(self) -> None:
+        """One at a time, however many requests miss."""
+        while True:
+            await self.changes.wait_until(lambda: self._refreshes_wanted > self._refreshes_begun)
+            self._refreshes_begun += 1
+            with trio.move_on_after(_REFRESH_SECONDS):
+                await self._catch_up()
+            self._refreshes_done += 1
+            self.changes.notify()
+
+    async def _catch_up(self) -> None:
+        latest = await persistently(self._session.controller.routes_stamp)
+        await self.changes.wait_until(lambda: self.stamp == latest)
+
+    def _apply(self, routes: Routes) -> None:
+        by_route, self.endpoints, self.rpcs, self.grpc_services = {}, {}, {}, set()
+        self._routes, self._routings = routes, {}
+        for name, exposure in routes.exposures.items():
+            served = Served(exposure, self._session.routers.target(name))
+            # Now, since the head may be down by the time of the first request.
+            served.handle.start_router()
+            self._routings[name] = served.handle.routing
+            if exposure.route is not None:
+                by_route[served.prefix] = served
+            for method, public in exposure.methods.items():
+                self.endpoints[f"{served.prefix}/{method}"] = _operation(served, HTTP_PREFIX + method, public)
+            for path, public in exposure.grpc_methods.items():
+                self.rpcs[path] = _operation(served, GRPC_PREFIX + path, public)
+            self.grpc_services |= exposure.grpc_services
+        self._by_route = dict(sorted(by_route.items(), reverse=True))
+        self.stamp = routes.stamp
+        self.changes.notify()
+
+
+async def _wait_for_other_table(routing: Routing, table: Table | None) -> None:
+    await routing.changes.wait_until(lambda: routing.table is not table)
+
+
+def _operation(served: Served, name: str, public: PublicMethod) -> Operation:
+    message = Message(name, PassThrough(), public.idempotent, public.stream, public.shielded)
+    return Operation(served, message, public.raw_reply)

@@ -1,0 +1,103 @@
+"""Seeing into a worker whose loop does not answer.
+
+One signal has two effects there. faulthandler writes each thread's stack to stderr at once, whoever holds
+the GIL. Then, if the main thread gets back to Python, a handler puts a whole snapshot in shared memory.
+"""
+
+import faulthandler
+import linecache
+import re
+import signal
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from types import FrameType
+
+import trio
+
+from actors import EncodingError
+from actors.wire import Frame, Site, Snapshot, ThreadStack, ValueCodec, is_users_file, take_snapshot
+from runtime.base._platform import STACK_DUMP_SIGNAL
+from runtime.node._output import Output
+from runtime.node.fork._launcher import Process
+from runtime.services._worker import SNAPSHOT_OFFSET
+
+_SNAPSHOT_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+).*\(most recent call first\):")
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+@cache
+def _codec() -> ValueCodec:
+    return ValueCodec(Snapshot, "snapshot")
+
+
+def answer_signals(memory: memoryview, site: Site) -> None:
+    """In a worker's main thread."""
+    area = memory[SNAPSHOT_OFFSET:]
+
+    def write_snapshot(number: int, frame: FrameType | None) -> None:
+        # An exception would come out of whatever code the signal interrupted.
+        with suppress(Exception):
+            data = zlib.compress(_codec().encode(take_snapshot(site, interrupted=frame)))
+            area[1 : 1 + len(data)] = data
+            area[0] = (area[0] + 1) % 256
+
+    # While it has no handler, the signal would end the process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_DUMP_SIGNAL])
+    faulthandler.unregister(STACK_DUMP_SIGNAL)
+    signal.signal(STACK_DUMP_SIGNAL, write_snapshot)
+    faulthandler.register(STACK_DUMP_SIGNAL, file=2, all_threads=True, chain=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_DUMP_SIGNAL])
+
+
+async def force_snapshot(process: Process, output: Output) -> Snapshot | None:
+    """From the node. It has no actors if the main thread is in native code, or another holds the GIL."""
+    dump = _Dump()
+    before = process.memory[SNAPSHOT_OFFSET]
+    output.interceptors.add(dump.take)
+    try:
+        process.dump_stack()
+        with trio.move_on_after(_SNAPSHOT_SECONDS), suppress(zlib.error, EncodingError):
+            while not dump.threads or process.memory[SNAPSHOT_OFFSET] == before:  # noqa: ASYNC110
+                await trio.sleep(_POLL_SECONDS)
+            data = zlib.decompressobj().decompress(bytes(process.memory[SNAPSHOT_OFFSET + 1 :]))
+            snapshot: Snapshot = _codec().decode(data)
+            return snapshot
+    except ValueError:
+        pass  # It has died, and its memory is gone.
+    finally:
+        output.interceptors.remove(dump.take)
+    return Snapshot([], dump.stacks()) if dump.threads else None
+
+
+class _Dump:
+    """Picks faulthandler's lines out of a worker's stderr."""
+
+    def __init__(self) -> None:
+        self.threads: dict[str, list[Frame]] = {}
+        self._frames: list[Frame] | None = None
+
+    def take(self, line: str) -> bool:
+        if thread := _THREAD.search(line):
+            self._frames = self.threads[thread[1]] = []
+        elif self._frames is not None and (frame := _FRAME.fullmatch(line)):
+            file, function = (text.encode().decode("unicode_escape", "replace") for text in frame.group(1, 3))
+            number = int(frame[2])
+            linecache.checkcache(file)
+            self._frames.insert(0, Frame(file, number, function, linecache.getline(file, number).strip()))
+        elif self._frames is None or line not in ("", "  ...", "  <no Python frame>"):
+            return False
+        return True
+
+    def stacks(self) -> list[ThreadStack]:
+        # The main thread comes last, and its outermost frames are the fork server's.
+        *others, (_, main) = self.threads.items()
+        whole = [ThreadStack("MainThread", main), *(ThreadStack(name, frames) for name, frames in others)]
+        users = [
+            replace(each, stack=[frame for frame in each.stack if is_users_file(frame.file)])
+            for each in whole
+        ]
+        return [each for each in users if each.stack] or whole

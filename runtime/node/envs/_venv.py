@@ -1,0 +1,206 @@
+"""Building a virtual environment with uv, as a layer over the node's own packages.
+
+While uv works, the environment holds a stub for each of the node's packages, the framework among them.
+So uv resolves against them, fetches only what is missing or has to differ, and never touches the originals.
+"""
+
+import os
+import re
+import shlex
+import signal
+import site
+import subprocess
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from venv import EnvBuilder
+
+import trio
+from uv import find_uv_bin
+
+import runtime
+from actors.wire import open_nursery
+from runtime.base._errors import EnvSetupFailed
+from runtime.base._secrets import VARIABLE, credentials_in, redact
+from runtime.base.logs._lines import LineSplitter
+from runtime.node.envs._indexes import plan_installation
+from runtime.node.envs._protocol import (
+    NODE_PTH,
+    InstallerKilled,
+    Request,
+    node_distributions,
+    packages_of,
+    python_of,
+)
+from runtime.node.fork._protocol import kill_group
+
+_FRAMEWORK = "trio-actors"
+_EXPLANATION_LINES = 60
+_GIST_LENGTH = 500
+_NOISE = re.compile(r"Using Python .* environment at|\s*$")
+
+
+async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) -> Path:
+    """A folder in `draft` that works wherever it is moved to. Raises `EnvSetupFailed` or `OSError`."""
+    packages, venv = request.packages, draft / "venv"
+    files = Path(request.wheels or draft)
+    # uv takes other relative paths from its current directory, but these from the file that names them.
+    requirements = [
+        line.replace("--find-links ./", f"--find-links {files.as_uri()}/") for line in packages.requirements
+    ]
+    plan = plan_installation(requirements, os.environ, packages.variables)
+    written = " ".join([*plan.lines, *packages.constraints, *plan.variables.values()])
+    filled_in_here = [plan.variables.get(name, "") for name in VARIABLE.findall(written)]
+    secrets = {*packages.variables.values(), *packages.secrets, *filled_in_here, *credentials_in(written)}
+    uv = _Uv(plan.variables, files, secrets, say)
+
+    await trio.to_thread.run_sync(_create, venv)
+    stubs = await trio.to_thread.run_sync(_add_stubs, packages_of(venv))
+    install: list[str | Path] = ["pip", "install", "--python", python_of(venv)]
+    for option, lines in ("--requirements", plan.lines), ("--constraints", packages.constraints):
+        if lines:
+            (file := draft / f"{option[2:]}.txt").write_text("\n".join(lines), "utf-8")
+            install += [option, file]
+    await uv.run(*install)
+    left = await trio.to_thread.run_sync(_still_stubs, stubs)
+    # Only if one of the node's packages has been replaced can the framework's requirements be unmet.
+    # Naming them from the start would make every build ask the index about each.
+    if _FRAMEWORK in stubs and left != stubs:
+        version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2]
+        try:
+            await uv.run(*install, f"{_FRAMEWORK}=={version}")
+        except EnvSetupFailed as error:
+            raise EnvSetupFailed(
+                f"its packages must also suit {_FRAMEWORK}, which runs in it. {error}"
+            ) from None
+        left = await trio.to_thread.run_sync(_still_stubs, left)
+    await trio.to_thread.run_sync(_set_aside, list(left.values()), draft / "stubs")
+    await trio.to_thread.run_sync(_lay_over_node, venv)
+    return venv
+
+
+class _Uv:
+    def __init__(
+        self, variables: dict[str, str], folder: Path, secrets: set[str], say: Callable[[str], None]
+    ) -> None:
+        self._variables = variables
+        self._folder = folder
+        self._secrets = secrets
+        self._say = say
+
+    async def run(self, *arguments: str | Path) -> None:
+        last_lines: deque[str] = deque(maxlen=_EXPLANATION_LINES)
+
+        def add(lines: list[str]) -> None:
+            for line in lines:
+                if not _NOISE.match(line):
+                    last_lines.append(redact(line, self._secrets))
+                    self._say(last_lines[-1])
+
+        process = await trio.lowlevel.open_process(
+            [find_uv_bin(), "--color", "never", "--no-progress", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=self._folder,
+            # Unwrapped, or a secret could be split over two lines.
+            env=self._variables | {"UV_NO_WRAP": "1"},
+            process_group=0,
+        )
+        assert process.stdout is not None
+        try:
+            async with open_nursery() as nursery:
+                nursery.start_soon(_end_group_after, process)
+                splitter = LineSplitter()
+                async for data in process.stdout:
+                    add(splitter.feed(bytes(data)))
+                add(splitter.finish())
+        finally:
+            await trio.aclose_forcefully(process.stdout)
+        if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
+            raise InstallerKilled(f"the installer was killed by signal {-process.returncode}")
+        if process.returncode != 0:
+            raise EnvSetupFailed(_explain(list(last_lines)) or f"uv ended with code {process.returncode}")
+
+
+def _explain(lines: list[str]) -> str:
+    """The gist is on the first line, which is all that a command or the status shows."""
+    start = next((number for number, line in enumerate(lines) if line.startswith("error")), 0)
+    whole = " ".join(" ".join(lines[start:]).split()).removeprefix("error: ").replace(" cause: ", ": ")
+    if len(whole) <= _GIST_LENGTH:
+        return whole
+    return "\n".join([f"{whole[: _GIST_LENGTH // 2]} ... {whole[-_GIST_LENGTH // 2 :]}", *lines[start:]])
+
+
+async def _end_group_after(process: trio.Process) -> None:
+    """The compilers that it starts would otherwise outlive it, and hold its output open."""
+    try:
+        await process.wait()
+    finally:
+        kill_group(process.pid)
+        with trio.move_on_after(5, shield=True):
+            await process.wait()
+
+
+def _create(venv: Path) -> None:
+    """`uv venv` would start an interpreter to learn what this one knows."""
+    builder = EnvBuilder(symlinks=True)
+    context = builder.ensure_directories(str(venv))
+    builder.create_configuration(context)
+    builder.setup_python(context)
+    with (venv / "pyvenv.cfg").open("a") as file:
+        file.write("relocatable = true\n")  # so that the commands that uv writes survive the move
+
+
+def _add_stubs(folder: Path) -> dict[str, Path]:
+    stubs: dict[str, Path] = {}
+    for original in node_distributions():
+        name = re.sub(r"[_.]+", "-", original.name.partition("-")[0]).lower()
+        if name not in stubs and "-" in original.stem and (original / "METADATA").is_file():
+            stubs[name] = stub = folder / original.name
+            stub.mkdir()
+            (stub / "METADATA").symlink_to(original.absolute() / "METADATA")
+            (stub / "RECORD").write_text(f"{stub.name}/METADATA,,\n{stub.name}/RECORD,,\n")
+    return stubs
+
+
+def _still_stubs(stubs: dict[str, Path]) -> dict[str, Path]:
+    return {
+        name: stub
+        for name, stub in stubs.items()
+        if os.path.islink(f"{stub}/METADATA") and not os.path.exists(f"{stub}/WHEEL")
+    }
+
+
+def _set_aside(stubs: list[Path], folder: Path) -> None:
+    """They go with the draft, when nobody is waiting. Deleting them can take longer than the installing."""
+    folder.mkdir()
+    for stub in stubs:
+        os.rename(stub, f"{folder}/{stub.name}")
+
+
+def _lay_over_node(venv: Path) -> None:
+    # `addsitedir` follows the node's own .pth files, and so finds what is installed there as editable.
+    sites = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
+    named = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    framework = str(Path(runtime.__file__).parents[1])
+    (packages_of(venv) / NODE_PTH).write_text(
+        f"import site, sys; sys.path.extend({named!a}); list(map(site.addsitedir, {sites!a})); "
+        f"{framework!a} in sys.path or sys.path.append({framework!a})\n"
+    )
+    _lend_commands(venv / "bin")
+
+
+def _lend_commands(folder: Path) -> None:
+    """Make the node's Python commands, such as pytest, run with this environment's packages."""
+    interpreter = os.fsencode(Path(sys.executable).with_name("python"))
+    for command in Path(sysconfig.get_path("scripts")).glob("*"):
+        if command.is_file() and os.access(command, os.R_OK) and not (folder / command.name).exists():
+            with command.open("rb") as file:
+                start = file.read(512)
+            if start.startswith(b"#!") and interpreter in start:
+                wrapper = f'#!/bin/sh\nexec "${{0%/*}}/python" {shlex.quote(str(command))} "$@"\n'
+                (folder / command.name).write_bytes(os.fsencode(wrapper))
+                (folder / command.name).chmod(0o755)

@@ -1,0 +1,118 @@
+"""A worker's life around its entry function: from the fork to a clean process, and its exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import mmap
+import os
+import signal
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from runtime.base import _platform
+from runtime.node.fork._protocol import Report, send_report
+
+Entry = Callable[[bytes, memoryview, list[int]], int]
+
+
+@dataclass(frozen=True)
+class Launch:
+    server_pid: int
+    lifeline: socket.socket
+    memory_size: int
+    argument_size: int
+    fds: list[int]  # the request's, less the lifeline
+
+
+def run_child(entry: Entry, launch: Launch, close_server_fds: Callable[[], None]) -> NoReturn:
+    """Never returns or raises, because the frames above are the server's."""
+    code = 1
+    try:
+        reset_signals()
+        close_server_fds()
+        _forget_exit_handlers()
+        code = int(_call_entry(entry, launch))
+    except SystemExit as exit_request:
+        if exit_request.code is None or isinstance(exit_request.code, int):
+            code = exit_request.code or 0
+        else:
+            print(exit_request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            flush_stdio()
+            atexit._run_exitfuncs()
+            flush_stdio()
+        finally:
+            os._exit(code & 0xFF)
+
+
+def reset_signals() -> None:
+    """Handle signals as a fresh interpreter would, whatever was installed, ignored or blocked."""
+    signal.set_wakeup_fd(-1)
+    ignored_by_python = {signal.SIGPIPE, signal.SIGXFSZ}
+    for number in range(1, signal.NSIG):
+        if number not in ignored_by_python and signal.getsignal(number) not in (signal.SIG_DFL, None):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def flush_stdio() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):  # nobody reads it, or it was closed
+            stream.flush()
+
+
+def _call_entry(entry: Entry, launch: Launch) -> int:
+    os.setsid()
+    _platform.die_with_parent()
+    if os.getppid() != launch.server_pid:
+        return 1  # the server died too early for the kernel to pass it on
+    # A helper that daemonises stays ours while we live, so the server only ever adopts the dead's.
+    _platform.adopt_orphans()
+
+    argument_fd, memory_fd, stdout_fd, stderr_fd, *passed_fds = launch.fds
+    _redirect_output(stdout_fd, stderr_fd)
+    faulthandler.enable(file=2)
+    faulthandler.register(_platform.STACK_DUMP_SIGNAL, file=2, all_threads=True)
+    memory = memoryview(mmap.mmap(memory_fd, 0))[: launch.memory_size]
+    os.close(memory_fd)
+    for fd in passed_fds:
+        os.set_inheritable(fd, False)
+    del sys.argv[1:]
+
+    with launch.lifeline:
+        send_report(launch.lifeline, Report.STARTED, os.getpid())
+    with open(argument_fd, "rb") as pipe:
+        # One byte follows the argument, so that even an empty one shows that the launch went through.
+        argument, go_ahead = pipe.read(launch.argument_size), pipe.read(1)
+    return entry(argument, memory, passed_fds) if go_ahead else 1
+
+
+def _redirect_output(stdout_fd: int, stderr_fd: int) -> None:
+    for name, target, fd in (("stdout", 1, stdout_fd), ("stderr", 2, stderr_fd)):
+        os.dup2(fd, target)
+        os.close(fd)
+        stream = os.fdopen(
+            target, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False
+        )
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+def _forget_exit_handlers() -> None:
+    """Drop the server's handlers, but not the two that the standard library registers only once."""
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    finalize: Any = weakref.finalize
+    for inherited in list(finalize._registry):
+        inherited.atexit = False
+    finalize._registered_with_atexit = False

@@ -1,0 +1,191 @@
+"""The Trio side of the fork server: starts it, replaces it if it dies, and asks it for workers."""
+
+import array
+import contextlib
+import errno
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Self
+
+import trio
+
+import actors
+from runtime.base import _platform
+from runtime.node.fork._launcher import Launcher, Process
+from runtime.node.fork._prefork import Preforked
+from runtime.node.fork._process import ForkedProcess
+from runtime.node.fork._protocol import MAX_FDS, REQUEST
+
+_STOP_SECONDS = 5.0
+_KILL_SECONDS = 2.0
+_OUTPUT_TAIL_BYTES = 4000
+
+
+@asynccontextmanager
+async def open_fork_server(
+    entry: str,
+    *,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    preforked: Preforked | None = None,
+) -> AsyncIterator[Launcher]:
+    """A launcher whose processes each call `entry`, written "module:function".
+
+    The function takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns the exit
+    code. Its module is imported once, in the background, and must not start threads. Leaving the
+    block kills every process that was launched, and their descendants. `preforked` is used as the first
+    server. `variables` replaces this process's environment variables.
+    """
+    start = partial(_Server.start, entry, python, variables)
+    async with actors.open_background() as nursery:
+        if preforked is None:
+            server = await start()
+        else:
+            server = _Server(preforked, preforked.control, preforked.output_fd)
+        launcher = _ForkLauncher(start, nursery, server)
+        try:
+            yield launcher
+        finally:
+            await launcher.stop()
+
+
+class _Server:
+    """One run of the server program."""
+
+    def __init__(self, process: trio.Process | Preforked, control: socket.socket, output_fd: int) -> None:
+        self._process = process
+        self._control = trio.socket.from_stdlib_socket(control)
+        self._output_fd: int | None = output_fd
+        self._last_words = ""
+        self._sending = trio.Lock()
+
+    @classmethod
+    async def start(cls, entry: str, python: str, variables: Mapping[str, str] | None) -> Self:
+        control, far_control = socket.socketpair()
+        with far_control, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(control)
+            output_fd = _platform.open_anonymous_file()
+            on_failure.callback(os.close, output_fd)
+            # Trio spawns from a pool thread that soon ends, so the server cannot have a parent-death
+            # signal. It watches the control socket instead.
+            process = await trio.lowlevel.open_process(
+                [python, "-P", "-m", "runtime.node.fork._server", entry, str(far_control.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output_fd,
+                stderr=output_fd,
+                pass_fds=[far_control.fileno()],
+                env=variables,
+                start_new_session=True,
+            )
+            on_failure.pop_all()
+        return cls(process, control, output_fd)
+
+    @property
+    def is_dead(self) -> bool:
+        return self._process.returncode is not None
+
+    async def request_fork(self, memory_size: int, argument_size: int, fds: list[int]) -> None:
+        if len(fds) > MAX_FDS:
+            raise OSError(errno.EINVAL, f"A worker can be given {MAX_FDS} descriptors, not {len(fds)}")
+        request = REQUEST.pack(memory_size, argument_size, len(fds))
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+        async with self._sending:
+            if self._control.fileno() == -1:
+                raise BrokenPipeError
+            try:
+                await self._control.sendmsg([request], [rights])
+            except trio.ClosedResourceError:
+                raise BrokenPipeError from None
+
+    async def explain_dropped_request(self) -> str:
+        # Its sockets close a moment before it can be reaped.
+        with trio.move_on_after(_KILL_SECONDS):
+            returncode = await self._process.wait()
+            self._collect_output()
+            return f"The fork server ended with code {returncode}. {self._last_words}".strip()
+        return "The fork server dropped a request; it may be out of file descriptors."
+
+    async def stop(self) -> None:
+        self._control.close()
+        self._process.terminate()  # it is not reading the socket if it is still importing
+        with trio.move_on_after(_STOP_SECONDS, shield=True):
+            await self._process.wait()
+        self._process.kill()
+        with trio.move_on_after(_KILL_SECONDS, shield=True):
+            await self._process.wait()
+        self._collect_output()
+
+    def _collect_output(self) -> None:
+        if self._output_fd is not None:
+            start = max(0, os.fstat(self._output_fd).st_size - _OUTPUT_TAIL_BYTES)
+            self._last_words = os.pread(self._output_fd, _OUTPUT_TAIL_BYTES, start).decode(errors="replace")
+            os.close(self._output_fd)
+            self._output_fd = None
+
+
+class _ForkLauncher:
+    def __init__(
+        self, start: Callable[[], Awaitable[_Server]], nursery: trio.Nursery, server: _Server
+    ) -> None:
+        self._start = start
+        self._nursery = nursery
+        self._server = server
+        self._replacing = trio.Lock()
+        self._processes: set[ForkedProcess] = set()
+        self._stopped = False
+
+    async def launch(self, argument: bytes, *, memory_size: int, fds: Sequence[int] = ()) -> Process:
+        # A server that has just died still looks alive, so it takes a second try to be sure.
+        for _ in range(2):
+            server = await self._live_server()
+            try:
+                return await self._launch_from(server, argument, memory_size, fds)
+            except ConnectionError:
+                problem = await server.explain_dropped_request()
+        raise OSError(problem)
+
+    async def stop(self) -> None:
+        self._stopped = True
+        try:
+            await self._server.stop()
+            with trio.move_on_after(_KILL_SECONDS, shield=True):
+                for process in list(self._processes):
+                    await process.wait()
+        finally:
+            for process in list(self._processes):
+                process.close()
+
+    async def _live_server(self) -> _Server:
+        async with self._replacing:
+            if self._server.is_dead and not self._stopped:
+                await self._server.stop()
+                self._server = await self._start()
+                if self._stopped:  # meanwhile, so `stop` saw only the old server
+                    await self._server.stop()
+            self._check_not_stopped()
+            return self._server
+
+    async def _launch_from(
+        self, server: _Server, argument: bytes, memory_size: int, fds: Sequence[int]
+    ) -> ForkedProcess:
+        process = ForkedProcess(memory_size, on_close=self._processes.discard)
+        try:
+            await server.request_fork(memory_size, len(argument), [*process.child_fds, *fds])
+            await process.finish_launch(argument)
+            self._check_not_stopped()
+        except BaseException:
+            await process.aclose()
+            raise
+        self._processes.add(process)
+        # With a waiter always there, the worker's group is killed as soon as the server dies.
+        self._nursery.start_soon(process.wait, name=f"wait for worker {process.pid}")
+        return process
+
+    def _check_not_stopped(self) -> None:
+        if self._stopped:
+            raise OSError("The fork server has been shut down")

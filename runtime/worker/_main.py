@@ -1,0 +1,181 @@
+"""A worker process: it runs one incarnation of one actor."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import trio
+
+import actors
+from actors.wire import (
+    Cell,
+    Endpoint,
+    Network,
+    Service,
+    Site,
+    encode_error,
+    interface_of,
+    make_ref,
+    metered_name,
+    open_endpoint,
+    take_reading,
+    use_site,
+)
+from runtime.base._platform import set_process_name
+from runtime.base._settings import limits_of
+from runtime.base._tls import inherited_tls
+from runtime.base._waiting import persistently
+from runtime.client.code import load
+from runtime.client.observe._asking import OBSERVER
+from runtime.client.session._session import Session, open_session
+from runtime.model._specs import Exit
+from runtime.node._agent import AGENT, Agent
+from runtime.node._observer import Observer
+from runtime.node._stuck import answer_signals
+from runtime.services._worker import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.worker._activation import activate
+from runtime.worker._observing import observe_worker
+from runtime.worker._share import share_variables
+from runtime.worker.serving._asgi import with_app
+from runtime.worker.serving._public import ingress_methods
+from runtime.worker.serving._replica import REPLICA, Replica
+
+
+def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
+    boot: Boot = BOOT.decode(argument)
+    program = boot.assignment.spec.program
+    set_process_name(program.code.qualname)
+    variables = program.env.variables if program.env else {}
+    os.environ.update(share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ | variables))
+    with contextlib.suppress(OSError):
+        os.chdir(program.folder or ".")
+    activate(variables, boot.env_folders)
+    serve = partial(serve_worker, boot, memory, fds, on_site=partial(answer_signals, memory))
+    if boot.beside_asyncio:
+        from runtime.worker._guest import run_as_guest
+
+        run_as_guest(serve)
+    else:
+        trio.run(serve)
+    return 0
+
+
+async def serve_worker(
+    boot: Boot,
+    memory: memoryview,
+    fds: list[int],
+    network: Network | None = None,
+    on_site: Callable[[Site], None] = lambda site: None,
+) -> None:
+    node, assignment = boot.node, boot.assignment
+    with use_site(Site(node=node.agent.node, limits=limits_of(node.settings))) as site:
+        on_site(site)
+        async with (
+            open_endpoint(
+                node.token,
+                host=node.host,
+                network=network,
+                id=assignment.worker,
+                witness=node.agent,
+                marks=memory,
+                tls=inherited_tls(node.head.url),
+            ) as endpoint,
+            open_session(
+                endpoint, node.head, node.settings, node.http_url, assignment.spec.console
+            ) as session,
+        ):
+            session.grpc_address = node.grpc_address
+            session.shipper.inherited = assignment.spec.program.env
+            agent = endpoint.service(Agent, Service(node.agent, AGENT))
+            exit = await _Host(boot, session, agent, memory).run(fds)
+            spec = assignment.spec
+            last = take_reading(site, (metered_name(spec.label, spec.id), spec.id))
+            if last.totals:
+                observer = endpoint.service(Observer, Service(node.agent, OBSERVER))
+                with contextlib.suppress(actors.ActorError):
+                    await actors.tell(observer.take_last, assignment.worker, last)
+            await persistently(agent.report_ended, assignment.worker, exit)
+
+
+class _Host:
+    def __init__(self, boot: Boot, session: Session, agent: Agent, memory: memoryview) -> None:
+        self._boot = boot
+        self._spec = boot.assignment.spec
+        self._session = session
+        self._endpoint: Endpoint = session.endpoint
+        self._agent = agent
+        self._memory = memory
+        self._ready = trio.Event()
+
+    async def run(self, fds: list[int]) -> Exit:
+        try:
+            cell, construct = self._prepare(fds)
+        except (Exception, SystemExit) as error:
+            return Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint))
+        observe_worker(self._spec, self._endpoint.site.node, self._boot.node.settings)
+        self._endpoint.site.on_stall = cell.kill
+        async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
+            self._endpoint.publish(WORKER, await supervisor.spawn(Worker, cell, name=WORKER))
+            if self._spec.replica is not None:
+                self._endpoint.publish(REPLICA, await supervisor.spawn(Replica, cell, name=REPLICA))
+            nursery.start_soon(self._report_start, cell)
+            nursery.start_soon(self._keep_pulse, cell, nursery)
+            cause = await cell.run(construct, self._ready.set, self._boot.assignment.chain)
+        if self._ready.is_set():
+            # Again, in case the actor ended before the first report could leave.
+            await self._report_start(cell)
+            return Exit(cause)
+        return Exit(cause, None if cell.error is None else encode_error(cell.error, self._endpoint))
+
+    def _prepare(self, fds: list[int]) -> tuple[Cell, Callable[[], actors.Actor]]:
+        spec, folder = self._spec, self._boot.code_folder
+        cls = load(spec.program.code, Path(folder) if folder else None, self._boot.env_folders.importable)
+        interface = interface_of(cls)
+        arguments = spec.program.arguments
+        args, kwargs = (
+            interface.constructor.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
+        )
+        role = spec.replica
+        cell = Cell(
+            self._endpoint.site,
+            interface,
+            id=spec.id,
+            label=spec.label,
+            ref=make_ref(cls, self._session.route(spec.id, spec.label)),
+            ancestors=spec.ancestors,
+            concurrency=role.concurrency if role else None,
+            max_ongoing=role.max_ongoing if role else None,
+            elastic=role is not None and role.elastic,
+            extra_methods=ingress_methods(interface) if role else None,
+            grace=spec.program.grace,
+            incarnation=self._boot.assignment.incarnation,
+        )
+        construct = partial(cls, *fds, *args, **kwargs)
+        return cell, partial(with_app, construct) if role else construct
+
+    async def _report_start(self, cell: Cell) -> None:
+        await self._ready.wait()
+        assignment = self._boot.assignment
+        location = replace(
+            cell.location(assignment.incarnation),
+            address=self._endpoint.address,
+            lost_nodes=assignment.lost_nodes,
+        )
+        if not cell.mailbox.refusing:
+            self._session.route(cell.id, cell.label).move_to(location)
+        await persistently(self._agent.report_started, assignment.worker, location)
+
+    async def _keep_pulse(self, cell: Cell, nursery: trio.Nursery) -> None:
+        told_agent = False
+        while True:
+            self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
+            if cell.mailbox.refusing and not told_agent:
+                # The actor is ending, maybe of its own accord. If it hangs, only the agent can help.
+                cause = cell.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
+                halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
+                nursery.start_soon(partial(persistently, halt))
+                told_agent = True
+            await trio.sleep(self._boot.node.settings.heartbeat_interval / 2)

@@ -1,0 +1,101 @@
+"""What every worker would otherwise do for itself as it starts, done once before they are forked.
+
+Importing this does it. Its run of Trio ends without leaving a thread or a descriptor.
+"""
+
+import encodings.idna  # noqa: F401  # for binding and dialling
+import secrets
+
+import trio
+
+import actors
+import runtime._api  # noqa: F401
+from actors.wire import (
+    Address,
+    Location,
+    Registry,
+    Service,
+    Site,
+    ValueCodec,
+    interface_of,
+    meters,
+    open_endpoint,
+    use_site,
+)
+from runtime.base._settings import Settings
+from runtime.client.code import CodePath
+from runtime.client.session._session import open_session
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
+from runtime.node._agent import AGENT, Agent
+from runtime.services._worker import BOOT, Boot, NodeFacts, Worker
+from runtime.worker._main import main as main
+from runtime.worker.serving._replica import Replica
+from runtime.worker.tasks._runner import Runner
+
+_LONGEST_SECONDS = 5.0
+
+
+def _rehearse() -> None:
+    """Converters and Python's own caches are filled on first use, which would be a third of a start."""
+    address = Address("", witness=Address(""))
+    program = Program("", CodePath("", "", None), None, 0.0)
+    spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))
+    facts = NodeFacts("", "", address, address, "", Settings())
+    BOOT.decode(BOOT.encode(Boot(facts, Assignment(spec, 1, grant=Grant("")), None)))
+    for value in Location(address, 1, 0, None, 1), Exit(actors.Stopped()):
+        codec = ValueCodec(type(value))
+        codec.decode(codec.encode(value))
+
+    for name in "report_started", "report_ended":
+        interface_of(Agent).message(name)
+    for cls in Registry, Worker, Replica, Runner:
+        interface = interface_of(cls)
+        for name in interface.handlers:
+            interface.method(name)
+    trio.run(_report_to_an_understudy)
+    meters.counts.clear()  # Or every process would report its deaths.
+    meters.timings.clear()
+
+
+class _Understudy(actors.Actor):
+    async def report_started(self, id: str, location: Location) -> None:
+        pass
+
+
+class _SocketPairs(trio.abc.Listener[trio.abc.Stream]):
+    """A network that nobody else can reach, and that needs no thread, which a fork would lose."""
+
+    def __init__(self) -> None:
+        self._send, self._receive = trio.open_memory_channel[trio.abc.Stream](1)
+
+    async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
+        return (self if port else _SocketPairs()), f"ws://{host}:{port}"
+
+    async def connect(self, url: str) -> trio.abc.Stream:
+        near, far = map(trio.SocketStream, trio.socket.socketpair())
+        self._send.send_nowait(far)
+        return near
+
+    async def accept(self) -> trio.abc.Stream:
+        return await self._receive.receive()
+
+    async def aclose(self) -> None:
+        await self._receive.aclose()
+
+
+async def _report_to_an_understudy() -> None:
+    network, token = _SocketPairs(), secrets.token_hex()
+    with trio.move_on_after(_LONGEST_SECONDS):
+        async with open_endpoint(token, network=network, port=1) as node, actors.open_supervisor() as agents:
+            node.publish(AGENT, await agents.spawn(_Understudy))
+            with use_site(Site()):
+                async with (
+                    open_endpoint(token, network=network) as worker,
+                    open_session(worker, node.address, Settings(), None, None),
+                ):
+                    agent = worker.service(Agent, Service(node.address, AGENT))
+                    await agent.report_started("", Location(worker.address, 1, 0, None, 1))
+
+
+_rehearse()

@@ -1,0 +1,101 @@
+"""In a worker: the actor that runs tasks, one at a time, for whoever holds its lease."""
+
+import inspect
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import trio
+
+import actors
+from actors.wire import SignatureCodec, cell_of, function_codec, meters, tracing
+from runtime.client.code import CodePath, load
+from runtime.client.session._session import current_session
+from runtime.worker.tasks._thread import GRACE_SECONDS, TaskThread
+
+RECALL_AFTER_SECONDS = 0.05
+"""Tasks that were sent ahead go back to their caller when the one before them takes this long."""
+
+
+@dataclass(frozen=True)
+class Unsendable:
+    """Our error and not the task's, so it must not arrive as a `RemoteError`."""
+
+    problem: str
+    path: str
+
+
+class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
+    def __init__(self) -> None:
+        self._session = current_session()
+        self._begun = 0
+        self._thread: TaskThread | None = None
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as self._nursery:
+            self._nursery.start_soon(self._recall_from_behind_slow_tasks)
+            yield
+
+    @actors.idempotent
+    async def assign(self, lease: str) -> None:
+        self._session.lender.lease = lease
+
+    async def run(
+        self, module: str, name: str, arguments: bytes, seconds: float | None
+    ) -> bytes | Unsendable:
+        self._begun += 1
+        function, is_async, codec = _find(module, name)
+        endpoint = self._session.endpoint
+        try:
+            args, kwargs = codec.decode_arguments(arguments, endpoint)
+        except actors.EncodingError as error:
+            return Unsendable(error.problem, error.path)
+        if tracing.tracer is not None:
+            tracing.tracer.rename_current(name)
+        bound = partial(function, *args, **kwargs)
+        began, outcome = time.perf_counter(), "cancelled"
+        try:
+            running = bound() if is_async else self._on_thread(bound)
+            result = await (running if seconds is None else _within(seconds, name, running))
+            outcome = "ok"
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            meters.timing("tasks", name).add(time.perf_counter() - began, outcome)
+        try:
+            return codec.encode_result(result, endpoint)
+        except actors.EncodingError as error:
+            return Unsendable(error.problem, error.path)
+
+    async def _on_thread(self, bound: Callable[[], Any]) -> Any:
+        if self._thread is None or self._thread.scope.cancel_called:
+            self._thread = TaskThread(self._nursery)
+        result = await self._thread.run(bound)
+        # An async function behind a plain decorator.
+        return await result if hasattr(result, "__await__") else result
+
+    async def _recall_from_behind_slow_tasks(self) -> None:
+        cell = cell_of(self)
+        assert cell is not None
+        while True:
+            begun = self._begun
+            await trio.sleep(RECALL_AFTER_SECONDS)
+            if begun == self._begun and any(request.started for request in cell.mailbox.unanswered):
+                cell.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
+
+
+async def _within(seconds: float, name: str, running: Awaitable[Any]) -> Any:
+    with trio.move_on_after(seconds):
+        return await running
+    raise TimeoutError(f"{name} ran for longer than {seconds:g} s")
+
+
+@cache
+def _find(module: str, name: str) -> tuple[Callable[..., Any], bool, SignatureCodec]:
+    function = load(CodePath(module, name, None), None)
+    return function, inspect.iscoroutinefunction(function), function_codec(function)

@@ -1,0 +1,63 @@
+"""Connections that never get as far as a request. The server runs here, so that its timer can be short."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from runtime.ingress import _uvicorn
+
+IDLE_SECONDS = 0.2
+UNFINISHED = b"GET / HTTP/1.1\r\nHost: x\r\n"
+
+
+async def slow_app(scope, receive, send):
+    await asyncio.sleep(IDLE_SECONDS * 1.5)
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"4")]})
+    await send({"type": "http.response.body", "body": b"done"})
+
+
+@asynccontextmanager
+async def open_connection():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = _uvicorn.HttpServer(slow_app, listener)
+        async with asyncio.timeout(20), asyncio.TaskGroup() as tasks:
+            tasks.create_task(server.serve_until_stopped())
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            try:
+                yield reader, writer
+            finally:
+                writer.close()
+                server.stop()
+
+
+@pytest.mark.parametrize(
+    ("request_first", "rest"),
+    [(b"", b""), (b"", UNFINISHED), (UNFINISHED + b"\r\n", UNFINISHED)],
+    ids=["silent", "unfinished", "unfinished after a slow request"],
+)
+def test_a_connection_without_a_request_is_closed(monkeypatch, request_first, rest):
+    monkeypatch.setattr(_uvicorn, "_KEEP_ALIVE_SECONDS", IDLE_SECONDS)
+
+    async def main():
+        async with open_connection() as (reader, writer):
+            if request_first:
+                writer.write(request_first)
+                await reader.readuntil(b"done")
+            writer.write(rest)
+            with suppress(ConnectionResetError):
+                assert await reader.read() == b""
+
+    asyncio.run(main())
+
+
+def test_endless_headers_are_refused(monkeypatch):
+    monkeypatch.setattr(_uvicorn, "_MAX_HEADER_BYTES", 100)
+
+    async def main():
+        async with open_connection() as (reader, writer):
+            writer.write(UNFINISHED + b"Cookie: " + b"a" * 100)
+            assert (await reader.read()).startswith(b"HTTP/1.1 400")
+
+    asyncio.run(main())

@@ -1,0 +1,89 @@
+"""Builds by the real uv, with no cluster."""
+
+import importlib.metadata
+import os
+import subprocess
+
+import pytest
+
+from runtime import Env, EnvSetupFailed
+from runtime.client.code import unpack
+from runtime.client.envs._packing import pack
+from runtime.model._env_spec import EnvSpec
+from runtime.node.envs._protocol import Request, python_of
+from runtime.node.envs._venv import build_venv
+from tests.runtime.node.envs.packages import PASSWORD, make_wheel
+
+
+class Builder:
+    def __init__(self, folder):
+        self.folder = folder
+        self.lines = []
+
+    async def build(self, *pip):
+        spec, bundles = pack(Env(pip=pip), EnvSpec())
+        wheels = str(unpack(bundles[0], self.folder / "code")) if bundles else None
+        (draft := self.folder / "draft").mkdir()
+        venv = await build_venv(Request("key", spec.packages, wheels), draft, self.lines.append)
+        self.venv = venv.rename(self.folder / "moved é")
+
+    def run(self, *command):
+        return subprocess.check_output(command, cwd="/", text=True).strip()
+
+    def python(self, code):
+        return self.run(python_of(self.venv), "-c", code)
+
+
+@pytest.fixture
+def builder(tmp_path, monkeypatch, no_leaks):
+    for name in list(os.environ):
+        if name.startswith(("PIP_", "UV_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    return Builder(tmp_path)
+
+
+async def test_a_layer_over_the_nodes_packages_needs_no_index(builder, tmp_path, monkeypatch):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    source = "def main(): print('from a command')"
+    wheel = make_wheel(tmp_path, "tool", source=source, requires=["extra; extra == 'more'"], command="tool")
+    make_wheel(tmp_path / "links", "extra")
+    # The node has a real one, which the framework does not need.
+    mine = make_wheel(tmp_path, "iniconfig", "99", "WHOSE = 'mine'")
+    await builder.build(f"{wheel}[more]", mine, f"-f {tmp_path}/links", "--no-index", "pytest", "trio-actors")
+    code = (
+        "import runtime, extra, iniconfig, importlib.metadata as m; print(iniconfig.WHOSE, m.version('trio'))"
+    )
+    assert builder.python(code) == f"mine {importlib.metadata.version('trio')}"
+    assert builder.run(builder.venv / "bin/tool") == "from a command"
+    installed = {each.name.partition("-")[0] for each in builder.venv.glob("lib/*/*/*.dist-info")}
+    assert installed == {"tool", "extra", "iniconfig"}
+    assert importlib.metadata.version("iniconfig") != "99"
+
+
+async def test_a_pin_that_the_framework_cannot_run_with(builder, tmp_path):
+    with pytest.raises(EnvSetupFailed, match=r"(?s)must also suit trio-actors.*msgpack>=1"):
+        await builder.build("--no-index", make_wheel(tmp_path, "msgpack", "0.1"))
+
+
+@pytest.mark.parametrize("place", ["pip.conf", "PIP_INDEX_URL", "UV_DEFAULT_INDEX"])
+async def test_the_users_index_is_used(index, builder, tmp_path, monkeypatch, place):
+    make_wheel(index.folder, "private", source="print('private')")
+    if place == "pip.conf":
+        (tmp_path / place).write_text(f"[global]\nindex-url = {index.url}\nextra-index-url =\nfind-links =")
+        monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / place))
+    else:
+        monkeypatch.setenv(place, index.url)
+    await builder.build("private")
+    assert builder.python("import private") == "private"
+    assert PASSWORD not in str(builder.lines)
+
+
+async def test_an_error_shows_no_credentials(index, builder, monkeypatch):
+    monkeypatch.setenv("TOKEN", "a-token-in-the-path")
+    with pytest.raises(EnvSetupFailed, match="absent") as caught:
+        await builder.build("--no-index", f"absent @ {index.url}/${{TOKEN}}/absent.tar.gz?key=a-signed-key")
+    shown = f"{caught.value} {builder.lines}"
+    assert PASSWORD not in shown and "a-signed-key" not in shown and "a-token" not in shown

@@ -11,7 +11,7 @@ else:
     # needs only these to get its private cluster under way.
     _EARLY = {
         "Settings": "runtime.base._settings",
-        "open_cluster": "runtime._private_cluster",
+        "open_cluster": "runtime.launch._private_cluster",
         **dict.fromkeys(("asgi", "endpoint", "grpc_method"), "runtime.model.serving._decorators"),
     }
 

@@ -1,6 +1,5 @@
 """The public names of `runtime`."""
 
-from runtime._private_cluster import open_cluster
 from runtime.base._errors import EnvSetupFailed, Infeasible, NoCluster
 from runtime.base._settings import ConfigError, Settings
 from runtime.base._tls import TlsFiles
@@ -8,6 +7,7 @@ from runtime.client._cluster import Cluster, current_cluster
 from runtime.client._connect import connect
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._handles import with_key
+from runtime.launch._private_cluster import open_cluster
 from runtime.model._env import Env
 from runtime.model._status import (
     Demand,

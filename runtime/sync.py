@@ -19,12 +19,12 @@ from typing import (
 
 import actors
 from actors.wire import open_sync, sync_view
-from runtime import _private_cluster
 from runtime.client import _cluster, _connect
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.client.code import check_not_loading_script
 from runtime.client.session._session import current_session
 from runtime.client.tasks._options import TaskOptions
+from runtime.launch import _private_cluster
 from runtime.model._env import WorkOptions
 from runtime.model._status import Status
 

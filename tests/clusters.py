@@ -12,9 +12,9 @@ import trio
 
 import runtime
 from actors.wire import parse_url
-from runtime._starter import open_daemon
 from runtime.base._home import Home
 from runtime.client.observe._survey import survey
+from runtime.launch._starter import open_daemon
 from runtime.model._daemons import HeadSpec, NodeSpec
 
 

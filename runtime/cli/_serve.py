@@ -10,7 +10,6 @@ import click
 import trio
 
 import actors
-from runtime._private_cluster import open_cluster
 from runtime.base._home import Home
 from runtime.base._tls import tls_from_environment
 from runtime.base._waiting import first_of
@@ -28,6 +27,7 @@ from runtime.cli._watching import Watch
 from runtime.client._cluster import Cluster
 from runtime.client._connect import connect
 from runtime.client.session._session import current_session
+from runtime.launch._private_cluster import open_cluster
 from runtime.model.serving._spec import DeploymentSpec
 
 _WATCH_SECONDS = 0.5

@@ -12,15 +12,6 @@ import click
 import trio
 
 from actors.wire import format_url, parse_url
-from runtime._private_cluster import LOOPBACK
-from runtime._starter import (
-    START_SECONDS,
-    StartedDaemon,
-    host_facing,
-    open_daemon,
-    open_head_and_node,
-    show_exit,
-)
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
 from runtime.base._home import Daemon, Home, Listening
@@ -52,6 +43,15 @@ from runtime.cli._output import say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect, find_token, missing_token
+from runtime.launch._private_cluster import LOOPBACK
+from runtime.launch._starter import (
+    START_SECONDS,
+    StartedDaemon,
+    host_facing,
+    open_daemon,
+    open_head_and_node,
+    show_exit,
+)
 from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import Labels

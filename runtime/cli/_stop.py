@@ -9,7 +9,6 @@ import click
 import psutil
 import trio
 
-from runtime._starter import DRAIN_SECONDS, HURRY_SECONDS
 from runtime.base._home import Daemon, Home
 from runtime.base._platform import process_start
 from runtime.base._waiting import first_of
@@ -19,6 +18,7 @@ from runtime.cli._options import checked, whole_number
 from runtime.cli._output import say
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
+from runtime.launch._starter import DRAIN_SECONDS, HURRY_SECONDS
 from runtime.model._daemons import STOP_SCALING
 
 _POLL_SECONDS = 0.02

@@ -20,7 +20,6 @@ from actors.wire import (
     open_outlasting,
     parse_url,
 )
-from runtime._starter import host_facing
 from runtime.base._errors import HeadDown, NoCluster
 from runtime.base._home import Home
 from runtime.base._platform import raise_descriptor_limit
@@ -32,6 +31,7 @@ from runtime.client._console import CONSOLE, Console
 from runtime.client.code import check_not_loading_script
 from runtime.client.session._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
 from runtime.head._cluster_info import FRONT, Front
+from runtime.launch._starter import host_facing
 from runtime.model._jobs import ATTEMPT_VARIABLE
 
 

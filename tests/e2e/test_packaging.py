@@ -50,4 +50,4 @@ def test_an_installed_copy_runs_the_main_job(shell, embedding_model, source):
     check_main_job(shell.launch(python, "embed.py", PYTHONPATH="").succeeds())
 
     origins = f"{Path(packages, 'runtime/__init__.py')} {Path(packages, 'actors/__init__.py')}"
-    assert set(log.read_text().splitlines()) == {f"['runtime._pair'] {origins}"}
+    assert set(log.read_text().splitlines()) == {f"['runtime.launch._pair'] {origins}"}

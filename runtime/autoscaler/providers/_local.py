@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 import trio
 
 import actors
-from runtime._starter import DRAIN_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
 from runtime.autoscaler.providers import (
     Instance,
     Invitation,
@@ -18,6 +17,7 @@ from runtime.autoscaler.providers import (
 from runtime.base._home import Daemon, Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import tls_from_environment
+from runtime.launch._starter import DRAIN_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
 from runtime.model._daemons import NodeSpec
 
 _POLL_SECONDS = 0.02

@@ -1,4 +1,4 @@
-"""A starter's handle on a head or node that `runtime._pair` forks."""
+"""A starter's handle on a head or node that `runtime.launch._pair` forks."""
 
 import contextlib
 import os
@@ -6,9 +6,9 @@ import signal
 
 import trio
 
-from runtime._pair import NUMBER, Descriptors
 from runtime.base._pipes import open_pipe
 from runtime.base._platform import process_start
+from runtime.launch._pair import NUMBER, Descriptors
 
 UNKNOWN_EXIT = 256
 """Somebody killed the parent, which alone could have told."""

@@ -14,11 +14,11 @@ from typing import Any, Literal
 import trio
 
 from actors.wire import parse_url
-from runtime._pair import ROLES
-from runtime._pair_member import UNKNOWN_EXIT, PairMember
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
+from runtime.launch._pair import ROLES
+from runtime.launch._pair_member import UNKNOWN_EXIT, PairMember
 from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
 
 START_SECONDS = 60.0
@@ -74,7 +74,7 @@ async def open_head_and_node(
             logs = [theirs.enter_context(_log_of(role, home).open("ab")) for role in ROLES]
             members = [PairMember(log.fileno(), ours, theirs) for log in logs]
             parent = await _run_module(
-                ["runtime._pair", *(",".join(map(str, each.far_ends)) for each in members)],
+                ["runtime.launch._pair", *(",".join(map(str, each.far_ends)) for each in members)],
                 home,
                 tls,
                 stdout=logs[0],

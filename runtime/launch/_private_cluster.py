@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors.wire import Address, from_any_loop
-from runtime._starter import open_head_and_node
 from runtime.base._hardware import node_resources
 from runtime.base._home import Home
 from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles, check_node_tls, load_tls
 from runtime.client.code import check_not_loading_script
+from runtime.launch._starter import open_head_and_node
 from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import check_labels

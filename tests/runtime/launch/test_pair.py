@@ -8,9 +8,9 @@ import trio
 
 import runtime
 from actors.wire import Service, meters
-from runtime._starter import open_head_and_node
 from runtime.base._home import Home
 from runtime.head.observe._collector import COLLECTOR, Collector
+from runtime.launch._starter import open_head_and_node
 from tests.clusters import eventually, is_alive, sigkill, wait_gone
 from tests.runtime.cast import Counter
 

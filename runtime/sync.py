@@ -21,7 +21,7 @@ import actors
 from actors.wire import open_sync, sync_view
 from runtime.client import _cluster, _connect
 from runtime.client._deploy_options import ReplicaOptions
-from runtime.client.code import check_not_loading_script
+from runtime.client.code._guard import check_not_loading_script
 from runtime.client.session._session import current_session
 from runtime.client.tasks._options import TaskOptions
 from runtime.launch import _private_cluster

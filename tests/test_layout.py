@@ -1,37 +1,19 @@
-"""The direction of imports between the packages."""
+"""The rules of the layout that import-linter, which holds the layers, cannot express."""
 
 import ast
 import functools
+import graphlib
+import subprocess
+import sys
+from collections import defaultdict
 from pathlib import Path
 
-import pytest
+import grimp
 
 import actors
 import actors.wire
 
 ROOT = Path(__file__).parents[1]
-
-ACTORS_LAYERS = ["_base", "_values", "_transport", "_calls", "_local", "_remote", "_bridge", "testing"]
-
-MAY_IMPORT = {
-    "actors": " ".join(ACTORS_LAYERS),
-    **{f"actors.{layer}": " ".join(ACTORS_LAYERS[:index]) for index, layer in enumerate(ACTORS_LAYERS)},
-    "runtime": "autoscaler code envs head jobs node observe serve tasks",
-    "runtime.autoscaler": "head",
-    "runtime.cli": "autoscaler code dashboard envs head jobs logs observe serve",
-    "runtime.client.code": "",
-    "runtime.dashboard": "head jobs logs observe",
-    "runtime.envs": "code head logs node",
-    "runtime.head": "autoscaler code dashboard jobs logs node observe serve",
-    "runtime.jobs": "envs head",
-    "runtime.logs": "head",
-    "runtime.node": "autoscaler code envs head logs observe serve tasks",
-    "runtime.observe": "head logs node serve tasks",
-    "runtime.serve": "envs head node",
-    "runtime.tasks": "code envs head",
-}
-"""The subpackages that each folder may use, beside the modules at the top of its package. Some use each
-other, because an actor's class is also the type of its refs."""
 
 
 @functools.cache
@@ -51,16 +33,6 @@ def imports_of(package):
     return {each for file in (ROOT / package).rglob("*.py") for each in imports_in(file)}
 
 
-def folder_of(parts):
-    return ".".join(parts[:2]) if ROOT.joinpath(*parts[:2]).is_dir() else parts[0]
-
-
-def test_actors_never_imports_runtime():
-    packages = {module.partition(".")[0] for module, _ in imports_of("actors")}
-    assert "trio" in packages
-    assert "runtime" not in packages
-
-
 def test_runtime_uses_only_the_public_names_of_actors():
     used = {(module, name) for module, name in imports_of("runtime") if module.partition(".")[0] == "actors"}
     public = {(each.__name__, name) for each in (actors, actors.wire) for name in (None, *each.__all__)}
@@ -73,13 +45,35 @@ def test_the_wire_exports_nothing_that_goes_unused():
     assert set(actors.wire.__all__) == {name for module, name in used if module == "actors.wire"}
 
 
-@pytest.mark.parametrize("package", ["actors", "runtime"])
-def test_each_folder_imports_only_those_that_it_may(package):
-    for file in set((ROOT / package).rglob("*.py")) - {ROOT / "runtime/__main__.py"}:
-        folder = folder_of(file.relative_to(ROOT).parts)
-        allowed = {package, folder, *(f"{package}.{each}" for each in MAY_IMPORT[folder].split())}
-        names = (f"{module}.{name}".split(".") for module, name in imports_in(file))
-        assert {folder_of(parts) for parts in names if parts[0] == package} <= allowed, file
+def test_no_circle_of_imports_joins_two_folders():
+    graph = grimp.build_graph("actors", "runtime", cache_dir=None)
+
+    def folder_of(module):
+        return module if ROOT.joinpath(*module.split(".")).is_dir() else module.rpartition(".")[0]
+
+    imported_folders = defaultdict(set)
+    for module in graph.modules:
+        folders = set(map(folder_of, graph.find_modules_directly_imported_by(module)))
+        imported_folders[folder_of(module)] |= folders - {folder_of(module)}
+    assert "runtime.services" in imported_folders["runtime.client"]
+    graphlib.TopologicalSorter(imported_folders).prepare()
+
+
+def test_every_folder_says_what_it_holds():
+    files = [file for package in ("actors", "runtime") for file in (ROOT / package).rglob("__init__.py")]
+    assert len(files) > 30
+    assert [file for file in files if not ast.get_docstring(ast.parse(file.read_text()))] == []
+
+
+def test_a_client_loads_no_other_process_and_a_worker_loads_no_daemon():
+    def layers_loaded_by(statement):
+        command = [sys.executable, "-c", f"import sys\n{statement}\nprint(*sys.modules)"]
+        modules = subprocess.check_output(command, text=True).split()
+        return {each.split(".")[1] for each in modules if each.startswith("runtime.")}
+
+    shared = {"base", "model", "services", "client"}
+    assert layers_loaded_by("from runtime import *") == {*shared, "launch"}
+    assert layers_loaded_by("import runtime.worker._main; runtime.current_cluster") == {*shared, "worker"}
 
 
 def test_modules_that_promise_no_io_and_no_clock_import_neither():

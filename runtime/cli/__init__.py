@@ -1,4 +1,7 @@
-"""The `runtime` command."""
+"""The `runtime` command, which runs in a process of its own as a client of the cluster.
+
+Each command has a file. Start with `_main.py`, which lists them.
+"""
 
 import os
 import signal

@@ -17,8 +17,8 @@ from runtime.base._toml import check_keys, check_version, read_toml, within
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
 from runtime.client._deploy_options import ReplicaOptions, check_options
-from runtime.client.code import TargetError
 from runtime.client.code._imports import Imports
+from runtime.client.code._target import TargetError
 from runtime.model._env import Env
 from runtime.model.serving._json_input import reader_for, reading
 from runtime.model.serving._json_paths import convert_at

@@ -5,15 +5,14 @@ import sys
 
 import click
 
-from actors.wire import Service, parse_url
+from actors.wire import parse_url
 from runtime.cli._help import examples
 from runtime.cli._options import address_option
 from runtime.cli._output import say
 from runtime.cli._signals import run
 from runtime.client._connect import connect
 from runtime.client.session._session import current_session
-from runtime.head.dashboard._auth import TICKET_SECONDS
-from runtime.head.dashboard._server import DASHBOARD, Dashboard
+from runtime.services._observing import TICKET_SECONDS, DashboardService
 
 
 @click.command(epilog=examples("runtime dashboard", "runtime dashboard --no-browser # on a server"))
@@ -27,7 +26,7 @@ def dashboard(no_browser: bool, address: str | None) -> None:
 async def _dashboard(no_browser: bool, address: str | None) -> None:
     async with connect(address):
         session = current_session()
-        door = session.endpoint.service(Dashboard, Service(session.head, DASHBOARD))
+        door = DashboardService.at(session.endpoint, session.head)
         admission = await door.admit(parse_url(session.head.url)[0])
     # A browser sends nobody the part after the #.
     link = f"{admission.url}/#ticket={admission.ticket}"

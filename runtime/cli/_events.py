@@ -5,7 +5,6 @@ import json
 
 import click
 
-from actors.wire import Service
 from runtime.base._text import first_line
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._help import examples
@@ -19,7 +18,7 @@ from runtime.cli._output import say, say_json, show_time
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect
 from runtime.client.session._session import current_session
-from runtime.head.storage._events import EVENTS, EVENTS_KEPT, Event, EventLog
+from runtime.services._observing import EVENTS_KEPT, Event, EventLogService
 
 
 @click.command(epilog=examples("runtime events --lines 20", "runtime events --follow --json"))
@@ -45,7 +44,7 @@ async def _events(follow: bool, count: int, as_json: bool, address: str | None) 
 
     async with connect(address):
         session = current_session()
-        log = session.endpoint.service(EventLog, Service(session.head, EVENTS))
+        log = EventLogService.at(session.endpoint, session.head)
         kept = await log.read(0, False)
         wanted = kept[max(0, len(kept) - count) :]
         if as_json and not follow:

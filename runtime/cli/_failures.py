@@ -8,7 +8,7 @@ from runtime.base._errors import Infeasible
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._text import first_line
-from runtime.client.code import TargetError
+from runtime.client.code._target import TargetError
 
 _MAX_LINE_LENGTH = 1000
 BAD_INPUT = 3

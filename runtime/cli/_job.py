@@ -28,7 +28,7 @@ from runtime.cli._options import (
 from runtime.cli._output import say, say_json, show_time, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
-from runtime.client import _jobs as _client
+from runtime.client import _jobs
 from runtime.client._connect import connect
 from runtime.client.session._session import Session, current_session
 from runtime.model._env import Env
@@ -156,7 +156,7 @@ async def _submit(
     async with connect(address):
         session = current_session()
         async with progress("Submitting the job"):
-            id = await _client.submit(session, command, needs=needs, env=env, retries=retries)
+            id = await _jobs.submit(session, command, needs=needs, env=env, retries=retries)
         if no_wait:
             say(id)
             return
@@ -230,7 +230,7 @@ async def _show_output(session: Session, id: str, *, follow: bool) -> None:
             say(*text.split("\n"), finish_line=False)
             is_mid_line = not text.endswith("\n")
 
-    await _client.read_output(
+    await _jobs.read_output(
         session,
         id,
         show,

@@ -7,10 +7,11 @@ from typing import Any
 import actors
 from actors.wire import interface_of
 from runtime.client._deploy_options import ReplicaOptions
-from runtime.client.code import import_target
 from runtime.client.code._imports import Imports
+from runtime.client.code._target import import_target
+from runtime.client.serving._exposing import expose
 from runtime.model.serving._decorators import app_method, public_methods
-from runtime.model.serving._exposure import Exposure, expose
+from runtime.model.serving._exposure import Exposure
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import click
 import trio
 
 from actors.wire import format_url, parse_url
+from runtime.base._addresses import LOOPBACK, host_facing
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
 from runtime.base._home import Daemon, Home, Listening
@@ -43,15 +44,7 @@ from runtime.cli._output import say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect, find_token, missing_token
-from runtime.launch._private_cluster import LOOPBACK
-from runtime.launch._starter import (
-    START_SECONDS,
-    StartedDaemon,
-    host_facing,
-    open_daemon,
-    open_head_and_node,
-    show_exit,
-)
+from runtime.launch._starter import START_SECONDS, StartedDaemon, open_daemon, open_head_and_node, show_exit
 from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import Labels

@@ -7,7 +7,6 @@ import sys
 import click
 import trio
 
-from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.base._resources import Resources, show_amount
 from runtime.base._text import first_line
 from runtime.base._waiting import first_of
@@ -17,6 +16,7 @@ from runtime.cli._output import say, say_json, table
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect
 from runtime.model._needs import Labels
+from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.model._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
 
 _WATCH_SECONDS = 1.0

@@ -18,8 +18,7 @@ from runtime.cli._options import checked, whole_number
 from runtime.cli._output import say
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
-from runtime.launch._starter import DRAIN_SECONDS, HURRY_SECONDS
-from runtime.model._daemons import STOP_SCALING
+from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING
 
 _POLL_SECONDS = 0.02
 _VANISH_SECONDS = 10.0

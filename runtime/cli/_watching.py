@@ -9,7 +9,7 @@ import trio
 
 import actors
 from runtime.cli._plans import Plan
-from runtime.client.code import capture
+from runtime.client.code._capture import capture
 
 _POLL_SECONDS = 0.25
 

@@ -26,17 +26,18 @@ from runtime.base._errors import Infeasible
 from runtime.base._waiting import persistently
 from runtime.client._deploy_options import ReplicaOptions, make_spec
 from runtime.client._supervisor import ClusterSupervisor
+from runtime.client.serving._exposing import expose
 from runtime.client.session._session import Session, current_session
 from runtime.client.tasks._map import open_map
 from runtime.client.tasks._options import TaskOptions, prepare
 from runtime.client.tasks._tasks import tasks_of
-from runtime.head.directory._directory import Listing
 from runtime.model._env import WorkOptions
 from runtime.model._needs import check_needs
 from runtime.model._specs import ActorSpec
 from runtime.model._status import Status
-from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT, expose
+from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
 from runtime.model.serving._spec import DeploymentSpec
+from runtime.services._directory import Listing
 
 A = TypeVar("A", bound=actors.Actor)
 T = TypeVar("T")

@@ -12,7 +12,6 @@ import actors
 from actors.wire import (
     Address,
     Network,
-    Service,
     Tls,
     current_site,
     from_any_loop,
@@ -20,6 +19,7 @@ from actors.wire import (
     open_outlasting,
     parse_url,
 )
+from runtime.base._addresses import host_facing
 from runtime.base._errors import HeadDown, NoCluster
 from runtime.base._home import Home
 from runtime.base._platform import raise_descriptor_limit
@@ -27,12 +27,12 @@ from runtime.base._settings import limits_of
 from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
 from runtime.base._waiting import persistently
 from runtime.client._cluster import Cluster
-from runtime.client._console import CONSOLE, Console
-from runtime.client.code import check_not_loading_script
+from runtime.client._console import Console
+from runtime.client.code._guard import check_not_loading_script
 from runtime.client.session._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
-from runtime.head._cluster_info import FRONT, Front
-from runtime.launch._starter import host_facing
 from runtime.model._jobs import ATTEMPT_VARIABLE
+from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._console import ConsoleService
 
 
 @from_any_loop
@@ -83,7 +83,7 @@ async def open_client(
             if token is None:
                 raise missing_token(head.url) from None
             raise
-        introduction = await endpoint.service(Front, Service(head, FRONT)).introduce(endpoint.address)
+        introduction = await ClusterInfoService.at(endpoint, head).introduce(endpoint.address)
         endpoint.limits = limits_of(introduction.settings)
         # A script's spans go to its own provider, so one that has no use for OpenTelemetry never loads it.
         if introduction.settings.tracing and "opentelemetry.trace" in sys.modules:
@@ -139,7 +139,9 @@ async def _follow_ingress(session: Session, node: str | None) -> None:
 
 async def _show_output(session: Session) -> None:
     async with actors.open_supervisor() as supervisor:
-        session.endpoint.publish(CONSOLE, await supervisor.spawn(Console, name=CONSOLE))
+        session.endpoint.publish(
+            ConsoleService.published_as, await supervisor.spawn(Console, name=ConsoleService.published_as)
+        )
         await trio.sleep_forever()
 
 

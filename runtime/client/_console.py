@@ -1,21 +1,12 @@
 """Where a client shows what its actors print."""
 
 import sys
-from typing import NamedTuple
 
-import actors
-from actors.wire import Address, Endpoint, Service
 from runtime.base._text import for_terminal, show_passing_line
-
-CONSOLE = "console"
-
-
-class Line(NamedTuple):
-    text: str
-    is_error: bool
+from runtime.services._console import ConsoleService, Line
 
 
-class Console(actors.Actor):
+class Console(ConsoleService):
     async def show(self, label: str, lines: list[Line]) -> None:
         show_passing_line("")
         for text, is_error in lines:
@@ -24,7 +15,3 @@ class Console(actors.Actor):
             line = for_terminal(f"[{label}] {text}").encode(encoding, "backslashreplace").decode(encoding)
             print(line, file=file)
         sys.stdout.flush()
-
-
-def console_at(endpoint: Endpoint, client: Address) -> Console:
-    return endpoint.service(Console, Service(client, CONSOLE))

@@ -11,7 +11,7 @@ from runtime.client.session._session import Session
 from runtime.model._env import Env
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._needs import Needs
-from runtime.worker.jobs._runner import Runner
+from runtime.services._jobs import JOB_RUNNER
 
 _ID_LENGTH = 12
 
@@ -23,7 +23,7 @@ async def submit(
     with own_errors():
         if (reason := await session.autoscaler.check_feasible(needs.shape)) is not None:
             raise Infeasible(f"the job cannot start: {reason}")
-        runner = await session.ship(Runner, (), {}, env)
+        runner = await session.ship_program(JOB_RUNNER, None, env)
         id = session.endpoint.site.new_id()[:_ID_LENGTH]
         names = sorted(runner.env.variables) if runner.env else []
         status = JobStatus(

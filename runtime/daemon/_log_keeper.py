@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import trio
@@ -17,8 +16,7 @@ from runtime.base._platform import process_start
 from runtime.base._settings import Settings
 from runtime.base.logs._files import Header, open_log, rotate_in_place
 from runtime.base.logs._query import matches
-
-LOGS = "logs"
+from runtime.services._observing import Chunk, LogKeeperService
 
 MAX_FILES = 5000
 SWEEP_SECONDS = 30.0
@@ -27,20 +25,7 @@ _NEVER_PRUNED = (*_HELD_OPEN, "events.log")
 _BYTES_PER_READ = 1024 * 1024
 
 
-@dataclass(frozen=True)
-class Chunk:
-    file: str
-    label: str
-    id: str
-    modified: float
-    offset: int
-    """Later than was asked for if what lay between has been rotated away."""
-    data: bytes
-    end: int
-    """Of the log, at the time."""
-
-
-class LogKeeper(actors.Actor, concurrency=16, grace=0):
+class LogKeeper(LogKeeperService, concurrency=16, grace=0):
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._folder = folder
         self._settings = settings
@@ -52,15 +37,11 @@ class LogKeeper(actors.Actor, concurrency=16, grace=0):
             nursery.start_soon(self._sweep_forever)
             yield
 
-    @actors.idempotent
     async def identify_folder(self) -> str:
-        """The same for all the daemons that share a RUNTIME_HOME."""
         # Cloned machines can have the same name, but they did not boot together.
         return f"{socket.gethostname()}:{process_start(1)}:{self._folder}"
 
-    @actors.idempotent
     async def read(self, query: str, offsets: dict[str, int], lines: int | None, most: int) -> list[Chunk]:
-        """The `most` latest matching logs: each from its offset, or else its last `lines`, or all of it."""
         found = (await self._find(query))[-most:]
         chunks = []
         for modified, path in found:

@@ -8,7 +8,6 @@ import trio
 
 import actors
 from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
-from runtime.autoscaler.providers import Invitation, Provider
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
 from runtime.base._tls import load_tls, tls_from_environment
@@ -17,9 +16,9 @@ from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import Scaling
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.dashboard._server import open_dashboard
-from runtime.launch._starter import DRAIN_SECONDS, HURRY_SECONDS
 from runtime.model._cluster_file import parse_scaling
-from runtime.model._daemons import STOP_SCALING, HeadSpec, Ready
+from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING, HeadSpec, Ready
+from runtime.model._providers import Invitation, Provider
 
 logger = logging.getLogger("runtime")
 

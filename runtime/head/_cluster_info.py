@@ -1,7 +1,6 @@
 """What the head says about the cluster as a whole."""
 
 import os
-from dataclasses import dataclass
 
 import actors
 from actors.wire import Address, Fate
@@ -13,20 +12,10 @@ from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
-
-FRONT = "head"
-
-
-@dataclass(frozen=True)
-class Introduction:
-    settings: Settings
-    http_url: str | None = None
-    grpc_address: str | None = None
-    node: str | None = None
-    """Whose ingress that is."""
+from runtime.services._cluster_info import ClusterInfoService, Introduction
 
 
-class Front(actors.Actor, concurrency=1_000_000, grace=0):
+class Front(ClusterInfoService, concurrency=1_000_000, grace=0):
     def __init__(
         self,
         url: str,
@@ -45,7 +34,6 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
         self._controller = controller
         self._autoscaler = autoscaler
 
-    @actors.idempotent
     async def introduce(self, client: Address | None) -> Introduction:
         if client is not None:
             await self._leases.hold(client)
@@ -53,13 +41,10 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
             return Introduction(self._settings)
         return Introduction(self._settings, info.http_url, info.grpc_address, info.id)
 
-    @actors.idempotent
     async def reintroduce(self, node: str | None) -> Introduction:
-        """Once `node`, from the last introduction, is no longer the one to use."""
         await self._membership.wait_replaceable(node)
         return await self.introduce(None)
 
-    @actors.idempotent
     async def status(self) -> Status:
         report = await self._autoscaler.report()
         notes = report.notes | await self._membership.fates()
@@ -93,7 +78,6 @@ class Front(actors.Actor, concurrency=1_000_000, grace=0):
             used=_add_up([node.used for node in living]),
         )
 
-    @actors.idempotent
     async def clients(self) -> list[Address]:
         return await self._leases.clients()
 

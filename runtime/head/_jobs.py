@@ -13,7 +13,7 @@ from actors import ActorNotFound, Overloaded
 from actors.wire import Changes, backoff
 from runtime.head.directory._directory import Directory
 from runtime.head.membership._client_leases import Leases
-from runtime.head.storage._events import Level, record_event
+from runtime.head.storage._events import record_event
 from runtime.head.storage._store import Store
 from runtime.model._env_spec import EnvSpec
 from runtime.model._jobs import (
@@ -29,6 +29,8 @@ from runtime.model._jobs import (
     note_exit,
 )
 from runtime.model._specs import ActorSpec, Exit
+from runtime.services._jobs import JobsService
+from runtime.services._observing import Level
 
 MAX_UNFINISHED = 1000
 HISTORY_JOBS = 500
@@ -44,7 +46,7 @@ class _Job:
     changes: Changes = field(default_factory=Changes)
 
 
-class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
+class Jobs(JobsService, concurrency=1_000_000, grace=0):
     """Runners belong to the directory, so commands run on while this actor, or the head, is away.
 
     Nobody sees a change before it is stored, and the methods that store are shielded so that it is seen.
@@ -70,8 +72,6 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
                     self._nursery.start_soon(self._keep, job, has_runner)
             yield
 
-    @actors.idempotent
-    @actors.shielded
     async def submit(self, record: JobRecord) -> None:
         async with self._admitting:
             if record.status.id in self._jobs:
@@ -84,30 +84,21 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
             record_event("job", record.status.id, f"Job {record.status.id} was submitted.")
             self._nursery.start_soon(self._keep, job, False)
 
-    @actors.idempotent
     async def listing(self) -> list[JobStatus]:
-        """Oldest first."""
         return [each.record.status for each in self._jobs.values()]
 
-    @actors.idempotent
     async def status(self, id: str) -> JobStatus:
-        """Here and below, `id` may be cut short, as long as it is the start of only one."""
         return self._find(id).record.status
 
-    @actors.idempotent
     async def wait_begun(self, id: str) -> None:
-        """Until its command has run, or never will."""
         job = self._find(id)
         await job.changes.wait_until(lambda: job.record.status.started_at or job.record.status.has_ended)
 
-    @actors.idempotent
     async def wait_ended(self, id: str) -> JobStatus:
         job = self._find(id)
         await job.changes.wait_until(lambda: job.record.status.has_ended)
         return job.record.status
 
-    @actors.idempotent
-    @actors.shielded
     async def request_stop(self, id: str) -> None:
         job = self._find(id)
         async with job.lock:
@@ -115,28 +106,20 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
             if not job.record.status.has_ended and job.record.status.exit_code != 0:
                 await self._save(job, replace(job.record, stopping=True))
 
-    @actors.idempotent
     async def read_output(self, id: str, offset: int, wait: bool) -> Output:
-        """Empty if there is nothing past `offset`; with `wait`, only once there never will be."""
         job = self._find(id)
         if wait:
             await job.changes.wait_until(lambda: job.output_size > offset or job.record.status.has_ended)
         return await self._store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
 
-    @actors.idempotent
     async def read_tail(self, id: str) -> bytes:
         return (await self.read_output(id, max(0, self._find(id).output_size - CHUNK_BYTES), False)).data
 
-    @actors.idempotent
     async def env_of(self, runner: str) -> EnvSpec | None:
-        """For a client in its command. A job of another cluster's has none here."""
         job = self._run_by(runner)
         return job.record.runner.env if job and job.record.runner else None
 
-    @actors.idempotent
-    @actors.shielded
     async def begin(self, runner: str, node: str) -> JobStatus | None:
-        """A runner asks before it starts the command, so a job that is stored as pending has not run."""
         if (job := self._run_by(runner)) is None:
             return None
         async with job.lock:
@@ -147,17 +130,12 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
                 await self._save(job, record.with_status(state="running", node=node, started_at=time.time()))
             return job.record.status
 
-    @actors.idempotent
-    @actors.shielded
     async def report_pid(self, runner: str, pid: int) -> None:
         async with self._turn_of(runner) as job:
             if job is not None:
                 await self._save(job, job.record.with_status(pid=pid))
 
-    @actors.idempotent
-    @actors.shielded
     async def report_output(self, runner: str, output: Output) -> None:
-        """The offset counts from the start of this attempt's output."""
         async with self._turn_of(runner) as job:
             if job is not None and (offset := job.record.output_start + output.offset) >= job.output_size:
                 await self._store.add_job_output(
@@ -166,8 +144,6 @@ class Jobs(actors.Actor, concurrency=1_000_000, grace=0):
                 job.output_size = offset + len(output.data)
                 job.changes.notify()
 
-    @actors.idempotent
-    @actors.shielded
     async def report_exit(self, runner: str, returncode: int) -> None:
         async with self._turn_of(runner) as job:
             if job is not None:

@@ -9,8 +9,7 @@ from runtime.ingress._bridge import Bridge, PassThrough
 from runtime.ingress._exchange import JSON, BodyLimits, Event, Exchange, Receive, Send
 from runtime.ingress._failures import Failure, explain, unavailable
 from runtime.ingress._routes import Operation, RouteTable, Served
-from runtime.model.serving._request import pack_request
-from runtime.worker.serving._public import APP_METHOD
+from runtime.model.serving._request import APP_METHOD, pack_request
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -7,16 +7,16 @@ from functools import partial
 import trio
 
 import actors
-from actors.wire import Changes, Message, Service, ValueCodec
+from actors.wire import Changes, Message, ValueCodec
 from runtime.base._waiting import first_of, persistently
 from runtime.client.serving._handles import Handle
 from runtime.client.serving._routing import Routing
 from runtime.client.session._session import Session
 from runtime.ingress._bridge import PassThrough
 from runtime.model.serving._exposure import Exposure, PublicMethod
+from runtime.model.serving._request import GRPC_PREFIX, HTTP_PREFIX
 from runtime.model.serving._spec import Routes, Table
-from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
-from runtime.worker.serving._public import GRPC_PREFIX, HTTP_PREFIX
+from runtime.services._serving import IngressKeeperService
 
 _REFRESH_SECONDS = 1.0
 _COPY = ValueCodec(tuple[Routes, dict[str, Table | None]], "routes")
@@ -60,7 +60,7 @@ class RouteTable:
         self._routings: dict[str, Routing] = {}
         agent = session.endpoint.address.witness
         assert agent is not None
-        self._keeper = session.endpoint.service(IngressKeeper, Service(agent, INGRESS_KEEPER))
+        self._keeper = IngressKeeperService.at(session.endpoint, agent)
         self._refreshes_wanted = self._refreshes_begun = self._refreshes_done = 0
 
     def owner_of(self, path: str) -> Served | None:

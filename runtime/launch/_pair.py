@@ -7,24 +7,10 @@ import contextlib
 import gc
 import os
 import signal
-import struct
 import sys
-from typing import NamedTuple
 
 from runtime.base._platform import set_process_name
-
-ROLES = ("head", "node")
-NUMBER = struct.Struct("!i")
-
-
-class Descriptors(NamedTuple):
-    """Each role's are one argument, with commas between."""
-
-    stdin: int
-    stdout: int
-    stderr: int
-    news: int
-    """Gets two `NUMBER`s: its pid, and in the end its return code."""
+from runtime.launch._pair_member import NUMBER, Descriptors
 
 
 def main() -> None:

@@ -3,12 +3,27 @@
 import contextlib
 import os
 import signal
+import struct
+from typing import NamedTuple
 
 import trio
 
 from runtime.base._pipes import open_pipe
 from runtime.base._platform import process_start
-from runtime.launch._pair import NUMBER, Descriptors
+
+ROLES = ("head", "node")
+NUMBER = struct.Struct("!i")
+
+
+class Descriptors(NamedTuple):
+    """Each role's are one argument, with commas between."""
+
+    stdin: int
+    stdout: int
+    stderr: int
+    news: int
+    """Gets two `NUMBER`s: its pid, and in the end its return code."""
+
 
 UNKNOWN_EXIT = 256
 """Somebody killed the parent, which alone could have told."""

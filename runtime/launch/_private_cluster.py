@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors.wire import Address, from_any_loop
+from runtime.base._addresses import LOOPBACK
 from runtime.base._hardware import node_resources
 from runtime.base._home import Home
 from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles, check_node_tls, load_tls
-from runtime.client.code import check_not_loading_script
+from runtime.client.code._guard import check_not_loading_script
 from runtime.launch._starter import open_head_and_node
 from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
@@ -24,8 +25,6 @@ from runtime.model._needs import check_labels
 
 if TYPE_CHECKING:
     from runtime.client._cluster import Cluster
-
-LOOPBACK = "127.0.0.1"
 
 
 @from_any_loop
@@ -55,7 +54,7 @@ async def open_cluster(
         token = home.ensure_token()
         async with open_head_and_node(home, tls) as (head, node):
             # Only now, so that this and the daemons' own imports run side by side.
-            import runtime._api  # noqa: F401  # Replies can hold only classes that have been imported.
+            import runtime.client._api  # noqa: F401  # Replies can hold only classes that have been imported.
             from runtime.client._connect import open_client
 
             common: dict[str, Any] = {

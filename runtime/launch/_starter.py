@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator
@@ -13,17 +12,13 @@ from typing import Any, Literal
 
 import trio
 
-from actors.wire import parse_url
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
-from runtime.launch._pair import ROLES
-from runtime.launch._pair_member import UNKNOWN_EXIT, PairMember
-from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
+from runtime.launch._pair_member import ROLES, UNKNOWN_EXIT, PairMember
+from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, DaemonSpec, Ready, frame, receive_framed
 
 START_SECONDS = 60.0
-DRAIN_SECONDS = 60.0
-HURRY_SECONDS = 3.0
 
 
 class StartedDaemon:
@@ -146,11 +141,3 @@ async def _end_now(process: trio.Process | PairMember) -> None:
             process.send_signal(each)
         with trio.move_on_after(HURRY_SECONDS, shield=True):
             await process.wait()
-
-
-async def host_facing(url: str) -> str:
-    """Our own address on the route to `url`. Connecting a UDP socket sends nothing."""
-    family, _, _, _, place = (await trio.socket.getaddrinfo(*parse_url(url), type=socket.SOCK_DGRAM))[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(place)
-        return str(probe.getsockname()[0])

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider
 from runtime.base._resources import check_resources
 from runtime.base._settings import ConfigError, Settings, to_seconds
 from runtime.base._settings_table import parse_settings
 from runtime.base._text import closest
 from runtime.base._toml import check_keys, read_toml, within
 from runtime.model._needs import check_labels
+from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider
 
 _TABLES = ("provider", "autoscaler", "node_types")
 _NODE_TYPE_KEYS = ("resources", "labels", "min", "max")

@@ -15,6 +15,8 @@ from runtime.model._needs import Labels
 STOP_SCALING = signal.SIGUSR1
 """Tells a head that the cluster is ending, so that it does not replace the nodes that go first."""
 
+DRAIN_SECONDS = 60.0
+HURRY_SECONDS = 3.0
 _LENGTH = struct.Struct("!I")
 
 

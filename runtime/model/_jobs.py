@@ -13,7 +13,6 @@ from runtime.base._resources import Resources
 from runtime.model._needs import Needs
 from runtime.model._specs import Exit, Program
 
-JOBS = "jobs"
 ATTEMPT_VARIABLE = "RUNTIME_JOB_ATTEMPT"
 """Set for a job's command. Its clients' ids start with the value, which is how they are known as its own."""
 

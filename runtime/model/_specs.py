@@ -10,7 +10,7 @@ from actors import Cause, Restart, SpawnFailed
 from actors.wire import Address, Chain, Context, decode_error
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
-from runtime.client.code import CodePath
+from runtime.model._bundle import CodePath
 from runtime.model._env_spec import EnvSpec
 from runtime.model._needs import Grant, Labels, Needs
 
@@ -143,3 +143,9 @@ def worker_id(actor: str, incarnation: int) -> str:
 def split_worker_id(worker: str) -> tuple[str, int]:
     actor, _, incarnation = worker.rpartition(".")
     return actor, int(incarnation)
+
+
+def own_program(class_name: str, *, grace: float) -> Program:
+    """One of the runtime's own actors, named as "module:Class" so that only its worker has to import it."""
+    module, _, qualname = class_name.partition(":")
+    return Program(class_name, CodePath(module, qualname, None), None, grace)

@@ -5,11 +5,11 @@ import socket
 from functools import partial
 
 from actors.wire import bind, format_url
-from runtime.autoscaler.providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.base._home import Home
 from runtime.base._tls import is_secure
 from runtime.daemon._process import Daemon, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
+from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.node._tree import Machine, run_node
 from runtime.node.fork._client import open_fork_server
 from runtime.node.fork._prefork import Preforked

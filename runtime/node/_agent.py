@@ -16,36 +16,30 @@ from actors.wire import (
     Fate,
     Location,
     Recent,
-    Service,
     Witness,
     encode_error,
 )
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._home import Home
 from runtime.base._waiting import first_of
-from runtime.client.observe._asking import OBSERVER
-from runtime.daemon._log_keeper import LOGS, LogKeeper
-from runtime.head.storage._store import STORE, Store
+from runtime.daemon._log_keeper import LogKeeper
+from runtime.model._env_layout import Folders, start_variables
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
 from runtime.node.fork._launcher import Launcher
+from runtime.services._agent import AgentService, Superseded
+from runtime.services._observing import LogKeeperService, ObserverService
+from runtime.services._store import StoreService
 from runtime.services._worker import Boot, NodeFacts
-from runtime.worker._activation import Folders, start_variables
 
 if TYPE_CHECKING:
     from runtime.node.envs._launchers import Launchers
 
-AGENT = "agent"
 
-
-class Superseded(Exception):
-    """A command came from a head older than one that the node has heard from."""
-
-
-class Agent(Witness, concurrency=1_000_000):
+class Agent(Witness, AgentService, concurrency=1_000_000):
     def __init__(
         self, endpoint: Endpoint, facts: NodeFacts, home: Home, launcher: Launcher, ingress_fds: list[int]
     ) -> None:
@@ -56,7 +50,7 @@ class Agent(Witness, concurrency=1_000_000):
         self._home = home
         self._launcher = launcher
         self._ingress_fds = ingress_fds
-        self._store = endpoint.service(Store, Service(facts.head, STORE))
+        self._store = StoreService.at(endpoint, facts.head)
         self._workers: dict[str, WorkerProcess] = {}
         self._own_workers: set[str] = set()
         self._gone: Recent[str, tuple[DeathNotice, Exit]] = Recent(4096)
@@ -66,10 +60,14 @@ class Agent(Witness, concurrency=1_000_000):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
-            logs = await supervisor.spawn(LogKeeper, self._home.logs, self._facts.settings, name=LOGS)
-            self._endpoint.publish(LOGS, logs)
-            observer = await supervisor.spawn(Observer, self._endpoint, self._workers, name=OBSERVER)
-            self._endpoint.publish(OBSERVER, observer)
+            logs = await supervisor.spawn(
+                LogKeeper, self._home.logs, self._facts.settings, name=LogKeeperService.published_as
+            )
+            self._endpoint.publish(LogKeeperService.published_as, logs)
+            observer = await supervisor.spawn(
+                Observer, self._endpoint, self._workers, name=ObserverService.published_as
+            )
+            self._endpoint.publish(ObserverService.published_as, observer)
             code = Cache(self._home.code, self._facts.settings.code_cache_size)
             self._bundles = Bundles(self._store, code, self._nursery)
             yield
@@ -80,9 +78,7 @@ class Agent(Witness, concurrency=1_000_000):
         self._epoch = max(self._epoch, epoch)
         return self._epoch
 
-    @actors.idempotent
     async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
-        """Run an incarnation unless it has been run already, and wait until it is ready or dead."""
         await self._check_epoch(epoch)
         return await self._launch(assignment, ())
 
@@ -96,7 +92,6 @@ class Agent(Witness, concurrency=1_000_000):
         self._own_workers.add(assignment.worker)
         return await self._launch(assignment, self._ingress_fds)
 
-    @actors.idempotent
     async def wait_exit(self, id: str) -> Exit:
         if (worker := self._workers.get(id)) is not None:
             await worker.changes.wait_until(lambda: worker.exit)
@@ -106,9 +101,7 @@ class Agent(Witness, concurrency=1_000_000):
         drained = self._draining and exit.cause == Stopped("supervisor")
         return replace(exit, cause=NodeLost(str(self._facts.agent.id))) if drained else exit
 
-    @actors.idempotent
     async def halt(self, id: str, cause: Cause, epoch: int | None = None) -> None:
-        """There is no epoch if it is this node's own decision."""
         if epoch is not None:
             await self._check_epoch(epoch)
         if (worker := self._workers.get(id)) is not None:
@@ -142,17 +135,14 @@ class Agent(Witness, concurrency=1_000_000):
             if worker.pid and id not in self._own_workers
         ]
 
-    @actors.idempotent
     async def list_own_workers(self) -> list[tuple[str, Location]]:
         workers = (self._workers[id] for id in self._own_workers if id in self._workers)
         return [(worker.assignment.spec.label, worker.location) for worker in workers if worker.location]
 
-    @actors.idempotent
     async def report_started(self, id: str, location: Location) -> None:
         if id in self._workers:
             self._workers[id].started(location)
 
-    @actors.idempotent
     async def report_ended(self, id: str, exit: Exit) -> None:
         if id in self._workers:
             self._workers[id].ended(exit)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import trio
@@ -9,8 +10,7 @@ import trio
 import actors
 from actors.wire import Endpoint, Service, interface_of, qualified_name
 from runtime.base._settings import Settings
-from runtime.client.code import CodePath
-from runtime.model._specs import Program
+from runtime.model._specs import own_program
 from runtime.node._agent import Agent
 from runtime.node._own_process import OwnProcess
 from runtime.node.envs._agent import EnvAgent
@@ -45,11 +45,9 @@ class EnvAgentKeeper(actors.Actor, concurrency=65536, grace=0):
 
     def _start(self) -> OwnProcess:
         interface = interface_of(EnvAgent)
-        program = Program(
-            qualified_name(EnvAgent),
-            CodePath(EnvAgent.__module__, EnvAgent.__qualname__, None),
-            interface.constructor.encode_arguments(self._arguments, {}, self._endpoint),
-            interface.options.grace,
+        program = replace(
+            own_program(qualified_name(EnvAgent), grace=interface.options.grace),
+            arguments=interface.constructor.encode_arguments(self._arguments, {}, self._endpoint),
         )
         self._process = OwnProcess(self._agent, "EnvAgent", program)
         self._nursery.start_soon(self._process.keep, "the environment agent", self._agent.launch_own)

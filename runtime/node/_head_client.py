@@ -8,12 +8,13 @@ from contextlib import asynccontextmanager
 import trio
 
 import actors
-from actors.wire import Endpoint, Service
+from actors.wire import Endpoint
 from runtime.base._waiting import persistently
-from runtime.head.directory._directory import DIRECTORY, Directory
-from runtime.head.membership._membership import MEMBERSHIP, Membership
 from runtime.model._specs import NodeInfo
-from runtime.node._agent import Agent, Superseded
+from runtime.node._agent import Agent
+from runtime.services._agent import Superseded
+from runtime.services._directory import DirectoryService
+from runtime.services._membership import MembershipService
 from runtime.services._worker import NodeFacts
 
 _FAREWELL_SECONDS = 1.0
@@ -26,8 +27,8 @@ class HeadClient(actors.Actor):
     def __init__(
         self, endpoint: Endpoint, facts: NodeFacts, info: NodeInfo, agent: Agent, expelled: trio.Event
     ) -> None:
-        self._membership = endpoint.service(Membership, Service(facts.head, MEMBERSHIP))
-        self._directory = endpoint.service(Directory, Service(facts.head, DIRECTORY))
+        self._membership = MembershipService.at(endpoint, facts.head)
+        self._directory = DirectoryService.at(endpoint, facts.head)
         self._interval = facts.settings.heartbeat_interval
         self._info = info
         self._agent = agent

@@ -8,26 +8,22 @@ import trio
 
 import actors
 from runtime.base._waiting import first_of, persistently
-from runtime.client.code import CodePath
-from runtime.head.serving._controller import Controller
-from runtime.model._specs import Program
+from runtime.model._specs import own_program
 from runtime.node._agent import Agent
 from runtime.node._own_process import OwnProcess
+from runtime.services._serving import ControllerService, IngressKeeperService
 
-INGRESS_KEEPER = "ingress"
-
-_MODULE = "runtime.ingress._server"
 _GRACE_SECONDS = 20.0
 
 
-class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
+class IngressKeeper(IngressKeeperService, grace=_GRACE_SECONDS + 5):
     """The agent holds the listening socket, so connections wait in its backlog during a start or restart."""
 
-    def __init__(self, agent: Agent, controller: Controller, listener_fd: int) -> None:
+    def __init__(self, agent: Agent, controller: ControllerService, listener_fd: int) -> None:
         self._agent = agent
         self._controller = controller
         self._listener_fd = listener_fd
-        program = Program(f"{_MODULE}:Ingress", CodePath(_MODULE, "Ingress", None), None, _GRACE_SECONDS)
+        program = own_program("runtime.ingress._server:Ingress", grace=_GRACE_SECONDS)
         self._process = OwnProcess(agent, "Ingress", program)
         self._needed = trio.Event()
         self._routes: bytes | None = None
@@ -41,12 +37,9 @@ class IngressKeeper(actors.Actor, grace=_GRACE_SECONDS + 5):
         await self._agent.halt(self._process.assignment.worker, actors.Stopped("supervisor"))
         await self._agent.wait_exit(self._process.assignment.worker)
 
-    @actors.idempotent
     async def keep_routes(self, routes: bytes) -> None:
-        """What the ingress knows, for the next one to go by if the head is down."""
         self._routes = routes
 
-    @actors.idempotent
     async def kept_routes(self) -> bytes | None:
         return self._routes
 

@@ -1,40 +1,31 @@
 """On each node, the actor that reads its workers, so that the head needs no link to any of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import trio
 
-import actors
-from actors.wire import Endpoint, Reading, Registry, Snapshot, metered_name, take_reading
+from actors.wire import Endpoint, Reading, Registry, metered_name, take_reading
 from runtime.base.logs._query import matches
-from runtime.client.observe._asking import PROCESS_SECONDS, ask_all, registry_at
+from runtime.client.observe._asking import (
+    PROCESS_SECONDS,
+    ask_all,
+    count_in_processes,
+    find_in_processes,
+    registry_at,
+)
 from runtime.daemon._ledger import Ledger, add_up_levels, is_users
 from runtime.node._process import WorkerProcess
 from runtime.node._stuck import force_snapshot
+from runtime.services._observing import ObserverService, Sighting
 
 
-@dataclass(frozen=True)
-class Sighting:
-    """One actor, in the process where it was found."""
-
-    id: str
-    label: str
-    state: str
-    pid: int | None
-    node: str | None
-    snapshot: Snapshot | None
-
-
-class Observer(actors.Actor, concurrency=64, grace=0):
+class Observer(ObserverService, concurrency=64, grace=0):
     def __init__(self, endpoint: Endpoint, workers: Mapping[str, WorkerProcess]) -> None:
         self._endpoint = endpoint
         self._workers = workers
         self._ledger = Ledger()
 
-    @actors.idempotent
     async def measure(self, with_users: bool) -> Reading:
-        """This node and its workers, the dead ones included, as if they were one process."""
 
         async def ask(worker: WorkerProcess) -> Reading:
             spec = worker.assignment.spec
@@ -55,25 +46,19 @@ class Observer(actors.Actor, concurrency=64, grace=0):
     async def take_last(self, worker: str, reading: Reading) -> None:
         self._absorb({worker: reading})
 
-    @actors.idempotent
     async def find_workers(self, query: str) -> list[Sighting]:
-        """Those that match, whether or not they answer."""
         specs = ((each, each.assignment.spec) for each in self._workers.values())
         found = [each for each, spec in specs if matches(query, spec.label, spec.id)]
         return list((await ask_all(found, self._look_at, 2 * PROCESS_SECONDS + 1)).values())
 
-    @actors.idempotent
     async def find_inner(self, query: str) -> list[Sighting]:
-        """Those that match among the actors that this node and its workers supervise in-process."""
         registries = [
             *map(self._registry, self._reachable()),
             registry_at(self._endpoint, self._endpoint.address),
         ]
         return await find_in_processes(registries, query)
 
-    @actors.idempotent
     async def count_unanswered(self, ids: list[str]) -> list[int]:
-        """How many calls this node's other workers have sent to each actor, and had no answer to."""
         callers = [each for each in self._reachable() if each.assignment.spec.id not in ids]
         return await count_in_processes([*map(self._registry, callers)], ids)
 
@@ -100,29 +85,6 @@ class Observer(actors.Actor, concurrency=64, grace=0):
     def _registry(self, worker: WorkerProcess) -> Registry:
         assert worker.location is not None and worker.location.address is not None
         return registry_at(self._endpoint, worker.location.address)
-
-
-async def find_in_processes(registries: list[Registry], query: str) -> list[Sighting]:
-    async def find(registry: Registry) -> list[Sighting]:
-        return [
-            Sighting(
-                each.id,
-                each.label,
-                each.state,
-                each.location.pid if each.location else None,
-                each.location.node if each.location else None,
-                await registry.inspect(each.id),
-            )
-            for each in await registry.summarize()
-            if matches(query, each.label, each.id)
-        ]
-
-    return [each for found in (await ask_all(registries, find, PROCESS_SECONDS)).values() for each in found]
-
-
-async def count_in_processes(registries: list[Registry], ids: list[str]) -> list[int]:
-    counts = await ask_all(registries, lambda each: each.count_unanswered(ids), PROCESS_SECONDS)
-    return [sum(each[index] for each in counts.values()) for index in range(len(ids))]
 
 
 def _name(worker: WorkerProcess) -> str:

@@ -9,7 +9,7 @@ import actors
 from actors.wire import Changes
 from runtime.base.logs._files import LogWriter
 from runtime.base.logs._lines import LineSplitter
-from runtime.client._console import Console, Line
+from runtime.services._console import ConsoleService, Line
 
 _MAX_UNSENT_LINES = 10_000
 _LINES_PER_CALL = 500
@@ -18,7 +18,7 @@ _LINES_PER_CALL = 500
 class Output:
     """A slow client loses lines, and is told so. It never slows the worker, and the file has them all."""
 
-    def __init__(self, label: str, log: LogWriter, console: Console | None) -> None:
+    def __init__(self, label: str, log: LogWriter, console: ConsoleService | None) -> None:
         self.interceptors: set[Callable[[str], bool]] = set()
         """Each sees every line of stderr, and says whether it was meant for it and not for the client."""
         self._label = label

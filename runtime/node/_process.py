@@ -10,16 +10,16 @@ import trio
 
 import actors
 from actors import Cause, Stopped
-from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Service, Started, open_nursery
+from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Started, open_nursery
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
 from runtime.base._waiting import pass_on, persistently
 from runtime.base.logs._files import LogWriter
-from runtime.client._console import console_at
 from runtime.model._specs import Assignment, Exit
 from runtime.node._output import Output
 from runtime.node.fork._launcher import Launcher, Process
-from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.services._console import ConsoleService
+from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, Boot, WorkerService
 
 _CANCEL_SECONDS = 1.0
 """How long a cancelled actor has to clean up before its process is killed."""
@@ -117,7 +117,7 @@ class WorkerProcess:
 
     async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
         spec = self.assignment.spec
-        console = console_at(self._endpoint, spec.console) if spec.console else None
+        console = ConsoleService.at(self._endpoint, spec.console) if spec.console else None
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
@@ -170,7 +170,7 @@ class WorkerProcess:
         assert self.process is not None and self.location is not None and self.location.address is not None
         if cause == actors.Stalled():
             self.process.dump_stack()
-        worker = self._endpoint.service(Worker, Service(self.location.address, WORKER))
+        worker = WorkerService.at(self._endpoint, self.location.address)
         # Until it is heard, as a lost stop would cost the actor its teardown. A kill need not wait for that.
         nursery.start_soon(partial(persistently, worker.halt, cause))
 

@@ -4,53 +4,24 @@ One signal has two effects there. faulthandler writes each thread's stack to std
 the GIL. Then, if the main thread gets back to Python, a handler puts a whole snapshot in shared memory.
 """
 
-import faulthandler
 import linecache
 import re
-import signal
 import zlib
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from types import FrameType
 
 import trio
 
 from actors import EncodingError
-from actors.wire import Frame, Site, Snapshot, ThreadStack, ValueCodec, is_users_file, take_snapshot
-from runtime.base._platform import STACK_DUMP_SIGNAL
+from actors.wire import Frame, Snapshot, ThreadStack, is_users_file
 from runtime.node._output import Output
 from runtime.node.fork._launcher import Process
-from runtime.services._worker import SNAPSHOT_OFFSET
+from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
 
 _SNAPSHOT_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+).*\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-
-
-@cache
-def _codec() -> ValueCodec:
-    return ValueCodec(Snapshot, "snapshot")
-
-
-def answer_signals(memory: memoryview, site: Site) -> None:
-    """In a worker's main thread."""
-    area = memory[SNAPSHOT_OFFSET:]
-
-    def write_snapshot(number: int, frame: FrameType | None) -> None:
-        # An exception would come out of whatever code the signal interrupted.
-        with suppress(Exception):
-            data = zlib.compress(_codec().encode(take_snapshot(site, interrupted=frame)))
-            area[1 : 1 + len(data)] = data
-            area[0] = (area[0] + 1) % 256
-
-    # While it has no handler, the signal would end the process.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_DUMP_SIGNAL])
-    faulthandler.unregister(STACK_DUMP_SIGNAL)
-    signal.signal(STACK_DUMP_SIGNAL, write_snapshot)
-    faulthandler.register(STACK_DUMP_SIGNAL, file=2, all_threads=True, chain=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_DUMP_SIGNAL])
 
 
 async def force_snapshot(process: Process, output: Output) -> Snapshot | None:
@@ -64,7 +35,7 @@ async def force_snapshot(process: Process, output: Output) -> Snapshot | None:
             while not dump.threads or process.memory[SNAPSHOT_OFFSET] == before:  # noqa: ASYNC110
                 await trio.sleep(_POLL_SECONDS)
             data = zlib.decompressobj().decompress(bytes(process.memory[SNAPSHOT_OFFSET + 1 :]))
-            snapshot: Snapshot = _codec().decode(data)
+            snapshot: Snapshot = snapshot_codec().decode(data)
             return snapshot
     except ValueError:
         pass  # It has died, and its memory is gone.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import trio
 
 import actors
-from actors.wire import WITNESS, Address, Network, Service, Site, open_endpoint, use_site
+from actors.wire import WITNESS, Address, Network, Site, open_endpoint, use_site
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
@@ -16,18 +16,18 @@ from runtime.base._tls import inherited_tls
 from runtime.base._waiting import first_of, persistently
 from runtime.base.logs._format import log_as_json
 from runtime.client.session._session import reach_head
-from runtime.head._cluster_info import FRONT, Front
-from runtime.head.serving._controller import CONTROLLER, Controller
 from runtime.model._daemons import NodeSpec
 from runtime.model._specs import NodeInfo
-from runtime.node._agent import AGENT, Agent
+from runtime.node._agent import Agent
 from runtime.node._env_keeper import EnvAgentKeeper
 from runtime.node._head_client import HeadClient
-from runtime.node._ingress_keeper import INGRESS_KEEPER, IngressKeeper
+from runtime.node._ingress_keeper import IngressKeeper
 from runtime.node._memory import MemoryGuard
 from runtime.node.envs._client import EnvClient
-from runtime.node.envs._protocol import ENV_CLIENT
 from runtime.node.fork._launcher import Launcher
+from runtime.services._agent import AgentService
+from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._serving import ControllerService, IngressKeeperService
 from runtime.services._worker import NodeFacts
 
 logger = logging.getLogger("runtime")
@@ -78,9 +78,7 @@ async def _be_a_member(
         ) as endpoint:
             if first:
                 await reach_head(endpoint, head)
-            settings = (
-                await persistently(endpoint.service(Front, Service(head, FRONT)).introduce, None)
-            ).settings
+            settings = (await persistently(ClusterInfoService.at(endpoint, head).introduce, None)).settings
             site.limits = endpoint.limits = limits_of(settings)
             if settings.json_logs:
                 log_as_json("node", site.node)
@@ -112,26 +110,33 @@ async def _be_a_member(
                     Home(spec.home),
                     machine.launcher,
                     list(machine.ingress_fds),
-                    name=AGENT,
+                    name=AgentService.published_as,
                 )
-                endpoint.publish(AGENT, agent)
+                endpoint.publish(AgentService.published_as, agent)
                 endpoint.publish(WITNESS, agent)
                 keeper = await supervisor.spawn(
                     EnvAgentKeeper, endpoint, agent, Home(spec.home).envs, settings, name="env-agent"
                 )
                 endpoint.publish(
-                    ENV_CLIENT, await supervisor.spawn(EnvClient, endpoint, keeper, settings, name=ENV_CLIENT)
+                    EnvClient.published_as,
+                    await supervisor.spawn(
+                        EnvClient, endpoint, keeper, settings, name=EnvClient.published_as
+                    ),
                 )
                 client = await supervisor.spawn(
                     HeadClient, endpoint, facts, info, agent, expelled, name="head"
                 )
                 ingress = None
                 if machine.ingress_fds:
-                    controller = endpoint.service(Controller, Service(head, CONTROLLER))
+                    controller = ControllerService.at(endpoint, head)
                     ingress = await supervisor.spawn(
-                        IngressKeeper, agent, controller, machine.ingress_fds[0], name=INGRESS_KEEPER
+                        IngressKeeper,
+                        agent,
+                        controller,
+                        machine.ingress_fds[0],
+                        name=IngressKeeperService.published_as,
                     )
-                    endpoint.publish(INGRESS_KEEPER, ingress)
+                    endpoint.publish(IngressKeeperService.published_as, ingress)
                 if machine.has_memory_gauge:
                     await supervisor.spawn(MemoryGuard, agent, settings, name="memory")
                 on_joined()

@@ -1,15 +1,17 @@
 """What a node agent gives a worker process: its orders, and the memory that they share."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, field
+from functools import cache
 
 import actors
 from actors import Cause
-from actors.wire import MARKS_SIZE, Address, Cell, ValueCodec
+from actors.wire import MARKS_SIZE, Address, Snapshot, ValueCodec
 from runtime.base._settings import Settings
+from runtime.model._env_layout import Folders
 from runtime.model._specs import Assignment
-from runtime.worker._activation import Folders
+from runtime.services._base import SystemService
 
-WORKER = "worker"
 WORKER_ENTRY = "runtime.worker._rehearsal:main"
 
 # The marks, then one byte that the worker's loop keeps changing, then room for a stuck worker's snapshot.
@@ -45,12 +47,17 @@ class Boot:
 BOOT = ValueCodec(Boot, "boot")
 
 
-class Worker(actors.Actor, grace=0):
-    """In each worker process, takes the agent's orders about the actor there."""
+@cache
+def snapshot_codec() -> ValueCodec:
+    return ValueCodec(Snapshot, "snapshot")
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell = cell
+
+class WorkerService(SystemService):
+    """In each worker: takes the node agent's orders about the actor there."""
+
+    published_as = "worker"
 
     @actors.idempotent
+    @abstractmethod
     async def halt(self, cause: Cause) -> None:
-        self._cell.halt(cause)
+        """Begin to end the actor. The end is graceful only if `cause` is `Stopped`."""

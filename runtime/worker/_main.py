@@ -10,11 +10,11 @@ from pathlib import Path
 import trio
 
 import actors
+from actors import Cause
 from actors.wire import (
     Cell,
     Endpoint,
     Network,
-    Service,
     Site,
     encode_error,
     interface_of,
@@ -28,20 +28,20 @@ from runtime.base._platform import set_process_name
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import persistently
-from runtime.client.code import load
-from runtime.client.observe._asking import OBSERVER
+from runtime.client.code._load import load
 from runtime.client.session._session import Session, open_session
 from runtime.model._specs import Exit
-from runtime.node._agent import AGENT, Agent
-from runtime.node._observer import Observer
-from runtime.node._stuck import answer_signals
-from runtime.services._worker import BOOT, PULSE_OFFSET, WORKER, Boot, Worker
+from runtime.services._agent import AgentService
+from runtime.services._observing import ObserverService
+from runtime.services._serving import ReplicaService
+from runtime.services._worker import BOOT, PULSE_OFFSET, Boot, WorkerService
 from runtime.worker._activation import activate
 from runtime.worker._observing import observe_worker
 from runtime.worker._share import share_variables
+from runtime.worker._snapshots import answer_signals
 from runtime.worker.serving._asgi import with_app
 from runtime.worker.serving._public import ingress_methods
-from runtime.worker.serving._replica import REPLICA, Replica
+from runtime.worker.serving._replica import Replica
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
@@ -89,19 +89,19 @@ async def serve_worker(
         ):
             session.grpc_address = node.grpc_address
             session.shipper.inherited = assignment.spec.program.env
-            agent = endpoint.service(Agent, Service(node.agent, AGENT))
+            agent = AgentService.at(endpoint, node.agent)
             exit = await _Host(boot, session, agent, memory).run(fds)
             spec = assignment.spec
             last = take_reading(site, (metered_name(spec.label, spec.id), spec.id))
             if last.totals:
-                observer = endpoint.service(Observer, Service(node.agent, OBSERVER))
+                observer = ObserverService.at(endpoint, node.agent)
                 with contextlib.suppress(actors.ActorError):
                     await actors.tell(observer.take_last, assignment.worker, last)
             await persistently(agent.report_ended, assignment.worker, exit)
 
 
 class _Host:
-    def __init__(self, boot: Boot, session: Session, agent: Agent, memory: memoryview) -> None:
+    def __init__(self, boot: Boot, session: Session, agent: AgentService, memory: memoryview) -> None:
         self._boot = boot
         self._spec = boot.assignment.spec
         self._session = session
@@ -118,9 +118,15 @@ class _Host:
         observe_worker(self._spec, self._endpoint.site.node, self._boot.node.settings)
         self._endpoint.site.on_stall = cell.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
-            self._endpoint.publish(WORKER, await supervisor.spawn(Worker, cell, name=WORKER))
+            self._endpoint.publish(
+                WorkerService.published_as,
+                await supervisor.spawn(Worker, cell, name=WorkerService.published_as),
+            )
             if self._spec.replica is not None:
-                self._endpoint.publish(REPLICA, await supervisor.spawn(Replica, cell, name=REPLICA))
+                self._endpoint.publish(
+                    ReplicaService.published_as,
+                    await supervisor.spawn(Replica, cell, name=ReplicaService.published_as),
+                )
             nursery.start_soon(self._report_start, cell)
             nursery.start_soon(self._keep_pulse, cell, nursery)
             cause = await cell.run(construct, self._ready.set, self._boot.assignment.chain)
@@ -179,3 +185,13 @@ class _Host:
                 nursery.start_soon(partial(persistently, halt))
                 told_agent = True
             await trio.sleep(self._boot.node.settings.heartbeat_interval / 2)
+
+
+class Worker(WorkerService, grace=0):
+    """In each worker process, takes the agent's orders about the actor there."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    async def halt(self, cause: Cause) -> None:
+        self._cell.halt(cause)

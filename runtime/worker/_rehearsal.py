@@ -9,12 +9,11 @@ import secrets
 import trio
 
 import actors
-import runtime._api  # noqa: F401
+import runtime.client._api  # noqa: F401
 from actors.wire import (
     Address,
     Location,
     Registry,
-    Service,
     Site,
     ValueCodec,
     interface_of,
@@ -23,15 +22,16 @@ from actors.wire import (
     use_site,
 )
 from runtime.base._settings import Settings
-from runtime.client.code import CodePath
 from runtime.client.session._session import open_session
+from runtime.model._bundle import CodePath
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
-from runtime.node._agent import AGENT, Agent
-from runtime.services._worker import BOOT, Boot, NodeFacts, Worker
+from runtime.services._agent import AgentService
+from runtime.services._worker import BOOT, Boot, NodeFacts
+from runtime.worker._main import Worker
 from runtime.worker._main import main as main
 from runtime.worker.serving._replica import Replica
-from runtime.worker.tasks._runner import Runner
+from runtime.worker.tasks._runner import TaskRunner
 
 _LONGEST_SECONDS = 5.0
 
@@ -48,8 +48,8 @@ def _rehearse() -> None:
         codec.decode(codec.encode(value))
 
     for name in "report_started", "report_ended":
-        interface_of(Agent).message(name)
-    for cls in Registry, Worker, Replica, Runner:
+        interface_of(AgentService).message(name)
+    for cls in Registry, Worker, Replica, TaskRunner:
         interface = interface_of(cls)
         for name in interface.handlers:
             interface.method(name)
@@ -88,13 +88,13 @@ async def _report_to_an_understudy() -> None:
     network, token = _SocketPairs(), secrets.token_hex()
     with trio.move_on_after(_LONGEST_SECONDS):
         async with open_endpoint(token, network=network, port=1) as node, actors.open_supervisor() as agents:
-            node.publish(AGENT, await agents.spawn(_Understudy))
+            node.publish(AgentService.published_as, await agents.spawn(_Understudy))
             with use_site(Site()):
                 async with (
                     open_endpoint(token, network=network) as worker,
                     open_session(worker, node.address, Settings(), None, None),
                 ):
-                    agent = worker.service(Agent, Service(node.address, AGENT))
+                    agent = AgentService.at(worker, node.address)
                     await agent.report_started("", Location(worker.address, 1, 0, None, 1))
 
 

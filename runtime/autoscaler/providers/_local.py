@@ -7,18 +7,14 @@ from contextlib import asynccontextmanager
 import trio
 
 import actors
-from runtime.autoscaler.providers import (
-    Instance,
-    Invitation,
-    NodeType,
-    Provider,
-    labels_of,
-)
+from runtime.autoscaler.providers import Instance, Invitation, NodeType, Provider
+from runtime.base._addresses import host_facing
 from runtime.base._home import Daemon, Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import tls_from_environment
-from runtime.launch._starter import DRAIN_SECONDS, StartedDaemon, host_facing, open_daemon, show_exit
-from runtime.model._daemons import NodeSpec
+from runtime.launch._starter import StartedDaemon, open_daemon, show_exit
+from runtime.model._daemons import DRAIN_SECONDS, NodeSpec
+from runtime.model._providers import labels_of
 
 _POLL_SECONDS = 0.02
 

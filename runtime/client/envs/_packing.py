@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, cast
 
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._text import decode_text
-from runtime.client.code import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.client.envs._requirements import files_behind, read_requirements
+from runtime.model._bundle import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec, Packages
 

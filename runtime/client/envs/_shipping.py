@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import trio
 
-from runtime.client.code import Bundle
-from runtime.head.storage._store import Store
+from runtime.model._bundle import Bundle
 from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec
+from runtime.services._store import StoreService
 
 _FOR_INSTALLER = ("PIP_", "UV_")
 
@@ -22,7 +22,7 @@ class Packed(NamedTuple):
 
 
 class Shipper:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: StoreService) -> None:
         self.inherited: EnvSpec | None = None
         """The environment of this process, which the work that it starts has too."""
         self._store = store

@@ -8,11 +8,12 @@ import trio
 
 import actors
 from actors.wire import REGISTRY, Address, Endpoint, Registry, Service, open_nursery
+from runtime.base.logs._query import matches
+from runtime.services._observing import Sighting
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-OBSERVER = "observer"
 
 PROCESS_SECONDS = 2.0
 """How long a process has to answer."""
@@ -36,3 +37,26 @@ async def ask_all(subjects: Iterable[K], question: Callable[[K], Awaitable[T]], 
         for subject in subjects:
             nursery.start_soon(ask, subject)
     return answers
+
+
+async def find_in_processes(registries: list[Registry], query: str) -> list[Sighting]:
+    async def find(registry: Registry) -> list[Sighting]:
+        return [
+            Sighting(
+                each.id,
+                each.label,
+                each.state,
+                each.location.pid if each.location else None,
+                each.location.node if each.location else None,
+                await registry.inspect(each.id),
+            )
+            for each in await registry.summarize()
+            if matches(query, each.label, each.id)
+        ]
+
+    return [each for found in (await ask_all(registries, find, PROCESS_SECONDS)).values() for each in found]
+
+
+async def count_in_processes(registries: list[Registry], ids: list[str]) -> list[int]:
+    counts = await ask_all(registries, lambda each: each.count_unanswered(ids), PROCESS_SECONDS)
+    return [sum(each[index] for each in counts.values()) for index in range(len(ids))]

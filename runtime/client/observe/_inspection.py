@@ -3,12 +3,18 @@
 from dataclasses import dataclass, field, replace
 
 import actors
-from actors.wire import Activity, Address, RunningCall, Service, Summary, ThreadStack
+from actors.wire import Activity, Address, RunningCall, Summary, ThreadStack
 from runtime.base.logs._query import matches
-from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, ask_all, registry_at
+from runtime.client.observe._asking import (
+    NODE_SECONDS,
+    ask_all,
+    count_in_processes,
+    find_in_processes,
+    registry_at,
+)
 from runtime.client.session._session import Session
-from runtime.head.membership._membership import MEMBERSHIP, Membership
-from runtime.node._observer import Observer, Sighting, count_in_processes, find_in_processes
+from runtime.services._membership import MembershipService
+from runtime.services._observing import ObserverService, Sighting
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,9 @@ class Inspection:
 async def inspect_actors(session: Session, query: str) -> list[Inspection]:
     """Those that `query` names: by name, class, label, id or deployment."""
     endpoint = session.endpoint
-    membership = endpoint.service(Membership, Service(session.head, MEMBERSHIP))
+    membership = MembershipService.at(endpoint, session.head)
     nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
-    observers = [endpoint.service(Observer, Service(each, OBSERVER)) for each in nodes]
+    observers = [ObserverService.at(endpoint, each) for each in nodes]
     scripts: list[Address] = [each for each in await session.front.clients() if each.node is None]
     others = [registry_at(endpoint, each) for each in (session.head, *scripts)]
     summaries = {

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import Address, Endpoint, Service, open_nursery
+from actors.wire import Address, Endpoint, open_nursery
 from runtime.base.logs._lines import LineSplitter
 from runtime.base.logs._query import matches
-from runtime.daemon._log_keeper import LOGS, Chunk, LogKeeper
-from runtime.head.membership._membership import MEMBERSHIP, Membership
+from runtime.services._membership import MembershipService
+from runtime.services._observing import Chunk, LogKeeperService
 
 POLL_SECONDS = 0.5
 _MOST_LOGS = 256
@@ -74,7 +74,7 @@ class LogReader:
         self.unanswered = []
 
         async def ask(daemon: Address) -> None:
-            keeper = self._endpoint.service(LogKeeper, Service(daemon, LOGS))
+            keeper = LogKeeperService.at(self._endpoint, daemon)
             try:
                 with trio.fail_after(_ANSWER_SECONDS):
                     folder = self._folders[daemon] = (
@@ -111,7 +111,7 @@ class LogReader:
         return passages + self.finish()
 
     async def _choose_daemons(self) -> tuple[list[Address], str]:
-        membership = self._endpoint.service(Membership, Service(self._head, MEMBERSHIP))
+        membership = MembershipService.at(self._endpoint, self._head)
         nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
         named = [each for each in nodes if matches(self._query, f"node {each.id}", str(each.id))]
         return (named, "node") if named else ([*nodes, self._head], self._query)

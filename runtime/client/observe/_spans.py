@@ -20,7 +20,7 @@ from actors.wire import (
     request_id_of,
     tracing,
 )
-from runtime.worker.tasks._runner import Runner
+from runtime.services._tasks import TaskRunnerService
 
 _W3C = TraceContextTextMapPropagator()
 _HEADERS = ("traceparent", "tracestate")
@@ -117,7 +117,7 @@ class _Tracer:
     def begin_handling(
         self, cls: type, actor: str, method: Method, sent: Trace, arrived: float, *, is_tell: bool
     ) -> _Span | None:
-        is_task = method.handler.function is Runner.run
+        is_task = issubclass(cls, TaskRunnerService) and method.handler.function.__name__ == "run"
         if is_own(cls) and not is_task:
             return None
         attributes: dict[str, str | float] = {

@@ -7,14 +7,14 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import Address, Location, Service, Summary, open_nursery
+from actors.wire import Address, Location, Summary, open_nursery
 from runtime.client.observe._asking import registry_at
 from runtime.client.session._session import Session
-from runtime.head.directory._directory import Overview
 from runtime.model._jobs import attempt_of
 from runtime.model._specs import split_worker_id
 from runtime.model._status import NodeStatus
-from runtime.node._agent import AGENT, Agent
+from runtime.services._agent import AgentService
+from runtime.services._directory import Overview
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class _Survey:
         await self._fill(branch, address)
         if not branch.children:
             return
-        agent = self._session.endpoint.service(Agent, Service(address, AGENT))
+        agent = AgentService.at(self._session.endpoint, address)
         own: list[tuple[str, Location]] = await self._ask(branch, agent.list_own_workers)
         for label, location in own:
             number = location.incarnation

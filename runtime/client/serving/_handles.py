@@ -25,7 +25,7 @@ from actors.wire import (
 )
 from runtime.client.serving._router import Router
 from runtime.client.serving._routing import Event, Routing
-from runtime.head.serving._controller import Controller
+from runtime.services._serving import ControllerService
 
 A = TypeVar("A", bound=actors.Actor)
 
@@ -56,7 +56,7 @@ class Routers:
             self._changes.notify()
 
     async def run(self) -> None:
-        controller = self.endpoint.service(Controller, self.controller)
+        controller = ControllerService.at(self.endpoint, self.controller.address)
         try:
             async with actors.open_supervisor() as supervisor:
                 while True:

@@ -9,12 +9,11 @@ import trio
 
 import actors
 from actors import ActorDied, ActorNotFound, ActorUnreachable
-from actors.wire import Endpoint, Service
+from actors.wire import Endpoint
 from runtime.base._waiting import persistently
 from runtime.client.serving._choice import has_room
 from runtime.client.serving._routing import RoutedReplica, Routing
-from runtime.head.serving._controller import Controller
-from runtime.worker.serving._replica import REPLICA, Replica
+from runtime.services._serving import ControllerService, ReplicaService
 
 _QUIET_PERIODS_BETWEEN_PROBES = 3
 _REPORT_INTERVAL_SECONDS = 0.5
@@ -23,7 +22,7 @@ _REPORT_INTERVAL_SECONDS = 0.5
 class Router(actors.Actor, grace=0):
     """Follows the controller, probes replicas and reports the queue. It ends when the deployment does."""
 
-    def __init__(self, endpoint: Endpoint, controller: Controller, routing: Routing) -> None:
+    def __init__(self, endpoint: Endpoint, controller: ControllerService, routing: Routing) -> None:
         self._endpoint = endpoint
         self._controller = controller
         self._routing = routing
@@ -67,7 +66,7 @@ class Router(actors.Actor, grace=0):
         routing = self._routing
         address = replica.member.location.address
         assert address is not None
-        sidecar = self._endpoint.service(Replica, Service(address, REPLICA))
+        sidecar = ReplicaService.at(self._endpoint, address)
         while not replica.retired:
             try:
                 await self._probe(replica, sidecar)
@@ -78,7 +77,7 @@ class Router(actors.Actor, grace=0):
                 routing.reconnect(replica)
             await self._wait_until_stale(replica)
 
-    async def _probe(self, replica: RoutedReplica, sidecar: Replica) -> None:
+    async def _probe(self, replica: RoutedReplica, sidecar: ReplicaService) -> None:
         routing, channel = self._routing, replica.channel
         replies = replica.replies
         async with actors.open_background() as nursery:

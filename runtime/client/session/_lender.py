@@ -5,11 +5,11 @@ from functools import partial
 
 from actors.wire import Changes
 from runtime.base._waiting import first_of, persistently
-from runtime.head.scheduling._scheduler import Scheduler
+from runtime.services._scheduling import SchedulerService
 
 
 class Lender:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: SchedulerService) -> None:
         self.lease: str | None = None
         """None unless this process runs tasks."""
         self._scheduler = scheduler

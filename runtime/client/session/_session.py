@@ -4,7 +4,8 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, TypeVarTuple
+from dataclasses import replace
+from typing import Any, TypeVarTuple
 
 import trio
 
@@ -24,25 +25,21 @@ from actors.wire import (
 from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings
 from runtime.base._waiting import persistently
-from runtime.client.code import CodePath, capture
+from runtime.client.code._capture import capture
 from runtime.client.envs._shipping import Shipper
 from runtime.client.serving._handles import Routers
 from runtime.client.session._lender import Lender
-from runtime.head._cluster_info import FRONT, Front
-from runtime.head._jobs import Jobs
-from runtime.head.autoscaler._autoscaler import AUTOSCALER, Autoscaler
-from runtime.head.directory._directory import DIRECTORY, Directory, Listing
-from runtime.head.scheduling._scheduler import SCHEDULER, Scheduler
-from runtime.head.serving._controller import CONTROLLER, Controller
-from runtime.head.storage._store import STORE, Store
+from runtime.model._bundle import Bundle
 from runtime.model._env import Env
-from runtime.model._env_spec import EnvSpec
-from runtime.model._jobs import JOBS, attempt_of
+from runtime.model._jobs import attempt_of
 from runtime.model._specs import ActorSpec, Exit, Program
 from runtime.model.serving._spec import DeploymentSpec
-
-if TYPE_CHECKING:
-    from runtime.client.tasks._tasks import Tasks
+from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._directory import DirectoryService, Listing
+from runtime.services._jobs import JobsService
+from runtime.services._scheduling import AutoscalerService, SchedulerService
+from runtime.services._serving import ControllerService
+from runtime.services._store import StoreService
 
 Args = TypeVarTuple("Args")
 
@@ -68,18 +65,19 @@ class Session:
         self.http_url = http_url
         self.grpc_address: str | None = None
         self.console = console
-        self.front = endpoint.service(Front, Service(head, FRONT))
-        self.directory = endpoint.service(Directory, Service(head, DIRECTORY))
-        self.controller = endpoint.service(Controller, Service(head, CONTROLLER))
-        self.routers = Routers(endpoint, Service(head, CONTROLLER))
-        self.scheduler = endpoint.service(Scheduler, Service(head, SCHEDULER))
-        self.autoscaler = endpoint.service(Autoscaler, Service(head, AUTOSCALER))
-        self.jobs = endpoint.service(Jobs, Service(head, JOBS))
+        self.front = ClusterInfoService.at(endpoint, head)
+        self.directory = DirectoryService.at(endpoint, head)
+        self.controller = ControllerService.at(endpoint, head)
+        self.routers = Routers(endpoint, Service(head, ControllerService.published_as))
+        self.scheduler = SchedulerService.at(endpoint, head)
+        self.autoscaler = AutoscalerService.at(endpoint, head)
+        self.jobs = JobsService.at(endpoint, head)
         self.lender = Lender(self.scheduler)
-        self.tasks: Tasks | None = None
+        self.tasks: object = None
+        """The `Tasks` of this process, which `tasks_of` makes when the first task is run."""
         self.owns_actors = False
         self._context = copy_context()
-        self.shipper = Shipper(endpoint.service(Store, Service(head, STORE)))
+        self.shipper = Shipper(StoreService.at(endpoint, head))
         self._nursery = nursery
 
     @property
@@ -91,7 +89,7 @@ class Session:
         return self.endpoint.address if self.endpoint.address.witness == self.head else None
 
     def route(self, id: str, label: str) -> RemoteRoute:
-        return self.endpoint.route(id, label, Service(self.head, DIRECTORY))
+        return self.endpoint.route(id, label, Service(self.head, DirectoryService.published_as))
 
     async def ship(
         self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any], env: Env | None = None
@@ -101,18 +99,14 @@ class Session:
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         check_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
         path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
-        packed = await self.shipper.pack(env)
-        await self.shipper.upload([bundle, *packed.bundles])
-        return self.program_of(cls, path, arguments, packed.spec)
+        program = Program(qualified_name(cls), path, arguments, float(interface.options.grace))
+        return await self.ship_program(program, bundle, env)
 
-    def program_of(
-        self, cls: type[actors.Actor], path: CodePath, arguments: bytes | None, env: EnvSpec | None
-    ) -> Program:
-        folder = None
-        with suppress(OSError):
-            folder = os.getcwd()
-        grace = float(interface_of(cls).options.grace)
-        return Program(qualified_name(cls), path, arguments, grace, folder, env=env)
+    async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:
+        """Upload the code and the environment's files, and return `program` with that environment."""
+        packed = await self.shipper.pack(env)
+        await self.shipper.upload([code, *packed.bundles])
+        return replace(program, folder=current_folder(), env=packed.spec)
 
     def start_in_background(self, function: Callable[[], Awaitable[None]]) -> None:
         """As a task of the session's own, whichever actor or caller first needs it."""
@@ -175,6 +169,13 @@ async def open_session(
             yield session
         finally:
             _current.reset(token)
+
+
+def current_folder() -> str | None:
+    """The working directory, or None if it has been deleted."""
+    with suppress(OSError):
+        return os.getcwd()
+    return None
 
 
 async def reach_head(endpoint: Endpoint, head: Address) -> None:

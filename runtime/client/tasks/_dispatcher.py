@@ -14,13 +14,13 @@ from actors import ActorDied, ActorUnreachable
 from actors.wire import Location, current_lineage, make_ref
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._waiting import first_of, persistently
-from runtime.client.code import Bundle
 from runtime.client.session._session import Session
 from runtime.client.tasks._queue import Slot, TaskQueue
-from runtime.head.scheduling._scheduler import Claimant, Refusal
+from runtime.model._bundle import Bundle
 from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Program
-from runtime.worker.tasks._runner import Runner
+from runtime.services._scheduling import Claimant, Refusal
+from runtime.services._tasks import TaskRunnerService
 
 IDLE_LEASE_SECONDS = 0.1
 IDLE_WORKER_SECONDS = 10.0
@@ -181,7 +181,7 @@ class Dispatcher(actors.Actor, grace=0):
         route = self._session.route(worker.id, worker.label)
         route.move_to(worker.location)
         try:
-            await make_ref(Runner, route).assign(lease)
+            await make_ref(TaskRunnerService, route).assign(lease)  # type: ignore[type-abstract]
         except (ActorDied, ActorUnreachable):
             self._nursery.start_soon(self._dismiss, worker)
             return None

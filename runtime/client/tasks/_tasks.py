@@ -19,17 +19,18 @@ from actors.wire import (
     interface_of,
     split_partial,
 )
-from runtime.client.code import Bundle, CodePath, capture
+from runtime.client.code._capture import capture
 from runtime.client.envs._shipping import Packed
-from runtime.client.session._session import Session
+from runtime.client.session._session import Session, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
+from runtime.model._bundle import Bundle, CodePath
 from runtime.model._env import Env
 from runtime.model._needs import Needs
 from runtime.model._specs import Program
-from runtime.worker.tasks._runner import Runner, Unsendable
+from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unsendable
 
-_RUN = interface_of(Runner).message("run")
+_RUN = interface_of(TaskRunnerService).message("run")
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,8 @@ class Tasks:
         queue = self._queues.get(key)
         if queue is None:
             queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
-            code = replace(path, module=Runner.__module__, qualname=Runner.__qualname__)
-            program = self._session.program_of(Runner, code, None, env)
+            code = replace(TASK_RUNNER.code, bundle=path.bundle, script=path.script)
+            program = replace(TASK_RUNNER, code=code, folder=current_folder(), env=env)
             self._to_start.append((key, program, [function.bundle, *packed.bundles], needs))
             self._changes.notify()
         # Demands and errors go by the latest function's name.
@@ -132,7 +133,7 @@ class Tasks:
 
 def tasks_of(session: Session) -> Tasks:
     """Made on first use, as most workers run none."""
-    if session.tasks is None:
+    if not isinstance(session.tasks, Tasks):
         session.tasks = Tasks(session)
         session.start_in_background(session.tasks.supervise)
     return session.tasks

@@ -11,9 +11,7 @@ import trio
 
 import actors
 from actors.wire import Address
-from runtime.autoscaler.providers import INSTANCE_LABEL, Provider
 from runtime.base._settings import Settings
-from runtime.client._console import Console, Line
 from runtime.head.autoscaler._announcer import Announcer, Situation
 from runtime.head.autoscaler._driver import Driver
 from runtime.head.autoscaler._fleet import Fleet
@@ -24,10 +22,11 @@ from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import NodeLoad, Scheduler
 from runtime.model._cluster_file import Policy, ReadOnlyProvider
 from runtime.model._needs import Shape
+from runtime.model._providers import INSTANCE_LABEL, Provider
 from runtime.model._specs import NodeInfo
 from runtime.model._status import Demand, FailedNode, PendingNode, Verdict
-
-AUTOSCALER = "autoscaler"
+from runtime.services._console import ConsoleService, Line
+from runtime.services._scheduling import AutoscalerService
 
 _TICK_SECONDS = 0.25
 _REST_SECONDS_PER_NODE = 0.01
@@ -57,14 +56,14 @@ class Report:
     """What keeps each node from being idle, or how long it has been."""
 
 
-class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
+class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
     def __init__(
         self,
         scaling: Scaling,
         settings: Settings,
         scheduler: Scheduler,
         membership: Membership,
-        console_at: Callable[[Address], Console],
+        console_at: Callable[[Address], ConsoleService],
     ) -> None:
         self._scaling = scaling
         self._policy = scaling.policy
@@ -96,9 +95,7 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
     async def report(self) -> Report:
         return await self._step()
 
-    @actors.idempotent
     async def check_feasible(self, shape: Shape) -> str | None:
-        """Why it is not."""
         while not types_for(self._policy, shape):
             await actors.current(self).report()  # for a fresh look at the nodes
             if any(shape.fits(node.resources, node.labels) for node in self._state.nodes):
@@ -108,9 +105,7 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
             await trio.sleep(_TICK_SECONDS)
         return None
 
-    @actors.idempotent
     async def hold_capacity(self, shape: Shape, count: int, console: Address | None) -> None:
-        """Keep nodes for this much until the call is cancelled, or its caller dies."""
         self._requests += {shape: count}
         self._requesters += {(shape, console): 1}
         try:
@@ -276,4 +271,6 @@ class Autoscaler(actors.Actor, concurrency=1_000_000, grace=0):
         """A client that is slow or gone misses them. Status has the same facts."""
         async for address, lines in self._unsent:
             with trio.move_on_after(_DELIVERY_SECONDS), suppress(actors.ActorError):
-                await self._console_at(address).show(AUTOSCALER, [Line(each, True) for each in lines])
+                await self._console_at(address).show(
+                    AutoscalerService.published_as, [Line(each, True) for each in lines]
+                )

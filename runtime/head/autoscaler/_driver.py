@@ -6,10 +6,10 @@ from functools import partial
 
 import trio
 
-from runtime.autoscaler.providers import NodeType, Provider
 from runtime.base._text import one_line
 from runtime.head.autoscaler._fleet import Fleet
 from runtime.head.storage._events import record_event
+from runtime.model._providers import NodeType, Provider
 
 logger = logging.getLogger("runtime")
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from runtime.autoscaler.providers import Instance
 from runtime.head.storage._events import record_event
 from runtime.model._cluster_file import Policy
+from runtime.model._providers import Instance
 from runtime.model._status import FailedNode, PendingNode
 
 _FIRST_BACKOFF_SECONDS = 5.0

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from runtime.autoscaler.providers import NodeType, labels_of
 from runtime.head.scheduling._capacity import units_of
 from runtime.model._cluster_file import Policy
 from runtime.model._needs import Shape
+from runtime.model._providers import NodeType, labels_of
 from runtime.model._status import Verdict
 
 _ONE_GPU = units_of([("GPU", 1)])["GPU"]

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime.autoscaler.providers import INSTANCE_LABEL
 from runtime.head.autoscaler._plan import Node
 from runtime.model._needs import Shape
+from runtime.model._providers import INSTANCE_LABEL
 from runtime.model._specs import NodeInfo
 
 logger = logging.getLogger("runtime")

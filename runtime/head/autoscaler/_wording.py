@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from runtime.autoscaler.providers import labels_of
 from runtime.base._resources import show_amount, show_resources
 from runtime.base._text import closest
 from runtime.head.autoscaler._plan import Node, types_for
 from runtime.head.scheduling._scheduler import NodeLoad
 from runtime.model._cluster_file import Policy
 from runtime.model._needs import Shape
+from runtime.model._providers import labels_of
 
 _NAMES_SHOWN = 5
 

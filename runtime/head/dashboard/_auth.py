@@ -10,8 +10,8 @@ from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from actors.wire import Recent
+from runtime.services._observing import TICKET_SECONDS
 
-TICKET_SECONDS = 120.0
 KEY_SECONDS = 12 * 3600.0
 
 Credential: TypeAlias = Literal["none", "ticket", "key", "token"]

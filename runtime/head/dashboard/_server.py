@@ -5,35 +5,28 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import trio
 
 import actors
-from actors.wire import Endpoint, Service, format_url
+from actors.wire import Endpoint, format_url
 from runtime.base._settings import Settings
 from runtime.head.dashboard._history import History, Point
-from runtime.head.observe._collector import COLLECTOR, Collector
+from runtime.head.observe._collector import Collector
+from runtime.services._observing import Admission, DashboardService
 
 if TYPE_CHECKING:
     from runtime.head.dashboard._routes import Routes
 
 logger = logging.getLogger("runtime")
 
-DASHBOARD = "dashboard"
 
 _MAX_CONNECTIONS = 128
 _RETRY_SECONDS = 1.0
 _SAMPLE_SECONDS = 5.0
 _UNWATCHED_SAMPLE_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class Admission:
-    url: str
-    ticket: str
 
 
 @asynccontextmanager
@@ -42,12 +35,14 @@ async def open_dashboard(
 ) -> AsyncIterator["Dashboard"]:
     # A supervisor of its own, with a budget that its backoff cannot use up, so that it never ends the head.
     async with actors.open_supervisor(max_restarts=1000, within=1.0) as supervisor:
-        dashboard = await supervisor.spawn(Dashboard, endpoint, settings, listening, name=DASHBOARD)
-        endpoint.publish(DASHBOARD, dashboard)
+        dashboard = await supervisor.spawn(
+            Dashboard, endpoint, settings, listening, name=DashboardService.published_as
+        )
+        endpoint.publish(DashboardService.published_as, dashboard)
         yield dashboard
 
 
-class Dashboard(actors.Actor, grace=0):
+class Dashboard(DashboardService, grace=0):
     def __init__(self, endpoint: Endpoint, settings: Settings, listening: socket.socket) -> None:
         self._endpoint = endpoint
         self._settings = settings
@@ -66,9 +61,7 @@ class Dashboard(actors.Actor, grace=0):
                 self._nursery.start_soon(self._keep_sampling)
                 yield
 
-    @actors.idempotent
     async def admit(self, host: str) -> Admission:
-        """`host` is the name by which the caller has reached the head."""
         url = format_url(self._scheme, host, self._listening.getsockname()[1])
         name = urlsplit(url).hostname or host
         return Admission(url, self._load().gate.issue_ticket(name, trio.current_time()))
@@ -90,7 +83,7 @@ class Dashboard(actors.Actor, grace=0):
 
     async def _keep_sampling(self) -> None:
         """Also while nobody looks, because whoever comes wants to see how the trouble began."""
-        collector = self._endpoint.service(Collector, Service(self._endpoint.address, COLLECTOR))
+        collector = Collector.at(self._endpoint, self._endpoint.address)
         while True:
             await trio.sleep(_SAMPLE_SECONDS)
             with trio.move_on_after(_UNWATCHED_SAMPLE_SECONDS - _SAMPLE_SECONDS):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from runtime.head.dashboard._history import Point
-from runtime.head.storage._events import Event, EventKind, Level
 from runtime.model._status import Status, shape_of_demand
+from runtime.services._observing import Event, EventKind, Level
 
 RECENT_SECONDS = 15 * 60
 _FAILURES_SECONDS = 60

@@ -7,21 +7,20 @@ from typing import TypeAlias
 import trio
 
 import actors
-from actors.wire import Endpoint, Service
+from actors.wire import Endpoint
 from runtime.base._settings import Settings
 from runtime.base._text import first_line, for_terminal
 from runtime.base.logs._lines import LineSplitter
 from runtime.client.observe._log_reader import LogReader
-from runtime.head._cluster_info import FRONT, Front
-from runtime.head._jobs import Jobs
 from runtime.head.dashboard._auth import Refused
 from runtime.head.dashboard._history import Point
 from runtime.head.dashboard._surveyor import Surveyor
 from runtime.head.dashboard._troubles import find_troubles, fold_repeats
-from runtime.head.observe._collector import COLLECTOR, Collector
-from runtime.head.storage._events import EVENTS, EventLog
-from runtime.model._jobs import JOBS
+from runtime.head.observe._collector import Collector
 from runtime.model._status import shape_of_demand
+from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._jobs import JobsService
+from runtime.services._observing import EventLogService
 
 Query: TypeAlias = dict[str, str]
 
@@ -42,10 +41,10 @@ class Views:
         head = endpoint.address
         self._endpoint = endpoint
         self._history = history
-        self._front = endpoint.service(Front, Service(head, FRONT))
-        self._events = endpoint.service(EventLog, Service(head, EVENTS))
-        self._jobs = endpoint.service(Jobs, Service(head, JOBS))
-        self._collector = endpoint.service(Collector, Service(head, COLLECTOR))
+        self._front = ClusterInfoService.at(endpoint, head)
+        self._events = EventLogService.at(endpoint, head)
+        self._jobs = JobsService.at(endpoint, head)
+        self._collector = Collector.at(endpoint, head)
         self._surveyor = Surveyor(endpoint, settings)
         nursery.start_soon(self._surveyor.run)
 

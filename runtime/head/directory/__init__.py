@@ -1,0 +1,4 @@
+"""In the head: every cluster actor's record, name and owner, and its restarts.
+
+Start with `_cluster_actor.py`, which is the life of one actor.
+"""

@@ -11,16 +11,18 @@ import trio
 
 import actors
 from actors import Cause, NodeLost, Stopped
-from actors.wire import Chain, Endpoint, Location, Record, Service, wants_restart
+from actors.wire import Chain, Endpoint, Location, Record, wants_restart
 from runtime.base._failure_run import FailureRun
 from runtime.base._waiting import first_of, pass_on, persistently
 from runtime.head.membership._membership import Membership
-from runtime.head.scheduling._scheduler import Claimant, Refusal, Scheduler
-from runtime.head.storage._events import Level, record_event
+from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.storage._events import record_event
 from runtime.head.storage._store import EndedActor, Store, StoredActor
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
-from runtime.node._agent import AGENT, Agent, Superseded
+from runtime.services._agent import AgentService, Superseded
+from runtime.services._observing import Level
+from runtime.services._scheduling import Claimant, Refusal
 
 logger = logging.getLogger("runtime")
 
@@ -205,7 +207,7 @@ class Entry(Record):
         address = await self._with.membership.wait_joined(node)
         if address is None:
             return Exit(NodeLost(node))
-        agent = self._with.endpoint.service(Agent, Service(address, AGENT))
+        agent = AgentService.at(self._with.endpoint, address)
         lost_nodes = (
             await self._with.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
         )

@@ -2,41 +2,23 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import trio
 
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
-from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent, Summary
+from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent
 from runtime.head.directory._cluster_actor import Colleagues, Entry
 from runtime.head.membership._client_leases import Leases
 from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._store import Store
-from runtime.model._specs import ActorSpec, Exit, ReplicaRole, split_worker_id
-
-DIRECTORY = "directory"
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What a name stands for. A deployment has no id."""
-
-    id: str | None
-    label: str
-    class_name: str
-    location: Location | None = None
+from runtime.model._specs import ActorSpec, Exit, split_worker_id
+from runtime.services._directory import DirectoryService, Listing, Overview
 
 
-@dataclass(frozen=True)
-class Overview:
-    summary: Summary
-    owner: str | None
-    replica: ReplicaRole | None
-
-
-class Directory(Keeper):
+class Directory(Keeper, DirectoryService):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -78,9 +60,7 @@ class Directory(Keeper):
     def find_record(self, id: str) -> Entry | None:
         return self._entries.get(id) or self._retired.get(id)
 
-    @actors.idempotent
     async def create(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Listing | Exit:
-        """Start an actor and wait for its first start. A caller that gives up must `retire` it."""
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             entry = self.find_record(spec.id) or self._find_or_add(spec, chain, get_existing)
@@ -102,9 +82,7 @@ class Directory(Keeper):
         await entry.changes.wait_until(lambda: entry.retired)
         return entry.last_exit or Exit(entry.ending or Killed())
 
-    @actors.idempotent
     async def condemn(self, id: str, cause: Cause) -> None:
-        """Begin to end an actor for good, if it exists: gracefully only if `cause` is `Stopped`."""
         if id in self._entries:
             await self._entries[id].end_durably(cause)
 
@@ -119,23 +97,18 @@ class Directory(Keeper):
             if id in self._entries:
                 await self._entries[id].wait_dead(incarnation)
 
-    @actors.idempotent
     async def lookup(self, name: str) -> Listing:
         found = self._names.get(name)
         if found is None:
             raise ActorNotFound(f"no actor or deployment is named {name!r}; `runtime tree` lists them")
         return found if isinstance(found, Listing) else _listing(found)
 
-    @actors.idempotent
     async def retire(self, id: str) -> None:
-        """Kill an actor for good, if it exists, and wait until nothing of it is left."""
         if (entry := self._entries.get(id)) is not None:
             entry.end(Killed() if entry.alive else entry.last_death or Killed())
             await entry.changes.wait_until(lambda: entry.retired)
 
-    @actors.idempotent
     async def withdraw(self, id: str) -> None:
-        """Retire an actor only if it has never started, after which other callers may have got it."""
         if (entry := self._entries.get(id)) is not None and not entry.has_run:
             await self.retire(id)
 
@@ -146,10 +119,7 @@ class Directory(Keeper):
         if wait:
             await entry.changes.wait_until(lambda: entry.retired)
 
-    @actors.idempotent
-    @actors.shielded
     async def release(self, owner: str, gracefully: bool) -> None:
-        """End everything that `owner` has: one by one in reverse, or else all at once."""
         while owned := self._owned.get(owner):
             ending = [next(reversed(owned))] if gracefully else list(owned)
             for entry in ending:
@@ -157,9 +127,7 @@ class Directory(Keeper):
             for entry in ending:
                 await entry.changes.wait_until(lambda: entry.retired)  # noqa: B023
 
-    @actors.idempotent
     async def restart(self, id: str, after: int) -> tuple[int, Location | Cause]:
-        """For an outside supervisor: run an incarnation later than `after`, and say how its start went."""
         entry = self._entry(id)
         if not entry.alive:
             # A start that was called off may have used up a number, or not.
@@ -171,16 +139,12 @@ class Directory(Keeper):
         )
         return entry.incarnation, entry.location or await self.watch(id, None)
 
-    @actors.idempotent
     async def watch(self, id: str, incarnation: int | None) -> Cause:
-        """For an outside supervisor: like `wait_dead`, but a requested stop hides any other cause."""
         entry = self._entry(id)
         cause = await entry.wait_dead(incarnation)
         return Stopped() if entry.ending == Stopped() else cause
 
-    @actors.idempotent
     async def halt(self, id: str, incarnation: int, final: bool) -> None:
-        """For an outside supervisor: stop one incarnation gracefully, and wait until it is dead."""
         entry = self._entry(id)
         if final:
             await entry.end_durably(Stopped("supervisor"))
@@ -189,18 +153,14 @@ class Directory(Keeper):
         # So that the request is made again if this head dies before the node has heard it.
         await entry.wait_dead(incarnation)
 
-    @actors.idempotent
     async def abort(self, id: str, up_to: int) -> None:
-        """For an outside supervisor: call off a start, and kill whatever has come of it."""
         entry = self._entries.get(id)
         if entry is not None and entry.incarnation <= up_to:
             entry.restart_wanted = False
             if entry.alive:
                 await entry.kill(entry.incarnation)
 
-    @actors.idempotent
     async def find_strays(self, node: str, workers: list[str]) -> tuple[int, list[str]]:
-        """Our epoch, and those of a node's workers that are not the current incarnation of anything."""
         entries = ((worker, self._entries.get(split_worker_id(worker)[0])) for worker in workers)
         return self._with.epoch, [
             worker
@@ -208,7 +168,6 @@ class Directory(Keeper):
             if not entry or (entry.worker, entry.grant and entry.grant.node) != (worker, node)
         ]
 
-    @actors.idempotent
     async def overview(self) -> list[Overview]:
         return [
             Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in self._entries.values()

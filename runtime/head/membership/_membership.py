@@ -11,14 +11,14 @@ import actors
 from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
 from runtime.base._settings import Settings
 from runtime.head.scheduling._scheduler import Scheduler
-from runtime.head.storage._events import Level, record_event
+from runtime.head.storage._events import record_event
 from runtime.head.storage._store import Store
 from runtime.model._specs import NodeInfo
 from runtime.model._status import NodeState
+from runtime.services._membership import MembershipService
+from runtime.services._observing import Level
 
 logger = logging.getLogger("runtime")
-
-MEMBERSHIP = "membership"
 
 
 _DEAD_NODES_LISTED = 16
@@ -37,7 +37,7 @@ class _Member:
     changes: Changes = field(default_factory=Changes)
 
 
-class Membership(Witness, concurrency=1_000_000):
+class Membership(Witness, MembershipService, concurrency=1_000_000):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -67,13 +67,7 @@ class Membership(Witness, concurrency=1_000_000):
             nursery.start_soon(self._watch)
             yield
 
-    @actors.idempotent
-    @actors.shielded
     async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
-        """The first one joins the cluster. Returns our epoch, and False if the node is not a member.
-
-        `epoch` is that of the latest head that the node has heard from.
-        """
         if epoch > self._latest_epoch:
             self._latest_epoch = epoch
             logger.error("node %s obeys a later head; stop this one, or else restart that node", info.id)
@@ -93,25 +87,19 @@ class Membership(Witness, concurrency=1_000_000):
                 await self._scheduler.open_node(info.id, info.resources, info.labels)
         return self._epoch, True
 
-    @actors.idempotent
     async def brief_heartbeat(self, id: str, epoch: int) -> bool:
-        """Cheaper, for a node with nothing new to say. False if it must send a whole one after all."""
         member = self._members.get(id)
         if member is None or member.info is None or member.suspect or epoch != self._epoch:
             return False
         member.seconds_silent = 0
         return True
 
-    @actors.idempotent
-    @actors.shielded
     async def drain(self, id: str) -> None:
         if (member := self._member(id)) is not None:
             member.draining = True
             member.changes.notify()
             await self._scheduler.close_node(id)
 
-    @actors.idempotent
-    @actors.shielded
     async def leave(self, id: str) -> None:
         await self._lose(id, "it left", "info")
 
@@ -142,9 +130,7 @@ class Membership(Witness, concurrency=1_000_000):
         """As `nodes` would list them."""
         return self._first_alive()
 
-    @actors.idempotent
     async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
-        """The living, starting with the one beside the head; then the latest to die."""
         members = sorted(self._members.values(), key=lambda each: not (each.info and each.info.beside_head))
         return [
             *((each.info, "draining" if each.draining else "alive") for each in members if each.info),

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import BUCKET_SECONDS, OUTCOMES, Address, Endpoint, Reading, Service, Values, take_reading
-from runtime.client.observe._asking import NODE_SECONDS, OBSERVER, PROCESS_SECONDS, ask_all, registry_at
+from actors.wire import BUCKET_SECONDS, OUTCOMES, Address, Endpoint, Reading, Values, take_reading
+from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._ledger import Ledger, add_up_levels
-from runtime.head._cluster_info import Front
-from runtime.head.membership._membership import Membership
-from runtime.head.serving._controller import Controller
 from runtime.model._status import Status
-from runtime.node._observer import Observer
+from runtime.services._base import SystemService
+from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._membership import MembershipService
+from runtime.services._observing import ObserverService
+from runtime.services._serving import ControllerService
 
-COLLECTOR = "metrics"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SCRIPT = "(script)"
@@ -34,9 +34,15 @@ class Traffic:
     ongoing: int = 0
 
 
-class Collector(actors.Actor, concurrency=16, grace=0):
+class Collector(SystemService, concurrency=16, grace=0):
+    published_as = "metrics"
+
     def __init__(
-        self, endpoint: Endpoint, front: Front, membership: Membership, controller: Controller
+        self,
+        endpoint: Endpoint,
+        front: ClusterInfoService,
+        membership: MembershipService,
+        controller: ControllerService,
     ) -> None:
         self._endpoint = endpoint
         self._front = front
@@ -69,7 +75,7 @@ class Collector(actors.Actor, concurrency=16, grace=0):
 
         async def ask(process: Address) -> Reading | None:
             if process in nodes:
-                return await endpoint.service(Observer, Service(process, OBSERVER)).measure(with_users)
+                return await ObserverService.at(endpoint, process).measure(with_users)
             with trio.move_on_after(PROCESS_SECONDS):
                 actor = (_SCRIPT, str(process.id)[-6:]) if with_users else None
                 return await registry_at(endpoint, process).measure(actor)

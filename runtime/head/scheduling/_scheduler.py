@@ -12,33 +12,12 @@ import actors
 from actors.wire import Address, Changes
 from runtime.base._resources import Resources
 from runtime.head.scheduling._placement import Placement
-from runtime.model._needs import Grant, Labels, Needs, Shape
-
-SCHEDULER = "scheduler"
+from runtime.model._needs import Grant, Labels, Shape
+from runtime.services._scheduling import Claimant, Refusal, SchedulerService
 
 TIME_SLICE_SECONDS = 0.5
 """A lease is asked for back only once it has lasted this long, and others have waited as long."""
 _HOLDERS_LISTED = 32
-
-
-@dataclass(frozen=True)
-class Claimant:
-    """Who is asking."""
-
-    label: str
-    needs: Needs
-    group: str | None = None
-    console: Address | None = None
-    """The client to tell about its progress."""
-    runs_tasks: bool = False
-    """Whether it is a worker that will go by itself once there are none."""
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """The autoscaler's word that the work can never run."""
-
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -81,7 +60,7 @@ class _Ticket:
     changes: Changes = field(default_factory=Changes)
 
 
-class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
+class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
     def __init__(self) -> None:
         self._placement = Placement()
         self._tickets: dict[str, _Ticket] = {}
@@ -129,10 +108,6 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
     async def lease(
         self, key: str, claimant: Claimant, backlog: int
     ) -> AsyncIterator[Grant | Refusal | None]:
-        """Room to run tasks in, held until the caller leaves the stream or dies.
-
-        The first item is the answer. A second, None, asks for the room back.
-        """
         try:
             yield await self._request(key, claimant, is_lease=True, count=backlog)
             ticket = self._tickets[key]
@@ -142,13 +117,11 @@ class Scheduler(actors.Actor, concurrency=1_000_000, grace=0):
         finally:
             self._release(key)
 
-    @actors.idempotent
     async def set_backlog(self, key: str, backlog: int) -> None:
         if key in self._tickets:
             self._tickets[key].count = backlog
 
     async def lend(self, key: str) -> None:
-        """Let others use a lease's CPU until this call is cancelled."""
         # Counted, because the next call can overtake the cancellation of this one.
         self._loans[key] += 1
         try:

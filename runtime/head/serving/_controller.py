@@ -19,13 +19,12 @@ from runtime.model._specs import Exit
 from runtime.model._status import DeploymentStatus
 from runtime.model.serving._exposure import Exposure, check_no_clash
 from runtime.model.serving._spec import DeploymentSpec, Routes, Table
-
-CONTROLLER = "controller"
+from runtime.services._serving import ControllerService
 
 _INGRESS_SECONDS = 5.0
 
 
-class Controller(actors.Actor, concurrency=1_000_000, grace=0):
+class Controller(ControllerService, concurrency=1_000_000, grace=0):
     def __init__(self, endpoint: Endpoint, settings: Settings, store: Store, directory: Directory) -> None:
         self._endpoint = endpoint
         self._store = store
@@ -53,9 +52,7 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
                     await self._directory.condemn(each.summary.id, actors.Killed())
             yield
 
-    @actors.idempotent
     async def deploy(self, spec: DeploymentSpec) -> Exit | None:
-        """Wait until `spec` is serving, or return the failure that undid it."""
         before = self._routes.exposures.get(spec.name)
         failure = await self._roll(spec)
         if self._routes.exposures.get(spec.name) != before:
@@ -79,8 +76,6 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
                 with trio.move_on_after(self._endpoint.limits.restart_timeout, shield=True):
                     await self._settle(name)
 
-    @actors.idempotent
-    @actors.shielded
     async def undeploy(self, name: str, missing_ok: bool) -> None:
         existed = name in self._deployments
         if existed:
@@ -92,18 +87,13 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
             elif not (missing_ok or existed):
                 raise ActorNotFound(f"there is no deployment named {name!r}; `runtime status` lists them")
 
-    @actors.idempotent
-    @actors.shielded
     async def abort(self, name: str) -> None:
-        """Undeploy without draining."""
         if name in self._deployments:
             with suppress(actors.ActorDied):
                 await self._deployments[name].hurry()
         await self.undeploy(name, True)
 
-    @actors.idempotent
     async def watch(self, name: str, seen: str | None) -> Table | None:
-        """The deployment's table once its stamp is not `seen`; None if there is no such deployment."""
         while (deployment := self._deployments.get(name)) is not None:
             try:
                 return await deployment.watch(seen)
@@ -111,30 +101,23 @@ class Controller(actors.Actor, concurrency=1_000_000, grace=0):
                 await trio.sleep(0.01)
         return None
 
-    @actors.idempotent
     async def watch_routes(self, seen: str | None, ingress: str) -> Routes:
-        """The routes once their stamp is not `seen`, which is the one in force at that ingress."""
         await self._attend(ingress, seen, lambda: self._routes.stamp != seen)
         return self._routes
 
-    @actors.idempotent
     async def wait_until_needed(self, ingress: str) -> None:
-        """For an ingress that has yet to start: until there are routes, or some are on their way."""
         await self._attend(
             ingress,
             None,
             lambda: self._routes.exposures or any(each.exposure for each in self._rolling.values()),
         )
 
-    @actors.idempotent
     async def exposures(self) -> dict[str, Exposure]:
         return self._routes.exposures
 
-    @actors.idempotent
     async def routes_stamp(self) -> str:
         return self._routes.stamp
 
-    @actors.idempotent
     async def report_queue(self, name: str, router: str, queued: int) -> None:
         if name in self._deployments:
             with suppress(actors.ActorDied):

@@ -11,19 +11,20 @@ import trio
 
 import actors
 from actors import Cause, NodeLost
-from actors.wire import Changes, Endpoint, Location, Service
+from actors.wire import Changes, Endpoint, Location
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of
 from runtime.head.directory._directory import Directory
 from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.head.serving._rollout import Drain, Goal, Rollout
 from runtime.head.serving._scaling import Scaling
-from runtime.head.storage._events import Level, record_event
+from runtime.head.storage._events import record_event
 from runtime.head.storage._store import Store
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.model._status import DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table
-from runtime.worker.serving._replica import REPLICA, Replica
+from runtime.services._observing import Level
+from runtime.services._serving import ReplicaService
 
 logger = logging.getLogger("runtime")
 
@@ -335,7 +336,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None
-        replica = self._endpoint.service(Replica, Service(location.address, REPLICA))
+        replica = ReplicaService.at(self._endpoint, location.address)
         cause: Cause = await self._replicas[id].health.wait_condemned(
             replica, self._settings.stall_timeout, partial(self._note_passed_check, id)
         )

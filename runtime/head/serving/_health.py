@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 
 import actors
-from runtime.worker.serving._replica import Health, Replica
+from runtime.services._serving import Health, ReplicaService
 
 CHECK_INTERVAL_SECONDS = 0.5
 _FAILURES_THAT_CONDEMN = 3
@@ -26,7 +26,7 @@ class HealthWatch:
         return self._checks_queued_while_idle >= _CHECKS_THAT_SHOW_WAITING
 
     async def wait_condemned(
-        self, replica: Replica, stall_timeout: float, on_pass: Callable[[], None]
+        self, replica: ReplicaService, stall_timeout: float, on_pass: Callable[[], None]
     ) -> actors.Stalled | actors.Crashed:
         """Check it until it stalls or keeps failing, and say which."""
         async with actors.open_background() as nursery:
@@ -41,7 +41,7 @@ class HealthWatch:
             self._seconds_unanswered += CHECK_INTERVAL_SECONDS
         scope.cancel()
 
-    async def _keep_checking(self, replica: Replica, on_pass: Callable[[], None]) -> actors.Crashed:
+    async def _keep_checking(self, replica: ReplicaService, on_pass: Callable[[], None]) -> actors.Crashed:
         failures = 0
         while True:
             try:

@@ -7,38 +7,19 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Literal, TypeAlias
 
-import actors
 from actors.wire import Changes
 from runtime.base.logs._files import LogWriter, open_log
+from runtime.services._observing import EVENTS_KEPT, Event, EventKind, EventLogService, Level
 
 logger = logging.getLogger("runtime")
 
-EVENTS = "events"
 
-EventKind: TypeAlias = Literal["head", "node", "actor", "deployment", "scaling", "job"]
-Level: TypeAlias = Literal["info", "warning", "error"]
-
-EVENTS_KEPT = 2000
 _KEPT_PER_SUBJECT = 200
 _MAX_TEXT = 1000
 _MAX_DETAIL = 4000
-
-
-@dataclass(frozen=True)
-class Event:
-    number: int
-    time: float
-    """Seconds since 1970, by the head's clock."""
-    level: Level
-    kind: EventKind
-    subject: str
-    text: str
-    detail: str = ""
-    """A traceback, or the last lines of stderr."""
 
 
 class Journal:
@@ -46,7 +27,7 @@ class Journal:
         self.events: list[Event] = []
         self._counts: Counter[str] = Counter()
         self.changes = Changes()
-        self._file = LogWriter(folder, EVENTS, "", max_file_size)
+        self._file = LogWriter(folder, "events", "", max_file_size)
         with contextlib.suppress(OSError), open_log(self._file.path) as log:
             offset = log.offset_of_last(EVENTS_KEPT)
             written = log.read(offset, log.end - offset)
@@ -104,13 +85,11 @@ def record_event(
         journal.add(level, kind, subject, text, detail)
 
 
-class EventLog(actors.Actor, concurrency=1_000_000, grace=0):
+class EventLog(EventLogService, concurrency=1_000_000, grace=0):
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
 
-    @actors.idempotent
     async def read(self, after: int, wait: bool) -> list[Event]:
-        """Those that are numbered higher than `after`; with `wait`, once there are any."""
         journal = self._journal
         if after > journal.latest:
             after = 0  # This head has lost its predecessor's log.

@@ -13,14 +13,13 @@ import actors
 from actors import Cause
 from actors.wire import ValueCodec
 from runtime.base._platform import return_free_memory
-from runtime.client.code import Bundle
 from runtime.head.storage._database import open_database
+from runtime.model._bundle import Bundle
 from runtime.model._jobs import JobRecord, Output
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Exit
 from runtime.model.serving._spec import DeploymentSpec
-
-STORE = "store"
+from runtime.services._store import StoreService
 
 _UNUSED_BUNDLES_KEPT = 32
 _ASKED_FOR_SECONDS = 60.0
@@ -64,7 +63,7 @@ class EndedActor:
 _ENDED = ValueCodec(EndedActor, "ended actor")
 
 
-class Store(actors.Actor):
+class Store(StoreService):
     """A write has reached the operating system when its call returns, so it survives SIGKILL."""
 
     def __init__(self, path: Path) -> None:
@@ -234,14 +233,11 @@ class Store(actors.Actor):
                 found += data[offset + len(found) - start :]
         return Output(offset, bytes(found))
 
-    @actors.idempotent
     @actors.blocking
     def has_code(self, digest: str) -> bool:
-        """Whoever asks is about to use it, so it is not pruned for a while."""
         self._asked_for[digest] = time.monotonic()
         return self._db.execute("SELECT 1 FROM code WHERE digest = ?", (digest,)).fetchone() is not None
 
-    @actors.idempotent
     @actors.blocking
     def put_code(self, bundle: Bundle) -> None:
         self._has_moved_code = True
@@ -252,7 +248,6 @@ class Store(actors.Actor):
             unused = [row for row in newest_first if row[0] not in in_use]
             self._db.executemany("DELETE FROM code WHERE digest = ?", unused[_UNUSED_BUNDLES_KEPT:])
 
-    @actors.idempotent
     @actors.blocking
     def read_code(self, digest: str) -> Bundle | None:
         self._has_moved_code = True

@@ -10,6 +10,11 @@ import msgpack
 from actors import EncodingError
 from actors.wire import LARGE_BUFFER_BYTES, Parcel, pack
 
+# The ingress calls a replica's public methods by these names, which no method of a class can have.
+HTTP_PREFIX = "http:"
+GRPC_PREFIX = "grpc:"
+APP_METHOD = "asgi:"
+
 RawHeaders: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 

@@ -16,6 +16,7 @@ import actors
 from actors.wire import Changes, current_site, meters
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._settings import Settings
+from runtime.model._env_layout import packages_of
 from runtime.node.envs._cache import Cache
 from runtime.node.envs._protocol import (
     NODE_PTH,
@@ -28,7 +29,6 @@ from runtime.node.envs._protocol import (
     Request,
     beat,
     is_whole,
-    packages_of,
 )
 
 logger = logging.getLogger("runtime.envs")

@@ -10,9 +10,9 @@ from actors.wire import current_site
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._platform import return_free_memory
 from runtime.base._waiting import persistently
-from runtime.client.code import unpack
-from runtime.head.storage._store import Store
+from runtime.model._bundle import unpack
 from runtime.node.envs._cache import Cache, off_loop
+from runtime.services._store import StoreService
 
 
 @dataclass
@@ -23,7 +23,7 @@ class _Use:
 
 
 class Bundles:
-    def __init__(self, store: Store, cache: Cache, nursery: trio.Nursery) -> None:
+    def __init__(self, store: StoreService, cache: Cache, nursery: trio.Nursery) -> None:
         self._store = store
         self._cache = cache
         self._nursery = nursery

@@ -14,6 +14,7 @@ from actors.wire import Endpoint, Service
 from runtime.base._settings import Settings
 from runtime.node.envs._agent import EnvAgent
 from runtime.node.envs._protocol import Built, Failed, Interrupted, Progress, Reply, Request, patience
+from runtime.services._base import SystemService
 
 logger = logging.getLogger("runtime.envs")
 
@@ -77,7 +78,9 @@ class _Wait:
         )
 
 
-class EnvClient(actors.Actor, concurrency=65536, grace=0):
+class EnvClient(SystemService, concurrency=65536, grace=0):
+    published_as = "environments"
+
     def __init__(self, endpoint: Endpoint, locator: Locator, settings: Settings) -> None:
         self._endpoint = endpoint
         self._locator = locator

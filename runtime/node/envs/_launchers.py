@@ -16,19 +16,19 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import Changes, Endpoint, Service, open_nursery
+from actors.wire import Changes, Endpoint, open_nursery
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import redact
-from runtime.client._console import Console, Line, console_at
+from runtime.model._env_layout import put_node_behind, python_of, start_variables
 from runtime.model._env_spec import EnvSpec, digest_of
 from runtime.model._specs import ActorSpec
 from runtime.node.envs._cache import Cache
 from runtime.node.envs._client import EnvClient
-from runtime.node.envs._protocol import ENV_CLIENT, Built, Failed, Request, is_whole, key_of, python_of
+from runtime.node.envs._protocol import Built, Failed, Request, is_whole, key_of
 from runtime.node.fork._client import open_fork_server
 from runtime.node.fork._launcher import Launcher
+from runtime.services._console import ConsoleService, Line
 from runtime.services._worker import WORKER_ENTRY
-from runtime.worker._activation import put_node_behind, start_variables
 
 WARM_SECONDS = 300.0
 MAX_IDLE_SERVERS = 4
@@ -60,7 +60,7 @@ class Launchers:
         self._cache = cache
         self._plain = plain
         self._nursery = nursery
-        self._client = endpoint.service(EnvClient, Service(endpoint.address, ENV_CLIENT))
+        self._client = EnvClient.at(endpoint, endpoint.address)
         self._servers: dict[str, _Server] = {}
 
     @asynccontextmanager
@@ -144,12 +144,12 @@ class Launchers:
         async with open_nursery() as nursery:
             if spec.console is not None:
                 unshown = server.unshown.setdefault(spec.console.id, list(server.lines))
-                console = console_at(self._endpoint, spec.console)
+                console = ConsoleService.at(self._endpoint, spec.console)
                 nursery.start_soon(self._show, server, unshown, console)
             await server.changes.wait_until(lambda: server.outcome)
             nursery.cancel_scope.relative_deadline = _LAST_LINES_SECONDS
 
-    async def _show(self, server: _Server, unshown: list[str], console: Console) -> None:
+    async def _show(self, server: _Server, unshown: list[str], console: ConsoleService) -> None:
         with contextlib.suppress(actors.ActorError):
             while unshown or server.outcome is None:
                 await server.changes.wait_until(lambda: unshown or server.outcome)

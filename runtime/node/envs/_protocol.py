@@ -2,18 +2,20 @@
 
 import os
 import sys
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+import actors
 from runtime.base._settings import Settings
+from runtime.model._env_layout import python_of
 from runtime.model._env_spec import Packages, digest_of
 
-ENV_CLIENT = "environments"
 NODE_PTH = "zz-node.pth"
 """In an environment, what makes the node's packages visible behind its own."""
 
+FRAMEWORK_FOLDER = str(Path(actors.__file__).parents[1])
+"""The folder from which `actors` and `runtime` are imported."""
 _LAYOUT_VERSION = 1
 
 
@@ -73,21 +75,15 @@ def beat(settings: Settings) -> float:
 def key_of(packages: Packages) -> str:
     """An environment holds only what its node lacks, so it will not do for a node that has changed."""
     installed = sorted(each.name for each in node_distributions())
-    return digest_of(_LAYOUT_VERSION, packages.digest, sys.executable, sys.version, __file__, installed)
+    return digest_of(
+        _LAYOUT_VERSION, packages.digest, sys.executable, sys.version, FRAMEWORK_FOLDER, installed
+    )
 
 
 def node_distributions() -> list[Path]:
     """The .dist-info folders of this interpreter's packages, in the order in which imports see them."""
     folders = [each for each in sys.path if os.path.isdir(each) and os.access(each, os.R_OK)]
     return [Path(each, name) for each in folders for name in os.listdir(each) if name.endswith(".dist-info")]
-
-
-def python_of(venv: Path) -> Path:
-    return venv / "bin" / "python"
-
-
-def packages_of(venv: Path) -> Path:
-    return Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
 
 
 def is_whole(venv: Path) -> bool:

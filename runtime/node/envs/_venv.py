@@ -20,19 +20,18 @@ from venv import EnvBuilder
 import trio
 from uv import find_uv_bin
 
-import runtime
 from actors.wire import open_nursery
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import VARIABLE, credentials_in, redact
 from runtime.base.logs._lines import LineSplitter
+from runtime.model._env_layout import packages_of, python_of
 from runtime.node.envs._indexes import plan_installation
 from runtime.node.envs._protocol import (
+    FRAMEWORK_FOLDER,
     NODE_PTH,
     InstallerKilled,
     Request,
     node_distributions,
-    packages_of,
-    python_of,
 )
 from runtime.node.fork._protocol import kill_group
 
@@ -185,10 +184,9 @@ def _lay_over_node(venv: Path) -> None:
     # `addsitedir` follows the node's own .pth files, and so finds what is installed there as editable.
     sites = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     named = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
-    framework = str(Path(runtime.__file__).parents[1])
     (packages_of(venv) / NODE_PTH).write_text(
         f"import site, sys; sys.path.extend({named!a}); list(map(site.addsitedir, {sites!a})); "
-        f"{framework!a} in sys.path or sys.path.append({framework!a})\n"
+        f"{FRAMEWORK_FOLDER!a} in sys.path or sys.path.append({FRAMEWORK_FOLDER!a})\n"
     )
     _lend_commands(venv / "bin")
 

@@ -18,10 +18,9 @@ from runtime.base._waiting import first_of, persistently
 from runtime.client.session._session import current_session
 from runtime.model._jobs import ATTEMPT_VARIABLE, CHUNK_BYTES, JobStatus
 from runtime.model._specs import split_worker_id
+from runtime.services._jobs import TERMINATE_SECONDS
 from runtime.worker.jobs._spool import Spool
 
-_TERMINATE_SECONDS = 10.0
-"""How long a command has between SIGTERM and SIGKILL."""
 _GATHER_SECONDS = 0.05
 """The pause between reports of output, so that a chatty command does not cost the head a write per line."""
 _PIPE_SECONDS = 1.0
@@ -30,7 +29,7 @@ _PIPE_SECONDS = 1.0
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127
 
 
-class Runner(actors.Actor, grace=_TERMINATE_SECONDS + 5):
+class JobRunner(actors.Actor):
     """It lives until the head has the command's output and exit code, however long the head is away."""
 
     @asynccontextmanager
@@ -79,7 +78,7 @@ class Runner(actors.Actor, grace=_TERMINATE_SECONDS + 5):
             await first_of(process.wait, self._stopping.wait, lambda: _reap_orphans(process.pid))
             if is_cut_short := process.returncode is None:
                 _signal_descendants(signal.SIGTERM)
-                with trio.move_on_after(_TERMINATE_SECONDS):
+                with trio.move_on_after(TERMINATE_SECONDS):
                     await process.wait()
                     # A shell dies of the signal at once, while the program under it is still saving its work.
                     while _descendants():  # noqa: ASYNC110 (most are not our children)

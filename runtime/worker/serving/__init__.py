@@ -1,0 +1,4 @@
+"""In a replica's worker: health checks, and the methods that the ingress calls.
+
+Start with `_public.py`.
+"""

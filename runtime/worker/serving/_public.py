@@ -17,12 +17,17 @@ from runtime.model.serving._decorators import (
 )
 from runtime.model.serving._json import JsonCodec
 from runtime.model.serving._protobuf import find_rpc
-from runtime.model.serving._request import BadBody, RawHeaders, enter_request, leave_request, unpack_request
+from runtime.model.serving._request import (
+    APP_METHOD,
+    GRPC_PREFIX,
+    HTTP_PREFIX,
+    BadBody,
+    RawHeaders,
+    enter_request,
+    leave_request,
+    unpack_request,
+)
 from runtime.worker.serving._asgi import app_as_method
-
-HTTP_PREFIX = "http:"
-GRPC_PREFIX = "grpc:"
-APP_METHOD = "asgi:"
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 

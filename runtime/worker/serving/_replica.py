@@ -1,34 +1,23 @@
 """In each replica's process, the actor that answers routers and the controller about it."""
 
 import time
-from dataclasses import dataclass
 
 import trio
 
 import actors
 from actors.wire import Cell
-
-REPLICA = "replica"
+from runtime.services._serving import Health, ReplicaService
 
 _LONGEST_WAIT_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Health:
-    ongoing: int
-    arrivals: int
-    """How many requests have ever reached it."""
-    cpu_seconds: float
-
-
-class Replica(actors.Actor, concurrency=65536, grace=0):
+class Replica(ReplicaService, concurrency=65536, grace=0):
     """Requests go straight to the user's actor. This one shares its loop, and none of its turns."""
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
 
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
-        """How many requests it has; or why it takes no more."""
         mailbox = self._cell.mailbox
         if wait_for_room:
             mailbox.callers_kept_out += 1
@@ -40,7 +29,6 @@ class Replica(actors.Actor, concurrency=65536, grace=0):
         return (self._cell.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
 
     async def check(self) -> Health:
-        """Raises whatever the actor's own `check_health` does."""
         mailbox = self._cell.mailbox
         check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
         if check_health is not None and await self._cell.call_own(check_health) is False:

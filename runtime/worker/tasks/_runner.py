@@ -4,7 +4,6 @@ import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,23 +11,17 @@ import trio
 
 import actors
 from actors.wire import SignatureCodec, cell_of, function_codec, meters, tracing
-from runtime.client.code import CodePath, load
+from runtime.client.code._load import load
 from runtime.client.session._session import current_session
-from runtime.worker.tasks._thread import GRACE_SECONDS, TaskThread
+from runtime.model._bundle import CodePath
+from runtime.services._tasks import TaskRunnerService, Unsendable
+from runtime.worker.tasks._thread import TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
 """Tasks that were sent ahead go back to their caller when the one before them takes this long."""
 
 
-@dataclass(frozen=True)
-class Unsendable:
-    """Our error and not the task's, so it must not arrive as a `RemoteError`."""
-
-    problem: str
-    path: str
-
-
-class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
+class TaskRunner(TaskRunnerService):
     def __init__(self) -> None:
         self._session = current_session()
         self._begun = 0
@@ -40,7 +33,6 @@ class Runner(actors.Actor, grace=GRACE_SECONDS + 1):
             self._nursery.start_soon(self._recall_from_behind_slow_tasks)
             yield
 
-    @actors.idempotent
     async def assign(self, lease: str) -> None:
         self._session.lender.lease = lease
 

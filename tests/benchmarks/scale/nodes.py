@@ -12,14 +12,14 @@ import psutil
 import trio
 
 import actors
-from actors.wire import Address, Location, Service, Site, open_endpoint, use_site
+from actors.wire import Address, Location, Site, open_endpoint, use_site
 from runtime.base._settings import limits_of
-from runtime.client.code import capture
-from runtime.head._cluster_info import FRONT, Front
-from runtime.head.membership._membership import MEMBERSHIP, Membership
+from runtime.client.code._capture import capture
 from runtime.model._specs import Assignment, Exit, NodeInfo
-from runtime.node._agent import AGENT
 from runtime.node._head_client import HeadClient
+from runtime.services._agent import AgentService
+from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._membership import MembershipService
 from runtime.services._worker import NodeFacts
 from tests.benchmarks.scale.cast import Unit
 from tests.benchmarks.scale.meter import check
@@ -60,14 +60,16 @@ class Node:
                 actors.open_supervisor() as supervisor,
             ):
                 address = endpoint.address
-                await endpoint.service(Front, Service(head, FRONT)).introduce(None)
-                endpoint.publish(AGENT, await supervisor.spawn(Agent, address, self.workers))
+                await ClusterInfoService.at(endpoint, head).introduce(None)
+                endpoint.publish(
+                    AgentService.published_as, await supervisor.spawn(Agent, address, self.workers)
+                )
                 facts = NodeFacts(rig.token, "127.0.0.1", address, head, "", rig.settings)
                 info = NodeInfo(address, os.getpid(), {"CPU": 1}, "", False)
                 await supervisor.spawn(HeadClient, endpoint, facts, info, self, trio.Event())
                 task_status.started()
                 await self.leaving.wait()
-                await endpoint.service(Membership, Service(head, MEMBERSHIP)).leave(id)
+                await MembershipService.at(endpoint, head).leave(id)
 
 
 class Agent(actors.Actor, concurrency=1000, grace=0):

@@ -22,10 +22,11 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
-import runtime
 from runtime._settings import SETTING_NAMES
-from runtime.cli._app_file import _AUTOSCALE_KEYS, _DEPLOYMENT_KEYS, _ENV_KEYS
 from runtime.code._bundle import digest_of
+
+import runtime
+from runtime.cli._app_file import _AUTOSCALE_KEYS, _DEPLOYMENT_KEYS, _ENV_KEYS
 from runtime.head import _store
 
 HERE = Path(__file__).parent.absolute()

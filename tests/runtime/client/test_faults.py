@@ -85,7 +85,7 @@ trio.run(main)
 async def test_a_killed_client_takes_its_actors_along_though_they_hold_the_gil(shared_cluster, tmp_path):
     environment = {**os.environ, "RUNTIME_HOME": str(shared_cluster.home.path)}
     command = [sys.executable, "-c", CLIENT, tmp_path / "flag"]
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     client = await trio.lowlevel.open_process(command, stdout=subprocess.PIPE, env=environment, cwd=root)
     async with client.stdout:
         try:

@@ -7,9 +7,9 @@ import trio
 
 import actors
 from actors.wire import own_errors
-from runtime.client.code import CodePath
 from runtime.head import _jobs
 from runtime.head.storage._store import Store
+from runtime.model._bundle import CodePath
 from runtime.model._jobs import JobRecord, JobStatus, Output
 from runtime.model._specs import Exit, Program
 

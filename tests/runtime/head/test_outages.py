@@ -5,8 +5,8 @@ import trio
 
 import actors
 import runtime
-from actors.wire import Service
-from runtime.node._agent import AGENT, Agent, Superseded
+from runtime.node._agent import Agent
+from runtime.services._agent import Superseded
 from tests.clusters import open_rig
 from tests.runtime.cast import Counter
 from tests.runtime.scripted import Tally, node_states, scripted
@@ -17,7 +17,7 @@ async def agents_of(cluster):
     session = cluster._session
     nodes = (await cluster.status()).nodes
     addresses = [await session.endpoint.identify(node.address) for node in nodes]
-    return [session.endpoint.service(Agent, Service(address, AGENT)) for address in addresses]
+    return [Agent.at(session.endpoint, address) for address in addresses]
 
 
 @scripted

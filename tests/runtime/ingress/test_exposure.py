@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import actors
 import runtime
 from actors.wire import interface_of
-from runtime.model.serving._exposure import expose
+from runtime.client.serving._exposing import expose
 from runtime.model.serving._request import pack_request
 from runtime.worker.serving._public import ingress_methods
 from tests.runtime.ingress.cast import Shop, Size

@@ -49,7 +49,7 @@ async def test_the_command_line_takes_a_token_from_the_environment(cluster, shar
     ]
     options = ["--bearer-token-env", "SHOP_TOKEN", "--request-timeout", "0.2"]
     env = os.environ | {"RUNTIME_TOKEN": shared_cluster.token, "SHOP_TOKEN": "sesame\n"}
-    await trio.run_process(command + options, env=env, cwd=Path(__file__).parents[4])
+    await trio.run_process(command + options, env=env, cwd=Path(__file__).parents[3])
     async with async_client_for(cluster.http_url) as http:
         assert (await http.post("/shop/pid")).status_code == 401
         reply = await http.post("/shop/hang", json={"tag": ""}, headers={"Authorization": "Bearer sesame"})

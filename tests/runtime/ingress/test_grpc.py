@@ -10,7 +10,7 @@ import pytest
 import actors
 import runtime
 from actors.wire import interface_of
-from runtime.model.serving._exposure import expose
+from runtime.client.serving._exposing import expose
 from tests.clusters import eventually, ingress_pids, open_rig, sigkill, wait_gone
 from tests.runtime.ingress.support import client_for, on_cluster, serving, until
 

@@ -7,9 +7,9 @@ import pytest
 import trio
 
 import runtime
-from actors.wire import Service, meters
+from actors.wire import meters
 from runtime.base._home import Home
-from runtime.head.observe._collector import COLLECTOR, Collector
+from runtime.head.observe._collector import Collector
 from runtime.launch._starter import open_head_and_node
 from tests.clusters import eventually, is_alive, sigkill, wait_gone
 from tests.runtime.cast import Counter
@@ -49,7 +49,7 @@ async def test_the_rehearsal_leaves_nothing_in_the_metrics(monkeypatch):
     async with runtime.open_cluster(cpus=1) as cluster:
         await (await cluster.spawn(Counter)).add()
         session = cluster._session
-        metrics = await session.endpoint.service(Collector, Service(session.head, COLLECTOR)).exposition()
+        metrics = await Collector.at(session.endpoint, session.head).exposition()
     assert "actors_calls_total{" in metrics
     assert "actors_deaths_total{" not in metrics
 

@@ -6,9 +6,8 @@ import pytest
 import trio
 
 import actors
-from actors.wire import Service
 from runtime import Settings
-from runtime.head.storage._events import EVENTS, EventLog
+from runtime.services._observing import EventLogService
 from tests.runtime.scripted import Tally, node_states, reached, scripted
 
 QUICKER = Settings(heartbeat_interval=0.25, silence_timeout=1, node_timeout=4)
@@ -176,7 +175,7 @@ async def test_http_url_follows_a_living_node_and_an_orderly_exit_is_no_warning(
     assert cluster.http_url == "http://b"
 
     session = cluster._session
-    events = await session.endpoint.service(EventLog, Service(session.head, EVENTS)).read(0, False)
+    events = await EventLogService.at(session.endpoint, session.head).read(0, False)
     assert any("it left" in event.text for event in events)
     assert [event.text for event in events if event.level != "info"] == []
 

@@ -12,12 +12,14 @@ from actors.testing._leaks import check_process_leaks
 SHIPPING = '''
 import os, subprocess, sys
 from pathlib import Path
-from runtime.client import code
+from runtime.client.code._capture import capture
+from runtime.model._bundle import unpack
 
 WORKER = """
 import sys, trio
 from pathlib import Path
-from runtime.client.code import CodePath, load
+from runtime.client.code._load import load
+from runtime.model._bundle import CodePath
 async def main():
     try:
         print(load(eval(sys.argv[1]), Path(sys.argv[2]))())
@@ -27,8 +29,8 @@ trio.run(main)
 """
 
 def ship(target, also=()):
-    path, bundle = code.capture(target, also)
-    folder = code.unpack(bundle, Path(os.environ["CACHE"]))
+    path, bundle = capture(target, also)
+    folder = unpack(bundle, Path(os.environ["CACHE"]))
     command = [sys.executable, "-P", "-c", WORKER, repr(path), str(folder)]
     return subprocess.check_output(command, cwd="/", text=True).strip()
 '''

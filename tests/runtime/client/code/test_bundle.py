@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import actors
-from runtime.client.code import Bundle, unpack
-from runtime.model._bundle import digest_of
+from runtime.model._bundle import Bundle, digest_of, unpack
 
 
 def bundle_of(files):

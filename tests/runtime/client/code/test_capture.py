@@ -9,7 +9,10 @@ import pytest
 import trio
 
 import actors
-from runtime.client.code import CodePath, _sources, capture, import_target
+from runtime.client.code import _sources
+from runtime.client.code._capture import capture
+from runtime.client.code._target import import_target
+from runtime.model._bundle import CodePath
 
 
 class Shipped:

@@ -1,7 +1,9 @@
 import pytest
 
 import actors
-from runtime.client.code import CodePath, check_not_loading_script, load
+from runtime.client.code._guard import check_not_loading_script
+from runtime.client.code._load import load
+from runtime.model._bundle import CodePath
 
 GUARD = 'under `if __name__ == "__main__":`'
 
@@ -100,7 +102,7 @@ def test_an_unguarded_script_is_told_about_the_guard(project):
 def test_the_explanation_survives_groups_and_handlers(project, start, path):
     connect = """
 import trio
-from runtime.client.code import check_not_loading_script
+from runtime.client.code._guard import check_not_loading_script
 async def main():
     async with trio.open_nursery():
         check_not_loading_script()

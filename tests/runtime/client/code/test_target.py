@@ -1,6 +1,6 @@
 import pytest
 
-from runtime.client.code import TargetError, import_target
+from runtime.client.code._target import TargetError, import_target
 
 GREETER = "from {} import WORD\ndef greet():\n    return WORD"
 
@@ -38,7 +38,7 @@ def test_a_target_can_be_shipped(project, target, files):
         ("app.py:A", "import sys\nsys.exit(2)", "app.py, line 2: it called sys.exit.2."),
         (
             "app.py:A",
-            "import runtime.client.code\nruntime.code.check_not_loading_script()",
+            "from runtime.client.code import _guard\n_guard.check_not_loading_script()",
             "app.py starts its",
         ),
     ],

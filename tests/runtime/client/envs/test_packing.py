@@ -5,8 +5,8 @@ import os
 import pytest
 
 from runtime import Env, EnvSetupFailed
-from runtime.client.code import unpack
 from runtime.client.envs import _packing
+from runtime.model._bundle import unpack
 from runtime.model._env_spec import EnvSpec
 from runtime.node.envs._indexes import plan_installation
 

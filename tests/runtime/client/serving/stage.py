@@ -11,9 +11,9 @@ import actors
 from actors.testing import open_network
 from actors.wire import Cell, Changes, Service, current_site, interface_of, make_ref, use_site
 from runtime.client.serving._handles import Routers
-from runtime.head.serving._controller import CONTROLLER
 from runtime.model.serving._spec import Member, Table
-from runtime.worker.serving._replica import REPLICA, Replica
+from runtime.services._serving import ControllerService, ReplicaService
+from runtime.worker.serving._replica import Replica
 
 
 class Model(actors.Actor):
@@ -103,7 +103,7 @@ class Stage:
         )
         with use_site(host.endpoint.site):
             await host.supervisor.spawn(_Worker, cell, partial(Model, self, name))
-            host.endpoint.publish(REPLICA, await host.supervisor.spawn(Replica, cell))
+            host.endpoint.publish(ReplicaService.published_as, await host.supervisor.spawn(Replica, cell))
         location = replace(cell.location(1), address=host.endpoint.address, node=node or name)
         self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic)
         if listed:
@@ -121,7 +121,7 @@ class Stage:
 
     def handle(self, endpoint=None):
         endpoint = endpoint or self.network.endpoint
-        routers = Routers(endpoint, Service(self.head.endpoint.address, CONTROLLER))
+        routers = Routers(endpoint, Service(self.head.endpoint.address, ControllerService.published_as))
         with use_site(endpoint.site):
             self._nursery.start_soon(routers.run)
         return make_ref(Model, routers.target("model"))
@@ -141,7 +141,9 @@ async def open_stage(replicas, *, max_ongoing=8, max_queued=100, concurrency=1, 
         head = await network.add_host("head")
         stage = Stage(network, nursery, head, max_ongoing, max_queued, concurrency, elastic)
         with use_site(head.endpoint.site):
-            head.endpoint.publish(CONTROLLER, await head.supervisor.spawn(_Controller, stage))
+            head.endpoint.publish(
+                ControllerService.published_as, await head.supervisor.spawn(_Controller, stage)
+            )
         for name in replicas:
             await stage.add(name)
         yield stage

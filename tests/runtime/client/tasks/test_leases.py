@@ -12,8 +12,9 @@ import runtime
 from actors.wire import Attempts
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
-from runtime.head.scheduling._scheduler import Claimant, Scheduler
+from runtime.head.scheduling._scheduler import Scheduler
 from runtime.model._needs import Needs
+from runtime.services._scheduling import Claimant
 
 ONE_CPU = Needs({"CPU": 1})
 

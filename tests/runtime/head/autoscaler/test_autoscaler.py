@@ -9,15 +9,17 @@ import trio
 import actors
 from actors.wire import Address
 from runtime import Settings
-from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider, labels_of
+from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider
 from runtime.head.autoscaler._announcer import TIP
 from runtime.head.autoscaler._autoscaler import Autoscaler, Scaling
 from runtime.head.autoscaler._driver import terminate_all
-from runtime.head.scheduling._scheduler import Claimant, Refusal, Scheduler
+from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import Journal, use_journal
 from runtime.model._cluster_file import Policy, ReadOnlyProvider
 from runtime.model._needs import Needs
+from runtime.model._providers import labels_of
 from runtime.model._specs import NodeInfo
+from runtime.services._scheduling import Claimant, Refusal
 
 SMALL = NodeType("small", {"CPU": 1}, max=3)
 CLIENT = Address("ws://client:1")

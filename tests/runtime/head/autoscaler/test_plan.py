@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from runtime.autoscaler.providers import NodeType, labels_of
+from runtime.autoscaler.providers import NodeType
 from runtime.head.autoscaler._plan import Node, State, make_plan
 from runtime.head.autoscaler._wording import why_infeasible
 from runtime.head.scheduling._placement import Placement
 from runtime.model._cluster_file import Policy
 from runtime.model._needs import Needs
+from runtime.model._providers import labels_of
 
 SMALL = NodeType("small", {"CPU": 2}, max=10)
 LARGE = NodeType("large", {"CPU": 16}, max=10)

@@ -1,6 +1,7 @@
 import pytest
 
-from runtime.head.dashboard._auth import KEY_SECONDS, TICKET_SECONDS, Gate, Refused, Request
+from runtime.head.dashboard._auth import KEY_SECONDS, Gate, Refused, Request
+from runtime.services._observing import TICKET_SECONDS
 
 
 def status(gate, needs="none", secret="", now=0, **headers):

@@ -109,7 +109,7 @@ async def test_a_cluster_with_certificates_serves_https(tmp_path):
 def test_the_head_starts_without_what_is_behind_the_door():
     script = "import sys, runtime.head.__main__; print(*sorted(sys.modules))"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert [each for each in modules if each.startswith("runtime.dashboard.")] == [
-        "runtime.head.dashboard._server",
+    assert [each for each in modules if each.startswith("runtime.head.dashboard.")] == [
         "runtime.head.dashboard._history",
+        "runtime.head.dashboard._server",
     ]

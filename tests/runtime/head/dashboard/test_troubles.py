@@ -6,8 +6,8 @@ from actors.wire import BUCKET_SECONDS
 from runtime.head.dashboard._history import History, Point, quantile
 from runtime.head.dashboard._troubles import RECENT_SECONDS, find_troubles, fold_repeats
 from runtime.head.observe._collector import Traffic
-from runtime.head.storage._events import Event
 from runtime.model._status import Demand, DeploymentStatus, HeadStatus, Status
+from runtime.services._observing import Event
 
 
 def buckets(counts):

@@ -3,9 +3,9 @@
 import trio
 
 import actors
-from runtime.client.code import CodePath
 from runtime.head.directory._cluster_actor import Entry
 from runtime.head.storage._store import StoredActor
+from runtime.model._bundle import CodePath
 from runtime.model._specs import ActorSpec, Program
 
 

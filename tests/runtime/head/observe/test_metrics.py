@@ -6,10 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import actors
 from actors._base import meters as _meters
-from actors.wire import Reading, Service, current_site, take_reading
+from actors.wire import Reading, current_site, take_reading
 from runtime.daemon import _ledger
 from runtime.daemon._ledger import Ledger
-from runtime.head.observe._collector import COLLECTOR, Collector
+from runtime.head.observe._collector import Collector
 from runtime.head.observe._exposition import DEFINITIONS, render
 from runtime.model._status import HeadStatus, Status
 from tests.clusters import eventually
@@ -36,7 +36,7 @@ class Scrape:
 @pytest.fixture
 def collector(cluster):
     session = cluster._session
-    return session.endpoint.service(Collector, Service(session.head, COLLECTOR))
+    return Collector.at(session.endpoint, session.head)
 
 
 async def test_one_scrape_covers_the_cluster(cluster, collector):

@@ -5,9 +5,9 @@ import trio
 import trio.testing
 
 import actors
-from actors.wire import Service
 from runtime.head.storage import _events
-from runtime.head.storage._events import EVENTS, EventLog, Journal, record_event, use_journal
+from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
+from runtime.services._observing import EventLogService
 from tests.runtime.cast import Counter
 
 
@@ -50,7 +50,7 @@ async def test_a_follower_waits_and_copes_with_a_head_that_has_forgotten(tmp_pat
 
 async def test_deaths_restarts_and_rollouts_are_recorded(cluster):
     session = cluster._session
-    log = session.endpoint.service(EventLog, Service(session.head, EVENTS))
+    log = EventLogService.at(session.endpoint, session.head)
     counter = await cluster.spawn(Counter, name="mortal", restart="permanent")
     with pytest.raises(actors.ActorDied):
         await counter.exit(3)

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import trio.testing
 
 import actors
-from runtime.client.code import CodePath, bundle_of
 from runtime.head.storage._store import Store
+from runtime.model._bundle import CodePath, bundle_of
 from runtime.model._env_spec import EnvSpec, Packages
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._specs import ActorSpec, Program

@@ -51,13 +51,14 @@ def test_no_value_is_shown():
         assert "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize("value", ["hunter2", "BEGIN KEY\nhunter2\\\n"], ids=["plain", "escaped"])
+# Other tests write their own secret to the logs of the shared cluster, so this one must differ.
+@pytest.mark.parametrize("value", ["swordfish", "BEGIN KEY\nswordfish\\\n"], ids=["plain", "escaped"])
 async def test_a_failed_start_does_not_repeat_a_value(cluster, shared_cluster, value):
     env = Env(env_vars={"KEY": value})
     with pytest.raises(actors.SpawnFailed, match=r"invalid literal.*\*\*\*") as caught:
         await cluster.spawn(Fussy, env=env)
     logs = [path.read_text() for path in shared_cluster.home.logs.glob("*.log")]
-    assert "hunter2" not in str([*logs, *traceback.format_exception(caught.value)])
+    assert "swordfish" not in str([*logs, *traceback.format_exception(caught.value)])
 
 
 async def test_a_mapping_is_not_an_env(cluster):

@@ -7,10 +7,11 @@ import subprocess
 import pytest
 
 from runtime import Env, EnvSetupFailed
-from runtime.client.code import unpack
 from runtime.client.envs._packing import pack
+from runtime.model._bundle import unpack
+from runtime.model._env_layout import python_of
 from runtime.model._env_spec import EnvSpec
-from runtime.node.envs._protocol import Request, python_of
+from runtime.node.envs._protocol import Request
 from runtime.node.envs._venv import build_venv
 from tests.runtime.node.envs.packages import PASSWORD, make_wheel
 

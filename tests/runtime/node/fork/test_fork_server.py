@@ -36,7 +36,7 @@ while True: hog()
 
 @pytest.fixture(autouse=True)
 def importable_entry(monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parents[3]}{os.pathsep}{tmp_path}")
+    monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parents[4]}{os.pathsep}{tmp_path}")
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""The public names of `runtime`."""
+"""The public names of `runtime`, except for `open_cluster`, which is in a higher layer."""
 
 from runtime.base._errors import EnvSetupFailed, Infeasible, NoCluster
 from runtime.base._settings import ConfigError, Settings
@@ -7,7 +7,6 @@ from runtime.client._cluster import Cluster, current_cluster
 from runtime.client._connect import connect
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._handles import with_key
-from runtime.launch._private_cluster import open_cluster
 from runtime.model._env import Env
 from runtime.model._status import (
     Demand,
@@ -50,6 +49,5 @@ __all__ = [
     "current_request",
     "endpoint",
     "grpc_method",
-    "open_cluster",
     "with_key",
 ]

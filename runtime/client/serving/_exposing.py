@@ -1,0 +1,89 @@
+"""Checking the options that make a deployment public, and describing its methods for the ingress."""
+
+import importlib
+import math
+import re
+
+from actors.wire import Interface
+from runtime.client.serving._openapi import describe_api
+from runtime.model.serving._decorators import app_method, grpc_methods, public_methods, returns_bytes
+from runtime.model.serving._exposure import (
+    DEFAULT_REQUEST_TIMEOUT,
+    GRPC_ADVICE,
+    Exposure,
+    PublicMethod,
+    hash_token,
+)
+from runtime.model.serving._protobuf import find_rpc
+
+_ROUTE = re.compile(r"(/(?!\.+(/|$))[A-Za-z0-9_.~-]+)*/?")
+
+
+def expose(
+    interface: Interface,
+    route: str | None,
+    *,
+    grpc: bool = False,
+    bearer_token: str | None = None,
+    request_timeout: float = DEFAULT_REQUEST_TIMEOUT,
+    version: str | None = None,
+) -> Exposure | None:
+    _check_options(bearer_token, request_timeout)
+    if route is None and not grpc:
+        if bearer_token is not None:
+            raise ValueError("a bearer token guards HTTP and gRPC only; pass `route` or `grpc=True` too")
+        return None
+    names, has_app, openapi = [], False, ""
+    if route is not None:
+        route = _check_route(route)
+        names, has_app = public_methods(interface), app_method(interface) is not None
+        if not names and not has_app:
+            raise ValueError(
+                f"{interface.cls.__name__} has nothing to serve at {route}: "
+                "mark its public methods @runtime.endpoint, or the one that returns its app @runtime.asgi"
+            )
+        if not has_app:
+            openapi = describe_api(interface, route, version, guarded=bearer_token is not None)
+    return Exposure(
+        route,
+        {name: _describe(interface, name) for name in names},
+        has_app,
+        openapi,
+        _expose_grpc(interface) if grpc else {},
+        None if bearer_token is None else hash_token(bearer_token.encode()),
+        float(request_timeout),
+    )
+
+
+def _check_options(token: object, timeout: object) -> None:
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
+        raise ValueError("a bearer token must be a string of printable ASCII, with no spaces and not empty")
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise ValueError(f"request_timeout must be a number of seconds above 0, not {timeout!r}")
+
+
+def _check_route(route: object) -> str:
+    if not isinstance(route, str) or not route or not _ROUTE.fullmatch(route):
+        raise ValueError(f"a route is a path such as '/embed', of letters, digits and _.~-, not {route!r}")
+    if f"{route}/".startswith("/-/"):
+        raise ValueError(f"paths under /- are the ingress's own; pick another route than {route!r}")
+    return route.rstrip("/") or "/"
+
+
+def _describe(interface: Interface, name: str) -> PublicMethod:
+    handler = interface.handlers[name]
+    raw_reply = returns_bytes(interface.signature(name))
+    return PublicMethod(handler.stream, handler.idempotent, handler.shielded, raw_reply)
+
+
+def _expose_grpc(interface: Interface) -> dict[str, PublicMethod]:
+    if not all(map(importlib.util.find_spec, ("grpc", "grpc_health"))):
+        raise ModuleNotFoundError(GRPC_ADVICE)
+    methods = grpc_methods(interface)
+    if not methods:
+        raise ValueError(
+            f"{interface.cls.__name__} has nothing to serve over gRPC: mark its methods @runtime.grpc_method"
+        )
+    for path, name in methods.items():
+        find_rpc(interface, name, path)
+    return {path: _describe(interface, name) for path, name in methods.items()}

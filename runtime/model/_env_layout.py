@@ -1,0 +1,52 @@
+"""Where the parts of an environment are on a node, and which variables a process needs in it."""
+
+import os
+import sysconfig
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+
+READ_AT_START = (
+    *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "LOCPATH", "OPENSSL_"),
+    *("MSGPACK_", "TRIO_"),  # for modules that a fork server has imported already
+)
+
+
+@dataclass(frozen=True)
+class Folders:
+    """Where the parts of an environment are on one node."""
+
+    venv: str | None = None
+    working_dir: str | None = None
+    py_modules: str | None = None
+
+    @property
+    def importable(self) -> list[Path]:
+        return [Path(each) for each in (self.working_dir, self.py_modules) if each is not None]
+
+
+def python_of(venv: Path) -> Path:
+    return venv / "bin" / "python"
+
+
+def packages_of(venv: Path) -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
+
+
+def start_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+    """Those that would do nothing in a forked process, and so call for a fork server that has them."""
+    return expand_variables(
+        {name: each for name, each in variables.items() if name.startswith(READ_AT_START)}, base
+    )
+
+
+def put_node_behind(variables: MutableMapping[str, str]) -> None:
+    """Change the node's variables to suit a virtual environment."""
+    # The environment has these folders behind its own, where they cannot hide a pin.
+    variables.pop("PYTHONPATH", None)
+    variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+
+
+def expand_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+    """Only a variable's own name, as in PATH="/opt/bin:${PATH}", so that other values stay as they are."""
+    return {name: value.replace(f"${{{name}}}", base.get(name, "")) for name, value in variables.items()}

@@ -1,0 +1,34 @@
+"""The base class of every service."""
+
+from abc import ABC
+from typing import Any, ClassVar, Self
+
+import actors
+from actors.wire import Address, Endpoint, Service, interface_of
+
+
+class SystemService(actors.Actor, ABC):
+    """What one of the runtime's own actors can be asked by other processes.
+
+    Callers import a subclass that has only abstract methods, and the actor itself subclasses that in turn.
+    `@actors.idempotent` and `@actors.shielded` go on the abstract method, because the caller reads them.
+    The method that implements it inherits both.
+    """
+
+    published_as: ClassVar[str]
+    """The name under which the actor's process publishes it."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__bases__:
+            for name in vars(cls).keys() & getattr(base, "__abstractmethods__", ()):
+                declared = interface_of(base).handlers[name]
+                if declared.idempotent:
+                    setattr(cls, name, actors.idempotent(vars(cls)[name]))
+                if declared.shielded:
+                    setattr(cls, name, actors.shielded(vars(cls)[name]))
+
+    @classmethod
+    def at(cls, endpoint: Endpoint, process: Address) -> Self:
+        """A ref to this service in `process`. It keeps working when the actor is restarted."""
+        return endpoint.service(cls, Service(process, cls.published_as))

@@ -1,0 +1,97 @@
+"""What the head's directory can be asked about cluster actors."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import actors
+from actors import Cause
+from actors.wire import Chain, Location, Summary
+from runtime.model._specs import ActorSpec, Exit, ReplicaRole
+from runtime.services._base import SystemService
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a name stands for. A deployment has no id."""
+
+    id: str | None
+    label: str
+    class_name: str
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class Overview:
+    summary: Summary
+    owner: str | None
+    replica: ReplicaRole | None
+
+
+class DirectoryService(SystemService):
+    """Starts, names and ends the actors that run in workers.
+
+    `restart`, `watch`, `halt` and `abort` are for a `ClusterSupervisor`, which decides on restarts itself.
+    """
+
+    published_as = "directory"
+
+    @actors.idempotent
+    @abstractmethod
+    async def create(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Listing | Exit:
+        """Start an actor and wait for its first start. A caller that gives up must `retire` it."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def lookup(self, name: str) -> Listing:
+        """Return the actor or deployment with this name, or raise `ActorNotFound`."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def overview(self) -> list[Overview]:
+        """Describe every cluster actor that has not ended."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def condemn(self, id: str, cause: Cause) -> None:
+        """Begin to end an actor for good, if it exists. The end is graceful only if `cause` is `Stopped`."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def retire(self, id: str) -> None:
+        """Kill an actor for good, if it exists, and wait until nothing of it is left."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def withdraw(self, id: str) -> None:
+        """Retire an actor only if it has never started. Once it has, other callers may be sharing it."""
+
+    @actors.idempotent
+    @actors.shielded
+    @abstractmethod
+    async def release(self, owner: str, gracefully: bool) -> None:
+        """End every actor that `owner` has: gracefully one at a time, newest first, or else all at once."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def restart(self, id: str, after: int) -> tuple[int, Location | Cause]:
+        """Start an incarnation later than `after`. Return its number, and its location or why it died."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def watch(self, id: str, incarnation: int | None) -> Cause:
+        """Wait for an incarnation's cause of death. It is `Stopped` if the actor had been asked to stop."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def halt(self, id: str, incarnation: int, final: bool) -> None:
+        """Stop one incarnation gracefully, and wait until it is dead. With `final`, no other follows it."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def abort(self, id: str, up_to: int) -> None:
+        """Cancel a start, and kill the incarnation if it is already running."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def find_strays(self, node: str, workers: list[str]) -> tuple[int, list[str]]:
+        """Return the head's epoch, and those of a node's workers that the head no longer wants."""

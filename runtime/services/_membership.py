@@ -1,0 +1,45 @@
+"""What nodes tell the head about themselves."""
+
+from abc import abstractmethod
+
+import actors
+from runtime.model._specs import NodeInfo
+from runtime.model._status import NodeState
+from runtime.services._base import SystemService
+
+
+class MembershipService(SystemService):
+    """Knows which nodes are in the cluster."""
+
+    published_as = "membership"
+
+    @actors.idempotent
+    @actors.shielded
+    @abstractmethod
+    async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
+        """Join the cluster, or stay in it. Return the head's epoch, and whether the node is a member.
+
+        `epoch` is that of the latest head that the node has heard from.
+        """
+
+    @actors.idempotent
+    @abstractmethod
+    async def brief_heartbeat(self, id: str, epoch: int) -> bool:
+        """A cheaper heartbeat, for a node with no news. Return False if a full one is needed after all."""
+
+    @actors.idempotent
+    @actors.shielded
+    @abstractmethod
+    async def drain(self, id: str) -> None:
+        """Give this node no new work."""
+
+    @actors.idempotent
+    @actors.shielded
+    @abstractmethod
+    async def leave(self, id: str) -> None:
+        """Remove this node from the cluster."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
+        """List the living nodes, starting with the one beside the head, and then the latest to die."""

@@ -1,0 +1,34 @@
+"""What a client asks of a worker that runs its tasks."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import actors
+from runtime.model._specs import own_program
+from runtime.services._base import SystemService
+
+TASK_RUNNER = own_program("runtime.worker.tasks._runner:TaskRunner", grace=2.0)
+"""Its grace is longer than a cancelled task is given to finish."""
+
+
+@dataclass(frozen=True)
+class Unsendable:
+    """Our error and not the task's, so it must not arrive as a `RemoteError`."""
+
+    problem: str
+    path: str
+
+
+class TaskRunnerService(SystemService):
+    """Runs tasks one at a time. It is not published, since its owner gets a ref when it starts it."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def assign(self, lease: str) -> None:
+        """Tell the worker whose CPU to lend back while a task waits for other work."""
+
+    @abstractmethod
+    async def run(
+        self, module: str, name: str, arguments: bytes, seconds: float | None
+    ) -> bytes | Unsendable:
+        """Call a function with encoded arguments, for at most `seconds`, and return its encoded result."""

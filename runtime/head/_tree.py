@@ -1,11 +1,19 @@
-"""The head's supervision tree."""
+"""The head's supervision tree. A crash restarts only the actors whose state depends on the one that crashed.
+
+one_for_one: logs, events, metrics              Nothing depends on these.
+one_for_all: store, scheduler, membership,      Each holds part of one picture of the cluster, so they all
+             leases, directory, controller,     start again from the store and the nodes.
+             Dependents
+             └── one_for_one: jobs, autoscaler, cluster info
+"""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar, TypeVarTuple, cast
 
 import trio
 
@@ -25,103 +33,84 @@ from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
 from runtime.head.storage._store import Store
-from runtime.services._cluster_info import ClusterInfoService
+from runtime.services._base import SystemService, open_unlimited_supervisor
 from runtime.services._console import ConsoleService
-from runtime.services._directory import DirectoryService
-from runtime.services._jobs import JobsService
-from runtime.services._membership import MembershipService
-from runtime.services._observing import EventLogService, LogKeeperService
-from runtime.services._scheduling import AutoscalerService, SchedulerService
-from runtime.services._serving import ControllerService
-from runtime.services._store import StoreService
+
+S = TypeVar("S", bound=SystemService)
+Args = TypeVarTuple("Args")
 
 
 @asynccontextmanager
 async def open_head(
     endpoint: Endpoint, settings: Settings, store_path: Path, scaling: Scaling
 ) -> AsyncIterator[None]:
-    # Links keep their limit. Between our own actors there is none, as recovery reads whole tables at once.
+    # Recovery reads whole tables in one call, so only the links to other processes keep the size limit.
     endpoint.site.limits = replace(endpoint.site.limits, max_message_size=sys.maxsize)
     if settings.json_logs:
         log_as_json("head", None)
     log_folder = store_path.with_name("logs")
     with use_journal(Journal(log_folder, settings.max_log_file_size)) as journal:
         record_event("head", "head", f"the head has started at {endpoint.address.url}")
-        # If one crashes, all start again from the store and the nodes, just as after a crash of the process.
-        async with actors.open_supervisor("one_for_all") as supervisor:
-            spawn = supervisor.spawn
-            store = await spawn(Store, store_path, name=StoreService.published_as)
-            epoch = await store.begin_epoch()
-            scheduler = await spawn(Scheduler, name=SchedulerService.published_as)
-            published = trio.Event()
-            membership = await spawn(
-                Membership,
-                endpoint,
-                settings,
-                store,
-                scheduler,
-                epoch,
-                published,
-                name=MembershipService.published_as,
-            )
-            leases = await spawn(Leases, endpoint, settings, name="leases")
-            directory = await spawn(
-                Directory,
-                endpoint,
-                store,
-                scheduler,
-                membership,
-                leases,
-                epoch,
-                name=DirectoryService.published_as,
-            )
-            jobs = await spawn(
-                Jobs, store, directory, leases, endpoint.site.random, name=JobsService.published_as
-            )
-            controller = await spawn(
-                Controller, endpoint, settings, store, directory, name=ControllerService.published_as
-            )
-            consoles = partial(ConsoleService.at, endpoint)
-            autoscaler = await spawn(
-                Autoscaler,
-                scaling,
-                settings,
-                scheduler,
-                membership,
-                consoles,
-                name=AutoscalerService.published_as,
-            )
-            url = endpoint.address.url
-            front = await spawn(
-                Front,
-                url,
-                settings,
-                scheduler,
-                membership,
-                leases,
-                controller,
-                autoscaler,
-                name=ClusterInfoService.published_as,
-            )
-            logs = await spawn(LogKeeper, log_folder, settings, name=LogKeeperService.published_as)
-            collector = await spawn(
-                Collector, endpoint, front, membership, controller, name=Collector.published_as
-            )
-            services = {
-                Collector.published_as: collector,
-                LogKeeperService.published_as: logs,
-                EventLogService.published_as: await spawn(
-                    EventLog, journal, name=EventLogService.published_as
-                ),
-                JobsService.published_as: jobs,
-                StoreService.published_as: store,
-                SchedulerService.published_as: scheduler,
-                MembershipService.published_as: membership,
-                DirectoryService.published_as: directory,
-                ControllerService.published_as: controller,
-                AutoscalerService.published_as: autoscaler,
-            }
-            for name, ref in {**services, ClusterInfoService.published_as: front, WITNESS: front}.items():
-                endpoint.publish(name, ref)
-            published.set()
+        async with (
+            open_unlimited_supervisor() as observers,
+            _open_core(endpoint, settings, store_path, scaling),
+        ):
+            await _spawn(observers, LogKeeper, log_folder, settings)
+            await _spawn(observers, EventLog, journal)
+            await _spawn(observers, Collector, endpoint)
+            _publish(endpoint, observers)
             yield
+
+
+@asynccontextmanager
+async def _open_core(
+    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: Scaling
+) -> AsyncIterator[None]:
+    published = trio.Event()
+
+    async def start_dependents(supervisor: actors.Supervisor) -> None:
+        await _spawn(supervisor, Jobs, store, directory, leases, endpoint.site.random)
+        consoles = partial(ConsoleService.at, endpoint)
+        autoscaler = await _spawn(supervisor, Autoscaler, scaling, settings, scheduler, membership, consoles)
+        url = endpoint.address.url
+        info = await _spawn(
+            supervisor, Front, url, settings, scheduler, membership, leases, controller, autoscaler
+        )
+        _publish(endpoint, supervisor)
+        endpoint.publish(WITNESS, info)
+
+    async with actors.open_supervisor("one_for_all") as core:
+        store = await _spawn(core, Store, store_path)
+        epoch = await store.begin_epoch()
+        scheduler = await _spawn(core, Scheduler)
+        membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)
+        leases = await core.spawn(Leases, endpoint, settings, name="leases")
+        directory = await _spawn(core, Directory, endpoint, store, scheduler, membership, leases, epoch)
+        controller = await _spawn(core, Controller, endpoint, settings, store, directory)
+        await core.spawn(Dependents, start_dependents, name="dependents")
+        # Only now, so that no other process sees a head that has half recovered.
+        _publish(endpoint, core)
+        published.set()
+        yield
+
+
+class Dependents(actors.Actor):
+    """Supervises the actors that must restart when the core does, and that the core can do without."""
+
+    def __init__(self, start_children: Callable[[actors.Supervisor], Awaitable[None]]) -> None:
+        self._start_children = start_children
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_supervisor() as supervisor:
+            await self._start_children(supervisor)
+            yield
+
+
+async def _spawn(supervisor: actors.Supervisor, cls: Callable[[*Args], S], *args: *Args) -> S:
+    return await supervisor.spawn(cls, *args, name=cast(type[S], cls).published_as)
+
+
+def _publish(endpoint: Endpoint, supervisor: actors.Supervisor) -> None:
+    for child in supervisor.children():
+        endpoint.publish(str(child.name), child.ref)

@@ -1,6 +1,7 @@
 """The base class of every service."""
 
 from abc import ABC
+from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Self
 
 import actors
@@ -32,3 +33,8 @@ class SystemService(actors.Actor, ABC):
     def at(cls, endpoint: Endpoint, process: Address) -> Self:
         """A ref to this service in `process`. It keeps working when the actor is restarted."""
         return endpoint.service(cls, Service(process, cls.published_as))
+
+
+def open_unlimited_supervisor() -> AbstractAsyncContextManager[actors.Supervisor]:
+    """For minor actors, which must never end their process. Backoff keeps them well within this budget."""
+    return actors.open_supervisor(max_restarts=1000, within=1.0)

@@ -41,6 +41,7 @@ class ControllerService(SystemService):
     async def abort(self, name: str) -> None:
         """Remove a deployment without draining its replicas."""
 
+    @actors.idempotent
     @abstractmethod
     async def status(self) -> list[DeploymentStatus]:
         """Describe every deployment."""

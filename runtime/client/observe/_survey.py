@@ -83,10 +83,9 @@ class _Survey:
         self, overview: Overview, head: Branch, clients: dict[str | None, Branch]
     ) -> Branch | None:
         if overview.replica is not None:
-            label = f"Deployment({overview.replica.deployment})"
-            return next((each for top in head.children for each in top.children if each.label == label), None)
+            return _find_grandchild(head, f"Deployment({overview.replica.deployment})")
         if overview.owner is None and attempt_of(overview.summary.id):
-            return next((each for each in head.children if each.label.startswith("Jobs")), None)
+            return _find_grandchild(head, "Jobs(jobs)")
         if overview.summary.parent in self._actors:
             return self._actors[overview.summary.parent]
         if overview.owner is not None and "." in overview.owner:
@@ -140,3 +139,7 @@ class _Survey:
             except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
                 process.state = "not answering"
                 return []
+
+
+def _find_grandchild(head: Branch, label: str) -> Branch | None:
+    return next((each for child in head.children for each in child.children if each.label == label), None)

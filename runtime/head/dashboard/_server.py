@@ -15,6 +15,7 @@ from actors.wire import Endpoint, format_url
 from runtime.base._settings import Settings
 from runtime.head.dashboard._history import History, Point
 from runtime.head.observe._collector import Collector
+from runtime.services._base import open_unlimited_supervisor
 from runtime.services._observing import Admission, DashboardService
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ _UNWATCHED_SAMPLE_SECONDS = 30.0
 async def open_dashboard(
     endpoint: Endpoint, settings: Settings, listening: socket.socket
 ) -> AsyncIterator["Dashboard"]:
-    # A supervisor of its own, with a budget that its backoff cannot use up, so that it never ends the head.
-    async with actors.open_supervisor(max_restarts=1000, within=1.0) as supervisor:
+    async with open_unlimited_supervisor() as supervisor:
         dashboard = await supervisor.spawn(
             Dashboard, endpoint, settings, listening, name=DashboardService.published_as
         )

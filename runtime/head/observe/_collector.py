@@ -37,17 +37,11 @@ class Traffic:
 class Collector(SystemService, concurrency=16, grace=0):
     published_as = "metrics"
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        front: ClusterInfoService,
-        membership: MembershipService,
-        controller: ControllerService,
-    ) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._front = front
-        self._membership = membership
-        self._controller = controller
+        self._front = ClusterInfoService.at(endpoint, endpoint.address)
+        self._membership = MembershipService.at(endpoint, endpoint.address)
+        self._controller = ControllerService.at(endpoint, endpoint.address)
         self._ledger = Ledger()
         self._processes: dict[Address, str] = {}
 

@@ -10,7 +10,13 @@ from typing import Any
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import Incarnations, Recent
 from actors._base.changes import Changes
-from actors._base.class_names import SCRIPT_ALIAS, find_class, module_name_of, qualified_name
+from actors._base.class_names import (
+    SCRIPT_ALIAS,
+    find_class,
+    module_name_of,
+    qualified_name,
+    set_public_module,
+)
 from actors._base.errors import hiding_own_frames
 from actors._base.limits import Limits
 from actors._base.meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
@@ -171,6 +177,7 @@ __all__ = [
     "registration_of",
     "request_id_of",
     "retarget",
+    "set_public_module",
     "shape_of",
     "split_factory",
     "split_partial",

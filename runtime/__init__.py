@@ -11,24 +11,22 @@ if TYPE_CHECKING:
     from runtime.client._api import *  # noqa: F403
     from runtime.launch._private_cluster import open_cluster as open_cluster
 else:
-    # The command line and the daemons live under this package, and each needs only part of it. A script
-    # needs only these to get its private cluster under way.
-    _EARLY = {
+    # Names are imported at their first use, because the commands and the daemons live under this package and
+    # each needs only part of it. These few have light modules, so that a script can start its private cluster
+    # before it imports the rest. `runtime.base._public` binds each name here when its module is imported.
+    _MODULES = {
         "Settings": "runtime.base._settings",
         "open_cluster": "runtime.launch._private_cluster",
         **dict.fromkeys(("asgi", "endpoint", "grpc_method"), "runtime.model.serving._decorators"),
+        "sync": "runtime.sync",
+        "autoscaler": "runtime.autoscaler.providers",
     }
-    _SUBMODULES = {"sync": "runtime.sync", "autoscaler": "runtime.autoscaler.providers"}
 
     def __getattr__(name):
-        if name in _SUBMODULES:
-            importlib.import_module(_SUBMODULES[name])
-        elif name in _EARLY:
-            globals()[name] = getattr(importlib.import_module(_EARLY[name]), name)
-        elif name == "__all__" or not name.startswith("_"):
-            api = importlib.import_module("runtime.client._api")
-            globals().update({each: getattr(api, each) for each in api.__all__})
-            globals()["__all__"] = [*api.__all__, "open_cluster"]
+        if name == "__all__":
+            return [*importlib.import_module("runtime.client._api").__all__, "open_cluster"]
+        if not name.startswith("_"):
+            importlib.import_module(_MODULES.get(name, "runtime.client._api"))
         if name not in globals():
             raise AttributeError(f"module 'runtime' has no attribute {name!r}")
         return globals()[name]

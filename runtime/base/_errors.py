@@ -1,16 +1,20 @@
 """The cluster's own errors."""
 
 from actors import ActorUnreachable, SpawnFailed
+from runtime.base._public import public
 
 
+@public
 class Infeasible(SpawnFailed):
     """No node could ever hold what was asked for."""
 
 
+@public
 class EnvSetupFailed(SpawnFailed):
     """The code or environment that an actor needs could not be set up on its node."""
 
 
+@public
 class NoCluster(ActorUnreachable):
     """No cluster is running at the address, or no address is known."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import actors
 from actors.wire import Limits
+from runtime.base._public import public
 
 _MAX_SECONDS = 1e9  # about 30 years: as good as for ever, and still safe to add and to send
 _MAX_BYTES = 2**63 - 1
@@ -21,10 +22,12 @@ _SIZE_UNITS = {
 }
 
 
+@public
 class ConfigError(actors.ActorError):
     """A setting, or the state folder, cannot be used as it is. The message is one line."""
 
 
+@public
 @dataclass(frozen=True)
 class Settings:
     """The limits that a cluster runs by. Times are in seconds, and sizes in bytes.

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 from actors.wire import Tls, TlsError
+from runtime.base._public import public
 from runtime.base._settings import ConfigError
 
 TLS_VARIABLES = ("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY")
 
 
+@public
 @dataclass(frozen=True)
 class TlsFiles:
     """PEM files. A head or node needs all three, and a client only `ca`."""

@@ -23,6 +23,7 @@ from actors.wire import (
 )
 from runtime.base._checks import check_count, check_name
 from runtime.base._errors import Infeasible
+from runtime.base._public import public
 from runtime.base._waiting import persistently
 from runtime.client._deploy_options import ReplicaOptions, make_spec
 from runtime.client._supervisor import ClusterSupervisor
@@ -45,6 +46,7 @@ R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 
+@public
 class Cluster:
     """Get one from `connect`, `open_cluster` or `current_cluster`."""
 
@@ -323,6 +325,7 @@ def _of_ingress(address: str | None) -> str:
     return address
 
 
+@public
 def current_cluster() -> Cluster:
     """Inside a worker, the cluster. What is spawned through it ends with that worker's actor."""
     session = current_session()

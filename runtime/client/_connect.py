@@ -23,6 +23,7 @@ from runtime.base._addresses import host_facing
 from runtime.base._errors import HeadDown, NoCluster
 from runtime.base._home import Home
 from runtime.base._platform import raise_descriptor_limit
+from runtime.base._public import public
 from runtime.base._settings import limits_of
 from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
 from runtime.base._waiting import persistently
@@ -35,6 +36,7 @@ from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._console import ConsoleService
 
 
+@public
 @from_any_loop
 @asynccontextmanager
 async def connect(

@@ -18,6 +18,7 @@ from actors.wire import (
     split_factory,
 )
 from runtime.base._checks import check_name
+from runtime.base._public import public
 from runtime.base._waiting import first_of, persistently
 from runtime.client.session._session import Session
 from runtime.model._env import WorkOptions
@@ -28,6 +29,7 @@ A = TypeVar("A", bound=actors.Actor)
 Args = TypeVarTuple("Args")
 
 
+@public
 class ClusterSupervisor(BaseSupervisor):
     """Get one from `Cluster.open_supervisor`. The policy runs here, and the head carries it out."""
 

@@ -15,6 +15,7 @@ from actors.wire import Address, from_any_loop
 from runtime.base._addresses import LOOPBACK
 from runtime.base._hardware import node_resources
 from runtime.base._home import Home
+from runtime.base._public import public
 from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles, check_node_tls, load_tls
 from runtime.client.code._guard import check_not_loading_script
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from runtime.client._cluster import Cluster
 
 
+@public
 @from_any_loop
 @asynccontextmanager
 async def open_cluster(

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from runtime.base._public import public
 from runtime.base._secrets import redact
 from runtime.model._needs import NeedsOptions
 
 PathText: TypeAlias = str | os.PathLike[str]
 
 
+@public
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Env:
     """Packages, variables and files for an actor, a task or a deployment, on whatever node it lands.

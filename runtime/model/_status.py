@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from runtime.base._public import public
 from runtime.base._resources import Resources
 from runtime.model._needs import Labels, Needs, Shape
 
@@ -11,12 +12,14 @@ DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded
 Verdict: TypeAlias = Literal["busy", "launching", "capped", "provider_failing", "infeasible"]
 
 
+@public
 @dataclass(frozen=True)
 class HeadStatus:
     pid: int
     address: str
 
 
+@public
 @dataclass(frozen=True)
 class NodeStatus:
     id: str
@@ -32,6 +35,7 @@ class NodeStatus:
     """What keeps it from being idle, how long it has been idle, or why it is dead."""
 
 
+@public
 @dataclass(frozen=True)
 class PendingNode:
     """An instance that has been launched, and whose node has yet to join."""
@@ -41,6 +45,7 @@ class PendingNode:
     seconds_ago: float
 
 
+@public
 @dataclass(frozen=True)
 class FailedNode:
     """An instance that did not launch, did not join, or ended unasked."""
@@ -51,6 +56,7 @@ class FailedNode:
     seconds_ago: float
 
 
+@public
 @dataclass(frozen=True)
 class Demand:
     """Work of one shape that is waiting for a place."""
@@ -67,6 +73,7 @@ def shape_of_demand(demand: Demand) -> Shape:
     return Needs(demand.resources, demand.labels).shape
 
 
+@public
 @dataclass(frozen=True)
 class ReplicaStatus:
     id: str
@@ -78,6 +85,7 @@ class ReplicaStatus:
     """Its running and waiting requests at its last health check."""
 
 
+@public
 @dataclass(frozen=True)
 class DeploymentStatus:
     name: str
@@ -91,6 +99,7 @@ class DeploymentStatus:
     """What is wrong, or could be better."""
 
 
+@public
 @dataclass(frozen=True)
 class Status:
     head: HeadStatus

@@ -4,6 +4,7 @@ A provider runs in the head, which loads it by that name. The two built-in provi
 same way. Start with `_local.py`.
 """
 
+from actors.wire import set_public_module
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
 
 __all__ = [
@@ -14,3 +15,5 @@ __all__ = [
     "NodeType",
     "Provider",
 ]
+
+set_public_module(__name__, map(globals().get, __all__))

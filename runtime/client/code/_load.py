@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import actors
-from actors.wire import SCRIPT_ALIAS
+from actors.wire import SCRIPT_ALIAS, current_path
 from runtime.client.code._guard import importing_user_code
 from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 
@@ -38,10 +38,12 @@ def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any
     elif path.bundle is not None:
         raise ValueError(f"Loading {path.qualname} needs the folder of bundle {path.bundle}")
 
-    module = _import(path.module)
+    # A spec from the store may name one of our own actors, such as a job's runner, by an earlier path.
+    module_name, qualname = current_path(f"{path.module}:{path.qualname}").split(":")
+    module = _import(module_name)
     try:
         # A definition that came by value is there under its whole name, whatever that is.
-        return vars(module).get(path.qualname) or functools.reduce(getattr, path.qualname.split("."), module)
+        return vars(module).get(qualname) or functools.reduce(getattr, qualname.split("."), module)
     except AttributeError as error:
         raise actors.SpawnFailed(
             f"{path.qualname} is not in {path.module} as a worker imports it. Define it at the top "

@@ -23,6 +23,7 @@ from actors.wire import (
     retarget,
     target_of,
 )
+from runtime.base._public import public
 from runtime.client.serving._router import Router
 from runtime.client.serving._routing import Event, Routing
 from runtime.services._serving import ControllerService
@@ -125,6 +126,7 @@ class Handle(Target):
         )
 
 
+@public
 def with_key(handle: A, key: str) -> A:
     """A handle whose calls all go to the same replica as others with this key, while that replica lasts."""
     target = target_of(handle)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from actors.wire import Interface
+from runtime.base._public import public
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -14,11 +15,13 @@ _ASGI = "__runtime_asgi__"
 _GRPC = "__runtime_grpc__"
 
 
+@public
 def endpoint(method: F) -> F:
     """Serve this method over HTTP, as `POST <route>/<method>`."""
     return _mark(method, _ENDPOINT, True, "endpoint")
 
 
+@public
 def asgi(method: F) -> F:
     """Serve the ASGI app that this plain method returns under the deployment's route.
 
@@ -29,6 +32,7 @@ def asgi(method: F) -> F:
     return _mark(method, _ASGI, True, "asgi")
 
 
+@public
 def grpc_method(name: str) -> Callable[[F], F]:
     """Serve this method over gRPC, as the one with this full name, such as "shop.Catalog/Search"."""
     if not isinstance(name, str) or not re.fullmatch(r"/?[\w.]+/\w+", name):

@@ -9,6 +9,7 @@ import msgpack
 
 from actors import EncodingError
 from actors.wire import LARGE_BUFFER_BYTES, Parcel, pack
+from runtime.base._public import public
 
 # The ingress calls a replica's public methods by these names, which no method of a class can have.
 HTTP_PREFIX = "http:"
@@ -18,6 +19,7 @@ APP_METHOD = "asgi:"
 RawHeaders: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 
+@public
 class HTTPError(Exception):
     """Raise it in an endpoint to answer with this status. The client sees the message."""
 
@@ -36,10 +38,11 @@ class BadBody(EncodingError):
     """The client's fault, unlike a result that cannot be encoded."""
 
 
+@public
 class Request:
     """What `current_request` returns."""
 
-    _token: Token["Request | None"]
+    _token: Token[Any]
 
     def __init__(self, id: str, headers: RawHeaders) -> None:
         self.id = id
@@ -83,6 +86,7 @@ def header_text(raw: bytes) -> str:
 _current: ContextVar[Request | None] = ContextVar("current_request", default=None)
 
 
+@public
 def current_request() -> Request | None:
     """The HTTP or gRPC request being handled. None in a call through a handle, and in a batch."""
     return _current.get()

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from actors.wire import Address, Location
 from runtime.base._checks import check_amount, check_count
+from runtime.base._public import public
 from runtime.model._needs import Needs
 from runtime.model._specs import Program
 from runtime.model.serving._exposure import Exposure
@@ -18,6 +19,7 @@ MAX_REPLICAS = 4096
 """The head sets about starting them all at once, so a slip of the finger must not ask for millions."""
 
 
+@public
 @dataclass(frozen=True)
 class Autoscale:
     """Between `min` and `max` replicas, aiming at `target` running and queued requests for each."""

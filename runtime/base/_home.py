@@ -21,7 +21,7 @@ _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Daemon:
+class DaemonRecord:
     """A head or node that was started from a home."""
 
     role: Role
@@ -144,7 +144,7 @@ class Home:
         finally:
             entry.unlink(missing_ok=True)
 
-    def running(self) -> list[Daemon]:
+    def running(self) -> list[DaemonRecord]:
         """The registered daemons that are alive, heads first. Forgets those that are not."""
         daemons = []
         for entry in sorted(self._path.glob("daemons/*.json")):
@@ -152,7 +152,7 @@ class Home:
                 record = _read(entry, role=str, pid=int, started=str, details=dict)
             except _Damaged:
                 record = None
-            if record and (daemon := Daemon(**record)).is_running():
+            if record and (daemon := DaemonRecord(**record)).is_running():
                 daemons.append(daemon)
             else:
                 entry.unlink(missing_ok=True)

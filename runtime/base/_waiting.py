@@ -22,7 +22,7 @@ async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R
             await trio.sleep(0.2)
 
 
-async def pass_on(
+async def forward_changes(
     changes: Changes, read: Callable[[], R | None], send: Callable[[R], Awaitable[object]]
 ) -> None:
     """Send each new value that `read` gives, other than None. One that is overtaken meanwhile is skipped."""

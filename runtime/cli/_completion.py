@@ -12,7 +12,7 @@ import actors
 from runtime.cli._help import examples
 from runtime.cli._output import say
 from runtime.client._connect import connect
-from runtime.client.session._session import Session, current_session
+from runtime.client.session._session import ClusterSession, current_session
 
 _ANSWER_SECONDS = 2.0
 _NEEDS_NO_QUOTES = re.compile(r"[\w.+/-]+")
@@ -39,7 +39,7 @@ def complete_files(context: click.Context, parameter: click.Parameter, start: st
 
 
 def complete_from_cluster(
-    find: Callable[[Session], Awaitable[list[str]]],
+    find: Callable[[ClusterSession], Awaitable[list[str]]],
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     """If the cluster is slow or not there, nothing is offered."""
 

@@ -25,7 +25,7 @@ from runtime.cli._progress import blocking_progress
 from runtime.cli._signals import run
 from runtime.client._connect import connect
 from runtime.client.code._imports import Imports
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.model._env import Env
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
 from runtime.model.serving._spec import MAX_REPLICAS
@@ -92,8 +92,8 @@ def deploy(address: str | None, **options: Any) -> None:
     run(_deploy, plans, address)
 
 
-async def _deployment_names(session: Session) -> list[str]:
-    return [each.name for each in (await session.front.status()).deployments]
+async def _deployment_names(session: ClusterSession) -> list[str]:
+    return [each.name for each in (await session.cluster_info.status()).deployments]
 
 
 @click.command(epilog=examples("runtime undeploy model", "runtime undeploy app.toml"))

@@ -30,7 +30,7 @@ from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client import _jobs
 from runtime.client._connect import connect
-from runtime.client.session._session import Session, current_session
+from runtime.client.session._session import ClusterSession, current_session
 from runtime.model._env import Env
 from runtime.model._jobs import JobStatus
 from runtime.model._needs import Labels, Needs, check_needs
@@ -39,7 +39,7 @@ _MAX_RETRIES = 10_000
 _COMMAND_WIDTH = 60
 
 
-async def _job_ids(session: Session) -> list[str]:
+async def _job_ids(session: ClusterSession) -> list[str]:
     return [each.id for each in await session.jobs.listing()]
 
 
@@ -171,7 +171,7 @@ async def _submit(
         raise CommandFailed(f"job {id} {outcome}", ended.exit_code or (NOT_STARTED if never_ran else 1))
 
 
-async def _see_to_end(session: Session, id: str) -> JobStatus:
+async def _see_to_end(session: ClusterSession, id: str) -> JobStatus:
     async with progress("Waiting for the job to start"):
         await persistently(session.jobs.wait_begun, id)
     await _show_output(session, id, follow=True)
@@ -220,7 +220,7 @@ async def _stop(id: str, address: str | None) -> None:
     say(f"Stopped job {ended.id}." if ended.state == "stopped" else f"Job {ended.id} had {ended.state}.")
 
 
-async def _show_output(session: Session, id: str, *, follow: bool) -> None:
+async def _show_output(session: ClusterSession, id: str, *, follow: bool) -> None:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("backslashreplace"), True)
     is_mid_line = False
 

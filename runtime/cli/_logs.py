@@ -12,10 +12,10 @@ from runtime.cli._output import say
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect
 from runtime.client.observe._log_reader import POLL_SECONDS, LogReader, Passage
-from runtime.client.session._session import Session, current_session
+from runtime.client.session._session import ClusterSession, current_session
 
 
-async def _list_names(session: Session) -> list[str]:
+async def _list_names(session: ClusterSession) -> list[str]:
     labels = [each.summary.label.removesuffix(")") for each in await session.directory.overview()]
     return sorted({"head", "node", *(half for label in labels for half in label.split("(", 1))})
 

@@ -171,7 +171,7 @@ class _Serving:
 
     async def abort(self) -> None:
         for name in reversed(self._ours):
-            await self._session.see_through(self._session.controller.abort, name)
+            await self._session.finish_even_if_cancelled(self._session.controller.abort, name)
 
     async def wait_taken_away(self) -> str:
         while True:

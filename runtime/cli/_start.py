@@ -15,7 +15,7 @@ from actors.wire import format_url, parse_url
 from runtime.base._addresses import LOOPBACK, host_facing
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
-from runtime.base._home import Daemon, Home, Listening
+from runtime.base._home import DaemonRecord, Home, Listening
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
 from runtime.base._tls import (
@@ -268,7 +268,7 @@ async def _join(request: _Request, address: str) -> None:
         await _hand_over(request, [node], facts)
 
 
-def _find_survivors(home: Home) -> tuple[Daemon | None, Daemon | None]:
+def _find_survivors(home: Home) -> tuple[DaemonRecord | None, DaemonRecord | None]:
     """The running head, and the node that was started with it. At least one must be missing."""
     running = home.running()
     head = next((each for each in running if each.role == "head"), None)
@@ -360,7 +360,7 @@ async def _configure_node(
         return await node.configure(spec)
 
 
-async def _wait_rejoined(node: Daemon, url: str, token: str, tls: TlsFiles | None) -> str:
+async def _wait_rejoined(node: DaemonRecord, url: str, token: str, tls: TlsFiles | None) -> str:
     """Its HTTP URL."""
     with trio.move_on_after(START_SECONDS):
         async with connect(url, token=token, tls=tls) as cluster:

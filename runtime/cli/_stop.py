@@ -9,7 +9,7 @@ import click
 import psutil
 import trio
 
-from runtime.base._home import Daemon, Home
+from runtime.base._home import DaemonRecord, Home
 from runtime.base._platform import process_start
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
@@ -70,19 +70,19 @@ async def _stop(home: Home, drain_seconds: float) -> None:
         await _wait_vanished(descendants | {(each.pid, each.started) for each in group})
 
 
-def _signal(daemons: list[Daemon], number: int) -> None:
+def _signal(daemons: list[DaemonRecord], number: int) -> None:
     for each in daemons:
         each.signal(number)
 
 
-async def _wait_ended(daemons: list[Daemon]) -> None:
+async def _wait_ended(daemons: list[DaemonRecord]) -> None:
     while any(each.is_running() for each in daemons):  # noqa: ASYNC110 (they are not our children)
         await trio.sleep(_POLL_SECONDS)
 
 
-def _descendants(daemons: list[Daemon]) -> Iterator[tuple[int, str]]:
+def _descendants(daemons: list[DaemonRecord]) -> Iterator[tuple[int, str]]:
     """These are only waited for. Each ends with its node, even with one that was killed."""
-    for daemon in filter(Daemon.is_running, daemons):
+    for daemon in filter(DaemonRecord.is_running, daemons):
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(daemon.pid).children(recursive=True):
                 if started := process_start(child.pid):

@@ -28,7 +28,7 @@ from runtime.base._waiting import persistently
 from runtime.client._deploy_options import ReplicaOptions, make_spec
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._exposing import expose
-from runtime.client.session._session import Session, current_session
+from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.tasks._map import open_map
 from runtime.client.tasks._options import TaskOptions, prepare
 from runtime.client.tasks._tasks import tasks_of
@@ -50,7 +50,7 @@ Args = TypeVarTuple("Args")
 class Cluster:
     """Get one from `connect`, `open_cluster` or `current_cluster`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ClusterSession) -> None:
         self._session = session
 
     @property
@@ -69,7 +69,7 @@ class Cluster:
         return _of_ingress(self._session.grpc_address)
 
     async def status(self) -> Status:
-        return await self._session.front.status()
+        return await self._session.cluster_info.status()
 
     @asynccontextmanager
     async def request_capacity(
@@ -297,7 +297,7 @@ class Cluster:
                 graceful = True
         finally:
             if not graceful:
-                await session.see_through(session.controller.abort, name)
+                await session.finish_even_if_cancelled(session.controller.abort, name)
 
     async def _deploy(self, cls: type[A], spec: DeploymentSpec) -> A:
         await self._session.deploy(spec)

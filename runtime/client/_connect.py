@@ -30,7 +30,13 @@ from runtime.base._waiting import persistently
 from runtime.client._cluster import Cluster
 from runtime.client._console import Console
 from runtime.client.code._guard import check_not_loading_script
-from runtime.client.session._session import CLEANUP_SECONDS, Session, open_session, reach_head, worker_session
+from runtime.client.session._session import (
+    CLEANUP_SECONDS,
+    ClusterSession,
+    open_session,
+    reach_head,
+    worker_session,
+)
 from runtime.model._jobs import ATTEMPT_VARIABLE
 from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._console import ConsoleService
@@ -131,15 +137,15 @@ def _has_local_nodes(head_url: str) -> bool:
     return any(each.role == "node" for each in home.running()) and home.head_url() in (head_url, None)
 
 
-async def _follow_ingress(session: Session, node: str | None) -> None:
+async def _follow_ingress(session: ClusterSession, node: str | None) -> None:
     # The head may come back with another token, which is for the program's own calls to report.
     with suppress(actors.ActorError):
         while True:
-            latest = await persistently(session.front.reintroduce, node)
+            latest = await persistently(session.cluster_info.reintroduce, node)
             node, session.http_url, session.grpc_address = latest.node, latest.http_url, latest.grpc_address
 
 
-async def _show_output(session: Session) -> None:
+async def _show_output(session: ClusterSession) -> None:
     async with actors.open_supervisor() as supervisor:
         session.endpoint.publish(
             ConsoleService.published_as, await supervisor.spawn(Console, name=ConsoleService.published_as)
@@ -148,7 +154,7 @@ async def _show_output(session: Session) -> None:
 
 
 @asynccontextmanager
-async def _owning_actors(session: Session) -> AsyncIterator[None]:
+async def _owning_actors(session: ClusterSession) -> AsyncIterator[None]:
     try:
         try:
             yield
@@ -160,15 +166,15 @@ async def _owning_actors(session: Session) -> AsyncIterator[None]:
         await _stop_owned(session)
     finally:
         if session.owns_actors:
-            await session.see_through(session.directory.release, session.owner, False)
+            await session.finish_even_if_cancelled(session.directory.release, session.owner, False)
 
 
-async def _stop_owned(session: Session) -> None:
+async def _stop_owned(session: ClusterSession) -> None:
     """If the head is away, our lease will do this when it is back."""
     await session.endpoint.flush()
     if session.owns_actors:
         with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
             with trio.fail_after(CLEANUP_SECONDS):
-                await session.front.introduce(None)
+                await session.cluster_info.introduce(None)
             await session.directory.release(session.owner, True)
         session.owns_actors = False

@@ -6,7 +6,7 @@ from typing import Any
 import actors
 from actors.wire import interface_of
 from runtime.base._checks import check_amount, check_count, check_name
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.model._env import WorkOptions
 from runtime.model._needs import Needs, check_needs
 from runtime.model.serving._exposure import Exposure
@@ -45,7 +45,7 @@ def check_options(options: ReplicaOptions) -> Needs:
 
 
 async def make_spec(
-    session: Session,
+    session: ClusterSession,
     parts: tuple[type[actors.Actor], tuple[Any, ...], dict[str, Any]],
     options: ReplicaOptions,
     *,

@@ -7,7 +7,7 @@ from actors import ActorDied, ActorUnreachable
 from actors.wire import own_errors
 from runtime.base._errors import Infeasible
 from runtime.base._waiting import persistently
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.model._env import Env
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._needs import Needs
@@ -17,7 +17,7 @@ _ID_LENGTH = 12
 
 
 async def submit(
-    session: Session, command: Sequence[str], *, needs: Needs, env: Env | None = None, retries: int = 0
+    session: ClusterSession, command: Sequence[str], *, needs: Needs, env: Env | None = None, retries: int = 0
 ) -> str:
     """The job's id, once the head has stored it."""
     with own_errors():
@@ -34,7 +34,7 @@ async def submit(
 
 
 async def read_output(
-    session: Session,
+    session: ClusterSession,
     id: str,
     show: Callable[[bytes], object],
     *,

@@ -20,7 +20,7 @@ from actors.wire import (
 from runtime.base._checks import check_name
 from runtime.base._public import public
 from runtime.base._waiting import first_of, persistently
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.model._env import WorkOptions
 from runtime.model._needs import check_needs
 from runtime.model._specs import ActorSpec
@@ -33,13 +33,13 @@ Args = TypeVarTuple("Args")
 class ClusterSupervisor(BaseSupervisor):
     """Get one from `Cluster.open_supervisor`. The policy runs here, and the head carries it out."""
 
-    def __init__(self, session: Session, strategy: Strategy, max_restarts: int, within: float) -> None:
+    def __init__(self, session: ClusterSession, strategy: Strategy, max_restarts: int, within: float) -> None:
         super().__init__(strategy, max_restarts, within)
         self._session = session
 
     @classmethod
     def _open_on(
-        cls, session: Session, strategy: Strategy, max_restarts: int, within: float
+        cls, session: ClusterSession, strategy: Strategy, max_restarts: int, within: float
     ) -> AbstractAsyncContextManager[Self]:
         return cls(session, strategy, max_restarts, within)._open()
 
@@ -81,7 +81,7 @@ class ClusterSupervisor(BaseSupervisor):
 
 
 class _RemoteChild:
-    def __init__(self, session: Session, spec: ActorSpec, cls: type[actors.Actor]) -> None:
+    def __init__(self, session: ClusterSession, spec: ActorSpec, cls: type[actors.Actor]) -> None:
         self.label = spec.label
         self._route = session.route(spec.id, spec.label)
         self.ref: Any = make_ref(cls, self._route)
@@ -110,7 +110,7 @@ class _RemoteChild:
             return cause
         except trio.Cancelled:
             if self._created:
-                await self._session.see_through(self._directory.abort, self._spec.id, expected)
+                await self._session.finish_even_if_cancelled(self._directory.abort, self._spec.id, expected)
                 self._incarnation = expected
             raise
         finally:
@@ -122,7 +122,7 @@ class _RemoteChild:
 
     async def retire(self, cause: Cause) -> None:
         if self._created:
-            await self._session.see_through(self._directory.retire, self._spec.id)
+            await self._session.finish_even_if_cancelled(self._directory.retire, self._spec.id)
 
     async def _start(self) -> Location | Cause | None:
         """None if it started and has already died."""

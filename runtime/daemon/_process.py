@@ -31,7 +31,7 @@ _ALLOCATIONS_PER_COLLECTION = 10_000
 S = TypeVar("S", bound=DaemonSpec)
 
 
-class Daemon:
+class DaemonControl:
     def __init__(self) -> None:
         self.stop_requested = trio.Event()
         self.reported = False
@@ -61,7 +61,7 @@ def bind_first_free(host: str, ports: Sequence[int], option: str) -> socket.sock
     raise failure
 
 
-def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Awaitable[None]]) -> None:
+def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable[None]]) -> None:
     set_process_name(f"runtime-{role}")
     raise_descriptor_limit()
     logging.basicConfig(
@@ -72,8 +72,8 @@ def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, Daemon], Await
     sys.exit(trio.run(_run, spec_type, serve))
 
 
-async def _run(spec_type: type[S], serve: Callable[[S, Daemon], Awaitable[None]]) -> int:
-    daemon = Daemon()
+async def _run(spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable[None]]) -> int:
+    daemon = DaemonControl()
     async with trio.lowlevel.FdStream(os.dup(0)) as orders:
         spec: S | None = await receive_framed(orders, spec_type)
         if spec is None:

@@ -11,9 +11,9 @@ from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
 from runtime.base._tls import load_tls, tls_from_environment
-from runtime.daemon._process import Daemon, bind_first_free, explain_bind_failure, run_daemon
+from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
 from runtime.head._tree import open_head
-from runtime.head.autoscaler._autoscaler import Scaling
+from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.dashboard._server import open_dashboard
 from runtime.model._cluster_file import parse_scaling
@@ -23,7 +23,7 @@ from runtime.model._providers import Invitation, Provider
 logger = logging.getLogger("runtime")
 
 
-async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
+async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
     home = Home(spec.home)
     policy, provider = parse_scaling(spec.scaling)
     async with _watch_for_stop() as stopping:
@@ -38,7 +38,7 @@ async def serve_head(spec: HeadSpec, daemon: Daemon) -> None:
                 )
                 if isinstance(provider, Provider):
                     await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
-                scaling = Scaling(policy, provider, home.path / "nodes.json", stopping)
+                scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
                 await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
                 await stack.enter_async_context(open_dashboard(endpoint, spec.settings, for_dashboard))
                 if tls is not None:

@@ -7,7 +7,7 @@ from actors.wire import Address, Fate
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
 from runtime.head.autoscaler._autoscaler import Autoscaler
-from runtime.head.membership._client_leases import Leases
+from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
@@ -15,14 +15,14 @@ from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
 
 
-class Front(ClusterInfoService, concurrency=1_000_000, grace=0):
+class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
     def __init__(
         self,
         url: str,
         settings: Settings,
         scheduler: Scheduler,
         membership: Membership,
-        leases: Leases,
+        leases: ClientLeases,
         controller: Controller,
         autoscaler: Autoscaler,
     ) -> None:
@@ -47,7 +47,7 @@ class Front(ClusterInfoService, concurrency=1_000_000, grace=0):
 
     async def status(self) -> Status:
         report = await self._autoscaler.report()
-        notes = report.notes | await self._membership.fates()
+        notes = report.notes | await self._membership.reasons_for_deaths()
         usage = {load.id: load.used for load in await self._scheduler.loads()}
         nodes = [
             NodeStatus(

@@ -12,7 +12,7 @@ import actors
 from actors import ActorNotFound, Overloaded
 from actors.wire import Changes, backoff
 from runtime.head.directory._directory import Directory
-from runtime.head.membership._client_leases import Leases
+from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.storage._events import record_event
 from runtime.head.storage._store import Store
 from runtime.model._env_spec import EnvSpec
@@ -52,7 +52,9 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
     Nobody sees a change before it is stored, and the methods that store are shielded so that it is seen.
     """
 
-    def __init__(self, store: Store, directory: Directory, leases: Leases, random: random.Random) -> None:
+    def __init__(
+        self, store: Store, directory: Directory, leases: ClientLeases, random: random.Random
+    ) -> None:
         self._store = store
         self._directory = directory
         self._leases = leases
@@ -207,7 +209,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
     async def _wait_exit(self, job: _Job, runner: str) -> Exit:
         async def pass_on_stop() -> None:
             await job.changes.wait_until(lambda: job.record.stopping)
-            await self._directory.condemn(runner, actors.Stopped())
+            await self._directory.request_end(runner, actors.Stopped())
 
         async with actors.open_background() as nursery:
             nursery.start_soon(pass_on_stop)

@@ -22,11 +22,11 @@ from actors.wire import WITNESS, Endpoint
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json
 from runtime.daemon._log_keeper import LogKeeper
-from runtime.head._cluster_info import Front
+from runtime.head._cluster_info import ClusterInfo
 from runtime.head._jobs import Jobs
-from runtime.head.autoscaler._autoscaler import Autoscaler, Scaling
+from runtime.head.autoscaler._autoscaler import Autoscaler, AutoscalerSetup
 from runtime.head.directory._directory import Directory
-from runtime.head.membership._client_leases import Leases
+from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
 from runtime.head.observe._collector import Collector
 from runtime.head.scheduling._scheduler import Scheduler
@@ -42,7 +42,7 @@ Args = TypeVarTuple("Args")
 
 @asynccontextmanager
 async def open_head(
-    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: Scaling
+    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: AutoscalerSetup
 ) -> AsyncIterator[None]:
     # Recovery reads whole tables in one call, so only the links to other processes keep the size limit.
     endpoint.site.limits = replace(endpoint.site.limits, max_message_size=sys.maxsize)
@@ -64,7 +64,7 @@ async def open_head(
 
 @asynccontextmanager
 async def _open_core(
-    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: Scaling
+    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: AutoscalerSetup
 ) -> AsyncIterator[None]:
     published = trio.Event()
 
@@ -74,7 +74,7 @@ async def _open_core(
         autoscaler = await _spawn(supervisor, Autoscaler, scaling, settings, scheduler, membership, consoles)
         url = endpoint.address.url
         info = await _spawn(
-            supervisor, Front, url, settings, scheduler, membership, leases, controller, autoscaler
+            supervisor, ClusterInfo, url, settings, scheduler, membership, leases, controller, autoscaler
         )
         _publish(endpoint, supervisor)
         endpoint.publish(WITNESS, info)
@@ -84,7 +84,7 @@ async def _open_core(
         epoch = await store.begin_epoch()
         scheduler = await _spawn(core, Scheduler)
         membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)
-        leases = await core.spawn(Leases, endpoint, settings, name="leases")
+        leases = await core.spawn(ClientLeases, endpoint, settings, name="leases")
         directory = await _spawn(core, Directory, endpoint, store, scheduler, membership, leases, epoch)
         controller = await _spawn(core, Controller, endpoint, settings, store, directory)
         await core.spawn(Dependents, start_dependents, name="dependents")

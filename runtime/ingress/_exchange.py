@@ -29,7 +29,7 @@ class BodyLimits:
         self.room = max(1024**3, 2 * each)
 
 
-class Exchange:
+class HttpExchange:
     __slots__ = (
         "_held",
         "_limits",

@@ -6,7 +6,7 @@ import msgpack
 
 from actors.wire import Message
 from runtime.ingress._bridge import Bridge, PassThrough
-from runtime.ingress._exchange import JSON, BodyLimits, Event, Exchange, Receive, Send
+from runtime.ingress._exchange import JSON, BodyLimits, Event, HttpExchange, Receive, Send
 from runtime.ingress._failures import Failure, explain, unavailable
 from runtime.ingress._routes import Operation, RouteTable, Served
 from runtime.model.serving._request import APP_METHOD, pack_request
@@ -28,7 +28,7 @@ class HttpApp:
         self._limits = BodyLimits(max_body_size)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._limits)
+        exchange = HttpExchange(scope, receive, send, self._limits)
         connection = exchange.connection
         if connection.lost:
             return
@@ -45,7 +45,7 @@ class HttpApp:
             exchange.release()
             exchange.caller.leave("http", exchange.status)
 
-    async def _answer(self, exchange: Exchange) -> None:
+    async def _answer(self, exchange: HttpExchange) -> None:
         if await self._route(exchange):
             return
         await self._bridge.run(self._routes.refresh)
@@ -60,7 +60,7 @@ class HttpApp:
             hint = f"; the endpoints here are {', '.join(paths)}"
         raise Failure(404, f"nothing is served at this path{hint}")
 
-    async def _route(self, exchange: Exchange) -> bool:
+    async def _route(self, exchange: HttpExchange) -> bool:
         """Answer, unless the routes that we know have nothing at this path."""
         path = exchange.scope["path"]
         if (operation := self._routes.endpoints.get(path)) is not None:
@@ -90,14 +90,14 @@ class HttpApp:
         if self._routes.stamp is None:
             raise unavailable("this node has not yet learnt the routes")
 
-    async def _call(self, exchange: Exchange, operation: Operation) -> None:
+    async def _call(self, exchange: HttpExchange, operation: Operation) -> None:
         served, caller = operation.served, exchange.caller
         async with asyncio.timeout(served.exposure.request_timeout):
             payload = pack_request(caller.request_id, caller.headers, await exchange.read_body())
             result = await self._bridge.call(served.target(caller.key), operation.message, payload)
         await exchange.reply(200, b"application/octet-stream" if operation.raw_reply else JSON, result)
 
-    async def _stream(self, exchange: Exchange, operation: Operation) -> None:
+    async def _stream(self, exchange: HttpExchange, operation: Operation) -> None:
         served, caller = operation.served, exchange.caller
         seconds = served.exposure.request_timeout
         async with asyncio.timeout(seconds) as timeout:
@@ -113,7 +113,7 @@ class HttpApp:
                     item = await anext(items, None)
                 await exchange.finish()
 
-    async def _run_app(self, exchange: Exchange, served: Served) -> None:
+    async def _run_app(self, exchange: HttpExchange, served: Served) -> None:
         caller, seconds = exchange.caller, served.exposure.request_timeout
         scope = {key: exchange.scope[key] for key in _SCOPE_KEYS} | {"root_path": served.prefix}
         # HTTP itself says that these are safe to repeat.
@@ -133,6 +133,6 @@ class HttpApp:
                         timeout.reschedule(None)  # The app may go on, with tasks that follow its reply.
 
 
-def _check_method(exchange: Exchange, *allowed: str) -> None:
+def _check_method(exchange: HttpExchange, *allowed: str) -> None:
     if exchange.scope["method"] not in allowed:
         raise Failure(405, f"use {allowed[0]} here", headers=[(b"allow", ", ".join(allowed).encode())])

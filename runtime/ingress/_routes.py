@@ -11,7 +11,7 @@ from actors.wire import Changes, Message, ValueCodec
 from runtime.base._waiting import first_of, persistently
 from runtime.client.serving._handles import Handle
 from runtime.client.serving._routing import Routing
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.ingress._bridge import PassThrough
 from runtime.model.serving._exposure import Exposure, PublicMethod
 from runtime.model.serving._request import GRPC_PREFIX, HTTP_PREFIX
@@ -47,7 +47,7 @@ class Operation:
 
 
 class RouteTable:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ClusterSession) -> None:
         self.stamp: str | None = None
         """None until the controller has been heard from."""
         self.endpoints: dict[str, Operation] = {}

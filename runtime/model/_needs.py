@@ -29,12 +29,12 @@ class Needs:
     wait_for_node: bool = False
 
     @cached_property
-    def shape(self) -> "Shape":
-        return Shape(tuple(sorted(self.resources.items())), tuple(sorted(self.labels.items())))
+    def shape(self) -> "ResourceShape":
+        return ResourceShape(tuple(sorted(self.resources.items())), tuple(sorted(self.labels.items())))
 
 
 @dataclass(frozen=True)
-class Shape:
+class ResourceShape:
     """Work of one shape fits the same nodes."""
 
     resources: tuple[tuple[str, float], ...]

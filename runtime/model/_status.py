@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from runtime.base._public import public
 from runtime.base._resources import Resources
-from runtime.model._needs import Labels, Needs, Shape
+from runtime.model._needs import Labels, Needs, ResourceShape
 
 NodeState: TypeAlias = Literal["alive", "draining", "dead"]
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]
@@ -69,7 +69,7 @@ class Demand:
     """The verdict's reason, for people to read."""
 
 
-def shape_of_demand(demand: Demand) -> Shape:
+def shape_of_demand(demand: Demand) -> ResourceShape:
     return Needs(demand.resources, demand.labels).shape
 
 

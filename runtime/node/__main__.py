@@ -7,7 +7,7 @@ from functools import partial
 from actors.wire import bind, format_url
 from runtime.base._home import Home
 from runtime.base._tls import is_secure
-from runtime.daemon._process import Daemon, bind_first_free, explain_bind_failure, run_daemon
+from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.node._tree import Machine, run_node
@@ -16,7 +16,7 @@ from runtime.node.fork._prefork import Preforked
 from runtime.services._worker import WORKER_ENTRY
 
 
-async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: Daemon) -> None:
+async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonControl) -> None:
     with (
         Home(spec.home).register(
             "node",

@@ -33,7 +33,7 @@ from runtime.node.fork._launcher import Launcher
 from runtime.services._agent import AgentService, Superseded
 from runtime.services._observing import LogKeeperService, ObserverService
 from runtime.services._store import StoreService
-from runtime.services._worker import Boot, NodeFacts
+from runtime.services._worker import NodeConfig, WorkerBoot
 
 if TYPE_CHECKING:
     from runtime.node.envs._launchers import Launchers
@@ -41,16 +41,16 @@ if TYPE_CHECKING:
 
 class Agent(Witness, AgentService, concurrency=1_000_000):
     def __init__(
-        self, endpoint: Endpoint, facts: NodeFacts, home: Home, launcher: Launcher, ingress_fds: list[int]
+        self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
     ) -> None:
         super().__init__(deaths := Changes())
         self._deaths = deaths
         self._endpoint = endpoint
-        self._facts = facts
+        self._config = config
         self._home = home
         self._launcher = launcher
         self._ingress_fds = ingress_fds
-        self._store = StoreService.at(endpoint, facts.head)
+        self._store = StoreService.at(endpoint, config.head)
         self._workers: dict[str, WorkerProcess] = {}
         self._own_workers: set[str] = set()
         self._gone: Recent[str, tuple[DeathNotice, Exit]] = Recent(4096)
@@ -61,14 +61,14 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
             logs = await supervisor.spawn(
-                LogKeeper, self._home.logs, self._facts.settings, name=LogKeeperService.published_as
+                LogKeeper, self._home.logs, self._config.settings, name=LogKeeperService.published_as
             )
             self._endpoint.publish(LogKeeperService.published_as, logs)
             observer = await supervisor.spawn(
                 Observer, self._endpoint, self._workers, name=ObserverService.published_as
             )
             self._endpoint.publish(ObserverService.published_as, observer)
-            code = Cache(self._home.code, self._facts.settings.code_cache_size)
+            code = Cache(self._home.code, self._config.settings.code_cache_size)
             self._bundles = Bundles(self._store, code, self._nursery)
             yield
 
@@ -99,7 +99,7 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
         exit = (worker and worker.exit) or (gone[1] if gone else Exit(actors.ProcessExited()))
         # The actor is not to blame for a drain, and should go on elsewhere.
         drained = self._draining and exit.cause == Stopped("supervisor")
-        return replace(exit, cause=NodeLost(str(self._facts.agent.id))) if drained else exit
+        return replace(exit, cause=NodeLost(str(self._config.agent.id))) if drained else exit
 
     async def halt(self, id: str, cause: Cause, epoch: int | None = None) -> None:
         if epoch is not None:
@@ -160,7 +160,7 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
 
     async def _check_epoch(self, epoch: int) -> None:
         if (latest := await self.follow(epoch)) > epoch:
-            raise Superseded(f"node {self._facts.agent.id} obeys the head of epoch {latest}, not {epoch}")
+            raise Superseded(f"node {self._config.agent.id} obeys the head of epoch {latest}, not {epoch}")
 
     async def _launch(self, assignment: Assignment, fds: Sequence[int]) -> Location | Exit:
         id = assignment.worker
@@ -168,8 +168,8 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
             if self._gone.get(id) is not None:
                 return await self.wait_exit(id)
             if self._draining:
-                return Exit(NodeLost(str(self._facts.agent.id)))
-            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._facts.settings)
+                return Exit(NodeLost(str(self._config.agent.id)))
+            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._config.settings)
             self._nursery.start_soon(self._run, self._workers[id], fds)
         worker = self._workers[id]
         await worker.changes.wait_until(lambda: worker.location or worker.exit)
@@ -186,7 +186,7 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
                 else:
                     launcher, folders = prepared
                     code = self._bundles.folder(spec.program.code.bundle)
-                    boot = Boot(self._facts, worker.assignment, code, bool(fds), folders)
+                    boot = WorkerBoot(self._config, worker.assignment, code, bool(fds), folders)
                     await worker.run(launcher, boot, self._home.logs, fds)
         except EnvSetupFailed as error:
             worker.finish(Exit(actors.Crashed("EnvSetupFailed", str(error)), env_failure=str(error)))
@@ -217,5 +217,5 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
     def _env_launchers(self) -> "Launchers":
         from runtime.node.envs._launchers import Launchers
 
-        cache = Cache(self._home.envs, self._facts.settings.env_cache_size)
+        cache = Cache(self._home.envs, self._config.settings.env_cache_size)
         return Launchers(self._endpoint, cache, self._launcher, self._nursery)

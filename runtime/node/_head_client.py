@@ -15,7 +15,7 @@ from runtime.node._agent import Agent
 from runtime.services._agent import Superseded
 from runtime.services._directory import DirectoryService
 from runtime.services._membership import MembershipService
-from runtime.services._worker import NodeFacts
+from runtime.services._worker import NodeConfig
 
 _FAREWELL_SECONDS = 1.0
 _BEATS_BETWEEN_CHECKS = 30
@@ -25,11 +25,11 @@ class HeadClient(actors.Actor):
     """Sends heartbeats, for as long as it takes a lost head to return, and ends disowned workers."""
 
     def __init__(
-        self, endpoint: Endpoint, facts: NodeFacts, info: NodeInfo, agent: Agent, expelled: trio.Event
+        self, endpoint: Endpoint, config: NodeConfig, info: NodeInfo, agent: Agent, expelled: trio.Event
     ) -> None:
-        self._membership = MembershipService.at(endpoint, facts.head)
-        self._directory = DirectoryService.at(endpoint, facts.head)
-        self._interval = facts.settings.heartbeat_interval
+        self._membership = MembershipService.at(endpoint, config.head)
+        self._directory = DirectoryService.at(endpoint, config.head)
+        self._interval = config.settings.heartbeat_interval
         self._info = info
         self._agent = agent
         self._expelled = expelled

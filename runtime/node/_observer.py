@@ -13,17 +13,17 @@ from runtime.client.observe._asking import (
     find_in_processes,
     registry_at,
 )
-from runtime.daemon._ledger import Ledger, add_up_levels, is_users
+from runtime.daemon._metric_totals import MetricTotals, add_up_levels, is_users
 from runtime.node._process import WorkerProcess
 from runtime.node._stuck import force_snapshot
-from runtime.services._observing import ObserverService, Sighting
+from runtime.services._observing import FoundActor, ObserverService
 
 
 class Observer(ObserverService, concurrency=64, grace=0):
     def __init__(self, endpoint: Endpoint, workers: Mapping[str, WorkerProcess]) -> None:
         self._endpoint = endpoint
         self._workers = workers
-        self._ledger = Ledger()
+        self._metric_totals = MetricTotals()
 
     async def measure(self, with_users: bool) -> Reading:
 
@@ -40,18 +40,20 @@ class Observer(ObserverService, concurrency=64, grace=0):
             for each in workers
         ]
         self._absorb({"node": own} | {worker.id: reading for worker, reading in readings.items()})
-        totals = {key: each for key, each in self._ledger.totals.items() if with_users or not is_users(key)}
+        totals = {
+            key: each for key, each in self._metric_totals.totals.items() if with_users or not is_users(key)
+        }
         return Reading(totals, add_up_levels([own, *silent, *readings.values()]), with_users)
 
     async def take_last(self, worker: str, reading: Reading) -> None:
         self._absorb({worker: reading})
 
-    async def find_workers(self, query: str) -> list[Sighting]:
+    async def find_workers(self, query: str) -> list[FoundActor]:
         specs = ((each, each.assignment.spec) for each in self._workers.values())
         found = [each for each, spec in specs if matches(query, spec.label, spec.id)]
         return list((await ask_all(found, self._look_at, 2 * PROCESS_SECONDS + 1)).values())
 
-    async def find_inner(self, query: str) -> list[Sighting]:
+    async def find_inner(self, query: str) -> list[FoundActor]:
         registries = [
             *map(self._registry, self._reachable()),
             registry_at(self._endpoint, self._endpoint.address),
@@ -62,7 +64,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
         callers = [each for each in self._reachable() if each.assignment.spec.id not in ids]
         return await count_in_processes([*map(self._registry, callers)], ids)
 
-    async def _look_at(self, worker: WorkerProcess) -> Sighting:
+    async def _look_at(self, worker: WorkerProcess) -> FoundActor:
         snapshot, state = None, "starting"
         if worker.location is not None:
             with trio.move_on_after(PROCESS_SECONDS):
@@ -71,13 +73,13 @@ class Observer(ObserverService, concurrency=64, grace=0):
         if snapshot is None and worker.process is not None and worker.output is not None:
             snapshot = await force_snapshot(worker.process, worker.output)
         spec = worker.assignment.spec
-        return Sighting(spec.id, spec.label, state, worker.pid, self._endpoint.address.node, snapshot)
+        return FoundActor(spec.id, spec.label, state, worker.pid, self._endpoint.address.node, snapshot)
 
     def _absorb(self, readings: dict[str, Reading]) -> None:
         now = trio.current_time()
         for source, reading in readings.items():
-            self._ledger.absorb(source, reading, now)
-        self._ledger.sweep({"node", *self._workers}, now)
+            self._metric_totals.absorb(source, reading, now)
+        self._metric_totals.sweep({"node", *self._workers}, now)
 
     def _reachable(self) -> list[WorkerProcess]:
         return [each for each in self._workers.values() if each.location and each.pid]

@@ -13,13 +13,13 @@ from actors import Cause, Stopped
 from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Started, open_nursery
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
-from runtime.base._waiting import pass_on, persistently
+from runtime.base._waiting import forward_changes, persistently
 from runtime.base.logs._files import LogWriter
 from runtime.model._specs import Assignment, Exit
 from runtime.node._output import Output
 from runtime.node.fork._launcher import Launcher, Process
 from runtime.services._console import ConsoleService
-from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, Boot, WorkerService
+from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WorkerBoot, WorkerService
 
 _CANCEL_SECONDS = 1.0
 """How long a cancelled actor has to clean up before its process is killed."""
@@ -38,7 +38,7 @@ class WorkerProcess:
         """Set once its output has been passed on, too."""
         self.changes = Changes()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
-        self._doom = trio.CancelScope()
+        self._kill_scope = trio.CancelScope()
         """When this is cancelled, the process is killed."""
         self._endpoint = endpoint
         self._settings = settings
@@ -55,12 +55,12 @@ class WorkerProcess:
     def started(self, location: Location) -> None:
         self.location = location
         if self.halting is None:
-            self._doom.deadline = math.inf
+            self._kill_scope.deadline = math.inf
         self.changes.notify()
 
     def ended(self, exit: Exit) -> None:
         self._reported = self._without_secrets(exit)
-        self._doom.relative_deadline = _FAREWELL_SECONDS
+        self._kill_scope.relative_deadline = _FAREWELL_SECONDS
 
     def halt(self, cause: Cause) -> None:
         """Ask the actor to end, and kill the process if it does not in time."""
@@ -69,15 +69,15 @@ class WorkerProcess:
             return
         self.halting = cause
         seconds = _CANCEL_SECONDS + (self.assignment.spec.program.grace if graceful else 0)
-        self._doom.deadline = min(
-            self._doom.deadline, trio.current_time() + (seconds if self.location else 0)
+        self._kill_scope.deadline = min(
+            self._kill_scope.deadline, trio.current_time() + (seconds if self.location else 0)
         )
         self.changes.notify()
 
     def kill(self, cause: Cause) -> None:
         """With no time to clean up."""
         self.halt(cause)
-        self._doom.cancel()
+        self._kill_scope.cancel()
 
     def finish(self, exit: Exit) -> None:
         self.notice = self.notice or DeathNotice(exit.cause)
@@ -97,7 +97,7 @@ class WorkerProcess:
             error = None
         return replace(exit, cause=cause, error=error, stderr=hide(exit.stderr))
 
-    def _cause_of_doom(self) -> Cause:
+    def _cause_of_kill(self) -> Cause:
         return self.halting or actors.Crashed(
             "TimeoutError", f"it was not ready within {self._start_timeout:g} s"
         )
@@ -115,20 +115,20 @@ class WorkerProcess:
                 self.halt(actors.Stalled())
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
 
-    async def run(self, launcher: Launcher, boot: Boot, logs: Path, fds: Sequence[int]) -> None:
+    async def run(self, launcher: Launcher, boot: WorkerBoot, logs: Path, fds: Sequence[int]) -> None:
         spec = self.assignment.spec
         console = ConsoleService.at(self._endpoint, spec.console) if spec.console else None
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
         # Not before, as the time to build an environment and warm it up is not the actor's.
-        self._doom.deadline = min(self._doom.deadline, trio.current_time() + self._start_timeout)
+        self._kill_scope.deadline = min(self._kill_scope.deadline, trio.current_time() + self._start_timeout)
         try:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
                 ask = partial(self._ask_to_halt, nursery)
                 nursery.start_soon(
-                    pass_on, self.changes, lambda: self.halting if self.location else None, ask
+                    forward_changes, self.changes, lambda: self.halting if self.location else None, ask
                 )
                 async with open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)
@@ -153,15 +153,15 @@ class WorkerProcess:
             await process.aclose()
 
     async def _wait_dead(self, process: Process) -> Cause:
-        with self._doom:
+        with self._kill_scope:
             await process.wait()
-        if self._doom.cancelled_caught:
+        if self._kill_scope.cancelled_caught:
             process.kill()
         code = await process.wait()
         if self._reported is not None:
             return self._reported.cause
-        if self._doom.cancelled_caught:
-            return self._cause_of_doom()
+        if self._kill_scope.cancelled_caught:
+            return self._cause_of_kill()
         if process.out_of_memory:
             return actors.OutOfMemory()
         return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)

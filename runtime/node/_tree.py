@@ -28,7 +28,7 @@ from runtime.node.fork._launcher import Launcher
 from runtime.services._agent import AgentService
 from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._serving import ControllerService, IngressKeeperService
-from runtime.services._worker import NodeFacts
+from runtime.services._worker import NodeConfig
 
 logger = logging.getLogger("runtime")
 
@@ -82,7 +82,7 @@ async def _be_a_member(
             site.limits = endpoint.limits = limits_of(settings)
             if settings.json_logs:
                 log_as_json("node", site.node)
-            facts = NodeFacts(
+            config = NodeConfig(
                 spec.token,
                 spec.host,
                 endpoint.address,
@@ -106,7 +106,7 @@ async def _be_a_member(
                 agent = await supervisor.spawn(
                     Agent,
                     endpoint,
-                    facts,
+                    config,
                     Home(spec.home),
                     machine.launcher,
                     list(machine.ingress_fds),
@@ -124,7 +124,7 @@ async def _be_a_member(
                     ),
                 )
                 client = await supervisor.spawn(
-                    HeadClient, endpoint, facts, info, agent, expelled, name="head"
+                    HeadClient, endpoint, config, info, agent, expelled, name="head"
                 )
                 ingress = None
                 if machine.ingress_fds:

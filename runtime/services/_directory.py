@@ -52,7 +52,7 @@ class DirectoryService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def condemn(self, id: str, cause: Cause) -> None:
+    async def request_end(self, id: str, cause: Cause) -> None:
         """Begin to end an actor for good, if it exists. The end is graceful only if `cause` is `Stopped`."""
 
     @actors.idempotent

@@ -72,7 +72,7 @@ class LogKeeperService(SystemService):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class FoundActor:
     """One actor, in the process where it was found."""
 
     id: str
@@ -99,12 +99,12 @@ class ObserverService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def find_workers(self, query: str) -> list[Sighting]:
+    async def find_workers(self, query: str) -> list[FoundActor]:
         """Describe the workers that match `query`, whether or not they answer."""
 
     @actors.idempotent
     @abstractmethod
-    async def find_inner(self, query: str) -> list[Sighting]:
+    async def find_inner(self, query: str) -> list[FoundActor]:
         """Describe the actors that match `query` and are supervised inside this node's processes."""
 
     @actors.idempotent
@@ -114,7 +114,7 @@ class ObserverService(SystemService):
 
 
 @dataclass(frozen=True)
-class Admission:
+class SignInLink:
     url: str
     ticket: str
 
@@ -126,5 +126,5 @@ class DashboardService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def admit(self, host: str) -> Admission:
+    async def admit(self, host: str) -> SignInLink:
         """Return a link and a one-time ticket to sign in with. `host` is the caller's name for the head."""

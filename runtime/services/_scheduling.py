@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import actors
 from actors.wire import Address
-from runtime.model._needs import Grant, Needs, Shape
+from runtime.model._needs import Grant, Needs, ResourceShape
 from runtime.services._base import SystemService
 
 
 @dataclass(frozen=True)
-class Claimant:
+class PlacementRequest:
     """Who is asking."""
 
     label: str
@@ -38,7 +38,7 @@ class SchedulerService(SystemService):
     @actors.stream
     @abstractmethod
     async def lease(
-        self, key: str, claimant: Claimant, backlog: int
+        self, key: str, placement_request: PlacementRequest, backlog: int
     ) -> AsyncIterator[Grant | Refusal | None]:
         """Reserve resources to run tasks with, until the caller leaves the stream or dies.
 
@@ -63,10 +63,10 @@ class AutoscalerService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def check_feasible(self, shape: Shape) -> str | None:
+    async def check_feasible(self, shape: ResourceShape) -> str | None:
         """Return why no node could ever hold work of this shape, or None if one could."""
 
     @actors.idempotent
     @abstractmethod
-    async def hold_capacity(self, shape: Shape, count: int, console: Address | None) -> None:
+    async def hold_capacity(self, shape: ResourceShape, count: int, console: Address | None) -> None:
         """Keep nodes for `count` pieces of this work, until the call is cancelled or its caller dies."""

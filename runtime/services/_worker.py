@@ -21,7 +21,7 @@ MEMORY_SIZE = SNAPSHOT_OFFSET + 32 * 1024
 
 
 @dataclass(frozen=True)
-class NodeFacts:
+class NodeConfig:
     """The same for every worker of a node."""
 
     token: str = field(repr=False)
@@ -35,8 +35,8 @@ class NodeFacts:
 
 
 @dataclass(frozen=True)
-class Boot:
-    node: NodeFacts
+class WorkerBoot:
+    node: NodeConfig
     assignment: Assignment
     code_folder: str | None
     beside_asyncio: bool = False
@@ -44,7 +44,7 @@ class Boot:
     env_folders: Folders = field(default_factory=Folders)
 
 
-BOOT = ValueCodec(Boot, "boot")
+BOOT = ValueCodec(WorkerBoot, "boot")
 
 
 @cache

@@ -29,12 +29,12 @@ from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import persistently
 from runtime.client.code._load import load
-from runtime.client.session._session import Session, open_session
+from runtime.client.session._session import ClusterSession, open_session
 from runtime.model._specs import Exit
 from runtime.services._agent import AgentService
 from runtime.services._observing import ObserverService
 from runtime.services._serving import ReplicaService
-from runtime.services._worker import BOOT, PULSE_OFFSET, Boot, WorkerService
+from runtime.services._worker import BOOT, PULSE_OFFSET, WorkerBoot, WorkerService
 from runtime.worker._activation import activate
 from runtime.worker._observing import observe_worker
 from runtime.worker._share import share_variables
@@ -45,7 +45,7 @@ from runtime.worker.serving._replica import Replica
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
-    boot: Boot = BOOT.decode(argument)
+    boot: WorkerBoot = BOOT.decode(argument)
     program = boot.assignment.spec.program
     set_process_name(program.code.qualname)
     variables = program.env.variables if program.env else {}
@@ -64,7 +64,7 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
 
 
 async def serve_worker(
-    boot: Boot,
+    boot: WorkerBoot,
     memory: memoryview,
     fds: list[int],
     network: Network | None = None,
@@ -101,7 +101,9 @@ async def serve_worker(
 
 
 class _Host:
-    def __init__(self, boot: Boot, session: Session, agent: AgentService, memory: memoryview) -> None:
+    def __init__(
+        self, boot: WorkerBoot, session: ClusterSession, agent: AgentService, memory: memoryview
+    ) -> None:
         self._boot = boot
         self._spec = boot.assignment.spec
         self._session = session

@@ -27,7 +27,7 @@ from runtime.model._bundle import CodePath
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
 from runtime.services._agent import AgentService
-from runtime.services._worker import BOOT, Boot, NodeFacts
+from runtime.services._worker import BOOT, NodeConfig, WorkerBoot
 from runtime.worker._main import Worker
 from runtime.worker._main import main as main
 from runtime.worker.serving._replica import Replica
@@ -41,8 +41,8 @@ def _rehearse() -> None:
     address = Address("", witness=Address(""))
     program = Program("", CodePath("", "", None), None, 0.0)
     spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))
-    facts = NodeFacts("", "", address, address, "", Settings())
-    BOOT.decode(BOOT.encode(Boot(facts, Assignment(spec, 1, grant=Grant("")), None)))
+    config = NodeConfig("", "", address, address, "", Settings())
+    BOOT.decode(BOOT.encode(WorkerBoot(config, Assignment(spec, 1, grant=Grant("")), None)))
     for value in Location(address, 1, 0, None, 1), Exit(actors.Stopped()):
         codec = ValueCodec(type(value))
         codec.decode(codec.encode(value))
@@ -53,12 +53,12 @@ def _rehearse() -> None:
         interface = interface_of(cls)
         for name in interface.handlers:
             interface.method(name)
-    trio.run(_report_to_an_understudy)
+    trio.run(_report_to_a_fake_agent)
     meters.counts.clear()  # Or every process would report its deaths.
     meters.timings.clear()
 
 
-class _Understudy(actors.Actor):
+class _FakeAgent(actors.Actor):
     async def report_started(self, id: str, location: Location) -> None:
         pass
 
@@ -84,11 +84,11 @@ class _SocketPairs(trio.abc.Listener[trio.abc.Stream]):
         await self._receive.aclose()
 
 
-async def _report_to_an_understudy() -> None:
+async def _report_to_a_fake_agent() -> None:
     network, token = _SocketPairs(), secrets.token_hex()
     with trio.move_on_after(_LONGEST_SECONDS):
         async with open_endpoint(token, network=network, port=1) as node, actors.open_supervisor() as agents:
-            node.publish(AgentService.published_as, await agents.spawn(_Understudy))
+            node.publish(AgentService.published_as, await agents.spawn(_FakeAgent))
             with use_site(Site()):
                 async with (
                     open_endpoint(token, network=network) as worker,

@@ -12,7 +12,7 @@ from actors.wire import Address, Site, open_endpoint, use_site
 from runtime.base._settings import Settings, limits_of
 from runtime.client._connect import open_client
 from runtime.head._tree import open_head
-from runtime.head.autoscaler._autoscaler import Scaling
+from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import NodeSpec
 from runtime.node._tree import Machine, run_node
@@ -55,7 +55,7 @@ class SimulatedCluster:
     def start_head(self) -> None:
         async def main(process):
             with use_site(Site(limits=limits_of(self.settings))):
-                scaling = Scaling(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
+                scaling = AutoscalerSetup(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
                 async with (
                     open_endpoint(_TOKEN, port=_PORT, network=process.network) as endpoint,
                     open_head(endpoint, self.settings, self._folder / "store.db", scaling),

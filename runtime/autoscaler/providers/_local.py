@@ -9,7 +9,7 @@ import trio
 import actors
 from runtime.autoscaler.providers import Instance, Invitation, NodeType, Provider
 from runtime.base._addresses import host_facing
-from runtime.base._home import Daemon, Home
+from runtime.base._home import DaemonRecord, Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import tls_from_environment
 from runtime.launch._starter import StartedDaemon, open_daemon, show_exit
@@ -57,7 +57,7 @@ class LocalProvider(Provider):
         adopted = {key: Instance(key, each.details["node_type"]) for key, each in self._running().items()}
         return list((adopted | self._launched).values())
 
-    def _running(self) -> dict[str, Daemon]:
+    def _running(self) -> dict[str, DaemonRecord]:
         return {key: each for each in self._home.running() if (key := each.details.get("instance"))}
 
     async def _run(self, node_type: NodeType, key: str) -> None:

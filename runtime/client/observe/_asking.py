@@ -9,7 +9,7 @@ import trio
 import actors
 from actors.wire import REGISTRY, Address, Endpoint, Registry, Service, open_nursery
 from runtime.base.logs._query import matches
-from runtime.services._observing import Sighting
+from runtime.services._observing import FoundActor
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -39,10 +39,10 @@ async def ask_all(subjects: Iterable[K], question: Callable[[K], Awaitable[T]], 
     return answers
 
 
-async def find_in_processes(registries: list[Registry], query: str) -> list[Sighting]:
-    async def find(registry: Registry) -> list[Sighting]:
+async def find_in_processes(registries: list[Registry], query: str) -> list[FoundActor]:
+    async def find(registry: Registry) -> list[FoundActor]:
         return [
-            Sighting(
+            FoundActor(
                 each.id,
                 each.label,
                 each.state,

@@ -12,9 +12,9 @@ from runtime.client.observe._asking import (
     find_in_processes,
     registry_at,
 )
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.services._membership import MembershipService
-from runtime.services._observing import ObserverService, Sighting
+from runtime.services._observing import FoundActor, ObserverService
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Inspection:
     """The user's other actors in its process."""
 
 
-async def inspect_actors(session: Session, query: str) -> list[Inspection]:
+async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection]:
     """Those that `query` names: by name, class, label, id or deployment."""
     endpoint = session.endpoint
     membership = MembershipService.at(endpoint, session.head)
     nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
     observers = [ObserverService.at(endpoint, each) for each in nodes]
-    scripts: list[Address] = [each for each in await session.front.clients() if each.node is None]
+    scripts: list[Address] = [each for each in await session.cluster_info.clients() if each.node is None]
     others = [registry_at(endpoint, each) for each in (session.head, *scripts)]
     summaries = {
         each.summary.id: each.summary
@@ -87,7 +87,7 @@ def _unseen(summary: Summary) -> Inspection:
     )
 
 
-def _describe(sighting: Sighting, summary: Summary | None) -> Inspection:
+def _describe(sighting: FoundActor, summary: Summary | None) -> Inspection:
     found = Inspection(sighting.id, sighting.label, sighting.state, sighting.pid, sighting.node)
     if summary is not None:
         found = replace(found, restarts=summary.restarts, last_death=summary.last_death)

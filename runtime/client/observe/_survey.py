@@ -9,7 +9,7 @@ import trio
 import actors
 from actors.wire import Address, Location, Summary, open_nursery
 from runtime.client.observe._asking import registry_at
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.model._jobs import attempt_of
 from runtime.model._specs import split_worker_id
 from runtime.model._status import NodeStatus
@@ -37,26 +37,28 @@ class Branch:
     children: list["Branch"] = field(default_factory=list)
 
 
-async def survey(session: Session) -> list[Branch]:
+async def survey(session: ClusterSession) -> list[Branch]:
     return await _Survey(session).run()
 
 
 class _Survey:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ClusterSession) -> None:
         self._session = session
         self._limiter = trio.CapacityLimiter(_ASKED_AT_ONCE)
         self._actors: dict[str, Branch] = {}
 
     async def run(self) -> list[Branch]:
         session = self._session
-        status = await session.front.status()
+        status = await session.cluster_info.status()
         overviews = await session.directory.overview()
         head = Branch("head", pid=status.head.pid)
         nodes = [
             (node, Branch(f"node {node.id}", node.state, pid=node.pid, node=node.id)) for node in status.nodes
         ]
         addresses = [
-            each for each in await session.front.clients() if each.id != session.owner or session.owns_actors
+            each
+            for each in await session.cluster_info.clients()
+            if each.id != session.owner or session.owns_actors
         ]
         clients = {each.id: Branch(f"client {each.url}") for each in addresses}
         workers = [(each, self._add(each.summary)) for each in overviews]

@@ -114,7 +114,7 @@ class Handle(Target):
             how = (
                 "a request that it was running" if error.may_have_run else "a request that it had not started"
             )
-            self._routing.bury(channel.actor, error, how)
+            self._routing.mark_dead(channel.actor, error, how)
         return True
 
     def may_rerun(self) -> bool:

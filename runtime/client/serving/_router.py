@@ -71,7 +71,7 @@ class Router(actors.Actor, grace=0):
             try:
                 await self._probe(replica, sidecar)
             except ActorDied as death:
-                routing.bury(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
+                routing.mark_dead(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
             except ActorUnreachable:
                 await trio.sleep(self._period)
                 routing.reconnect(replica)

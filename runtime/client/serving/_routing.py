@@ -110,7 +110,7 @@ class Routing:
         self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
         self._key_owners: list[RoutedReplica] = []
         self._known_owners: Recent[str, RoutedReplica] = Recent(_KEYS_REMEMBERED)
-        self._buried: Recent[str, bool] = Recent(4096)
+        self._dead: Recent[str, bool] = Recent(4096)
         self._budget = RetryBudget(trio.current_time())
 
     @property
@@ -192,7 +192,7 @@ class Routing:
         for id in self.replicas.keys() - listed.keys():
             self.replicas.pop(id).retired = True
         for id, member in listed.items():
-            if id not in self.replicas and not self._buried.get(id):
+            if id not in self.replicas and not self._dead.get(id):
                 self.replicas[id] = RoutedReplica(self._endpoint, member, self)
         self._rebuild()
         if is_first and table is not None:
@@ -211,11 +211,11 @@ class Routing:
             self.replicas[replica.id] = RoutedReplica(self._endpoint, replica.member, self)
             self._rebuild()
 
-    def bury(self, id: str, death: ActorDied, how: str) -> None:
+    def mark_dead(self, id: str, death: ActorDied, how: str) -> None:
         """The one place where a death is handled, however we learnt of it."""
-        if self._buried.get(id):
+        if self._dead.get(id):
             return
-        self._buried.put(id, True)
+        self._dead.put(id, True)
         if (replica := self.replicas.pop(id, None)) is not None:
             replica.retired = True
             self._rebuild()

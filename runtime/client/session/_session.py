@@ -49,7 +49,7 @@ CLEANUP_SECONDS = 3.0
 """How long cancelled code waits for the head to confirm a clean-up."""
 
 
-class Session:
+class ClusterSession:
     def __init__(
         self,
         endpoint: Endpoint,
@@ -65,7 +65,7 @@ class Session:
         self.http_url = http_url
         self.grpc_address: str | None = None
         self.console = console
-        self.front = ClusterInfoService.at(endpoint, head)
+        self.cluster_info = ClusterInfoService.at(endpoint, head)
         self.directory = DirectoryService.at(endpoint, head)
         self.controller = ControllerService.at(endpoint, head)
         self.routers = Routers(endpoint, Service(head, ControllerService.published_as))
@@ -123,7 +123,7 @@ class Session:
         except (actors.SpawnFailed, actors.NameTaken):
             raise
         except BaseException:
-            await self.see_through(
+            await self.finish_even_if_cancelled(
                 self.directory.withdraw if get_existing else self.directory.retire, spec.id
             )
             raise
@@ -137,7 +137,9 @@ class Session:
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
 
-    async def see_through(self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+    async def finish_even_if_cancelled(
+        self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args
+    ) -> None:
         """Make a call to the head even if cancelled. If it takes long, it goes on in the background."""
         done = trio.Event()
 
@@ -154,10 +156,10 @@ class Session:
 @asynccontextmanager
 async def open_session(
     endpoint: Endpoint, head: Address, settings: Settings, http_url: str | None, console: Address | None
-) -> AsyncIterator[Session]:
+) -> AsyncIterator[ClusterSession]:
     endpoint.service_timeout = settings.head_timeout
     async with open_outlasting() as nursery:
-        session = Session(endpoint, head, settings, http_url, console, nursery)
+        session = ClusterSession(endpoint, head, settings, http_url, console, nursery)
         if (outer := worker_session()) is not None and outer.head.url == head.url:
             session.shipper.inherited = outer.shipper.inherited
         if session.owner_client is not None and (attempt := attempt_of(session.owner)):
@@ -186,10 +188,10 @@ async def reach_head(endpoint: Endpoint, head: Address) -> None:
         raise (NoAnswer if error.__cause__ else NoCluster)(head.url, False, error.reason) from None
 
 
-_current: ContextVar[Session | None] = ContextVar("current_session", default=None)
+_current: ContextVar[ClusterSession | None] = ContextVar("current_session", default=None)
 
 
-def current_session() -> Session:
+def current_session() -> ClusterSession:
     session = _current.get()
     if session is None:
         raise RuntimeError(
@@ -198,6 +200,6 @@ def current_session() -> Session:
     return session
 
 
-def worker_session() -> Session | None:
+def worker_session() -> ClusterSession | None:
     session = _current.get()
     return session if session is not None and session.owner_client is None else None

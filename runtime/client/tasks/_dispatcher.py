@@ -14,12 +14,12 @@ from actors import ActorDied, ActorUnreachable
 from actors.wire import Location, current_lineage, make_ref
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._waiting import first_of, persistently
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.client.tasks._queue import Slot, TaskQueue
 from runtime.model._bundle import Bundle
 from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Program
-from runtime.services._scheduling import Claimant, Refusal
+from runtime.services._scheduling import PlacementRequest, Refusal
 from runtime.services._tasks import TaskRunnerService
 
 IDLE_LEASE_SECONDS = 0.1
@@ -44,7 +44,7 @@ class Dispatcher(actors.Actor, grace=0):
 
     def __init__(
         self,
-        session: Session,
+        session: ClusterSession,
         queue: TaskQueue,
         program: Program,
         bundles: list[Bundle | None],
@@ -55,7 +55,7 @@ class Dispatcher(actors.Actor, grace=0):
         self._queue = queue
         self._program = program
         self._bundles = bundles
-        self._claimant = Claimant(queue.label, needs, queue.id, session.console)
+        self._request = PlacementRequest(queue.label, needs, queue.id, session.console)
         self._parked: dict[Grant, list[_Worker]] = {}
         self._starting = 0
         self._start_failures = 0
@@ -89,11 +89,11 @@ class Dispatcher(actors.Actor, grace=0):
         key = self._session.endpoint.site.new_id()
         # Work that loses its node waits for another, as a restart does. The request may predate the loss.
         is_under_way = self._leases > 0 or trio.current_time() < self._last_under_way + _SAME_WORK_SECONDS
-        needs = replace(self._claimant.needs, wait_for_node=True) if is_under_way else self._claimant.needs
+        needs = replace(self._request.needs, wait_for_node=True) if is_under_way else self._request.needs
         answer = None
         try:
             async with self._session.scheduler.lease(
-                key, replace(self._claimant, label=self._queue.label, needs=needs), self._backlog()
+                key, replace(self._request, label=self._queue.label, needs=needs), self._backlog()
             ) as words:
                 answer = await first_of(partial(anext, words), partial(self._report_while_needed, key))
                 if isinstance(answer, Grant):
@@ -162,7 +162,7 @@ class Dispatcher(actors.Actor, grace=0):
             pass  # A new head knows nothing of this lease.
         except ActorUnreachable:
             # With no head, nobody else can be given this room, so it is ours to go on using.
-            await persistently(self._session.front.introduce, None)
+            await persistently(self._session.cluster_info.introduce, None)
 
     async def _find_worker(self, lease: str, grant: Grant) -> _Worker | None:
         parked, failures_before = self._parked.get(grant), self._start_failures
@@ -217,7 +217,7 @@ class Dispatcher(actors.Actor, grace=0):
             self._parked.pop(grant, None)
 
     async def _dismiss(self, worker: _Worker) -> None:
-        await persistently(self._session.directory.condemn, worker.id, actors.Stopped())
+        await persistently(self._session.directory.request_end, worker.id, actors.Stopped())
 
 
 def _copy_of(error: actors.ActorError) -> actors.ActorError:

@@ -21,7 +21,7 @@ from actors.wire import (
 )
 from runtime.client.code._capture import capture
 from runtime.client.envs._shipping import Packed
-from runtime.client.session._session import Session, current_folder
+from runtime.client.session._session import ClusterSession, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
 from runtime.model._bundle import Bundle, CodePath
@@ -43,7 +43,7 @@ class _Function:
 class Tasks:
     """A process has one queue for each code, environment and needs. Functions of one project share it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ClusterSession) -> None:
         self._session = session
         self._functions: Recent[object, _Function] = Recent(1024)
         self._queues: dict[object, TaskQueue] = {}
@@ -131,7 +131,7 @@ class Tasks:
         return queue
 
 
-def tasks_of(session: Session) -> Tasks:
+def tasks_of(session: ClusterSession) -> Tasks:
     """Made on first use, as most workers run none."""
     if not isinstance(session.tasks, Tasks):
         session.tasks = Tasks(session)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from actors.wire import Address, Recent
 from runtime.head.autoscaler._wording import show_nodes
-from runtime.model._needs import Shape
+from runtime.model._needs import ResourceShape
 from runtime.model._status import Verdict
 
 PATIENCE_SECONDS = 3.0
@@ -16,7 +16,7 @@ TIP = "Tip: `runtime status` shows the nodes and the waiting work; scaling_event
 
 @dataclass(frozen=True)
 class Situation:
-    shape: Shape
+    shape: ResourceShape
     verdict: Verdict
     detail: str
     is_stuck: bool
@@ -26,14 +26,14 @@ class Situation:
 
 @dataclass
 class _Listener:
-    warned: Recent[tuple[Shape, Verdict], bool] = field(default_factory=lambda: Recent(256))
+    warned: Recent[tuple[ResourceShape, Verdict], bool] = field(default_factory=lambda: Recent(256))
     has_had_tip: bool = False
 
 
 class Announcer:
     def __init__(self) -> None:
         self._listeners: Recent[Address, _Listener] = Recent(4096)
-        self._stuck_since: dict[tuple[Address, Shape, Verdict], float] = {}
+        self._stuck_since: dict[tuple[Address, ResourceShape, Verdict], float] = {}
         self._awaiting_nodes: set[Address] = set()
 
     def update(
@@ -53,7 +53,7 @@ class Announcer:
         if not booting:
             self._awaiting_nodes.clear()
 
-        stuck_since: dict[tuple[Address, Shape, Verdict], float] = {}
+        stuck_since: dict[tuple[Address, ResourceShape, Verdict], float] = {}
         launching_for: defaultdict[Address, list[str]] = defaultdict(list)
         for each in situations:
             for console in each.consoles:

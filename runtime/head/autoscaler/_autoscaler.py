@@ -14,14 +14,14 @@ from actors.wire import Address
 from runtime.base._settings import Settings
 from runtime.head.autoscaler._announcer import Announcer, Situation
 from runtime.head.autoscaler._driver import Driver
+from runtime.head.autoscaler._expected_nodes import ExpectedNodes
 from runtime.head.autoscaler._fleet import Fleet
 from runtime.head.autoscaler._plan import Node, Plan, State, make_plan, types_for
-from runtime.head.autoscaler._roster import Roster
 from runtime.head.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
 from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import NodeLoad, Scheduler
 from runtime.model._cluster_file import Policy, ReadOnlyProvider
-from runtime.model._needs import Shape
+from runtime.model._needs import ResourceShape
 from runtime.model._providers import INSTANCE_LABEL, Provider
 from runtime.model._specs import NodeInfo
 from runtime.model._status import Demand, FailedNode, PendingNode, Verdict
@@ -36,13 +36,13 @@ _UNSENT_EVENTS = 1024
 
 
 @dataclass(frozen=True)
-class Scaling:
+class AutoscalerSetup:
     """What outlasts a restart of the actor."""
 
     policy: Policy
     provider: Provider | ReadOnlyProvider
     """Already open."""
-    roster_file: Path
+    expected_nodes_file: Path
     stopping: trio.Event
     """Once it is set, nothing is launched, terminated or refused."""
 
@@ -59,7 +59,7 @@ class Report:
 class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
     def __init__(
         self,
-        scaling: Scaling,
+        scaling: AutoscalerSetup,
         settings: Settings,
         scheduler: Scheduler,
         membership: Membership,
@@ -72,12 +72,14 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         self._membership = membership
         self._console_at = console_at
         self._fleet = Fleet(scaling.policy, random.Random())
-        self._roster = Roster(scaling.roster_file, trio.current_time(), settings.node_timeout)
+        self._expected_nodes = ExpectedNodes(
+            scaling.expected_nodes_file, trio.current_time(), settings.node_timeout
+        )
         self._announcer = Announcer()
         self._driver: Driver | None = None
         self._state = State()
-        self._requests: Counter[Shape] = Counter()
-        self._requesters: Counter[tuple[Shape, Address | None]] = Counter()
+        self._requests: Counter[ResourceShape] = Counter()
+        self._requesters: Counter[tuple[ResourceShape, Address | None]] = Counter()
         self._stepping = trio.Lock()
         self._outbox, self._unsent = trio.open_memory_channel[tuple[Address, list[str]]](_UNSENT_EVENTS)
 
@@ -95,7 +97,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
     async def report(self) -> Report:
         return await self._step()
 
-    async def check_feasible(self, shape: Shape) -> str | None:
+    async def check_feasible(self, shape: ResourceShape) -> str | None:
         while not types_for(self._policy, shape):
             await actors.current(self).report()  # for a fresh look at the nodes
             if any(shape.fits(node.resources, node.labels) for node in self._state.nodes):
@@ -105,7 +107,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             await trio.sleep(_TICK_SECONDS)
         return None
 
-    async def hold_capacity(self, shape: Shape, count: int, console: Address | None) -> None:
+    async def hold_capacity(self, shape: ResourceShape, count: int, console: Address | None) -> None:
         self._requests += {shape: count}
         self._requesters += {(shape, console): 1}
         try:
@@ -138,7 +140,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             were_booting = [each for each in fleet.members.values() if each.phase == "booting"]
             fleet.note_nodes({info.labels.get(INSTANCE_LABEL, "") for info, _ in living}, now)
             joined = Counter(each.node_type for each in were_booting if each.phase == "joined")
-            self._roster.update([info for info, state in living if state == "alive"], now)
+            self._expected_nodes.update([info for info, state in living if state == "alive"], now)
             self._state = self._take_stock(loads, {each.shape: each.count for each in waiting}, now)
             plan = make_plan(self._policy, self._state, now)
             launched = await self._carry_out(plan, now)
@@ -164,7 +166,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             notes = self._describe_nodes([info for info, _ in living], loads, plan, now)
             return Report(demands, fleet.pending(now), fleet.recent_failures(now), notes)
 
-    def _take_stock(self, loads: list[NodeLoad], demands: dict[Shape, int], now: float) -> State:
+    def _take_stock(self, loads: list[NodeLoad], demands: dict[ResourceShape, int], now: float) -> State:
         fleet = self._fleet
         emptied = {node.id: node.empty_since for node in self._state.nodes if node.empty_since is not None}
         nodes = []
@@ -182,9 +184,9 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         leaving = fleet.count("leaving") + draining
         return State(nodes, fleet.count("booting"), leaving, demands, requests, fleet.backing_off(now))
 
-    def _is_too_early_for(self, shape: Shape, nodes: Sequence[Node]) -> bool:
+    def _is_too_early_for(self, shape: ResourceShape, nodes: Sequence[Node]) -> bool:
         has_nothing_to_judge_by = not nodes and not self._policy.node_types
-        return has_nothing_to_judge_by or self._roster.expects_node_for(shape, trio.current_time())
+        return has_nothing_to_judge_by or self._expected_nodes.expects_node_for(shape, trio.current_time())
 
     async def _carry_out(self, plan: Plan, now: float) -> dict[str, int]:
         """The launches that are news: not those that retry a failing type."""
@@ -204,7 +206,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
 
     def _explain(
         self,
-        shape: Shape,
+        shape: ResourceShape,
         verdict: Verdict | None,
         consoles: list[Address],
         loads: list[NodeLoad],

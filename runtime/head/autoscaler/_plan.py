@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from runtime.head.scheduling._capacity import units_of
 from runtime.model._cluster_file import Policy
-from runtime.model._needs import Shape
+from runtime.model._needs import ResourceShape
 from runtime.model._providers import NodeType, labels_of
 from runtime.model._status import Verdict
 
@@ -33,8 +33,8 @@ class State:
     """By type."""
     leaving: Mapping[str, int] = field(default_factory=dict)
     """By type. These hold nothing, but count against the maximums until they are gone."""
-    demands: Mapping[Shape, int] = field(default_factory=dict)
-    requests: Mapping[Shape, int] = field(default_factory=dict)
+    demands: Mapping[ResourceShape, int] = field(default_factory=dict)
+    requests: Mapping[ResourceShape, int] = field(default_factory=dict)
     """Asked for in advance: to fit the nodes' totals, whatever is running on them."""
     backing_off: Collection[str] = ()
 
@@ -44,8 +44,8 @@ class Plan:
     launch: Counter[str]
     terminate: list[str]
     """Ids of nodes."""
-    verdicts: dict[Shape, Verdict]
-    unmet_requests: dict[Shape, Verdict]
+    verdicts: dict[ResourceShape, Verdict]
+    unmet_requests: dict[ResourceShape, Verdict]
     kept: dict[str, str]
     """Why each of the provider's empty nodes is not idle."""
 
@@ -78,7 +78,7 @@ def make_plan(policy: Policy, state: State, now: float) -> Plan:
     return Plan(launches.added, terminate, verdicts, unmet, kept)
 
 
-def types_for(policy: Policy, shape: Shape) -> list[NodeType]:
+def types_for(policy: Policy, shape: ResourceShape) -> list[NodeType]:
     """Those that would be launched for it. One with GPUs is a choice only if all are."""
     fitting = [each for each in policy.node_types.values() if shape.fits(each.resources, labels_of(each))]
     return [each for each in fitting if "GPU" not in each.resources] or fitting
@@ -163,7 +163,7 @@ class _Packing:
             if name in types:
                 bins += [_Bin.new(types[name]) for _ in range(count)]
 
-    def pack(self, wanted: Mapping[Shape, int]) -> dict[Shape, Verdict]:
+    def pack(self, wanted: Mapping[ResourceShape, int]) -> dict[ResourceShape, Verdict]:
         """A verdict for each shape that the nodes that are there cannot hold all of."""
         return {
             shape: verdict
@@ -171,7 +171,7 @@ class _Packing:
             if (verdict := self._pack(shape, wanted[shape])) is not None
         }
 
-    def _pack(self, shape: Shape, left: int) -> Verdict | None:
+    def _pack(self, shape: ResourceShape, left: int) -> Verdict | None:
         units, labels = units_of(shape.resources), dict(shape.labels).items()
         launching = False
         for each in self._bins:
@@ -205,7 +205,7 @@ class _Packing:
         return "busy" if fits_a_node else "infeasible"
 
 
-def _difficulty(shape: Shape) -> tuple[object, ...]:
+def _difficulty(shape: ResourceShape) -> tuple[object, ...]:
     """Work with the fewest places to go chooses first, and the rest fills the gaps."""
     amounts = dict(shape.resources)
     return amounts.get("GPU", 0), len(shape.labels), len(amounts), shape.resources, shape.labels

@@ -9,7 +9,7 @@ from runtime.base._text import closest
 from runtime.head.autoscaler._plan import Node, types_for
 from runtime.head.scheduling._scheduler import NodeLoad
 from runtime.model._cluster_file import Policy
-from runtime.model._needs import Shape
+from runtime.model._needs import ResourceShape
 from runtime.model._providers import labels_of
 
 _NAMES_SHOWN = 5
@@ -21,7 +21,9 @@ class _Candidate(NamedTuple):
     labels: Mapping[str, str]
 
 
-def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape, *, is_waiting: bool = False) -> str:
+def why_infeasible(
+    policy: Policy, nodes: Sequence[Node], shape: ResourceShape, *, is_waiting: bool = False
+) -> str:
     """There must be a node or a node type to compare it with."""
     candidates = [
         *(_Candidate(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
@@ -57,14 +59,14 @@ def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape, *, is_wa
     )
 
 
-def why_capped(policy: Policy, counts: Counter[str], shape: Shape) -> str:
+def why_capped(policy: Policy, counts: Counter[str], shape: ResourceShape) -> str:
     types = types_for(policy, shape)
     if all(counts[each.name] >= each.max for each in types):
         return " and ".join(f"node type {each.name!r} is at its max of {each.max}" for each in types)
     return f"the cluster is at its max_nodes of {policy.max_nodes}"
 
 
-def who_blocks(loads: Sequence[NodeLoad], shape: Shape) -> str | None:
+def who_blocks(loads: Sequence[NodeLoad], shape: ResourceShape) -> str | None:
     """The long-lived holders in its way, or None if there are none, or it only waits for tasks."""
     wanted = dict(shape.resources)
     names = []

@@ -52,7 +52,7 @@ class _Secrets:
         self._expiries.discard(_digest(secret))
 
 
-class Gate:
+class DashboardAuth:
     """A holder of the token gets a ticket, which a browser trades, once, for a key that can only read.
 
     The key is sent as a header and is not a cookie, because a browser would also send a cookie to every

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 import trio
 
 import actors
-from runtime.head.dashboard._auth import Credential, Gate, Refused, Request
+from runtime.head.dashboard._auth import Credential, DashboardAuth, Refused, Request
 from runtime.head.dashboard._http import Response
 from runtime.head.dashboard._views import Query, Views
 from runtime.head.observe._collector import CONTENT_TYPE
@@ -30,8 +30,8 @@ class _Route(NamedTuple):
 
 
 class Routes:
-    def __init__(self, gate: Gate, views: Views) -> None:
-        self.gate = gate
+    def __init__(self, auth: DashboardAuth, views: Views) -> None:
+        self.auth = auth
         self._views = views
         # The page is the same for every cluster and holds nothing of this one.
         self._routes = {
@@ -48,7 +48,7 @@ class Routes:
         route = self._routes.get(path)
         try:
             needs = route.needs if route and request.method in route.methods else "none"
-            self.gate.check(request, needs, trio.current_time())
+            self.auth.check(request, needs, trio.current_time())
             if route is None:
                 return _refusal(404, "There is no such page.")
             if request.method not in route.methods:
@@ -65,7 +65,7 @@ class Routes:
             return _refusal(500, "The dashboard failed; `runtime logs head` has the traceback.")
 
     async def _send_key(self, query: Query) -> Response:
-        return Response(200, self.gate.issue_key(trio.current_time()).encode())
+        return Response(200, self.auth.issue_key(trio.current_time()).encode())
 
     async def _send_metrics(self, query: Query) -> Response:
         return Response(200, await self._views.metrics(), CONTENT_TYPE)

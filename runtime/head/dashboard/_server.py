@@ -16,7 +16,7 @@ from runtime.base._settings import Settings
 from runtime.head.dashboard._history import History, Point
 from runtime.head.observe._collector import Collector
 from runtime.services._base import open_unlimited_supervisor
-from runtime.services._observing import Admission, DashboardService
+from runtime.services._observing import DashboardService, SignInLink
 
 if TYPE_CHECKING:
     from runtime.head.dashboard._routes import Routes
@@ -61,20 +61,20 @@ class Dashboard(DashboardService, grace=0):
                 self._nursery.start_soon(self._keep_sampling)
                 yield
 
-    async def admit(self, host: str) -> Admission:
+    async def admit(self, host: str) -> SignInLink:
         url = format_url(self._scheme, host, self._listening.getsockname()[1])
         name = urlsplit(url).hostname or host
-        return Admission(url, self._load().gate.issue_ticket(name, trio.current_time()))
+        return SignInLink(url, self._load().auth.issue_ticket(name, trio.current_time()))
 
     def _load(self) -> "Routes":
         if self._routes is None:
-            from runtime.head.dashboard._auth import Gate
+            from runtime.head.dashboard._auth import DashboardAuth
             from runtime.head.dashboard._routes import Routes
             from runtime.head.dashboard._views import Views
 
             names = socket.gethostname(), urlsplit(self._endpoint.address.url).hostname or "localhost"
             views = Views(self._endpoint, self._settings, self._show_history, self._nursery)
-            self._routes = Routes(Gate(self._endpoint.token, names), views)
+            self._routes = Routes(DashboardAuth(self._endpoint.token, names), views)
         return self._routes
 
     def _show_history(self) -> dict[str, list[Point]]:

@@ -9,7 +9,7 @@ import actors
 from actors.wire import Changes, Endpoint, Site, open_endpoint, parse_url, use_site
 from runtime.base._settings import Settings
 from runtime.client.observe._survey import Branch, survey
-from runtime.client.session._session import Session
+from runtime.client.session._session import ClusterSession
 from runtime.head.dashboard._auth import Refused
 
 logger = logging.getLogger("runtime")
@@ -54,7 +54,7 @@ class Surveyor:
                 open_endpoint(head.token, host=parse_url(head.address.url)[0], tls=head.tls) as endpoint,
                 actors.open_background() as nursery,
             ):
-                session = Session(endpoint, head.address, self._settings, None, None, nursery)
+                session = ClusterSession(endpoint, head.address, self._settings, None, None, nursery)
                 while self._wanted:
                     began = trio.current_time()
                     tree = await survey(session)

@@ -41,7 +41,7 @@ class Views:
         head = endpoint.address
         self._endpoint = endpoint
         self._history = history
-        self._front = ClusterInfoService.at(endpoint, head)
+        self._cluster_info = ClusterInfoService.at(endpoint, head)
         self._events = EventLogService.at(endpoint, head)
         self._jobs = JobsService.at(endpoint, head)
         self._collector = Collector.at(endpoint, head)
@@ -52,7 +52,7 @@ class Views:
         return (await self._collector.exposition()).encode()
 
     async def cluster(self, query: Query) -> object:
-        status = await self._front.status()
+        status = await self._cluster_info.status()
         events = await self._events.read(0, False)
         jobs = await self._jobs.listing()
         now = time.time()

@@ -13,7 +13,7 @@ import actors
 from actors import Cause, NodeLost, Stopped
 from actors.wire import Chain, Endpoint, Location, Record, wants_restart
 from runtime.base._failure_run import FailureRun
-from runtime.base._waiting import first_of, pass_on, persistently
+from runtime.base._waiting import first_of, forward_changes, persistently
 from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import record_event
@@ -22,7 +22,7 @@ from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.services._agent import AgentService, Superseded
 from runtime.services._observing import Level
-from runtime.services._scheduling import Claimant, Refusal
+from runtime.services._scheduling import PlacementRequest, Refusal
 
 logger = logging.getLogger("runtime")
 
@@ -30,7 +30,7 @@ _WRITE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Colleagues:
+class HeadServices:
     endpoint: Endpoint
     store: Store
     scheduler: Scheduler
@@ -40,10 +40,8 @@ class Colleagues:
     epoch: int
 
 
-class Entry(Record):
-    def __init__(
-        self, spec: ActorSpec, last_incarnation: int, colleagues: Colleagues, chain: Chain = ()
-    ) -> None:
+class ClusterActor(Record):
+    def __init__(self, spec: ActorSpec, last_incarnation: int, head: HeadServices, chain: Chain = ()) -> None:
         super().__init__(spec.id, spec.label, spec.ancestors, last_incarnation)
         self.spec = spec
         self.grant: Grant | None = None
@@ -52,7 +50,7 @@ class Entry(Record):
         self.retired = False
         self.restart_wanted = False
         """For an actor with an outside supervisor."""
-        self._with = colleagues
+        self._head = head
         self._chain = chain
         self._halting: Cause | None = None
         self._failures = FailureRun()
@@ -60,39 +58,39 @@ class Entry(Record):
         self._running_since: float | None = None
 
     @classmethod
-    def recover(cls, stored: StoredActor, colleagues: Colleagues) -> "Entry":
-        entry = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, colleagues)
-        entry.first_incarnation = stored.spec.last_incarnation + 1
-        entry.grant, entry.alive, entry.has_run = stored.grant, stored.grant is not None, stored.has_run
-        if entry.has_run and not entry.alive:
+    def recover(cls, stored: StoredActor, head: HeadServices) -> "ClusterActor":
+        actor = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, head)
+        actor.first_incarnation = stored.spec.last_incarnation + 1
+        actor.grant, actor.alive, actor.has_run = stored.grant, stored.grant is not None, stored.has_run
+        if actor.has_run and not actor.alive:
             # A supervisor may have yet to hear of this death.
-            entry.deaths[entry.incarnation] = stored.death or actors.ProcessExited()
-        elif entry.alive and stored.death is not None:
-            entry.deaths[entry.incarnation - 1] = stored.death
+            actor.deaths[actor.incarnation] = stored.death or actors.ProcessExited()
+        elif actor.alive and stored.death is not None:
+            actor.deaths[actor.incarnation - 1] = stored.death
         if stored.ending is not None:
-            entry.end(stored.ending)
-        entry._is_stored = True
-        return entry
+            actor.end(stored.ending)
+        actor._is_stored = True
+        return actor
 
     @classmethod
-    def recall(cls, ended: EndedActor, colleagues: Colleagues) -> "Entry":
+    def recall(cls, ended: EndedActor, head: HeadServices) -> "ClusterActor":
         """One that has nothing left to do but to say how it ended."""
         death = ended.exit.cause if ended.exit else None
         stored = StoredActor(ended.spec, ended.incarnation, None, ended.has_run, death, ended.ending)
-        entry = cls.recover(stored, colleagues)
-        entry.last_exit, entry.retired = ended.exit, True
-        return entry
+        actor = cls.recover(stored, head)
+        actor.last_exit, actor.retired = ended.exit, True
+        return actor
 
     @property
     def worker(self) -> str:
         return worker_id(self.id, self.incarnation)
 
     @property
-    def claimant(self) -> Claimant:
+    def placement_request(self) -> PlacementRequest:
         spec = self.spec
         # It has had a node before, so a restart waits for another.
         needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
-        return Claimant(
+        return PlacementRequest(
             self.label,
             needs,
             spec.replica.deployment if spec.replica else None,
@@ -110,10 +108,10 @@ class Entry(Record):
         await self.changes.wait_until(lambda: self._is_stored or self.ending)
         if self.ending is None:
             with trio.fail_after(_WRITE_SECONDS, shield=True):
-                await self._with.store.end_actor(self.id, cause)
+                await self._head.store.end_actor(self.id, cause)
         self.end(cause)
 
-    async def keep(self, on_retired: Callable[["Entry"], None]) -> None:
+    async def keep(self, on_retired: Callable[["ClusterActor"], None]) -> None:
         """Run incarnation after incarnation until there are to be no more."""
         if not self._is_stored:
             await self._add_to_store()
@@ -121,7 +119,7 @@ class Entry(Record):
         while delay is not None and await self._wait_for_turn(delay):
             self.last_exit = await self._live()
             cause = self.last_exit.cause
-            await self._with.release_owner(self.worker, isinstance(cause, Stopped))
+            await self._head.release_owner(self.worker, isinstance(cause, Stopped))
             delay = self._delay_before_restart(cause)
             self.grant = None
             await (self._remove_from_store(cause) if delay is None else self._save(cause))
@@ -167,7 +165,7 @@ class Entry(Record):
         if restart is None or isinstance(cause, NodeLost):
             return 0.0
         seconds_run = 0.0 if self._running_since is None else trio.current_time() - self._running_since
-        delay = self._failures.note(seconds_run, self._with.random)
+        delay = self._failures.note(seconds_run, self._head.random)
         return delay if self._failures.length <= self.spec.max_restarts else None
 
     async def _live(self) -> Exit:
@@ -177,19 +175,19 @@ class Entry(Record):
             node = outcome.node
             run = partial(self._run_on, node, is_adopted=is_adopted)
             outcome = await first_of(run, partial(self._wait_lost, node))
-            if isinstance(outcome.cause, NodeLost) and await self._with.membership.is_lost(node):
-                await self._with.store.add_loss(self.spec.name or self.id, node)
+            if isinstance(outcome.cause, NodeLost) and await self._head.membership.is_lost(node):
+                await self._head.store.add_loss(self.spec.name or self.id, node)
         self.location = None
-        await self._with.scheduler.release(self.worker)
+        await self._head.scheduler.release(self.worker)
         return outcome
 
     async def _find_place(self) -> Grant | Exit:
-        scheduler = self._with.scheduler
+        scheduler = self._head.scheduler
         answer: Grant | Refusal | None = self.spec.leased
         if isinstance(answer, Grant):
-            await scheduler.claim(self.worker, self.claimant, answer)
+            await scheduler.claim(self.worker, self.placement_request, answer)
         else:
-            reserve = partial(scheduler.reserve, self.worker, self.claimant)
+            reserve = partial(scheduler.reserve, self.worker, self.placement_request)
             answer = await first_of(reserve, partial(self.changes.wait_until, lambda: self._halting))
         if isinstance(answer, Refusal):
             return Exit(actors.Crashed("Infeasible", answer.reason), infeasible=answer.reason)
@@ -200,22 +198,22 @@ class Entry(Record):
         return answer
 
     async def _wait_lost(self, node: str) -> Exit:
-        await self._with.membership.wait_lost(node)
+        await self._head.membership.wait_lost(node)
         return Exit(NodeLost(node))
 
     async def _run_on(self, node: str, *, is_adopted: bool) -> Exit:
-        address = await self._with.membership.wait_joined(node)
+        address = await self._head.membership.wait_joined(node)
         if address is None:
             return Exit(NodeLost(node))
-        agent = AgentService.at(self._with.endpoint, address)
+        agent = AgentService.at(self._head.endpoint, address)
         lost_nodes = (
-            await self._with.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
+            await self._head.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
         )
         assignment = Assignment(self.spec, self.incarnation, self._chain, self.grant, tuple(lost_nodes))
         self._chain = ()
         async with actors.open_background() as nursery:
             halt = partial(self._command, agent.halt, self.worker)
-            nursery.start_soon(pass_on, self.changes, lambda: self._halting, halt)
+            nursery.start_soon(forward_changes, self.changes, lambda: self._halting, halt)
             # After a restart of the head this finds the worker that is already there.
             outcome: Location | Exit = await self._command(agent.launch, assignment)
             if isinstance(outcome, Location):
@@ -232,7 +230,7 @@ class Entry(Record):
 
     async def _command(self, command: Callable[..., Awaitable[Any]], *args: object) -> Any:
         try:
-            return await persistently(partial(command, *args, self._with.epoch))
+            return await persistently(partial(command, *args, self._head.epoch))
         except Superseded as refusal:
             # What becomes of the actor is for the later head to say.
             logger.error("stop this head, as another has taken over: %s", refusal)
@@ -240,7 +238,7 @@ class Entry(Record):
 
     async def _add_to_store(self) -> None:
         try:
-            await self._with.store.add_actor(self.spec)
+            await self._head.store.add_actor(self.spec)
         except actors.RemoteError as error:
             self.end(actors.Crashed(error.type_name, f"the head could not store it: {error}"))
         else:
@@ -248,7 +246,7 @@ class Entry(Record):
             self.changes.notify()
 
     async def _save(self, death: Cause | None = None) -> None:
-        await self._with.store.update_actor(
+        await self._head.store.update_actor(
             self.id, self.spec.name, self.incarnation, self.grant, self.has_run, death or self.last_death
         )
 
@@ -256,6 +254,6 @@ class Entry(Record):
         self.spec = replace(self.spec, program=replace(self.spec.program, arguments=None))
         if self._is_stored:
             exit = self.last_exit and replace(self.last_exit, error=None, stderr="")
-            await self._with.store.remove_actor(
+            await self._head.store.remove_actor(
                 EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)
             )

@@ -9,8 +9,8 @@ import trio
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
 from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent
-from runtime.head.directory._cluster_actor import Colleagues, Entry
-from runtime.head.membership._client_leases import Leases
+from runtime.head.directory._cluster_actor import ClusterActor, HeadServices
+from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._store import Store
@@ -25,77 +25,77 @@ class Directory(Keeper, DirectoryService):
         store: Store,
         scheduler: Scheduler,
         membership: Membership,
-        leases: Leases,
+        leases: ClientLeases,
         epoch: int,
     ) -> None:
-        self._with = Colleagues(
+        self._head = HeadServices(
             endpoint, store, scheduler, membership, self._release_worker, endpoint.site.random, epoch
         )
         self._leases = leases
-        self._entries: dict[str, Entry] = {}
-        self._retired: Recent[str, Entry] = Recent(4096)
-        self._names: dict[str, Entry | Listing] = {}
+        self._actors: dict[str, ClusterActor] = {}
+        self._retired: Recent[str, ClusterActor] = Recent(4096)
+        self._names: dict[str, ClusterActor | Listing] = {}
         self._incarnations = Incarnations()
-        self._owned: dict[str, dict[Entry, None]] = {}
+        self._owned: dict[str, dict[ClusterActor, None]] = {}
         self._watched_clients: set[str | None] = set()
         self._dead_workers: Recent[str, bool] = Recent(4096)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        store = self._with.store
+        store = self._head.store
         for name, incarnation in await store.read_names():
             self._incarnations.note(name, incarnation)
         for ended in await store.read_ended_actors():
-            self._retired.put(ended.spec.id, Entry.recall(ended, self._with))
-        entries = [Entry.recover(stored, self._with) for stored in await store.read_actors()]
-        for entry in entries:
-            if entry.grant is not None:
-                await self._with.scheduler.claim(entry.worker, entry.claimant, entry.grant)
+            self._retired.put(ended.spec.id, ClusterActor.recall(ended, self._head))
+        found = [ClusterActor.recover(stored, self._head) for stored in await store.read_actors()]
+        for actor in found:
+            if actor.grant is not None:
+                await self._head.scheduler.claim(actor.worker, actor.placement_request, actor.grant)
         async with actors.open_background() as self._nursery:
-            for entry in entries:
-                self._admit(entry)
-                self._nursery.start_soon(entry.keep, self._retire)
+            for actor in found:
+                self._admit(actor)
+                self._nursery.start_soon(actor.keep, self._retire)
             yield
 
-    def find_record(self, id: str) -> Entry | None:
-        return self._entries.get(id) or self._retired.get(id)
+    def find_record(self, id: str) -> ClusterActor | None:
+        return self._actors.get(id) or self._retired.get(id)
 
     async def create(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Listing | Exit:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
-            entry = self.find_record(spec.id) or self._find_or_add(spec, chain, get_existing)
-            await entry.changes.wait_until(lambda: entry.retired or _has_started(entry, spec))  # noqa: B023
-            if entry.id == spec.id and not entry.has_run:
-                return await self.wait_exit(entry.id)
-            if entry.id == spec.id or not entry.retired:
-                return _listing(entry)
+            actor = self.find_record(spec.id) or self._find_or_add(spec, chain, get_existing)
+            await actor.changes.wait_until(lambda: actor.retired or _has_started(actor, spec))  # noqa: B023
+            if actor.id == spec.id and not actor.has_run:
+                return await self.wait_exit(actor.id)
+            if actor.id == spec.id or not actor.retired:
+                return _listing(actor)
 
     async def begin(self, spec: ActorSpec) -> None:
         """Start an unnamed actor, however long it has to wait for a node, and return at once."""
         self._find_or_add(spec, (), False)
 
     async def is_any_placed(self, ids: list[str]) -> bool:
-        return any(id in self._entries and self._entries[id].grant is not None for id in ids)
+        return any(id in self._actors and self._actors[id].grant is not None for id in ids)
 
     async def wait_exit(self, id: str) -> Exit:
-        entry = self._entry(id)
-        await entry.changes.wait_until(lambda: entry.retired)
-        return entry.last_exit or Exit(entry.ending or Killed())
+        actor = self._actor(id)
+        await actor.changes.wait_until(lambda: actor.retired)
+        return actor.last_exit or Exit(actor.ending or Killed())
 
-    async def condemn(self, id: str, cause: Cause) -> None:
-        if id in self._entries:
-            await self._entries[id].end_durably(cause)
+    async def request_end(self, id: str, cause: Cause) -> None:
+        if id in self._actors:
+            await self._actors[id].end_durably(cause)
 
     async def wait_suspect(self, node: str, suspect: bool) -> None:
-        await self._with.membership.wait_suspect(node, suspect)
+        await self._head.membership.wait_suspect(node, suspect)
 
     async def wait_owner_gone(self, owner: str, client: Address | None) -> None:
         if client is not None:
             await self._leases.wait_expired(client)
         else:
             id, incarnation = split_worker_id(owner)
-            if id in self._entries:
-                await self._entries[id].wait_dead(incarnation)
+            if id in self._actors:
+                await self._actors[id].wait_dead(incarnation)
 
     async def lookup(self, name: str) -> Listing:
         found = self._names.get(name)
@@ -104,78 +104,78 @@ class Directory(Keeper, DirectoryService):
         return found if isinstance(found, Listing) else _listing(found)
 
     async def retire(self, id: str) -> None:
-        if (entry := self._entries.get(id)) is not None:
-            entry.end(Killed() if entry.alive else entry.last_death or Killed())
-            await entry.changes.wait_until(lambda: entry.retired)
+        if (actor := self._actors.get(id)) is not None:
+            actor.end(Killed() if actor.alive else actor.last_death or Killed())
+            await actor.changes.wait_until(lambda: actor.retired)
 
     async def withdraw(self, id: str) -> None:
-        if (entry := self._entries.get(id)) is not None and not entry.has_run:
+        if (actor := self._actors.get(id)) is not None and not actor.has_run:
             await self.retire(id)
 
     @actors.idempotent
     async def stop(self, id: str, wait: bool) -> None:
-        entry = self._entry(id)
-        await entry.end_durably(Stopped())
+        actor = self._actor(id)
+        await actor.end_durably(Stopped())
         if wait:
-            await entry.changes.wait_until(lambda: entry.retired)
+            await actor.changes.wait_until(lambda: actor.retired)
 
     async def release(self, owner: str, gracefully: bool) -> None:
         while owned := self._owned.get(owner):
             ending = [next(reversed(owned))] if gracefully else list(owned)
-            for entry in ending:
-                entry.end(Stopped("supervisor") if gracefully else Killed())
-            for entry in ending:
-                await entry.changes.wait_until(lambda: entry.retired)  # noqa: B023
+            for actor in ending:
+                actor.end(Stopped("supervisor") if gracefully else Killed())
+            for actor in ending:
+                await actor.changes.wait_until(lambda: actor.retired)  # noqa: B023
 
     async def restart(self, id: str, after: int) -> tuple[int, Location | Cause]:
-        entry = self._entry(id)
-        if not entry.alive:
+        actor = self._actor(id)
+        if not actor.alive:
             # A start that was called off may have used up a number, or not.
-            entry.incarnation = max(entry.incarnation, after)
-        entry.restart_wanted = entry.incarnation <= after
-        entry.changes.notify()
-        await entry.changes.wait_until(
-            lambda: entry.retired or (entry.incarnation > after and (entry.location or not entry.alive))
+            actor.incarnation = max(actor.incarnation, after)
+        actor.restart_wanted = actor.incarnation <= after
+        actor.changes.notify()
+        await actor.changes.wait_until(
+            lambda: actor.retired or (actor.incarnation > after and (actor.location or not actor.alive))
         )
-        return entry.incarnation, entry.location or await self.watch(id, None)
+        return actor.incarnation, actor.location or await self.watch(id, None)
 
     async def watch(self, id: str, incarnation: int | None) -> Cause:
-        entry = self._entry(id)
-        cause = await entry.wait_dead(incarnation)
-        return Stopped() if entry.ending == Stopped() else cause
+        actor = self._actor(id)
+        cause = await actor.wait_dead(incarnation)
+        return Stopped() if actor.ending == Stopped() else cause
 
     async def halt(self, id: str, incarnation: int, final: bool) -> None:
-        entry = self._entry(id)
+        actor = self._actor(id)
         if final:
-            await entry.end_durably(Stopped("supervisor"))
-        elif entry.alive and entry.incarnation == incarnation:
-            entry.halt(Stopped("supervisor"))
+            await actor.end_durably(Stopped("supervisor"))
+        elif actor.alive and actor.incarnation == incarnation:
+            actor.halt(Stopped("supervisor"))
         # So that the request is made again if this head dies before the node has heard it.
-        await entry.wait_dead(incarnation)
+        await actor.wait_dead(incarnation)
 
     async def abort(self, id: str, up_to: int) -> None:
-        entry = self._entries.get(id)
-        if entry is not None and entry.incarnation <= up_to:
-            entry.restart_wanted = False
-            if entry.alive:
-                await entry.kill(entry.incarnation)
+        actor = self._actors.get(id)
+        if actor is not None and actor.incarnation <= up_to:
+            actor.restart_wanted = False
+            if actor.alive:
+                await actor.kill(actor.incarnation)
 
     async def find_strays(self, node: str, workers: list[str]) -> tuple[int, list[str]]:
-        entries = ((worker, self._entries.get(split_worker_id(worker)[0])) for worker in workers)
-        return self._with.epoch, [
+        found = ((worker, self._actors.get(split_worker_id(worker)[0])) for worker in workers)
+        return self._head.epoch, [
             worker
-            for worker, entry in entries
-            if not entry or (entry.worker, entry.grant and entry.grant.node) != (worker, node)
+            for worker, actor in found
+            if not actor or (actor.worker, actor.grant and actor.grant.node) != (worker, node)
         ]
 
     async def overview(self) -> list[Overview]:
         return [
-            Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in self._entries.values()
+            Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in self._actors.values()
         ]
 
     async def claim_name(self, name: str, class_name: str) -> None:
         """Deployments share their names with actors, so that `lookup` is never in doubt."""
-        if isinstance(self._names.get(name), Entry):
+        if isinstance(self._names.get(name), ClusterActor):
             raise NameTaken(f"an actor is already named {name!r}; stop it or pick another name")
         self._names[name] = Listing(None, name, class_name)
 
@@ -183,14 +183,16 @@ class Directory(Keeper, DirectoryService):
         if isinstance(self._names.get(name), Listing):
             del self._names[name]
 
-    def _entry(self, id: str) -> Entry:
-        entry = self._record(id)
-        assert isinstance(entry, Entry)
-        return entry
+    def _actor(self, id: str) -> ClusterActor:
+        actor = self._record(id)
+        assert isinstance(actor, ClusterActor)
+        return actor
 
-    def _find_or_add(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Entry:
+    def _find_or_add(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> ClusterActor:
         holder = None if spec.name is None else self._names.get(spec.name)
-        if isinstance(holder, Entry) and (holder.ending or (get_existing and holder.spec.owner is None)):
+        if isinstance(holder, ClusterActor) and (
+            holder.ending or (get_existing and holder.spec.owner is None)
+        ):
             return holder
         if holder is not None:
             raise NameTaken(
@@ -200,39 +202,39 @@ class Directory(Keeper, DirectoryService):
         if spec.owner is not None and spec.owner_client is None and self._is_dead(spec.owner):
             raise SpawnFailed(f"{spec.label} cannot start: the actor that spawned it is dead")
         spec = replace(spec, last_incarnation=max(spec.last_incarnation, self._incarnations.last(spec.name)))
-        self._admit(entry := Entry(spec, spec.last_incarnation, self._with, chain))
-        self._nursery.start_soon(entry.keep, self._retire)
-        return entry
+        self._admit(actor := ClusterActor(spec, spec.last_incarnation, self._head, chain))
+        self._nursery.start_soon(actor.keep, self._retire)
+        return actor
 
     def _is_dead(self, worker: str) -> bool:
         """It may still be running, on a node that was lost under this head or an earlier one."""
-        entry = self.find_record(split_worker_id(worker)[0])
+        actor = self.find_record(split_worker_id(worker)[0])
         return bool(
-            self._dead_workers.get(worker) or (entry and not (entry.alive and entry.worker == worker))
+            self._dead_workers.get(worker) or (actor and not (actor.alive and actor.worker == worker))
         )
 
-    def _admit(self, entry: Entry) -> None:
-        spec = entry.spec
-        self._entries[spec.id] = entry
+    def _admit(self, actor: ClusterActor) -> None:
+        spec = actor.spec
+        self._actors[spec.id] = actor
         if spec.name is not None:
-            self._names[spec.name] = entry
+            self._names[spec.name] = actor
         if spec.owner is not None:
-            self._owned.setdefault(spec.owner, {})[entry] = None
+            self._owned.setdefault(spec.owner, {})[actor] = None
         if spec.owner_client is not None and spec.owner not in self._watched_clients:
             self._watched_clients.add(spec.owner)
             self._nursery.start_soon(self._release_when_gone, spec.owner_client)
 
-    def _retire(self, entry: Entry) -> None:
-        spec = entry.spec
-        del self._entries[spec.id]
+    def _retire(self, actor: ClusterActor) -> None:
+        spec = actor.spec
+        del self._actors[spec.id]
         if spec.name is not None:
             del self._names[spec.name]
-            self._incarnations.note(spec.name, entry.incarnation)
+            self._incarnations.note(spec.name, actor.incarnation)
         if spec.owner is not None:
-            del self._owned[spec.owner][entry]
+            del self._owned[spec.owner][actor]
             if not self._owned[spec.owner]:
                 del self._owned[spec.owner]
-        self._retired.put(spec.id, entry)
+        self._retired.put(spec.id, actor)
 
     async def _release_when_gone(self, client: Address) -> None:
         await self._leases.wait_expired(client)
@@ -244,12 +246,12 @@ class Directory(Keeper, DirectoryService):
         await self.release(worker, gracefully)
 
 
-def _has_started(entry: Entry, wanted: ActorSpec) -> bool:
+def _has_started(actor: ClusterActor, wanted: ActorSpec) -> bool:
     """Someone else's actor will do only if it is not on its way out."""
     return (
-        entry.has_run and bool(entry.location or entry.deaths) and (entry.id == wanted.id or not entry.ending)
+        actor.has_run and bool(actor.location or actor.deaths) and (actor.id == wanted.id or not actor.ending)
     )
 
 
-def _listing(entry: Entry) -> Listing:
-    return Listing(entry.id, entry.label, entry.spec.program.class_name, entry.location)
+def _listing(actor: ClusterActor) -> Listing:
+    return Listing(actor.id, actor.label, actor.spec.program.class_name, actor.location)

@@ -12,7 +12,7 @@ from runtime.base._settings import Settings
 _REFUSALS_THAT_MEAN_DEATH = 2
 
 
-class Leases(Witness):
+class ClientLeases(Witness):
     """A stalled client keeps its lease: one that is busy, or in a debugger, still accepts connections."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:

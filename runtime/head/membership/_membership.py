@@ -32,8 +32,8 @@ class _Member:
     seconds_silent: float = 0.0
     suspect: bool = False
     refused: bool = False
-    condemned: bool = False
-    fate: str = ""
+    is_being_removed: bool = False
+    why_dead: str = ""
     changes: Changes = field(default_factory=Changes)
 
 
@@ -83,7 +83,7 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
             member.changes.notify()
             self._joins.notify()
             record_event("node", info.id, f"node {info.id} joined from {info.address.url}")
-            if not (member.draining or member.condemned):
+            if not (member.draining or member.is_being_removed):
                 await self._scheduler.open_node(info.id, info.resources, info.labels)
         return self._epoch, True
 
@@ -138,9 +138,11 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
         ]
 
     @actors.idempotent
-    async def fates(self) -> dict[str, str]:
+    async def reasons_for_deaths(self) -> dict[str, str]:
         """Why each of the dead that `nodes` lists is gone."""
-        return {each.info.id: each.fate for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info}
+        return {
+            each.info.id: each.why_dead for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info
+        }
 
     def changes_of(self, process: Address) -> Changes:
         return self._changes_of(str(process.node))
@@ -195,13 +197,13 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
 
     async def _lose(self, id: str, reason: str, level: Level = "error") -> None:
         if id in self._members:
-            self._members[id].condemned = True
+            self._members[id].is_being_removed = True
         # In this order, or a restart could be sent to the very node whose loss caused it.
         await self._scheduler.close_node(id)
         # Others shun a dead node for good, so no later head may take it back.
         await self._store.add_dead_node(id)
         if (member := self._members.pop(id, None)) is not None:
-            member.fate = reason
+            member.why_dead = reason
             self._dead.put(id, member)
             member.changes.notify()
             record_event("node", id, f"node {id} is gone: {reason}", level=level)

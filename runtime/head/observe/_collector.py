@@ -7,7 +7,7 @@ import trio
 import actors
 from actors.wire import BUCKET_SECONDS, OUTCOMES, Address, Endpoint, Reading, Values, take_reading
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
-from runtime.daemon._ledger import Ledger, add_up_levels
+from runtime.daemon._metric_totals import MetricTotals, add_up_levels
 from runtime.model._status import Status
 from runtime.services._base import SystemService
 from runtime.services._cluster_info import ClusterInfoService
@@ -39,18 +39,18 @@ class Collector(SystemService, concurrency=16, grace=0):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._front = ClusterInfoService.at(endpoint, endpoint.address)
+        self._cluster_info = ClusterInfoService.at(endpoint, endpoint.address)
         self._membership = MembershipService.at(endpoint, endpoint.address)
         self._controller = ControllerService.at(endpoint, endpoint.address)
-        self._ledger = Ledger()
+        self._metric_totals = MetricTotals()
         self._processes: dict[Address, str] = {}
 
     @actors.idempotent
     async def exposition(self) -> str:
         """In Prometheus's text format."""
         levels = await self._gather(with_users=True)
-        status = await self._front.status()
-        return await trio.to_thread.run_sync(_render, dict(self._ledger.totals), levels, status)
+        status = await self._cluster_info.status()
+        return await trio.to_thread.run_sync(_render, dict(self._metric_totals.totals), levels, status)
 
     @actors.idempotent
     async def traffic(self) -> dict[str, Traffic]:
@@ -58,14 +58,14 @@ class Collector(SystemService, concurrency=16, grace=0):
         if not names:
             return {}
         levels = await self._gather(with_users=False)
-        return _sum_traffic(names, self._ledger.totals, levels)
+        return _sum_traffic(names, self._metric_totals.totals, levels)
 
     async def _gather(self, *, with_users: bool) -> Values:
         """Bring the ledger up to date, and return the levels."""
         endpoint = self._endpoint
         nodes = {info.address for info, state in await self._membership.nodes() if state != "dead"}
         # A client inside a worker is read by its node.
-        clients = [each for each in await self._front.clients() if each.node is None]
+        clients = [each for each in await self._cluster_info.clients() if each.node is None]
 
         async def ask(process: Address) -> Reading | None:
             if process in nodes:
@@ -87,8 +87,8 @@ class Collector(SystemService, concurrency=16, grace=0):
         readings = {each.process: each for each in answers.values()}
         now = trio.current_time()
         for process, reading in readings.items():
-            self._ledger.absorb(process, reading, now)
-        self._ledger.sweep(set(self._processes.values()), now)
+            self._metric_totals.absorb(process, reading, now)
+        self._metric_totals.sweep(set(self._processes.values()), now)
         return add_up_levels(readings.values())
 
 

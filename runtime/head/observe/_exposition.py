@@ -10,7 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from actors import Cause, Stopped
 from actors.wire import BUCKET_SECONDS, OUTCOMES, USERS, Series, Values, add_values
-from runtime.daemon._ledger import is_users
+from runtime.daemon._metric_totals import is_users
 from runtime.model._status import Status
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from runtime.base._resources import SMALLEST_AMOUNT, Resources
-from runtime.model._needs import Labels, Shape
+from runtime.model._needs import Labels, ResourceShape
 
 _WHOLE = round(1 / SMALLEST_AMOUNT)
 
@@ -46,7 +46,7 @@ class Capacity:
     def used(self) -> Resources:
         return {name: round(units * SMALLEST_AMOUNT, 4) for name, units in self._used.items() if units}
 
-    def find_room(self, shape: Shape, units: dict[str, int]) -> tuple[int, ...] | None:
+    def find_room(self, shape: ResourceShape, units: dict[str, int]) -> tuple[int, ...] | None:
         """The GPUs that it would get, or None if it does not fit now."""
         if (
             not self.open
@@ -64,7 +64,7 @@ class Capacity:
         roomy = [index for index in devices if self._gpu_used[index] + share <= _WHOLE]
         return tuple(roomy[:count]) if len(roomy) >= count else None
 
-    def could_make_room(self, shape: Shape, units: dict[str, int]) -> bool:
+    def could_make_room(self, shape: ResourceShape, units: dict[str, int]) -> bool:
         """Whether it would fit once the tasks here have finished."""
         return (
             self.open

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from runtime.base._resources import Resources
 from runtime.head.scheduling._capacity import Capacity, Holding, units_of
-from runtime.model._needs import Grant, Labels, Needs, Shape
+from runtime.model._needs import Grant, Labels, Needs, ResourceShape
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Placement:
     def __init__(self) -> None:
         self.nodes: dict[str, Capacity] = {}
         self.grants: dict[str, Grant] = {}
-        self.waiting: dict[Shape, OrderedDict[str, _Request]] = {}
-        self.earmarks: dict[Shape, str] = {}
+        self.waiting: dict[ResourceShape, OrderedDict[str, _Request]] = {}
+        self.nodes_making_room: dict[ResourceShape, str] = {}
         """For each waiting shape that only tasks are keeping out, the node that is to make room."""
-        self._expecting: frozenset[Shape] = frozenset()
-        self._shapes: dict[str, Shape] = {}
+        self._expecting: frozenset[ResourceShape] = frozenset()
+        self._shapes: dict[str, ResourceShape] = {}
         self._ages = itertools.count()
         self._node_ages: dict[str, int] = {}
         self._emptiest_first: list[tuple[int, int, str]] = []
@@ -89,13 +89,13 @@ class Placement:
             self.nodes[self.grants[key].node].set_lending(key, lending)
         return self._place_waiting()
 
-    def expect_nodes(self, shapes: frozenset[Shape]) -> list[str]:
+    def expect_nodes(self, shapes: frozenset[ResourceShape]) -> list[str]:
         changed, self._expecting = shapes != self._expecting, shapes
         return self._place_waiting() if changed else []
 
     def _place_waiting(self) -> list[str]:
         placed = []
-        self.earmarks = {}
+        self.nodes_making_room = {}
         held_back: dict[str, set[str]] = {}
         firsts = [(self._first(shape).age, shape) for shape in self.waiting]
         heapq.heapify(firsts)
@@ -108,13 +108,15 @@ class Placement:
                 if shape in self.waiting:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
             elif shape not in self._expecting and (id := _nearest_to_room(shape, units, self.nodes)):
-                self.earmarks[shape] = id
+                self.nodes_making_room[shape] = id
                 # A lender there is waiting for younger work, which must therefore be let in.
                 if not self.nodes[id].lenders:
                     held_back.setdefault(id, set()).update(units)
         return placed
 
-    def _place(self, request: _Request, shape: Shape, units: dict[str, int], barred: set[str]) -> bool:
+    def _place(
+        self, request: _Request, shape: ResourceShape, units: dict[str, int], barred: set[str]
+    ) -> bool:
         best: tuple[tuple[bool, int], str, tuple[int, ...]] | None = None
         for count, _, id in self._emptiest_first:
             node = self.nodes[id]
@@ -136,7 +138,7 @@ class Placement:
             node.hold(request.key, Holding(units, gpus, request.group, request.is_lease))
         return True
 
-    def _first(self, shape: Shape) -> _Request:
+    def _first(self, shape: ResourceShape) -> _Request:
         return next(iter(self.waiting[shape].values()))
 
     def _stop_waiting(self, key: str) -> None:
@@ -160,7 +162,7 @@ class Placement:
             del self.nodes[id], self._node_ages[id]
 
 
-def _nearest_to_room(shape: Shape, units: dict[str, int], nodes: dict[str, Capacity]) -> str | None:
+def _nearest_to_room(shape: ResourceShape, units: dict[str, int], nodes: dict[str, Capacity]) -> str | None:
     """Only where tasks are in the way: a request that waits for a node or an actor holds up nobody."""
     hopeful = [id for id, node in nodes.items() if node.could_make_room(shape, units)]
     return min(hopeful, key=lambda id: nodes[id].shortfall(units), default=None)

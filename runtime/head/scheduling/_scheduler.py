@@ -12,8 +12,8 @@ import actors
 from actors.wire import Address, Changes
 from runtime.base._resources import Resources
 from runtime.head.scheduling._placement import Placement
-from runtime.model._needs import Grant, Labels, Shape
-from runtime.services._scheduling import Claimant, Refusal, SchedulerService
+from runtime.model._needs import Grant, Labels, ResourceShape
+from runtime.services._scheduling import PlacementRequest, Refusal, SchedulerService
 
 TIME_SLICE_SECONDS = 0.5
 """A lease is asked for back only once it has lasted this long, and others have waited as long."""
@@ -42,7 +42,7 @@ class NodeLoad:
 
 @dataclass(frozen=True)
 class Waiting:
-    shape: Shape
+    shape: ResourceShape
     count: int
     """Including the tasks that are queued behind each request for a lease."""
     impatient: bool
@@ -51,8 +51,8 @@ class Waiting:
 
 
 @dataclass
-class _Ticket:
-    claimant: Claimant
+class _Reservation:
+    request: PlacementRequest
     since: float
     count: int = 1
     refusal: Refusal | None = None
@@ -63,7 +63,7 @@ class _Ticket:
 class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
     def __init__(self) -> None:
         self._placement = Placement()
-        self._tickets: dict[str, _Ticket] = {}
+        self._reservations: dict[str, _Reservation] = {}
         self._loans: Counter[str] = Counter()
 
     @asynccontextmanager
@@ -92,34 +92,34 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         await self.close_node(id)
         return True
 
-    async def reserve(self, key: str, claimant: Claimant) -> Grant | Refusal:
+    async def reserve(self, key: str, request: PlacementRequest) -> Grant | Refusal:
         """Wait for a node with room. Follow with `release`, even if this is cancelled."""
-        return await self._request(key, claimant, is_lease=False)
+        return await self._request(key, request, is_lease=False)
 
-    async def claim(self, key: str, claimant: Claimant, grant: Grant) -> None:
+    async def claim(self, key: str, request: PlacementRequest, grant: Grant) -> None:
         """Count work that has its place already. Follow with `release`."""
-        self._tickets[key] = _Ticket(claimant, trio.current_time())
-        self._placement.claim(key, claimant.needs.resources, claimant.group, grant)
+        self._reservations[key] = _Reservation(request, trio.current_time())
+        self._placement.claim(key, request.needs.resources, request.group, grant)
 
     async def release(self, key: str) -> None:
         self._release(key)
 
     @actors.stream
     async def lease(
-        self, key: str, claimant: Claimant, backlog: int
+        self, key: str, request: PlacementRequest, backlog: int
     ) -> AsyncIterator[Grant | Refusal | None]:
         try:
-            yield await self._request(key, claimant, is_lease=True, count=backlog)
-            ticket = self._tickets[key]
-            await ticket.changes.wait_until(lambda: ticket.wanted_back)
+            yield await self._request(key, request, is_lease=True, count=backlog)
+            reservation = self._reservations[key]
+            await reservation.changes.wait_until(lambda: reservation.wanted_back)
             yield None
             await trio.sleep_forever()
         finally:
             self._release(key)
 
     async def set_backlog(self, key: str, backlog: int) -> None:
-        if key in self._tickets:
-            self._tickets[key].count = backlog
+        if key in self._reservations:
+            self._reservations[key].count = backlog
 
     async def lend(self, key: str) -> None:
         # Counted, because the next call can overtake the cancellation of this one.
@@ -133,16 +133,16 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
                 del self._loans[key]
                 self._wake(self._placement.set_lending(key, False))
 
-    async def expect_nodes(self, shapes: frozenset[Shape]) -> None:
+    async def expect_nodes(self, shapes: frozenset[ResourceShape]) -> None:
         """Nodes are on their way for these, so nothing need be held back for them here."""
         self._wake(self._placement.expect_nodes(shapes))
 
-    async def refuse(self, shape: Shape, reason: str) -> None:
+    async def refuse(self, shape: ResourceShape, reason: str) -> None:
         """Fail the impatient among those who wait with this shape."""
         for key in list(self._placement.waiting.get(shape, ())):
-            ticket = self._tickets[key]
-            if not ticket.claimant.needs.wait_for_node and key not in self._placement.grants:
-                ticket.refusal = Refusal(reason)
+            reservation = self._reservations[key]
+            if not reservation.request.needs.wait_for_node and key not in self._placement.grants:
+                reservation.refusal = Refusal(reason)
                 self._wake([key, *self._placement.release(key)])
 
     async def loads(self) -> list[NodeLoad]:
@@ -155,14 +155,14 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
                 labels=node.labels,
                 used=node.used,
                 has_actors=any(
-                    not (holding.is_lease or self._tickets[key].claimant.runs_tasks)
+                    not (holding.is_lease or self._reservations[key].request.runs_tasks)
                     for key, holding in node.holdings.items()
                 ),
                 has_tasks=any(each.is_lease for each in node.holdings.values()),
                 holders=[
                     Holder(
-                        self._tickets[key].claimant.label,
-                        self._tickets[key].claimant.needs.resources,
+                        self._reservations[key].request.label,
+                        self._reservations[key].request.needs.resources,
                         holding.is_lease,
                     )
                     for key, holding in sorted(node.holdings.items(), key=lambda item: not item[1].units)[
@@ -176,46 +176,52 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
     async def waiting(self) -> list[Waiting]:
         found = []
         for shape, keys in self._placement.waiting.items():
-            tickets = [self._tickets[key] for key in keys]
-            impatient = any(not each.claimant.needs.wait_for_node for each in tickets)
-            consoles = {each.claimant.console: None for each in tickets if each.claimant.console}
-            found.append(Waiting(shape, sum(each.count for each in tickets), impatient, list(consoles)))
+            reservations = [self._reservations[key] for key in keys]
+            impatient = any(not each.request.needs.wait_for_node for each in reservations)
+            consoles = {each.request.console: None for each in reservations if each.request.console}
+            found.append(Waiting(shape, sum(each.count for each in reservations), impatient, list(consoles)))
         return found
 
     async def _request(
-        self, key: str, claimant: Claimant, *, is_lease: bool, count: int = 1
+        self, key: str, request: PlacementRequest, *, is_lease: bool, count: int = 1
     ) -> Grant | Refusal:
-        self._tickets[key] = ticket = _Ticket(claimant, trio.current_time(), count)
-        self._wake(self._placement.request(key, claimant.needs, claimant.group, is_lease=is_lease))
-        await ticket.changes.wait_until(lambda: ticket.refusal or key in self._placement.grants)
-        ticket.since = trio.current_time()
-        return ticket.refusal or self._placement.grants[key]
+        self._reservations[key] = reservation = _Reservation(request, trio.current_time(), count)
+        self._wake(self._placement.request(key, request.needs, request.group, is_lease=is_lease))
+        await reservation.changes.wait_until(lambda: reservation.refusal or key in self._placement.grants)
+        reservation.since = trio.current_time()
+        return reservation.refusal or self._placement.grants[key]
 
     def _release(self, key: str) -> None:
-        self._tickets.pop(key, None)
+        self._reservations.pop(key, None)
         self._wake(self._placement.release(key))
 
     def _wake(self, keys: list[str]) -> None:
         for key in keys:
-            self._tickets[key].changes.notify()
+            self._reservations[key].changes.notify()
 
     def _want_all_back(self, node: str) -> None:
         for key in self._placement.nodes[node].holdings if node in self._placement.nodes else ():
             self._want_back(key)
 
     def _want_back(self, key: str) -> None:
-        self._tickets[key].wanted_back = True
-        self._tickets[key].changes.notify()
+        self._reservations[key].wanted_back = True
+        self._reservations[key].changes.notify()
 
     async def _share_time(self) -> None:
         """Ask for the leases that stand in others' way, so that a long queue of tasks starves nobody."""
         while True:
             await trio.sleep(TIME_SLICE_SECONDS / 2)
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
-            for shape, id in self._placement.earmarks.items():
+            for shape, id in self._placement.nodes_making_room.items():
                 # A queue of tasks has one request waiting, so of the first two, one is someone else's.
-                waiters = [self._tickets[key] for key in itertools.islice(self._placement.waiting[shape], 2)]
-                groups = {each.claimant.group for each in waiters if each.since <= long_ago}
+                waiters = [
+                    self._reservations[key] for key in itertools.islice(self._placement.waiting[shape], 2)
+                ]
+                groups = {each.request.group for each in waiters if each.since <= long_ago}
                 for key, holding in self._placement.nodes[id].holdings.items():
-                    if holding.is_lease and groups - {holding.group} and self._tickets[key].since <= long_ago:
+                    if (
+                        holding.is_lease
+                        and groups - {holding.group}
+                        and self._reservations[key].since <= long_ago
+                    ):
                         self._want_back(key)

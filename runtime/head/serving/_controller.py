@@ -49,7 +49,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 self._commit(spec)
             for each in await self._directory.overview():
                 if each.replica is not None and each.replica.deployment not in self._specs:
-                    await self._directory.condemn(each.summary.id, actors.Killed())
+                    await self._directory.request_end(each.summary.id, actors.Killed())
             yield
 
     async def deploy(self, spec: DeploymentSpec) -> Exit | None:
@@ -102,11 +102,11 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         return None
 
     async def watch_routes(self, seen: str | None, ingress: str) -> Routes:
-        await self._attend(ingress, seen, lambda: self._routes.stamp != seen)
+        await self._wait_for_ingress_request(ingress, seen, lambda: self._routes.stamp != seen)
         return self._routes
 
     async def wait_until_needed(self, ingress: str) -> None:
-        await self._attend(
+        await self._wait_for_ingress_request(
             ingress,
             None,
             lambda: self._routes.exposures or any(each.exposure for each in self._rolling.values()),
@@ -141,7 +141,9 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
             if not lock.locked():
                 self._locks.pop(name, None)
 
-    async def _attend(self, ingress: str, seen: str | None, condition: Callable[[], object]) -> None:
+    async def _wait_for_ingress_request(
+        self, ingress: str, seen: str | None, condition: Callable[[], object]
+    ) -> None:
         self._ingress_stamps[ingress] = seen
         self._changes.notify()
         try:

@@ -17,7 +17,7 @@ from runtime.base._waiting import first_of
 from runtime.head.directory._directory import Directory
 from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.head.serving._rollout import Drain, Goal, Rollout
-from runtime.head.serving._scaling import Scaling
+from runtime.head.serving._scaling import ReplicaScaler
 from runtime.head.storage._events import record_event
 from runtime.head.storage._store import Store
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
@@ -79,7 +79,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 if each.replica and each.replica.deployment == self._name:
                     self._add(each.summary.id, _Replica(each.summary.label, each.replica), None)
                     self._unlocated_survivors.add(each.summary.id)
-            self._scaling = Scaling(len(self._replicas), trio.current_time())
+            self._scaling = ReplicaScaler(len(self._replicas), trio.current_time())
             self._nursery.start_soon(self._keep_time)
             self._nursery.start_soon(self._keep_scaling)
             yield
@@ -87,9 +87,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def roll(self, spec: DeploymentSpec) -> Exit | None:
         """Move to `spec`. If one of its replicas fails, or this is cancelled, move back."""
         self._attempt = attempt = _Attempt(spec, trio.current_time())
-        self._rollout.forgive()
+        self._rollout.reset_backoff()
         if self._spec is not None and isinstance(self._spec.replicas, int):
-            self._scaling = Scaling(self._spec.replicas, trio.current_time())
+            self._scaling = ReplicaScaler(self._spec.replicas, trio.current_time())
         self._record(f"is rolling out version {spec.revision}")
         try:
             self._reconcile()
@@ -107,7 +107,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             else:
                 self._record(f"failed to roll out version {spec.revision}: {failure.cause}", "error", failure)
             self._attempt = None
-            self._rollout.forgive()
+            self._rollout.reset_backoff()
             self._reconcile()
         await self._changes.wait_until(
             lambda: self._rollout.has_only(self._goal().revision) or self._is_stuck(attempt)
@@ -132,7 +132,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         """Kill the replicas that are draining, and those that would be."""
         self._removal = actors.Killed()
         for id in [id for id, each in self._rollout.replicas.items() if each.state == "draining"]:
-            await self._directory.condemn(id, self._removal)
+            await self._directory.request_end(id, self._removal)
 
     async def watch(self, seen: str | None) -> Table:
         if seen is not None:
@@ -231,7 +231,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._publish(spec)
         for step in steps:
             if isinstance(step, Drain):
-                self._nursery.start_soon(self._directory.condemn, step.id, self._removal)
+                self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
             elif spec is not None:
                 for _ in range(step.count):
                     self._start_replica(spec)
@@ -304,7 +304,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         if to_create is not None:
             await self._directory.begin(to_create)
             if self._rollout.replicas[id].state == "draining":
-                await self._directory.condemn(id, self._removal)
+                await self._directory.request_end(id, self._removal)
         found = await self._directory.locate(id, 0)
         self._unlocated_survivors.discard(id)
         if isinstance(found, Location):
@@ -337,14 +337,16 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None
         replica = ReplicaService.at(self._endpoint, location.address)
-        cause: Cause = await self._replicas[id].health.wait_condemned(
+        cause: Cause = await self._replicas[id].health.wait_unhealthy(
             replica, self._settings.stall_timeout, partial(self._note_passed_check, id)
         )
         self._note_failure(id, exit := Exit(cause))
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
         self._rollout.withdraw(id)
         self._reconcile()
-        await self._directory.condemn(id, cause if isinstance(cause, actors.Stalled) else actors.Stopped())
+        await self._directory.request_end(
+            id, cause if isinstance(cause, actors.Stalled) else actors.Stopped()
+        )
 
     def _note_passed_check(self, id: str) -> None:
         self._rollout.passed_check(id, trio.current_time())

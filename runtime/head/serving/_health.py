@@ -8,7 +8,7 @@ import actors
 from runtime.services._serving import Health, ReplicaService
 
 CHECK_INTERVAL_SECONDS = 0.5
-_FAILURES_THAT_CONDEMN = 3
+_MAX_FAILED_CHECKS = 3
 _MOSTLY_WAITING_CPU_SHARE = 0.25
 _CHECKS_THAT_SHOW_WAITING = 4
 
@@ -25,7 +25,7 @@ class HealthWatch:
         """Whether requests wait here though its processor has little to do."""
         return self._checks_queued_while_idle >= _CHECKS_THAT_SHOW_WAITING
 
-    async def wait_condemned(
+    async def wait_unhealthy(
         self, replica: ReplicaService, stall_timeout: float, on_pass: Callable[[], None]
     ) -> actors.Stalled | actors.Crashed:
         """Check it until it stalls or keeps failing, and say which."""
@@ -51,7 +51,7 @@ class HealthWatch:
             except actors.RemoteError as error:
                 self._seconds_unanswered = 0
                 failures += 1
-                if failures == _FAILURES_THAT_CONDEMN:
+                if failures == _MAX_FAILED_CHECKS:
                     return actors.Crashed(
                         error.type_name, f"check_health failed: {error}", error.remote_traceback
                     )

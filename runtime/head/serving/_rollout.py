@@ -94,7 +94,7 @@ class Rollout:
             # A request may have killed it, and that must not keep the others waiting for long.
             self._start_after = now + backoff(earlier, self._random)
 
-    def forgive(self) -> None:
+    def reset_backoff(self) -> None:
         """A different revision is not to blame for this one's failures."""
         self._failures, self._start_after = 0, -math.inf
 

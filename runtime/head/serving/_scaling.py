@@ -11,7 +11,7 @@ _AVERAGE_OVER_SECONDS = 2.0
 _TOLERANCE = 0.1
 
 
-class Scaling:
+class ReplicaScaler:
     """Up as soon as the recent average asks for it; down only to the most that was needed lately."""
 
     def __init__(self, count: int, now: float) -> None:

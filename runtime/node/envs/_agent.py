@@ -90,7 +90,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         build = self._builds.get(request.key)
         if build is None or build.scope.cancel_called:
             build = self._builds[request.key] = _Build(f"{request.key[:8]}-{current_site().new_id()[:6]}")
-            self._nursery.start_soon(self._see_through, request, build)
+            self._nursery.start_soon(self._run_build, request, build)
         build.waiters += 1
         build.scope.deadline = float("inf")
         try:
@@ -119,7 +119,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
 
         return await build_venv(request, draft, say)
 
-    async def _see_through(self, request: Request, build: _Build) -> None:
+    async def _run_build(self, request: Request, build: _Build) -> None:
         async with AsyncExitStack() as after_answering:
             build.outcome = await self._build_in_time(request, build, after_answering)
             build.changes.notify()

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from runtime.base import _platform
 from runtime.node.fork._protocol import Report, send_report
 
-Entry = Callable[[bytes, memoryview, list[int]], int]
+EntryFunction = Callable[[bytes, memoryview, list[int]], int]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Launch:
     fds: list[int]  # the request's, less the lifeline
 
 
-def run_child(entry: Entry, launch: Launch, close_server_fds: Callable[[], None]) -> NoReturn:
+def run_child(entry: EntryFunction, launch: Launch, close_server_fds: Callable[[], None]) -> NoReturn:
     """Never returns or raises, because the frames above are the server's."""
     code = 1
     try:
@@ -71,7 +71,7 @@ def flush_stdio() -> None:
             stream.flush()
 
 
-def _call_entry(entry: Entry, launch: Launch) -> int:
+def _call_entry(entry: EntryFunction, launch: Launch) -> int:
     os.setsid()
     _platform.die_with_parent()
     if os.getppid() != launch.server_pid:

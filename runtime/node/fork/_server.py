@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from runtime.base import _platform
-from runtime.node.fork._child import Entry, Launch, flush_stdio, reset_signals, run_child
+from runtime.node.fork._child import EntryFunction, Launch, flush_stdio, reset_signals, run_child
 from runtime.node.fork._protocol import MAX_FDS, REQUEST, Report, kill_group, send_report
 
 _CLIENT_CHECK_SECONDS = 1.0
@@ -34,7 +34,7 @@ class _Worker:
 
 
 class _Server:
-    def __init__(self, control: socket.socket, entry: Entry, parent_pid: int) -> None:
+    def __init__(self, control: socket.socket, entry: EntryFunction, parent_pid: int) -> None:
         self._control = control
         self._entry = entry
         self._parent_pid = parent_pid

@@ -20,7 +20,7 @@ from runtime.node._head_client import HeadClient
 from runtime.services._agent import AgentService
 from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._membership import MembershipService
-from runtime.services._worker import NodeFacts
+from runtime.services._worker import NodeConfig
 from tests.benchmarks.scale.cast import Unit
 from tests.benchmarks.scale.meter import check
 from tests.benchmarks.scale.trials import for_each
@@ -64,7 +64,7 @@ class Node:
                 endpoint.publish(
                     AgentService.published_as, await supervisor.spawn(Agent, address, self.workers)
                 )
-                facts = NodeFacts(rig.token, "127.0.0.1", address, head, "", rig.settings)
+                facts = NodeConfig(rig.token, "127.0.0.1", address, head, "", rig.settings)
                 info = NodeInfo(address, os.getpid(), {"CPU": 1}, "", False)
                 await supervisor.spawn(HeadClient, endpoint, facts, info, self, trio.Event())
                 task_status.started()

@@ -125,7 +125,7 @@ async def test_its_actors_have_its_environment_and_end_with_it_unless_detached(c
 async def test_one_that_is_ended_early_has_not_succeeded_whatever_it_exits_with(cluster):
     id = await submit(cluster, "trap 'exit 0' TERM; echo up; sleep 600 & wait")
     await first_line(cluster, id)
-    await cluster._session.directory.condemn(f"{id}-1", Stopped("supervisor"))
+    await cluster._session.directory.request_end(f"{id}-1", Stopped("supervisor"))
     status = await cluster._session.jobs.wait_ended(id)
     assert (status.state, status.exit_code) == ("failed", 143)
 

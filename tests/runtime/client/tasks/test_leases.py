@@ -14,7 +14,7 @@ from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.model._needs import Needs
-from runtime.services._scheduling import Claimant
+from runtime.services._scheduling import PlacementRequest
 
 ONE_CPU = Needs({"CPU": 1})
 
@@ -85,7 +85,7 @@ async def test_workers_that_keep_dying_as_they_start_fail_the_task(autojump_cloc
 async def test_a_loan_survives_the_late_end_of_the_one_before(autojump_clock):
     async with (
         open_scheduler(1) as (_, scheduler),
-        scheduler.lease("parent", Claimant("f", ONE_CPU), 1) as words,
+        scheduler.lease("parent", PlacementRequest("f", ONE_CPU), 1) as words,
         actors.open_background() as nursery,
     ):
         await anext(words)

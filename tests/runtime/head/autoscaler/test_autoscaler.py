@@ -11,7 +11,7 @@ from actors.wire import Address
 from runtime import Settings
 from runtime.autoscaler.providers import INSTANCE_LABEL, Instance, Invitation, NodeType, Provider
 from runtime.head.autoscaler._announcer import TIP
-from runtime.head.autoscaler._autoscaler import Autoscaler, Scaling
+from runtime.head.autoscaler._autoscaler import Autoscaler, AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import Journal, use_journal
@@ -19,7 +19,7 @@ from runtime.model._cluster_file import Policy, ReadOnlyProvider
 from runtime.model._needs import Needs
 from runtime.model._providers import labels_of
 from runtime.model._specs import NodeInfo
-from runtime.services._scheduling import Claimant, Refusal
+from runtime.services._scheduling import PlacementRequest, Refusal
 
 SMALL = NodeType("small", {"CPU": 1}, max=3)
 CLIENT = Address("ws://client:1")
@@ -28,9 +28,9 @@ CLIENT = Address("ws://client:1")
 class World(Provider):
     """The cloud, the head's membership and a client's console."""
 
-    def __init__(self, nursery, roster_file):
+    def __init__(self, nursery, expected_nodes_file):
         self.nursery = nursery
-        self.roster_file = roster_file
+        self.expected_nodes_file = expected_nodes_file
         self.stopping = trio.Event()
         self.machines, self.members, self.answers = {}, {}, {}
         self.launches, self.terminations, self.events = [], [], []
@@ -87,7 +87,9 @@ class World(Provider):
     async def open_head(self, *types, own=None, events=True, scheduler=Scheduler, **options):
         self.members.clear()
         policy = Policy({each.name: each for each in types}, **options)
-        scaling = Scaling(policy, self if types else ReadOnlyProvider(), self.roster_file, self.stopping)
+        scaling = AutoscalerSetup(
+            policy, self if types else ReadOnlyProvider(), self.expected_nodes_file, self.stopping
+        )
         async with actors.open_supervisor(max_restarts=0) as supervisor:
             self.scheduler = await supervisor.spawn(scheduler)
             self.autoscaler = await supervisor.spawn(
@@ -100,7 +102,9 @@ class World(Provider):
     def ask(self, count=1, label="Model", wait_for_node=False, **resources):
         async def reserve(key):
             needs = Needs(resources, wait_for_node=wait_for_node)
-            self.answers[key] = await self.scheduler.reserve(key, Claimant(label, needs, console=CLIENT))
+            self.answers[key] = await self.scheduler.reserve(
+                key, PlacementRequest(label, needs, console=CLIENT)
+            )
 
         for _ in range(count):
             self.work.start_soon(reserve, next(self._keys))
@@ -147,7 +151,7 @@ async def test_events_can_be_turned_off(autojump_clock, world):
 async def test_waiting_behind_tasks_is_no_news(autojump_clock, world):
     async with (
         world.open_head(own={"CPU": 1}),
-        world.scheduler.lease("lease", Claimant("f", Needs({"CPU": 1})), 9) as words,
+        world.scheduler.lease("lease", PlacementRequest("f", Needs({"CPU": 1})), 9) as words,
     ):
         await anext(words)
         world.ask(CPU=1)
@@ -184,7 +188,7 @@ async def test_a_boot_longer_than_the_idle_timeout_causes_no_churn_and_no_warnin
 async def test_work_that_lands_after_the_idle_check_keeps_its_node(autojump_clock, world):
     class Overtaken(Scheduler):
         async def close_if_empty(self, id: str) -> bool:
-            world.answers["late"] = await self.reserve("late", Claimant("Late", Needs({"CPU": 1})))
+            world.answers["late"] = await self.reserve("late", PlacementRequest("Late", Needs({"CPU": 1})))
             return await super().close_if_empty(id)
 
     async with world.open_head(SMALL, idle_timeout=1, scheduler=Overtaken):
@@ -255,7 +259,9 @@ async def test_a_cap_that_an_idle_node_is_about_to_lift_is_no_news(autojump_cloc
 @pytest.mark.parametrize("runs_tasks", [True, False])
 async def test_a_cap_is_news_only_if_an_actor_keeps_the_node(autojump_clock, world, runs_tasks):
     async with world.open_head(SMALL, NodeType("gpu", {"GPU": 1}), max_nodes=1):
-        await world.scheduler.reserve("holder", Claimant("Holder", Needs({"CPU": 1}), runs_tasks=runs_tasks))
+        await world.scheduler.reserve(
+            "holder", PlacementRequest("Holder", Needs({"CPU": 1}), runs_tasks=runs_tasks)
+        )
         world.ask(GPU=1)
         assert await world.verdicts_after(10) == ["capped"]
         assert len(world.warnings) == (not runs_tasks)

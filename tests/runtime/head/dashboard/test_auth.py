@@ -1,6 +1,6 @@
 import pytest
 
-from runtime.head.dashboard._auth import KEY_SECONDS, Gate, Refused, Request
+from runtime.head.dashboard._auth import KEY_SECONDS, DashboardAuth, Refused, Request
 from runtime.services._observing import TICKET_SECONDS
 
 
@@ -15,7 +15,7 @@ def status(gate, needs="none", secret="", now=0, **headers):
 
 @pytest.fixture
 def gate():
-    return Gate("the token", ["Head-1"])
+    return DashboardAuth("the token", ["Head-1"])
 
 
 @pytest.mark.parametrize("host", ["localhost:9000", "[::1]:7480", "10.0.0.5:7480", "HEAD-1"])

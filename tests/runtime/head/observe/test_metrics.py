@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import actors
 from actors._base import meters as _meters
 from actors.wire import Reading, current_site, take_reading
-from runtime.daemon import _ledger
-from runtime.daemon._ledger import Ledger
+from runtime.daemon import _metric_totals
+from runtime.daemon._metric_totals import MetricTotals
 from runtime.head.observe._collector import Collector
 from runtime.head.observe._exposition import DEFINITIONS, render
 from runtime.model._status import HeadStatus, Status
@@ -162,7 +162,7 @@ def test_a_process_has_a_bounded_number_of_series():
 
 
 def test_totals_never_fall():
-    ledger, series = Ledger(), ("retries", "a", "ActorDied")
+    ledger, series = MetricTotals(), ("retries", "a", "ActorDied")
     early, late = Reading({series: [2.0]}), Reading({series: [5.0]})
     for source, reading in ("one", late), ("one", early), ("one", late), ("two", early):
         ledger.absorb(source, reading, 0)
@@ -172,8 +172,8 @@ def test_totals_never_fall():
 
 
 def test_series_of_the_dead_make_room_in_time(monkeypatch):
-    monkeypatch.setattr(_ledger, "MAX_SERIES_PER_METRIC", 2)
-    ledger = Ledger()
+    monkeypatch.setattr(_metric_totals, "MAX_SERIES_PER_METRIC", 2)
+    ledger = MetricTotals()
     for name in "abc":
         ledger.absorb(name, Reading({("restarts", name): [1.0]}), 0)
     assert [series[1] for series in ledger.totals] == ["a", "b", "(other)"]

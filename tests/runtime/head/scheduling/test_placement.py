@@ -121,10 +121,10 @@ def test_no_node_is_overfilled_and_only_an_earmark_keeps_work_from_free_room(nod
                 for name in ("CPU", "disk")
             }
             assert min(free.values()) >= 0
-            assert id in placement.earmarks.values() or not any(
+            assert id in placement.nodes_making_room.values() or not any(
                 shape.fits(free, {}) for shape in placement.waiting
             )
-        assert leases or not placement.earmarks
+        assert leases or not placement.nodes_making_room
     for key in range(len(steps)):
         placement.release(str(key))
     assert not placement.waiting

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from runtime import Autoscale
 from runtime.head.serving._rollout import PROBATION_SECONDS, Drain, Goal, Rollout, Start
-from runtime.head.serving._scaling import Scaling
+from runtime.head.serving._scaling import ReplicaScaler
 
 
 class World:
@@ -135,7 +135,7 @@ def test_scaling_down_takes_from_the_most_crowded_node():
 
 def counts(policy, demands, scaling=None):
     """The count after each half second."""
-    scaling = scaling or Scaling(0, 0)
+    scaling = scaling or ReplicaScaler(0, 0)
     for tick, demand in enumerate(demands):
         scaling.observe(demand, False, policy, tick / 2)
         yield scaling.count(policy)
@@ -160,7 +160,7 @@ def test_a_tiny_target_asks_for_the_most_replicas():
 
 
 def test_a_dead_routers_demand_lapses():
-    scaling = Scaling(0, 0)
+    scaling = ReplicaScaler(0, 0)
     scaling.report_queue("router", 10, 0)
     found = list(counts(Autoscale(0, 5, 2, down_after=2), [0] * 40, scaling))
     assert found[0] == 5
@@ -168,7 +168,7 @@ def test_a_dead_routers_demand_lapses():
 
 
 def test_requests_too_short_to_be_sampled_keep_one_replica():
-    scaling, policy = Scaling(1, 0), Autoscale(0, 5, 2, down_after=2)
+    scaling, policy = ReplicaScaler(1, 0), Autoscale(0, 5, 2, down_after=2)
     for second in range(10):
         scaling.observe(0, True, policy, second)
     assert scaling.count(policy) == 1

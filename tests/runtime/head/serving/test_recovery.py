@@ -22,7 +22,7 @@ class HeadWithAReplicaWaitingForRoom:
     async def locate(self, id, after):
         await trio.sleep_forever()
 
-    async def condemn(self, id, cause):
+    async def request_end(self, id, cause):
         pass
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runtime.head.autoscaler._plan import Node
-from runtime.model._needs import Shape
+from runtime.model._needs import ResourceShape
 from runtime.model._providers import INSTANCE_LABEL
 from runtime.model._specs import NodeInfo
 
@@ -17,7 +17,7 @@ _FIRST_SECONDS = 1.0
 """For a node that joined too late to be written down."""
 
 
-class Roster:
+class ExpectedNodes:
     def __init__(self, file: Path, now: float, node_timeout: float) -> None:
         self._file = file
         self._started = now
@@ -47,7 +47,7 @@ class Roster:
             except OSError as error:
                 logger.warning("cannot write %s: %s", self._file, error)
 
-    def expects_node_for(self, shape: Shape, now: float) -> bool:
+    def expects_node_for(self, shape: ResourceShape, now: float) -> bool:
         if now < (self._started + _FIRST_SECONDS if self._has_own_node else self._deadline):
             return True
         return any(shape.fits(node.resources, node.labels) for node in self._absent.values())

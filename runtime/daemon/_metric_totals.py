@@ -20,7 +20,7 @@ class _Source:
     seen: float
 
 
-class Ledger:
+class MetricTotals:
     def __init__(self) -> None:
         self.totals: Values = {}
         self._sources: dict[str, _Source] = {}

@@ -53,8 +53,8 @@ def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T
         target = subject._target if isinstance(subject, Ref) else None
         target = subject.target if isinstance(subject, BoundMessage) else target
         # With neither, the verb itself says what is wrong.
-        site = None if target is None else target.scope.site
-        return cast(_T, SyncCaller(site).call(partial(verb, *args, **kwargs)))
+        host = None if target is None else target.scope.actor_host
+        return cast(_T, SyncCaller(host).call(partial(verb, *args, **kwargs)))
 
     return call
 

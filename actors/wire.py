@@ -8,10 +8,10 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
 from actors._base.addresses import Address, Location, Service
-from actors._base.bounded_dict import Incarnations, Recent
-from actors._base.changes import Changes
+from actors._base.bounded_dict import BoundedDict, IncarnationsByName
+from actors._base.changes import ChangeNotifier
 from actors._base.class_names import (
-    SCRIPT_ALIAS,
+    SCRIPT_MODULE_NAME,
     find_class,
     module_name_of,
     qualified_name,
@@ -19,134 +19,167 @@ from actors._base.class_names import (
 )
 from actors._base.errors import hiding_own_frames
 from actors._base.limits import Limits
-from actors._base.meters import BUCKET_SECONDS, Series, is_own, metered_name, meters, overflow_of
-from actors._base.nurseries import open_nursery, open_outlasting
+from actors._base.meters import (
+    TIMING_BUCKET_SECONDS,
+    MetricSeries,
+    is_framework_code,
+    metered_name,
+    meters,
+    overflow_series,
+)
+from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path
 from actors._base.tracebacks import format_error, is_users_file
 from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio
-from actors._calls.calling import MAX_RERUNS, Attempts, Stream, Target, call, note_failure
-from actors._calls.chains import Chain, current_chain
+from actors._calls.calling import (
+    MAX_RERUNS,
+    CallAttempts,
+    CallTarget,
+    StreamCall,
+    call_target,
+    note_call_failure,
+)
+from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
-from actors._calls.handlers import Handler
+from actors._calls.handlers import MethodHandler
 from actors._calls.interface import (
-    Interface,
-    Message,
-    Method,
+    ActorInterface,
+    CalleeMethod,
+    CallerMethod,
     function_codec,
     interface_of,
     split_factory,
     split_partial,
 )
-from actors._calls.outgoing import Channel, Exchange
+from actors._calls.outgoing import CallChannel, OutgoingCall
 from actors._calls.refs import BoundMessage, make_ref, retarget, target_of
-from actors._calls.scope import Scope
-from actors._calls.trace import REQUEST_ID, Trace, current_trace, request_id_of, trace_to_send, tracing
-from actors._local.child import current_lineage, label_for
-from actors._local.host import Site, current_site, use_site
-from actors._local.inspection import Activity, Frame, RunningCall, Snapshot, ThreadStack, take_snapshot
-from actors._local.pace import Pace
-from actors._local.readings import OUTCOMES, USERS, Reading, Values, add_values, take_reading
-from actors._local.records import Record, Summary
-from actors._local.restart_policy import backoff, check_restart, wants_restart
-from actors._local.running_actor import Cell, cell_of
+from actors._calls.scope import CallScope
+from actors._calls.trace import (
+    REQUEST_ID_PATTERN,
+    RequestTrace,
+    current_trace,
+    request_id_of,
+    trace_to_send,
+    tracing,
+)
+from actors._local.child import actor_label, current_lineage
+from actors._local.host import ActorHost, current_actor_host, use_actor_host
+from actors._local.inspection import (
+    ActorActivity,
+    ProcessSnapshot,
+    RunningCall,
+    StackFrame,
+    ThreadStack,
+    take_snapshot,
+)
+from actors._local.pace import AnswerPace
+from actors._local.readings import (
+    OUTCOMES_SUFFIX,
+    USER_METRIC_PREFIX,
+    MetricsReading,
+    MetricValues,
+    add_metric_values,
+    read_metrics,
+)
+from actors._local.records import ActorRecord, ActorSummary
+from actors._local.restart_policy import check_restart, restart_backoff, wants_restart
+from actors._local.running_actor import RunningActor, running_actor_of
 from actors._local.supervisor import BaseSupervisor
-from actors._remote.death_reporter import WITNESS, Fate, Witness
+from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
-from actors._remote.registry import REGISTRY, Keeper, Registry, own_errors
-from actors._remote.targets import CLOSED, RemoteRoute, describe_remote
-from actors._transport.messages import CALL, TELL
-from actors._transport.network import Network, bind, format_url, parse_url
-from actors._transport.started_calls import MARKS_SIZE, DeathNotice, Started
+from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
+from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, describe_remote_target
+from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
+from actors._transport.network import Network, format_url, listening_socket, parse_url
+from actors._transport.started_calls import STARTED_CALLS_BYTES, DeathNotice, StartedCallsSnapshot
 from actors._transport.tls import Tls, TlsError
 from actors._values.classes import registration_of
 from actors._values.codec import SignatureCodec, ValueCodec
-from actors._values.packing import pack
-from actors._values.parcels import LARGE_BUFFER_BYTES, Parcel, check_size
-from actors._values.references import Context
+from actors._values.packing import pack_tree
+from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
+from actors._values.references import RefContext
 from actors._values.remote_errors import decode_error, encode_error
-from actors._values.shapes import Shape, shape_of
-from actors._values.walk import MAX_DEPTH
+from actors._values.shapes import TypeShape, shape_of
+from actors._values.walk import MAX_VALUE_DEPTH
 
 __all__ = [
-    "BUCKET_SECONDS",
-    "CALL",
-    "CLOSED",
+    "CALL_REQUEST",
+    "DEATH_REPORTER_SERVICE",
+    "ENDPOINT_CLOSED",
     "LARGE_BUFFER_BYTES",
-    "MARKS_SIZE",
-    "MAX_DEPTH",
     "MAX_RERUNS",
-    "OUTCOMES",
-    "REGISTRY",
-    "REQUEST_ID",
-    "SCRIPT_ALIAS",
-    "TELL",
-    "USERS",
-    "WITNESS",
-    "Activity",
+    "MAX_VALUE_DEPTH",
+    "OUTCOMES_SUFFIX",
+    "REGISTRY_SERVICE",
+    "REQUEST_ID_PATTERN",
+    "SCRIPT_MODULE_NAME",
+    "STARTED_CALLS_BYTES",
+    "TELL_REQUEST",
+    "TIMING_BUCKET_SECONDS",
+    "USER_METRIC_PREFIX",
+    "ActorActivity",
+    "ActorHost",
+    "ActorInterface",
+    "ActorRecord",
+    "ActorRegistry",
+    "ActorSummary",
     "Address",
-    "Attempts",
+    "AnswerPace",
     "BaseSupervisor",
     "BoundMessage",
-    "Cell",
-    "Chain",
-    "Changes",
-    "Channel",
-    "Context",
+    "BoundedDict",
+    "CallAttempts",
+    "CallChain",
+    "CallChannel",
+    "CallScope",
+    "CallTarget",
+    "CalleeMethod",
+    "CallerMethod",
+    "ChangeNotifier",
     "DeathNotice",
+    "DeathReporter",
     "Description",
     "Endpoint",
-    "Exchange",
-    "Fate",
-    "Frame",
-    "Handler",
-    "Incarnations",
-    "Interface",
-    "Keeper",
+    "IncarnationsByName",
     "Limits",
     "Location",
-    "Message",
-    "Method",
+    "MethodHandler",
+    "MetricSeries",
+    "MetricValues",
+    "MetricsReading",
+    "MultipartPayload",
     "Network",
-    "Pace",
-    "Parcel",
-    "Reading",
-    "Recent",
-    "Record",
+    "OutgoingCall",
+    "ProcessSnapshot",
+    "ProcessStatus",
+    "RefContext",
     "Registry",
     "RemoteRoute",
+    "RequestTrace",
+    "RunningActor",
     "RunningCall",
-    "Scope",
-    "Series",
     "Service",
-    "Shape",
     "SignatureCodec",
-    "Site",
-    "Snapshot",
-    "Started",
-    "Stream",
-    "Summary",
-    "Target",
+    "StackFrame",
+    "StartedCallsSnapshot",
+    "StreamCall",
     "ThreadStack",
     "Tls",
     "TlsError",
-    "Trace",
+    "TypeShape",
     "ValueCodec",
-    "Values",
-    "Witness",
-    "add_values",
-    "backoff",
-    "bind",
-    "call",
-    "cell_of",
+    "actor_label",
+    "add_metric_values",
+    "call_target",
+    "check_message_size",
     "check_restart",
-    "check_size",
+    "current_actor_host",
     "current_chain",
     "current_lineage",
     "current_path",
-    "current_site",
     "current_trace",
     "decode_error",
-    "describe_remote",
+    "describe_remote_target",
     "encode_error",
     "find_class",
     "for_any_loop",
@@ -156,38 +189,40 @@ __all__ = [
     "function_codec",
     "hiding_own_frames",
     "interface_of",
-    "is_own",
+    "is_framework_code",
     "is_users_file",
-    "label_for",
+    "listening_socket",
     "make_ref",
     "metered_name",
     "meters",
     "module_name_of",
-    "note_failure",
+    "note_call_failure",
     "on_trio",
     "open_endpoint",
     "open_nursery",
-    "open_outlasting",
+    "open_shielded_nursery",
     "open_sync",
-    "overflow_of",
-    "own_errors",
-    "pack",
+    "overflow_series",
+    "pack_tree",
     "parse_url",
     "qualified_name",
+    "read_metrics",
     "registration_of",
     "request_id_of",
+    "restart_backoff",
     "retarget",
+    "running_actor_of",
     "set_public_module",
     "shape_of",
     "split_factory",
     "split_partial",
     "sync_view",
-    "take_reading",
     "take_snapshot",
     "target_of",
     "trace_to_send",
     "tracing",
-    "use_site",
+    "unwrap_actor_errors",
+    "use_actor_host",
     "wants_restart",
 ]
 
@@ -199,8 +234,8 @@ def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractC
     return SyncCaller(None).block(make)
 
 
-def sync_view(site: Site, subject: object) -> Any:
+def sync_view(host: ActorHost, subject: object) -> Any:
     """Wrap an object whose methods are written for Trio, so that synchronous code can call them."""
     from actors._bridge.sync_caller import SyncCaller
 
-    return SyncCaller(site).present(subject)
+    return SyncCaller(host).present(subject)

@@ -163,4 +163,4 @@ open_cluster = _synchronous(_private_cluster.open_cluster)
 def current_cluster() -> Cluster:
     """Inside a plain task or a blocking method, the cluster. Closing it does nothing."""
     session = current_session()
-    return Cluster(sync_view(session.endpoint.site, _cluster.Cluster(session)), ExitStack())
+    return Cluster(sync_view(session.endpoint.actor_host, _cluster.Cluster(session)), ExitStack())

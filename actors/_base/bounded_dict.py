@@ -7,7 +7,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class BoundedDict(Generic[K, V]):
     """Remembers the `limit` most recently stored keys."""
 
     __slots__ = ("_entries", "_limit")
@@ -32,11 +32,11 @@ class Recent(Generic[K, V]):
         return list(self._entries.values())
 
 
-class Incarnations:
+class IncarnationsByName:
     """The last incarnation under each name, so that a reused name's numbers only rise."""
 
     def __init__(self) -> None:
-        self._last: Recent[str, int] = Recent(4096)
+        self._last: BoundedDict[str, int] = BoundedDict(4096)
         self._highest_forgotten = 0
 
     def last(self, name: str | None) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 
 
-class Changes:
+class ChangeNotifier:
     """Call `notify` after each change; `wait_until` looks at its condition again each time."""
 
     __slots__ = ("_event",)

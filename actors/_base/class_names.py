@@ -8,12 +8,12 @@ from actors._base.old_paths import current_path
 
 # A worker loads the user's script under this name, as multiprocessing does, so that the
 # script's `__main__` guard stays shut.
-SCRIPT_ALIAS = "__mp_main__"
+SCRIPT_MODULE_NAME = "__mp_main__"
 
 
 def module_name_of(definition: object) -> str:
     name = str(getattr(definition, "__module__", None))
-    return "__main__" if name == SCRIPT_ALIAS else name
+    return "__main__" if name == SCRIPT_MODULE_NAME else name
 
 
 def qualified_name(cls: type) -> str:

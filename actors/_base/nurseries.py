@@ -72,7 +72,7 @@ async def open_trio_background() -> AsyncIterator[trio.Nursery]:
 
 
 @asynccontextmanager
-async def open_outlasting() -> AsyncIterator[trio.Nursery]:
+async def open_shielded_nursery() -> AsyncIterator[trio.Nursery]:
     """A nursery whose tasks are cancelled when its block ends and no sooner.
 
     It is for tasks that the block's own clean-up relies on, such as the ones that carry messages.

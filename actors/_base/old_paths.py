@@ -17,6 +17,7 @@ _OLD_PATHS = {
     "actors._decorators": "actors",
     "actors._errors": "actors",
     "actors._handlers": "actors._calls.handlers",
+    "actors._handlers:Handler": "actors._calls.handlers:MethodHandler",
     "actors._nurseries": "actors",
     "actors._operations": "actors",
     "actors._operations:P": "actors._local.operations",

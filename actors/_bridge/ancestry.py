@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from actors._calls.chains import LIFESPAN_TURN, Chain
+from actors._calls.chains import LIFESPAN_TURN, CallChain
 
 # The tasks that are running a handler or a lifespan.
-asyncio_chains: dict[asyncio.Future[Any], Chain] = {}
+asyncio_chains: dict[asyncio.Future[Any], CallChain] = {}
 
 
-def asyncio_chain() -> Chain:
+def asyncio_chain() -> CallChain:
     """Context variables would not do, as a task that nobody waits for inherits them too."""
     pending: list[tuple[Any, bool]] = [(asyncio.current_task(), True)]
     seen = set()

@@ -8,12 +8,12 @@ from typing import Any
 
 import trio
 
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.nurseries import raise_as_is
 from actors._bridge.ancestry import asyncio_chains
 from actors._bridge.caller import adopt
 from actors._bridge.loop import HostedLoop
-from actors._calls.chains import Chain, current_chain
+from actors._calls.chains import CallChain, current_chain
 from actors._calls.portal import Portal
 
 
@@ -83,7 +83,7 @@ class _Task:
     def __init__(self, callee: AsyncioCallee, function: Callable[[], Awaitable[Any]]) -> None:
         self.done = False
         self.cancelling = False
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._callee = callee
         self._function = function
         self._result: Any = None
@@ -102,7 +102,7 @@ class _Task:
 
         self._callee.send(create)
 
-    def set_chain(self, chain: Chain) -> None:
+    def set_chain(self, chain: CallChain) -> None:
         if not self.done:
             asyncio_chains[self._task] = chain
 

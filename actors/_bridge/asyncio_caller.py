@@ -15,38 +15,38 @@ from actors._bridge.loop import HostedLoop
 from actors._bridge.proxies import ProxyCaller
 from actors._bridge.sync_caller import SyncCaller
 from actors._calls.any_loop import on_trio
-from actors._calls.chains import Chain
+from actors._calls.chains import CallChain
 from actors._calls.portal import Job, Portal
 
 _USAGE = "open it with `async with ... as value`"
 
 
-class _AsyncioBell:
+class _AsyncioWaker:
     def __init__(self, portal: Portal) -> None:
         self.listener: Callable[[], None] | None = None
         self._loop = asyncio.get_running_loop()
         self._shares_thread = isinstance(self._loop, HostedLoop) and portal.is_here
         self._waiter: asyncio.Future[None] | None = None
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(RuntimeError):  # the loop is closed, and nobody is waiting
             if self._shares_thread:
-                self._wake()
+                self._wake_now()
             else:
-                self._loop.call_soon_threadsafe(self._wake)
+                self._loop.call_soon_threadsafe(self._wake_now)
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             self._waiter = self._loop.create_future()
             await self._waiter
 
-    async def see_out(self, job: Job) -> None:
+    async def wait_for_cleanup(self, job: Job) -> None:
         while not job.done:
             # Whoever called this is already raising a cancellation.
             with suppress(asyncio.CancelledError):
                 await self.wait_until(lambda: job.done)
 
-    def _wake(self) -> None:
+    def _wake_now(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
         if self.listener is not None:
@@ -56,22 +56,28 @@ class _AsyncioBell:
 class AsyncioCaller(ProxyCaller):
     def portal(self) -> Portal:
         loop = asyncio.get_running_loop()
-        return loop.portal if isinstance(loop, HostedLoop) and self.site.portal.is_here else self.site.portal
+        return (
+            loop.portal
+            if isinstance(loop, HostedLoop) and self.actor_host.portal.is_here
+            else self.actor_host.portal
+        )
 
-    def new_bell(self) -> _AsyncioBell:
-        return _AsyncioBell(self.site.portal)
+    def new_waker(self) -> _AsyncioWaker:
+        return _AsyncioWaker(self.actor_host.portal)
 
-    def chain(self) -> Chain:
+    def chain(self) -> CallChain:
         if isinstance(asyncio.get_running_loop(), HostedLoop):
             return asyncio_chain()
         # It may be `asyncio.run` in a blocking method.
-        return () if self.site.portal.is_here else SyncCaller(self.site).chain()
+        return () if self.actor_host.portal.is_here else SyncCaller(self.actor_host).chain()
 
     async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        return self.present(await on_trio(self.site, function))
+        return self.present(await on_trio(self.actor_host, function))
 
     def call_plain(self, function: Callable[[], Any]) -> Any:
-        return function() if self.site.portal.is_here else SyncCaller(self.site).call_plain(function)
+        return (
+            function() if self.actor_host.portal.is_here else SyncCaller(self.actor_host).call_plain(function)
+        )
 
     def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractAsyncContextManager[Any]:
         return _AsyncioBlock(self, make)
@@ -79,15 +85,15 @@ class AsyncioCaller(ProxyCaller):
     def items(self, source: AsyncIterator[Any]) -> Items:
         return Items(self, source)
 
-    def lend(self, items: Any) -> AsyncIterator[Any]:
+    def to_trio_iterable(self, items: Any) -> AsyncIterator[Any]:
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        return AsyncioCallee(asyncio.get_running_loop(), self.site.portal).iterate(_read(source))
+        return AsyncioCallee(asyncio.get_running_loop(), self.actor_host.portal).iterate(_read(source))
 
 
 class _AsyncioBlock(Block):
     """Like a task group, a block that fails cancels its body, and raises its error as that leaves."""
 
-    _bell: _AsyncioBell
+    _waker: _AsyncioWaker
     _direct: AbstractAsyncContextManager[Any] | None = None
     _interrupted: asyncio.Task[Any] | None = None
 
@@ -104,7 +110,7 @@ class _AsyncioBlock(Block):
         def check_soon() -> None:
             loop.call_soon(self._interrupt_if_failed, task)
 
-        self._bell.listener = check_soon
+        self._waker.listener = check_soon
         check_soon()
         return value
 

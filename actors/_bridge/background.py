@@ -10,7 +10,7 @@ from concurrent.futures import Future
 import trio
 
 from actors._calls.portal import Job, Portal
-from actors._local.host import Site, set_default_site
+from actors._local.host import ActorHost, set_default_host
 
 _EXIT_SECONDS = 15.0
 
@@ -20,7 +20,7 @@ class _BackgroundPortal(Portal):
 
     def __init__(self) -> None:
         self._spawn = trio.lowlevel.spawn_system_task
-        self.site = Site(portal=self)
+        self.actor_host = ActorHost(portal=self)
         self.forget_run()
 
     def forget_run(self) -> None:
@@ -73,7 +73,7 @@ class _BackgroundPortal(Portal):
 
     def _serve(self, started: Future[None]) -> None:
         async def live() -> None:
-            set_default_site(self.site)
+            set_default_host(self.actor_host)
             self.token = trio.lowlevel.current_trio_token()
             with trio.CancelScope() as self._life:
                 started.set_result(None)
@@ -89,6 +89,6 @@ class _BackgroundPortal(Portal):
 
 
 _portal = _BackgroundPortal()
-BACKGROUND_SITE = _portal.site
+BACKGROUND_HOST = _portal.actor_host
 atexit.register(_portal.end)
 os.register_at_fork(after_in_child=_portal.forget_run)

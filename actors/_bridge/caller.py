@@ -14,35 +14,35 @@ from typing import Any, Protocol, Self
 import trio
 
 from actors._base.errors import RemoteError
-from actors._bridge.background import BACKGROUND_SITE
-from actors._calls.chains import Chain, chains
+from actors._bridge.background import BACKGROUND_HOST
+from actors._calls.chains import CallChain, chains
 from actors._calls.portal import Job, Portal
 from actors._calls.scope import CallHost
-from actors._local.host import enclosing_site
+from actors._local.host import enclosing_host
 
 
-class Bell(Protocol):
+class Waker(Protocol):
     """How Trio wakes one caller."""
 
-    def ring(self) -> None: ...
+    def wake(self) -> None: ...
     async def wait_until(self, condition: Callable[[], object]) -> None: ...
-    async def see_out(self, job: Job) -> None:
+    async def wait_for_cleanup(self, job: Job) -> None:
         """Wait for a cancelled job's clean-up, though the caller is being cancelled itself."""
 
 
 class Caller(ABC):
     """A kind of code outside Trio, calling into the run of `site`, or else into the nearest run."""
 
-    def __init__(self, site: CallHost | None) -> None:
-        self.site = site or enclosing_site() or BACKGROUND_SITE
+    def __init__(self, host: CallHost | None) -> None:
+        self.actor_host = host or enclosing_host() or BACKGROUND_HOST
 
     def portal(self) -> Portal:
-        return self.site.portal
+        return self.actor_host.portal
 
     @abstractmethod
-    def new_bell(self) -> Bell: ...
+    def new_waker(self) -> Waker: ...
     @abstractmethod
-    def chain(self) -> Chain:
+    def chain(self) -> CallChain:
         """The calls that are waiting for the code that is running now."""
 
     @abstractmethod
@@ -53,13 +53,13 @@ class Caller(ABC):
         self, function: Callable[[], Awaitable[Any]], keep: Callable[[Job], None] | None = None
     ) -> Any:
         """If the caller is cancelled too late to stop the job, `keep` gets it."""
-        bell = self.new_bell()
-        job = Job(self.portal(), function, self.chain(), bell.ring)
+        waker = self.new_waker()
+        job = Job(self.portal(), function, self.chain(), waker.wake)
         try:
             job.start()
-            await bell.wait_until(lambda: job.done)
+            await waker.wait_until(lambda: job.done)
         except BaseException as interruption:
-            await abandon(job, bell, interruption)
+            await abandon(job, waker, interruption)
             if job.done and not job.cancelled:
                 (keep or self._report_unclaimed)(job)
             raise
@@ -67,14 +67,14 @@ class Caller(ABC):
 
     def _report_unclaimed(self, job: Job) -> None:
         if isinstance(job.error, RemoteError):
-            self.site.report_unclaimed("a cancelled call", job.error)
+            self.actor_host.report_unclaimed("a cancelled call", job.error)
 
 
-async def abandon(job: Job, bell: Bell, interruption: BaseException) -> None:
+async def abandon(job: Job, waker: Waker, interruption: BaseException) -> None:
     job.cancel()
     # A coroutine that is being discarded can wait for nothing.
     if not isinstance(interruption, GeneratorExit):
-        await bell.see_out(job)
+        await waker.wait_for_cleanup(job)
 
 
 class Items:
@@ -102,20 +102,20 @@ class Block:
         self._make = make
         self._job: Job | None = None
         self._entered: tuple[Any, Context] | None = None
-        self._leaving: tuple[BaseException | None, Chain] | None = None
+        self._leaving: tuple[BaseException | None, CallChain] | None = None
         self._may_leave = trio.Event()
 
     async def enter(self) -> Any:
         if self._job is not None:
             raise RuntimeError("this block can be entered only once; call the function again")
         caller = self._caller
-        self._bell, self._portal = caller.new_bell(), caller.portal()
-        self._job = job = Job(self._portal, self._hold, caller.chain(), self._bell.ring)
+        self._waker, self._portal = caller.new_waker(), caller.portal()
+        self._job = job = Job(self._portal, self._hold, caller.chain(), self._waker.wake)
         try:
             job.start()
-            await self._bell.wait_until(lambda: self._entered or job.done)
+            await self._waker.wait_until(lambda: self._entered or job.done)
         except BaseException as interruption:
-            await abandon(job, self._bell, interruption)
+            await abandon(job, self._waker, interruption)
             raise
         if self._entered is None:
             return job.unwrap()
@@ -131,12 +131,12 @@ class Block:
         try:
             if error is None or isinstance(error, Exception):
                 self._portal.notify(self._may_leave.set)
-                await self._bell.wait_until(lambda: job.done)
+                await self._waker.wait_until(lambda: job.done)
             else:
                 job.cancel()
-                await self._bell.see_out(job)
+                await self._waker.wait_for_cleanup(job)
         except BaseException as interruption:
-            await abandon(job, self._bell, interruption)
+            await abandon(job, self._waker, interruption)
             if job.error is None:
                 raise
         finally:
@@ -152,7 +152,7 @@ class Block:
         error = None
         async with self._make() as value:
             self._entered = value, copy_context()
-            self._bell.ring()
+            self._waker.wake()
             await self._may_leave.wait()
             assert self._leaving is not None
             error, chains[trio.lowlevel.current_task()] = self._leaving

@@ -11,8 +11,8 @@ from typing import Any
 
 import trio
 
-from actors._base.changes import Changes
-from actors._base.nurseries import open_outlasting, open_trio_background
+from actors._base.changes import ChangeNotifier
+from actors._base.nurseries import open_shielded_nursery, open_trio_background
 from actors._base.tracebacks import users_frames
 from actors._bridge.asyncio_callee import AsyncioCallee
 from actors._bridge.loop import HostedLoop
@@ -24,7 +24,7 @@ _LEAST_GRACE_SECONDS = 1.0
 class _ActorLoop(AsyncioCallee):
     def __init__(self, nursery: trio.Nursery, report: Callable[[BaseException], None]) -> None:
         self._exits: list[BaseException] = []
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
         self._nursery = nursery
         self._report = report
         portal = Portal(nursery)
@@ -52,7 +52,7 @@ class _ActorLoop(AsyncioCallee):
             await self._changes.wait_until(lambda: self._exits)
             raise self._exits[0]
         finally:
-            self._nursery.start_soon(self._insist, max(grace, _LEAST_GRACE_SECONDS))
+            self._nursery.start_soon(self._keep_cancelling, max(grace, _LEAST_GRACE_SECONDS))
 
     async def wind_up(self) -> None:
         await self._end_tasks()
@@ -66,7 +66,7 @@ class _ActorLoop(AsyncioCallee):
                 task.add_done_callback(lambda _: self._changes.notify())
             await self._changes.wait_until(lambda: all(task.done() for task in tasks))
 
-    async def _insist(self, seconds: float) -> None:
+    async def _keep_cancelling(self, seconds: float) -> None:
         """asyncio cancels only once, which leaves a clean-up free to wait for ever."""
         while True:
             await trio.sleep(seconds)
@@ -89,7 +89,7 @@ async def open_actor_loop(grace: float, report: Callable[[BaseException], None])
     """`report` gets the errors of tasks and callbacks that nobody waits for."""
     hosted = None
     try:
-        async with open_outlasting() as nursery:
+        async with open_shielded_nursery() as nursery:
             loop = _ActorLoop(nursery, report)
             hosted = loop.hosted
             nursery.start_soon(hosted.drive)
@@ -98,7 +98,7 @@ async def open_actor_loop(grace: float, report: Callable[[BaseException], None])
                     watching.start_soon(loop.watch, grace)
                     yield loop
             finally:
-                with trio.CancelScope(shield=True):  # `_insist` is its deadline
+                with trio.CancelScope(shield=True):  # `_keep_cancelling` is its deadline
                     await loop.wind_up()
     finally:
         if hosted is not None:

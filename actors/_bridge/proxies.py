@@ -11,7 +11,7 @@ from typing import Any
 from trio.lowlevel import in_trio_task
 
 from actors._base.errors import ActorError
-from actors._base.meters import is_own
+from actors._base.meters import is_framework_code
 from actors._base.tracebacks import hide_own_frames
 from actors._bridge.caller import Caller
 
@@ -28,7 +28,7 @@ class ProxyCaller(Caller):
     @abstractmethod
     def items(self, source: AsyncIterator[Any]) -> Any: ...
     @abstractmethod
-    def lend(self, items: Any) -> Any:
+    def to_trio_iterable(self, items: Any) -> Any:
         """The caller's iterable, as one that Trio can read without running the caller's code itself."""
 
     def present(self, value: Any) -> Any:
@@ -39,11 +39,11 @@ class ProxyCaller(Caller):
         return self.items(value) if isinstance(value, AsyncIterator) else Proxy(self, value)
 
     def invoke(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if in_trio_task() and self.site.portal.is_here:
+        if in_trio_task() and self.actor_host.portal.is_here:
             return method(*args, **kwargs)
         lazy = _lazy_inputs(method.__func__)
         arguments = [
-            self.lend(each) if index in lazy and type(each) not in (list, tuple, range) else each
+            self.to_trio_iterable(each) if index in lazy and type(each) not in (list, tuple, range) else each
             for index, each in enumerate(args)
         ]
         bound = functools.partial(method, *arguments, **kwargs)
@@ -87,7 +87,7 @@ class Proxy:
 @functools.lru_cache(maxsize=1024)
 def _has_async_methods(cls: type) -> bool:
     """A user's value may have some too, and is only data to us."""
-    return is_own(cls) and any(
+    return is_framework_code(cls) and any(
         inspect.iscoroutinefunction(member) for base in cls.__mro__ for member in vars(base).values()
     )
 

@@ -18,10 +18,10 @@ from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
 from actors._bridge.caller import Block, Items, as_async
 from actors._bridge.proxies import ProxyCaller
-from actors._calls.chains import Chain, current_chain
+from actors._calls.chains import CallChain, current_chain
 from actors._calls.portal import Job
 from actors._calls.refs import BoundMessage, Ref
-from actors._calls.scope import current_cell
+from actors._calls.scope import current_actor
 
 T = TypeVar("T")
 
@@ -39,10 +39,10 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a synchronous call was suspended")
 
 
-class _ThreadBell:
+class _ThreadWaker:
     def __init__(self) -> None:
-        self._rung = threading.Event()
-        self.ring = self._rung.set
+        self._woken = threading.Event()
+        self.wake = self._woken.set
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -51,29 +51,29 @@ class _ThreadBell:
                 with contextlib.suppress(RuntimeError):
                     trio.from_thread.check_cancelled()
 
-    async def see_out(self, job: Job) -> None:
+    async def wait_for_cleanup(self, job: Job) -> None:
         """A second Ctrl-C stops the wait, and the clean-up goes on unwatched."""
         while not job.done:
             self._wait()
 
     def _wait(self) -> bool:
         # In slices, because a signal that reaches another thread does not interrupt this one.
-        if rung := self._rung.wait(_POLL_SECONDS):
-            self._rung.clear()
-        return rung
+        if woken := self._woken.wait(_POLL_SECONDS):
+            self._woken.clear()
+        return woken
 
 
 class SyncCaller(ProxyCaller):
-    def new_bell(self) -> _ThreadBell:
-        if self.site.portal.is_here:
+    def new_waker(self) -> _ThreadWaker:
+        if self.actor_host.portal.is_here:
             raise RuntimeError(
                 "a synchronous call here would block the loop that has to carry it out; await the same "
                 "function of `actors` or `runtime`, or make the call from an @actors.blocking method"
             )
-        return _ThreadBell()
+        return _ThreadWaker()
 
-    def chain(self) -> Chain:
-        if current_cell.get() is not None:
+    def chain(self) -> CallChain:
+        if current_actor.get() is not None:
             with contextlib.suppress(RuntimeError, trio.Cancelled):  # Trio did not start this thread
                 return trio.from_thread.run_sync(current_chain)
         return ()
@@ -93,7 +93,7 @@ class SyncCaller(ProxyCaller):
     def items(self, source: AsyncIterator[Any]) -> "_SyncItems":
         return _SyncItems(Items(self, source))
 
-    def lend(self, items: Any) -> Any:
+    def to_trio_iterable(self, items: Any) -> Any:
         return items if isinstance(items, AsyncIterable) else _read_on_thread(iter(items))
 
 
@@ -132,13 +132,13 @@ class _SyncMessage(BoundMessage):
     __slots__ = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        site = self.target.scope.site
+        host = self.target.scope.actor_host
         bound: Any = functools.partial(super().__call__, *args, **kwargs)
-        if site.portal.is_here:
+        if host.portal.is_here:
             # It was handed, as it is, to `map` or to the constructor of an actor in this process.
             return bound()
         try:
-            return SyncCaller(site).block(bound) if self.message.stream else SyncCaller(site).call(bound)
+            return SyncCaller(host).block(bound) if self.message.stream else SyncCaller(host).call(bound)
         except (ActorError, KeyboardInterrupt) as error:
             hide_own_frames(error)
             raise

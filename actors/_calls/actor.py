@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from actors._values.references import Referent
+from actors._values.references import ActorBase
 
 _NO_LIFESPAN = nullcontext()
 
@@ -27,7 +27,7 @@ class ClassOptions:
             raise ValueError(f"loop must be 'trio' or 'asyncio', not {self.loop!r}")
 
 
-class Actor(Referent):
+class Actor(ActorBase):
     """Subclass this. Every public async method is a message.
 
     Class options, which subclasses inherit:

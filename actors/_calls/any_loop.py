@@ -52,7 +52,7 @@ class Bridge(NamedTuple):
         [float, Callable[[BaseException], None]], AbstractAsyncContextManager[ActorLoop]
     ]
     open_background: Callable[[], AbstractAsyncContextManager[Any]]
-    background_site: CallHost
+    background_host: CallHost
 
 
 @functools.cache
@@ -60,12 +60,12 @@ def load_bridge() -> Bridge:
     return cast(Bridge, importlib.import_module("actors._bridge.backend").BRIDGE)
 
 
-async def on_trio(site: CallHost | None, function: Callable[..., Awaitable[T]], /, *args: Any) -> T:
+async def on_trio(host: CallHost | None, function: Callable[..., Awaitable[T]], /, *args: Any) -> T:
     """Await `function(*args)` in the Trio run of `site`, from Trio or from asyncio."""
     if in_trio_task():
         return await function(*args)
     try:
-        return cast(T, await load_bridge().asyncio_caller(site).run(functools.partial(function, *args)))
+        return cast(T, await load_bridge().asyncio_caller(host).run(functools.partial(function, *args)))
     except ActorError as error:
         hide_own_frames(error)
         raise
@@ -85,9 +85,9 @@ def from_any_loop(
     return open_block
 
 
-def for_any_loop(site: CallHost, subject: T) -> T:
+def for_any_loop(host: CallHost, subject: T) -> T:
     """`subject`, whose methods are written for Trio, as the current loop can use it."""
-    return subject if in_trio_task() else cast(T, load_bridge().asyncio_caller(site).present(subject))
+    return subject if in_trio_task() else cast(T, load_bridge().asyncio_caller(host).present(subject))
 
 
 def open_background() -> AbstractAsyncContextManager[trio.Nursery]:

@@ -4,10 +4,10 @@ from typing import TypeAlias
 
 import trio
 
-from actors._calls.scope import current_cell
+from actors._calls.scope import current_actor
 
 # One waiting call per step, oldest first: the actor's id, the turn it holds there, and a label.
-Chain: TypeAlias = tuple[tuple[str, int, str], ...]
+CallChain: TypeAlias = tuple[tuple[str, int, str], ...]
 
 LIFESPAN_TURN = 0
 """Stands for an actor's set-up or tear-down, during which it has no turn to give."""
@@ -17,16 +17,16 @@ MAX_CHAIN = 32
 # The tasks that are running a handler or a lifespan. Ancestry follows the tree of tasks and not
 # context variables, because a task that a handler starts in some longer-lived nursery inherits
 # the handler's context, though the handler does not wait for it.
-chains: dict[trio.lowlevel.Task, Chain] = {}
+chains: dict[trio.lowlevel.Task, CallChain] = {}
 
 
-def extend_chain(chain: Chain, actor: str, turn: int, label: str) -> Chain:
-    return (*chain[1 - MAX_CHAIN :], (actor, turn, label))
+def extend_chain(chain: CallChain, actor_id: str, turn: int, label: str) -> CallChain:
+    return (*chain[1 - MAX_CHAIN :], (actor_id, turn, label))
 
 
-def current_chain() -> Chain:
+def current_chain() -> CallChain:
     """The calls that are waiting for the current task."""
-    if current_cell.get() is None:
+    if current_actor.get() is None:
         return ()
     task = trio.lowlevel.current_task()
     certainly_awaited = True
@@ -39,9 +39,9 @@ def current_chain() -> Chain:
     return () if chain and chain[-1][1] == LIFESPAN_TURN and not certainly_awaited else chain
 
 
-def is_in_lifespan_of(actor: str, chain: Chain) -> bool:
-    return any(id == actor and turn == LIFESPAN_TURN for id, turn, _ in chain)
+def is_in_lifespan_of(actor_id: str, chain: CallChain) -> bool:
+    return any(id == actor_id and turn == LIFESPAN_TURN for id, turn, _ in chain)
 
 
-def show_chain(chain: Chain, last: str) -> str:
+def show_chain(chain: CallChain, last: str) -> str:
     return " -> ".join([*(label for _, _, label in chain), last])

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
-from actors._calls.handlers import Batching, Handler
+from actors._calls.handlers import Batching, MethodHandler
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -64,10 +64,10 @@ def batched(*, max_size: int = 32, max_wait: float = 0.005) -> _BatchedDecorator
     return cast(_BatchedDecorator, functools.partial(_decorate, batching=Batching(max_size, max_wait)))
 
 
-def handler_of(method: Callable[..., Any]) -> Handler:
-    found: Handler | None = getattr(method, "__actor_handler__", None)
+def handler_of(method: Callable[..., Any]) -> MethodHandler:
+    found: MethodHandler | None = getattr(method, "__actor_handler__", None)
     if found is None:
-        return Handler(method)
+        return MethodHandler(method)
     if not found.changes_calling:
         # Some other decorator may have wrapped it since, and must not be skipped.
         return replace(found, function=method)
@@ -103,7 +103,7 @@ def _decorate(method: Callable[..., Any], **traits: Any) -> Callable[..., Any]:
     return method
 
 
-def _check(handler: Handler) -> None:
+def _check(handler: MethodHandler) -> None:
     function = handler.function
     name = function.__qualname__
     if handler.blocking and is_async(function):
@@ -116,7 +116,7 @@ def _check(handler: Handler) -> None:
         raise TypeError(f"{name}: a batched method takes `self` and one list")
 
 
-def _for_direct_calls(handler: Handler) -> Callable[..., Any]:
+def _for_direct_calls(handler: MethodHandler) -> Callable[..., Any]:
     """What `self.method(...)` runs: it is used as a ref's method is, but takes no turn."""
 
     def open_stream(self: object, /, *args: Any, **kwargs: Any) -> Stream[Any]:

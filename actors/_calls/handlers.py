@@ -21,7 +21,7 @@ class Batching:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Handler:
+class MethodHandler:
     """A function as the user wrote it, and what its decorators said about it."""
 
     function: Callable[..., Any]
@@ -59,14 +59,14 @@ class Handler:
             return cast("AsyncGenerator[Any, None]", generator)
         return _iterate_on_thread(instance, generator) if self.blocking else _iterate_here(generator)
 
-    def on_asyncio(self) -> "Handler":
+    def on_asyncio(self) -> "MethodHandler":
         """The same, as a Trio function that hands the work to its actor's asyncio loop."""
 
         def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return instance.__actor_cell__.asyncio.run(partial(self.function, instance, *args, **kwargs))
+            return instance.__running_actor__.asyncio.run(partial(self.function, instance, *args, **kwargs))
 
         def iterate(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return instance.__actor_cell__.asyncio.iterate(self.iterate(instance, args, kwargs))
+            return instance.__running_actor__.asyncio.iterate(self.iterate(instance, args, kwargs))
 
         if self.blocking:
             return self
@@ -74,10 +74,10 @@ class Handler:
 
 
 async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
-    cell: Callee | None = getattr(instance, "__actor_cell__", None)
+    actor: Callee | None = getattr(instance, "__running_actor__", None)
     if not trio.lowlevel.in_trio_task():
-        return await on_trio(None if cell is None else cell.site, _on_thread, instance, function)
-    return await (trio.to_thread.run_sync(function) if cell is None else cell.run_blocking(function))
+        return await on_trio(None if actor is None else actor.actor_host, _on_thread, instance, function)
+    return await (trio.to_thread.run_sync(function) if actor is None else actor.run_blocking(function))
 
 
 async def _iterate_here(generator: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:

@@ -13,26 +13,28 @@ from typing import Any, Protocol
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
 from actors._calls.decorators import handler_of, is_async, is_generator
-from actors._calls.handlers import Handler
+from actors._calls.handlers import MethodHandler
 from actors._values.codec import SignatureCodec
-from actors._values.references import Context
+from actors._values.references import RefContext
 
 ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 RESERVED = frozenset({"lifespan", "check_health"})
 
 
 class CallerCodec(Protocol):
-    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context) -> bytes: ...
-    def decode_result(self, data: bytes, context: Context) -> Any: ...
+    def encode_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: RefContext
+    ) -> bytes: ...
+    def decode_result(self, data: bytes, context: RefContext) -> Any: ...
 
 
 class CalleeCodec(Protocol):
-    def decode_arguments(self, data: bytes, context: Context) -> tuple[Sequence[Any], dict[str, Any]]: ...
-    def encode_result(self, value: Any, context: Context) -> bytes: ...
+    def decode_arguments(self, data: bytes, context: RefContext) -> tuple[Sequence[Any], dict[str, Any]]: ...
+    def encode_result(self, value: Any, context: RefContext) -> bytes: ...
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class CallerMethod:
     """What a caller knows of a method."""
 
     name: str
@@ -43,22 +45,22 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class Method:
+class CalleeMethod:
     """What a callee knows of a method."""
 
     label: str
-    handler: Handler
+    handler: MethodHandler
     codec: CalleeCodec
 
 
-class Interface:
+class ActorInterface:
     """An actor class's messages. Each one's converters are built once, when it is first used."""
 
     def __init__(self, cls: type[Actor]) -> None:
         self.cls = cls
         self.options = cls.__actor_options__
-        self.handlers: dict[str, Handler] = {}
-        self.methods: dict[str, Method] = {}
+        self.handlers: dict[str, MethodHandler] = {}
+        self.methods: dict[str, CalleeMethod] = {}
         """Mailboxes keep what `method` has given them here."""
         self._codecs: dict[str, SignatureCodec] = {}
         for name in dir(cls):
@@ -80,12 +82,12 @@ class Interface:
         """How many unfinished calls one process may have at one actor."""
         return self.options.mailbox + (concurrency or self.options.concurrency) * self.largest_batch
 
-    def message(self, name: str) -> Message:
+    def message(self, name: str) -> CallerMethod:
         handler = self._handler(name)
-        return Message(name, self._codec(name), handler.idempotent, handler.stream, handler.shielded)
+        return CallerMethod(name, self._codec(name), handler.idempotent, handler.stream, handler.shielded)
 
-    def method(self, name: str) -> Method:
-        return Method(f"{self.cls.__name__}.{name}", self._handler(name), self._codec(name))
+    def method(self, name: str) -> CalleeMethod:
+        return CalleeMethod(f"{self.cls.__name__}.{name}", self._handler(name), self._codec(name))
 
     def signature(self, name: str) -> inspect.Signature:
         """The method as its callers see it: without `self`, and for one item of a batch or stream."""
@@ -112,11 +114,11 @@ class Interface:
     def _codec(self, name: str) -> SignatureCodec:
         if name not in self._codecs:
             self._codecs[name] = SignatureCodec(
-                f"{self.cls.__name__}.{name}", self.signature(name), parcels=True
+                f"{self.cls.__name__}.{name}", self.signature(name), multipart=True
             )
         return self._codecs[name]
 
-    def _handler(self, name: str) -> Handler:
+    def _handler(self, name: str) -> MethodHandler:
         if name not in self.handlers:
             raise UnknownMethod(f"{self.cls.__name__}.{name} is not a message: {self._advice(name)}")
         return self.handlers[name]
@@ -143,10 +145,10 @@ class Interface:
         )
 
 
-def interface_of(cls: type[Actor]) -> Interface:
+def interface_of(cls: type[Actor]) -> ActorInterface:
     interface = vars(cls).get("__actor_interface__")
-    if not isinstance(interface, Interface):
-        interface = cls.__actor_interface__ = Interface(cls)  # type: ignore[attr-defined]
+    if not isinstance(interface, ActorInterface):
+        interface = cls.__actor_interface__ = ActorInterface(cls)  # type: ignore[attr-defined]
     return interface
 
 
@@ -183,7 +185,7 @@ def split_factory(
     return cls, args, kwargs
 
 
-def _is_message(handler: Handler) -> bool:
+def _is_message(handler: MethodHandler) -> bool:
     if is_generator(handler.function):
         return handler.stream
     return handler.blocking or is_async(handler.function)

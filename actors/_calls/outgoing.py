@@ -7,29 +7,29 @@ import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
 
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
-from actors._calls.chains import Chain
-from actors._calls.interface import Message
-from actors._calls.scope import Scope
-from actors._calls.trace import Span, Trace, tracing
+from actors._calls.chains import CallChain
+from actors._calls.interface import CallerMethod
+from actors._calls.scope import CallScope
+from actors._calls.trace import RequestTrace, Span, tracing
 from actors._transport.messages import (
     CANCEL,
     CREDIT,
     FAILED,
     ITEM,
     RAISED,
-    STREAM,
     STREAM_CREDIT,
-    TELL,
+    STREAM_REQUEST,
+    TELL_REQUEST,
     Carrier,
     WireMessage,
 )
-from actors._transport.started_calls import DeathNotice, mark_key
+from actors._transport.started_calls import DeathNotice, started_calls_key
 from actors._values.remote_errors import decode_error, decode_own_error
 
 MAX_STREAMS = 10_000
 
 
-class Exchange:
+class OutgoingCall:
     """One attempt at a call, a tell or a stream."""
 
     __slots__ = (
@@ -47,19 +47,19 @@ class Exchange:
         "wanted",
     )
 
-    def __init__(self, channel: "Channel", id: int, kind: int, message: Message) -> None:
+    def __init__(self, channel: "CallChannel", id: int, kind: int, message: CallerMethod) -> None:
         self.channel = channel
         self.id = id
         self.kind = kind
         self.message = message
         self.result: bytes | None = None
         self.error: ActorError | None = None
-        self.wanted = kind != TELL
+        self.wanted = kind != TELL_REQUEST
         self.span: Span | None = None
         self.on_end: Callable[[], None] | None = None
         """For a caller that is not a Trio task."""
         self._task: Task | None = None
-        self._items: deque[bytes] | None = deque() if kind == STREAM else None
+        self._items: deque[bytes] | None = deque() if kind == STREAM_REQUEST else None
         self._to_credit = 0
 
     async def wait(self) -> None:
@@ -105,14 +105,14 @@ class Exchange:
         return Abort.SUCCEEDED
 
 
-class Channel:
+class CallChannel:
     """This process's calls to one actor. Its window is what bounds the actor's mailbox."""
 
     __slots__ = (
         "_room",
         "_streams",
         "_window",
-        "actor",
+        "actor_id",
         "busy",
         "dead",
         "label",
@@ -121,23 +121,23 @@ class Channel:
         "outgoing",
     )
 
-    def __init__(self, outgoing: "Outgoing", actor: str, label: str, window: int) -> None:
+    def __init__(self, outgoing: "Outgoing", actor_id: str, label: str, window: int) -> None:
         self.outgoing = outgoing
-        self.actor = actor
+        self.actor_id = actor_id
         self.label = label
         self.busy = 0
         """Our unfinished calls, tells and streams."""
         self.load = 0
         """Everyone else's, as of the latest reply."""
         self.dead = False
-        self.on_end: Callable[[Exchange], None] | None = None
+        self.on_end: Callable[[OutgoingCall], None] | None = None
         self._window = window
         self._streams = 0
         self._room: trio.lowlevel.ParkingLot | None = None
 
     @property
     def usable(self) -> bool:
-        return not self.dead and self.outgoing.verdict is None
+        return not self.dead and self.outgoing.close_reason is None
 
     @property
     def full(self) -> bool:
@@ -154,131 +154,139 @@ class Channel:
             self._room.unpark()
             raise
 
-    def send(self, kind: int, message: Message, chain: Chain, payload: bytes, trace: Trace = 0) -> Exchange:
-        if kind == STREAM:
+    def send(
+        self, kind: int, message: CallerMethod, chain: CallChain, payload: bytes, trace: RequestTrace = 0
+    ) -> OutgoingCall:
+        if kind == STREAM_REQUEST:
             if self._streams >= MAX_STREAMS:
                 raise Overloaded(f"{MAX_STREAMS} streams from {self.label} are open here; close some")
             self._streams += 1
         self.busy += 1
         return self.outgoing.send(self, kind, message, chain, payload, trace)
 
-    def end(self, exchange: Exchange) -> None:
+    def end(self, sent: OutgoingCall) -> None:
         self.busy -= 1
-        if exchange.kind == STREAM:
+        if sent.kind == STREAM_REQUEST:
             self._streams -= 1
-        if exchange.error is not None and type(exchange.error) is ActorDied:
+        if sent.error is not None and type(sent.error) is ActorDied:
             self.dead = True
-        if exchange.span is not None:
-            is_cancelled = not exchange.wanted and exchange.kind != TELL
-            exchange.span.end(
-                "cancelled" if is_cancelled else "error" if exchange.error else "ok", exchange.error
-            )
-        exchange.wake()
-        if exchange.on_end is not None:
-            exchange.on_end()
+        if sent.span is not None:
+            is_cancelled = not sent.wanted and sent.kind != TELL_REQUEST
+            sent.span.end("cancelled" if is_cancelled else "error" if sent.error else "ok", sent.error)
+        sent.wake()
+        if sent.on_end is not None:
+            sent.on_end()
         if self._room:
             self._room.unpark(count=1 if self.usable else len(self._room))
         if self.on_end is not None:
-            self.on_end(exchange)
+            self.on_end(sent)
 
 
 class Outgoing:
-    def __init__(self, carrier: Carrier, scope: Scope, link_name: str = "") -> None:
-        self.verdict: DeathNotice | str | None = None
+    def __init__(self, carrier: Carrier, scope: CallScope, link_name: str = "") -> None:
+        self.close_reason: DeathNotice | str | None = None
         """Once the link is over: the peer's death, or why it is unreachable."""
         self.connected = True
         self._carrier = carrier
         self._scope = scope
         self._link_name = link_name
-        self.exchanges: dict[int, Exchange] = {}
+        self.pending: dict[int, OutgoingCall] = {}
         self._last_id = 0
         self._last_id_that_may_have_left = 0
 
     def send(
-        self, channel: Channel, kind: int, message: Message, chain: Chain, payload: bytes, trace: Trace
-    ) -> Exchange:
+        self,
+        channel: CallChannel,
+        kind: int,
+        message: CallerMethod,
+        chain: CallChain,
+        payload: bytes,
+        trace: RequestTrace,
+    ) -> OutgoingCall:
         self._last_id = id = self._last_id + 1
-        exchange = Exchange(channel, id, kind, message)
+        sent = OutgoingCall(channel, id, kind, message)
         if tracing.tracer is not None:
-            exchange.span, trace = tracing.tracer.begin_attempt(exchange, trace)
-        if self.verdict is None:
-            self.exchanges[id] = exchange
-            self._carrier.send((kind, id, channel.actor, message.name, chain, trace, payload), channel.actor)
+            sent.span, trace = tracing.tracer.begin_attempt(sent, trace)
+        if self.close_reason is None:
+            self.pending[id] = sent
+            self._carrier.send(
+                (kind, id, channel.actor_id, message.name, chain, trace, payload), channel.actor_id
+            )
         else:
-            self._fail(exchange, self.verdict)
-        return exchange
+            self._fail(sent, self.close_reason)
+        return sent
 
-    def grant(self, exchange: Exchange, items: int) -> None:
-        if exchange.id in self.exchanges:
-            self._carrier.send((CREDIT, exchange.id, items), None)
+    def grant(self, sent: OutgoingCall, items: int) -> None:
+        if sent.id in self.pending:
+            self._carrier.send((CREDIT, sent.id, items), None)
 
-    def cancel(self, exchange: Exchange) -> None:
-        if exchange.id not in self.exchanges:
-            if exchange.error is not None:
-                self._report_unwanted(exchange, raised=isinstance(exchange.error, RemoteError))
-        elif self._carrier.withdraw(exchange.id, exchange.channel.actor):
-            del self.exchanges[exchange.id]
-            exchange.channel.end(exchange)
+    def cancel(self, sent: OutgoingCall) -> None:
+        if sent.id not in self.pending:
+            if sent.error is not None:
+                self._report_unwanted(sent, raised=isinstance(sent.error, RemoteError))
+        elif self._carrier.withdraw(sent.id, sent.channel.actor_id):
+            del self.pending[sent.id]
+            sent.channel.end(sent)
         else:
-            self._carrier.send((CANCEL, exchange.id), None)
+            self._carrier.send((CANCEL, sent.id), None)
 
     def receive(self, message: WireMessage) -> None:
         kind, id, load, payload = message
-        exchange = self.exchanges[id]
-        channel = exchange.channel
+        sent = self.pending[id]
+        channel = sent.channel
         if kind == ITEM:
-            exchange.add_item(payload)
+            sent.add_item(payload)
             return
         # Replies keep their order, so the count is exact but for what is on its way there.
         channel.load = max(0, load - channel.busy + 1)
-        del self.exchanges[id]
+        del self.pending[id]
         if kind == FAILED:
-            exchange.error = decode_own_error(payload, self._scope)
+            sent.error = decode_own_error(payload, self._scope)
         elif kind == RAISED:
-            exchange.error = decode_error(payload, self._scope)
+            sent.error = decode_error(payload, self._scope)
         else:
-            exchange.result = payload
-        if exchange.error is not None and not exchange.wanted:
-            self._report_unwanted(exchange, raised=kind == RAISED)
-        channel.end(exchange)
+            sent.result = payload
+        if sent.error is not None and not sent.wanted:
+            self._report_unwanted(sent, raised=kind == RAISED)
+        channel.end(sent)
 
     def set_connected(self, connected: bool) -> None:
         if self.connected:
             self._last_id_that_may_have_left = self._last_id
         self.connected = connected
 
-    def count_unanswered(self, actor: str) -> int:
-        return sum(each.channel.actor == actor for each in self.exchanges.values())
+    def count_unanswered(self, actor_id: str) -> int:
+        return sum(each.channel.actor_id == actor_id for each in self.pending.values())
 
     def abandoned(self) -> list[tuple[int, int]]:
         """The mark key and id of each cancelled call whose handler should have ended by now."""
         return [
-            (mark_key(self._link_name, each.channel.actor), each.id)
-            for each in self.exchanges.values()
-            if not each.wanted and each.kind != TELL and not each.message.shielded
+            (started_calls_key(self._link_name, each.channel.actor_id), each.id)
+            for each in self.pending.values()
+            if not each.wanted and each.kind != TELL_REQUEST and not each.message.shielded
         ]
 
-    def close(self, verdict: DeathNotice | str) -> None:
+    def close(self, close_reason: DeathNotice | str) -> None:
         self.set_connected(False)
-        self.verdict = verdict
-        exchanges, self.exchanges = self.exchanges, {}
-        for exchange in exchanges.values():
-            self._fail(exchange, verdict)
+        self.close_reason = close_reason
+        pending, self.pending = self.pending, {}
+        for sent in pending.values():
+            self._fail(sent, close_reason)
 
-    def _fail(self, exchange: Exchange, verdict: DeathNotice | str) -> None:
-        channel = exchange.channel
-        may_have_run = exchange.id <= self._last_id_that_may_have_left
-        if isinstance(verdict, str):
-            exchange.error = ActorUnreachable(channel.label, may_have_run, verdict)
+    def _fail(self, sent: OutgoingCall, close_reason: DeathNotice | str) -> None:
+        channel = sent.channel
+        may_have_run = sent.id <= self._last_id_that_may_have_left
+        if isinstance(close_reason, str):
+            sent.error = ActorUnreachable(channel.label, may_have_run, close_reason)
         else:
-            if may_have_run and verdict.started is not None:
-                key = mark_key(self._link_name, channel.actor)
-                may_have_run = verdict.started.may_include(key, exchange.id)
-            exchange.error = ActorDied(channel.label, may_have_run, verdict.cause)
-        channel.end(exchange)
+            if may_have_run and close_reason.started is not None:
+                key = started_calls_key(self._link_name, channel.actor_id)
+                may_have_run = close_reason.started.may_include(key, sent.id)
+            sent.error = ActorDied(channel.label, may_have_run, close_reason.cause)
+        channel.end(sent)
 
-    def _report_unwanted(self, exchange: Exchange, *, raised: bool) -> None:
-        label = f"{exchange.channel.label}.{exchange.message.name}"
-        assert exchange.error is not None
-        if raised or (exchange.kind == TELL and not isinstance(exchange.error, ActorDied)):
-            self._scope.site.report_unclaimed(label, exchange.error)
+    def _report_unwanted(self, sent: OutgoingCall, *, raised: bool) -> None:
+        label = f"{sent.channel.label}.{sent.message.name}"
+        assert sent.error is not None
+        if raised or (sent.kind == TELL_REQUEST and not isinstance(sent.error, ActorDied)):
+            self._scope.actor_host.report_unclaimed(label, sent.error)

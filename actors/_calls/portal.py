@@ -10,7 +10,7 @@ from typing import Any
 import trio
 from trio.lowlevel import current_trio_token, in_trio_run
 
-from actors._calls.chains import Chain, chains
+from actors._calls.chains import CallChain, chains
 
 _RUN_IS_OVER = "the Trio program that this actor or cluster belonged to has ended"
 
@@ -70,7 +70,11 @@ class Job:
     """An async function that runs on Trio for someone outside it, in a copy of their context."""
 
     def __init__(
-        self, portal: Portal, function: Callable[[], Awaitable[Any]], chain: Chain, on_end: Callable[[], None]
+        self,
+        portal: Portal,
+        function: Callable[[], Awaitable[Any]],
+        chain: CallChain,
+        on_end: Callable[[], None],
     ) -> None:
         self.spawned = False
         self.done = False

@@ -10,11 +10,11 @@ from actors._base.class_names import find_class, qualified_name
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
 from actors._calls.any_loop import load_bridge, on_trio
-from actors._calls.calling import Stream, Target, call
-from actors._calls.interface import ANY_SIGNATURE, Message, interface_of
-from actors._calls.scope import Scope
+from actors._calls.calling import CallTarget, StreamCall, call_target
+from actors._calls.interface import ANY_SIGNATURE, CallerMethod, interface_of
+from actors._calls.scope import CallScope
 from actors._values.codec import SignatureCodec
-from actors._values.references import Context, Reference
+from actors._values.references import RefBase, RefContext
 
 A = TypeVar("A", bound=Actor)
 
@@ -24,23 +24,23 @@ class BoundMessage:
 
     __slots__ = ("message", "target")
 
-    def __init__(self, target: Target, message: Message) -> None:
+    def __init__(self, target: CallTarget, message: CallerMethod) -> None:
         self.target = target
         self.message = message
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any] | Stream:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any] | StreamCall:
         if not in_trio_task():
             return self._call_from_asyncio(args, kwargs)
         if self.message.stream:
-            return Stream(self.target, self.message, args, kwargs)
-        return call(self.target, self.message, args, kwargs)
+            return StreamCall(self.target, self.message, args, kwargs)
+        return call_target(self.target, self.message, args, kwargs)
 
     def _call_from_asyncio(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
-        site = self.target.scope.site
+        host = self.target.scope.actor_host
         again: Any = partial(BoundMessage.__call__, self, *args, **kwargs)
         if self.message.stream:
-            return cast(Any, load_bridge().asyncio_caller(site).block(again))  # type: ignore[no-any-return]
-        return on_trio(site, again)
+            return cast(Any, load_bridge().asyncio_caller(host).block(again))  # type: ignore[no-any-return]
+        return on_trio(host, again)
 
     @property
     def remote(self) -> NoReturn:
@@ -51,14 +51,14 @@ class BoundMessage:
         return f"<message {self.target.label}.{self.message.name}>"
 
 
-class Ref(Reference):
+class Ref(RefBase):
     """Has the messages of its actor's class as methods, and nothing else."""
 
-    _target: Target
+    _target: CallTarget
     _class: type[Actor] | None
     _class_name: str
 
-    def __init__(self, target: Target, cls: type[Actor] | str) -> None:
+    def __init__(self, target: CallTarget, cls: type[Actor] | str) -> None:
         known = None if isinstance(cls, str) else cls
         vars(self).update(_target=target, _class=known, _class_name=qualified_name(known) if known else cls)
 
@@ -72,7 +72,7 @@ class Ref(Reference):
             raise UnknownMethod(f"{name} is private; only public async methods can be called through a ref")
         else:
             # We never import a class because a message named it. The callee does the checking.
-            message = Message(name, SignatureCodec(f"{self._target.label}.{name}", ANY_SIGNATURE))
+            message = CallerMethod(name, SignatureCodec(f"{self._target.label}.{name}", ANY_SIGNATURE))
         vars(self)[name] = bound = BoundMessage(self._target, message)
         return bound
 
@@ -95,8 +95,8 @@ class Ref(Reference):
     def __repr__(self) -> str:
         return f"<ref to {self._target.label}>"
 
-    def __describe__(self, context: Context) -> list[Any]:
-        return self._target.describe(self._class_name, cast(Scope, context)).to_wire()
+    def __describe__(self, context: RefContext) -> list[Any]:
+        return self._target.describe(self._class_name, cast(CallScope, context)).to_wire()
 
     def __as_type__(self, annotation: type) -> "Ref":
         cls = self._find_class()
@@ -112,18 +112,18 @@ class Ref(Reference):
         return self._class
 
 
-def make_ref(cls: type[A], target: Target) -> A:
+def make_ref(cls: type[A], target: CallTarget) -> A:
     """A ref to `target`, which type checkers take for an instance of `cls`."""
     return cast(A, Ref(target, cls))
 
 
-def retarget(ref: A, target: Target) -> A:
+def retarget(ref: A, target: CallTarget) -> A:
     """A ref of the same class as `ref`, to `target`."""
     original = cast(Ref, ref)
     return cast(A, type(original)(target, original._class or original._class_name))
 
 
-def target_of(ref: object) -> Target:
+def target_of(ref: object) -> CallTarget:
     if not isinstance(ref, Ref):
         advice = "; inside an actor, use actors.current(self)" if isinstance(ref, Actor) else ""
         raise TypeError(f"expected a ref to an actor, not {type(ref).__name__}{advice}")

@@ -5,14 +5,14 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actors._base.limits import Limits
-from actors._values.references import Reference
+from actors._values.references import RefBase
 
 if TYPE_CHECKING:
     from actors._calls.portal import Portal
 
 
 class CallHost(Protocol):
-    """The process's `Site`, as calls and the bridge use it."""
+    """The process's `ActorHost`, as calls and the bridge use it."""
 
     portal: "Portal"
     unclaimed_errors: int
@@ -20,25 +20,25 @@ class CallHost(Protocol):
     def report_unclaimed(self, label: str, error: BaseException) -> None: ...
 
 
-class Scope(Protocol):
-    """What a message passes through: the `Site` within one process, or an `Endpoint` between two."""
+class CallScope(Protocol):
+    """What a message passes through: the `ActorHost` within one process, or an `Endpoint` between two."""
 
     limits: Limits
 
     @property
-    def site(self) -> CallHost: ...
-    def restore(self, description: list[Any]) -> Reference: ...
+    def actor_host(self) -> CallHost: ...
+    def restore(self, description: list[Any]) -> RefBase: ...
 
 
 class Callee(Protocol):
-    """A `Cell`, as its own handlers and their calls use it."""
+    """A `RunningActor`, as its own handlers and their calls use it."""
 
     id: str
 
     @property
-    def site(self) -> CallHost: ...
+    def actor_host(self) -> CallHost: ...
     async def run_blocking(self, function: Callable[[], Any]) -> Any: ...
 
 
-current_cell: ContextVar[Callee | None] = ContextVar("current_cell", default=None)
+current_actor: ContextVar[Callee | None] = ContextVar("current_actor", default=None)
 """The actor that the running code belongs to."""

@@ -9,18 +9,18 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from actors._calls.interface import Method
-    from actors._calls.outgoing import Exchange
+    from actors._calls.interface import CalleeMethod
+    from actors._calls.outgoing import OutgoingCall
 
-Trace: TypeAlias = int | str
+RequestTrace: TypeAlias = int | str
 """A request id. One that we made up stays a number until somebody reads it. While spans are recorded, a
 space and the parent span's context follow the id."""
 
 # Narrow, because ids are repeated in logs and in replies.
-REQUEST_ID = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
+REQUEST_ID_PATTERN = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
 _MAX_JOINED_LENGTH = 1024
 
-current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
+current_trace: ContextVar[RequestTrace | None] = ContextVar("current_trace", default=None)
 
 
 class Span(Protocol):
@@ -35,11 +35,18 @@ class Tracer(Protocol):
     def begin_serving(self, headers: dict[bytes, bytes]) -> ServerSpan:
         """In the task of a request from outside, whose context it may change for good."""
 
-    def begin_attempt(self, exchange: "Exchange", trace: Trace, /) -> tuple[Span | None, Trace]:
+    def begin_attempt(self, sent: "OutgoingCall", trace: RequestTrace, /) -> tuple[Span | None, RequestTrace]:
         """In the caller's task. Also returns what is to be sent in place of `trace`."""
 
     def begin_handling(
-        self, cls: type, actor: str, method: "Method", trace: Trace, arrived: float, *, is_tell: bool
+        self,
+        cls: type,
+        actor: str,
+        method: "CalleeMethod",
+        trace: RequestTrace,
+        arrived: float,
+        *,
+        is_tell: bool,
     ) -> Span | None:
         """In the handler's task, whose context it may change for good."""
 
@@ -62,15 +69,15 @@ tracing = _Tracing()
 os.register_at_fork(after_in_child=tracing.reseed)
 
 
-def trace_to_send() -> Trace:
+def trace_to_send() -> RequestTrace:
     return current_trace.get() or next(tracing.fresh_ids)
 
 
-def request_id_of(trace: Trace) -> str:
+def request_id_of(trace: RequestTrace) -> str:
     return trace.partition(" ")[0] if isinstance(trace, str) else f"{trace:016x}"
 
 
-def join_traces(traces: Iterable[Trace]) -> str:
+def join_traces(traces: Iterable[RequestTrace]) -> str:
     """For a batch, so that a search for any of its requests finds its log lines."""
     joined = ",".join(dict.fromkeys(map(request_id_of, traces)))
     return joined if len(joined) <= _MAX_JOINED_LENGTH else joined[:_MAX_JOINED_LENGTH].rpartition(",")[0]
@@ -86,7 +93,7 @@ def current_request_id() -> str | None:
 @contextmanager
 def use_request_id(id: str) -> Iterator[None]:
     """Calls made in this block, and the calls that they lead to, have this request id."""
-    if not isinstance(id, str) or not REQUEST_ID.fullmatch(id):
+    if not isinstance(id, str) or not REQUEST_ID_PATTERN.fullmatch(id):
         raise ValueError(f"a request id is 1 to 128 letters, digits and any of _.:=+/@-, not {id!r}")
     token = current_trace.set(id)
     try:

@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors._calls.chains import MAX_CHAIN, chains, extend_chain
-from actors._calls.handlers import Handler
+from actors._calls.handlers import MethodHandler
 from actors._calls.trace import current_trace, join_traces
 from actors._local.incoming import Request
 from actors._local.turns import Interruptible, deliver_error
-from actors._transport.messages import TELL
+from actors._transport.messages import TELL_REQUEST
 
 if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 
 class Batch:
-    def __init__(self, mailbox: "Mailbox", handler: Handler, joinable: dict[Handler, "Batch"]) -> None:
+    def __init__(
+        self, mailbox: "Mailbox", handler: MethodHandler, joinable: dict[MethodHandler, "Batch"]
+    ) -> None:
         self.requests: dict[Request, None] = {}
         self.has_tells = False
         self.queued = False
@@ -80,7 +82,7 @@ class Batch:
         for request in items:
             request.on_cancel = interrupt_if_all_gone
         waiting = tuple(step for request in items for step in request.chain)[-MAX_CHAIN:]
-        chains[task] = extend_chain(waiting, mailbox.cell.id, turn, next(iter(items)).method.label)
+        chains[task] = extend_chain(waiting, mailbox.actor.id, turn, next(iter(items)).method.label)
         results: list[Any] = [None] * len(items)
         try:
             with running.scope:
@@ -91,7 +93,7 @@ class Batch:
             running.end()
         # Tells go last, because an error in one crashes the actor.
         for request, result in sorted(
-            zip(items, results, strict=True), key=lambda pair: pair[0].kind == TELL
+            zip(items, results, strict=True), key=lambda pair: pair[0].kind == TELL_REQUEST
         ):
             if isinstance(result, Exception):
                 deliver_error(mailbox, request, result)
@@ -104,7 +106,7 @@ class Batches:
 
     def __init__(self, mailbox: "Mailbox") -> None:
         self._mailbox = mailbox
-        self._joinable: dict[Handler, Batch] = {}
+        self._joinable: dict[MethodHandler, Batch] = {}
 
     def keep_order(self, arriving: Request, *, one_way: bool) -> None:
         """See that nothing overtakes a tell or a stream, whose sender did not wait for it to start."""
@@ -123,7 +125,7 @@ class Batches:
             batch = self._joinable[handler] = Batch(self._mailbox, handler, self._joinable)
             self._mailbox.start_task(batch.enqueue_after, handler.batching.max_wait)
         batch.requests[request] = None
-        batch.has_tells |= request.kind == TELL
+        batch.has_tells |= request.kind == TELL_REQUEST
         request.on_cancel = batch.drop
         if len(batch.requests) == handler.batching.max_size:
             batch.seal()

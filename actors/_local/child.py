@@ -11,37 +11,37 @@ from actors._base.addresses import Location
 from actors._base.causes import Cause, Killed, Stopped
 from actors._base.errors import SpawnFailed
 from actors._calls.actor import Actor
-from actors._calls.chains import Chain, current_chain
+from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
 from actors._calls.interface import interface_of
-from actors._calls.outgoing import Channel
+from actors._calls.outgoing import CallChannel
 from actors._calls.refs import Ref
-from actors._calls.scope import Scope
-from actors._local.host import HostEndpoint, Site, enclosing_cell
-from actors._local.records import Record
+from actors._calls.scope import CallScope
+from actors._local.host import ActorHost, HostEndpoint, enclosing_actor
+from actors._local.records import ActorRecord
 from actors._local.routes import Route
-from actors._local.running_actor import Cell
+from actors._local.running_actor import RunningActor
 
 logger = logging.getLogger("actors")
 
 
-def label_for(cls: type, name: str | None, id: str) -> str:
+def actor_label(cls: type, name: str | None, id: str) -> str:
     """How an actor is named in errors and logs."""
     return f"{cls.__name__}({name or id[:6]})"
 
 
 def current_lineage() -> tuple[str, ...]:
     """The ids of the current actor's supervising ancestors, and its own last."""
-    cell = enclosing_cell()
-    return () if cell is None else (*cell.ancestors, cell.id)
+    actor = enclosing_actor()
+    return () if actor is None else (*actor.ancestors, actor.id)
 
 
-class LocalRecord(Record):
+class LocalRecord(ActorRecord):
     """The record of an in-process actor, and the `Child` through which its supervisor runs it."""
 
     def __init__(
         self,
-        site: Site,
+        host: ActorHost,
         cls: type[Actor],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -50,13 +50,13 @@ class LocalRecord(Record):
         ancestors: tuple[str, ...],
         last_incarnation: int,
     ) -> None:
-        id = site.new_id()
-        super().__init__(id, label_for(cls, name, id), ancestors, last_incarnation)
-        self.ref = Ref(_LocalRoute(site, self), cls)
-        self._site = site
+        id = host.new_id()
+        super().__init__(id, actor_label(cls, name, id), ancestors, last_incarnation)
+        self.ref = Ref(_LocalRoute(host, self), cls)
+        self._host = host
         self._interface = interface_of(cls)
         self._construct: Callable[[], Actor] | None = partial(cls, *args, **kwargs)
-        self._spawner: Chain = current_chain()
+        self._spawner: CallChain = current_chain()
 
     async def run(self, delay: float, started: Callable[[int], None]) -> Cause:
         if delay:
@@ -64,11 +64,11 @@ class LocalRecord(Record):
                 await self.changes.wait_until(lambda: self.ending)
         if self.ending is not None or self._construct is None:
             return self.ending or Killed()
-        site = self._site
-        site.records[self.id] = self
+        host = self._host
+        host.records[self.id] = self
         self.begin()
-        cell = Cell(
-            site,
+        actor = RunningActor(
+            host,
             self._interface,
             id=self.id,
             label=self.label,
@@ -78,20 +78,20 @@ class LocalRecord(Record):
         )
 
         def on_start() -> None:
-            self.started(cell.location(self.incarnation))
+            self.started(actor.location(self.incarnation))
             started(self.incarnation)
 
         chain, self._spawner = self._spawner, ()
         cause: Cause = Killed()
         try:
-            cause = await cell.run(self._construct, on_start, chain)
+            cause = await actor.run(self._construct, on_start, chain)
             failed_to_start = self.location is None
         finally:
             self.died(cause)
         if failed_to_start and self.incarnation == self.first_incarnation:
-            raise SpawnFailed(f"{self.label} failed to start: {cause}") from cell.error
-        if failed_to_start and cell.error is not None:
-            logger.error("%s failed to restart", self.label, exc_info=cell.error)
+            raise SpawnFailed(f"{self.label} failed to start: {cause}") from actor.error
+        if failed_to_start and actor.error is not None:
+            logger.error("%s failed to restart", self.label, exc_info=actor.error)
         return Stopped() if self.ending == Stopped() else cause
 
     def request_stop(self, *, final: bool) -> None:
@@ -103,33 +103,33 @@ class LocalRecord(Record):
     async def retire(self, cause: Cause) -> None:
         self.end(self.last_death or cause)
         self._construct = None
-        self._site.cells.pop(self.id, None)
-        self._site.records.pop(self.id, None)
-        self._site.retired.put(self.id, self)
+        self._host.running_actors.pop(self.id, None)
+        self._host.records.pop(self.id, None)
+        self._host.retired.put(self.id, self)
 
     def halt(self, cause: Cause) -> None:
-        self._site.cells[self.id].halt(cause)
+        self._host.running_actors[self.id].halt(cause)
 
 
 class _LocalRoute(Route):
-    def __init__(self, site: Site, record: LocalRecord) -> None:
-        super().__init__(site, record.id, record.label)
+    def __init__(self, host: ActorHost, record: LocalRecord) -> None:
+        super().__init__(host, record.id, record.label)
         self._record = record
 
-    def ready(self) -> Channel | None:
+    def ready(self) -> CallChannel | None:
         record = self._record
         if record.location is not self.location or record.ending is not None:
             return None
-        cell = self.scope.find_cell(self.id)
-        return None if cell is None or cell.mailbox.refusing else super().ready()
+        actor = self.scope.find_running_actor(self.id)
+        return None if actor is None or actor.mailbox.refusing else super().ready()
 
-    def open_channel(self, location: Location) -> Channel:
-        return Channel(self.scope.site.loopback.outgoing, self.id, self.label, location.window)
+    def open_channel(self, location: Location) -> CallChannel:
+        return CallChannel(self.scope.actor_host.loopback.outgoing, self.id, self.label, location.window)
 
     async def locate(self, after: int) -> Location | Cause:
-        cell = self.scope.find_cell(self.id)
+        actor = self.scope.find_running_actor(self.id)
         # It may be dead but for its clean-up, which the record learns only afterwards.
-        dying = cell is not None and cell.mailbox.refusing
+        dying = actor is not None and actor.mailbox.refusing
         return await self._record.locate(self._record.incarnation if dying else after)
 
     async def wait_dead(self, incarnation: int | None) -> Cause:
@@ -141,10 +141,10 @@ class _LocalRoute(Route):
     async def kill(self, incarnation: int | None) -> Cause:
         return await self._record.kill(incarnation)
 
-    def describe(self, class_name: str, scope: Scope) -> Description:
-        site = self.scope.site
+    def describe(self, class_name: str, scope: CallScope) -> Description:
+        host = self.scope.actor_host
         # So that the ref can be restored even if the actor has long been dead.
-        if self.id not in site.records:
-            site.retired.put(self.id, self._record)
-        home = None if scope is site else cast(HostEndpoint, scope).registry
+        if self.id not in host.records:
+            host.retired.put(self.id, self._record)
+        home = None if scope is host else cast(HostEndpoint, scope).registry
         return Description("actor", self.id, self.label, class_name, home)

@@ -10,43 +10,43 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import trio
 
 from actors._base.addresses import Service
-from actors._base.bounded_dict import Recent
+from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import Stalled
 from actors._base.errors import EncodingError
 from actors._base.limits import Limits
 from actors._calls.any_loop import load_bridge
-from actors._calls.calling import Target
+from actors._calls.calling import CallTarget
 from actors._calls.descriptions import Description
 from actors._calls.portal import Portal
 from actors._calls.refs import Ref
-from actors._calls.scope import Scope, current_cell
+from actors._calls.scope import CallScope, current_actor
 from actors._local.loopback import Loopback
 
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
-    from actors._local.running_actor import Cell
+    from actors._local.running_actor import RunningActor
 
 logger = logging.getLogger("actors")
 
 
-class HostScope(Scope, Protocol):
-    """A `Scope` as the callee's side uses it: it also finds the actor that a message is for."""
+class HostScope(CallScope, Protocol):
+    """A `CallScope` as the callee's side uses it: it also finds the actor that a message is for."""
 
     @property
-    def site(self) -> "Site": ...
-    def find_cell(self, actor: str) -> "Cell | None": ...
+    def actor_host(self) -> "ActorHost": ...
+    def find_running_actor(self, actor_id: str) -> "RunningActor | None": ...
 
 
 class HostEndpoint(Protocol):
     """An `Endpoint`, as its site uses it to send and restore refs."""
 
-    target_kinds: dict[str, Callable[[Description], Target]]
+    target_kinds: dict[str, Callable[[Description], CallTarget]]
 
     @property
     def registry(self) -> Service: ...
 
 
-class Site:
+class ActorHost:
     def __init__(
         self,
         *,
@@ -63,26 +63,28 @@ class Site:
         self.on_stall = on_stall
         self.threads = threads
         """If false, blocking methods run on the loop, so that a mock clock cannot jump while they do."""
-        self.cells: dict[str, Cell] = {}
+        self.running_actors: dict[str, RunningActor] = {}
         self.records: dict[str, LocalRecord] = {}
-        self.retired: Recent[str, LocalRecord] = Recent(1024)
+        self.retired: BoundedDict[str, LocalRecord] = BoundedDict(1024)
         self.endpoints: dict[str, HostEndpoint] = {}
         self.unclaimed_errors = 0
         self.loopback = Loopback(self)
         self.portal = portal or Portal()
 
     @property
-    def site(self) -> "Site":
+    def actor_host(self) -> "ActorHost":
         return self
+
+    site = actor_host  # Stored notebook code from 0.1.0 has copies of `actors.sync` that use this name.
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(64):016x}"
 
-    def find_cell(self, actor: str) -> "Cell | None":
-        return self.cells.get(actor)
+    def find_running_actor(self, actor_id: str) -> "RunningActor | None":
+        return self.running_actors.get(actor_id)
 
-    def find_record(self, actor: str) -> "LocalRecord | None":
-        return self.records.get(actor) or self.retired.get(actor)
+    def find_record(self, actor_id: str) -> "LocalRecord | None":
+        return self.records.get(actor_id) or self.retired.get(actor_id)
 
     def restore(self, description: list[Any], endpoint: HostEndpoint | None = None) -> Ref:
         """Rebuild a ref that arrived in a message: through `endpoint`, or else from this process."""
@@ -103,44 +105,44 @@ class Site:
         logger.error("%s failed with no caller waiting for it", label, exc_info=error)
 
 
-_chosen_site: ContextVar[Site | None] = ContextVar("chosen_site", default=None)
-_default_site: trio.lowlevel.RunVar[Site | None] = trio.lowlevel.RunVar("default_site", default=None)
+_chosen_host: ContextVar[ActorHost | None] = ContextVar("chosen_host", default=None)
+_default_host: trio.lowlevel.RunVar[ActorHost | None] = trio.lowlevel.RunVar("default_host", default=None)
 
 
-def current_site() -> Site:
-    site = _chosen_site.get() or _default_site.get()
-    if site is None:
-        set_default_site(site := Site())
-    return site
+def current_actor_host() -> ActorHost:
+    host = _chosen_host.get() or _default_host.get()
+    if host is None:
+        set_default_host(host := ActorHost())
+    return host
 
 
-def set_default_site(site: Site) -> None:
-    _default_site.set(site)
+def set_default_host(host: ActorHost) -> None:
+    _default_host.set(host)
 
 
-def enclosing_cell() -> "Cell | None":
+def enclosing_actor() -> "RunningActor | None":
     """The actor that the running code belongs to."""
-    return cast("Cell | None", current_cell.get())
+    return cast("RunningActor | None", current_actor.get())
 
 
-def enclosing_site() -> Site | None:
+def enclosing_host() -> ActorHost | None:
     """The site of the actor or worker that this code runs for, on whichever thread or loop."""
-    cell = enclosing_cell()
-    return _chosen_site.get() if cell is None else cell.site
+    actor = enclosing_actor()
+    return _chosen_host.get() if actor is None else actor.actor_host
 
 
 @contextmanager
-def use_site(site: Site) -> Iterator[Site]:
+def use_actor_host(host: ActorHost) -> Iterator[ActorHost]:
     """Actors and endpoints opened in this block, and in tasks started from it, belong to `site`."""
-    token = _chosen_site.set(site)
+    token = _chosen_host.set(host)
     try:
-        yield site
+        yield host
     finally:
-        _chosen_site.reset(token)
+        _chosen_host.reset(token)
 
 
 def count_unclaimed_errors() -> int:
     """How many handlers' errors this process has logged because no caller was left to get them."""
     if trio.lowlevel.in_trio_run():
-        return current_site().unclaimed_errors
-    return (enclosing_site() or load_bridge().background_site).unclaimed_errors
+        return current_actor_host().unclaimed_errors
+    return (enclosing_host() or load_bridge().background_host).unclaimed_errors

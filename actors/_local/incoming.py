@@ -8,26 +8,26 @@ from trio.lowlevel import Task
 
 from actors._base.causes import Stopped
 from actors._base.errors import ActorDied, ActorError, EncodingError
-from actors._calls.chains import Chain
-from actors._calls.interface import Method
-from actors._calls.trace import Span, Trace, tracing
+from actors._calls.chains import CallChain
+from actors._calls.interface import CalleeMethod
+from actors._calls.trace import RequestTrace, Span, tracing
 from actors._transport.messages import (
-    CALL,
+    CALL_REQUEST,
     CANCEL,
     CREDIT,
     FAILED,
     ITEM,
     RAISED,
     RESULT,
-    STREAM,
     STREAM_CREDIT,
-    TELL,
+    STREAM_REQUEST,
+    TELL_REQUEST,
     Carrier,
     ProtocolError,
     WireMessage,
 )
-from actors._transport.started_calls import Marks
-from actors._values.parcels import Parcel, check_size
+from actors._transport.started_calls import StartedCalls
+from actors._values.payloads import MultipartPayload, check_message_size
 from actors._values.remote_errors import encode_error
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Request:
 
     __slots__ = (
         "_incoming",
-        "actor",
+        "actor_id",
         "answered",
         "arrived",
         "cancelled",
@@ -58,17 +58,24 @@ class Request:
         "task",
         "trace",
     )
-    method: Method
+    method: CalleeMethod
     task: Task
     """Its handler's, once it has started."""
 
     def __init__(
-        self, incoming: "Incoming", kind: int, id: int, actor: str, chain: Chain, trace: Trace, payload: bytes
+        self,
+        incoming: "Incoming",
+        kind: int,
+        id: int,
+        actor_id: str,
+        chain: CallChain,
+        trace: RequestTrace,
+        payload: bytes,
     ) -> None:
         self._incoming = incoming
         self.kind = kind
         self.id = id
-        self.actor = actor
+        self.actor_id = actor_id
         self.chain = chain
         self.trace = trace
         self.payload = payload
@@ -95,17 +102,17 @@ class Request:
         self.task = task
         if tracing.tracer is not None:
             assert self.mailbox is not None
-            cell = self.mailbox.cell
+            actor = self.mailbox.actor
             self.span = tracing.tracer.begin_handling(
-                cell.interface.cls,
-                cell.label,
+                actor.interface.cls,
+                actor.label,
                 self.method,
                 self.trace,
                 self.arrived,
-                is_tell=self.kind == TELL,
+                is_tell=self.kind == TELL_REQUEST,
             )
-        if incoming.marks is not None:
-            incoming.marks.started(incoming.link_name, self.actor, self.id, incoming.newest_id)
+        if incoming.started_calls is not None:
+            incoming.started_calls.started(incoming.link_name, self.actor_id, self.id, incoming.newest_id)
         return arguments
 
     def send_item(self, value: Any) -> None:
@@ -115,7 +122,7 @@ class Request:
             self._incoming.send((ITEM, self.id, 0, self._encode(value)))
 
     def succeed(self, value: Any) -> None:
-        if self.cancelled or self.kind == TELL:
+        if self.cancelled or self.kind == TELL_REQUEST:
             self.finish()
             return
         try:
@@ -129,10 +136,10 @@ class Request:
     def raised(self, error: BaseException) -> None:
         """The handler raised `error`."""
         assert self.mailbox is not None
-        error = self.mailbox.cell.explain(error)
+        error = self.mailbox.actor.explain(error)
         scope = self._incoming.scope
         if self.cancelled or self.answered:
-            scope.site.report_unclaimed(self.method.label, error)
+            scope.actor_host.report_unclaimed(self.method.label, error)
             self.finish()
         else:
             self._answer(RAISED, encode_error(error, scope), "error", error)
@@ -151,7 +158,9 @@ class Request:
     def _encode(self, value: Any) -> bytes:
         scope = self._incoming.scope
         payload = self.method.codec.encode_result(value, scope)
-        return check_size(payload, scope.limits.max_message_size, f"the caller of {self.method.label}")
+        return check_message_size(
+            payload, scope.limits.max_message_size, f"the caller of {self.method.label}"
+        )
 
     def _answer(self, kind: int, payload: bytes, outcome: str, error: BaseException | None = None) -> None:
         if self.answered:
@@ -171,9 +180,11 @@ def _is_step(step: Any) -> bool:
 
 
 class Incoming:
-    def __init__(self, carrier: Carrier, scope: "HostScope", marks: Marks | None = None) -> None:
+    def __init__(
+        self, carrier: Carrier, scope: "HostScope", started_calls: StartedCalls | None = None
+    ) -> None:
         self.scope = scope
-        self.marks = marks
+        self.started_calls = started_calls
         self.link_name = ""
         self.newest_id = 0
         self.requests: dict[int, Request] = {}
@@ -189,11 +200,11 @@ class Incoming:
         if (
             type(id) is not int
             or id in self.requests
-            or kind not in (CALL, TELL, STREAM)
+            or kind not in (CALL_REQUEST, TELL_REQUEST, STREAM_REQUEST)
             or type(chain) is not list
             or (chain and not all(map(_is_step, chain)))
             or type(trace) not in (int, str)
-            or type(payload) not in (bytes, Parcel)
+            or type(payload) not in (bytes, MultipartPayload)
         ):
             raise ProtocolError("a request is malformed")
 
@@ -202,16 +213,16 @@ class Incoming:
             return
         kind = message[0]
         if kind < CANCEL:
-            _, id, actor, method, chain, trace, payload = message
+            _, id, actor_id, method, chain, trace, payload = message
             if id > self.newest_id:
                 self.newest_id = id
-            self.requests[id] = arrived = Request(self, kind, id, actor, chain, trace, payload)
-            cell = self.scope.find_cell(actor)
-            if cell is None:
+            self.requests[id] = arrived = Request(self, kind, id, actor_id, chain, trace, payload)
+            actor = self.scope.find_running_actor(actor_id)
+            if actor is None:
                 # The caller asks the actor's keeper next, and learns the real cause.
-                arrived.fail(ActorDied(actor, False, Stopped("supervisor")))
+                arrived.fail(ActorDied(actor_id, False, Stopped("supervisor")))
             else:
-                cell.mailbox.submit(arrived, method)
+                actor.mailbox.submit(arrived, method)
         elif (request := self.requests.get(message[1])) is None:
             pass  # It crossed the answer.
         elif kind == CREDIT:
@@ -225,5 +236,5 @@ class Incoming:
         """The caller is gone. Its tells still run."""
         self._carrier = None
         for request in list(self.requests.values()):
-            if request.kind != TELL:
+            if request.kind != TELL_REQUEST:
                 request.cancel()

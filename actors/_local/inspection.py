@@ -12,12 +12,12 @@ from types import FrameType
 
 from trio.lowlevel import Task
 
-from actors._base.meters import is_own
+from actors._base.meters import is_framework_code
 from actors._base.tracebacks import is_users_file
 from actors._calls.chains import LIFESPAN_TURN, chains
 from actors._calls.trace import request_id_of
-from actors._local.host import Site
-from actors._local.running_actor import Cell
+from actors._local.host import ActorHost
+from actors._local.running_actor import RunningActor
 
 _MAX_CALLS = 20
 _MAX_SUBTASKS = 5
@@ -25,7 +25,7 @@ _MAX_FRAMES = 30
 
 
 @dataclass(frozen=True)
-class Frame:
+class StackFrame:
     file: str
     line: int
     function: str
@@ -39,13 +39,13 @@ class RunningCall:
     request_id: str | None
     seconds: float | None
     """Since it arrived."""
-    stack: list[Frame]
+    stack: list[StackFrame]
     blocks_loop: bool = False
-    subtasks: list[list[Frame]] = field(default_factory=list)
+    subtasks: list[list[StackFrame]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Activity:
+class ActorActivity:
     """One actor's."""
 
     id: str
@@ -62,47 +62,51 @@ class Activity:
 @dataclass(frozen=True)
 class ThreadStack:
     name: str
-    stack: list[Frame]
+    stack: list[StackFrame]
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    actors: list[Activity]
+class ProcessSnapshot:
+    actors: list[ActorActivity]
     threads: list[ThreadStack]
     """Those that are in the user's code."""
 
 
-def take_snapshot(site: Site, only: str | None = None, interrupted: FrameType | None = None) -> Snapshot:
+def take_snapshot(
+    host: ActorHost, only: str | None = None, interrupted: FrameType | None = None
+) -> ProcessSnapshot:
     """Of the actor with the id `only`, or else of all but ours. `interrupted` is a signal handler's frame."""
-    cells = [
-        cell for cell in list(site.cells.values()) if cell.id == only or (only is None and _is_wanted(cell))
+    running_actors = [
+        actor
+        for actor in list(host.running_actors.values())
+        if actor.id == only or (only is None and _is_wanted(actor))
     ]
     here = _thread_stack(interrupted)
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = {ident: _thread_stack(frame) for ident, frame in sys._current_frames().items()}
     stacks[threading.get_ident()] = here
     threads = [ThreadStack(names.get(ident, hex(ident)), stack) for ident, stack in stacks.items() if stack]
-    return Snapshot([_activity(cell, here) for cell in cells], threads)
+    return ProcessSnapshot([_activity(actor, here) for actor in running_actors], threads)
 
 
-def _is_wanted(cell: Cell) -> bool:
+def _is_wanted(actor: RunningActor) -> bool:
     # With no record here it is what its worker is for, such as the ingress or a runner of tasks.
-    return not is_own(cell.interface.cls) or cell.id not in cell.site.records
+    return not is_framework_code(actor.interface.cls) or actor.id not in actor.actor_host.records
 
 
-def _activity(cell: Cell, interrupted: list[Frame]) -> Activity:
+def _activity(actor: RunningActor, interrupted: list[StackFrame]) -> ActorActivity:
     now = perf_counter()
-    requests = list(cell.mailbox.unanswered)
+    requests = list(actor.mailbox.unanswered)
     waiting = [request for request in requests if not request.started]
     running = [request for request in requests if request.started]
 
-    def stack_of(task: Task) -> list[Frame]:
-        return _users(cell.asyncio.await_frames(task) if cell.asyncio else task.iter_await_frames())
+    def stack_of(task: Task) -> list[StackFrame]:
+        return _users(actor.asyncio.await_frames(task) if actor.asyncio else task.iter_await_frames())
 
     def describe(task: Task, method: str, request_id: str | None, seconds: float | None) -> RunningCall:
         # A coroutine that is running does not say what it has called, and the thread's stack does.
         is_running = (
-            cell.asyncio.is_running(task) if cell.asyncio else getattr(task.coro, "cr_running", False)
+            actor.asyncio.is_running(task) if actor.asyncio else getattr(task.coro, "cr_running", False)
         )
         blocks_loop = bool(interrupted and is_running)
         stack = interrupted if blocks_loop else stack_of(task)
@@ -114,14 +118,16 @@ def _activity(cell: Cell, interrupted: list[Frame]) -> Activity:
     calls = [
         describe(task, "lifespan", None, None)
         for task, chain in list(chains.items())
-        if chain and tuple(chain[-1][:2]) == (cell.id, LIFESPAN_TURN)
+        if chain and tuple(chain[-1][:2]) == (actor.id, LIFESPAN_TURN)
     ] + [
         describe(each.task, _name(each.method.label), request_id_of(each.trace), now - each.arrived)
         for each in running[:_MAX_CALLS]
     ]
     by_method = dict(Counter(_name(request.method.label) for request in waiting))
     longest_wait = now - waiting[0].arrived if waiting else 0.0
-    return Activity(cell.id, cell.label, cell.concurrency, len(running), by_method, longest_wait, calls)
+    return ActorActivity(
+        actor.id, actor.label, actor.concurrency, len(running), by_method, longest_wait, calls
+    )
 
 
 def _name(label: str) -> str:
@@ -135,7 +141,7 @@ def _descendants(task: Task) -> Iterator[Task]:
             yield from _descendants(child)
 
 
-def _thread_stack(innermost: FrameType | None) -> list[Frame]:
+def _thread_stack(innermost: FrameType | None) -> list[StackFrame]:
     """What is outside the loop, such as a script's `trio.run`, is no part of any call."""
     frames = []
     for frame, line in traceback.walk_stack(innermost) if innermost is not None else ():
@@ -145,9 +151,9 @@ def _thread_stack(innermost: FrameType | None) -> list[Frame]:
     return _users(reversed(frames))
 
 
-def _users(frames: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+def _users(frames: Iterable[tuple[FrameType, int]]) -> list[StackFrame]:
     kept = [(frame, line) for frame, line in frames if is_users_file(frame.f_code.co_filename)]
     return [
-        Frame(each.filename, each.lineno or 0, each.name, each.line or "")
+        StackFrame(each.filename, each.lineno or 0, each.name, each.line or "")
         for each in traceback.StackSummary.extract(iter(kept[-_MAX_FRAMES:]))
     ]

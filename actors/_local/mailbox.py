@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Protocol
 import trio
 
 from actors._base.causes import Cause
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
-from actors._base.meters import Timing, is_own, metered_name, meters
+from actors._base.meters import Timing, is_framework_code, metered_name, meters
 from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
-from actors._calls.interface import Method
+from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
 from actors._local.incoming import Request
 from actors._local.streams import produce
-from actors._local.turns import Pacer, run_call
-from actors._transport.messages import CALL, STREAM, TELL
+from actors._local.turns import BurstTimer, run_call
+from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
 
 if TYPE_CHECKING:
-    from actors._local.running_actor import Cell
+    from actors._local.running_actor import RunningActor
 
 _turn_numbers = itertools.count(LIFESPAN_TURN + 1)
 
@@ -46,10 +46,10 @@ class Mailbox:
         "_refusal",
         "_runners_starting",
         "_timings",
+        "actor",
         "answers",
         "arrivals",
         "callers_kept_out",
-        "cell",
         "halted",
         "instance",
         "nursery",
@@ -59,19 +59,19 @@ class Mailbox:
     instance: object
     nursery: trio.Nursery
 
-    def __init__(self, cell: "Cell", methods: dict[str, Method]) -> None:
-        self.cell = cell
+    def __init__(self, actor: "RunningActor", methods: dict[str, CalleeMethod]) -> None:
+        self.actor = actor
         self.queue: OrderedDict[Request | Work, None] = OrderedDict()
         self.unanswered: dict[Request, None] = {}
         self._methods = methods
-        self._free_turns = cell.concurrency
+        self._free_turns = actor.concurrency
         self._held_turns: set[int] = set()
         self._runners_starting = 0
         self._early: list[Request] | None = []
         self._refusal: Cause | None = None
         self._batches: Batches | None = None
         self._timings: dict[str, Timing] = {}
-        self.answers = Changes()
+        self.answers = ChangeNotifier()
         self.arrivals = 0
         self.callers_kept_out = 0
         """Counted as load, so that those who have places leave some for those who wait."""
@@ -92,14 +92,14 @@ class Mailbox:
                 self._accept(request)
 
     def submit(self, request: Request, name: str) -> None:
-        cell = self.cell
+        actor = self.actor
         if self._refusal is not None:
-            return request.fail(ActorDied(cell.label, False, self._refusal))
+            return request.fail(ActorDied(actor.label, False, self._refusal))
         try:
             request.method = method = self._methods.get(name) or self._look_up(name)
         except UnknownMethod as error:
             return request.fail(error)
-        if method.handler.stream != (request.kind == STREAM):
+        if method.handler.stream != (request.kind == STREAM_REQUEST):
             usage = "a stream: use `async with`" if method.handler.stream else "not a stream: await it"
             return request.fail(UnknownMethod(f"{method.label} is {usage}"))
         if request.chain and self._waits_for_itself(request):
@@ -108,8 +108,8 @@ class Mailbox:
         self.arrivals += 1
         self.unanswered[request] = None
         held = len(self.unanswered)
-        if held > cell.max_ongoing and not (cell.pace and cell.pace.covers(held, trio.current_time())):
-            return request.fail(Overloaded(f"{cell.label} already has {held - 1} calls"))
+        if held > actor.max_ongoing and not (actor.pace and actor.pace.covers(held, trio.current_time())):
+            return request.fail(Overloaded(f"{actor.label} already has {held - 1} calls"))
         request.on_cancel = self._drop
         if self._early is None:
             return self._accept(request)
@@ -138,8 +138,8 @@ class Mailbox:
     def note_answered(self, request: Request, outcome: str) -> int:
         """Return the load that rides on the answer."""
         del self.unanswered[request]
-        if self.cell.pace is not None and request.started and not request.cancelled:
-            self.cell.pace.note_answer(trio.current_time())
+        if self.actor.pace is not None and request.started and not request.cancelled:
+            self.actor.pace.note_answer(trio.current_time())
         label = request.method.label
         (self._timings.get(label) or self._find_timing(label)).add(perf_counter() - request.arrived, outcome)
         self.answers.notify()
@@ -150,14 +150,14 @@ class Mailbox:
 
     def refuse_waiting(self, error: ActorError) -> None:
         for request in list(self.unanswered):
-            if not request.started and request.kind != TELL:
+            if not request.started and request.kind != TELL_REQUEST:
                 self.queue.pop(request, None)
                 request.fail(error)
 
     def drain(self, cause: Cause) -> None:
         """Refuse calls that have not started. Tells already here still run, as nobody could retry them."""
         self._refusal = cause
-        self.refuse_waiting(ActorDied(self.cell.label, False, cause))
+        self.refuse_waiting(ActorDied(self.actor.label, False, cause))
         if self._batches is not None:
             self._batches.flush()
 
@@ -174,26 +174,26 @@ class Mailbox:
         self.halt(cause)
         self._refusal = cause
         for request in list(self.unanswered):
-            request.fail(ActorDied(self.cell.label, request.started, cause))
+            request.fail(ActorDied(self.actor.label, request.started, cause))
 
-    def _look_up(self, name: str) -> Method:
-        self._methods[name] = method = self.cell.interface.method(name)
+    def _look_up(self, name: str) -> CalleeMethod:
+        self._methods[name] = method = self.actor.interface.method(name)
         return method
 
     def _find_timing(self, label: str) -> Timing:
-        actor = metered_name(self.cell.label, self.cell.id)
-        is_ours = is_own(self.cell.interface.cls)
+        name = metered_name(self.actor.label, self.actor.id)
+        is_ours = is_framework_code(self.actor.interface.cls)
         self._timings[label] = timing = (
-            Timing() if is_ours else meters.timing("calls", actor, label.rpartition(".")[2])
+            Timing() if is_ours else meters.timing("calls", name, label.rpartition(".")[2])
         )
         return timing
 
     def _waits_for_itself(self, request: Request) -> bool:
-        id = self.cell.id
+        id = self.actor.id
         if self._early is not None:
             return is_in_lifespan_of(id, request.chain)
-        held = {turn for actor, turn, _ in request.chain if actor == id} & self._held_turns
-        return len(held) >= self.cell.concurrency
+        held = {turn for actor_id, turn, _ in request.chain if actor_id == id} & self._held_turns
+        return len(held) >= self.actor.concurrency
 
     def _explain_cycle(self, request: Request) -> str:
         return (
@@ -206,7 +206,7 @@ class Mailbox:
         if batched and self._batches is None:
             self._batches = Batches(self)
         if self._batches is not None:
-            self._batches.keep_order(request, one_way=request.kind != CALL)
+            self._batches.keep_order(request, one_way=request.kind != CALL_REQUEST)
             if batched:
                 return self._batches.add(request)
         return self.enqueue(request)
@@ -227,7 +227,7 @@ class Mailbox:
         """Hold one turn and spend it on request after request, saving a task and a wake-up on each."""
         self._runners_starting -= 1
         task = trio.lowlevel.current_task()
-        pacer = Pacer()
+        burst = BurstTimer()
         queue, held_turns = self.queue, self._held_turns
         turn = 0
         kept = True
@@ -246,7 +246,7 @@ class Mailbox:
                     kept = await work.take_turn(turn)
                 elif work.answered:
                     pass
-                elif work.kind == STREAM:
+                elif work.kind == STREAM_REQUEST:
                     kept = False
                     await produce(self, work, turn)
                 else:
@@ -256,8 +256,8 @@ class Mailbox:
                 held_turns.discard(turn)
                 if not queue or self._context_changed():
                     return
-                if pacer.due():
-                    await pacer.let_others_run()
+                if burst.due():
+                    await burst.let_others_run()
                 await trio.lowlevel.checkpoint_if_cancelled()
         finally:
             chains.pop(task, None)

@@ -15,9 +15,9 @@ from actors._calls.any_loop import on_trio
 from actors._calls.chains import current_chain
 from actors._calls.refs import BoundMessage, target_of
 from actors._local.child import current_lineage
-from actors._local.host import enclosing_cell
+from actors._local.host import enclosing_actor
 from actors._local.routes import Route
-from actors._local.running_actor import Cell, cell_of
+from actors._local.running_actor import RunningActor, running_actor_of
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
@@ -39,7 +39,7 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
     if not in_trio_task():
         return await on_trio(
-            method.target.scope.site, calling.tell, method.target, method.message, args, kwargs
+            method.target.scope.actor_host, calling.tell, method.target, method.message, args, kwargs
         )
     return await calling.tell(method.target, method.message, args, kwargs)
 
@@ -48,7 +48,7 @@ async def stop(ref: Actor) -> None:
     """Stop the actor gracefully and for good. If it is waiting for the caller, only ask it to."""
     route = _route_of(ref, "stop")
     if not in_trio_task():
-        return await on_trio(route.scope.site, stop, ref)
+        return await on_trio(route.scope.actor_host, stop, ref)
     await trio.lowlevel.checkpoint_if_cancelled()
     waits_for_us = route.id in current_lineage() or any(id == route.id for id, _, _ in current_chain())
     return await route.stop(not waits_for_us)
@@ -58,11 +58,11 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
     """Crash one incarnation, by default the running one, and return the cause once it is dead."""
     route = _route_of(ref, "kill")
     if not in_trio_task():
-        return await on_trio(route.scope.site, kill, ref, incarnation)
+        return await on_trio(route.scope.actor_host, kill, ref, incarnation)
     await trio.lowlevel.checkpoint_if_cancelled()
     if incarnation is None:
         try:
-            incarnation = (await route.find(calling.Attempts(()))).incarnation
+            incarnation = (await route.find(calling.CallAttempts(()))).incarnation
         except ActorDied:
             # No other incarnation will come, so there is no wrong one to hit.
             incarnation = None
@@ -72,15 +72,15 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
 async def wait_dead(ref: Actor, incarnation: int | None = None) -> Cause:
     """Wait for one incarnation to die, by default the latest, and return the cause."""
     route = _route_of(ref, "wait_dead")
-    return await on_trio(route.scope.site, route.wait_dead, incarnation)
+    return await on_trio(route.scope.actor_host, route.wait_dead, incarnation)
 
 
 async def info(ref: Actor) -> ActorInfo:
     """Describe the running incarnation, waiting for a restart as a call would."""
     route = _route_of(ref, "info")
     if not in_trio_task():
-        return await on_trio(route.scope.site, info, ref)
-    location = await route.find(calling.Attempts(current_chain()))
+        return await on_trio(route.scope.actor_host, info, ref)
+    location = await route.find(calling.CallAttempts(current_chain()))
     route.move_to(location)
     await trio.lowlevel.cancel_shielded_checkpoint()
     return ActorInfo(route.id, location.incarnation, location.pid, location.node)
@@ -88,7 +88,7 @@ async def info(ref: Actor) -> ActorInfo:
 
 def current(self: A) -> A:
     """Inside an actor, its own ref."""
-    return cast(A, (cell_of(self) or _own_cell("current")).ref)
+    return cast(A, (running_actor_of(self) or _own_actor("current")).ref)
 
 
 def current_incarnation() -> int:
@@ -96,30 +96,30 @@ def current_incarnation() -> int:
 
     `info` will not do for that: it describes the latest incarnation, even to one that has been replaced.
     """
-    return _own_cell("current_incarnation").incarnation
+    return _own_actor("current_incarnation").incarnation
 
 
 def exit(error: BaseException | None = None) -> None:
     """Inside an actor, end it: gracefully, or as a crash if given an error. This returns."""
-    cell = _own_cell("exit")
+    actor = _own_actor("exit")
 
     def end() -> None:
         if error is None:
-            cell.stop(Stopped("itself"))
+            actor.stop(Stopped("itself"))
         else:
-            cell.crash(error)
+            actor.crash(error)
 
     if trio.lowlevel.in_trio_run():
         end()
     else:
-        trio.from_thread.run_sync(end, trio_token=cell.site.portal.token)
+        trio.from_thread.run_sync(end, trio_token=actor.actor_host.portal.token)
 
 
-def _own_cell(operation: str) -> Cell:
-    cell = enclosing_cell()
-    if cell is None:
+def _own_actor(operation: str) -> RunningActor:
+    actor = enclosing_actor()
+    if actor is None:
         raise RuntimeError(f"actors.{operation}() works only inside a spawned actor")
-    return cell
+    return actor
 
 
 def _route_of(ref: Actor, operation: str) -> Route:

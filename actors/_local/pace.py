@@ -7,7 +7,7 @@ PACE_SECONDS = 0.025
 """What a replica may hold beyond its limit is about this much work, so little is stuck behind it."""
 
 
-class Pace:
+class AnswerPace:
     """The times of the latest answers."""
 
     __slots__ = ("_answers", "_seconds", "note_answer")

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from actors._base.class_names import printable
-from actors._base.meters import MAX_SERIES, Series, is_own, metered_name, meters
-from actors._local.host import Site
+from actors._base.meters import MAX_SERIES, MetricSeries, is_framework_code, metered_name, meters
+from actors._local.host import ActorHost
 
 logger = logging.getLogger("actors")
 
-Values: TypeAlias = dict[Series, list[float]]
+MetricValues: TypeAlias = dict[MetricSeries, list[float]]
 
-USERS = "user "
+USER_METRIC_PREFIX = "user "
 """Starts a series of the user's, which goes on: name; type; help; the samples that its values are, a line
 each; then each label's name and value."""
-OUTCOMES = " outcomes"
+OUTCOMES_SUFFIX = " outcomes"
 """After a timing's name, for its count of one outcome, which is the last label."""
 
 _ADDITIVE_TYPES = ("counter", "histogram", "summary")
@@ -28,50 +28,50 @@ _numbers = itertools.count(1)
 
 
 @dataclass(frozen=True)
-class Reading:
-    totals: Values = field(default_factory=dict)
+class MetricsReading:
+    totals: MetricValues = field(default_factory=dict)
     """Since the process began. The first value never falls. A timing is its count, seconds and buckets."""
-    levels: Values = field(default_factory=dict)
+    levels: MetricValues = field(default_factory=dict)
     has_users: bool = False
     process: str = field(default_factory=lambda: f"{_ORIGIN}-{os.getpid()}")
     number: int = field(default_factory=lambda: next(_numbers))
     """Later readings of a process have higher ones."""
 
 
-def take_reading(site: Site, actor: tuple[str, str] | None) -> Reading:
-    """The user's own metrics are read only if there is an `actor`, a name and an id, to label them by."""
-    reading = Reading(has_users=actor is not None)
+def read_metrics(host: ActorHost, owner: tuple[str, str] | None) -> MetricsReading:
+    """The user's own metrics are read only if there is an `owner`, a name and an id, to label them by."""
+    reading = MetricsReading(has_users=owner is not None)
     totals, levels = reading.totals, reading.levels
     for (name, *labels), timing in list(meters.timings.items()):
         totals[(name, *labels)] = [float(sum(timing.buckets)), timing.seconds, *map(float, timing.buckets)]
         # A rate cannot see a series' first error unless the series was there before it.
         usual: dict[str | int, int] = {500: 0, 503: 0} if name == "ingress" else {"ok": 0, "error": 0}
         for outcome, count in (usual | timing.outcomes).items():
-            totals[(name + OUTCOMES, *labels, str(outcome))] = [float(count)]
+            totals[(name + OUTCOMES_SUFFIX, *labels, str(outcome))] = [float(count)]
     totals.update((series, [float(count)]) for series, count in list(meters.counts.items()))
     for read, series in list(meters.gauges.items()):
-        add_values(levels, series, [float(read())])
-    for cell in site.cells.values():
-        if not is_own(cell.interface.cls):
-            name = metered_name(cell.label, cell.id)
-            running = sum(request.started for request in cell.mailbox.unanswered)
-            add_values(levels, ("running", name), [float(running)])
-            add_values(levels, ("waiting", name), [float(len(cell.mailbox.unanswered) - running)])
+        add_metric_values(levels, series, [float(read())])
+    for actor in host.running_actors.values():
+        if not is_framework_code(actor.interface.cls):
+            name = metered_name(actor.label, actor.id)
+            running = sum(request.started for request in actor.mailbox.unanswered)
+            add_metric_values(levels, ("running", name), [float(running)])
+            add_metric_values(levels, ("waiting", name), [float(len(actor.mailbox.unanswered) - running)])
     # Whoever has made a metric has imported it.
-    if actor is not None and hasattr(library := sys.modules.get("prometheus_client"), "REGISTRY"):
+    if owner is not None and hasattr(library := sys.modules.get("prometheus_client"), "REGISTRY"):
         try:
-            _read_users(library, reading, *actor)
+            _read_users(library, reading, *owner)
         except Exception:
             logger.exception("a metrics collector failed, so it and those after it are left out")
     return reading
 
 
-def add_values(values: Values, series: Series, more: list[float]) -> None:
+def add_metric_values(values: MetricValues, series: MetricSeries, more: list[float]) -> None:
     known = values.get(series)
     values[series] = more if known is None else [a + b for a, b in zip(known, more, strict=True)]
 
 
-def _read_users(library: Any, reading: Reading, actor: str, id: str) -> None:
+def _read_users(library: Any, reading: MetricsReading, owner: str, id: str) -> None:
     built_in = (library.PROCESS_COLLECTOR, library.PLATFORM_COLLECTOR, library.GC_COLLECTOR)
     unwanted = {family.name for collector in built_in for family in collector.collect()}
     for family in library.REGISTRY.collect():
@@ -79,20 +79,20 @@ def _read_users(library: Any, reading: Reading, actor: str, id: str) -> None:
             continue
         # Counts add up over replicas and restarts. What a gauge's sum would mean, only its author knows.
         is_additive = family.type in _ADDITIVE_TYPES
-        own_labels = {"actor": actor} if is_additive else {"actor": actor, "actor_id": id[:6]}
+        own_labels = {"actor": owner} if is_additive else {"actor": owner, "actor_id": id[:6]}
         values = reading.totals if is_additive else reading.levels
         groups = _group_samples(family, own_labels)
         for labels, samples in itertools.islice(groups.items(), MAX_SERIES):
             names = sorted(samples, key=lambda name: not name.endswith("_count"))
-            head = USERS + family.name, family.type, family.documentation, "\n".join(names)
+            head = USER_METRIC_PREFIX + family.name, family.type, family.documentation, "\n".join(names)
             values[tuple(map(printable, (*head, *labels)))] = [samples[name] for name in names]
         if len(groups) > MAX_SERIES:
             reading.levels["dropped", printable(family.name)] = [float(len(groups) - MAX_SERIES)]
 
 
-def _group_samples(family: Any, own_labels: dict[str, str]) -> dict[Series, dict[str, float]]:
+def _group_samples(family: Any, own_labels: dict[str, str]) -> dict[MetricSeries, dict[str, float]]:
     """By their labels, so that a histogram's buckets are kept or dropped together."""
-    groups: defaultdict[Series, dict[str, float]] = defaultdict(dict)
+    groups: defaultdict[MetricSeries, dict[str, float]] = defaultdict(dict)
     for sample in family.samples:
         if sample.name == f"{family.name}_created":
             continue

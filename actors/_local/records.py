@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Killed, Stopped
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.meters import metered_name, meters
 
 _DEATHS_KEPT = 16
 
 
 @dataclass(frozen=True)
-class Summary:
+class ActorSummary:
     """One line of a supervision tree."""
 
     id: str
@@ -25,7 +25,7 @@ class Summary:
     location: Location | None
 
 
-class Record(ABC):
+class ActorRecord(ABC):
     """The authority on where an actor is and how it died. A subclass knows how to end it."""
 
     def __init__(self, id: str, label: str, ancestors: tuple[str, ...], incarnation: int) -> None:
@@ -40,7 +40,7 @@ class Record(ABC):
         self.deaths: dict[int, Cause] = {}
         self.ending: Cause | None = None
         """Set as soon as it is known that no further incarnation will start."""
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
 
     @abstractmethod
     def halt(self, cause: Cause) -> None:
@@ -56,8 +56,8 @@ class Record(ABC):
             return "stopping" if self.alive else "dead"
         return "running" if self.location else "restarting" if self.deaths else "starting"
 
-    def summarize(self) -> Summary:
-        return Summary(
+    def summarize(self) -> ActorSummary:
+        return ActorSummary(
             id=self.id,
             label=self.label,
             parent=self.ancestors[-1] if self.ancestors else None,

@@ -27,7 +27,9 @@ def wants_restart(restart: Restart, cause: Cause) -> bool:
     return restart == "permanent" or not isinstance(cause, Stopped)
 
 
-def backoff(earlier_failures: int, random: randomness.Random, cap: float = MAX_BACKOFF_SECONDS) -> float:
+def restart_backoff(
+    earlier_failures: int, random: randomness.Random, cap: float = MAX_BACKOFF_SECONDS
+) -> float:
     """Seconds to wait before a restart: none the first time, then doubling, with jitter."""
     if earlier_failures == 0:
         return 0.0
@@ -62,7 +64,7 @@ Action: TypeAlias = Start[K] | Stop[K] | Retire[K] | GiveUp[K]
 
 class _State(enum.Enum):
     RUNNING = enum.auto()
-    DOOMED = enum.auto()  # To be stopped when its turn comes.
+    TO_STOP = enum.auto()  # To be stopped when its turn comes.
     WAITING = enum.auto()  # Dead, and to be started when its turn comes.
     STARTING = enum.auto()
 
@@ -108,7 +110,7 @@ class RestartPlan(Generic[K]):
         return self._advance()
 
     def died(self, child: K, cause: Cause, now: float) -> list[Action[K]]:
-        expected = self._states[child] is _State.DOOMED
+        expected = self._states[child] is _State.TO_STOP
         stopped_by_us = child == self._stopping and cause != Stopped("request")
         self._stop_waiting_for(child)
         kind = self._kinds[child]
@@ -124,14 +126,16 @@ class RestartPlan(Generic[K]):
         if not expected:
             self._delay = max(self._delay, delay)
             members = list(self._states)
-            self._doom(members if self._strategy == "one_for_all" else members[members.index(child) :])
+            self._mark_to_stop(
+                members if self._strategy == "one_for_all" else members[members.index(child) :]
+            )
         return self._advance()
 
     def close(self) -> list[Action[K]]:
         self.closing = True
         waiting = [child for child, state in self._states.items() if state is _State.WAITING]
         retirements = [self._retire(child) for child in waiting]
-        self._doom(list(self._states))
+        self._mark_to_stop(list(self._states))
         return [*retirements, *self._advance()]
 
     def _charge(self, child: K, now: float) -> float | None:
@@ -139,7 +143,7 @@ class RestartPlan(Generic[K]):
         restarts = [(expiry, earlier) for expiry, earlier in self._restarts if expiry >= now]
         if len(restarts) >= self._max_restarts:
             return None
-        delay = backoff(sum(earlier == child for _, earlier in restarts), self._random)
+        delay = restart_backoff(sum(earlier == child for _, earlier in restarts), self._random)
         # The window stands still for those that back off, or waiting longer would defeat the budget.
         together = self._strategy != "one_for_one"
         self._restarts = [
@@ -152,11 +156,11 @@ class RestartPlan(Generic[K]):
         self._stopping = None if child == self._stopping else self._stopping
         self._starting = None if child == self._starting else self._starting
 
-    def _doom(self, children: list[K]) -> None:
+    def _mark_to_stop(self, children: list[K]) -> None:
         for child in children:
             if self._states[child] is not _State.WAITING:
-                self._states[child] = _State.DOOMED
-        self._to_stop = [child for child, state in self._states.items() if state is _State.DOOMED]
+                self._states[child] = _State.TO_STOP
+        self._to_stop = [child for child, state in self._states.items() if state is _State.TO_STOP]
         self._to_start = deque(self._states)
 
     def _retire(self, child: K) -> Retire[K]:
@@ -168,7 +172,7 @@ class RestartPlan(Generic[K]):
             return []
         while self._to_stop:
             child = self._to_stop.pop()
-            if self._states.get(child) is _State.DOOMED:
+            if self._states.get(child) is _State.TO_STOP:
                 self._stopping = child
                 return [Stop(child, final=self.closing or self._kinds[child] == "temporary")]
         while self._to_start and self._starting is None:

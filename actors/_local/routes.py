@@ -7,22 +7,22 @@ import trio
 from actors._base.addresses import Location
 from actors._base.causes import Cause
 from actors._base.errors import ActorDied, ActorUnreachable, CallCycle
-from actors._calls.calling import Attempts, Target
+from actors._calls.calling import CallAttempts, CallTarget
 from actors._calls.chains import is_in_lifespan_of, show_chain
-from actors._calls.outgoing import Channel
+from actors._calls.outgoing import CallChannel
 from actors._local.host import HostScope
 
 
-class Route(Target):
-    """A subclass says how to ask the actor's `Record`, which may be here or elsewhere."""
+class Route(CallTarget):
+    """A subclass says how to ask the actor's `ActorRecord`, which may be here or elsewhere."""
 
     scope: HostScope
 
     def __init__(self, scope: HostScope, id: str, label: str) -> None:
         super().__init__(scope, id, label)
         self.location: Location | None = None
-        self._channel: Channel | None = None
-        self._early_channel: Channel | None = None
+        self._channel: CallChannel | None = None
+        self._early_channel: CallChannel | None = None
         self._last_dead = 0
 
     @abstractmethod
@@ -34,16 +34,16 @@ class Route(Target):
     @abstractmethod
     async def kill(self, incarnation: int | None) -> Cause: ...
     @abstractmethod
-    def open_channel(self, location: Location) -> Channel: ...
+    def open_channel(self, location: Location) -> CallChannel: ...
 
-    def ready(self) -> Channel | None:
+    def ready(self) -> CallChannel | None:
         channel = self._channel
         return channel if channel is not None and channel.usable else None
 
-    async def choose(self, attempts: Attempts) -> Channel:
+    async def choose(self, attempts: CallAttempts) -> CallChannel:
         return self.ready() or self._reach_early(attempts) or self.move_to(await self.find(attempts))
 
-    async def find(self, attempts: Attempts) -> Location:
+    async def find(self, attempts: CallAttempts) -> Location:
         """Ask where the actor runs, waiting a bounded time for a restart."""
         if self.location is not None and self._channel is not None and self._channel.dead:
             self._last_dead = max(self._last_dead, self.location.incarnation)
@@ -64,7 +64,7 @@ class Route(Target):
             raise ActorDied(self.label, may_have_run, found)
         raise attempts.error or ActorUnreachable(self.label, may_have_run, f"not running after {seconds:g} s")
 
-    def move_to(self, location: Location) -> Channel:
+    def move_to(self, location: Location) -> CallChannel:
         """Use `location` unless a later one is known. Calls share a channel, to share its order."""
         channel = self.ready()
         if channel is None or self.location is None or location.incarnation > self.location.incarnation:
@@ -72,13 +72,13 @@ class Route(Target):
             self._channel = channel = self.open_channel(location)
         return channel
 
-    def _reach_early(self, attempts: Attempts) -> Channel | None:
+    def _reach_early(self, attempts: CallAttempts) -> CallChannel | None:
         """A tell waits for nothing, so an actor's own set-up can leave one in its mailbox."""
         if not (attempts.one_way and is_in_lifespan_of(self.id, attempts.chain)):
             return None
-        cell = self.scope.find_cell(self.id)
-        if cell is None or cell.mailbox.refusing:
+        actor = self.scope.find_running_actor(self.id)
+        if actor is None or actor.mailbox.refusing:
             return None
         if self._early_channel is None or not self._early_channel.usable:
-            self._early_channel = self.open_channel(cell.location(0))
+            self._early_channel = self.open_channel(actor.location(0))
         return self._early_channel

@@ -16,26 +16,26 @@ from actors._base.causes import Cause, Crashed, Killed, Stopped
 from actors._base.nurseries import lone_member, open_nursery
 from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
-from actors._calls.chains import LIFESPAN_TURN, Chain, chains, extend_chain
-from actors._calls.interface import Interface, Method
-from actors._calls.scope import current_cell
+from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
+from actors._calls.interface import ActorInterface, CalleeMethod
+from actors._calls.scope import current_actor
 from actors._calls.trace import current_trace
-from actors._local.host import Site
+from actors._local.host import ActorHost
 from actors._local.mailbox import Mailbox
-from actors._local.pace import PACE_SECONDS, Pace
+from actors._local.pace import PACE_SECONDS, AnswerPace
 from actors._local.threads import Threads
 from actors._local.wrong_loop import explain_wrong_loop
 
 logger = logging.getLogger("actors")
 
 
-class Cell:
+class RunningActor:
     """Runs an instance of an actor class. A supervisor or a worker process decides when."""
 
     def __init__(
         self,
-        site: Site,
-        interface: Interface,
+        host: ActorHost,
+        interface: ActorInterface,
         *,
         id: str,
         label: str,
@@ -44,11 +44,11 @@ class Cell:
         concurrency: int | None = None,
         max_ongoing: int | None = None,
         elastic: bool = False,
-        extra_methods: dict[str, Method] | None = None,
+        extra_methods: dict[str, CalleeMethod] | None = None,
         grace: float | None = None,
         incarnation: int = 1,
     ) -> None:
-        self.site = site
+        self.actor_host = host
         self.interface = interface
         self.id = id
         self.label = label
@@ -59,7 +59,7 @@ class Cell:
         self.concurrency = concurrency or interface.options.concurrency
         self.max_ongoing = max_ongoing or math.inf
         # More lenient than its callers, who would otherwise be refused whenever the pace wavers.
-        self.pace = Pace(2 * PACE_SECONDS) if elastic else None
+        self.pace = AnswerPace(2 * PACE_SECONDS) if elastic else None
         self.mailbox = Mailbox(self, dict(extra_methods) if extra_methods else interface.methods)
         self.error: BaseException | None = None
         """The exception behind a crash."""
@@ -84,7 +84,7 @@ class Cell:
         return self._threads
 
     async def run_blocking(self, function: Callable[[], Any]) -> Any:
-        if self.site.threads:
+        if self.actor_host.threads:
             return await self.threads.run(function)
         await trio.lowlevel.checkpoint()
         return function()
@@ -108,18 +108,18 @@ class Cell:
 
     def location(self, incarnation: int) -> Location:
         return Location(
-            None, incarnation, os.getpid(), self.site.node, self.interface.window(self.concurrency)
+            None, incarnation, os.getpid(), self.actor_host.node, self.interface.window(self.concurrency)
         )
 
     async def run(
-        self, construct: Callable[[], Actor], started: Callable[[], None], chain: Chain = ()
+        self, construct: Callable[[], Actor], started: Callable[[], None], chain: CallChain = ()
     ) -> Cause:
         """Live until stopped, killed or crashed. `chain` is whoever waits for `started`."""
         task = trio.lowlevel.current_task()
-        token = current_cell.set(self)
+        token = current_actor.set(self)
         # It outlives any request that led to its start.
         trace_token = current_trace.set(None)
-        self.site.cells[self.id] = self
+        self.actor_host.running_actors[self.id] = self
         try:
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
@@ -133,7 +133,7 @@ class Cell:
         finally:
             chains.pop(task, None)
             current_trace.reset(trace_token)
-            current_cell.reset(token)
+            current_actor.reset(token)
             self._cause = self._cause or Stopped("itself")
             self.mailbox.close(self._cause)
             self.mailbox.instance = None
@@ -179,7 +179,7 @@ class Cell:
     async def _live_on_asyncio(
         self, construct: Callable[[], Actor], started: Callable[[], None], task: trio.lowlevel.Task
     ) -> None:
-        report = partial(self.site.report_unclaimed, f"an asyncio task or callback of {self.label}")
+        report = partial(self.actor_host.report_unclaimed, f"an asyncio task or callback of {self.label}")
         try:
             async with load_bridge().open_actor_loop(self._grace, report) as self.asyncio:
                 await self._live(await self.call_own(construct), started, task)
@@ -200,7 +200,7 @@ class Cell:
         return lifespan
 
     async def _live(self, instance: Actor, started: Callable[[], None], task: trio.lowlevel.Task) -> None:
-        vars(instance)["__actor_cell__"] = self
+        vars(instance)["__running_actor__"] = self
         async with self._lifespan_of(instance):
             await trio.lowlevel.checkpoint_if_cancelled()
             chains[task] = ()
@@ -238,6 +238,6 @@ class Cell:
             raise foreign.exceptions[0]
 
 
-def cell_of(instance: object) -> Cell | None:
-    cell: Cell | None = getattr(instance, "__actor_cell__", None)
-    return cell
+def running_actor_of(instance: object) -> RunningActor | None:
+    actor: RunningActor | None = getattr(instance, "__running_actor__", None)
+    return actor

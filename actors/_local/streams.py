@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.errors import EncodingError
 from actors._calls.chains import chains, extend_chain
 from actors._calls.trace import current_trace
 from actors._local.incoming import Request
-from actors._local.turns import Interruptible, Pacer
+from actors._local.turns import BurstTimer, Interruptible
 
 if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
@@ -30,7 +30,7 @@ class _Producer:
         self._turn: int | None = turn
         self._task = trio.lowlevel.current_task()
         self._running = Interruptible(mailbox, self._task)
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
         self._unsendable: EncodingError | None = None
 
     async def run(self) -> None:
@@ -63,11 +63,11 @@ class _Producer:
 
     async def _drive(self, generator: AsyncGenerator[Any, None]) -> None:
         request = self._request
-        pacer = Pacer()
+        burst = BurstTimer()
         step = generator.asend(None)
         while True:
             chains[self._task] = extend_chain(
-                request.chain, self._mailbox.cell.id, self._turn or -1, request.method.label
+                request.chain, self._mailbox.actor.id, self._turn or -1, request.method.label
             )
             try:
                 item = await step
@@ -75,7 +75,7 @@ class _Producer:
                 return
             try:
                 self._send(item)
-                await self._wait_for_credit_and_turn(pacer)
+                await self._wait_for_credit_and_turn(burst)
             except BaseException as interruption:
                 # The generator may be suspended inside its own nursery or cancel scope, and only
                 # it can unwind those.
@@ -90,11 +90,11 @@ class _Producer:
             self._unsendable = error
             self._running.scope.cancel()
 
-    async def _wait_for_credit_and_turn(self, pacer: Pacer) -> None:
+    async def _wait_for_credit_and_turn(self, burst: BurstTimer) -> None:
         mailbox = self._mailbox
         self._release_turn()
-        if pacer.due():
-            await pacer.let_others_run()
+        if burst.due():
+            await burst.let_others_run()
         if not self._has_credit() or (turn := mailbox.try_take_turn()) is None:
             # The generator's own cancel scopes are open around us, and must wait until it has a turn
             # in which to handle them. The end of the stream or of the actor lifts this shield.

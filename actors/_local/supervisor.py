@@ -8,16 +8,16 @@ from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
 
 import trio
 
-from actors._base.bounded_dict import Incarnations
+from actors._base.bounded_dict import IncarnationsByName
 from actors._base.causes import Cause, Killed
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts, hiding_own_frames
 from actors._base.nurseries import open_nursery, raise_as_is
 from actors._calls.actor import Actor
 from actors._calls.any_loop import from_any_loop
 from actors._calls.interface import split_factory
 from actors._local.child import LocalRecord, current_lineage
-from actors._local.host import current_site
+from actors._local.host import current_actor_host
 from actors._local.restart_policy import (
     Action,
     Restart,
@@ -85,7 +85,7 @@ class _Member:
     running: bool = False
     attempt: trio.CancelScope = field(default_factory=trio.CancelScope)
     order: "Start[_Member] | Retire[_Member] | None" = None
-    ordered: Changes = field(default_factory=Changes)
+    ordered: ChangeNotifier = field(default_factory=ChangeNotifier)
     spawning: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     """Dropped after the first start, as it holds on to a whole nursery."""
 
@@ -94,13 +94,13 @@ class BaseSupervisor:
     """Everything but `spawn`, whose options depend on where the children run."""
 
     def __init__(self, strategy: Strategy, max_restarts: int, within: float) -> None:
-        self._site = current_site()
-        self._plan: RestartPlan[_Member] = RestartPlan(strategy, max_restarts, within, self._site.random)
+        self._host = current_actor_host()
+        self._plan: RestartPlan[_Member] = RestartPlan(strategy, max_restarts, within, self._host.random)
         self._budget = f"{max_restarts} restarts within {within:g} s"
         self._ancestors = current_lineage()
-        self._incarnations = Incarnations()
+        self._incarnations = IncarnationsByName()
         self._members: dict[_Member, None] = {}
-        self._newcomers: set[_Member] = set()
+        self._starting: set[_Member] = set()
         self._names: set[str] = set()
         self._listeners: set[trio.MemorySendChannel[SupervisorEvent]] = set()
         self._body = trio.CancelScope()
@@ -138,17 +138,17 @@ class BaseSupervisor:
                 f"this supervisor already has a child named {name!r}; stop it or pick another name"
             )
         member = _Member(make_child(self._incarnations.last(name)), name, restart)
-        self._newcomers.add(member)
+        self._starting.add(member)
         if name is not None:
             self._names.add(name)
         try:
-            await self._nursery.start(self._keep, member, name=member.child.label)
+            await self._nursery.start(self._run_member, member, name=member.child.label)
         finally:
-            if member in self._newcomers:
+            if member in self._starting:
                 self._forget(member)
         return member.child.ref
 
-    async def _keep(self, member: _Member, task_status: trio.TaskStatus[None]) -> None:
+    async def _run_member(self, member: _Member, task_status: trio.TaskStatus[None]) -> None:
         member.spawning = task_status
         del task_status
         started = MethodType(self._note_start, member)  # a quarter the size of a closure or a `partial`
@@ -159,7 +159,7 @@ class BaseSupervisor:
                 cause = Killed()
                 with member.attempt:
                     cause = await member.child.run(order.delay, started)
-                if member in self._newcomers:
+                if member in self._starting:
                     raise SpawnFailed(f"the supervisor's block ended while {member.child.label} was starting")
                 member.attempt = trio.CancelScope()
                 self._note_death(member, cause)
@@ -177,8 +177,8 @@ class BaseSupervisor:
     def _note_start(self, member: _Member, incarnation: int) -> None:
         member.incarnation, member.running = incarnation, True
         self._incarnations.note(member.name, incarnation)
-        if member in self._newcomers:
-            self._newcomers.remove(member)
+        if member in self._starting:
+            self._starting.remove(member)
             self._members[member] = None
             self._plan.add(member, member.restart)
             self._announce("started", member)
@@ -220,7 +220,7 @@ class BaseSupervisor:
 
     def _forget(self, member: _Member) -> None:
         self._members.pop(member, None)
-        self._newcomers.discard(member)
+        self._starting.discard(member)
         self._names.discard(member.name or "")
 
     def _announce(
@@ -246,8 +246,8 @@ class BaseSupervisor:
                     # Held back, so that the nursery lets the children stop in order.
                     self._failures.append(error)
                 finally:
-                    for newcomer in self._newcomers:
-                        newcomer.attempt.cancel()
+                    for starting in self._starting:
+                        starting.attempt.cancel()
                     self._carry_out(self._plan.close())
         except trio.Cancelled:
             # As in `open_nursery`, a failure outranks cancellation.
@@ -280,7 +280,7 @@ class Supervisor(BaseSupervisor):
 
         def make_child(last: int) -> Child:
             return LocalRecord(
-                self._site, *parts, name=name, ancestors=self._ancestors, last_incarnation=last
+                self._host, *parts, name=name, ancestors=self._ancestors, last_incarnation=last
             )
 
         return cast(A, await self._supervise(make_child, name, restart))

@@ -10,7 +10,7 @@ from actors._base.causes import Stalled
 from actors._calls.chains import chains, extend_chain
 from actors._calls.trace import current_trace
 from actors._local.incoming import Request
-from actors._transport.messages import TELL
+from actors._transport.messages import TELL_REQUEST
 
 if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("actors")
 
 
-class Pacer:
+class BurstTimer:
     """Lets a task that never waits run on in bursts, without starving the links."""
 
     __slots__ = ("_since", "_steps")
@@ -62,16 +62,16 @@ class Interruptible:
             self._ended.set()
 
     async def _watch(self, label: str, ended: trio.Event) -> None:
-        site = self._mailbox.cell.site
-        with trio.move_on_after(site.limits.stall_timeout):
+        host = self._mailbox.actor.actor_host
+        with trio.move_on_after(host.limits.stall_timeout):
             await ended.wait()
             return
-        stack = _format_stack(self._task) + self._mailbox.cell.format_stacks()
+        stack = _format_stack(self._task) + self._mailbox.actor.format_stacks()
         logger.error(
-            "%s is still running %g s after it was cancelled:\n%s", label, site.limits.stall_timeout, stack
+            "%s is still running %g s after it was cancelled:\n%s", label, host.limits.stall_timeout, stack
         )
-        if site.on_stall is not None:
-            site.on_stall(Stalled(stack))
+        if host.on_stall is not None:
+            host.on_stall(Stalled(stack))
 
 
 async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.lowlevel.Task) -> None:
@@ -79,7 +79,7 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
     if arguments is None:
         return
     method = request.method
-    chains[task] = extend_chain(request.chain, mailbox.cell.id, turn, method.label)
+    chains[task] = extend_chain(request.chain, mailbox.actor.id, turn, method.label)
     running = Interruptible(mailbox, task)
     request.on_cancel = running.interrupt
     result = None
@@ -97,8 +97,8 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
 
 
 def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> None:
-    if request.kind == TELL:
-        mailbox.cell.crash(error)
+    if request.kind == TELL_REQUEST:
+        mailbox.actor.crash(error)
     else:
         request.raised(error)
 

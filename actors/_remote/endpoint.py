@@ -12,33 +12,33 @@ from typing import Any, TypeVar
 import trio
 
 from actors._base.addresses import Address, Location, Service
-from actors._base.bounded_dict import Recent
+from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import NodeLost, ProcessExited
 from actors._base.errors import ActorUnreachable
 from actors._base.limits import Limits
-from actors._base.nurseries import open_nursery, open_outlasting
+from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._calls.actor import Actor
-from actors._calls.calling import Target
+from actors._calls.calling import CallTarget
 from actors._calls.descriptions import Description
-from actors._calls.outgoing import Channel, Outgoing
+from actors._calls.outgoing import CallChannel, Outgoing
 from actors._calls.refs import make_ref, target_of
-from actors._calls.scope import current_cell
-from actors._local.host import Site, current_site
+from actors._calls.scope import current_actor
+from actors._local.host import ActorHost, current_actor_host
 from actors._local.loopback import Loopback
-from actors._local.running_actor import Cell
+from actors._local.running_actor import RunningActor
 from actors._local.supervisor import open_supervisor
 from actors._remote.link import GAVE_UP, Link
-from actors._remote.reconnector import Reach, Upkeep
-from actors._remote.registry import REGISTRY, Registry
-from actors._remote.targets import CLOSED, RemoteRoute, ServiceTarget
-from actors._transport.frames import Broken, HostLoop
-from actors._transport.handshake import Greeting, Hello, Welcome, greet
+from actors._remote.reconnector import Reachability, Reconnector
+from actors._remote.registry import REGISTRY_SERVICE, Registry
+from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, ServiceTarget
+from actors._transport.frames import ConnectionBroken, HostLoop
+from actors._transport.handshake import Hello, ServerHandshake, Welcome, client_handshake
 from actors._transport.network import Network, TcpNetwork
-from actors._transport.pending_handshakes import Lobby
-from actors._transport.started_calls import DeathNotice, Marks, Started
+from actors._transport.pending_handshakes import PendingHandshakes
+from actors._transport.started_calls import DeathNotice, StartedCalls, StartedCallsSnapshot
 from actors._transport.tls import Tls
 from actors._transport.websocket import open_websocket
-from actors._values.references import Reference
+from actors._values.references import RefBase
 
 logger = logging.getLogger("actors")
 
@@ -57,10 +57,10 @@ class Endpoint:
         address: Address,
         token: str,
         limits: Limits,
-        marks: Marks,
+        started_calls: StartedCalls,
         tls: Tls | None,
     ) -> None:
-        self.site: Site = current_site()
+        self.actor_host: ActorHost = current_actor_host()
         self.network = network
         self.address = address
         self.token = token
@@ -68,31 +68,33 @@ class Endpoint:
         self.limits = limits
         self.service_timeout = limits.restart_timeout
         """How long a call waits for a service that is down."""
-        self.marks = marks
+        self.started_calls = started_calls
         self.host_loop: HostLoop | None = None
         """Set it if Trio is a guest on this loop, and new connections are served from there."""
         self.closed = False
-        self.target_kinds: dict[str, Callable[[Description], Target]] = {
+        self.target_kinds: dict[str, Callable[[Description], CallTarget]] = {
             "actor": self._restore_route,
             "service": self._restore_service,
         }
         self._nursery = nursery
         self._context = contextvars.copy_context()
-        self._context.run(current_cell.set, None)
+        self._context.run(current_actor.set, None)
         self._loopback = Loopback(self)
-        self._upkeeps: dict[str | None, Upkeep] = {}
+        self._reconnectors: dict[str | None, Reconnector] = {}
         self._sessions = itertools.count(1)
-        self._departed: Recent[str | None, DeathNotice] = Recent(4096)
-        self._lost_nodes: Recent[str | None, DeathNotice] = Recent(4096)
-        self._identities: Recent[str, Address] = Recent(64)
+        self._departed: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
+        self._lost_nodes: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
+        self._identities: BoundedDict[str, Address] = BoundedDict(64)
         self._published: dict[str, str] = {}
         self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
         self._services = weakref.WeakValueDictionary[Service, ServiceTarget]()
-        self._lobby = Lobby()
+        self._handshakes = PendingHandshakes()
+
+    site = property(lambda self: self.actor_host)  # For stored notebook code, as in `ActorHost`.
 
     @property
     def registry(self) -> Service:
-        return Service(self.address, REGISTRY)
+        return Service(self.address, REGISTRY_SERVICE)
 
     def publish(self, name: str, ref: Actor) -> None:
         """Let other processes reach an actor of this one as `Service(address, name)`."""
@@ -109,33 +111,39 @@ class Endpoint:
             route = self._routes[id] = RemoteRoute(self, id, label, home)
         return route
 
-    def open_channel(self, id: str, label: str, location: Location) -> Channel:
-        self.shun(location.lost_nodes)
+    def open_channel(self, id: str, label: str, location: Location) -> CallChannel:
+        self.block_nodes(location.lost_nodes)
         peer = location.address or self.address
         notice = self._lost_nodes.get(peer.node)
         outgoing = self.outgoing_to(peer) if notice is None else self._closed_outgoing(peer, notice)
-        return Channel(outgoing, id, label, location.window)
+        return CallChannel(outgoing, id, label, location.window)
 
-    def shun(self, nodes: tuple[str, ...]) -> None:
+    def block_nodes(self, nodes: tuple[str, ...]) -> None:
         """Call no actor on these dead nodes again, even if it answers, and fail the calls pending there."""
         for node in nodes:
             if self._lost_nodes.get(node) is None:
                 self._lost_nodes.put(node, notice := DeathNotice(NodeLost(node)))
-                for link in [each.link for each in self._upkeeps.values() if each.link.peer.node == node]:
+                for link in [
+                    each.link for each in self._reconnectors.values() if each.link.peer.node == node
+                ]:
                     link.close(notice)
 
     def outgoing_to(self, peer: Address) -> Outgoing:
         if peer.id == self.address.id:
             return self._loopback.outgoing
-        if peer.id in self._upkeeps:
-            return self._upkeeps[peer.id].link.outgoing
-        verdict = CLOSED if self.closed else self._departed.get(peer.id)
-        return self._add_link(peer).outgoing if verdict is None else self._closed_outgoing(peer, verdict)
+        if peer.id in self._reconnectors:
+            return self._reconnectors[peer.id].link.outgoing
+        close_reason = ENDPOINT_CLOSED if self.closed else self._departed.get(peer.id)
+        return (
+            self._add_link(peer).outgoing
+            if close_reason is None
+            else self._closed_outgoing(peer, close_reason)
+        )
 
-    def reach(self, peer: Address) -> Reach:
+    def reach(self, peer: Address) -> Reachability:
         """How contact with `peer` stands. Asking keeps a link to it open."""
         self.outgoing_to(peer)
-        return self._upkeeps[peer.id].reach if peer.id in self._upkeeps else "refused"
+        return self._reconnectors[peer.id].reach if peer.id in self._reconnectors else "refused"
 
     async def identify(self, url: str) -> Address:
         """The process that answers at `url`. Raises ActorUnreachable or Unauthorized.
@@ -143,15 +151,15 @@ class Endpoint:
         The former has a `__cause__` only if something there accepted the connection.
         """
         known = self.address if url == self.address.url else self._identities.get(url)
-        if known is not None and (known is self.address or known.id in self._upkeeps):
+        if known is not None and (known is self.address or known.id in self._reconnectors):
             return known
         deadline = trio.current_time() + self.limits.handshake_timeout
         try:
             with trio.fail_at(deadline):
                 stream = await self.network.connect(url)
             async with open_websocket(stream, url, deadline, self.tls) as websocket:
-                welcome = await greet(websocket, self.token, url, Hello(self.address))
-        except Broken as error:
+                welcome = await client_handshake(websocket, self.token, url, Hello(self.address))
+        except ConnectionBroken as error:
             raise ActorUnreachable(url, False, str(error)) from error
         except (OSError, trio.TooSlowError) as error:
             reason = "nothing is listening" if isinstance(error, ConnectionRefusedError) else str(error)
@@ -166,19 +174,19 @@ class Endpoint:
                 if (channel := route.ready()) is not None and channel.busy:
                     nursery.start_soon(route.flush)
 
-    def count_unanswered(self, actor: str) -> int:
-        return sum(each.link.outgoing.count_unanswered(actor) for each in self._upkeeps.values())
+    def count_unanswered(self, actor_id: str) -> int:
+        return sum(each.link.outgoing.count_unanswered(actor_id) for each in self._reconnectors.values())
 
-    def find_cell(self, actor: str) -> Cell | None:
-        return self.site.cells.get(self._published.get(actor, actor))
+    def find_running_actor(self, actor_id: str) -> RunningActor | None:
+        return self.actor_host.running_actors.get(self._published.get(actor_id, actor_id))
 
-    def restore(self, description: list[Any]) -> Reference:
-        return self.site.restore(description, self)
+    def restore(self, description: list[Any]) -> RefBase:
+        return self.actor_host.restore(description, self)
 
-    def forget(self, link: Link, verdict: DeathNotice | str) -> None:
-        del self._upkeeps[link.peer.id]
-        if isinstance(verdict, DeathNotice):
-            self._departed.put(link.peer.id, DeathNotice(verdict.cause))
+    def forget(self, link: Link, close_reason: DeathNotice | str) -> None:
+        del self._reconnectors[link.peer.id]
+        if isinstance(close_reason, DeathNotice):
+            self._departed.put(link.peer.id, DeathNotice(close_reason.cause))
 
     def _restore_route(self, description: Description) -> RemoteRoute:
         assert description.home is not None
@@ -197,15 +205,15 @@ class Endpoint:
             target = self._services[service] = ServiceTarget(self, service, _SERVICE_WINDOW)
         return target
 
-    def _closed_outgoing(self, peer: Address, verdict: DeathNotice | str) -> Outgoing:
+    def _closed_outgoing(self, peer: Address, close_reason: DeathNotice | str) -> Outgoing:
         outgoing = Link(self, peer, 0).outgoing
-        outgoing.close(verdict)
+        outgoing.close(close_reason)
         return outgoing
 
     def _add_link(self, peer: Address) -> Link:
-        upkeep = self._upkeeps[peer.id] = Upkeep(self, Link(self, peer, next(self._sessions)))
-        self._start_task(upkeep.run)
-        return upkeep.link
+        reconnector = self._reconnectors[peer.id] = Reconnector(self, Link(self, peer, next(self._sessions)))
+        self._start_task(reconnector.run)
+        return reconnector.link
 
     def _start_task(self, function: Callable[..., Any], *args: object) -> None:
         self._context.run(self._nursery.start_soon, function, *args)
@@ -213,11 +221,11 @@ class Endpoint:
     async def _serve(self, listener: trio.abc.Listener[trio.abc.Stream]) -> None:
         try:
             async with open_supervisor() as supervisor:
-                self.publish(REGISTRY, await supervisor.spawn(Registry, self, name=REGISTRY))
+                self.publish(REGISTRY_SERVICE, await supervisor.spawn(Registry, self, name=REGISTRY_SERVICE))
                 while True:
-                    await self._lobby.make_room()
+                    await self._handshakes.make_room()
                     try:
-                        self._start_task(self._answer, await listener.accept(), self._lobby.enter())
+                        self._start_task(self._answer, await listener.accept(), self._handshakes.enter())
                     except OSError as error:
                         logger.error("cannot accept a connection: %s", error)
                         await trio.sleep(0.1)
@@ -229,26 +237,26 @@ class Endpoint:
         try:
             with place:
                 async with open_websocket(stream, None, deadline, self.tls) as websocket:
-                    greeting = Greeting(websocket, self.token)
+                    greeting = ServerHandshake(websocket, self.token)
                     link = self._link_for(await greeting.receive())
-                    self._lobby.leave(place)
+                    self._handshakes.leave(place)
                     await greeting.answer(Welcome(self.address, link.session if link else None))
                     if link is not None:
                         await link.carry(websocket, we_dialled=False)
         except Exception as error:
             # Whatever a stranger sends, and whatever it provokes, costs only that connection.
             logger.log(
-                logging.DEBUG if isinstance(error, Broken) else logging.WARNING,
+                logging.DEBUG if isinstance(error, ConnectionBroken) else logging.WARNING,
                 "dropped a connection: %r",
                 error,
             )
         finally:
-            self._lobby.leave(place)
+            self._handshakes.leave(place)
 
     def _link_for(self, hello: Hello) -> Link | None:
         if hello.recipient != self.address.id or self.closed:
             return None
-        link = self._upkeeps[hello.sender.id].link if hello.sender.id in self._upkeeps else None
+        link = self._reconnectors[hello.sender.id].link if hello.sender.id in self._reconnectors else None
         if link is not None and link.peer_session not in (None, hello.session):
             if hello.session < (link.peer_session or 0):
                 return None
@@ -265,10 +273,10 @@ class Endpoint:
 
     async def _say_goodbye(self) -> None:
         self.closed = True
-        links = [upkeep.link for upkeep in self._upkeeps.values()]
+        links = [reconnector.link for reconnector in self._reconnectors.values()]
         for link in links:
             link.stop_listening()
-        notice = DeathNotice(ProcessExited(), Started.read(self.marks.memory))
+        notice = DeathNotice(ProcessExited(), StartedCallsSnapshot.read(self.started_calls.memory))
         # Each link gives up after the flush timeout unless its peer is reading; this bounds a slow one.
         with trio.move_on_after(self.limits.restart_timeout, shield=True):
             async with open_nursery() as nursery:
@@ -286,25 +294,31 @@ async def open_endpoint(
     id: str | None = None,
     witness: Address | None = None,
     limits: Limits | None = None,
-    marks: memoryview | None = None,
+    started_calls: memoryview | None = None,
     tls: Tls | None = None,
 ) -> AsyncIterator[Endpoint]:
     """Listen for other processes that hold `token`. Links keep working while the block is cancelled.
 
-    `marks` is `MARKS_SIZE` bytes shared with `witness`, in which calls are marked as they start.
+    `started_calls` is memory that is shared with `witness`, in which calls are noted as they start.
     With `tls`, it neither accepts nor makes a connection in plain text.
     """
     if not token:
         raise ValueError("the token must not be empty")
     network = network or TcpNetwork()
-    site = current_site()
+    actor_host = current_actor_host()
     listener, url = await network.listen(host, port)
-    id = id or site.new_id()
+    id = id or actor_host.new_id()
     try:
-        async with open_outlasting() as nursery:
-            address = Address(url if tls is None else tls.secure_url(url), id, site.node, witness)
-            site.endpoints[id] = endpoint = Endpoint(
-                nursery, network, address, token, limits or site.limits, Marks(marks), tls
+        async with open_shielded_nursery() as nursery:
+            address = Address(url if tls is None else tls.secure_url(url), id, actor_host.node, witness)
+            actor_host.endpoints[id] = endpoint = Endpoint(
+                nursery,
+                network,
+                address,
+                token,
+                limits or actor_host.limits,
+                StartedCalls(started_calls),
+                tls,
             )
             endpoint._start_task(endpoint._serve, listener)
             try:
@@ -312,5 +326,5 @@ async def open_endpoint(
             finally:
                 await endpoint._say_goodbye()
     finally:
-        site.endpoints.pop(id, None)
+        actor_host.endpoints.pop(id, None)
         await trio.aclose_forcefully(listener)

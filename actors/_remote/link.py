@@ -9,13 +9,22 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors._base.addresses import Address
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.nurseries import open_trio_background
 from actors._calls.outgoing import Outgoing
 from actors._local.incoming import Incoming
 from actors._transport.frames import Frames
-from actors._transport.messages import CALL, CANCEL, CHUNK, GOODBYE, ITEM, RESULT, ProtocolError, WireMessage
-from actors._transport.session import Session
+from actors._transport.messages import (
+    CALL_REQUEST,
+    CANCEL,
+    CHUNK,
+    GOODBYE,
+    ITEM,
+    RESULT,
+    ProtocolError,
+    WireMessage,
+)
+from actors._transport.session import LinkSession
 from actors._transport.started_calls import DeathNotice
 from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
@@ -39,21 +48,21 @@ class Link:
         self.peer_session: int | None = None
         self.outgoing = Outgoing(self, endpoint, f"{endpoint.address.id}/{session}")
         self.outgoing.set_connected(False)
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         """Notified when a connection comes or goes, and when the link closes."""
         self.websocket: WebSocket | None = None
         self.heard = False
         """Set whenever a whole frame arrives."""
         self.we_dialled = True
         self._endpoint = endpoint
-        self._incoming = Incoming(self, endpoint, endpoint.marks)
-        self._session = Session()
+        self._incoming = Incoming(self, endpoint, endpoint.started_calls)
+        self._session = LinkSession()
         self._idle_writer: trio.lowlevel.Task | None = None
         self._flush_is_due = False
 
     @property
     def closed(self) -> bool:
-        return self.outgoing.verdict is not None
+        return self.outgoing.close_reason is not None
 
     @trio.lowlevel.enable_ki_protection  # Ctrl-C must not come between taking a frame and writing it.
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
@@ -62,8 +71,8 @@ class Link:
         kind = message[0]
         # Holding a message back pays only if others are likely to join it.
         is_alone = (
-            len(self.outgoing.exchanges) == 1
-            if kind == CALL
+            len(self.outgoing.pending) == 1
+            if kind == CALL_REQUEST
             else kind == RESULT and not self._incoming.requests
         )
         if is_alone or len(session.ready) == _WORTH_A_FRAME:
@@ -112,15 +121,15 @@ class Link:
                 self.outgoing.set_connected(False)
                 self.changes.notify()
 
-    def close(self, verdict: DeathNotice | str) -> None:
-        """Fail our calls with `verdict`, and cancel the peer's."""
+    def close(self, close_reason: DeathNotice | str) -> None:
+        """Fail our calls with `close_reason`, and cancel the peer's."""
         if self.closed:
             return
-        self._endpoint.forget(self, verdict)
+        self._endpoint.forget(self, close_reason)
         self._incoming.close()
-        self.outgoing.close(verdict)
+        self.outgoing.close(close_reason)
         self._session.close()
-        self._session = Session()
+        self._session = LinkSession()
         if self.websocket is not None:
             self.websocket.scope.cancel()
         self.changes.notify()
@@ -149,7 +158,7 @@ class Link:
 
     def _deliver(self, websocket: WebSocket) -> None:
         frames, session = websocket.frames, self._session
-        while frames.messages and self.websocket is websocket and self.outgoing.verdict is None:
+        while frames.messages and self.websocket is websocket and self.outgoing.close_reason is None:
             self.heard = True
             try:
                 for message in session.receive(
@@ -172,7 +181,7 @@ class Link:
         elif kind < CHUNK:
             if not isinstance(message[3], bytes):
                 raise ProtocolError("a reply is malformed")  # It would fail later, in the caller's task.
-            if self.outgoing.verdict is None:
+            if self.outgoing.close_reason is None:
                 self.outgoing.receive(message)
         elif kind == GOODBYE:
             self.close(_NOTICE.decode(message[2]))

@@ -8,33 +8,33 @@ from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
 from actors._base.errors import ActorError, Unauthorized
 from actors._base.nurseries import open_trio_background
-from actors._remote.death_reporter import WITNESS, Witness
+from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter
 from actors._remote.link import GAVE_UP, Link
-from actors._remote.targets import CLOSED
-from actors._transport.frames import Broken
-from actors._transport.handshake import Hello, greet
+from actors._remote.targets import ENDPOINT_CLOSED
+from actors._transport.frames import ConnectionBroken
+from actors._transport.handshake import Hello, client_handshake
 from actors._transport.started_calls import DeathNotice
 from actors._transport.websocket import open_websocket
 
 if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
 
-Reach: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
+Reachability: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
 """How far the latest dial got. A mute peer accepted the connection and said nothing, as a stalled
 process does; a refused dial found its host up and the process not there."""
 
 
-class Upkeep:
+class Reconnector:
     def __init__(self, endpoint: "Endpoint", link: Link) -> None:
         self.link = link
         self._endpoint = endpoint
-        self._dial_reach: Reach = "unknown"
+        self._dial_reach: Reachability = "unknown"
         self._trouble = "it does not answer"
         self._suspect = False
         self._seconds_down = 0.0
 
     @property
-    def reach(self) -> Reach:
+    def reach(self) -> Reachability:
         return self._dial_reach if self.link.websocket is None else "connected"
 
     async def run(self) -> None:
@@ -47,7 +47,7 @@ class Upkeep:
                     nursery.start_soon(self._keep_asking)
                 await link.changes.wait_until(lambda: link.closed)
         finally:
-            link.close(CLOSED)
+            link.close(ENDPOINT_CLOSED)
 
     async def _keep_time(self) -> None:
         # Time is counted in ticks, so that a pause of our own is not held against the peer.
@@ -108,7 +108,7 @@ class Upkeep:
             self._dial_reach = "mute"
             async with open_websocket(stream, peer.url, deadline, endpoint.tls) as websocket:
                 hello = Hello(endpoint.address, peer.id, link.session, link.peer_session)
-                welcome = await greet(websocket, endpoint.token, peer.url, hello)
+                welcome = await client_handshake(websocket, endpoint.token, peer.url, hello)
                 if welcome.sender.id != peer.id:
                     self._note_replaced()
                 elif welcome.session is None or link.peer_session not in (None, welcome.session):
@@ -116,7 +116,7 @@ class Upkeep:
                 else:
                     link.pair_with(welcome.session)
                     await link.carry(websocket, we_dialled=True)
-        except Broken as error:
+        except ConnectionBroken as error:
             self._trouble = str(error)
         except (ConnectionRefusedError, Unauthorized) as error:
             self._dial_reach, self._trouble = "refused", str(error)
@@ -147,15 +147,15 @@ class Upkeep:
 
     async def _ask(self, address: Address) -> None:
         link = self.link
-        witness = self._endpoint.service(Witness, Service(address, WITNESS))
+        witness = self._endpoint.service(DeathReporter, Service(address, DEATH_REPORTER_SERVICE))
         while True:
             try:
-                fate = await witness.fate(link.peer, link.outgoing.abandoned())
+                status = await witness.process_status(link.peer, link.outgoing.abandoned())
             except ActorError:
                 await trio.sleep(self._endpoint.limits.heartbeat_interval)
                 continue
-            if isinstance(fate, DeathNotice):
-                link.close(fate)
-            elif fate == "stalled":
+            if isinstance(status, DeathNotice):
+                link.close(status)
+            elif status == "stalled":
                 # Slow is not unreachable: its callers decide how long to wait.
                 self._seconds_down = 0

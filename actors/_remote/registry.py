@@ -10,20 +10,20 @@ from actors._base.causes import Cause
 from actors._base.errors import ActorError, ActorNotFound, RemoteError
 from actors._calls.actor import Actor
 from actors._calls.decorators import idempotent
-from actors._local.inspection import Snapshot, take_snapshot
-from actors._local.readings import Reading, take_reading
-from actors._local.records import Record, Summary
+from actors._local.inspection import ProcessSnapshot, take_snapshot
+from actors._local.readings import MetricsReading, read_metrics
+from actors._local.records import ActorRecord, ActorSummary
 
 if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
 
-REGISTRY = "registry"
+REGISTRY_SERVICE = "registry"
 
 
-class Keeper(Actor, concurrency=1_000_000, grace=0):
+class ActorRegistry(Actor, concurrency=1_000_000, grace=0):
     """Subclasses implement `find_record`. Most calls here are long waits, hence the concurrency."""
 
-    def find_record(self, id: str) -> Record | None:
+    def find_record(self, id: str) -> ActorRecord | None:
         raise NotImplementedError
 
     @idempotent
@@ -46,21 +46,21 @@ class Keeper(Actor, concurrency=1_000_000, grace=0):
     async def kill(self, id: str, incarnation: int | None) -> Cause:
         return await self._record(id).kill(incarnation)
 
-    def _record(self, id: str) -> Record:
+    def _record(self, id: str) -> ActorRecord:
         record = self.find_record(id)
         if record is None:
             raise ActorNotFound(f"actor {id} is unknown: it ended long ago, or belongs to another cluster")
         return record
 
 
-class Registry(Keeper):
+class Registry(ActorRegistry):
     """Every endpoint has one, for the actors that its own process supervises."""
 
     def __init__(self, endpoint: "Endpoint") -> None:
         self._endpoint = endpoint
 
-    def find_record(self, id: str) -> Record | None:
-        return self._endpoint.site.find_record(id)
+    def find_record(self, id: str) -> ActorRecord | None:
+        return self._endpoint.actor_host.find_record(id)
 
     @idempotent
     async def locate(self, id: str, after: int) -> Location | Cause:
@@ -68,16 +68,16 @@ class Registry(Keeper):
         return replace(found, address=self._endpoint.address) if isinstance(found, Location) else found
 
     @idempotent
-    async def summarize(self) -> list[Summary]:
-        return [record.summarize() for record in self._endpoint.site.records.values()]
+    async def summarize(self) -> list[ActorSummary]:
+        return [record.summarize() for record in self._endpoint.actor_host.records.values()]
 
     @idempotent
-    async def measure(self, actor: tuple[str, str] | None) -> Reading:
-        return take_reading(self._endpoint.site, actor)
+    async def measure(self, actor: tuple[str, str] | None) -> MetricsReading:
+        return read_metrics(self._endpoint.actor_host, actor)
 
     @idempotent
-    async def inspect(self, only: str | None) -> Snapshot:
-        return take_snapshot(self._endpoint.site, only)
+    async def inspect(self, only: str | None) -> ProcessSnapshot:
+        return take_snapshot(self._endpoint.actor_host, only)
 
     @idempotent
     async def count_unanswered(self, ids: list[str]) -> list[int]:
@@ -86,7 +86,7 @@ class Registry(Keeper):
 
 
 @contextmanager
-def own_errors() -> Iterator[None]:
+def unwrap_actor_errors() -> Iterator[None]:
     """Around calls to our own services, whose errors such as `NameTaken` are meant for the caller."""
     try:
         yield

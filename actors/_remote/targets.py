@@ -8,39 +8,44 @@ import trio
 from actors._base.addresses import Location, Service
 from actors._base.causes import Cause
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, EncodingError
-from actors._calls.calling import Attempts, Target
+from actors._calls.calling import CallAttempts, CallTarget
 from actors._calls.descriptions import Description
-from actors._calls.interface import Message
-from actors._calls.outgoing import Channel
-from actors._calls.scope import Scope
+from actors._calls.interface import CallerMethod
+from actors._calls.outgoing import CallChannel
+from actors._calls.scope import CallScope
 from actors._local.routes import Route
-from actors._remote.registry import Keeper, own_errors
-from actors._transport.messages import CALL
+from actors._remote.registry import ActorRegistry, unwrap_actor_errors
+from actors._transport.messages import CALL_REQUEST
 
 if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
 
 R = TypeVar("R")
 
-CLOSED = "this process has closed its connection; use refs inside the block that opened it"
+ENDPOINT_CLOSED = "this process has closed its connection; use refs inside the block that opened it"
 
 # No actor has this method, so it is refused on arrival, after everything sent before it.
-_BARRIER = Message("", cast(Any, None))
+_BARRIER = CallerMethod("", cast(Any, None))
 
 
-def describe_remote(
-    target: Target, kind: str, class_name: str, scope: Scope, home: Service, hint: Location | None = None
+def describe_remote_target(
+    target: CallTarget,
+    kind: str,
+    class_name: str,
+    scope: CallScope,
+    home: Service,
+    hint: Location | None = None,
 ) -> Description:
     """The description of a target whose scope is an endpoint."""
     endpoint = cast("Endpoint", target.scope)
-    if scope is not endpoint.site and cast("Endpoint", scope).token != endpoint.token:
+    if scope is not endpoint.actor_host and cast("Endpoint", scope).token != endpoint.token:
         raise EncodingError(f"the ref to {target.label} belongs to another cluster")
-    via = endpoint.address.id if scope is endpoint.site else None
+    via = endpoint.address.id if scope is endpoint.actor_host else None
     return Description(kind, target.id, target.label, class_name, home, hint, via)
 
 
 class RemoteRoute(Route):
-    """An actor whose record is with the `Keeper` at `home`."""
+    """An actor whose record is with the `ActorRegistry` at `home`."""
 
     def __init__(self, endpoint: "Endpoint", id: str, label: str, home: Service) -> None:
         super().__init__(endpoint, id, label)
@@ -48,9 +53,9 @@ class RemoteRoute(Route):
         """Where the sender of this ref last saw it, which saves asking, and works with the keeper down."""
         self._endpoint = endpoint
         self._home = home
-        self._keeper = endpoint.service(Keeper, home)
+        self._registry = endpoint.service(ActorRegistry, home)
 
-    async def choose(self, attempts: Attempts) -> Channel:
+    async def choose(self, attempts: CallAttempts) -> CallChannel:
         # A call to a stale hint is sent on, but a tell would be lost.
         if self.hint is not None and self.location is None and not attempts.one_way:
             hint, self.hint = self.hint, None
@@ -60,13 +65,13 @@ class RemoteRoute(Route):
         return await super().choose(attempts)
 
     def take_hint(self, hint: Location) -> None:
-        self._endpoint.shun(hint.lost_nodes)
+        self._endpoint.block_nodes(hint.lost_nodes)
         known = self.location or self.hint
         if known is None or (hint.incarnation > known.incarnation and self.ready() is None):
             self.forget_location()
             self.hint = hint
 
-    def open_channel(self, location: Location) -> Channel:
+    def open_channel(self, location: Location) -> CallChannel:
         return self._endpoint.open_channel(self.id, self.label, location)
 
     def forget_location(self) -> None:
@@ -74,22 +79,22 @@ class RemoteRoute(Route):
         self.location = self.hint = self._channel = None
 
     async def locate(self, after: int) -> Location | Cause:
-        return await self._ask(self._keeper.locate, after)
+        return await self._ask(self._registry.locate, after)
 
     async def wait_dead(self, incarnation: int | None) -> Cause:
         # By number, or a wait that is repeated after a break would be for whichever had started since.
-        found = await self._ask(self._keeper.latest_incarnation) if incarnation is None else incarnation
-        cause = await self._ask(self._keeper.wait_dead, found) if isinstance(found, int) else found
+        found = await self._ask(self._registry.latest_incarnation) if incarnation is None else incarnation
+        cause = await self._ask(self._registry.wait_dead, found) if isinstance(found, int) else found
         self.forget_location()
         return cause
 
     async def stop(self, wait: bool) -> None:
         await self.flush()
-        await self._ask(self._keeper.stop, wait)
+        await self._ask(self._registry.stop, wait)
         self.forget_location()
 
     async def kill(self, incarnation: int | None) -> Cause:
-        cause = await self._ask(self._keeper.kill, incarnation)
+        cause = await self._ask(self._registry.kill, incarnation)
         self.forget_location()
         return cause
 
@@ -97,26 +102,28 @@ class RemoteRoute(Route):
         """Let our tells arrive, before a stop that takes another road can overtake them."""
         channel = self.ready()
         if channel is not None and channel.busy:
-            barrier = channel.send(CALL, _BARRIER, (), b"")
+            barrier = channel.send(CALL_REQUEST, _BARRIER, (), b"")
             try:
                 with trio.move_on_after(self._endpoint.limits.flush_timeout):
                     await barrier.wait()
             finally:
                 barrier.abandon()
 
-    def describe(self, class_name: str, scope: Scope) -> Description:
+    def describe(self, class_name: str, scope: CallScope) -> Description:
         hint = self.location if self.ready() else self.hint
-        return describe_remote(self, "actor", class_name, scope, self._home, hint)
+        return describe_remote_target(self, "actor", class_name, scope, self._home, hint)
 
     def _was_only_cut_off(self) -> bool:
         """If so it is worth dialling again, as its keeper may be down, and its witness tells of a death."""
         address, channel = self.location and self.location.address, self._channel
-        return bool(address and address.witness and channel and isinstance(channel.outgoing.verdict, str))
+        return bool(
+            address and address.witness and channel and isinstance(channel.outgoing.close_reason, str)
+        )
 
     async def _ask(self, question: Callable[..., Awaitable[R]], *arguments: Any) -> R | Cause:
         while True:
             try:
-                with own_errors():
+                with unwrap_actor_errors():
                     return await question(self.id, *arguments)
             except ActorUnreachable as error:
                 raise ActorUnreachable(self.label, False, f"cannot ask where it is: {error.reason}") from None
@@ -126,7 +133,7 @@ class RemoteRoute(Route):
                     return error.cause
 
 
-class ServiceTarget(Target):
+class ServiceTarget(CallTarget):
     """Whichever incarnation is published under a name, waiting a bounded time for there to be one."""
 
     is_metered = False  # Services are the runtime's, and their labels come and go with processes.
@@ -137,13 +144,13 @@ class ServiceTarget(Target):
         self._endpoint = endpoint
         self._service = service
         self._window = window
-        self._channel: Channel | None = None
+        self._channel: CallChannel | None = None
 
-    def ready(self) -> Channel | None:
+    def ready(self) -> CallChannel | None:
         channel = self._channel
         return channel if channel is not None and channel.usable else None
 
-    async def choose(self, attempts: Attempts) -> Channel:
+    async def choose(self, attempts: CallAttempts) -> CallChannel:
         endpoint, address = self._endpoint, self._service.address
         patience = endpoint.service_timeout
         attempts.deadline = attempts.deadline or trio.current_time() + patience
@@ -152,7 +159,7 @@ class ServiceTarget(Target):
             await trio.sleep(min(0.5, 0.01 * attempts.count))
             while address.id is None:
                 if endpoint.closed:
-                    raise ActorUnreachable(self.label, attempts.may_have_run > 0, CLOSED)
+                    raise ActorUnreachable(self.label, attempts.may_have_run > 0, ENDPOINT_CLOSED)
                 try:
                     address = await endpoint.identify(address.url)
                 except ActorUnreachable as error:
@@ -160,14 +167,14 @@ class ServiceTarget(Target):
                     await trio.sleep(0.1)
             if (channel := self.ready()) is None:
                 outgoing = endpoint.outgoing_to(address)
-                self._channel = channel = Channel(outgoing, self._service.name, self.label, self._window)
+                self._channel = channel = CallChannel(outgoing, self._service.name, self.label, self._window)
             return channel
         raise ActorUnreachable(self.label, attempts.may_have_run > 0, f"{reason}, after {patience:g} s")
 
-    def failed(self, channel: Channel, error: ActorError) -> bool:
-        if channel.outgoing.verdict is None:
+    def failed(self, channel: CallChannel, error: ActorError) -> bool:
+        if channel.outgoing.close_reason is None:
             return isinstance(error, ActorDied)
         return self._service.address.id is None and not self._endpoint.closed
 
-    def describe(self, class_name: str, scope: Scope) -> Description:
-        return describe_remote(self, "service", class_name, scope, self._service)
+    def describe(self, class_name: str, scope: CallScope) -> Description:
+        return describe_remote_target(self, "service", class_name, scope, self._service)

@@ -20,7 +20,7 @@ _READ_BYTES = 256 * 1024
 _BINARY, _CONT, _TEXT = Opcode.BINARY, Opcode.CONT, Opcode.TEXT
 
 
-class Broken(Exception):
+class ConnectionBroken(Exception):
     """The connection is over, or never began."""
 
 
@@ -71,7 +71,7 @@ class Frames:
             if frame.opcode is _BINARY and frame.fin:
                 self.messages.append(frame.data)  # type: ignore[arg-type]
             elif frame.opcode is _TEXT:
-                raise Broken("it sent text")
+                raise ConnectionBroken("it sent text")
             elif frame.opcode is _BINARY or frame.opcode is _CONT:
                 self._fragments += frame.data
                 if frame.fin:
@@ -86,7 +86,7 @@ class Frames:
 
     def check_open(self) -> None:
         if self._over:
-            raise Broken("the connection broke")
+            raise ConnectionBroken("the connection broke")
 
     @property
     def is_backed_up(self) -> bool:
@@ -113,7 +113,7 @@ class Frames:
         self._draining = False
 
     async def pump(self, deliver: Callable[[], None], host_loop: HostLoop | None) -> None:
-        """Call `deliver` whenever there may be `messages`, until the connection is `Broken`."""
+        """Call `deliver` whenever there may be `messages`, until the connection is `ConnectionBroken`."""
         deliver()
         self.check_open()
         if self.fd is not None and host_loop is not None:

@@ -15,7 +15,7 @@ from typing import cast
 
 from actors._base.addresses import Address
 from actors._base.errors import EncodingError, Unauthorized
-from actors._transport.frames import Broken
+from actors._transport.frames import ConnectionBroken
 from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
 
@@ -47,10 +47,12 @@ _HELLO = ValueCodec(Hello, "hello")
 _WELCOME = ValueCodec(Welcome, "welcome")
 
 
-async def greet(websocket: WebSocket, token: str, url: str, hello: Hello) -> Welcome:
+async def client_handshake(websocket: WebSocket, token: str, url: str, hello: Hello) -> Welcome:
     challenge = await websocket.receive_message()
     if challenge[:1] != _VERSION or len(challenge) != 1 + _SIZE:
-        raise Broken(f"it does not speak protocol {PROTOCOL_VERSION}; run the same release on both ends")
+        raise ConnectionBroken(
+            f"it does not speak protocol {PROTOCOL_VERSION}; run the same release on both ends"
+        )
     nonce = secrets.token_bytes(_SIZE)
     context = challenge[1:] + nonce + websocket.fingerprint
     await websocket.send_message(_VERSION + nonce + _sign(token, b"client" + context, _HELLO.encode(hello)))
@@ -60,7 +62,7 @@ async def greet(websocket: WebSocket, token: str, url: str, hello: Hello) -> Wel
     return cast(Welcome, _decode(_WELCOME, "welcome", body))
 
 
-class Greeting:
+class ServerHandshake:
     """The server's side: `receive`, then `answer`."""
 
     def __init__(self, websocket: WebSocket, token: str) -> None:
@@ -75,7 +77,7 @@ class Greeting:
         body = _verify(self._token, b"client" + self._context, frame[1 + _SIZE :])
         if body is None or frame[:1] != _VERSION:
             await self._websocket.send_message(_REFUSAL)
-            raise Broken("it did not prove the token")
+            raise ConnectionBroken("it did not prove the token")
         return cast(Hello, _decode(_HELLO, "hello", body))
 
     async def answer(self, welcome: Welcome) -> None:
@@ -87,7 +89,7 @@ def _decode(codec: ValueCodec, what: str, body: bytes) -> object:
     try:
         return codec.decode(body)
     except EncodingError as error:
-        raise Broken(f"its {what} is malformed: {error}") from None
+        raise ConnectionBroken(f"its {what} is malformed: {error}") from None
 
 
 def _sign(token: str, context: bytes, body: bytes) -> bytes:

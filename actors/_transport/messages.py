@@ -6,9 +6,9 @@ from typing import Any, Protocol, TypeAlias
 WireMessage: TypeAlias = Sequence[Any]
 
 # Caller to callee: actor, method, chain, trace, payload.
-CALL = 0
-TELL = 1
-STREAM = 2
+CALL_REQUEST = 0
+TELL_REQUEST = 1
+STREAM_REQUEST = 2
 # Caller to callee: no fields; and how many more items may be sent.
 CANCEL = 3
 CREDIT = 4

@@ -18,7 +18,7 @@ class Network(Protocol):
 class TcpNetwork:
     async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
         await trio.lowlevel.checkpoint()
-        listening = bind(host, port)
+        listening = listening_socket(host, port)
         url = format_url("ws", host, listening.getsockname()[1])
         return trio.SocketListener(trio.socket.from_stdlib_socket(listening)), url
 
@@ -30,7 +30,7 @@ class TcpNetwork:
             raise (causes[0] if isinstance(causes[0], OSError) else error) from None
 
 
-def bind(host: str, port: int) -> socket.socket:
+def listening_socket(host: str, port: int) -> socket.socket:
     """A listening TCP socket."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=4096)

@@ -2,25 +2,25 @@
 
 import trio
 
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 
-_MAX_STRANGERS = 512
+_MAX_PENDING = 512
 _FAIR_CHANCE_SECONDS = 0.5
 
 
-class Lobby:
+class PendingHandshakes:
     """When it is full the oldest makes way, so that idle strangers cannot keep a real peer out."""
 
     def __init__(self) -> None:
         self._arrivals: dict[trio.CancelScope, float] = {}
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     async def make_room(self) -> None:
-        if len(self._arrivals) < _MAX_STRANGERS:
+        if len(self._arrivals) < _MAX_PENDING:
             return
         oldest, arrived = next(iter(self._arrivals.items()))
         with trio.move_on_at(arrived + _FAIR_CHANCE_SECONDS):
-            await self._changes.wait_until(lambda: len(self._arrivals) < _MAX_STRANGERS)
+            await self._changes.wait_until(lambda: len(self._arrivals) < _MAX_PENDING)
             return
         if oldest in self._arrivals:
             oldest.cancel()

@@ -12,8 +12,8 @@ from typing import Any
 import msgpack
 
 from actors._transport.messages import CHUNK, GOODBYE, RING_ANSWER, RING_OFFER, ProtocolError, WireMessage
-from actors._transport.transfers import CHUNK_SIZE, Arrivals, Departures, is_large
-from actors._values.packing import unpack
+from actors._transport.transfers import CHUNK_SIZE, IncomingTransfers, OutgoingTransfers, is_large
+from actors._values.packing import unpack_tree
 
 MAX_FRAME_SIZE = 5 * CHUNK_SIZE
 _ACKNOWLEDGE_AFTER_BYTES = 1024**2
@@ -21,7 +21,7 @@ _ACKNOWLEDGE_AFTER_BYTES = 1024**2
 _MAX_UNACKNOWLEDGED_BYTES = 4 * 1024**2
 
 
-class Session:
+class LinkSession:
     def __init__(self) -> None:
         self.acknowledged = 0
         """The last of our frames that the peer has."""
@@ -31,9 +31,9 @@ class Session:
         packer = msgpack.Packer(buf_size=1024)
         self._pack = packer.pack
         self._pack_array_header = packer.pack_array_header
-        self._departures = Departures(self._emit)
-        self._lanes = self._departures.lanes
-        self._arrivals = Arrivals(self._emit)
+        self._outgoing_transfers = OutgoingTransfers(self._emit)
+        self._lanes = self._outgoing_transfers.lanes
+        self._incoming_transfers = IncomingTransfers(self._emit)
         self._unacknowledged: deque[tuple[bytes, int]] = deque()
         """Each with how much had been written to the ring when it left."""
         self._unacknowledged_bytes = 0
@@ -58,29 +58,29 @@ class Session:
 
     def put(self, message: WireMessage, lane: Hashable | None) -> None:
         if lane is not None and (is_large(message[-1]) or lane in self._lanes):
-            self._departures.put(message, lane)
+            self._outgoing_transfers.put(message, lane)
         else:
             self.ready.append(self._pack(message))
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
-        return self._departures.withdraw(call_id, lane)
+        return self._outgoing_transfers.withdraw(call_id, lane)
 
     def request_heartbeat(self) -> None:
         self._heartbeat_due = True
-        self._departures.note_heartbeat()
+        self._outgoing_transfers.note_heartbeat()
 
     def rewind(self, *, may_share: bool = False) -> None:
         """A new connection has replaced the last. With `may_share`, it stays within this machine."""
         self._to_resend = deque(frame for frame, _ in self._unacknowledged)
         self._heartbeat_due = True
-        self._departures.may_share = may_share
+        self._outgoing_transfers.may_share = may_share
 
     def next_frame(self) -> bytes:
         if self._to_resend:
             return self._to_resend.popleft()
         parts = self._take_ready()
         if self._lanes and not self.ready and self._may_send_chunk():
-            self._departures.emit_chunks()
+            self._outgoing_transfers.emit_chunks()
             parts += self._take_ready()
         number = self.acknowledged + len(self._unacknowledged) + 1 if parts else 0
         pack = self._pack
@@ -88,9 +88,9 @@ class Session:
             (b"\x93", pack(number), pack(self._received), self._pack_array_header(len(parts)), *parts)
         )
         self._heartbeat_due = False
-        self._bytes_to_acknowledge = self._arrivals.shared_bytes = 0
+        self._bytes_to_acknowledge = self._incoming_transfers.shared_bytes = 0
         if parts:
-            ring = self._departures.ring
+            ring = self._outgoing_transfers.ring
             # While messages are left over, some of them may name pieces of the ring.
             self._unacknowledged.append((frame, ring.written if ring and not self.ready else 0))
             self._unacknowledged_bytes += len(frame)
@@ -98,14 +98,14 @@ class Session:
 
     def receive(self, frame: bytes | bytearray, max_size: int) -> list[list[Any]]:
         """The messages that this frame completes, each at most `max_size`; none if it is a repeat."""
-        number, acknowledged, messages = unpack(frame)
+        number, acknowledged, messages = unpack_tree(frame)
         if acknowledged > self.acknowledged + len(self._unacknowledged) or number > self._received + 1:
             raise ProtocolError("a frame is out of sequence")
         while self.acknowledged < acknowledged:
             sent, written = self._unacknowledged.popleft()
             self._unacknowledged_bytes -= len(sent)
             self.acknowledged += 1
-            if written and (ring := self._departures.ring):
+            if written and (ring := self._outgoing_transfers.ring):
                 ring.free_up_to(written)
         if number <= self._received:
             return []
@@ -117,21 +117,21 @@ class Session:
                 whole.append(assembled)
         self._received = number
         self._bytes_to_acknowledge += len(frame)
-        if self._bytes_to_acknowledge + self._arrivals.shared_bytes >= _ACKNOWLEDGE_AFTER_BYTES:
+        if self._bytes_to_acknowledge + self._incoming_transfers.shared_bytes >= _ACKNOWLEDGE_AFTER_BYTES:
             self._heartbeat_due = True
         return whole
 
     def close(self) -> None:
-        self._departures.close()
-        self._arrivals.close()
+        self._outgoing_transfers.close()
+        self._incoming_transfers.close()
 
     def _take_in(self, message: list[Any], max_size: int) -> list[Any] | None:
         if message[0] < GOODBYE:
-            return self._arrivals.receive(message, max_size)
+            return self._incoming_transfers.receive(message, max_size)
         if message[0] == RING_OFFER:
-            self._arrivals.consider_offer(message[1:], self._departures.may_share)
+            self._incoming_transfers.consider_offer(message[1:], self._outgoing_transfers.may_share)
         elif message[0] == RING_ANSWER:
-            self._departures.note_answer(message[1] is True)
+            self._outgoing_transfers.note_answer(message[1] is True)
         else:
             raise ProtocolError(f"unknown kind of message {message[0]!r}")
         return None
@@ -149,4 +149,4 @@ class Session:
         return parts
 
     def _may_send_chunk(self) -> bool:
-        return self._unacknowledged_bytes < _MAX_UNACKNOWLEDGED_BYTES and self._departures.has_room
+        return self._unacknowledged_bytes < _MAX_UNACKNOWLEDGED_BYTES and self._outgoing_transfers.has_room

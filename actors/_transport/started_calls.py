@@ -8,15 +8,15 @@ from typing import Self
 from actors._base.causes import Cause
 
 _SLOTS = 2048
-MARKS_SIZE = 8 * (1 + 2 * _SLOTS)
+STARTED_CALLS_BYTES = 8 * (1 + 2 * _SLOTS)
 
 
-def mark_key(link: str, actor: str) -> int:
+def started_calls_key(link: str, actor_id: str) -> int:
     """Both ends of a link derive the same non-zero key for the calls to one actor."""
-    return int.from_bytes(hashlib.blake2b(f"{link}/{actor}".encode(), digest_size=7).digest()) + 1
+    return int.from_bytes(hashlib.blake2b(f"{link}/{actor_id}".encode(), digest_size=7).digest()) + 1
 
 
-class Marks:
+class StartedCalls:
     """For each caller and actor, the highest call id that has started.
 
     The table is an overflow flag followed by pairs of key and id. Given memory that is shared with
@@ -24,19 +24,21 @@ class Marks:
     """
 
     def __init__(self, memory: memoryview | None = None) -> None:
-        self.memory = memoryview(bytearray(MARKS_SIZE)) if memory is None else memory[:MARKS_SIZE]
+        self.memory = (
+            memoryview(bytearray(STARTED_CALLS_BYTES)) if memory is None else memory[:STARTED_CALLS_BYTES]
+        )
         self._words = self.memory.cast("Q")
         self._slots: OrderedDict[tuple[str, str], int] = OrderedDict()
 
-    def started(self, link: str, actor: str, call_id: int, newest_received: int) -> None:
+    def started(self, link: str, actor_id: str, call_id: int, newest_received: int) -> None:
         words = self._words
-        slot = self._slots.get((link, actor))
+        slot = self._slots.get((link, actor_id))
         if slot is None:
-            slot = self._claim(link, actor, newest_received)
+            slot = self._claim(link, actor_id, newest_received)
         if words[slot] < call_id:
             words[slot] = call_id
 
-    def _claim(self, link: str, actor: str, newest_received: int) -> int:
+    def _claim(self, link: str, actor_id: str, newest_received: int) -> int:
         words = self._words
         if len(self._slots) < _SLOTS:
             slot = 2 + 2 * len(self._slots)
@@ -47,21 +49,21 @@ class Marks:
             words[slot - 1] = 0
             # This key's own earlier mark may be among those forgotten.
             words[slot] = newest_received
-        words[slot - 1] = mark_key(link, actor)
-        self._slots[link, actor] = slot
+        words[slot - 1] = started_calls_key(link, actor_id)
+        self._slots[link, actor_id] = slot
         return slot
 
 
 @dataclass(frozen=True)
-class Started:
-    """A reading of `Marks`. By default it proves nothing."""
+class StartedCallsSnapshot:
+    """A reading of `StartedCalls`. By default it proves nothing."""
 
     highest: dict[int, int]
     complete: bool = False
 
     @classmethod
     def read(cls, memory: memoryview) -> Self:
-        words = memoryview(bytes(memory[:MARKS_SIZE])).cast("Q").tolist()
+        words = memoryview(bytes(memory[:STARTED_CALLS_BYTES])).cast("Q").tolist()
         highest = dict(zip(words[1::2], words[2::2], strict=True))
         highest.pop(0, None)
         return cls(highest, complete=not words[0])
@@ -75,4 +77,4 @@ class DeathNotice:
     """A process is dead. Without `started`, every call that was sent to it may have run."""
 
     cause: Cause
-    started: Started | None = None
+    started: StartedCallsSnapshot | None = None

@@ -124,7 +124,7 @@ class Tls:
         key_and_chain = _read(key, "key"), chain
         server = _load_pair(cert, key)
         try:
-            fingerprint = _rehearse(client, server)
+            fingerprint = _try_handshake(client, server)
         except ssl.SSLError as error:
             reason = getattr(error, "verify_message", None) or _in_words(error)
             raise TlsError(
@@ -196,7 +196,7 @@ def _in_words(error: OSError) -> str:
     return str(getattr(error, "reason", None) or error).lower().replace("_", " ")
 
 
-def _rehearse(client: ssl.SSLContext, server: ssl.SSLContext) -> bytes:
+def _try_handshake(client: ssl.SSLContext, server: ssl.SSLContext) -> bytes:
     """Shake hands in memory, to learn now what every peer would say. Returns the server's fingerprint."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     dialler = client.wrap_bio(down, up)

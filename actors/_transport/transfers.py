@@ -18,7 +18,7 @@ from actors._transport.messages import (
     WireMessage,
 )
 from actors._transport.ring import RingReader, RingWriter
-from actors._values.parcels import Parcel
+from actors._values.payloads import MultipartPayload
 
 CHUNK_SIZE = 256 * 1024
 _SHARED_CHUNK_SIZE = 2 * 1024**2
@@ -28,7 +28,7 @@ _BEATS_UNTIL_IDLE = 5
 
 
 def is_large(payload: bytes) -> bool:
-    return len(payload) > CHUNK_SIZE or type(payload) is Parcel
+    return len(payload) > CHUNK_SIZE or type(payload) is MultipartPayload
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class _Lane:
     offset: int = 0
 
 
-class Departures:
+class OutgoingTransfers:
     """`emit` takes the small messages that this makes."""
 
     def __init__(self, emit: Callable[[WireMessage], None]) -> None:
@@ -100,7 +100,7 @@ class Departures:
         self._turns += 1
         self._idle_beats = 0
         *head, payload = lane.messages[0]
-        buffers = payload.buffers if type(payload) is Parcel else ()
+        buffers = payload.buffers if type(payload) is MultipartPayload else ()
         lane.transfer = lane.transfer or next(self._transfer_ids)
         ring = self.ring if self.ring is not None and self.ring.accepted else None
         inline_room, shared_room = CHUNK_SIZE, _SHARED_CHUNK_SIZE
@@ -154,7 +154,7 @@ class _Arrival:
     missing: int = 0
 
 
-class Arrivals:
+class IncomingTransfers:
     def __init__(self, emit: Callable[[WireMessage], None]) -> None:
         self.shared_bytes = 0
         """Read from the ring, and to be acknowledged as if they had come in frames."""
@@ -172,7 +172,7 @@ class Arrivals:
             if arrival.missing:
                 raise ProtocolError("a large message is cut short")
             head, *buffers = arrival.parts
-            return [*message[2], Parcel(head, buffers) if buffers else head]
+            return [*message[2], MultipartPayload(head, buffers) if buffers else head]
         else:
             del self._arriving[transfer]
         return None

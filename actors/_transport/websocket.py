@@ -1,4 +1,4 @@
-"""One WebSocket connection, whose every failure is a `Broken` and which always closes its stream."""
+"""One WebSocket connection. It raises `ConnectionBroken` for every failure, and always closes its stream."""
 
 import ipaddress
 import re
@@ -13,16 +13,16 @@ from wsproto.utilities import ProtocolError
 
 from actors._base.errors import Unauthorized
 from actors._base.nurseries import open_trio_background
-from actors._transport.frames import Broken, Frames, read_some
+from actors._transport.frames import ConnectionBroken, Frames, read_some
 from actors._transport.tls import Tls, check_scheme
 
-STRANGER_BYTES = 16 * 1024
+MAX_UNAUTHENTICATED_BYTES = 16 * 1024
 """The most that is read from a peer until it has proved the token."""
 
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 
 _TRANSPORT_ERRORS = (
-    Broken,
+    ConnectionBroken,
     OSError,
     ProtocolError,
     trio.BrokenResourceError,
@@ -50,11 +50,11 @@ class _Upgrade(trio.abc.Stream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if self._complete:
             await trio.sleep_forever()
-        data = await _read_from_stranger(self._stream, len(self.received))
+        data = await _read_unauthenticated(self._stream, len(self.received))
         if not data:
             # trio-websocket would wait for the rest of the upgrade for ever.
             hint = "" if self._is_secure else ", as one that expects TLS does"
-            raise Broken(f"it closed the connection{hint}")
+            raise ConnectionBroken(f"it closed the connection{hint}")
         self.received += data
         start, self.used = self.used, len(self.received)
         end = _END_OF_HEADERS.search(self.received, max(0, start - 2))
@@ -67,10 +67,10 @@ class _Upgrade(trio.abc.Stream):
         await self._stream.aclose()
 
 
-async def _read_from_stranger(stream: trio.abc.Stream, so_far: int) -> bytes | bytearray:
-    if so_far >= STRANGER_BYTES:
-        raise Broken("it sent too much before proving the token")
-    return await read_some(stream, STRANGER_BYTES - so_far)
+async def _read_unauthenticated(stream: trio.abc.Stream, so_far: int) -> bytes | bytearray:
+    if so_far >= MAX_UNAUTHENTICATED_BYTES:
+        raise ConnectionBroken("it sent too much before proving the token")
+    return await read_some(stream, MAX_UNAUTHENTICATED_BYTES - so_far)
 
 
 class WebSocket:
@@ -91,7 +91,7 @@ class WebSocket:
     async def receive_message(self) -> bytes:
         while not self.frames.messages:
             self.frames.check_open()
-            data = await _read_from_stranger(self._stream, self._bytes_read)
+            data = await _read_unauthenticated(self._stream, self._bytes_read)
             self._bytes_read += len(data)
             self.frames.feed(data)
         return bytes(self.frames.messages.popleft())
@@ -126,7 +126,7 @@ async def _accept(request: trio_websocket.WebSocketRequest) -> None:
     # Only browsers send an Origin, and no web page has any business here.
     if any(name == b"origin" for name, _ in request.headers) or _is_foreign(request._event.host):
         await request.reject(403)
-        raise Broken("it is a browser")
+        raise ConnectionBroken("it is a browser")
     await request.accept()
 
 
@@ -163,15 +163,17 @@ async def open_websocket(
             await websocket.upgrade(url, tls)
             yield websocket
     except _TRANSPORT_ERRORS as error:
-        raise Broken(str(error) if isinstance(error, Broken | OSError) else "the connection broke") from error
+        raise ConnectionBroken(
+            str(error) if isinstance(error, ConnectionBroken | OSError) else "the connection broke"
+        ) from error
     except Exception as error:
         # Given a strange upgrade, the libraries below raise all sorts.
         if not websocket.upgraded and not isinstance(error, Unauthorized):
-            raise Broken("it does not speak WebSocket") from error
+            raise ConnectionBroken("it does not speak WebSocket") from error
         if isinstance(error, ExceptionGroup) and error.split(_TRANSPORT_ERRORS)[1] is None:
-            raise Broken("the connection broke") from error
+            raise ConnectionBroken("the connection broke") from error
         raise
     finally:
         await trio.aclose_forcefully(stream)
     if websocket.scope.cancelled_caught:
-        raise Broken("it does not answer")
+        raise ConnectionBroken("it does not answer")

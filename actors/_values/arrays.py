@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from actors._values.packing import set_aside
-from actors._values.parcels import LARGE_BUFFER_BYTES
-from actors._values.shapes import Shape
+from actors._values.payloads import LARGE_BUFFER_BYTES
+from actors._values.shapes import TypeShape
 from actors._values.walk import Mismatch, WrongType, malformed, walk
 
 _WORTH_A_VIEW_BYTES = 16 * 1024
@@ -16,12 +16,12 @@ def is_array_scalar(cls: type) -> bool:
     return cls.__module__ == "numpy" and issubclass(cls, sys.modules["numpy"].generic)
 
 
-def check_dtype(shape: Shape, array: Any) -> None:
+def check_dtype(shape: TypeShape, array: Any) -> None:
     if not _admits(shape.arguments[0], array.dtype.type):
         raise WrongType(shape, f"an array of {array.dtype}")
 
 
-def _admits(shape: Shape, scalar_type: type) -> bool:
+def _admits(shape: TypeShape, scalar_type: type) -> bool:
     if shape.kind == "alias":
         return _admits(shape.target, scalar_type)
     if shape.kind == "union":

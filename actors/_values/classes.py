@@ -12,7 +12,7 @@ import attrs
 
 from actors._base.class_names import find_class, qualified_name
 from actors._values.packing import PLAIN_TYPES
-from actors._values.shapes import Shape
+from actors._values.shapes import TypeShape
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ def class_named(name: str, expected: type = object) -> type | None:
     return found
 
 
-def record_builder(shape: Shape) -> Callable[[dict[str, Any]], Any]:
+def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
     """Makes a record whose fields hold exactly the given values, and their defaults otherwise."""
     cls = shape.cls
     if issubclass(cls, tuple):

@@ -10,9 +10,9 @@ from actors._base.class_names import printable
 from actors._base.errors import EncodingError
 from actors._values.decoding import reader_for
 from actors._values.encoding import writer_for
-from actors._values.packing import MARKS, Tag, pack, set_aside, tag_of, unpack
-from actors._values.parcels import LARGE_BUFFER_BYTES, Parcel
-from actors._values.references import Context
+from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside, tag_of, unpack_tree
+from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload
+from actors._values.references import RefContext
 from actors._values.shapes import shape_of
 from actors._values.walk import Hook, at, malformed, plain_types, walk
 
@@ -43,7 +43,12 @@ class _Slot:
         self.read = reader_for(shape)
 
     def convert(
-        self, hook: Hook, value: Any, path: str, context: Context | None, buffers: list[bytes] | None = None
+        self,
+        hook: Hook,
+        value: Any,
+        path: str,
+        context: RefContext | None,
+        buffers: list[bytes] | None = None,
     ) -> Any:
         outer = (
             walk.context,
@@ -94,21 +99,21 @@ class ValueCodec:
     def __init__(self, annotation: Any, label: str = "value") -> None:
         self._slot = _Slot(annotation, label)
         self._label = self._path = label
-        self._parcels = False
+        self._multipart = False
 
-    def encode(self, value: Any, context: Context | None = None) -> bytes:
+    def encode(self, value: Any, context: RefContext | None = None) -> bytes:
         slot = self._slot
-        buffers: list[bytes] | None = [] if self._parcels else None
+        buffers: list[bytes] | None = [] if self._multipart else None
         if type(value) not in slot.plain:
             value = slot.convert(slot.write, value, self._path, context, buffers)
         if type(value) is bytes and len(value) >= LARGE_BUFFER_BYTES and buffers is not None:
             value = set_aside(value, buffers)
         try:
-            return Parcel(pack(value), buffers) if buffers else pack(value)
+            return MultipartPayload(pack_tree(value), buffers) if buffers else pack_tree(value)
         except Exception as error:
             raise _cannot_pack(error, self._label, self._path) from None
 
-    def decode(self, data: bytes | bytearray, context: Context | None = None) -> Any:
+    def decode(self, data: bytes | bytearray, context: RefContext | None = None) -> Any:
         slot = self._slot
         if slot.plain and len(data) <= _TINY_BYTES:
             try:
@@ -117,27 +122,27 @@ class ValueCodec:
             except ValueError:
                 pass
         try:
-            tree = unpack(data)
+            tree = unpack_tree(data)
         except Exception as error:
             raise _cannot_unpack(error, self._label, self._path) from None
         return tree if type(tree) in slot.plain else slot.convert(slot.read, tree, self._path, context)
 
 
 class _ResultCodec(ValueCodec):
-    def __init__(self, annotation: Any, label: str, parcels: bool) -> None:
+    def __init__(self, annotation: Any, label: str, multipart: bool) -> None:
         super().__init__(annotation, label)
-        self._parcels = parcels
+        self._multipart = multipart
         self._path = "return"
 
 
 class SignatureCodec:
     """Encodes and decodes the calls of one method, whose `signature` has no `self`.
 
-    With `parcels`, what it encodes may be a `Parcel`, which only a link can carry.
+    With `multipart`, what it encodes may be a `MultipartPayload`, which only a link can carry.
     """
 
-    def __init__(self, label: str, signature: Signature, *, parcels: bool = False) -> None:
-        self._parcels = parcels
+    def __init__(self, label: str, signature: Signature, *, multipart: bool = False) -> None:
+        self._multipart = multipart
         self._label = label
         self.signature = signature
         self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
@@ -145,12 +150,12 @@ class SignatureCodec:
         self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
         self._plain_calls = _plain_calls(signature, self._slots)
 
-        result = _ResultCodec(signature.return_annotation, label, parcels)
+        result = _ResultCodec(signature.return_annotation, label, multipart)
         self.encode_result = result.encode
         self.decode_result = result.decode
 
     def encode_arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context | None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: RefContext | None
     ) -> bytes:
         tree: Sequence[Any] = args
         step = self._plain_calls
@@ -163,17 +168,17 @@ class SignatureCodec:
             )
         buffers: list[bytes] | None = None
         if kwargs or _COMPLETE not in step:
-            buffers = [] if self._parcels else None
+            buffers = [] if self._multipart else None
             tree, kwargs = self._convert(args, kwargs, context, buffers, writing=True)
             if kwargs:
-                tree = [MARKS[Tag.KEYWORDS], kwargs, *tree]
+                tree = [TAG_MARKERS[Tag.KEYWORDS], kwargs, *tree]
         try:
-            return Parcel(pack(tree), buffers) if buffers else pack(tree)
+            return MultipartPayload(pack_tree(tree), buffers) if buffers else pack_tree(tree)
         except Exception as error:
             raise _cannot_pack(error, self._label, "") from None
 
     def decode_arguments(
-        self, data: bytes | bytearray, context: Context | None
+        self, data: bytes | bytearray, context: RefContext | None
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         step = self._plain_calls
         if step and len(data) <= _TINY_BYTES:
@@ -187,7 +192,7 @@ class SignatureCodec:
                 if _COMPLETE in step:
                     return tree, {}
         try:
-            tree = unpack(data)
+            tree = unpack_tree(data)
         except Exception as error:
             raise _cannot_unpack(error, self._label, "") from None
         if type(tree) is list:
@@ -203,7 +208,7 @@ class SignatureCodec:
         self,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        context: Context | None,
+        context: RefContext | None,
         buffers: list[bytes] | None,
         *,
         writing: bool,

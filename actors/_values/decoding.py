@@ -15,7 +15,7 @@ from actors._values.classes import class_named, record_builder, registered_names
 from actors._values.encoding import context_for_ref, ref_as_type, writer_for
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
 from actors._values.packing import PLAIN_TYPES, Tag, tag_of
-from actors._values.shapes import ANY, Shape, shape_of, shape_of_class
+from actors._values.shapes import ANY, TypeShape, shape_of, shape_of_class
 from actors._values.walk import (
     Hook,
     Mismatch,
@@ -40,7 +40,7 @@ _NAMED = (Tag.RECORD, Tag.ENUM, Tag.REGISTERED)
 _MAX_NAME_LENGTH = 200
 
 
-def reader_for(shape: Shape) -> Hook:
+def reader_for(shape: TypeShape) -> Hook:
     return _converter.get_structure_hook(shape)
 
 
@@ -70,7 +70,7 @@ def _class_name(tree: list[Any]) -> str:
     return name
 
 
-def _named_class(tree: list[Any], shape: Shape) -> type:
+def _named_class(tree: list[Any], shape: TypeShape) -> type:
     name = _class_name(tree)
     cls = class_named(name, shape.cls)
     if cls is None:
@@ -83,7 +83,7 @@ def _named_class(tree: list[Any], shape: Shape) -> type:
     return cls
 
 
-def _read_record(tree: list[Any], shape: Shape = ANY) -> Any:
+def _read_record(tree: list[Any], shape: TypeShape = ANY) -> Any:
     return _fields_reader_for_class(_named_class(tree, shape))(tree[2])
 
 
@@ -95,7 +95,7 @@ def _fields_reader_for_class(cls: type) -> Hook:
     return _fields_reader(shape)
 
 
-def _fields_reader(shape: Shape) -> Hook:
+def _fields_reader(shape: TypeShape) -> Hook:
     read_fields = fields_converter(shape, reader_for)
     builder = cache(lambda: record_builder(shape))
 
@@ -107,7 +107,7 @@ def _fields_reader(shape: Shape) -> Hook:
     return read
 
 
-def _read_enum(tree: list[Any], shape: Shape = ANY) -> Enum:
+def _read_enum(tree: list[Any], shape: TypeShape = ANY) -> Enum:
     cls, key = _named_class(tree, shape), tree[2]
     if issubclass(cls, Flag) and type(key) is int:
         return cls(key)
@@ -152,7 +152,7 @@ def _read_array(tree: list[Any]) -> Any:
     return array[()]
 
 
-def _read_instance(shape: Shape, tree: Any) -> Any:
+def _read_instance(shape: TypeShape, tree: Any) -> Any:
     """A value of any class that `shape` admits, with no regard to the shape's arguments."""
     tag = tag_of(tree)
     if tag is Tag.RECORD:
@@ -169,21 +169,21 @@ def _read_instance(shape: Shape, tree: Any) -> Any:
     return value
 
 
-def _read_other_container(shape: Shape, tree: Any) -> Any:
+def _read_other_container(shape: TypeShape, tree: Any) -> Any:
     """A named tuple, say, where the annotation is `Sequence[int]`."""
     value = _read_instance(shape, tree)
     writer_for(shape)(value)  # checks the items
     return value
 
 
-def _instance(shape: Shape) -> Hook:
+def _instance(shape: TypeShape) -> Hook:
     plain = plain_types(shape)
     return lambda tree, _=None: tree if type(tree) in plain else _read_instance(shape, tree)
 
 
-def _literal(shape: Shape) -> Hook:
+def _literal(shape: TypeShape) -> Hook:
     enums = [shape_of(cls) for cls, _ in shape.details if issubclass(cls, Enum)]
-    read_member = reader_for(Shape("union", arguments=tuple(enums)))
+    read_member = reader_for(TypeShape("union", arguments=tuple(enums)))
 
     def read(tree: Any, _: object = None) -> Any:
         value = read_member(tree) if enums and tag_of(tree) is Tag.ENUM else tree
@@ -194,7 +194,7 @@ def _literal(shape: Shape) -> Hook:
     return read
 
 
-def _collection(shape: Shape) -> Hook:
+def _collection(shape: TypeShape) -> Hook:
     hooks = [reader_for(argument) for argument in shape.arguments]
     fixed = shape.kind == "tuple"
     plain = frozenset() if fixed else plain_types(shape.arguments[0])
@@ -224,7 +224,7 @@ def _collection(shape: Shape) -> Hook:
     return read
 
 
-def _mapping(shape: Shape) -> Hook:
+def _mapping(shape: TypeShape) -> Hook:
     read_key, read_value = map(reader_for, shape.arguments)
     plain_keys, plain_values = map(plain_types, shape.arguments)
     accepted = {tag: cls for tag, cls in _MAPPINGS.items() if shape.admits(cls)}
@@ -251,7 +251,7 @@ def _paired(flat: list[Any]) -> dict[Any, Any]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
-def _record(shape: Shape) -> Hook:
+def _record(shape: TypeShape) -> Hook:
     read_fields = _fields_reader(shape)
 
     def read(tree: Any, _: object = None) -> Any:
@@ -262,7 +262,7 @@ def _record(shape: Shape) -> Hook:
     return read
 
 
-def _ref(shape: Shape) -> Hook:
+def _ref(shape: TypeShape) -> Hook:
     def read(tree: Any, _: object = None) -> Any:
         if tag_of(tree) is not Tag.REF:
             raise WrongType(shape, _describe(tree))
@@ -271,7 +271,7 @@ def _ref(shape: Shape) -> Hook:
     return read
 
 
-def _array(shape: Shape) -> Hook:
+def _array(shape: TypeShape) -> Hook:
     def read(tree: Any, _: object = None) -> Any:
         array = _read_instance(shape, tree)
         check_dtype(shape, array)
@@ -294,9 +294,9 @@ register_hooks(
     ref=_ref,
     array=_array,
 )
-_read_any_mapping = _mapping(Shape("mapping", object, (ANY, ANY)))
+_read_any_mapping = _mapping(TypeShape("mapping", object, (ANY, ANY)))
 _READERS: dict[Tag | None, Hook] = {
-    **dict.fromkeys(_COLLECTIONS, _collection(Shape("collection", object, (ANY,)))),
+    **dict.fromkeys(_COLLECTIONS, _collection(TypeShape("collection", object, (ANY,)))),
     **dict.fromkeys(_MAPPINGS, _read_any_mapping),
     **{extension.tag: partial(_read_extension, extension) for extension in EXTENSIONS},
     Tag.RECORD: _read_record,

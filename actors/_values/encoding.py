@@ -16,9 +16,9 @@ import cattrs
 from actors._values.arrays import check_dtype, is_array_scalar, split_array
 from actors._values.classes import name_to_send, registered_classes
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
-from actors._values.packing import MARKS, PLAIN_TYPES, Tag
-from actors._values.references import Context, Reference, Referent
-from actors._values.shapes import Shape, is_array, shape_of_class
+from actors._values.packing import PLAIN_TYPES, TAG_MARKERS, Tag
+from actors._values.references import ActorBase, RefBase, RefContext
+from actors._values.shapes import TypeShape, is_array, shape_of_class
 from actors._values.walk import (
     Hook,
     Mismatch,
@@ -40,7 +40,7 @@ _FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
 _TEXT = frozenset[type]({str})
 
 
-def writer_for(shape: Shape) -> Hook:
+def writer_for(shape: TypeShape) -> Hook:
     return _converter.get_unstructure_hook(shape)
 
 
@@ -50,7 +50,7 @@ def write_any(value: Any) -> Any:
         return value
     if registration := registered_classes.get(cls):
         depth = descend()
-        tree = [MARKS[Tag.REGISTERED], registration.name, write_any(registration.to_wire(value))]
+        tree = [TAG_MARKERS[Tag.REGISTERED], registration.name, write_any(registration.to_wire(value))]
         walk.depth = depth
         return tree
     return _writer_for_class(cls)(value)
@@ -58,9 +58,9 @@ def write_any(value: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _writer_for_class(cls: Any) -> Hook:
-    if issubclass(cls, Reference):
+    if issubclass(cls, RefBase):
         return _write_ref
-    if issubclass(cls, Referent):
+    if issubclass(cls, ActorBase):
         raise _actor_itself(cls)
     if issubclass(cls, Enum):
         return _write_enum
@@ -84,44 +84,44 @@ def _actor_itself(cls: type) -> Mismatch:
     return Mismatch(f"cannot send the {cls.__name__} actor itself", "Pass its ref, `actors.current(self)`.")
 
 
-def context_for_ref() -> Context:
+def context_for_ref() -> RefContext:
     if walk.context is None:
         raise Mismatch("a ref cannot be carried here", "Use the actor's name, and look it up.")
     return walk.context
 
 
-def ref_as_type(ref: Reference, shape: Shape) -> Reference:
+def ref_as_type(ref: RefBase, shape: TypeShape) -> RefBase:
     try:
         return ref.__as_type__(shape.cls)
     except TypeError as error:
         raise WrongType(shape, f"another ref ({error})") from None
 
 
-def _write_ref(ref: Reference) -> list[Any]:
-    return [MARKS[Tag.REF], *map(write_any, ref.__describe__(context_for_ref()))]
+def _write_ref(ref: RefBase) -> list[Any]:
+    return [TAG_MARKERS[Tag.REF], *map(write_any, ref.__describe__(context_for_ref()))]
 
 
 def _write_enum(member: Enum) -> list[Any]:
     # By name, because a member's value need not be sendable. Flags combine, so they have none.
     key = member.value if isinstance(member, Flag) else member.name
-    return [MARKS[Tag.ENUM], name_to_send(type(member)), key]
+    return [TAG_MARKERS[Tag.ENUM], name_to_send(type(member)), key]
 
 
 def _write_extension(extension: Extension, value: Any) -> list[Any]:
-    return [MARKS[extension.tag], *map(write_any, extension.split(value))]
+    return [TAG_MARKERS[extension.tag], *map(write_any, extension.split(value))]
 
 
 def _write_array(tag: Tag, value: Any) -> list[Any]:
     description, dimensions, data = split_array(value)
-    return [MARKS[tag], write_any(description), dimensions, data]
+    return [TAG_MARKERS[tag], write_any(description), dimensions, data]
 
 
-def _check_class(shape: Shape, value: Any) -> None:
+def _check_class(shape: TypeShape, value: Any) -> None:
     if not shape.admits(type(value)):
         raise WrongType(shape, describe(value))
 
 
-def _instance(shape: Shape) -> Hook:
+def _instance(shape: TypeShape) -> Hook:
     plain = plain_types(shape)
 
     def write(value: Any) -> Any:
@@ -133,7 +133,7 @@ def _instance(shape: Shape) -> Hook:
     return write
 
 
-def _literal(shape: Shape) -> Hook:
+def _literal(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
         for cls, allowed in shape.details:
             if type(value) is cls and value == allowed:
@@ -143,7 +143,7 @@ def _literal(shape: Shape) -> Hook:
     return write
 
 
-def _collection(shape: Shape) -> Hook:
+def _collection(shape: TypeShape) -> Hook:
     hooks = [writer_for(argument) for argument in shape.arguments]
     fixed = shape.kind == "tuple"
     plain = frozenset() if fixed else plain_types(shape.arguments[0])
@@ -166,13 +166,13 @@ def _collection(shape: Shape) -> Hook:
         else:
             walk.depth = descend()
             if cls is list and _all_floats(value):
-                return [MARKS[Tag.FLOATS], struct.pack(f"<{len(value)}d", *value)]
+                return [TAG_MARKERS[Tag.FLOATS], struct.pack(f"<{len(value)}d", *value)]
             items = value if all_plain(value, plain) else write_items(value)
         if cls is list:
             return items
         if cls is deque:
-            return [MARKS[Tag.DEQUE], value.maxlen, *items]
-        return [MARKS[COLLECTION_TAGS[cls]], *items]
+            return [TAG_MARKERS[Tag.DEQUE], value.maxlen, *items]
+        return [TAG_MARKERS[COLLECTION_TAGS[cls]], *items]
 
     return write
 
@@ -185,7 +185,7 @@ def _all_floats(items: list[Any]) -> bool:
     )
 
 
-def _mapping(shape: Shape) -> Hook:
+def _mapping(shape: TypeShape) -> Hook:
     write_key, write_value = map(writer_for, shape.arguments)
     plain_keys, plain_values = map(plain_types, shape.arguments)
     accepted = set(filter(shape.admits, MAPPING_TAGS))
@@ -207,13 +207,13 @@ def _mapping(shape: Shape) -> Hook:
         if cls is defaultdict:
             if value.default_factory not in _FACTORY_NAMES:
                 raise Mismatch("cannot send this defaultdict's factory", "Convert it with dict().")
-            return [MARKS[Tag.DEFAULT_DICT], _FACTORY_NAMES[value.default_factory], *flat]
-        return [MARKS[MAPPING_TAGS[cls]], *flat]
+            return [TAG_MARKERS[Tag.DEFAULT_DICT], _FACTORY_NAMES[value.default_factory], *flat]
+        return [TAG_MARKERS[MAPPING_TAGS[cls]], *flat]
 
     return write
 
 
-def _record(shape: Shape) -> Hook:
+def _record(shape: TypeShape) -> Hook:
     write_fields = fields_converter(shape, writer_for)
     unset = object()
 
@@ -223,23 +223,23 @@ def _record(shape: Shape) -> Hook:
             _check_class(shape, value)
             return write_any(value)
         values = {f.name: item for f in shape.fields if (item := getattr(value, f.name, unset)) is not unset}
-        return [MARKS[Tag.RECORD], name_to_send(cls), write_fields(values)]
+        return [TAG_MARKERS[Tag.RECORD], name_to_send(cls), write_fields(values)]
 
     return write
 
 
-def _ref(shape: Shape) -> Hook:
+def _ref(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
-        if issubclass(type(value), Reference):
+        if issubclass(type(value), RefBase):
             return _write_ref(ref_as_type(value, shape))
-        if isinstance(value, Referent):
+        if isinstance(value, ActorBase):
             raise _actor_itself(type(value))
         raise WrongType(shape, describe(value))
 
     return write
 
 
-def _array(shape: Shape) -> Hook:
+def _array(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
         _check_class(shape, value)
         check_dtype(shape, value)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgpack
 
-from actors._values.parcels import Parcel
+from actors._values.payloads import MultipartPayload
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -56,7 +56,7 @@ class Tag(enum.IntEnum):
     PURE_WINDOWS_PATH = 31
 
 
-MARKS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}
+TAG_MARKERS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}
 _TAGS = {tag.value: tag for tag in Tag}
 
 # A packer is taken out while in use, which makes this safe for threads.
@@ -69,7 +69,7 @@ def tag_of(tree: Any) -> Tag | None:
     return None
 
 
-def pack(tree: Any) -> bytes:
+def pack_tree(tree: Any) -> bytes:
     try:
         packer = _idle_packers.pop()
     except IndexError:
@@ -81,12 +81,12 @@ def pack(tree: Any) -> bytes:
 
 
 def set_aside(buffer: bytes, buffers: list[bytes]) -> Any:
-    """What stands for `buffer` in the tree of a `Parcel`."""
+    """What stands for `buffer` in the tree of a `MultipartPayload`."""
     buffers.append(buffer)
     return msgpack.ExtType(_BUFFER, (len(buffers) - 1).to_bytes(4))
 
 
-def unpack(data: bytes | bytearray) -> Any:
+def unpack_tree(data: bytes | bytearray) -> Any:
     try:
         return _unpack(data, _TRUSTED_ARRAY_LENGTH)
     except ValueError:
@@ -101,14 +101,14 @@ def unpack(data: bytes | bytearray) -> Any:
 
 def _unpack(data: bytes | bytearray, max_array_length: int) -> Any:
     hook: Callable[[int, bytes], Any] = _unpack_extension
-    if type(data) is Parcel:
-        hook = partial(_unpack_in_parcel, dict(enumerate(data.buffers)))
+    if type(data) is MultipartPayload:
+        hook = partial(_unpack_multipart, dict(enumerate(data.buffers)))
     return msgpack.unpackb(
         data, ext_hook=hook, unicode_errors="surrogatepass", max_array_len=max_array_length
     )
 
 
-def _unpack_in_parcel(unused: dict[int, bytes], code: int, data: bytes) -> bytes | int:
+def _unpack_multipart(unused: dict[int, bytes], code: int, data: bytes) -> bytes | int:
     if code != _BUFFER:
         return _unpack_extension(code, data)
     # Once each, or a few bytes could ask for any number of copies of a large array.

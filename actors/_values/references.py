@@ -3,27 +3,27 @@
 from typing import Any, Protocol
 
 
-class Referent:
+class ActorBase:
     """The base of actor classes. In an annotation, a subclass stands for a ref to such an actor."""
 
     __slots__ = ()
 
 
-class Reference:
+class RefBase:
     """The base of refs. Its hooks have special names because every plain name may be a message."""
 
     __slots__ = ()
 
-    def __describe__(self, context: "Context") -> list[Any]:
-        """Plain lists, strings, numbers and None from which `Context.restore` makes this ref again."""
+    def __describe__(self, context: "RefContext") -> list[Any]:
+        """Plain lists, strings, numbers and None from which `RefContext.restore` makes this ref again."""
         raise NotImplementedError
 
-    def __as_type__(self, annotation: type) -> "Reference":
+    def __as_type__(self, annotation: type) -> "RefBase":
         """This ref, known to be for an `annotation`. Raises TypeError if it is for something else."""
         raise NotImplementedError
 
 
-class Context(Protocol):
+class RefContext(Protocol):
     """The process, or the network endpoint, through which a value is leaving or arriving."""
 
-    def restore(self, description: list[Any]) -> Reference: ...
+    def restore(self, description: list[Any]) -> RefBase: ...

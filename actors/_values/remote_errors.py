@@ -17,7 +17,7 @@ from actors._base.nurseries import lone_member
 from actors._base.tracebacks import format_error, users_frames
 from actors._values.classes import class_named, name_to_send
 from actors._values.codec import ValueCodec
-from actors._values.references import Context
+from actors._values.references import RefContext
 
 T = TypeVar("T")
 F = TypeVar("F")
@@ -62,7 +62,7 @@ _reports = ValueCodec(_Report, "error")
 _values = ValueCodec(Any, "error")
 
 
-def encode_error(error: BaseException, context: Context | None) -> bytes:
+def encode_error(error: BaseException, context: RefContext | None) -> bytes:
     """What a handler raised, or a refusal by the callee's runtime. Never raises, and the size is bounded."""
     try:
         return _reports.encode(_report(lone_member(error), context))
@@ -71,7 +71,7 @@ def encode_error(error: BaseException, context: Context | None) -> bytes:
         return _reports.encode(_Report(name, "<the error could not be described>", ""))
 
 
-def decode_error(data: bytes | bytearray, context: Context | None) -> RemoteError:
+def decode_error(data: bytes | bytearray, context: RefContext | None) -> RemoteError:
     """Never raises."""
     try:
         report: _Report = _reports.decode(data)
@@ -87,7 +87,7 @@ def decode_error(data: bytes | bytearray, context: Context | None) -> RemoteErro
     return error
 
 
-def decode_own_error(data: bytes | bytearray, context: Context | None) -> ActorError:
+def decode_own_error(data: bytes | bytearray, context: RefContext | None) -> ActorError:
     """A refusal by the callee's runtime, as itself. Never raises."""
     error = decode_error(data, context)
     return error.__cause__ if isinstance(error.__cause__, ActorError) else error
@@ -112,7 +112,7 @@ def _is_ours(error: BaseException) -> bool:
     return isinstance(error, ActorError) and not isinstance(error, RemoteError)
 
 
-def _report(error: BaseException, context: Context | None) -> _Report:
+def _report(error: BaseException, context: RefContext | None) -> _Report:
     notes = _attempt(lambda: _notes(error), None) or []
     earlier = vars(error).get(_REPORT)
     if isinstance(earlier, _Report):
@@ -129,7 +129,7 @@ def _report(error: BaseException, context: Context | None) -> _Report:
     )
 
 
-def _relayed(report: _Report, error: BaseException, notes: list[str], context: Context | None) -> _Report:
+def _relayed(report: _Report, error: BaseException, notes: list[str], context: RefContext | None) -> _Report:
     """The report of an error that came from further on, with what this hop added."""
     state = report.state
     # What could be restored here is encoded again, since it may have changed or hold refs. The
@@ -162,7 +162,7 @@ def _can_imitate(cls: type) -> bool:
     return not any(base.__module__.partition(".")[0] == "trio" for base in cls.__mro__)
 
 
-def _state(error: BaseException, context: Context | None) -> _State:
+def _state(error: BaseException, context: RefContext | None) -> _State:
     room = _MAX_STATE_BYTES
 
     def encoded(value: Any, *, needed: bool) -> bytes | None:
@@ -250,7 +250,7 @@ def _known_classes(state: _State) -> Iterator[type]:
             yield cls
 
 
-def _rebuild_remote(state: _State, context: Context | None) -> RemoteError | None:
+def _rebuild_remote(state: _State, context: RefContext | None) -> RemoteError | None:
     for cls in _known_classes(state):
         with suppress(BaseException):  # some classes refuse to be subclassed
             if _can_imitate(cls):
@@ -258,7 +258,7 @@ def _rebuild_remote(state: _State, context: Context | None) -> RemoteError | Non
     return None
 
 
-def _rebuild_own(report: _Report, context: Context | None) -> ActorError:
+def _rebuild_own(report: _Report, context: RefContext | None) -> ActorError:
     for cls in _known_classes(report.state):
         with suppress(BaseException):
             if issubclass(cls, ActorError):
@@ -293,7 +293,7 @@ def _remote_class(cls: type) -> type[RemoteError]:
     )
 
 
-def _restore(cls: type[E], state: _State, context: Context | None, *, stand_in: bool) -> E:
+def _restore(cls: type[E], state: _State, context: RefContext | None, *, stand_in: bool) -> E:
     error = _allocate(cls)
     missing = "<could not be decoded here>"
 

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 
-from actors._values.references import Referent
+from actors._values.references import ActorBase
 
 Kind: TypeAlias = Literal[
     "any",
@@ -44,18 +44,18 @@ _QUALIFIERS = {"Annotated", "Final", "Required", "NotRequired", "ReadOnly"}
 @dataclass(frozen=True)
 class Field:
     name: str
-    shape: "Shape"
+    shape: "TypeShape"
     required: bool
     keyword: str | None  # what the constructor calls it, if it takes it
 
 
 @dataclass(frozen=True)
-class Shape:
+class TypeShape:
     """What an annotation asks of a value."""
 
     kind: Kind
     cls: Any = object
-    arguments: tuple["Shape", ...] = ()
+    arguments: tuple["TypeShape", ...] = ()
     details: tuple[Any, ...] = ()
 
     @cached_property
@@ -64,12 +64,12 @@ class Shape:
         return tuple(_typed_dict_fields(self) if self.kind == "typed_dict" else _record_fields(self))
 
     @cached_property
-    def target(self) -> "Shape":
+    def target(self) -> "TypeShape":
         alias, module = self.details
         if isinstance(alias, str):
-            return _Scope(module).shape(alias)
+            return _Namespace(module).shape(alias)
         bindings = dict(zip(alias.__type_params__, self.arguments, strict=False))
-        return _Scope(module, bindings=bindings).shape(alias.__value__)
+        return _Namespace(module, bindings=bindings).shape(alias.__value__)
 
     @cached_property
     def is_model(self) -> bool:
@@ -102,36 +102,36 @@ class Shape:
         return f"{name}[{', '.join(map(str, self.arguments)) or '()'}{more}]"
 
 
-ANY = Shape("any")
+ANY = TypeShape("any")
 
 
-def shape_of(annotation: Any) -> Shape:
+def shape_of(annotation: Any) -> TypeShape:
     """The shape of an annotation. What cannot be checked at run time counts as `Any`."""
-    return _Scope().shape(annotation)
+    return _Namespace().shape(annotation)
 
 
 @lru_cache(maxsize=1024)
-def shape_of_class(cls: type) -> Shape:
+def shape_of_class(cls: type) -> TypeShape:
     """The shape of a value's own class, which keeps its fields from one value to the next."""
     return shape_of(cls)
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _Namespace:
     """Where an annotation was written, which gives its names and type variables their meaning."""
 
     module: str | None = None
     owner: type | None = None
-    bindings: Mapping[Any, Shape] = dataclasses.field(default_factory=dict)
+    bindings: Mapping[Any, TypeShape] = dataclasses.field(default_factory=dict)
     expanding: frozenset[str] = frozenset()
 
-    def shape(self, annotation: Any) -> Shape:
+    def shape(self, annotation: Any) -> TypeShape:
         if isinstance(annotation, typing.ForwardRef):
             scope = dataclasses.replace(self, module=annotation.__forward_module__ or self.module)
             return scope.shape(annotation.__forward_arg__)
         if isinstance(annotation, str):
             if annotation in self.expanding:
-                return Shape("alias", details=(annotation, self.module))
+                return TypeShape("alias", details=(annotation, self.module))
             scope = dataclasses.replace(self, expanding=self.expanding | {annotation})
             return scope.shape(self.evaluate(annotation))
         if isinstance(annotation, typing.TypeVar):
@@ -139,9 +139,9 @@ class _Scope:
         if isinstance(annotation, typing.NewType):
             return self.shape(annotation.__supertype__)
         if annotation is None:
-            return Shape("instance", types.NoneType)
+            return TypeShape("instance", types.NoneType)
         if annotation is typing.LiteralString:
-            return Shape("instance", str)
+            return TypeShape("instance", str)
         if annotation is typing.Self:
             return self.shape(self.owner or Any)
 
@@ -149,11 +149,11 @@ class _Scope:
         if _qualifier(annotation):
             return self.shape(arguments[0])
         if origin is Literal:
-            return Shape("literal", details=tuple((type(value), value) for value in arguments))
+            return TypeShape("literal", details=tuple((type(value), value) for value in arguments))
         if origin is typing.Union or origin is types.UnionType:
             return self._union(arguments)
         if type(origin).__name__ == "TypeAliasType":
-            return Shape("alias", object, self._shapes(arguments), (origin, origin.__module__))
+            return TypeShape("alias", object, self._shapes(arguments), (origin, origin.__module__))
         if not isinstance(origin, type) or origin in (Any, object, inspect.Parameter.empty):
             return ANY
         if origin is tuple:
@@ -173,53 +173,53 @@ class _Scope:
         except Exception:  # an attribute of a name that exists only for type checkers
             return Any
 
-    def _shapes(self, annotations: tuple[Any, ...]) -> tuple[Shape, ...]:
+    def _shapes(self, annotations: tuple[Any, ...]) -> tuple[TypeShape, ...]:
         return tuple(map(self.shape, annotations))
 
-    def _limit_of(self, variable: typing.TypeVar) -> Shape:
+    def _limit_of(self, variable: typing.TypeVar) -> TypeShape:
         scope = dataclasses.replace(self, module=variable.__module__)
         if variable.__constraints__:
             return scope._union(variable.__constraints__)
         return scope.shape(variable.__bound__ or Any)
 
-    def _union(self, annotations: tuple[Any, ...]) -> Shape:
-        members: list[Shape] = []
+    def _union(self, annotations: tuple[Any, ...]) -> TypeShape:
+        members: list[TypeShape] = []
         for member in self._shapes(annotations):
             members += member.arguments if member.kind == "union" else [member]
-        return Shape("union", arguments=tuple(members))
+        return TypeShape("union", arguments=tuple(members))
 
-    def _tuple(self, annotation: Any) -> Shape:
+    def _tuple(self, annotation: Any) -> TypeShape:
         arguments = get_args(annotation)
         if arguments[1:] == (...,):
-            return Shape("collection", tuple, self._shapes(arguments[:1]))
+            return TypeShape("collection", tuple, self._shapes(arguments[:1]))
         variadic = any(
             get_origin(argument) is typing.Unpack or getattr(argument, "__unpacked__", False)
             for argument in arguments
         )
         if variadic or not hasattr(annotation, "__args__"):
-            return Shape("collection", tuple, (ANY,))
-        return Shape("tuple", tuple, self._shapes(arguments))
+            return TypeShape("collection", tuple, (ANY,))
+        return TypeShape("tuple", tuple, self._shapes(arguments))
 
-    def _class(self, cls: type, arguments: tuple[Any, ...]) -> Shape:
-        if issubclass(cls, Referent):
-            return Shape("ref", cls)
+    def _class(self, cls: type, arguments: tuple[Any, ...]) -> TypeShape:
+        if issubclass(cls, ActorBase):
+            return TypeShape("ref", cls)
         if is_array(cls):
             scalar_types = get_args(arguments[1]) if len(arguments) == 2 else ()
-            return Shape("array", cls, self._shapes(scalar_types) or (ANY,))
+            return TypeShape("array", cls, self._shapes(scalar_types) or (ANY,))
         shapes = self._shapes(arguments)
         if cls in _COLLECTIONS:
-            return Shape("collection", cls, shapes or (ANY,))
+            return TypeShape("collection", cls, shapes or (ANY,))
         if cls in _MAPPINGS or cls is collections.Counter:
-            return Shape("mapping", cls, (*shapes, ANY, ANY)[:2])
+            return TypeShape("mapping", cls, (*shapes, ANY, ANY)[:2])
         if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
-            return Shape("typed_dict", cls, shapes)
+            return TypeShape("typed_dict", cls, shapes)
         if dataclasses.is_dataclass(cls) or attrs.has(cls) or _is_named_tuple(cls) or _is_model(cls):
-            return Shape("record", cls, shapes)
+            return TypeShape("record", cls, shapes)
         try:
             issubclass(int, cls)
         except TypeError:  # a protocol that cannot be checked at run time
             return ANY
-        return Shape("instance", cls)
+        return TypeShape("instance", cls)
 
 
 def _qualifier(annotation: Any) -> str | None:
@@ -243,21 +243,21 @@ def _is_model(cls: type) -> bool:
     return base is not None and hasattr(base, "model_construct") and issubclass(cls, base)
 
 
-def _scopes(cls: type, arguments: tuple[Shape, ...]) -> Iterator[_Scope]:
+def _scopes(cls: type, arguments: tuple[TypeShape, ...]) -> Iterator[_Namespace]:
     """The scope of a class and of each of its bases, with their type variables bound."""
     bindings = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
-    scope = _Scope(cls.__module__, cls, bindings)
+    scope = _Namespace(cls.__module__, cls, bindings)
     yield scope
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         if isinstance(origin := get_origin(base) or base, type):
             yield from _scopes(origin, tuple(map(scope.shape, get_args(base))))
 
 
-def _record_fields(shape: Shape) -> Iterator[Field]:
+def _record_fields(shape: TypeShape) -> Iterator[Field]:
     cls = shape.cls
     scopes = {scope.owner: scope for scope in _scopes(cls, shape.arguments)}
 
-    def declared(name: str, fallback: Any = Any) -> Shape:
+    def declared(name: str, fallback: Any = Any) -> TypeShape:
         for base in cls.__mro__:
             if name in (annotations := inspect.get_annotations(base)):
                 return scopes.get(base, scopes[cls]).shape(annotations[name])
@@ -284,7 +284,7 @@ def _record_fields(shape: Shape) -> Iterator[Field]:
             yield Field(field.name, declared(field.name), field.init and not has_default, keyword)
 
 
-def _typed_dict_fields(shape: Shape) -> Iterator[Field]:
+def _typed_dict_fields(shape: TypeShape) -> Iterator[Field]:
     # A TypedDict copies its bases' annotations, so the last scope that has one is where it was written.
     scopes = list(_scopes(shape.cls, shape.arguments))
     for name, annotation in shape.cls.__annotations__.items():

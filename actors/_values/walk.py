@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 from actors._base.class_names import printable
 from actors._base.errors import EncodingError
 from actors._values.packing import PLAIN_TYPES
-from actors._values.references import Context
-from actors._values.shapes import Shape
+from actors._values.references import RefContext
+from actors._values.shapes import TypeShape
 
-MAX_DEPTH = 100
+MAX_VALUE_DEPTH = 100
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -22,10 +22,10 @@ _MAX_DETAIL_LENGTH = 500
 
 class _Walk(threading.local):
     # cattrs gives a hook only the value, so the rest is kept here.
-    context: Context | None = None
+    context: RefContext | None = None
     depth = 0
     buffers: list[bytes] | None = None
-    """Where large buffers are set aside, if the payload may be a `Parcel`."""
+    """Where large buffers are set aside, if the payload may be a `MultipartPayload`."""
 
 
 walk = _Walk()
@@ -45,7 +45,7 @@ class Mismatch(Exception):
 
 
 class WrongType(Mismatch):
-    def __init__(self, expected: Shape, found: str) -> None:
+    def __init__(self, expected: TypeShape, found: str) -> None:
         super().__init__("")
         self.expected = expected
         self.found = found
@@ -58,7 +58,7 @@ class WrongType(Mismatch):
 
 class TooDeep(Mismatch):
     def __init__(self) -> None:
-        super().__init__(f"the value is cyclic, or nested more than {MAX_DEPTH} deep", "Flatten it.")
+        super().__init__(f"the value is cyclic, or nested more than {MAX_VALUE_DEPTH} deep", "Flatten it.")
 
 
 def malformed(what: str) -> Mismatch:
@@ -96,7 +96,7 @@ def _brief(value: Any) -> str:
         return "..."
 
 
-def plain_types(shape: Shape) -> frozenset[type]:
+def plain_types(shape: TypeShape) -> frozenset[type]:
     """The types that fit `shape` whatever their value, and that msgpack carries as they are."""
     if shape.kind == "union":
         return frozenset[type]().union(*map(plain_types, shape.arguments))
@@ -108,7 +108,7 @@ def plain_types(shape: Shape) -> frozenset[type]:
 def descend() -> int:
     """Go one level down. Returns the depth to put back; after a failure, whoever catches it does that."""
     depth = walk.depth
-    if depth >= MAX_DEPTH:
+    if depth >= MAX_VALUE_DEPTH:
         raise TooDeep
     walk.depth = depth + 1
     return depth
@@ -149,7 +149,7 @@ def convert_pairs(key_hook: Hook, value_hook: Hook, pairs: Iterable[tuple[Any, A
     return converted
 
 
-def fields_converter(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
+def fields_converter(shape: TypeShape, hook_for: Callable[[TypeShape], Hook]) -> Hook:
     """Converts a dict of the fields of a record or typed dict, and drops any others."""
     step = "[{!r}]" if shape.kind == "typed_dict" else ".{}"
 
@@ -178,25 +178,27 @@ def fields_converter(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
 
 def register_hooks(
     register_factory: Callable[[Callable[[Any], bool], Hook], object],
-    hook_for: Callable[[Shape], Hook],
+    hook_for: Callable[[TypeShape], Hook],
     name: Callable[[Any], str],
-    **own: Callable[[Shape], Hook],
+    **own: Callable[[TypeShape], Hook],
 ) -> None:
     """Give a converter one direction's `own` hooks, by kind of shape, and those that both directions share.
 
     Every hook is ours: the stock ones coerce, and check nothing on the way out.
     """
-    factories: dict[str, Callable[[Shape], Hook]] = {
+    factories: dict[str, Callable[[TypeShape], Hook]] = {
         **own,
         "tuple": own["collection"],
         "typed_dict": lambda shape: _typed_dict_hook(shape, hook_for, name),
         "union": lambda shape: _union_hook(shape, hook_for, name),
         "alias": lambda shape: _alias_hook(shape, hook_for),
     }
-    register_factory(lambda shape: isinstance(shape, Shape), lambda shape: factories[shape.kind](shape))
+    register_factory(lambda shape: isinstance(shape, TypeShape), lambda shape: factories[shape.kind](shape))
 
 
-def _typed_dict_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Callable[[Any], str]) -> Hook:
+def _typed_dict_hook(
+    shape: TypeShape, hook_for: Callable[[TypeShape], Hook], name: Callable[[Any], str]
+) -> Hook:
     convert_fields = fields_converter(shape, hook_for)
 
     def convert(values: Any, _: object = None) -> dict[str, Any]:
@@ -211,7 +213,7 @@ def _typed_dict_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Call
     return convert
 
 
-def _union_hook(shape: Shape, hook_for: Callable[[Shape], Hook], name: Callable[[Any], str]) -> Hook:
+def _union_hook(shape: TypeShape, hook_for: Callable[[TypeShape], Hook], name: Callable[[Any], str]) -> Hook:
     plain = plain_types(shape)
     # A bare `Any` would take a class by name before the member that knows the class had its turn.
     hooks = [hook_for(member) for member in sorted(shape.arguments, key=lambda member: member.kind == "any")]
@@ -241,6 +243,6 @@ def _progress(mismatch: Mismatch) -> tuple[bool, int]:
     return not wrong_member, len(mismatch.path)
 
 
-def _alias_hook(shape: Shape, hook_for: Callable[[Shape], Hook]) -> Hook:
+def _alias_hook(shape: TypeShape, hook_for: Callable[[TypeShape], Hook]) -> Hook:
     target = cache(lambda: hook_for(shape.target))
     return lambda value, _=None: target()(value)

@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._transport.network import format_url, parse_url
 from actors.testing._pipes import Pipe, PipeStream
 
@@ -18,7 +18,7 @@ class Fabric:
         self.default_delay = 0.0
         self.delays: dict[frozenset[str], float] = {}
         self.partitions: set[frozenset[str]] = set()
-        self.healed = Changes()
+        self.healed = ChangeNotifier()
         self.dead: set[str] = set()
         self._listeners: dict[tuple[str, int], _Listener] = {}
         self._streams: dict[PipeStream, tuple[str, str]] = {}
@@ -72,7 +72,7 @@ class Fabric:
         del self._streams[stream]
 
 
-class Attachment:
+class HostNetwork:
     """One host's view of a fabric: the `Network` that its endpoints use."""
 
     def __init__(self, fabric: Fabric, host: str) -> None:

@@ -12,18 +12,18 @@ import trio
 
 from actors import Actor, ProcessExited, Restart, Strategy, Supervisor, TooManyRestarts, open_supervisor
 from actors._base.addresses import Address
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 from actors._base.limits import Limits
-from actors._base.nurseries import open_outlasting
+from actors._base.nurseries import open_shielded_nursery
 from actors._calls.interface import split_factory
 from actors._calls.refs import make_ref, target_of
-from actors._local.host import Site, use_site
-from actors._remote.death_reporter import WITNESS, Fate, Witness
+from actors._local.host import ActorHost, use_actor_host
+from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
-from actors._transport.started_calls import DeathNotice, Started
-from actors._values.references import Reference
-from actors.testing._fabric import Attachment, Fabric
-from actors.testing._pausing import Switch
+from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
+from actors._values.references import RefBase
+from actors.testing._fabric import Fabric, HostNetwork
+from actors.testing._pausing import PauseSwitch
 
 A = TypeVar("A", bound=Actor)
 Args = TypeVarTuple("Args")
@@ -37,7 +37,7 @@ class Host:
     """A simulated process with a supervisor of its own."""
 
     def __init__(
-        self, name: str, endpoint: Endpoint, supervisor: Supervisor, here: Endpoint, switch: Switch
+        self, name: str, endpoint: Endpoint, supervisor: Supervisor, here: Endpoint, switch: PauseSwitch
     ) -> None:
         self.name = name
         self.endpoint = endpoint
@@ -63,16 +63,14 @@ class Host:
             *(self._move(value) for value in positional),
             **{key: self._move(value) for key, value in keywords.items()},
         )
-        with use_site(self.endpoint.site), self._switch.governing():
+        with use_actor_host(self.endpoint.actor_host), self._switch.governing():
             target = target_of(await self.supervisor.spawn(factory, name=name, restart=restart))
         return cast(
             A, make_ref(actor_class, self._here.route(target.id, target.label, self.endpoint.registry))
         )
 
     def _move(self, value: Any) -> Any:
-        return (
-            self.endpoint.restore(value.__describe__(self._here)) if isinstance(value, Reference) else value
-        )
+        return self.endpoint.restore(value.__describe__(self._here)) if isinstance(value, RefBase) else value
 
 
 class MemoryNetwork:
@@ -84,7 +82,7 @@ class MemoryNetwork:
         self._nursery = nursery
         self._fabric = Fabric()
         self._notices: dict[str | None, DeathNotice] = {}
-        self._deaths = Changes()
+        self._deaths = ChangeNotifier()
         self._hosts: dict[str, tuple[Host, trio.CancelScope]] = {}
 
     endpoint: Endpoint
@@ -99,7 +97,7 @@ class MemoryNetwork:
             raise ValueError(
                 f"a host needs an unused name of lower-case letters, digits and hyphens, not {name!r}"
             )
-        with (switch := Switch()).governing():
+        with (switch := PauseSwitch()).governing():
             host: Host = await self._nursery.start(
                 self._run_host, name, switch, (strategy, max_restarts, within)
             )
@@ -148,26 +146,28 @@ class MemoryNetwork:
         return names
 
     def _report_death(self, endpoint: Endpoint, cause: ProcessExited) -> None:
-        self._notices.setdefault(endpoint.address.id, DeathNotice(cause, Started.read(endpoint.marks.memory)))
+        self._notices.setdefault(
+            endpoint.address.id, DeathNotice(cause, StartedCallsSnapshot.read(endpoint.started_calls.memory))
+        )
         self._deaths.notify()
 
-    def _new_site(self, name: str) -> Site:
-        return Site(node=name, limits=self._limits, random=random.Random(self._random.getrandbits(64)))
+    def _new_actor_host(self, name: str) -> ActorHost:
+        return ActorHost(node=name, limits=self._limits, random=random.Random(self._random.getrandbits(64)))
 
     def _open_endpoint(self, name: str, witness: Address | None) -> AbstractAsyncContextManager[Endpoint]:
         return open_endpoint(
-            _TOKEN, network=Attachment(self._fabric, name), witness=witness, limits=self._limits
+            _TOKEN, network=HostNetwork(self._fabric, name), witness=witness, limits=self._limits
         )
 
     async def _run_host(
         self,
         name: str,
-        switch: Switch,
+        switch: PauseSwitch,
         policy: tuple[Strategy, int, float],
         task_status: trio.TaskStatus[Host],
     ) -> None:
         strategy, max_restarts, within = policy
-        with use_site(self._new_site(name)), trio.CancelScope() as scope:
+        with use_actor_host(self._new_actor_host(name)), trio.CancelScope() as scope:
             async with self._open_endpoint(name, self._observer) as endpoint:
                 try:
                     async with open_supervisor(
@@ -182,29 +182,31 @@ class MemoryNetwork:
                     self._report_death(endpoint, ProcessExited(code=1))
 
     async def _run_observer(self, ready: trio.Event) -> None:
-        with use_site(self._new_site(_OBSERVER)):
+        with use_actor_host(self._new_actor_host(_OBSERVER)):
             async with self._open_endpoint(_OBSERVER, None) as endpoint, open_supervisor() as supervisor:
-                endpoint.publish(WITNESS, await supervisor.spawn(_Observer, self._notices, self._deaths))
+                endpoint.publish(
+                    DEATH_REPORTER_SERVICE, await supervisor.spawn(_Observer, self._notices, self._deaths)
+                )
                 self._observer = endpoint.address
                 ready.set()
                 await trio.sleep_forever()
 
 
-class _Observer(Witness):
+class _Observer(DeathReporter):
     """Plays the node agents' part: it sees each death, and no partition hides it."""
 
-    def __init__(self, notices: dict[str | None, DeathNotice], deaths: Changes) -> None:
+    def __init__(self, notices: dict[str | None, DeathNotice], deaths: ChangeNotifier) -> None:
         super().__init__(deaths)
         self._notices = notices
 
-    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+    def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         return self._notices.get(process.id)
 
 
 @asynccontextmanager
 async def open_network(*, limits: Limits | None = None, seed: int = 0) -> AsyncIterator[MemoryNetwork]:
     """An in-memory network with no sockets or threads, so that it works under the autojump clock."""
-    async with open_outlasting() as nursery:
+    async with open_shielded_nursery() as nursery:
         network = MemoryNetwork(limits or Limits(), seed, nursery)
         nursery.start_soon(network._run_observer, ready := trio.Event())
         await ready.wait()

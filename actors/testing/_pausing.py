@@ -9,7 +9,7 @@ import trio
 from trio.lowlevel import Abort, Task
 
 
-class Switch:
+class PauseSwitch:
     """Pauses the tasks that were started under `governing`, and their descendants."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Switch:
 
     @contextmanager
     def governing(self) -> Iterator[None]:
-        trio.lowlevel.add_instrument(_GATEKEEPER)
+        trio.lowlevel.add_instrument(_INSTRUMENT)
         token = _current.set(self)
         try:
             yield
@@ -41,13 +41,13 @@ class Switch:
         return sleep.send(None)
 
 
-_current: ContextVar[Switch | None] = ContextVar("switch", default=None)
+_current: ContextVar[PauseSwitch | None] = ContextVar("switch", default=None)
 
 
-class _Gate:
+class _PausableCoroutine:
     """Stands between Trio and a task's coroutine."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], switch: Switch) -> None:
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], switch: PauseSwitch) -> None:
         self._coroutine = coroutine
         self._switch = switch
 
@@ -58,10 +58,10 @@ class _Gate:
         return getattr(self._coroutine, name)
 
 
-class _Gatekeeper(trio.abc.Instrument):
+class _PauseInstrument(trio.abc.Instrument):
     def task_spawned(self, task: Task) -> None:
         if (switch := task.context.get(_current)) is not None:
-            task.coro = cast(Any, _Gate(task.coro, switch))
+            task.coro = cast(Any, _PausableCoroutine(task.coro, switch))
 
 
-_GATEKEEPER = _Gatekeeper()
+_INSTRUMENT = _PauseInstrument()

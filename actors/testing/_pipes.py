@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import trio
 
-from actors._base.changes import Changes
+from actors._base.changes import ChangeNotifier
 
 _BUFFER_SIZE = 1024**2
 
@@ -15,7 +15,7 @@ class Pipe:
     """One direction of a connection. `delay` gives the seconds that bytes take; infinity loses them."""
 
     def __init__(self, delay: Callable[[], float]) -> None:
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self.reader_gone = False
         self.broken = False
         self._delay = delay

@@ -2,7 +2,7 @@
 
 import random
 
-from actors.wire import backoff
+from actors.wire import restart_backoff
 
 HEALTHY_AFTER_SECONDS = 10.0
 """An incarnation that runs this long ends the run of failures."""
@@ -15,4 +15,4 @@ class FailureRun:
     def note(self, seconds_run: float, random: random.Random) -> float:
         """Count one more failure, and return how long to wait before the next start."""
         self.length = 1 if seconds_run >= HEALTHY_AFTER_SECONDS else self.length + 1
-        return backoff(self.length - 1, random)
+        return restart_backoff(self.length - 1, random)

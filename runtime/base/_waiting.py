@@ -7,7 +7,7 @@ import outcome
 import trio
 
 from actors import ActorDied, ActorUnreachable
-from actors.wire import Changes, open_nursery
+from actors.wire import ChangeNotifier, open_nursery
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -23,7 +23,7 @@ async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R
 
 
 async def forward_changes(
-    changes: Changes, read: Callable[[], R | None], send: Callable[[R], Awaitable[object]]
+    changes: ChangeNotifier, read: Callable[[], R | None], send: Callable[[R], Awaitable[object]]
 ) -> None:
     """Send each new value that `read` gives, other than None. One that is overtaken meanwhile is skipped."""
     passed = None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import actors
-from actors.wire import make_ref, own_errors
+from actors.wire import make_ref, unwrap_actor_errors
 from runtime.base._errors import Infeasible
 from runtime.cli._failures import CommandFailed, exit_code_of
 from runtime.cli._output import say
@@ -88,7 +88,7 @@ async def _make_spec(plan: Plan) -> DeploymentSpec:
 
 
 async def _check_name_is_free(name: str) -> None:
-    with suppress(actors.ActorNotFound), own_errors():
+    with suppress(actors.ActorNotFound), unwrap_actor_errors():
         if (await current_session().directory.lookup(name)).id is not None:
             raise actors.NameTaken(f"an actor is already named {name!r}; stop it or pick another name")
 

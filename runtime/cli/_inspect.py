@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from actors.wire import Frame, RunningCall
+from actors.wire import RunningCall, StackFrame
 from runtime.base._text import first_line
 from runtime.cli._help import examples
 from runtime.cli._options import address_option, json_option
@@ -86,7 +86,7 @@ def _describe_call(call: RunningCall) -> Iterator[str]:
         yield from _indented(_describe_stack(stack))
 
 
-def _describe_stack(stack: list[Frame]) -> Iterator[str]:
+def _describe_stack(stack: list[StackFrame]) -> Iterator[str]:
     for frame in stack:
         yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
         if frame.code:

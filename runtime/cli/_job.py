@@ -9,7 +9,7 @@ from functools import partial
 
 import click
 
-from actors.wire import own_errors
+from actors.wire import unwrap_actor_errors
 from runtime.base._resources import show_resources
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._completion import complete_files, complete_from_cluster
@@ -192,7 +192,7 @@ async def _list(address: str | None, as_json: bool) -> None:
 
 async def _status(id: str, address: str | None, as_json: bool) -> None:
     async with connect(address):
-        with own_errors():
+        with unwrap_actor_errors():
             found = await current_session().jobs.status(id)
     if as_json:
         say_json(found)
@@ -204,7 +204,7 @@ async def _logs(id: str, follow: bool, address: str | None) -> None:
     async with connect(address):
         session = current_session()
         await _show_output(session, id, follow=follow)
-        with own_errors():
+        with unwrap_actor_errors():
             job = await session.jobs.status(id)
     if job.started_at is None:
         outcome = {"pending": "has not started yet.", "stopped": "was stopped before it started."}
@@ -214,7 +214,7 @@ async def _logs(id: str, follow: bool, address: str | None) -> None:
 async def _stop(id: str, address: str | None) -> None:
     async with connect(address), progress("Stopping the job"):
         jobs = current_session().jobs
-        with own_errors():
+        with unwrap_actor_errors():
             await jobs.request_stop(id)
             ended = await jobs.wait_ended(id)
     say(f"Stopped job {ended.id}." if ended.state == "stopped" else f"Job {ended.id} had {ended.state}.")

@@ -10,16 +10,16 @@ import trio
 import actors
 from actors import Restart, Strategy
 from actors.wire import (
+    actor_label,
     check_restart,
     current_lineage,
     find_class,
     for_any_loop,
     hiding_own_frames,
     interface_of,
-    label_for,
     make_ref,
-    own_errors,
     split_factory,
+    unwrap_actor_errors,
 )
 from runtime.base._checks import check_count, check_name
 from runtime.base._errors import Infeasible
@@ -86,7 +86,7 @@ class Cluster:
         session = self._session
         check_count("count", count, 1)
         shape = check_needs({"resources": resources, "labels": labels}).shape
-        with own_errors():
+        with unwrap_actor_errors():
             reason = await session.autoscaler.check_feasible(shape)
         if reason is not None:
             raise Infeasible(reason)
@@ -123,10 +123,10 @@ class Cluster:
             )
         wanted = check_needs(options, WorkOptions)
         actor_class, positional, keywords = split_factory(cls, args)
-        id = session.endpoint.site.new_id()
+        id = session.endpoint.actor_host.new_id()
         spec = ActorSpec(
             id,
-            label_for(actor_class, name, id),
+            actor_label(actor_class, name, id),
             await session.ship(actor_class, positional, keywords, options.get("env")),
             wanted,
             name,
@@ -144,7 +144,7 @@ class Cluster:
     async def lookup(self, cls: type[A], name: str) -> A:
         """A ref to the actor, or a handle to the deployment, with this name."""
         split_factory(cls, ())
-        with own_errors():
+        with unwrap_actor_errors():
             listing = await self._session.directory.lookup(name)
         ref = self._ref_to(cls, listing)
         if listing.id is None:
@@ -274,7 +274,7 @@ class Cluster:
     async def undeploy(self, name: str) -> None:
         """Drain a deployment's replicas, and wait until they are gone."""
         controller = self._session.controller
-        with own_errors():
+        with unwrap_actor_errors():
             # A request that is repeated to the next head finds nothing left, which is then no error.
             existed = await controller.watch(name, None) is not None
             await controller.undeploy(name, existed)
@@ -286,7 +286,7 @@ class Cluster:
         """A deployment that ends with its block."""
         session = self._session
         parts = split_factory(cls, args)
-        name = f"{parts[0].__name__}-pool-{session.endpoint.site.new_id()[:8]}"
+        name = f"{parts[0].__name__}-pool-{session.endpoint.actor_host.new_id()[:8]}"
         spec = await make_spec(session, parts, options, name=name)
         graceful = False
         try:
@@ -329,4 +329,4 @@ def _of_ingress(address: str | None) -> str:
 def current_cluster() -> Cluster:
     """Inside a worker, the cluster. What is spawned through it ends with that worker's actor."""
     session = current_session()
-    return for_any_loop(session.endpoint.site, Cluster(session))
+    return for_any_loop(session.endpoint.actor_host, Cluster(session))

@@ -13,10 +13,10 @@ from actors.wire import (
     Address,
     Network,
     Tls,
-    current_site,
+    current_actor_host,
     from_any_loop,
     open_endpoint,
-    open_outlasting,
+    open_shielded_nursery,
     parse_url,
 )
 from runtime.base._addresses import host_facing
@@ -80,7 +80,7 @@ async def open_client(
 ) -> AsyncIterator[Cluster]:
     raise_descriptor_limit()  # It will have a connection to each worker that it calls.
     attempt = os.environ.get(ATTEMPT_VARIABLE)
-    id = f"{attempt}-{current_site().new_id()}" if attempt else None
+    id = f"{attempt}-{current_actor_host().new_id()}" if attempt else None
     # With no token there is still the question of whether anything is there.
     async with open_endpoint(
         token or "none", host=host, network=network, id=id, witness=head, tls=tls
@@ -99,7 +99,7 @@ async def open_client(
 
             record_spans()
         async with (
-            open_outlasting() as nursery,
+            open_shielded_nursery() as nursery,
             open_session(
                 endpoint, head, introduction.settings, introduction.http_url, endpoint.address
             ) as session,

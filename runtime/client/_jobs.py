@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from actors import ActorDied, ActorUnreachable
-from actors.wire import own_errors
+from actors.wire import unwrap_actor_errors
 from runtime.base._errors import Infeasible
 from runtime.base._waiting import persistently
 from runtime.client.session._session import ClusterSession
@@ -20,11 +20,11 @@ async def submit(
     session: ClusterSession, command: Sequence[str], *, needs: Needs, env: Env | None = None, retries: int = 0
 ) -> str:
     """The job's id, once the head has stored it."""
-    with own_errors():
+    with unwrap_actor_errors():
         if (reason := await session.autoscaler.check_feasible(needs.shape)) is not None:
             raise Infeasible(f"the job cannot start: {reason}")
         runner = await session.ship_program(JOB_RUNNER, None, env)
-        id = session.endpoint.site.new_id()[:_ID_LENGTH]
+        id = session.endpoint.actor_host.new_id()[:_ID_LENGTH]
         names = sorted(runner.env.variables) if runner.env else []
         status = JobStatus(
             id, list(command), time.time(), retries=retries, resources=needs.resources, env_vars=names
@@ -43,7 +43,7 @@ async def read_output(
 ) -> None:
     """With `follow`, go on until the job has ended, through any absence of the head."""
     offset = 0
-    with own_errors():
+    with unwrap_actor_errors():
         id = (await session.jobs.status(id)).id
         read = session.jobs.read_output
         while True:

@@ -12,8 +12,8 @@ from actors import Cause, Restart, Strategy
 from actors.wire import (
     BaseSupervisor,
     Location,
+    actor_label,
     hiding_own_frames,
-    label_for,
     make_ref,
     split_factory,
 )
@@ -62,10 +62,10 @@ class ClusterSupervisor(BaseSupervisor):
         program = await session.ship(actor_class, positional, keywords, options.get("env"))
 
         def make_child(last_incarnation: int) -> _RemoteChild:
-            id = session.endpoint.site.new_id()
+            id = session.endpoint.actor_host.new_id()
             spec = ActorSpec(
                 id,
-                label_for(actor_class, name, id),
+                actor_label(actor_class, name, id),
                 program,
                 wanted,
                 owner=session.owner,

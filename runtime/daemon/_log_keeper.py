@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import Recent
+from actors.wire import BoundedDict
 from runtime.base._platform import process_start
 from runtime.base._settings import Settings
 from runtime.base.logs._files import Header, open_log, rotate_in_place
@@ -29,7 +29,7 @@ class LogKeeper(LogKeeperService, concurrency=16, grace=0):
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._folder = folder
         self._settings = settings
-        self._headers: Recent[str, Header] = Recent(2 * MAX_FILES)
+        self._headers: BoundedDict[str, Header] = BoundedDict(2 * MAX_FILES)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

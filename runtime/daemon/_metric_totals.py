@@ -4,7 +4,14 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from actors.wire import USERS, Reading, Series, Values, add_values, overflow_of
+from actors.wire import (
+    USER_METRIC_PREFIX,
+    MetricSeries,
+    MetricsReading,
+    MetricValues,
+    add_metric_values,
+    overflow_series,
+)
 
 MAX_SERIES_PER_METRIC = 2000
 _SERIES_KEPT_SECONDS = 900.0
@@ -16,19 +23,19 @@ _SOURCE_KEPT_SECONDS = 60.0
 @dataclass
 class _Source:
     number: int
-    totals: Values
+    totals: MetricValues
     seen: float
 
 
 class MetricTotals:
     def __init__(self) -> None:
-        self.totals: Values = {}
+        self.totals: MetricValues = {}
         self._sources: dict[str, _Source] = {}
-        self._seen: dict[Series, float] = {}
+        self._seen: dict[MetricSeries, float] = {}
         self._sizes: Counter[str] = Counter()
         self._swept = 0.0
 
-    def absorb(self, source: str, reading: Reading, now: float) -> None:
+    def absorb(self, source: str, reading: MetricsReading, now: float) -> None:
         """Add what is new since the last reading from `source`."""
         before = self._sources.get(source) or _Source(0, {}, now)
         if reading.number <= before.number:
@@ -60,16 +67,16 @@ class MetricTotals:
             del self.totals[series], self._seen[series]
             self._sizes[series[0]] -= 1
 
-    def _add(self, series: Series, values: list[float], now: float) -> None:
+    def _add(self, series: MetricSeries, values: list[float], now: float) -> None:
         self._seen[_add_within_limit(self.totals, self._sizes, series, values)] = now
 
 
-def is_users(series: Series) -> bool:
-    return series[0].startswith(USERS)
+def is_users(series: MetricSeries) -> bool:
+    return series[0].startswith(USER_METRIC_PREFIX)
 
 
-def add_up_levels(readings: Iterable[Reading]) -> Values:
-    levels: Values = {}
+def add_up_levels(readings: Iterable[MetricsReading]) -> MetricValues:
+    levels: MetricValues = {}
     sizes: Counter[str] = Counter()
     for reading in readings:
         for series, values in reading.levels.items():
@@ -77,17 +84,19 @@ def add_up_levels(readings: Iterable[Reading]) -> Values:
     return levels
 
 
-def _add_within_limit(into: Values, sizes: Counter[str], series: Series, values: list[float]) -> Series:
+def _add_within_limit(
+    into: MetricValues, sizes: Counter[str], series: MetricSeries, values: list[float]
+) -> MetricSeries:
     """Returns the series that took them."""
     if series not in into and sizes[series[0]] >= MAX_SERIES_PER_METRIC:
         series = _overflow(series)
     sizes[series[0]] += series not in into
-    add_values(into, series, values)
+    add_metric_values(into, series, values)
     return series
 
 
-def _overflow(series: Series) -> Series:
-    other = overflow_of(series)
+def _overflow(series: MetricSeries) -> MetricSeries:
+    other = overflow_series(series)
     if not is_users(series):
         return other
     # Only the values of its labels go, and not their names or what the metric is.

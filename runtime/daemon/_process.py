@@ -18,7 +18,7 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import bind
+from actors.wire import listening_socket
 from runtime.base._platform import raise_descriptor_limit, set_process_name
 from runtime.base._settings import ConfigError
 from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
@@ -55,7 +55,7 @@ def explain_bind_failure(host: str, port: int, option: str, error: OSError) -> C
 def bind_first_free(host: str, ports: Sequence[int], option: str) -> socket.socket:
     for port in ports:
         try:
-            return bind(host, port)
+            return listening_socket(host, port)
         except OSError as error:
             failure = explain_bind_failure(host, port, option, error)
     raise failure

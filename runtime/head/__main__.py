@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import trio
 
 import actors
-from actors.wire import Endpoint, Site, Tls, open_endpoint, use_site
+from actors.wire import ActorHost, Endpoint, Tls, open_endpoint, use_actor_host
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
 from runtime.base._tls import load_tls, tls_from_environment
@@ -27,7 +27,11 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
     home = Home(spec.home)
     policy, provider = parse_scaling(spec.scaling)
     async with _watch_for_stop() as stopping:
-        with home.lock_head(), home.register("head"), use_site(Site(limits=limits_of(spec.settings))):
+        with (
+            home.lock_head(),
+            home.register("head"),
+            use_actor_host(ActorHost(limits=limits_of(spec.settings))),
+        ):
             token = home.ensure_token()
             async with AsyncExitStack() as stack:
                 tls = tls_from_environment()

@@ -3,7 +3,7 @@
 import os
 
 import actors
-from actors.wire import Address, Fate
+from actors.wire import Address, ProcessStatus
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
 from runtime.head.autoscaler._autoscaler import Autoscaler
@@ -82,9 +82,9 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
         return await self._leases.clients()
 
     @actors.idempotent
-    async def fate(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
-        """This is also the head's `Witness`."""
-        return await (self._membership if _is_part_of_node(process) else self._leases).fate(
+    async def process_status(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
+        """This is also the head's `DeathReporter`."""
+        return await (self._membership if _is_part_of_node(process) else self._leases).process_status(
             process, abandoned
         )
 

@@ -10,7 +10,7 @@ import trio
 
 import actors
 from actors import ActorNotFound, Overloaded
-from actors.wire import Changes, backoff
+from actors.wire import ChangeNotifier, restart_backoff
 from runtime.head.directory._directory import Directory
 from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.storage._events import record_event
@@ -43,7 +43,7 @@ class _Job:
     output_size: int = 0
     lock: trio.Lock = field(default_factory=trio.Lock)
     """Held from reading `record` to storing the next one."""
-    changes: Changes = field(default_factory=Changes)
+    changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
 
 class Jobs(JobsService, concurrency=1_000_000, grace=0):
@@ -196,7 +196,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             has_runner = False
 
     async def _start_runner(self, job: _Job) -> None:
-        with trio.move_on_after(backoff(job.record.status.attempt - 1, self._random)):
+        with trio.move_on_after(restart_backoff(job.record.status.attempt - 1, self._random)):
             await job.changes.wait_until(lambda: job.record.stopping)
         record = job.record
         assert record.runner is not None

@@ -18,7 +18,7 @@ from typing import TypeVar, TypeVarTuple, cast
 import trio
 
 import actors
-from actors.wire import WITNESS, Endpoint
+from actors.wire import DEATH_REPORTER_SERVICE, Endpoint
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json
 from runtime.daemon._log_keeper import LogKeeper
@@ -45,7 +45,7 @@ async def open_head(
     endpoint: Endpoint, settings: Settings, store_path: Path, scaling: AutoscalerSetup
 ) -> AsyncIterator[None]:
     # Recovery reads whole tables in one call, so only the links to other processes keep the size limit.
-    endpoint.site.limits = replace(endpoint.site.limits, max_message_size=sys.maxsize)
+    endpoint.actor_host.limits = replace(endpoint.actor_host.limits, max_message_size=sys.maxsize)
     if settings.json_logs:
         log_as_json("head", None)
     log_folder = store_path.with_name("logs")
@@ -69,7 +69,7 @@ async def _open_core(
     published = trio.Event()
 
     async def start_dependents(supervisor: actors.Supervisor) -> None:
-        await _spawn(supervisor, Jobs, store, directory, leases, endpoint.site.random)
+        await _spawn(supervisor, Jobs, store, directory, leases, endpoint.actor_host.random)
         consoles = partial(ConsoleService.at, endpoint)
         autoscaler = await _spawn(supervisor, Autoscaler, scaling, settings, scheduler, membership, consoles)
         url = endpoint.address.url
@@ -77,7 +77,7 @@ async def _open_core(
             supervisor, ClusterInfo, url, settings, scheduler, membership, leases, controller, autoscaler
         )
         _publish(endpoint, supervisor)
-        endpoint.publish(WITNESS, info)
+        endpoint.publish(DEATH_REPORTER_SERVICE, info)
 
     async with actors.open_supervisor("one_for_all") as core:
         store = await _spawn(core, Store, store_path)

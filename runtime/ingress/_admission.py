@@ -5,7 +5,7 @@ import random
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from actors.wire import REQUEST_ID, current_trace, meters, tracing
+from actors.wire import REQUEST_ID_PATTERN, current_trace, meters, tracing
 from runtime.ingress._failures import Failure
 from runtime.model.serving._exposure import hash_token
 from runtime.model.serving._request import RawHeaders, header_text
@@ -36,7 +36,7 @@ class Caller:
         self.headers = headers
         id, key = found.get(b"x-request-id", b"").decode("latin-1"), found.get(b"x-routing-key")
         # Drawn, and not counted as a call's is, so that outsiders learn nothing from it.
-        self.request_id = id if id and REQUEST_ID.fullmatch(id) else f"{random.getrandbits(64):016x}"
+        self.request_id = id if id and REQUEST_ID_PATTERN.fullmatch(id) else f"{random.getrandbits(64):016x}"
         current_trace.set(self.request_id)
         self._arrived = perf_counter()
         self._deployment = ""

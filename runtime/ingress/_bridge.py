@@ -12,7 +12,17 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 import trio
 
 from actors import ActorError
-from actors.wire import CALL, Attempts, Message, Stream, Target, call, check_size, note_failure, trace_to_send
+from actors.wire import (
+    CALL_REQUEST,
+    CallAttempts,
+    CallerMethod,
+    CallTarget,
+    StreamCall,
+    call_target,
+    check_message_size,
+    note_call_failure,
+    trace_to_send,
+)
 from runtime.client.serving._handles import Handle
 
 R = TypeVar("R")
@@ -48,15 +58,15 @@ class Bridge:
             raise
         return result
 
-    async def call(self, handle: Handle, message: Message, payload: bytes) -> bytes:
+    async def call(self, handle: Handle, message: CallerMethod, payload: bytes) -> bytes:
         """The first attempt is made from here, because waking Trio costs more than all the rest."""
         try:
-            check_size(payload, handle.scope.limits.max_message_size, handle.label)
-            channel = handle.ready() or await handle.wait_for_place(Attempts(()), asyncio.Event())
+            check_message_size(payload, handle.scope.limits.max_message_size, handle.label)
+            channel = handle.ready() or await handle.wait_for_place(CallAttempts(()), asyncio.Event())
         except ActorError as error:
-            note_failure(handle, error)
+            note_call_failure(handle, error)
             raise
-        exchange = channel.send(CALL, message, (), payload, trace_to_send())
+        exchange = channel.send(CALL_REQUEST, message, (), payload, trace_to_send())
         try:
             if exchange.error is None:
                 ended = self._loop.create_future()
@@ -64,14 +74,14 @@ class Bridge:
                 await ended
             if exchange.result is not None:
                 return exchange.result
-            result: bytes = await self.run(call, handle, message, (payload,), {}, exchange)
+            result: bytes = await self.run(call_target, handle, message, (payload,), {}, exchange)
         except asyncio.CancelledError:
             exchange.abandon()  # If it has ended, this reports the handler's error as unclaimed.
             raise
         return result
 
     @contextmanager
-    def open_stream(self, target: Target, message: Message, payload: bytes) -> Iterator["Items"]:
+    def open_stream(self, target: CallTarget, message: CallerMethod, payload: bytes) -> Iterator["Items"]:
         items = Items()
         _, scope = self._start(items.fill, (target, message, payload))
         try:
@@ -117,9 +127,9 @@ class Items:
         self._queue: asyncio.Queue[bytes | Exception] = asyncio.Queue(_ITEMS_AHEAD + 1)
         self._room = trio.Semaphore(_ITEMS_AHEAD)
 
-    async def fill(self, target: Target, message: Message, payload: bytes) -> None:
+    async def fill(self, target: CallTarget, message: CallerMethod, payload: bytes) -> None:
         try:
-            async with Stream(target, message, (payload,), {}) as stream:
+            async with StreamCall(target, message, (payload,), {}) as stream:
                 async for item in stream:
                     await self._room.acquire()
                     self._queue.put_nowait(item)

@@ -4,7 +4,7 @@ import asyncio
 
 import msgpack
 
-from actors.wire import Message
+from actors.wire import CallerMethod
 from runtime.ingress._bridge import Bridge, PassThrough
 from runtime.ingress._exchange import JSON, BodyLimits, Event, HttpExchange, Receive, Send
 from runtime.ingress._failures import Failure, explain, unavailable
@@ -16,8 +16,8 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_APP = Message(APP_METHOD, PassThrough(), stream=True)
-_APP_READ = Message(APP_METHOD, PassThrough(), stream=True, idempotent=True)
+_APP = CallerMethod(APP_METHOD, PassThrough(), stream=True)
+_APP_READ = CallerMethod(APP_METHOD, PassThrough(), stream=True, idempotent=True)
 _SCOPE_KEYS = ("http_version", "method", "scheme", "path", "raw_path", "query_string", "client", "server")
 
 

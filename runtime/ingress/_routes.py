@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 import actors
-from actors.wire import Changes, Message, ValueCodec
+from actors.wire import CallerMethod, ChangeNotifier, ValueCodec
 from runtime.base._waiting import first_of, persistently
 from runtime.client.serving._handles import Handle
 from runtime.client.serving._routing import Routing
@@ -42,7 +42,7 @@ class Operation:
     """One of its public methods."""
 
     served: Served
-    message: Message
+    message: CallerMethod
     raw_reply: bool
 
 
@@ -53,7 +53,7 @@ class RouteTable:
         self.endpoints: dict[str, Operation] = {}
         self.rpcs: dict[str, Operation] = {}
         self.grpc_services: set[str] = set()
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._by_route: dict[str, Served] = {}
         self._session = session
         self._routes: Routes | None = None
@@ -145,5 +145,5 @@ async def _wait_for_other_table(routing: Routing, table: Table | None) -> None:
 
 
 def _operation(served: Served, name: str, public: PublicMethod) -> Operation:
-    message = Message(name, PassThrough(), public.idempotent, public.stream, public.shielded)
+    message = CallerMethod(name, PassThrough(), public.idempotent, public.stream, public.shielded)
     return Operation(served, message, public.raw_reply)

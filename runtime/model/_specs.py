@@ -7,7 +7,7 @@ defaults, and never renamed.
 from dataclasses import dataclass, field
 
 from actors import Cause, Restart, SpawnFailed
-from actors.wire import Address, Chain, Context, decode_error
+from actors.wire import Address, CallChain, RefContext, decode_error
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
 from runtime.model._bundle import CodePath
@@ -78,7 +78,7 @@ class Assignment:
 
     spec: ActorSpec
     incarnation: int
-    chain: Chain = ()
+    chain: CallChain = ()
     grant: Grant | None = None
     lost_nodes: tuple[str, ...] = ()
     """For its `Location`."""
@@ -106,7 +106,7 @@ class Exit:
     def details(self) -> str:
         return getattr(self.cause, "traceback", "") or getattr(self.cause, "stack", "") or self.stderr
 
-    def as_spawn_error(self, label: str, context: Context) -> SpawnFailed:
+    def as_spawn_error(self, label: str, context: RefContext) -> SpawnFailed:
         if self.infeasible is not None:
             return Infeasible(f"{label} cannot start: {self.infeasible}")
         if self.env_failure is not None:

@@ -4,7 +4,7 @@ import contextlib
 import socket
 from functools import partial
 
-from actors.wire import bind, format_url
+from actors.wire import format_url, listening_socket
 from runtime.base._home import Home
 from runtime.base._tls import is_secure
 from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
@@ -42,7 +42,7 @@ def _reserve_grpc(spec: NodeSpec) -> socket.socket:
     """grpcio cannot be given a socket, so this one only keeps the port for each ingress to bind in turn."""
     try:
         # The reservation alone would share the port with another node's, and not be refused.
-        with bind(spec.host, spec.grpc_port) as trial:
+        with listening_socket(spec.host, spec.grpc_port) as trial:
             family, address = trial.family, trial.getsockname()
         with contextlib.ExitStack() as on_failure:
             reservation = on_failure.enter_context(socket.socket(family))

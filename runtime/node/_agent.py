@@ -1,4 +1,4 @@
-"""The node agent: it starts this node's workers, and is the witness of their deaths."""
+"""The node agent: it starts this node's workers, and reports their deaths."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,13 +10,13 @@ import actors
 from actors import Cause, NodeLost, Stopped
 from actors.wire import (
     Address,
-    Changes,
+    BoundedDict,
+    ChangeNotifier,
     DeathNotice,
+    DeathReporter,
     Endpoint,
-    Fate,
     Location,
-    Recent,
-    Witness,
+    ProcessStatus,
     encode_error,
 )
 from runtime.base._errors import EnvSetupFailed
@@ -39,11 +39,11 @@ if TYPE_CHECKING:
     from runtime.node.envs._launchers import Launchers
 
 
-class Agent(Witness, AgentService, concurrency=1_000_000):
+class Agent(DeathReporter, AgentService, concurrency=1_000_000):
     def __init__(
         self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
     ) -> None:
-        super().__init__(deaths := Changes())
+        super().__init__(deaths := ChangeNotifier())
         self._deaths = deaths
         self._endpoint = endpoint
         self._config = config
@@ -53,7 +53,7 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
         self._store = StoreService.at(endpoint, config.head)
         self._workers: dict[str, WorkerProcess] = {}
         self._own_workers: set[str] = set()
-        self._gone: Recent[str, tuple[DeathNotice, Exit]] = Recent(4096)
+        self._gone: BoundedDict[str, tuple[DeathNotice, Exit]] = BoundedDict(4096)
         self._draining = False
         self._epoch = 0
 
@@ -147,14 +147,14 @@ class Agent(Witness, AgentService, concurrency=1_000_000):
         if id in self._workers:
             self._workers[id].ended(exit)
 
-    def changes_of(self, process: Address) -> Changes:
+    def changes_of(self, process: Address) -> ChangeNotifier:
         worker = self._workers.get(str(process.id))
         return self._deaths if worker is None else worker.changes
 
-    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+    def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         id = str(process.id)
         if id in self._workers:
-            return self._workers[id].testify(abandoned)
+            return self._workers[id].status_of(abandoned)
         gone = self._gone.get(id)
         return gone[0] if gone else DeathNotice(actors.ProcessExited())
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import trio
 
-from actors.wire import Endpoint, Reading, Registry, metered_name, take_reading
+from actors.wire import Endpoint, MetricsReading, Registry, metered_name, read_metrics
 from runtime.base.logs._query import matches
 from runtime.client.observe._asking import (
     PROCESS_SECONDS,
@@ -25,27 +25,29 @@ class Observer(ObserverService, concurrency=64, grace=0):
         self._workers = workers
         self._metric_totals = MetricTotals()
 
-    async def measure(self, with_users: bool) -> Reading:
+    async def measure(self, with_users: bool) -> MetricsReading:
 
-        async def ask(worker: WorkerProcess) -> Reading:
+        async def ask(worker: WorkerProcess) -> MetricsReading:
             spec = worker.assignment.spec
             return await self._registry(worker).measure((_name(worker), spec.id) if with_users else None)
 
         workers = self._reachable()
         readings = await ask_all(workers, ask, PROCESS_SECONDS)
-        own = take_reading(self._endpoint.site, None)
+        own = read_metrics(self._endpoint.actor_host, None)
         own.levels["workers", str(self._endpoint.address.node)] = [float(len(workers))]
         silent = [
-            Reading(levels={("unanswering", _name(each)): [float(each not in readings and bool(each.pid))]})
+            MetricsReading(
+                levels={("unanswering", _name(each)): [float(each not in readings and bool(each.pid))]}
+            )
             for each in workers
         ]
         self._absorb({"node": own} | {worker.id: reading for worker, reading in readings.items()})
         totals = {
             key: each for key, each in self._metric_totals.totals.items() if with_users or not is_users(key)
         }
-        return Reading(totals, add_up_levels([own, *silent, *readings.values()]), with_users)
+        return MetricsReading(totals, add_up_levels([own, *silent, *readings.values()]), with_users)
 
-    async def take_last(self, worker: str, reading: Reading) -> None:
+    async def take_last(self, worker: str, reading: MetricsReading) -> None:
         self._absorb({worker: reading})
 
     async def find_workers(self, query: str) -> list[FoundActor]:
@@ -75,7 +77,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
         spec = worker.assignment.spec
         return FoundActor(spec.id, spec.label, state, worker.pid, self._endpoint.address.node, snapshot)
 
-    def _absorb(self, readings: dict[str, Reading]) -> None:
+    def _absorb(self, readings: dict[str, MetricsReading]) -> None:
         now = trio.current_time()
         for source, reading in readings.items():
             self._metric_totals.absorb(source, reading, now)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import trio
 
 import actors
-from actors.wire import Changes
+from actors.wire import ChangeNotifier
 from runtime.base.logs._files import LogWriter
 from runtime.base.logs._lines import LineSplitter
 from runtime.services._console import ConsoleService, Line
@@ -28,7 +28,7 @@ class Output:
         self._dropped = 0
         self._sending = False
         self._last_errors: deque[str] = deque(maxlen=40)
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     @property
     def last_errors(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from actors import Cause, NodeLost
-from actors.wire import Changes, Location, current_site
+from actors.wire import ChangeNotifier, Location, current_actor_host
 from runtime.base._failure_run import FailureRun
 from runtime.model._specs import ActorSpec, Assignment, Exit, Program
 from runtime.node._agent import Agent
@@ -16,10 +16,10 @@ logger = logging.getLogger("runtime")
 
 class OwnProcess:
     def __init__(self, agent: Agent, label: str, program: Program) -> None:
-        self.assignment = Assignment(ActorSpec(current_site().new_id(), label, program), 1)
+        self.assignment = Assignment(ActorSpec(current_actor_host().new_id(), label, program), 1)
         self.location: Location | None = None
         self.last_death: Cause | None = None
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._agent = agent
 
     async def keep(self, what: str, launch: Callable[[Assignment], Awaitable[Location | Exit]]) -> None:
@@ -37,5 +37,5 @@ class OwnProcess:
             if isinstance(exit.cause, NodeLost):
                 return
             logger.error("restarting %s: %s\n%s", what, exit.cause, exit.stderr)
-            await trio.sleep(failures.note(trio.current_time() - began, current_site().random))
+            await trio.sleep(failures.note(trio.current_time() - began, current_actor_host().random))
             self.assignment = Assignment(self.assignment.spec, self.assignment.incarnation + 1)

@@ -10,7 +10,15 @@ import trio
 
 import actors
 from actors import Cause, Stopped
-from actors.wire import Changes, DeathNotice, Endpoint, Fate, Location, Started, open_nursery
+from actors.wire import (
+    ChangeNotifier,
+    DeathNotice,
+    Endpoint,
+    Location,
+    ProcessStatus,
+    StartedCallsSnapshot,
+    open_nursery,
+)
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
 from runtime.base._waiting import forward_changes, persistently
@@ -36,7 +44,7 @@ class WorkerProcess:
         """Set the moment that the process is dead."""
         self.exit: Exit | None = None
         """Set once its output has been passed on, too."""
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
         self._kill_scope = trio.CancelScope()
         """When this is cancelled, the process is killed."""
@@ -102,7 +110,7 @@ class WorkerProcess:
             "TimeoutError", f"it was not ready within {self._start_timeout:g} s"
         )
 
-    def testify(self, abandoned: list[tuple[int, int]]) -> Fate:
+    def status_of(self, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         if self.notice is not None or self.process is None:
             return self.notice
         now, pulse = trio.current_time(), self.process.memory[PULSE_OFFSET]
@@ -110,7 +118,7 @@ class WorkerProcess:
             self._pulse = pulse, now
         seconds_stalled = now - self._pulse[1]
         if seconds_stalled >= self._settings.stall_timeout and abandoned:
-            started = Started.read(self.process.memory)
+            started = StartedCallsSnapshot.read(self.process.memory)
             if any(started.highest.get(key, 0) >= call for key, call in abandoned):
                 self.halt(actors.Stalled())
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
@@ -134,7 +142,7 @@ class WorkerProcess:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
                     cause = await self._wait_dead(process)
-                    self.notice = DeathNotice(cause, Started.read(process.memory))
+                    self.notice = DeathNotice(cause, StartedCallsSnapshot.read(process.memory))
                     self.changes.notify()
                     # Something that it started may still hold the pipes.
                     readers.cancel_scope.relative_deadline = 0.5

@@ -13,7 +13,7 @@ from dataclasses import replace
 import trio
 
 from actors import EncodingError
-from actors.wire import Frame, Snapshot, ThreadStack, is_users_file
+from actors.wire import ProcessSnapshot, StackFrame, ThreadStack, is_users_file
 from runtime.node._output import Output
 from runtime.node.fork._launcher import Process
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
@@ -24,7 +24,7 @@ _THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+).*\(most recent ca
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-async def force_snapshot(process: Process, output: Output) -> Snapshot | None:
+async def force_snapshot(process: Process, output: Output) -> ProcessSnapshot | None:
     """From the node. It has no actors if the main thread is in native code, or another holds the GIL."""
     dump = _Dump()
     before = process.memory[SNAPSHOT_OFFSET]
@@ -35,21 +35,21 @@ async def force_snapshot(process: Process, output: Output) -> Snapshot | None:
             while not dump.threads or process.memory[SNAPSHOT_OFFSET] == before:  # noqa: ASYNC110
                 await trio.sleep(_POLL_SECONDS)
             data = zlib.decompressobj().decompress(bytes(process.memory[SNAPSHOT_OFFSET + 1 :]))
-            snapshot: Snapshot = snapshot_codec().decode(data)
+            snapshot: ProcessSnapshot = snapshot_codec().decode(data)
             return snapshot
     except ValueError:
         pass  # It has died, and its memory is gone.
     finally:
         output.interceptors.remove(dump.take)
-    return Snapshot([], dump.stacks()) if dump.threads else None
+    return ProcessSnapshot([], dump.stacks()) if dump.threads else None
 
 
 class _Dump:
     """Picks faulthandler's lines out of a worker's stderr."""
 
     def __init__(self) -> None:
-        self.threads: dict[str, list[Frame]] = {}
-        self._frames: list[Frame] | None = None
+        self.threads: dict[str, list[StackFrame]] = {}
+        self._frames: list[StackFrame] | None = None
 
     def take(self, line: str) -> bool:
         if thread := _THREAD.search(line):
@@ -58,7 +58,9 @@ class _Dump:
             file, function = (text.encode().decode("unicode_escape", "replace") for text in frame.group(1, 3))
             number = int(frame[2])
             linecache.checkcache(file)
-            self._frames.insert(0, Frame(file, number, function, linecache.getline(file, number).strip()))
+            self._frames.insert(
+                0, StackFrame(file, number, function, linecache.getline(file, number).strip())
+            )
         elif self._frames is None or line not in ("", "  ...", "  <no Python frame>"):
             return False
         return True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import trio
 
 import actors
-from actors.wire import WITNESS, Address, Network, Site, open_endpoint, use_site
+from actors.wire import DEATH_REPORTER_SERVICE, ActorHost, Address, Network, open_endpoint, use_actor_host
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
@@ -65,23 +65,23 @@ async def _be_a_member(
     first: bool,
 ) -> None:
     head = Address(spec.head_url)
-    site = Site()
-    site.node = site.new_id()[:12]
-    with use_site(site), trio.CancelScope() as life:
+    actor_host = ActorHost()
+    actor_host.node = actor_host.new_id()[:12]
+    with use_actor_host(actor_host), trio.CancelScope() as life:
         async with open_endpoint(
             spec.token,
             host=spec.host,
             network=machine.network,
-            id=site.node,
+            id=actor_host.node,
             witness=head,
             tls=inherited_tls(head.url),
         ) as endpoint:
             if first:
                 await reach_head(endpoint, head)
             settings = (await persistently(ClusterInfoService.at(endpoint, head).introduce, None)).settings
-            site.limits = endpoint.limits = limits_of(settings)
+            actor_host.limits = endpoint.limits = limits_of(settings)
             if settings.json_logs:
-                log_as_json("node", site.node)
+                log_as_json("node", actor_host.node)
             config = NodeConfig(
                 spec.token,
                 spec.host,
@@ -113,7 +113,7 @@ async def _be_a_member(
                     name=AgentService.published_as,
                 )
                 endpoint.publish(AgentService.published_as, agent)
-                endpoint.publish(WITNESS, agent)
+                endpoint.publish(DEATH_REPORTER_SERVICE, agent)
                 keeper = await supervisor.spawn(
                     EnvAgentKeeper, endpoint, agent, Home(spec.home).envs, settings, name="env-agent"
                 )

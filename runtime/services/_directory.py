@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import actors
 from actors import Cause
-from actors.wire import Chain, Location, Summary
+from actors.wire import ActorSummary, CallChain, Location
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.services._base import SystemService
 
@@ -22,7 +22,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Overview:
-    summary: Summary
+    summary: ActorSummary
     owner: str | None
     replica: ReplicaRole | None
 
@@ -37,7 +37,7 @@ class DirectoryService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def create(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Listing | Exit:
+    async def create(self, spec: ActorSpec, chain: CallChain, get_existing: bool) -> Listing | Exit:
         """Start an actor and wait for its first start. A caller that gives up must `retire` it."""
 
     @actors.idempotent

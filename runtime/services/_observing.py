@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import actors
-from actors.wire import Reading, Snapshot
+from actors.wire import MetricsReading, ProcessSnapshot
 from runtime.services._base import SystemService
 
 EventKind: TypeAlias = Literal["head", "node", "actor", "deployment", "scaling", "job"]
@@ -80,7 +80,7 @@ class FoundActor:
     state: str
     pid: int | None
     node: str | None
-    snapshot: Snapshot | None
+    snapshot: ProcessSnapshot | None
 
 
 class ObserverService(SystemService):
@@ -90,11 +90,11 @@ class ObserverService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def measure(self, with_users: bool) -> Reading:
+    async def measure(self, with_users: bool) -> MetricsReading:
         """Add up the metrics of the node agent and all its workers, the dead ones included."""
 
     @abstractmethod
-    async def take_last(self, worker: str, reading: Reading) -> None:
+    async def take_last(self, worker: str, reading: MetricsReading) -> None:
         """Called by a worker that is about to exit, with its final metrics."""
 
     @actors.idempotent

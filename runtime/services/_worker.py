@@ -6,7 +6,7 @@ from functools import cache
 
 import actors
 from actors import Cause
-from actors.wire import MARKS_SIZE, Address, Snapshot, ValueCodec
+from actors.wire import STARTED_CALLS_BYTES, Address, ProcessSnapshot, ValueCodec
 from runtime.base._settings import Settings
 from runtime.model._env_layout import Folders
 from runtime.model._specs import Assignment
@@ -14,8 +14,9 @@ from runtime.services._base import SystemService
 
 WORKER_ENTRY = "runtime.worker._rehearsal:main"
 
-# The marks, then one byte that the worker's loop keeps changing, then room for a stuck worker's snapshot.
-PULSE_OFFSET = MARKS_SIZE
+# The table of started calls, then one byte that the worker's loop keeps changing, then room for the
+# snapshot of a stuck worker.
+PULSE_OFFSET = STARTED_CALLS_BYTES
 SNAPSHOT_OFFSET = PULSE_OFFSET + 1
 MEMORY_SIZE = SNAPSHOT_OFFSET + 32 * 1024
 
@@ -49,7 +50,7 @@ BOOT = ValueCodec(WorkerBoot, "boot")
 
 @cache
 def snapshot_codec() -> ValueCodec:
-    return ValueCodec(Snapshot, "snapshot")
+    return ValueCodec(ProcessSnapshot, "snapshot")
 
 
 class WorkerService(SystemService):

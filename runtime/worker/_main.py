@@ -12,17 +12,17 @@ import trio
 import actors
 from actors import Cause
 from actors.wire import (
-    Cell,
+    ActorHost,
     Endpoint,
     Network,
-    Site,
+    RunningActor,
     encode_error,
     interface_of,
     make_ref,
     metered_name,
     open_endpoint,
-    take_reading,
-    use_site,
+    read_metrics,
+    use_actor_host,
 )
 from runtime.base._platform import set_process_name
 from runtime.base._settings import limits_of
@@ -53,7 +53,7 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     with contextlib.suppress(OSError):
         os.chdir(program.folder or ".")
     activate(variables, boot.env_folders)
-    serve = partial(serve_worker, boot, memory, fds, on_site=partial(answer_signals, memory))
+    serve = partial(serve_worker, boot, memory, fds, on_actor_host=partial(answer_signals, memory))
     if boot.beside_asyncio:
         from runtime.worker._guest import run_as_guest
 
@@ -68,11 +68,11 @@ async def serve_worker(
     memory: memoryview,
     fds: list[int],
     network: Network | None = None,
-    on_site: Callable[[Site], None] = lambda site: None,
+    on_actor_host: Callable[[ActorHost], None] = lambda actor_host: None,
 ) -> None:
     node, assignment = boot.node, boot.assignment
-    with use_site(Site(node=node.agent.node, limits=limits_of(node.settings))) as site:
-        on_site(site)
+    with use_actor_host(ActorHost(node=node.agent.node, limits=limits_of(node.settings))) as actor_host:
+        on_actor_host(actor_host)
         async with (
             open_endpoint(
                 node.token,
@@ -80,7 +80,7 @@ async def serve_worker(
                 network=network,
                 id=assignment.worker,
                 witness=node.agent,
-                marks=memory,
+                started_calls=memory,
                 tls=inherited_tls(node.head.url),
             ) as endpoint,
             open_session(
@@ -92,7 +92,7 @@ async def serve_worker(
             agent = AgentService.at(endpoint, node.agent)
             exit = await _Host(boot, session, agent, memory).run(fds)
             spec = assignment.spec
-            last = take_reading(site, (metered_name(spec.label, spec.id), spec.id))
+            last = read_metrics(actor_host, (metered_name(spec.label, spec.id), spec.id))
             if last.totals:
                 observer = ObserverService.at(endpoint, node.agent)
                 with contextlib.suppress(actors.ActorError):
@@ -114,31 +114,31 @@ class _Host:
 
     async def run(self, fds: list[int]) -> Exit:
         try:
-            cell, construct = self._prepare(fds)
+            actor, construct = self._prepare(fds)
         except (Exception, SystemExit) as error:
             return Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint))
-        observe_worker(self._spec, self._endpoint.site.node, self._boot.node.settings)
-        self._endpoint.site.on_stall = cell.kill
+        observe_worker(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
+        self._endpoint.actor_host.on_stall = actor.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
             self._endpoint.publish(
                 WorkerService.published_as,
-                await supervisor.spawn(Worker, cell, name=WorkerService.published_as),
+                await supervisor.spawn(Worker, actor, name=WorkerService.published_as),
             )
             if self._spec.replica is not None:
                 self._endpoint.publish(
                     ReplicaService.published_as,
-                    await supervisor.spawn(Replica, cell, name=ReplicaService.published_as),
+                    await supervisor.spawn(Replica, actor, name=ReplicaService.published_as),
                 )
-            nursery.start_soon(self._report_start, cell)
-            nursery.start_soon(self._keep_pulse, cell, nursery)
-            cause = await cell.run(construct, self._ready.set, self._boot.assignment.chain)
+            nursery.start_soon(self._report_start, actor)
+            nursery.start_soon(self._keep_pulse, actor, nursery)
+            cause = await actor.run(construct, self._ready.set, self._boot.assignment.chain)
         if self._ready.is_set():
             # Again, in case the actor ended before the first report could leave.
-            await self._report_start(cell)
+            await self._report_start(actor)
             return Exit(cause)
-        return Exit(cause, None if cell.error is None else encode_error(cell.error, self._endpoint))
+        return Exit(cause, None if actor.error is None else encode_error(actor.error, self._endpoint))
 
-    def _prepare(self, fds: list[int]) -> tuple[Cell, Callable[[], actors.Actor]]:
+    def _prepare(self, fds: list[int]) -> tuple[RunningActor, Callable[[], actors.Actor]]:
         spec, folder = self._spec, self._boot.code_folder
         cls = load(spec.program.code, Path(folder) if folder else None, self._boot.env_folders.importable)
         interface = interface_of(cls)
@@ -147,8 +147,8 @@ class _Host:
             interface.constructor.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
         )
         role = spec.replica
-        cell = Cell(
-            self._endpoint.site,
+        actor = RunningActor(
+            self._endpoint.actor_host,
             interface,
             id=spec.id,
             label=spec.label,
@@ -162,27 +162,27 @@ class _Host:
             incarnation=self._boot.assignment.incarnation,
         )
         construct = partial(cls, *fds, *args, **kwargs)
-        return cell, partial(with_app, construct) if role else construct
+        return actor, partial(with_app, construct) if role else construct
 
-    async def _report_start(self, cell: Cell) -> None:
+    async def _report_start(self, actor: RunningActor) -> None:
         await self._ready.wait()
         assignment = self._boot.assignment
         location = replace(
-            cell.location(assignment.incarnation),
+            actor.location(assignment.incarnation),
             address=self._endpoint.address,
             lost_nodes=assignment.lost_nodes,
         )
-        if not cell.mailbox.refusing:
-            self._session.route(cell.id, cell.label).move_to(location)
+        if not actor.mailbox.refusing:
+            self._session.route(actor.id, actor.label).move_to(location)
         await persistently(self._agent.report_started, assignment.worker, location)
 
-    async def _keep_pulse(self, cell: Cell, nursery: trio.Nursery) -> None:
+    async def _keep_pulse(self, actor: RunningActor, nursery: trio.Nursery) -> None:
         told_agent = False
         while True:
             self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
-            if cell.mailbox.refusing and not told_agent:
+            if actor.mailbox.refusing and not told_agent:
                 # The actor is ending, maybe of its own accord. If it hangs, only the agent can help.
-                cause = cell.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
+                cause = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
                 halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
                 nursery.start_soon(partial(persistently, halt))
                 told_agent = True
@@ -192,8 +192,8 @@ class _Host:
 class Worker(WorkerService, grace=0):
     """In each worker process, takes the agent's orders about the actor there."""
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell = cell
+    def __init__(self, actor: RunningActor) -> None:
+        self._actor = actor
 
     async def halt(self, cause: Cause) -> None:
-        self._cell.halt(cause)
+        self._actor.halt(cause)

@@ -11,15 +11,15 @@ import trio
 import actors
 import runtime.client._api  # noqa: F401
 from actors.wire import (
+    ActorHost,
     Address,
     Location,
     Registry,
-    Site,
     ValueCodec,
     interface_of,
     meters,
     open_endpoint,
-    use_site,
+    use_actor_host,
 )
 from runtime.base._settings import Settings
 from runtime.client.session._session import open_session
@@ -89,7 +89,7 @@ async def _report_to_a_fake_agent() -> None:
     with trio.move_on_after(_LONGEST_SECONDS):
         async with open_endpoint(token, network=network, port=1) as node, actors.open_supervisor() as agents:
             node.publish(AgentService.published_as, await agents.spawn(_FakeAgent))
-            with use_site(Site()):
+            with use_actor_host(ActorHost()):
                 async with (
                     open_endpoint(token, network=network) as worker,
                     open_session(worker, node.address, Settings(), None, None),

@@ -6,19 +6,19 @@ import zlib
 from contextlib import suppress
 from types import FrameType
 
-from actors.wire import Site, take_snapshot
+from actors.wire import ActorHost, take_snapshot
 from runtime.base._platform import STACK_DUMP_SIGNAL
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
 
 
-def answer_signals(memory: memoryview, site: Site) -> None:
+def answer_signals(memory: memoryview, actor_host: ActorHost) -> None:
     """In a worker's main thread."""
     area = memory[SNAPSHOT_OFFSET:]
 
     def write_snapshot(number: int, frame: FrameType | None) -> None:
         # An exception would come out of whatever code the signal interrupted.
         with suppress(Exception):
-            data = zlib.compress(snapshot_codec().encode(take_snapshot(site, interrupted=frame)))
+            data = zlib.compress(snapshot_codec().encode(take_snapshot(actor_host, interrupted=frame)))
             area[1 : 1 + len(data)] = data
             area[0] = (area[0] + 1) % 256
 

@@ -3,13 +3,13 @@
 import trio
 
 import actors
-from actors.wire import Changes
+from actors.wire import ChangeNotifier
 
 
 class Probe(actors.Actor, concurrency=1000, grace=0):
     def __init__(self):
         self._notes = []
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     async def note(self, what):
         self._notes.append(what)

@@ -15,7 +15,7 @@ import trio
 import trio_websocket
 
 import actors
-from actors._transport.frames import Broken, Frames
+from actors._transport.frames import ConnectionBroken, Frames
 from tests.benchmarks.counts import TurnCounter
 from tests.benchmarks.timing import time_calls
 
@@ -76,7 +76,7 @@ async def serve(way, fd):
     try:
         async with actors.open_background() as nursery:
             await WAYS[way][2](nursery, stream_of(socket.socket(fileno=fd)))
-    except (Broken, trio_websocket.ConnectionClosed):
+    except (ConnectionBroken, trio_websocket.ConnectionClosed):
         pass
 
 

@@ -14,26 +14,34 @@ from websockets.frames import BINARY, CLOSE, CONT, PING, Frame
 
 import actors
 from actors._transport import messages as kinds
-from actors._transport.frames import Broken, Frames
-from actors._transport.handshake import _HELLO, _WELCOME, Greeting, Hello, Welcome, _sign, greet
-from actors._transport.session import Session
+from actors._transport.frames import ConnectionBroken, Frames
+from actors._transport.handshake import (
+    _HELLO,
+    _WELCOME,
+    Hello,
+    ServerHandshake,
+    Welcome,
+    _sign,
+    client_handshake,
+)
+from actors._transport.session import LinkSession
 from actors._transport.websocket import open_websocket
-from actors._values.packing import MARKS, Tag, pack, set_aside
-from actors._values.parcels import size_of
-from actors.testing._fabric import Attachment, Fabric
+from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside
+from actors._values.payloads import size_of
+from actors.testing._fabric import Fabric, HostNetwork
 from actors.wire import (
+    ActorHost,
     Address,
     DeathNotice,
     Description,
     Limits,
     Location,
     Service,
-    Site,
-    Started,
+    StartedCallsSnapshot,
     ValueCodec,
     encode_error,
     open_endpoint,
-    use_site,
+    use_actor_host,
 )
 from tests.actors.remote.test_strangers import upgrade
 
@@ -80,14 +88,14 @@ def _catch_log():
 async def _open_victim():
     """An endpoint, and the network as its peer sees it. Its actor must come to no harm."""
     fabric = Fabric()
-    with use_site(Site(limits=_LIMITS, random=Random(0))):
+    with use_actor_host(ActorHost(limits=_LIMITS, random=Random(0))):
         async with (
-            open_endpoint(_TOKEN, network=Attachment(fabric, "victim"), id="victim") as endpoint,
+            open_endpoint(_TOKEN, network=HostNetwork(fabric, "victim"), id="victim") as endpoint,
             actors.open_supervisor() as supervisor,
         ):
             endpoint.publish("subject", subject := await supervisor.spawn(Subject, restart="temporary"))
             with trio.fail_after(60):
-                yield endpoint, Attachment(fabric, "peer")
+                yield endpoint, HostNetwork(fabric, "peer")
                 assert await subject.add(7) == 7
 
 
@@ -104,13 +112,13 @@ async def _raw_to_listener(data):
         await stream.send_all(data)
         with trio.fail_after(_LIMITS.handshake_timeout + 0.1):
             async for _ in stream:
-                assert not endpoint._upkeeps
+                assert not endpoint._reconnectors
 
 
 async def _hello_to_listener(body):
     async with _open_victim() as (endpoint, network):
         url = endpoint.address.url
-        with suppress(Broken):
+        with suppress(ConnectionBroken):
             async with open_websocket(await network.connect(url), url, math.inf) as websocket:
                 nonces = (await websocket.receive_message())[1:] + bytes(32)
                 await websocket.send_message(b"\x01" + bytes(32) + _sign(_TOKEN, b"client" + nonces, body))
@@ -123,7 +131,7 @@ async def _be_dialled(answer):
 
     async def listen():
         async with await listener.accept() as stream:
-            with suppress(Broken):
+            with suppress(ConnectionBroken):
                 await answer(stream)
 
     async with _open_victim() as (endpoint, network), actors.open_background() as nursery:
@@ -150,7 +158,7 @@ async def _raw_to_dialler(data):
 async def _welcome_to_dialler(body):
     async def answer(stream):
         async with open_websocket(stream, None, math.inf) as websocket:
-            await (greeting := Greeting(websocket, _TOKEN)).receive()
+            await (greeting := ServerHandshake(websocket, _TOKEN)).receive()
             await websocket.send_message(_sign(_TOKEN, b"server" + greeting._context, body))
 
     await _be_dialled(answer)
@@ -182,8 +190,8 @@ def frame(data):
     cut, data = int.from_bytes(data[:1]), data[1:]
     messages = _read_frames([data])
     assert messages == _read_frames([data[:cut], data[cut:]])
-    session = Session()
-    session.put((kinds.CALL, 1, "actor", "method", [], 0, b""), None)
+    session = LinkSession()
+    session.put((kinds.CALL_REQUEST, 1, "actor", "method", [], 0, b""), None)
     session.next_frame()
     for each in messages:
         try:
@@ -200,7 +208,7 @@ def frame(data):
 
 def _read_frames(pieces):
     frames = Frames(None, we_dialled=True)
-    with suppress(Broken):
+    with suppress(ConnectionBroken):
         for piece in filter(None, pieces):
             frames.feed(piece)
             frames.check_open()
@@ -238,9 +246,9 @@ async def _converse(data):
 
     async with _open_victim() as (endpoint, network), trio.open_nursery() as nursery:
         url, address = endpoint.address.url, replace(_PEER, witness=None)
-        with suppress(Broken):
+        with suppress(ConnectionBroken):
             async with open_websocket(await network.connect(url), url, math.inf) as websocket:
-                await greet(websocket, _TOKEN, url, Hello(address, "victim", 1))
+                await client_handshake(websocket, _TOKEN, url, Hello(address, "victim", 1))
                 peer = endpoint.service(Subject, Service(address, "subject"))
                 for task in call, stream:
                     nursery.start_soon(task)
@@ -254,15 +262,20 @@ def envelope_seeds():
 
 
 _CHAIN = [["actor", 1, "Actor.method"]]
-_NOTICE = ValueCodec(DeathNotice).encode(DeathNotice(actors.ProcessExited(), Started({1: 1}, True)))
+_NOTICE = ValueCodec(DeathNotice).encode(
+    DeathNotice(actors.ProcessExited(), StartedCallsSnapshot({1: 1}, True))
+)
 _HINT = Location(_PEER, 1, 1, "node", 8)
 _REF = Description("actor", "id", "Subject", f"{__name__}:Subject", Service(_PEER, "registry"), _HINT)
 _CONVERSATIONS = [
-    [[kinds.CALL, 1, "subject", "echo", [], 1, pack([[MARKS[Tag.REF], *_REF.to_wire()]])]],
-    [[kinds.CALL, 1, "subject", "add", _CHAIN, 1, b"\x91\x01"], [kinds.CANCEL, 1]],
-    [[kinds.TELL, 1, "subject", "add", [], "id", b"\x90"], [kinds.CALL, 2, "nobody", "add", [], 1, b"\x90"]],
-    [[kinds.CALL, id, "subject", "double", _CHAIN, id, b"\x91\x01"] for id in (1, 2)],
-    [[kinds.STREAM, 1, "subject", "count", _CHAIN, 1, b"\x90"], [kinds.CREDIT, 1, 16]],
+    [[kinds.CALL_REQUEST, 1, "subject", "echo", [], 1, pack_tree([[TAG_MARKERS[Tag.REF], *_REF.to_wire()]])]],
+    [[kinds.CALL_REQUEST, 1, "subject", "add", _CHAIN, 1, b"\x91\x01"], [kinds.CANCEL, 1]],
+    [
+        [kinds.TELL_REQUEST, 1, "subject", "add", [], "id", b"\x90"],
+        [kinds.CALL_REQUEST, 2, "nobody", "add", [], 1, b"\x90"],
+    ],
+    [[kinds.CALL_REQUEST, id, "subject", "double", _CHAIN, id, b"\x91\x01"] for id in (1, 2)],
+    [[kinds.STREAM_REQUEST, 1, "subject", "count", _CHAIN, 1, b"\x90"], [kinds.CREDIT, 1, 16]],
     [[kinds.RESULT, 1, 0, b"\x01"], [kinds.ITEM, 2, 0, b"\x01"], [kinds.RESULT, 2, 0, b""]],
     [
         [kinds.RAISED, 1, 0, encode_error(KeyError("key"), None)],
@@ -271,10 +284,10 @@ _CONVERSATIONS = [
     [
         [kinds.CHUNK, 1, 7, b"\x91"],
         [kinds.CHUNK, 2, 1, b"a"],
-        [kinds.CHUNK, 1, 7, pack(set_aside(b"b", []))],
+        [kinds.CHUNK, 1, 7, pack_tree(set_aside(b"b", []))],
         [kinds.CHUNK, 1, 1, b"b"],
         [kinds.CHUNKS_DROPPED, 2],
-        [kinds.CHUNKS_END, 1, [kinds.CALL, 1, "subject", "echo", [], 1]],
+        [kinds.CHUNKS_END, 1, [kinds.CALL_REQUEST, 1, "subject", "echo", [], 1]],
     ],
     [[kinds.RING_OFFER, 0, 0, bytes(16)], [kinds.RING_ANSWER, False]],
     [[kinds.GOODBYE, 0, _NOTICE]],

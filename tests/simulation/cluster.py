@@ -8,7 +8,7 @@ import trio
 
 import actors
 import runtime
-from actors.wire import Address, Site, open_endpoint, use_site
+from actors.wire import ActorHost, Address, open_endpoint, use_actor_host
 from runtime.base._settings import Settings, limits_of
 from runtime.client._connect import open_client
 from runtime.head._tree import open_head
@@ -54,7 +54,7 @@ class SimulatedCluster:
 
     def start_head(self) -> None:
         async def main(process):
-            with use_site(Site(limits=limits_of(self.settings))):
+            with use_actor_host(ActorHost(limits=limits_of(self.settings))):
                 scaling = AutoscalerSetup(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
                 async with (
                     open_endpoint(_TOKEN, port=_PORT, network=process.network) as endpoint,
@@ -96,7 +96,7 @@ class SimulatedCluster:
     async def connect(self, process: Process) -> AsyncIterator[runtime.Cluster]:
         """As `runtime.connect`, but it tries until the head answers."""
         connected = False
-        with use_site(Site(limits=limits_of(self.settings))):
+        with use_actor_host(ActorHost(limits=limits_of(self.settings))):
             while not connected:
                 try:
                     async with open_client(Address(_URL), _TOKEN, process.name, process.network) as cluster:

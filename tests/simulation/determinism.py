@@ -16,7 +16,7 @@ import trio
 from trio._core import _run
 
 import actors
-from actors.wire import Channel, Site
+from actors.wire import ActorHost, CallChannel
 from runtime.client.code import _sources
 from tests.simulation.history import MEMORY, Crash, record
 from tests.simulation.shortcuts import JumpingClock, shortcuts
@@ -39,7 +39,7 @@ def deterministic(seed: int) -> Iterator[trio.abc.Clock]:
             (_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
             (_run, "_r", random.Random(seed)),
             (random.Random, "seed", seed_from_ours),
-            (Site, "__init__", partialmethod(Site.__init__, threads=False)),
+            (ActorHost, "__init__", partialmethod(ActorHost.__init__, threads=False)),
             (trio.to_thread, "run_sync", _run_here),
             # All workers share this process's modules, so none needs code shipped to it.
             (_sources, "_ON_EVERY_WORKER", {*_sources._ON_EVERY_WORKER, "tests"}),
@@ -74,12 +74,12 @@ class _CrashRecorder(logging.Handler):
 @contextmanager
 def overhearing(listener) -> Iterator[None]:
     """Call `listener` with the arguments of each `Channel.send`, once the message is queued."""
-    send = Channel.send
+    send = CallChannel.send
 
     def send_and_tell(*args):
-        exchange = send(*args)
+        sent = send(*args)
         listener(*args)
-        return exchange
+        return sent
 
-    with patch.object(Channel, "send", send_and_tell):
+    with patch.object(CallChannel, "send", send_and_tell):
         yield

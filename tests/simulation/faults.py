@@ -2,8 +2,8 @@
 
 import trio
 
-from actors._transport.messages import CALL
-from actors.wire import Changes
+from actors._transport.messages import CALL_REQUEST
+from actors.wire import ChangeNotifier
 from tests.simulation.cluster import HEAD, SimulatedCluster
 from tests.simulation.history import MEMORY, Fault, Gone, record
 from tests.simulation.machines import Process, current_process
@@ -45,7 +45,7 @@ class Faults:
         self._beat = cluster.settings.heartbeat_interval
         self._machines = [HEAD, *cluster.nodes, *(client.machine for client in clients)]
         self._eavesdroppers = []
-        self._heard = Changes()
+        self._heard = ChangeNotifier()
 
     async def inject(self, kind: str, delay: float) -> None:
         await trio.sleep(delay)
@@ -57,7 +57,7 @@ class Faults:
 
     def overhear(self, channel, kind, message, *rest) -> None:
         """Called with every message that any process sends."""
-        if self._eavesdroppers and kind == CALL and channel.actor in _CONTROL_SERVICES:
+        if self._eavesdroppers and kind == CALL_REQUEST and channel.actor_id in _CONTROL_SERVICES:
             listeners, self._eavesdroppers = self._eavesdroppers, []
             unsatisfied = [each for each in listeners if not each(channel, message, *rest)]
             self._eavesdroppers += unsatisfied
@@ -165,8 +165,8 @@ class Faults:
     async def repeat_control_message(self):
         def repeat(channel, message, *rest):
             if message.idempotent and message.name not in _ROUTINE:
-                record(MEMORY, Fault("repeat_control_message", f"{message.name} to {channel.actor}"))
-                channel.send(CALL, message, *rest)
+                record(MEMORY, Fault("repeat_control_message", f"{message.name} to {channel.actor_id}"))
+                channel.send(CALL_REQUEST, message, *rest)
                 return True
             return False
 

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 
 import trio
 
-from actors.testing._fabric import Attachment, Fabric
-from actors.testing._pausing import Switch
+from actors.testing._fabric import Fabric, HostNetwork
+from actors.testing._pausing import PauseSwitch
 from runtime.services._worker import BOOT
 from runtime.worker._main import serve_worker
 from tests.simulation.history import MEMORY, Crash, record
@@ -44,12 +44,12 @@ class Process:
         self.name = name
         self.machine = name.partition("-")[0]
         self.pid = next(world.numbers)
-        self.network = Attachment(world.links, name)
+        self.network = HostNetwork(world.links, name)
         self.memory = memoryview(bytearray(memory_size))
         self.worker: str | None = None
         self.children: list[Process] = []
         self.code: int | None = None
-        self.switch = Switch()
+        self.switch = PauseSwitch()
         self.scope = trio.CancelScope()
         self._exited = trio.Event()
         self.stdout = self.stderr = _Silence(self._exited)

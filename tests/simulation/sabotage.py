@@ -2,14 +2,14 @@
 
 from unittest.mock import patch
 
-from actors._transport.started_calls import Started
+from actors._transport.started_calls import StartedCallsSnapshot
 from runtime.head.directory._directory import Directory
 from runtime.head.scheduling._scheduler import Scheduler
 
 
-def _marks():
+def _started_calls():
     """A death notice says of every call that it never started."""
-    return patch.object(Started, "may_include", lambda *_: False)
+    return patch.object(StartedCallsSnapshot, "may_include", lambda *_: False)
 
 
 def _reservations():
@@ -26,4 +26,4 @@ def _ownership():
     return patch.multiple(Directory, _release_worker=forget, _release_when_gone=forget)
 
 
-SABOTAGE = {"marks": _marks, "reservations": _reservations, "ownership": _ownership}
+SABOTAGE = {"started_calls": _started_calls, "reservations": _reservations, "ownership": _ownership}

@@ -32,7 +32,7 @@ def test_a_batch_keeps_the_promises_and_a_seed_replays_alone():
 @pytest.mark.parametrize(
     ("mechanism", "role", "fault", "promise"),
     [
-        ("marks", "named", "kill_worker", "at most once"),
+        ("started_calls", "named", "kill_worker", "at most once"),
         ("reservations", "detached", "kill_worker", "resources balance"),
         ("ownership", "family", "kill_client", "no orphan"),
     ],

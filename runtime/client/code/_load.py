@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import actors
-from actors.wire import SCRIPT_ALIAS, current_path
+from actors.wire import SCRIPT_MODULE_NAME, current_path
 from runtime.client.code._guard import importing_user_code
 from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 
@@ -68,19 +68,19 @@ def run_script(file: Path, package: str) -> ModuleType:
     """Make `file` this process's `__main__` without opening its guard. Does nothing a second time."""
     if getattr(sys.modules["__main__"], "__file__", None) == str(file):
         return sys.modules["__main__"]
-    script = ModuleType(SCRIPT_ALIAS)
+    script = ModuleType(SCRIPT_MODULE_NAME)
     script.__file__ = str(file)
     if package:  # as `python -m` would have it
         importlib.import_module(package)
         script.__package__ = package
         script.__spec__ = importlib.util.spec_from_file_location(f"{package}.{file.stem}", file)
 
-    replaced = {name: sys.modules[name] for name in ("__main__", SCRIPT_ALIAS) if name in sys.modules}
-    sys.modules["__main__"] = sys.modules[SCRIPT_ALIAS] = script
+    replaced = {name: sys.modules[name] for name in ("__main__", SCRIPT_MODULE_NAME) if name in sys.modules}
+    sys.modules["__main__"] = sys.modules[SCRIPT_MODULE_NAME] = script
     try:
         exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(script))
     except BaseException:
-        del sys.modules[SCRIPT_ALIAS]
+        del sys.modules[SCRIPT_MODULE_NAME]
         sys.modules.update(replaced)
         raise
     return script

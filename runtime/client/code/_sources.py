@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import actors
-from actors.wire import SCRIPT_ALIAS
+from actors.wire import SCRIPT_MODULE_NAME
 
 MIB = 1024 * 1024
 MAX_BUNDLE_BYTES = 32 * MIB
@@ -74,7 +74,7 @@ def collect(seeds: dict[str, Path], packages: Iterable[str]) -> dict[str, bytes]
     """
     paths = dict(seeds)
     pending = {*packages, *_imported_by(seeds, set())}
-    visited = {"__main__", SCRIPT_ALIAS}
+    visited = {"__main__", SCRIPT_MODULE_NAME}
     while pending := pending - visited:
         visited |= pending
         found = {name: path for top in sorted(pending) for name, path in _files_of(top).items()}

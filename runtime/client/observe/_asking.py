@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import REGISTRY, Address, Endpoint, Registry, Service, open_nursery
+from actors.wire import REGISTRY_SERVICE, Address, Endpoint, Registry, Service, open_nursery
 from runtime.base.logs._query import matches
 from runtime.services._observing import FoundActor
 
@@ -22,7 +22,7 @@ NODE_SECONDS = PROCESS_SECONDS + 4.0
 
 
 def registry_at(endpoint: Endpoint, address: Address) -> Registry:
-    return endpoint.service(Registry, Service(address, REGISTRY))
+    return endpoint.service(Registry, Service(address, REGISTRY_SERVICE))
 
 
 async def ask_all(subjects: Iterable[K], question: Callable[[K], Awaitable[T]], seconds: float) -> dict[K, T]:

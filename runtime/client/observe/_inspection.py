@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import actors
-from actors.wire import Activity, Address, RunningCall, Summary, ThreadStack
+from actors.wire import ActorActivity, ActorSummary, Address, RunningCall, ThreadStack
 from runtime.base.logs._query import matches
 from runtime.client.observe._asking import (
     NODE_SECONDS,
@@ -74,7 +74,7 @@ async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection
     return sorted(inspections.values(), key=lambda each: (each.label, each.id))
 
 
-def _unseen(summary: Summary) -> Inspection:
+def _unseen(summary: ActorSummary) -> Inspection:
     location = summary.location
     return Inspection(
         summary.id,
@@ -87,7 +87,7 @@ def _unseen(summary: Summary) -> Inspection:
     )
 
 
-def _describe(sighting: FoundActor, summary: Summary | None) -> Inspection:
+def _describe(sighting: FoundActor, summary: ActorSummary | None) -> Inspection:
     found = Inspection(sighting.id, sighting.label, sighting.state, sighting.pid, sighting.node)
     if summary is not None:
         found = replace(found, restarts=summary.restarts, last_death=summary.last_death)
@@ -105,7 +105,7 @@ def _describe(sighting: FoundActor, summary: Summary | None) -> Inspection:
     return found if own is None else _with_activity(found, own)
 
 
-def _with_activity(inspection: Inspection, activity: Activity) -> Inspection:
+def _with_activity(inspection: Inspection, activity: ActorActivity) -> Inspection:
     return replace(
         inspection,
         concurrency=activity.concurrency,

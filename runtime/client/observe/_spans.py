@@ -11,11 +11,11 @@ from opentelemetry.util.types import Attributes
 
 import actors
 from actors.wire import (
-    TELL,
-    Exchange,
-    Method,
-    Trace,
-    is_own,
+    TELL_REQUEST,
+    CalleeMethod,
+    OutgoingCall,
+    RequestTrace,
+    is_framework_code,
     metered_name,
     request_id_of,
     tracing,
@@ -97,17 +97,17 @@ class _Tracer:
         attributes = {"actors.request_id": actors.current_request_id() or ""}
         return self._enter("request", SpanKind.SERVER, carrier, attributes)
 
-    def begin_attempt(self, exchange: Exchange, sent: Trace) -> tuple[_Span | None, Trace]:
+    def begin_attempt(self, attempt: OutgoingCall, sent: RequestTrace) -> tuple[_Span | None, RequestTrace]:
         id = request_id_of(sent)
         # With no span here, the handler's is the root. So heartbeats and the like make none.
         if not trace.get_current_span().get_span_context().is_valid:
             return None, id
-        channel = exchange.channel
+        channel = attempt.channel
         # The ingress calls a method by a name such as `http:embed`.
-        method = exchange.message.name.rpartition(":")[2] or "app"
+        method = attempt.message.name.rpartition(":")[2] or "app"
         span = self._tracer.start_span(
-            f"{metered_name(channel.label, channel.actor)}.{method}",
-            kind=SpanKind.PRODUCER if exchange.kind == TELL else SpanKind.CLIENT,
+            f"{metered_name(channel.label, channel.actor_id)}.{method}",
+            kind=SpanKind.PRODUCER if attempt.kind == TELL_REQUEST else SpanKind.CLIENT,
             attributes={"actors.request_id": id, "actors.actor": channel.label},
         )
         carrier: dict[str, str] = {}
@@ -115,10 +115,17 @@ class _Tracer:
         return _Span(span), " ".join([id, *(carrier.get(name, "") for name in _HEADERS)])
 
     def begin_handling(
-        self, cls: type, actor: str, method: Method, sent: Trace, arrived: float, *, is_tell: bool
+        self,
+        cls: type,
+        actor: str,
+        method: CalleeMethod,
+        sent: RequestTrace,
+        arrived: float,
+        *,
+        is_tell: bool,
     ) -> _Span | None:
         is_task = issubclass(cls, TaskRunnerService) and method.handler.function.__name__ == "run"
-        if is_own(cls) and not is_task:
+        if is_framework_code(cls) and not is_task:
             return None
         attributes: dict[str, str | float] = {
             "actors.request_id": request_id_of(sent),

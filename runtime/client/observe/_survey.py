@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import Address, Location, Summary, open_nursery
+from actors.wire import ActorSummary, Address, Location, open_nursery
 from runtime.client.observe._asking import registry_at
 from runtime.client.session._session import ClusterSession
 from runtime.model._jobs import attempt_of
@@ -94,7 +94,7 @@ class _Survey:
             return self._actors.get(split_worker_id(overview.owner)[0])
         return clients.get(overview.owner)
 
-    def _add(self, summary: Summary) -> Branch:
+    def _add(self, summary: ActorSummary) -> Branch:
         location = summary.location
         self._actors[summary.id] = branch = Branch(
             label=summary.label,

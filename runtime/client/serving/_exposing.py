@@ -4,7 +4,7 @@ import importlib
 import math
 import re
 
-from actors.wire import Interface
+from actors.wire import ActorInterface
 from runtime.client.serving._openapi import describe_api
 from runtime.model.serving._decorators import app_method, grpc_methods, public_methods, returns_bytes
 from runtime.model.serving._exposure import (
@@ -20,7 +20,7 @@ _ROUTE = re.compile(r"(/(?!\.+(/|$))[A-Za-z0-9_.~-]+)*/?")
 
 
 def expose(
-    interface: Interface,
+    interface: ActorInterface,
     route: str | None,
     *,
     grpc: bool = False,
@@ -70,13 +70,13 @@ def _check_route(route: object) -> str:
     return route.rstrip("/") or "/"
 
 
-def _describe(interface: Interface, name: str) -> PublicMethod:
+def _describe(interface: ActorInterface, name: str) -> PublicMethod:
     handler = interface.handlers[name]
     raw_reply = returns_bytes(interface.signature(name))
     return PublicMethod(handler.stream, handler.idempotent, handler.shielded, raw_reply)
 
 
-def _expose_grpc(interface: Interface) -> dict[str, PublicMethod]:
+def _expose_grpc(interface: ActorInterface) -> dict[str, PublicMethod]:
     if not all(map(importlib.util.find_spec, ("grpc", "grpc_health"))):
         raise ModuleNotFoundError(GRPC_ADVICE)
     methods = grpc_methods(interface)

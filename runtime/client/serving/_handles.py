@@ -10,16 +10,16 @@ import trio
 
 import actors
 from actors.wire import (
-    CLOSED,
-    Attempts,
-    Changes,
-    Channel,
+    ENDPOINT_CLOSED,
+    CallAttempts,
+    CallChannel,
+    CallScope,
+    CallTarget,
+    ChangeNotifier,
     Description,
     Endpoint,
-    Scope,
     Service,
-    Target,
-    describe_remote,
+    describe_remote_target,
     retarget,
     target_of,
 )
@@ -41,7 +41,7 @@ class Routers:
         self.controller = controller
         self._routings = weakref.WeakValueDictionary[str, Routing]()
         self._to_start: deque[Routing] = deque()
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
         endpoint.target_kinds[_KIND] = self._restore
 
     def target(self, name: str, key: str | None = None) -> "Handle":
@@ -66,13 +66,13 @@ class Routers:
                     await supervisor.spawn(Router, self.endpoint, controller, routing, restart="transient")
         finally:
             for routing in self._routings.values():
-                routing.fail_waiters(lambda: actors.ActorUnreachable(routing.name, False, CLOSED))  # noqa: B023
+                routing.fail_waiters(lambda: actors.ActorUnreachable(routing.name, False, ENDPOINT_CLOSED))  # noqa: B023
 
     def _restore(self, description: Description) -> "Handle":
         return self.target(description.label, description.key)
 
 
-class Handle(Target):
+class Handle(CallTarget):
     def __init__(self, routers: Routers, routing: Routing, key: str | None) -> None:
         super().__init__(routers.endpoint, f"{_KIND} {routing.name}", routing.name)
         self._routers = routers
@@ -96,33 +96,33 @@ class Handle(Target):
         with trio.move_on_after(self._routers.endpoint.limits.silence_timeout):
             await routing.changes.wait_until(lambda: routing.table or not routing.has_router)
 
-    def ready(self) -> Channel | None:
+    def ready(self) -> CallChannel | None:
         return self._routing.pick(self._key)
 
-    async def choose(self, attempts: Attempts) -> Channel:
+    async def choose(self, attempts: CallAttempts) -> CallChannel:
         await trio.lowlevel.checkpoint_if_cancelled()
         return await self.wait_for_place(attempts, trio.Event())
 
-    def wait_for_place(self, attempts: Attempts, woken: Event) -> Awaitable[Channel]:
+    def wait_for_place(self, attempts: CallAttempts, woken: Event) -> Awaitable[CallChannel]:
         if self._routers.endpoint.closed:
-            raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, CLOSED)
+            raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, ENDPOINT_CLOSED)
         self.start_router()
         return self._routing.wait_for_place(self._key, attempts, woken)
 
-    def failed(self, channel: Channel, error: actors.ActorError) -> bool:
+    def failed(self, channel: CallChannel, error: actors.ActorError) -> bool:
         if isinstance(error, actors.ActorDied):
             how = (
                 "a request that it was running" if error.may_have_run else "a request that it had not started"
             )
-            self._routing.mark_dead(channel.actor, error, how)
+            self._routing.mark_dead(channel.actor_id, error, how)
         return True
 
     def may_rerun(self) -> bool:
         return self._routing.may_rerun()
 
-    def describe(self, class_name: str, scope: Scope) -> Description:
+    def describe(self, class_name: str, scope: CallScope) -> Description:
         return replace(
-            describe_remote(self, _KIND, class_name, scope, self._routers.controller), key=self._key
+            describe_remote_target(self, _KIND, class_name, scope, self._routers.controller), key=self._key
         )
 
 

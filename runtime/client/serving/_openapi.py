@@ -4,7 +4,7 @@ import inspect
 import json
 from typing import Any
 
-from actors.wire import Interface, shape_of
+from actors.wire import ActorInterface, shape_of
 from runtime.model.serving._decorators import public_methods, returns_bytes, takes_bytes
 from runtime.model.serving._json_schema import Schema, Schemas, object_of
 
@@ -17,7 +17,7 @@ _ERROR = object_of(
 )
 
 
-def describe_api(interface: Interface, route: str, version: str | None, *, guarded: bool) -> str:
+def describe_api(interface: ActorInterface, route: str, version: str | None, *, guarded: bool) -> str:
     cls, schemas = interface.cls, Schemas({"IngressError": _ERROR})
     document: dict[str, Any] = {
         "openapi": "3.1.0",
@@ -34,7 +34,7 @@ def describe_api(interface: Interface, route: str, version: str | None, *, guard
     return json.dumps(document, separators=(",", ":"))
 
 
-def _operation(interface: Interface, name: str, schemas: Schemas) -> dict[str, Any]:
+def _operation(interface: ActorInterface, name: str, schemas: Schemas) -> dict[str, Any]:
     handler, signature = interface.handlers[name], interface.signature(name)
     if takes_bytes(signature):
         body: dict[str, Any] = {"content": _RAW}

@@ -15,7 +15,17 @@ import trio
 
 import actors
 from actors import ActorDied, ActorError, Overloaded, RemoteError
-from actors.wire import MAX_RERUNS, Attempts, Changes, Channel, Endpoint, Exchange, Pace, Recent, meters
+from actors.wire import (
+    MAX_RERUNS,
+    AnswerPace,
+    BoundedDict,
+    CallAttempts,
+    CallChannel,
+    ChangeNotifier,
+    Endpoint,
+    OutgoingCall,
+    meters,
+)
 from runtime.client.serving._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.model.serving._spec import Member, Table
 
@@ -43,7 +53,7 @@ class RoutedReplica:
         """Places given to requests that have been woken and have not yet run."""
         self.suspect_promised = False
         self.retired = False
-        self._pace = Pace() if member.elastic else None
+        self._pace = AnswerPace() if member.elastic else None
         self._routing = routing
 
     def load(self) -> float:
@@ -57,10 +67,10 @@ class RoutedReplica:
             self._routing.most_held = int(count)
         return True
 
-    def _note_reply(self, exchange: Exchange) -> None:
+    def _note_reply(self, sent: OutgoingCall) -> None:
         self.replies += 1
-        if self._pace is not None and exchange.wanted:
-            if exchange.error is None or isinstance(exchange.error, RemoteError):
+        if self._pace is not None and sent.wanted:
+            if sent.error is None or isinstance(sent.error, RemoteError):
                 self._pace.note_answer(trio.current_time())
             else:
                 self._pace.forget()
@@ -102,22 +112,22 @@ class Routing:
         self.requests = 0
         self.most_held = 0
         """The furthest that any replica's limit has stretched."""
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         """Notified when the replicas change, when a queue forms, and when others' load fills one."""
         self.last_death: ActorDied | None = None
         self._gauge = meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
-        self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.site.random)
+        self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.actor_host.random)
         self._key_owners: list[RoutedReplica] = []
-        self._known_owners: Recent[str, RoutedReplica] = Recent(_KEYS_REMEMBERED)
-        self._dead: Recent[str, bool] = Recent(4096)
+        self._known_owners: BoundedDict[str, RoutedReplica] = BoundedDict(_KEYS_REMEMBERED)
+        self._dead: BoundedDict[str, bool] = BoundedDict(4096)
         self._budget = RetryBudget(trio.current_time())
 
     @property
     def any_reachable(self) -> bool:
         return any(each.load() < math.inf for each in self._chooser.replicas)
 
-    def pick(self, key: str | None) -> Channel | None:
+    def pick(self, key: str | None) -> CallChannel | None:
         """The fast path: a replica with room, unless others are already waiting for one."""
         self.requests += 1
         if self.queue:
@@ -128,7 +138,7 @@ class Routing:
             return None
         return None if replica is None else replica.channel
 
-    async def wait_for_place(self, key: str | None, attempts: Attempts, woken: Event) -> Channel:
+    async def wait_for_place(self, key: str | None, attempts: CallAttempts, woken: Event) -> CallChannel:
         waiter = _Waiter(key, attempts.may_have_run == MAX_RERUNS, woken)
         self.queue[waiter] = None
         if attempts.count:
@@ -282,10 +292,10 @@ class Routing:
     def _rebuild(self) -> None:
         # Keys wait for a replica that has yet to be heard from, or they would move twice.
         self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
-        self._known_owners = Recent(_KEYS_REMEMBERED)
+        self._known_owners = BoundedDict(_KEYS_REMEMBERED)
         answering = [each for each in self.replicas.values() if each.answering]
         self._chooser = Chooser(
-            answering, self.table.at_once if self.table else 1, self._endpoint.site.random
+            answering, self.table.at_once if self.table else 1, self._endpoint.actor_host.random
         )
         self.dispatch()
         self.changes.notify()

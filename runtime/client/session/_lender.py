@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from functools import partial
 
-from actors.wire import Changes
+from actors.wire import ChangeNotifier
 from runtime.base._waiting import first_of, persistently
 from runtime.services._scheduling import SchedulerService
 
@@ -14,7 +14,7 @@ class Lender:
         """None unless this process runs tasks."""
         self._scheduler = scheduler
         self._waits = 0
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     def waiting(self) -> AbstractContextManager[None]:
         return self  # A generator would cost each task several times as much.

@@ -15,12 +15,12 @@ from actors.wire import (
     Endpoint,
     RemoteRoute,
     Service,
-    check_size,
+    check_message_size,
     current_chain,
     interface_of,
-    open_outlasting,
-    own_errors,
+    open_shielded_nursery,
     qualified_name,
+    unwrap_actor_errors,
 )
 from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings
@@ -97,7 +97,7 @@ class ClusterSession:
         """Check and encode the arguments, and see that the head has the code and the environment's files."""
         interface = interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
-        check_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
+        check_message_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
         path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
         program = Program(qualified_name(cls), path, arguments, float(interface.options.grace))
         return await self.ship_program(program, bundle, env)
@@ -118,7 +118,7 @@ class ClusterSession:
         self.owns_actors |= spec.owner is not None
         chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
         try:
-            with own_errors(), self.lender.waiting():
+            with unwrap_actor_errors(), self.lender.waiting():
                 outcome = await self.directory.create(spec, chain, get_existing)
         except (actors.SpawnFailed, actors.NameTaken):
             raise
@@ -132,7 +132,7 @@ class ClusterSession:
         return outcome
 
     async def deploy(self, spec: DeploymentSpec) -> None:
-        with own_errors(), self.lender.waiting():
+        with unwrap_actor_errors(), self.lender.waiting():
             failure = await self.controller.deploy(spec)
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
@@ -158,7 +158,7 @@ async def open_session(
     endpoint: Endpoint, head: Address, settings: Settings, http_url: str | None, console: Address | None
 ) -> AsyncIterator[ClusterSession]:
     endpoint.service_timeout = settings.head_timeout
-    async with open_outlasting() as nursery:
+    async with open_shielded_nursery() as nursery:
         session = ClusterSession(endpoint, head, settings, http_url, console, nursery)
         if (outer := worker_session()) is not None and outer.head.url == head.url:
             session.shipper.inherited = outer.shipper.inherited

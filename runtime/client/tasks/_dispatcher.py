@@ -86,7 +86,7 @@ class Dispatcher(actors.Actor, grace=0):
 
     async def _hold_lease(self, task_status: trio.TaskStatus[None]) -> None:
         """Reports as started once the request has been answered, or is no longer needed."""
-        key = self._session.endpoint.site.new_id()
+        key = self._session.endpoint.actor_host.new_id()
         # Work that loses its node waits for another, as a restart does. The request may predate the loss.
         is_under_way = self._leases > 0 or trio.current_time() < self._last_under_way + _SAME_WORK_SECONDS
         needs = replace(self._request.needs, wait_for_node=True) if is_under_way else self._request.needs
@@ -189,7 +189,7 @@ class Dispatcher(actors.Actor, grace=0):
 
     async def _start_worker(self, grant: Grant) -> _Worker:
         session = self._session
-        id = session.endpoint.site.new_id()
+        id = session.endpoint.actor_host.new_id()
         spec = ActorSpec(
             id,
             f"Tasks({id[:6]})",

@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import Changes, hiding_own_frames
+from actors.wire import ChangeNotifier, hiding_own_frames
 
 
 @dataclass(slots=True)
@@ -49,8 +49,8 @@ class _Results:
         self._unread = 0
         self._exhausted = False
         self._input_error: Exception | None = None
-        self._room = Changes()
-        self._progress = Changes()
+        self._room = ChangeNotifier()
+        self._progress = ChangeNotifier()
 
     def __aiter__(self) -> "_Results":
         return self

@@ -11,7 +11,16 @@ from typing import NoReturn
 import trio
 
 import actors
-from actors.wire import CLOSED, Attempts, Changes, Channel, Endpoint, Exchange, Scope, Target
+from actors.wire import (
+    ENDPOINT_CLOSED,
+    CallAttempts,
+    CallChannel,
+    CallScope,
+    CallTarget,
+    ChangeNotifier,
+    Endpoint,
+    OutgoingCall,
+)
 
 _MAX_SENT_AHEAD = 32
 _QUICK_TASK_SECONDS = 0.01
@@ -20,13 +29,13 @@ _QUICK_TASK_SECONDS = 0.01
 class Slot:
     """A worker, for the length of one lease."""
 
-    def __init__(self, channel: Channel, queue: "TaskQueue") -> None:
+    def __init__(self, channel: CallChannel, queue: "TaskQueue") -> None:
         self.channel = channel
         self.depth = 1
         """How many tasks it may have at once. Quick ones are sent ahead, to hide the round trip."""
         self.promised = 0
         self.last_active = trio.current_time()
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._queue = queue
         channel.on_end = self._note_reply
 
@@ -34,9 +43,9 @@ class Slot:
     def load(self) -> int:
         return self.channel.busy + self.promised
 
-    def _note_reply(self, exchange: Exchange) -> None:
+    def _note_reply(self, sent: OutgoingCall) -> None:
         now = trio.current_time()
-        was_recalled = type(exchange.error) is actors.Overloaded
+        was_recalled = type(sent.error) is actors.Overloaded
         was_quick = now - self.last_active < _QUICK_TASK_SECONDS and not was_recalled
         self.depth = min(self.depth + 1, _MAX_SENT_AHEAD) if was_quick else 1
         self.last_active = now
@@ -51,25 +60,25 @@ class _Waiter:
     outcome: Slot | actors.ActorError | None = None
 
 
-class TaskQueue(Target):
+class TaskQueue(CallTarget):
     """Each waiting task is its caller's own Trio task, which is what bounds the queue."""
 
     def __init__(self, endpoint: Endpoint, label: str) -> None:
-        super().__init__(endpoint, endpoint.site.new_id(), label)
+        super().__init__(endpoint, endpoint.actor_host.new_id(), label)
         self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
-        self.slots: dict[Channel, Slot] = {}
-        self.changes = Changes()
+        self.slots: dict[CallChannel, Slot] = {}
+        self.changes = ChangeNotifier()
         """Notified when a backlog forms or clears."""
         self._endpoint = endpoint
         self._idle: dict[Slot, None] = {}
 
-    def ready(self) -> Channel | None:
+    def ready(self) -> CallChannel | None:
         slot = None if self.waiters else self._take_idle()
         return None if slot is None else slot.channel
 
-    async def choose(self, attempts: Attempts) -> Channel:
+    async def choose(self, attempts: CallAttempts) -> CallChannel:
         if self._endpoint.closed:
-            raise actors.ActorUnreachable(self.label, False, CLOSED)
+            raise actors.ActorUnreachable(self.label, False, ENDPOINT_CLOSED)
         self.waiters[waiter := _Waiter()] = None
         if attempts.count:
             self.waiters.move_to_end(waiter, last=False)
@@ -89,10 +98,10 @@ class TaskQueue(Target):
         waiter.outcome.promised -= 1
         return waiter.outcome.channel
 
-    def failed(self, channel: Channel, error: actors.ActorError) -> bool:
+    def failed(self, channel: CallChannel, error: actors.ActorError) -> bool:
         return True
 
-    def describe(self, class_name: str, scope: Scope) -> NoReturn:
+    def describe(self, class_name: str, scope: CallScope) -> NoReturn:
         raise actors.EncodingError("a queue of tasks cannot be sent")
 
     def add(self, slot: Slot) -> None:

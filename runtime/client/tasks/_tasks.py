@@ -10,11 +10,11 @@ import trio
 
 import actors
 from actors.wire import (
-    CLOSED,
-    Changes,
-    Recent,
+    ENDPOINT_CLOSED,
+    BoundedDict,
+    ChangeNotifier,
     SignatureCodec,
-    call,
+    call_target,
     function_codec,
     interface_of,
     split_partial,
@@ -45,10 +45,10 @@ class Tasks:
 
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
-        self._functions: Recent[object, _Function] = Recent(1024)
+        self._functions: BoundedDict[object, _Function] = BoundedDict(1024)
         self._queues: dict[object, TaskQueue] = {}
         self._to_start: deque[tuple[object, Program, list[Bundle | None], Needs]] = deque()
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     async def run(
         self,
@@ -74,7 +74,7 @@ class Tasks:
         for attempts_left in range(retries, -1, -1):
             try:
                 with self._session.lender.waiting():
-                    reply = await call(self._queue_for(known, packed, needs), _RUN, message, {})
+                    reply = await call_target(self._queue_for(known, packed, needs), _RUN, message, {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # Attempts that did not start were sent again without our hearing of it.
@@ -107,7 +107,9 @@ class Tasks:
                     )
         finally:
             for queue in self._queues.values():
-                queue.fail_waiters(functools.partial(actors.ActorUnreachable, queue.label, False, CLOSED))
+                queue.fail_waiters(
+                    functools.partial(actors.ActorUnreachable, queue.label, False, ENDPOINT_CLOSED)
+                )
 
     def _capture(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
         if not callable(function) or isinstance(function, type):

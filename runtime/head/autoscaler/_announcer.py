@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from actors.wire import Address, Recent
+from actors.wire import Address, BoundedDict
 from runtime.head.autoscaler._wording import show_nodes
 from runtime.model._needs import ResourceShape
 from runtime.model._status import Verdict
@@ -26,13 +26,13 @@ class Situation:
 
 @dataclass
 class _Listener:
-    warned: Recent[tuple[ResourceShape, Verdict], bool] = field(default_factory=lambda: Recent(256))
+    warned: BoundedDict[tuple[ResourceShape, Verdict], bool] = field(default_factory=lambda: BoundedDict(256))
     has_had_tip: bool = False
 
 
 class Announcer:
     def __init__(self) -> None:
-        self._listeners: Recent[Address, _Listener] = Recent(4096)
+        self._listeners: BoundedDict[Address, _Listener] = BoundedDict(4096)
         self._stuck_since: dict[tuple[Address, ResourceShape, Verdict], float] = {}
         self._awaiting_nodes: set[Address] = set()
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
-from actors.wire import Recent
+from actors.wire import BoundedDict
 from runtime.services._observing import TICKET_SECONDS
 
 KEY_SECONDS = 12 * 3600.0
@@ -38,7 +38,7 @@ class _Secrets:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._expiries: Recent[bytes, float] = Recent(256)
+        self._expiries: BoundedDict[bytes, float] = BoundedDict(256)
 
     def issue(self, now: float) -> str:
         secret = secrets.token_urlsafe(32)
@@ -62,7 +62,7 @@ class DashboardAuth:
     def __init__(self, token: str, names: Iterable[str]) -> None:
         self._token = _digest(token)
         self._own_names = {"localhost", *(name.lower() for name in names)}
-        self._learned_names: Recent[str, bool] = Recent(64)
+        self._learned_names: BoundedDict[str, bool] = BoundedDict(64)
         self._tickets = _Secrets(TICKET_SECONDS)
         self._keys = _Secrets(KEY_SECONDS)
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from actors.wire import BUCKET_SECONDS
+from actors.wire import TIMING_BUCKET_SECONDS
 from runtime.head.observe._collector import Traffic
 
 _SECONDS_KEPT = 30 * 60
@@ -24,11 +24,11 @@ class Point:
 def quantile(buckets: Sequence[int], fraction: float) -> float | None:
     """An estimate, which takes each bucket's calls to be spread evenly over it."""
     rank = fraction * sum(buckets)
-    for count, low, high in zip(buckets, (0.0, *BUCKET_SECONDS), BUCKET_SECONDS, strict=False):
+    for count, low, high in zip(buckets, (0.0, *TIMING_BUCKET_SECONDS), TIMING_BUCKET_SECONDS, strict=False):
         if 0 < rank <= count:
             return round(low + (high - low) * rank / count, 6)
         rank -= count
-    return BUCKET_SECONDS[-1] if rank > 0 else None
+    return TIMING_BUCKET_SECONDS[-1] if rank > 0 else None
 
 
 class History:

@@ -6,7 +6,7 @@ import math
 import trio
 
 import actors
-from actors.wire import Changes, Endpoint, Site, open_endpoint, parse_url, use_site
+from actors.wire import ActorHost, ChangeNotifier, Endpoint, open_endpoint, parse_url, use_actor_host
 from runtime.base._settings import Settings
 from runtime.client.observe._survey import Branch, survey
 from runtime.client.session._session import ClusterSession
@@ -27,7 +27,7 @@ class Surveyor:
         self._tree: list[Branch] | None = None
         self._expiry = -math.inf
         self._wanted = False
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     async def tree(self) -> list[Branch]:
         if trio.current_time() >= self._expiry:
@@ -49,7 +49,7 @@ class Surveyor:
 
     async def _survey_while_wanted(self) -> None:
         head = self._head
-        with use_site(Site(limits=head.limits)):
+        with use_actor_host(ActorHost(limits=head.limits)):
             async with (
                 open_endpoint(head.token, host=parse_url(head.address.url)[0], tls=head.tls) as endpoint,
                 actors.open_background() as nursery,

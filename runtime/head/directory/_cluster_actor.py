@@ -11,7 +11,7 @@ import trio
 
 import actors
 from actors import Cause, NodeLost, Stopped
-from actors.wire import Chain, Endpoint, Location, Record, wants_restart
+from actors.wire import ActorRecord, CallChain, Endpoint, Location, wants_restart
 from runtime.base._failure_run import FailureRun
 from runtime.base._waiting import first_of, forward_changes, persistently
 from runtime.head.membership._membership import Membership
@@ -40,8 +40,10 @@ class HeadServices:
     epoch: int
 
 
-class ClusterActor(Record):
-    def __init__(self, spec: ActorSpec, last_incarnation: int, head: HeadServices, chain: Chain = ()) -> None:
+class ClusterActor(ActorRecord):
+    def __init__(
+        self, spec: ActorSpec, last_incarnation: int, head: HeadServices, chain: CallChain = ()
+    ) -> None:
         super().__init__(spec.id, spec.label, spec.ancestors, last_incarnation)
         self.spec = spec
         self.grant: Grant | None = None

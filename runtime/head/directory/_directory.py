@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
-from actors.wire import Address, Chain, Endpoint, Incarnations, Keeper, Location, Recent
+from actors.wire import ActorRegistry, Address, BoundedDict, CallChain, Endpoint, IncarnationsByName, Location
 from runtime.head.directory._cluster_actor import ClusterActor, HeadServices
 from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
@@ -18,7 +18,7 @@ from runtime.model._specs import ActorSpec, Exit, split_worker_id
 from runtime.services._directory import DirectoryService, Listing, Overview
 
 
-class Directory(Keeper, DirectoryService):
+class Directory(ActorRegistry, DirectoryService):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -29,16 +29,16 @@ class Directory(Keeper, DirectoryService):
         epoch: int,
     ) -> None:
         self._head = HeadServices(
-            endpoint, store, scheduler, membership, self._release_worker, endpoint.site.random, epoch
+            endpoint, store, scheduler, membership, self._release_worker, endpoint.actor_host.random, epoch
         )
         self._leases = leases
         self._actors: dict[str, ClusterActor] = {}
-        self._retired: Recent[str, ClusterActor] = Recent(4096)
+        self._retired: BoundedDict[str, ClusterActor] = BoundedDict(4096)
         self._names: dict[str, ClusterActor | Listing] = {}
-        self._incarnations = Incarnations()
+        self._incarnations = IncarnationsByName()
         self._owned: dict[str, dict[ClusterActor, None]] = {}
         self._watched_clients: set[str | None] = set()
-        self._dead_workers: Recent[str, bool] = Recent(4096)
+        self._dead_workers: BoundedDict[str, bool] = BoundedDict(4096)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -60,7 +60,7 @@ class Directory(Keeper, DirectoryService):
     def find_record(self, id: str) -> ClusterActor | None:
         return self._actors.get(id) or self._retired.get(id)
 
-    async def create(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> Listing | Exit:
+    async def create(self, spec: ActorSpec, chain: CallChain, get_existing: bool) -> Listing | Exit:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             actor = self.find_record(spec.id) or self._find_or_add(spec, chain, get_existing)
@@ -188,7 +188,7 @@ class Directory(Keeper, DirectoryService):
         assert isinstance(actor, ClusterActor)
         return actor
 
-    def _find_or_add(self, spec: ActorSpec, chain: Chain, get_existing: bool) -> ClusterActor:
+    def _find_or_add(self, spec: ActorSpec, chain: CallChain, get_existing: bool) -> ClusterActor:
         holder = None if spec.name is None else self._names.get(spec.name)
         if isinstance(holder, ClusterActor) and (
             holder.ending or (get_existing and holder.spec.owner is None)

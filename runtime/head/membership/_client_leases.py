@@ -6,21 +6,29 @@ from contextlib import asynccontextmanager
 import trio
 
 import actors
-from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
+from actors.wire import (
+    Address,
+    BoundedDict,
+    ChangeNotifier,
+    DeathNotice,
+    DeathReporter,
+    Endpoint,
+    ProcessStatus,
+)
 from runtime.base._settings import Settings
 
 _REFUSALS_THAT_MEAN_DEATH = 2
 
 
-class ClientLeases(Witness):
+class ClientLeases(DeathReporter):
     """A stalled client keeps its lease: one that is busy, or in a debugger, still accepts connections."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
-        super().__init__(Changes())
+        super().__init__(ChangeNotifier())
         self._endpoint = endpoint
         self._settings = settings
         self._holders: dict[str | None, Address] = {}
-        self._expired: Recent[str | None, DeathNotice] = Recent(4096)
+        self._expired: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -39,7 +47,7 @@ class ClientLeases(Witness):
     async def clients(self) -> list[Address]:
         return list(self._holders.values())
 
-    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+    def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         reach = self._endpoint.reach(process)
         if reach != "connected" and (notice := self._expired.get(process.id)):
             return notice

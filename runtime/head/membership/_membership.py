@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import Address, Changes, DeathNotice, Endpoint, Fate, Recent, Witness
+from actors.wire import (
+    Address,
+    BoundedDict,
+    ChangeNotifier,
+    DeathNotice,
+    DeathReporter,
+    Endpoint,
+    ProcessStatus,
+)
 from runtime.base._settings import Settings
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import record_event
@@ -34,10 +42,10 @@ class _Member:
     refused: bool = False
     is_being_removed: bool = False
     why_dead: str = ""
-    changes: Changes = field(default_factory=Changes)
+    changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
 
-class Membership(Witness, MembershipService, concurrency=1_000_000):
+class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -47,7 +55,7 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
         epoch: int,
         published: trio.Event,
     ) -> None:
-        super().__init__(joins := Changes())
+        super().__init__(joins := ChangeNotifier())
         self._joins = joins
         self._endpoint = endpoint
         self._settings = settings
@@ -57,7 +65,7 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
         self._latest_epoch = epoch
         self._published = published
         self._members: dict[str, _Member] = {}
-        self._dead: Recent[str, _Member] = Recent(4096)
+        self._dead: BoundedDict[str, _Member] = BoundedDict(4096)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -144,10 +152,10 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
             each.info.id: each.why_dead for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info
         }
 
-    def changes_of(self, process: Address) -> Changes:
+    def changes_of(self, process: Address) -> ChangeNotifier:
         return self._changes_of(str(process.node))
 
-    def testify(self, process: Address, abandoned: list[tuple[int, int]]) -> Fate:
+    def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         node = str(process.node)
         return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
 
@@ -163,7 +171,7 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
         alive = [each.info for each in self._members.values() if each.info and not each.draining]
         return next((info for info in alive if info.beside_head), alive[0] if alive else None)
 
-    def _changes_of(self, id: str) -> Changes:
+    def _changes_of(self, id: str) -> ChangeNotifier:
         """Each node has its own, as every actor in the cluster waits for news of its node."""
         return (self._member(id) or _Member()).changes
 
@@ -200,7 +208,7 @@ class Membership(Witness, MembershipService, concurrency=1_000_000):
             self._members[id].is_being_removed = True
         # In this order, or a restart could be sent to the very node whose loss caused it.
         await self._scheduler.close_node(id)
-        # Others shun a dead node for good, so no later head may take it back.
+        # Others block a dead node for good, so no later head may take it back.
         await self._store.add_dead_node(id)
         if (member := self._members.pop(id, None)) is not None:
             member.why_dead = reason

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import BUCKET_SECONDS, OUTCOMES, Address, Endpoint, Reading, Values, take_reading
+from actors.wire import (
+    OUTCOMES_SUFFIX,
+    TIMING_BUCKET_SECONDS,
+    Address,
+    Endpoint,
+    MetricsReading,
+    MetricValues,
+    read_metrics,
+)
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels
 from runtime.model._status import Status
@@ -27,7 +35,7 @@ class Traffic:
     requests: int = 0
     errors: int = 0
     """What handlers raised, and requests that got no answer from any."""
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(TIMING_BUCKET_SECONDS) + 1))
     """How many took each span of time in a replica. `BUCKET_SECONDS` has the spans' ends."""
     queued: int = 0
     """In callers' processes, waiting for a replica with room."""
@@ -60,14 +68,14 @@ class Collector(SystemService, concurrency=16, grace=0):
         levels = await self._gather(with_users=False)
         return _sum_traffic(names, self._metric_totals.totals, levels)
 
-    async def _gather(self, *, with_users: bool) -> Values:
+    async def _gather(self, *, with_users: bool) -> MetricValues:
         """Bring the ledger up to date, and return the levels."""
         endpoint = self._endpoint
         nodes = {info.address for info, state in await self._membership.nodes() if state != "dead"}
         # A client inside a worker is read by its node.
         clients = [each for each in await self._cluster_info.clients() if each.node is None]
 
-        async def ask(process: Address) -> Reading | None:
+        async def ask(process: Address) -> MetricsReading | None:
             if process in nodes:
                 return await ObserverService.at(endpoint, process).measure(with_users)
             with trio.move_on_after(PROCESS_SECONDS):
@@ -77,7 +85,7 @@ class Collector(SystemService, concurrency=16, grace=0):
 
         asked = [*nodes, *clients]
         answers = {key: each for key, each in (await ask_all(asked, ask, NODE_SECONDS)).items() if each}
-        own = answers[endpoint.address] = take_reading(endpoint.site, None)
+        own = answers[endpoint.address] = read_metrics(endpoint.actor_host, None)
         own.levels.update(
             (("unanswering nodes", str(each.id)), [float(each not in answers)]) for each in nodes
         )
@@ -92,13 +100,13 @@ class Collector(SystemService, concurrency=16, grace=0):
         return add_up_levels(readings.values())
 
 
-def _render(totals: Values, levels: Values, status: Status) -> str:
+def _render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
     from runtime.head.observe._exposition import render
 
     return render(totals, levels, status)
 
 
-def _sum_traffic(names: list[str], totals: Values, levels: Values) -> dict[str, Traffic]:
+def _sum_traffic(names: list[str], totals: MetricValues, levels: MetricValues) -> dict[str, Traffic]:
     found = {name: Traffic() for name in names}
     for (kind, *labels), values in (totals | levels).items():
         if not labels or (traffic := found.get(labels[0])) is None:
@@ -106,7 +114,7 @@ def _sum_traffic(names: list[str], totals: Values, levels: Values) -> dict[str, 
         if kind == "calls":
             traffic.buckets = [old + int(new) for old, new in zip(traffic.buckets, values[2:], strict=True)]
         # A request that a replica refuses is sent again, or else becomes its caller's failure.
-        elif kind == "failures" or (kind == f"calls{OUTCOMES}" and labels[-1] != "refused"):
+        elif kind == "failures" or (kind == f"calls{OUTCOMES_SUFFIX}" and labels[-1] != "refused"):
             traffic.requests += int(values[0])
             traffic.errors += int(values[0]) if kind == "failures" or labels[-1] == "error" else 0
         elif kind == "queued":

@@ -9,7 +9,14 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.utils import floatToGoString
 
 from actors import Cause, Stopped
-from actors.wire import BUCKET_SECONDS, OUTCOMES, USERS, Series, Values, add_values
+from actors.wire import (
+    OUTCOMES_SUFFIX,
+    TIMING_BUCKET_SECONDS,
+    USER_METRIC_PREFIX,
+    MetricSeries,
+    MetricValues,
+    add_metric_values,
+)
 from runtime.daemon._metric_totals import is_users
 from runtime.model._status import Status
 
@@ -25,19 +32,24 @@ DEFINITIONS = {
     kind: Definition(f"actors_{name}", type, labels, help)
     for type, rows in {
         "counter": [
-            (f"calls{OUTCOMES}", "calls", "actor method outcome", "Calls, tells and streams that ended."),
+            (
+                f"calls{OUTCOMES_SUFFIX}",
+                "calls",
+                "actor method outcome",
+                "Calls, tells and streams that ended.",
+            ),
             ("retries", "retries", "actor error", "Attempts that failed and were made again."),
             ("failures", "call_failures", "actor error", "Calls that got no answer from a handler."),
             ("deaths", "deaths", "actor cause", "Incarnations that ended unasked."),
             ("restarts", "restarts", "actor", "Incarnations after the first."),
-            (f"tasks{OUTCOMES}", "tasks", "function outcome", "Tasks that ended."),
+            (f"tasks{OUTCOMES_SUFFIX}", "tasks", "function outcome", "Tasks that ended."),
             (
-                f"ingress{OUTCOMES}",
+                f"ingress{OUTCOMES_SUFFIX}",
                 "ingress_requests",
                 "deployment protocol status",
                 "Requests from outside.",
             ),
-            (f"env_builds{OUTCOMES}", "env_builds", "outcome", "Environments built."),
+            (f"env_builds{OUTCOMES_SUFFIX}", "env_builds", "outcome", "Environments built."),
             ("env_requests", "env_requests", "cache", "Environments asked for."),
             ("env_evictions", "env_evictions", "", "Environments removed from a node's cache."),
         ],
@@ -75,7 +87,7 @@ DEFINITIONS = {
     }.items()
     for kind, name, labels, help in rows
 }
-_BOUNDS = [*map(floatToGoString, BUCKET_SECONDS), "+Inf"]
+_BOUNDS = [*map(floatToGoString, TIMING_BUCKET_SECONDS), "+Inf"]
 _SUFFIXES = {
     "counter": ["_total"],
     "histogram": ["_bucket", "_count", "_sum"],
@@ -86,14 +98,14 @@ _SUFFIXES = {
 _Sample = tuple[str, dict[str, str], float]
 
 
-def render(totals: Values, levels: Values, status: Status) -> str:
+def render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
     families = _Families()
     everything = _zeros(levels, status) | totals | levels | _levels_of(status)
     # Ours go first, so that they keep their names whatever users call theirs.
     for series in sorted(everything, key=lambda series: (is_users(series), series)):
         if is_users(series):
             samples = _users_samples(series, everything[series])
-            families.add(series[0].removeprefix(USERS), series[1], series[2], samples)
+            families.add(series[0].removeprefix(USER_METRIC_PREFIX), series[1], series[2], samples)
         elif (definition := DEFINITIONS.get(series[0])) is not None:
             samples = _own_samples(definition, series, everything[series])
             families.add(definition.name, definition.type, definition.help, samples)
@@ -136,7 +148,7 @@ class _Families:
             yield metric
 
 
-def _own_samples(definition: Definition, series: Series, values: list[float]) -> Iterator[_Sample]:
+def _own_samples(definition: Definition, series: MetricSeries, values: list[float]) -> Iterator[_Sample]:
     name, labels = definition.name, dict(zip(definition.labels.split(), series[1:], strict=False))
     if definition.type == "histogram":
         for bound, count in zip(_BOUNDS, itertools.accumulate(values[2:]), strict=True):
@@ -147,24 +159,24 @@ def _own_samples(definition: Definition, series: Series, values: list[float]) ->
         yield f"{name}_total" if definition.type == "counter" else name, labels, values[0]
 
 
-def _users_samples(series: Series, values: list[float]) -> Iterator[_Sample]:
+def _users_samples(series: MetricSeries, values: list[float]) -> Iterator[_Sample]:
     labels = dict(zip(series[4::2], series[5::2], strict=True))
     for line, value in zip(series[3].split("\n"), values, strict=False):
         name, _, bound = line.partition("\t")
         yield name, labels | {"le": bound} if bound else labels, value
 
 
-def _zeros(levels: Values, status: Status) -> Values:
+def _zeros(levels: MetricValues, status: Status) -> MetricValues:
     """A rate cannot see a series' first event unless the series was there before it."""
     deployments = {each.name for each in status.deployments}
     causes = [cause.__name__ for cause in get_args(Cause) if cause is not Stopped]
     others = {series[1] for series in levels if series[0] == "unanswering"} - deployments
-    deaths: Values = {("deaths", name, cause): [0.0] for name in deployments for cause in causes}
+    deaths: MetricValues = {("deaths", name, cause): [0.0] for name in deployments for cause in causes}
     return deaths | {("restarts", name): [0.0] for name in others}
 
 
-def _levels_of(status: Status) -> Values:
-    levels: Values = {}
+def _levels_of(status: Status) -> MetricValues:
+    levels: MetricValues = {}
     for state in ("alive", "draining", "dead"):
         levels["nodes", state] = [sum(node.state == state for node in status.nodes)]
     levels["nodes", "pending"] = [len(status.pending_nodes)]
@@ -173,7 +185,7 @@ def _levels_of(status: Status) -> Values:
             levels["resources", node.id, resource] = [amount]
             levels["used", node.id, resource] = [node.used.get(resource, 0.0)]
     for demand in status.demands:
-        add_values(levels, ("demands", demand.verdict), [demand.count])
+        add_metric_values(levels, ("demands", demand.verdict), [demand.count])
     for deployment in status.deployments:
         levels["target", deployment.name] = [deployment.target]
         for state in ("starting", "running", "draining"):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import Address, Changes
+from actors.wire import Address, ChangeNotifier
 from runtime.base._resources import Resources
 from runtime.head.scheduling._placement import Placement
 from runtime.model._needs import Grant, Labels, ResourceShape
@@ -57,7 +57,7 @@ class _Reservation:
     count: int = 1
     refusal: Refusal | None = None
     wanted_back: bool = False
-    changes: Changes = field(default_factory=Changes)
+    changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
 
 class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):

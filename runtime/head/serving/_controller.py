@@ -9,7 +9,7 @@ import trio
 
 import actors
 from actors import ActorNotFound
-from actors.wire import Changes, Endpoint, own_errors
+from actors.wire import ChangeNotifier, Endpoint, unwrap_actor_errors
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of
 from runtime.head.directory._directory import Directory
@@ -36,9 +36,9 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._specs: dict[str, DeploymentSpec] = {}
         self._rolling: dict[str, DeploymentSpec] = {}
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
-        self._routes = Routes(endpoint.site.new_id(), {})
+        self._routes = Routes(endpoint.actor_host.new_id(), {})
         self._ingress_stamps: dict[str, str | None] = {}
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -66,7 +66,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
             self._rolling[name] = spec
             self._changes.notify()
             try:
-                with own_errors():
+                with unwrap_actor_errors():
                     await self._directory.claim_name(name, spec.program.class_name)
                 deployment = self._deployments.get(name) or await self._open(name)
                 return await deployment.roll(spec)
@@ -203,5 +203,5 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
     def _publish_routes(self) -> None:
         exposures = {name: spec.exposure for name, spec in self._specs.items() if spec.exposure}
         if exposures != self._routes.exposures:
-            self._routes = Routes(self._endpoint.site.new_id(), exposures)
+            self._routes = Routes(self._endpoint.actor_host.new_id(), exposures)
         self._changes.notify()

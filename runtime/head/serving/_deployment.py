@@ -11,7 +11,7 @@ import trio
 
 import actors
 from actors import Cause, NodeLost
-from actors.wire import Changes, Endpoint, Location
+from actors.wire import ChangeNotifier, Endpoint, Location
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of
 from runtime.head.directory._directory import Directory
@@ -59,15 +59,15 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._settings = settings
         self._store = store
         self._directory = directory
-        self._rollout = Rollout(endpoint.site.random)
+        self._rollout = Rollout(endpoint.actor_host.random)
         self._replicas: dict[str, _Replica] = {}
         self._spec: DeploymentSpec | None = None
         self._attempt: _Attempt | None = None
-        self._table = Table(endpoint.site.new_id(), [], 0, 1)
+        self._table = Table(endpoint.actor_host.new_id(), [], 0, 1)
         self._removal: Cause = actors.Stopped()
         self._unlocated_survivors: set[str] = set()
         self._problem: str | None = None
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
         self._timer = trio.CancelScope()
 
     @asynccontextmanager
@@ -255,7 +255,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 patience += self._settings.env_build_timeout
             table = Table(table.stamp, members, spec.max_queued, spec.concurrency * spec.batch_size, patience)
         if table != self._table:
-            self._table = replace(table, stamp=self._endpoint.site.new_id())
+            self._table = replace(table, stamp=self._endpoint.actor_host.new_id())
 
     async def _keep_time(self) -> None:
         while True:
@@ -282,7 +282,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._reconcile()
 
     def _start_replica(self, spec: DeploymentSpec) -> None:
-        id = self._endpoint.site.new_id()
+        id = self._endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
         # Only a deploy has a caller to tell that it can never run.
         needs = (

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from actors.wire import backoff
+from actors.wire import restart_backoff
 
 PROBATION_SECONDS = 2.0
 """A new version's replica takes an old one's traffic once it passes a health check at this age."""
@@ -89,10 +89,10 @@ class Rollout:
             self._failures += 1
         earlier = max(0, self._failures - 1)
         if replica.state == "starting":
-            self._start_after = now + backoff(earlier, self._random, _LONGEST_START_BACKOFF_SECONDS)
+            self._start_after = now + restart_backoff(earlier, self._random, _LONGEST_START_BACKOFF_SECONDS)
         else:
             # A request may have killed it, and that must not keep the others waiting for long.
-            self._start_after = now + backoff(earlier, self._random)
+            self._start_after = now + restart_backoff(earlier, self._random)
 
     def reset_backoff(self) -> None:
         """A different revision is not to blame for this one's failures."""

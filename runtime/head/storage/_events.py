@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import asdict
 from pathlib import Path
 
-from actors.wire import Changes
+from actors.wire import ChangeNotifier
 from runtime.base.logs._files import LogWriter, open_log
 from runtime.services._observing import EVENTS_KEPT, Event, EventKind, EventLogService, Level
 
@@ -26,7 +26,7 @@ class Journal:
     def __init__(self, folder: Path, max_file_size: int) -> None:
         self.events: list[Event] = []
         self._counts: Counter[str] = Counter()
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._file = LogWriter(folder, "events", "", max_file_size)
         with contextlib.suppress(OSError), open_log(self._file.path) as log:
             offset = log.offset_of_last(EVENTS_KEPT)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from actors.wire import Interface
+from actors.wire import ActorInterface
 from runtime.base._public import public
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,11 +40,11 @@ def grpc_method(name: str) -> Callable[[F], F]:
     return lambda method: _mark(method, _GRPC, "/" + name.removeprefix("/"), "grpc_method")
 
 
-def public_methods(interface: Interface) -> list[str]:
+def public_methods(interface: ActorInterface) -> list[str]:
     return list(_marked_messages(interface, _ENDPOINT))
 
 
-def grpc_methods(interface: Interface) -> dict[str, str]:
+def grpc_methods(interface: ActorInterface) -> dict[str, str]:
     """The actor's method for each gRPC path."""
     methods: dict[str, str] = {}
     for name, path in _marked_messages(interface, _GRPC).items():
@@ -53,7 +53,7 @@ def grpc_methods(interface: Interface) -> dict[str, str]:
     return methods
 
 
-def app_method(interface: Interface) -> str | None:
+def app_method(interface: ActorInterface) -> str | None:
     names = list(_marked(interface, _ASGI))
     if len(names) > 1:
         raise ValueError(f"{' and '.join(names)} are all marked @runtime.asgi; mount the apps in one")
@@ -79,7 +79,7 @@ def _mark(method: F, mark: str, value: object, decorator: str) -> F:
     return method
 
 
-def _marked(interface: Interface, mark: str) -> dict[str, Any]:
+def _marked(interface: ActorInterface, mark: str) -> dict[str, Any]:
     members = {name: inspect.getattr_static(interface.cls, name) for name in dir(interface.cls)}
     return {
         name: vars(member)[mark]
@@ -88,7 +88,7 @@ def _marked(interface: Interface, mark: str) -> dict[str, Any]:
     }
 
 
-def _marked_messages(interface: Interface, mark: str) -> dict[str, Any]:
+def _marked_messages(interface: ActorInterface, mark: str) -> dict[str, Any]:
     marked = _marked(interface, mark)
     for name in marked.keys() - interface.handlers.keys():
         interface.method(name)  # raises, and says how to make it a message

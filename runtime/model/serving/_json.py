@@ -6,7 +6,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from actors import EncodingError
-from actors.wire import MAX_DEPTH, SignatureCodec, shape_of
+from actors.wire import MAX_VALUE_DEPTH, SignatureCodec, shape_of
 from runtime.model.serving._json_document import check_document, describe
 from runtime.model.serving._json_input import reader_for, reading
 from runtime.model.serving._json_output import to_json
@@ -92,7 +92,7 @@ def _parse(data: bytes) -> Any:
     try:
         return json.loads(data)  # which detects a BOM, UTF-16 and UTF-32
     except RecursionError:
-        raise EncodingError(f"the body is nested more than {MAX_DEPTH} deep; flatten it") from None
+        raise EncodingError(f"the body is nested more than {MAX_VALUE_DEPTH} deep; flatten it") from None
     except ValueError as error:
         raise EncodingError(f"the body is not JSON: {error}") from None
 

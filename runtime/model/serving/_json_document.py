@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from actors import EncodingError
-from actors.wire import MAX_DEPTH
+from actors.wire import MAX_VALUE_DEPTH
 from runtime.model.serving._json_paths import at, brief, key_step
 
 LEAVES = frozenset({type(None), bool, int, str})
@@ -26,8 +26,8 @@ def check_document(value: Any, depth: int = 0) -> None:
         raise EncodingError("NaN and Infinity are not JSON; send a finite number")
     if cls is not list and cls is not dict:
         return
-    if depth >= MAX_DEPTH:
-        raise EncodingError(f"the value is nested more than {MAX_DEPTH} deep; flatten it")
+    if depth >= MAX_VALUE_DEPTH:
+        raise EncodingError(f"the value is nested more than {MAX_VALUE_DEPTH} deep; flatten it")
     items = value if cls is list else value.values()
     if is_flat(items):
         return

@@ -15,7 +15,7 @@ from typing import Any
 import cattrs
 
 from actors import EncodingError
-from actors.wire import Shape, registration_of, shape_of
+from actors.wire import TypeShape, registration_of, shape_of
 from runtime.model.serving._json_document import LEAVES, check_document, wrong
 from runtime.model.serving._json_paths import Hook, at, brief, convert_at, convert_items, key_step
 from runtime.model.serving._json_scalars import FORMS, scalar_reader
@@ -36,7 +36,7 @@ def reading() -> Iterator[None]:
         _request.outcomes = outer
 
 
-def reader_for(shape: Shape) -> Hook:
+def reader_for(shape: TypeShape) -> Hook:
     return _converter.get_structure_hook(shape)
 
 
@@ -44,7 +44,7 @@ def _same(value: Any, allowed: Any) -> bool:
     return bool(value == allowed) and (type(value) is bool) == (type(allowed) is bool)
 
 
-def _instance(shape: Shape) -> Hook:
+def _instance(shape: TypeShape) -> Hook:
     cls = shape.cls
     if cls in FORMS:
         return scalar_reader(*FORMS[cls])
@@ -57,7 +57,7 @@ def _instance(shape: Shape) -> Hook:
     if issubclass(cls, Enum):
         return _choice(list(cls))
     if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.generic):
-        read_array = _array(Shape("array", numpy.ndarray, (shape,)))
+        read_array = _array(TypeShape("array", numpy.ndarray, (shape,)))
         return scalar_reader(str(shape), (bool, int, float), lambda value: read_array([value])[0])
     return _as_it_is(shape)
 
@@ -68,7 +68,7 @@ def _flag(cls: Any, known: int, value: int) -> Any:
     return cls(value)
 
 
-def _as_it_is(shape: Shape) -> Hook:
+def _as_it_is(shape: TypeShape) -> Hook:
     def read(value: Any, _: object = None) -> Any:
         if not shape.admits(type(value)):
             raise EncodingError(f"{shape} cannot be given as JSON; change the annotation")
@@ -91,7 +91,7 @@ def _choice(options: list[Any]) -> Hook:
     return read
 
 
-def _union(shape: Shape) -> Hook:
+def _union(shape: TypeShape) -> Hook:
     hooks = [reader_for(member) for member in shape.arguments]
     exact = {member.cls for member in shape.arguments} & _SCALARS
 
@@ -131,7 +131,7 @@ def _progress(error: EncodingError) -> tuple[int, int]:
     return steps, (not wrong_member) + (not error.problem.startswith("expected null"))
 
 
-def _collection(shape: Shape) -> Hook:
+def _collection(shape: TypeShape) -> Hook:
     hooks = [reader_for(argument) for argument in shape.arguments]
     fixed = shape.kind == "tuple"
     exact = {argument.cls for argument in shape.arguments} & _SCALARS
@@ -147,7 +147,7 @@ def _collection(shape: Shape) -> Hook:
     return read
 
 
-def _mapping(shape: Shape) -> Hook:
+def _mapping(shape: TypeShape) -> Hook:
     read_key, read_value = map(reader_for, shape.arguments)
 
     def key_from(text: str) -> Any:
@@ -176,7 +176,7 @@ def _mapping(shape: Shape) -> Hook:
     return read
 
 
-def _record(shape: Shape) -> Hook:
+def _record(shape: TypeShape) -> Hook:
     """A typed dict too. The constructor always runs, since it may be what validates the fields."""
     step = key_step if shape.kind == "typed_dict" else lambda name: f".{brief(name)}"
 
@@ -206,7 +206,7 @@ def _record(shape: Shape) -> Hook:
     return read
 
 
-def _model(shape: Shape) -> Hook:
+def _model(shape: TypeShape) -> Hook:
     from pydantic import ValidationError
 
     def read(value: Any, _: object = None) -> Any:
@@ -222,7 +222,7 @@ def _model(shape: Shape) -> Hook:
     return read
 
 
-def _array(shape: Shape) -> Hook:
+def _array(shape: TypeShape) -> Hook:
     import numpy
 
     scalar = shape.arguments[0]
@@ -265,12 +265,12 @@ def _leaf_types(items: list[Any]) -> set[type]:
     return types
 
 
-def _alias(shape: Shape) -> Hook:
+def _alias(shape: TypeShape) -> Hook:
     target = cache(lambda: reader_for(shape.target))
     return lambda value, _=None: target()(value)
 
 
-def _ref(shape: Shape) -> Hook:
+def _ref(shape: TypeShape) -> Hook:
     def read(value: Any, _: object = None) -> Any:
         raise EncodingError(f"{shape} cannot be given as JSON; take a name, and look it up")
 
@@ -293,7 +293,7 @@ _FACTORIES: dict[str, Hook] = {
 }
 
 
-def _reader(shape: Shape) -> Hook:
+def _reader(shape: TypeShape) -> Hook:
     built_in: Hook = _model(shape) if shape.is_model else _FACTORIES[shape.kind](shape)
     if shape.cls in _SCALARS or shape.cls is object:
         return built_in
@@ -307,4 +307,4 @@ def _reader(shape: Shape) -> Hook:
 
 # Every hook is ours: the stock ones would read "false" as True, and "abc" as a list.
 _converter = cattrs.BaseConverter()
-_converter.register_structure_hook_factory(lambda shape: isinstance(shape, Shape), _reader)
+_converter.register_structure_hook_factory(lambda shape: isinstance(shape, TypeShape), _reader)

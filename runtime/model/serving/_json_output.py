@@ -17,7 +17,7 @@ from typing import Any
 from uuid import UUID
 
 from actors import EncodingError
-from actors.wire import Shape, registration_of, shape_of
+from actors.wire import TypeShape, registration_of, shape_of
 from runtime.model.serving._json_document import LEAVES, is_flat
 from runtime.model.serving._json_paths import convert_at, convert_items, key_step
 
@@ -54,7 +54,7 @@ def to_json(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _shape_of_class(cls: Any) -> Shape:
+def _shape_of_class(cls: Any) -> TypeShape:
     return shape_of(cls)
 
 

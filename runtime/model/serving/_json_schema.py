@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from uuid import UUID
 
 from actors import EncodingError
-from actors.wire import Shape, registration_of
+from actors.wire import TypeShape, registration_of
 from runtime.model.serving._json_output import to_json
 
 Schema: TypeAlias = dict[str, Any]
@@ -45,9 +45,9 @@ class Schemas:
 
     def __init__(self, components: dict[str, Schema]) -> None:
         self.components = components
-        self._names: dict[Shape, str] = {}
+        self._names: dict[TypeShape, str] = {}
 
-    def of(self, shape: Shape) -> Schema:
+    def of(self, shape: TypeShape) -> Schema:
         if registration_of(shape.cls):
             return {}  # Only its own functions know its form.
         match shape.kind:
@@ -69,7 +69,7 @@ class Schemas:
                 return {"$ref": f"#/components/schemas/{self._names.get(shape) or self._define(shape)}"}
         return {}
 
-    def _define(self, shape: Shape) -> str:
+    def _define(self, shape: TypeShape) -> str:
         name = stem = re.sub(r"[^A-Za-z0-9_]+", "_", str(shape)).strip("_") or "Type"
         count = 1
         while name in self.components:
@@ -89,12 +89,12 @@ class Schemas:
         self.components.update({f"{name}.{key}": each for key, each in schema.pop("$defs", {}).items()})
         return schema
 
-    def _tuple(self, members: Iterable[Shape]) -> Schema:
+    def _tuple(self, members: Iterable[TypeShape]) -> Schema:
         items = [self.of(member) for member in members]
         size = {"type": "array", "minItems": len(items), "maxItems": len(items)}
         return size | {"prefixItems": items} if items else size
 
-    def _record(self, shape: Shape) -> Schema:
+    def _record(self, shape: TypeShape) -> Schema:
         if issubclass(shape.cls, tuple):
             return self._tuple(field.shape for field in shape.fields)
         properties = {

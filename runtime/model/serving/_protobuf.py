@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors import EncodingError
-from actors.wire import Interface
+from actors.wire import ActorInterface
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Rpc:
         return data
 
 
-def find_rpc(interface: Interface, name: str, path: str) -> Rpc:
+def find_rpc(interface: ActorInterface, name: str, path: str) -> Rpc:
     """Also checks that the actor's method is of the kind that the service declares."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 

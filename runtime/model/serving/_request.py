@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgpack
 
 from actors import EncodingError
-from actors.wire import LARGE_BUFFER_BYTES, Parcel, pack
+from actors.wire import LARGE_BUFFER_BYTES, MultipartPayload, pack_tree
 from runtime.base._public import public
 
 # The ingress calls a replica's public methods by these names, which no method of a class can have.
@@ -104,10 +104,10 @@ def leave_request() -> None:
 
 def pack_request(id: str, headers: RawHeaders, body: bytes, scope: object = None) -> bytes:
     if len(body) >= LARGE_BUFFER_BYTES:
-        return Parcel(pack((id, headers, None, scope)), [body])
-    return pack((id, headers, body, scope))
+        return MultipartPayload(pack_tree((id, headers, None, scope)), [body])
+    return pack_tree((id, headers, body, scope))
 
 
 def unpack_request(data: bytes) -> tuple[str, RawHeaders, bytes, Any]:
     id, headers, body, scope = msgpack.unpackb(data, use_list=False)
-    return id, headers, data.buffers[0] if type(data) is Parcel else body, scope
+    return id, headers, data.buffers[0] if type(data) is MultipartPayload else body, scope

@@ -13,7 +13,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import Changes, current_site, meters
+from actors.wire import ChangeNotifier, current_actor_host, meters
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._settings import Settings
 from runtime.model._env_layout import packages_of
@@ -48,7 +48,7 @@ class _Build:
     waiters: int = 0
     outcome: _Outcome | None = None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
-    changes: Changes = field(default_factory=Changes)
+    changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
     def say(self, line: str) -> None:
         logger.info("%s: %s", self.id, line)
@@ -89,7 +89,9 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         meters.count("env_requests", "miss")
         build = self._builds.get(request.key)
         if build is None or build.scope.cancel_called:
-            build = self._builds[request.key] = _Build(f"{request.key[:8]}-{current_site().new_id()[:6]}")
+            build = self._builds[request.key] = _Build(
+                f"{request.key[:8]}-{current_actor_host().new_id()[:6]}"
+            )
             self._nursery.start_soon(self._run_build, request, build)
         build.waiters += 1
         build.scope.deadline = float("inf")

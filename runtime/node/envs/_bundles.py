@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from actors.wire import current_site
+from actors.wire import current_actor_host
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._platform import return_free_memory
 from runtime.base._waiting import persistently
@@ -27,7 +27,7 @@ class Bundles:
         self._store = store
         self._cache = cache
         self._nursery = nursery
-        self._holder = current_site().new_id()
+        self._holder = current_actor_host().new_id()
         self._uses: dict[str, _Use] = {}
 
     def folder(self, digest: str | None) -> str | None:

@@ -19,7 +19,7 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from actors.wire import current_site
+from actors.wire import current_actor_host
 from runtime.base._platform import process_start
 from runtime.model._env_spec import digest_of
 
@@ -34,7 +34,7 @@ _LOCK_POLL_SECONDS = 0.05
 
 async def off_loop(function: Callable[[*Args], R], *args: *Args) -> R:
     """On a thread, unless this is a simulation, whose clock would run on meanwhile."""
-    if not current_site().threads:
+    if not current_actor_host().threads:
         return function(*args)
     return await trio.to_thread.run_sync(function, *args, abandon_on_cancel=True)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import Changes, Endpoint, open_nursery
+from actors.wire import ChangeNotifier, Endpoint, open_nursery
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import redact
 from runtime.model._env_layout import put_node_behind, python_of, start_variables
@@ -46,7 +46,7 @@ class _Server:
     unshown: dict[str | None, list[str]] = field(default_factory=dict)
     """For each client, however many of its workers are waiting."""
     life: trio.CancelScope = field(default_factory=trio.CancelScope)
-    changes: Changes = field(default_factory=Changes)
+    changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
     @property
     def is_usable(self) -> bool:
@@ -119,7 +119,7 @@ class Launchers:
     ) -> Launcher | Failed:
         try:
             if request is not None:
-                stack.enter_context(self._cache.pinned(request.key, self._endpoint.site.new_id()))
+                stack.enter_context(self._cache.pinned(request.key, self._endpoint.actor_host.new_id()))
                 if isinstance(outcome := await self._ask_agent(server, request), Failed):
                     return Failed(f"its environment could not be built: {outcome.reason}")
                 server.venv = Path(outcome.folder)
@@ -155,7 +155,7 @@ class Launchers:
                 await server.changes.wait_until(lambda: unshown or server.outcome)
                 lines, unshown[:] = [Line(text, True) for text in unshown], []
                 if lines:
-                    await console.show(f"env on {self._endpoint.site.node}", lines)
+                    await console.show(f"env on {self._endpoint.actor_host.node}", lines)
 
 
 def _variables_for(env: EnvSpec) -> dict[str, str]:

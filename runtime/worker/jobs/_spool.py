@@ -1,6 +1,6 @@
 """A command's output on its way to the head."""
 
-from actors.wire import Changes
+from actors.wire import ChangeNotifier
 from runtime.model._jobs import CHUNK_BYTES, MAX_OUTPUT_BYTES, Output
 
 _MASK = b"[token]"
@@ -17,7 +17,7 @@ class Spool:
         self._unsent = bytearray()
         self._offset = 0
         self._closed = False
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     def write(self, data: bytes) -> None:
         """The command has the token in its environment, and printing that is a common way to debug."""

@@ -12,16 +12,16 @@ import trio
 
 import actors
 from actors.wire import (
-    Cell,
-    Changes,
-    Handler,
-    Interface,
-    Method,
-    cell_of,
+    ActorInterface,
+    CalleeMethod,
+    ChangeNotifier,
+    MethodHandler,
+    RunningActor,
     from_any_loop,
     interface_of,
     on_trio,
     open_nursery,
+    running_actor_of,
 )
 from runtime.model.serving._decorators import app_method
 from runtime.model.serving._request import enter_request, unpack_request
@@ -34,9 +34,9 @@ App: TypeAlias = Callable[..., Awaitable[None]]
 _RUNNING = "__runtime_app__"
 
 
-def app_as_method(interface: Interface) -> Method:
+def app_as_method(interface: ActorInterface) -> CalleeMethod:
     """A stream whose items are the reply's parts: its head or None, some body, and whether that is all."""
-    return Method(f"{interface.cls.__name__}'s app", Handler(_answer, stream=True), _Codec())
+    return CalleeMethod(f"{interface.cls.__name__}'s app", MethodHandler(_answer, stream=True), _Codec())
 
 
 def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
@@ -52,8 +52,8 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
             app = getattr(instance, name)()
             if not callable(app):
                 raise TypeError(f"{type(instance).__name__}.{name} must return an ASGI app, not {app!r}")
-            if (cell := cell_of(instance)) is not None and cell.asyncio is not None:
-                app = partial(_call_on_asyncio, cell, app)
+            if (actor := running_actor_of(instance)) is not None and actor.asyncio is not None:
+                app = partial(_call_on_asyncio, actor, app)
             async with _Lifespan(app).open() as state:
                 vars(instance)[_RUNNING] = app, state
                 yield
@@ -62,8 +62,10 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
     return instance
 
 
-async def _call_on_asyncio(cell: Cell, app: App, scope: Event, receive: App, send: App) -> None:
-    await cell.call_own(app, scope, partial(on_trio, cell.site, receive), partial(on_trio, cell.site, send))
+async def _call_on_asyncio(actor: RunningActor, app: App, scope: Event, receive: App, send: App) -> None:
+    await actor.call_own(
+        app, scope, partial(on_trio, actor.actor_host, receive), partial(on_trio, actor.actor_host, send)
+    )
 
 
 class _Lifespan:
@@ -71,7 +73,7 @@ class _Lifespan:
         self._app = app
         self._state: dict[str, Any] = {}
         self._to_app, self._events = trio.open_memory_channel[Event](2)
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
         self._answers: list[str] = []
         self._ended = False
 
@@ -144,7 +146,7 @@ class _Cycle:
         self._bytes_due = math.inf
         self._started = self._complete = self._returned = False
         self._error: Exception | None = None
-        self._changes = Changes()
+        self._changes = ChangeNotifier()
 
     async def run(self, app: App, scope: Event) -> None:
         try:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from actors import EncodingError
-from actors.wire import Interface, Method, SignatureCodec
+from actors.wire import ActorInterface, CalleeMethod, SignatureCodec
 from runtime.model.serving._decorators import (
     app_method,
     grpc_methods,
@@ -40,7 +40,7 @@ _LEGACY_CHARSET = re.compile(
 )
 
 
-def ingress_methods(interface: Interface) -> dict[str, Method]:
+def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
     """The ingress passes bodies through, so that it never needs the user's classes."""
     methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in public_methods(interface)}
     for path, name in grpc_methods(interface).items():
@@ -51,7 +51,7 @@ def ingress_methods(interface: Interface) -> dict[str, Method]:
     return methods
 
 
-def _http_method(interface: Interface, name: str) -> Method:
+def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
     method, signature = interface.method(name), interface.signature(name)
     json = JsonCodec(method.label, signature, body_is_item=bool(method.handler.batching))
     wire = SignatureCodec(method.label, signature)
@@ -99,7 +99,10 @@ class _RequestCodec:
     """
 
     def __init__(
-        self, method: Method, read: Callable[[bytes, RawHeaders], Arguments], write: Callable[[Any], bytes]
+        self,
+        method: CalleeMethod,
+        read: Callable[[bytes, RawHeaders], Arguments],
+        write: Callable[[Any], bytes],
     ) -> None:
         self._read = read
         self._write = write

@@ -5,7 +5,7 @@ import time
 import trio
 
 import actors
-from actors.wire import Cell
+from actors.wire import RunningActor
 from runtime.services._serving import Health, ReplicaService
 
 _LONGEST_WAIT_SECONDS = 0.25
@@ -14,23 +14,25 @@ _LONGEST_WAIT_SECONDS = 0.25
 class Replica(ReplicaService, concurrency=65536, grace=0):
     """Requests go straight to the user's actor. This one shares its loop, and none of its turns."""
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell = cell
+    def __init__(self, actor: RunningActor) -> None:
+        self._actor = actor
 
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
-        mailbox = self._cell.mailbox
+        mailbox = self._actor.mailbox
         if wait_for_room:
             mailbox.callers_kept_out += 1
             try:
                 with trio.move_on_after(_LONGEST_WAIT_SECONDS):
-                    await mailbox.answers.wait_until(lambda: len(mailbox.unanswered) < self._cell.max_ongoing)
+                    await mailbox.answers.wait_until(
+                        lambda: len(mailbox.unanswered) < self._actor.max_ongoing
+                    )
             finally:
                 mailbox.callers_kept_out -= 1
-        return (self._cell.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
+        return (self._actor.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
 
     async def check(self) -> Health:
-        mailbox = self._cell.mailbox
+        mailbox = self._actor.mailbox
         check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
-        if check_health is not None and await self._cell.call_own(check_health) is False:
+        if check_health is not None and await self._actor.call_own(check_health) is False:
             raise RuntimeError("check_health returned False")
         return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time())

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import SignatureCodec, cell_of, function_codec, meters, tracing
+from actors.wire import SignatureCodec, function_codec, meters, running_actor_of, tracing
 from runtime.client.code._load import load
 from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
@@ -72,13 +72,13 @@ class TaskRunner(TaskRunnerService):
         return await result if hasattr(result, "__await__") else result
 
     async def _recall_from_behind_slow_tasks(self) -> None:
-        cell = cell_of(self)
-        assert cell is not None
+        actor = running_actor_of(self)
+        assert actor is not None
         while True:
             begun = self._begun
             await trio.sleep(RECALL_AFTER_SECONDS)
-            if begun == self._begun and any(request.started for request in cell.mailbox.unanswered):
-                cell.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
+            if begun == self._begun and any(request.started for request in actor.mailbox.unanswered):
+                actor.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
 
 
 async def _within(seconds: float, name: str, running: Awaitable[Any]) -> Any:

@@ -13,7 +13,7 @@ from aiohttp import web
 
 import actors
 from actors._local.inspection import take_snapshot
-from actors.wire import Site, current_site, use_site
+from actors.wire import ActorHost, current_actor_host, use_actor_host
 from tests.actors.probe import Probe
 
 _variable = contextvars.ContextVar("variable", default="unset")
@@ -241,7 +241,7 @@ async def test_a_handler_that_ignores_cancellation_stalls(clock):
         await forever()
 
     stalls = []
-    with use_site(Site(on_stall=stalls.append)):
+    with use_actor_host(ActorHost(on_stall=stalls.append)):
         async with actors.open_supervisor() as supervisor:
             actor = await supervisor.spawn(Runs, ignore_cancellation)
             with trio.move_on_after(1):
@@ -253,12 +253,12 @@ async def test_a_handler_that_ignores_cancellation_stalls(clock):
 async def test_inspection_shows_where_a_handler_waits_or_blocks(supervisor, begin, clock):
     async def wait_then_block(self):
         await asyncio.sleep(1)
-        [call] = take_snapshot(site, interrupted=sys._getframe()).actors[0].calls
+        [call] = take_snapshot(actor_host, interrupted=sys._getframe()).actors[0].calls
         return call.blocks_loop
 
-    site = current_site()
+    actor_host = current_actor_host()
     running = await begin((await supervisor.spawn(Runs, wait_then_block)).run)
-    [call] = take_snapshot(site).actors[0].calls
+    [call] = take_snapshot(actor_host).actors[0].calls
     assert [frame.function for frame in call.stack] == ["run", "wait_then_block"]
     assert await running.result() is True
 

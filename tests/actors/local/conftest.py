@@ -1,7 +1,7 @@
 import pytest
 
 from actors.testing import check_leaks
-from actors.wire import current_site
+from actors.wire import current_actor_host
 
 
 @pytest.fixture
@@ -9,5 +9,5 @@ async def log():
     """What the workers did: +started, -stopped, !cancelled. Nothing may be left afterwards."""
     async with check_leaks():
         yield []
-    site = current_site()
-    assert (site.cells, site.records) == ({}, {})
+    actor_host = current_actor_host()
+    assert (actor_host.running_actors, actor_host.records) == ({}, {})

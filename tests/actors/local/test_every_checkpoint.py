@@ -10,7 +10,7 @@ import trio
 import actors
 from actors._calls.chains import chains
 from actors.testing import open_network
-from actors.wire import current_site
+from actors.wire import current_actor_host
 from tests.actors.local.cast import Parent, Worker
 
 
@@ -75,9 +75,9 @@ def assert_all_ended(log):
     )
 
 
-def assert_idle(ref, site):
+def assert_idle(ref, actor_host):
     target = actors.wire.target_of(ref)
-    mailbox = site.cells[target.id].mailbox
+    mailbox = actor_host.running_actors[target.id].mailbox
     assert (target.ready().busy, mailbox.unanswered, len(mailbox.queue)) == (0, {}, 0)
     assert not mailbox.nursery.child_tasks
 
@@ -95,7 +95,7 @@ async def test_whole_life_of_a_supervisor(log, clock, caplog, strategy):
 
     async def check():
         assert_all_ended(log)
-        assert (current_site().cells, current_site().records, chains) == ({}, {}, {})
+        assert (current_actor_host().running_actors, current_actor_host().records, chains) == ({}, {}, {})
 
     await at_every_step(scenario, check)
     assert not caplog.records
@@ -110,7 +110,7 @@ async def test_spawn(log, clock):
         if spawned:
             await actors.stop(spawned.pop())
         assert_all_ended(log)
-        assert current_site().cells == {}
+        assert current_actor_host().running_actors == {}
 
     spawned = []
     async with actors.open_supervisor() as supervisor:
@@ -127,7 +127,7 @@ async def test_stop_and_kill(log, clock, operation):
             with suppress(actors.ActorDied):
                 await actors.stop(child.ref)
         assert_all_ended(log)
-        assert current_site().cells == {}
+        assert current_actor_host().running_actors == {}
 
     async with actors.open_supervisor() as supervisor:
         await at_every_step(scenario, check)
@@ -136,7 +136,7 @@ async def test_stop_and_kill(log, clock, operation):
 async def test_calls(log, clock):
     async def check():
         await trio.sleep(0.1)
-        assert_idle(busy, current_site())
+        assert_idle(busy, current_actor_host())
 
     async with actors.open_supervisor(max_restarts=0) as supervisor:
         busy = await supervisor.spawn(Busy, log, "busy")
@@ -147,7 +147,7 @@ async def test_calls(log, clock):
 async def test_calls_across_a_link(log, clock):
     async def check():
         await trio.sleep(0.1)
-        assert_idle(busy, host.endpoint.site)
+        assert_idle(busy, host.endpoint.actor_host)
 
     async with open_network() as network:
         host = await network.add_host("far", max_restarts=0)
@@ -164,7 +164,7 @@ async def test_whole_life_of_a_link(log, clock, caplog):
 
     async def check():
         assert_all_ended(log)
-        assert (current_site().cells, current_site().endpoints, chains) == ({}, {}, {})
+        assert (current_actor_host().running_actors, current_actor_host().endpoints, chains) == ({}, {}, {})
 
     await at_every_step(scenario, check)
     assert not caplog.records

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import actors
-from actors.wire import Site, use_site
+from actors.wire import ActorHost, use_actor_host
 from tests.actors.local.cast import Worker, end
 
 
@@ -112,7 +112,7 @@ async def test_errors_that_nobody_waits_for_are_logged(log, clock, caplog):
 
 async def test_handler_that_outlasts_the_stall_limit_is_reported_with_its_stack(log, clock, caplog):
     stalls = []
-    with use_site(Site(on_stall=stalls.append)):
+    with use_actor_host(ActorHost(on_stall=stalls.append)):
         async with actors.open_supervisor() as supervisor:
             untidy = await supervisor.spawn(Untidy)
             with trio.move_on_after(1):

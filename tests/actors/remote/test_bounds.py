@@ -82,7 +82,7 @@ async def test_tables_and_tasks_level_off(network, probe, clock):
 
     # Two tables remember the recent past. Shrink them, so that they are full after a few cycles.
     host = await network.add_host("far", within=0.001)
-    host.endpoint.site.retired = actors.wire.Recent(5)
+    host.endpoint.actor_host.retired = actors.wire.BoundedDict(5)
     before = await census(10)
     growth = await census(100) - before
     assert {kind: count for kind, count in growth.items() if count > 20} == {}

@@ -9,7 +9,7 @@ import trio
 import actors
 from actors._remote.link import Link
 from actors.testing import Limits
-from actors.wire import Service, open_endpoint, use_site
+from actors.wire import Service, open_endpoint, use_actor_host
 from tests.actors.calls.cast import Subject
 
 LIMITS = Limits()
@@ -82,7 +82,7 @@ async def test_long_partition_ends_calls_at_both_ends(network, host, far, clock)
     with trio.fail_after(BOUND), pytest.raises(actors.ActorUnreachable) as caught:
         await far.add()
     assert not caught.value.may_have_run
-    assert not any(cell.mailbox.unanswered for cell in host.endpoint.site.cells.values())
+    assert not any(actor.mailbox.unanswered for actor in host.endpoint.actor_host.running_actors.values())
     network.heal()
     await far.add()
     assert (await actors.info(far)).incarnation == 1
@@ -119,7 +119,7 @@ async def test_both_ends_dialling_at_once_leave_one_connection(network, probe, c
     one, other = await network.add_host("one"), await network.add_host("other")
     refs = []
     for here, there in (one, other), (other, one):
-        with use_site(there.endpoint.site):
+        with use_actor_host(there.endpoint.actor_host):
             there.endpoint.publish("subject", await there.supervisor.spawn(Subject, probe))
         refs.append(here.endpoint.service(Subject, Service(there.endpoint.address, "subject")))
     network.delay(delay)
@@ -132,7 +132,7 @@ async def test_both_ends_dialling_at_once_leave_one_connection(network, probe, c
     assert len(streams) == 2
 
 
-async def test_being_dialled_opens_no_link_to_the_witness(network, far, clock):
+async def test_being_dialled_opens_no_link_to_the_death_reporter(network, far, clock):
     await trio.sleep(5)
     assert {name for ends in network._fabric._streams.values() for name in ends} == {"here", "far"}
 
@@ -169,7 +169,7 @@ async def test_tell_to_a_process_known_to_be_dead_raises(network, host, far, clo
         await actors.tell(far.add)
 
 
-async def test_death_behind_a_partition_is_learnt_from_the_witness(network, host, far, begin, clock):
+async def test_death_behind_a_partition_is_learnt_from_the_death_reporter(network, host, far, begin, clock):
     network.partition(host)
     call = await begin(far.add)
     network.kill(host)
@@ -188,7 +188,7 @@ async def test_callers_death_cancels_its_calls(network, host, far, probe, begin,
 
 async def test_service_is_waited_for_however_long_the_call_had_lasted(network, host, probe, begin, clock):
     async def publish():
-        with use_site(host.endpoint.site):
+        with use_actor_host(host.endpoint.actor_host):
             local = await host.supervisor.spawn(Subject, probe, restart="temporary")
         host.endpoint.publish("subject", local)
         return local
@@ -206,7 +206,7 @@ async def test_service_is_waited_for_however_long_the_call_had_lasted(network, h
 
 
 async def test_closing_delivers_tells_and_then_refuses_calls(network, host, probe, clock):
-    with use_site(host.endpoint.site):
+    with use_actor_host(host.endpoint.actor_host):
         host.endpoint.publish("subject", local := await host.supervisor.spawn(Subject, probe))
     async with open_endpoint(network.endpoint.token, network=network.endpoint.network) as endpoint:
         ref = endpoint.service(Subject, Service(host.endpoint.address, "subject"))

@@ -10,12 +10,12 @@ import trio
 from websockets.frames import Frame, Opcode
 
 import actors
-from actors._transport.handshake import Hello, greet
-from actors._transport.messages import CALL, CHUNK, CHUNKS_END, RESULT, RING_ANSWER
+from actors._transport.handshake import Hello, client_handshake
+from actors._transport.messages import CALL_REQUEST, CHUNK, CHUNKS_END, RESULT, RING_ANSWER
 from actors._transport.session import MAX_FRAME_SIZE
-from actors._transport.websocket import Broken, open_websocket
+from actors._transport.websocket import ConnectionBroken, open_websocket
 from actors.testing import Limits, check_leaks
-from actors.wire import Address, Service, Site, open_endpoint, parse_url, use_site
+from actors.wire import ActorHost, Address, Service, open_endpoint, parse_url, use_actor_host
 from tests.actors.calls.cast import Subject
 
 TOKEN = "a token that nobody could guess"
@@ -33,7 +33,7 @@ class Echo(Subject):
 
 
 async def serve(probe, task_status):
-    with use_site(Site()):
+    with use_actor_host(ActorHost()):
         async with open_endpoint(TOKEN, limits=LIMITS) as endpoint, actors.open_supervisor() as supervisor:
             endpoint.publish("echo", await supervisor.spawn(Echo, probe, restart="temporary"))
             task_status.started(endpoint)
@@ -116,7 +116,7 @@ async def read_until_dropped(stream):
 async def expect_to_be_dropped(server):
     """Yields a WebSocket to `server`, which must then hang up."""
     url = server.address.url
-    with trio.fail_after(4), pytest.raises(Broken):
+    with trio.fail_after(4), pytest.raises(ConnectionBroken):
         async with open_websocket(await server.network.connect(url), url, float("inf")) as websocket:
             yield websocket
             while True:
@@ -131,7 +131,7 @@ async def test_wrong_token_is_refused(server, bystander):
 
 async def test_server_that_cannot_prove_the_token_is_refused():
     async def impostor(stream):
-        with suppress(Broken):
+        with suppress(ConnectionBroken):
             async with open_websocket(stream, None, float("inf")) as websocket:
                 await websocket.send_message(b"\x01" + bytes(32))
                 # The best that it can do is to hand the client its own proof.
@@ -233,13 +233,13 @@ BAD_FRAMES = {
     "out of sequence": msgpack.packb([5, 0, []]),
     "unknown kind": frame_of([99, 1]),
     "negative kind": frame_of([-1, 1, "echo", "kept", [], 7, b"\x90"]),
-    "too few fields": frame_of([CALL, 1]),
-    "no payload": frame_of([CALL, 1, "echo", "kept", [], 7, None]),
-    "no chain": frame_of([CALL, 1, "echo", "kept", None, 7, b"\x90"]),
-    "no trace": frame_of([CALL, 1, "echo", "kept", [], None, b"\x90"]),
-    "bad step": frame_of([CALL, 1, "echo", "kept", [["actor", 1, 2]], 0, b"\x90"]),
-    "fractional id": frame_of([CALL, 1.5, "echo", "kept", [], 7, b"\x90"]),
-    "repeated id": frame_of(*[[CALL, 1, "echo", "kept", [], 7, b"\x90"]] * 2),
+    "too few fields": frame_of([CALL_REQUEST, 1]),
+    "no payload": frame_of([CALL_REQUEST, 1, "echo", "kept", [], 7, None]),
+    "no chain": frame_of([CALL_REQUEST, 1, "echo", "kept", None, 7, b"\x90"]),
+    "no trace": frame_of([CALL_REQUEST, 1, "echo", "kept", [], None, b"\x90"]),
+    "bad step": frame_of([CALL_REQUEST, 1, "echo", "kept", [["actor", 1, 2]], 0, b"\x90"]),
+    "fractional id": frame_of([CALL_REQUEST, 1.5, "echo", "kept", [], 7, b"\x90"]),
+    "repeated id": frame_of(*[[CALL_REQUEST, 1, "echo", "kept", [], 7, b"\x90"]] * 2),
     "reply to nothing": frame_of([RESULT, 1, 0, b""]),
     "chunk past its end": frame_of([CHUNK, 1, 2, b"abc"]),
     "chunk in no ring": frame_of([CHUNK, 1, 2, [0, 2]]),
@@ -252,7 +252,7 @@ BAD_FRAMES = {
 async def test_bad_frame_after_authentication(server, bystander, name):
     hello = Hello(Address("memory://nowhere", "broken peer"), server.address.id, session=1)
     async with expect_to_be_dropped(server) as websocket:
-        await greet(websocket, TOKEN, server.address.url, hello)
+        await client_handshake(websocket, TOKEN, server.address.url, hello)
         await send_any(websocket, BAD_FRAMES[name])
 
 

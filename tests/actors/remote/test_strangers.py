@@ -10,8 +10,8 @@ import trio.testing
 
 import actors
 from actors._transport import handshake
-from actors._transport.session import Session
-from actors._transport.websocket import STRANGER_BYTES, Broken, open_websocket
+from actors._transport.session import LinkSession
+from actors._transport.websocket import MAX_UNAUTHENTICATED_BYTES, ConnectionBroken, open_websocket
 from actors.wire import Service, open_endpoint
 from tests.actors.calls.cast import Subject
 
@@ -73,8 +73,8 @@ async def test_nothing_is_decoded_without_the_token(network, host, clock, monkey
 @pytest.mark.parametrize(
     "flood",
     [
-        b"\x82\xff" + (1024**2).to_bytes(8) + bytes(4 + STRANGER_BYTES),
-        b"\x02\x80\0\0\0\0" + b"\x00\x80\0\0\0\0" * (STRANGER_BYTES // 6),
+        b"\x82\xff" + (1024**2).to_bytes(8) + bytes(4 + MAX_UNAUTHENTICATED_BYTES),
+        b"\x02\x80\0\0\0\0" + b"\x00\x80\0\0\0\0" * (MAX_UNAUTHENTICATED_BYTES // 6),
     ],
     ids=["a large frame", "empty fragments"],
 )
@@ -98,14 +98,14 @@ async def test_server_that_talks_for_ever_is_not_listened_to(clock):
         return data
 
     ours.receive_stream.receive_some = count
-    with pytest.raises(Broken):
+    with pytest.raises(ConnectionBroken):
         async with open_websocket(ours, "ws://somewhere:1", trio.current_time() + 5):
             pass
-    assert sum(map(len, read)) == STRANGER_BYTES
+    assert sum(map(len, read)) == MAX_UNAUTHENTICATED_BYTES
 
 
 async def test_idle_strangers_make_way_for_a_peer(network, host, probe, dial, clock, monkeypatch):
-    monkeypatch.setattr("actors._transport.pending_handshakes._MAX_STRANGERS", 20)
+    monkeypatch.setattr("actors._transport.pending_handshakes._MAX_PENDING", 20)
     host.endpoint.publish("subject", await host.spawn(Subject, probe))
     strangers = [await dial() for _ in range(30)]
     with trio.fail_after(1):
@@ -122,7 +122,7 @@ def test_frame_of_nested_arrays_that_only_claim_to_be_long():
     tracemalloc.start()
     try:
         with pytest.raises(msgpack.OutOfData):
-            Session().receive(frame, 2**20)
+            LinkSession().receive(frame, 2**20)
         assert tracemalloc.get_traced_memory()[1] < 10 * len(frame)
     finally:
         tracemalloc.stop()

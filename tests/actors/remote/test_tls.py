@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 
 import actors
 from actors.testing import check_leaks
-from actors.wire import Address, Service, Site, Tls, TlsError, open_endpoint, parse_url, use_site
+from actors.wire import ActorHost, Address, Service, Tls, TlsError, open_endpoint, parse_url, use_actor_host
 from tests.actors.calls.cast import Subject
 from tests.actors.remote.test_sockets import TOKEN, Relay, open_listener, read_until_dropped
 from tests.certificates import LAST_YEAR, issue
@@ -33,7 +33,7 @@ def tls(files):
 @asynccontextmanager
 async def open_server(probe, tls):
     async def serve(task_status):
-        with use_site(Site()):
+        with use_actor_host(ActorHost()):
             async with open_endpoint(TOKEN, tls=tls) as endpoint, actors.open_supervisor() as supervisor:
                 endpoint.publish("subject", await supervisor.spawn(Subject, probe))
                 task_status.started(endpoint)

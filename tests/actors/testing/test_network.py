@@ -67,7 +67,9 @@ async def test_host_exits_when_its_supervisor_gives_up(network, probe, autojump_
     await actors.tell((await host.spawn(Subject, probe)).refuse)
     await trio.sleep(1)
     assert host.supervisor.children() == []
-    assert network.endpoint.outgoing_to(host.endpoint.address).verdict.cause == actors.ProcessExited(code=1)
+    assert network.endpoint.outgoing_to(host.endpoint.address).close_reason.cause == actors.ProcessExited(
+        code=1
+    )
 
 
 async def test_hosts_are_named_once(network):

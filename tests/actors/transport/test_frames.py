@@ -12,7 +12,7 @@ from wsproto.connection import Connection, ConnectionType
 from wsproto.events import BytesMessage
 
 import actors
-from actors._transport.frames import Broken, Frames
+from actors._transport.frames import ConnectionBroken, Frames
 from actors._transport.session import MAX_FRAME_SIZE
 from actors._transport.websocket import open_websocket
 
@@ -35,7 +35,7 @@ async def open_echo(make_streams, we_dial):
     broke = trio.Event()
 
     async def echo():
-        with pytest.raises(Broken):
+        with pytest.raises(ConnectionBroken):
             async with open_websocket(
                 ours, "ws://localhost:1" if we_dial else None, float("inf")
             ) as websocket:

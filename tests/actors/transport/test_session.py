@@ -8,13 +8,13 @@ import pytest
 
 from actors._transport import ring, transfers
 from actors._transport import session as _session
-from actors._transport.messages import CALL, CANCEL, ProtocolError
-from actors._transport.session import CHUNK_SIZE, MAX_FRAME_SIZE, Session
-from actors._values.parcels import Parcel
+from actors._transport.messages import CALL_REQUEST, CANCEL, ProtocolError
+from actors._transport.session import CHUNK_SIZE, MAX_FRAME_SIZE, LinkSession
+from actors._values.payloads import MultipartPayload
 
 
 def call(id, lane, payload):
-    return [CALL, id, lane, payload]
+    return [CALL_REQUEST, id, lane, payload]
 
 
 def take(session, frame, max_size=2**30):
@@ -39,7 +39,7 @@ def deliver(sender, receiver):
 
 class End:
     def __init__(self):
-        self.session = Session()
+        self.session = LinkSession()
         self.in_flight = deque()
         self.sent = defaultdict(list)
         self.arrived = defaultdict(list)
@@ -59,7 +59,9 @@ needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="only Linux sha
 
 def make_payload(rng):
     if rng.random() < 0.2:
-        return Parcel(b"head", [rng.randbytes(rng.choice([1, 40, 300])) for _ in range(rng.randint(1, 3))])
+        return MultipartPayload(
+            b"head", [rng.randbytes(rng.choice([1, 40, 300])) for _ in range(rng.randint(1, 3))]
+        )
     return rng.randbytes(rng.choice([0, 5, 32, 33, 64, 200]))
 
 
@@ -117,7 +119,7 @@ def test_cuts_lose_repeat_and_reorder_nothing(monkeypatch, may_share):
 
 
 def sharing_pair(receiver_may_share=True):
-    sender, receiver = Session(), Session()
+    sender, receiver = LinkSession(), LinkSession()
     sender.rewind(may_share=True)
     receiver.rewind(may_share=receiver_may_share)
     return sender, receiver
@@ -158,7 +160,7 @@ def test_shared_memory_is_bounded_private_and_given_back():
 
 @needs_memfd
 def test_a_message_that_waited_for_the_first_connection_is_shared_too():
-    sender, receiver = Session(), Session()
+    sender, receiver = LinkSession(), LinkSession()
     sender.put(message := call(1, "a", bytes(10 * CHUNK_SIZE)), "a")
     for each in sender, receiver:
         each.rewind(may_share=True)
@@ -190,14 +192,14 @@ def test_only_the_offered_memory_is_opened(tmp_path):
 
 
 def test_waiting_messages_share_a_frame():
-    sender = Session()
+    sender = LinkSession()
     for id in range(100):
         sender.put(call(id, "a", b""), "a")
-    assert len(step(sender, Session())) == 100
+    assert len(step(sender, LinkSession())) == 100
 
 
 def test_large_message_is_overtaken_by_other_lanes_but_not_by_its_own():
-    sender, receiver = Session(), Session()
+    sender, receiver = LinkSession(), LinkSession()
     messages = [call(1, "a", bytes(10 * CHUNK_SIZE)), call(2, "a", b""), call(3, "b", b"")]
     sender.put(messages[0], "a")
     assert step(sender, receiver) == []
@@ -210,7 +212,7 @@ def test_large_message_is_overtaken_by_other_lanes_but_not_by_its_own():
 
 @pytest.mark.parametrize("busy_lanes", [1, 4])
 def test_lanes_that_never_empty_starve_no_other(busy_lanes):
-    sender, receiver = Session(), Session()
+    sender, receiver = LinkSession(), LinkSession()
     medium = bytes(CHUNK_SIZE + 1)
     for lane in list(range(busy_lanes)) * 100:
         sender.put(call(0, lane, medium), lane)
@@ -219,7 +221,7 @@ def test_lanes_that_never_empty_starve_no_other(busy_lanes):
 
 
 def test_chunks_wait_for_acknowledgement():
-    sender = Session()
+    sender = LinkSession()
     sender.put(call(1, "a", bytes(100 * CHUNK_SIZE)), "a")
     sent = 0
     while sender.has_frame:
@@ -228,7 +230,7 @@ def test_chunks_wait_for_acknowledgement():
 
 
 def test_withdrawing_a_half_sent_message_frees_both_ends():
-    sender, receiver = Session(), Session()
+    sender, receiver = LinkSession(), LinkSession()
     for id in range(10):
         sender.put(call(id, "a", bytes(3 * CHUNK_SIZE)), "a")
         assert step(sender, receiver) == []
@@ -240,7 +242,7 @@ def test_withdrawing_a_half_sent_message_frees_both_ends():
 
 
 def test_message_over_the_limit_is_refused_before_it_is_whole():
-    sender, receiver = Session(), Session()
+    sender, receiver = LinkSession(), LinkSession()
     sender.put(call(1, "a", bytes(10 * CHUNK_SIZE)), "a")
     with pytest.raises(ProtocolError, match="over the limit"):
         take(receiver, sender.next_frame(), CHUNK_SIZE)
@@ -249,4 +251,4 @@ def test_message_over_the_limit_is_refused_before_it_is_whole():
 @pytest.mark.parametrize("frame", [[2, 0, [[CANCEL, 1]]], [0, 1, []]])
 def test_frame_out_of_sequence_is_refused(frame):
     with pytest.raises(ProtocolError):
-        take(Session(), msgpack.packb(frame))
+        take(LinkSession(), msgpack.packb(frame))

@@ -37,8 +37,8 @@ from actors._base.causes import Cause, Crashed, Killed, OutOfMemory
 from actors._base.errors import EncodingError
 from actors._values.classes import register_type
 from actors._values.codec import SignatureCodec, ValueCodec
-from actors._values.references import Reference, Referent
-from actors._values.walk import MAX_DEPTH
+from actors._values.references import ActorBase, RefBase
+from actors._values.walk import MAX_VALUE_DEPTH
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -397,9 +397,9 @@ def nested(wrap, depth):
 @pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: (v,), lambda v: {"k": v}, lambda v: {1: v}, Box])
 def test_nesting_is_allowed_up_to_the_limit(wrap):
     codec = ValueCodec(Any)
-    assert codec.decode(codec.encode(nested(wrap, MAX_DEPTH))) == nested(wrap, MAX_DEPTH)
+    assert codec.decode(codec.encode(nested(wrap, MAX_VALUE_DEPTH))) == nested(wrap, MAX_VALUE_DEPTH)
     with pytest.raises(EncodingError, match="nested more than"):
-        codec.encode(nested(wrap, MAX_DEPTH + 1))
+        codec.encode(nested(wrap, MAX_VALUE_DEPTH + 1))
 
 
 def test_cycles_and_deep_data_are_refused():
@@ -407,7 +407,7 @@ def test_cycles_and_deep_data_are_refused():
     tree.children += [tree, tree]
     with pytest.raises(EncodingError, match="cyclic"):
         ValueCodec(Tree | None).encode(tree)
-    for depth in (MAX_DEPTH + 1, 100_000):
+    for depth in (MAX_VALUE_DEPTH + 1, 100_000):
         with pytest.raises(EncodingError):
             ValueCodec(Any).decode(b"\x91" * depth + b"\0")
 
@@ -513,16 +513,16 @@ def test_the_path_of_a_result_starts_at_return():
     assert caught.value.path == "return['k']"
 
 
-class Shop(Referent):
+class Shop(ActorBase):
     pass
 
 
-class Bank(Referent):
+class Bank(ActorBase):
     pass
 
 
 @dataclass
-class ShopRef(Reference):
+class ShopRef(RefBase):
     name: str
     known_as: type | None = None
 

@@ -12,7 +12,7 @@ import psutil
 import trio
 
 import actors
-from actors.wire import Address, Location, Site, open_endpoint, use_site
+from actors.wire import ActorHost, Address, Location, open_endpoint, use_actor_host
 from runtime.base._settings import limits_of
 from runtime.client.code._capture import capture
 from runtime.model._specs import Assignment, Exit, NodeInfo
@@ -54,7 +54,7 @@ class Node:
 
     async def run(self, rig, id, task_status):
         head = Address(rig.url)
-        with use_site(Site(node=id, limits=limits_of(rig.settings))):
+        with use_actor_host(ActorHost(node=id, limits=limits_of(rig.settings))):
             async with (
                 open_endpoint(rig.token, id=id, witness=head) as endpoint,
                 actors.open_supervisor() as supervisor,

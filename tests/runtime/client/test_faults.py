@@ -196,7 +196,7 @@ async def test_descriptors_and_tables_level_off_over_cycles_of_spawn_call_cancel
     def sizes():
         processes = [psutil.Process(pid) for pid in (os.getpid(), rig.head.pid, rig.nodes[0].pid)]
         tasks = trio.lowlevel.current_statistics().tasks_living
-        return [*(each.num_fds() for each in processes), tasks, len(cluster._session.endpoint._upkeeps)]
+        return [*(each.num_fds() for each in processes), tasks, len(cluster._session.endpoint._reconnectors)]
 
     async with open_rig(tmp_path / "home", {"CPU": 1}) as rig, rig.connect() as cluster:
         await cycle(5)

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import actors
-from actors.wire import own_errors
+from actors.wire import unwrap_actor_errors
 from runtime.head import _jobs
 from runtime.head.storage._store import Store
 from runtime.model._bundle import CodePath
@@ -98,8 +98,8 @@ async def test_limits_and_unknown_ids(supervisor, store, monkeypatch):
     jobs, _ = await start(supervisor, store)
     await begin(jobs, "ab")
     await begin(jobs, "ac")
-    with pytest.raises(actors.Overloaded), own_errors():
+    with pytest.raises(actors.Overloaded), unwrap_actor_errors():
         await begin(jobs, "ad")
     for id, problem in ("a", "several jobs"), ("b", "no job"), ("", "no job"):
-        with pytest.raises(actors.ActorNotFound, match=problem), own_errors():
+        with pytest.raises(actors.ActorNotFound, match=problem), unwrap_actor_errors():
             await jobs.status(id)

@@ -133,7 +133,7 @@ async def test_a_stop_that_is_lost_on_its_way_to_the_worker_is_sent_again(stage,
     lost = []
 
     def lose_the_first_halt(channel, kind, message, *_):
-        if (channel.actor, message.name) == (WorkerService.published_as, "halt") and not lost:
+        if (channel.actor_id, message.name) == (WorkerService.published_as, "halt") and not lost:
             lost.append(link := channel.outgoing._carrier)
             trio.lowlevel.current_trio_token().run_sync_soon(link.close, "it was lost")
             stage.world.links.cut(current_process.get().name, stage.world.workers()[0].name)

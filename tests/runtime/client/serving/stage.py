@@ -9,7 +9,15 @@ import trio
 
 import actors
 from actors.testing import open_network
-from actors.wire import Cell, Changes, Service, current_site, interface_of, make_ref, use_site
+from actors.wire import (
+    ChangeNotifier,
+    RunningActor,
+    Service,
+    current_actor_host,
+    interface_of,
+    make_ref,
+    use_actor_host,
+)
 from runtime.client.serving._handles import Routers
 from runtime.model.serving._spec import Member, Table
 from runtime.services._serving import ControllerService, ReplicaService
@@ -54,13 +62,13 @@ class Model(actors.Actor):
 
 
 class _Worker(actors.Actor):
-    def __init__(self, cell, construct):
-        self.cell, self.construct = cell, construct
+    def __init__(self, actor, construct):
+        self.actor, self.construct = actor, construct
 
     @asynccontextmanager
     async def lifespan(self):
         async with actors.open_background() as nursery:
-            nursery.start_soon(self.cell.run, self.construct, (started := trio.Event()).set)
+            nursery.start_soon(self.actor.run, self.construct, (started := trio.Event()).set)
             await started.wait()
             yield
 
@@ -82,15 +90,15 @@ class Stage:
         self.network, self.head = network, head
         self._elastic = elastic
         self.starts, self.queue_reports = [], []
-        self.hosts, self.cells, self.members = {}, {}, {}
+        self.hosts, self.running_actors, self.members = {}, {}, {}
         self.table = Table("", [], max_queued, concurrency)
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._nursery, self._max_ongoing, self._concurrency = nursery, max_ongoing, concurrency
 
     async def add(self, name, *, listed=True, node=None):
         self.hosts[name] = host = await self.network.add_host(name)
-        cell = self.cells[name] = Cell(
-            host.endpoint.site,
+        actor = self.running_actors[name] = RunningActor(
+            host.endpoint.actor_host,
             interface_of(Model),
             id=name,
             label=name,
@@ -101,10 +109,10 @@ class Stage:
             elastic=self._elastic,
             grace=30,
         )
-        with use_site(host.endpoint.site):
-            await host.supervisor.spawn(_Worker, cell, partial(Model, self, name))
-            host.endpoint.publish(ReplicaService.published_as, await host.supervisor.spawn(Replica, cell))
-        location = replace(cell.location(1), address=host.endpoint.address, node=node or name)
+        with use_actor_host(host.endpoint.actor_host):
+            await host.supervisor.spawn(_Worker, actor, partial(Model, self, name))
+            host.endpoint.publish(ReplicaService.published_as, await host.supervisor.spawn(Replica, actor))
+        location = replace(actor.location(1), address=host.endpoint.address, node=node or name)
         self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic)
         if listed:
             self.list(*(member.id for member in self.table.members), name)
@@ -112,7 +120,7 @@ class Stage:
     def list(self, *names):
         """The controller never notices a death by itself, so whatever routers do, they do alone."""
         self.table = replace(
-            self.table, stamp=current_site().new_id(), members=[self.members[name] for name in names]
+            self.table, stamp=current_actor_host().new_id(), members=[self.members[name] for name in names]
         )
         self.changes.notify()
 
@@ -122,7 +130,7 @@ class Stage:
     def handle(self, endpoint=None):
         endpoint = endpoint or self.network.endpoint
         routers = Routers(endpoint, Service(self.head.endpoint.address, ControllerService.published_as))
-        with use_site(endpoint.site):
+        with use_actor_host(endpoint.actor_host):
             self._nursery.start_soon(routers.run)
         return make_ref(Model, routers.target("model"))
 
@@ -140,7 +148,7 @@ async def open_stage(replicas, *, max_ongoing=8, max_queued=100, concurrency=1, 
     async with open_network() as network, actors.open_background() as nursery:
         head = await network.add_host("head")
         stage = Stage(network, nursery, head, max_ongoing, max_queued, concurrency, elastic)
-        with use_site(head.endpoint.site):
+        with use_actor_host(head.endpoint.actor_host):
             head.endpoint.publish(
                 ControllerService.published_as, await head.supervisor.spawn(_Controller, stage)
             )

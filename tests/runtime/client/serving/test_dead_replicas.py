@@ -156,7 +156,7 @@ async def test_a_dependencys_death_is_not_taken_for_the_replicas(autojump_clock)
     async with open_stage("b") as stage:
         await stage.add("c", listed=False)
         handle = await stage.warm_handle()
-        further = await stage.hosts["c"].spawn(type(stage.cells["c"].mailbox.instance), stage, "c")
+        further = await stage.hosts["c"].spawn(type(stage.running_actors["c"].mailbox.instance), stage, "c")
         error, _ = await gather(partial(handle.relay, further, 5), partial(kill_after, stage, "c", 1))
         assert type(error) is actors.RemoteError
         assert type(error.__cause__) is actors.ActorDied

@@ -14,7 +14,7 @@ from tests.runtime.client.serving.stage import gather, open_stage
 
 async def most_held(stage, handle, seconds, callers=200):
     """By replica "a", while each caller makes three calls whose handlers take `seconds`."""
-    mailbox, held = stage.cells["a"].mailbox, []
+    mailbox, held = stage.running_actors["a"].mailbox, []
 
     async def keep_calling():
         for _ in range(3):
@@ -32,7 +32,7 @@ async def most_held(stage, handle, seconds, callers=200):
 async def test_it_holds_what_it_answers_in_25_ms(autojump_clock, elastic, seconds, fewest, most):
     async with open_stage("a", max_queued=1000, elastic=elastic) as stage:
         assert fewest <= await most_held(stage, await stage.warm_handle(), seconds) <= most
-        assert stage.cells["a"].mailbox.arrivals == 601, "none was refused"
+        assert stage.running_actors["a"].mailbox.arrivals == 601, "none was refused"
 
 
 async def test_the_usual_limit_is_back_after_a_pause(autojump_clock):
@@ -53,7 +53,7 @@ async def test_cancelled_calls_are_not_quick_answers(autojump_clock):
     async with open_stage("a", max_queued=1000, elastic=True) as stage:
         handle = await stage.warm_handle()
         await gather(*[give_up] * 200, spacing=0.0001)
-        assert stage.cells["a"].mailbox.arrivals > 20
+        assert stage.running_actors["a"].mailbox.arrivals > 20
         assert target_of(handle).routing.most_held == 0
 
 
@@ -66,7 +66,7 @@ async def test_a_slow_replica_still_has_the_last_word(autojump_clock):
             for handle in handles * 8:
                 nursery.start_soon(handle.work, "", 1)
             await trio.sleep(0.5)
-            assert len(stage.cells["a"].mailbox.unanswered) == 8
+            assert len(stage.running_actors["a"].mailbox.unanswered) == 8
         assert len(stage.starts) == 24
 
 
@@ -77,7 +77,7 @@ async def test_losing_a_stretched_replica_fails_no_idempotent_call(autojump_cloc
 
     async def kill():
         await trio.sleep(0.095)
-        assert len(stage.cells["a"].mailbox.unanswered) > 100
+        assert len(stage.running_actors["a"].mailbox.unanswered) > 100
         stage.kill("a")
 
     async with open_stage("ab", max_queued=1000, concurrency=128, elastic=True) as stage:

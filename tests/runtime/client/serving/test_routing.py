@@ -117,7 +117,7 @@ async def test_scaling_down_with_late_tables_fails_no_call(autojump_clock):
         async def scale_down():
             await trio.sleep(1)
             for name in "bcd":
-                stage.cells[name].stop(actors.Stopped())
+                stage.running_actors[name].stop(actors.Stopped())
             await trio.sleep(2)
             stage.list("a")
 

@@ -9,7 +9,7 @@ import trio
 
 import actors
 import runtime
-from actors.wire import Attempts
+from actors.wire import CallAttempts
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
 from runtime.head.scheduling._scheduler import Scheduler
@@ -27,7 +27,9 @@ class DoomedSession:
     def __init__(self, scheduler=None):
         self.scheduler = scheduler
         self.shipper = SimpleNamespace(upload=self.upload)
-        self.endpoint = SimpleNamespace(closed=False, site=SimpleNamespace(new_id=map(str, count()).__next__))
+        self.endpoint = SimpleNamespace(
+            closed=False, actor_host=SimpleNamespace(new_id=map(str, count()).__next__)
+        )
 
     async def upload(self, bundles):
         await trio.lowlevel.checkpoint()
@@ -68,18 +70,18 @@ async def test_queued_tasks_outlast_their_node_but_later_ones_are_refused(autoju
         judge.start_soon(keep_refusing)
         async with actors.open_background() as callers:
             for _ in range(5):
-                callers.start_soon(queue.choose, Attempts(()))
+                callers.start_soon(queue.choose, CallAttempts(()))
             await trio.sleep(3)
             assert len(queue.waiters) == 5
         await trio.sleep(1)
         with pytest.raises(runtime.Infeasible), trio.fail_after(2):
-            await queue.choose(Attempts(()))
+            await queue.choose(CallAttempts(()))
 
 
 async def test_workers_that_keep_dying_as_they_start_fail_the_task(autojump_clock):
     async with open_queue(1) as (_, queue):
         with pytest.raises(actors.SpawnFailed), trio.fail_after(4):
-            await queue.choose(Attempts(()))
+            await queue.choose(CallAttempts(()))
 
 
 async def test_a_loan_survives_the_late_end_of_the_one_before(autojump_clock):

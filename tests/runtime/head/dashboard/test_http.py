@@ -10,7 +10,7 @@ import trio
 import trustme
 
 import actors
-from actors.wire import Tls, bind, open_endpoint
+from actors.wire import Tls, listening_socket, open_endpoint
 from runtime import Settings
 from runtime.head.dashboard import _routes, _views
 from runtime.head.dashboard._server import open_dashboard
@@ -25,7 +25,7 @@ def bearer(secret):
 @asynccontextmanager
 async def open_door(tls=None):
     """A dashboard with no cluster behind it."""
-    with bind("127.0.0.1", 0) as listening:
+    with listening_socket("127.0.0.1", 0) as listening:
         async with (
             open_endpoint("token", tls=tls) as endpoint,
             open_dashboard(endpoint, Settings(), listening) as door,

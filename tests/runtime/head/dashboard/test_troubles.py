@@ -2,7 +2,7 @@
 
 import pytest
 
-from actors.wire import BUCKET_SECONDS
+from actors.wire import TIMING_BUCKET_SECONDS
 from runtime.head.dashboard._history import History, Point, quantile
 from runtime.head.dashboard._troubles import RECENT_SECONDS, find_troubles, fold_repeats
 from runtime.head.observe._collector import Traffic
@@ -11,7 +11,7 @@ from runtime.services._observing import Event
 
 
 def buckets(counts):
-    return [counts.get(bound, 0) for bound in (*BUCKET_SECONDS, None)]
+    return [counts.get(bound, 0) for bound in (*TIMING_BUCKET_SECONDS, None)]
 
 
 def traffic(counts, errors=0):
@@ -22,7 +22,7 @@ def test_quantiles():
     assert quantile(buckets({}), 0.5) is None
     assert quantile(buckets({0.1: 10}), 0.5) == pytest.approx(0.075)
     assert quantile(buckets({0.001: 98, 1.0: 2}), 0.99) == pytest.approx(0.75)
-    assert quantile(buckets({None: 1}), 0.5) == BUCKET_SECONDS[-1]
+    assert quantile(buckets({None: 1}), 0.5) == TIMING_BUCKET_SECONDS[-1]
 
 
 def test_a_point_is_what_happened_since_the_last_sample():

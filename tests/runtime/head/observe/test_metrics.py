@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import actors
 from actors._base import meters as _meters
-from actors.wire import Reading, current_site, take_reading
+from actors.wire import MetricsReading, current_actor_host, read_metrics
 from runtime.daemon import _metric_totals
 from runtime.daemon._metric_totals import MetricTotals
 from runtime.head.observe._collector import Collector
@@ -93,7 +93,7 @@ async def test_counts_outlive_a_crash_that_no_scrape_came_before(cluster, collec
 
 
 def scrape_this_process():
-    reading = take_reading(current_site(), ("here", "abcdef"))
+    reading = read_metrics(current_actor_host(), ("here", "abcdef"))
     return Scrape(render(reading.totals, reading.levels, NO_NODES))
 
 
@@ -163,11 +163,11 @@ def test_a_process_has_a_bounded_number_of_series():
 
 def test_totals_never_fall():
     ledger, series = MetricTotals(), ("retries", "a", "ActorDied")
-    early, late = Reading({series: [2.0]}), Reading({series: [5.0]})
+    early, late = MetricsReading({series: [2.0]}), MetricsReading({series: [5.0]})
     for source, reading in ("one", late), ("one", early), ("one", late), ("two", early):
         ledger.absorb(source, reading, 0)
     assert ledger.totals == {series: [7]}
-    ledger.absorb("one", Reading({series: [1.0]}), 0)
+    ledger.absorb("one", MetricsReading({series: [1.0]}), 0)
     assert ledger.totals == {series: [8]}
 
 
@@ -175,10 +175,10 @@ def test_series_of_the_dead_make_room_in_time(monkeypatch):
     monkeypatch.setattr(_metric_totals, "MAX_SERIES_PER_METRIC", 2)
     ledger = MetricTotals()
     for name in "abc":
-        ledger.absorb(name, Reading({("restarts", name): [1.0]}), 0)
+        ledger.absorb(name, MetricsReading({("restarts", name): [1.0]}), 0)
     assert [series[1] for series in ledger.totals] == ["a", "b", "(other)"]
     ledger.sweep({"a"}, 1000)
-    ledger.absorb("d", Reading({("restarts", "d"): [1.0]}), 1000)
+    ledger.absorb("d", MetricsReading({("restarts", "d"): [1.0]}), 1000)
     assert [series[1] for series in ledger.totals] == ["a", "d"]
 
 

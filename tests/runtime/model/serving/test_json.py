@@ -15,8 +15,8 @@ import numpy.typing as npt
 import pytest
 
 from actors import EncodingError, register_type
-from actors._values.references import Reference, Referent
-from actors.wire import MAX_DEPTH
+from actors._values.references import ActorBase, RefBase
+from actors.wire import MAX_VALUE_DEPTH
 from runtime.model.serving._json import JsonCodec
 
 
@@ -175,7 +175,7 @@ def test_arrays_are_nested_lists(annotation, dtype):
         (npt.NDArray[np.float32], "[[1],[2,3]]", ""),
         (npt.NDArray[np.float32], "[1e300]", ""),
         (npt.NDArray[np.uint8], "[256]", ""),
-        (Referent, '["address",1]', ""),
+        (ActorBase, '["address",1]', ""),
     ],
     ids=lambda item: str(item)[:30],
 )
@@ -235,9 +235,9 @@ def test_errors_do_not_echo_a_large_body():
 
 
 def test_nesting_is_allowed_up_to_the_limit():
-    assert isinstance(read(Add, '{"operand":' * MAX_DEPTH + "1" + "}" * MAX_DEPTH), Add)
+    assert isinstance(read(Add, '{"operand":' * MAX_VALUE_DEPTH + "1" + "}" * MAX_VALUE_DEPTH), Add)
     with pytest.raises(EncodingError, match="nested"):
-        read(Any, "[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1))
+        read(Any, "[" * (MAX_VALUE_DEPTH + 1) + "]" * (MAX_VALUE_DEPTH + 1))
 
 
 def test_a_union_of_lookalikes_does_not_take_exponential_time():
@@ -254,7 +254,7 @@ def test_a_union_of_lookalikes_does_not_take_exponential_time():
         (Any, {"k": np.array([0.0, np.nan])}, "return['k'][1]"),
         (Any, {1: 1, "1": 2}, "return['1']"),
         (Any, [object()], "return[0]"),
-        (Any, Reference(), "return"),
+        (Any, RefBase(), "return"),
     ],
 )
 def test_a_bad_result_is_named(annotation, value, path):

@@ -66,7 +66,7 @@ class Node:
 
     async def start_agent(self):
         self.hosts.append(host := await self.network.add_host(f"agent-{len(self.hosts)}"))
-        host.endpoint.site.threads = False
+        host.endpoint.actor_host.threads = False
         host.endpoint.publish("agent", await host.spawn(Agent, self.folder, self.settings, self.installer))
         self.service = Service(host.endpoint.address, "agent")
 

@@ -8,7 +8,7 @@ from actors._base.errors import EncodingError
 LARGE_BUFFER_BYTES = 64 * 1024
 
 
-class Parcel(bytes):
+class MultipartPayload(bytes):
     """Its own bytes refer to `buffers` by position."""
 
     buffers: Sequence[bytes]
@@ -20,10 +20,12 @@ class Parcel(bytes):
 
 
 def size_of(payload: bytes) -> int:
-    return len(payload) + sum(map(len, payload.buffers)) if type(payload) is Parcel else len(payload)
+    return (
+        len(payload) + sum(map(len, payload.buffers)) if type(payload) is MultipartPayload else len(payload)
+    )
 
 
-def check_size(payload: bytes, limit: int, label: str) -> bytes:
+def check_message_size(payload: bytes, limit: int, label: str) -> bytes:
     if (size := size_of(payload)) > limit:
         raise EncodingError(
             f"a message for {label} is {size:,} bytes, and the limit is {limit:,}; "

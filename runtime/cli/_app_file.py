@@ -20,9 +20,8 @@ from runtime.client._deploy_options import ReplicaOptions, check_options
 from runtime.client.code._imports import Imports
 from runtime.client.code._target import TargetError
 from runtime.model._env import Env
-from runtime.model.serving._json_input import reader_for, reading
-from runtime.model.serving._json_paths import convert_at
 from runtime.model.serving._spec import Autoscale
+from runtime.model.serving.json._reading import Reader
 
 _FORMAT_VERSION = 1
 
@@ -218,8 +217,7 @@ def _convert(name: str, annotation: Any, value: Any) -> Any:
                 raise ConfigError(f"the argument {name} takes the name of a deployment of {cls.__name__}.")
             return Peer(cls, value)
     try:
-        with reading():
-            return convert_at(name, reader_for(shape_of(annotation)), _as_json(value))
+        return Reader().read(shape_of(annotation), _as_json(value), name)
     except actors.EncodingError as error:
         raise ConfigError(f"the argument {error.path}: {error.problem}") from None
 

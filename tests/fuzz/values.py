@@ -20,7 +20,7 @@ import numpy.typing
 
 import actors
 from actors.wire import SignatureCodec, decode_error, encode_error
-from runtime.model.serving._json import JsonCodec
+from runtime.model.serving.json._codec import JsonCodec
 
 _LONGEST_COMPLAINT = 4000
 

@@ -1,4 +1,4 @@
-"""A deployment's endpoints as an OpenAPI 3.1 document."""
+"""Describes a deployment's endpoints in an OpenAPI 3.1 document."""
 
 import inspect
 import json
@@ -6,7 +6,7 @@ from typing import Any
 
 from actors.wire import ActorInterface, shape_of
 from runtime.model.serving._decorators import public_methods, returns_bytes, takes_bytes
-from runtime.model.serving._json_schema import Schema, Schemas, object_of
+from runtime.model.serving.json._schema import Schema, Schemas, object_of
 
 _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _TEXT = {"type": "string"}

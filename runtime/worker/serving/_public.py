@@ -1,4 +1,4 @@
-"""In a replica: the forms of its public methods that the ingress calls."""
+"""Wraps a replica's public methods in codecs that take HTTP or gRPC requests from the ingress."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +15,6 @@ from runtime.model.serving._decorators import (
     returns_bytes,
     takes_bytes,
 )
-from runtime.model.serving._json import JsonCodec
 from runtime.model.serving._protobuf import find_rpc
 from runtime.model.serving._request import (
     APP_METHOD,
@@ -27,13 +26,14 @@ from runtime.model.serving._request import (
     leave_request,
     unpack_request,
 )
+from runtime.model.serving.json._codec import JsonCodec
 from runtime.worker.serving._asgi import app_as_method
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 
-# Allowed in a JSON string, and taken for the end of a line by clients that use `str.splitlines`.
+# JSON allows these in a string, but a client that uses `str.splitlines` would end an event at them.
 _LINE_BREAKS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
-# A list, so that a client cannot pick from all of Python's codecs.
+# Only these charsets are decoded, so that a client cannot choose any of Python's codecs.
 _LEGACY_CHARSET = re.compile(
     rb'charset="?(iso-8859-\d\d?|latin-?1|windows-125\d|shift_jis|euc-jp|euc-kr|gbk|gb2312|big5)',
     re.IGNORECASE,
@@ -41,7 +41,7 @@ _LEGACY_CHARSET = re.compile(
 
 
 def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
-    """The ingress passes bodies through, so that it never needs the user's classes."""
+    """Return the methods that the ingress calls. They take raw bodies, so it needs no user's class."""
     methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in public_methods(interface)}
     for path, name in grpc_methods(interface).items():
         method, rpc = interface.method(name), find_rpc(interface, name, path)
@@ -68,7 +68,7 @@ def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
 
     def write_raw(value: Any) -> bytes:
         if type(value) is not bytes:
-            wire.encode_result(value, None)  # for its account of what is wrong
+            wire.encode_result(value, None)  # This raises an error that explains the wrong type.
         return bytes(value)
 
     def write_event(value: Any) -> bytes:
@@ -85,7 +85,7 @@ def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
 def _from_legacy_charset(body: bytes, headers: RawHeaders) -> bytes:
     if declared := _LEGACY_CHARSET.search(dict(headers).get(b"content-type", b"")):
         try:
-            body.decode()  # Text that reads as UTF-8 almost surely is, whatever its label.
+            body.decode()  # Text that is valid UTF-8 is almost surely UTF-8, whatever the header says.
         except UnicodeDecodeError:
             with suppress(LookupError, UnicodeDecodeError):
                 return body.decode(declared[1].decode()).encode()
@@ -93,9 +93,10 @@ def _from_legacy_charset(body: bytes, headers: RawHeaders) -> bytes:
 
 
 class _RequestCodec:
-    """Also keeps `current_request`, as it runs in the handler's task just before and just after it.
+    """Reads a request and writes its reply. It also sets and clears `current_request`.
 
-    The mailbox gives up a task whose context has changed, which covers streams and handlers that raise.
+    It can do that because it runs in the handler's task, just before and just after the handler. A stream
+    or a handler that raises leaves the request set, but the mailbox never reuses a task in that state.
     """
 
     def __init__(

@@ -31,7 +31,7 @@ def check_document(value: Any, depth: int = 0) -> None:
             try:
                 check_document(item, depth + 1)
             except EncodingError as error:
-                raise at(key_step(key) if cls is dict else key, error) from None
+                raise at(key_step(key) if isinstance(key, str) else key, error) from None
 
 
 class Reader:

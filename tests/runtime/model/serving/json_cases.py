@@ -20,6 +20,7 @@ import pydantic
 from hypothesis import strategies as st
 
 import actors
+from runtime.model.serving.json._codec import JsonCodec
 
 T = TypeVar("T")
 
@@ -228,13 +229,13 @@ def signature_for(annotation):
     return inspect.signature(method)
 
 
-def outcome(codec_class, annotation, body_is_item, body):
+def outcome(annotation, body_is_item, body):
     """Read a body, and write its item back. Return the value and the reply, or the field at fault."""
-    codec = codec_class("App.method", signature_for(annotation_named(annotation)), body_is_item=body_is_item)
+    codec = JsonCodec("App.method", signature_for(annotation_named(annotation)), body_is_item=body_is_item)
     try:
         args, kwargs = codec.decode_arguments(body, None)
     except actors.EncodingError as error:
-        return {"field": error.path, "error": error.problem}
+        return {"field": error.path}
     try:
         return {"value": describe([*args, kwargs]), "reply": codec.encode_result(args[0], None).decode()}
     except actors.EncodingError as error:

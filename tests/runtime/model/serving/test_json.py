@@ -17,7 +17,7 @@ import pytest
 from actors import EncodingError, register_type
 from actors._values.references import ActorBase, RefBase
 from actors.wire import MAX_VALUE_DEPTH
-from runtime.model.serving._json import JsonCodec
+from runtime.model.serving.json._codec import JsonCodec
 
 
 @dataclass

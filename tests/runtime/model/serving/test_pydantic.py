@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, field_validator
 
 import actors
 from actors.wire import ValueCodec, interface_of, shape_of
-from runtime.model.serving._json import JsonCodec
-from runtime.model.serving._json_schema import Schemas
+from runtime.model.serving.json._codec import JsonCodec
+from runtime.model.serving.json._schema import Schemas
 
 
 class Size(enum.Enum):

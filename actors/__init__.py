@@ -1,4 +1,7 @@
-"""Supervised actors for Trio."""
+"""Supervised actors for Trio.
+
+Subclass `Actor`, start it with a supervisor from `open_supervisor`, and await the methods of its ref.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The verbs of `actors` for synchronous code. Each blocks until it is done, and Ctrl-C cancels it."""
+"""The functions of `actors` for synchronous code. Each blocks until it is done, and Ctrl-C cancels it."""
 
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ _Args = TypeVarTuple("_Args")
 
 
 class Supervisor(Protocol):
-    """The type of what `open_supervisor` gives."""
+    """The synchronous form of `actors.Supervisor`. Get one from `open_supervisor`."""
 
     def spawn(
         self,
@@ -26,22 +26,33 @@ class Supervisor(Protocol):
         *args: *_Args,
         name: str | None = None,
         restart: actors.Restart = "permanent",
-    ) -> Any: ...
-    def children(self) -> list[actors.ChildInfo]: ...
-    def events(self) -> AbstractContextManager[Iterator[actors.SupervisorEvent]]: ...
+    ) -> Any:
+        """Start `cls(*args)`, and return a ref whose methods block and return their results."""
+
+    def children(self) -> list[actors.ChildInfo]:
+        """List the children that are running or will be restarted, in the order of their first start."""
+
+    def events(self) -> AbstractContextManager[Iterator[actors.SupervisorEvent]]:
+        """Open a `with` block that gives an iterator of each start, death and restart from now on."""
 
 
 def open_supervisor(
     strategy: actors.Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
 ) -> AbstractContextManager[Supervisor]:
-    """As `actors.open_supervisor`. `TooManyRestarts` is raised when the block is left."""
+    """The synchronous form of `actors.open_supervisor`.
+
+    If the supervisor gives up, `TooManyRestarts` is raised when the block ends.
+
+        with actors.sync.open_supervisor() as supervisor:
+            total = supervisor.spawn(Counter).add(1)
+    """
     return SyncCaller(None).block(
         partial(actors.open_supervisor, strategy, max_restarts=max_restarts, within=within)
     )
 
 
 def ref(ref: actors.Actor) -> Any:
-    """The same ref or handle, with methods that return their results. For a blocking method or a task."""
+    """Return a copy of a ref or handle whose methods block. Use it in a blocking method or a plain task."""
     target_of(ref)
     return sync_ref(cast(Ref, ref))
 
@@ -52,7 +63,7 @@ def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T
         subject = args[0] if args else kwargs.get("ref")
         target = subject._target if isinstance(subject, Ref) else None
         target = subject.target if isinstance(subject, BoundMessage) else target
-        # With neither, the verb itself says what is wrong.
+        # If the argument is neither a ref nor a ref's method, `verb` raises the error.
         host = None if target is None else target.scope.actor_host
         return cast(_T, SyncCaller(host).call(partial(verb, *args, **kwargs)))
 
@@ -60,7 +71,12 @@ def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T
 
 
 tell = cast(Callable[..., None], _synchronous(actors.tell))
+"""Send a call without waiting for it to run, as in `tell(counter.add, 1)`. See `actors.tell`."""
 stop = _synchronous(actors.stop)
+"""Stop the actor gracefully, with no restart, and block until it has ended. See `actors.stop`."""
 kill = _synchronous(actors.kill)
+"""Cancel the actor at once, and return the cause of its death. See `actors.kill`."""
 wait_dead = _synchronous(actors.wait_dead)
+"""Block until one incarnation dies, and return the cause. See `actors.wait_dead`."""
 info = _synchronous(actors.info)
+"""Describe the actor's running incarnation. See `actors.info`."""

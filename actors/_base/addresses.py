@@ -1,18 +1,18 @@
-"""Where processes and actors are."""
+"""The addresses of processes, services and actors. The head stores them, so do not rename their fields."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Address:
-    """A process that can be dialled."""
+    """The address of a process that accepts connections."""
 
     url: str
     id: str | None = None
-    """Unique to one life of the process. None means whichever process answers at `url`."""
+    """Unique to one run of the process. None means whichever process answers at `url`."""
     node: str | None = None
     witness: "Address | None" = None
-    """Who can confirm its death. That witness's own witness can, too."""
+    """The process whose `DeathReporter` can confirm this one's death. It may have a witness of its own."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class Service:
 
 @dataclass(frozen=True)
 class Location:
-    """One running incarnation of an actor."""
+    """Where one incarnation of an actor is running."""
 
     address: Address | None
-    """None within the actor's own process."""
+    """None if the location is used within the actor's own process."""
     incarnation: int
     pid: int
     node: str | None
     window: int
-    """How many unfinished calls one process may have there."""
+    """How many unfinished calls each calling process may have at this actor."""
     lost_nodes: tuple[str, ...] = ()
-    """Nodes that have been declared dead, on which its earlier incarnations may still be running."""
+    """Nodes that were declared dead, on which earlier incarnations of the actor may still be running."""

@@ -1,4 +1,4 @@
-"""A table with a limit."""
+"""A dictionary with a size limit, and the table of incarnation numbers that is built on it."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class BoundedDict(Generic[K, V]):
-    """Remembers the `limit` most recently stored keys."""
+    """Keeps only the `limit` most recently stored keys."""
 
     __slots__ = ("_entries", "_limit")
 
@@ -33,7 +33,7 @@ class BoundedDict(Generic[K, V]):
 
 
 class IncarnationsByName:
-    """The last incarnation under each name, so that a reused name's numbers only rise."""
+    """The last incarnation number under each name, so that the numbers keep rising when a name is reused."""
 
     def __init__(self) -> None:
         self._last: BoundedDict[str, int] = BoundedDict(4096)

@@ -1,4 +1,4 @@
-"""Why an incarnation of an actor ended."""
+"""Why an incarnation of an actor ended. The head stores these, so keep their fields' names and order."""
 
 import signal as signals
 import traceback as tracebacks
@@ -11,14 +11,18 @@ from actors._base.tracebacks import format_error
 
 @dataclass(frozen=True, slots=True)
 class Crashed:
-    """An exception escaped from the constructor, `lifespan`, a task under it, or a `tell`."""
+    """An exception escaped from the actor's constructor, its `lifespan`, a task under that, or a `tell`."""
 
     type_name: str
+    """The name of the exception's class, such as "KeyError"."""
     message: str
+    """The exception's text."""
     traceback: str = ""
+    """The formatted traceback, without this library's frames."""
 
     @classmethod
     def from_error(cls, error: BaseException) -> Self:
+        """Describe an exception as a cause of death."""
         report = tracebacks.TracebackException.from_exception(error)
         return cls(type(error).__name__, printable(str(report)), printable(format_error(error)))
 
@@ -28,7 +32,7 @@ class Crashed:
 
 @dataclass(frozen=True, slots=True)
 class Killed:
-    """`actors.kill` was called, or the actor's scope was cancelled."""
+    """`actors.kill` was called, or the block of the actor's supervisor was cancelled."""
 
     def __str__(self) -> str:
         return "killed"
@@ -36,9 +40,10 @@ class Killed:
 
 @dataclass(frozen=True, slots=True)
 class Stopped:
-    """An orderly end: by `actors.stop`, by its supervisor, or by `actors.exit()`."""
+    """The actor ended in an orderly way."""
 
     by: Literal["request", "supervisor", "itself"] = "request"
+    """"request" for `actors.stop`, "supervisor" for its supervisor, or "itself" for `actors.exit`."""
 
     def __str__(self) -> str:
         return f"stopped by {'its supervisor' if self.by == 'supervisor' else self.by}"
@@ -46,10 +51,12 @@ class Stopped:
 
 @dataclass(frozen=True, slots=True)
 class ProcessExited:
-    """The actor's process ended. Both fields are None if nobody saw how."""
+    """The actor's process ended. Both fields are None if no other process saw how it ended."""
 
     code: int | None = None
+    """The exit code, if the process exited by itself."""
     signal: int | None = None
+    """The signal's number, if a signal ended the process."""
 
     def __str__(self) -> str:
         if self.signal is not None:
@@ -62,7 +69,7 @@ class OutOfMemory:
     """The actor's process was killed for lack of memory."""
 
     detail: str = ""
-    """The figures, if its node agent did it and not the kernel."""
+    """The memory figures, if the node agent killed the process. Empty if the kernel did."""
 
     def __str__(self) -> str:
         return f"out of memory ({self.detail})" if self.detail else "out of memory"
@@ -70,9 +77,10 @@ class OutOfMemory:
 
 @dataclass(frozen=True, slots=True)
 class Stalled:
-    """A cancelled handler outlasted the stall limit, so its process was ended."""
+    """A cancelled handler was still running after `stall_timeout`, so its process was ended."""
 
     stack: str = ""
+    """Where the handler was stuck, if that could be found out."""
 
     def __str__(self) -> str:
         return "stalled"
@@ -83,9 +91,11 @@ class NodeLost:
     """The actor's node left the cluster or was declared dead."""
 
     node: str
+    """The id of the node."""
 
     def __str__(self) -> str:
         return f"node {self.node} was lost"
 
 
 Cause: TypeAlias = Crashed | Killed | Stopped | ProcessExited | OutOfMemory | Stalled | NodeLost
+"""Any of the reasons why an incarnation ends. `str(cause)` describes it in a few words."""

@@ -6,7 +6,7 @@ import trio
 
 
 class ChangeNotifier:
-    """Call `notify` after each change; `wait_until` looks at its condition again each time."""
+    """A condition variable without a lock. Call `notify` after each change, and waiters check again."""
 
     __slots__ = ("_event",)
 
@@ -19,7 +19,7 @@ class ChangeNotifier:
             self._event = None
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
-        """Return with `condition()` true. If it already is, this does not yield."""
+        """Return once `condition()` is true. If it is true already, other tasks do not get to run."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while not condition():
             if self._event is None:

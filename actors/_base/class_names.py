@@ -1,4 +1,4 @@
-"""Names of classes as they travel, and the way back that imports nothing."""
+"""The `module:name` paths by which messages name classes, and how to find a class without importing it."""
 
 import sys
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from types import FunctionType
 
 from actors._base.old_paths import current_path
 
-# A worker loads the user's script under this name, as multiprocessing does, so that the
-# script's `__main__` guard stays shut.
+# A worker loads the user's script under this name, as multiprocessing does, so that the code under `if
+# __name__ == "__main__"` does not run.
 SCRIPT_MODULE_NAME = "__mp_main__"
 
 
@@ -17,7 +17,7 @@ def module_name_of(definition: object) -> str:
 
 
 def qualified_name(cls: type) -> str:
-    return sys.intern(f"{module_name_of(cls)}:{cls.__qualname__}")  # Every ref holds one.
+    return sys.intern(f"{module_name_of(cls)}:{cls.__qualname__}")  # Interned, since every ref holds one.
 
 
 def find_class(name: str) -> type | None:
@@ -29,7 +29,7 @@ def _find_imported(name: str) -> type | None:
     module, _, path = name.partition(":")
     found: object = sys.modules.get(module)
     for part in path.split("."):
-        # Not getattr: a module's `__getattr__` may import.
+        # Avoid getattr, because a module's `__getattr__` may import.
         found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) else None
 

@@ -15,40 +15,52 @@ class ActorError(Exception):
 
 
 class RemoteError(ActorError):
-    """The handler raised. Also an instance of the original class, where that is already imported."""
+    """The actor's method raised an exception.
+
+    If the caller has imported the exception's class, this is an instance of that class too. So `except
+    KeyError` catches a `KeyError` from another process.
+    """
 
     type_name: str
+    """The name of the original exception's class."""
     remote_traceback: str
+    """The traceback from the process in which it was raised."""
 
 
 class ActorDied(ActorError):
-    """The callee is confirmed dead."""
+    """The actor is known to be dead, and the call could not be sent to a later incarnation."""
 
     def __init__(self, actor: str, may_have_run: bool, cause: Cause) -> None:
         super().__init__(actor, may_have_run, cause)
         self.actor = actor
+        """The actor's label, such as "Counter(visits)"."""
         self.may_have_run = may_have_run
+        """False only if the call certainly did not start."""
         self.cause = cause
+        """Why the actor died."""
 
     def __str__(self) -> str:
         return f"{self.actor} is dead: {self.cause}. {_outcome(self.may_have_run)}"
 
 
 class ActorUnreachable(ActorError):
-    """There is no link to the callee, and no verdict on whether it lives."""
+    """The actor cannot be reached, and it is not known whether it is alive."""
 
     def __init__(self, actor: str, may_have_run: bool, reason: str = "no link") -> None:
         super().__init__(actor, may_have_run, reason)
         self.actor = actor
+        """The actor's label, or the address that could not be reached."""
         self.may_have_run = may_have_run
+        """False only if the call certainly did not start."""
         self.reason = reason
+        """What went wrong, in words."""
 
     def __str__(self) -> str:
         return f"{self.actor} is unreachable: {self.reason}. {_outcome(self.may_have_run)}"
 
 
 class Overloaded(ActorError):
-    """The callee refused the call, which did not run."""
+    """The actor or deployment had no room for the call. The call did not run, so it is safe to retry."""
 
 
 class EncodingError(ActorError):
@@ -57,42 +69,44 @@ class EncodingError(ActorError):
     def __init__(self, problem: str, path: str = "") -> None:
         super().__init__(problem, path)
         self.problem = problem
+        """What is wrong, and how to fix it."""
         self.path = path
+        """Where in the value the problem is, such as "order.items[2]". It may be empty."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.problem}" if self.path else self.problem
 
 
 class UnknownMethod(ActorError, AttributeError):
-    """The actor has no message of that name."""
+    """The actor has no public async method of that name, or the method was called in the wrong way."""
 
 
 class SpawnFailed(ActorError):
-    """An actor's first start failed."""
+    """An actor's first start failed. If its own code raised an exception, that is the `__cause__`."""
 
 
 class TooManyRestarts(ActorError):
-    """A supervisor's children died more often than its budget allows."""
+    """A supervisor needed more than `max_restarts` restarts within `within` seconds, and gave up."""
 
 
 class CallCycle(ActorError):
-    """The call could never start, because it is waited on by whatever occupies its target."""
+    """The call would deadlock: its actor is busy with the very calls that are waiting for this one."""
 
 
 class ActorNotFound(ActorError):
-    """Nothing has that name or id."""
+    """No actor or deployment has that name or id."""
 
 
 class NameTaken(ActorError):
-    """Something else already has that name."""
+    """Another actor or deployment already has that name."""
 
 
 class Unauthorized(ActorError):
-    """The two ends of a link hold different tokens."""
+    """The two ends of a connection hold different tokens, or do not agree about TLS."""
 
 
 def hiding_own_frames(function: F) -> F:
-    """For an async function that users call, whose `ActorError` is about their code and not about ours."""
+    """Decorate an async function that users call, so that its `ActorError` shows only their frames."""
 
     @functools.wraps(function)
     async def call(*args: Any, **kwargs: Any) -> Any:

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    """Times are in seconds and sizes in bytes."""
+    """Timeouts, in seconds, and sizes, in bytes, for calls and links. `open_network` takes one."""
 
     heartbeat_interval: float = 1.0
     """An idle connection sends a heartbeat this often."""
     silence_timeout: float = 3.0
     """A connection that hears nothing for this long is dropped and dialled again."""
     unreachable_timeout: float = 15.0
-    """A link with no connection and no verdict for this long fails its calls."""
+    """A link fails its calls after this long with no connection and no news of the peer's death."""
     handshake_timeout: float = 5.0
-    """Connecting and proving the token must take less."""
+    """The longest that connecting and proving the token may take."""
     flush_timeout: float = 2.0
     """A closing link waits this long for a peer that has stopped reading."""
     restart_timeout: float = 30.0

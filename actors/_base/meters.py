@@ -1,4 +1,4 @@
-"""This process's counts and timings. They are plain numbers, which a runtime reads when it is scraped."""
+"""This process's counters and timings. They are plain numbers, which `read_metrics` collects on demand."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -13,14 +13,14 @@ TIMING_BUCKET_SECONDS = (
 """The upper bounds of a timing's buckets. One more bucket takes the rest."""
 MAX_SERIES = 500
 OTHER = "(other)"
-"""Stands for every label of the series that come after the first `MAX_SERIES`."""
+"""Once there are `MAX_SERIES` series, new ones are merged into one that has this for every label."""
 
 MetricSeries: TypeAlias = tuple[str, ...]
-"""What is measured, then the values of its labels."""
+"""The name of what is measured, followed by the values of its labels."""
 
 
 class Timing:
-    """How long some kind of work took, and how each piece of it ended."""
+    """A histogram of how long some kind of work took, with a count of each outcome."""
 
     __slots__ = ("buckets", "outcomes", "seconds")
 
@@ -42,7 +42,7 @@ class Meters:
         self.gauges: WeakKeyDictionary[Callable[[], float], MetricSeries] = WeakKeyDictionary()
 
     def gauge(self, read: Callable[[], float], *series: str) -> object:
-        """`read` gives a level, for as long as the caller keeps what this returns."""
+        """Report `read()` as a gauge, for as long as the caller keeps a reference to the returned object."""
         self.gauges[read] = series
         return read
 
@@ -66,10 +66,10 @@ def overflow_series(series: MetricSeries) -> MetricSeries:
 
 
 def metered_name(label: str, id: str) -> str:
-    """Actors of one class that have no name share their series, since ids come and go without end."""
+    """An actor's label for metrics. An unnamed actor's id is dropped, to bound the number of series."""
     return label.removesuffix(f"({id[:6]})")
 
 
 def is_framework_code(definition: object) -> bool:
-    """Whether a class or function is ours. Their heartbeats and long polls would drown the user's calls."""
+    """Whether a class or function is part of this library. Metrics and spans leave out its calls."""
     return str(getattr(definition, "__module__", "")).partition(".")[0] in ("actors", "runtime")

@@ -1,4 +1,4 @@
-"""Nurseries that raise a lone exception as itself, not in a group."""
+"""Nurseries that raise a single exception as it is, without wrapping it in an exception group."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -36,7 +36,7 @@ def _first_member(error: BaseException) -> BaseException:
 
 
 class _NurseryBlock:
-    """Not a generator, which would cost each idle actor half a kilobyte."""
+    """Written as a class because a generator would cost each idle actor half a kilobyte more."""
 
     __slots__ = ("_block",)
 
@@ -50,7 +50,7 @@ class _NurseryBlock:
         try:
             return await self._block.__aexit__(*outcome)
         except BaseExceptionGroup as group:
-            # A failure outranks cancellation, as it does in a `finally` block: the cancelled scope
+            # A failure takes priority over cancellation, as it does in a `finally` block. The cancelled scope
             # stays cancelled, and raises again at its next checkpoint.
             failures = [error for error in group.exceptions if not _is_cancellation(error)]
             if len(failures) > 1:
@@ -73,9 +73,9 @@ async def open_trio_background() -> AsyncIterator[trio.Nursery]:
 
 @asynccontextmanager
 async def open_shielded_nursery() -> AsyncIterator[trio.Nursery]:
-    """A nursery whose tasks are cancelled when its block ends and no sooner.
+    """A nursery whose tasks are shielded from outer cancellation, and are cancelled when its block ends.
 
-    It is for tasks that the block's own clean-up relies on, such as the ones that carry messages.
+    Use it for tasks that the block's own clean-up relies on, such as the ones that carry messages.
     """
     until_block_ends = trio.CancelScope(shield=True)
     opened = trio.Event()

@@ -1,4 +1,4 @@
-"""Stacks and tracebacks without the frames that only carry a call to the user's code."""
+"""Removing this library's frames, and Trio's, from the stacks and tracebacks that users see."""
 
 import os
 import traceback
@@ -31,7 +31,7 @@ def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSum
 
 
 def format_error(error: BaseException) -> str:
-    """As Python prints it, less our frames. They stay if there are no others: the fault is then ours."""
+    """Format `error` with only the user's frames. If it has none, the bug is ours and all are kept."""
     report = traceback.TracebackException.from_exception(error)
     parts = [report]
     for part in parts:
@@ -43,7 +43,7 @@ def format_error(error: BaseException) -> str:
 
 
 def hide_own_frames(error: BaseException) -> None:
-    """Call this in an `except` block that ends in a bare `raise`, which adds no frame of its own."""
+    """Drop our frames from the traceback. Follow this with a bare `raise`, which adds no frame."""
     entries = []
     entry = error.__traceback__
     while entry is not None:

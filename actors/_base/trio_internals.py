@@ -1,4 +1,4 @@
-"""Trio's private names. Each is looked up when a feature needs it, so that a change costs no other."""
+"""Access to Trio's private names. Each is looked up on first use, so a change breaks only one feature."""
 
 import importlib
 from typing import Any

@@ -12,13 +12,13 @@ asyncio_chains: dict[asyncio.Future[Any], CallChain] = {}
 
 
 def asyncio_chain() -> CallChain:
-    """Context variables would not do, as a task that nobody waits for inherits them too."""
+    """Find the chain by following who awaits this task. Context variables reach unawaited tasks too."""
     pending: list[tuple[Any, bool]] = [(asyncio.current_task(), True)]
     seen = set()
     while pending:
         future, certainly_awaited = pending.pop()
         if (chain := asyncio_chains.get(future)) is not None:
-            # The tasks in a lifespan's group are usually meant to run on after its `yield`.
+            # A lifespan does not wait for the tasks in its group, which usually run on after its `yield`.
             return () if chain and chain[-1][1] == LIFESPAN_TURN and not certainly_awaited else chain
         if future not in seen:
             seen.add(future)

@@ -18,13 +18,13 @@ from actors._calls.portal import Portal
 
 
 class AsyncioCallee:
-    """Trio's cancellation becomes one `Task.cancel`, after which it waits for the task to end."""
+    """Runs asyncio code for Trio. A Trio cancellation calls `Task.cancel` once, and waits for the task."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, portal: Portal) -> None:
         self.loop = loop
         self.portal = portal
         self.serving: dict[trio.lowlevel.Task, asyncio.Task[None]] = {}
-        """The task that each Trio task has handed its work to."""
+        """The asyncio task to which each Trio task has handed its work."""
 
     def send(self, callback: Callable[[], object]) -> None:
         if isinstance(self.loop, HostedLoop) and self.loop.portal.is_here:
@@ -64,7 +64,7 @@ class AsyncioCallee:
 
     @asynccontextmanager
     async def enter(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> AsyncIterator[None]:
-        """If the block's own tasks fail, the body is cancelled first, and then the block unwinds."""
+        """Enter an asyncio block from Trio. If its tasks fail, the body is cancelled before it unwinds."""
 
         async def hold() -> AsyncGenerator[Context, None]:
             async with make():
@@ -94,7 +94,7 @@ class _Task:
         self._owner = trio.lowlevel.current_task()
 
         def create() -> None:
-            # Not by the loop's task factory, which may start it at once, or not know of `context`.
+            # Bypass the loop's task factory, which may start the task eagerly or may not take `context`.
             self._task = asyncio.Task(self._run(), loop=self._callee.loop, context=context)
             self._callee.serving[self._owner] = self._task
             self._task.add_done_callback(self._note_end)
@@ -110,11 +110,11 @@ class _Task:
         self._callee.portal.notify(self.changes.notify)
 
     async def cancel(self) -> None:
-        """Raises what its clean-up does, as a failure outranks cancellation."""
+        """Cancel the task and wait for it. If its clean-up fails, raise that error."""
         self.cancelling = True
         if not self.done and not self._callee.loop.is_closed():
             self._callee.send(lambda: self._task.cancel())
-            # No deadline: the stall limit, or the end of the actor's grace, sees to a task that lingers.
+            # This needs no deadline, because the stall timeout or the grace period ends a task that lingers.
             with trio.CancelScope(shield=True):
                 await self.changes.wait_until(lambda: self.done)
         if not isinstance(self._error, asyncio.CancelledError):
@@ -180,7 +180,7 @@ class _Pump:
                     step = generator.athrow(interruption) if interruption else generator.asend(None)
 
     async def _pause(self) -> asyncio.CancelledError | None:
-        """A cancellation from the generator's own groups and timeouts waits until it may run again."""
+        """Wait to be resumed. Return any cancellation by the generator's own groups or timeouts meanwhile."""
         interruption = None
         self._resumed.clear()
         self.task.set_chain(())

@@ -68,7 +68,7 @@ class AsyncioCaller(ProxyCaller):
     def chain(self) -> CallChain:
         if isinstance(asyncio.get_running_loop(), HostedLoop):
             return asyncio_chain()
-        # It may be `asyncio.run` in a blocking method.
+        # This loop is not an actor's own. It may come from `asyncio.run` in a blocking method.
         return () if self.actor_host.portal.is_here else SyncCaller(self.actor_host).chain()
 
     async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
@@ -91,7 +91,7 @@ class AsyncioCaller(ProxyCaller):
 
 
 class _AsyncioBlock(Block):
-    """Like a task group, a block that fails cancels its body, and raises its error as that leaves."""
+    """A Trio block for asyncio. As in a task group, a failure cancels the body and is raised on exit."""
 
     _waker: _AsyncioWaker
     _direct: AbstractAsyncContextManager[Any] | None = None
@@ -99,7 +99,7 @@ class _AsyncioBlock(Block):
 
     async def __aenter__(self) -> Any:
         if in_trio_task():
-            # It was made before any loop ran.
+            # The block was created before any loop ran, and turns out to be on Trio.
             self._direct = self._make()
             return await self._direct.__aenter__()
         value = await self.enter()
@@ -131,7 +131,7 @@ class _AsyncioBlock(Block):
         raise TypeError(f"{_USAGE}; synchronous code has runtime.sync and actors.sync")
 
     def __exit__(self, *_: object) -> None:
-        """Without it, `with` would not get as far as the advice above."""
+        """`with` requires this method to exist before it calls `__enter__`, which gives the advice."""
 
     def _interrupt_if_failed(self, task: asyncio.Task[Any]) -> None:
         if self._job is not None and self._job.done and self._leaving is None and self._interrupted is None:

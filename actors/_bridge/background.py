@@ -1,4 +1,4 @@
-"""The Trio run that serves a program which has none of its own."""
+"""A Trio run on a background thread, for asyncio and synchronous programs that have none of their own."""
 
 import atexit
 import os
@@ -16,7 +16,7 @@ _EXIT_SECONDS = 15.0
 
 
 class _BackgroundPortal(Portal):
-    """Its run, and the thread under it, last only while there are jobs. An open block is one."""
+    """Starts the thread for its first job, and ends it after its last. An open block counts as a job."""
 
     def __init__(self) -> None:
         self._spawn = trio.lowlevel.spawn_system_task

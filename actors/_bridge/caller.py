@@ -1,6 +1,6 @@
-"""Using Trio's functions, blocks and iterators from outside it.
+"""Using Trio's functions, `async with` blocks and iterators from outside Trio.
 
-This is written once, as coroutines. A synchronous caller's coroutines block where they would suspend.
+The logic is written once, as coroutines. For a synchronous caller, they block instead of suspending.
 """
 
 from abc import ABC, abstractmethod
@@ -27,11 +27,11 @@ class Waker(Protocol):
     def wake(self) -> None: ...
     async def wait_until(self, condition: Callable[[], object]) -> None: ...
     async def wait_for_cleanup(self, job: Job) -> None:
-        """Wait for a cancelled job's clean-up, though the caller is being cancelled itself."""
+        """Wait for a cancelled job to clean up, even though the caller is being cancelled itself."""
 
 
 class Caller(ABC):
-    """A kind of code outside Trio, calling into the run of `site`, or else into the nearest run."""
+    """Calls from asyncio or synchronous code into the Trio run of `host`, or else into the nearest one."""
 
     def __init__(self, host: CallHost | None) -> None:
         self.actor_host = host or enclosing_host() or BACKGROUND_HOST
@@ -47,12 +47,12 @@ class Caller(ABC):
 
     @abstractmethod
     def present(self, value: Any) -> Any:
-        """A value from Trio, in the form that this kind of caller can use."""
+        """Wrap a value from Trio, if need be, so that this kind of caller can use it."""
 
     async def run(
         self, function: Callable[[], Awaitable[Any]], keep: Callable[[Job], None] | None = None
     ) -> Any:
-        """If the caller is cancelled too late to stop the job, `keep` gets it."""
+        """Run `function` on Trio. If it finishes although the caller was cancelled, `keep` gets its job."""
         waker = self.new_waker()
         job = Job(self.portal(), function, self.chain(), waker.wake)
         try:
@@ -72,13 +72,13 @@ class Caller(ABC):
 
 async def abandon(job: Job, waker: Waker, interruption: BaseException) -> None:
     job.cancel()
-    # A coroutine that is being discarded can wait for nothing.
+    # A coroutine that is being closed cannot await anything.
     if not isinstance(interruption, GeneratorExit):
         await waker.wait_for_cleanup(job)
 
 
 class Items:
-    """An async iterator of Trio's. A cancelled read loses no item."""
+    """Reads a Trio async iterator from outside Trio. A cancelled read loses no item."""
 
     def __init__(self, caller: Caller, source: AsyncIterator[Any]) -> None:
         self._caller = caller
@@ -95,7 +95,7 @@ class Items:
 
 
 class Block:
-    """An `async with` of Trio's, which one job holds open until the caller leaves it."""
+    """A Trio `async with` block, which one job holds open until the outside caller leaves it."""
 
     def __init__(self, caller: Caller, make: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
         self._caller = caller
@@ -124,7 +124,7 @@ class Block:
         return caller.present(value)
 
     async def leave(self, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        """Say whether the block swallowed `error`. Anything but an `Exception` cancels the block."""
+        """Exit, and return whether the block swallowed `error`. A non-`Exception` cancels the block."""
         job = self._job
         assert job is not None
         self._leaving = error, self._caller.chain()
@@ -162,7 +162,7 @@ class Block:
 
 
 def adopt(context: Context) -> list[Token[Any]]:
-    """Set the variables that a block set in its own task, as entering it here would have."""
+    """Copy here the context variables that a block set in its own task, as if it had been entered here."""
     current = copy_context()
     return [
         variable.set(value)

@@ -47,7 +47,7 @@ class _ActorLoop(AsyncioCallee):
         return task in self.serving and self.serving[task] is asyncio.current_task(self.loop)
 
     async def watch(self, grace: float) -> None:
-        """Runs until the actor is cancelled or ends."""
+        """Crash the actor if its loop gets `SystemExit`. When the actor ends, start `_keep_cancelling`."""
         try:
             await self._changes.wait_until(lambda: self._exits)
             raise self._exits[0]
@@ -67,7 +67,7 @@ class _ActorLoop(AsyncioCallee):
             await self._changes.wait_until(lambda: all(task.done() for task in tasks))
 
     async def _keep_cancelling(self, seconds: float) -> None:
-        """asyncio cancels only once, which leaves a clean-up free to wait for ever."""
+        """Cancel the tasks again and again. After asyncio's one cancellation, a clean-up could hang."""
         while True:
             await trio.sleep(seconds)
             for task in asyncio.all_tasks(self.loop):
@@ -86,7 +86,7 @@ class _ActorLoop(AsyncioCallee):
 
 @asynccontextmanager
 async def open_actor_loop(grace: float, report: Callable[[BaseException], None]) -> AsyncIterator[_ActorLoop]:
-    """`report` gets the errors of tasks and callbacks that nobody waits for."""
+    """Run an asyncio loop for one actor. `report` gets the errors of tasks that nobody awaits."""
     hosted = None
     try:
         async with open_shielded_nursery() as nursery:
@@ -106,7 +106,7 @@ async def open_actor_loop(grace: float, report: Callable[[BaseException], None])
 
 
 def _frames(awaitable: Any) -> Iterator[tuple[FrameType, int]]:
-    """`Task.get_stack` gives only the outermost frame of a task that is waiting."""
+    """Yield all the frames of a waiting coroutine. `Task.get_stack` gives only the outermost."""
     while awaitable is not None:
         if (
             frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)

@@ -1,7 +1,7 @@
-"""An asyncio loop that runs in steps on Trio's thread.
+"""An asyncio loop that runs in short steps on Trio's thread.
 
-Sharing the thread means that nothing needs a lock, that a blocked loop is seen as any other is, and
-that asyncio's timers follow Trio's clock, a mock one included.
+Because it shares the thread, nothing needs a lock, a blocked loop is detected in the usual way, and asyncio's
+timers follow Trio's clock, even a mock one.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _ROUNDS_PER_STEP = 8
 
 
 class _Selector(selectors.DefaultSelector):
-    """Never waits. Where the loop would, it ends the step and notes for how long."""
+    """A selector that never blocks. When the loop would wait, it ends the step and notes when to resume."""
 
     def __init__(self, stop: Callable[[], None]) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class _Selector(selectors.DefaultSelector):
 
 
 def _find_run_context() -> Any:
-    """Trio has no public way to say that the running code is not part of the current task."""
+    """Get Trio's private run state. It is the only way to hide the current Trio task from asyncio code."""
     feature = 'loop="asyncio"'
     context = private_of_trio("trio._core._run", "GLOBAL_RUN_CONTEXT", feature)
     if getattr(context, "task", None) is not trio.lowlevel.current_task():
@@ -81,7 +81,7 @@ class HostedLoop(asyncio.SelectorEventLoop):
         return super().call_at(*args, **kwargs)
 
     def call_now(self, callback: Callable[[], object]) -> None:
-        """From a Trio task. A handler that never waits is over by the time that this returns."""
+        """Run `callback` at once, from a Trio task. A handler that never waits ends before this returns."""
         super().call_soon(callback)
         self._step(poll=False)
 
@@ -92,7 +92,7 @@ class HostedLoop(asyncio.SelectorEventLoop):
                 await trio.lowlevel.wait_readable(self._steps.fileno())
 
     def _wake(self) -> None:
-        # The collector can finalize a transport on any thread.
+        # Go through the portal, because the garbage collector can finalize a transport on any thread.
         self.portal.notify(lambda: self._alarm.cancel())
 
     def _step(self, *, poll: bool) -> None:

@@ -1,4 +1,4 @@
-"""Stand-ins for objects whose methods are written for Trio, such as supervisors and clusters."""
+"""Proxies for objects whose methods are written for Trio, such as supervisors and clusters."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ from actors._bridge.caller import Caller
 
 
 class ProxyCaller(Caller):
-    """Gives each kind of result the form that its kind of caller expects."""
+    """Wraps coroutines, blocks and iterators in the forms that asyncio or synchronous code expects."""
 
     @abstractmethod
     def call(self, function: Callable[[], Awaitable[Any]]) -> Any: ...
@@ -29,7 +29,7 @@ class ProxyCaller(Caller):
     def items(self, source: AsyncIterator[Any]) -> Any: ...
     @abstractmethod
     def to_trio_iterable(self, items: Any) -> Any:
-        """The caller's iterable, as one that Trio can read without running the caller's code itself."""
+        """Wrap the caller's iterable, so that Trio can read it without running the caller's code itself."""
 
     def present(self, value: Any) -> Any:
         if inspect.isasyncgen(value):
@@ -86,7 +86,7 @@ class Proxy:
 
 @functools.lru_cache(maxsize=1024)
 def _has_async_methods(cls: type) -> bool:
-    """A user's value may have some too, and is only data to us."""
+    """Whether instances need a proxy. Only our classes do: a user's value is just data to us."""
     return is_framework_code(cls) and any(
         inspect.iscoroutinefunction(member) for base in cls.__mro__ for member in vars(base).values()
     )
@@ -94,7 +94,7 @@ def _has_async_methods(cls: type) -> bool:
 
 @functools.cache
 def _lazy_inputs(function: Callable[..., Any]) -> frozenset[int]:
-    """The positions, after `self`, of the parameters that a method reads as it goes."""
+    """The positions, after `self`, of the parameters that take an iterable and read it lazily."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     return frozenset(
         index

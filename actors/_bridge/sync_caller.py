@@ -52,12 +52,12 @@ class _ThreadWaker:
                     trio.from_thread.check_cancelled()
 
     async def wait_for_cleanup(self, job: Job) -> None:
-        """A second Ctrl-C stops the wait, and the clean-up goes on unwatched."""
+        """A second Ctrl-C ends this wait, and the clean-up then goes on in the background."""
         while not job.done:
             self._wait()
 
     def _wait(self) -> bool:
-        # In slices, because a signal that reaches another thread does not interrupt this one.
+        # Wait in short slices, because a signal that reaches another thread does not interrupt this one.
         if woken := self._woken.wait(_POLL_SECONDS):
             self._woken.clear()
         return woken
@@ -135,7 +135,7 @@ class _SyncMessage(BoundMessage):
         host = self.target.scope.actor_host
         bound: Any = functools.partial(super().__call__, *args, **kwargs)
         if host.portal.is_here:
-            # It was handed, as it is, to `map` or to the constructor of an actor in this process.
+            # We are on Trio: this ref was passed to `map`, or to the constructor of an actor in this process.
             return bound()
         try:
             return SyncCaller(host).block(bound) if self.message.stream else SyncCaller(host).call(bound)
@@ -167,7 +167,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def _with_sync_refs(value: Any) -> Any:
-    """`value` itself, unless there is a ref in it."""
+    """Return a copy of `value` whose refs are synchronous, or `value` itself if it holds no ref."""
     cls = type(value)
     if cls in _SCALARS:
         return value

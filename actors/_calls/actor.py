@@ -12,6 +12,8 @@ _NO_LIFESPAN = nullcontext()
 
 @dataclass(frozen=True)
 class ClassOptions:
+    """The keywords of an actor's `class` statement. Stored notebook code holds these, so keep the names."""
+
     concurrency: int = 1
     mailbox: int = 1024
     grace: float = 5.0
@@ -28,14 +30,21 @@ class ClassOptions:
 
 
 class Actor(ActorBase):
-    """Subclass this. Every public async method is a message.
+    """The base class of actors. Each public async method can be called through the actor's ref.
 
-    Class options, which subclasses inherit:
+        class Counter(actors.Actor, concurrency=1):
+            total = 0
+
+            async def add(self, amount: int) -> int:
+                self.total += amount
+                return self.total
+
+    The class takes these options, which its subclasses inherit:
 
     - `concurrency`: how many calls run at once (1).
-    - `mailbox`: how many more each sending process may queue before its senders wait (1024).
-    - `grace`: seconds that a stop may take before it turns into cancellation (5).
-    - `loop`: what its constructor, methods and lifespan run on: "trio" (the default) or "asyncio".
+    - `mailbox`: how many more calls each sending process may queue before its senders wait (1024).
+    - `grace`: how many seconds a stop may take before it turns into cancellation (5).
+    - `loop`: where its constructor, methods and lifespan run: "trio" (the default) or "asyncio".
     """
 
     __actor_options__: ClassVar[ClassOptions] = ClassOptions()
@@ -57,8 +66,13 @@ class Actor(ActorBase):
         cls.__actor_options__ = replace(cls.__actor_options__, **changes)
 
     def lifespan(self) -> AbstractAsyncContextManager[None]:
-        """Override this with an `@asynccontextmanager` to set up, own tasks and children, and tear down.
+        """Override this to set up, to own tasks and children, and to clean up. Calls run during the `yield`.
 
-        Messages are handled during its `yield`.
+        Write it as an async context manager:
+
+            @contextlib.asynccontextmanager
+            async def lifespan(self):
+                async with open_database() as self.database:
+                    yield
         """
         return _NO_LIFESPAN

@@ -61,7 +61,7 @@ def load_bridge() -> Bridge:
 
 
 async def on_trio(host: CallHost | None, function: Callable[..., Awaitable[T]], /, *args: Any) -> T:
-    """Await `function(*args)` in the Trio run of `site`, from Trio or from asyncio."""
+    """Await `function(*args)` in the Trio run of `host`. The caller may be on Trio or on asyncio."""
     if in_trio_task():
         return await function(*args)
     try:
@@ -74,7 +74,7 @@ async def on_trio(host: CallHost | None, function: Callable[..., Awaitable[T]], 
 def from_any_loop(
     function: Callable[P, AbstractAsyncContextManager[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
-    """The block that `function` opens can be entered from asyncio too."""
+    """Decorate a function that returns a Trio `async with` block, so that asyncio can enter it too."""
 
     @functools.wraps(function)
     def open_block(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
@@ -86,10 +86,17 @@ def from_any_loop(
 
 
 def for_any_loop(host: CallHost, subject: T) -> T:
-    """`subject`, whose methods are written for Trio, as the current loop can use it."""
+    """Return `subject`, whose methods are written for Trio, or a proxy for it if this is asyncio."""
     return subject if in_trio_task() else cast(T, load_bridge().asyncio_caller(host).present(subject))
 
 
 def open_background() -> AbstractAsyncContextManager[trio.Nursery]:
-    """A nursery that cancels its tasks when its block ends. On asyncio it has only `start_soon`."""
+    """Open a nursery that cancels its tasks when its block ends. On asyncio it has only `start_soon`.
+
+    Use it in `lifespan` for work that lasts as long as the actor:
+
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._refresh_forever)
+            yield
+    """
     return open_trio_background() if in_trio_task() else load_bridge().open_background()

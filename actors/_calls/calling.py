@@ -1,4 +1,4 @@
-"""Making calls, tells and streams: the attempts, and when another is safe."""
+"""Making calls, tells and streams, and deciding when a failed attempt may be retried."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -29,10 +29,10 @@ from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUES
 from actors._values.payloads import check_message_size
 
 MAX_RERUNS = 2
-"""How often an idempotent call that may have run is sent again. One that kills its actor every time
-therefore stays within a supervisor's default budget."""
+"""How often an idempotent call that may have run is sent again. With this limit, a call that always kills its
+actor stays within a supervisor's default budget."""
 _MAX_ATTEMPTS = 1000
-"""Counting those that did not run. Each follows a death or a refusal, so few calls see more than two."""
+"""This also counts attempts that did not run. Each follows a death or a refusal, so few calls need three."""
 
 
 @dataclass(slots=True)
@@ -43,16 +43,16 @@ class CallAttempts:
     one_way: bool = False
     count: int = 0
     may_have_run: int = 0
-    """How many of the attempts may have."""
+    """How many of the attempts may have run."""
     error: ActorError | None = None
     loss: ActorError | None = None
-    """How the latest attempt that may have run ended."""
+    """The error of the latest attempt that may have run."""
     deadline: float | None = None
-    """For a target to keep its waiting bounded over several attempts."""
+    """A target may set this, to bound its total wait over several attempts."""
 
 
 class CallTarget(ABC):
-    """What is behind a ref: one actor, or any of several."""
+    """What a ref sends its calls to: one actor, or a group such as a deployment's replicas."""
 
     is_metered = True
 
@@ -70,16 +70,16 @@ class CallTarget(ABC):
         """Wait for a channel for the next attempt, or raise the error that ends the call."""
 
     def failed(self, channel: CallChannel, error: ActorError) -> bool:
-        """Note that an attempt got no answer from a handler, and say if another could do better."""
+        """Note that an attempt ended without reaching a result, and return whether a retry could help."""
         return isinstance(error, ActorDied)
 
     def may_rerun(self) -> bool:
-        """Whether an idempotent call that may have run can be afforded once more."""
+        """Whether the retry budget allows an idempotent call that may have run to be sent again."""
         return True
 
     @abstractmethod
     def describe(self, class_name: str, scope: CallScope) -> Description:
-        """This target as it travels through `scope`."""
+        """Describe this target for a ref that is being sent through `scope`."""
 
 
 async def call_target(
@@ -89,7 +89,7 @@ async def call_target(
     kwargs: dict[str, Any],
     failed: OutgoingCall | None = None,
 ) -> Any:
-    """`failed` is a first attempt that the caller made itself, from outside Trio."""
+    """Call a method, with retries where safe. `failed` is a first attempt that the caller already made."""
     await checkpoint_if_cancelled()
     attempts = None
     try:
@@ -150,7 +150,7 @@ async def tell(
 
 
 class StreamCall:
-    """`async with` opens it and gives the items; leaving the block cancels the producer."""
+    """A call of a streaming method. `async with` gives its items, and leaving cancels the producer."""
 
     def __init__(
         self, target: CallTarget, message: CallerMethod, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -242,7 +242,7 @@ async def _find_room(target: CallTarget, channel: CallChannel | None, attempts: 
                 f"{target.label} told itself more than its mailbox holds; send less or raise `mailbox`"
             )
         if waits_for_itself:
-            # Waiting here could be a cycle, and only the callee can tell.
+            # Waiting for room could deadlock. Send the call, and let the callee detect a cycle.
             return channel
         await channel.wait_for_room()
         if not channel.usable:
@@ -254,13 +254,13 @@ def _retry_or_raise(
 ) -> None:
     error = sent.error
     assert error is not None
-    # Exact types: a handler's own exception may well be an instance of these, and is never retried.
+    # Compare exact types. A handler's own exception may be a subclass of these, and is never retried.
     if type(error) not in (ActorDied, ActorUnreachable, Overloaded):
         raise error
     worth_retrying = target.failed(sent.channel, error)
     this_may_have_run = getattr(error, "may_have_run", False)
     if not attempts.count or this_may_have_run:
-        # The attempt may have lasted any time, and the wait for the next one begins only now.
+        # The attempt may have run for a long time, so give the next one a fresh deadline.
         attempts.deadline = None
     attempts.count += 1
     attempts.error = error
@@ -278,7 +278,7 @@ def _retry_or_raise(
 
 
 def _raise_loss_if_refused(target: CallTarget, error: ActorError, attempts: CallAttempts | None) -> None:
-    """A refusal says that the call did not run, which is true only of its last attempt."""
+    """A refusal means "did not run". If an earlier attempt may have run, raise its error instead."""
     if attempts and attempts.loss and type(error) in (Overloaded, ActorNotFound, CallCycle):
         note_call_failure(target, attempts.loss)
         raise attempts.loss from error

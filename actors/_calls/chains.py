@@ -1,4 +1,4 @@
-"""Which actor, and which chain of calls, the running code belongs to."""
+"""The chain of calls that are waiting for the running code. It is used to detect deadlocks."""
 
 from typing import TypeAlias
 
@@ -6,17 +6,17 @@ import trio
 
 from actors._calls.scope import current_actor
 
-# One waiting call per step, oldest first: the actor's id, the turn it holds there, and a label.
+# One step for each waiting call, oldest first: the actor's id, the turn that the call holds, and a label.
 CallChain: TypeAlias = tuple[tuple[str, int, str], ...]
 
 LIFESPAN_TURN = 0
-"""Stands for an actor's set-up or tear-down, during which it has no turn to give."""
+"""The turn number for an actor's set-up or clean-up, during which it handles no calls."""
 
 MAX_CHAIN = 32
 
-# The tasks that are running a handler or a lifespan. Ancestry follows the tree of tasks and not
-# context variables, because a task that a handler starts in some longer-lived nursery inherits
-# the handler's context, though the handler does not wait for it.
+# The chain of each task that is running a handler or a lifespan. Other tasks find theirs through their
+# parents. A context variable would be wrong: a task that a handler starts in a longer-lived nursery inherits
+# the handler's context, although the handler does not wait for it.
 chains: dict[trio.lowlevel.Task, CallChain] = {}
 
 
@@ -35,7 +35,7 @@ def current_chain() -> CallChain:
         if task.parent_nursery is None:
             return ()
         task = task.parent_nursery.parent_task
-    # A lifespan's other tasks are usually meant to run on after its `yield`.
+    # A lifespan does not wait for its background tasks, which usually run on after its `yield`.
     return () if chain and chain[-1][1] == LIFESPAN_TURN and not certainly_awaited else chain
 
 

@@ -1,4 +1,4 @@
-"""The decorators that say what kind of message a method is. They stack in any order."""
+"""The decorators that change how an actor's method is called. They can be stacked in any order."""
 
 import functools
 import inspect
@@ -18,19 +18,32 @@ Stream: TypeAlias = AbstractAsyncContextManager[AsyncIterator[T], None]
 
 
 def idempotent(method: F) -> F:
-    """The method is safe to run again, so a call is retried even if it may have run."""
+    """Mark a method as safe to run more than once.
+
+    If its actor dies during a call, the call is sent again, twice at most. Without this mark, a call that may
+    have run raises `ActorDied`.
+    """
     return cast(F, _decorate(method, idempotent=True))
 
 
 def shielded(method: F) -> F:
-    """Once started, the method finishes even if its caller is cancelled."""
+    """Let a method finish once it has started, even if its caller is cancelled."""
     return cast(F, _decorate(method, shielded=True))
 
 
 def stream(
     method: Callable[Concatenate[S, P], AsyncIterator[T] | Iterator[T]],
 ) -> Callable[Concatenate[S, P], Stream[T]]:
-    """The method is a generator, used as `async with ref.method() as items`."""
+    """Turn a generator method into a stream. Leaving the caller's block cancels the generator.
+
+    For example:
+
+        @actors.stream
+        async def count(self, limit: int) -> AsyncIterator[int]: ...
+
+        async with ref.count(3) as numbers:
+            async for number in numbers: ...
+    """
     return cast(Any, _decorate(method, stream=True))  # type: ignore[no-any-return]
 
 
@@ -41,7 +54,11 @@ def blocking(method: Callable[P, Iterator[T]]) -> Callable[P, AsyncIterator[T]]:
 @overload
 def blocking(method: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]: ...
 def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The method is a plain `def` that runs on a thread. Callers await it, `self` included."""
+    """Run a plain `def` method on a thread, so that it does not block the event loop.
+
+    Callers await it like any other method, and so does the actor itself. With `concurrency=1`, every call
+    runs on the same thread.
+    """
     return _decorate(method, blocking=True)
 
 
@@ -55,9 +72,15 @@ class _BatchedDecorator(Protocol):
 
 
 def batched(*, max_size: int = 32, max_wait: float = 0.005) -> _BatchedDecorator:
-    """The method maps `list[T]` to `list[R]`; each caller passes one `T` and gets one `R`.
+    """Gather concurrent calls into one. Each caller passes one item and gets one result.
 
-    A batch starts when it has `max_size` items or its first has waited `max_wait` seconds.
+        @actors.batched(max_size=64)
+        async def embed(self, texts: list[str]) -> list[Vector]: ...
+
+        vector = await ref.embed("one text")
+
+    A batch starts when it has `max_size` items, or when its first has waited `max_wait` seconds. An exception
+    in the returned list is raised to that item's caller alone.
     """
     if type(max_size) is not int or max_size < 1 or not max_wait >= 0:
         raise ValueError("batched needs a whole max_size of at least 1 and a max_wait of at least 0")
@@ -117,7 +140,7 @@ def _check(handler: MethodHandler) -> None:
 
 
 def _for_direct_calls(handler: MethodHandler) -> Callable[..., Any]:
-    """What `self.method(...)` runs: it is used as a ref's method is, but takes no turn."""
+    """Make the function that `self.method(...)` runs. It is used like a ref's method, but needs no turn."""
 
     def open_stream(self: object, /, *args: Any, **kwargs: Any) -> Stream[Any]:
         return aclosing(handler.iterate(self, args, kwargs))

@@ -1,4 +1,4 @@
-"""Refs as they travel in messages."""
+"""The form in which a ref is sent in a message. The head stores it, so keep its names."""
 
 import functools
 from dataclasses import dataclass
@@ -11,18 +11,19 @@ from actors._values.codec import ValueCodec
 @dataclass(frozen=True)
 class Description:
     kind: str
-    """Which of an endpoint's `target_kinds` makes the target again."""
+    """The key in an endpoint's `target_kinds` of the function that rebuilds the target."""
     id: str
     label: str
     class_name: str
     home: Service | None = None
-    """Who to ask where it is. None for an actor of this site in a message that stays here."""
+    """The service that knows where the actor is. None if the actor and the message are both local."""
     hint: Location | None = None
+    """Where the sender last saw the actor."""
     via: str | None = None
-    """The endpoint that reaches `home`, for a message that stays at this site."""
+    """For a message that stays in this process, the id of the endpoint that can reach `home`."""
 
     key: str | None = None
-    """What a handle routes by."""
+    """The routing key of a deployment's handle."""
 
     def to_wire(self) -> list[Any]:
         return [_codec().encode(self)]

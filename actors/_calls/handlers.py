@@ -1,4 +1,4 @@
-"""Running the function behind a method, whichever kind it is."""
+"""Running the function behind an actor's method, whether it is async, blocking, batched or a stream."""
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
@@ -22,7 +22,11 @@ class Batching:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class MethodHandler:
-    """A function as the user wrote it, and what its decorators said about it."""
+    """A method's function as the user wrote it, and what its decorators said about it.
+
+    Stored notebook code holds these. Keep the order of the fields, and the methods `call`, `call_batch` and
+    `iterate`.
+    """
 
     function: Callable[..., Any]
     idempotent: bool = False
@@ -60,7 +64,7 @@ class MethodHandler:
         return _iterate_on_thread(instance, generator) if self.blocking else _iterate_here(generator)
 
     def on_asyncio(self) -> "MethodHandler":
-        """The same, as a Trio function that hands the work to its actor's asyncio loop."""
+        """Return a handler that Trio can call, and that runs this one on its actor's asyncio loop."""
 
         def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
             return instance.__running_actor__.asyncio.run(partial(self.function, instance, *args, **kwargs))
@@ -99,6 +103,6 @@ async def _iterate_on_thread(
 
 
 async def _close_on_thread(instance: object, generator: Generator[Any, None, None]) -> None:
-    # Its clean-up belongs on its thread, and a cancelled task could not get there.
+    # The generator's clean-up must run on its thread. Without the shield, a cancelled task would skip it.
     with trio.move_on_after(5, shield=True):
         await _on_thread(instance, generator.close)

@@ -1,4 +1,4 @@
-"""The messages that an actor class accepts."""
+"""The methods of an actor class that can be called through a ref. They are also called its messages."""
 
 import difflib
 import functools
@@ -61,7 +61,7 @@ class ActorInterface:
         self.options = cls.__actor_options__
         self.handlers: dict[str, MethodHandler] = {}
         self.methods: dict[str, CalleeMethod] = {}
-        """Mailboxes keep what `method` has given them here."""
+        """A cache of the results of `method`, which the mailboxes of this class share."""
         self._codecs: dict[str, SignatureCodec] = {}
         for name in dir(cls):
             member = inspect.getattr_static(cls, name)
@@ -79,7 +79,7 @@ class ActorInterface:
         return max((each.batching.max_size for each in self.handlers.values() if each.batching), default=1)
 
     def window(self, concurrency: int | None = None) -> int:
-        """How many unfinished calls one process may have at one actor."""
+        """How many unfinished calls each calling process may have at one actor."""
         return self.options.mailbox + (concurrency or self.options.concurrency) * self.largest_batch
 
     def message(self, name: str) -> CallerMethod:
@@ -106,7 +106,7 @@ class ActorInterface:
 
     @functools.cached_property
     def constructor(self) -> SignatureCodec:
-        """Carries the constructor's arguments to another process."""
+        """The codec that carries the constructor's arguments to another process."""
         if self.cls.__init__ is object.__init__:
             return SignatureCodec(self.cls.__name__, inspect.Signature())
         return SignatureCodec(self.cls.__name__, _evaluated_signature(self.cls.__init__, self.cls))
@@ -153,7 +153,7 @@ def interface_of(cls: type[Actor]) -> ActorInterface:
 
 
 def function_codec(function: Callable[..., Any]) -> SignatureCodec:
-    """For calling a plain function in another process."""
+    """The codec for calling a plain function in another process."""
     try:
         signature = _evaluated_signature(function, None)
     except ValueError:
@@ -165,7 +165,7 @@ def function_codec(function: Callable[..., Any]) -> SignatureCodec:
 def split_partial(
     function: Callable[..., Any], args: tuple[Any, ...]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """What `function(*args)` comes to, under any number of `functools.partial`."""
+    """Unwrap any `functools.partial`, and return the inner function with all of its arguments."""
     kwargs: dict[str, Any] = {}
     while isinstance(function, functools.partial):
         args, kwargs, function = (*function.args, *args), function.keywords | kwargs, function.func
@@ -192,7 +192,7 @@ def _is_message(handler: MethodHandler) -> bool:
 
 
 def _evaluated_signature(function: Callable[..., Any], owner: type | None) -> inspect.Signature:
-    """A method's, if it has an `owner`, is without `self`."""
+    """The signature with its annotations resolved. For a method, pass its `owner` to drop `self`."""
     namespace = getattr(inspect.unwrap(function), "__globals__", {})
 
     def evaluate(annotation: Any) -> Any:
@@ -202,7 +202,7 @@ def _evaluated_signature(function: Callable[..., Any], owner: type | None) -> in
         try:
             return typing.get_type_hints(holder, namespace, {owner.__name__: owner} if owner else {})["value"]
         except (NameError, AttributeError, TypeError, SyntaxError):
-            # Imported only for type checking, or local to a function. It travels unchecked.
+            # The name is imported only for type checking, or is local to a function. Skip the check.
             return Any
 
     signature = inspect.signature(function)

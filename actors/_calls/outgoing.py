@@ -57,7 +57,7 @@ class OutgoingCall:
         self.wanted = kind != TELL_REQUEST
         self.span: Span | None = None
         self.on_end: Callable[[], None] | None = None
-        """For a caller that is not a Trio task."""
+        """Called when the attempt ends. It is for a caller that is not a Trio task, and so cannot `wait`."""
         self._task: Task | None = None
         self._items: deque[bytes] | None = deque() if kind == STREAM_REQUEST else None
         self._to_credit = 0
@@ -85,7 +85,7 @@ class OutgoingCall:
         return self._items.popleft()
 
     def abandon(self) -> None:
-        """Nobody is waiting any more. The callee still answers, once its clean-up is over."""
+        """Cancel the call, as nobody is waiting for it. The callee still answers after its clean-up."""
         if self.wanted:
             self.wanted = False
             self.channel.outgoing.cancel(self)
@@ -106,7 +106,7 @@ class OutgoingCall:
 
 
 class CallChannel:
-    """This process's calls to one actor. Its window is what bounds the actor's mailbox."""
+    """This process's calls to one actor. It allows `window` at a time, which bounds the actor's mailbox."""
 
     __slots__ = (
         "_room",
@@ -126,9 +126,9 @@ class CallChannel:
         self.actor_id = actor_id
         self.label = label
         self.busy = 0
-        """Our unfinished calls, tells and streams."""
+        """How many calls, tells and streams of this process are unfinished."""
         self.load = 0
-        """Everyone else's, as of the latest reply."""
+        """How many calls of other processes the actor had when it sent its latest reply."""
         self.dead = False
         self.on_end: Callable[[OutgoingCall], None] | None = None
         self._window = window
@@ -185,7 +185,7 @@ class CallChannel:
 class Outgoing:
     def __init__(self, carrier: Carrier, scope: CallScope, link_name: str = "") -> None:
         self.close_reason: DeathNotice | str | None = None
-        """Once the link is over: the peer's death, or why it is unreachable."""
+        """Set when the link has closed: the peer's death notice, or why it is unreachable."""
         self.connected = True
         self._carrier = carrier
         self._scope = scope
@@ -237,7 +237,7 @@ class Outgoing:
         if kind == ITEM:
             sent.add_item(payload)
             return
-        # Replies keep their order, so the count is exact but for what is on its way there.
+        # Subtract our own calls from the load. That is exact, except for calls that have not arrived yet.
         channel.load = max(0, load - channel.busy + 1)
         del self.pending[id]
         if kind == FAILED:
@@ -259,7 +259,7 @@ class Outgoing:
         return sum(each.channel.actor_id == actor_id for each in self.pending.values())
 
     def abandoned(self) -> list[tuple[int, int]]:
-        """The mark key and id of each cancelled call whose handler should have ended by now."""
+        """The `started_calls_key` and id of each cancelled call whose handler should have ended by now."""
         return [
             (started_calls_key(self._link_name, each.channel.actor_id), each.id)
             for each in self.pending.values()

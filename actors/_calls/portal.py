@@ -1,4 +1,4 @@
-"""The way into a Trio run, for code that is not one of its tasks."""
+"""Starting work in a Trio run from outside its tasks: from a thread, or from an asyncio task."""
 
 import types
 from collections import deque
@@ -16,7 +16,7 @@ _RUN_IS_OVER = "the Trio program that this actor or cluster belonged to has ende
 
 
 class Portal:
-    """Make it in the run. Its jobs belong to `nursery`, or else to the run itself."""
+    """An entry to the Trio run in which it was made. Jobs run in `nursery`, or else as system tasks."""
 
     def __init__(self, nursery: trio.Nursery | None = None) -> None:
         self.token = current_trio_token()
@@ -34,7 +34,7 @@ class Portal:
             self._soon(function)
 
     def start(self, job: "Job") -> None:
-        """Doing this again is harmless."""
+        """Start `job`, unless it has started already."""
 
         def spawn() -> None:
             if job.spawned:
@@ -59,7 +59,7 @@ class Portal:
             self.token.run_sync_soon(function)
 
     async def _run_next(self) -> None:
-        # Trio starts tasks in any order, and asyncio's users count on the order of theirs.
+        # Take the oldest job, because Trio starts tasks in any order and asyncio's users rely on theirs.
         await self._run(self._unstarted.popleft())
 
     async def _run(self, job: "Job") -> None:
@@ -67,7 +67,7 @@ class Portal:
 
 
 class Job:
-    """An async function that runs on Trio for someone outside it, in a copy of their context."""
+    """An async function that runs on Trio for a caller outside it, in a copy of the caller's context."""
 
     def __init__(
         self,

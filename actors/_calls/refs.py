@@ -20,7 +20,7 @@ A = TypeVar("A", bound=Actor)
 
 
 class BoundMessage:
-    """`ref.method`."""
+    """The value of `ref.method`. Stored notebook code names this class and its `target`."""
 
     __slots__ = ("message", "target")
 
@@ -52,7 +52,7 @@ class BoundMessage:
 
 
 class Ref(RefBase):
-    """Has the messages of its actor's class as methods, and nothing else."""
+    """A proxy for an actor. Its only attributes are the methods that can be called on the actor."""
 
     _target: CallTarget
     _class: type[Actor] | None
@@ -71,7 +71,7 @@ class Ref(RefBase):
         elif name.startswith("_"):
             raise UnknownMethod(f"{name} is private; only public async methods can be called through a ref")
         else:
-            # We never import a class because a message named it. The callee does the checking.
+            # The class is not imported here, and we never import what a message names. The callee checks.
             message = CallerMethod(name, SignatureCodec(f"{self._target.label}.{name}", ANY_SIGNATURE))
         vars(self)[name] = bound = BoundMessage(self._target, message)
         return bound

@@ -1,4 +1,4 @@
-"""The request that the running code works for, which every call that it makes passes on."""
+"""The id of the request that the running code is working for. Every call that it makes passes the id on."""
 
 import itertools
 import os
@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from actors._calls.outgoing import OutgoingCall
 
 RequestTrace: TypeAlias = int | str
-"""A request id. One that we made up stays a number until somebody reads it. While spans are recorded, a
-space and the parent span's context follow the id."""
+"""A request id. A generated id stays a number until it is read. While spans are recorded, the id is followed
+by a space and the parent span's context."""
 
-# Narrow, because ids are repeated in logs and in replies.
+# Few characters are allowed, because ids are repeated in logs and in replies.
 REQUEST_ID_PATTERN = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
 _MAX_JOINED_LENGTH = 1024
 
@@ -33,10 +33,10 @@ class ServerSpan(Protocol):
 
 class Tracer(Protocol):
     def begin_serving(self, headers: dict[bytes, bytes]) -> ServerSpan:
-        """In the task of a request from outside, whose context it may change for good."""
+        """Start the span of an HTTP or gRPC request. This may change the current task's context."""
 
     def begin_attempt(self, sent: "OutgoingCall", trace: RequestTrace, /) -> tuple[Span | None, RequestTrace]:
-        """In the caller's task. Also returns what is to be sent in place of `trace`."""
+        """Start the caller's span, in its task. Also return the trace to send in place of `trace`."""
 
     def begin_handling(
         self,
@@ -48,7 +48,7 @@ class Tracer(Protocol):
         *,
         is_tell: bool,
     ) -> Span | None:
-        """In the handler's task, whose context it may change for good."""
+        """Start the callee's span, in the handler's task. This may change that task's context."""
 
     def rename_current(self, name: str) -> None: ...
 
@@ -78,21 +78,26 @@ def request_id_of(trace: RequestTrace) -> str:
 
 
 def join_traces(traces: Iterable[RequestTrace]) -> str:
-    """For a batch, so that a search for any of its requests finds its log lines."""
+    """Join the request ids of a batch, so that a search for any of them finds the batch's log lines."""
     joined = ",".join(dict.fromkeys(map(request_id_of, traces)))
     return joined if len(joined) <= _MAX_JOINED_LENGTH else joined[:_MAX_JOINED_LENGTH].rpartition(",")[0]
 
 
 def current_request_id() -> str | None:
-    """The id of the request that this code works for, or None outside any. A batch has its requests' ids,
-    joined by commas."""
+    """Return the id of the request that this code is working for, or None outside any request.
+
+    In a batched method, it is the ids of the batch's requests, joined by commas.
+    """
     trace = current_trace.get()
     return None if trace is None else request_id_of(trace)
 
 
 @contextmanager
 def use_request_id(id: str) -> Iterator[None]:
-    """Calls made in this block, and the calls that they lead to, have this request id."""
+    """Give this request id to the calls made in the `with` block, and to the calls that they lead to.
+
+    An id is 1 to 128 letters, digits and any of `_.:=+/@-`. It appears in logs and spans.
+    """
     if not isinstance(id, str) or not REQUEST_ID_PATTERN.fullmatch(id):
         raise ValueError(f"a request id is 1 to 128 letters, digits and any of _.:=+/@-, not {id!r}")
     token = current_trace.set(id)

@@ -33,11 +33,12 @@ class Batch:
             self.enqueue()
 
     def enqueue(self) -> None:
-        """Wait for a turn. Others can still join meanwhile."""
+        """Queue the batch for a turn. More requests can join it while it waits."""
         self._timer.cancel()
         if not self.queued:
             if self.has_tells:
-                # Whoever joined a batch that is ahead would overtake them.
+                # Close the batches that are ahead, or a later request could join one and overtake these
+                # tells.
                 for ahead in [batch for batch in self._joinable.values() if batch.queued]:
                     ahead.seal()
             self.queued = True
@@ -109,7 +110,7 @@ class Batches:
         self._joinable: dict[MethodHandler, Batch] = {}
 
     def keep_order(self, arriving: Request, *, one_way: bool) -> None:
-        """See that nothing overtakes a tell or a stream, whose sender did not wait for it to start."""
+        """Stop `arriving` from overtaking a tell or a stream, whose sender did not wait for it to start."""
         for handler, batch in list(self._joinable.items()):
             if handler is not arriving.method.handler:
                 if batch.has_tells:

@@ -128,7 +128,7 @@ class _LocalRoute(Route):
 
     async def locate(self, after: int) -> Location | Cause:
         actor = self.scope.find_running_actor(self.id)
-        # It may be dead but for its clean-up, which the record learns only afterwards.
+        # The actor may be cleaning up, and its record learns of the death only after that.
         dying = actor is not None and actor.mailbox.refusing
         return await self._record.locate(self._record.incarnation if dying else after)
 
@@ -143,7 +143,7 @@ class _LocalRoute(Route):
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
         host = self.scope.actor_host
-        # So that the ref can be restored even if the actor has long been dead.
+        # Keep the record, so that the ref can be restored even if the actor died long ago.
         if self.id not in host.records:
             host.retired.put(self.id, self._record)
         home = None if scope is host else cast(HostEndpoint, scope).registry

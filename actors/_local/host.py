@@ -1,4 +1,4 @@
-"""A site is all the actors of one process, or of one host in a simulated network."""
+"""The `ActorHost` holds all the actors of one process, or of one host in a simulated network."""
 
 import logging
 import random as randomness
@@ -38,7 +38,7 @@ class HostScope(CallScope, Protocol):
 
 
 class HostEndpoint(Protocol):
-    """An `Endpoint`, as its site uses it to send and restore refs."""
+    """An `Endpoint`, as its `ActorHost` uses it to send and restore refs."""
 
     target_kinds: dict[str, Callable[[Description], CallTarget]]
 
@@ -126,14 +126,14 @@ def enclosing_actor() -> "RunningActor | None":
 
 
 def enclosing_host() -> ActorHost | None:
-    """The site of the actor or worker that this code runs for, on whichever thread or loop."""
+    """The host of the actor or worker that this code belongs to. It works on any thread or loop."""
     actor = enclosing_actor()
     return _chosen_host.get() if actor is None else actor.actor_host
 
 
 @contextmanager
 def use_actor_host(host: ActorHost) -> Iterator[ActorHost]:
-    """Actors and endpoints opened in this block, and in tasks started from it, belong to `site`."""
+    """Actors and endpoints opened in this block, and in tasks started from it, belong to `host`."""
     token = _chosen_host.set(host)
     try:
         yield host
@@ -142,7 +142,10 @@ def use_actor_host(host: ActorHost) -> Iterator[ActorHost]:
 
 
 def count_unclaimed_errors() -> int:
-    """How many handlers' errors this process has logged because no caller was left to get them."""
+    """Return how many errors of handlers this process has logged because their caller had left.
+
+    A test can check that this has not risen, to be sure that no exception went unnoticed.
+    """
     if trio.lowlevel.in_trio_run():
         return current_actor_host().unclaimed_errors
     return (enclosing_host() or load_bridge().background_host).unclaimed_errors

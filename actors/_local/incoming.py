@@ -60,7 +60,7 @@ class Request:
     )
     method: CalleeMethod
     task: Task
-    """Its handler's, once it has started."""
+    """The task of its handler, once that has started."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class Request:
             self._answer(RAISED, encode_error(error, scope), "error", error)
 
     def fail(self, error: ActorError) -> None:
-        """We, and not the handler, have an error for the caller."""
+        """Answer with an error from this library, as opposed to one that the handler raised."""
         outcome = "error" if self.started else "refused"
         self._answer(FAILED, encode_error(error, self._incoming.scope), outcome, error)
 
@@ -175,7 +175,7 @@ class Request:
 
 
 def _is_step(step: Any) -> bool:
-    """A chain is passed on in the handler's own calls, where a bad one would cost other links."""
+    """Check one step of a chain. The handler's own calls pass it on, so a bad one would break other links."""
     return type(step) in (list, tuple) and tuple(map(type, step)) == (str, int, str)
 
 
@@ -195,7 +195,7 @@ class Incoming:
             self._carrier.send(message, message[1])
 
     def check_request(self, message: WireMessage) -> None:
-        """Refuse now what would otherwise fail later, in the actor's turn, and crash it."""
+        """Refuse a malformed request now. Otherwise it would fail in the actor's turn, and crash it."""
         kind, id, _, _, chain, trace, payload = message
         if (
             type(id) is not int
@@ -219,12 +219,12 @@ class Incoming:
             self.requests[id] = arrived = Request(self, kind, id, actor_id, chain, trace, payload)
             actor = self.scope.find_running_actor(actor_id)
             if actor is None:
-                # The caller asks the actor's keeper next, and learns the real cause.
+                # The cause is a guess. The caller asks the actor's registry next, and learns the real one.
                 arrived.fail(ActorDied(actor_id, False, Stopped("supervisor")))
             else:
                 actor.mailbox.submit(arrived, method)
         elif (request := self.requests.get(message[1])) is None:
-            pass  # It crossed the answer.
+            pass  # The request was answered while this message was on its way.
         elif kind == CREDIT:
             request.credit += message[2]
             if request.on_credit is not None:
@@ -233,7 +233,7 @@ class Incoming:
             request.cancel()
 
     def close(self) -> None:
-        """The caller is gone. Its tells still run."""
+        """Cancel the requests of a caller that has gone. Its tells still run."""
         self._carrier = None
         for request in list(self.requests.values()):
             if request.kind != TELL_REQUEST:

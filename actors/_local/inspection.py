@@ -35,10 +35,10 @@ class StackFrame:
 @dataclass(frozen=True)
 class RunningCall:
     method: str
-    """Or `lifespan`, while the actor starts or stops."""
+    """The method's name, or "lifespan" while the actor starts or stops."""
     request_id: str | None
     seconds: float | None
-    """Since it arrived."""
+    """The time since the call arrived."""
     stack: list[StackFrame]
     blocks_loop: bool = False
     subtasks: list[list[StackFrame]] = field(default_factory=list)
@@ -46,17 +46,17 @@ class RunningCall:
 
 @dataclass(frozen=True)
 class ActorActivity:
-    """One actor's."""
+    """What one actor is doing."""
 
     id: str
     label: str
     concurrency: int
     running: int
     waiting: dict[str, int]
-    """The mailbox, by method."""
+    """How many calls of each method are waiting in the mailbox."""
     longest_wait_seconds: float
     calls: list[RunningCall]
-    """The oldest of those that run."""
+    """The oldest of the running calls."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ class ThreadStack:
 class ProcessSnapshot:
     actors: list[ActorActivity]
     threads: list[ThreadStack]
-    """Those that are in the user's code."""
+    """Only the threads that are running the user's code."""
 
 
 def take_snapshot(
     host: ActorHost, only: str | None = None, interrupted: FrameType | None = None
 ) -> ProcessSnapshot:
-    """Of the actor with the id `only`, or else of all but ours. `interrupted` is a signal handler's frame."""
+    """Describe the actor whose id is `only`, or else the user's actors. A signal handler passes its frame."""
     running_actors = [
         actor
         for actor in list(host.running_actors.values())
@@ -90,7 +90,7 @@ def take_snapshot(
 
 
 def _is_wanted(actor: RunningActor) -> bool:
-    # With no record here it is what its worker is for, such as the ingress or a runner of tasks.
+    # An actor with no local record is a worker's main actor, such as the ingress or a task runner.
     return not is_framework_code(actor.interface.cls) or actor.id not in actor.actor_host.records
 
 
@@ -104,7 +104,7 @@ def _activity(actor: RunningActor, interrupted: list[StackFrame]) -> ActorActivi
         return _users(actor.asyncio.await_frames(task) if actor.asyncio else task.iter_await_frames())
 
     def describe(task: Task, method: str, request_id: str | None, seconds: float | None) -> RunningCall:
-        # A coroutine that is running does not say what it has called, and the thread's stack does.
+        # A running coroutine does not show what it has called, so use the thread's stack for it.
         is_running = (
             actor.asyncio.is_running(task) if actor.asyncio else getattr(task.coro, "cr_running", False)
         )
@@ -142,7 +142,7 @@ def _descendants(task: Task) -> Iterator[Task]:
 
 
 def _thread_stack(innermost: FrameType | None) -> list[StackFrame]:
-    """What is outside the loop, such as a script's `trio.run`, is no part of any call."""
+    """The user's frames on a thread, leaving out those around the loop, such as a script's `trio.run`."""
     frames = []
     for frame, line in traceback.walk_stack(innermost) if innermost is not None else ():
         if frame.f_code.co_name == "unrolled_run":

@@ -1,4 +1,4 @@
-"""Calls within one process, which take the same path as any other but for the socket."""
+"""Calls within one process. They take the same path as any other call, but skip the link."""
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING

@@ -1,4 +1,8 @@
-"""An actor's waiting requests, and the turns in which they run."""
+"""An actor's waiting requests, and the turns in which they run.
+
+A turn is the right to run one request, and an actor has as many as its `concurrency`. The queue has no limit
+of its own, because each caller's `CallChannel` limits what it sends.
+"""
 
 import contextvars
 import itertools
@@ -27,15 +31,13 @@ _turn_numbers = itertools.count(LIFESPAN_TURN + 1)
 
 
 class Work(Protocol):
-    """Something other than a request that waits for a turn."""
+    """A batch or a stream that is waiting for a turn."""
 
     async def take_turn(self, turn: int) -> bool:
-        """Use the turn, and say whether the caller still has it afterwards."""
+        """Use the turn. Return False to keep it and release it later, or True to give it back now."""
 
 
 class Mailbox:
-    """Senders' windows bound the queue. A turn is held by one task, which runs request after request."""
-
     __slots__ = (
         "_batches",
         "_context",
@@ -74,7 +76,7 @@ class Mailbox:
         self.answers = ChangeNotifier()
         self.arrivals = 0
         self.callers_kept_out = 0
-        """Counted as load, so that those who have places leave some for those who wait."""
+        """Callers that are waiting for a free slot. They count as load, so that others leave them room."""
         self.halted = False
 
     @property
@@ -136,7 +138,7 @@ class Mailbox:
         self._start_runners(1)
 
     def note_answered(self, request: Request, outcome: str) -> int:
-        """Return the load that rides on the answer."""
+        """Record that a request was answered, and return the load to report with the answer."""
         del self.unanswered[request]
         if self.actor.pace is not None and request.started and not request.cancelled:
             self.actor.pace.note_answer(trio.current_time())
@@ -224,7 +226,7 @@ class Mailbox:
             self.start_task(self._run)
 
     async def _run(self) -> None:
-        """Hold one turn and spend it on request after request, saving a task and a wake-up on each."""
+        """Run queued requests one after another in this task, which saves starting a task for each."""
         self._runners_starting -= 1
         task = trio.lowlevel.current_task()
         burst = BurstTimer()
@@ -236,11 +238,11 @@ class Mailbox:
             while queue:
                 work = queue.popitem(last=False)[0]
                 if queue and self._free_turns and self._runners_starting < 2:
-                    # Two at a time: enough to double each round if the handlers wait, and little
-                    # waste if they do not.
+                    # Start two more runners. Their number doubles in each round if handlers wait, and little
+                    # is wasted if they do not.
                     self._start_runners(2)
-                # A new number each time, so that a call which outlives its caller's turn is not
-                # taken for part of the next one.
+                # Number each turn afresh, so that a call which outlives its caller's turn is not mistaken for
+                # part of the next one.
                 held_turns.add(turn := next(_turn_numbers))
                 if not isinstance(work, Request):
                     kept = await work.take_turn(turn)
@@ -262,7 +264,7 @@ class Mailbox:
         finally:
             chains.pop(task, None)
             if not self.unanswered and not queue:
-                # An empty table keeps the room that it once needed, until it is cleared.
+                # An emptied dict keeps its memory until it is cleared.
                 self.unanswered.clear()
                 queue.clear()
             if kept:

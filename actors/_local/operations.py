@@ -25,16 +25,23 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True)
 class ActorInfo:
+    """Describes the running incarnation of an actor. `actors.info` returns it."""
+
     id: str
+    """The actor's id, which stays the same across restarts."""
     incarnation: int
-    """Rises with each restart, and when a name is used again."""
+    """Starts at 1. It rises with each restart, and when the actor's name is used again."""
     pid: int
+    """The id of the process in which it runs."""
     node: str | None
-    """None outside a cluster's workers."""
+    """The id of its node, or None if it does not run in a cluster's worker."""
 
 
 async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
-    """Send a message without waiting for it to run. An exception in it crashes the actor."""
+    """Send a call without waiting for it to run, as in `await actors.tell(counter.add, 1)`.
+
+    It waits only if the mailbox is full. The result is discarded, and an exception crashes the actor.
+    """
     if not isinstance(method, BoundMessage):
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
     if not in_trio_task():
@@ -45,7 +52,11 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
 
 
 async def stop(ref: Actor) -> None:
-    """Stop the actor gracefully and for good. If it is waiting for the caller, only ask it to."""
+    """Stop the actor gracefully, with no restart, and wait until it has ended.
+
+    Its running calls get its `grace` period to finish. If the actor is itself waiting for the code that calls
+    this, the stop is only requested, since waiting would deadlock.
+    """
     route = _route_of(ref, "stop")
     if not in_trio_task():
         return await on_trio(route.scope.actor_host, stop, ref)
@@ -55,7 +66,10 @@ async def stop(ref: Actor) -> None:
 
 
 async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
-    """Crash one incarnation, by default the running one, and return the cause once it is dead."""
+    """Cancel the actor at once, and return the cause of death. Its supervisor treats this as a crash.
+
+    It kills the running incarnation. If you pass `incarnation`, it kills only that one.
+    """
     route = _route_of(ref, "kill")
     if not in_trio_task():
         return await on_trio(route.scope.actor_host, kill, ref, incarnation)
@@ -70,13 +84,13 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
 
 
 async def wait_dead(ref: Actor, incarnation: int | None = None) -> Cause:
-    """Wait for one incarnation to die, by default the latest, and return the cause."""
+    """Wait for one incarnation to die, by default the latest, and return the cause of its death."""
     route = _route_of(ref, "wait_dead")
     return await on_trio(route.scope.actor_host, route.wait_dead, incarnation)
 
 
 async def info(ref: Actor) -> ActorInfo:
-    """Describe the running incarnation, waiting for a restart as a call would."""
+    """Describe the actor's running incarnation. If it is restarting, this waits as a call would."""
     route = _route_of(ref, "info")
     if not in_trio_task():
         return await on_trio(route.scope.actor_host, info, ref)
@@ -87,20 +101,24 @@ async def info(ref: Actor) -> ActorInfo:
 
 
 def current(self: A) -> A:
-    """Inside an actor, its own ref."""
+    """Return an actor's own ref, to pass to other actors. Call it as `actors.current(self)`."""
     return cast(A, (running_actor_of(self) or _own_actor("current")).ref)
 
 
 def current_incarnation() -> int:
-    """Inside an actor, its own incarnation's number, for an outside store to refuse lower ones by.
+    """Return the incarnation number of the actor that this code runs in.
 
-    `info` will not do for that: it describes the latest incarnation, even to one that has been replaced.
+    Use it as a fencing token: an outside store can refuse writes that carry a lower number. `info` is no
+    substitute, because it describes the latest incarnation even when one that was replaced asks.
     """
     return _own_actor("current_incarnation").incarnation
 
 
 def exit(error: BaseException | None = None) -> None:
-    """Inside an actor, end it: gracefully, or as a crash if given an error. This returns."""
+    """End the actor that this code runs in: gracefully, or as a crash if you pass an `error`.
+
+    Unlike `sys.exit`, this returns. The actor's `restart` policy decides whether it is started again.
+    """
     actor = _own_actor("exit")
 
     def end() -> None:

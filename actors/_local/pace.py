@@ -4,11 +4,11 @@ from collections import deque
 
 MOST_HELD = 128
 PACE_SECONDS = 0.025
-"""What a replica may hold beyond its limit is about this much work, so little is stuck behind it."""
+"""Beyond its limit, a replica may hold about this many seconds of work, so queueing stays short."""
 
 
 class AnswerPace:
-    """The times of the latest answers."""
+    """Keeps the times of the latest answers, to tell how fast a replica is working."""
 
     __slots__ = ("_answers", "_seconds", "note_answer")
 
@@ -18,7 +18,7 @@ class AnswerPace:
         self.note_answer = self._answers.append
 
     def covers(self, count: float, now: float) -> bool:
-        """Whether it has only just answered as many requests as this."""
+        """Whether at least `count` requests were answered within the last `seconds`."""
         return count <= len(self._answers) and now - self._answers[-int(count)] < self._seconds
 
     def forget(self) -> None:

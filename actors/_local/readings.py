@@ -17,10 +17,10 @@ logger = logging.getLogger("actors")
 MetricValues: TypeAlias = dict[MetricSeries, list[float]]
 
 USER_METRIC_PREFIX = "user "
-"""Starts a series of the user's, which goes on: name; type; help; the samples that its values are, a line
-each; then each label's name and value."""
+"""Marks a series as one of the user's own. Such a series is: this prefix and the name, the type, the help
+text, its samples' names on separate lines, and then each label's name and value."""
 OUTCOMES_SUFFIX = " outcomes"
-"""After a timing's name, for its count of one outcome, which is the last label."""
+"""Follows a timing's name in the series that counts one outcome. The outcome is the last label."""
 
 _ADDITIVE_TYPES = ("counter", "histogram", "summary")
 _ORIGIN = os.urandom(8).hex()
@@ -30,21 +30,21 @@ _numbers = itertools.count(1)
 @dataclass(frozen=True)
 class MetricsReading:
     totals: MetricValues = field(default_factory=dict)
-    """Since the process began. The first value never falls. A timing is its count, seconds and buckets."""
+    """Totals since the process began. A timing's values are its count, its seconds and its buckets."""
     levels: MetricValues = field(default_factory=dict)
     has_users: bool = False
     process: str = field(default_factory=lambda: f"{_ORIGIN}-{os.getpid()}")
     number: int = field(default_factory=lambda: next(_numbers))
-    """Later readings of a process have higher ones."""
+    """Rises with each reading that the process takes."""
 
 
 def read_metrics(host: ActorHost, owner: tuple[str, str] | None) -> MetricsReading:
-    """The user's own metrics are read only if there is an `owner`, a name and an id, to label them by."""
+    """Read this process's metrics. The user's own are included only with an `owner`: a name and an id."""
     reading = MetricsReading(has_users=owner is not None)
     totals, levels = reading.totals, reading.levels
     for (name, *labels), timing in list(meters.timings.items()):
         totals[(name, *labels)] = [float(sum(timing.buckets)), timing.seconds, *map(float, timing.buckets)]
-        # A rate cannot see a series' first error unless the series was there before it.
+        # Export the usual outcomes from zero, or Prometheus's `rate` would miss the first error.
         usual: dict[str | int, int] = {500: 0, 503: 0} if name == "ingress" else {"ok": 0, "error": 0}
         for outcome, count in (usual | timing.outcomes).items():
             totals[(name + OUTCOMES_SUFFIX, *labels, str(outcome))] = [float(count)]
@@ -57,7 +57,7 @@ def read_metrics(host: ActorHost, owner: tuple[str, str] | None) -> MetricsReadi
             running = sum(request.started for request in actor.mailbox.unanswered)
             add_metric_values(levels, ("running", name), [float(running)])
             add_metric_values(levels, ("waiting", name), [float(len(actor.mailbox.unanswered) - running)])
-    # Whoever has made a metric has imported it.
+    # If the user has not imported the library, they have no metrics.
     if owner is not None and hasattr(library := sys.modules.get("prometheus_client"), "REGISTRY"):
         try:
             _read_users(library, reading, *owner)
@@ -77,7 +77,7 @@ def _read_users(library: Any, reading: MetricsReading, owner: str, id: str) -> N
     for family in library.REGISTRY.collect():
         if family.name in unwanted:
             continue
-        # Counts add up over replicas and restarts. What a gauge's sum would mean, only its author knows.
+        # Counts can be summed over replicas and restarts. Gauges cannot, so each keeps its actor's id.
         is_additive = family.type in _ADDITIVE_TYPES
         own_labels = {"actor": owner} if is_additive else {"actor": owner, "actor_id": id[:6]}
         values = reading.totals if is_additive else reading.levels
@@ -91,7 +91,7 @@ def _read_users(library: Any, reading: MetricsReading, owner: str, id: str) -> N
 
 
 def _group_samples(family: Any, own_labels: dict[str, str]) -> dict[MetricSeries, dict[str, float]]:
-    """By their labels, so that a histogram's buckets are kept or dropped together."""
+    """Group samples by their labels, so that a histogram's buckets are kept or dropped together."""
     groups: defaultdict[MetricSeries, dict[str, float]] = defaultdict(dict)
     for sample in family.samples:
         if sample.name == f"{family.name}_created":

@@ -26,7 +26,7 @@ class ActorSummary:
 
 
 class ActorRecord(ABC):
-    """The authority on where an actor is and how it died. A subclass knows how to end it."""
+    """The source of truth about where an actor is and how it died. A subclass knows how to end it."""
 
     def __init__(self, id: str, label: str, ancestors: tuple[str, ...], incarnation: int) -> None:
         self.id = id
@@ -34,7 +34,7 @@ class ActorRecord(ABC):
         self.ancestors = ancestors
         self.first_incarnation = incarnation + 1
         self.incarnation = incarnation
-        """The latest one, whether starting, running or dead."""
+        """The number of the latest incarnation, whether it is starting, running or dead."""
         self.alive = False
         self.location: Location | None = None
         self.deaths: dict[int, Cause] = {}
@@ -106,7 +106,7 @@ class ActorRecord(ABC):
         await self.changes.wait_until(
             lambda: number < self.incarnation or (not self.alive and (number in self.deaths or self.ending))
         )
-        # The oldest death that is remembered stands in for those before it.
+        # If that death has been forgotten, report the oldest one that is remembered.
         fallback = next(iter(self.deaths.values()), None) if number < self.incarnation else self.ending
         return self.deaths.get(number) or fallback or Killed()
 
@@ -116,7 +116,7 @@ class ActorRecord(ABC):
             await self.changes.wait_until(lambda: not self.alive)
 
     async def kill(self, incarnation: int | None) -> Cause:
-        """None stands for whichever incarnation is still ending."""
+        """Kill that incarnation and wait for its death. None means whichever is alive."""
         if self.alive and incarnation in (None, self.incarnation):
             self.halt(Killed())
         return await self.wait_dead(incarnation)

@@ -10,7 +10,9 @@ from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 from actors._base.causes import Cause, NodeLost, Stopped
 
 Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
+"""Which children restart when one dies: only that one, all of them, or it and those started after it."""
 Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
+"""When a child is restarted: after any death, only after a failure, or never. `actors.stop` is final."""
 K = TypeVar("K", bound=Hashable)
 
 FIRST_BACKOFF_SECONDS = 0.05
@@ -70,7 +72,7 @@ class _State(enum.Enum):
 
 
 class RestartPlan(Generic[K]):
-    """Events in, actions out. Children stop one at a time in reverse, and groups start in order."""
+    """Turns events into actions. Children stop one at a time in reverse order, and restart in order."""
 
     def __init__(
         self, strategy: Strategy, max_restarts: int, within: float, random: randomness.Random
@@ -90,7 +92,7 @@ class RestartPlan(Generic[K]):
         self._stopping: K | None = None
         self._starting: K | None = None
         self._delay = 0.0
-        self._restarts: list[tuple[float, K]] = []  # each with the time at which it stops counting
+        self._restarts: list[tuple[float, K]] = []  # (when it leaves the window, the child)
 
     def add(self, child: K, restart: Restart) -> None:
         """A child's first start has succeeded."""
@@ -139,12 +141,13 @@ class RestartPlan(Generic[K]):
         return [*retirements, *self._advance()]
 
     def _charge(self, child: K, now: float) -> float | None:
-        """The backoff before `child` restarts, or None if that is one restart too many."""
+        """Count a restart against the budget. Return its backoff, or None if the budget is used up."""
         restarts = [(expiry, earlier) for expiry, earlier in self._restarts if expiry >= now]
         if len(restarts) >= self._max_restarts:
             return None
         delay = restart_backoff(sum(earlier == child for _, earlier in restarts), self._random)
-        # The window stands still for those that back off, or waiting longer would defeat the budget.
+        # Backoff time does not count towards the restart window. Otherwise a long backoff would let a child
+        # crash for ever.
         together = self._strategy != "one_for_one"
         self._restarts = [
             (expiry + delay if together or earlier == child else expiry, earlier)

@@ -14,7 +14,7 @@ from actors._local.host import HostScope
 
 
 class Route(CallTarget):
-    """A subclass says how to ask the actor's `ActorRecord`, which may be here or elsewhere."""
+    """The target for one actor. A subclass knows how to ask its `ActorRecord`, which may be remote."""
 
     scope: HostScope
 
@@ -65,7 +65,7 @@ class Route(CallTarget):
         raise attempts.error or ActorUnreachable(self.label, may_have_run, f"not running after {seconds:g} s")
 
     def move_to(self, location: Location) -> CallChannel:
-        """Use `location` unless a later one is known. Calls share a channel, to share its order."""
+        """Use `location`, unless a later one is known. Calls share one channel, to keep their order."""
         channel = self.ready()
         if channel is None or self.location is None or location.incarnation > self.location.incarnation:
             self.location = location
@@ -73,7 +73,7 @@ class Route(CallTarget):
         return channel
 
     def _reach_early(self, attempts: CallAttempts) -> CallChannel | None:
-        """A tell waits for nothing, so an actor's own set-up can leave one in its mailbox."""
+        """Let an actor send a tell to itself while it starts. A tell does not wait, so it cannot deadlock."""
         if not (attempts.one_way and is_in_lifespan_of(self.id, attempts.chain)):
             return None
         actor = self.scope.find_running_actor(self.id)

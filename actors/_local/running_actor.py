@@ -58,13 +58,13 @@ class RunningActor:
         """The ids of the actors that supervise this one, outermost first."""
         self.concurrency = concurrency or interface.options.concurrency
         self.max_ongoing = max_ongoing or math.inf
-        # More lenient than its callers, who would otherwise be refused whenever the pace wavers.
+        # Twice the callers' allowance, so that a small change of pace does not get their calls refused.
         self.pace = AnswerPace(2 * PACE_SECONDS) if elastic else None
         self.mailbox = Mailbox(self, dict(extra_methods) if extra_methods else interface.methods)
         self.error: BaseException | None = None
         """The exception behind a crash."""
         self.asyncio: ActorLoop | None = None
-        """The loop of an actor that asked for one, while it lives."""
+        """The actor's own event loop while it runs, if its class has `loop="asyncio"`."""
         self._cause: Cause | None = None
         self._grace = interface.options.grace if grace is None else grace
         self._running = False
@@ -90,15 +90,15 @@ class RunningActor:
         return function()
 
     def format_stacks(self) -> str:
-        """Of the code that it runs outside Trio's tasks."""
+        """Format the stacks of the actor's threads and asyncio tasks."""
         return self.threads.format_stacks() + (self.asyncio.format_stacks() if self.asyncio else "")
 
     def explain(self, error: BaseException) -> BaseException:
-        """An error of its code's, or if that was written for the other event loop, one that says so."""
+        """Return `error`, or a clearer one if the actor's code was written for the other event loop."""
         return explain_wrong_loop(error, self.interface.options.loop)
 
     async def call_own(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Call a plain or async function of the actor's on the actor's loop, outside its turns."""
+        """Call a plain or async function on the actor's own loop, without taking a turn."""
 
         async def call() -> Any:
             result = function(*args)
@@ -114,10 +114,10 @@ class RunningActor:
     async def run(
         self, construct: Callable[[], Actor], started: Callable[[], None], chain: CallChain = ()
     ) -> Cause:
-        """Live until stopped, killed or crashed. `chain` is whoever waits for `started`."""
+        """Run until stopped, killed or crashed. `chain` holds the calls that are waiting for `started`."""
         task = trio.lowlevel.current_task()
         token = current_actor.set(self)
-        # It outlives any request that led to its start.
+        # The actor outlives the request that started it, so it must not keep that request's id.
         trace_token = current_trace.set(None)
         self.actor_host.running_actors[self.id] = self
         try:
@@ -142,7 +142,7 @@ class RunningActor:
         return self._cause
 
     def stop(self, cause: Stopped) -> None:
-        """Refuse new calls, let running ones finish, and resume `lifespan`; all within the grace."""
+        """Refuse new calls, let running ones finish, and resume `lifespan`, all within the grace period."""
         if self._cause is not None:
             return
         self._cause = cause
@@ -157,11 +157,11 @@ class RunningActor:
         if not self._scope.cancel_called:
             self._cause = cause
             self._scope.cancel()
-        # Also when the grace is over, so that no caller waits for a handler that will not end.
+        # Do this even if already cancelled, so that no caller waits for a handler that will never end.
         self.mailbox.close(self._cause or cause)
 
     def halt(self, cause: Cause) -> None:
-        """Gracefully if `cause` is `Stopped`, and otherwise at once."""
+        """Stop gracefully if `cause` is `Stopped`, and otherwise kill."""
         if isinstance(cause, Stopped):
             self.stop(cause)
         else:
@@ -218,7 +218,7 @@ class RunningActor:
                 chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")
 
     def _wait_for_stop(self) -> Awaitable[object]:
-        """Here an actor spends its life, and a `trio.Event` would cost each the better part of a kilobyte."""
+        """Sleep until `stop`. A `trio.Event` would cost each idle actor most of a kilobyte more."""
         if self._cause is not None:
             return trio.lowlevel.checkpoint()  # noqa: ASYNC105
         self._waiting_for_stop = trio.lowlevel.current_task()
@@ -229,7 +229,7 @@ class RunningActor:
         return trio.lowlevel.Abort.SUCCEEDED
 
     def _absorb(self, error: BaseException) -> None:
-        """Take `error` for a crash, except for the parts that are not ours to catch."""
+        """Treat `error` as a crash, but raise any cancellation or `KeyboardInterrupt` in it again."""
         foreign, own = BaseExceptionGroup("", [error]).split((trio.Cancelled, KeyboardInterrupt))
         if own is not None:
             self.crash(own.exceptions[0])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 async def produce(mailbox: "Mailbox", request: Request, turn: int) -> None:
-    """Run a stream to its end, starting in `turn`, which this gives up."""
+    """Run a stream to its end. It starts with `turn`, and releases that turn itself."""
     await _Producer(mailbox, request, turn).run()
 
 
@@ -96,8 +96,8 @@ class _Producer:
         if burst.due():
             await burst.let_others_run()
         if not self._has_credit() or (turn := mailbox.try_take_turn()) is None:
-            # The generator's own cancel scopes are open around us, and must wait until it has a turn
-            # in which to handle them. The end of the stream or of the actor lifts this shield.
+            # We are inside the generator's own cancel scopes, and it can handle their cancellation only when
+            # it has a turn. So shield this wait. It still ends when the stream or the actor does.
             with trio.CancelScope(shield=True):
                 await self._changes.wait_until(lambda: self._has_credit() or self._ending())
                 if not self._ending():
@@ -110,7 +110,7 @@ class _Producer:
             await trio.sleep_forever()
 
     def _has_credit(self) -> bool:
-        # A shielded stream whose consumer has left runs to its end unheard.
+        # A shielded stream whose consumer has left runs to its end, and its items are discarded.
         return self._request.credit > 0 or self._request.cancelled
 
     def _ending(self) -> bool:

@@ -54,26 +54,39 @@ class Child(Protocol):
         """Begin to stop the running incarnation gracefully."""
 
     async def retire(self, cause: Cause) -> None:
-        """There will be no more incarnations. This must work when cancelled."""
+        """Clean up after the last incarnation. This must work in a cancelled task."""
 
 
 @dataclass(frozen=True)
 class ChildInfo:
+    """Describes one child of a supervisor. `Supervisor.children` returns these."""
+
     name: str | None
+    """The name that was given to `spawn`, if any."""
     ref: Any
+    """The child's ref."""
     restart: Restart
+    """The restart policy that was given to `spawn`."""
     incarnation: int
+    """The number of the latest incarnation that has started."""
     running: bool
+    """False while the child is waiting for a restart."""
 
 
 @dataclass(frozen=True)
 class SupervisorEvent:
+    """A child's start, death or restart. `Supervisor.events` yields these."""
+
     kind: Literal["started", "died", "restarted"]
+    """What happened. "started" is only for a child's first start."""
     name: str | None
+    """The name that was given to `spawn`, if any."""
     ref: Any
+    """The child's ref."""
     incarnation: int
+    """The number of the incarnation that started or died."""
     cause: Cause | None = None
-    """Set when `kind` is "died"."""
+    """Why the child died, if `kind` is "died"."""
 
 
 @dataclass(eq=False, slots=True)
@@ -87,11 +100,11 @@ class _Member:
     order: "Start[_Member] | Retire[_Member] | None" = None
     ordered: ChangeNotifier = field(default_factory=ChangeNotifier)
     spawning: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-    """Dropped after the first start, as it holds on to a whole nursery."""
+    """Reports the first start to `spawn`. It is then dropped, because it keeps a whole nursery alive."""
 
 
 class BaseSupervisor:
-    """Everything but `spawn`, whose options depend on where the children run."""
+    """All of a supervisor except `spawn`, whose options depend on where the children run."""
 
     def __init__(self, strategy: Strategy, max_restarts: int, within: float) -> None:
         self._host = current_actor_host()
@@ -108,7 +121,7 @@ class BaseSupervisor:
         self._ended = False
 
     def children(self) -> list[ChildInfo]:
-        """The children that are running or will be restarted, in the order that they first started."""
+        """List the children that are running or will be restarted, in the order of their first start."""
         return [
             ChildInfo(each.name, each.child.ref, each.restart, each.incarnation, each.running)
             for each in self._members
@@ -116,7 +129,13 @@ class BaseSupervisor:
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[SupervisorEvent]]:
-        """Each start, death and restart from now on. Open it before causing what you wait for."""
+        """Watch each start, death and restart of a child from now on.
+
+        Open the block before you cause the event that you want to wait for:
+
+            async with supervisor.events() as events:
+                async for event in events: ...
+        """
         send, receive = trio.open_memory_channel[SupervisorEvent](_MAX_UNREAD_EVENTS)
         self._listeners.add(send)
         if self._ended:
@@ -127,7 +146,7 @@ class BaseSupervisor:
             self._listeners.discard(send)
 
     async def _supervise(self, make_child: Callable[[int], Child], name: str | None, restart: Restart) -> Any:
-        """Start a child, made from the last incarnation that had its name, and return its ref."""
+        """Start a child and return its ref. `make_child` gets the last incarnation number under `name`."""
         check_restart(restart)
         if name is not None and (not isinstance(name, str) or not name):
             raise ValueError(f"name must be a non-empty string, not {name!r}")
@@ -168,7 +187,7 @@ class BaseSupervisor:
                 order, member.order = member.order, None
         finally:
             if member in self._members:
-                # Cancelled, along with the whole block or with the `spawn` that was about to return.
+                # This task was cancelled: with the whole block, or with a `spawn` that was about to return.
                 if member.running:
                     self._announce("died", member, Killed())
                 self._carry_out(self._plan.discard(member))
@@ -243,14 +262,15 @@ class BaseSupervisor:
                     with self._body:
                         yield self
                 except Exception as error:
-                    # Held back, so that the nursery lets the children stop in order.
+                    # Raise it later. Raising it now would cancel the children instead of stopping them in
+                    # order.
                     self._failures.append(error)
                 finally:
                     for starting in self._starting:
                         starting.attempt.cancel()
                     self._carry_out(self._plan.close())
         except trio.Cancelled:
-            # As in `open_nursery`, a failure outranks cancellation.
+            # As in `open_nursery`, a failure takes priority over cancellation.
             if not self._failures:
                 raise
         finally:
@@ -264,7 +284,7 @@ class BaseSupervisor:
 
 
 class Supervisor(BaseSupervisor):
-    """Runs children in this process. Get one from `open_supervisor`."""
+    """Starts actors in this process, and restarts them when they die. Get one from `open_supervisor`."""
 
     @hiding_own_frames
     async def spawn(
@@ -275,7 +295,11 @@ class Supervisor(BaseSupervisor):
         name: str | None = None,
         restart: Restart = "permanent",
     ) -> A:
-        """Start `cls(*args)` and return its ref, once its `lifespan` has yielded."""
+        """Start `cls(*args)`, and return its ref once its `lifespan` has yielded.
+
+        For keyword arguments, pass a `functools.partial` of the class. `name` appears in logs and errors, and
+        must be unique in this supervisor. Raises `SpawnFailed` if the first start fails.
+        """
         parts = split_factory(cls, args)
 
         def make_child(last: int) -> Child:
@@ -290,9 +314,14 @@ class Supervisor(BaseSupervisor):
 def open_supervisor(
     strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
 ) -> AbstractAsyncContextManager[Supervisor]:
-    """A block whose children are restarted when they die, and stopped when it ends.
+    """Open a block whose actors are restarted when they die, and stopped when the block ends.
 
-    More than `max_restarts` within `within` seconds raises `TooManyRestarts` out of the block.
+        async with actors.open_supervisor() as supervisor:
+            counter = await supervisor.spawn(Counter)
+            await counter.add(1)
+
+    `strategy` says which children restart together. If more than `max_restarts` restarts are needed within
+    `within` seconds, the supervisor stops its children and raises `TooManyRestarts` from the block.
     """
     return Supervisor(strategy, max_restarts, within)._open()
 

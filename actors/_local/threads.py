@@ -30,7 +30,8 @@ class Threads:
     async def run(self, function: Callable[[], R]) -> R:
         function = partial(self._noting_thread, function)
         task = trio.lowlevel.current_task()
-        # A task that has come back through `trio.from_thread.run` is what the pinned thread waits for.
+        # If this task came from the pinned thread through `trio.from_thread.run`, that thread is waiting for
+        # it, and using the thread again would deadlock.
         if self._pinned is None or task in self._tasks_on_pinned:
             return await trio.to_thread.run_sync(function, limiter=self._limiter)
         self._tasks_on_pinned.add(task)
@@ -60,7 +61,7 @@ class Threads:
 
 @cache
 def _task_data() -> Any:
-    """Trio cannot pin work to a thread, and `from_thread` finds its task through this thread-local."""
+    """Trio's thread-local through which `from_thread` finds its task. We copy it to the pinned thread."""
     return private_of_trio("trio._threads", "PARENT_TASK_DATA", "a blocking method with concurrency=1")
 
 

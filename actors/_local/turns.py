@@ -19,7 +19,7 @@ logger = logging.getLogger("actors")
 
 
 class BurstTimer:
-    """Lets a task that never waits run on in bursts, without starving the links."""
+    """Tells a task that never waits when to let others run, so that it does not starve the links."""
 
     __slots__ = ("_since", "_steps")
 
@@ -40,7 +40,7 @@ class BurstTimer:
 
 
 class Interruptible:
-    """The cancel scope of a running handler, which reports the handler if cancelling does not end it."""
+    """The cancel scope of a running handler. It reports a stall if the handler ignores cancellation."""
 
     __slots__ = ("_ended", "_mailbox", "_task", "scope")
 

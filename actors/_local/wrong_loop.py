@@ -30,10 +30,10 @@ _ADVICE = {
 
 
 def explain_wrong_loop(error: BaseException, loop: str) -> BaseException:
-    """`error`, or if it shows that code on `loop` needed the other, an error that says what to do."""
+    """Return `error`, or one with advice if it shows that code running on `loop` needs the other loop."""
     symptoms, advice = _ADVICE[loop]
     for each in _related(error):
-        # Exact types: a subclass may have a `__str__` that fails, or have come from another actor.
+        # Compare exact types: a subclass may have a `__str__` that fails, or may come from another actor.
         if type(each) in _SYMPTOM_TYPES and each.args and isinstance(text := each.args[0], str):
             if text.endswith(advice):
                 return error
@@ -45,7 +45,7 @@ def explain_wrong_loop(error: BaseException, loop: str) -> BaseException:
 
 
 def _related(error: BaseException) -> Iterator[BaseException]:
-    """Libraries wrap the symptom in errors of their own. One that they only caught is no evidence."""
+    """Yield `error`, its members and its causes. `__context__` is skipped, since that error was handled."""
     pending, seen = [error], set()
     while pending:
         error = pending.pop()

@@ -1,4 +1,4 @@
-"""Witnesses: actors that can say what became of a process."""
+"""The base of actors that can say whether a process has died, such as a node agent for its workers."""
 
 from typing import Literal, TypeAlias
 
@@ -12,9 +12,10 @@ from actors._local.host import current_actor_host
 from actors._transport.started_calls import DeathNotice
 
 DEATH_REPORTER_SERVICE = "witness"
-"""The service name under which an `Address.witness` answers."""
+"""The name under which the process at `Address.witness` publishes its `DeathReporter`."""
 
 ProcessStatus: TypeAlias = DeathNotice | Literal["stalled"] | None
+"""A process is dead, is alive but stuck, or (None) is not known to be either."""
 
 
 class DeathReporter(Actor, concurrency=65536, grace=0):
@@ -24,16 +25,16 @@ class DeathReporter(Actor, concurrency=65536, grace=0):
         self._changes = changes
 
     def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
-        """`abandoned` holds the mark key and id of calls there that the asker has cancelled."""
+        """`abandoned` holds the `started_calls_key` and id of each call that the asker has cancelled."""
         raise NotImplementedError
 
     def changes_of(self, process: Address) -> ChangeNotifier:
-        """Override this where there are many processes, so that a death wakes only those who ask of it."""
+        """Override this if there are many processes, so that a death wakes only those who asked about it."""
         return self._changes
 
     @idempotent
     async def process_status(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
-        """Answer at once about a death, and otherwise after a heartbeat."""
+        """Answer as soon as the process is known to be dead, or else after one heartbeat interval."""
         with trio.move_on_after(current_actor_host().limits.heartbeat_interval):
             changes = self.changes_of(process)
             await changes.wait_until(lambda: isinstance(self.status_of(process, []), DeathNotice))

@@ -48,7 +48,7 @@ _SERVICE_WINDOW = 1_000_000
 
 
 class Endpoint:
-    """Get one from `open_endpoint`. Through it, refs to this site's actors work in other processes."""
+    """Makes refs work between this process and others. Get one from `open_endpoint`."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Endpoint:
         """How long a call waits for a service that is down."""
         self.started_calls = started_calls
         self.host_loop: HostLoop | None = None
-        """Set it if Trio is a guest on this loop, and new connections are served from there."""
+        """Set this if Trio is a guest on an asyncio loop. New connections are then read from that loop."""
         self.closed = False
         self.target_kinds: dict[str, Callable[[Description], CallTarget]] = {
             "actor": self._restore_route,
@@ -105,7 +105,7 @@ class Endpoint:
         return make_ref(cls, self._service_target(service))
 
     def route(self, id: str, label: str, home: Service) -> RemoteRoute:
-        """The way to the actor `id`, whose keeper is `home`."""
+        """The route to the actor `id`, whose `ActorRegistry` is published as `home`."""
         route = self._routes.get(id)
         if route is None:
             route = self._routes[id] = RemoteRoute(self, id, label, home)
@@ -119,7 +119,7 @@ class Endpoint:
         return CallChannel(outgoing, id, label, location.window)
 
     def block_nodes(self, nodes: tuple[str, ...]) -> None:
-        """Call no actor on these dead nodes again, even if it answers, and fail the calls pending there."""
+        """Fail the calls pending on these dead nodes, and never call them again, even if they answer."""
         for node in nodes:
             if self._lost_nodes.get(node) is None:
                 self._lost_nodes.put(node, notice := DeathNotice(NodeLost(node)))
@@ -141,14 +141,14 @@ class Endpoint:
         )
 
     def reach(self, peer: Address) -> Reachability:
-        """How contact with `peer` stands. Asking keeps a link to it open."""
+        """Return the state of the connection to `peer`. This opens a link if there is none."""
         self.outgoing_to(peer)
         return self._reconnectors[peer.id].reach if peer.id in self._reconnectors else "refused"
 
     async def identify(self, url: str) -> Address:
-        """The process that answers at `url`. Raises ActorUnreachable or Unauthorized.
+        """Find out which process answers at `url`. Raises ActorUnreachable or Unauthorized.
 
-        The former has a `__cause__` only if something there accepted the connection.
+        ActorUnreachable has a `__cause__` only if something at `url` accepted the connection.
         """
         known = self.address if url == self.address.url else self._identities.get(url)
         if known is not None and (known is self.address or known.id in self._reconnectors):
@@ -244,7 +244,7 @@ class Endpoint:
                     if link is not None:
                         await link.carry(websocket, we_dialled=False)
         except Exception as error:
-            # Whatever a stranger sends, and whatever it provokes, costs only that connection.
+            # Any error that a peer's bytes cause must end only that connection.
             logger.log(
                 logging.DEBUG if isinstance(error, ConnectionBroken) else logging.WARNING,
                 "dropped a connection: %r",
@@ -277,7 +277,7 @@ class Endpoint:
         for link in links:
             link.stop_listening()
         notice = DeathNotice(ProcessExited(), StartedCallsSnapshot.read(self.started_calls.memory))
-        # Each link gives up after the flush timeout unless its peer is reading; this bounds a slow one.
+        # A link keeps flushing for as long as its peer reads, so a slow peer needs this overall bound.
         with trio.move_on_after(self.limits.restart_timeout, shield=True):
             async with open_nursery() as nursery:
                 for link in links:
@@ -299,8 +299,8 @@ async def open_endpoint(
 ) -> AsyncIterator[Endpoint]:
     """Listen for other processes that hold `token`. Links keep working while the block is cancelled.
 
-    `started_calls` is memory that is shared with `witness`, in which calls are noted as they start.
-    With `tls`, it neither accepts nor makes a connection in plain text.
+    `witness` is the process that reports this one's death, and `started_calls` is memory that is shared with
+    it. With `tls`, the endpoint neither accepts nor makes a connection in plain text.
     """
     if not token:
         raise ValueError("the token must not be empty")

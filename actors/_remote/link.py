@@ -1,4 +1,4 @@
-"""A link: the conversation between two processes, over whichever connection is up."""
+"""A link carries the calls between two processes. It outlives any one connection between them."""
 
 import logging
 import math
@@ -38,7 +38,7 @@ GAVE_UP = "it gave up on this process, which was out of reach for too long"
 
 _NOTICE = ValueCodec(DeathNotice, "goodbye")
 _WORTH_A_FRAME = 32
-"""With this many messages the peer can get to work, while we make more."""
+"""Send a frame as soon as it has this many messages, so that the peer can work while we make more."""
 
 
 class Link:
@@ -96,7 +96,7 @@ class Link:
         self._incoming.link_name = f"{self.peer.id}/{peer_session}"
 
     async def carry(self, websocket: WebSocket, *, we_dialled: bool) -> None:
-        """Make `websocket` the link's connection, until it breaks or a better one comes."""
+        """Use `websocket` as the link's connection, until it breaks or another replaces it."""
         if self.closed:
             return
         if self.websocket is not None:
@@ -107,7 +107,8 @@ class Link:
             self.websocket.scope.cancel()
         websocket.scope.deadline = math.inf
         self.websocket, self.we_dialled = websocket, we_dialled
-        self._wake_writer()  # The last connection's, which must not pass for this one's.
+        # Let the previous connection's writer exit, so that it is not taken for the new one.
+        self._wake_writer()
         self._session.rewind(may_share=websocket.is_local and self._endpoint.limits.shared_memory)
         self.outgoing.set_connected(True)
         self.changes.notify()
@@ -189,7 +190,7 @@ class Link:
             raise ProtocolError(f"unknown kind of message {kind!r}")
 
     def _flush(self) -> None:
-        """Send a frame in this very turn, if the socket takes it. The writer does the rest."""
+        """Write a frame right now, if the socket takes it. The writer task sends whatever is left."""
         self._flush_is_due = False
         if self.websocket is not None:
             frames = self.websocket.frames
@@ -199,7 +200,7 @@ class Link:
                 self._wake_writer()
 
     def _flush_soon(self) -> None:
-        """Send once the others who are running in this turn have added their messages."""
+        """Send after the other tasks of this scheduler round have added their messages."""
         host_loop = self._endpoint.host_loop
         if host_loop is None:
             self._wake_writer()
@@ -215,7 +216,7 @@ class Link:
             self.changes.notify()
 
     async def _write(self, websocket: WebSocket) -> None:
-        """The only task that waits to send, because a cancelled send would corrupt the stream."""
+        """The writer task. No other task waits to send, because a cancelled send would corrupt the stream."""
         frames = websocket.frames
         while self.websocket is websocket:
             if not frames.unsent and self._session.has_frame:
@@ -224,7 +225,7 @@ class Link:
                 try:
                     await frames.drain()
                 except (trio.BrokenResourceError, trio.ClosedResourceError):
-                    return  # The reader may still have the peer's last words to deliver.
+                    return  # The reader may still have messages from the peer to deliver.
             elif self._session.has_frame:
                 await trio.lowlevel.checkpoint()
             else:

@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
 
 Reachability: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
-"""How far the latest dial got. A mute peer accepted the connection and said nothing, as a stalled
-process does; a refused dial found its host up and the process not there."""
+"""How far the latest dial got. "mute": the peer accepted the connection and said nothing, as a stalled
+process does. "refused": its machine is up, and the process is not there."""
 
 
 class Reconnector:
+    """Redials a link, sends its heartbeats, and asks the peer's death reporters while it is down."""
+
     def __init__(self, endpoint: "Endpoint", link: Link) -> None:
         self.link = link
         self._endpoint = endpoint
@@ -50,7 +52,7 @@ class Reconnector:
             link.close(ENDPOINT_CLOSED)
 
     async def _keep_time(self) -> None:
-        # Time is counted in ticks, so that a pause of our own is not held against the peer.
+        # Count ticks instead of reading the clock, so that a pause of this process is not blamed on the peer.
         link = self.link
         seconds_silent = 0.0
         while True:
@@ -59,7 +61,7 @@ class Reconnector:
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
             websocket = link.websocket
-            # A connection that is made again and again, and then carries nothing, is as good as none.
+            # A connection that keeps being made but never carries anything counts as down.
             silent = websocket is None or not websocket.frames.heard
             if silent and self._seconds_down >= limits.unreachable_timeout:
                 link.close(
@@ -83,7 +85,7 @@ class Reconnector:
                 await link.changes.wait_until(lambda: link.websocket is not None)
         while True:
             if link.peer_session is not None and not link.we_dialled:
-                # The end that dialled before goes first: it is known to have a route.
+                # Let the end that dialled last time go first, since it is known to be able to reach us.
                 await link.changes.wait_until(lambda: link.websocket is None)
                 self._raise_suspicion()
                 delay = max(delay, 0.1)
@@ -147,15 +149,15 @@ class Reconnector:
 
     async def _ask(self, address: Address) -> None:
         link = self.link
-        witness = self._endpoint.service(DeathReporter, Service(address, DEATH_REPORTER_SERVICE))
+        reporter = self._endpoint.service(DeathReporter, Service(address, DEATH_REPORTER_SERVICE))
         while True:
             try:
-                status = await witness.process_status(link.peer, link.outgoing.abandoned())
+                status = await reporter.process_status(link.peer, link.outgoing.abandoned())
             except ActorError:
                 await trio.sleep(self._endpoint.limits.heartbeat_interval)
                 continue
             if isinstance(status, DeathNotice):
                 link.close(status)
             elif status == "stalled":
-                # Slow is not unreachable: its callers decide how long to wait.
+                # A stalled process is slow, not unreachable. Its callers decide how long to wait.
                 self._seconds_down = 0

@@ -1,4 +1,4 @@
-"""Keepers: actors that answer for other actors' records."""
+"""Registries: actors that tell other processes where an actor is, and that stop or kill it for them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ REGISTRY_SERVICE = "registry"
 
 
 class ActorRegistry(Actor, concurrency=1_000_000, grace=0):
-    """Subclasses implement `find_record`. Most calls here are long waits, hence the concurrency."""
+    """Subclasses implement `find_record`. The concurrency is high because most calls are long waits."""
 
     def find_record(self, id: str) -> ActorRecord | None:
         raise NotImplementedError
@@ -54,7 +54,7 @@ class ActorRegistry(Actor, concurrency=1_000_000, grace=0):
 
 
 class Registry(ActorRegistry):
-    """Every endpoint has one, for the actors that its own process supervises."""
+    """The registry that every endpoint has, for the actors that its own process supervises."""
 
     def __init__(self, endpoint: "Endpoint") -> None:
         self._endpoint = endpoint
@@ -87,7 +87,7 @@ class Registry(ActorRegistry):
 
 @contextmanager
 def unwrap_actor_errors() -> Iterator[None]:
-    """Around calls to our own services, whose errors such as `NameTaken` are meant for the caller."""
+    """Around calls to our own services, raise an error such as `NameTaken` without its `RemoteError`."""
     try:
         yield
     except RemoteError as error:

@@ -36,7 +36,7 @@ def describe_remote_target(
     home: Service,
     hint: Location | None = None,
 ) -> Description:
-    """The description of a target whose scope is an endpoint."""
+    """Describe a target that is reached through an endpoint, for a ref that is sent through `scope`."""
     endpoint = cast("Endpoint", target.scope)
     if scope is not endpoint.actor_host and cast("Endpoint", scope).token != endpoint.token:
         raise EncodingError(f"the ref to {target.label} belongs to another cluster")
@@ -45,18 +45,18 @@ def describe_remote_target(
 
 
 class RemoteRoute(Route):
-    """An actor whose record is with the `ActorRegistry` at `home`."""
+    """The route to an actor whose record is kept by the `ActorRegistry` at `home`."""
 
     def __init__(self, endpoint: "Endpoint", id: str, label: str, home: Service) -> None:
         super().__init__(endpoint, id, label)
         self.hint: Location | None = None
-        """Where the sender of this ref last saw it, which saves asking, and works with the keeper down."""
+        """Where the ref's sender last saw the actor. It saves a lookup, and works with the registry down."""
         self._endpoint = endpoint
         self._home = home
         self._registry = endpoint.service(ActorRegistry, home)
 
     async def choose(self, attempts: CallAttempts) -> CallChannel:
-        # A call to a stale hint is sent on, but a tell would be lost.
+        # If the hint is stale, a call is retried, but a tell would be lost. So tells do not use it.
         if self.hint is not None and self.location is None and not attempts.one_way:
             hint, self.hint = self.hint, None
             return self.move_to(hint)
@@ -82,7 +82,7 @@ class RemoteRoute(Route):
         return await self._ask(self._registry.locate, after)
 
     async def wait_dead(self, incarnation: int | None) -> Cause:
-        # By number, or a wait that is repeated after a break would be for whichever had started since.
+        # Fix the number first. Otherwise a wait that is retried could wait for a later incarnation.
         found = await self._ask(self._registry.latest_incarnation) if incarnation is None else incarnation
         cause = await self._ask(self._registry.wait_dead, found) if isinstance(found, int) else found
         self.forget_location()
@@ -99,7 +99,7 @@ class RemoteRoute(Route):
         return cause
 
     async def flush(self) -> None:
-        """Let our tells arrive, before a stop that takes another road can overtake them."""
+        """Wait for our tells to arrive. A stop goes through the registry, and could overtake them."""
         channel = self.ready()
         if channel is not None and channel.busy:
             barrier = channel.send(CALL_REQUEST, _BARRIER, (), b"")
@@ -114,7 +114,7 @@ class RemoteRoute(Route):
         return describe_remote_target(self, "actor", class_name, scope, self._home, hint)
 
     def _was_only_cut_off(self) -> bool:
-        """If so it is worth dialling again, as its keeper may be down, and its witness tells of a death."""
+        """Whether the link broke with no news of a death. Redialling then works without the registry."""
         address, channel = self.location and self.location.address, self._channel
         return bool(
             address and address.witness and channel and isinstance(channel.outgoing.close_reason, str)
@@ -128,15 +128,15 @@ class RemoteRoute(Route):
             except ActorUnreachable as error:
                 raise ActorUnreachable(self.label, False, f"cannot ask where it is: {error.reason}") from None
             except ActorDied as error:
-                # A keeper named by its process held the actor's supervisor, and has taken it along.
+                # If `home` names one process, that process supervised the actor, which died with it.
                 if self._home.address.id is not None:
                     return error.cause
 
 
 class ServiceTarget(CallTarget):
-    """Whichever incarnation is published under a name, waiting a bounded time for there to be one."""
+    """The actor that is published under a name. A call waits a bounded time for one to be there."""
 
-    is_metered = False  # Services are the runtime's, and their labels come and go with processes.
+    is_metered = False  # Services are internal, and their labels change with each process.
 
     def __init__(self, endpoint: "Endpoint", service: Service, window: int) -> None:
         label = f"the {service.name} at {service.address.url}"

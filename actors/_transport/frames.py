@@ -1,7 +1,7 @@
-"""The frames of a WebSocket that has been upgraded, on the sans-I/O core of `websockets`.
+"""Reading and writing WebSocket frames after the upgrade, with the sans-I/O core of `websockets`.
 
-trio-websocket spends several scheduler turns on each message, which would be most of a call's time. Here
-a message is handed on in the turn that reads it, and on a plain socket can be written by whoever has it.
+trio-websocket takes several scheduler turns for each message, which would be most of a call's time. Here a
+message is delivered in the turn that reads it, and on a plain socket any task can write one at once.
 """
 
 import os
@@ -21,11 +21,11 @@ _BINARY, _CONT, _TEXT = Opcode.BINARY, Opcode.CONT, Opcode.TEXT
 
 
 class ConnectionBroken(Exception):
-    """The connection is over, or never began."""
+    """The connection has ended, or could not be set up."""
 
 
 class HostLoop(Protocol):
-    """The part of an asyncio loop that links use when Trio is its guest, to save waking Trio."""
+    """The asyncio loop on which Trio runs as a guest. Links use it directly, to save waking Trio."""
 
     def add_reader(self, fd: int, callback: Callable[[], Any], /) -> None: ...
 
@@ -35,7 +35,7 @@ class HostLoop(Protocol):
 
 
 class _Scratch(threading.local):
-    """Allocating this for each read would cost more than the read."""
+    """One read buffer for each thread. Allocating a buffer for each read would cost more than the read."""
 
     def __init__(self) -> None:
         self.buffers = [memoryview(bytearray(_READ_BYTES))]
@@ -49,10 +49,10 @@ class Frames:
         self.heard = False
         """Set whenever bytes arrive, even in the middle of a message."""
         self.messages: deque[bytes | bytearray] = deque()
-        """Those that have arrived and not been taken."""
+        """Whole messages that have arrived and have not been taken yet."""
         self.unsent = b""
         self.fd = stream.socket.fileno() if isinstance(stream, trio.SocketStream) else None
-        """None under TLS, and in memory."""
+        """The socket's descriptor, for direct reads and writes. None under TLS and in memory."""
         self._stream = stream
         side = websockets.protocol.CLIENT if we_dialled else websockets.protocol.SERVER
         self._core = websockets.protocol.Protocol(side, max_size=MAX_FRAME_SIZE)
@@ -62,7 +62,7 @@ class Frames:
         self._draining = False
 
     def feed(self, data: bytes | bytearray | memoryview) -> None:
-        """Empty `data` is the end of the stream."""
+        """Parse bytes that have arrived. Empty `data` means the end of the stream."""
         self.heard = True
         core = self._core
         core.receive_data(data)  # type: ignore[arg-type]
@@ -80,7 +80,7 @@ class Frames:
         self._over = not data or core.state is not websockets.protocol.OPEN
         if core.writes:
             replies = core.data_to_send()
-            # Pings may go unanswered, which bounds this if the peer never reads.
+            # Skip replies to pings once the buffer is full, so that it stays bounded if the peer never reads.
             if len(self.unsent) < _READ_BYTES:
                 self.unsent = b"".join((self.unsent, *replies))
 
@@ -106,14 +106,14 @@ class Frames:
         self.unsent += data
 
     async def drain(self) -> None:
-        """For one task at a time. Nothing can be sent after it has failed or been cancelled."""
+        """Send what is buffered. Only one task may call this, and interrupting it breaks the stream."""
         while self.unsent:
             data, self.unsent, self._draining = self.unsent, b"", True
             await self._stream.send_all(data)
         self._draining = False
 
     async def pump(self, deliver: Callable[[], None], host_loop: HostLoop | None) -> None:
-        """Call `deliver` whenever there may be `messages`, until the connection is `ConnectionBroken`."""
+        """Call `deliver` whenever there may be `messages`, until this raises `ConnectionBroken`."""
         deliver()
         self.check_open()
         if self.fd is not None and host_loop is not None:

@@ -27,20 +27,24 @@ _SIZE = 32
 
 @dataclass(frozen=True)
 class Hello:
+    """The client's half of the handshake."""
+
     sender: Address
     recipient: str | None = None
     """The id of the process that is wanted, or None just to ask who is there."""
     session: int = 0
-    """Rises with each link that the sender makes."""
+    """The number of the sender's link. It rises with each link that the sender makes."""
     resumes: int | None = None
     """The recipient's session, if this link has been connected before."""
 
 
 @dataclass(frozen=True)
 class Welcome:
+    """The server's half of the handshake."""
+
     sender: Address
     session: int | None
-    """None if there is no link to be had: the wrong process, or one that has given that link up."""
+    """The number of the server's link. None if it is the wrong process, or has given up on that link."""
 
 
 _HELLO = ValueCodec(Hello, "hello")
@@ -63,7 +67,7 @@ async def client_handshake(websocket: WebSocket, token: str, url: str, hello: He
 
 
 class ServerHandshake:
-    """The server's side: `receive`, then `answer`."""
+    """The server's side of the handshake. Call `receive`, and then `answer`."""
 
     def __init__(self, websocket: WebSocket, token: str) -> None:
         self._websocket = websocket

@@ -9,7 +9,7 @@ WireMessage: TypeAlias = Sequence[Any]
 CALL_REQUEST = 0
 TELL_REQUEST = 1
 STREAM_REQUEST = 2
-# Caller to callee: no fields; and how many more items may be sent.
+# Caller to callee. CANCEL has no fields, and CREDIT has the number of further items that may be sent.
 CANCEL = 3
 CREDIT = 4
 # Callee to caller: load, payload. Each request gets exactly one of the last three.
@@ -17,13 +17,14 @@ ITEM = 5
 RESULT = 6
 RAISED = 7
 FAILED = 8
-# A large message in transit, by transfer id: a piece of its payload; the rest of it; never mind.
+# Parts of a large message, by transfer id. CHUNK has a piece of the payload, CHUNKS_END has the message's
+# other fields, and CHUNKS_DROPPED withdraws the message.
 CHUNK = 9
 CHUNKS_END = 10
 CHUNKS_DROPPED = 11
-# The sender is closing for good: payload, its death notice.
+# The sender is closing for good. The payload is its death notice.
 GOODBYE = 12
-# Shared memory for the sender's chunks: its pid, descriptor and nonce; and whether it could be opened.
+# RING_OFFER has the pid, descriptor and nonce of shared memory, and RING_ANSWER says whether it opened.
 RING_OFFER = 13
 RING_ANSWER = 14
 
@@ -36,10 +37,10 @@ class ProtocolError(Exception):
 
 
 class Carrier(Protocol):
-    """Takes messages to the other process, in order within each lane."""
+    """Takes messages to the other process. Messages with the same `lane` key keep their order."""
 
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
-        """A message in a lane ends with its payload; one without overtakes large payloads."""
+        """Queue a message. If it has a lane, its last field is a payload. If not, it may overtake others."""
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
-        """Take back a request that is still waiting to go; say whether it was."""
+        """Take back a request that has not been sent yet, and return whether there was one."""

@@ -1,4 +1,4 @@
-"""The byte streams under the links."""
+"""The byte streams on which links run: TCP, or the in-memory network in tests."""
 
 import socket
 from typing import Protocol
@@ -31,14 +31,14 @@ class TcpNetwork:
 
 
 def listening_socket(host: str, port: int) -> socket.socket:
-    """A listening TCP socket."""
+    """Open a TCP socket that listens at `host` and `port`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=4096)
 
 
 def format_url(scheme: str, host: str, port: int) -> str:
     if host in ("0.0.0.0", "::"):
-        # Finding our own address must not contact anyone, so others have to resolve our name.
+        # We cannot find our own IP address without contacting another machine, so give out our name.
         host = socket.gethostname()
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 

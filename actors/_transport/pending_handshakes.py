@@ -1,4 +1,4 @@
-"""The connections that have yet to prove the token. There is room for only so many."""
+"""A limit on how many incoming connections may be waiting to prove that they hold the token."""
 
 import trio
 
@@ -9,7 +9,7 @@ _FAIR_CHANCE_SECONDS = 0.5
 
 
 class PendingHandshakes:
-    """When it is full the oldest makes way, so that idle strangers cannot keep a real peer out."""
+    """When it is full, the oldest is dropped, so that idle connections cannot keep a real peer out."""
 
     def __init__(self) -> None:
         self._arrivals: dict[trio.CancelScope, float] = {}
@@ -27,7 +27,7 @@ class PendingHandshakes:
             self.leave(oldest)
 
     def enter(self) -> trio.CancelScope:
-        """A scope that is cancelled if its connection has to make way before it calls `leave`."""
+        """Add a connection. The scope that this returns is cancelled if the connection is dropped."""
         self._arrivals[place := trio.CancelScope()] = trio.current_time()
         return place
 

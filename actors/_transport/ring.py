@@ -1,7 +1,7 @@
-"""Memory shared with a process on the same machine, through which large payloads pass in pieces.
+"""A ring buffer in shared memory, through which large payloads pass to a process on the same machine.
 
-The reader copies each piece out before it acknowledges the frame that names it, so nothing that a user
-holds is ever in here. The memory has no name: the kernel frees it once both ends have let go, or died.
+The reader copies each piece out before it acknowledges the frame that names it, so a user's value never
+points into the ring. The memory has no name, and the kernel frees it once both ends have closed it or died.
 """
 
 import contextlib
@@ -29,17 +29,17 @@ class RingWriter:
         self._memory = mmap.mmap(fd, 0)
         self._memory[:_NONCE_BYTES] = nonce = os.urandom(_NONCE_BYTES)
         self.offer = [os.getpid(), fd, nonce]
-        """What `RingReader.open` takes."""
+        """The arguments for `RingReader.open` in the other process."""
         self.accepted = False
         self.written = 0
         self._freed = 0
         self._origin = 0
-        """The count of bytes written that corresponds to the start of the memory."""
+        """The value that `written` had when writing last began at the start of the memory."""
         self._has_pages = False
 
     @classmethod
     def create(cls) -> Self | None:
-        """None where there is no such thing, or this process has enough of them."""
+        """Make a ring. Return None if the system has no memfd, or if this process has too many rings."""
         # Conda's Pythons are built against a C library too old to give them `os.memfd_create`.
         memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
         if memfd_create is None or len(_rings) >= _MAX_RINGS:
@@ -102,7 +102,7 @@ class RingReader:
 
     @classmethod
     def open(cls, pid: int, fd: int, nonce: bytes) -> Self | None:
-        """None if the writer is on another machine, in another container, or another user's."""
+        """Map a writer's ring. Return None if the writer is on another machine, container or account."""
         path = f"/proc/{pid:d}/fd/{fd:d}"
         with contextlib.suppress(OSError, ValueError):
             if os.readlink(path).startswith(f"/memfd:{_NAME} "):
@@ -112,7 +112,7 @@ class RingReader:
         return None
 
     def view(self, start: int, length: int) -> memoryview:
-        """To be released before `close`."""
+        """A view of one piece. Release it before calling `close`."""
         return memoryview(self._memory)[start : start + length]
 
     def close(self) -> None:

@@ -17,14 +17,16 @@ from actors._values.packing import unpack_tree
 
 MAX_FRAME_SIZE = 5 * CHUNK_SIZE
 _ACKNOWLEDGE_AFTER_BYTES = 1024**2
-# Whatever is queued in sockets stands between a cancellation and its handler, so keep it short.
+# A cancellation waits behind whatever is queued in the sockets, so keep that amount small.
 _MAX_UNACKNOWLEDGED_BYTES = 4 * 1024**2
 
 
 class LinkSession:
+    """One end's state of delivery. It outlives connections, and its `Link` moves the frames."""
+
     def __init__(self) -> None:
         self.acknowledged = 0
-        """The last of our frames that the peer has."""
+        """The number of the last frame of ours that the peer has received."""
         self.ready: deque[bytes] = deque()
         """The messages for the next frame, packed."""
         # A packer's buffer grows as needed, and each link has one.
@@ -35,7 +37,7 @@ class LinkSession:
         self._lanes = self._outgoing_transfers.lanes
         self._incoming_transfers = IncomingTransfers(self._emit)
         self._unacknowledged: deque[tuple[bytes, int]] = deque()
-        """Each with how much had been written to the ring when it left."""
+        """The frames that may need resending, each with the ring's `written` count when it was sent."""
         self._unacknowledged_bytes = 0
         self._to_resend: deque[bytes] = deque()
         self._received = 0
@@ -70,7 +72,7 @@ class LinkSession:
         self._outgoing_transfers.note_heartbeat()
 
     def rewind(self, *, may_share: bool = False) -> None:
-        """A new connection has replaced the last. With `may_share`, it stays within this machine."""
+        """Resend unacknowledged frames on a new connection. `may_share` allows it to use shared memory."""
         self._to_resend = deque(frame for frame, _ in self._unacknowledged)
         self._heartbeat_due = True
         self._outgoing_transfers.may_share = may_share
@@ -91,13 +93,13 @@ class LinkSession:
         self._bytes_to_acknowledge = self._incoming_transfers.shared_bytes = 0
         if parts:
             ring = self._outgoing_transfers.ring
-            # While messages are left over, some of them may name pieces of the ring.
+            # If messages are still waiting, they may refer to the ring, so this frame must free none of it.
             self._unacknowledged.append((frame, ring.written if ring and not self.ready else 0))
             self._unacknowledged_bytes += len(frame)
         return frame
 
     def receive(self, frame: bytes | bytearray, max_size: int) -> list[list[Any]]:
-        """The messages that this frame completes, each at most `max_size`; none if it is a repeat."""
+        """Take in a frame, and return the whole messages that it delivers. A repeated frame gives none."""
         number, acknowledged, messages = unpack_tree(frame)
         if acknowledged > self.acknowledged + len(self._unacknowledged) or number > self._received + 1:
             raise ProtocolError("a frame is out of sequence")

@@ -1,4 +1,4 @@
-"""Proof that a call never started, which outlives the process that would have run it."""
+"""A table of which calls have started. After a process dies, it proves which calls never ran there."""
 
 import hashlib
 from collections import OrderedDict
@@ -12,15 +12,15 @@ STARTED_CALLS_BYTES = 8 * (1 + 2 * _SLOTS)
 
 
 def started_calls_key(link: str, actor_id: str) -> int:
-    """Both ends of a link derive the same non-zero key for the calls to one actor."""
+    """The non-zero key for one link's calls to one actor. Both ends of the link compute the same one."""
     return int.from_bytes(hashlib.blake2b(f"{link}/{actor_id}".encode(), digest_size=7).digest()) + 1
 
 
 class StartedCalls:
-    """For each caller and actor, the highest call id that has started.
+    """For each link and actor, the highest call id that has started.
 
-    The table is an overflow flag followed by pairs of key and id. Given memory that is shared with
-    a witness, it can be read after this process has died.
+    The table is an overflow flag followed by pairs of key and id. A worker keeps it in memory that it shares
+    with its node agent, which reads it after the worker has died.
     """
 
     def __init__(self, memory: memoryview | None = None) -> None:
@@ -45,9 +45,10 @@ class StartedCalls:
         else:
             words[0] = 1
             _, slot = self._slots.popitem(last=False)
-            # We may be killed between any two of these writes, and no state may prove too much.
+            # The process may be killed between any two writes. Clear the key first, so that the table never
+            # claims that a started call did not start.
             words[slot - 1] = 0
-            # This key's own earlier mark may be among those forgotten.
+            # This key may itself have been evicted earlier, so assume that every call so far has started.
             words[slot] = newest_received
         words[slot - 1] = started_calls_key(link, actor_id)
         self._slots[link, actor_id] = slot
@@ -56,7 +57,7 @@ class StartedCalls:
 
 @dataclass(frozen=True)
 class StartedCallsSnapshot:
-    """A reading of `StartedCalls`. By default it proves nothing."""
+    """A copy of a `StartedCalls` table. Unless it is `complete`, a missing key proves nothing."""
 
     highest: dict[int, int]
     complete: bool = False
@@ -74,7 +75,7 @@ class StartedCallsSnapshot:
 
 @dataclass(frozen=True)
 class DeathNotice:
-    """A process is dead. Without `started`, every call that was sent to it may have run."""
+    """The news that a process is dead. If `started` is None, any call that was sent to it may have run."""
 
     cause: Cause
     started: StartedCallsSnapshot | None = None

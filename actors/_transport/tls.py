@@ -1,8 +1,8 @@
 """TLS from certificate files.
 
-Whoever dials checks the listener's certificate against the CA, but not its names: addresses are often
-bare IPs that nobody knew when the certificate was made. What rules out another holder of a certificate
-from the same CA is the token, whose proofs cover the certificate that the dialler was shown.
+The dialling end checks the listener's certificate against the CA, but does not check its host names, because
+addresses are often bare IPs that were unknown when the certificate was made. Another holder of a certificate
+from the same CA still cannot pose as the listener: the token's proofs cover the certificate that was shown.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class _Loaded:
 class Tls:
     """A process's certificate, and the CA that it trusts. Files that change are read again.
 
-    With no `cert` and `key` it makes up a certificate, whose fingerprint becomes part of its address.
+    Without `cert` and `key`, it generates a certificate, whose fingerprint becomes part of its address.
     """
 
     def __init__(self, ca: str, cert: str | None = None, key: str | None = None) -> None:
@@ -48,12 +48,12 @@ class Tls:
         self._loaded = self._load()
 
     def secure_url(self, url: str) -> str:
-        """The address of a listener at the plain `url`, once it uses this."""
+        """Turn the plain `url` of our own listener into its address under TLS."""
         url = url.replace("ws://", "wss://", 1)
         return url if self._pair else f"{url}/{self._loaded.fingerprint.hex()}"
 
     def server_context(self) -> ssl.SSLContext:
-        """For an HTTPS server. It shows each new connection the latest certificate."""
+        """A context for an HTTPS server, which shows the latest certificate to each new connection."""
 
         def use_latest(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
             connection.context = self._latest().server
@@ -63,11 +63,11 @@ class Tls:
         return context
 
     def key_and_chain(self) -> tuple[bytes, bytes]:
-        """The latest, as PEM, for a server that takes no context."""
+        """The latest key and certificate chain as PEM, for a server that does not take an `SSLContext`."""
         return self._latest().key_and_chain
 
     async def accept(self, stream: trio.abc.Stream) -> tuple[trio.abc.Stream, bytes]:
-        """The encrypted stream, and the fingerprint of our certificate. Raises ConnectionError."""
+        """Return the encrypted stream and our certificate's fingerprint. Raises ConnectionError."""
         loaded = self._latest()
         secured = trio.SSLStream(stream, loaded.server, server_side=True, https_compatible=True)
         try:
@@ -77,7 +77,7 @@ class Tls:
         return secured, loaded.fingerprint
 
     async def dial(self, stream: trio.abc.Stream, url: str) -> tuple[trio.abc.Stream, bytes]:
-        """The same, with the peer's fingerprint. Raises Unauthorized or ConnectionError."""
+        """Return the encrypted stream and the peer's fingerprint. Raises Unauthorized or ConnectionError."""
         pinned = urlsplit(url).path.strip("/")
         context = _new_client_context(ssl.CERT_NONE) if pinned else self._latest().client
         secured = trio.SSLStream(stream, context, https_compatible=True)
@@ -100,7 +100,7 @@ class Tls:
             try:
                 self._loaded = self._load()
             except TlsError as error:
-                # As when a certificate has been replaced and its key not yet.
+                # This happens when a certificate has been replaced and its key has not been yet.
                 logger.warning("keeping the TLS files as they were last read: %s", error)
         return self._loaded
 
@@ -134,7 +134,7 @@ class Tls:
 
 
 def check_scheme(url: str, tls: Tls | None) -> None:
-    """An address never turns TLS on or off: it has to agree with this process."""
+    """Refuse a `url` whose scheme disagrees with this process. An address never turns TLS on or off."""
     if tls is None and url.startswith("wss://"):
         raise Unauthorized(f"{url} uses TLS, and this process has no CA file to check it with")
     if tls is not None and url.startswith("ws://"):
@@ -197,7 +197,7 @@ def _in_words(error: OSError) -> str:
 
 
 def _try_handshake(client: ssl.SSLContext, server: ssl.SSLContext) -> bytes:
-    """Shake hands in memory, to learn now what every peer would say. Returns the server's fingerprint."""
+    """Do a handshake in memory, to find bad files before a peer does. Returns the server's fingerprint."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     dialler = client.wrap_bio(down, up)
     listener = server.wrap_bio(up, down, server_side=True)

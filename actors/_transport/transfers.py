@@ -1,4 +1,4 @@
-"""Large messages, taken apart into chunks and put together again, so that they hold up no others."""
+"""Splitting large messages into chunks and reassembling them, so that they do not delay small ones."""
 
 import io
 import itertools
@@ -33,17 +33,17 @@ def is_large(payload: bytes) -> bool:
 
 @dataclass(slots=True)
 class _Lane:
-    """A large message, and the messages that must not overtake it."""
+    """A large message, and the later messages that must not overtake it."""
 
     messages: deque[WireMessage] = field(default_factory=deque)
     transfer: int = 0
-    """Zero until the first message's first chunk has gone."""
+    """The first message's transfer id. It is zero until its first chunk has been sent."""
     part: int = 0
     offset: int = 0
 
 
 class OutgoingTransfers:
-    """`emit` takes the small messages that this makes."""
+    """Splits large messages into small chunk messages, which it passes to `emit`."""
 
     def __init__(self, emit: Callable[[WireMessage], None]) -> None:
         self.lanes: dict[Hashable, _Lane] = {}
@@ -90,11 +90,11 @@ class OutgoingTransfers:
             self.ring.give_back_pages()
 
     def emit_chunks(self) -> None:
-        """One frame's worth, of one message."""
-        # Not in `put`, as a link's first message is put before anyone knows where its connection leads.
+        """Emit one frame's worth of chunks from one message. The lanes take turns."""
+        # The offer waits until now because `put` may run before it is known whether the peer is local.
         if self.may_share and not self._offered:
             self._offer_ring()
-        # Only the oldest few lanes take part, which bounds what the peer holds half-received.
+        # Only the oldest few lanes take turns, which bounds how many partial messages the peer holds.
         oldest = list(itertools.islice(self.lanes.items(), _MAX_TRANSFERS))
         key, lane = oldest[self._turns % len(oldest)]
         self._turns += 1
@@ -136,11 +136,11 @@ class OutgoingTransfers:
             self._emit((RING_OFFER, *self.ring.offer))
 
     def _move_up(self, key: Hashable, lane: _Lane) -> None:
-        """The lane's first message has gone: release the small ones that were behind it."""
+        """After the lane's first message has gone, release the small ones that waited behind it."""
         lane.transfer = lane.part = lane.offset = 0
         while lane.messages and not is_large(lane.messages[0][-1]):
             self._emit(lane.messages.popleft())
-        # To the back, so that a lane which never empties cannot keep the others out.
+        # Move the lane to the back, so that one which never empties cannot starve the others.
         del self.lanes[key]
         if lane.messages:
             self.lanes[key] = lane
@@ -157,7 +157,7 @@ class _Arrival:
 class IncomingTransfers:
     def __init__(self, emit: Callable[[WireMessage], None]) -> None:
         self.shared_bytes = 0
-        """Read from the ring, and to be acknowledged as if they had come in frames."""
+        """Bytes read from the ring. They count towards the next acknowledgement, as a frame's bytes do."""
         self._emit = emit
         self._arriving: dict[int, _Arrival] = {}
         self._ring: RingReader | None = None

@@ -32,7 +32,7 @@ _TRANSPORT_ERRORS = (
 
 
 class _Upgrade(trio.abc.Stream):
-    """What trio-websocket sees of a stream: all up to the end of the upgrade, and none of the frames."""
+    """The stream as trio-websocket sees it. It gets the bytes of the HTTP upgrade, and none of the frames."""
 
     def __init__(self, stream: trio.abc.Stream, is_secure: bool) -> None:
         self.received = b""
@@ -74,7 +74,7 @@ async def _read_unauthenticated(stream: trio.abc.Stream, so_far: int) -> bytes |
 
 
 class WebSocket:
-    """Its methods are for the handshake. A link then uses its `frames`."""
+    """A connection. The handshake uses its methods, and a link then uses its `frames` directly."""
 
     frames: Frames
 
@@ -82,7 +82,7 @@ class WebSocket:
         self.scope = trio.CancelScope()
         """Cancel it, or give it a deadline, to drop the connection."""
         self.fingerprint = b""
-        """Of the server's certificate, under TLS."""
+        """The fingerprint of the server's certificate, if TLS is on."""
         self.upgraded = False
         self.is_local = _stays_on_this_machine(stream)
         self._stream = stream
@@ -111,7 +111,7 @@ class WebSocket:
             if url is None:
                 await _accept(await trio_websocket.wrap_server_stream(nursery, upgrade))
             else:
-                # A listener cannot know every name that leads to it, so it is called what it calls itself.
+                # Always send "localhost" as the Host, since a listener refuses every other name.
                 await trio_websocket.wrap_client_stream(
                     nursery, cast(trio.SocketStream, upgrade), "localhost", "/"
                 )
@@ -123,7 +123,7 @@ class WebSocket:
 
 
 async def _accept(request: trio_websocket.WebSocketRequest) -> None:
-    # Only browsers send an Origin, and no web page has any business here.
+    # Only browsers send an Origin header, and no web page should connect here.
     if any(name == b"origin" for name, _ in request.headers) or _is_foreign(request._event.host):
         await request.reject(403)
         raise ConnectionBroken("it is a browser")
@@ -141,7 +141,7 @@ def _stays_on_this_machine(stream: trio.abc.Stream) -> bool:
 
 
 def _is_foreign(host_header: str) -> bool:
-    """Whether it is a name that somebody else could have pointed at us."""
+    """Whether the Host is a DNS name, which a web page could have pointed at us by DNS rebinding."""
     try:
         host = urlsplit(f"//{host_header}").hostname or ""
         if host != "localhost":
@@ -155,7 +155,7 @@ def _is_foreign(host_header: str) -> bool:
 async def open_websocket(
     stream: trio.abc.Stream, url: str | None, deadline: float, tls: Tls | None = None
 ) -> AsyncIterator[WebSocket]:
-    """Upgrade `stream`, as the client of `url` or else as the server. The block may lift `deadline`."""
+    """Upgrade `stream`, as the client of `url` or else as the server. Its `scope` has the `deadline`."""
     websocket = WebSocket(stream)
     websocket.scope.deadline = deadline
     try:
@@ -167,7 +167,7 @@ async def open_websocket(
             str(error) if isinstance(error, ConnectionBroken | OSError) else "the connection broke"
         ) from error
     except Exception as error:
-        # Given a strange upgrade, the libraries below raise all sorts.
+        # The libraries raise many kinds of error for a malformed upgrade.
         if not websocket.upgraded and not isinstance(error, Unauthorized):
             raise ConnectionBroken("it does not speak WebSocket") from error
         if isinstance(error, ExceptionGroup) and error.split(_TRANSPORT_ERRORS)[1] is None:

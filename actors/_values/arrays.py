@@ -30,7 +30,7 @@ def _admits(shape: TypeShape, scalar_type: type) -> bool:
 
 
 def split_array(value: Any) -> tuple[Any, list[int], Any]:
-    """The dtype's description, the dimensions, and the items in C order."""
+    """Split an array into its dtype's description, its dimensions, and its bytes in C order."""
     import numpy
 
     array = numpy.asarray(value)

@@ -1,4 +1,4 @@
-"""Classes that travel by name: finding them again, rebuilding records, and users' own conversions."""
+"""Classes that are sent by name: finding them, building their instances, and `register_type`."""
 
 import dataclasses
 import inspect
@@ -28,14 +28,18 @@ class Registration:
 registered_classes: dict[type, Registration] = {}
 registered_names: dict[str, Registration] = {}
 
-# A class defined inside a function cannot be found by name, except by the process that sent it.
+# A class that is defined inside a function cannot be found by name. This lets the process that sent it find
+# it again.
 _sent_classes = weakref.WeakValueDictionary[str, type]()
 
 
 def register_type(cls: type[T], to_wire: Callable[[T], Any], from_wire: Callable[[Any], T]) -> None:
-    """Make instances of exactly `cls` sendable. Both ends must call this.
+    """Teach the codec to send instances of `cls`, but not of its subclasses.
 
-    `to_wire` gives any sendable value for an instance, and `from_wire` turns that value back.
+    `to_wire` turns an instance into any value that can be sent, and `from_wire` turns that value back. Both
+    ends must call this, so put it in a module that both import:
+
+        actors.register_type(IPv4Address, str, IPv4Address)
     """
     if not isinstance(cls, type) or cls in PLAIN_TYPES or cls in (list, dict, tuple, set, frozenset):
         raise TypeError(f"register_type takes a class that is not already built in, not {cls!r}")
@@ -62,7 +66,7 @@ def _name_of(cls: type) -> tuple[str, bool]:
 
 
 def class_named(name: str, expected: type = object) -> type | None:
-    """The class that a message means. Imports nothing."""
+    """Find the class that a message names, without importing anything."""
     expected_name, _ = _name_of(expected)
     if name == expected_name:
         return expected
@@ -73,7 +77,7 @@ def class_named(name: str, expected: type = object) -> type | None:
 
 
 def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
-    """Makes a record whose fields hold exactly the given values, and their defaults otherwise."""
+    """Return a function that builds a record from its fields' values, with defaults for missing ones."""
     cls = shape.cls
     if issubclass(cls, tuple):
         return lambda values: _build_named_tuple(cls, values)
@@ -83,7 +87,7 @@ def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
     can_construct = _takes_own_fields(cls, list(keywords.values()))
 
     def build(values: dict[str, Any]) -> Any:
-        # The constructor runs where it can, for the sake of state that is derived but is not a field.
+        # Run the constructor if possible, since it may compute attributes that are not fields.
         if can_construct:
             record = cls(**{keywords[name]: value for name, value in values.items() if name in keywords})
         else:
@@ -103,7 +107,7 @@ def _build_named_tuple(cls: Any, values: dict[str, Any]) -> Any:
 
 
 def _build_model(cls: Any, values: dict[str, Any]) -> Any:
-    """Without validation, because a validator need not accept its own output."""
+    """Build a pydantic model without validating it, because a validator may reject its own output."""
     model = cls.model_construct(**{name: value for name, value in values.items() if name in cls.model_fields})
     for name, value in values.items():
         if getattr(model, name, None) is not value:  # a root model has no room for extra fields
@@ -113,7 +117,7 @@ def _build_model(cls: Any, values: dict[str, Any]) -> Any:
 
 def _takes_own_fields(cls: type, keywords: list[str]) -> bool:
     if attrs.has(cls) and any(attribute.converter for attribute in attrs.fields(cls)):
-        return False  # a converter need not accept its own output
+        return False  # a converter may reject its own output
     try:
         inspect.signature(cls).bind(**dict.fromkeys(keywords))
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Values, and the arguments and results of methods, as bytes."""
+"""Encoding single values, and the arguments and results of methods, as bytes."""
 
 from collections.abc import Sequence
 from inspect import Parameter, Signature
@@ -18,7 +18,7 @@ from actors._values.walk import Hook, at, malformed, plain_types, walk
 
 _MAX_REMEMBERED_CALLS = 64
 
-# Up to this size, data is first tried without msgpack's options, which cost half as much again.
+# Data up to this size is first unpacked without msgpack's options, which make it 50% slower.
 _TINY_BYTES = 128
 
 _Step: TypeAlias = dict[object, "_Step"]
@@ -31,7 +31,7 @@ class WrongArguments(EncodingError, TypeError):
 
 
 class _Slot:
-    """The hooks for one annotation, and the way in to them."""
+    """The functions that write and read the values of one annotation."""
 
     __slots__ = ("label", "plain", "read", "write")
 
@@ -66,10 +66,10 @@ class _Slot:
 
 
 def _plain_calls(signature: Signature, slots: dict[str, _Slot]) -> _Step:
-    """Recognises positional calls that need no converting, at one lookup for each argument.
+    """Build a state machine that recognizes positional calls whose arguments need no converting.
 
-    A step leads from the type of an argument to the next step. It has the key `_COMPLETE` if the
-    call may end there.
+    Each step maps the type of an argument to the next step. A step has the key `_COMPLETE` if the call may
+    end there.
     """
     step: _Step = {_COMPLETE: _DEAD_END}
     for name, parameter in reversed(list(signature.parameters.items())):
@@ -136,9 +136,9 @@ class _ResultCodec(ValueCodec):
 
 
 class SignatureCodec:
-    """Encodes and decodes the calls of one method, whose `signature` has no `self`.
+    """Encodes and decodes the arguments and result of one method. `signature` must not include `self`.
 
-    With `multipart`, what it encodes may be a `MultipartPayload`, which only a link can carry.
+    With `multipart`, it may return a `MultipartPayload`. That can be sent in a call, but cannot be stored.
     """
 
     def __init__(self, label: str, signature: Signature, *, multipart: bool = False) -> None:
@@ -146,7 +146,7 @@ class SignatureCodec:
         self._label = label
         self.signature = signature
         self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
-        # Binding is slow, and a method is called in few ways, so those that worked are remembered.
+        # `Signature.bind` is slow, so its outcome is cached for each way in which the method is called.
         self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
         self._plain_calls = _plain_calls(signature, self._slots)
 
@@ -229,7 +229,7 @@ class SignatureCodec:
         return values[:count], dict(zip(kwargs, values[count:], strict=True))
 
     def _plan(self, count: int, kwargs: dict[str, Any]) -> list[tuple[str, _Slot]]:
-        """The path and the slot of each argument of such a call, the positional ones first."""
+        """Return the path and slot of each argument, for `count` positional ones and then `kwargs`."""
         try:
             bound = self.signature.bind(*range(count), **{name: name for name in kwargs})
         except TypeError as error:

@@ -1,4 +1,4 @@
-"""Trees of plain values back to values, checked against their annotations on the way."""
+"""Turning trees of plain data back into values, and checking them against their annotations."""
 
 import struct
 from collections import defaultdict, deque
@@ -153,13 +153,13 @@ def _read_array(tree: list[Any]) -> Any:
 
 
 def _read_instance(shape: TypeShape, tree: Any) -> Any:
-    """A value of any class that `shape` admits, with no regard to the shape's arguments."""
+    """Read a value of any class that `shape` admits. The shape's type arguments are not checked."""
     tag = tag_of(tree)
     if tag is Tag.RECORD:
         return _read_record(tree, shape)
     if tag is Tag.ENUM:
         return _read_enum(tree, shape)
-    # Refused early where possible, so that the members of a union do not each read it all.
+    # Refuse a wrong class before reading, so that each member of a union does not read the whole value.
     cls = type(tree) if tag is None else _CLASSES.get(tag)
     if cls is not None and not shape.admits(cls):
         raise WrongType(shape, _describe(tree))
@@ -170,7 +170,7 @@ def _read_instance(shape: TypeShape, tree: Any) -> Any:
 
 
 def _read_other_container(shape: TypeShape, tree: Any) -> Any:
-    """A named tuple, say, where the annotation is `Sequence[int]`."""
+    """Read a container that is not built in, such as a named tuple for `Sequence[int]`."""
     value = _read_instance(shape, tree)
     writer_for(shape)(value)  # checks the items
     return value

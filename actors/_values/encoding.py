@@ -1,4 +1,4 @@
-"""Values to trees of plain values, checked against their annotations on the way.
+"""Turning values into trees of plain data, and checking them against their annotations.
 
 The tree depends on the value alone: an annotation only decides whether the value is refused.
 """
@@ -72,7 +72,7 @@ def _writer_for_class(cls: Any) -> Hook:
         return partial(_write_array, Tag.ARRAY_SCALAR)
     shape = shape_of_class(cls)
     if cls is list or cls in COLLECTION_TAGS or cls in MAPPING_TAGS or shape.kind == "record":
-        # Not cattrs's cache, which has no limit: a program can make classes without end.
+        # Bypass cattrs's cache, which is unbounded: a program can create any number of classes.
         return _converter.get_unstructure_hook(shape, cache_result=False)
     raise Mismatch(
         f"cannot send a value of type {cls.__qualname__}",
@@ -102,7 +102,7 @@ def _write_ref(ref: RefBase) -> list[Any]:
 
 
 def _write_enum(member: Enum) -> list[Any]:
-    # By name, because a member's value need not be sendable. Flags combine, so they have none.
+    # Send the name, because a member's value may not be sendable. A combination of flags has no name.
     key = member.value if isinstance(member, Flag) else member.name
     return [TAG_MARKERS[Tag.ENUM], name_to_send(type(member)), key]
 

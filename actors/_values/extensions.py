@@ -1,4 +1,4 @@
-"""The standard library's types that msgpack lacks, each as a tag and a few simpler parts."""
+"""The standard library's types that msgpack lacks. Each is sent as a tag and a few simpler values."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Trees of plain values to msgpack and back. docs/values.md describes the format."""
+"""Packing trees of plain data with msgpack, and unpacking them. docs/values.md describes the format."""
 
 import enum
 from collections.abc import Callable
@@ -18,9 +18,9 @@ _TRUSTED_ARRAY_LENGTH = 2048
 
 
 class Tag(enum.IntEnum):
-    """The first item of an array that stands for something other than a list.
+    """A list that starts with a tag stands for a value of another type, such as a tuple or a dataclass.
 
-    Each travels as an empty msgpack extension. They are stored on disk too: never renumber one.
+    A tag is sent as an empty msgpack extension. Tags are also stored on disk, so never renumber one.
     """
 
     KEYWORDS = 1
@@ -59,7 +59,7 @@ class Tag(enum.IntEnum):
 TAG_MARKERS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}
 _TAGS = {tag.value: tag for tag in Tag}
 
-# A packer is taken out while in use, which makes this safe for threads.
+# A packer is removed from this list while it is in use, so threads never share one.
 _idle_packers: list[Any] = []
 
 
@@ -81,7 +81,7 @@ def pack_tree(tree: Any) -> bytes:
 
 
 def set_aside(buffer: bytes, buffers: list[bytes]) -> Any:
-    """What stands for `buffer` in the tree of a `MultipartPayload`."""
+    """Add `buffer` to the buffers of a `MultipartPayload`, and return its placeholder for the tree."""
     buffers.append(buffer)
     return msgpack.ExtType(_BUFFER, (len(buffers) - 1).to_bytes(4))
 
@@ -90,8 +90,8 @@ def unpack_tree(data: bytes | bytearray) -> Any:
     try:
         return _unpack(data, _TRUSTED_ARRAY_LENGTH)
     except ValueError:
-        # msgpack allocates the length that an array claims, at every level of nesting. Skipping
-        # allocates nothing, and fails unless the items are really there.
+        # The data may hold a long array. msgpack allocates whatever length an array claims, at every level of
+        # nesting, so first check that the items are really there. Skipping over them allocates nothing.
         scanner = msgpack.Unpacker(max_buffer_size=len(data) + 1)
         scanner.feed(data)
         scanner.skip()
@@ -111,7 +111,7 @@ def _unpack(data: bytes | bytearray, max_array_length: int) -> Any:
 def _unpack_multipart(unused: dict[int, bytes], code: int, data: bytes) -> bytes | int:
     if code != _BUFFER:
         return _unpack_extension(code, data)
-    # Once each, or a few bytes could ask for any number of copies of a large array.
+    # Each buffer may be used once. Otherwise a few bytes could ask for many copies of a large array.
     buffer = unused.pop(int.from_bytes(data), None)
     if buffer is None:
         raise ValueError("a buffer is missing")

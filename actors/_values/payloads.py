@@ -1,4 +1,4 @@
-"""Payloads whose large buffers travel beside their msgpack, and so are not copied into it and out again."""
+"""Payloads, which are encoded arguments or results, and the limit on their size."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -9,7 +9,7 @@ LARGE_BUFFER_BYTES = 64 * 1024
 
 
 class MultipartPayload(bytes):
-    """Its own bytes refer to `buffers` by position."""
+    """msgpack data whose large buffers are kept apart, to save copying. It refers to them by index."""
 
     buffers: Sequence[bytes]
 

@@ -4,26 +4,26 @@ from typing import Any, Protocol
 
 
 class ActorBase:
-    """The base of actor classes. In an annotation, a subclass stands for a ref to such an actor."""
+    """The base of `Actor`. In an annotation, a subclass stands for a ref to such an actor."""
 
     __slots__ = ()
 
 
 class RefBase:
-    """The base of refs. Its hooks have special names because every plain name may be a message."""
+    """The base of refs. Its methods have dunder names, because any plain name may be an actor's method."""
 
     __slots__ = ()
 
     def __describe__(self, context: "RefContext") -> list[Any]:
-        """Plain lists, strings, numbers and None from which `RefContext.restore` makes this ref again."""
+        """Describe this ref as plain data, from which `RefContext.restore` can rebuild it."""
         raise NotImplementedError
 
     def __as_type__(self, annotation: type) -> "RefBase":
-        """This ref, known to be for an `annotation`. Raises TypeError if it is for something else."""
+        """Return this as a ref to the class `annotation`, or raise TypeError if it is not one."""
         raise NotImplementedError
 
 
 class RefContext(Protocol):
-    """The process, or the network endpoint, through which a value is leaving or arriving."""
+    """The process, or the network endpoint, through which a value that holds refs is sent or received."""
 
     def restore(self, description: list[Any]) -> RefBase: ...

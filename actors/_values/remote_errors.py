@@ -1,4 +1,4 @@
-"""Exceptions as bytes, and back as a `RemoteError` that `except` clauses still match."""
+"""Encoding exceptions, and decoding them as a `RemoteError` that the original's `except` clause catches."""
 
 import dataclasses
 import reprlib
@@ -30,17 +30,17 @@ _MAX_ITEMS = 64  # arguments, attributes, notes or base classes
 _MAX_NAME_LENGTH = 300
 _TRACEBACK_NOTE = "Remote traceback:\n"
 _REPORT = "__remote_report__"
-_ARGS = vars(BaseException)["args"]  # the real ones, whatever a subclass has put in their place
+_ARGS = vars(BaseException)["args"]  # the real arguments, even if a subclass overrides `args`
 
-# These mean something to whatever catches them, and would end the caller's loop or task.
+# These control the flow of whatever catches them, so imitating one would end the caller's loop or task.
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, BaseExceptionGroup)
 
 
 @dataclass(frozen=True, slots=True)
 class _State:
-    """An exception's classes and contents. Each value is encoded alone, so that it can fail alone."""
+    """An exception's classes and contents. Values are encoded separately, so a bad one spoils no other."""
 
-    classes: list[str] = field(default_factory=list)  # the nearest first
+    classes: list[str] = field(default_factory=list)  # in method resolution order
     args: list[bytes] = field(default_factory=list)
     attributes: dict[str, bytes] = field(default_factory=dict)
 
@@ -52,7 +52,7 @@ class _Report:
     traceback: str
     notes: list[str] = field(default_factory=list)
     state: _State = field(default_factory=_State)
-    is_ours: bool = False  # an `ActorError`, which must not be taken for one about this call
+    is_ours: bool = False  # an `ActorError`, which the caller must not take to be about its own call
 
     def __str__(self) -> str:
         return f"{self.type_name}: {self.message}" if self.message else self.type_name
@@ -63,7 +63,7 @@ _values = ValueCodec(Any, "error")
 
 
 def encode_error(error: BaseException, context: RefContext | None) -> bytes:
-    """What a handler raised, or a refusal by the callee's runtime. Never raises, and the size is bounded."""
+    """Encode an exception in a bounded number of bytes. This never raises."""
     try:
         return _reports.encode(_report(lone_member(error), context))
     except BaseException:
@@ -72,7 +72,7 @@ def encode_error(error: BaseException, context: RefContext | None) -> bytes:
 
 
 def decode_error(data: bytes | bytearray, context: RefContext | None) -> RemoteError:
-    """Never raises."""
+    """Decode an exception that a handler raised. This never raises."""
     try:
         report: _Report = _reports.decode(data)
     except EncodingError as unreadable:
@@ -88,13 +88,13 @@ def decode_error(data: bytes | bytearray, context: RefContext | None) -> RemoteE
 
 
 def decode_own_error(data: bytes | bytearray, context: RefContext | None) -> ActorError:
-    """A refusal by the callee's runtime, as itself. Never raises."""
+    """Decode an `ActorError` with which the callee's process refused a call. This never raises."""
     error = decode_error(data, context)
     return error.__cause__ if isinstance(error.__cause__, ActorError) else error
 
 
 def _attempt(action: Callable[[], T], fallback: F) -> T | F:
-    """Runs an exception's own code, which may do anything."""
+    """Return `action()`, or `fallback` if it raises. It is for an exception's own code, which may fail."""
     try:
         return action()
     except BaseException:
@@ -102,7 +102,7 @@ def _attempt(action: Callable[[], T], fallback: F) -> T | F:
 
 
 def _clipped(text: str, limit: int) -> str:
-    """Keeps both ends: a traceback says most in its first and last lines."""
+    """Shorten `text` by cutting out its middle, since a traceback's first and last lines say the most."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
     return printable(text)
@@ -130,10 +130,10 @@ def _report(error: BaseException, context: RefContext | None) -> _Report:
 
 
 def _relayed(report: _Report, error: BaseException, notes: list[str], context: RefContext | None) -> _Report:
-    """The report of an error that came from further on, with what this hop added."""
+    """Update the report of an error that came from another actor, and is now passed on to our caller."""
     state = report.state
-    # What could be restored here is encoded again, since it may have changed or hold refs. The
-    # rest goes on untouched, for a caller that knows more classes than this process does.
+    # Encode again whatever could be restored here, since it may have changed or may hold refs. Pass on the
+    # rest untouched, because the caller may know classes that this process does not.
     restored = error.__cause__ if report.is_ours else error
     if restored is not None and state.classes and class_named(state.classes[0]) in type(restored).__mro__:
         fresh = _state(restored, context)
@@ -177,7 +177,7 @@ def _state(error: BaseException, context: RefContext | None) -> _State:
                     return data
         return None
 
-    # Our errors make their text from their fields, so none of those may go missing.
+    # Our errors build their text from their attributes, so every attribute is needed.
     is_ours = _is_ours(error)
     attributes = {
         name: data
@@ -185,7 +185,7 @@ def _state(error: BaseException, context: RefContext | None) -> _State:
         if (data := encoded(value, needed=is_ours))
     }
     args = _ARGS.__get__(error)[:_MAX_ITEMS]
-    # `Exception` alone adds nothing to a `RemoteError`, unless it is the class itself and so has the state.
+    # Leave out the base class `Exception`, which every `RemoteError` already has.
     bases = [cls for cls in type(error).__mro__[1:] if issubclass(cls, Exception) and cls is not Exception]
     return _State(
         [name_to_send(cls) for cls in (type(error), *bases[:_MAX_ITEMS]) if not issubclass(cls, RemoteError)],
@@ -195,7 +195,7 @@ def _state(error: BaseException, context: RefContext | None) -> _State:
 
 
 def _candidates(value: Any, needed: bool) -> Iterator[Any]:
-    """The value, then ever poorer stand-ins for it."""
+    """Yield the value, and then shorter substitutes to try if it cannot be sent."""
     yield value
     yield from _attempt(lambda: _shortened(value), None) or []
     if needed:
@@ -264,10 +264,10 @@ def _rebuild_own(report: _Report, context: RefContext | None) -> ActorError:
             if issubclass(cls, ActorError):
                 error = _restore(cls, report.state, context, stand_in=True)
                 if name_to_send(cls) != report.state.classes[0]:
-                    error.args = (report.message,)  # the subclass's arguments mean nothing to its base
+                    error.args = (report.message,)  # the subclass's arguments do not fit its base
                 if report.notes:
                     error.__notes__ = list(report.notes)
-                str(error)  # Without a field that its text needs, as from another release, try its base.
+                str(error)  # This raises if a field is missing, and the loop then tries the base class.
                 return error
     return ActorError(report.message)
 
@@ -284,7 +284,7 @@ def _remote_class(cls: type) -> type[RemoteError]:
         "__repr__": lambda error: f"{type(error).__name__}({text(error)!r})",
         # A frozen class would refuse the traceback that `contextlib` and Trio assign.
         "__setattr__": BaseException.__setattr__,
-        # Not the original's properties of the same names, if it has any.
+        # These hide any properties of the same names that the original class has.
         "type_name": "",
         "remote_traceback": "",
     }
@@ -317,17 +317,17 @@ def _restore(cls: type[E], state: _State, context: RefContext | None, *, stand_i
 
 
 def _suits_syntax_error(name: str, value: Any) -> bool:
-    """Printing a traceback takes these fields on trust, and draws a line as long as the offsets say."""
+    """Check a field of a SyntaxError, since `traceback` trusts its type and pads to its offsets."""
     if name in ("lineno", "end_lineno", "offset", "end_offset"):
         return type(value) is int and abs(value) <= _MAX_STATE_BYTES
     return name not in ("msg", "filename", "text") or type(value) is str
 
 
 def _allocate(cls: type[E]) -> E:
-    """An instance on which none of the class's own code has run."""
+    """Create an instance without running any of the class's own code."""
     for base in cls.__mro__:
         if base.__module__ == "builtins":
-            with suppress(TypeError):  # only the base that decides the layout may do it
+            with suppress(TypeError):  # only the base that sets the memory layout can do it
                 error: E = base.__new__(cls)  # type: ignore[call-overload]
                 return error
     raise TypeError(f"cannot allocate {cls}")

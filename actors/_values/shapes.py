@@ -1,4 +1,4 @@
-"""Annotations, reduced to the few shapes that converters have to tell apart."""
+"""Type annotations, reduced to the few kinds that the encoder and decoder have to tell apart."""
 
 import builtins
 import collections
@@ -46,12 +46,12 @@ class Field:
     name: str
     shape: "TypeShape"
     required: bool
-    keyword: str | None  # what the constructor calls it, if it takes it
+    keyword: str | None  # the constructor's parameter for it, if there is one
 
 
 @dataclass(frozen=True)
 class TypeShape:
-    """What an annotation asks of a value."""
+    """A type annotation in a normal form. `Kind` says what each field means for each kind."""
 
     kind: Kind
     cls: Any = object
@@ -60,7 +60,7 @@ class TypeShape:
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:
-        """Of a record or typed dict, in the order declared."""
+        """The fields of a record or typed dict, in the order in which they were declared."""
         return tuple(_typed_dict_fields(self) if self.kind == "typed_dict" else _record_fields(self))
 
     @cached_property
@@ -77,7 +77,7 @@ class TypeShape:
         return self.kind == "record" and _is_model(self.cls)
 
     def admits(self, cls: type) -> bool:
-        """Whether instances of `cls` are of the right class, by the rules of `typing` but for bool."""
+        """Whether `cls` is acceptable here. The rules are those of `typing`, except that a bool is no int."""
         if self.cls in (int, float, complex):
             tower = (int, float, complex)
             return cls is not bool and issubclass(cls, tower[: tower.index(self.cls) + 1])
@@ -112,13 +112,13 @@ def shape_of(annotation: Any) -> TypeShape:
 
 @lru_cache(maxsize=1024)
 def shape_of_class(cls: type) -> TypeShape:
-    """The shape of a value's own class, which keeps its fields from one value to the next."""
+    """The shape of a value's own class. It is cached, so that its fields are worked out only once."""
     return shape_of(cls)
 
 
 @dataclass(frozen=True)
 class _Namespace:
-    """Where an annotation was written, which gives its names and type variables their meaning."""
+    """The module and class in which an annotation was written, for resolving names and type variables."""
 
     module: str | None = None
     owner: type | None = None
@@ -223,7 +223,7 @@ class _Namespace:
 
 
 def _qualifier(annotation: Any) -> str | None:
-    # By name, so that the ones from typing_extensions count too.
+    # Compare names, so that the qualifiers from typing_extensions count too.
     origin = get_origin(annotation)
     name = getattr(origin, "__name__", None)
     return name if name in _QUALIFIERS and origin.__module__.startswith("typing") else None
@@ -244,7 +244,7 @@ def _is_model(cls: type) -> bool:
 
 
 def _scopes(cls: type, arguments: tuple[TypeShape, ...]) -> Iterator[_Namespace]:
-    """The scope of a class and of each of its bases, with their type variables bound."""
+    """Yield the namespace of a class and of each of its bases, with their type variables bound."""
     bindings = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
     scope = _Namespace(cls.__module__, cls, bindings)
     yield scope
@@ -264,7 +264,7 @@ def _record_fields(shape: TypeShape) -> Iterator[Field]:
         return scopes[cls].shape(fallback)
 
     if shape.is_model:
-        # Its annotations describe what it accepts, such as `EmailStr`, and not what it then holds.
+        # A model's annotations describe its input, such as `EmailStr`, and not the values that it holds.
         for name, info in cls.model_fields.items():
             yield Field(name, ANY, info.is_required(), name)
         for name in "__pydantic_fields_set__", "__pydantic_extra__":
@@ -289,7 +289,7 @@ def _typed_dict_fields(shape: TypeShape) -> Iterator[Field]:
     scopes = list(_scopes(shape.cls, shape.arguments))
     for name, annotation in shape.cls.__annotations__.items():
         scope = [s for s in scopes if getattr(s.owner, "__annotations__", {}).get(name) is annotation][-1]
-        # `__required_keys__` cannot see into an annotation that is a string.
+        # `__required_keys__` misses `Required` and `NotRequired` inside a quoted annotation.
         evaluated = annotation
         if isinstance(annotation, typing.ForwardRef):
             evaluated = scope.evaluate(annotation.__forward_arg__)

@@ -1,4 +1,4 @@
-"""What both directions share while they walk a value: depth, context and the path to a failure."""
+"""What encoding and decoding share: the depth limit, the path to a failure, and hooks that suit both."""
 
 import reprlib
 import threading
@@ -21,7 +21,7 @@ _MAX_DETAIL_LENGTH = 500
 
 
 class _Walk(threading.local):
-    # cattrs gives a hook only the value, so the rest is kept here.
+    # cattrs passes only the value to a hook, so the rest of the state is kept for each thread.
     context: RefContext | None = None
     depth = 0
     buffers: list[bytes] | None = None
@@ -32,7 +32,7 @@ walk = _Walk()
 
 
 class Mismatch(Exception):
-    """A failure on its way out, gathering the path to it."""
+    """A value could not be converted. Each enclosing container adds its step to `path` as this propagates."""
 
     def __init__(self, problem: str, advice: str = "Change the value or the annotation.") -> None:
         self.problem = problem
@@ -51,7 +51,7 @@ class WrongType(Mismatch):
         self.found = found
 
     def for_caller(self, label: str, root: str = "") -> EncodingError:
-        # Worded late, because unions raise and discard many of these.
+        # The text is built only now, because a union raises and discards many of these.
         self.problem = f"expected {self.expected}, found {self.found}"
         return super().for_caller(label, root)
 
@@ -66,7 +66,7 @@ def malformed(what: str) -> Mismatch:
 
 
 def at(step: str, error: Exception) -> Mismatch:
-    """Any failure as a `Mismatch`, one step further from the root."""
+    """Turn any error into a `Mismatch`, and put `step` at the front of its path."""
     if isinstance(error, Mismatch):
         mismatch = error
     elif isinstance(error, RecursionError):
@@ -106,7 +106,7 @@ def plain_types(shape: TypeShape) -> frozenset[type]:
 
 
 def descend() -> int:
-    """Go one level down. Returns the depth to put back; after a failure, whoever catches it does that."""
+    """Go one level deeper, and return the old depth. The caller restores it, or whoever catches an error."""
     depth = walk.depth
     if depth >= MAX_VALUE_DEPTH:
         raise TooDeep
@@ -135,7 +135,7 @@ def convert_items(hooks: Iterable[Hook], items: Iterable[Any]) -> list[Any]:
 
 
 def convert_pairs(key_hook: Hook, value_hook: Hook, pairs: Iterable[tuple[Any, Any]]) -> list[Any]:
-    """Keys and values, alternating."""
+    """Convert a mapping's items into one flat list, in which keys and values alternate."""
     depth = descend()
     converted = []
     for key, value in pairs:
@@ -150,7 +150,7 @@ def convert_pairs(key_hook: Hook, value_hook: Hook, pairs: Iterable[tuple[Any, A
 
 
 def fields_converter(shape: TypeShape, hook_for: Callable[[TypeShape], Hook]) -> Hook:
-    """Converts a dict of the fields of a record or typed dict, and drops any others."""
+    """Return a hook that converts a dict of a record's or typed dict's fields, and drops other keys."""
     step = "[{!r}]" if shape.kind == "typed_dict" else ".{}"
 
     @cache  # on first use, because a field may be of the class itself or of one defined later
@@ -182,9 +182,9 @@ def register_hooks(
     name: Callable[[Any], str],
     **own: Callable[[TypeShape], Hook],
 ) -> None:
-    """Give a converter one direction's `own` hooks, by kind of shape, and those that both directions share.
+    """Register a hook factory for each kind of shape: those in `own`, and those that suit both directions.
 
-    Every hook is ours: the stock ones coerce, and check nothing on the way out.
+    cattrs's stock hooks are not used, because they coerce when they read and check nothing when they write.
     """
     factories: dict[str, Callable[[TypeShape], Hook]] = {
         **own,
@@ -215,7 +215,7 @@ def _typed_dict_hook(
 
 def _union_hook(shape: TypeShape, hook_for: Callable[[TypeShape], Hook], name: Callable[[Any], str]) -> Hook:
     plain = plain_types(shape)
-    # A bare `Any` would take a class by name before the member that knows the class had its turn.
+    # Try `Any` last. It finds a class only by name, whereas another member may know the class itself.
     hooks = [hook_for(member) for member in sorted(shape.arguments, key=lambda member: member.kind == "any")]
 
     def convert(value: Any, _: object = None) -> Any:

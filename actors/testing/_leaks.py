@@ -22,9 +22,9 @@ class LeakError(AssertionError):
 
 @contextlib.contextmanager
 def check_process_leaks(*, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
-    """Raise `LeakError` if the block leaves processes, file descriptors or threads behind.
+    """Raise `LeakError` if the `with` block leaves processes, file descriptors or threads behind.
 
-    They get `patience` real seconds to go. If the block raises, nothing is checked.
+    They get `patience` real seconds to end. If the block raises, nothing is checked.
     """
     with _watch_process() as find_leaks:
         yield
@@ -34,7 +34,7 @@ def check_process_leaks(*, patience: float = _PATIENCE_SECONDS) -> Iterator[None
 
 @contextlib.asynccontextmanager
 async def check_leaks(*, patience: float = _PATIENCE_SECONDS) -> AsyncIterator[None]:
-    """Like `check_process_leaks`, and for Trio tasks too. Other tasks run while it waits."""
+    """The `async with` form of `check_process_leaks`. It also finds leaked Trio tasks."""
     tasks_before = set(_all_tasks())
     with _watch_process() as find_process_leaks:
 
@@ -48,7 +48,7 @@ async def check_leaks(*, patience: float = _PATIENCE_SECONDS) -> AsyncIterator[N
 
 
 def _while_leaking(find_leaks: Callable[[], list[str]], patience: float) -> Iterator[None]:
-    waited = 0.0  # Looking is not counted: among many processes it can take seconds.
+    waited = 0.0  # The search itself is not counted, since with many processes it can take seconds.
     while leaks := find_leaks():
         if waited >= patience:
             raise LeakError("\n  ".join([f"Still there {patience:g} s after the block ended:", *leaks]))
@@ -99,8 +99,8 @@ def _watch_process() -> Iterator[Callable[[], list[str]]]:
             ),
         ]
 
-    # A daemon loses its ancestry but keeps its environment. Each block has a variable of its own,
-    # so checks can nest, and tests in other processes are never blamed on this one.
+    # A daemon is no longer our descendant, but it keeps our environment variables. Each block sets a variable
+    # of its own, so checks can nest, and other tests' processes are never blamed on this one.
     marker = f"ACTORS_LEAK_CHECK_{secrets.token_hex(8).upper()}"
     os.environ[marker] = "1"
     try:
@@ -123,7 +123,7 @@ def _describe_processes(pids: set[int], marker: str) -> Iterator[str]:
 
 
 def _has_variable(process: psutil.Process, name: str) -> bool:
-    # During an exec, which is where a new daemon often is, the environment reads as empty or cut short.
+    # A new daemon is often in the middle of an exec, when its environment reads as empty or cut short.
     previous = None
     for _ in range(_ENVIRONMENT_READS):
         environment = process.environ()

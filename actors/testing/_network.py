@@ -34,14 +34,17 @@ _OBSERVER = "observer"
 
 
 class Host:
-    """A simulated process with a supervisor of its own."""
+    """A simulated process with a supervisor of its own. Get one from `MemoryNetwork.add_host`."""
 
     def __init__(
         self, name: str, endpoint: Endpoint, supervisor: Supervisor, here: Endpoint, switch: PauseSwitch
     ) -> None:
         self.name = name
+        """The name that was given to `add_host`."""
         self.endpoint = endpoint
+        """The host's end of its links. Its type is internal."""
         self.supervisor = supervisor
+        """The supervisor of the host's actors, for `children` and `events`."""
         self._here = here
         self._switch = switch
 
@@ -74,7 +77,7 @@ class Host:
 
 
 class MemoryNetwork:
-    """Get one from `open_network`. The test itself is the host called "here"."""
+    """A simulated network with faults. Get one from `open_network`. The test itself is the host "here"."""
 
     def __init__(self, limits: Limits, seed: int, nursery: trio.Nursery) -> None:
         self._limits = limits
@@ -86,13 +89,13 @@ class MemoryNetwork:
         self._hosts: dict[str, tuple[Host, trio.CancelScope]] = {}
 
     endpoint: Endpoint
-    """The test's own."""
+    """The test's own end of its links. Its type is internal."""
     _observer: Address
 
     async def add_host(
         self, name: str, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
     ) -> Host:
-        """Start a host. If its supervisor gives up, the host exits as a process would."""
+        """Start a host, with the options of `open_supervisor`. If that gives up, the host exits."""
         if name in (_HERE, _OBSERVER, *self._hosts) or not re.fullmatch("[a-z0-9-]+", name):
             raise ValueError(
                 f"a host needs an unused name of lower-case letters, digits and hyphens, not {name!r}"
@@ -104,7 +107,7 @@ class MemoryNetwork:
         return host
 
     def delay(self, seconds: float, *hosts: Host | str) -> None:
-        """Set the one-way delay between two hosts, or with none given, between all."""
+        """Set the one-way delay between the two given hosts. With no hosts, set the default for all."""
         if hosts:
             self._fabric.delays[self._pair(*hosts)] = seconds
         else:
@@ -119,13 +122,14 @@ class MemoryNetwork:
         self._fabric.partitions.add(self._pair(one, other))
 
     def heal(self) -> None:
+        """End every partition."""
         self._fabric.partitions.clear()
         self._fabric.healed.notify()
 
     def kill(self, host: Host) -> None:
-        """As SIGKILL: nothing more leaves the host, and its callers get a death notice.
+        """Kill a host as SIGKILL would: nothing more leaves it, and its callers get `ActorDied`.
 
-        Its tasks are then cancelled, so `finally` blocks do run, but they can reach nobody.
+        Its tasks are then cancelled. Their `finally` blocks do run, but cannot reach another host.
         """
         self._fabric.kill(host.name)
         self._report_death(host.endpoint, ProcessExited(signal=int(signal.SIGKILL)))
@@ -133,10 +137,11 @@ class MemoryNetwork:
         self.resume(host)
 
     def pause(self, host: Host) -> None:
-        """As SIGSTOP: none of the host's tasks runs until `resume`. Its connections stay open."""
+        """Freeze a host as SIGSTOP would: its tasks stop until `resume`, and its connections stay open."""
         host._switch.pause()
 
     def resume(self, host: Host) -> None:
+        """Let a paused host run again."""
         host._switch.resume()
 
     def _pair(self, *hosts: Host | str) -> frozenset[str]:
@@ -193,7 +198,7 @@ class MemoryNetwork:
 
 
 class _Observer(DeathReporter):
-    """Plays the node agents' part: it sees each death, and no partition hides it."""
+    """Reports deaths, as node agents do in a cluster. No partition cuts it off."""
 
     def __init__(self, notices: dict[str | None, DeathNotice], deaths: ChangeNotifier) -> None:
         super().__init__(deaths)
@@ -205,7 +210,15 @@ class _Observer(DeathReporter):
 
 @asynccontextmanager
 async def open_network(*, limits: Limits | None = None, seed: int = 0) -> AsyncIterator[MemoryNetwork]:
-    """An in-memory network with no sockets or threads, so that it works under the autojump clock."""
+    """Open an in-memory network. It has no sockets or threads, so it works under the autojump clock.
+
+        async with open_network() as network:
+            host = await network.add_host("far")
+            counter = await host.spawn(Counter)
+            network.partition(host)
+
+    `limits` sets the timeouts of every host, and `seed` makes their ids and backoff repeatable.
+    """
     async with open_shielded_nursery() as nursery:
         network = MemoryNetwork(limits or Limits(), seed, nursery)
         nursery.start_soon(network._run_observer, ready := trio.Event())

@@ -45,7 +45,7 @@ _current: ContextVar[PauseSwitch | None] = ContextVar("switch", default=None)
 
 
 class _PausableCoroutine:
-    """Stands between Trio and a task's coroutine."""
+    """Wraps a task's coroutine, and puts the task back to sleep while its switch is paused."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], switch: PauseSwitch) -> None:
         self._coroutine = coroutine

@@ -45,7 +45,7 @@ class Pipe:
         must_wait = not (self._packets or self.broken or self.reader_gone)
         await self.changes.wait_until(lambda: self._packets or self.broken or self.reader_gone)
         arrival = self._packets[0][0] if self._packets else -math.inf
-        # No needless turn of the scheduler, since a simulation spends many of its turns here.
+        # Yield to the scheduler only once, since a simulation spends many of its turns here.
         if not must_wait or arrival > trio.current_time():
             await trio.sleep_until(arrival)
         if self.reader_gone:

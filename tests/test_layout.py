@@ -11,7 +11,6 @@ from pathlib import Path
 import grimp
 
 import actors
-import actors.wire
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,16 +32,24 @@ def imports_of(package):
     return {each for file in (ROOT / package).rglob("*.py") for each in imports_in(file)}
 
 
+def exports_of_the_wire():
+    statements = ast.parse((ROOT / "actors/wire.py").read_text()).body
+    imports = [each for each in statements if isinstance(each, ast.ImportFrom) and "actors" in each.module]
+    functions = {each.name for each in statements if isinstance(each, ast.FunctionDef)}
+    return functions | {alias.name for each in imports for alias in each.names}
+
+
 def test_runtime_uses_only_the_public_names_of_actors():
     used = {(module, name) for module, name in imports_of("runtime") if module.partition(".")[0] == "actors"}
-    public = {(each.__name__, name) for each in (actors, actors.wire) for name in (None, *each.__all__)}
+    public = {("actors", name) for name in (None, *actors.__all__)}
+    public |= {("actors.wire", name) for name in (None, *exports_of_the_wire())}
     assert used
     assert used - public == set()
 
 
 def test_the_wire_exports_nothing_that_goes_unused():
     used = imports_of("runtime")
-    assert set(actors.wire.__all__) == {name for module, name in used if module == "actors.wire"}
+    assert exports_of_the_wire() == {name for module, name in used if module == "actors.wire"}
 
 
 def test_no_circle_of_imports_joins_two_folders():

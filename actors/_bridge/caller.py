@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, Token, copy_context
-from functools import partial
 from types import TracebackType
 from typing import Any, Protocol, Self
 
@@ -169,12 +168,3 @@ def adopt(context: Context) -> list[Token[Any]]:
         for variable, value in context.items()
         if variable not in current or current[variable] is not value
     ]
-
-
-def as_async(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[], Awaitable[Any]]:
-    bound = partial(function, *args, **kwargs)
-
-    async def call() -> Any:
-        return bound()
-
-    return call

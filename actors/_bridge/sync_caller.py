@@ -16,12 +16,13 @@ import trio
 
 from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
-from actors._bridge.caller import Block, Items, as_async
+from actors._bridge.caller import Block, Items
 from actors._bridge.proxies import ProxyCaller
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.portal import Job
 from actors._calls.refs import BoundMessage, Ref
 from actors._calls.scope import current_actor
+from actors._values.packing import PLAIN_TYPES
 
 T = TypeVar("T")
 
@@ -85,7 +86,10 @@ class SyncCaller(ProxyCaller):
         return self.present(finish(self.run(function)))
 
     def call_plain(self, function: Callable[[], Any]) -> Any:
-        return finish(self.run(as_async(function)))
+        async def call() -> Any:
+            return function()
+
+        return finish(self.run(call))
 
     def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> "SyncBlock":
         return SyncBlock(Block(self, make))
@@ -163,13 +167,10 @@ async def _read_on_thread(items: Iterator[Any]) -> AsyncIterator[Any]:
         yield item
 
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-
-
 def _with_sync_refs(value: Any) -> Any:
     """Return a copy of `value` whose refs are synchronous, or `value` itself if it holds no ref."""
     cls = type(value)
-    if cls in _SCALARS:
+    if cls in PLAIN_TYPES:
         return value
     if cls is Ref:
         return sync_ref(value)
@@ -196,7 +197,7 @@ def _with_sync_refs(value: Any) -> Any:
 
 
 def _changed(members: Any) -> list[Any] | None:
-    if _SCALARS.issuperset(map(type, members)):
+    if PLAIN_TYPES.issuperset(map(type, members)):
         return None
     converted = [_with_sync_refs(member) for member in members]
     return converted if any(new is not old for new, old in zip(converted, members, strict=True)) else None

@@ -65,17 +65,13 @@ class RunningActor:
         """The exception behind a crash."""
         self.asyncio: ActorLoop | None = None
         """The actor's own event loop while it runs, if its class has `loop="asyncio"`."""
-        self._cause: Cause | None = None
+        self.cause: Cause | None = None
+        """Why it is ending, once that is known."""
         self._grace = interface.options.grace if grace is None else grace
         self._running = False
         self._scope = trio.CancelScope()
         self._waiting_for_stop: trio.lowlevel.Task | None = None
         self._threads: Threads | None = None
-
-    @property
-    def cause(self) -> Cause | None:
-        """Why it is ending, once that is known."""
-        return self._cause
 
     @property
     def threads(self) -> Threads:
@@ -134,18 +130,18 @@ class RunningActor:
             chains.pop(task, None)
             current_trace.reset(trace_token)
             current_actor.reset(token)
-            self._cause = self._cause or Stopped("itself")
-            self.mailbox.close(self._cause)
+            self.cause = self.cause or Stopped("itself")
+            self.mailbox.close(self.cause)
             self.mailbox.instance = None
             if self._threads is not None:
                 self._threads.close()
-        return self._cause
+        return self.cause
 
     def stop(self, cause: Stopped) -> None:
         """Refuse new calls, let running ones finish, and resume `lifespan`, all within the grace period."""
-        if self._cause is not None:
+        if self.cause is not None:
             return
-        self._cause = cause
+        self.cause = cause
         self._scope.deadline = trio.current_time() + self._grace
         self.mailbox.drain(cause)
         if self._waiting_for_stop is not None:
@@ -155,10 +151,10 @@ class RunningActor:
     def kill(self, cause: Cause) -> None:
         """Cancel everything at once."""
         if not self._scope.cancel_called:
-            self._cause = cause
+            self.cause = cause
             self._scope.cancel()
         # Do this even if already cancelled, so that no caller waits for a handler that will never end.
-        self.mailbox.close(self._cause or cause)
+        self.mailbox.close(self.cause or cause)
 
     def halt(self, cause: Cause) -> None:
         """Stop gracefully if `cause` is `Stopped`, and otherwise kill."""
@@ -213,13 +209,13 @@ class RunningActor:
                         await self._wait_for_stop()
                         await self.mailbox.wait_until_answered()
                     finally:
-                        self.mailbox.halt(self._cause or Killed())
+                        self.mailbox.halt(self.cause or Killed())
             finally:
                 chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")
 
     def _wait_for_stop(self) -> Awaitable[object]:
         """Sleep until `stop`. A `trio.Event` would cost each idle actor most of a kilobyte more."""
-        if self._cause is not None:
+        if self.cause is not None:
             return trio.lowlevel.checkpoint()  # noqa: ASYNC105
         self._waiting_for_stop = trio.lowlevel.current_task()
         return trio.lowlevel.wait_task_rescheduled(self._stop_waiting)  # noqa: ASYNC105

@@ -44,8 +44,6 @@ logger = logging.getLogger("actors")
 
 A = TypeVar("A", bound=Actor)
 
-_SERVICE_WINDOW = 1_000_000
-
 
 class Endpoint:
     """Makes refs work between this process and others. Get one from `open_endpoint`."""
@@ -202,7 +200,7 @@ class Endpoint:
     def _service_target(self, service: Service) -> ServiceTarget:
         target = self._services.get(service)
         if target is None:
-            target = self._services[service] = ServiceTarget(self, service, _SERVICE_WINDOW)
+            target = self._services[service] = ServiceTarget(self, service)
         return target
 
     def _closed_outgoing(self, peer: Address, close_reason: DeathNotice | str) -> Outgoing:

@@ -24,6 +24,8 @@ R = TypeVar("R")
 
 ENDPOINT_CLOSED = "this process has closed its connection; use refs inside the block that opened it"
 
+_SERVICE_WINDOW = 1_000_000
+
 # No actor has this method, so it is refused on arrival, after everything sent before it.
 _BARRIER = CallerMethod("", cast(Any, None))
 
@@ -138,12 +140,11 @@ class ServiceTarget(CallTarget):
 
     is_metered = False  # Services are internal, and their labels change with each process.
 
-    def __init__(self, endpoint: "Endpoint", service: Service, window: int) -> None:
+    def __init__(self, endpoint: "Endpoint", service: Service) -> None:
         label = f"the {service.name} at {service.address.url}"
         super().__init__(endpoint, f"{service.name}@{service.address.id or service.address.url}", label)
         self._endpoint = endpoint
         self._service = service
-        self._window = window
         self._channel: CallChannel | None = None
 
     def ready(self) -> CallChannel | None:
@@ -167,7 +168,9 @@ class ServiceTarget(CallTarget):
                     await trio.sleep(0.1)
             if (channel := self.ready()) is None:
                 outgoing = endpoint.outgoing_to(address)
-                self._channel = channel = CallChannel(outgoing, self._service.name, self.label, self._window)
+                self._channel = channel = CallChannel(
+                    outgoing, self._service.name, self.label, _SERVICE_WINDOW
+                )
             return channel
         raise ActorUnreachable(self.label, attempts.may_have_run > 0, f"{reason}, after {patience:g} s")
 

@@ -50,11 +50,8 @@ class _Slot:
         context: RefContext | None,
         buffers: list[bytes] | None = None,
     ) -> Any:
-        outer = (
-            walk.context,
-            walk.depth,
-            walk.buffers,
-        )  # a ref or a registered type may use a codec of its own
+        # Save the outer state, because a ref or a registered type may use a codec of its own.
+        outer = walk.context, walk.depth, walk.buffers
         walk.context, walk.depth, walk.buffers = context, 0, buffers
         try:
             return hook(value)

@@ -9,12 +9,16 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self, TypeVar
+
+import cattrs
 
 from runtime.base._platform import process_start
 from runtime.base._settings import ConfigError
+from runtime.base._tables import converter
 from runtime.base._tls import TlsFiles
 
+T = TypeVar("T")
 Role = Literal["head", "node"]
 
 _FORMAT_VERSION = 1
@@ -95,7 +99,7 @@ class Home:
         return self._make_folder() / "head.sqlite"
 
     def read_token(self) -> str | None:
-        return _read_text(self._path / "token.json", "token")
+        return _read(self._path / "token.json", str, key="token")
 
     def ensure_token(self, proposal: str = "") -> str:
         """The token; on first use, `proposal` or a random one. Racing callers all get the winner's."""
@@ -111,23 +115,21 @@ class Home:
         return token
 
     def tls_files(self) -> TlsFiles | None:
-        """Those that the last head with TLS was given."""
-        record = _read(self._path / "tls.json", ca=str, cert=str, key=str)
-        return TlsFiles(**record) if record else None
+        """The files that the most recent head with TLS was given."""
+        return _read(self._path / "tls.json", TlsFiles)
 
     def set_tls_files(self, files: TlsFiles) -> None:
         _write(self._make_folder() / "tls.json", **asdict(files))
 
     def head_url(self) -> str | None:
         """Where the head last listened. It may have stopped since."""
-        return _read_text(self._path / "head.json", "url")
+        return _read(self._path / "head.json", str, key="url")
 
     def set_head_url(self, url: str) -> None:
         _write(self._make_folder() / "head.json", url=url)
 
     def listening(self) -> Listening | None:
-        record = _read(self._path / "listening.json", host=str, http_port=int)
-        return Listening(**record) if record else None
+        return _read(self._path / "listening.json", Listening)
 
     def set_listening(self, listening: Listening) -> None:
         _write(self._make_folder() / "listening.json", **asdict(listening))
@@ -149,10 +151,10 @@ class Home:
         daemons = []
         for entry in sorted(self._path.glob("daemons/*.json")):
             try:
-                record = _read(entry, role=str, pid=int, started=str, details=dict)
+                daemon = _read(entry, DaemonRecord)
             except _Damaged:
-                record = None
-            if record and (daemon := DaemonRecord(**record)).is_running():
+                daemon = None
+            if daemon and daemon.is_running():
                 daemons.append(daemon)
             else:
                 entry.unlink(missing_ok=True)
@@ -222,31 +224,21 @@ def _keep_private(file: Path) -> None:
             raise ConfigError(f"Others can read {file} ({error.strerror}); make its mode 600.") from None
 
 
-def _read_text(file: Path, key: str) -> str | None:
-    record = _read(file, **{key: str})
-    return record[key] if record else None
-
-
-def _read(file: Path, /, **types: type) -> dict[str, Any] | None:
-    """The fields named in `types`, or None if there is no such file."""
+def _read(file: Path, cls: type[T], *, key: str | None = None) -> T | None:
+    """The file's record, or one `key` of it, as a `cls`. Returns None if there is no such file."""
     try:
         record = json.loads(file.read_bytes())
+        if converter.structure(record["version"], int) <= _FORMAT_VERSION:
+            return converter.structure(record if key is None else record[key], cls)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise ConfigError(f"Cannot read {file} ({error.strerror}); check RUNTIME_HOME.") from error
-    except ValueError:
+    except (ValueError, TypeError, KeyError, cattrs.ClassValidationError):
         raise _Damaged(file) from None
-    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
-        raise _Damaged(file)
-    if record["version"] > _FORMAT_VERSION:
-        raise ConfigError(
-            f"{file} was written by a newer release; upgrade trio-actors, or set RUNTIME_HOME to "
-            "another folder."
-        )
-    if not all(isinstance(record.get(key), kind) for key, kind in types.items()):
-        raise _Damaged(file)
-    return {key: record[key] for key in types}
+    raise ConfigError(
+        f"{file} was written by a newer release; upgrade trio-actors, or set RUNTIME_HOME to another folder."
+    )
 
 
 def _write(file: Path, /, **fields: object) -> None:

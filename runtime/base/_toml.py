@@ -1,19 +1,18 @@
 """Reading the TOML files that users write, with errors that say where the fault is and how to mend it."""
 
-import contextlib
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from runtime.base._settings import ConfigError
-from runtime.base._text import closest, decode_text
+from runtime.base._text import decode_text
 
 
 def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]:
-    """A syntax error ends with `example`, and shows the faulty line if `quote` is set."""
+    """Parse a file. A syntax error ends with `example`, and shows the faulty line if `quote` is set."""
     try:
         text = decode_text(path.read_bytes())
     except FileNotFoundError:
@@ -44,7 +43,8 @@ def _syntax_advice(line: str, example: str) -> str:
     return f"write each key once, as in {example}"
 
 
-def check_version(version: object, newest: int) -> None:
+def check_version(document: Mapping[str, Any], newest: int) -> None:
+    version = document.get("version", newest)
     if type(version) is not int or version < 1:
         raise ConfigError(f"version is {version!r}; write version = {newest}, with no quotes.")
     if version > newest:
@@ -53,17 +53,8 @@ def check_version(version: object, newest: int) -> None:
         )
 
 
-def check_keys(table: Mapping[str, Any], known: Collection[str], kind: str = "key") -> None:
-    for key in table:
-        if key not in known:
-            close = closest(key, known, cutoff=0.6) or next((k for k in known if key.startswith(k)), None)
-            fix = f"did you mean {close}?" if close else f"the choices are {', '.join(known)}."
-            raise ConfigError(f"there is no {kind} {key!r}; {fix}")
-
-
-@contextlib.contextmanager
-def within(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, ValueError) as error:
-        raise ConfigError(f"{place} {error}") from None
+def get_table(document: Mapping[str, Any], key: str, example: str = "") -> dict[str, Any]:
+    """A copy of a top-level table, which may be absent. `example` is its header, if that is not `key`."""
+    if not isinstance(table := document.get(key, {}), dict):
+        raise ConfigError(f"{key} must be a table; write [{example or key}], in single brackets.")
+    return dict(table)

@@ -3,17 +3,17 @@
 import datetime
 import os
 import typing
-from collections.abc import Mapping
 from inspect import Parameter
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, cast
+from typing import Annotated, Any, Required, TypedDict, cast
 
 import actors
 from actors.wire import interface_of, shape_of
 from runtime.base._checks import check_count, check_name
 from runtime.base._settings import ConfigError
-from runtime.base._toml import check_keys, check_version, read_toml, within
+from runtime.base._tables import check_keys, read_table, within
+from runtime.base._toml import check_version, get_table, read_toml
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
 from runtime.client._deploy_options import ReplicaOptions, check_options
@@ -25,47 +25,38 @@ from runtime.model.serving.json._reading import Reader
 
 _FORMAT_VERSION = 1
 
-_Form = tuple[tuple[type, ...], str]
-"""The types that a key may have, and how to write it."""
-_COUNT: _Form = (int,), "a whole number with no quotes"
-_SECONDS: _Form = (int, float), "a number of seconds with no quotes or unit"
-_SWITCH: _Form = (bool,), "true or false, with no quotes"
 
-_DEPLOYMENT_KEYS: dict[str, _Form] = {
-    "target": ((str,), 'it as "app.py:Class"'),
-    "args": ((list,), 'a list, like ["some/model", 2]'),
-    "kwargs": ((dict,), "a table, like { size = 2 }"),
-    "route": ((str, bool), 'a path like "/embed", or false for none'),
-    "grpc": _SWITCH,
-    "bearer_token_env": ((str,), "the name of a variable, in quotes"),
-    "request_timeout": _SECONDS,
-    "version": ((str,), "it in quotes"),
-    "max_unavailable": _COUNT,
-    "replicas": ((int, dict), "a whole number with no quotes, or { min = 1, max = 4, target = 8 }"),
-    "concurrency": _COUNT,
-    "max_ongoing": _COUNT,
-    "max_queued": _COUNT,
-    "start_timeout": _SECONDS,
-    "drain_timeout": _SECONDS,
-    "resources": ((dict,), "a table, like { CPU = 1 }"),
-    "labels": ((dict,), 'a table, like { zone = "a" }'),
-    "placement": ((str,), '"spread" or "pack"'),
-    "wait_for_node": _SWITCH,
-    "env": ((dict,), 'a table, like { pip = ["emoji"] }'),
-}
-_AUTOSCALE_KEYS: dict[str, _Form] = {
-    "min": _COUNT,
-    "max": _COUNT,
-    "target": ((int, float), "a number with no quotes"),
-    "down_after": _SECONDS,
-}
-_ENV_KEYS: dict[str, _Form] = {
-    "pip": ((list, str), 'a list, like ["emoji"], or the name of a requirements file'),
-    "env_vars": ((dict,), 'a table, like { MODE = "fast" }'),
-    "pass_env": ((list,), 'a list of names, like ["HF_TOKEN"]'),
-    "working_dir": ((str,), "a path in quotes"),
-    "py_modules": ((list,), "a list of paths"),
-}
+class _DeploymentTable(TypedDict, total=False):
+    target: Required[Annotated[str, 'it as "app.py:Class"']]
+    args: Annotated[list[Any], 'a list, like ["some/model", 2]']
+    kwargs: Annotated[dict[str, Any], "a table, like { size = 2 }"]
+    route: Annotated[str | bool, 'a path like "/embed", or false for none']
+    grpc: bool
+    bearer_token_env: Annotated[str, "the name of a variable, in quotes"]
+    request_timeout: float
+    version: str
+    max_unavailable: int
+    replicas: Annotated[
+        int | dict[str, Any], "a whole number with no quotes, or { min = 1, max = 4, target = 8 }"
+    ]
+    concurrency: int
+    max_ongoing: int
+    max_queued: int
+    start_timeout: float
+    drain_timeout: float
+    resources: Annotated[dict[str, Any], "a table, like { CPU = 1 }"]
+    labels: Annotated[dict[str, Any], 'a table, like { zone = "a" }']
+    placement: Annotated[str, '"spread" or "pack"']
+    wait_for_node: bool
+    env: Annotated[dict[str, Any], 'a table, like { pip = ["emoji"] }']
+
+
+class _EnvTable(TypedDict, total=False):
+    pip: Annotated[list[Any] | str, 'a list, like ["emoji"], or the name of a requirements file']
+    env_vars: Annotated[dict[str, Any], 'a table, like { MODE = "fast" }']
+    pass_env: Annotated[list[Any], 'a list of names, like ["HF_TOKEN"]']
+    working_dir: Annotated[str, "a path in quotes"]
+    py_modules: Annotated[list[Any], "a list of paths"]
 
 
 def is_app_file(target: str) -> bool:
@@ -73,16 +64,14 @@ def is_app_file(target: str) -> bool:
 
 
 def read_deployments(path: Path) -> dict[str, dict[str, Any]]:
-    """Each one's table, by name. This imports nothing."""
+    """The table of each deployment, by name. This does not import the user's code."""
     with within(f"{path}:"):
-        # The faulty line is not quoted, as it may hold a variable's value.
+        # Errors in this file quote neither lines nor values, because a misplaced value may be a secret.
         document = read_toml(path, example='replicas = 2 or route = "/embed"', quote=False)
-        check_version(document.get("version", _FORMAT_VERSION), _FORMAT_VERSION)
-        tables = document.get("deployments", {})
-        if not isinstance(tables, dict):
-            raise ConfigError("deployments must be a table; write [deployments.NAME], in single brackets.")
+        check_version(document, _FORMAT_VERSION)
+        tables = get_table(document, "deployments", example="deployments.NAME")
         for key, value in [*document.items(), *tables.items()]:
-            if key in _DEPLOYMENT_KEYS.keys() - {"version"} and not isinstance(value, dict):
+            if key in _DeploymentTable.__annotations__.keys() - {"version"} and not isinstance(value, dict):
                 raise ConfigError(f"{key} is in no deployment; put it under a line like [deployments.model].")
         check_keys(document, ("version", "deployments"), "table")
         if not tables:
@@ -92,7 +81,7 @@ def read_deployments(path: Path) -> dict[str, dict[str, Any]]:
                 check_name(name)
                 if not isinstance(table, dict):
                     raise ConfigError("must be a table, in single brackets on a line of its own.")
-                _check_table(table, _DEPLOYMENT_KEYS, required=("target",))
+                read_table(table, _DeploymentTable, quote=False)
     return tables
 
 
@@ -120,8 +109,7 @@ def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Pla
     options = {key: value for key, value in table.items() if key in ReplicaOptions.__annotations__}
     if isinstance(options.get("replicas"), dict):
         with within("replicas:"):
-            _check_table(options["replicas"], _AUTOSCALE_KEYS, required=("min", "max", "target"))
-            options["replicas"] = Autoscale(**options["replicas"])
+            options["replicas"] = read_table(options["replicas"], Autoscale, quote=False)
     if "env" in options:
         with within("env:"):
             options["env"] = _parse_env(options["env"])
@@ -152,20 +140,8 @@ def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Pla
     )
 
 
-def _check_table(
-    table: Mapping[str, Any], forms: Mapping[str, _Form], required: tuple[str, ...] = ()
-) -> None:
-    """Its errors show no value, since a misplaced one may be a secret."""
-    check_keys(table, forms)
-    for key, (types, advice) in forms.items():
-        if key in table and type(table[key]) not in types:
-            raise ConfigError(f"{key} is not of the right kind; write {advice}.")
-        if key in required and key not in table:
-            raise ConfigError(f"{key} is missing; write {advice}.")
-
-
 def _parse_env(table: dict[str, Any]) -> Env:
-    _check_table(table, _ENV_KEYS)
+    read_table(table, _EnvTable, quote=False)
     variables = dict(table.get("env_vars", {}))
     for name, value in variables.items():
         if not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""The `[provider]`, `[autoscaler]` and `[node_types.NAME]` tables of a cluster.toml."""
+"""Reading a cluster.toml: `[settings]`, `[provider]`, `[autoscaler]` and `[node_types.NAME]`."""
 
 import os
 import pkgutil
@@ -6,23 +6,37 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Required, TypedDict
 
 from runtime.base._resources import check_resources
-from runtime.base._settings import ConfigError, Settings, to_seconds
-from runtime.base._settings_table import parse_settings
+from runtime.base._settings import SETTING_NAMES, ConfigError, Settings, to_seconds
+from runtime.base._tables import check_keys, read_table, within
 from runtime.base._text import closest
-from runtime.base._toml import check_keys, read_toml, within
+from runtime.base._toml import check_version, get_table, read_toml
 from runtime.model._needs import check_labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider
 
-_TABLES = ("provider", "autoscaler", "node_types")
-_NODE_TYPE_KEYS = ("resources", "labels", "min", "max")
+_FORMAT_VERSION = 1
+_SCALING_TABLES = ("provider", "autoscaler", "node_types")
 _TYPE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?")
 _BUILT_IN_PROVIDERS = {
     "local": "runtime.autoscaler.providers._local:LocalProvider",
     "kubernetes": "runtime.autoscaler.providers._kubernetes:KubernetesProvider",
 }
+_Count = Annotated[int, "a whole number from 0 up, with no quotes", lambda count: count >= 0]
+
+
+class _NodeTypeTable(TypedDict, total=False):
+    resources: Required[Annotated[dict[str, Any], "a table, like { CPU = 4 }"]]
+    labels: Annotated[dict[str, Any], 'a table, like { zone = "a" }']
+    min: _Count
+    max: Required[_Count]
+
+
+class _AutoscalerTable(TypedDict, total=False):
+    max_nodes: _Count
+    idle_timeout: float
+    boot_timeout: float
 
 
 @dataclass(frozen=True)
@@ -37,20 +51,22 @@ def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
     """Check a whole cluster.toml. The second result is for `parse_scaling`, in the head."""
     with within(f"{path}:"):
         document = read_toml(path, example='node_timeout = 2.5 or max_body_size = "64 MiB"')
-        settings = parse_settings(document)
-        check_keys(document, ("version", "settings", *_TABLES), "table")
-        tables = {name: document[name] for name in _TABLES if name in document}
+        check_version(document, _FORMAT_VERSION)
+        settings = _parse_settings(document)
+        check_keys(document, ("version", "settings", *_SCALING_TABLES), "table")
+        tables = {name: document[name] for name in _SCALING_TABLES if name in document}
         _anchor_paths(tables, path.absolute().parent)
         parse_scaling(tables)
     return settings, tables
 
 
 class ReadOnlyProvider:
-    """That of a laptop or a hand-built cluster: the nodes are whichever have joined."""
+    """Stands in for the provider of a cluster that has none, and whose nodes are started by hand."""
 
 
 def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnlyProvider]:
-    options, limits, types = (_table(name, tables.get(name, {})) for name in _TABLES)
+    options, limits = get_table(tables, "provider"), get_table(tables, "autoscaler")
+    types = get_table(tables, "node_types", example="node_types.small")
     if "provider" not in tables:
         if types:
             raise ConfigError('nothing can launch the node types; add [provider] with type = "local".')
@@ -65,8 +81,30 @@ def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnl
     return _parse_policy(limits, node_types), provider_class(options, list(node_types.values()))
 
 
+def _parse_settings(document: Mapping[str, Any]) -> Settings:
+    table = get_table(document, "settings")
+    for key, value in document.items():
+        if key not in ("version", "settings"):
+            _check_for_misplaced_settings(key, value)
+    if "version" in table:
+        raise ConfigError("version is not a setting; move it above the [settings] line.")
+    check_keys(table, SETTING_NAMES, "setting")
+    return Settings(**table)  # It checks its own values, because programs make it too.
+
+
+def _check_for_misplaced_settings(key: str, value: Any) -> None:
+    tables = value if isinstance(value, list) and value else [value]
+    if all(isinstance(table, dict) for table in tables):
+        if closest(key, ["settings"], cutoff=0.8) or (tables[0] and set(tables[0]) <= set(SETTING_NAMES)):
+            raise ConfigError(f"nothing is read from the table {key!r}; did you mean [settings]?")
+    elif close := closest(key, SETTING_NAMES):
+        raise ConfigError(f"{key!r} is outside any table; put {close} under a [settings] line.")
+    else:
+        raise ConfigError(f"unknown key {key!r}; only version and tables belong at the top level.")
+
+
 def _anchor_paths(tables: Mapping[str, Any], folder: Path) -> None:
-    """Whatever is malformed is left for `parse_scaling` to explain."""
+    """Make the provider's file paths absolute. Malformed tables are left for `parse_scaling` to report."""
     options, types = tables.get("provider"), tables.get("node_types")
     if isinstance(options, dict) and isinstance(types, dict):
         with within("[provider]"):
@@ -79,19 +117,19 @@ def _anchor_paths(tables: Mapping[str, Any], folder: Path) -> None:
 
 def _parse_policy(table: dict[str, Any], node_types: dict[str, NodeType]) -> Policy:
     with within("[autoscaler]"):
-        check_keys(table, ("max_nodes", "idle_timeout", "boot_timeout"))
-        most = _count("max_nodes", table.pop("max_nodes")) if "max_nodes" in table else None
+        most = read_table(table, _AutoscalerTable).get("max_nodes")
         least = sum(each.min for each in node_types.values())
         if most is not None and most < least:
             raise ConfigError(
                 f"max_nodes ({most}) is below the node types' minimums together ({least}); "
                 "raise it or lower them."
             )
-        return Policy(node_types, most, **{key: to_seconds(key, value) for key, value in table.items()})
+        timeouts = {key: to_seconds(key, value) for key, value in table.items() if key != "max_nodes"}
+        return Policy(node_types, most, **timeouts)
 
 
 def _parse_node_type(name: str, written: object, provider_class: type[Provider]) -> NodeType:
-    if name in _NODE_TYPE_KEYS or not isinstance(written, dict):
+    if name in _NodeTypeTable.__annotations__ or not isinstance(written, dict):
         raise ConfigError(
             f"[node_types] {name!r} is in no type; put it under a line like [node_types.small]."
         )
@@ -101,9 +139,9 @@ def _parse_node_type(name: str, written: object, provider_class: type[Provider])
             "and inner hyphens."
         )
     with within(f"[node_types.{name}]"):
-        check_keys(written, (*_NODE_TYPE_KEYS, *provider_class.node_type_keys))
+        table = read_table(written, _NodeTypeTable, also=provider_class.node_type_keys)
         with within("resources:"):
-            resources = check_resources(written.get("resources"))
+            resources = check_resources(table["resources"])
             for meant in "CPU", "GPU", "memory":
                 for each in resources:
                     if each != meant and each.lower().removesuffix("s") == meant.lower():
@@ -113,16 +151,14 @@ def _parse_node_type(name: str, written: object, provider_class: type[Provider])
                     f"GPU is {resources['GPU']:g}; write a whole number. Work can ask for parts."
                 )
         if not resources:
-            raise ConfigError("resources is missing or empty; write one like resources = { CPU = 4 }.")
-        labels = check_labels(written.get("labels"))
+            raise ConfigError("resources is empty; write one like resources = { CPU = 4 }.")
+        labels = check_labels(table.get("labels"))
         if reserved := labels.keys() & {INSTANCE_LABEL, NODE_TYPE_LABEL}:
             raise ConfigError(f"labels: {min(reserved)!r} is set by the autoscaler; remove it.")
-        if "max" not in written:
-            raise ConfigError("max is missing; write the most nodes that it may have, like max = 4.")
-        least, most = _count("min", written.get("min", 0)), _count("max", written["max"])
+        least, most = table.get("min", 0), table["max"]
         if least > most:
             raise ConfigError(f"min ({least}) is above max ({most}); lower min or raise max.")
-    options = {key: value for key, value in written.items() if key not in _NODE_TYPE_KEYS}
+    options = {key: value for key, value in written.items() if key not in _NodeTypeTable.__annotations__}
     return NodeType(name, resources, labels, least, most, options)
 
 
@@ -141,16 +177,3 @@ def _find_provider(options: dict[str, Any]) -> type[Provider]:
     if not (isinstance(found, type) and issubclass(found, Provider)):
         raise ConfigError(f"type {name!r} is no provider; subclass runtime.autoscaler.providers.Provider.")
     return found
-
-
-def _table(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        example = "node_types.small" if name == "node_types" else name
-        raise ConfigError(f"{name} must be a table; write [{example}], in single brackets.")
-    return dict(value)
-
-
-def _count(name: str, value: object) -> int:
-    if type(value) is not int or value < 0:
-        raise ConfigError(f"{name} is {value!r}; write a whole number from 0 up, with no quotes.")
-    return value

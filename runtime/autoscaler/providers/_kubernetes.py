@@ -7,12 +7,13 @@ import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Required, TypedDict, TypeVar
 
 import trio
 
 from runtime.autoscaler.providers import NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
 from runtime.base._settings import ConfigError
+from runtime.base._tables import read_table, within
 from runtime.base._tls import is_secure
 
 try:
@@ -33,19 +34,28 @@ _CALL_SECONDS = 30.0
 _CALLS_AT_ONCE = 16
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?")
+_Name = Annotated[str, "a name in quotes: up to 63 lower-case letters, digits and hyphens", _NAME.fullmatch]
+
+
+class _Options(TypedDict, total=False):
+    cluster: Required[_Name]
+    template: str
+    token_secret: _Name
+    tls_secret: _Name
+    namespace: _Name
+    kubeconfig: str
+    context: str
 
 
 class KubernetesProvider(Provider):
-    keys = ("cluster", "template", "token_secret", "tls_secret", "namespace", "kubeconfig", "context")
+    keys = tuple(_Options.__annotations__)
     node_type_keys = ("template",)
     path_keys = ("template", "kubeconfig")
 
     def __init__(self, options: Mapping[str, Any], node_types: Sequence[NodeType]) -> None:
         super().__init__(options, node_types)
-        try:
-            _check_options(options)
-        except ConfigError as error:
-            raise ConfigError(f"[provider] {error}") from None
+        with within("[provider]"):
+            _check_kubeconfig(read_table(options, _Options))
         self._cluster: str = options["cluster"]
         self._token_secret: str = options.get("token_secret", "runtime-token")
         self._tls_secret: str = options.get("tls_secret", "runtime-tls")
@@ -105,16 +115,7 @@ class KubernetesProvider(Provider):
         raise TimeoutError(f"{self._client.config.cluster.server} did not answer in {_CALL_SECONDS:g} s")
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
-    if "cluster" not in options:
-        raise ConfigError('cluster is missing; write a name for its pods\' label, like cluster = "demo".')
-    for key, value in options.items():
-        if not isinstance(value, str):
-            raise ConfigError(f"{key} is {value!r}; write text, in quotes.")
-        if key in ("cluster", "token_secret", "tls_secret", "namespace") and not _NAME.fullmatch(value):
-            raise ConfigError(
-                f"{key} is {value!r}; use up to 63 lower-case letters, digits and inner hyphens."
-            )
+def _check_kubeconfig(options: _Options) -> None:
     # Falling back on ~/.kube/config would launch pods wherever kubectl happened to point last.
     if "kubeconfig" not in options and ("context" in options or "KUBERNETES_SERVICE_HOST" not in os.environ):
         raise ConfigError(

@@ -89,6 +89,9 @@ def test_the_head_url_is_replaced_and_its_format_checked(home):
         ('{"version": 2}', "newer release"),
         ('{"version": 1}', "damaged"),
         ("", "damaged"),
+        ("[]", "damaged"),
+        ('{"version": "1", "url": "ws://new"}', "damaged"),
+        ('{"version": 1, "url": null}', "damaged"),
     ]:
         file.write_text(content)
         with pytest.raises(ConfigError, match=expected):
@@ -120,6 +123,9 @@ def test_entries_that_are_damaged_or_for_a_reused_pid_are_dropped(home):
             json.dumps(json.loads(entry.read_text()) | {"started": "0"})
         )
         entry.with_name("damaged.json").write_text("{")
+        entry.with_name("mistyped.json").write_text(
+            json.dumps(json.loads(entry.read_text()) | {"pid": str(os.getpid())})
+        )
         assert [daemon.details for daemon in home.running()] == [{"id": "a"}]
         assert list(entry.parent.iterdir()) == [entry]
     assert home.running() == []

@@ -1,16 +1,57 @@
-"""Ways of waiting that the control plane shares."""
+"""Shared ways to wait: in a queue, for a service to answer, for a change, or for the first of several."""
 
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, TypeVarTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, TypeVarTuple
 
 import outcome
 import trio
 
-from actors import ActorDied, ActorUnreachable
+from actors import ActorDied, ActorError, ActorUnreachable
 from actors.wire import ChangeNotifier, open_nursery
 
+if TYPE_CHECKING:
+    import asyncio
+
 R = TypeVar("R")
+W = TypeVar("W", bound="Waiter[Any]")
 Args = TypeVarTuple("Args")
+Event: TypeAlias = "trio.Event | asyncio.Event"  # The ingress waits on asyncio's loop.
+
+
+@dataclass(eq=False, slots=True)
+class Waiter(Generic[R]):
+    """A call that waits for a place to run, such as a replica or a worker."""
+
+    woken: Event
+    place: R | None = None
+    error: ActorError | None = None
+
+    async def wait(self) -> R:
+        """If this is cancelled, the caller must leave the queue, and give back `place` if it is set."""
+        await self.woken.wait()
+        if type(self.woken) is trio.Event:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        if self.place is None:
+            assert self.error is not None
+            raise self.error
+        return self.place
+
+
+class WaitQueue(OrderedDict[W, None]):
+    def add(self, waiter: W, *, is_retry: bool) -> None:
+        """A retry goes to the front, because it has already waited its turn."""
+        self[waiter] = None
+        if is_retry:
+            self.move_to_end(waiter, last=False)
+
+    def fail(self, make_error: Callable[[], ActorError], spare: int = 0) -> None:
+        """Wake every waiter with an error of its own, except for the first `spare` waiters."""
+        while len(self) > spare:
+            waiter, _ = self.popitem()
+            waiter.error = make_error()
+            waiter.woken.set()
 
 
 async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:

@@ -24,8 +24,9 @@ from actors.wire import (
     target_of,
 )
 from runtime.base._public import public
+from runtime.base._waiting import Event
 from runtime.client.serving._router import Router
-from runtime.client.serving._routing import Event, Routing
+from runtime.client.serving._routing import Routing
 from runtime.services._serving import ControllerService
 
 A = TypeVar("A", bound=actors.Actor)
@@ -66,7 +67,7 @@ class Routers:
                     await supervisor.spawn(Router, self.endpoint, controller, routing, restart="transient")
         finally:
             for routing in self._routings.values():
-                routing.fail_waiters(lambda: actors.ActorUnreachable(routing.name, False, ENDPOINT_CLOSED))  # noqa: B023
+                routing.queue.fail(lambda: actors.ActorUnreachable(routing.name, False, ENDPOINT_CLOSED))  # noqa: B023
 
     def _restore(self, description: Description) -> "Handle":
         return self.target(description.label, description.key)

@@ -49,7 +49,7 @@ class Router(actors.Actor, grace=0):
         routing.update(None)
         routing.has_router = False
         problem = f"there is no deployment named {routing.name!r}; it was undeployed, or failed to deploy"
-        routing.fail_waiters(partial(ActorNotFound, problem))
+        routing.queue.fail(partial(ActorNotFound, problem))
         actors.exit()
 
     async def _start_probers(self, nursery: trio.Nursery) -> None:
@@ -149,8 +149,8 @@ class Router(actors.Actor, grace=0):
                 return
         death = routing.last_death
         if death is not None and not routing.replicas:
-            routing.fail_waiters(partial(ActorDied, routing.name, False, death.cause))
+            routing.queue.fail(partial(ActorDied, routing.name, False, death.cause))
         else:
-            routing.fail_waiters(
+            routing.queue.fail(
                 partial(ActorUnreachable, routing.name, False, f"no replica answered for {seconds:g} s")
             )

@@ -5,16 +5,14 @@ Callers use this from their own tasks. The `Router` actor keeps it up to date.
 
 import logging
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import trio
 
 import actors
-from actors import ActorDied, ActorError, Overloaded, RemoteError
+from actors import ActorDied, Overloaded, RemoteError
 from actors.wire import (
     MAX_RERUNS,
     AnswerPace,
@@ -26,6 +24,7 @@ from actors.wire import (
     OutgoingCall,
     meters,
 )
+from runtime.base._waiting import Event, Waiter, WaitQueue
 from runtime.client.serving._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.model.serving._spec import Member, Table
 
@@ -80,20 +79,10 @@ class RoutedReplica:
                 self._routing.changes.notify()
 
 
-class Event(Protocol):
-    """Trio's, or in the ingress asyncio's."""
-
-    def set(self) -> None: ...
-
-    async def wait(self) -> object: ...
-
-
-@dataclass(eq=False, slots=True)
-class _Waiter:
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Waiter(Waiter[RoutedReplica]):
     key: str | None
     suspect: bool
-    woken: Event
-    outcome: RoutedReplica | ActorError | None = None
     owner: tuple[object, RoutedReplica | None] = (None, None)
     """Its key's replica, and the replicas from which that was chosen."""
 
@@ -106,7 +95,7 @@ class Routing:
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self.name = name
         self.replicas: dict[str, RoutedReplica] = {}
-        self.queue: OrderedDict[_Waiter, None] = OrderedDict()
+        self.queue: WaitQueue[_Waiter] = WaitQueue()
         self.table: Table | None = None
         self.has_router = False
         self.requests = 0
@@ -139,43 +128,36 @@ class Routing:
         return None if replica is None else replica.channel
 
     async def wait_for_place(self, key: str | None, attempts: CallAttempts, woken: Event) -> CallChannel:
-        waiter = _Waiter(key, attempts.may_have_run == MAX_RERUNS, woken)
-        self.queue[waiter] = None
-        if attempts.count:
-            self.queue.move_to_end(waiter, last=False)
-        # Those already here can use no room that there is. So if the first would take any, there is none.
+        waiter = _Waiter(woken, key=key, suspect=attempts.may_have_run == MAX_RERUNS)
+        self.queue.add(waiter, is_retry=attempts.count > 0)
+        # Queued requests cannot use any free place. So if the first would take any replica, all are full.
         first = next(iter(self.queue))
         if first is waiter or first.is_particular:
             self._serve([waiter])
         try:
-            if waiter.outcome is None:
+            if (replica := waiter.place) is None:
                 if not attempts.count and self.table and len(self.queue) > self._queue_limit(self.table):
                     raise self._overloaded(self.table)
                 if len(self.queue) == 1:
                     self.changes.notify()
-                await woken.wait()
-                if type(woken) is trio.Event:
-                    await trio.lowlevel.checkpoint_if_cancelled()
+                replica = await waiter.wait()
         except BaseException:
             self.queue.pop(waiter, None)
-            self._take_back_promise(waiter)
-            if isinstance(waiter.outcome, RoutedReplica):
+            if waiter.place is not None:
+                _take_back_promise(waiter.place, waiter)
                 self.dispatch()
+            elif isinstance(waiter.error, ActorDied | actors.ActorUnreachable):
+                waiter.error.may_have_run = attempts.may_have_run > 0
             raise
-        self._take_back_promise(waiter)
-        if not isinstance(waiter.outcome, RoutedReplica):
-            assert waiter.outcome is not None
-            if isinstance(waiter.outcome, ActorDied | actors.ActorUnreachable):
-                waiter.outcome.may_have_run = attempts.may_have_run > 0
-            raise waiter.outcome
-        return waiter.outcome.suspects if waiter.suspect else waiter.outcome.channel
+        _take_back_promise(replica, waiter)
+        return replica.suspects if waiter.suspect else replica.channel
 
     def dispatch(self) -> None:
         """Give places to waiting requests in order, passing over those whose own replica is full."""
         self._serve(self.queue)
 
     def refill(self, replica: RoutedReplica) -> None:
-        """The same, when only this one can have gained room, at a cost that the others do not add to."""
+        """Like `dispatch` when only `replica` has gained room. Its cost does not grow with the replicas."""
         if not replica.answering or replica.retired:
             return
         served = []
@@ -187,13 +169,6 @@ class Routing:
                 if not has_room(replica):
                     break
         self._wake(served)
-
-    def fail_waiters(self, make_error: Callable[[], ActorError], spare: int = 0) -> None:
-        """All but the `spare` oldest."""
-        while len(self.queue) > spare:
-            waiter, _ = self.queue.popitem()
-            waiter.outcome = make_error()
-            waiter.woken.set()
 
     def update(self, table: Table | None) -> None:
         """Take in the controller's word. It may lag ours, so what we have buried stays buried."""
@@ -207,7 +182,7 @@ class Routing:
         self._rebuild()
         if is_first and table is not None:
             # These came before we knew the limit.
-            self.fail_waiters(partial(self._overloaded, table), spare=self._queue_limit(table))
+            self.queue.fail(partial(self._overloaded, table), spare=self._queue_limit(table))
 
     def set_answering(self, replica: RoutedReplica, answering: bool) -> None:
         if replica.answering != answering:
@@ -283,12 +258,6 @@ class Routing:
             self._known_owners.put(key, owner)
         return owner
 
-    @staticmethod
-    def _take_back_promise(waiter: _Waiter) -> None:
-        if isinstance(waiter.outcome, RoutedReplica):
-            waiter.outcome.promised -= 1
-            waiter.outcome.suspect_promised &= not waiter.suspect
-
     def _rebuild(self) -> None:
         # Keys wait for a replica that has yet to be heard from, or they would move twice.
         self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
@@ -308,5 +277,10 @@ def _suits(replica: RoutedReplica, waiter: _Waiter) -> bool:
 def _promise(replica: RoutedReplica, waiter: _Waiter) -> _Waiter:
     replica.promised += 1
     replica.suspect_promised |= waiter.suspect
-    waiter.outcome = replica
+    waiter.place = replica
     return waiter
+
+
+def _take_back_promise(replica: RoutedReplica, waiter: _Waiter) -> None:
+    replica.promised -= 1
+    replica.suspect_promised &= not waiter.suspect

@@ -3,9 +3,7 @@
 Callers use this from their own tasks. The `Dispatcher` actor finds the workers.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NoReturn
 
 import trio
@@ -21,6 +19,7 @@ from actors.wire import (
     Endpoint,
     OutgoingCall,
 )
+from runtime.base._waiting import Waiter, WaitQueue
 
 _MAX_SENT_AHEAD = 32
 _QUICK_TASK_SECONDS = 0.01
@@ -54,18 +53,12 @@ class Slot:
             self.changes.notify()
 
 
-@dataclass(eq=False, slots=True)
-class _Waiter:
-    woken: trio.Event = field(default_factory=trio.Event)
-    outcome: Slot | actors.ActorError | None = None
-
-
 class TaskQueue(CallTarget):
     """Each waiting task is its caller's own Trio task, which is what bounds the queue."""
 
     def __init__(self, endpoint: Endpoint, label: str) -> None:
         super().__init__(endpoint, endpoint.actor_host.new_id(), label)
-        self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
+        self.waiters: WaitQueue[Waiter[Slot]] = WaitQueue()
         self.slots: dict[CallChannel, Slot] = {}
         self.changes = ChangeNotifier()
         """Notified when a backlog forms or clears."""
@@ -79,24 +72,25 @@ class TaskQueue(CallTarget):
     async def choose(self, attempts: CallAttempts) -> CallChannel:
         if self._endpoint.closed:
             raise actors.ActorUnreachable(self.label, False, ENDPOINT_CLOSED)
-        self.waiters[waiter := _Waiter()] = None
-        if attempts.count:
-            self.waiters.move_to_end(waiter, last=False)
+        waiter: Waiter[Slot] = Waiter(trio.Event())
+        self.waiters.add(waiter, is_retry=attempts.count > 0)
         if len(self.waiters) == 1:
             self._offer_to_slots()
         if self.waiters:
             self.changes.notify()
         try:
-            await waiter.woken.wait()
-            await trio.lowlevel.checkpoint_if_cancelled()
+            slot = await waiter.wait()
         except BaseException:
-            self._withdraw(waiter)
+            self.waiters.pop(waiter, None)
+            if waiter.place is not None:
+                waiter.place.promised -= 1
+                self.fill(waiter.place)
+                waiter.place.changes.notify()
+            if not self.waiters:
+                self.changes.notify()
             raise
-        if not isinstance(waiter.outcome, Slot):
-            assert waiter.outcome is not None
-            raise waiter.outcome
-        waiter.outcome.promised -= 1
-        return waiter.outcome.channel
+        slot.promised -= 1
+        return slot.channel
 
     def failed(self, channel: CallChannel, error: actors.ActorError) -> bool:
         return True
@@ -121,7 +115,7 @@ class TaskQueue(CallTarget):
             waiter, _ = self.waiters.popitem(last=False)
             self._idle.pop(slot, None)
             slot.promised += 1
-            waiter.outcome = slot
+            waiter.place = slot
             waiter.woken.set()
             if not self.waiters:
                 self.changes.notify()
@@ -129,10 +123,7 @@ class TaskQueue(CallTarget):
             self._idle[slot] = None
 
     def fail_waiters(self, make_error: Callable[[], actors.ActorError]) -> None:
-        while self.waiters:
-            waiter, _ = self.waiters.popitem()
-            waiter.outcome = make_error()
-            waiter.woken.set()
+        self.waiters.fail(make_error)
         self.changes.notify()
 
     def _take_idle(self) -> Slot | None:
@@ -149,12 +140,3 @@ class TaskQueue(CallTarget):
         )
         if slot is not None:
             self.fill(slot)
-
-    def _withdraw(self, waiter: _Waiter) -> None:
-        self.waiters.pop(waiter, None)
-        if isinstance(slot := waiter.outcome, Slot):
-            slot.promised -= 1
-            self.fill(slot)
-            slot.changes.notify()
-        if not self.waiters:
-            self.changes.notify()

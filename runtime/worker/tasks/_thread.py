@@ -1,4 +1,8 @@
-"""The thread on which a worker runs plain functions, one after another."""
+"""The thread on which a worker runs plain functions, one after another.
+
+Tasks do not use the threads of actors' blocking methods, which make a round trip through Trio for each call.
+On those threads, a small task costs more than twice the CPU time.
+"""
 
 import contextlib
 import contextvars
@@ -14,7 +18,7 @@ import actors
 
 GRACE_SECONDS = 1.0
 _QUICK_SECONDS = 0.0005
-"""The loop stands still this long for a result, which is about what handing one back through Trio costs."""
+"""The event loop blocks this long for a result, which is about what it costs to be woken through Trio."""
 
 
 class _Job:
@@ -30,7 +34,7 @@ class _Job:
 
 
 class TaskThread:
-    """It is one of Trio's threads, so functions can use `trio.from_thread`. A cancellation retires it."""
+    """Trio starts the thread, so functions can use `trio.from_thread`. It ends when a task is cancelled."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self.scope = trio.CancelScope()
@@ -46,15 +50,15 @@ class TaskThread:
             try:
                 await _wait_for(job)
             except trio.Cancelled:
-                await self._see_out(job)
+                await self._cancel(job)
                 if isinstance(job.outcome, outcome.Error) and isinstance(job.outcome.error, Exception):
-                    job.outcome.unwrap()  # A failure outranks cancellation, or nobody would hear of it.
+                    job.outcome.unwrap()  # Raise the failure instead, or nobody would see it.
                 raise
         assert job.outcome is not None
         return job.outcome.unwrap()
 
-    async def _see_out(self, job: _Job) -> None:
-        """A thread cannot be interrupted, so one that does not notice its cancellation costs the process."""
+    async def _cancel(self, job: _Job) -> None:
+        """A thread cannot be interrupted, so the worker exits if the function does not return in time."""
         self.scope.cancel()
         with contextlib.suppress(queue.Empty):
             if self._jobs.get_nowait() is job:
@@ -79,10 +83,10 @@ class TaskThread:
             if job.woken is not None:
                 with contextlib.suppress(trio.RunFinishedError):
                     self._token.run_sync_soon(job.woken.set)
-            del job  # or its argument and result would be kept while we wait
+            del job  # Do not keep its arguments and result alive while waiting for the next job.
 
 
 async def _wait_for(job: _Job) -> None:
-    # The thread sets the outcome before it looks for the event, and we do the opposite.
+    # No wake-up is lost: the thread sets `outcome` and then reads `woken`, and we use the opposite order.
     if job.outcome is None and job.woken is not None:
         await job.woken.wait()

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import actors
+from runtime.base._text import one_line
 from runtime.client.code._guard import importing_user_code
 from runtime.client.code._load import put_first_on_path, run_script
 from runtime.client.code._sources import is_own, is_provided, locate
@@ -75,9 +76,9 @@ def _explaining_failure(source: str) -> Iterator[None]:
         with importing_user_code(source):
             yield
     except actors.SpawnFailed as error:
-        raise TargetError(_one_line(str(error))) from error
+        raise TargetError(one_line(str(error))) from error
     except (Exception, SystemExit) as error:
-        raise TargetError(_one_line(_describe_failure(source, error))) from error
+        raise TargetError(one_line(_describe_failure(source, error))) from error
 
 
 def _describe_failure(source: str, error: BaseException) -> str:
@@ -112,7 +113,3 @@ def _suggest(wanted: str, names: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in names}
     close = difflib.get_close_matches(wanted.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -86,7 +86,7 @@ def test_the_programs_run(page, run):
 
 
 def test_the_snippets_run(run, tmp_path):
-    protos = ROOT / "tests/runtime/serve/ingress"
+    protos = ROOT / "tests/runtime/ingress"
     output_of("-m", "grpc_tools.protoc", f"-I{protos}", f"--python_out={tmp_path}", "greeter.proto")
     script, functions = ast.parse(IMPORTS), []
     for page in SNIPPETS:

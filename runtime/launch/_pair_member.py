@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import struct
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ import trio
 from runtime.base._pipes import open_pipe
 from runtime.base._platform import process_start
 
-ROLES = ("head", "node")
 NUMBER = struct.Struct("!i")
 
 
@@ -71,9 +69,6 @@ class PairMember:
         elif self._is_running():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, number)
-
-    def terminate(self) -> None:
-        self.send_signal(signal.SIGTERM)
 
     def _is_running(self) -> bool:
         return self._started is not None and process_start(self._pid) == self._started

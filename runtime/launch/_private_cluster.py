@@ -59,27 +59,21 @@ async def open_cluster(
             import runtime.client._api  # noqa: F401  # Replies can hold only classes that have been imported.
             from runtime.client._connect import open_client
 
-            common: dict[str, Any] = {
-                "home": str(home.path),
-                "tethered": True,
-                "temporary_home": True,
-                "host": LOOPBACK,
-            }
-            url = await head.configure(
-                HeadSpec(**common, ports=(0,), settings=settings or from_file, scaling=scaling)
+            common: dict[str, Any] = {"home": str(home.path), "host": LOOPBACK}
+            common |= {"tethered": True, "temporary_home": True}
+            head_spec = HeadSpec(**common, ports=(0,), settings=settings or from_file, scaling=scaling)
+            url = await head.configure(head_spec)
+            node_spec = NodeSpec(
+                **common,
+                ports=(http_port,),
+                head_url=url,
+                token=token,
+                resources=offered,
+                labels=node_labels,
+                beside_head=True,
+                grpc_port=grpc_port,
             )
-            await node.configure(
-                NodeSpec(
-                    **common,
-                    ports=(http_port,),
-                    head_url=url,
-                    token=token,
-                    resources=offered,
-                    labels=node_labels,
-                    beside_head=True,
-                    grpc_port=grpc_port,
-                )
-            )
+            await node.configure(node_spec)
             try:
                 async with open_client(Address(url), token, LOOPBACK, tls=load_tls(tls)) as cluster:
                     yield cluster

@@ -15,7 +15,7 @@ import trio
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
-from runtime.launch._pair_member import ROLES, UNKNOWN_EXIT, PairMember
+from runtime.launch._pair_member import UNKNOWN_EXIT, PairMember
 from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, DaemonSpec, Ready, frame, receive_framed
 
 START_SECONDS = 60.0
@@ -38,14 +38,13 @@ class StartedDaemon:
         with trio.move_on_after(START_SECONDS), contextlib.suppress(trio.BrokenResourceError):
             await process.stdin.send_all(frame(spec))
             outcome = await receive_framed(process.stdout, Ready | str)
-        if not isinstance(outcome, Ready):
-            raise ConfigError(outcome or self._explain_silence())
-        return outcome.url
-
-    def _explain_silence(self) -> str:
-        # A private cluster's log is gone by the time that anyone could read it.
-        last_lines = self.log.read_text(errors="replace").strip().splitlines()[-1:]
-        return f"The {self.role} did not start. {self.log} ends: {''.join(last_lines) or '(empty)'}"
+        if isinstance(outcome, Ready):
+            return outcome.url
+        if outcome:
+            raise ConfigError(outcome)
+        # Quote the log, because a private cluster's is deleted before anyone could read it.
+        lines = self.log.read_text(errors="replace").strip().splitlines() or ["(empty)"]
+        raise ConfigError(f"The {self.role} did not start. {self.log} ends: {lines[-1]}")
 
 
 @asynccontextmanager
@@ -55,7 +54,7 @@ async def open_daemon(
     """A daemon that is stopped when the block ends, unless it has been marked `detached`."""
     with _log_of(role, home).open("ab") as log:
         process = await _run_module([f"runtime.{role}"], home, tls, stdout=subprocess.PIPE, stderr=log)
-    async with _tend(StartedDaemon(role, home, process)) as daemon:
+    async with _manage(role, home, process) as daemon:
         yield daemon
 
 
@@ -66,23 +65,16 @@ async def open_head_and_node(
     """Like two blocks of `open_daemon`, the node's being the inner, at the cost of one interpreter."""
     with contextlib.ExitStack() as ours:
         with contextlib.ExitStack() as theirs:
-            logs = [theirs.enter_context(_log_of(role, home).open("ab")) for role in ROLES]
-            members = [PairMember(log.fileno(), ours, theirs) for log in logs]
-            parent = await _run_module(
-                ["runtime.launch._pair", *(",".join(map(str, each.far_ends)) for each in members)],
-                home,
-                tls,
-                stdout=logs[0],
-                stderr=logs[0],
-                pass_fds=[fd for each in members for fd in each.far_ends],
-            )
+            logs = [theirs.enter_context(_log_of(role, home).open("ab")) for role in ("head", "node")]
+            head, node = (PairMember(log.fileno(), ours, theirs) for log in logs)
+            program = ["runtime.launch._pair", *(",".join(map(str, each.far_ends)) for each in (head, node))]
+            fds = [*head.far_ends, *node.far_ends]
+            parent = await _run_module(program, home, tls, stdout=logs[0], stderr=logs[0], pass_fds=fds)
         assert parent.stdin is not None
-        for member in members:
-            member.parent = parent
-        head, node = (StartedDaemon(role, home, each) for role, each in zip(ROLES, members, strict=True))
+        head.parent = node.parent = parent
         try:
-            async with _tend(head), _tend(node):
-                yield head, node
+            async with _manage("head", home, head) as outer, _manage("node", home, node) as inner:
+                yield outer, inner
         finally:
             await _end_now(parent)
             await trio.aclose_forcefully(parent.stdin)
@@ -97,9 +89,8 @@ async def _run_module(
 ) -> trio.Process:
     await trio.lowlevel.checkpoint_if_cancelled()
     # Workers inherit these, and what they print about their environment goes to a log.
-    variables = {
-        name: value for name, value in os.environ.items() if name not in ("RUNTIME_TOKEN", *TLS_VARIABLES)
-    }
+    withheld = ("RUNTIME_TOKEN", *TLS_VARIABLES)
+    variables = {name: value for name, value in os.environ.items() if name not in withheld}
     # Cancellation in the middle would lose track of the process.
     with trio.fail_after(START_SECONDS, shield=True):
         return await trio.lowlevel.open_process(
@@ -113,12 +104,12 @@ async def _run_module(
 
 
 @asynccontextmanager
-async def _tend(daemon: StartedDaemon) -> AsyncIterator[StartedDaemon]:
-    process = daemon.process
+async def _manage(role: str, home: Home, process: trio.Process | PairMember) -> AsyncIterator[StartedDaemon]:
+    daemon = StartedDaemon(role, home, process)
     try:
         yield daemon
         if not daemon.detached:
-            process.terminate()
+            process.send_signal(signal.SIGTERM)
             with trio.move_on_after(DRAIN_SECONDS):
                 await process.wait()
     finally:

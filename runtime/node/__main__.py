@@ -11,30 +11,24 @@ from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind
 from runtime.model._daemons import NodeSpec, Ready
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.node._tree import Machine, run_node
-from runtime.node.fork._client import open_fork_server
-from runtime.node.fork._prefork import Preforked
+from runtime.node.fork._client import Preforked, open_fork_server
 from runtime.services._worker import WORKER_ENTRY
 
 
 async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonControl) -> None:
+    instance, node_type = spec.labels.get(INSTANCE_LABEL, ""), spec.labels.get(NODE_TYPE_LABEL, "")
+    home = Home(spec.home)
     with (
-        Home(spec.home).register(
-            "node",
-            beside_head=str(spec.beside_head),
-            instance=spec.labels.get(INSTANCE_LABEL, ""),
-            node_type=spec.labels.get(NODE_TYPE_LABEL, ""),
-        ),
+        home.register("node", beside_head=str(spec.beside_head), instance=instance, node_type=node_type),
         bind_first_free(spec.host, spec.ports, "--http-port") as http,
         _reserve_grpc(spec) as grpc,
     ):
-        http_url = format_url(
-            "https" if is_secure(spec.head_url) else "http", spec.host, http.getsockname()[1]
-        )
+        scheme = "https" if is_secure(spec.head_url) else "http"
+        http_url = format_url(scheme, spec.host, http.getsockname()[1])
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
         async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
-            machine = Machine(
-                launcher, http_url, grpc_address, (http.fileno(), grpc.fileno()), has_memory_gauge=True
-            )
+            ingress_fds = http.fileno(), grpc.fileno()
+            machine = Machine(launcher, http_url, grpc_address, ingress_fds, has_memory_gauge=True)
             await run_node(spec, machine, daemon.stop_requested, lambda: daemon.report(Ready(http_url)))
 
 

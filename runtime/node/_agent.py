@@ -3,8 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
 
 import actors
 from actors import Cause, NodeLost, Stopped
@@ -29,47 +28,40 @@ from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
-from runtime.node.fork._launcher import Launcher
+from runtime.node.envs._launchers import Launchers
+from runtime.node.fork._client import Launcher
 from runtime.services._agent import AgentService, Superseded
-from runtime.services._observing import LogKeeperService, ObserverService
+from runtime.services._base import start_service
 from runtime.services._store import StoreService
 from runtime.services._worker import NodeConfig, WorkerBoot
-
-if TYPE_CHECKING:
-    from runtime.node.envs._launchers import Launchers
 
 
 class Agent(DeathReporter, AgentService, concurrency=1_000_000):
     def __init__(
         self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
     ) -> None:
-        super().__init__(deaths := ChangeNotifier())
-        self._deaths = deaths
+        self._deaths = ChangeNotifier()
+        super().__init__(self._deaths)
         self._endpoint = endpoint
         self._config = config
         self._home = home
         self._launcher = launcher
         self._ingress_fds = ingress_fds
-        self._store = StoreService.at(endpoint, config.head)
         self._workers: dict[str, WorkerProcess] = {}
-        self._own_workers: set[str] = set()
         self._gone: BoundedDict[str, tuple[DeathNotice, Exit]] = BoundedDict(4096)
         self._draining = False
         self._epoch = 0
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        endpoint, settings = self._endpoint, self._config.settings
         async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
-            logs = await supervisor.spawn(
-                LogKeeper, self._home.logs, self._config.settings, name=LogKeeperService.published_as
-            )
-            self._endpoint.publish(LogKeeperService.published_as, logs)
-            observer = await supervisor.spawn(
-                Observer, self._endpoint, self._workers, name=ObserverService.published_as
-            )
-            self._endpoint.publish(ObserverService.published_as, observer)
-            code = Cache(self._home.code, self._config.settings.code_cache_size)
-            self._bundles = Bundles(self._store, code, self._nursery)
+            await start_service(supervisor, endpoint, LogKeeper, self._home.logs, settings)
+            await start_service(supervisor, endpoint, Observer, endpoint, self._workers)
+            code_cache = Cache(self._home.code, settings.code_cache_size)
+            self._bundles = Bundles(StoreService.at(endpoint, self._config.head), code_cache, self._nursery)
+            env_cache = Cache(self._home.envs, settings.env_cache_size)
+            self._env_launchers = Launchers(endpoint, env_cache, self._launcher, self._nursery)
             yield
 
     @actors.idempotent
@@ -80,17 +72,11 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
 
     async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         await self._check_epoch(epoch)
-        return await self._launch(assignment, ())
+        return await self._launch(assignment, (), is_own=False)
 
-    async def launch_own(self, assignment: Assignment) -> Location | Exit:
-        """The same, for a worker that is this node's own."""
-        self._own_workers.add(assignment.worker)
-        return await self._launch(assignment, ())
-
-    async def launch_ingress(self, assignment: Assignment) -> Location | Exit:
-        """The same, for the one that gets its HTTP and gRPC sockets."""
-        self._own_workers.add(assignment.worker)
-        return await self._launch(assignment, self._ingress_fds)
+    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
+        """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
+        return await self._launch(assignment, self._ingress_fds if is_ingress else (), is_own=True)
 
     async def wait_exit(self, id: str) -> Exit:
         if (worker := self._workers.get(id)) is not None:
@@ -125,18 +111,18 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
 
     async def list_workers(self) -> list[str]:
         """Those that the head asked for."""
-        return [id for id in self._workers if id not in self._own_workers]
+        return [id for id, worker in self._workers.items() if not worker.is_own]
 
     async def list_processes(self) -> list[tuple[str, int, int]]:
         """The same, if they are running: each one's id, pid and the bytes of memory that it reserved."""
         return [
             (id, worker.pid, int(worker.assignment.spec.needs.resources.get("memory", 0)))
             for id, worker in self._workers.items()
-            if worker.pid and id not in self._own_workers
+            if worker.pid and not worker.is_own
         ]
 
     async def list_own_workers(self) -> list[tuple[str, Location]]:
-        workers = (self._workers[id] for id in self._own_workers if id in self._workers)
+        workers = (worker for worker in self._workers.values() if worker.is_own)
         return [(worker.assignment.spec.label, worker.location) for worker in workers if worker.location]
 
     async def report_started(self, id: str, location: Location) -> None:
@@ -162,14 +148,14 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         if (latest := await self.follow(epoch)) > epoch:
             raise Superseded(f"node {self._config.agent.id} obeys the head of epoch {latest}, not {epoch}")
 
-    async def _launch(self, assignment: Assignment, fds: Sequence[int]) -> Location | Exit:
+    async def _launch(self, assignment: Assignment, fds: Sequence[int], *, is_own: bool) -> Location | Exit:
         id = assignment.worker
         if id not in self._workers:
             if self._gone.get(id) is not None:
                 return await self.wait_exit(id)
             if self._draining:
                 return Exit(NodeLost(str(self._config.agent.id)))
-            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._config.settings)
+            self._workers[id] = WorkerProcess(assignment, self._endpoint, self._config.settings, is_own)
             self._nursery.start_soon(self._run, self._workers[id], fds)
         worker = self._workers[id]
         await worker.changes.wait_until(lambda: worker.location or worker.exit)
@@ -186,7 +172,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
                 else:
                     launcher, folders = prepared
                     code = self._bundles.folder(spec.program.code.bundle)
-                    boot = WorkerBoot(self._config, worker.assignment, code, bool(fds), folders)
+                    boot = WorkerBoot(self._config, worker.assignment, code, folders)
                     await worker.run(launcher, boot, self._home.logs, fds)
         except EnvSetupFailed as error:
             worker.finish(Exit(actors.Crashed("EnvSetupFailed", str(error)), env_failure=str(error)))
@@ -196,26 +182,16 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
             worker.finish(Exit(actors.Killed()))
             assert worker.notice is not None and worker.exit is not None
             self._gone.put(worker.id, (worker.notice, worker.exit))
-            self._own_workers.discard(worker.id)
             del self._workers[worker.id]
             self._deaths.notify()
 
     async def _prepare(self, spec: ActorSpec, stack: AsyncExitStack) -> tuple[Launcher, Folders]:
         """Fetch its files and have its environment built. They stay for as long as `stack`."""
-        await stack.enter_async_context(self._bundles.hold(spec.program.bundles))
-        env, launcher, venv = spec.program.env, self._launcher, None
+        env, bundles, launcher, venv = spec.program.env, self._bundles, self._launcher, None
+        await stack.enter_async_context(bundles.hold(spec.program.bundles))
         if env is None:
             return launcher, Folders()
         if env.packages is not None or start_variables(env.variables, {}):
-            wheels = self._bundles.folder(env.packages.wheels) if env.packages else None
+            wheels = bundles.folder(env.packages.wheels) if env.packages else None
             launcher, venv = await stack.enter_async_context(self._env_launchers.hold(spec, env, wheels))
-        return launcher, Folders(
-            venv, self._bundles.folder(env.working_dir), self._bundles.folder(env.py_modules)
-        )
-
-    @cached_property
-    def _env_launchers(self) -> "Launchers":
-        from runtime.node.envs._launchers import Launchers
-
-        cache = Cache(self._home.envs, self._config.settings.env_cache_size)
-        return Launchers(self._endpoint, cache, self._launcher, self._nursery)
+        return launcher, Folders(venv, bundles.folder(env.working_dir), bundles.folder(env.py_modules))

@@ -23,10 +23,9 @@ class Observer(ObserverService, concurrency=64, grace=0):
     def __init__(self, endpoint: Endpoint, workers: Mapping[str, WorkerProcess]) -> None:
         self._endpoint = endpoint
         self._workers = workers
-        self._metric_totals = MetricTotals()
+        self._totals = MetricTotals()
 
     async def measure(self, with_users: bool) -> MetricsReading:
-
         async def ask(worker: WorkerProcess) -> MetricsReading:
             spec = worker.assignment.spec
             return await self._registry(worker).measure((_name(worker), spec.id) if with_users else None)
@@ -42,9 +41,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
             for each in workers
         ]
         self._absorb({"node": own} | {worker.id: reading for worker, reading in readings.items()})
-        totals = {
-            key: each for key, each in self._metric_totals.totals.items() if with_users or not is_users(key)
-        }
+        totals = {key: each for key, each in self._totals.totals.items() if with_users or not is_users(key)}
         return MetricsReading(totals, add_up_levels([own, *silent, *readings.values()]), with_users)
 
     async def take_last(self, worker: str, reading: MetricsReading) -> None:
@@ -56,11 +53,8 @@ class Observer(ObserverService, concurrency=64, grace=0):
         return list((await ask_all(found, self._look_at, 2 * PROCESS_SECONDS + 1)).values())
 
     async def find_inner(self, query: str) -> list[FoundActor]:
-        registries = [
-            *map(self._registry, self._reachable()),
-            registry_at(self._endpoint, self._endpoint.address),
-        ]
-        return await find_in_processes(registries, query)
+        own = registry_at(self._endpoint, self._endpoint.address)
+        return await find_in_processes([*map(self._registry, self._reachable()), own], query)
 
     async def count_unanswered(self, ids: list[str]) -> list[int]:
         callers = [each for each in self._reachable() if each.assignment.spec.id not in ids]
@@ -80,8 +74,8 @@ class Observer(ObserverService, concurrency=64, grace=0):
     def _absorb(self, readings: dict[str, MetricsReading]) -> None:
         now = trio.current_time()
         for source, reading in readings.items():
-            self._metric_totals.absorb(source, reading, now)
-        self._metric_totals.sweep({"node", *self._workers}, now)
+            self._totals.absorb(source, reading, now)
+        self._totals.sweep({"node", *self._workers}, now)
 
     def _reachable(self) -> list[WorkerProcess]:
         return [each for each in self._workers.values() if each.location and each.pid]

@@ -27,12 +27,8 @@ class Output:
         self._unsent: deque[Line] = deque()
         self._dropped = 0
         self._sending = False
-        self._last_errors: deque[str] = deque(maxlen=40)
+        self.last_errors: deque[str] = deque(maxlen=40)
         self._changes = ChangeNotifier()
-
-    @property
-    def last_errors(self) -> str:
-        return "\n".join(self._last_errors)
 
     async def read(self, stream: trio.abc.ReceiveStream, is_error: bool) -> None:
         splitter = LineSplitter()
@@ -63,7 +59,7 @@ class Output:
     def _add(self, lines: list[str], is_error: bool) -> None:
         if is_error:
             lines = [line for line in lines if not sum(takes(line) for takes in self.interceptors)]
-            self._last_errors.extend(lines)
+            self.last_errors.extend(lines)
         if self._console is not None:
             room = _MAX_UNSENT_LINES - len(self._unsent)
             self._unsent.extend(Line(line, is_error) for line in lines[:room])

@@ -25,7 +25,8 @@ from runtime.base._waiting import forward_changes, persistently
 from runtime.base.logs._files import LogWriter
 from runtime.model._specs import Assignment, Exit
 from runtime.node._output import Output
-from runtime.node.fork._launcher import Launcher, Process
+from runtime.node.fork._client import Launcher
+from runtime.node.fork._process import ForkedProcess
 from runtime.services._console import ConsoleService
 from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WorkerBoot, WorkerService
 
@@ -36,8 +37,9 @@ _FAREWELL_SECONDS = 10.0
 
 
 class WorkerProcess:
-    def __init__(self, assignment: Assignment, endpoint: Endpoint, settings: Settings) -> None:
+    def __init__(self, assignment: Assignment, endpoint: Endpoint, settings: Settings, is_own: bool) -> None:
         self.id = assignment.worker
+        self.is_own = is_own
         self.assignment = assignment
         self.location: Location | None = None
         self.notice: DeathNotice | None = None
@@ -50,7 +52,7 @@ class WorkerProcess:
         """When this is cancelled, the process is killed."""
         self._endpoint = endpoint
         self._settings = settings
-        self.process: Process | None = None
+        self.process: ForkedProcess | None = None
         self.output: Output | None = None
         self.halting: Cause | None = None
         self._reported: Exit | None = None
@@ -73,7 +75,8 @@ class WorkerProcess:
     def halt(self, cause: Cause) -> None:
         """Ask the actor to end, and kill the process if it does not in time."""
         graceful = isinstance(cause, Stopped)
-        if self._reported is not None or (self.halting is not None and (graceful or self._is_killed())):
+        overrides_a_stop = isinstance(self.halting, Stopped) and not graceful
+        if self._reported is not None or (self.halting is not None and not overrides_a_stop):
             return
         self.halting = cause
         seconds = _CANCEL_SECONDS + (self.assignment.spec.program.grace if graceful else 0)
@@ -105,11 +108,6 @@ class WorkerProcess:
             error = None
         return replace(exit, cause=cause, error=error, stderr=hide(exit.stderr))
 
-    def _cause_of_kill(self) -> Cause:
-        return self.halting or actors.Crashed(
-            "TimeoutError", f"it was not ready within {self._start_timeout:g} s"
-        )
-
     def status_of(self, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         if self.notice is not None or self.process is None:
             return self.notice
@@ -135,9 +133,7 @@ class WorkerProcess:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
                 ask = partial(self._ask_to_halt, nursery)
-                nursery.start_soon(
-                    forward_changes, self.changes, lambda: self.halting if self.location else None, ask
-                )
+                nursery.start_soon(forward_changes, self.changes, lambda: self.location and self.halting, ask)
                 async with open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
@@ -155,12 +151,13 @@ class WorkerProcess:
                     log.write_line(f"--- incarnation {self.assignment.incarnation} died: {cause}")
                 with trio.move_on_after(1):
                     await output.wait_forwarded()
-            self.finish(Exit(cause, self._reported.error if self._reported else None, output.last_errors))
+            error = self._reported.error if self._reported else None
+            self.finish(Exit(cause, error, "\n".join(output.last_errors)))
         finally:
             self.process = None
             await process.aclose()
 
-    async def _wait_dead(self, process: Process) -> Cause:
+    async def _wait_dead(self, process: ForkedProcess) -> Cause:
         with self._kill_scope:
             await process.wait()
         if self._kill_scope.cancelled_caught:
@@ -169,7 +166,8 @@ class WorkerProcess:
         if self._reported is not None:
             return self._reported.cause
         if self._kill_scope.cancelled_caught:
-            return self._cause_of_kill()
+            too_slow = actors.Crashed("TimeoutError", f"it was not ready within {self._start_timeout:g} s")
+            return self.halting or too_slow
         if process.out_of_memory:
             return actors.OutOfMemory()
         return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)
@@ -181,6 +179,3 @@ class WorkerProcess:
         worker = WorkerService.at(self._endpoint, self.location.address)
         # Until it is heard, as a lost stop would cost the actor its teardown. A kill need not wait for that.
         nursery.start_soon(partial(persistently, worker.halt, cause))
-
-    def _is_killed(self) -> bool:
-        return not isinstance(self.halting, Stopped)

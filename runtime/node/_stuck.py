@@ -15,7 +15,7 @@ import trio
 from actors import EncodingError
 from actors.wire import ProcessSnapshot, StackFrame, ThreadStack, is_users_file
 from runtime.node._output import Output
-from runtime.node.fork._launcher import Process
+from runtime.node.fork._process import ForkedProcess
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
 
 _SNAPSHOT_SECONDS = 1.0
@@ -24,7 +24,7 @@ _THREAD = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+).*\(most recent ca
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-async def force_snapshot(process: Process, output: Output) -> ProcessSnapshot | None:
+async def force_snapshot(process: ForkedProcess, output: Output) -> ProcessSnapshot | None:
     """From the node. It has no actors if the main thread is in native code, or another holds the GIL."""
     dump = _Dump()
     before = process.memory[SNAPSHOT_OFFSET]
@@ -58,9 +58,8 @@ class _Dump:
             file, function = (text.encode().decode("unicode_escape", "replace") for text in frame.group(1, 3))
             number = int(frame[2])
             linecache.checkcache(file)
-            self._frames.insert(
-                0, StackFrame(file, number, function, linecache.getline(file, number).strip())
-            )
+            source = linecache.getline(file, number).strip()
+            self._frames.insert(0, StackFrame(file, number, function, source))
         elif self._frames is None or line not in ("", "  ...", "  <no Python frame>"):
             return False
         return True

@@ -1,11 +1,15 @@
 """The base class of every service."""
 
 from abc import ABC
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, TypeVarTuple, cast
 
 import actors
 from actors.wire import Address, Endpoint, Service, interface_of
+
+S = TypeVar("S", bound="SystemService")
+Args = TypeVarTuple("Args")
 
 
 class SystemService(actors.Actor, ABC):
@@ -33,6 +37,16 @@ class SystemService(actors.Actor, ABC):
     def at(cls, endpoint: Endpoint, process: Address) -> Self:
         """A ref to this service in `process`. It keeps working when the actor is restarted."""
         return endpoint.service(cls, Service(process, cls.published_as))
+
+
+async def start_service(
+    supervisor: actors.Supervisor, endpoint: Endpoint, cls: Callable[[*Args], S], *args: *Args
+) -> S:
+    """Spawn a service under its `published_as` name, and publish it to other processes at once."""
+    name = cast(type[S], cls).published_as
+    service = await supervisor.spawn(cls, *args, name=name)
+    endpoint.publish(name, service)
+    return service
 
 
 def open_unlimited_supervisor() -> AbstractAsyncContextManager[actors.Supervisor]:

@@ -40,8 +40,6 @@ class WorkerBoot:
     node: NodeConfig
     assignment: Assignment
     code_folder: str | None
-    beside_asyncio: bool = False
-    """Whether Trio runs as a guest on an asyncio loop."""
     env_folders: Folders = field(default_factory=Folders)
 
 

@@ -13,7 +13,6 @@ import actors
 from actors import Cause
 from actors.wire import (
     ActorHost,
-    Endpoint,
     Network,
     RunningActor,
     encode_error,
@@ -32,13 +31,10 @@ from runtime.client.code._load import load
 from runtime.client.session._session import ClusterSession, open_session
 from runtime.model._specs import Exit
 from runtime.services._agent import AgentService
+from runtime.services._base import start_service
 from runtime.services._observing import ObserverService
-from runtime.services._serving import ReplicaService
 from runtime.services._worker import BOOT, PULSE_OFFSET, WorkerBoot, WorkerService
-from runtime.worker._activation import activate
-from runtime.worker._observing import observe_worker
-from runtime.worker._share import share_variables
-from runtime.worker._snapshots import answer_signals
+from runtime.worker._setup import activate, answer_signals, observe_worker, share_variables
 from runtime.worker.serving._asgi import with_app
 from runtime.worker.serving._public import ingress_methods
 from runtime.worker.serving._replica import Replica
@@ -54,7 +50,7 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
         os.chdir(program.folder or ".")
     activate(variables, boot.env_folders)
     serve = partial(serve_worker, boot, memory, fds, on_actor_host=partial(answer_signals, memory))
-    if boot.beside_asyncio:
+    if fds:  # Only the ingress is given sockets, and its servers need asyncio.
         from runtime.worker._guest import run_as_guest
 
         run_as_guest(serve)
@@ -70,7 +66,7 @@ async def serve_worker(
     network: Network | None = None,
     on_actor_host: Callable[[ActorHost], None] = lambda actor_host: None,
 ) -> None:
-    node, assignment = boot.node, boot.assignment
+    node, assignment, spec = boot.node, boot.assignment, boot.assignment.spec
     with use_actor_host(ActorHost(node=node.agent.node, limits=limits_of(node.settings))) as actor_host:
         on_actor_host(actor_host)
         async with (
@@ -83,15 +79,12 @@ async def serve_worker(
                 started_calls=memory,
                 tls=inherited_tls(node.head.url),
             ) as endpoint,
-            open_session(
-                endpoint, node.head, node.settings, node.http_url, assignment.spec.console
-            ) as session,
+            open_session(endpoint, node.head, node.settings, node.http_url, spec.console) as session,
         ):
             session.grpc_address = node.grpc_address
-            session.shipper.inherited = assignment.spec.program.env
+            session.shipper.inherited = spec.program.env
             agent = AgentService.at(endpoint, node.agent)
             exit = await _Host(boot, session, agent, memory).run(fds)
-            spec = assignment.spec
             last = read_metrics(actor_host, (metered_name(spec.label, spec.id), spec.id))
             if last.totals:
                 observer = ObserverService.at(endpoint, node.agent)
@@ -107,7 +100,7 @@ class _Host:
         self._boot = boot
         self._spec = boot.assignment.spec
         self._session = session
-        self._endpoint: Endpoint = session.endpoint
+        self._endpoint = session.endpoint
         self._agent = agent
         self._memory = memory
         self._ready = trio.Event()
@@ -120,15 +113,9 @@ class _Host:
         observe_worker(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
         self._endpoint.actor_host.on_stall = actor.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
-            self._endpoint.publish(
-                WorkerService.published_as,
-                await supervisor.spawn(Worker, actor, name=WorkerService.published_as),
-            )
+            await start_service(supervisor, self._endpoint, Worker, actor)
             if self._spec.replica is not None:
-                self._endpoint.publish(
-                    ReplicaService.published_as,
-                    await supervisor.spawn(Replica, actor, name=ReplicaService.published_as),
-                )
+                await start_service(supervisor, self._endpoint, Replica, actor)
             nursery.start_soon(self._report_start, actor)
             nursery.start_soon(self._keep_pulse, actor, nursery)
             cause = await actor.run(construct, self._ready.set, self._boot.assignment.chain)
@@ -167,11 +154,8 @@ class _Host:
     async def _report_start(self, actor: RunningActor) -> None:
         await self._ready.wait()
         assignment = self._boot.assignment
-        location = replace(
-            actor.location(assignment.incarnation),
-            address=self._endpoint.address,
-            lost_nodes=assignment.lost_nodes,
-        )
+        location = actor.location(assignment.incarnation)
+        location = replace(location, address=self._endpoint.address, lost_nodes=assignment.lost_nodes)
         if not actor.mailbox.refusing:
             self._session.route(actor.id, actor.label).move_to(location)
         await persistently(self._agent.report_started, assignment.worker, location)

@@ -27,8 +27,8 @@ from runtime.node.envs._protocol import (
     Progress,
     Reply,
     Request,
-    beat,
     is_whole,
+    patience,
 )
 
 logger = logging.getLogger("runtime.envs")
@@ -89,9 +89,8 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         meters.count("env_requests", "miss")
         build = self._builds.get(request.key)
         if build is None or build.scope.cancel_called:
-            build = self._builds[request.key] = _Build(
-                f"{request.key[:8]}-{current_actor_host().new_id()[:6]}"
-            )
+            build_id = f"{request.key[:8]}-{current_actor_host().new_id()[:6]}"
+            build = self._builds[request.key] = _Build(build_id)
             self._nursery.start_soon(self._run_build, request, build)
         build.waiters += 1
         build.scope.deadline = float("inf")
@@ -104,7 +103,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
                 if outcome is not None:
                     yield outcome
                     return
-                with trio.move_on_after(beat(self._settings)):
+                with trio.move_on_after(patience(self._settings) / 4):
                     await build.changes.wait_until(lambda: build.outcome or build.line_count > seen)  # noqa: B023
         finally:
             build.waiters -= 1
@@ -188,9 +187,8 @@ def _describe(venv: Path) -> Built:
     """This process came from the node's fork server, so it has every module that the server has."""
     too_late = {*sys.modules, "sitecustomize", "usercustomize"}
     names = {each.name for each in packages_of(venv).glob("*")} - {NODE_PTH}
-    return Built(
-        str(venv), any(name.endswith(".pth") or name.partition(".")[0] in too_late for name in names)
-    )
+    needs_own_start = any(name.endswith(".pth") or name.partition(".")[0] in too_late for name in names)
+    return Built(str(venv), needs_own_start)
 
 
 def _publish(venv: Path, folder: Path, draft: Path) -> None:

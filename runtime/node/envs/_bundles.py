@@ -48,9 +48,8 @@ class Bundles:
                         async with use.fetching:
                             await self._fetch(digest)
                 except OSError as error:
-                    raise EnvSetupFailed(
-                        f"its files cannot be unpacked in {self._cache.folder}: {error}"
-                    ) from None
+                    problem = f"its files cannot be unpacked in {self._cache.folder}: {error}"
+                    raise EnvSetupFailed(problem) from None
             yield
 
     def _let_go(self, digest: str) -> None:

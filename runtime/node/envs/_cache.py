@@ -49,13 +49,13 @@ class Cache:
         self._tidying = trio.Lock()
 
     @contextlib.contextmanager
-    def pinned(self, key: str, holder: str) -> Iterator[Path]:
+    def pinned(self, key: str, holder: str) -> Iterator[None]:
         """Keep an entry, which need not exist yet, from eviction. One holder has one pin."""
         pin = self._pins / f"{key}~{os.getpid()}~{_stamp(os.getpid())}~{holder}"
-        with self._locked():
+        with self._lock_pins():
             pin.touch()
         try:
-            yield self.folder / key
+            yield
         finally:
             with contextlib.suppress(OSError):
                 os.utime(self.folder / key)
@@ -96,7 +96,7 @@ class Cache:
             with contextlib.suppress(FileExistsError):  # `exist_ok` raises if it is deleted meanwhile
                 draft.mkdir()
             try:
-                is_ours = stack.enter_context(_try_lock(draft))
+                is_ours = stack.enter_context(_lock(draft))
             except FileNotFoundError:
                 is_ours = False
             if not is_ours:
@@ -111,7 +111,7 @@ class Cache:
 
     def _evict(self) -> list[str]:
         for draft in self._drafts.glob("*"):
-            with contextlib.suppress(FileNotFoundError), _try_lock(draft) as is_abandoned:
+            with contextlib.suppress(FileNotFoundError), _lock(draft) as is_abandoned:
                 if is_abandoned:
                     shutil.rmtree(draft, ignore_errors=True)
         last_uses = {}
@@ -132,7 +132,7 @@ class Cache:
     def _remove(self, key: str) -> bool:
         # By a rename, which needs no room on a full disk, and leaves no half of an entry in sight.
         trash = self._drafts / secrets.token_hex(8)
-        with self._locked():
+        with self._lock_pins():
             if key in self._pinned_keys():
                 return False
             self._drafts.mkdir(exist_ok=True)
@@ -151,37 +151,27 @@ class Cache:
                 pin.unlink(missing_ok=True)
         return keys
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Held only for a few system calls at a time, so an event loop may wait for it."""
+    def _lock_pins(self) -> contextlib.AbstractContextManager[bool]:
+        """This lock is held for only a few system calls at a time, so an event loop may block on it."""
         self._pins.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fd = os.open(self._pins, os.O_RDONLY)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            yield
-        finally:
-            _unlock(fd)
+        return _lock(self._pins, wait=True)
 
 
 @contextlib.contextmanager
-def _try_lock(folder: Path) -> Iterator[bool]:
+def _lock(folder: Path, *, wait: bool = False) -> Iterator[bool]:
+    """Lock a folder against other processes, and yield whether that succeeded."""
     fd = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Its last holder deletes it before letting go.
-            locked = os.path.samestat(os.fstat(fd), folder.stat())
-        except BlockingIOError:
-            locked = False
-        yield locked
+        is_locked = False
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The previous holder may have deleted the folder, and someone may have made another since.
+            is_locked = os.path.samestat(os.fstat(fd), folder.stat())
+        yield is_locked
     finally:
-        _unlock(fd)
-
-
-def _unlock(fd: int) -> None:
-    # Closing is not enough while a child that is being started has a copy.
-    fcntl.flock(fd, fcntl.LOCK_UN)
-    os.close(fd)
+        # Closing is not enough while a child that is being started has a copy of the descriptor.
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
 
 
 def _stamp(pid: int) -> str:

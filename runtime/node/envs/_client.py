@@ -33,10 +33,6 @@ class Disconnected(AgentFailure):
     """Writing or reading failed before a well-formed reply. Retried, as the request is idempotent."""
 
 
-class Refused(AgentFailure):
-    """The agent answered with an error. Not retried."""
-
-
 class Locator(Protocol):
     async def locate(self, seconds: float) -> Service | str:
         """The agent, if it is ready within `seconds`; or else why it is not."""
@@ -94,7 +90,10 @@ class EnvClient(SystemService, concurrency=65536, grace=0):
         wait = _Wait(self._settings, trio.current_time())
         while (began := trio.current_time()) < wait.deadline:
             try:
-                agent = await self._resolve(wait)
+                wait.silent_agent = None
+                agent = await self._locator.locate(self._settings.env_retry_interval)
+                if isinstance(agent, str):
+                    raise NotFound(agent)
                 async with self._endpoint.service(EnvAgent, agent).get_or_create(request) as replies:
                     while isinstance(reply := await self._receive(agent, replies, wait), Progress):
                         if lines := wait.note_progress(reply, trio.current_time()):
@@ -102,10 +101,7 @@ class EnvClient(SystemService, concurrency=65536, grace=0):
                 if reply is not None:
                     yield reply
                     return
-            except Refused as refusal:
-                yield Failed(str(refusal))
-                return
-            except (NotFound, Disconnected) as failure:
+            except AgentFailure as failure:
                 wait.failure = failure
                 self._log_retry(failure)
             await trio.sleep_until(min(began + self._settings.env_retry_interval, wait.deadline))
@@ -120,16 +116,9 @@ class EnvClient(SystemService, concurrency=65536, grace=0):
             with contextlib.suppress(actors.ActorError):
                 await actors.tell(self._endpoint.service(EnvAgent, agent).evict)
 
-    async def _resolve(self, wait: _Wait) -> Service:
-        wait.silent_agent = None
-        found = await self._locator.locate(self._settings.env_retry_interval)
-        if isinstance(found, str):
-            raise NotFound(found)
-        return found
-
     async def _receive(
         self, agent: Service, replies: AsyncIterator[Reply], wait: _Wait
-    ) -> Progress | Built | None:
+    ) -> Progress | Built | Failed | None:
         """None if the build's time is up. Raises an `AgentFailure` for anything else that goes wrong."""
         try:
             with trio.fail_at(min(trio.current_time() + patience(self._settings), wait.deadline)):
@@ -142,14 +131,12 @@ class EnvClient(SystemService, concurrency=65536, grace=0):
                 raise Disconnected("it does not answer") from None
             raise NotFound(f"no connection to {agent.address.url} could be made") from None
         except actors.RemoteError as error:
-            raise Refused(f"the environment agent raised {error}") from None
+            return Failed(f"the environment agent raised {error}")
         except (actors.ActorDied, actors.ActorUnreachable) as error:
             problem = f"it died: {error.cause}" if isinstance(error, actors.ActorDied) else error.reason
             raise (Disconnected if error.may_have_run else NotFound)(problem) from None
         except actors.ActorError as error:
             raise Disconnected(f"no well-formed reply came: {error}") from None
-        if isinstance(reply, Failed):
-            raise Refused(reply.reason)
         if reply is None or isinstance(reply, Interrupted):
             raise Disconnected(reply.reason if reply else "its reply ended early")
         return reply

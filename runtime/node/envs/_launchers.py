@@ -25,8 +25,7 @@ from runtime.model._specs import ActorSpec
 from runtime.node.envs._cache import Cache
 from runtime.node.envs._client import EnvClient
 from runtime.node.envs._protocol import Built, Failed, Request, is_whole, key_of
-from runtime.node.fork._client import open_fork_server
-from runtime.node.fork._launcher import Launcher
+from runtime.node.fork._client import Launcher, open_fork_server
 from runtime.services._console import ConsoleService, Line
 from runtime.services._worker import WORKER_ENTRY
 

@@ -29,7 +29,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Progress:
-    """It comes at least once a `beat`, with or without lines."""
+    """The agent sends this several times within each `patience`, with or without lines."""
 
     build: str
     line_count: int
@@ -68,16 +68,11 @@ def patience(settings: Settings) -> float:
     return min(settings.silence_timeout, settings.env_retry_timeout / 2)
 
 
-def beat(settings: Settings) -> float:
-    return patience(settings) / 4
-
-
 def key_of(packages: Packages) -> str:
     """An environment holds only what its node lacks, so it will not do for a node that has changed."""
     installed = sorted(each.name for each in node_distributions())
-    return digest_of(
-        _LAYOUT_VERSION, packages.digest, sys.executable, sys.version, FRAMEWORK_FOLDER, installed
-    )
+    interpreter = sys.executable, sys.version
+    return digest_of(_LAYOUT_VERSION, packages.digest, *interpreter, FRAMEWORK_FOLDER, installed)
 
 
 def node_distributions() -> list[Path]:

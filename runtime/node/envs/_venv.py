@@ -14,6 +14,7 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from venv import EnvBuilder
 
@@ -53,7 +54,7 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
     written = " ".join([*plan.lines, *packages.constraints, *plan.variables.values()])
     filled_in_here = [plan.variables.get(name, "") for name in VARIABLE.findall(written)]
     secrets = {*packages.variables.values(), *packages.secrets, *filled_in_here, *credentials_in(written)}
-    uv = _Uv(plan.variables, files, secrets, say)
+    run_uv = partial(_run_uv, plan.variables, files, secrets, say)
 
     await trio.to_thread.run_sync(_create, venv)
     stubs = await trio.to_thread.run_sync(_add_stubs, packages_of(venv))
@@ -62,66 +63,58 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
         if lines:
             (file := draft / f"{option[2:]}.txt").write_text("\n".join(lines), "utf-8")
             install += [option, file]
-    await uv.run(*install)
+    await run_uv(*install)
     left = await trio.to_thread.run_sync(_still_stubs, stubs)
     # Only if one of the node's packages has been replaced can the framework's requirements be unmet.
     # Naming them from the start would make every build ask the index about each.
     if _FRAMEWORK in stubs and left != stubs:
         version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2]
         try:
-            await uv.run(*install, f"{_FRAMEWORK}=={version}")
+            await run_uv(*install, f"{_FRAMEWORK}=={version}")
         except EnvSetupFailed as error:
-            raise EnvSetupFailed(
-                f"its packages must also suit {_FRAMEWORK}, which runs in it. {error}"
-            ) from None
+            problem = f"its packages must also suit {_FRAMEWORK}, which runs in it. {error}"
+            raise EnvSetupFailed(problem) from None
         left = await trio.to_thread.run_sync(_still_stubs, left)
     await trio.to_thread.run_sync(_set_aside, list(left.values()), draft / "stubs")
     await trio.to_thread.run_sync(_lay_over_node, venv)
     return venv
 
 
-class _Uv:
-    def __init__(
-        self, variables: dict[str, str], folder: Path, secrets: set[str], say: Callable[[str], None]
-    ) -> None:
-        self._variables = variables
-        self._folder = folder
-        self._secrets = secrets
-        self._say = say
+async def _run_uv(
+    variables: dict[str, str], folder: Path, secrets: set[str], say: Callable[[str], None], *args: str | Path
+) -> None:
+    last_lines: deque[str] = deque(maxlen=_EXPLANATION_LINES)
 
-    async def run(self, *arguments: str | Path) -> None:
-        last_lines: deque[str] = deque(maxlen=_EXPLANATION_LINES)
+    def add(lines: list[str]) -> None:
+        for line in lines:
+            if not _NOISE.match(line):
+                last_lines.append(redact(line, secrets))
+                say(last_lines[-1])
 
-        def add(lines: list[str]) -> None:
-            for line in lines:
-                if not _NOISE.match(line):
-                    last_lines.append(redact(line, self._secrets))
-                    self._say(last_lines[-1])
-
-        process = await trio.lowlevel.open_process(
-            [find_uv_bin(), "--color", "never", "--no-progress", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd=self._folder,
-            # Unwrapped, or a secret could be split over two lines.
-            env=self._variables | {"UV_NO_WRAP": "1"},
-            process_group=0,
-        )
-        assert process.stdout is not None
-        try:
-            async with open_nursery() as nursery:
-                nursery.start_soon(_end_group_after, process)
-                splitter = LineSplitter()
-                async for data in process.stdout:
-                    add(splitter.feed(bytes(data)))
-                add(splitter.finish())
-        finally:
-            await trio.aclose_forcefully(process.stdout)
-        if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
-            raise InstallerKilled(f"the installer was killed by signal {-process.returncode}")
-        if process.returncode != 0:
-            raise EnvSetupFailed(_explain(list(last_lines)) or f"uv ended with code {process.returncode}")
+    process = await trio.lowlevel.open_process(
+        [find_uv_bin(), "--color", "never", "--no-progress", *args],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd=folder,
+        # Unwrapped, or a secret could be split over two lines.
+        env=variables | {"UV_NO_WRAP": "1"},
+        process_group=0,
+    )
+    assert process.stdout is not None
+    try:
+        async with open_nursery() as nursery:
+            nursery.start_soon(_end_group_after, process)
+            splitter = LineSplitter()
+            async for data in process.stdout:
+                add(splitter.feed(bytes(data)))
+            add(splitter.finish())
+    finally:
+        await trio.aclose_forcefully(process.stdout)
+    if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
+        raise InstallerKilled(f"the installer was killed by signal {-process.returncode}")
+    if process.returncode != 0:
+        raise EnvSetupFailed(_explain(list(last_lines)) or f"uv ended with code {process.returncode}")
 
 
 def _explain(lines: list[str]) -> str:

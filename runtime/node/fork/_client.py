@@ -4,61 +4,80 @@ import array
 import contextlib
 import errno
 import os
+import signal
 import socket
 import subprocess
 import sys
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Self
+from typing import NoReturn, Self
 
 import trio
 
 import actors
 from runtime.base import _platform
-from runtime.node.fork._launcher import Launcher, Process
-from runtime.node.fork._prefork import Preforked
 from runtime.node.fork._process import ForkedProcess
 from runtime.node.fork._protocol import MAX_FDS, REQUEST
+from runtime.node.fork._server import serve
 
 _STOP_SECONDS = 5.0
 _KILL_SECONDS = 2.0
+_POLL_SECONDS = 0.002
 _OUTPUT_TAIL_BYTES = 4000
 
 
-@asynccontextmanager
-async def open_fork_server(
-    entry: str,
-    *,
-    python: str = sys.executable,
-    variables: Mapping[str, str] | None = None,
-    preforked: Preforked | None = None,
-) -> AsyncIterator[Launcher]:
-    """A launcher whose processes each call `entry`, written "module:function".
+class Preforked:
+    """Make it before running Trio or starting a thread. It stands in for the server's `trio.Process`."""
 
-    The function takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns the exit
-    code. Its module is imported once, in the background, and must not start threads. Leaving the
-    block kills every process that was launched, and their descendants. `preforked` is used as the first
-    server. `variables` replaces this process's environment variables.
-    """
-    start = partial(_Server.start, entry, python, variables)
-    async with actors.open_background() as nursery:
-        if preforked is None:
-            server = await start()
-        else:
-            server = _Server(preforked, preforked.control, preforked.output_fd)
-        launcher = _ForkLauncher(start, nursery, server)
+    def __init__(self, entry: str) -> None:
+        self.control, far_control = socket.socketpair()
+        self.output_fd = _platform.open_anonymous_file()
+        self._returncode: int | None = None
+        with far_control:
+            self._pid = os.fork()
+            if self._pid == 0:
+                self._become_server(entry, far_control)
+
+    @property
+    def returncode(self) -> int | None:
+        if self._returncode is None:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            self._returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self._returncode
+
+    async def wait(self) -> int:
+        """By polling, as it is only awaited when it is about to end."""
+        while (code := self.returncode) is None:  # noqa: ASYNC110
+            await trio.sleep(_POLL_SECONDS)
+        return code
+
+    def send_signal(self, number: int) -> None:
+        if self.returncode is None:
+            os.kill(self._pid, number)
+
+    def _become_server(self, entry: str, control: socket.socket) -> NoReturn:
         try:
-            yield launcher
+            os.setsid()
+            self.control.close()
+            nothing = os.open(os.devnull, os.O_RDONLY)
+            for source, target in (nothing, 0), (self.output_fd, 1), (self.output_fd, 2):
+                os.dup2(source, target)
+            os.close(nothing)
+            os.close(self.output_fd)
+            serve(entry, control)
+        except BaseException:
+            traceback.print_exc()
         finally:
-            await launcher.stop()
+            os._exit(1)
 
 
 class _Server:
     """One run of the server program."""
 
     def __init__(self, process: trio.Process | Preforked, control: socket.socket, output_fd: int) -> None:
-        self._process = process
+        self.process = process
         self._control = trio.socket.from_stdlib_socket(control)
         self._output_fd: int | None = output_fd
         self._last_words = ""
@@ -85,10 +104,6 @@ class _Server:
             on_failure.pop_all()
         return cls(process, control, output_fd)
 
-    @property
-    def is_dead(self) -> bool:
-        return self._process.returncode is not None
-
     async def request_fork(self, memory_size: int, argument_size: int, fds: list[int]) -> None:
         if len(fds) > MAX_FDS:
             raise OSError(errno.EINVAL, f"A worker can be given {MAX_FDS} descriptors, not {len(fds)}")
@@ -105,19 +120,18 @@ class _Server:
     async def explain_dropped_request(self) -> str:
         # Its sockets close a moment before it can be reaped.
         with trio.move_on_after(_KILL_SECONDS):
-            returncode = await self._process.wait()
+            returncode = await self.process.wait()
             self._collect_output()
             return f"The fork server ended with code {returncode}. {self._last_words}".strip()
         return "The fork server dropped a request; it may be out of file descriptors."
 
     async def stop(self) -> None:
         self._control.close()
-        self._process.terminate()  # it is not reading the socket if it is still importing
-        with trio.move_on_after(_STOP_SECONDS, shield=True):
-            await self._process.wait()
-        self._process.kill()
-        with trio.move_on_after(_KILL_SECONDS, shield=True):
-            await self._process.wait()
+        # A server that is still importing does not read the socket, so it needs a signal too.
+        for number, seconds in (signal.SIGTERM, _STOP_SECONDS), (signal.SIGKILL, _KILL_SECONDS):
+            self.process.send_signal(number)
+            with trio.move_on_after(seconds, shield=True):
+                await self.process.wait()
         self._collect_output()
 
     def _collect_output(self) -> None:
@@ -128,7 +142,9 @@ class _Server:
             self._output_fd = None
 
 
-class _ForkLauncher:
+class Launcher:
+    """Starts worker processes. A simulated cluster substitutes its own `launch` and its own processes."""
+
     def __init__(
         self, start: Callable[[], Awaitable[_Server]], nursery: trio.Nursery, server: _Server
     ) -> None:
@@ -139,7 +155,11 @@ class _ForkLauncher:
         self._processes: set[ForkedProcess] = set()
         self._stopped = False
 
-    async def launch(self, argument: bytes, *, memory_size: int, fds: Sequence[int] = ()) -> Process:
+    async def launch(self, argument: bytes, *, memory_size: int, fds: Sequence[int] = ()) -> ForkedProcess:
+        """Start a process, or raise `OSError`. Cancellation leaves no process behind.
+
+        The child gets copies of `fds`; the caller still has to close its own.
+        """
         # A server that has just died still looks alive, so it takes a second try to be sure.
         for _ in range(2):
             server = await self._live_server()
@@ -162,7 +182,7 @@ class _ForkLauncher:
 
     async def _live_server(self) -> _Server:
         async with self._replacing:
-            if self._server.is_dead and not self._stopped:
+            if self._server.process.returncode is not None and not self._stopped:
                 await self._server.stop()
                 self._server = await self._start()
                 if self._stopped:  # meanwhile, so `stop` saw only the old server
@@ -189,3 +209,28 @@ class _ForkLauncher:
     def _check_not_stopped(self) -> None:
         if self._stopped:
             raise OSError("The fork server has been shut down")
+
+
+@asynccontextmanager
+async def open_fork_server(
+    entry: str,
+    *,
+    python: str = sys.executable,
+    variables: Mapping[str, str] | None = None,
+    preforked: Preforked | None = None,
+) -> AsyncIterator[Launcher]:
+    """A launcher whose processes each call `entry`, written "module:function".
+
+    The function takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns the exit
+    code. Its module is imported once, in the background, and must not start threads. Leaving the
+    block kills every process that was launched, and their descendants. `preforked` is used as the first
+    server. `variables` replaces this process's environment variables.
+    """
+    start = partial(_Server.start, entry, python, variables)
+    async with actors.open_background() as nursery:
+        server = _Server(preforked, preforked.control, preforked.output_fd) if preforked else await start()
+        launcher = Launcher(start, nursery, server)
+        try:
+            yield launcher
+        finally:
+            await launcher.stop()

@@ -18,11 +18,12 @@ _ORPHAN_POLL_SECONDS = 0.002
 
 
 class ForkedProcess:
-    """A `Process`. It is made before the fork, so that one `aclose` undoes a launch at any stage."""
+    """A worker process. This object is made before the fork, so `aclose` can undo a launch at any stage."""
 
     def __init__(self, memory_size: int, on_close: Callable[["ForkedProcess"], None]) -> None:
         self.pid = 0
         self.out_of_memory = False
+        """After `wait`: whether the kernel killed the worker because memory ran out."""
         self._returncode: int | None = None
         self._start_stamp: str | None = None
         self._reading = trio.Lock()
@@ -38,13 +39,12 @@ class ForkedProcess:
             theirs.callback(os.close, memory_fd)
             mapping = mmap.mmap(memory_fd, 0)
             self.memory = memoryview(mapping)[:memory_size]
+            """Bytes shared with the worker, zeroed at first. They outlast the worker, until `aclose`."""
             ours.callback(_unmap, self.memory, mapping)
 
             self._argument_pipe, argument_fd = open_pipe(ours, theirs, we_read=False)
-            stdout, stdout_fd = open_pipe(ours, theirs, we_read=True)
-            stderr, stderr_fd = open_pipe(ours, theirs, we_read=True)
-            self.stdout: trio.abc.ReceiveStream = stdout
-            self.stderr: trio.abc.ReceiveStream = stderr
+            self.stdout, stdout_fd = open_pipe(ours, theirs, we_read=True)
+            self.stderr, stderr_fd = open_pipe(ours, theirs, we_read=True)
             self.child_fds = [far_lifeline.fileno(), argument_fd, memory_fd, stdout_fd, stderr_fd]
             self._our_ends, self._child_ends = ours.pop_all(), theirs.pop_all()
 
@@ -66,6 +66,7 @@ class ForkedProcess:
         self._argument_pipe.close()
 
     async def wait(self) -> int:
+        """Return the exit code, or minus the signal. Any number of tasks may wait."""
         # Whichever waiter comes first does the reading, so this works even when the others are cancelled.
         async with self._reading:
             if self._returncode is None:
@@ -73,14 +74,17 @@ class ForkedProcess:
             return self._returncode
 
     def kill(self) -> None:
+        """Have the server SIGKILL the worker and its process group."""
         with contextlib.suppress(OSError):  # dead or closed already
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def dump_stack(self) -> None:
+        """Make the worker write every thread's Python stack to its stderr, even if the GIL is held."""
         with contextlib.suppress(OSError):
             self._lifeline.send(DUMP_STACK)
 
     async def aclose(self) -> None:
+        """Kill the worker if it is alive, and free its pipes and memory, even when cancelled."""
         self.kill()
         try:
             if self.pid:

@@ -3,7 +3,7 @@ import os
 import actors
 import runtime
 from runtime.model._needs import Grant
-from runtime.worker._share import share_variables
+from runtime.worker._setup import share_variables
 from tests.clusters import open_rig
 
 AT_IMPORT = dict(os.environ)

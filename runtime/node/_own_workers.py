@@ -1,0 +1,127 @@
+"""Keeping a node's own workers running, with or without a head: its ingress and its environment agent."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import trio
+
+import actors
+from actors.wire import ChangeNotifier, Endpoint, Location, Service, current_actor_host, interface_of
+from runtime.base._failure_run import FailureRun
+from runtime.base._settings import Settings
+from runtime.base._waiting import first_of, persistently
+from runtime.model._specs import ActorSpec, Assignment, Program, own_program
+from runtime.node._agent import Agent
+from runtime.node.envs._agent import EnvAgent
+from runtime.services._serving import ControllerService, IngressKeeperService
+
+logger = logging.getLogger("runtime")
+
+_INGRESS_GRACE_SECONDS = 20.0
+
+
+class _OwnWorker:
+    def __init__(self, agent: Agent, label: str, program: Program) -> None:
+        self.assignment = Assignment(ActorSpec(current_actor_host().new_id(), label, program), 1)
+        self.location: Location | None = None
+        self.last_death: actors.Cause | None = None
+        self.changes = ChangeNotifier()
+        self._agent = agent
+
+    async def keep(self, what: str, *, is_ingress: bool = False) -> None:
+        """Until the node drains. There is no budget, as a node without it is still of use to its workers."""
+        failures = FailureRun()
+        while True:
+            began = trio.current_time()
+            exit = await self._agent.launch_own(self.assignment, is_ingress)
+            if isinstance(exit, Location):
+                self.location = exit
+                self.changes.notify()
+                exit = await self._agent.wait_exit(self.assignment.worker)
+            self.location, self.last_death = None, exit.cause
+            self.changes.notify()
+            if isinstance(exit.cause, actors.NodeLost):
+                return
+            logger.error("restarting %s: %s\n%s", what, exit.cause, exit.stderr)
+            await trio.sleep(failures.note(trio.current_time() - began, current_actor_host().random))
+            self.assignment = Assignment(self.assignment.spec, self.assignment.incarnation + 1)
+
+
+class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
+    """The agent holds the listening socket, so connections wait in its backlog during a start or restart."""
+
+    def __init__(self, agent: Agent, controller: ControllerService, listener_fd: int) -> None:
+        self._agent = agent
+        self._controller = controller
+        self._listener_fd = listener_fd
+        program = own_program("runtime.ingress._server:Ingress", grace=_INGRESS_GRACE_SECONDS)
+        self._worker = _OwnWorker(agent, "Ingress", program)
+        self._needed = trio.Event()
+        self._routes: bytes | None = None
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._wait_for_routes)
+            nursery.start_soon(self._keep_once_needed)
+            yield
+        await self._agent.halt(self._worker.assignment.worker, actors.Stopped("supervisor"))
+        await self._agent.wait_exit(self._worker.assignment.worker)
+
+    async def keep_routes(self, routes: bytes) -> None:
+        self._routes = routes
+
+    async def kept_routes(self) -> bytes | None:
+        return self._routes
+
+    async def _keep_once_needed(self) -> None:
+        """A cluster that serves nothing is spared a process."""
+        await first_of(self._needed.wait, partial(trio.lowlevel.wait_readable, self._listener_fd))
+        await self._worker.keep("the ingress", is_ingress=True)
+
+    async def _wait_for_routes(self) -> None:
+        """Also once a connection has started the ingress, since this is what makes a deploy wait for it."""
+        worker = self._worker
+        await first_of(
+            partial(persistently, self._controller.wait_until_needed, worker.assignment.worker),
+            partial(worker.changes.wait_until, lambda: worker.last_death),
+        )
+        self._needed.set()
+
+
+class EnvAgentKeeper(actors.Actor, concurrency=65536, grace=0):
+    """The client's `Locator`."""
+
+    def __init__(self, endpoint: Endpoint, agent: Agent, folder: Path, settings: Settings) -> None:
+        self._endpoint = endpoint
+        self._agent = agent
+        self._arguments = folder, settings
+        self._worker: _OwnWorker | None = None
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as self._nursery:
+            yield
+
+    async def locate(self, seconds: float) -> Service | str:
+        worker = self._worker or self._start()
+        with trio.move_on_after(seconds):
+            await worker.changes.wait_until(lambda: worker.location)
+        if worker.location is not None and worker.location.address is not None:
+            return Service(worker.location.address, worker.assignment.spec.id)
+        return f"it is being restarted: {worker.last_death}" if worker.last_death else "it is still starting"
+
+    async def replace(self, hung: Service) -> None:
+        await self._agent.kill_now(str(hung.address.id), actors.Stalled())
+
+    def _start(self) -> _OwnWorker:
+        interface = interface_of(EnvAgent)
+        program = own_program("runtime.node.envs._agent:EnvAgent", grace=interface.options.grace)
+        arguments = interface.constructor.encode_arguments(self._arguments, {}, self._endpoint)
+        self._worker = _OwnWorker(self._agent, "EnvAgent", replace(program, arguments=arguments))
+        self._nursery.start_soon(self._worker.keep, "the environment agent")
+        return self._worker

@@ -1,0 +1,124 @@
+"""Setting up a worker's process for its actor: variables, import paths, logging, tracing and signals."""
+
+import faulthandler
+import logging
+import os
+import signal
+import site
+import sys
+import sysconfig
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+from actors.wire import ActorHost, metered_name, take_snapshot
+from runtime.base._platform import STACK_DUMP_SIGNAL
+from runtime.base._settings import Settings
+from runtime.base.logs._format import set_up_worker_logging
+from runtime.model._env_layout import (
+    READ_AT_START,
+    Folders,
+    expand_variables,
+    packages_of,
+    put_node_behind,
+    python_of,
+)
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec
+from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
+
+logger = logging.getLogger("runtime")
+
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+
+
+def share_variables(
+    grant: Grant | None, devices: Sequence[str], inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """The environment variables to set, before any library has read them."""
+    cpus, gpus = (grant.cpus, grant.gpus) if grant else (0.0, ())
+    # BLAS libraries fall back on OpenMP's variable, so ours would hide a choice made with that one alone.
+    chosen = inherited.get("OMP_NUM_THREADS", "")
+    threads = chosen if chosen.isdigit() else str(max(1, int(cpus)))
+    variables = {name: threads for name in _THREAD_COUNTS if name not in inherited}
+    if devices:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices[position] for position in sorted(gpus))
+    return variables
+
+
+def activate(variables: Mapping[str, str], folders: Folders) -> None:
+    """Set the variables that the fork server lacks, and those that pass the rest on to subprocesses."""
+    if folders.venv is not None and Path(sys.prefix).resolve() != Path(folders.venv).resolve():
+        _enter(Path(folders.venv))
+    later = {name: each for name, each in variables.items() if not name.startswith(READ_AT_START)}
+    os.environ.update(expand_variables(later, os.environ))
+    if "TZ" in variables:
+        time.tzset()
+    if folders.venv is not None:
+        os.environ["VIRTUAL_ENV"] = folders.venv
+        _prepend("PATH", [Path(folders.venv, "bin")])
+    if folders.importable:
+        _prepend("PYTHONPATH", folders.importable)
+    if folders.working_dir is not None:
+        os.chdir(folders.working_dir)
+        os.environ["PWD"] = folders.working_dir
+
+
+def _enter(venv: Path) -> None:
+    """Make a process of the node's Python what it would be had the environment's started it."""
+    put_node_behind(os.environ)
+    library = sysconfig.get_path("stdlib")
+    standard = [each for each in sys.path if each == library or each.endswith("/lib-dynload")]
+    sys.path[:] = [*standard, str(packages_of(venv)), *(each for each in sys.path if each not in standard)]
+    sys.executable = str(python_of(venv))
+    sys.prefix = sys.exec_prefix = str(venv)
+    site.PREFIXES[:] = [sys.prefix]
+    sysconfig.get_config_vars().update(dict.fromkeys(("base", "platbase"), sys.prefix))
+
+
+def _prepend(name: str, folders: list[Path]) -> None:
+    os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
+
+
+def observe_worker(spec: ActorSpec, node: str | None, settings: Settings) -> None:
+    """After the user's modules, which may have set up logging and tracing their own way."""
+    set_up_worker_logging(spec.label, node, as_json=settings.json_logs)
+    if settings.tracing:
+        try:
+            from runtime.client.observe._spans import export_spans, record_spans
+
+            export_spans(metered_name(spec.label, spec.id), node)
+            record_spans()
+        except Exception as error:
+            advice = "; install trio-actors[tracing] on this node" if isinstance(error, ImportError) else ""
+            logger.warning("this worker records no spans: %s%s", error, advice)
+
+
+def answer_signals(memory: memoryview, actor_host: ActorHost) -> None:
+    """In a worker's main thread."""
+    area = memory[SNAPSHOT_OFFSET:]
+
+    def write_snapshot(number: int, frame: FrameType | None) -> None:
+        # An exception would come out of whatever code the signal interrupted.
+        with suppress(Exception):
+            data = zlib.compress(snapshot_codec().encode(take_snapshot(actor_host, interrupted=frame)))
+            area[1 : 1 + len(data)] = data
+            area[0] = (area[0] + 1) % 256
+
+    # While it has no handler, the signal would end the process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_DUMP_SIGNAL])
+    faulthandler.unregister(STACK_DUMP_SIGNAL)
+    signal.signal(STACK_DUMP_SIGNAL, write_snapshot)
+    faulthandler.register(STACK_DUMP_SIGNAL, file=2, all_threads=True, chain=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_DUMP_SIGNAL])

@@ -24,7 +24,8 @@ else:
 
     def __getattr__(name):
         if name == "__all__":
-            return [*importlib.import_module("runtime.client._api").__all__, "open_cluster"]
+            names = dir(importlib.import_module("runtime.client._api"))
+            return [*(each for each in names if not each.startswith("_")), "open_cluster"]
         if not name.startswith("_"):
             importlib.import_module(_MODULES.get(name, "runtime.client._api"))
         if name not in globals():

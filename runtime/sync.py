@@ -4,18 +4,7 @@ import atexit
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial, wraps
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Literal,
-    ParamSpec,
-    Protocol,
-    Self,
-    TypeVar,
-    TypeVarTuple,
-    Unpack,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, TypeVarTuple, Unpack, overload
 
 import actors
 from actors.wire import open_sync, sync_view
@@ -23,17 +12,17 @@ from runtime.client import _cluster, _connect
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.client.code._guard import check_not_loading_script
 from runtime.client.session._session import current_session
-from runtime.client.tasks._options import TaskOptions
+from runtime.client.tasks._tasks import TaskOptions
 from runtime.launch import _private_cluster
 from runtime.model._env import WorkOptions
 from runtime.model._status import Status
 
 __all__ = ["Cluster", "connect", "current_cluster", "open_cluster"]
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_R = TypeVar("_R")
-_Args = TypeVarTuple("_Args")
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
 
 
 if TYPE_CHECKING:
@@ -41,9 +30,9 @@ if TYPE_CHECKING:
     class _ClusterSupervisor(actors.sync.Supervisor, Protocol):
         def spawn(
             self,
-            cls: Callable[[*_Args], actors.Actor],
+            cls: Callable[[*Args], actors.Actor],
             /,
-            *args: *_Args,
+            *args: *Args,
             name: str | None = None,
             restart: actors.Restart = "permanent",
             **options: Unpack[WorkOptions],
@@ -64,7 +53,7 @@ class Cluster:
         """End what leaving the block would."""
         self.__exit__(None, None, None)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Cluster":
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -89,8 +78,8 @@ class Cluster:
         grpc_address: str
 
         def status(self) -> Status: ...
-        def spawn(self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Any) -> Any: ...
-        def deploy(self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Any) -> Any: ...
+        def spawn(self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Any) -> Any: ...
+        def deploy(self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Any) -> Any: ...
         def lookup(self, cls: type[actors.Actor], name: str) -> Any: ...
         def undeploy(self, name: str) -> None: ...
         def request_capacity(
@@ -106,26 +95,22 @@ class Cluster:
         ) -> AbstractContextManager[_ClusterSupervisor]: ...
 
         def open_pool(
-            self, cls: Callable[[*_Args], actors.Actor], /, *args: *_Args, **options: Unpack[ReplicaOptions]
+            self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Unpack[ReplicaOptions]
         ) -> AbstractContextManager[Any]: ...
         @overload
         def run(
-            self,
-            function: Callable[[*_Args], Awaitable[_R]],
-            /,
-            *args: *_Args,
-            **options: Unpack[TaskOptions],
-        ) -> _R: ...
+            self, function: Callable[[*Args], Awaitable[R]], /, *args: *Args, **options: Unpack[TaskOptions]
+        ) -> R: ...
         @overload
         def run(
-            self, function: Callable[[*_Args], _R], /, *args: *_Args, **options: Unpack[TaskOptions]
-        ) -> _R: ...
-        def run(self, function: Callable[[*_Args], Any], /, *args: *_Args, **options: Any) -> Any: ...
+            self, function: Callable[[*Args], R], /, *args: *Args, **options: Unpack[TaskOptions]
+        ) -> R: ...
+        def run(self, function: Callable[[*Args], Any], /, *args: *Args, **options: Any) -> Any: ...
         @overload
         def map(
             self,
-            function: Callable[[_T], Awaitable[_R] | _R],
-            items: Iterable[_T],
+            function: Callable[[T], Awaitable[R] | R],
+            items: Iterable[T],
             /,
             *,
             return_errors: Literal[True],
@@ -133,20 +118,18 @@ class Cluster:
         ) -> AbstractContextManager[Iterator[Any]]: ...
         @overload
         def map(
-            self, function: Callable[[_T], Awaitable[_R]], items: Iterable[_T], /, **options: Any
-        ) -> AbstractContextManager[Iterator[_R]]: ...
+            self, function: Callable[[T], Awaitable[R]], items: Iterable[T], /, **options: Any
+        ) -> AbstractContextManager[Iterator[R]]: ...
         @overload
         def map(
-            self, function: Callable[[_T], _R], items: Iterable[_T], /, **options: Any
-        ) -> AbstractContextManager[Iterator[_R]]: ...
+            self, function: Callable[[T], R], items: Iterable[T], /, **options: Any
+        ) -> AbstractContextManager[Iterator[R]]: ...
         def map(self, function: Any, items: Any, /, **options: Any) -> Any: ...
 
 
-def _synchronous(
-    opener: Callable[_P, AbstractAsyncContextManager[_cluster.Cluster]],
-) -> Callable[_P, Cluster]:
+def _synchronous(opener: Callable[P, AbstractAsyncContextManager[_cluster.Cluster]]) -> Callable[P, Cluster]:
     @wraps(opener)
-    def open(*args: _P.args, **kwargs: _P.kwargs) -> Cluster:
+    def open(*args: P.args, **kwargs: P.kwargs) -> Cluster:
         check_not_loading_script()
         opened = ExitStack()
         cluster = Cluster(opened.enter_context(open_sync(partial(opener, *args, **kwargs))), opened)

@@ -10,9 +10,7 @@ import trio
 import actors
 from actors import Restart, Strategy
 from actors.wire import (
-    actor_label,
     check_restart,
-    current_lineage,
     find_class,
     for_any_loop,
     hiding_own_frames,
@@ -30,11 +28,9 @@ from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.tasks._map import open_map
-from runtime.client.tasks._options import TaskOptions, prepare
-from runtime.client.tasks._tasks import tasks_of
+from runtime.client.tasks._tasks import TaskOptions, remote_function
 from runtime.model._env import WorkOptions
 from runtime.model._needs import check_needs
-from runtime.model._specs import ActorSpec
 from runtime.model._status import Status
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
 from runtime.model.serving._spec import DeploymentSpec
@@ -73,11 +69,7 @@ class Cluster:
 
     @asynccontextmanager
     async def request_capacity(
-        self,
-        resources: Mapping[str, float | str],
-        *,
-        count: int = 1,
-        labels: Mapping[str, str] | None = None,
+        self, resources: Mapping[str, float | str], *, count: int = 1, labels: Mapping[str, str] | None = None
     ) -> AsyncIterator[None]:
         """During the block, keep enough nodes to hold `count` pieces of work of this shape at once.
 
@@ -121,23 +113,13 @@ class Cluster:
             raise ValueError(
                 "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
             )
-        wanted = check_needs(options, WorkOptions)
+        needs = check_needs(options, WorkOptions)
         actor_class, positional, keywords = split_factory(cls, args)
-        id = session.endpoint.actor_host.new_id()
-        spec = ActorSpec(
-            id,
-            actor_label(actor_class, name, id),
-            await session.ship(actor_class, positional, keywords, options.get("env")),
-            wanted,
-            name,
-            restart=restart,
-            max_restarts=max_restarts,
-            console=session.console,
-        )
-        if not detached:
-            spec = replace(
-                spec, owner=session.owner, owner_client=session.owner_client, ancestors=current_lineage()
-            )
+        program = await session.ship(actor_class, positional, keywords, options.get("env"))
+        spec = session.new_spec(actor_class, name, program, needs)
+        spec = replace(spec, name=name, restart=restart, max_restarts=max_restarts)
+        if detached:
+            spec = replace(spec, owner=None, owner_client=None, ancestors=())
         return cast(A, self._ref_to(actor_class, await session.create(spec, get_existing=get_existing)))
 
     @hiding_own_frames
@@ -155,7 +137,7 @@ class Cluster:
         self, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
     ) -> AbstractAsyncContextManager[ClusterSupervisor]:
         """Like `actors.open_supervisor`, with each child in a process of its own on any node."""
-        return ClusterSupervisor._open_on(self._session, strategy, max_restarts, within)
+        return ClusterSupervisor(self._session, strategy, max_restarts, within)._open()
 
     @overload
     async def run(
@@ -170,7 +152,7 @@ class Cluster:
         self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
     ) -> Any:
         """Call a plain or async function in a worker, which reserves one CPU by default."""
-        return await prepare(tasks_of(self._session), function, options)(*args)
+        return await remote_function(self._session, function, options)(*args)
 
     @overload
     def map(
@@ -225,7 +207,7 @@ class Cluster:
         `return_errors`, an item's exception takes the place of its result instead of being raised.
         """
         check_count("max_in_flight", max_in_flight, 1)
-        apply = prepare(tasks_of(self._session), function, options)
+        apply = remote_function(self._session, function, options)
         return open_map(apply, items, limit=max_in_flight, ordered=ordered, return_errors=return_errors)
 
     @hiding_own_frames
@@ -252,22 +234,9 @@ class Cluster:
         either must carry `bearer_token`, if there is one, and are cancelled after `request_timeout` seconds.
         """
         parts = split_factory(cls, args)
-        spec = await make_spec(
-            self._session,
-            parts,
-            options,
-            name=parts[0].__name__ if name is None else name,
-            exposure=expose(
-                interface_of(parts[0]),
-                route,
-                grpc=grpc,
-                bearer_token=bearer_token,
-                request_timeout=request_timeout,
-                version=version,
-            ),
-            version=version,
-            max_unavailable=max_unavailable,
-        )
+        name = parts[0].__name__ if name is None else name
+        exposure = expose(interface_of(parts[0]), route, grpc, bearer_token, request_timeout, version)
+        spec = await make_spec(self._session, parts, options, name, exposure, version, max_unavailable)
         return cast(A, await self._deploy(parts[0], spec))
 
     @hiding_own_frames
@@ -308,8 +277,7 @@ class Cluster:
     def _ref_to(self, cls: type[A], listing: Listing) -> A:
         actual = find_class(listing.class_name)
         # One class can be loaded twice, as a script and as a module, so its name has a say too.
-        is_other = actual is not None and not issubclass(actual, cls) and actual.__name__ != cls.__name__
-        if is_other:
+        if actual is not None and not issubclass(actual, cls) and actual.__name__ != cls.__name__:
             raise TypeError(f"{listing.label} is a {listing.class_name}, not a {cls.__name__}")
         if listing.id is None:
             return make_ref(cls, self._session.routers.target(listing.label))

@@ -39,7 +39,6 @@ from runtime.client.session._session import (
 )
 from runtime.model._jobs import ATTEMPT_VARIABLE
 from runtime.services._cluster_info import ClusterInfoService
-from runtime.services._console import ConsoleService
 
 
 @public
@@ -92,17 +91,16 @@ async def open_client(
                 raise missing_token(head.url) from None
             raise
         introduction = await ClusterInfoService.at(endpoint, head).introduce(endpoint.address)
-        endpoint.limits = limits_of(introduction.settings)
+        settings = introduction.settings
+        endpoint.limits = limits_of(settings)
         # A script's spans go to its own provider, so one that has no use for OpenTelemetry never loads it.
-        if introduction.settings.tracing and "opentelemetry.trace" in sys.modules:
+        if settings.tracing and "opentelemetry.trace" in sys.modules:
             from runtime.client.observe._spans import record_spans
 
             record_spans()
         async with (
             open_shielded_nursery() as nursery,
-            open_session(
-                endpoint, head, introduction.settings, introduction.http_url, endpoint.address
-            ) as session,
+            open_session(endpoint, head, settings, introduction.http_url, endpoint.address) as session,
         ):
             session.grpc_address = introduction.grpc_address
             nursery.start_soon(_show_output, session)
@@ -147,9 +145,8 @@ async def _follow_ingress(session: ClusterSession, node: str | None) -> None:
 
 async def _show_output(session: ClusterSession) -> None:
     async with actors.open_supervisor() as supervisor:
-        session.endpoint.publish(
-            ConsoleService.published_as, await supervisor.spawn(Console, name=ConsoleService.published_as)
-        )
+        console = await supervisor.spawn(Console, name=Console.published_as)
+        session.endpoint.publish(Console.published_as, console)
         await trio.sleep_forever()
 
 

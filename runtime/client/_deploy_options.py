@@ -48,7 +48,6 @@ async def make_spec(
     session: ClusterSession,
     parts: tuple[type[actors.Actor], tuple[Any, ...], dict[str, Any]],
     options: ReplicaOptions,
-    *,
     name: str,
     exposure: Exposure | None = None,
     version: str | None = None,

@@ -1,22 +1,15 @@
 """Supervisors whose children run in worker processes, anywhere in the cluster."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, cast
+from typing import Any, TypeVar, TypeVarTuple, Unpack, cast
 
 import trio
 
 import actors
 from actors import Cause, Restart, Strategy
-from actors.wire import (
-    BaseSupervisor,
-    Location,
-    actor_label,
-    hiding_own_frames,
-    make_ref,
-    split_factory,
-)
+from actors.wire import BaseSupervisor, Location, hiding_own_frames, make_ref, split_factory
 from runtime.base._checks import check_name
 from runtime.base._public import public
 from runtime.base._waiting import first_of, persistently
@@ -37,12 +30,6 @@ class ClusterSupervisor(BaseSupervisor):
         super().__init__(strategy, max_restarts, within)
         self._session = session
 
-    @classmethod
-    def _open_on(
-        cls, session: ClusterSession, strategy: Strategy, max_restarts: int, within: float
-    ) -> AbstractAsyncContextManager[Self]:
-        return cls(session, strategy, max_restarts, within)._open()
-
     @hiding_own_frames
     async def spawn(
         self,
@@ -57,24 +44,13 @@ class ClusterSupervisor(BaseSupervisor):
         session = self._session
         if name is not None:
             check_name(name)
-        wanted = check_needs(options, WorkOptions)
+        needs = check_needs(options, WorkOptions)
         actor_class, positional, keywords = split_factory(cls, args)
         program = await session.ship(actor_class, positional, keywords, options.get("env"))
 
         def make_child(last_incarnation: int) -> _RemoteChild:
-            id = session.endpoint.actor_host.new_id()
-            spec = ActorSpec(
-                id,
-                actor_label(actor_class, name, id),
-                program,
-                wanted,
-                owner=session.owner,
-                owner_client=session.owner_client,
-                restart=None,
-                last_incarnation=last_incarnation,
-                ancestors=self._ancestors,
-                console=session.console,
-            )
+            spec = session.new_spec(actor_class, name, program, needs)
+            spec = replace(spec, restart=None, last_incarnation=last_incarnation, ancestors=self._ancestors)
             return _RemoteChild(session, spec, actor_class)
 
         return cast(A, await self._supervise(make_child, name, restart))

@@ -81,9 +81,8 @@ def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
         quoted = {word for each in pickler.definitions for word in _quoted_names(each)}
         missing = {name: namespace[name] for name in sorted(quoted - names.keys()) if name in namespace}
         if not missing and len(pickler.definitions) == len(definitions):
-            return b"%b\n%b" % (_PYTHON, file.getvalue()), {
-                each.partition(".")[0] for each in pickler.modules
-            }
+            packages = {each.partition(".")[0] for each in pickler.modules}
+            return _PYTHON + b"\n" + file.getvalue(), packages
         names, definitions = names | missing, pickler.definitions
 
 

@@ -26,8 +26,7 @@ _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # Every absolute import, and some text that only looks like one.
 _IMPORT = re.compile(
-    rb"(?:^|[\r;:\xbf])[ \t\f]*(?=from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]|\\\s*)+))",
-    re.MULTILINE,
+    rb"(?:^|[\r;:\xbf])[ \t\f]*(?=from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]|\\\s*)+))", re.MULTILINE
 )
 _NAME = re.compile(rb"[\w\x80-\xff]+")
 

@@ -1,7 +1,6 @@
 """Importing what a command line names: `app.py:Class` or `module:Class`."""
 
 import contextlib
-import difflib
 import importlib
 import sys
 import traceback
@@ -11,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import actors
-from runtime.base._text import one_line
+from runtime.base._text import closest, one_line
 from runtime.client.code._guard import importing_user_code
 from runtime.client.code._load import put_first_on_path, run_script
 from runtime.client.code._sources import is_own, is_provided, locate
@@ -27,19 +26,17 @@ def import_target(text: str) -> Any:
     if not (source and qualname):
         example = (source if colon else text) or "app.py"
         raise TargetError(f"{text!r} must be a file or module, a colon and a name, as in {example}:MyClass.")
-    is_file = source.endswith(".py") or "/" in source
-    found: object = _import_file(source) if is_file else _import_module(source)
+    if source.endswith(".py") or "/" in source:
+        found: object = _import_file(source)
+    else:
+        put_first_on_path(Path.cwd())
+        with _explaining_failure(source):
+            found = importlib.import_module(source)
     for part in qualname.split("."):
         if not hasattr(found, part):
             raise TargetError(f"{source} has no {qualname!r}.{_suggest_member(found, part)}")
         found = getattr(found, part)
     return found
-
-
-def _import_module(name: str) -> ModuleType:
-    put_first_on_path(Path.cwd())
-    with _explaining_failure(name):
-        return importlib.import_module(name)
 
 
 def _import_file(source: str) -> ModuleType:
@@ -111,5 +108,5 @@ def _suggest_member(owner: object, wanted: str) -> str:
 
 def _suggest(wanted: str, names: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(wanted.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+    close = closest(wanted, by_lower_case, cutoff=0.6)
+    return f" Did you mean {by_lower_case[close]}?" if close else ""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._text import decode_text
-from runtime.client.envs._requirements import files_behind, read_requirements
+from runtime.client.envs._requirements import Requirements
 from runtime.model._bundle import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec, Packages
@@ -46,19 +46,16 @@ def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
             modules = _module_files([_find("py_modules", each) for each in env.py_modules])
             spec = replace(spec, py_modules=add("py_modules", modules) if modules else None)
         if env.pip is not None:
-            found = read_requirements(cast(Sequence[str], env.pip), folder, {**os.environ, **spec.variables})
+            found = Requirements(folder, {**os.environ, **spec.variables})
+            found.add(cast(Sequence[str], env.pip))
             paths = {
                 name: file
                 for prefix, path in found.local.items()
                 for name, file in (_files_in(path, f"{prefix}/") if path.is_dir() else [(prefix, path)])
             }
             wheels = add("pip", paths) if paths else None
-            packages = Packages(
-                tuple(found.requirements),
-                tuple(found.constraints),
-                wheels,
-                secrets=tuple(sorted(found.secrets)),
-            )
+            secrets = tuple(sorted(found.secrets))
+            packages = Packages(tuple(found.requirements), tuple(found.constraints), wheels, secrets=secrets)
             spec = replace(spec, packages=packages if found.requirements else None)
     except OSError as error:
         raise EnvSetupFailed(f"Cannot read {error.filename} for the environment: {error.strerror}.") from None
@@ -72,7 +69,10 @@ def source_files(env: Env) -> Iterator[Path]:
         files = [file for _, file in _files_in(path, "")] if path.is_dir() else [path]
         yield from (each for each in files if each.suffix == ".py")
     folder = None if env.working_dir is None else _find("working_dir", env.working_dir)
-    yield from files_behind(cast(Sequence[str], env.pip or ()), folder, os.environ)
+    found = Requirements(folder, os.environ)
+    with suppress(EnvSetupFailed, OSError):
+        found.add(cast(Sequence[str], env.pip or ()))
+    yield from found.files()
 
 
 def _find(option: str, given: str | os.PathLike[str]) -> Path:

@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -22,55 +20,38 @@ _REQUIREMENTS_FILES = (".txt", ".in", ".lock", ".pip")
 _OTHER_TOOLS_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "environment.yml", "environment.yaml")
 
 
-@dataclass
 class Requirements:
-    requirements: list[str] = field(default_factory=list)
-    constraints: list[str] = field(default_factory=list)
-    local: dict[str, Path] = field(default_factory=dict)
-    """Files and folders to ship, by the names under which the lines have them."""
-    secrets: set[str] = field(default_factory=set)
+    """Collects the lines of `Env.pip`. Relative paths are tried in the current folder, then `working_dir`."""
 
-
-def read_requirements(
-    entries: Sequence[str], working_dir: Path | None, variables: Mapping[str, str]
-) -> Requirements:
-    """Relative paths are looked for in the current directory, and then in `working_dir`."""
-    reader = _Reader(working_dir, variables)
-    try:
-        reader.add_entries(entries)
-    except EnvSetupFailed as error:
-        raise EnvSetupFailed(redact(str(error), reader.found.secrets)) from None
-    return reader.found
-
-
-def files_behind(
-    entries: Sequence[str], working_dir: Path | None, variables: Mapping[str, str]
-) -> list[Path]:
-    """The requirements files and archives that they lead to, as far as they can be read."""
-    reader = _Reader(working_dir, variables)
-    with suppress(EnvSetupFailed, OSError):
-        reader.add_entries(entries)
-    return [*(file for file, _ in reader.read), *filter(Path.is_file, reader.found.local.values())]
-
-
-class _Reader:
     def __init__(self, working_dir: Path | None, variables: Mapping[str, str]) -> None:
-        self.found = Requirements()
+        self.requirements: list[str] = []
+        self.constraints: list[str] = []
+        self.local: dict[str, Path] = {}
+        """The files and folders to ship, by the names that the lines now use for them."""
+        self.secrets: set[str] = set()
         self._folders = [Path.cwd(), *filter(None, [working_dir])]
         self._variables = variables
-        self.read: set[tuple[Path, bool]] = set()
+        self._read: set[tuple[Path, bool]] = set()
 
-    def add_entries(self, entries: Sequence[str]) -> None:
-        for entry in entries:
-            if os.path.basename(entry) in _OTHER_TOOLS_FILES:
-                # The index may well have a stranger's package of that name.
-                raise EnvSetupFailed(
-                    f"pip cannot read {entry}; name a project's folder, or a requirements file."
-                )
-            if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
-                self._add_line(f"-r {entry}", self.found.requirements, None, "pip")
-            else:
-                self._add_text(entry, self.found.requirements, None)
+    def add(self, entries: Iterable[str]) -> None:
+        try:
+            for entry in entries:
+                self._add_entry(entry)
+        except EnvSetupFailed as error:
+            raise EnvSetupFailed(redact(str(error), self.secrets)) from None
+
+    def files(self) -> list[Path]:
+        """List the requirements files and archives that the entries have led to so far."""
+        return [*(file for file, _ in self._read), *filter(Path.is_file, self.local.values())]
+
+    def _add_entry(self, entry: str) -> None:
+        if os.path.basename(entry) in _OTHER_TOOLS_FILES:
+            # Passed on as a requirement, this name could install a stranger's package from the index.
+            raise EnvSetupFailed(f"pip cannot read {entry}; name a project's folder, or a requirements file.")
+        if entry.lower().endswith(_REQUIREMENTS_FILES) and not entry.startswith("-"):
+            self._add_line(f"-r {entry}", self.requirements, None, "pip")
+        else:
+            self._add_text(entry, self.requirements, None)
 
     def _add_text(self, text: str, lines: list[str], file: Path | None) -> None:
         unfinished = ""
@@ -90,7 +71,7 @@ class _Reader:
         elif option in ("-r", "--requirement"):
             self._add_file(self._find(_unquote(value), file, where), lines)
         elif option in ("-c", "--constraint"):
-            self._add_file(self._find(_unquote(value), file, where), self.found.constraints)
+            self._add_file(self._find(_unquote(value), file, where), self.constraints)
         elif option in ("-f", "--find-links"):
             folder = self._look_for(_unquote(value), file)
             lines += self._ship_archives(folder) if folder else [line]
@@ -101,13 +82,13 @@ class _Reader:
         """A name that is unknown here is left for the node."""
         if reference[1] not in self._variables:
             return reference[0]
-        self.found.secrets.add(value := self._variables[reference[1]])
+        self.secrets.add(value := self._variables[reference[1]])
         return value
 
     def _add_file(self, file: Path, lines: list[str]) -> None:
-        key = file.resolve(), lines is self.found.constraints
-        if key not in self.read:
-            self.read.add(key)
+        key = file.resolve(), lines is self.constraints
+        if key not in self._read:
+            self._read.add(key)
             # Text that is not UTF-8 can only be in a comment.
             self._add_text(decode_text(file.read_bytes(), errors="replace"), lines, file)
 
@@ -121,8 +102,8 @@ class _Reader:
         if place.startswith((".", "~", "file:")) or "/" in place or place.endswith(_ARCHIVES):
             path = self._find(place, file, where)
             # The installer reads a wheel's own name, but a folder's may be anything.
-            name = f"{len(self.found.local)}/{path.name if path.is_file() else 'project'}"
-            self.found.local[name] = path
+            name = f"{len(self.local)}/{path.name if path.is_file() else 'project'}"
+            self.local[name] = path
             return f"./{name}{extras} {rest}".strip()
         from packaging.requirements import InvalidRequirement, Requirement
 
@@ -137,9 +118,9 @@ class _Reader:
         return line
 
     def _ship_archives(self, folder: Path) -> list[str]:
-        name = str(len(self.found.local))
+        name = str(len(self.local))
         archives = [path for path in sorted(folder.iterdir()) if path.name.endswith(_ARCHIVES)]
-        self.found.local.update({f"{name}/{path.name}": path for path in archives})
+        self.local.update({f"{name}/{path.name}": path for path in archives})
         return [f"--find-links ./{name}"] if archives else []
 
     def _look_for(self, place: str, file: Path | None) -> Path | None:

@@ -61,8 +61,6 @@ class Shipper:
 
             spec, bundles = await trio.to_thread.run_sync(pack, env, spec, abandon_on_cancel=True)
         if spec.packages is not None:
-            theirs = {
-                name: value for name, value in spec.variables.items() if name.startswith(_FOR_INSTALLER)
-            }
-            spec = replace(spec, packages=replace(spec.packages, variables=theirs))
+            variables = {key: spec.variables[key] for key in spec.variables if key.startswith(_FOR_INSTALLER)}
+            spec = replace(spec, packages=replace(spec.packages, variables=variables))
         return Packed(None if spec == EnvSpec() else spec, tuple(bundles))

@@ -7,13 +7,12 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import REGISTRY_SERVICE, Address, Endpoint, Registry, Service, open_nursery
+from actors.wire import REGISTRY_SERVICE, ActorSummary, Address, Endpoint, Registry, Service, open_nursery
 from runtime.base.logs._query import matches
 from runtime.services._observing import FoundActor
 
 K = TypeVar("K")
 T = TypeVar("T")
-
 
 PROCESS_SECONDS = 2.0
 """How long a process has to answer."""
@@ -23,6 +22,11 @@ NODE_SECONDS = PROCESS_SECONDS + 4.0
 
 def registry_at(endpoint: Endpoint, address: Address) -> Registry:
     return endpoint.service(Registry, Service(address, REGISTRY_SERVICE))
+
+
+def pid_and_node(summary: ActorSummary) -> tuple[int | None, str | None]:
+    location = summary.location
+    return (location.pid, location.node) if location else (None, None)
 
 
 async def ask_all(subjects: Iterable[K], question: Callable[[K], Awaitable[T]], seconds: float) -> dict[K, T]:
@@ -42,14 +46,7 @@ async def ask_all(subjects: Iterable[K], question: Callable[[K], Awaitable[T]], 
 async def find_in_processes(registries: list[Registry], query: str) -> list[FoundActor]:
     async def find(registry: Registry) -> list[FoundActor]:
         return [
-            FoundActor(
-                each.id,
-                each.label,
-                each.state,
-                each.location.pid if each.location else None,
-                each.location.node if each.location else None,
-                await registry.inspect(each.id),
-            )
+            FoundActor(each.id, each.label, each.state, *pid_and_node(each), await registry.inspect(each.id))
             for each in await registry.summarize()
             if matches(query, each.label, each.id)
         ]

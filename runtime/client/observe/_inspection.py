@@ -10,6 +10,7 @@ from runtime.client.observe._asking import (
     ask_all,
     count_in_processes,
     find_in_processes,
+    pid_and_node,
     registry_at,
 )
 from runtime.client.session._session import ClusterSession
@@ -75,16 +76,9 @@ async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection
 
 
 def _unseen(summary: ActorSummary) -> Inspection:
-    location = summary.location
-    return Inspection(
-        summary.id,
-        summary.label,
-        "unreachable" if summary.state == "running" else summary.state,
-        location.pid if location else None,
-        location.node if location else None,
-        summary.restarts,
-        summary.last_death,
-    )
+    state = "unreachable" if summary.state == "running" else summary.state
+    pid, node = pid_and_node(summary)
+    return Inspection(summary.id, summary.label, state, pid, node, summary.restarts, summary.last_death)
 
 
 def _describe(sighting: FoundActor, summary: ActorSummary | None) -> Inspection:

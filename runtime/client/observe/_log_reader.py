@@ -77,16 +77,15 @@ class LogReader:
             keeper = LogKeeperService.at(self._endpoint, daemon)
             try:
                 with trio.fail_after(_ANSWER_SECONDS):
-                    folder = self._folders[daemon] = (
-                        self._folders.get(daemon) or await keeper.identify_folder()
-                    )
+                    if daemon not in self._folders:
+                        self._folders[daemon] = await keeper.identify_folder()
+                    folder = self._folders[daemon]
                     if folder not in asked:
                         asked.add(folder)
                         places = self._places.get(folder)
                         offsets = {file: place.offset for file, place in (places or {}).items()}
-                        chunks = await keeper.read(
-                            query, offsets, self._lines if places is None else None, self._most
-                        )
+                        lines = self._lines if places is None else None
+                        chunks = await keeper.read(query, offsets, lines, self._most)
                         self._places.setdefault(folder, {})
                         answers.extend((folder, daemon.node, chunk) for chunk in chunks)
             except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):

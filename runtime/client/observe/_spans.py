@@ -39,12 +39,8 @@ def export_spans(service: str, node: str | None) -> None:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    ours: dict[str, str | int] = {
-        "service.name": service,
-        "process.pid": os.getpid(),
-        "actors.node": node or "",
-    }
-    provider = TracerProvider(resource=Resource.create(ours).merge(OTELResourceDetector().detect()))
+    ours = Resource.create({"service.name": service, "process.pid": os.getpid(), "actors.node": node or ""})
+    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
     for name in _exporter_names():
         found = entry_points(group="opentelemetry_traces_exporter", name=name)
         if not found:
@@ -54,9 +50,8 @@ def export_spans(service: str, node: str | None) -> None:
 
 
 def _exporter_names() -> list[str]:
-    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
-        "OTEL_EXPORTER_OTLP_PROTOCOL"
-    )
+    general_protocol = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or general_protocol
     otlp = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
     names = [name.strip() for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(",")]
     return [otlp if name == "otlp" else name for name in names if name not in ("none", "")]

@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors.wire import ActorSummary, Address, Location, open_nursery
-from runtime.client.observe._asking import registry_at
+from runtime.client.observe._asking import pid_and_node, registry_at
 from runtime.client.session._session import ClusterSession
 from runtime.model._jobs import attempt_of
 from runtime.model._specs import split_worker_id
@@ -52,19 +52,15 @@ class _Survey:
         status = await session.cluster_info.status()
         overviews = await session.directory.overview()
         head = Branch("head", pid=status.head.pid)
-        nodes = [
-            (node, Branch(f"node {node.id}", node.state, pid=node.pid, node=node.id)) for node in status.nodes
-        ]
-        addresses = [
-            each
-            for each in await session.cluster_info.clients()
-            if each.id != session.owner or session.owns_actors
-        ]
+        nodes = [Branch(f"node {each.id}", each.state, pid=each.pid, node=each.id) for each in status.nodes]
+        addresses = await session.cluster_info.clients()
+        if not session.owns_actors:
+            addresses = [each for each in addresses if each.id != session.owner]
         clients = {each.id: Branch(f"client {each.url}") for each in addresses}
         workers = [(each, self._add(each.summary)) for each in overviews]
         async with open_nursery() as nursery:
             nursery.start_soon(self._fill, head, session.head)
-            for node, branch in nodes:
+            for node, branch in zip(status.nodes, nodes, strict=True):
                 if node.state != "dead":
                     nursery.start_soon(self._fill_node, branch, node)
             for address in addresses:
@@ -79,7 +75,7 @@ class _Survey:
             if (job := self._actors.get(attempt_of(str(id)))) is not None:
                 job.children.append(clients.pop(id))
         others = [each for each in (*clients.values(), detached) if each.children]
-        return [head, *(branch for _, branch in nodes), *others]
+        return [head, *nodes, *others]
 
     def _parent_of(
         self, overview: Overview, head: Branch, clients: dict[str | None, Branch]
@@ -95,17 +91,10 @@ class _Survey:
         return clients.get(overview.owner)
 
     def _add(self, summary: ActorSummary) -> Branch:
-        location = summary.location
-        self._actors[summary.id] = branch = Branch(
-            label=summary.label,
-            state=summary.state,
-            id=summary.id,
-            incarnation=summary.incarnation,
-            restarts=summary.restarts,
-            last_death=summary.last_death,
-            pid=location.pid if location else None,
-            node=location.node if location else None,
-        )
+        branch = self._actors[summary.id] = Branch(summary.label, summary.state, summary.id)
+        branch.incarnation = summary.incarnation
+        branch.restarts, branch.last_death = summary.restarts, summary.last_death
+        branch.pid, branch.node = pid_and_node(summary)
         return branch
 
     async def _fill(self, process: Branch, address: Address) -> None:

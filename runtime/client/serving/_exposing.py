@@ -22,7 +22,6 @@ _ROUTE = re.compile(r"(/(?!\.+(/|$))[A-Za-z0-9_.~-]+)*/?")
 def expose(
     interface: ActorInterface,
     route: str | None,
-    *,
     grpc: bool = False,
     bearer_token: str | None = None,
     request_timeout: float = DEFAULT_REQUEST_TIMEOUT,

@@ -43,7 +43,7 @@ class Routers:
         self._routings = weakref.WeakValueDictionary[str, Routing]()
         self._to_start: deque[Routing] = deque()
         self._changes = ChangeNotifier()
-        endpoint.target_kinds[_KIND] = self._restore
+        endpoint.target_kinds[_KIND] = lambda description: self.target(description.label, description.key)
 
     def target(self, name: str, key: str | None = None) -> "Handle":
         routing = self._routings.get(name)
@@ -69,36 +69,28 @@ class Routers:
             for routing in self._routings.values():
                 routing.queue.fail(lambda: actors.ActorUnreachable(routing.name, False, ENDPOINT_CLOSED))  # noqa: B023
 
-    def _restore(self, description: Description) -> "Handle":
-        return self.target(description.label, description.key)
-
 
 class Handle(CallTarget):
     def __init__(self, routers: Routers, routing: Routing, key: str | None) -> None:
         super().__init__(routers.endpoint, f"{_KIND} {routing.name}", routing.name)
         self._routers = routers
-        self._routing = routing
+        self.routing = routing
         self._key = key
 
-    @property
-    def routing(self) -> Routing:
-        return self._routing
-
     def with_key(self, key: str | None) -> "Handle":
-        return Handle(self._routers, self._routing, key)
+        return Handle(self._routers, self.routing, key)
 
     def start_router(self) -> None:
-        self._routers.ensure_router(self._routing)
+        self._routers.ensure_router(self.routing)
 
     async def learn_replicas(self) -> None:
         """While the head is known to be up, since it may be down by the time of the first call."""
-        routing = self._routing
         self.start_router()
         with trio.move_on_after(self._routers.endpoint.limits.silence_timeout):
-            await routing.changes.wait_until(lambda: routing.table or not routing.has_router)
+            await self.routing.changes.wait_until(lambda: self.routing.table or not self.routing.has_router)
 
     def ready(self) -> CallChannel | None:
-        return self._routing.pick(self._key)
+        return self.routing.pick(self._key)
 
     async def choose(self, attempts: CallAttempts) -> CallChannel:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -108,23 +100,20 @@ class Handle(CallTarget):
         if self._routers.endpoint.closed:
             raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, ENDPOINT_CLOSED)
         self.start_router()
-        return self._routing.wait_for_place(self._key, attempts, woken)
+        return self.routing.wait_for_place(self._key, attempts, woken)
 
     def failed(self, channel: CallChannel, error: actors.ActorError) -> bool:
         if isinstance(error, actors.ActorDied):
-            how = (
-                "a request that it was running" if error.may_have_run else "a request that it had not started"
-            )
-            self._routing.mark_dead(channel.actor_id, error, how)
+            progress = "was running" if error.may_have_run else "had not started"
+            self.routing.mark_dead(channel.actor_id, error, f"a request that it {progress}")
         return True
 
     def may_rerun(self) -> bool:
-        return self._routing.may_rerun()
+        return self.routing.may_rerun()
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
-        return replace(
-            describe_remote_target(self, _KIND, class_name, scope, self._routers.controller), key=self._key
-        )
+        description = describe_remote_target(self, _KIND, class_name, scope, self._routers.controller)
+        return replace(description, key=self._key)
 
 
 @public

@@ -47,19 +47,17 @@ def _operation(interface: ActorInterface, name: str, schemas: Schemas) -> dict[s
 
     result = schemas.of(shape_of(signature.return_annotation))
     if handler.stream:
-        content = {"text/event-stream": {"schema": result}}
-        success = {"description": "Events whose data is one item each, as JSON", "content": content}
+        description = "Events whose data is one item each, as JSON"
+        content: dict[str, Any] = {"text/event-stream": {"schema": result}}
     else:
-        success = {
-            "description": "The result",
-            "content": _RAW if returns_bytes(signature) else _json(result),
-        }
+        description = "The result"
+        content = _RAW if returns_bytes(signature) else _json(result)
     failure = {"description": "A failure", "content": _json({"$ref": "#/components/schemas/IngressError"})}
     return {
         "operationId": name,
         **_description(handler.function),
         "requestBody": body,
-        "responses": {"200": success, "default": failure},
+        "responses": {"200": {"description": description, "content": content}, "default": failure},
     }
 
 

@@ -1,8 +1,7 @@
 """The router: the actor that does for one `Routing` whatever takes time."""
 
-import contextlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
@@ -37,7 +36,8 @@ class Router(actors.Actor, grace=0):
         async with actors.open_background() as nursery:
             nursery.start_soon(self._follow_controller)
             nursery.start_soon(self._start_probers, nursery)
-            nursery.start_soon(self._mind_queue)
+            nursery.start_soon(self._report_queue)
+            nursery.start_soon(self._watch_queue)
             yield
 
     async def _follow_controller(self) -> None:
@@ -114,19 +114,13 @@ class Router(actors.Actor, grace=0):
 
     def _is_in_the_way(self, replica: RoutedReplica) -> bool:
         """Whether requests wait on others' load there, whose end no reply of ours would tell us."""
-        return (
-            bool(self._routing.queue)
-            and replica.channel.busy == replica.promised == 0
-            and not has_room(replica)
-        )
+        has_none_of_ours = replica.channel.busy == replica.promised == 0
+        return bool(self._routing.queue) and has_none_of_ours and not has_room(replica)
 
-    async def _mind_queue(self) -> None:
-        routing = self._routing
-        async with actors.open_background() as nursery:
-            nursery.start_soon(self._report_queue)
-            while True:
-                await routing.changes.wait_until(lambda: routing.queue)
-                await self._give_up_if_hopeless()
+    async def _watch_queue(self) -> None:
+        while True:
+            await self._routing.changes.wait_until(lambda: self._routing.queue)
+            await self._give_up_if_hopeless()
 
     async def _report_queue(self) -> None:
         routing = self._routing
@@ -134,7 +128,7 @@ class Router(actors.Actor, grace=0):
         while True:
             await routing.changes.wait_until(lambda: routing.queue or reported)  # noqa: B023
             reported = len(routing.queue)
-            with contextlib.suppress(ActorDied, ActorUnreachable):
+            with suppress(ActorDied, ActorUnreachable):
                 await self._controller.report_queue(routing.name, str(self._endpoint.address.id), reported)
             await trio.sleep(_REPORT_INTERVAL_SECONDS)
 
@@ -151,6 +145,5 @@ class Router(actors.Actor, grace=0):
         if death is not None and not routing.replicas:
             routing.queue.fail(partial(ActorDied, routing.name, False, death.cause))
         else:
-            routing.queue.fail(
-                partial(ActorUnreachable, routing.name, False, f"no replica answered for {seconds:g} s")
-            )
+            reason = f"no replica answered for {seconds:g} s"
+            routing.queue.fail(partial(ActorUnreachable, routing.name, False, reason))

@@ -250,12 +250,10 @@ class Routing:
     def _owner_of(self, key: str) -> RoutedReplica | None:
         """Remembered, as it takes a hash for each replica."""
         owner = self._known_owners.get(key)
-        if (
-            owner is None
-            and (owner := owner_of(key, self._key_owners))
-            and len(key) <= _LONGEST_KEY_REMEMBERED
-        ):
-            self._known_owners.put(key, owner)
+        if owner is None:
+            owner = owner_of(key, self._key_owners)
+            if owner is not None and len(key) <= _LONGEST_KEY_REMEMBERED:
+                self._known_owners.put(key, owner)
         return owner
 
     def _rebuild(self) -> None:
@@ -263,9 +261,8 @@ class Routing:
         self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
         self._known_owners = BoundedDict(_KEYS_REMEMBERED)
         answering = [each for each in self.replicas.values() if each.answering]
-        self._chooser = Chooser(
-            answering, self.table.at_once if self.table else 1, self._endpoint.actor_host.random
-        )
+        at_once = self.table.at_once if self.table else 1
+        self._chooser = Chooser(answering, at_once, self._endpoint.actor_host.random)
         self.dispatch()
         self.changes.notify()
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVarTuple
 
 import trio
@@ -15,8 +15,10 @@ from actors.wire import (
     Endpoint,
     RemoteRoute,
     Service,
+    actor_label,
     check_message_size,
     current_chain,
+    current_lineage,
     interface_of,
     open_shielded_nursery,
     qualified_name,
@@ -32,6 +34,7 @@ from runtime.client.session._lender import Lender
 from runtime.model._bundle import Bundle
 from runtime.model._env import Env
 from runtime.model._jobs import attempt_of
+from runtime.model._needs import Needs
 from runtime.model._specs import ActorSpec, Exit, Program
 from runtime.model.serving._spec import DeploymentSpec
 from runtime.services._cluster_info import ClusterInfoService
@@ -49,22 +52,18 @@ CLEANUP_SECONDS = 3.0
 """How long cancelled code waits for the head to confirm a clean-up."""
 
 
+@dataclass(eq=False, repr=False)
 class ClusterSession:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        head: Address,
-        settings: Settings,
-        http_url: str | None,
-        console: Address | None,
-        nursery: trio.Nursery,
-    ) -> None:
-        self.endpoint = endpoint
-        self.head = head
-        self.settings = settings
-        self.http_url = http_url
-        self.grpc_address: str | None = None
-        self.console = console
+    endpoint: Endpoint
+    head: Address
+    settings: Settings
+    http_url: str | None
+    console: Address | None
+    _nursery: trio.Nursery
+    grpc_address: str | None = None
+
+    def __post_init__(self) -> None:
+        endpoint, head = self.endpoint, self.head
         self.cluster_info = ClusterInfoService.at(endpoint, head)
         self.directory = DirectoryService.at(endpoint, head)
         self.controller = ControllerService.at(endpoint, head)
@@ -74,11 +73,10 @@ class ClusterSession:
         self.jobs = JobsService.at(endpoint, head)
         self.lender = Lender(self.scheduler)
         self.tasks: object = None
-        """The `Tasks` of this process, which `tasks_of` makes when the first task is run."""
+        """The `Tasks` of this process, which `remote_function` makes when the first task is run."""
         self.owns_actors = False
         self._context = copy_context()
         self.shipper = Shipper(StoreService.at(endpoint, head))
-        self._nursery = nursery
 
     @property
     def owner(self) -> str:
@@ -113,6 +111,12 @@ class ClusterSession:
         if not self.endpoint.closed:
             self._context.run(self._nursery.start_soon, function)
 
+    def new_spec(self, cls: type, name: str | None, program: Program, needs: Needs) -> ActorSpec:
+        """Describe a new actor that this process owns. `name` is used only in the actor's label."""
+        id = self.endpoint.actor_host.new_id()
+        spec = ActorSpec(id, actor_label(cls, name, id), program, needs, console=self.console)
+        return replace(spec, owner=self.owner, owner_client=self.owner_client, ancestors=current_lineage())
+
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
         """Start an actor. A failure or cancellation leaves nothing of it, unless others may have it."""
         self.owns_actors |= spec.owner is not None
@@ -123,9 +127,8 @@ class ClusterSession:
         except (actors.SpawnFailed, actors.NameTaken):
             raise
         except BaseException:
-            await self.finish_even_if_cancelled(
-                self.directory.withdraw if get_existing else self.directory.retire, spec.id
-            )
+            undo = self.directory.withdraw if get_existing else self.directory.retire
+            await self.finish_even_if_cancelled(undo, spec.id)
             raise
         if isinstance(outcome, Exit):
             raise outcome.as_spawn_error(spec.label, self.endpoint)

@@ -1,9 +1,10 @@
 """Running functions on the cluster."""
 
-import functools
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import trio
@@ -12,6 +13,7 @@ import actors
 from actors.wire import (
     ENDPOINT_CLOSED,
     BoundedDict,
+    BoundMessage,
     ChangeNotifier,
     SignatureCodec,
     call_target,
@@ -19,18 +21,59 @@ from actors.wire import (
     interface_of,
     split_partial,
 )
+from runtime.base._checks import check_amount, check_count
 from runtime.client.code._capture import capture
 from runtime.client.envs._shipping import Packed
 from runtime.client.session._session import ClusterSession, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._queue import TaskQueue
 from runtime.model._bundle import Bundle, CodePath
-from runtime.model._env import Env
-from runtime.model._needs import Needs
-from runtime.model._specs import Program
+from runtime.model._env import WorkOptions
+from runtime.model._needs import Needs, check_needs
 from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unsendable
 
 _RUN = interface_of(TaskRunnerService).message("run")
+_OVERLOAD_PAUSE_SECONDS = 0.05
+
+
+class TaskOptions(WorkOptions, total=False):
+    retries: int
+    """How often to run it again if its worker dies meanwhile (0). More declares it idempotent."""
+    timeout: float | None
+    """Seconds that it may run, not counting its wait for a worker, before `TimeoutError`."""
+
+
+def remote_function(
+    session: ClusterSession, function: Callable[..., Any], options: TaskOptions
+) -> Callable[..., Awaitable[Any]]:
+    """Check the options, and return an async function that runs `function` on the cluster."""
+    needs = check_needs(options, TaskOptions, {"CPU": 1})
+    check_count("retries", options.get("retries", 0), 0)
+    if (seconds := options.get("timeout")) is not None:
+        check_amount("timeout", seconds)
+    if isinstance(function, BoundMessage):
+        if refused := options.keys() - {"timeout"}:
+            raise TypeError(
+                f"{min(refused)} is for functions; a method runs where its actor or deployment does"
+            )
+        if function.message.stream:
+            raise TypeError(f"{function!r} is a stream, and has no one result")
+        return partial(_call_method, function, seconds)
+    if not isinstance(session.tasks, Tasks):
+        session.tasks = Tasks(session)
+        session.start_in_background(session.tasks.supervise)
+    return partial(session.tasks.run, function, needs, options)
+
+
+async def _call_method(method: BoundMessage, seconds: float | None, *args: Any) -> Any:
+    while True:
+        try:
+            with trio.move_on_after(math.inf if seconds is None else seconds):
+                return await method(*args)
+            raise TimeoutError(f"{method.message.name} took longer than {seconds:g} s")
+        except actors.Overloaded:
+            # The call did not run, and a batch job would rather go slower than fail.
+            await trio.sleep(_OVERLOAD_PAUSE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -47,30 +90,19 @@ class Tasks:
         self._session = session
         self._functions: BoundedDict[object, _Function] = BoundedDict(1024)
         self._queues: dict[object, TaskQueue] = {}
-        self._to_start: deque[tuple[object, Program, list[Bundle | None], Needs]] = deque()
+        self._to_start: deque[Callable[[], Dispatcher]] = deque()
         self._changes = ChangeNotifier()
 
-    async def run(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        needs: Needs,
-        env: Env | None,
-        retries: int,
-        seconds: float | None,
-    ) -> Any:
+    async def run(self, function: Callable[..., Any], needs: Needs, options: TaskOptions, *args: Any) -> Any:
         function, args, kwargs = split_partial(function, args)
         await trio.lowlevel.checkpoint_if_cancelled()
         signature = function, frozenset(map(type, (*args, *kwargs.values())))
         known = self._functions.get(signature) or self._capture(*signature)
-        packed = await self._session.shipper.pack(env)
+        packed = await self._session.shipper.pack(options.get("env"))
         endpoint = self._session.endpoint
-        message = (
-            known.path.module,
-            known.path.qualname,
-            known.codec.encode_arguments(args, kwargs, endpoint),
-            seconds,
-        )
+        arguments = known.codec.encode_arguments(args, kwargs, endpoint)
+        message = known.path.module, known.path.qualname, arguments, options.get("timeout")
+        retries = options.get("retries", 0)
         for attempts_left in range(retries, -1, -1):
             try:
                 with self._session.lender.waiting():
@@ -93,23 +125,10 @@ class Tasks:
             async with actors.open_supervisor() as supervisor:
                 while True:
                     await self._changes.wait_until(lambda: self._to_start)
-                    key, program, bundles, needs = self._to_start.popleft()
-                    forget = functools.partial(self._queues.pop, key)
-                    await supervisor.spawn(
-                        Dispatcher,
-                        self._session,
-                        self._queues[key],
-                        program,
-                        bundles,
-                        needs,
-                        forget,
-                        restart="transient",
-                    )
+                    await supervisor.spawn(self._to_start.popleft(), restart="transient")
         finally:
             for queue in self._queues.values():
-                queue.fail_waiters(
-                    functools.partial(actors.ActorUnreachable, queue.label, False, ENDPOINT_CLOSED)
-                )
+                queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, ENDPOINT_CLOSED))
 
     def _capture(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
         if not callable(function) or isinstance(function, type):
@@ -126,16 +145,9 @@ class Tasks:
             queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
             code = replace(TASK_RUNNER.code, bundle=path.bundle, script=path.script)
             program = replace(TASK_RUNNER, code=code, folder=current_folder(), env=env)
-            self._to_start.append((key, program, [function.bundle, *packed.bundles], needs))
+            bundles, forget = [function.bundle, *packed.bundles], partial(self._queues.pop, key)
+            self._to_start.append(partial(Dispatcher, self._session, queue, program, bundles, needs, forget))
             self._changes.notify()
         # Demands and errors go by the latest function's name.
         queue.label = path.qualname
         return queue
-
-
-def tasks_of(session: ClusterSession) -> Tasks:
-    """Made on first use, as most workers run none."""
-    if not isinstance(session.tasks, Tasks):
-        session.tasks = Tasks(session)
-        session.start_in_background(session.tasks.supervise)
-    return session.tasks

@@ -16,7 +16,7 @@ SIGKILLED = actors.ProcessExited(signal=9)
 
 
 def routed(handle):
-    return sorted(target_of(handle)._routing.replicas)
+    return sorted(target_of(handle).routing.replicas)
 
 
 def burials(caplog):

@@ -81,7 +81,7 @@ async def test_sequential_calls_at_capacity_one_never_wait_and_leave_no_load(aut
         for _ in range(20):
             await handle.work("", 1.17)  # Long enough to be probed, so that probes and replies cross.
         assert trio.current_time() - began == pytest.approx(20 * 1.23)
-        assert target_of(handle)._routing.replicas["a"].load() == 0
+        assert target_of(handle).routing.replicas["a"].load() == 0
 
 
 async def test_the_replica_has_the_last_word_and_both_routers_get_their_share(autojump_clock):

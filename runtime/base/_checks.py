@@ -1,8 +1,13 @@
 """Checks on the options that users pass."""
 
 import math
+from typing import TypeGuard
 
 _MAX_NAME_LENGTH = 200
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def check_name(name: object) -> None:
@@ -18,5 +23,5 @@ def check_count(option: str, value: object, least: int, most: float = math.inf) 
 
 
 def check_amount(option: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not is_number(value) or not 0 < value < math.inf:
         raise ValueError(f"{option} must be a number above 0, not {value!r}")

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import BinaryIO, Literal, Self, TypeVar
 
 import cattrs
 
@@ -61,7 +61,7 @@ class Home:
     """Reading from a home never creates it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self.path = Path(path).expanduser().absolute()
 
     @classmethod
     def default(cls) -> Self:
@@ -73,11 +73,7 @@ class Home:
         return cls(Path(state if os.path.isabs(state) else "~/.local/state", "trio-actors"))
 
     def __repr__(self) -> str:
-        return f"Home({str(self._path)!r})"
-
-    @property
-    def path(self) -> Path:
-        return self._path
+        return f"Home({str(self.path)!r})"
 
     @property
     def logs(self) -> Path:
@@ -91,7 +87,7 @@ class Home:
     @property
     def envs(self) -> Path:
         """The cache of built environments, which its first user makes."""
-        return self._path / "envs"
+        return self.path / "envs"
 
     @property
     def store(self) -> Path:
@@ -99,7 +95,7 @@ class Home:
         return self._make_folder() / "head.sqlite"
 
     def read_token(self) -> str | None:
-        return _read(self._path / "token.json", str, key="token")
+        return _read(self.path / "token.json", str, key="token")
 
     def ensure_token(self, proposal: str = "") -> str:
         """The token; on first use, `proposal` or a random one. Racing callers all get the winner's."""
@@ -111,25 +107,25 @@ class Home:
                 except FileExistsError:
                     if not file.exists():
                         raise ConfigError(f"{file} is a link to nothing; mend it or delete it.") from None
-        _keep_private(self._path / "token.json")
+        _keep_private(self.path / "token.json")
         return token
 
     def tls_files(self) -> TlsFiles | None:
         """The files that the most recent head with TLS was given."""
-        return _read(self._path / "tls.json", TlsFiles)
+        return _read(self.path / "tls.json", TlsFiles)
 
     def set_tls_files(self, files: TlsFiles) -> None:
         _write(self._make_folder() / "tls.json", **asdict(files))
 
     def head_url(self) -> str | None:
         """Where the head last listened. It may have stopped since."""
-        return _read(self._path / "head.json", str, key="url")
+        return _read(self.path / "head.json", str, key="url")
 
     def set_head_url(self, url: str) -> None:
         _write(self._make_folder() / "head.json", url=url)
 
     def listening(self) -> Listening | None:
-        return _read(self._path / "listening.json", Listening)
+        return _read(self.path / "listening.json", Listening)
 
     def set_listening(self, listening: Listening) -> None:
         _write(self._make_folder() / "listening.json", **asdict(listening))
@@ -146,10 +142,10 @@ class Home:
         finally:
             entry.unlink(missing_ok=True)
 
-    def running(self) -> list[DaemonRecord]:
+    def running(self, role: str | None = None) -> list[DaemonRecord]:
         """The registered daemons that are alive, heads first. Forgets those that are not."""
         daemons = []
-        for entry in sorted(self._path.glob("daemons/*.json")):
+        for entry in sorted(self.path.glob("daemons/*.json")):
             try:
                 daemon = _read(entry, DaemonRecord)
             except _Damaged:
@@ -158,53 +154,48 @@ class Home:
                 daemons.append(daemon)
             else:
                 entry.unlink(missing_ok=True)
-        return daemons
+        return [each for each in daemons if role in (None, each.role)]
 
-    @contextlib.contextmanager
-    def lock_head(self) -> Iterator[None]:
-        """Be this home's only head for the length of the block. The lock also ends with the process."""
-        with self._try_lock("head.lock") as locked:
-            if not locked:
-                pids = "".join(f" (pid {daemon.pid})" for daemon in self.running() if daemon.role == "head")
-                raise ConfigError(
-                    f"Another head{pids} is already using {self._path}; end it with `runtime stop`, or "
-                    "set RUNTIME_HOME to another folder."
-                )
-            yield
+    def lock_head(self) -> BinaryIO:
+        """Take the lock that only one head of this home can hold. Use the result in a `with` block."""
+        if lock := self._try_lock("head.lock"):
+            return lock
+        pids = "".join(f" (pid {daemon.pid})" for daemon in self.running("head"))
+        raise ConfigError(
+            f"Another head{pids} is already using {self.path}; end it with `runtime stop`, or "
+            "set RUNTIME_HOME to another folder."
+        )
 
-    @contextlib.contextmanager
-    def lock_start(self) -> Iterator[None]:
-        """Be the only one to decide which daemons are missing, and to start them."""
-        with self._try_lock("start.lock") as locked:
-            if not locked:
-                raise ConfigError(f"Another `runtime start` is under way in {self._path}; let it finish.")
-            yield
+    def lock_start(self) -> BinaryIO:
+        """Take the lock that lets one command at a time see which daemons are missing and start them."""
+        if lock := self._try_lock("start.lock"):
+            return lock
+        raise ConfigError(f"Another `runtime start` is under way in {self.path}; let it finish.")
 
-    @contextlib.contextmanager
-    def _try_lock(self, name: str) -> Iterator[bool]:
-        # The file stays: if it were deleted, two processes could each lock a different one.
-        with open(self._make_folder() / name, "ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                locked = True
-            except BlockingIOError:
-                locked = False
-            yield locked
+    def _try_lock(self, name: str) -> BinaryIO | None:
+        # The file is never deleted, or two processes could each lock a different file of the same name.
+        lock = (self._make_folder() / name).open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            return None
+        return lock
 
     def _make_folder(self, name: str = "") -> Path:
         try:
-            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            status = self._path.stat()
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = self.path.stat()
             # A sticky folder, such as /tmp, is shared on purpose and must stay that way.
             if status.st_mode & 0o077 and not status.st_mode & 0o1000 and status.st_uid == os.geteuid():
-                self._path.chmod(0o700)
-            (self._path / name).mkdir(mode=0o700, exist_ok=True)
+                self.path.chmod(0o700)
+            (self.path / name).mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise ConfigError(
-                f"Cannot make the folder {self._path / name} ({error.strerror}); set RUNTIME_HOME to a "
+                f"Cannot make the folder {self.path / name} ({error.strerror}); set RUNTIME_HOME to a "
                 "folder that you can write to."
             ) from error
-        return self._path / name
+        return self.path / name
 
 
 class _Damaged(ConfigError):

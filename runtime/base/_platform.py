@@ -163,10 +163,8 @@ def process_start(pid: int) -> str | None:
 def oom_kill_count() -> int:
     """How many processes the kernel has killed for memory, in our cgroup if it says; 0 if unknown."""
     for path in _oom_counter_files():
-        with contextlib.suppress(OSError):
-            for line in path.read_text().splitlines():
-                if line.startswith("oom_kill "):
-                    return int(line.split()[1])
+        if (count := _counters(path).get("oom_kill")) is not None:
+            return count
     return 0
 
 

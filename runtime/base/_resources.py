@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from runtime.base._checks import is_number
 from runtime.base._settings import ConfigError, to_bytes
 
 Resources: TypeAlias = dict[str, float]
@@ -38,11 +39,7 @@ def _check_amount(name: object, amount: object) -> float:
             return float(to_bytes(name, amount))
         except ConfigError as error:
             raise ValueError(str(error).rstrip(".")) from None
-    if (
-        isinstance(amount, bool)
-        or not isinstance(amount, int | float)
-        or not (amount == 0 or SMALLEST_AMOUNT <= amount <= _LARGEST_AMOUNT)
-    ):
+    if not is_number(amount) or not (amount == 0 or SMALLEST_AMOUNT <= amount <= _LARGEST_AMOUNT):
         raise ValueError(
             f"the amount of {name} must be 0, or a number from {SMALLEST_AMOUNT} to "
             f"{_LARGEST_AMOUNT:g}, not {amount!r}"

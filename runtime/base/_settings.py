@@ -8,6 +8,7 @@ from typing import Any
 
 import actors
 from actors.wire import Limits
+from runtime.base._checks import is_number
 from runtime.base._public import public
 
 _MAX_SECONDS = 1e9  # about 30 years: as good as for ever, and still safe to add and to send
@@ -123,7 +124,7 @@ def _to_switch(name: str, value: object) -> bool:
 
 
 def to_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if not is_number(value):
         raise ConfigError(f"{name} is {value!r}; write a number of seconds with no quotes or unit, like 2.5.")
     if not 0 < value <= _MAX_SECONDS:
         raise ConfigError(f"{name} is {value!r}; use more than 0 and at most {_MAX_SECONDS:.0f} seconds.")
@@ -146,7 +147,7 @@ def to_bytes(name: str, value: object) -> int:
 
 
 def _to_share(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+    if not is_number(value) or not 0 < value <= 1:
         raise ConfigError(f"{name} is {value!r}; write a number above 0 and at most 1, like 0.9.")
     return float(value)
 

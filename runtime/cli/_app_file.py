@@ -6,7 +6,7 @@ import typing
 from inspect import Parameter
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Required, TypedDict, cast
+from typing import Annotated, Any, Required, TypedDict
 
 import actors
 from actors.wire import interface_of, shape_of
@@ -106,38 +106,28 @@ def load_app(path: Path) -> list[Plan]:
 
 
 def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Plan:
-    options = {key: value for key, value in table.items() if key in ReplicaOptions.__annotations__}
+    options: Any = {key: value for key, value in table.items() if key in ReplicaOptions.__annotations__}
     if isinstance(options.get("replicas"), dict):
         with within("replicas:"):
             options["replicas"] = read_table(options["replicas"], Autoscale, quote=False)
     if "env" in options:
         with within("env:"):
             options["env"] = _parse_env(options["env"])
-    check_options(cast(ReplicaOptions, options))
+    check_options(options)
     check_count("max_unavailable", max_unavailable := table.get("max_unavailable", 0), 0)
     if (version := table.get("version")) is not None:
         with within("version:"):
             check_name(version)
-    ingress: dict[str, Any] = {
-        key: table[key] for key in ("grpc", "request_timeout", "version") if key in table
-    }
+    ingress = {key: value for key, value in table.items() if key in ("grpc", "request_timeout", "version")}
     if "bearer_token_env" in table:
         with within("bearer_token_env:"):
             ingress["bearer_token"] = read_token(table["bearer_token_env"])
     if table.get("route") is True:
         raise ConfigError("route is true; write a path, or leave it out for the default.")
     cls = import_actor(table["target"])
-    return Plan(
-        name,
-        cls,
-        imports,
-        plan_exposure(cls, name, table.get("route"), **ingress),
-        cast(ReplicaOptions, options),
-        *_parse_arguments(cls, table.get("args", []), table.get("kwargs", {})),
-        version,
-        max_unavailable,
-        place,
-    )
+    exposure = plan_exposure(cls, name, table.get("route"), **ingress)
+    args, kwargs = _parse_arguments(cls, table.get("args", []), table.get("kwargs", {}))
+    return Plan(name, cls, imports, exposure, options, args, kwargs, version, max_unavailable, place)
 
 
 def _parse_env(table: dict[str, Any]) -> Env:
@@ -183,9 +173,8 @@ def _parse_arguments(
 def _convert(name: str, annotation: Any, value: Any) -> Any:
     """To the annotated type, by the rules for the body of a request."""
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
-    match [
-        each for each in (typing.get_args(annotation) if is_union else [annotation]) if each is not NoneType
-    ]:
+    choices = typing.get_args(annotation) if is_union else [annotation]
+    match [each for each in choices if each is not NoneType]:
         case [typing.Any]:
             return value
         case [type() as cls] if issubclass(cls, actors.Actor):
@@ -215,9 +204,6 @@ def _check_against_earlier(plan: Plan, earlier: list[Plan], later: list[str]) ->
             raise ConfigError(f"takes a handle to {peer.name!r}, which must be declared above it.")
         for other in earlier:
             # By name, since a class that two projects share is imported once for each.
-            if other.name == peer.name and peer.cls.__name__ not in [
-                each.__name__ for each in other.cls.mro()
-            ]:
-                raise ConfigError(
-                    f"takes a {peer.cls.__name__}, and {peer.name!r} is a {other.cls.__name__}."
-                )
+            base_names = [each.__name__ for each in other.cls.mro()]
+            if other.name == peer.name and peer.cls.__name__ not in base_names:
+                raise ConfigError(f"takes a {peer.cls.__name__}, and {peer.name!r} is a {base_names[0]}.")

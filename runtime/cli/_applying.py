@@ -20,6 +20,8 @@ from runtime.model._status import DeploymentStatus, shape_of_demand
 from runtime.model.serving._exposure import check_no_clash
 from runtime.model.serving._spec import Autoscale, DeploymentSpec
 
+_MISTAKES = actors.SpawnFailed, actors.NameTaken, actors.ActorNotFound, actors.EncodingError, TypeError
+
 
 async def prepare(cluster: Cluster, plans: list[Plan], leaving: Collection[str] = ()) -> list[DeploymentSpec]:
     """Upload their code, and check them against the cluster's deployments that are not `leaving`."""
@@ -102,13 +104,7 @@ async def _check_feasible(needs: Needs) -> None:
 def _explaining(plan: Plan) -> Iterator[None]:
     try:
         yield
-    except (
-        actors.SpawnFailed,
-        actors.NameTaken,
-        actors.ActorNotFound,
-        actors.EncodingError,
-        TypeError,
-    ) as error:
+    except _MISTAKES as error:
         raise CommandFailed(f"{plan.place} {error}".lstrip(), exit_code_of(error)) from None
 
 

@@ -6,28 +6,19 @@ import sys
 import click
 
 from actors.wire import parse_url
-from runtime.cli._help import examples
-from runtime.cli._options import address_option
-from runtime.cli._output import say
-from runtime.cli._signals import run
-from runtime.client._connect import connect
-from runtime.client.session._session import current_session
+from runtime.cli._connecting import with_session
+from runtime.cli._output import examples, say
+from runtime.client.session._session import ClusterSession
 from runtime.services._observing import TICKET_SECONDS, DashboardService
 
 
 @click.command(epilog=examples("runtime dashboard", "runtime dashboard --no-browser # on a server"))
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-@address_option
-def dashboard(no_browser: bool, address: str | None) -> None:
+@with_session
+async def dashboard(session: ClusterSession, no_browser: bool) -> None:
     """Print a link that signs in to the dashboard, and open it in a browser."""
-    run(_dashboard, no_browser, address)
-
-
-async def _dashboard(no_browser: bool, address: str | None) -> None:
-    async with connect(address):
-        session = current_session()
-        door = DashboardService.at(session.endpoint, session.head)
-        admission = await door.admit(parse_url(session.head.url)[0])
+    service = DashboardService.at(session.endpoint, session.head)
+    admission = await service.admit(parse_url(session.head.url)[0])
     # A browser sends nobody the part after the #.
     link = f"{admission.url}/#ticket={admission.ticket}"
     say(link)

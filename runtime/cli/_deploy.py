@@ -14,12 +14,17 @@ from actors.wire import interface_of
 from runtime.base._checks import check_name
 from runtime.cli._app_file import is_app_file, load_app, read_deployments
 from runtime.cli._applying import apply, prepare, remove
-from runtime.cli._completion import complete_files, complete_from_cluster
-from runtime.cli._env_options import env_options
+from runtime.cli._connecting import complete_from_cluster
 from runtime.cli._failures import BAD_INPUT, CommandFailed
-from runtime.cli._help import examples
-from runtime.cli._options import address_option, checked, read_token, whole_number
-from runtime.cli._output import say
+from runtime.cli._options import (
+    Checked,
+    address_option,
+    complete_files,
+    env_options,
+    read_token,
+    whole_number,
+)
+from runtime.cli._output import examples, say
 from runtime.cli._plans import Plan, import_actor, plan_exposure
 from runtime.cli._progress import blocking_progress
 from runtime.cli._signals import run
@@ -48,8 +53,7 @@ def plan_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--bearer-token-env",
             "bearer_token",
-            metavar="VARIABLE",
-            callback=checked(read_token),
+            type=Checked("VARIABLE", read_token),
             help="Require the bearer token that is in this environment variable.",
         ),
         click.option("--grpc", is_flag=True, help="Serve its @runtime.grpc_method methods."),
@@ -58,14 +62,13 @@ def plan_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option(
             "--replicas",
-            metavar="N",
             default="1",
-            callback=checked(whole_number(1, MAX_REPLICAS)),
+            type=whole_number(1, MAX_REPLICAS),
             show_default=True,
             help="How many copies to keep running.",
         ),
         click.option(
-            "--name", callback=checked(check_name), help="The deployment's name. [default: the class's]"
+            "--name", type=Checked("TEXT", check_name), help="The deployment's name. [default: the class's]"
         ),
         click.argument("target", shell_complete=complete_files),
     ):
@@ -133,7 +136,8 @@ def _plan_class(
     try:
         with imports.active():
             cls = import_actor(target)
-            exposure = plan_exposure(cls, name or cls.__name__, route, **ingress)
+            name = name or cls.__name__
+            exposure = plan_exposure(cls, name, route, **ingress)
             interface_of(cls).constructor.signature.bind()
     except ValueError as error:
         raise CommandFailed(str(error), BAD_INPUT) from None
@@ -142,11 +146,7 @@ def _plan_class(
             f"cannot deploy {target} with no arguments: {error}; give them in an application file", BAD_INPUT
         ) from None
     # A copy, since each `Env` has its files read only once.
-    return [
-        Plan(
-            name or cls.__name__, cls, imports, exposure, {"replicas": replicas, "env": env and replace(env)}
-        )
-    ]
+    return [Plan(name, cls, imports, exposure, {"replicas": replicas, "env": env and replace(env)})]
 
 
 async def _deploy(plans: list[Plan], address: str | None) -> None:

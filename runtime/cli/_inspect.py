@@ -1,4 +1,4 @@
-"""`runtime inspect`."""
+"""`runtime tree` and `runtime inspect`: which actors are running, and what each one is doing."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,13 @@ import click
 
 from actors.wire import RunningCall, StackFrame
 from runtime.base._text import first_line
-from runtime.cli._help import examples
-from runtime.cli._options import address_option, json_option
-from runtime.cli._output import say, say_json
+from runtime.cli._connecting import with_session
+from runtime.cli._options import json_option
+from runtime.cli._output import examples, say, say_json, table
 from runtime.cli._progress import progress
-from runtime.cli._signals import run
-from runtime.client._connect import connect
 from runtime.client.observe._inspection import Inspection, inspect_actors
-from runtime.client.session._session import current_session
+from runtime.client.observe._survey import Branch, survey
+from runtime.client.session._session import ClusterSession
 
 _STATES = {
     "stuck": "stuck (its loop does not answer)",
@@ -21,23 +20,38 @@ _STATES = {
 }
 
 
+@click.command(epilog=examples("runtime tree", "runtime tree --json --address ws://10.0.0.5:7420"))
+@with_session
+@json_option
+async def tree(session: ClusterSession, as_json: bool) -> None:
+    """Show every actor in the cluster, under its supervisor."""
+    branches = await survey(session)
+    if as_json:
+        say_json(branches)
+    else:
+        say(*table(("ACTOR", "STATE", "PID", "RESTARTS", "LAST DEATH"), *_branch_rows(branches, 0)))
+
+
+def _branch_rows(branches: list[Branch], depth: int) -> Iterator[tuple[object, ...]]:
+    for each in branches:
+        label = "  " * depth + each.label
+        yield label, each.state, each.pid, each.restarts or None, first_line(each.last_death)
+        yield from _branch_rows(each.children, depth + 1)
+
+
 @click.command(
     epilog=examples("runtime inspect counter", "runtime inspect --json embed # every replica of a deployment")
 )
 @click.argument("actor")
-@address_option
+@with_session
 @json_option
-def inspect(actor: str, address: str | None, as_json: bool) -> None:
+async def inspect(session: ClusterSession, actor: str, as_json: bool) -> None:
     """Show an actor's mailbox, its running calls and their stacks, also when its loop is stuck.
 
     ACTOR is a name, a class, a label from `runtime tree`, the start of an id, or a deployment.
     """
-    run(_inspect, actor, address, as_json)
-
-
-async def _inspect(query: str, address: str | None, as_json: bool) -> None:
-    async with connect(address), progress(f"Waiting for {query} to answer"):
-        found = await inspect_actors(current_session(), query)
+    async with progress(f"Waiting for {actor} to answer"):
+        found = await inspect_actors(session, actor)
     if as_json:
         say_json(found)
     else:

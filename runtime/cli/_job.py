@@ -6,26 +6,26 @@ import shlex
 import time
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import click
 
 from actors.wire import unwrap_actor_errors
 from runtime.base._resources import show_resources
 from runtime.base._waiting import first_of, persistently
-from runtime.cli._completion import complete_files, complete_from_cluster
-from runtime.cli._env_options import env_options
+from runtime.cli._connecting import complete_from_cluster, with_session
 from runtime.cli._failures import NOT_STARTED, CommandFailed
-from runtime.cli._help import examples
 from runtime.cli._interrupted import Interrupted
 from runtime.cli._options import (
+    LABELS,
+    RESOURCES,
     address_option,
-    checked,
+    complete_files,
+    env_options,
     json_option,
-    parse_labels,
-    parse_resources,
     whole_number,
 )
-from runtime.cli._output import say, say_json, show_time, table
+from runtime.cli._output import examples, say, say_json, show_time, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client import _jobs
@@ -73,18 +73,14 @@ def job(context: click.Context) -> None:
 @env_options
 @click.option(
     "--resources",
-    metavar="JSON",
-    callback=checked(parse_resources),
+    type=RESOURCES,
     help="""Reserved while it runs, as '{"CPU": 2, "GPU": 1}'. [default: none]""",
 )
-@click.option(
-    "--labels", metavar="JSON", callback=checked(parse_labels), help="""Of its node, as '{"zone": "a"}'."""
-)
+@click.option("--labels", type=LABELS, help="""Of its node, as '{"zone": "a"}'.""")
 @click.option(
     "--retries",
-    metavar="N",
     default="0",
-    callback=checked(whole_number(0, _MAX_RETRIES)),
+    type=whole_number(0, _MAX_RETRIES),
     show_default=True,
     help="How many more times to run it if it fails.",
 )
@@ -92,13 +88,7 @@ def job(context: click.Context) -> None:
 @address_option
 @click.argument("command", nargs=-1, required=True, shell_complete=complete_files)
 def submit(
-    env: Env | None,
-    resources: dict[str, float | str] | None,
-    labels: Labels | None,
-    retries: int,
-    no_wait: bool,
-    address: str | None,
-    command: tuple[str, ...],
+    command: tuple[str, ...], resources: dict[str, float | str] | None, labels: Labels | None, **options: Any
 ) -> None:
     """Run a command as a job.
 
@@ -110,44 +100,65 @@ def submit(
         raise click.BadParameter(str(error), param_hint="'--resources'") from None
     if not command[0]:
         raise click.UsageError("the command is empty")
-    run(_submit, command, needs, env, retries, no_wait, address)
+    run(partial(_submit, command, needs, **options))
 
 
 @job.command("list", epilog=examples("runtime job list", "runtime job list --json"))
-@address_option
+@with_session
 @json_option
-def list_jobs(address: str | None, as_json: bool) -> None:
+async def list_jobs(session: ClusterSession, as_json: bool) -> None:
     """Show the jobs, oldest first."""
-    run(_list, address, as_json)
+    found = await session.jobs.listing()
+    if as_json:
+        say_json(found)
+    elif found:
+        header = "JOB", "STATE", "EXIT", "ATTEMPT", "SUBMITTED", "RAN FOR", "COMMAND"
+        say(*table(header, *map(_row, found)))
+    else:
+        say("There are no jobs.")
 
 
 @job.command(epilog=examples("runtime job status 3f2a", "runtime job status 3f2a --json"))
 @_id_argument
-@address_option
+@with_session
 @json_option
-def status(id: str, address: str | None, as_json: bool) -> None:
+async def status(session: ClusterSession, id: str, as_json: bool) -> None:
     """Show one job."""
-    run(_status, id, address, as_json)
+    with unwrap_actor_errors():
+        found = await session.jobs.status(id)
+    if as_json:
+        say_json(found)
+    else:
+        say(*describe_job(found))
 
 
 @job.command(epilog=examples("runtime job logs 3f2a", "runtime job logs --follow 3f2a"))
 @_id_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
-@address_option
-def logs(id: str, follow: bool, address: str | None) -> None:
+@with_session
+async def logs(session: ClusterSession, id: str, follow: bool) -> None:
     """Show what a job has printed."""
-    run(_logs, id, follow, address)
+    await _show_output(session, id, follow=follow)
+    with unwrap_actor_errors():
+        job = await session.jobs.status(id)
+    if job.started_at is None:
+        outcome = {"pending": "has not started yet.", "stopped": "was stopped before it started."}
+        say(*f"Job {job.id} {outcome.get(job.state, f'never started: {job.note}')}".split("\n"), error=True)
 
 
 @job.command(epilog=examples("runtime job stop 3f2a"))
 @_id_argument
-@address_option
-def stop(id: str, address: str | None) -> None:
+@with_session
+async def stop(session: ClusterSession, id: str) -> None:
     """End a job for good, with its subprocesses and actors.
 
     Its processes get SIGTERM, and ten seconds later SIGKILL.
     """
-    run(_stop, id, address)
+    async with progress("Stopping the job"):
+        with unwrap_actor_errors():
+            await session.jobs.request_stop(id)
+            ended = await session.jobs.wait_ended(id)
+    say(f"Stopped job {ended.id}." if ended.state == "stopped" else f"Job {ended.id} had {ended.state}.")
 
 
 async def _submit(
@@ -178,48 +189,6 @@ async def _see_to_end(session: ClusterSession, id: str) -> JobStatus:
     return await persistently(session.jobs.wait_ended, id)
 
 
-async def _list(address: str | None, as_json: bool) -> None:
-    async with connect(address):
-        found = await current_session().jobs.listing()
-    if as_json:
-        say_json(found)
-    elif found:
-        header = "JOB", "STATE", "EXIT", "ATTEMPT", "SUBMITTED", "RAN FOR", "COMMAND"
-        say(*table(header, *map(_row, found)))
-    else:
-        say("There are no jobs.")
-
-
-async def _status(id: str, address: str | None, as_json: bool) -> None:
-    async with connect(address):
-        with unwrap_actor_errors():
-            found = await current_session().jobs.status(id)
-    if as_json:
-        say_json(found)
-    else:
-        say(*describe_job(found))
-
-
-async def _logs(id: str, follow: bool, address: str | None) -> None:
-    async with connect(address):
-        session = current_session()
-        await _show_output(session, id, follow=follow)
-        with unwrap_actor_errors():
-            job = await session.jobs.status(id)
-    if job.started_at is None:
-        outcome = {"pending": "has not started yet.", "stopped": "was stopped before it started."}
-        say(*f"Job {job.id} {outcome.get(job.state, f'never started: {job.note}')}".split("\n"), error=True)
-
-
-async def _stop(id: str, address: str | None) -> None:
-    async with connect(address), progress("Stopping the job"):
-        jobs = current_session().jobs
-        with unwrap_actor_errors():
-            await jobs.request_stop(id)
-            ended = await jobs.wait_ended(id)
-    say(f"Stopped job {ended.id}." if ended.state == "stopped" else f"Job {ended.id} had {ended.state}.")
-
-
 async def _show_output(session: ClusterSession, id: str, *, follow: bool) -> None:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("backslashreplace"), True)
     is_mid_line = False
@@ -230,13 +199,8 @@ async def _show_output(session: ClusterSession, id: str, *, follow: bool) -> Non
             say(*text.split("\n"), finish_line=False)
             is_mid_line = not text.endswith("\n")
 
-    await _jobs.read_output(
-        session,
-        id,
-        show,
-        follow=follow,
-        on_absence=partial(say, "Lost the head; waiting for it. The job goes on.", error=True),
-    )
+    warn = partial(say, "Lost the head; waiting for it. The job goes on.", error=True)
+    await _jobs.read_output(session, id, show, follow=follow, on_absence=warn)
     show(b"")
     if is_mid_line:
         say("")

@@ -1,18 +1,21 @@
-"""`runtime logs`."""
+"""`runtime logs` and `runtime events`: what actors have printed, and what has happened to the cluster."""
+
+import dataclasses
+import json
 
 import click
 import trio
 
 import actors
+from runtime.base._text import first_line
 from runtime.base._waiting import first_of, persistently
-from runtime.cli._completion import complete_from_cluster
-from runtime.cli._help import examples
-from runtime.cli._options import address_option, follow_option, lines_option
-from runtime.cli._output import say
-from runtime.cli._signals import run, wait_for_signal
-from runtime.client._connect import connect
+from runtime.cli._connecting import complete_from_cluster, with_session
+from runtime.cli._options import follow_option, json_option, lines_option
+from runtime.cli._output import examples, say, say_json, show_time
+from runtime.cli._signals import wait_for_signal
 from runtime.client.observe._log_reader import POLL_SECONDS, LogReader, Passage
-from runtime.client.session._session import ClusterSession, current_session
+from runtime.client.session._session import ClusterSession
+from runtime.services._observing import Event, EventLogService
 
 
 async def _list_names(session: ClusterSession) -> list[str]:
@@ -30,17 +33,14 @@ async def _list_names(session: ClusterSession) -> list[str]:
 @click.argument("actor", shell_complete=complete_from_cluster(_list_names))
 @follow_option
 @lines_option
-@address_option
-def logs(actor: str, follow: bool, lines: int | None, address: str | None) -> None:
+@with_session
+async def logs(session: ClusterSession, actor: str, follow: bool, lines: int | None) -> None:
     """Show what an actor has printed, on whichever node, also after its death.
 
     ACTOR is a name, a class, a label from `runtime tree`, the start of an id, or a deployment. It can also
     be a node's id, `node` for every node's own log, or `head`.
     """
-    run(_logs, actor, follow, lines, address)
-
-
-async def _logs(query: str, follow: bool, lines: int | None, address: str | None) -> None:
+    reader = LogReader(session.endpoint, session.head, actor, lines)
     warned: set[str] = set()
 
     def show(passages: list[Passage]) -> None:
@@ -55,18 +55,48 @@ async def _logs(query: str, follow: bool, lines: int | None, address: str | None
             await trio.sleep(0 if reader.more else POLL_SECONDS)
             show(await persistently(reader.read))
 
-    async with connect(address):
-        session = current_session()
-        reader = LogReader(session.endpoint, session.head, query, lines)
-        while reader.has_backlog:
-            show(await reader.read())
-        if follow:
-            if not reader.found:
-                say(f"No log matches {query!r} yet; waiting for one.", error=True)
-            await first_of(keep_following, wait_for_signal)
-        elif not reader.found:
-            raise actors.ActorNotFound(
-                f"no log matches {query!r} on the machines that are in the cluster now; `runtime tree` and "
-                "`runtime events` name the actors"
-            )
-        show(reader.finish())
+    while reader.has_backlog:
+        show(await reader.read())
+    if follow:
+        if not reader.found:
+            say(f"No log matches {actor!r} yet; waiting for one.", error=True)
+        await first_of(keep_following, wait_for_signal)
+    elif not reader.found:
+        raise actors.ActorNotFound(
+            f"no log matches {actor!r} on the machines that are in the cluster now; `runtime tree` and "
+            "`runtime events` name the actors"
+        )
+    show(reader.finish())
+
+
+@click.command(epilog=examples("runtime events --lines 20", "runtime events --follow --json"))
+@follow_option
+@lines_option
+@json_option
+@with_session
+async def events(session: ClusterSession, follow: bool, lines: int | None, as_json: bool) -> None:
+    """Show what has happened: nodes, deaths, restarts, rollouts, scaling and jobs."""
+    log = EventLogService.at(session.endpoint, session.head)
+
+    def show(found: list[Event]) -> None:
+        for each in found:
+            say(json.dumps(dataclasses.asdict(each)) if as_json else _describe_event(each))
+
+    async def keep_following(after: int) -> None:
+        while True:
+            found = await persistently(log.read, after, True)
+            show(found)
+            after = found[-1].number
+
+    kept = await log.read(0, False)
+    wanted = kept if lines is None else kept[max(0, len(kept) - lines) :]
+    if as_json and not follow:
+        say_json(wanted)
+    else:
+        show(wanted)
+    if follow:
+        await first_of(lambda: keep_following(kept[-1].number if kept else 0), wait_for_signal)
+
+
+def _describe_event(event: Event) -> str:
+    return f"{show_time(event.time)}  {event.level:7}  {event.kind:10}  {first_line(event.text)}"

@@ -8,26 +8,26 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import click
+from click.shell_completion import get_completion_class
 
-from runtime.cli._help import examples
 from runtime.cli._interrupted import Interrupted
-from runtime.cli._output import discard_unwritable_output, say
+from runtime.cli._output import discard_unwritable_output, examples, say
 
 _MODULES = {
     "start": "_start",
     "token": "_start",
     "stop": "_stop",
     "status": "_status",
-    "tree": "_tree",
+    "tree": "_inspect",
     "logs": "_logs",
-    "events": "_events",
+    "events": "_logs",
     "dashboard": "_dashboard",
     "inspect": "_inspect",
     "serve": "_serve",
     "deploy": "_deploy",
     "undeploy": "_deploy",
     "job": "_job",
-    "completion": "_completion",
+    "completion": "_main",
 }
 """For each command, the module that holds it under the same name."""
 
@@ -54,6 +54,22 @@ def commands(context: click.Context) -> None:
     """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
+
+
+@click.command(
+    epilog=examples(
+        "runtime completion bash > ~/.local/share/bash-completion/completions/runtime",
+        "runtime completion zsh > ~/.zfunc/_runtime  # a folder on $fpath",
+        "runtime completion fish > ~/.config/fish/completions/runtime.fish",
+    )
+)
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that makes Tab complete these commands."""
+    dialect = get_completion_class(shell)
+    assert dialect is not None
+    say(*dialect(context.find_root().command, {}, "runtime", "_RUNTIME_COMPLETE").source().splitlines())
 
 
 def run_command() -> None:

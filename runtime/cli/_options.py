@@ -1,5 +1,6 @@
 """Options that several commands share, and checks that turn a bad value into a usage error."""
 
+import functools
 import json
 import os
 import socket
@@ -7,43 +8,45 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from actors.wire import parse_url
 from runtime.base._resources import check_resources
-from runtime.model._needs import Labels, check_labels
+from runtime.model._env import Env
+from runtime.model._needs import check_labels
 
 DEFAULT_PORT = 7420
 DEFAULT_HTTP_PORT = 8000
 
 
-def checked(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], object]:
-    """A click callback. `parse` raises ValueError, and returns None to keep the text as it is."""
+class Checked(click.ParamType):  # type: ignore[type-arg]
+    """An option's type. `parse` raises ValueError for bad text, and may return None to keep the text."""
 
-    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
-        if text is None:
-            return None
+    def __init__(self, metavar: str, parse: Callable[[str], object]) -> None:
+        self.name = metavar
+        self._parse = parse
+
+    def get_metavar(self, *args: object, **kwargs: object) -> str:
+        return self.name
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> object:
         try:
-            parsed = parse(text)
+            parsed = self._parse(value)
         except (ValueError, OverflowError) as error:
-            raise click.BadParameter(str(error)) from None
-        return text if parsed is None else parsed
-
-    return callback
+            self.fail(str(error), param, ctx)
+        return value if parsed is None else parsed
 
 
-def whole_number(least: int, most: int) -> Callable[[str], int]:
+def whole_number(least: int, most: int, metavar: str = "N") -> Checked:
     def parse(text: str) -> int:
         if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
             raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
         return int(text)
 
-    return parse
+    return Checked(metavar, parse)
 
 
-parse_port = whole_number(0, 65535)
-
-
-def parse_cpus(text: str) -> float:
+def _parse_cpus(text: str) -> float:
     try:
         cpus = float(text)
     except ValueError:
@@ -52,15 +55,11 @@ def parse_cpus(text: str) -> float:
     return cpus
 
 
-def parse_resources(text: str) -> dict[str, float | str]:
+def _parse_resources(text: str) -> dict[str, float | str]:
     """With its zeros, which turn detection off."""
     resources = _parse_object(text, '{"GPU": 1}')
     check_resources(resources)
     return resources
-
-
-def parse_labels(text: str) -> Labels:
-    return check_labels(_parse_object(text, '{"zone": "a"}'))
 
 
 def _parse_object(text: str, example: str) -> dict[str, Any]:
@@ -80,22 +79,40 @@ def read_token(variable: str) -> str:
     return token
 
 
-def check_address(text: str) -> None:
+def _parse_variable(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not has_value and name not in os.environ:
+        # The message does not quote the text, which may be a secret value.
+        raise ValueError("write NAME=VALUE, or the name of a variable that is set here")
+    return name, value if has_value else os.environ[name]
+
+
+def _check_address(text: str) -> None:
     parse_url(text)
 
 
-def check_host(text: str) -> None:
+def _check_host(text: str) -> None:
     try:
         socket.getaddrinfo(text, None)
     except (OSError, UnicodeError):
         raise ValueError(f"{text!r} is not an IP address or a known host name") from None
 
 
+def complete_files(context: click.Context, parameter: click.Parameter, start: str) -> list[CompletionItem]:
+    return [CompletionItem(start, type="file")]
+
+
+ADDRESS = Checked("ws://HOST:PORT", _check_address)
+CPUS = Checked("N", _parse_cpus)
+HOST = Checked("HOST", _check_host)
+LABELS = Checked("JSON", lambda text: check_labels(_parse_object(text, '{"zone": "a"}')))
+PORT = whole_number(0, 65535, "PORT")
+RESOURCES = Checked("JSON", _parse_resources)
+
 address_option = click.option(
     "--address",
-    metavar="ws://HOST:PORT",
+    type=ADDRESS,
     envvar="RUNTIME_ADDRESS",
-    callback=checked(check_address),
     help="The head. [default: RUNTIME_ADDRESS, or the one started from RUNTIME_HOME]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -103,7 +120,42 @@ follow_option = click.option("--follow", "-f", is_flag=True, help="Go on with wh
 lines_option = click.option(
     "--lines",
     "-n",
-    metavar="N",
-    callback=checked(whole_number(0, 10**9)),
+    type=whole_number(0, 10**9),
     help="Begin with only the last N. [default: all that are kept]",
 )
+
+
+def env_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command one keyword, `env`: an `Env`, or None if none of the options was used."""
+
+    @click.option(
+        "--pip",
+        metavar="REQUIREMENT",
+        multiple=True,
+        shell_complete=complete_files,
+        help="A package, a requirements file or a wheel to install for it. Can be repeated.",
+    )
+    @click.option(
+        "--env",
+        "variables",
+        type=Checked("NAME[=VALUE]", _parse_variable),
+        multiple=True,
+        help="A variable to set for it; with no value, to this shell's. Can be repeated.",
+    )
+    @click.option(
+        "--working-dir",
+        metavar="FOLDER",
+        type=click.Path(exists=True, file_okay=False),
+        help="A folder to copy to its node, and run it in.",
+    )
+    @functools.wraps(command)
+    def with_env(
+        pip: tuple[str, ...], variables: tuple[tuple[str, str], ...], working_dir: str | None, **others: Any
+    ) -> None:
+        try:
+            env = Env(pip=pip or None, env_vars=dict(variables) or None, working_dir=working_dir)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        command(env=None if env == Env() else env, **others)
+
+    return with_env

@@ -54,6 +54,12 @@ def discard_unwritable_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def examples(*lines: str) -> str:
+    """A command's `epilog`. Each line is a whole command, and may end with a # comment."""
+    # A paragraph that starts with \b is one that click does not fill.
+    return "\n  ".join(("\b\nExamples:", *lines))
+
+
 def show_time(moment: float | None) -> str | None:
     return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,8 @@ from runtime.cli._app_file import is_app_file
 from runtime.cli._applying import apply, find_deployments, prepare, remove
 from runtime.cli._deploy import plan_options, planner
 from runtime.cli._failures import CommandFailed, explain
-from runtime.cli._help import examples
-from runtime.cli._options import DEFAULT_HTTP_PORT, checked, parse_port
-from runtime.cli._output import say
+from runtime.cli._options import DEFAULT_HTTP_PORT, PORT
+from runtime.cli._output import examples, say
 from runtime.cli._plans import Plan
 from runtime.cli._progress import blocking_progress, progress
 from runtime.cli._signals import run, wait_for_signal
@@ -44,13 +43,10 @@ _WATCH_SECONDS = 0.5
 @click.option("--reload", is_flag=True, help="Roll to the new code whenever its files are saved.")
 @click.option(
     "--http-port",
-    metavar="PORT",
-    callback=checked(parse_port),
+    type=PORT,
     help=f"For a private cluster. 0 picks a free one. [default: {DEFAULT_HTTP_PORT}]",
 )
-@click.option(
-    "--grpc-port", metavar="PORT", callback=checked(parse_port), help="The same for gRPC. [default: 0]"
-)
+@click.option("--grpc-port", type=PORT, help="The same for gRPC. [default: 0]")
 def serve(
     address: str | None, reload: bool, http_port: int | None, grpc_port: int | None, **options: Any
 ) -> None:
@@ -71,6 +67,21 @@ def serve(
     run(_serve, plans, load, watch, address, http_port, grpc_port)
 
 
+def _choose_cluster(
+    address: str | None, is_local: bool, http_port: int | None, grpc_port: int | None
+) -> AbstractAsyncContextManager[Cluster]:
+    if address is None and not is_local:
+        say("No cluster is running; starting a private one.")
+        port = DEFAULT_HTTP_PORT if http_port is None else http_port
+        tls = tls_from_environment()
+        # A CA with no certificate is there for connecting to some other cluster.
+        return open_cluster(http_port=port, grpc_port=grpc_port or 0, tls=tls if tls and tls.cert else None)
+    for flag, protocol, given in ("--http-port", "HTTP", http_port), ("--grpc-port", "gRPC", grpc_port):
+        if given:
+            say(f"Using the running cluster, which has its own {protocol} port; {flag} does not apply.")
+    return connect(address)
+
+
 async def _serve(
     plans: list[Plan],
     load: Callable[[], list[Plan]],
@@ -82,25 +93,8 @@ async def _serve(
     is_local = address is None and any(
         each.role == "head" or each.is_beside_head for each in Home.default().running()
     )
-    async with AsyncExitStack() as stack:
-        if address is None and not is_local:
-            say("No cluster is running; starting a private one.")
-            port = DEFAULT_HTTP_PORT if http_port is None else http_port
-            tls = tls_from_environment()
-            # A CA alone is a client's, and meant for some other cluster.
-            opener = open_cluster(
-                http_port=port, grpc_port=grpc_port or 0, tls=tls if tls and tls.cert else None
-            )
-        else:
-            for port_option, what, given in ("http", "HTTP", http_port), ("grpc", "gRPC", grpc_port):
-                if given:
-                    say(
-                        f"Using the running cluster, which has its own {what} port; "
-                        f"--{port_option}-port does not apply."
-                    )
-            opener = connect(address)
-        serving = _Serving(await stack.enter_async_context(opener))
-        stack.push_async_callback(serving.abort)
+    opener = _choose_cluster(address, is_local, http_port, grpc_port)
+    async with opener as cluster, aclosing(_Serving(cluster)) as serving:
         await serving.move_to(plans)
         say("Stop with Ctrl-C." if watch is None else "Watching for edits. Stop with Ctrl-C.")
         while True:
@@ -169,7 +163,7 @@ class _Serving:
         await self._remove([name for name in leaving if name in self._ours])
         return self._ours != before
 
-    async def abort(self) -> None:
+    async def aclose(self) -> None:
         for name in reversed(self._ours):
             await self._session.finish_even_if_cancelled(self._session.controller.abort, name)
 

@@ -28,19 +28,8 @@ from runtime.base._tls import (
 )
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
-from runtime.cli._help import examples
-from runtime.cli._options import (
-    DEFAULT_HTTP_PORT,
-    DEFAULT_PORT,
-    check_address,
-    check_host,
-    checked,
-    parse_cpus,
-    parse_labels,
-    parse_port,
-    parse_resources,
-)
-from runtime.cli._output import say, table
+from runtime.cli._options import ADDRESS, CPUS, DEFAULT_HTTP_PORT, DEFAULT_PORT, HOST, LABELS, PORT, RESOURCES
+from runtime.cli._output import examples, say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect, find_token, missing_token
@@ -57,6 +46,8 @@ _DASHBOARD_PORT = 7480
 class _Request:
     home: Home
     resources: Resources
+    tls: TlsFiles | None
+    address: str | None
     labels: Labels
     host: str | None
     port: int | None
@@ -64,16 +55,20 @@ class _Request:
     grpc_port: int
     dashboard_port: int | None
     block: bool
-    tls: TlsFiles | None
 
     def spec_fields(self, host: str, ports: tuple[int, ...]) -> dict[str, Any]:
-        return {
-            "home": str(self.home.path),
-            "tethered": self.block,
-            "temporary_home": False,
-            "host": host,
-            "ports": ports,
-        }
+        return {"home": str(self.home.path), "tethered": self.block, "host": host, "ports": ports}
+
+    def node_spec(self, host: str, ports: tuple[int, ...], head_url: str, token: str) -> NodeSpec:
+        return NodeSpec(
+            **self.spec_fields(host, ports),
+            head_url=head_url,
+            token=token,
+            resources=self.resources,
+            labels=self.labels,
+            beside_head=self.address is None,
+            grpc_port=self.grpc_port,
+        )
 
 
 @click.command(
@@ -83,49 +78,36 @@ class _Request:
         """runtime start --address ws://10.0.0.5:7420 --resources '{"GPU": 1}'  # with RUNTIME_TOKEN set""",
     )
 )
-@click.option(
-    "--cpus", metavar="N", callback=checked(parse_cpus), help="CPUs that the node offers. [default: all]"
-)
+@click.option("--cpus", type=CPUS, help="CPUs that the node offers. [default: all]")
 @click.option(
     "--resources",
-    metavar="JSON",
-    callback=checked(parse_resources),
+    type=RESOURCES,
     help="""Others, as '{"GPU": 1, "memory": "8GiB"}'. [default: the GPUs and memory that it finds]""",
 )
-@click.option(
-    "--labels", metavar="JSON", callback=checked(parse_labels), help="""The node's, as '{"zone": "a"}'."""
-)
+@click.option("--labels", default="{}", type=LABELS, help="""The node's, as '{"zone": "a"}'.""")
 @click.option(
     "--host",
-    metavar="HOST",
-    callback=checked(check_host),
+    type=HOST,
     help=f"Where to listen. [default: {LOOPBACK}; when joining, the address that faces the head]",
 )
 @click.option(
     "--port",
-    metavar="PORT",
-    callback=checked(parse_port),
+    type=PORT,
     help=f"The head's port. 0 picks a free one, and keeps it across restarts. [default: {DEFAULT_PORT}]",
 )
 @click.option(
     "--http-port",
-    metavar="PORT",
-    callback=checked(parse_port),
+    type=PORT,
     help=f"The same for HTTP. [default: {DEFAULT_HTTP_PORT}; when joining, a free one]",
 )
-@click.option(
-    "--grpc-port", metavar="PORT", callback=checked(parse_port), help="For gRPC. [default: a free one]"
-)
+@click.option("--grpc-port", default="0", type=PORT, help="For gRPC. [default: a free one]")
 @click.option(
     "--dashboard-port",
-    metavar="PORT",
-    callback=checked(parse_port),
+    type=PORT,
     help=f"For the dashboard and /metrics. [default: {_DASHBOARD_PORT} if it is free, or else any]",
 )
 @click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings and node types.")
-@click.option(
-    "--address", metavar="ws://HOST:PORT", callback=checked(check_address), help="Join this head as a node."
-)
+@click.option("--address", type=ADDRESS, help="Join this head as a node.")
 @click.option(
     "--tls-ca",
     metavar="FILE",
@@ -145,18 +127,11 @@ class _Request:
 def start(
     cpus: float | None,
     resources: dict[str, float | str] | None,
-    labels: Labels | None,
-    host: str | None,
-    port: int | None,
-    http_port: int | None,
-    grpc_port: int | None,
-    dashboard_port: int | None,
     config: str | None,
-    address: str | None,
     tls_ca: str | None,
     tls_cert: str | None,
     tls_key: str | None,
-    block: bool,
+    **options: Any,
 ) -> None:
     """Start a head and a node, or join a cluster as a node.
 
@@ -164,27 +139,16 @@ def start(
     """
     offered = node_resources(cpus, resources)
     tls = tls_from_paths(tls_ca, tls_cert, tls_key)
-    request = _Request(
-        Home.default(),
-        offered,
-        labels or {},
-        host,
-        port,
-        http_port,
-        grpc_port or 0,
-        dashboard_port,
-        block,
-        tls,
-    )
-    if address is None:
+    request = _Request(Home.default(), offered, tls, **options)
+    if request.address is None:
         settings, scaling = (Settings(), {}) if config is None else load_config(Path(config))
         run(_start_cluster, request, settings, scaling)
-    elif port is not None or config is not None:
+    elif request.port is not None or config is not None:
         raise click.UsageError("--port and --config belong to the head, so they cannot go with --address")
-    elif dashboard_port is not None:
+    elif request.dashboard_port is not None:
         raise click.UsageError("the dashboard is the head's, so --dashboard-port cannot go with --address")
     else:
-        run(_join, request, address)
+        run(_join, request, request.address)
     # It is too late to undo anything, so the exit code must not say that we were interrupted.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -227,7 +191,8 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
                     url = await head.configure(spec)
             if node is not None:
                 ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
-                http_url = await _configure_node(node, request, host, ports, url, token, beside_head=True)
+                async with progress("Starting the node"):
+                    http_url = await node.configure(request.node_spec(host, ports, url, token))
             else:
                 assert old_node is not None
                 async with progress("Waiting for the node to rejoin"):
@@ -262,7 +227,8 @@ async def _join(request: _Request, address: str) -> None:
         raise missing_token(address)
     async with open_daemon("node", request.home, tls) as node:
         host, ports = request.host or facing, (request.http_port or 0,)
-        http_url = await _configure_node(node, request, host, ports, address, token, beside_head=False)
+        async with progress("Starting the node"):
+            http_url = await node.configure(request.node_spec(host, ports, address, token))
         facts = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", request.home.logs))
         _warn_if_exposed(host, tls)
         await _hand_over(request, [node], facts)
@@ -270,9 +236,8 @@ async def _join(request: _Request, address: str) -> None:
 
 def _find_survivors(home: Home) -> tuple[DaemonRecord | None, DaemonRecord | None]:
     """The running head, and the node that was started with it. At least one must be missing."""
-    running = home.running()
-    head = next((each for each in running if each.role == "head"), None)
-    node = next((each for each in running if each.is_beside_head), None)
+    head = next(iter(home.running("head")), None)
+    node = next((each for each in home.running("node") if each.is_beside_head), None)
     if head and node:
         raise CommandFailed(f"a cluster is already running at {home.head_url()}; `runtime stop` ends it")
     return head, node
@@ -335,29 +300,6 @@ def _choose_ports(asked: int | None, default: int, last: int | None) -> tuple[in
     if asked == 0 and last is not None:
         return last, 0
     return (default if asked is None else asked,)
-
-
-async def _configure_node(
-    node: StartedDaemon,
-    request: _Request,
-    host: str,
-    ports: tuple[int, ...],
-    head_url: str,
-    token: str,
-    *,
-    beside_head: bool,
-) -> str:
-    spec = NodeSpec(
-        **request.spec_fields(host, ports),
-        head_url=head_url,
-        token=token,
-        resources=request.resources,
-        labels=request.labels,
-        beside_head=beside_head,
-        grpc_port=request.grpc_port,
-    )
-    async with progress("Starting the node"):
-        return await node.configure(spec)
 
 
 async def _wait_rejoined(node: DaemonRecord, url: str, token: str, tls: TlsFiles | None) -> str:

@@ -10,11 +10,11 @@ import trio
 from runtime.base._resources import Resources, show_amount
 from runtime.base._text import first_line
 from runtime.base._waiting import first_of
-from runtime.cli._help import examples
-from runtime.cli._options import address_option, json_option
-from runtime.cli._output import say, say_json, table
-from runtime.cli._signals import run, wait_for_signal
-from runtime.client._connect import connect
+from runtime.cli._connecting import with_session
+from runtime.cli._options import json_option
+from runtime.cli._output import examples, say, say_json, table
+from runtime.cli._signals import wait_for_signal
+from runtime.client.session._session import ClusterSession
 from runtime.model._needs import Labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.model._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
@@ -23,38 +23,30 @@ _WATCH_SECONDS = 1.0
 
 
 @click.command(epilog=examples("runtime status", "runtime status --watch", "runtime status --json"))
-@address_option
+@with_session
 @json_option
 @click.option("--watch", is_flag=True, help="Show it again each time it changes, until Ctrl-C.")
-def status(address: str | None, as_json: bool, watch: bool) -> None:
+async def status(session: ClusterSession, as_json: bool, watch: bool) -> None:
     """Show the nodes, the deployments and the work that is waiting."""
-    run(_watch if watch else _status, address, as_json)
-
-
-async def _status(address: str | None, as_json: bool) -> None:
-    async with connect(address) as cluster:
-        found = await cluster.status()
-    if as_json:
-        say_json(found)
+    if watch:
+        await first_of(lambda: _show_changes(session, as_json), wait_for_signal)
+    elif as_json:
+        say_json(await session.cluster_info.status())
     else:
-        say(*describe_status(found))
+        say(*describe_status(await session.cluster_info.status()))
 
 
-async def _watch(address: str | None, as_json: bool) -> None:
-    async def follow() -> None:
-        shown = None
-        while True:
-            found = await cluster.status()
-            lines = [json.dumps(dataclasses.asdict(found))] if as_json else [*describe_status(found), ""]
-            if lines != shown:
-                if sys.stdout.isatty() and not as_json:
-                    click.clear()
-                say(*lines)
-                shown = lines
-            await trio.sleep(_WATCH_SECONDS)
-
-    async with connect(address) as cluster:
-        await first_of(follow, wait_for_signal)
+async def _show_changes(session: ClusterSession, as_json: bool) -> None:
+    shown = None
+    while True:
+        found = await session.cluster_info.status()
+        lines = [json.dumps(dataclasses.asdict(found))] if as_json else [*describe_status(found), ""]
+        if lines != shown:
+            if sys.stdout.isatty() and not as_json:
+                click.clear()
+            say(*lines)
+            shown = lines
+        await trio.sleep(_WATCH_SECONDS)
 
 
 def describe_status(status: Status) -> list[str]:
@@ -63,18 +55,12 @@ def describe_status(status: Status) -> list[str]:
         ("HTTP", status.http_url),
         ("In use", _show_usage(status.used, status.resources) or "no resources"),
     )
+    nodes = [_node_row(each) for each in status.nodes]
+    deployments = [_deployment_row(each) for each in status.deployments]
     replicas = [
-        (
-            each.name,
-            replica.id[:6],
-            replica.state,
-            replica.version,
-            replica.pid,
-            replica.node,
-            replica.ongoing,
-        )
-        for each in status.deployments
-        for replica in each.replicas
+        (deployment.name, each.id[:6], each.state, each.version, each.pid, each.node, each.ongoing)
+        for deployment in status.deployments
+        for each in deployment.replicas
     ]
     demands = [(shape_of_demand(each), each.count, each.verdict, each.note) for each in status.demands]
     pending = [
@@ -85,13 +71,10 @@ def describe_status(status: Status) -> list[str]:
         for each in status.failed_nodes
     ]
     for header, rows in (
-        (
-            ("NODE", "STATE", "PID", "HTTP", "IN USE", "TYPE", "LABELS", "NOTE"),
-            [*map(_node_row, status.nodes)],
-        ),
+        (("NODE", "STATE", "PID", "HTTP", "IN USE", "TYPE", "LABELS", "NOTE"), nodes),
         (("PENDING NODE", "TYPE", "LAUNCHED"), pending),
         (("FAILED NODE", "TYPE", "WHEN", "REASON"), failed),
-        (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), [*map(_deployment_row, status.deployments)]),
+        (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), deployments),
         (("REPLICA OF", "ID", "STATE", "VERSION", "PID", "NODE", "ONGOING"), replicas),
         (("WAITING FOR", "COUNT", "VERDICT", "NOTE"), demands),
     ):

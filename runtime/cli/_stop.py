@@ -13,9 +13,8 @@ from runtime.base._home import DaemonRecord, Home
 from runtime.base._platform import process_start
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
-from runtime.cli._help import examples
-from runtime.cli._options import checked, whole_number
-from runtime.cli._output import say
+from runtime.cli._options import whole_number
+from runtime.cli._output import examples, say
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING
@@ -27,9 +26,8 @@ _VANISH_SECONDS = 10.0
 @click.command(epilog=examples("runtime stop", "runtime stop --timeout 0  # kill running work at once"))
 @click.option(
     "--timeout",
-    metavar="SECONDS",
     default=f"{DRAIN_SECONDS:g}",
-    callback=checked(whole_number(0, 86_400)),
+    type=whole_number(0, 86_400, "SECONDS"),
     show_default=True,
     help="How long running work may take to finish before it is killed. Ctrl-C cuts it short.",
 )
@@ -40,34 +38,34 @@ def stop(timeout: int) -> None:
     """
     home = Home.default()
     if daemons := home.running():
-        run(_stop_in_sight, home, timeout)
+        run(_stop, home, timeout)
         say(f"Stopped {' and '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
     else:
         say(f"Nothing is running from {home.path}.")
 
 
-async def _stop_in_sight(home: Home, drain_seconds: float) -> None:
-    async with progress("Waiting for running work to finish; Ctrl-C kills it"):
-        await _stop(home, drain_seconds)
-
-
 async def _stop(home: Home, drain_seconds: float) -> None:
     deadline = trio.current_time() + drain_seconds
-    _signal([each for each in home.running() if each.role == "head"], STOP_SCALING)
-    # Nodes first: while they drain, their actors may still need the head. Last, any that were booting.
-    for role in "node", "head", "node":
-        group = [each for each in home.running() if each.role == role]
-        descendants = set(_descendants(group))
-        _signal(group, signal.SIGTERM)
-        with trio.move_on_at(deadline):
-            await first_of(partial(_wait_ended, group), wait_for_signal)
-        # A daemon takes a second signal to mean "now".
-        for harder, seconds in (signal.SIGINT, HURRY_SECONDS), (signal.SIGKILL, _VANISH_SECONDS):
-            descendants.update(_descendants(group))
-            _signal(group, harder)
-            with trio.move_on_after(seconds, shield=True):
-                await _wait_ended(group)
-        await _wait_vanished(descendants | {(each.pid, each.started) for each in group})
+    _signal(home.running("head"), STOP_SCALING)
+    async with progress("Waiting for running work to finish; Ctrl-C kills it"):
+        # Nodes stop first, because their actors may need the head while they drain. The last round is for
+        # nodes that were still booting during the first.
+        for role in "node", "head", "node":
+            await _stop_daemons(home.running(role), deadline)
+
+
+async def _stop_daemons(daemons: list[DaemonRecord], deadline: float) -> None:
+    descendants = set(_descendants(daemons))
+    _signal(daemons, signal.SIGTERM)
+    with trio.move_on_at(deadline):
+        await first_of(partial(_wait_ended, daemons), wait_for_signal)
+    # A second signal tells a daemon to stop at once.
+    for harder, seconds in (signal.SIGINT, HURRY_SECONDS), (signal.SIGKILL, _VANISH_SECONDS):
+        descendants.update(_descendants(daemons))
+        _signal(daemons, harder)
+        with trio.move_on_after(seconds, shield=True):
+            await _wait_ended(daemons)
+    await _wait_vanished(descendants | {(each.pid, each.started) for each in daemons})
 
 
 def _signal(daemons: list[DaemonRecord], number: int) -> None:

@@ -23,9 +23,9 @@ _LENGTH = struct.Struct("!I")
 @dataclass(frozen=True, kw_only=True)
 class DaemonSpec:
     home: str
-    tethered: bool
+    tethered: bool = False
     """Whether to end when the starter does."""
-    temporary_home: bool
+    temporary_home: bool = False
     host: str
     ports: tuple[int, ...]
     """For the head its own, and for a node its ingress's, in order of preference."""
@@ -44,7 +44,7 @@ class NodeSpec(DaemonSpec):
     head_url: str
     token: str = field(repr=False)
     resources: Resources
-    beside_head: bool
+    beside_head: bool = False
     grpc_port: int = 0
     labels: Labels = field(default_factory=dict)
 

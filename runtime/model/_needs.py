@@ -81,9 +81,5 @@ def check_needs(options: NeedsOptions, known: Any = NeedsOptions, default: Resou
     placement = options.get("placement", "spread")
     if placement not in ("spread", "pack"):
         raise ValueError(f"placement must be 'spread' or 'pack', not {placement!r}")
-    return Needs(
-        resources,
-        check_labels(options.get("labels")),
-        placement == "pack",
-        bool(options.get("wait_for_node")),
-    )
+    labels = check_labels(options.get("labels"))
+    return Needs(resources, labels, placement == "pack", bool(options.get("wait_for_node")))

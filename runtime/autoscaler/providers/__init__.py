@@ -7,13 +7,6 @@ same way. Start with `_local.py`.
 from actors.wire import set_public_module
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
 
-__all__ = [
-    "INSTANCE_LABEL",
-    "NODE_TYPE_LABEL",
-    "Instance",
-    "Invitation",
-    "NodeType",
-    "Provider",
-]
+__all__ = ["INSTANCE_LABEL", "NODE_TYPE_LABEL", "Instance", "Invitation", "NodeType", "Provider"]
 
 set_public_module(__name__, map(globals().get, __all__))

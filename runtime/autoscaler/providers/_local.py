@@ -76,15 +76,12 @@ class LocalProvider(Provider):
     async def _boot(self, node_type: NodeType, key: str) -> StartedDaemon:
         spec = NodeSpec(
             home=str(self._home.path),
-            tethered=False,
-            temporary_home=False,
             host=await host_facing(self.invitation.head_url),
             ports=(0,),
             head_url=self.invitation.head_url,
             token=self.invitation.token,
             resources=dict(node_type.resources),
             labels=labels_of(node_type, key),
-            beside_head=False,
         )
         async with open_daemon("node", self._home, tls_from_environment()) as node:
             await node.configure(spec)

@@ -60,16 +60,10 @@ class DeploymentSpec:
     @cached_property
     def revision(self) -> str:
         """Differs between two specs just when one's replicas will not do for the other."""
-        program = self.program
+        program, shape = self.program, self.needs.shape
         made_of = (
             (program.code.module, program.code.qualname, program.code.bundle, program.grace),
-            (
-                self.concurrency,
-                self.max_ongoing,
-                self.needs.shape.resources,
-                self.needs.shape.labels,
-                self.version,
-            ),
+            (self.concurrency, self.max_ongoing, shape.resources, shape.labels, self.version),
         )
         digest = hashlib.sha256(repr(made_of).encode())
         digest.update(program.arguments or b"")

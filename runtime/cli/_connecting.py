@@ -1,16 +1,17 @@
-"""`runtime completion`, and what the shell is offered for arguments."""
+"""Connecting to the cluster, to run a command or to complete one of its arguments."""
 
+import functools
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import click
 import trio
-from click.shell_completion import CompletionItem, get_completion_class
 
 import actors
-from runtime.cli._help import examples
-from runtime.cli._output import say
+from runtime.cli._options import address_option
+from runtime.cli._signals import run
 from runtime.client._connect import connect
 from runtime.client.session._session import ClusterSession, current_session
 
@@ -18,24 +19,19 @@ _ANSWER_SECONDS = 2.0
 _NEEDS_NO_QUOTES = re.compile(r"[\w.+/-]+")
 
 
-@click.command(
-    epilog=examples(
-        "runtime completion bash > ~/.local/share/bash-completion/completions/runtime",
-        "runtime completion zsh > ~/.zfunc/_runtime  # a folder on $fpath",
-        "runtime completion fish > ~/.config/fish/completions/runtime.fish",
-    )
-)
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@click.pass_context
-def completion(context: click.Context, shell: str) -> None:
-    """Print the script that makes Tab complete these commands."""
-    dialect = get_completion_class(shell)
-    assert dialect is not None
-    say(*dialect(context.find_root().command, {}, "runtime", "_RUNTIME_COMPLETE").source().splitlines())
+def with_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Give an async command the `--address` option, and run it with a session as its first argument."""
 
+    async def connect_and_run(address: str | None, options: dict[str, Any]) -> None:
+        async with connect(address):
+            await command(current_session(), **options)
 
-def complete_files(context: click.Context, parameter: click.Parameter, start: str) -> list[CompletionItem]:
-    return [CompletionItem(start, type="file")]
+    @address_option
+    @functools.wraps(command)
+    def callback(address: str | None, **options: Any) -> None:
+        run(connect_and_run, address, options)
+
+    return callback
 
 
 def complete_from_cluster(

@@ -26,35 +26,30 @@ logger = logging.getLogger("runtime")
 async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
     home = Home(spec.home)
     policy, provider = parse_scaling(spec.scaling)
-    async with _watch_for_stop() as stopping:
-        with (
-            home.lock_head(),
-            home.register("head"),
-            use_actor_host(ActorHost(limits=limits_of(spec.settings))),
-        ):
-            token = home.ensure_token()
-            async with AsyncExitStack() as stack:
-                tls = tls_from_environment()
-                endpoint = await _listen(stack, spec, token, load_tls(tls))
-                url = endpoint.address.url
-                for_dashboard = stack.enter_context(
-                    bind_first_free(spec.host, spec.dashboard_ports, "--dashboard-port")
-                )
-                if isinstance(provider, Provider):
-                    await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
-                scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
-                await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
-                await stack.enter_async_context(open_dashboard(endpoint, spec.settings, for_dashboard))
-                if tls is not None:
-                    home.set_tls_files(tls)
-                home.set_head_url(url)
-                daemon.report(Ready(url))
-                await daemon.stop_requested.wait()
-                stopping.set()
-                if isinstance(provider, Provider):
-                    # While they drain, their actors may still need the head.
-                    with trio.move_on_after(DRAIN_SECONDS):
-                        await terminate_all(provider)
+    async with _watch_for_stop() as stopping, AsyncExitStack() as stack:
+        stack.enter_context(home.lock_head())
+        stack.enter_context(home.register("head"))
+        stack.enter_context(use_actor_host(ActorHost(limits=limits_of(spec.settings))))
+        token = home.ensure_token()
+        tls = tls_from_environment()
+        endpoint = await _listen(stack, spec, token, load_tls(tls))
+        url = endpoint.address.url
+        listening = stack.enter_context(bind_first_free(spec.host, spec.dashboard_ports, "--dashboard-port"))
+        if isinstance(provider, Provider):
+            await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
+        scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
+        await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
+        await stack.enter_async_context(open_dashboard(endpoint, spec.settings, listening))
+        if tls is not None:
+            home.set_tls_files(tls)
+        home.set_head_url(url)
+        daemon.report(Ready(url))
+        await daemon.stop_requested.wait()
+        stopping.set()
+        if isinstance(provider, Provider):
+            # The head stays up meanwhile, because the actors on draining nodes may still need it.
+            with trio.move_on_after(DRAIN_SECONDS):
+                await terminate_all(provider)
 
 
 async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str, tls: Tls | None) -> Endpoint:

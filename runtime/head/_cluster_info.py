@@ -5,50 +5,34 @@ import os
 import actors
 from actors.wire import Address, ProcessStatus
 from runtime.base._resources import Resources
-from runtime.base._settings import Settings
 from runtime.head.autoscaler._autoscaler import Autoscaler
-from runtime.head.membership._client_leases import ClientLeases
-from runtime.head.membership._membership import Membership
-from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.directory._services import HeadServices
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
 
 
 class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
-    def __init__(
-        self,
-        url: str,
-        settings: Settings,
-        scheduler: Scheduler,
-        membership: Membership,
-        leases: ClientLeases,
-        controller: Controller,
-        autoscaler: Autoscaler,
-    ) -> None:
-        self._url = url
-        self._settings = settings
-        self._scheduler = scheduler
-        self._membership = membership
-        self._leases = leases
+    def __init__(self, head: HeadServices, controller: Controller, autoscaler: Autoscaler) -> None:
+        self._head = head
         self._controller = controller
         self._autoscaler = autoscaler
 
     async def introduce(self, client: Address | None) -> Introduction:
         if client is not None:
-            await self._leases.hold(client)
-        if (info := await self._membership.first_alive()) is None:
-            return Introduction(self._settings)
-        return Introduction(self._settings, info.http_url, info.grpc_address, info.id)
+            await self._head.leases.hold(client)
+        if (info := await self._head.membership.first_alive()) is None:
+            return Introduction(self._head.settings)
+        return Introduction(self._head.settings, info.http_url, info.grpc_address, info.id)
 
     async def reintroduce(self, node: str | None) -> Introduction:
-        await self._membership.wait_replaceable(node)
+        await self._head.membership.wait_replaceable(node)
         return await self.introduce(None)
 
     async def status(self) -> Status:
         report = await self._autoscaler.report()
-        notes = report.notes | await self._membership.reasons_for_deaths()
-        usage = {load.id: load.used for load in await self._scheduler.loads()}
+        notes = report.notes | await self._head.membership.reasons_for_deaths()
+        usage = {load.id: load.used for load in await self._head.scheduler.loads()}
         nodes = [
             NodeStatus(
                 id=info.id,
@@ -62,16 +46,17 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
                 labels=info.labels,
                 note=notes.get(info.id, ""),
             )
-            for info, state in await self._membership.nodes()
+            for info, state in await self._head.membership.nodes()
         ]
         living = [node for node in nodes if node.state != "dead"]
+        serving = next((node for node in nodes if node.state == "alive"), None)
         return Status(
-            head=HeadStatus(os.getpid(), self._url),
-            http_url=next((node.http_url for node in nodes if node.state == "alive"), None),
+            head=HeadStatus(os.getpid(), self._head.endpoint.address.url),
+            http_url=serving.http_url if serving else None,
             nodes=nodes,
             demands=report.demands,
             deployments=await self._controller.status(),
-            grpc_address=next((node.grpc_address for node in nodes if node.state == "alive"), None),
+            grpc_address=serving.grpc_address if serving else None,
             pending_nodes=report.pending,
             failed_nodes=report.failed,
             resources=_add_up([node.resources for node in living]),
@@ -79,14 +64,13 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
         )
 
     async def clients(self) -> list[Address]:
-        return await self._leases.clients()
+        return await self._head.leases.clients()
 
     @actors.idempotent
     async def process_status(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         """This is also the head's `DeathReporter`."""
-        return await (self._membership if _is_part_of_node(process) else self._leases).process_status(
-            process, abandoned
-        )
+        reporter = self._head.membership if _is_part_of_node(process) else self._head.leases
+        return await reporter.process_status(process, abandoned)
 
 
 def _add_up(amounts: list[Resources]) -> Resources:

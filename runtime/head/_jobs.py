@@ -1,6 +1,5 @@
 """The head's actor for jobs: it keeps their records and output, and gives each attempt a runner."""
 
-import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,9 +11,8 @@ import actors
 from actors import ActorNotFound, Overloaded
 from actors.wire import ChangeNotifier, restart_backoff
 from runtime.head.directory._directory import Directory
-from runtime.head.membership._client_leases import ClientLeases
+from runtime.head.directory._services import HeadServices
 from runtime.head.storage._events import record_event
-from runtime.head.storage._store import Store
 from runtime.model._env_spec import EnvSpec
 from runtime.model._jobs import (
     CHUNK_BYTES,
@@ -52,23 +50,18 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
     Nobody sees a change before it is stored, and the methods that store are shielded so that it is seen.
     """
 
-    def __init__(
-        self, store: Store, directory: Directory, leases: ClientLeases, random: random.Random
-    ) -> None:
-        self._store = store
+    def __init__(self, head: HeadServices, directory: Directory) -> None:
+        self._head = head
         self._directory = directory
-        self._leases = leases
-        self._random = random
         self._jobs: dict[str, _Job] = {}
         self._admitting = trio.Lock()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         survivors = {each.summary.id for each in await self._directory.overview()}
-        self._jobs = {record.status.id: _Job(record, size) for record, size in await self._store.read_jobs()}
         async with actors.open_background() as self._nursery:
-            for job in self._jobs.values():
-                record = job.record
+            for record, output_size in await self._head.store.read_jobs():
+                self._jobs[record.status.id] = job = _Job(record, output_size)
                 if not record.status.has_ended:
                     has_runner = record.actor in survivors or record.status.state == "running"
                     self._nursery.start_soon(self._keep, job, has_runner)
@@ -112,7 +105,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
         job = self._find(id)
         if wait:
             await job.changes.wait_until(lambda: job.output_size > offset or job.record.status.has_ended)
-        return await self._store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
+        return await self._head.store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
 
     async def read_tail(self, id: str) -> bytes:
         return (await self.read_output(id, max(0, self._find(id).output_size - CHUNK_BYTES), False)).data
@@ -140,9 +133,8 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
     async def report_output(self, runner: str, output: Output) -> None:
         async with self._turn_of(runner) as job:
             if job is not None and (offset := job.record.output_start + output.offset) >= job.output_size:
-                await self._store.add_job_output(
-                    job_of(runner), Output(offset, output.data), MAX_OUTPUT_BYTES
-                )
+                chunk = Output(offset, output.data)
+                await self._head.store.add_job_output(job_of(runner), chunk, MAX_OUTPUT_BYTES)
                 job.output_size = offset + len(output.data)
                 job.changes.notify()
 
@@ -172,7 +164,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
                 yield self._run_by(runner)
 
     async def _save(self, job: _Job, record: JobRecord) -> None:
-        await self._store.put_job(record)
+        await self._head.store.put_job(record)
         before, job.record = job.record, record
         if record.status.state != before.status.state:
             _announce(record.status)
@@ -185,7 +177,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
                 await self._start_runner(job)
             exit = await self._wait_exit(job, runner)
             # Their leases would run out too, but the next attempt may want their actors' names at once.
-            for client in await self._leases.clients():
+            for client in await self._head.leases.clients():
                 if attempt_of(str(client.id)) == runner:
                     await self._directory.release(str(client.id), False)
             async with job.lock:
@@ -196,15 +188,15 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             has_runner = False
 
     async def _start_runner(self, job: _Job) -> None:
-        with trio.move_on_after(restart_backoff(job.record.status.attempt - 1, self._random)):
+        delay = restart_backoff(job.record.status.attempt - 1, self._head.endpoint.actor_host.random)
+        with trio.move_on_after(delay):
             await job.changes.wait_until(lambda: job.record.stopping)
         record = job.record
         assert record.runner is not None
         if not record.stopping:
             label = f"Job({record.status.id})"
-            await self._directory.begin(
-                ActorSpec(record.actor, label, record.runner, record.needs, console=record.console)
-            )
+            spec = ActorSpec(record.actor, label, record.runner, record.needs, console=record.console)
+            await self._directory.begin(spec)
 
     async def _wait_exit(self, job: _Job, runner: str) -> Exit:
         async def pass_on_stop() -> None:
@@ -232,7 +224,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
                 forgotten.append(job.record.status.id)
                 del self._jobs[job.record.status.id]
         for id in forgotten:
-            await self._store.remove_job(id)
+            await self._head.store.remove_job(id)
 
 
 def _announce(job: JobStatus) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from actors.wire import Address, BoundedDict
 from runtime.head.autoscaler._wording import show_nodes
+from runtime.head.scheduling._scheduler import Waiting
 from runtime.model._needs import ResourceShape
-from runtime.model._status import Verdict
+from runtime.model._status import Demand, Verdict
 
 PATIENCE_SECONDS = 3.0
 """A wait that is shorter than this is not worth a warning."""
@@ -16,12 +17,15 @@ TIP = "Tip: `runtime status` shows the nodes and the waiting work; scaling_event
 
 @dataclass(frozen=True)
 class Situation:
-    shape: ResourceShape
+    work: Waiting
     verdict: Verdict
     detail: str
     is_stuck: bool
     """Whether it needs somebody to do something."""
-    consoles: Sequence[Address]
+
+    def as_demand(self) -> Demand:
+        shape = self.work.shape
+        return Demand(dict(shape.resources), self.work.count, self.verdict, dict(shape.labels), self.detail)
 
 
 @dataclass
@@ -56,21 +60,21 @@ class Announcer:
         stuck_since: dict[tuple[Address, ResourceShape, Verdict], float] = {}
         launching_for: defaultdict[Address, list[str]] = defaultdict(list)
         for each in situations:
-            for console in each.consoles:
+            shape = each.work.shape
+            for console in each.work.consoles:
                 if each.verdict == "launching":
-                    launching_for[console].append(str(each.shape))
+                    launching_for[console].append(str(shape))
                 elif each.is_stuck:
-                    key = console, each.shape, each.verdict
+                    key = console, shape, each.verdict
                     stuck_since[key] = self._stuck_since.get(key, now)
                     if now - stuck_since[key] >= PATIENCE_SECONDS and self._is_first_warning(console, each):
-                        news[console].append(f"Warning: work that needs {each.shape} waits: {each.detail}")
+                        news[console].append(f"Warning: work that needs {shape} waits: {each.detail}")
         self._stuck_since = stuck_since
         for console, shapes in launching_for.items():
             self._awaiting_nodes.add(console)
             if launched:
-                news[console].append(
-                    f"Launching {show_nodes(launched)} for work that needs {'; '.join(shapes)}."
-                )
+                work = "; ".join(shapes)
+                news[console].append(f"Launching {show_nodes(launched)} for work that needs {work}.")
 
         for console, lines in news.items():
             if not (listener := self._listener(console)).has_had_tip:
@@ -79,7 +83,7 @@ class Announcer:
         return news
 
     def _is_first_warning(self, console: Address, situation: Situation) -> bool:
-        warned, key = self._listener(console).warned, (situation.shape, situation.verdict)
+        warned, key = self._listener(console).warned, (situation.work.shape, situation.verdict)
         if warned.get(key):
             return False
         warned.put(key, True)

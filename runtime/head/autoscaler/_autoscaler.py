@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +11,14 @@ import trio
 
 import actors
 from actors.wire import Address
-from runtime.base._settings import Settings
 from runtime.head.autoscaler._announcer import Announcer, Situation
 from runtime.head.autoscaler._driver import Driver
 from runtime.head.autoscaler._expected_nodes import ExpectedNodes
 from runtime.head.autoscaler._fleet import Fleet
 from runtime.head.autoscaler._plan import Node, Plan, State, make_plan, types_for
 from runtime.head.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
-from runtime.head.membership._membership import Membership
-from runtime.head.scheduling._scheduler import NodeLoad, Scheduler
+from runtime.head.directory._services import HeadServices
+from runtime.head.scheduling._scheduler import NodeLoad, Waiting
 from runtime.model._cluster_file import Policy, ReadOnlyProvider
 from runtime.model._needs import ResourceShape
 from runtime.model._providers import INSTANCE_LABEL, Provider
@@ -57,24 +56,13 @@ class Report:
 
 
 class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
-    def __init__(
-        self,
-        scaling: AutoscalerSetup,
-        settings: Settings,
-        scheduler: Scheduler,
-        membership: Membership,
-        console_at: Callable[[Address], ConsoleService],
-    ) -> None:
+    def __init__(self, head: HeadServices, scaling: AutoscalerSetup) -> None:
+        self._head = head
         self._scaling = scaling
         self._policy = scaling.policy
-        self._settings = settings
-        self._scheduler = scheduler
-        self._membership = membership
-        self._console_at = console_at
         self._fleet = Fleet(scaling.policy, random.Random())
-        self._expected_nodes = ExpectedNodes(
-            scaling.expected_nodes_file, trio.current_time(), settings.node_timeout
-        )
+        now = trio.current_time()
+        self._expected_nodes = ExpectedNodes(scaling.expected_nodes_file, now, head.settings.node_timeout)
         self._announcer = Announcer()
         self._driver: Driver | None = None
         self._state = State()
@@ -126,15 +114,15 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
                 await self._rest_until(began + _REST_SECONDS_PER_NODE * len(self._state.nodes))
 
     async def _rest_until(self, deadline: float) -> None:
-        while trio.current_time() < deadline and not (self._requests or await self._scheduler.waiting()):  # noqa: ASYNC110
+        while trio.current_time() < deadline and not (self._requests or await self._head.scheduler.waiting()):  # noqa: ASYNC110
             await trio.sleep(_TICK_SECONDS)
 
     async def _step(self) -> Report:
         async with self._stepping:
             # In this order, a node that joins meanwhile is counted twice, which launches nothing.
-            living = [(info, state) for info, state in await self._membership.nodes() if state != "dead"]
-            loads = await self._scheduler.loads()
-            waiting = await self._scheduler.waiting()
+            living = [(info, state) for info, state in await self._head.membership.nodes() if state != "dead"]
+            loads = await self._head.scheduler.loads()
+            waiting = await self._head.scheduler.waiting()
             now, fleet = trio.current_time(), self._fleet
 
             were_booting = [each for each in fleet.members.values() if each.phase == "booting"]
@@ -145,24 +133,22 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             plan = make_plan(self._policy, self._state, now)
             launched = await self._carry_out(plan, now)
             launching = frozenset(shape for shape, verdict in plan.verdicts.items() if verdict == "launching")
-            await self._scheduler.expect_nodes(launching)
+            await self._head.scheduler.expect_nodes(launching)
 
-            wanted = [(w.shape, w.count, plan.verdicts.get(w.shape), w.consoles) for w in waiting]
+            situations = [self._explain(each, plan.verdicts.get(each.shape), loads, plan) for each in waiting]
             for shape, verdict in plan.unmet_requests.items():
                 consoles = [console for each, console in self._requesters if each == shape and console]
-                wanted.append((shape, self._state.requests[shape], verdict, consoles))
-            situations = [self._explain(shape, verdict, to, loads, plan) for shape, _, verdict, to in wanted]
+                request = Waiting(shape, self._state.requests[shape], impatient=False, consoles=consoles)
+                situations.append(self._explain(request, verdict, loads, plan))
             if not self._scaling.stopping.is_set():
-                for each, situation in zip(waiting, situations, strict=False):
-                    if situation.verdict == "infeasible" and each.impatient:
+                for each in waiting:
+                    if each.impatient and plan.verdicts.get(each.shape) == "infeasible":
                         reason = why_infeasible(self._policy, self._state.nodes, each.shape)
-                        await self._scheduler.refuse(each.shape, reason)
-                if self._settings.scaling_events:
-                    self._announce(situations, launched, joined, now)
-            demands = [
-                Demand(dict(shape.resources), count, situation.verdict, dict(shape.labels), situation.detail)
-                for (shape, count, _, _), situation in zip(wanted, situations, strict=True)
-            ]
+                        await self._head.scheduler.refuse(each.shape, reason)
+                if self._head.settings.scaling_events:
+                    news = self._announcer.update(situations, launched, joined, fleet.count("booting"), now)
+                    self._announce(news)
+            demands = [each.as_demand() for each in situations]
             notes = self._describe_nodes([info for info, _ in living], loads, plan, now)
             return Report(demands, fleet.pending(now), fleet.recent_failures(now), notes)
 
@@ -199,22 +185,17 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             self._driver.launch(self._policy.node_types[name], now)
         idle = set(plan.terminate)
         for node in self._state.nodes:
-            if node.id in idle and await self._scheduler.close_if_empty(node.id):
+            if node.id in idle and await self._head.scheduler.close_if_empty(node.id):
                 self._fleet.members[node.labels[INSTANCE_LABEL]].phase = "leaving"
         self._driver.terminate_leavers()
         return {name: count for name, count in plan.launch.items() if name not in self._fleet.troubles}
 
     def _explain(
-        self,
-        shape: ResourceShape,
-        verdict: Verdict | None,
-        consoles: list[Address],
-        loads: list[NodeLoad],
-        plan: Plan,
+        self, work: Waiting, verdict: Verdict | None, loads: list[NodeLoad], plan: Plan
     ) -> Situation:
-        fleet, is_stuck = self._fleet, True
+        shape, fleet, is_stuck = work.shape, self._fleet, True
         if verdict is None:
-            return Situation(shape, "busy", "nodes are still joining", False, consoles)
+            return Situation(work, "busy", "nodes are still joining", is_stuck=False)
         if verdict == "launching":
             booting = fleet.count("booting")
             detail, is_stuck = f"waiting for {show_nodes(booting)}" if booting else "", False
@@ -239,18 +220,17 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             )
             is_stuck = bool(holders or not has_a_node) and not (verdict == "capped" and room_is_coming)
             detail = "; ".join(reasons)
-        return Situation(shape, verdict, detail, is_stuck, consoles)
+        return Situation(work, verdict, detail, is_stuck)
 
     def _describe_nodes(
         self, living: list[NodeInfo], loads: list[NodeLoad], plan: Plan, now: float
     ) -> dict[str, str]:
-        notes = {
-            info.id: "started with the head" if info.beside_head else "joined by hand" for info in living
-        }
+        notes = {}
         for info in living:
-            member = self._fleet.members.get(info.labels.get(INSTANCE_LABEL, ""))
-            if member is not None:
+            if info.labels.get(INSTANCE_LABEL, "") in self._fleet.members:
                 notes[info.id] = "being terminated"
+            else:
+                notes[info.id] = "started with the head" if info.beside_head else "joined by hand"
         for node in self._state.nodes:
             if node.node_type is not None and node.empty_since is not None:
                 idle = f"idle for {now - node.empty_since:.0f} of {self._policy.idle_timeout:g} s"
@@ -261,10 +241,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
                 notes[load.id] = f"runs {some_of(labels)}"
         return notes
 
-    def _announce(
-        self, situations: list[Situation], launched: dict[str, int], joined: Counter[str], now: float
-    ) -> None:
-        news = self._announcer.update(situations, launched, joined, self._fleet.count("booting"), now)
+    def _announce(self, news: dict[Address, list[str]]) -> None:
         for event in news.items():
             with suppress(trio.WouldBlock):
                 self._outbox.send_nowait(event)
@@ -272,7 +249,6 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
     async def _deliver_events(self) -> None:
         """A client that is slow or gone misses them. Status has the same facts."""
         async for address, lines in self._unsent:
+            console = ConsoleService.at(self._head.endpoint, address)
             with trio.move_on_after(_DELIVERY_SECONDS), suppress(actors.ActorError):
-                await self._console_at(address).show(
-                    AutoscalerService.published_as, [Line(each, True) for each in lines]
-                )
+                await console.show(AutoscalerService.published_as, [Line(each, True) for each in lines])

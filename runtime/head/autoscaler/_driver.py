@@ -77,11 +77,10 @@ class Driver:
         last_failure = None
         while True:
             if (failure := await _attempt(self._provider, list_once)) is not None:
-                self._fleet.note_listing_failed(f"cannot list instances: {failure}", trio.current_time())
+                problem = f"cannot list instances: {failure}"
+                self._fleet.note_listing_failed(problem, trio.current_time())
                 if failure != last_failure:
-                    record_event(
-                        "scaling", "the provider", f"cannot list instances: {failure}", level="warning"
-                    )
+                    record_event("scaling", "the provider", problem, level="warning")
             last_failure = failure
             await trio.sleep(_LISTING_INTERVAL_SECONDS)
 

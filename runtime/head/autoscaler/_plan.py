@@ -217,7 +217,5 @@ def _fit(node_type: NodeType, units: dict[str, int], count: int) -> tuple[float,
     totals = dict(empty.room)
     holds = empty.take(units, count)
     # Work that needs only labels takes the smallest node.
-    fullness = max(
-        (holds * each / totals[name] for name, each in units.items()), default=-totals.get("CPU", 0)
-    )
-    return fullness, holds
+    shares = [holds * each / totals[name] for name, each in units.items()]
+    return max(shares, default=-totals.get("CPU", 0)), holds

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from runtime.base._resources import show_amount, show_resources
 from runtime.base._text import closest
@@ -15,22 +14,17 @@ from runtime.model._providers import labels_of
 _NAMES_SHOWN = 5
 
 
-class _Candidate(NamedTuple):
-    title: str
-    resources: Mapping[str, float]
-    labels: Mapping[str, str]
-
-
 def why_infeasible(
     policy: Policy, nodes: Sequence[Node], shape: ResourceShape, *, is_waiting: bool = False
 ) -> str:
     """There must be a node or a node type to compare it with."""
+    # Each id here is the name that the message uses.
     candidates = [
-        *(_Candidate(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
-        *(_Candidate(f"node {node.id}", node.resources, node.labels) for node in nodes),
+        *(Node(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
+        *(Node(f"node {node.id}", node.resources, node.labels) for node in nodes),
     ]
 
-    def distance(each: _Candidate) -> float:
+    def distance(each: Node) -> float:
         lacking = sum(max(0, 1 - each.resources.get(name, 0) / amount) for name, amount in shape.resources)
         return lacking + sum(each.labels.get(name) != value for name, value in shape.labels)
 
@@ -54,7 +48,7 @@ def why_infeasible(
         if is_waiting:
             advice = f"ask for less, or {source}"
     return (
-        f"no node can hold {shape}: the nearest, {nearest.title} with {show_resources(nearest.resources)}, "
+        f"no node can hold {shape}: the nearest, {nearest.id} with {show_resources(nearest.resources)}, "
         f"has {' and '.join(problems)}; {advice}"
     )
 

@@ -69,13 +69,8 @@ async def _next_event(connection: h11.Connection, stream: trio.abc.Stream) -> ob
 
 
 def _encode(connection: h11.Connection, response: Response, with_body: bool) -> bytes:
-    size = str(len(response.body))
-    headers = [
-        ("Content-Type", response.content_type),
-        ("Content-Length", size),
-        *_HEADERS,
-        *response.headers,
-    ]
+    headers = [("Content-Type", response.content_type), ("Content-Length", str(len(response.body)))]
+    headers += [*_HEADERS, *response.headers]
     reason = HTTPStatus(response.status).phrase
     data = connection.send(h11.Response(status_code=response.status, headers=headers, reason=reason))
     try:

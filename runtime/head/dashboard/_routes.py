@@ -77,9 +77,8 @@ async def _send_file(name: str, query: Query) -> Response:
 
 
 async def _send_json(view: Callable[[Query], Awaitable[object]], query: Query) -> Response:
-    return Response(
-        200, json.dumps(await view(query), default=dataclasses.asdict).encode(), "application/json"
-    )
+    text = json.dumps(await view(query), default=dataclasses.asdict)
+    return Response(200, text.encode(), "application/json")
 
 
 def _refusal(status: int, reason: str, *headers: tuple[str, str]) -> Response:

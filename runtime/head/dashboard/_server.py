@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("runtime")
 
-
 _MAX_CONNECTIONS = 128
 _RETRY_SECONDS = 1.0
 _SAMPLE_SECONDS = 5.0
@@ -36,9 +35,9 @@ async def open_dashboard(
 ) -> AsyncIterator["Dashboard"]:
     async with open_unlimited_supervisor() as supervisor:
         dashboard = await supervisor.spawn(
-            Dashboard, endpoint, settings, listening, name=DashboardService.published_as
+            Dashboard, endpoint, settings, listening, name=Dashboard.published_as
         )
-        endpoint.publish(DashboardService.published_as, dashboard)
+        endpoint.publish(Dashboard.published_as, dashboard)
         yield dashboard
 
 

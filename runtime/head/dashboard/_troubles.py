@@ -60,9 +60,8 @@ def find_troubles(
         elif share := _share_failing(history.get(each.name, ()), now):
             title += f" is failing {share:.1%} of its requests"
             why = "Over the last minute. The errors go to the callers, and for HTTP also to the Ingress log."
-            troubles.append(
-                Trouble("error" if share >= 0.5 else "warning", "deployment", each.name, title, why)
-            )
+            level: Level = "error" if share >= 0.5 else "warning"
+            troubles.append(Trouble(level, "deployment", each.name, title, why))
         elif each.note and each.state == "ready":
             troubles.append(Trouble("warning", "deployment", each.name, f"{title} is slow", each.note))
     troubles += _stuck_demands(status)
@@ -96,8 +95,6 @@ def _share_failing(points: Sequence[Point], now: float) -> float:
 def _stuck_demands(status: Status) -> Iterator[Trouble]:
     for each in status.demands:
         if each.verdict in _STUCK:
-            shape = str(shape_of_demand(each))
-            title = (
-                f"Work that needs {shape} is stuck ({each.count} waiting): {each.verdict.replace('_', ' ')}"
-            )
+            shape, verdict = str(shape_of_demand(each)), each.verdict.replace("_", " ")
+            title = f"Work that needs {shape} is stuck ({each.count} waiting): {verdict}"
             yield Trouble(_STUCK[each.verdict], "scaling", shape, title, each.note)

@@ -23,6 +23,7 @@ from runtime.services._jobs import JobsService
 from runtime.services._observing import EventLogService
 
 Query: TypeAlias = dict[str, str]
+Charts: TypeAlias = dict[str, list[Point]]
 
 _LATEST_EVENTS = 8
 _LATEST_JOBS = 200
@@ -32,11 +33,7 @@ _MOST_LOGS = 10
 
 class Views:
     def __init__(
-        self,
-        endpoint: Endpoint,
-        settings: Settings,
-        history: Callable[[], dict[str, list[Point]]],
-        nursery: trio.Nursery,
+        self, endpoint: Endpoint, settings: Settings, history: Callable[[], Charts], nursery: trio.Nursery
     ) -> None:
         head = endpoint.address
         self._endpoint = endpoint
@@ -74,15 +71,13 @@ class Views:
         return fold_repeats(await self._events.read(0, False))
 
     async def logs(self, query: Query) -> object:
-        reader = LogReader(
-            self._endpoint, self._endpoint.address, query.get("of", ""), _LINES_PER_LOG, _MOST_LOGS
-        )
+        subject = query.get("of", "")
+        reader = LogReader(self._endpoint, self._endpoint.address, subject, _LINES_PER_LOG, _MOST_LOGS)
         lines: dict[str, list[str]] = {}
         for each in await reader.read_to_end():
             lines.setdefault(each.label, []).extend(each.lines)
-        passages = [
-            {"label": label, "lines": _last_lines(lines[label])} for label in list(lines)[-_MOST_LOGS:]
-        ]
+        latest = list(lines)[-_MOST_LOGS:]
+        passages = [{"label": label, "lines": _last_lines(lines[label])} for label in latest]
         return {"found": reader.found, "passages": passages, "unanswered": reader.unanswered}
 
     async def job_output(self, query: Query) -> object:

@@ -1,9 +1,8 @@
 """The life of one cluster actor: placing each incarnation, watching it, and deciding on the next."""
 
 import logging
-import random
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,12 @@ import trio
 
 import actors
 from actors import Cause, NodeLost, Stopped
-from actors.wire import ActorRecord, CallChain, Endpoint, Location, wants_restart
+from actors.wire import ActorRecord, CallChain, Location, wants_restart
 from runtime.base._failure_run import FailureRun
 from runtime.base._waiting import first_of, forward_changes, persistently
-from runtime.head.membership._membership import Membership
-from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.directory._services import HeadServices
 from runtime.head.storage._events import record_event
-from runtime.head.storage._store import EndedActor, Store, StoredActor
+from runtime.head.storage._store import EndedActor, StoredActor
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.services._agent import AgentService, Superseded
@@ -27,17 +25,6 @@ from runtime.services._scheduling import PlacementRequest, Refusal
 logger = logging.getLogger("runtime")
 
 _WRITE_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class HeadServices:
-    endpoint: Endpoint
-    store: Store
-    scheduler: Scheduler
-    membership: Membership
-    release_owner: Callable[[str, bool], Awaitable[None]]
-    random: random.Random
-    epoch: int
 
 
 class ClusterActor(ActorRecord):
@@ -92,13 +79,8 @@ class ClusterActor(ActorRecord):
         spec = self.spec
         # It has had a node before, so a restart waits for another.
         needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
-        return PlacementRequest(
-            self.label,
-            needs,
-            spec.replica.deployment if spec.replica else None,
-            spec.console,
-            spec.leased is not None,
-        )
+        group = spec.replica.deployment if spec.replica else None
+        return PlacementRequest(self.label, needs, group, spec.console, runs_tasks=spec.leased is not None)
 
     def halt(self, cause: Cause) -> None:
         if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):
@@ -113,15 +95,15 @@ class ClusterActor(ActorRecord):
                 await self._head.store.end_actor(self.id, cause)
         self.end(cause)
 
-    async def keep(self, on_retired: Callable[["ClusterActor"], None]) -> None:
-        """Run incarnation after incarnation until there are to be no more."""
+    async def run(self, release_owner: Callable[[str, bool], Awaitable[None]]) -> None:
+        """Run each incarnation in turn. After each, `release_owner` ends the actors that it owned."""
         if not self._is_stored:
             await self._add_to_store()
         delay: float | None = 0.0
         while delay is not None and await self._wait_for_turn(delay):
             self.last_exit = await self._live()
             cause = self.last_exit.cause
-            await self._head.release_owner(self.worker, isinstance(cause, Stopped))
+            await release_owner(self.worker, isinstance(cause, Stopped))
             delay = self._delay_before_restart(cause)
             self.grant = None
             await (self._remove_from_store(cause) if delay is None else self._save(cause))
@@ -132,19 +114,15 @@ class ClusterActor(ActorRecord):
             await self._remove_from_store(self.last_death or actors.Killed())
         self.end(self.last_death or actors.Killed())
         self.retired = True
-        on_retired(self)
 
     def _record_death(self, exit: Exit, *, is_final: bool) -> None:
-        text = f"{self.label} (incarnation {self.incarnation}) died: {exit.cause}"
+        text = f"{self.label} (incarnation {self.incarnation}) died"
         # A node's loss has an event of its own, and a kill was asked for.
         level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
         if is_final and self._failures.length > self.spec.max_restarts:
-            level, text = (
-                "error",
-                f"{self.label} (incarnation {self.incarnation}) died, with no restarts left: {exit.cause}",
-            )
+            level, text = "error", f"{text}, with no restarts left"
         subject = self.spec.replica.deployment if self.spec.replica else self.label
-        record_event("actor", subject, text, level=level, detail=exit.details)
+        record_event("actor", subject, f"{text}: {exit.cause}", level=level, detail=exit.details)
 
     async def _wait_for_turn(self, delay: float) -> bool:
         """Begin the next incarnation when it is due, unless the actor is ended first."""
@@ -167,7 +145,7 @@ class ClusterActor(ActorRecord):
         if restart is None or isinstance(cause, NodeLost):
             return 0.0
         seconds_run = 0.0 if self._running_since is None else trio.current_time() - self._running_since
-        delay = self._failures.note(seconds_run, self._head.random)
+        delay = self._failures.note(seconds_run, self._head.endpoint.actor_host.random)
         return delay if self._failures.length <= self.spec.max_restarts else None
 
     async def _live(self) -> Exit:
@@ -208,9 +186,8 @@ class ClusterActor(ActorRecord):
         if address is None:
             return Exit(NodeLost(node))
         agent = AgentService.at(self._head.endpoint, address)
-        lost_nodes = (
-            await self._head.store.read_losses(self.spec.name or self.id) if self.incarnation > 1 else []
-        )
+        key = self.spec.name or self.id
+        lost_nodes = await self._head.store.read_losses(key) if self.incarnation > 1 else []
         assignment = Assignment(self.spec, self.incarnation, self._chain, self.grant, tuple(lost_nodes))
         self._chain = ()
         async with actors.open_background() as nursery:
@@ -256,6 +233,5 @@ class ClusterActor(ActorRecord):
         self.spec = replace(self.spec, program=replace(self.spec.program, arguments=None))
         if self._is_stored:
             exit = self.last_exit and replace(self.last_exit, error=None, stderr="")
-            await self._head.store.remove_actor(
-                EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)
-            )
+            ended = EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)
+            await self._head.store.remove_actor(ended)

@@ -8,30 +8,16 @@ import trio
 
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
-from actors.wire import ActorRegistry, Address, BoundedDict, CallChain, Endpoint, IncarnationsByName, Location
-from runtime.head.directory._cluster_actor import ClusterActor, HeadServices
-from runtime.head.membership._client_leases import ClientLeases
-from runtime.head.membership._membership import Membership
-from runtime.head.scheduling._scheduler import Scheduler
-from runtime.head.storage._store import Store
+from actors.wire import ActorRegistry, Address, BoundedDict, CallChain, IncarnationsByName, Location
+from runtime.head.directory._cluster_actor import ClusterActor
+from runtime.head.directory._services import HeadServices
 from runtime.model._specs import ActorSpec, Exit, split_worker_id
 from runtime.services._directory import DirectoryService, Listing, Overview
 
 
 class Directory(ActorRegistry, DirectoryService):
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        store: Store,
-        scheduler: Scheduler,
-        membership: Membership,
-        leases: ClientLeases,
-        epoch: int,
-    ) -> None:
-        self._head = HeadServices(
-            endpoint, store, scheduler, membership, self._release_worker, endpoint.actor_host.random, epoch
-        )
-        self._leases = leases
+    def __init__(self, head: HeadServices) -> None:
+        self._head = head
         self._actors: dict[str, ClusterActor] = {}
         self._retired: BoundedDict[str, ClusterActor] = BoundedDict(4096)
         self._names: dict[str, ClusterActor | Listing] = {}
@@ -54,7 +40,6 @@ class Directory(ActorRegistry, DirectoryService):
         async with actors.open_background() as self._nursery:
             for actor in found:
                 self._admit(actor)
-                self._nursery.start_soon(actor.keep, self._retire)
             yield
 
     def find_record(self, id: str) -> ClusterActor | None:
@@ -86,12 +71,9 @@ class Directory(ActorRegistry, DirectoryService):
         if id in self._actors:
             await self._actors[id].end_durably(cause)
 
-    async def wait_suspect(self, node: str, suspect: bool) -> None:
-        await self._head.membership.wait_suspect(node, suspect)
-
     async def wait_owner_gone(self, owner: str, client: Address | None) -> None:
         if client is not None:
-            await self._leases.wait_expired(client)
+            await self._head.leases.wait_expired(client)
         else:
             id, incarnation = split_worker_id(owner)
             if id in self._actors:
@@ -203,15 +185,13 @@ class Directory(ActorRegistry, DirectoryService):
             raise SpawnFailed(f"{spec.label} cannot start: the actor that spawned it is dead")
         spec = replace(spec, last_incarnation=max(spec.last_incarnation, self._incarnations.last(spec.name)))
         self._admit(actor := ClusterActor(spec, spec.last_incarnation, self._head, chain))
-        self._nursery.start_soon(actor.keep, self._retire)
         return actor
 
     def _is_dead(self, worker: str) -> bool:
         """It may still be running, on a node that was lost under this head or an earlier one."""
         actor = self.find_record(split_worker_id(worker)[0])
-        return bool(
-            self._dead_workers.get(worker) or (actor and not (actor.alive and actor.worker == worker))
-        )
+        has_moved_on = actor is not None and not (actor.alive and actor.worker == worker)
+        return has_moved_on or bool(self._dead_workers.get(worker))
 
     def _admit(self, actor: ClusterActor) -> None:
         spec = actor.spec
@@ -223,8 +203,10 @@ class Directory(ActorRegistry, DirectoryService):
         if spec.owner_client is not None and spec.owner not in self._watched_clients:
             self._watched_clients.add(spec.owner)
             self._nursery.start_soon(self._release_when_gone, spec.owner_client)
+        self._nursery.start_soon(self._run, actor)
 
-    def _retire(self, actor: ClusterActor) -> None:
+    async def _run(self, actor: ClusterActor) -> None:
+        await actor.run(self._release_worker)
         spec = actor.spec
         del self._actors[spec.id]
         if spec.name is not None:
@@ -237,7 +219,7 @@ class Directory(ActorRegistry, DirectoryService):
         self._retired.put(spec.id, actor)
 
     async def _release_when_gone(self, client: Address) -> None:
-        await self._leases.wait_expired(client)
+        await self._head.leases.wait_expired(client)
         self._watched_clients.remove(client.id)
         await self.release(str(client.id), False)
 
@@ -248,9 +230,8 @@ class Directory(ActorRegistry, DirectoryService):
 
 def _has_started(actor: ClusterActor, wanted: ActorSpec) -> bool:
     """Someone else's actor will do only if it is not on its way out."""
-    return (
-        actor.has_run and bool(actor.location or actor.deaths) and (actor.id == wanted.id or not actor.ending)
-    )
+    is_usable = actor.id == wanted.id or not actor.ending
+    return is_usable and actor.has_run and bool(actor.location or actor.deaths)
 
 
 def _listing(actor: ClusterActor) -> Listing:

@@ -69,7 +69,6 @@ class ClientLeases(DeathReporter):
             refusals = refusals + 1 if reach == "refused" else 0
             seconds_absent = seconds_absent + tick if reach == "unknown" else 0
         del self._holders[client.id]
-        self._expired.put(
-            client.id, DeathNotice(actors.ProcessExited() if refusals else actors.NodeLost(client.url))
-        )
+        cause = actors.ProcessExited() if refusals else actors.NodeLost(client.url)
+        self._expired.put(client.id, DeathNotice(cause))
         self._changes.notify()

@@ -28,7 +28,6 @@ from runtime.services._observing import Level
 
 logger = logging.getLogger("runtime")
 
-
 _DEAD_NODES_LISTED = 16
 
 
@@ -55,8 +54,8 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
         epoch: int,
         published: trio.Event,
     ) -> None:
-        super().__init__(joins := ChangeNotifier())
-        self._joins = joins
+        self._joins = ChangeNotifier()
+        super().__init__(self._joins)
         self._endpoint = endpoint
         self._settings = settings
         self._store = store
@@ -132,11 +131,11 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
         if id:
             await self._wait_until(id, lambda member: member is None or member.draining)
         else:
-            await self._joins.wait_until(self._first_alive)
+            await self._joins.wait_until(self._alive)
 
     async def first_alive(self) -> NodeInfo | None:
         """As `nodes` would list them."""
-        return self._first_alive()
+        return min(self._alive(), key=lambda info: not info.beside_head, default=None)
 
     async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
         members = sorted(self._members.values(), key=lambda each: not (each.info and each.info.beside_head))
@@ -148,9 +147,8 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
     @actors.idempotent
     async def reasons_for_deaths(self) -> dict[str, str]:
         """Why each of the dead that `nodes` lists is gone."""
-        return {
-            each.info.id: each.why_dead for each in self._dead.values()[-_DEAD_NODES_LISTED:] if each.info
-        }
+        listed = self._dead.values()[-_DEAD_NODES_LISTED:]
+        return {each.info.id: each.why_dead for each in listed if each.info}
 
     def changes_of(self, process: Address) -> ChangeNotifier:
         return self._changes_of(str(process.node))
@@ -161,15 +159,10 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
 
     def _member(self, id: str) -> _Member | None:
         """None if it is dead. One that we have not heard of gets the usual time to report."""
-        return None if self._dead.get(id) else self._members.get(id) or self._add_member(id)
+        return None if self._dead.get(id) else self._members.setdefault(id, _Member())
 
-    def _add_member(self, id: str) -> _Member:
-        self._members[id] = member = _Member()
-        return member
-
-    def _first_alive(self) -> NodeInfo | None:
-        alive = [each.info for each in self._members.values() if each.info and not each.draining]
-        return next((info for info in alive if info.beside_head), alive[0] if alive else None)
+    def _alive(self) -> list[NodeInfo]:
+        return [each.info for each in self._members.values() if each.info and not each.draining]
 
     def _changes_of(self, id: str) -> ChangeNotifier:
         """Each node has its own, as every actor in the cluster waits for news of its node."""

@@ -2,21 +2,14 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, get_args
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.utils import floatToGoString
 
 from actors import Cause, Stopped
-from actors.wire import (
-    OUTCOMES_SUFFIX,
-    TIMING_BUCKET_SECONDS,
-    USER_METRIC_PREFIX,
-    MetricSeries,
-    MetricValues,
-    add_metric_values,
-)
+from actors.wire import OUTCOMES_SUFFIX, TIMING_BUCKET_SECONDS, USER_METRIC_PREFIX, MetricSeries, MetricValues
 from runtime.daemon._metric_totals import is_users
 from runtime.model._status import Status
 
@@ -28,64 +21,44 @@ class Definition(NamedTuple):
     help: str
 
 
+# Each row maps the kind of a series to the name, labels and help of its metric.
+_COUNTERS = {
+    f"calls{OUTCOMES_SUFFIX}": ("calls", "actor method outcome", "Calls, tells and streams that ended."),
+    "retries": ("retries", "actor error", "Attempts that failed and were made again."),
+    "failures": ("call_failures", "actor error", "Calls that got no answer from a handler."),
+    "deaths": ("deaths", "actor cause", "Incarnations that ended unasked."),
+    "restarts": ("restarts", "actor", "Incarnations after the first."),
+    f"tasks{OUTCOMES_SUFFIX}": ("tasks", "function outcome", "Tasks that ended."),
+    f"ingress{OUTCOMES_SUFFIX}": ("ingress_requests", "deployment protocol status", "Requests from outside."),
+    f"env_builds{OUTCOMES_SUFFIX}": ("env_builds", "outcome", "Environments built."),
+    "env_requests": ("env_requests", "cache", "Environments asked for."),
+    "env_evictions": ("env_evictions", "", "Environments removed from a node's cache."),
+}
+_HISTOGRAMS = {
+    "calls": ("call_seconds", "actor method", "From a call's arrival in a mailbox to its answer."),
+    "tasks": ("task_seconds", "function", "How long tasks ran."),
+    "ingress": ("ingress_request_seconds", "deployment protocol", "From a request to its reply's end."),
+    "env_builds": ("env_build_seconds", "", "How long environments took to build."),
+}
+_GAUGES = {
+    "waiting": ("mailbox_depth", "actor", "Calls that have arrived and not started."),
+    "running": ("running_calls", "actor", "Calls that have started and not ended."),
+    "queued": ("queued_requests", "deployment", "Requests that wait for a replica with room."),
+    "replicas": ("replicas", "deployment state", "Replicas."),
+    "target": ("target_replicas", "deployment", "How many replicas a deployment should have."),
+    "nodes": ("nodes", "state", "Nodes."),
+    "resources": ("node_resources", "node resource", "What a node offers."),
+    "used": ("node_resources_used", "node resource", "What is reserved on a node."),
+    "workers": ("workers", "node", "Worker processes."),
+    "demands": ("demands", "verdict", "Actors and tasks that wait for a place."),
+    "unanswering": ("unanswering_workers", "actor", "Workers that did not answer this scrape."),
+    "unanswering nodes": ("unanswering_nodes", "node", "1 for a node that did not answer this scrape."),
+    "dropped": ("dropped_series", "metric", "Series of users' own metrics that are over the limit."),
+}
 DEFINITIONS = {
     kind: Definition(f"actors_{name}", type, labels, help)
-    for type, rows in {
-        "counter": [
-            (
-                f"calls{OUTCOMES_SUFFIX}",
-                "calls",
-                "actor method outcome",
-                "Calls, tells and streams that ended.",
-            ),
-            ("retries", "retries", "actor error", "Attempts that failed and were made again."),
-            ("failures", "call_failures", "actor error", "Calls that got no answer from a handler."),
-            ("deaths", "deaths", "actor cause", "Incarnations that ended unasked."),
-            ("restarts", "restarts", "actor", "Incarnations after the first."),
-            (f"tasks{OUTCOMES_SUFFIX}", "tasks", "function outcome", "Tasks that ended."),
-            (
-                f"ingress{OUTCOMES_SUFFIX}",
-                "ingress_requests",
-                "deployment protocol status",
-                "Requests from outside.",
-            ),
-            (f"env_builds{OUTCOMES_SUFFIX}", "env_builds", "outcome", "Environments built."),
-            ("env_requests", "env_requests", "cache", "Environments asked for."),
-            ("env_evictions", "env_evictions", "", "Environments removed from a node's cache."),
-        ],
-        "histogram": [
-            ("calls", "call_seconds", "actor method", "From a call's arrival in a mailbox to its answer."),
-            ("tasks", "task_seconds", "function", "How long tasks ran."),
-            (
-                "ingress",
-                "ingress_request_seconds",
-                "deployment protocol",
-                "From a request to its reply's end.",
-            ),
-            ("env_builds", "env_build_seconds", "", "How long environments took to build."),
-        ],
-        "gauge": [
-            ("waiting", "mailbox_depth", "actor", "Calls that have arrived and not started."),
-            ("running", "running_calls", "actor", "Calls that have started and not ended."),
-            ("queued", "queued_requests", "deployment", "Requests that wait for a replica with room."),
-            ("replicas", "replicas", "deployment state", "Replicas."),
-            ("target", "target_replicas", "deployment", "How many replicas a deployment should have."),
-            ("nodes", "nodes", "state", "Nodes."),
-            ("resources", "node_resources", "node resource", "What a node offers."),
-            ("used", "node_resources_used", "node resource", "What is reserved on a node."),
-            ("workers", "workers", "node", "Worker processes."),
-            ("demands", "demands", "verdict", "Actors and tasks that wait for a place."),
-            ("unanswering", "unanswering_workers", "actor", "Workers that did not answer this scrape."),
-            (
-                "unanswering nodes",
-                "unanswering_nodes",
-                "node",
-                "1 for a node that did not answer this scrape.",
-            ),
-            ("dropped", "dropped_series", "metric", "Series of users' own metrics that are over the limit."),
-        ],
-    }.items()
-    for kind, name, labels, help in rows
+    for type, rows in (("counter", _COUNTERS), ("histogram", _HISTOGRAMS), ("gauge", _GAUGES))
+    for kind, (name, labels, help) in rows.items()
 }
 _BOUNDS = [*map(floatToGoString, TIMING_BUCKET_SECONDS), "+Inf"]
 _SUFFIXES = {
@@ -96,6 +69,7 @@ _SUFFIXES = {
 }
 
 _Sample = tuple[str, dict[str, str], float]
+_SampleKey = tuple[str, tuple[tuple[str, str], ...]]
 
 
 def render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
@@ -118,12 +92,10 @@ class _Families:
     def __init__(self) -> None:
         self._metrics: dict[str, Metric] = {}
         self._owners: dict[str, str] = {}
-        self._values: defaultdict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]] = defaultdict(
-            dict
-        )
+        self._values: defaultdict[str, dict[_SampleKey, float]] = defaultdict(dict)
         self._dropped: defaultdict[str, int] = defaultdict(int)
 
-    def add(self, name: str, type: str, help: str, samples: Iterator[_Sample]) -> None:
+    def add(self, name: str, type: str, help: str, samples: Iterable[_Sample]) -> None:
         names = [name + suffix for suffix in ("", *_SUFFIXES.get(type, ()))]
         if name not in self._metrics and not any(each in self._owners for each in names):
             self._metrics[name] = Metric(name, help, type)
@@ -139,9 +111,7 @@ class _Families:
     def collect(self) -> Iterator[Metric]:
         dropped = DEFINITIONS["dropped"]
         for name, count in list(self._dropped.items()):
-            self.add(
-                dropped.name, dropped.type, dropped.help, iter([(dropped.name, {"metric": name}, count)])
-            )
+            self.add(dropped.name, dropped.type, dropped.help, [(dropped.name, {"metric": name}, count)])
         for name, metric in self._metrics.items():
             for (sample, labels), value in self._values[name].items():
                 metric.add_sample(sample, dict(labels), value)
@@ -184,8 +154,8 @@ def _levels_of(status: Status) -> MetricValues:
         for resource, amount in node.resources.items() if node.state != "dead" else ():
             levels["resources", node.id, resource] = [amount]
             levels["used", node.id, resource] = [node.used.get(resource, 0.0)]
-    for demand in status.demands:
-        add_metric_values(levels, ("demands", demand.verdict), [demand.count])
+    for verdict in {each.verdict for each in status.demands}:
+        levels["demands", verdict] = [sum(each.count for each in status.demands if each.verdict == verdict)]
     for deployment in status.deployments:
         levels["target", deployment.name] = [deployment.target]
         for state in ("starting", "running", "draining"):

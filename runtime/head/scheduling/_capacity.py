@@ -48,12 +48,7 @@ class Capacity:
 
     def find_room(self, shape: ResourceShape, units: dict[str, int]) -> tuple[int, ...] | None:
         """The GPUs that it would get, or None if it does not fit now."""
-        if (
-            not self.open
-            or self.suspect
-            or self.shortfall(units)
-            or not shape.fits(self.resources, self.labels)
-        ):
+        if self.shortfall(units) or not self._is_eligible_for(shape):
             return None
         wanted = units.get("GPU", 0)
         if not wanted:
@@ -66,16 +61,11 @@ class Capacity:
 
     def could_make_room(self, shape: ResourceShape, units: dict[str, int]) -> bool:
         """Whether it would fit once the tasks here have finished."""
-        return (
-            self.open
-            and not self.suspect
-            and all(
-                self._used[name] - self._leased[name] + each <= self._total.get(name, 0)
-                for name, each in units.items()
-            )
-            and any(self._leased[name] for name in units)
-            and shape.fits(self.resources, self.labels)
+        would_fit = all(
+            self._used[name] - self._leased[name] + each <= self._total.get(name, 0)
+            for name, each in units.items()
         )
+        return would_fit and any(self._leased[name] for name in units) and self._is_eligible_for(shape)
 
     def shortfall(self, units: dict[str, int]) -> float:
         return sum(
@@ -95,6 +85,9 @@ class Capacity:
         self._count(holding, -1)
         holding.lent = holding.units.get("CPU", 0) if lending else 0
         self._count(holding, 1)
+
+    def _is_eligible_for(self, shape: ResourceShape) -> bool:
+        return self.open and not self.suspect and shape.fits(self.resources, self.labels)
 
     def _count(self, holding: Holding, sign: int) -> None:
         for name, units in holding.units.items():

@@ -107,7 +107,7 @@ class Placement:
                 placed.append(request.key)
                 if shape in self.waiting:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
-            elif shape not in self._expecting and (id := _nearest_to_room(shape, units, self.nodes)):
+            elif shape not in self._expecting and (id := self._nearest_to_room(shape, units)):
                 self.nodes_making_room[shape] = id
                 # A lender there is waiting for younger work, which must therefore be let in.
                 if not self.nodes[id].lenders:
@@ -138,6 +138,11 @@ class Placement:
             node.hold(request.key, Holding(units, gpus, request.group, request.is_lease))
         return True
 
+    def _nearest_to_room(self, shape: ResourceShape, units: dict[str, int]) -> str | None:
+        """Pick a node where only tasks are in the way. Work that waits for anything else holds up nobody."""
+        candidates = [id for id, node in self.nodes.items() if node.could_make_room(shape, units)]
+        return min(candidates, key=lambda id: self.nodes[id].shortfall(units), default=None)
+
     def _first(self, shape: ResourceShape) -> _Request:
         return next(iter(self.waiting[shape].values()))
 
@@ -160,9 +165,3 @@ class Placement:
             bisect.insort(order, (len(node.holdings), self._node_ages[id], id))
         else:
             del self.nodes[id], self._node_ages[id]
-
-
-def _nearest_to_room(shape: ResourceShape, units: dict[str, int], nodes: dict[str, Capacity]) -> str | None:
-    """Only where tasks are in the way: a request that waits for a node or an actor holds up nobody."""
-    hopeful = [id for id, node in nodes.items() if node.could_make_room(shape, units)]
-    return min(hopeful, key=lambda id: nodes[id].shortfall(units), default=None)

@@ -11,6 +11,7 @@ import trio
 import actors
 from actors.wire import Address, ChangeNotifier
 from runtime.base._resources import Resources
+from runtime.head.scheduling._capacity import Capacity
 from runtime.head.scheduling._placement import Placement
 from runtime.model._needs import Grant, Labels, ResourceShape
 from runtime.services._scheduling import PlacementRequest, Refusal, SchedulerService
@@ -92,9 +93,15 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         await self.close_node(id)
         return True
 
-    async def reserve(self, key: str, request: PlacementRequest) -> Grant | Refusal:
-        """Wait for a node with room. Follow with `release`, even if this is cancelled."""
-        return await self._request(key, request, is_lease=False)
+    async def reserve(
+        self, key: str, request: PlacementRequest, *, is_lease: bool = False, count: int = 1
+    ) -> Grant | Refusal:
+        """Wait for a node with room. The caller must then call `release`, even if this is cancelled."""
+        self._reservations[key] = reservation = _Reservation(request, trio.current_time(), count)
+        self._wake(self._placement.request(key, request.needs, request.group, is_lease=is_lease))
+        await reservation.changes.wait_until(lambda: reservation.refusal or key in self._placement.grants)
+        reservation.since = trio.current_time()
+        return reservation.refusal or self._placement.grants[key]
 
     async def claim(self, key: str, request: PlacementRequest, grant: Grant) -> None:
         """Count work that has its place already. Follow with `release`."""
@@ -109,7 +116,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self, key: str, request: PlacementRequest, backlog: int
     ) -> AsyncIterator[Grant | Refusal | None]:
         try:
-            yield await self._request(key, request, is_lease=True, count=backlog)
+            yield await self.reserve(key, request, is_lease=True, count=backlog)
             reservation = self._reservations[key]
             await reservation.changes.wait_until(lambda: reservation.wanted_back)
             yield None
@@ -147,31 +154,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
 
     async def loads(self) -> list[NodeLoad]:
         """Open nodes, and closed ones that still hold something."""
-        return [
-            NodeLoad(
-                id=id,
-                open=node.open,
-                resources=node.resources,
-                labels=node.labels,
-                used=node.used,
-                has_actors=any(
-                    not (holding.is_lease or self._reservations[key].request.runs_tasks)
-                    for key, holding in node.holdings.items()
-                ),
-                has_tasks=any(each.is_lease for each in node.holdings.values()),
-                holders=[
-                    Holder(
-                        self._reservations[key].request.label,
-                        self._reservations[key].request.needs.resources,
-                        holding.is_lease,
-                    )
-                    for key, holding in sorted(node.holdings.items(), key=lambda item: not item[1].units)[
-                        :_HOLDERS_LISTED
-                    ]
-                ],
-            )
-            for id, node in self._placement.nodes.items()
-        ]
+        return [self._load_of(id, node) for id, node in self._placement.nodes.items()]
 
     async def waiting(self) -> list[Waiting]:
         found = []
@@ -182,14 +165,14 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
             found.append(Waiting(shape, sum(each.count for each in reservations), impatient, list(consoles)))
         return found
 
-    async def _request(
-        self, key: str, request: PlacementRequest, *, is_lease: bool, count: int = 1
-    ) -> Grant | Refusal:
-        self._reservations[key] = reservation = _Reservation(request, trio.current_time(), count)
-        self._wake(self._placement.request(key, request.needs, request.group, is_lease=is_lease))
-        await reservation.changes.wait_until(lambda: reservation.refusal or key in self._placement.grants)
-        reservation.since = trio.current_time()
-        return reservation.refusal or self._placement.grants[key]
+    def _load_of(self, id: str, node: Capacity) -> NodeLoad:
+        holdings = sorted(node.holdings.items(), key=lambda item: not item[1].units)
+        work = [(self._reservations[key].request, holding.is_lease) for key, holding in holdings]
+        listed = work[:_HOLDERS_LISTED]
+        holders = [Holder(each.label, each.needs.resources, is_lease) for each, is_lease in listed]
+        has_tasks = any(is_lease for _, is_lease in work)
+        has_actors = any(not (is_lease or each.runs_tasks) for each, is_lease in work)
+        return NodeLoad(id, node.open, node.resources, node.labels, node.used, has_tasks, holders, has_actors)
 
     def _release(self, key: str) -> None:
         self._reservations.pop(key, None)
@@ -214,14 +197,10 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
             for shape, id in self._placement.nodes_making_room.items():
                 # A queue of tasks has one request waiting, so of the first two, one is someone else's.
-                waiters = [
-                    self._reservations[key] for key in itertools.islice(self._placement.waiting[shape], 2)
-                ]
+                first_two = itertools.islice(self._placement.waiting[shape], 2)
+                waiters = [self._reservations[key] for key in first_two]
                 groups = {each.request.group for each in waiters if each.since <= long_ago}
                 for key, holding in self._placement.nodes[id].holdings.items():
-                    if (
-                        holding.is_lease
-                        and groups - {holding.group}
-                        and self._reservations[key].since <= long_ago
-                    ):
+                    blocks_others = holding.is_lease and groups - {holding.group}
+                    if blocks_others and self._reservations[key].since <= long_ago:
                         self._want_back(key)

@@ -9,12 +9,11 @@ import trio
 
 import actors
 from actors import ActorNotFound
-from actors.wire import ChangeNotifier, Endpoint, unwrap_actor_errors
-from runtime.base._settings import Settings
+from actors.wire import ChangeNotifier, unwrap_actor_errors
 from runtime.base._waiting import first_of
 from runtime.head.directory._directory import Directory
+from runtime.head.directory._services import HeadServices
 from runtime.head.serving._deployment import Deployment
-from runtime.head.storage._store import Store
 from runtime.model._specs import Exit
 from runtime.model._status import DeploymentStatus
 from runtime.model.serving._exposure import Exposure, check_no_clash
@@ -25,25 +24,21 @@ _INGRESS_SECONDS = 5.0
 
 
 class Controller(ControllerService, concurrency=1_000_000, grace=0):
-    def __init__(self, endpoint: Endpoint, settings: Settings, store: Store, directory: Directory) -> None:
-        self._endpoint = endpoint
-        self._store = store
+    def __init__(self, head: HeadServices, directory: Directory) -> None:
+        self._head = head
         self._directory = directory
-        self._deployment_factory = partial(
-            Deployment, endpoint=endpoint, settings=settings, store=store, directory=directory
-        )
         self._deployments: dict[str, Deployment] = {}
         self._specs: dict[str, DeploymentSpec] = {}
         self._rolling: dict[str, DeploymentSpec] = {}
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
-        self._routes = Routes(endpoint.actor_host.new_id(), {})
+        self._routes = Routes(head.endpoint.actor_host.new_id(), {})
         self._ingress_stamps: dict[str, str | None] = {}
         self._changes = ChangeNotifier()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_supervisor() as self._supervisor, actors.open_background() as self._nursery:
-            for spec in await self._store.read_deployments():
+            for spec in await self._head.store.read_deployments():
                 await self._directory.claim_name(spec.name, spec.program.class_name)
                 await self._open(spec.name)
                 self._commit(spec)
@@ -73,7 +68,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
             finally:
                 del self._rolling[name]
                 # Whatever became of the call, the store says what came of the rollout.
-                with trio.move_on_after(self._endpoint.limits.restart_timeout, shield=True):
+                with trio.move_on_after(self._head.endpoint.limits.restart_timeout, shield=True):
                     await self._settle(name)
 
     async def undeploy(self, name: str, missing_ok: bool) -> None:
@@ -106,11 +101,10 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         return self._routes
 
     async def wait_until_needed(self, ingress: str) -> None:
-        await self._wait_for_ingress_request(
-            ingress,
-            None,
-            lambda: self._routes.exposures or any(each.exposure for each in self._rolling.values()),
-        )
+        def is_needed() -> object:
+            return self._routes.exposures or any(each.exposure for each in self._rolling.values())
+
+        await self._wait_for_ingress_request(ingress, None, is_needed)
 
     async def exposures(self) -> dict[str, Exposure]:
         return self._routes.exposures
@@ -166,13 +160,12 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 check_no_clash(spec.exposure, other.name, other.exposure)
 
     async def _open(self, name: str) -> Deployment:
-        self._deployments[name] = await self._supervisor.spawn(
-            partial(self._deployment_factory, name), name=name
-        )
-        return self._deployments[name]
+        deployment = await self._supervisor.spawn(Deployment, name, self._head, self._directory, name=name)
+        self._deployments[name] = deployment
+        return deployment
 
     async def _settle(self, name: str) -> None:
-        stored = await self._store.read_deployment(name)
+        stored = await self._head.store.read_deployment(name)
         if stored is not None:
             await self._directory.claim_name(name, stored.program.class_name)
             self._commit(stored)
@@ -203,5 +196,5 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
     def _publish_routes(self) -> None:
         exposures = {name: spec.exposure for name, spec in self._specs.items() if spec.exposure}
         if exposures != self._routes.exposures:
-            self._routes = Routes(self._endpoint.actor_host.new_id(), exposures)
+            self._routes = Routes(self._head.endpoint.actor_host.new_id(), exposures)
         self._changes.notify()

@@ -11,15 +11,14 @@ import trio
 
 import actors
 from actors import Cause, NodeLost
-from actors.wire import ChangeNotifier, Endpoint, Location
-from runtime.base._settings import Settings
+from actors.wire import ChangeNotifier, Location
 from runtime.base._waiting import first_of
 from runtime.head.directory._directory import Directory
+from runtime.head.directory._services import HeadServices
 from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.head.serving._rollout import Drain, Goal, Rollout
 from runtime.head.serving._scaling import ReplicaScaler
 from runtime.head.storage._events import record_event
-from runtime.head.storage._store import Store
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.model._status import DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table
@@ -51,19 +50,15 @@ class _Attempt:
 class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     """Its replicas belong to the directory, so they serve on while it, or the head, is away."""
 
-    def __init__(
-        self, name: str, endpoint: Endpoint, settings: Settings, store: Store, directory: Directory
-    ) -> None:
+    def __init__(self, name: str, head: HeadServices, directory: Directory) -> None:
         self._name = name
-        self._endpoint = endpoint
-        self._settings = settings
-        self._store = store
+        self._head = head
         self._directory = directory
-        self._rollout = Rollout(endpoint.actor_host.random)
+        self._rollout = Rollout(head.endpoint.actor_host.random)
         self._replicas: dict[str, _Replica] = {}
         self._spec: DeploymentSpec | None = None
         self._attempt: _Attempt | None = None
-        self._table = Table(endpoint.actor_host.new_id(), [], 0, 1)
+        self._table = Table(head.endpoint.actor_host.new_id(), [], 0, 1)
         self._removal: Cause = actors.Stopped()
         self._unlocated_survivors: set[str] = set()
         self._problem: str | None = None
@@ -72,10 +67,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        self._spec = await self._store.read_deployment(self._name)
-        survivors = [each for each in await self._directory.overview() if each.replica]
+        self._spec = await self._head.store.read_deployment(self._name)
         async with actors.open_background() as self._nursery:
-            for each in survivors:
+            for each in await self._directory.overview():
                 if each.replica and each.replica.deployment == self._name:
                     self._add(each.summary.id, _Replica(each.summary.label, each.replica), None)
                     self._unlocated_survivors.add(each.summary.id)
@@ -96,8 +90,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             await self._wait_for_verdict(attempt)
             await trio.lowlevel.checkpoint_if_cancelled()
             if attempt.failure is None:
-                with trio.fail_after(self._settings.head_timeout, shield=True):
-                    await self._store.put_deployment(spec)
+                with trio.fail_after(self._head.settings.head_timeout, shield=True):
+                    await self._head.store.put_deployment(spec)
                 self._spec, self._problem = spec, None
         finally:
             if self._spec is spec:
@@ -116,7 +110,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def remove(self) -> None:
         """Drain every replica."""
-        await self._store.remove_deployment(self._name)
+        await self._head.store.remove_deployment(self._name)
         self._spec = None
         self._reconcile()
         await self._changes.wait_until(lambda: not self._replicas)
@@ -137,7 +131,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def watch(self, seen: str | None) -> Table:
         if seen is not None:
             # Just after a restart of the head, a router knows more replicas than we do.
-            with trio.move_on_after(self._settings.node_timeout):
+            with trio.move_on_after(self._head.settings.node_timeout):
                 await self._changes.wait_until(lambda: not self._unlocated_survivors)
             self._unlocated_survivors.clear()
         await self._changes.wait_until(lambda: self._table.stamp != seen)
@@ -176,9 +170,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         record_event("deployment", self._name, text, level=level, detail=exit.details if exit else "")
 
     def _advice(self, spec: DeploymentSpec) -> str | None:
-        if spec.concurrency == spec.batch_size == 1 and any(
-            each.health.queues_while_idle for each in self._replicas.values()
-        ):
+        has_idle_queue = any(each.health.queues_while_idle for each in self._replicas.values())
+        if has_idle_queue and spec.concurrency == spec.batch_size == 1:
             return "requests queue because concurrency=1, while the handlers mostly wait; raise `concurrency`"
         return None
 
@@ -198,12 +191,11 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     def _is_stuck(self, attempt: _Attempt) -> bool:
         """After a failure, do not wait for the old version's return: it may be failing too."""
-        return attempt.failure is not None and all(
-            each.state != "draining" for each in self._rollout.replicas.values()
-        )
+        is_draining = any(each.state == "draining" for each in self._rollout.replicas.values())
+        return attempt.failure is not None and not is_draining
 
     async def _wait_for_verdict(self, attempt: _Attempt) -> None:
-        seconds = attempt.spec.program.start_timeout or self._settings.start_timeout
+        seconds = attempt.spec.program.start_timeout or self._head.settings.start_timeout
 
         def is_decided() -> bool:
             return attempt.failure is not None or self._rollout.is_serving(self._goal())
@@ -213,9 +205,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 if await self._may_be_building(attempt.spec) or is_decided():
                     attempt.progressed_at = trio.current_time()
                     continue
-                problem = (
-                    f"no replica became ready for {seconds:g} s; see `runtime status` for what it waits for"
-                )
+                advice = "see `runtime status` for what it waits for"
+                problem = f"no replica became ready for {seconds:g} s; {advice}"
                 attempt.failure = Exit(actors.Crashed("TimeoutError", problem))
             with trio.move_on_at(attempt.progressed_at + seconds):
                 await self._changes.wait_until(is_decided)
@@ -252,10 +243,10 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             from_zero = isinstance(spec.replicas, Autoscale) and not self._rollout.is_failing
             patience = spec.program.start_timeout if from_zero and not members else None
             if patience is not None and spec.program.needs_build:
-                patience += self._settings.env_build_timeout
+                patience += self._head.settings.env_build_timeout
             table = Table(table.stamp, members, spec.max_queued, spec.concurrency * spec.batch_size, patience)
         if table != self._table:
-            self._table = replace(table, stamp=self._endpoint.actor_host.new_id())
+            self._table = replace(table, stamp=self._head.endpoint.actor_host.new_id())
 
     async def _keep_time(self) -> None:
         while True:
@@ -282,18 +273,14 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._reconcile()
 
     def _start_replica(self, spec: DeploymentSpec) -> None:
-        id = self._endpoint.actor_host.new_id()
+        id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
         # Only a deploy has a caller to tell that it can never run.
-        needs = (
-            spec.needs
-            if self._attempt and self._attempt.spec is spec
-            else replace(spec.needs, wait_for_node=True)
-        )
-        actor = ActorSpec(
-            id, f"{self._name}({id[:6]})", spec.program, needs, console=spec.console, replica=role
-        )
-        self._add(id, _Replica(actor.label, role), actor)
+        is_deploying = self._attempt and self._attempt.spec is spec
+        needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
+        label = f"{self._name}({id[:6]})"
+        actor = ActorSpec(id, label, spec.program, needs, console=spec.console, replica=role)
+        self._add(id, _Replica(label, role), actor)
 
     def _add(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
         self._replicas[id] = replica
@@ -311,9 +298,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             replica.location = found
             # One that was serving before the head restarted has nothing to prove.
             self._rollout.ready(id, found.node, trio.current_time() if to_create else -math.inf)
-            self._rollout.replicas[id].routed = (
-                to_create is None and self._rollout.replicas[id].state == "running"
-            )
+            state = self._rollout.replicas[id]
+            state.routed = to_create is None and state.state == "running"
             if self._attempt is not None:
                 self._attempt.progressed_at = trio.current_time()
             self._reconcile()
@@ -330,23 +316,22 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def _watch_node(self, replica: _Replica, node: str) -> None:
         while True:
-            await self._directory.wait_suspect(node, not replica.suspect)
+            await self._head.membership.wait_suspect(node, not replica.suspect)
             replica.suspect = not replica.suspect
             self._reconcile()
 
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None
-        replica = ReplicaService.at(self._endpoint, location.address)
+        replica = ReplicaService.at(self._head.endpoint, location.address)
         cause: Cause = await self._replicas[id].health.wait_unhealthy(
-            replica, self._settings.stall_timeout, partial(self._note_passed_check, id)
+            replica, self._head.settings.stall_timeout, partial(self._note_passed_check, id)
         )
         self._note_failure(id, exit := Exit(cause))
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
         self._rollout.withdraw(id)
         self._reconcile()
-        await self._directory.request_end(
-            id, cause if isinstance(cause, actors.Stalled) else actors.Stopped()
-        )
+        ending = cause if isinstance(cause, actors.Stalled) else actors.Stopped()
+        await self._directory.request_end(id, ending)
 
     def _note_passed_check(self, id: str) -> None:
         self._rollout.passed_check(id, trio.current_time())

@@ -52,9 +52,8 @@ class HealthWatch:
                 self._seconds_unanswered = 0
                 failures += 1
                 if failures == _MAX_FAILED_CHECKS:
-                    return actors.Crashed(
-                        error.type_name, f"check_health failed: {error}", error.remote_traceback
-                    )
+                    message = f"check_health failed: {error}"
+                    return actors.Crashed(error.type_name, message, error.remote_traceback)
             except (actors.ActorDied, actors.ActorUnreachable):
                 pass  # The directory reports a death, and the silence is being counted.
             await trio.sleep(CHECK_INTERVAL_SECONDS)

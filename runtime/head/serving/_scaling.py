@@ -21,9 +21,8 @@ class ReplicaScaler:
         self._needs: deque[tuple[float, int]] = deque([(now, count)])
 
     def report_queue(self, router: str, queued: int, now: float) -> None:
-        self._queues = {
-            id: report for id, report in self._queues.items() if now - report[0] < REPORT_LIFE_SECONDS
-        } | {router: (now, queued)}
+        self._queues = {id: each for id, each in self._queues.items() if now - each[0] < REPORT_LIFE_SECONDS}
+        self._queues[router] = now, queued
 
     def queued(self, now: float) -> int:
         return sum(queued for time, queued in self._queues.values() if now - time < REPORT_LIFE_SECONDS)

@@ -16,7 +16,6 @@ from runtime.services._observing import EVENTS_KEPT, Event, EventKind, EventLogS
 
 logger = logging.getLogger("runtime")
 
-
 _KEPT_PER_SUBJECT = 200
 _MAX_TEXT = 1000
 _MAX_DETAIL = 4000

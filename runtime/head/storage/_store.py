@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -85,8 +86,7 @@ class Store(StoreService):
     @actors.blocking
     def begin_epoch(self) -> int:
         """A number above any earlier head's. The clock sees to that if the store is new, or a backup."""
-        with self._db:
-            self._db.execute("UPDATE epoch SET number = max(number + 1, ?)", (int(time.time()),))
+        self._write("UPDATE epoch SET number = max(number + 1, ?)", int(time.time()))
         return int(self._db.execute("SELECT number FROM epoch").fetchone()[0])
 
     @actors.blocking
@@ -110,11 +110,9 @@ class Store(StoreService):
 
     @actors.blocking
     def add_actor(self, spec: ActorSpec) -> None:
+        bundles = " ".join(spec.program.bundles)
         with self._db:
-            self._db.execute(
-                "INSERT INTO actors VALUES (?, ?, 0, NULL, 0, NULL, NULL)",
-                (spec.id, " ".join(spec.program.bundles)),
-            )
+            self._db.execute("INSERT INTO actors VALUES (?, ?, 0, NULL, 0, NULL, NULL)", (spec.id, bundles))
             self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.id, _ACTOR.encode(spec)))
 
     @actors.blocking
@@ -143,10 +141,7 @@ class Store(StoreService):
 
     @actors.blocking
     def end_actor(self, id: str, cause: Cause) -> None:
-        with self._db:
-            self._db.execute(
-                "UPDATE actors SET ending = coalesce(ending, ?) WHERE id = ?", (_CAUSE.encode(cause), id)
-            )
+        self._write("UPDATE actors SET ending = coalesce(ending, ?) WHERE id = ?", _CAUSE.encode(cause), id)
 
     @actors.blocking
     def remove_actor(self, ended: EndedActor) -> None:
@@ -161,7 +156,7 @@ class Store(StoreService):
 
     @actors.blocking
     def read_ended_actors(self) -> list[EndedActor]:
-        return _read_ended_actors(self._db)
+        return _read_column(self._db, "ended_actors", "record", _ENDED)
 
     @actors.blocking
     def read_names(self) -> list[tuple[str, int]]:
@@ -169,20 +164,16 @@ class Store(StoreService):
 
     @actors.blocking
     def put_deployment(self, spec: DeploymentSpec) -> None:
-        with self._db:
-            self._db.execute(
-                "REPLACE INTO deployments VALUES (?, ?, ?)",
-                (spec.name, " ".join(spec.program.bundles), _DEPLOYMENT.encode(spec)),
-            )
+        bundles = " ".join(spec.program.bundles)
+        self._write("REPLACE INTO deployments VALUES (?, ?, ?)", spec.name, bundles, _DEPLOYMENT.encode(spec))
 
     @actors.blocking
     def remove_deployment(self, name: str) -> None:
-        with self._db:
-            self._db.execute("DELETE FROM deployments WHERE name = ?", (name,))
+        self._write("DELETE FROM deployments WHERE name = ?", name)
 
     @actors.blocking
     def read_deployments(self) -> list[DeploymentSpec]:
-        return _read_deployments(self._db)
+        return _read_column(self._db, "deployments", "spec", _DEPLOYMENT)
 
     @actors.blocking
     def read_deployment(self, name: str) -> DeploymentSpec | None:
@@ -191,11 +182,8 @@ class Store(StoreService):
 
     @actors.blocking
     def put_job(self, record: JobRecord) -> None:
-        with self._db:
-            self._db.execute(
-                "INSERT INTO jobs VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
-                (record.status.id, _JOB.encode(record)),
-            )
+        upsert = "INSERT INTO jobs VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
+        self._write(upsert, record.status.id, _JOB.encode(record))
 
     @actors.blocking
     def remove_job(self, id: str) -> None:
@@ -206,10 +194,8 @@ class Store(StoreService):
     @actors.blocking
     def read_jobs(self) -> list[tuple[JobRecord, int]]:
         """Oldest first, each with the size of its output."""
-        rows = self._db.execute(
-            "SELECT record, (SELECT max(stop) FROM job_output WHERE job = id) FROM jobs ORDER BY rowid"
-        )
-        return [(_JOB.decode(record), size or 0) for record, size in rows]
+        query = "SELECT record, (SELECT max(stop) FROM job_output WHERE job = id) FROM jobs ORDER BY rowid"
+        return [(_JOB.decode(record), size or 0) for record, size in self._db.execute(query)]
 
     @actors.blocking
     def add_job_output(self, id: str, output: Output, bytes_kept: int) -> None:
@@ -266,12 +252,16 @@ class Store(StoreService):
         since = time.monotonic() - _ASKED_FOR_SECONDS
         self._asked_for = {digest: when for digest, when in self._asked_for.items() if when > since}
         rows = self._db.execute("SELECT bundle FROM actors UNION SELECT bundle FROM deployments")
-        runners = [_JOB.decode(record).runner for (record,) in self._db.execute("SELECT record FROM jobs")]
+        runners = [job.runner for job in _read_column(self._db, "jobs", "record", _JOB)]
         return {
             *self._asked_for,
             *(digest for (digests,) in rows for digest in (digests or "").split()),
             *(digest for runner in runners if runner for digest in runner.bundles),
         }
+
+    def _write(self, statement: str, *values: object) -> None:
+        with self._db:
+            self._db.execute(statement, values)
 
     def _append(self, table: str, *row: object) -> None:
         self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
@@ -304,21 +294,15 @@ def _read_actors(db: sqlite3.Connection) -> list[StoredActor]:
     ]
 
 
-def _read_ended_actors(db: sqlite3.Connection) -> list[EndedActor]:
-    return [
-        _ENDED.decode(record) for (record,) in db.execute("SELECT record FROM ended_actors ORDER BY rowid")
-    ]
-
-
-def _read_deployments(db: sqlite3.Connection) -> list[DeploymentSpec]:
-    return [_DEPLOYMENT.decode(spec) for (spec,) in db.execute("SELECT spec FROM deployments")]
+def _read_column(db: sqlite3.Connection, table: str, column: str, codec: ValueCodec) -> list[Any]:
+    return [codec.decode(value) for (value,) in db.execute(f"SELECT {column} FROM {table} ORDER BY rowid")]
 
 
 def _read_all(db: sqlite3.Connection) -> None:
     """Whatever a head reads as it starts, to find the damage that SQLite's own check cannot see."""
-    for read in _read_actors, _read_ended_actors, _read_deployments:
-        read(db)
-    for (record,) in db.execute("SELECT record FROM jobs"):
-        _JOB.decode(record)
+    _read_actors(db)
+    _read_column(db, "ended_actors", "record", _ENDED)
+    _read_column(db, "deployments", "spec", _DEPLOYMENT)
+    _read_column(db, "jobs", "record", _JOB)
     for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output":
         db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall()

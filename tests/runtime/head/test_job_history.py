@@ -1,6 +1,7 @@
 """The head's actor for jobs, with a real store and a directory whose runners the test plays."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -16,7 +17,7 @@ from runtime.model._specs import Exit, Program
 RUNNER = Program("Runner", CodePath("module", "Runner", None), None, 1.0)
 
 
-class Colleague:
+class FakeDirectory:
     """The directory and the leases. Like a new head's, it knows of no runner from before."""
 
     def __init__(self):
@@ -42,8 +43,10 @@ async def store(supervisor, tmp_path):
 
 
 async def start(supervisor, store):
-    colleague = Colleague()
-    return await supervisor.spawn(_jobs.Jobs, store, colleague, colleague, random.Random(0)), colleague
+    directory = FakeDirectory()
+    endpoint = SimpleNamespace(actor_host=SimpleNamespace(random=random.Random(0)))
+    head = SimpleNamespace(endpoint=endpoint, store=store, leases=directory)
+    return await supervisor.spawn(_jobs.Jobs, head, directory), directory
 
 
 async def begin(jobs, id):

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -92,9 +93,12 @@ class World(Provider):
         )
         async with actors.open_supervisor(max_restarts=0) as supervisor:
             self.scheduler = await supervisor.spawn(scheduler)
-            self.autoscaler = await supervisor.spawn(
-                Autoscaler, scaling, Settings(scaling_events=events), self.scheduler, self, lambda _: self
+            endpoint = SimpleNamespace(service=lambda *_: self)
+            settings = Settings(scaling_events=events)
+            head = SimpleNamespace(
+                endpoint=endpoint, settings=settings, scheduler=self.scheduler, membership=self
             )
+            self.autoscaler = await supervisor.spawn(Autoscaler, head, scaling)
             await self.join("own", own or {}, {})
             async with actors.open_background() as self.work:
                 yield

@@ -29,7 +29,8 @@ class HeadWithAReplicaWaitingForRoom:
 async def test_a_replica_that_does_not_turn_up_delays_routing_updates_only_once(autojump_clock):
     head, settings = HeadWithAReplicaWaitingForRoom(), Settings()
     async with open_network() as network, actors.open_supervisor() as supervisor:
-        deployment = await supervisor.spawn(Deployment, "model", network.endpoint, settings, head, head)
+        services = SimpleNamespace(endpoint=network.endpoint, settings=settings, store=head)
+        deployment = await supervisor.spawn(Deployment, "model", services, head)
         began = trio.current_time()
         for _ in range(3):
             await deployment.watch("an older stamp")

@@ -1,0 +1,21 @@
+"""The record that the directory, and each of the head's actors that starts after it, is given."""
+
+from dataclasses import dataclass
+
+from actors.wire import Endpoint
+from runtime.base._settings import Settings
+from runtime.head.membership._client_leases import ClientLeases
+from runtime.head.membership._membership import Membership
+from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.storage._store import Store
+
+
+@dataclass(frozen=True)
+class HeadServices:
+    endpoint: Endpoint
+    settings: Settings
+    epoch: int
+    store: Store
+    scheduler: Scheduler
+    membership: Membership
+    leases: ClientLeases

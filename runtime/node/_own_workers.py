@@ -10,8 +10,16 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import ChangeNotifier, Endpoint, Location, Service, current_actor_host, interface_of
-from runtime.base._failure_run import FailureRun
+from actors.wire import (
+    ChangeNotifier,
+    Endpoint,
+    Location,
+    Service,
+    current_actor_host,
+    interface_of,
+    restart_backoff,
+)
+from runtime.base._failure_count import FailureCount
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of, persistently
 from runtime.model._specs import ActorSpec, Assignment, Program, own_program
@@ -34,7 +42,7 @@ class _OwnWorker:
 
     async def keep(self, what: str, *, is_ingress: bool = False) -> None:
         """Until the node drains. There is no budget, as a node without it is still of use to its workers."""
-        failures = FailureRun()
+        failures = FailureCount()
         while True:
             began = trio.current_time()
             exit = await self._agent.launch_own(self.assignment, is_ingress)
@@ -47,7 +55,8 @@ class _OwnWorker:
             if isinstance(exit.cause, actors.NodeLost):
                 return
             logger.error("restarting %s: %s\n%s", what, exit.cause, exit.stderr)
-            await trio.sleep(failures.note(trio.current_time() - began, current_actor_host().random))
+            failures.add_death(trio.current_time() - began)
+            await trio.sleep(restart_backoff(failures.earlier, current_actor_host().random))
             self.assignment = Assignment(self.assignment.spec, self.assignment.incarnation + 1)
 
 

@@ -13,6 +13,7 @@ import actors
 from actors import ActorDied, ActorUnreachable
 from actors.wire import Location, current_lineage, make_ref
 from runtime.base._errors import EnvSetupFailed, Infeasible
+from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, persistently
 from runtime.client.session._session import ClusterSession
 from runtime.client.tasks._queue import Slot, TaskQueue
@@ -58,7 +59,7 @@ class Dispatcher(actors.Actor, grace=0):
         self._request = PlacementRequest(queue.label, needs, queue.id, session.console)
         self._parked: dict[Grant, list[_Worker]] = {}
         self._starting = 0
-        self._start_failures = 0
+        self._start_failures = FailureCount()
         self._forget = forget
         self._leases = 0
         self._last_under_way = -math.inf
@@ -165,18 +166,18 @@ class Dispatcher(actors.Actor, grace=0):
             await persistently(self._session.cluster_info.introduce, None)
 
     async def _find_worker(self, lease: str, grant: Grant) -> _Worker | None:
-        parked, failures_before = self._parked.get(grant), self._start_failures
+        parked, failures_before = self._parked.get(grant), self._start_failures.count
         try:
             worker = parked.pop() if parked else await self._start_worker(grant)
         except actors.ActorError as error:
             # Starts that fail together, as when their node dies, count once.
-            self._start_failures = max(self._start_failures, failures_before + 1)
+            self._start_failures.add(failures_before)
             is_final = error.__cause__ is not None or isinstance(error, EnvSetupFailed)
-            if is_final or self._start_failures >= _MAX_START_FAILURES:
-                self._start_failures = 0
+            if is_final or self._start_failures.count >= _MAX_START_FAILURES:
+                self._start_failures.reset()
                 self._queue.fail_waiters(partial(_copy_of, error))
             return None
-        self._start_failures = 0
+        self._start_failures.reset()
         worker.reused.set()
         route = self._session.route(worker.id, worker.label)
         route.move_to(worker.location)

@@ -10,8 +10,8 @@ import trio
 
 import actors
 from actors import Cause, NodeLost, Stopped
-from actors.wire import ActorRecord, CallChain, Location, wants_restart
-from runtime.base._failure_run import FailureRun
+from actors.wire import ActorRecord, CallChain, Location, restart_backoff, wants_restart
+from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, forward_changes, persistently
 from runtime.head.directory._services import HeadServices
 from runtime.head.storage._events import record_event
@@ -42,7 +42,7 @@ class ClusterActor(ActorRecord):
         self._head = head
         self._chain = chain
         self._halting: Cause | None = None
-        self._failures = FailureRun()
+        self._failures = FailureCount()
         self._is_stored = False
         self._running_since: float | None = None
 
@@ -119,7 +119,7 @@ class ClusterActor(ActorRecord):
         text = f"{self.label} (incarnation {self.incarnation}) died"
         # A node's loss has an event of its own, and a kill was asked for.
         level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
-        if is_final and self._failures.length > self.spec.max_restarts:
+        if is_final and self._failures.count > self.spec.max_restarts:
             level, text = "error", f"{text}, with no restarts left"
         subject = self.spec.replica.deployment if self.spec.replica else self.label
         record_event("actor", subject, f"{text}: {exit.cause}", level=level, detail=exit.details)
@@ -145,8 +145,9 @@ class ClusterActor(ActorRecord):
         if restart is None or isinstance(cause, NodeLost):
             return 0.0
         seconds_run = 0.0 if self._running_since is None else trio.current_time() - self._running_since
-        delay = self._failures.note(seconds_run, self._head.endpoint.actor_host.random)
-        return delay if self._failures.length <= self.spec.max_restarts else None
+        self._failures.add_death(seconds_run)
+        delay = restart_backoff(self._failures.earlier, self._head.endpoint.actor_host.random)
+        return delay if self._failures.count <= self.spec.max_restarts else None
 
     async def _live(self) -> Exit:
         is_adopted = self.grant is not None

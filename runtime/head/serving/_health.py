@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 import actors
+from runtime.base._failure_count import FailureCount
 from runtime.services._serving import Health, ReplicaService
 
 CHECK_INTERVAL_SECONDS = 0.5
@@ -42,16 +43,16 @@ class HealthWatch:
         scope.cancel()
 
     async def _keep_checking(self, replica: ReplicaService, on_pass: Callable[[], None]) -> actors.Crashed:
-        failures = 0
+        failures = FailureCount()
         while True:
             try:
                 self._note(await replica.check())
-                failures = 0
+                failures.reset()
                 on_pass()
             except actors.RemoteError as error:
                 self._seconds_unanswered = 0
-                failures += 1
-                if failures == _MAX_FAILED_CHECKS:
+                failures.add()
+                if failures.count == _MAX_FAILED_CHECKS:
                     message = f"check_health failed: {error}"
                     return actors.Crashed(error.type_name, message, error.remote_traceback)
             except (actors.ActorDied, actors.ActorUnreachable):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from actors.wire import restart_backoff
+from runtime.base._failure_count import FailureCount
 
 PROBATION_SECONDS = 2.0
 """A new version's replica takes an old one's traffic once it passes a health check at this age."""
@@ -54,15 +55,15 @@ class Rollout:
     def __init__(self, random: randomness.Random) -> None:
         self.replicas: dict[str, ReplicaState] = {}
         self._random = random
-        self._failures = 0
+        self._failures = FailureCount()
         self._start_after = -math.inf
 
     @property
     def is_failing(self) -> bool:
-        return self._failures > 0
+        return self._failures.count > 0
 
     def added(self, id: str, revision: str) -> None:
-        self.replicas[id] = ReplicaState(revision, failures_before=self._failures)
+        self.replicas[id] = ReplicaState(revision, failures_before=self._failures.count)
 
     def ready(self, id: str, node: str | None, now: float) -> None:
         replica = self.replicas[id]
@@ -73,7 +74,8 @@ class Rollout:
     def passed_check(self, id: str, now: float) -> None:
         replica = self.replicas[id]
         if not replica.past_probation and now >= replica.ready_at + PROBATION_SECONDS:
-            replica.past_probation, self._failures = True, 0
+            replica.past_probation = True
+            self._failures.reset()
 
     def withdraw(self, id: str) -> None:
         self.replicas[id].state, self.replicas[id].routed = "draining", False
@@ -83,20 +85,20 @@ class Rollout:
         if replica.state == "draining":
             return
         if now - replica.ready_at >= _SHORT_LIFE_SECONDS:
-            self._failures = 0
-        elif replica.failures_before >= self._failures:
-            # Those that were started together count once.
-            self._failures += 1
-        earlier = max(0, self._failures - 1)
+            self._failures.reset()
+        else:
+            self._failures.add(replica.failures_before)
+        earlier = self._failures.earlier
         if replica.state == "starting":
             self._start_after = now + restart_backoff(earlier, self._random, _LONGEST_START_BACKOFF_SECONDS)
         else:
-            # A request may have killed it, and that must not keep the others waiting for long.
+            # One bad request may have killed the replica, and other requests must not wait long for that.
             self._start_after = now + restart_backoff(earlier, self._random)
 
     def reset_backoff(self) -> None:
         """A different revision is not to blame for this one's failures."""
-        self._failures, self._start_after = 0, -math.inf
+        self._failures.reset()
+        self._start_after = -math.inf
 
     def plan(self, goal: Goal, now: float) -> list[Step]:
         """Update which replicas are routed to, and return what to do. Report each start to `added`."""

@@ -40,9 +40,13 @@ if TYPE_CHECKING:
 
 
 class Cluster:
-    """Has every method of `runtime.Cluster`, without `await` or `async`, and so do the refs that it gives.
+    """The synchronous form of `runtime.Cluster`: the same methods, without `await` or `async`.
 
-    It is open until its `with` block ends, `close` is called or the program exits.
+    The methods of its refs block too. It stays open until its `with` block ends, `close` is called or the
+    program exits. Any number of threads may share it.
+
+        with runtime.sync.connect() as cluster:
+            total = cluster.spawn(Counter).add(1)
     """
 
     def __init__(self, view: Any, opened: ExitStack) -> None:
@@ -50,7 +54,7 @@ class Cluster:
         self._opened = opened
 
     def close(self) -> None:
-        """End what leaving the block would."""
+        """Do what leaving the `with` block does: stop this client's actors, and a private cluster."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> "Cluster":
@@ -72,7 +76,7 @@ class Cluster:
         return f"<cluster at {self.address}>"
 
     if TYPE_CHECKING:
-        # No type says "this class, with plain methods", so refs are `Any`.
+        # No type can say "this class, but with blocking methods", so refs are typed as `Any`.
         address: str
         http_url: str
         grpc_address: str
@@ -140,10 +144,12 @@ def _synchronous(opener: Callable[P, AbstractAsyncContextManager[_cluster.Cluste
 
 
 connect = _synchronous(_connect.connect)
+"""Connect to a running cluster, and return a `Cluster` that is already open. See `runtime.connect`."""
 open_cluster = _synchronous(_private_cluster.open_cluster)
+"""Start a private cluster, and return a `Cluster` that is already open. See `runtime.open_cluster`."""
 
 
 def current_cluster() -> Cluster:
-    """Inside a plain task or a blocking method, the cluster. Closing it does nothing."""
+    """Return the cluster, from inside a plain task or a blocking method. Closing the result does nothing."""
     session = current_session()
     return Cluster(sync_view(session.endpoint.actor_host, _cluster.Cluster(session)), ExitStack())

@@ -44,36 +44,48 @@ Args = TypeVarTuple("Args")
 
 @public
 class Cluster:
-    """Get one from `connect`, `open_cluster` or `current_cluster`."""
+    """A connection to a cluster, through which a program starts actors, tasks and deployments.
+
+    Get one from `connect`, `open_cluster` or `current_cluster`. The methods that start work take the options
+    `resources`, `labels`, `placement` and `wait_for_node`, which say where it runs, and `env`. They raise
+    `Infeasible` if no node could ever hold it. To pass keywords to your own class or function, wrap it in
+    `functools.partial`.
+    """
 
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
 
     @property
     def address(self) -> str:
-        """The head's, as `connect` and `runtime start --address` take it."""
+        """The head's address, in the form that `connect` and `runtime start --address` take."""
         return self._session.head.url
 
     @property
     def http_url(self) -> str:
-        """The ingress of this node, or for a client, of the head's or else another living one."""
-        return _of_ingress(self._session.http_url)
+        """The base URL of an HTTP ingress. Raises `ActorNotFound` if the cluster has no node.
+
+        A worker gets the ingress of its own node. A client gets that of a living node, preferably the one
+        beside the head.
+        """
+        return _require_ingress(self._session.http_url)
 
     @property
     def grpc_address(self) -> str:
-        """The same ingress's HOST:PORT for gRPC. It listens there once a deployment has `grpc=True`."""
-        return _of_ingress(self._session.grpc_address)
+        """The HOST:PORT where the ingress of `http_url` serves gRPC, once a deployment has `grpc=True`."""
+        return _require_ingress(self._session.grpc_address)
 
     async def status(self) -> Status:
+        """Describe the cluster's nodes, resources, waiting work and deployments."""
         return await self._session.cluster_info.status()
 
     @asynccontextmanager
     async def request_capacity(
         self, resources: Mapping[str, float | str], *, count: int = 1, labels: Mapping[str, str] | None = None
     ) -> AsyncIterator[None]:
-        """During the block, keep enough nodes to hold `count` pieces of work of this shape at once.
+        """Ask the autoscaler to keep enough nodes for `count` pieces of this work, during the block.
 
-        It reserves nothing, and does not wait for the nodes. Raises `Infeasible` if none could hold one.
+        This reserves nothing, and does not wait for the nodes. Raises `Infeasible` if no node could hold one
+        piece.
         """
         session = self._session
         check_count("count", count, 1)
@@ -101,8 +113,15 @@ class Cluster:
     ) -> A:
         """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
 
-        It ends with this client's block, or with the actor that spawned it, unless it is `detached`.
-        `name` is unique in the cluster. `max_restarts` counts consecutive failures.
+        The actor ends with this client's block, or with the actor that spawned it, unless it is `detached`.
+        `restart` says after which deaths it is restarted, and `max_restarts` limits its consecutive failures.
+        Raises `SpawnFailed` if it cannot start.
+
+        `name` is unique in the cluster, and one that is in use raises `NameTaken`. With `get_existing`, which
+        needs `detached`, the actor that already has the name is returned instead.
+
+            counter = await cluster.spawn(Counter, 10, resources={"CPU": 1})
+            total = await counter.add(1)
         """
         session = self._session
         check_restart(restart)
@@ -124,7 +143,10 @@ class Cluster:
 
     @hiding_own_frames
     async def lookup(self, cls: type[A], name: str) -> A:
-        """A ref to the actor, or a handle to the deployment, with this name."""
+        """Return a ref to the actor, or a handle to the deployment, that has this name.
+
+        Raises `ActorNotFound` if there is none, and `TypeError` if it is known not to be a `cls`.
+        """
         split_factory(cls, ())
         with unwrap_actor_errors():
             listing = await self._session.directory.lookup(name)
@@ -151,7 +173,14 @@ class Cluster:
     async def run(
         self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
     ) -> Any:
-        """Call a plain or async function in a worker, which reserves one CPU by default."""
+        """Call a plain or async function in a worker, and return its result.
+
+        The task reserves one CPU by default. Its exception is raised here as a `RemoteError`. `retries` is
+        how often to run it again if its worker dies. After running for `timeout` seconds it raises
+        `TimeoutError`.
+
+            length = await cluster.run(math.hypot, 3, 4)
+        """
         return await remote_function(self._session, function, options)(*args)
 
     @overload
@@ -201,10 +230,14 @@ class Cluster:
         max_in_flight: int = 256,
         **options: Unpack[TaskOptions],
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
-        """Apply a function, or a handle's method, to each item. Leaving the block cancels the rest.
+        """Apply a function, or a method of a ref or handle, to each item, with the options of `run`.
 
-        At most `max_in_flight` items are taken ahead of the results that have been read. With
-        `return_errors`, an item's exception takes the place of its result instead of being raised.
+        Results come in the order of the items, or as they finish if `ordered` is false. At most
+        `max_in_flight` items are taken ahead of the results that have been read. With `return_errors`, an
+        item's exception takes the place of its result. Leaving the block cancels the remaining work.
+
+            async with cluster.map(math.sqrt, range(100)) as roots:
+                async for root in roots: ...
         """
         check_count("max_in_flight", max_in_flight, 1)
         apply = remote_function(self._session, function, options)
@@ -227,11 +260,15 @@ class Cluster:
     ) -> A:
         """Keep replicas of `cls(*args)` running until `undeploy`, and return a handle once they are ready.
 
-        `name` defaults to the class's. Deploying under an existing name rolls to the new version,
-        with at most `max_unavailable` replicas missing, and rolls back if it fails.
+        `replicas` is a number or an `Autoscale`, and `name` defaults to the class's name. Deploying under an
+        existing name rolls out the new version, with at most `max_unavailable` replicas missing. If that
+        fails, it is rolled back and `SpawnFailed` is raised. `version` is a label for the status.
 
-        `route` serves its endpoints or its ASGI app over HTTP, and `grpc` its gRPC methods. Requests to
-        either must carry `bearer_token`, if there is one, and are cancelled after `request_timeout` seconds.
+        `route` serves the class's endpoints or ASGI app over HTTP, and `grpc` serves its gRPC methods. Such
+        requests must carry `bearer_token`, if given, and are cancelled after `request_timeout` seconds.
+
+            model = await cluster.deploy(Model, replicas=2, route="/model")
+            label = await model.predict("some text")
         """
         parts = split_factory(cls, args)
         name = parts[0].__name__ if name is None else name
@@ -241,10 +278,10 @@ class Cluster:
 
     @hiding_own_frames
     async def undeploy(self, name: str) -> None:
-        """Drain a deployment's replicas, and wait until they are gone."""
+        """Drain a deployment's replicas and remove it. Raises `ActorNotFound` if it does not exist."""
         controller = self._session.controller
         with unwrap_actor_errors():
-            # A request that is repeated to the next head finds nothing left, which is then no error.
+            # If the head restarts, the retried request may find the deployment gone. That is not an error.
             existed = await controller.watch(name, None) is not None
             await controller.undeploy(name, existed)
 
@@ -252,7 +289,10 @@ class Cluster:
     async def open_pool(
         self, cls: Callable[[*Args], A], /, *args: *Args, **options: Unpack[ReplicaOptions]
     ) -> AsyncIterator[A]:
-        """A deployment that ends with its block."""
+        """Run replicas of `cls(*args)` for the length of a block, and yield a handle to them. See `deploy`.
+
+        The replicas are drained if the block ends normally, and are killed otherwise.
+        """
         session = self._session
         parts = split_factory(cls, args)
         name = f"{parts[0].__name__}-pool-{session.endpoint.actor_host.new_id()[:8]}"
@@ -276,7 +316,7 @@ class Cluster:
 
     def _ref_to(self, cls: type[A], listing: Listing) -> A:
         actual = find_class(listing.class_name)
-        # One class can be loaded twice, as a script and as a module, so its name has a say too.
+        # A class can be loaded twice, as a script and as a module, so an equal name also counts as a match.
         if actual is not None and not issubclass(actual, cls) and actual.__name__ != cls.__name__:
             raise TypeError(f"{listing.label} is a {listing.class_name}, not a {cls.__name__}")
         if listing.id is None:
@@ -287,7 +327,7 @@ class Cluster:
         return make_ref(cls, route)
 
 
-def _of_ingress(address: str | None) -> str:
+def _require_ingress(address: str | None) -> str:
     if address is None:
         raise actors.ActorNotFound("the cluster has no node, and so no ingress; `runtime start` adds one")
     return address
@@ -295,6 +335,9 @@ def _of_ingress(address: str | None) -> str:
 
 @public
 def current_cluster() -> Cluster:
-    """Inside a worker, the cluster. What is spawned through it ends with that worker's actor."""
+    """Return the cluster, from inside a worker or a `connect` block. Raises `RuntimeError` elsewhere.
+
+    Actors that a worker spawns through it end with that worker's actor, unless they are detached.
+    """
     session = current_session()
     return for_any_loop(session.endpoint.actor_host, Cluster(session))

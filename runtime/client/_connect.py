@@ -47,10 +47,15 @@ from runtime.services._cluster_info import ClusterInfoService
 async def connect(
     address: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
 ) -> AsyncIterator[Cluster]:
-    """The running cluster at `address`, at RUNTIME_ADDRESS, or else the one started from RUNTIME_HOME.
+    """Connect to a running cluster for the length of an `async with` block.
 
-    The token is `token`, RUNTIME_TOKEN, or else the one in RUNTIME_HOME, and likewise `tls`, with
-    RUNTIME_TLS_CA. Actors spawned in the block end with it, unless they are detached.
+    `address` defaults to RUNTIME_ADDRESS, and then to the cluster that was started from RUNTIME_HOME. `token`
+    and `tls` default to RUNTIME_TOKEN and RUNTIME_TLS_CA, and then to those in RUNTIME_HOME. Raises
+    `NoCluster` if no head answers, and `actors.Unauthorized` if the token is wrong or missing. Actors that
+    are spawned in the block end with it, unless they are detached.
+
+        async with runtime.connect() as cluster:
+            counter = await cluster.spawn(Counter)
     """
     check_not_loading_script()
     head = Address(_find_address(address))
@@ -66,7 +71,7 @@ async def connect(
             if _has_local_nodes(head.url):
                 raise HeadDown(head.url, False, error.reason) from None
             raise
-        # In a worker or a job, the node has said so already.
+        # In a worker or a job, the node has already given this warning.
         is_outside = worker_session() is None and ATTEMPT_VARIABLE not in os.environ
         if is_outside and (warning := exposure_warning(host, secure=loaded is not None)):
             logging.getLogger("runtime").warning("this client is %s", warning)
@@ -77,10 +82,10 @@ async def connect(
 async def open_client(
     head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
 ) -> AsyncIterator[Cluster]:
-    raise_descriptor_limit()  # It will have a connection to each worker that it calls.
+    raise_descriptor_limit()  # A client has a connection to each worker that it calls.
     attempt = os.environ.get(ATTEMPT_VARIABLE)
     id = f"{attempt}-{current_actor_host().new_id()}" if attempt else None
-    # With no token there is still the question of whether anything is there.
+    # Dial even without a token, so that "no cluster" can be told apart from "no token".
     async with open_endpoint(
         token or "none", host=host, network=network, id=id, witness=head, tls=tls
     ) as endpoint:
@@ -93,7 +98,7 @@ async def open_client(
         introduction = await ClusterInfoService.at(endpoint, head).introduce(endpoint.address)
         settings = introduction.settings
         endpoint.limits = limits_of(settings)
-        # A script's spans go to its own provider, so one that has no use for OpenTelemetry never loads it.
+        # Spans go to the script's own provider. A script without OpenTelemetry has none, so skip the import.
         if settings.tracing and "opentelemetry.trace" in sys.modules:
             from runtime.client.observe._spans import record_spans
 
@@ -130,13 +135,13 @@ def _find_address(address: str | None) -> str:
 
 
 def _has_local_nodes(head_url: str) -> bool:
-    """Those of a home that has never had a head have joined one elsewhere."""
+    """Whether nodes of this head run here. If this home never had a head, its nodes may belong to any."""
     home = Home.default()
     return any(each.role == "node" for each in home.running()) and home.head_url() in (head_url, None)
 
 
 async def _follow_ingress(session: ClusterSession, node: str | None) -> None:
-    # The head may come back with another token, which is for the program's own calls to report.
+    # If the head restarts with another token, leave it to the program's own calls to report that.
     with suppress(actors.ActorError):
         while True:
             latest = await persistently(session.cluster_info.reintroduce, node)
@@ -156,7 +161,7 @@ async def _owning_actors(session: ClusterSession) -> AsyncIterator[None]:
         try:
             yield
         except Exception:
-            # The error would be lost if the wait were cancelled.
+            # Shielded, because a cancellation here would replace the error.
             with trio.move_on_after(session.settings.head_timeout, shield=True):
                 await _stop_owned(session)
             raise
@@ -167,7 +172,7 @@ async def _owning_actors(session: ClusterSession) -> AsyncIterator[None]:
 
 
 async def _stop_owned(session: ClusterSession) -> None:
-    """If the head is away, our lease will do this when it is back."""
+    """Stop this client's actors. If the head is down, it does that later, when the client lease expires."""
     await session.endpoint.flush()
     if session.owns_actors:
         with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):

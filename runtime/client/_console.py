@@ -1,4 +1,4 @@
-"""Where a client shows what its actors print."""
+"""The actor that shows, on a client's terminal, what the client's actors print."""
 
 import sys
 

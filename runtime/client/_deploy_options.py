@@ -18,29 +18,31 @@ _DEFAULT_DRAIN_SECONDS = 30.0
 
 class ReplicaOptions(WorkOptions, total=False):
     replicas: int | Autoscale
-    """How many (1)."""
+    """How many replicas to run. The default is 1."""
     concurrency: int | None
-    """Overrides the class's."""
+    """How many calls each replica runs at once. The default is the class's `concurrency`."""
     max_ongoing: int | None
-    """The most requests that one replica accepts (twice what its turns and batches hold, at least 8, and up
-    to 128 while it answers that many in 25 ms)."""
+    """The most requests that one replica holds, running or waiting.
+
+    The default is 2 x concurrency x largest batch, at least 8, and stretches to 128 for a fast replica.
+    """
     max_queued: int
-    """The most that may wait in one calling process before the next gets `Overloaded` (1024)."""
+    """How many requests may wait in one calling process before more get `Overloaded`. The default is 1024."""
     start_timeout: float | None
-    """Seconds to wait for a replica to be ready (the cluster's setting)."""
+    """Seconds to wait for a replica to be ready. The default is the cluster's setting of this name."""
     drain_timeout: float
-    """Seconds for a replica that is being removed to finish its requests (30)."""
+    """Seconds for a replica that is being removed to finish its requests. The default is 30."""
 
 
 def check_options(options: ReplicaOptions) -> Needs:
     needs = check_needs(options, ReplicaOptions)
     if not isinstance(replicas := options.get("replicas", 1), Autoscale):
         check_count("replicas", replicas, 1, MAX_REPLICAS)
-    check_count("concurrency", _given(options.get("concurrency"), 1), 1)
-    check_count("max_ongoing", _given(options.get("max_ongoing"), 1), 1)
+    check_count("concurrency", _or_default(options.get("concurrency"), 1), 1)
+    check_count("max_ongoing", _or_default(options.get("max_ongoing"), 1), 1)
     check_count("max_queued", options.get("max_queued", _DEFAULT_MAX_QUEUED), 0)
     check_amount("drain_timeout", options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS))
-    check_amount("start_timeout", _given(options.get("start_timeout"), 1))
+    check_amount("start_timeout", _or_default(options.get("start_timeout"), 1))
     return needs
 
 
@@ -58,14 +60,14 @@ async def make_spec(
     if version is not None:
         check_name(version)
     interface = interface_of(parts[0])
-    concurrency = _given(options.get("concurrency"), interface.options.concurrency)
-    # Twice, so that the next batch gathers while this one runs.
-    max_ongoing = _given(options.get("max_ongoing"), max(8, 2 * concurrency * interface.largest_batch))
+    concurrency = _or_default(options.get("concurrency"), interface.options.concurrency)
+    # The factor of two lets the next batch gather while this one runs.
+    max_ongoing = _or_default(options.get("max_ongoing"), max(8, 2 * concurrency * interface.largest_batch))
     check_count("max_unavailable", max_unavailable, 0)
     program = replace(
         await session.ship(*parts, options.get("env")),
         grace=float(options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS)),
-        start_timeout=float(_given(options.get("start_timeout"), session.settings.start_timeout)),
+        start_timeout=float(_or_default(options.get("start_timeout"), session.settings.start_timeout)),
     )
     return DeploymentSpec(
         name=name,
@@ -84,5 +86,5 @@ async def make_spec(
     )
 
 
-def _given(value: Any, default: Any) -> Any:
+def _or_default(value: Any, default: Any) -> Any:
     return default if value is None else value

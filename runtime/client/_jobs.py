@@ -19,7 +19,7 @@ _ID_LENGTH = 12
 async def submit(
     session: ClusterSession, command: Sequence[str], *, needs: Needs, env: Env | None = None, retries: int = 0
 ) -> str:
-    """The job's id, once the head has stored it."""
+    """Submit a job, and return its id once the head has stored it."""
     with unwrap_actor_errors():
         if (reason := await session.autoscaler.check_feasible(needs.shape)) is not None:
             raise Infeasible(f"the job cannot start: {reason}")
@@ -41,7 +41,7 @@ async def read_output(
     follow: bool,
     on_absence: Callable[[], object] = lambda: None,
 ) -> None:
-    """With `follow`, go on until the job has ended, through any absence of the head."""
+    """Pass a job's output to `show`. With `follow`, go on until the job ends, even if the head restarts."""
     offset = 0
     with unwrap_actor_errors():
         id = (await session.jobs.status(id)).id

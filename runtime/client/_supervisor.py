@@ -24,7 +24,10 @@ Args = TypeVarTuple("Args")
 
 @public
 class ClusterSupervisor(BaseSupervisor):
-    """Get one from `Cluster.open_supervisor`. The policy runs here, and the head carries it out."""
+    """A supervisor whose children each run in a worker, on any node. Get one from `Cluster.open_supervisor`.
+
+    It decides on restarts in your process, so it restarts children only while your event loop runs.
+    """
 
     def __init__(self, session: ClusterSession, strategy: Strategy, max_restarts: int, within: float) -> None:
         super().__init__(strategy, max_restarts, within)
@@ -40,7 +43,12 @@ class ClusterSupervisor(BaseSupervisor):
         restart: Restart = "permanent",
         **options: Unpack[WorkOptions],
     ) -> A:
-        """Start `cls(*args)` in a process of its own. Its name is local to this supervisor."""
+        """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
+
+        `name` is unique only within this supervisor. `restart` says after which deaths the child is
+        restarted. The other options are `env` and the placement options. Raises `SpawnFailed` if the child
+        cannot start.
+        """
         session = self._session
         if name is not None:
             check_name(name)
@@ -101,7 +109,7 @@ class _RemoteChild:
             await self._session.finish_even_if_cancelled(self._directory.retire, self._spec.id)
 
     async def _start(self) -> Location | Cause | None:
-        """None if it started and has already died."""
+        """Start an incarnation. Return its location, why it failed, or None if it started and then died."""
         if not self._created:
             listing = await self._session.create(self._spec)
             self._created = True
@@ -117,6 +125,6 @@ class _RemoteChild:
         await self._route.flush()
         with trio.move_on_after(self._session.settings.head_timeout):
             await persistently(self._directory.halt, self._spec.id, self._incarnation, self._stop_is_final)
-        # Its death is reported well before this, unless the head is away.
+        # `watch` reports the death long before this sleep ends, unless the head is down.
         await trio.sleep(self._spec.program.grace + self._session.settings.head_timeout)
         return actors.Stopped("supervisor")

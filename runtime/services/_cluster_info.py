@@ -16,7 +16,7 @@ class Introduction:
     http_url: str | None = None
     grpc_address: str | None = None
     node: str | None = None
-    """Whose ingress that is."""
+    """The id of the node whose ingress is at those two addresses."""
 
 
 class ClusterInfoService(SystemService):
@@ -27,7 +27,7 @@ class ClusterInfoService(SystemService):
     @actors.idempotent
     @abstractmethod
     async def introduce(self, client: Address | None) -> Introduction:
-        """Return the settings and an ingress to use. A client that gives its address gets a lease."""
+        """Return the settings and an ingress to use. A caller that gives its address gets a client lease."""
 
     @actors.idempotent
     @abstractmethod
@@ -37,9 +37,9 @@ class ClusterInfoService(SystemService):
     @actors.idempotent
     @abstractmethod
     async def status(self) -> Status:
-        """Return what `Cluster.status` does."""
+        """Describe the cluster, for `Cluster.status`."""
 
     @actors.idempotent
     @abstractmethod
     async def clients(self) -> list[Address]:
-        """Return the address of every client that holds a lease."""
+        """Return the address of every client that holds a client lease."""

@@ -12,7 +12,7 @@ from runtime.services._base import SystemService
 
 @dataclass(frozen=True)
 class Listing:
-    """What a name stands for. A deployment has no id."""
+    """The actor or deployment that a name refers to. For a deployment, `id` is None."""
 
     id: str | None
     label: str

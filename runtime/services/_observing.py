@@ -45,10 +45,10 @@ class Chunk:
     id: str
     modified: float
     offset: int
-    """Later than was asked for if what lay between has been rotated away."""
+    """Where `data` starts. It is past the requested offset if the data between was rotated away."""
     data: bytes
     end: int
-    """Of the log, at the time."""
+    """The offset of the log's end when it was read."""
 
 
 class LogKeeperService(SystemService):

@@ -12,20 +12,20 @@ from runtime.services._base import SystemService
 
 @dataclass(frozen=True)
 class PlacementRequest:
-    """Who is asking."""
+    """Describes work that needs resources on a node."""
 
     label: str
     needs: Needs
     group: str | None = None
     console: Address | None = None
-    """The client to tell about its progress."""
+    """The client to tell about the request's progress."""
     runs_tasks: bool = False
-    """Whether it is a worker that will go by itself once there are none."""
+    """Whether the work is a worker for tasks, which gives its resources back once it has none to run."""
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """The autoscaler's word that the work can never run."""
+    """The autoscaler's verdict that the work can never run."""
 
     reason: str
 
@@ -49,11 +49,11 @@ class SchedulerService(SystemService):
     @actors.idempotent
     @abstractmethod
     async def set_backlog(self, key: str, backlog: int) -> None:
-        """Say how many tasks wait behind a request for a lease, so that the autoscaler counts them."""
+        """Say how many tasks wait behind a request for a task lease, so that the autoscaler counts them."""
 
     @abstractmethod
     async def lend(self, key: str) -> None:
-        """Let other work use a lease's CPU until this call is cancelled."""
+        """Let other work use the CPU of a task lease until this call is cancelled."""
 
 
 class AutoscalerService(SystemService):

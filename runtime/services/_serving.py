@@ -15,7 +15,7 @@ from runtime.services._base import SystemService
 class Health:
     ongoing: int
     arrivals: int
-    """How many requests have ever reached it."""
+    """How many requests have ever reached the replica."""
     cpu_seconds: float
 
 

@@ -8,12 +8,12 @@ from runtime.model._specs import own_program
 from runtime.services._base import SystemService
 
 TASK_RUNNER = own_program("runtime.worker.tasks._runner:TaskRunner", grace=2.0)
-"""Its grace is longer than a cancelled task is given to finish."""
+"""The program of a worker for tasks. Its grace is longer than a cancelled task is given to finish."""
 
 
 @dataclass(frozen=True)
 class Unsendable:
-    """Our error and not the task's, so it must not arrive as a `RemoteError`."""
+    """A codec error in a task's arguments or result. If it were raised, it would look like the task's own."""
 
     problem: str
     path: str
@@ -25,7 +25,7 @@ class TaskRunnerService(SystemService):
     @actors.idempotent
     @abstractmethod
     async def assign(self, lease: str) -> None:
-        """Tell the worker whose CPU to lend back while a task waits for other work."""
+        """Tell the worker its task lease, whose CPU it lends back while a task waits for other work."""
 
     @abstractmethod
     async def run(

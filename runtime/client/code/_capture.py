@@ -1,4 +1,4 @@
-"""From a class or function in this process to what a worker needs in order to import it."""
+"""Gathering what a worker needs in order to import one of this process's classes or functions."""
 
 import functools
 import sys
@@ -27,7 +27,7 @@ def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tup
     if by_value := [each for each in (target, *also) if _is_interactive(each)]:
         from runtime.client.code._interactive import dump_definitions
 
-        # Afresh each time, since a cell that has been run again may have changed a global.
+        # This is not cached, because running a notebook cell again may have changed a global.
         definitions, packages = dump_definitions(by_value)
         files = collect({}, packages) | (bundle.files if bundle else {})
         bundle = bundle_of(files | {DEFINITIONS_FILE: definitions})
@@ -61,7 +61,7 @@ def _capture(target: Any, also: frozenset[str]) -> tuple[CodePath, Bundle | None
                 packages.add(script.partition("/")[0])
         elif is_own(name, file):
             packages.add(name.partition(".")[0])
-            # Its package may not lead to it, if it was loaded straight from a file.
+            # Add the file itself, because its package may not lead to a module that was loaded by path.
             if file.suffix == ".py":
                 ending = "/__init__.py" if hasattr(module, "__path__") else ".py"
                 seeds[name.replace(".", "/") + ending] = file
@@ -122,8 +122,8 @@ def _package_of(module: ModuleType) -> str:
 
 
 def _script_name(module: ModuleType, file: Path) -> str:
-    """Its folder in the bundle tells the worker which package its relative imports start from."""
+    """Choose the script's path in the bundle. Its folder names the package for relative imports."""
     if package := _package_of(module):
         return f"{package.replace('.', '/')}/{file.name}"
-    # Under another name the script could be imported in place of a module, or not be scanned as source.
+    # Keep the script's own name, unless that would hide a module or the file would not count as source.
     return file.name if file.suffix == ".py" and not is_provided(file.stem) else "__main__.py"

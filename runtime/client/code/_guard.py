@@ -37,7 +37,7 @@ def check_not_loading_script() -> None:
 
 @contextlib.contextmanager
 def importing_user_code(name: str) -> Iterator[None]:
-    """A missing guard comes out as one `SpawnFailed`, however the module wraps or handles the error."""
+    """Raise one `SpawnFailed` if the import starts a program, even if the module catches or wraps errors."""
     current = _Import(name)
     _in_progress.append(current)
     try:

@@ -37,14 +37,14 @@ class Imports:
             self._path, sys.path[:] = list(sys.path), outer_path
 
     def locate(self, name: str) -> Path | None:
-        """The source of a file in a bundle."""
+        """Return the local file that a bundle has under `name`, if it can be found."""
         scripts = (Path(vars(each).get("__file__") or "") for each in self._modules.values())
         places = [*(self.folder / entry / name for entry in self._path), *scripts]
         return next((each for each in places if each.as_posix().endswith(f"/{name}") and each.exists()), None)
 
 
 def _can_be_imported_again(name: str, module: ModuleType) -> bool:
-    """Installed libraries and compiled modules often cannot."""
+    """Whether this is the user's own Python code. Libraries and compiled modules often cannot load twice."""
     attributes = getattr(module, "__dict__", {})
     if file := attributes.get("__file__"):
         return str(file).endswith(".py") and is_own(name, Path(file))

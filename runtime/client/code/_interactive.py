@@ -1,7 +1,7 @@
-"""Classes and functions that have no file: those of a notebook, the REPL or `python -c`.
+"""Shipping classes and functions that have no file: those of a notebook, the REPL or `python -c`.
 
-They travel by value, with the globals that they use, as a file in their bundle. That is the only
-thing that is ever unpickled, and it is code, which only an authenticated spawn or task can carry.
+They are pickled, with the globals that they use, into a file in their bundle. Nothing else is ever unpickled.
+The file is code, so only an authenticated spawn or task can carry it.
 """
 
 import dis
@@ -23,7 +23,7 @@ _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes what goes by value, and which modules the rest comes from."""
+    """Records which definitions are pickled by value, and which modules they refer to."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -63,7 +63,7 @@ def _import_unless_moved(name: str) -> ModuleType | None:
 
 
 def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
-    """The file for `load_definitions`, and the top-level names of the modules that it needs."""
+    """Return the file for `load_definitions`, and the top-level names of the modules that it needs."""
     namespace = vars(sys.modules["__main__"])
     names = {each.__qualname__: each for each in roots}
     label = next(iter(names))
@@ -77,7 +77,7 @@ def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
                 f"{label} has no file, so it travels with the globals that it uses, and one of those "
                 f"cannot: {error}. Pass that value as an argument, or make it where it is used."
             ) from error
-        # Annotations in quotes name globals too, which no code refers to.
+        # Quoted annotations also name globals, which cloudpickle misses because no code refers to them.
         quoted = {word for each in pickler.definitions for word in _quoted_names(each)}
         missing = {name: namespace[name] for name in sorted(quoted - names.keys()) if name in namespace}
         if not missing and len(pickler.definitions) == len(definitions):
@@ -87,7 +87,7 @@ def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
 
 
 def load_definitions(data: bytes) -> None:
-    """Put them in `__main__`, where messages look for their classes."""
+    """Unpickle the definitions into a new `__main__`, where the codec looks for the classes of messages."""
     python, _, pickled = data.partition(b"\n")
     if python != _PYTHON:
         raise actors.SpawnFailed(

@@ -42,7 +42,7 @@ def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any
     module_name, qualname = current_path(f"{path.module}:{path.qualname}").split(":")
     module = _import(module_name)
     try:
-        # A definition that came by value is there under its whole name, whatever that is.
+        # A pickled definition is stored under its whole qualified name, even if that has dots.
         return vars(module).get(qualname) or functools.reduce(getattr, qualname.split("."), module)
     except AttributeError as error:
         raise actors.SpawnFailed(
@@ -53,7 +53,7 @@ def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any
 
 
 def _best_copy(script: str, folder: Path, ahead: Sequence[Path]) -> Path:
-    """In a working directory, a script has its data files beside it."""
+    """Prefer an identical copy of the script in `ahead`, because that copy has its data files beside it."""
     source = (folder / script).read_bytes()
     copies = (each / script for each in ahead)
     return next((copy for copy in copies if copy.is_file() and copy.read_bytes() == source), folder / script)
@@ -65,12 +65,12 @@ def put_first_on_path(folder: Path) -> None:
 
 
 def run_script(file: Path, package: str) -> ModuleType:
-    """Make `file` this process's `__main__` without opening its guard. Does nothing a second time."""
+    """Run `file` once as this process's `__main__`, but skip its `if __name__ == "__main__":` block."""
     if getattr(sys.modules["__main__"], "__file__", None) == str(file):
         return sys.modules["__main__"]
     script = ModuleType(SCRIPT_MODULE_NAME)
     script.__file__ = str(file)
-    if package:  # as `python -m` would have it
+    if package:  # Set the module up as `python -m` would.
         importlib.import_module(package)
         script.__package__ = package
         script.__spec__ = importlib.util.spec_from_file_location(f"{package}.{file.stem}", file)

@@ -23,8 +23,8 @@ _ON_EVERY_WORKER = frozenset({"actors", "runtime"})
 _STDLIB = Path(sysconfig.get_path("stdlib")).resolve()
 _CODE_SUFFIXES = (".py", *importlib.machinery.EXTENSION_SUFFIXES)
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-# Every absolute import, and some text that only looks like one.
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+# Matches every absolute import, and also some text that only looks like one.
 _IMPORT = re.compile(
     rb"(?:^|[\r;:\xbf])[ \t\f]*(?=from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]|\\\s*)+))", re.MULTILINE
 )
@@ -49,7 +49,7 @@ def is_provided(top_name: str) -> bool:
 
 
 def locate(top_name: str) -> list[Path]:
-    """A top-level module's file, or a package's folders, found without importing anything."""
+    """Return a top-level module's file, or a package's folders, without importing anything."""
     if module := sys.modules.get(top_name):
         attributes = getattr(module, "__dict__", {})
         folders, file = attributes.get("__path__"), attributes.get("__file__")
@@ -91,7 +91,7 @@ def _files_of(top_name: str) -> dict[str, Path]:
             continue
         if location.is_dir():
             portion = dict(_walk(location, top_name, frozenset()))
-            # Any folder passes for a namespace package, even one of results that is named after a library.
+            # Any folder can pass for a namespace package, so ship only those that contain code.
             if any(name.endswith(_CODE_SUFFIXES) for name in portion):
                 files = portion | files
         else:
@@ -104,10 +104,10 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[tup
     real = folder.resolve()
     if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):
         return
-    if any((folder / mark).exists() for mark in _ENVIRONMENT_MARKS):
+    if any((folder / marker).exists() for marker in _ENVIRONMENT_MARKERS):
         return
     for path in folder.iterdir():
-        # A name that is not printable includes one that is not text, which could not be sent.
+        # Unprintable names include those that are not valid UTF-8, which could not be sent.
         if path.name.startswith(".") or path.name in _SKIPPED_FOLDERS or not path.name.isprintable():
             continue
         name = f"{prefix}/{path.name}"
@@ -136,7 +136,7 @@ def _check_size(paths: dict[str, Path]) -> None:
 
 
 def _imported_by(files: dict[str, Path], known: set[str]) -> set[str]:
-    """At least the project's own packages that `files` import, other than those that are `known`."""
+    """Return the project's packages that `files` import, beyond `known`. It may add other imported names."""
 
     @functools.cache
     def is_ours(name: str) -> bool:
@@ -144,7 +144,7 @@ def _imported_by(files: dict[str, Path], known: set[str]) -> set[str]:
 
     found: set[str] = set()
     for source in (path.read_bytes() for name, path in files.items() if name.endswith(".py")):
-        # Parsing takes a second for each megabyte, so it is only to confirm what a search has found.
+        # Parsing takes a second for each megabyte, so parse only the files in which a search finds a match.
         words = {word for match in _IMPORT.finditer(source) for word in _NAME.findall(match[1] or match[2])}
         names = {word.decode("latin-1") for word in words} - known - found
         if any(not name.isascii() or is_ours(name) for name in names):
@@ -159,7 +159,7 @@ def _imported_names(source: bytes) -> frozenset[str]:
         with warnings.catch_warnings(action="ignore"):
             pending: list[ast.AST] = [ast.parse(source)]
     except (SyntaxError, ValueError, RecursionError):
-        return frozenset()  # if the worker ever imports this file, it will say what is wrong
+        return frozenset()  # The worker reports the error if it ever imports this file.
     names = []
     while pending:
         match node := pending.pop():

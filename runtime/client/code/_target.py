@@ -21,7 +21,7 @@ class TargetError(actors.ActorError):
 
 
 def import_target(text: str) -> Any:
-    """The object named by "app.py:Class", "dir/app.py:Class" or "module:Class", fit for `capture`."""
+    """Import the object named by "app.py:Class", "dir/app.py:Class" or "module:Class"."""
     source, colon, qualname = text.rpartition(":")
     if not (source and qualname):
         example = (source if colon else text) or "app.py"
@@ -88,7 +88,7 @@ def _describe_failure(source: str, error: BaseException) -> str:
         problem = f'it called sys.exit({error.code!r}); put that code under `if __name__ == "__main__":`'
     else:
         problem = f"{type(error).__name__}: {error}"
-    # The last line of the user's own says more than the depths of a library.
+    # The last line of the user's own code is more helpful than a line deep in a library.
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         file = frame.f_code.co_filename
         if is_own(frame.f_globals.get("__name__", ""), Path(file)):

@@ -22,14 +22,14 @@ MAX_PACKED_BYTES = 128 * MIB
 
 _ALWAYS_SKIPPED = frozenset({".git", "__pycache__", EXECUTABLES_FILE})
 _SKIPPED_IF_HOLDING = ("pyvenv.cfg", "conda-meta", "head.sqlite")
-"""Virtual and conda environments, and a RUNTIME_HOME, which has the token."""
+"""A folder with one of these is a virtual or conda environment, or a RUNTIME_HOME, which has the token."""
 
 _Rules = tuple[tuple[Path, "GitIgnoreSpec"], ...]
 """Each .gitignore that applies, with its folder, the innermost first."""
 
 
 def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
-    """`spec` with whichever of its packages and files `env` overrides, and the bundles for those."""
+    """Return `spec` with the packages and files that `env` overrides, and the bundles that hold them."""
     bundles = []
 
     def add(option: str, paths: dict[str, Path]) -> str:
@@ -63,7 +63,7 @@ def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
 
 
 def source_files(env: Env) -> Iterator[Path]:
-    """Its Python files and requirements files. Others may be written as the work runs, as a log is."""
+    """Yield the Python and requirements files of `env`. Other files, such as logs, may change at any time."""
     for given in filter(None, (env.working_dir, *(env.py_modules or ()))):
         path = _find("the environment", given)
         files = [file for _, file in _files_in(path, "")] if path.is_dir() else [path]
@@ -103,7 +103,7 @@ def _files_in(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
 
 
 def _rules_above(folder: Path) -> _Rules:
-    """Those of the repository that holds `folder`, unless they ignore all of what the user has named."""
+    """Return the enclosing repository's ignore rules, or none if they would ignore `folder` itself."""
     if (folder / ".git").exists():
         return ()
     rules: _Rules = ()
@@ -122,7 +122,7 @@ def _rules_of(folder: Path) -> _Rules:
 
     patterns = []
     for line in decode_text(file.read_bytes(), errors="replace").splitlines():
-        with suppress(ValueError):  # Git passes over a faulty line
+        with suppress(ValueError):  # Git also skips a faulty line.
             GitIgnoreSpec.from_lines([line])
             patterns.append(line)
     return ((folder, GitIgnoreSpec.from_lines(patterns)),)
@@ -144,7 +144,7 @@ def _walk(folder: Path, prefix: str, rules: _Rules, ancestors: frozenset[Path]) 
             continue
         if is_folder:
             leads_back = any(each.is_relative_to(path.resolve()) for each in ancestors)
-            if not leads_back and not any((path / mark).exists() for mark in _SKIPPED_IF_HOLDING):
+            if not leads_back and not any((path / marker).exists() for marker in _SKIPPED_IF_HOLDING):
                 yield from _walk(path, f"{prefix}{path.name}/", rules, ancestors)
         elif os.path.isfile(path):
             yield prefix + path.name, path

@@ -79,7 +79,7 @@ class Requirements:
             lines.append(line)
 
     def _fill_in(self, reference: re.Match[str]) -> str:
-        """A name that is unknown here is left for the node."""
+        """Expand one `${NAME}`. A variable that is not set here is left for the node to expand."""
         if reference[1] not in self._variables:
             return reference[0]
         self.secrets.add(value := self._variables[reference[1]])
@@ -89,7 +89,7 @@ class Requirements:
         key = file.resolve(), lines is self.constraints
         if key not in self._read:
             self._read.add(key)
-            # Text that is not UTF-8 can only be in a comment.
+            # Bytes that are not UTF-8 can only be in a comment, so replacing them is harmless.
             self._add_text(decode_text(file.read_bytes(), errors="replace"), lines, file)
 
     def _requirement(self, line: str, file: Path | None, where: str) -> str:
@@ -101,7 +101,7 @@ class Requirements:
             return line
         if place.startswith((".", "~", "file:")) or "/" in place or place.endswith(_ARCHIVES):
             path = self._find(place, file, where)
-            # The installer reads a wheel's own name, but a folder's may be anything.
+            # The installer parses a wheel's file name, so keep it. A folder's name may be unsafe in a line.
             name = f"{len(self.local)}/{path.name if path.is_file() else 'project'}"
             self.local[name] = path
             return f"./{name}{extras} {rest}".strip()

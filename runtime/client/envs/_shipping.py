@@ -1,4 +1,4 @@
-"""The caller's side: from an `Env`, and what it inherits, to an `EnvSpec` and the files that it names."""
+"""Merging an `Env` with the inherited environment into an `EnvSpec`, and uploading its files."""
 
 import weakref
 from collections.abc import Iterable
@@ -12,26 +12,26 @@ from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec
 from runtime.services._store import StoreService
 
-_FOR_INSTALLER = ("PIP_", "UV_")
+_INSTALLER_PREFIXES = ("PIP_", "UV_")
 
 
 class Packed(NamedTuple):
     spec: EnvSpec | None
     bundles: tuple[Bundle, ...] = ()
-    """Not those that it inherits, which the head keeps for this process's own sake."""
+    """The new bundles. The head already keeps the inherited ones, because this process uses them."""
 
 
 class Shipper:
     def __init__(self, store: StoreService) -> None:
         self.inherited: EnvSpec | None = None
-        """The environment of this process, which the work that it starts has too."""
+        """This process's environment, which the work that it starts inherits."""
         self._store = store
         self._packed: dict[int, Packed] = {}
         self._packing = trio.Lock()
         self._uploading = trio.Lock()
 
     async def pack(self, env: Env | None) -> Packed:
-        """Its files are read once, or a log that grows among them would make every use a new upload."""
+        """Pack `env`, once. Otherwise a growing log among its files would cause an upload at every use."""
         if env is None:
             return Packed(self.inherited)
         if not isinstance(env, Env):
@@ -44,7 +44,7 @@ class Shipper:
         return self._packed[id(env)]
 
     async def upload(self, bundles: Iterable[Bundle | None]) -> None:
-        """Send those that the head lacks."""
+        """Upload the bundles that the head does not have."""
         for bundle in bundles:
             if bundle is not None and not await self._store.has_code(bundle.digest):
                 async with self._uploading:
@@ -61,6 +61,8 @@ class Shipper:
 
             spec, bundles = await trio.to_thread.run_sync(pack, env, spec, abandon_on_cancel=True)
         if spec.packages is not None:
-            variables = {key: spec.variables[key] for key in spec.variables if key.startswith(_FOR_INSTALLER)}
+            variables = {
+                key: spec.variables[key] for key in spec.variables if key.startswith(_INSTALLER_PREFIXES)
+            }
             spec = replace(spec, packages=replace(spec.packages, variables=variables))
         return Packed(None if spec == EnvSpec() else spec, tuple(bundles))

@@ -30,7 +30,7 @@ def pid_and_node(summary: ActorSummary) -> tuple[int | None, str | None]:
 
 
 async def ask_all(subjects: Iterable[K], question: Callable[[K], Awaitable[T]], seconds: float) -> dict[K, T]:
-    """The answers that came in time."""
+    """Ask about all the subjects at once, and return the answers that arrive within `seconds`."""
     answers: dict[K, T] = {}
 
     async def ask(subject: K) -> None:

@@ -20,7 +20,7 @@ from runtime.services._observing import FoundActor, ObserverService
 
 @dataclass(frozen=True)
 class Inspection:
-    """One actor, as `runtime inspect --json` prints it. What could not be seen is None."""
+    """One actor, as `runtime inspect --json` prints it. A field is None if it could not be observed."""
 
     id: str
     label: str
@@ -35,15 +35,15 @@ class Inspection:
     waiting: dict[str, int] = field(default_factory=dict)
     longest_wait_seconds: float | None = None
     unanswered: int | None = None
-    """For a stuck actor, by its callers' count, which takes in the calls that it has yet to read."""
+    """How many calls wait on a stuck actor. Its callers count them, so unread calls are included."""
     calls: list[RunningCall] = field(default_factory=list)
     threads: list[ThreadStack] = field(default_factory=list)
     children: list["Inspection"] = field(default_factory=list)
-    """The user's other actors in its process."""
+    """The user's other actors in the same process."""
 
 
 async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection]:
-    """Those that `query` names: by name, class, label, id or deployment."""
+    """Inspect the actors whose name, class, label, id or deployment matches `query`."""
     endpoint = session.endpoint
     membership = MembershipService.at(endpoint, session.head)
     nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
@@ -56,14 +56,14 @@ async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection
         if matches(query, each.summary.label, each.summary.id)
     }
     answers = await ask_all(observers, lambda each: each.find_workers(query), NODE_SECONDS)
-    sightings = [each for found in answers.values() for each in found]
-    if not sightings and not summaries:
+    located = [each for found in answers.values() for each in found]
+    if not located and not summaries:
         answers = await ask_all(answers, lambda each: each.find_inner(query), NODE_SECONDS)
-        sightings = [each for found in answers.values() for each in found]
-        sightings += await find_in_processes(others, query)
-    inspections = {each.id: _unseen(each) for each in summaries.values()}
-    inspections |= {each.id: _describe(each, summaries.get(each.id)) for each in sightings}
-    if stuck := [each.id for each in sightings if each.state == "stuck"]:
+        located = [each for found in answers.values() for each in found]
+        located += await find_in_processes(others, query)
+    inspections = {each.id: _from_summary(each) for each in summaries.values()}
+    inspections |= {each.id: _describe(each, summaries.get(each.id)) for each in located}
+    if stuck := [each.id for each in located if each.state == "stuck"]:
         by_node = await ask_all(answers, lambda each: each.count_unanswered(stuck), NODE_SECONDS)
         counts = [*by_node.values(), await count_in_processes(others, stuck)]
         for id, column in zip(stuck, zip(*counts, strict=True), strict=True):
@@ -75,17 +75,17 @@ async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection
     return sorted(inspections.values(), key=lambda each: (each.label, each.id))
 
 
-def _unseen(summary: ActorSummary) -> Inspection:
+def _from_summary(summary: ActorSummary) -> Inspection:
     state = "unreachable" if summary.state == "running" else summary.state
     pid, node = pid_and_node(summary)
     return Inspection(summary.id, summary.label, state, pid, node, summary.restarts, summary.last_death)
 
 
-def _describe(sighting: FoundActor, summary: ActorSummary | None) -> Inspection:
-    found = Inspection(sighting.id, sighting.label, sighting.state, sighting.pid, sighting.node)
+def _describe(actor: FoundActor, summary: ActorSummary | None) -> Inspection:
+    found = Inspection(actor.id, actor.label, actor.state, actor.pid, actor.node)
     if summary is not None:
         found = replace(found, restarts=summary.restarts, last_death=summary.last_death)
-    if (snapshot := sighting.snapshot) is None:
+    if (snapshot := actor.snapshot) is None:
         return found
     blocking = [call.stack for each in snapshot.actors for call in each.calls if call.blocks_loop]
     children = [

@@ -12,7 +12,7 @@ from runtime.services._membership import MembershipService
 from runtime.services._observing import Chunk, LogKeeperService
 
 POLL_SECONDS = 0.5
-_MOST_LOGS = 256
+_MAX_LOGS = 256
 _ANSWER_SECONDS = 10.0
 
 
@@ -25,7 +25,7 @@ class Passage:
 
 
 @dataclass
-class _Place:
+class _Cursor:
     label: str
     offset: int
     first_end: int
@@ -37,20 +37,20 @@ class _Place:
 
 
 class LogReader:
-    """The logs that match `query`: an actor's name, class, label or id, a deployment, a node, or "head".
+    """Reads the logs that match `query`: an actor's name, class, label or id, a deployment, a node or "head".
 
-    Each `read` goes on where the last one ended, and takes in logs that have appeared since. The first
-    begins with the last `lines` of each log, or with all that is kept if that is None. Of each
-    machine's logs, the `most` that were written to last are read.
+    Each `read` continues where the last one ended, and includes logs that have appeared since. The first
+    begins with the last `lines` of each log, or with the whole log if `lines` is None. On each machine, only
+    the `most` logs that were written to last are read.
     """
 
     def __init__(
-        self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None, most: int = _MOST_LOGS
+        self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None, most: int = _MAX_LOGS
     ) -> None:
         self.more = True
-        """Whether the last read left something that is already written."""
+        """Whether the last read left data unread."""
         self.has_backlog = True
-        """The same for what was there when each log was first seen. Unlike `more`, this comes to an end."""
+        """Like `more`, but only for data that existed when its log was first seen, so it ends up false."""
         self.unanswered: list[str] = []
         """The daemons that the last read could not reach."""
         self._endpoint = endpoint
@@ -59,15 +59,15 @@ class LogReader:
         self._lines = lines
         self._most = most
         self._folders: dict[Address, str] = {}
-        self._places: dict[str, dict[str, _Place]] = {}
+        self._cursors: dict[str, dict[str, _Cursor]] = {}
 
     @property
     def found(self) -> int:
         """How many logs have matched so far."""
-        return sum(map(len, self._places.values()))
+        return sum(map(len, self._cursors.values()))
 
     async def read(self) -> list[Passage]:
-        """Whole lines, from the log that was written to longest ago to the latest."""
+        """Return the new whole lines of each log, ending with the log that was written to last."""
         daemons, query = await self._choose_daemons()
         answers: list[tuple[str, str | None, Chunk]] = []
         asked: set[str] = set()
@@ -82,11 +82,11 @@ class LogReader:
                     folder = self._folders[daemon]
                     if folder not in asked:
                         asked.add(folder)
-                        places = self._places.get(folder)
-                        offsets = {file: place.offset for file, place in (places or {}).items()}
-                        lines = self._lines if places is None else None
+                        cursors = self._cursors.get(folder)
+                        offsets = {file: cursor.offset for file, cursor in (cursors or {}).items()}
+                        lines = self._lines if cursors is None else None
                         chunks = await keeper.read(query, offsets, lines, self._most)
-                        self._places.setdefault(folder, {})
+                        self._cursors.setdefault(folder, {})
                         answers.extend((folder, daemon.node, chunk) for chunk in chunks)
             except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
                 self.unanswered.append(f"node {daemon.node}" if daemon.node else "the head")
@@ -99,9 +99,9 @@ class LogReader:
         return [passage for answer in answers for passage in self._take(*answer)]
 
     def finish(self) -> list[Passage]:
-        """The last lines that have no end yet."""
-        places = (place for folder in self._places.values() for place in folder.values())
-        return [passage for place in places for passage in place.passages(place.splitter.finish())]
+        """Return the last line of each log that does not end with a newline."""
+        cursors = (cursor for folder in self._cursors.values() for cursor in folder.values())
+        return [passage for cursor in cursors for passage in cursor.passages(cursor.splitter.finish())]
 
     async def read_to_end(self) -> list[Passage]:
         passages = await self.read()
@@ -116,21 +116,21 @@ class LogReader:
         return (named, "node") if named else ([*nodes, self._head], self._query)
 
     def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
-        places = self._places[folder]
-        # Every machine has logs with these labels.
+        cursors = self._cursors[folder]
+        # Every machine has logs with these two labels, so add something that tells them apart.
         label = f"{chunk.label} {node}" if chunk.label == "node" else chunk.label
         label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
-        place = places.pop(chunk.file, None) or _Place(label, chunk.offset, chunk.end)
-        places[chunk.file] = place
-        # A crash loop makes new logs for as long as it is followed.
-        if len(places) > 4 * self._most:
-            del places[next(iter(places))]
+        cursor = cursors.pop(chunk.file, None) or _Cursor(label, chunk.offset, chunk.end)
+        cursors[chunk.file] = cursor
+        # Forget the oldest log, because an actor in a crash loop makes new logs without end.
+        if len(cursors) > 4 * self._most:
+            del cursors[next(iter(cursors))]
         lines = []
-        if chunk.offset > place.offset:
-            lost = f"... {chunk.offset - place.offset} bytes were rotated away before they could be read"
-            lines = [*place.splitter.finish(), lost]
-        place.offset = chunk.offset + len(chunk.data)
-        if chunk.data and place.offset < chunk.end:
+        if chunk.offset > cursor.offset:
+            lost = f"... {chunk.offset - cursor.offset} bytes were rotated away before they could be read"
+            lines = [*cursor.splitter.finish(), lost]
+        cursor.offset = chunk.offset + len(chunk.data)
+        if chunk.data and cursor.offset < chunk.end:
             self.more = True
-            self.has_backlog |= place.offset < place.first_end
-        return place.passages(lines + place.splitter.feed(chunk.data))
+            self.has_backlog |= cursor.offset < cursor.first_end
+        return cursor.passages(lines + cursor.splitter.feed(chunk.data))

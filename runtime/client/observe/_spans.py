@@ -27,7 +27,7 @@ _HEADERS = ("traceparent", "tracestate")
 
 
 def record_spans() -> None:
-    """Through whichever provider this process has, or comes to have."""
+    """Start recording spans through this process's tracer provider, even one that is set later."""
     tracing.tracer = _Tracer()
 
 
@@ -68,7 +68,7 @@ class _Span:
             name = error.type_name if isinstance(error, actors.RemoteError) else type(error).__name__
             span.set_attribute("error.type", name)
             span.set_status(StatusCode.ERROR, name)
-            # A handler's error is told in full once, where it was raised.
+            # A handler's traceback is recorded only once, in the span where it was raised.
             if not isinstance(error, actors.RemoteError):
                 crash = actors.Crashed.from_error(error)
                 details = {"type": name, "message": crash.message, "stacktrace": crash.traceback}
@@ -94,7 +94,7 @@ class _Tracer:
 
     def begin_attempt(self, attempt: OutgoingCall, sent: RequestTrace) -> tuple[_Span | None, RequestTrace]:
         id = request_id_of(sent)
-        # With no span here, the handler's is the root. So heartbeats and the like make none.
+        # Without a current span, the handler's span is the root. So heartbeats and the like make no spans.
         if not trace.get_current_span().get_span_context().is_valid:
             return None, id
         channel = attempt.channel

@@ -24,7 +24,7 @@ _ASKED_AT_ONCE = 32
 
 @dataclass
 class Branch:
-    """An actor; or, with no id, a process or a group."""
+    """A node of the tree: an actor, or, if it has no id, a process or a group."""
 
     label: str
     state: str = "running"

@@ -12,17 +12,17 @@ class Candidate(Protocol):
     max_ongoing: int
 
     def load(self) -> float:
-        """Its running and waiting requests, as far as we know; infinity if it cannot be reached."""
+        """Return the replica's known running and waiting requests, or infinity if it cannot be reached."""
 
     def keeps_up_with(self, count: float) -> bool:
-        """Whether it is quick enough to be given this many, though that is over `max_ongoing`."""
+        """Whether the replica answers fast enough to hold `count` requests, which is over `max_ongoing`."""
 
 
 C = TypeVar("C", bound=Candidate)
 
 
 class Chooser(Generic[C]):
-    """Made afresh whenever the replicas change, so that a choice takes constant time."""
+    """Chooses among fixed replicas in constant time. A new one is made whenever the replicas change."""
 
     def __init__(self, replicas: Sequence[C], at_once: int, random: randomness.Random) -> None:
         self.replicas = replicas
@@ -32,7 +32,7 @@ class Chooser(Generic[C]):
         self._random = random.random
 
     def choose(self) -> C | None:
-        """The less loaded of two at random. One on this node comes first, if it can start at once."""
+        """Pick the less loaded of two random replicas. Prefer one on this node if it can start at once."""
         if self._near:
             replica, load = self._better_of_two(self._near)
             if load < min(self._at_once, replica.max_ongoing):
@@ -55,7 +55,7 @@ class Chooser(Generic[C]):
 
 
 def owner_of(key: str, replicas: Sequence[C]) -> C | None:
-    """By rendezvous hashing: a change of replicas moves only the keys that have to move."""
+    """Pick a key's replica by rendezvous hashing, so that a change of replicas moves few keys."""
     encoded = key.encode(errors="surrogatepass")
     return max(
         replicas,
@@ -70,7 +70,7 @@ def has_room(replica: Candidate) -> bool:
 
 
 class RetryBudget:
-    """Reruns are paid for by time and by ordinary requests, so that they cannot multiply the load."""
+    """Limits reruns, so that they cannot multiply the load. Time and ordinary requests refill the budget."""
 
     PER_REQUEST = 0.2
     PER_SECOND = 10.0
@@ -81,7 +81,7 @@ class RetryBudget:
         self._time = now
 
     def spend(self, requests: int, burst: int, now: float) -> bool:
-        """`requests` is the router's count so far. Up to `burst` reruns can be had on credit."""
+        """Take one rerun if the budget allows. `requests` is the total so far, and `burst` the capacity."""
         earned = (requests - self._requests) * self.PER_REQUEST + (now - self._time) * self.PER_SECOND
         self._owed, self._requests, self._time = max(0.0, self._owed - earned), requests, now
         if self._owed + 1 > burst:

@@ -35,7 +35,7 @@ _KIND = "deployment"
 
 
 class Routers:
-    """A process has one router for each deployment that it calls, started at the first call."""
+    """Keeps one router for each deployment that this process calls, and starts it at the first call."""
 
     def __init__(self, endpoint: Endpoint, controller: Service) -> None:
         self.endpoint = endpoint
@@ -84,7 +84,7 @@ class Handle(CallTarget):
         self._routers.ensure_router(self.routing)
 
     async def learn_replicas(self) -> None:
-        """While the head is known to be up, since it may be down by the time of the first call."""
+        """Fetch the list of replicas now, because the head may be down by the time of the first call."""
         self.start_router()
         with trio.move_on_after(self._routers.endpoint.limits.silence_timeout):
             await self.routing.changes.wait_until(lambda: self.routing.table or not self.routing.has_router)
@@ -118,7 +118,13 @@ class Handle(CallTarget):
 
 @public
 def with_key(handle: A, key: str) -> A:
-    """A handle whose calls all go to the same replica as others with this key, while that replica lasts."""
+    """Return a handle that sends every call to the replica that `key` belongs to, for as long as it lives.
+
+    Use it for sticky sessions. A call waits if that replica is full. Raises `TypeError` if `handle` is a ref
+    to a single actor.
+
+        reply = await runtime.with_key(chat, user_id).say("hello")
+    """
     target = target_of(handle)
     if not isinstance(target, Handle):
         raise TypeError(f"with_key() needs a handle to a deployment, and {target.label} is a single actor")

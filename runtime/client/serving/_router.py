@@ -1,4 +1,4 @@
-"""The router: the actor that does for one `Routing` whatever takes time."""
+"""The router: the actor that does the background work which keeps one `Routing` up to date."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -25,11 +25,11 @@ class Router(actors.Actor, grace=0):
         self._endpoint = endpoint
         self._controller = controller
         self._routing = routing
-        # A reply, the rest of its period, three quiet ones and an overdue probe add up to the timeout.
+        # Six periods make up the timeout: one with the last reply, three quiet ones and two for a probe.
         self._period = endpoint.limits.silence_timeout / 6
         """A replica in use that has not replied for this long is probed."""
         self._overdue_after = 2 * self._period
-        """One whose probe takes this long gets no requests until it answers."""
+        """A replica whose probe takes this long gets no requests until it answers."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -66,10 +66,10 @@ class Router(actors.Actor, grace=0):
         routing = self._routing
         address = replica.member.location.address
         assert address is not None
-        sidecar = ReplicaService.at(self._endpoint, address)
+        service = ReplicaService.at(self._endpoint, address)
         while not replica.retired:
             try:
-                await self._probe(replica, sidecar)
+                await self._probe(replica, service)
             except ActorDied as death:
                 routing.mark_dead(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
             except ActorUnreachable:
@@ -77,18 +77,18 @@ class Router(actors.Actor, grace=0):
                 routing.reconnect(replica)
             await self._wait_until_stale(replica)
 
-    async def _probe(self, replica: RoutedReplica, sidecar: ReplicaService) -> None:
+    async def _probe(self, replica: RoutedReplica, service: ReplicaService) -> None:
         routing, channel = self._routing, replica.channel
         replies = replica.replies
         async with actors.open_background() as nursery:
             nursery.start_soon(self._set_aside_when_overdue, replica)
-            answer = await sidecar.probe(self._is_in_the_way(replica))
+            answer = await service.probe(self._others_fill(replica))
         if not isinstance(answer, int):
             raise ActorDied(replica.member.label, False, answer)
         if not channel.usable:
             routing.reconnect(replica)
             return
-        # A reply that came meanwhile may be newer than this answer, and carried a load of its own.
+        # A reply that came during the probe also carried the load, and may be newer than this answer.
         if replica.replies == replies:
             channel.load = max(0, answer - channel.busy)
         routing.set_answering(replica, True)
@@ -99,28 +99,28 @@ class Router(actors.Actor, grace=0):
         self._routing.set_answering(replica, False)
 
     async def _wait_until_stale(self, replica: RoutedReplica) -> None:
-        """While replies flow there is no need to probe, and while nothing is being asked there is little."""
+        """Wait until a probe is due. Replies make probes needless, and an idle replica is probed rarely."""
         routing = self._routing
         quiet_periods = 0
         while quiet_periods < _QUIET_PERIODS_BETWEEN_PROBES:
             replies, requests = replica.replies, routing.requests
             with trio.move_on_after(self._period):
-                await routing.changes.wait_until(lambda: replica.retired or self._is_in_the_way(replica))
+                await routing.changes.wait_until(lambda: replica.retired or self._others_fill(replica))
                 return
             in_use = replica.channel.busy or routing.queue or routing.requests != requests
             quiet_periods = quiet_periods + 1 if replica.replies == replies else 0
             if (in_use and quiet_periods) or not replica.channel.outgoing.connected:
                 return
 
-    def _is_in_the_way(self, replica: RoutedReplica) -> bool:
-        """Whether requests wait on others' load there, whose end no reply of ours would tell us."""
+    def _others_fill(self, replica: RoutedReplica) -> bool:
+        """Whether requests wait because other routers fill this replica. No reply will say when that ends."""
         has_none_of_ours = replica.channel.busy == replica.promised == 0
         return bool(self._routing.queue) and has_none_of_ours and not has_room(replica)
 
     async def _watch_queue(self) -> None:
         while True:
             await self._routing.changes.wait_until(lambda: self._routing.queue)
-            await self._give_up_if_hopeless()
+            await self._fail_queue_if_unreachable()
 
     async def _report_queue(self) -> None:
         routing = self._routing
@@ -132,7 +132,7 @@ class Router(actors.Actor, grace=0):
                 await self._controller.report_queue(routing.name, str(self._endpoint.address.id), reported)
             await trio.sleep(_REPORT_INTERVAL_SECONDS)
 
-    async def _give_up_if_hopeless(self) -> None:
+    async def _fail_queue_if_unreachable(self) -> None:
         """Fail the queue if there is no replica for as long as a call would wait for a restart."""
         routing = self._routing
         seconds = 0.0

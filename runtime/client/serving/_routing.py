@@ -30,7 +30,7 @@ from runtime.model.serving._spec import Member, Table
 
 logger = logging.getLogger("runtime.serve")
 
-_LEAST_RETRY_BURST = 100
+_MIN_RETRY_BURST = 100
 _KEYS_REMEMBERED = 4096
 _LONGEST_KEY_REMEMBERED = 256
 
@@ -42,15 +42,15 @@ class RoutedReplica:
         self.max_ongoing = member.max_ongoing
         self.near = member.location.node == endpoint.address.node
         self.channel = endpoint.open_channel(member.id, member.label, member.location)
-        self.suspects = endpoint.open_channel(member.id, member.label, member.location)
-        """For requests on their last attempt: one at a time, so that a deadly one dies alone."""
-        self.channel.on_end = self.suspects.on_end = self._note_reply
+        self.last_attempts = endpoint.open_channel(member.id, member.label, member.location)
+        """Carries last attempts one at a time, so that a request which kills replicas takes no other."""
+        self.channel.on_end = self.last_attempts.on_end = self._note_reply
         self.answering: bool | None = None
-        """None until its first probe is answered, and False while one is overdue."""
+        """None until the first probe is answered, and False while a probe is overdue."""
         self.replies = 0
         self.promised = 0
-        """Places given to requests that have been woken and have not yet run."""
-        self.suspect_promised = False
+        """How many places were given to requests that have been woken but not yet sent."""
+        self.last_attempt_promised = False
         self.retired = False
         self._pace = AnswerPace() if member.elastic else None
         self._routing = routing
@@ -82,13 +82,13 @@ class RoutedReplica:
 @dataclass(eq=False, slots=True, kw_only=True)
 class _Waiter(Waiter[RoutedReplica]):
     key: str | None
-    suspect: bool
+    is_last_attempt: bool
     owner: tuple[object, RoutedReplica | None] = (None, None)
-    """Its key's replica, and the replicas from which that was chosen."""
+    """A cache: the list of replicas from which the key's replica was chosen, and that replica."""
 
     @property
-    def is_particular(self) -> bool:
-        return self.key is not None or self.suspect
+    def is_restricted(self) -> bool:
+        return self.key is not None or self.is_last_attempt
 
 
 class Routing:
@@ -100,9 +100,9 @@ class Routing:
         self.has_router = False
         self.requests = 0
         self.most_held = 0
-        """The furthest that any replica's limit has stretched."""
+        """The highest value to which any replica's `max_ongoing` has stretched."""
         self.changes = ChangeNotifier()
-        """Notified when the replicas change, when a queue forms, and when others' load fills one."""
+        """Notified when the replicas change, when a queue forms, and when other routers fill a replica."""
         self.last_death: ActorDied | None = None
         self._gauge = meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
@@ -117,7 +117,7 @@ class Routing:
         return any(each.load() < math.inf for each in self._chooser.replicas)
 
     def pick(self, key: str | None) -> CallChannel | None:
-        """The fast path: a replica with room, unless others are already waiting for one."""
+        """Return the channel of a replica with room, unless requests are queued. This is the fast path."""
         self.requests += 1
         if self.queue:
             return None
@@ -128,11 +128,12 @@ class Routing:
         return None if replica is None else replica.channel
 
     async def wait_for_place(self, key: str | None, attempts: CallAttempts, woken: Event) -> CallChannel:
-        waiter = _Waiter(woken, key=key, suspect=attempts.may_have_run == MAX_RERUNS)
+        waiter = _Waiter(woken, key=key, is_last_attempt=attempts.may_have_run == MAX_RERUNS)
         self.queue.add(waiter, is_retry=attempts.count > 0)
-        # Queued requests cannot use any free place. So if the first would take any replica, all are full.
+        # Queued requests cannot use any free place. So if the first of them accepts any replica, every
+        # replica is full, and there is no need to look.
         first = next(iter(self.queue))
-        if first is waiter or first.is_particular:
+        if first is waiter or first.is_restricted:
             self._serve([waiter])
         try:
             if (replica := waiter.place) is None:
@@ -150,7 +151,7 @@ class Routing:
                 waiter.error.may_have_run = attempts.may_have_run > 0
             raise
         _take_back_promise(replica, waiter)
-        return replica.suspects if waiter.suspect else replica.channel
+        return replica.last_attempts if waiter.is_last_attempt else replica.channel
 
     def dispatch(self) -> None:
         """Give places to waiting requests in order, passing over those whose own replica is full."""
@@ -164,14 +165,14 @@ class Routing:
         for waiter in self.queue if has_room(replica) else ():
             if waiter.key is not None and self._owner_for(waiter) is not replica:
                 continue
-            if _suits(replica, waiter):
+            if _can_take(replica, waiter):
                 served.append(_promise(replica, waiter))
                 if not has_room(replica):
                     break
         self._wake(served)
 
     def update(self, table: Table | None) -> None:
-        """Take in the controller's word. It may lag ours, so what we have buried stays buried."""
+        """Apply the controller's table. It may be out of date, so a replica known to be dead stays out."""
         is_first, self.table = self.table is None, table
         listed = {member.id: member for member in (table.members if table else [])}
         for id in self.replicas.keys() - listed.keys():
@@ -181,7 +182,7 @@ class Routing:
                 self.replicas[id] = RoutedReplica(self._endpoint, member, self)
         self._rebuild()
         if is_first and table is not None:
-            # These came before we knew the limit.
+            # These requests were queued before the limit was known.
             self.queue.fail(partial(self._overloaded, table), spare=self._queue_limit(table))
 
     def set_answering(self, replica: RoutedReplica, answering: bool) -> None:
@@ -190,14 +191,14 @@ class Routing:
             self._rebuild()
 
     def reconnect(self, replica: RoutedReplica) -> None:
-        """Its link was given up with no verdict. It is set aside until a new link answers."""
+        """Open new channels to a replica whose link was lost. It gets no calls until it answers a probe."""
         if self.replicas.get(replica.id) is replica:
             replica.retired = True
             self.replicas[replica.id] = RoutedReplica(self._endpoint, replica.member, self)
             self._rebuild()
 
     def mark_dead(self, id: str, death: ActorDied, how: str) -> None:
-        """The one place where a death is handled, however we learnt of it."""
+        """Take a dead replica out of routing. `how` tells the log what revealed the death."""
         if self._dead.get(id):
             return
         self._dead.put(id, True)
@@ -209,13 +210,13 @@ class Routing:
             logger.warning("replica %s is out of routing: %s, seen by %s", death.actor, death.cause, how)
 
     def may_rerun(self) -> bool:
-        # Enough for every replica to die twice while full.
+        # The burst is enough for every replica to die twice while it is full.
         members = self.table.members if self.table else []
         capacity = sum(max(each.max_ongoing, self.most_held) for each in members)
-        return self._budget.spend(self.requests, max(_LEAST_RETRY_BURST, 2 * capacity), trio.current_time())
+        return self._budget.spend(self.requests, max(_MIN_RETRY_BURST, 2 * capacity), trio.current_time())
 
     def _queue_limit(self, table: Table) -> int:
-        # Waiting to hear from a replica, or for there to be one, is not queueing behind other requests.
+        # Requests that only wait for a replica to start or to answer its first probe do not count.
         unheard = sum(each.max_ongoing for each in self.replicas.values() if each.answering is None)
         return table.max_queued + (unheard if self.replicas else table.at_once)
 
@@ -228,9 +229,9 @@ class Routing:
     def _serve(self, waiters: Iterable[_Waiter]) -> None:
         served = []
         for waiter in waiters:
-            if waiter.is_particular:
+            if waiter.is_restricted:
                 candidates = self._chooser.replicas if waiter.key is None else [self._owner_for(waiter)]
-                replica = next((each for each in candidates if each and _suits(each, waiter)), None)
+                replica = next((each for each in candidates if each and _can_take(each, waiter)), None)
             elif (replica := self._chooser.choose()) is None:
                 break
             if replica is not None:
@@ -248,7 +249,7 @@ class Routing:
         return waiter.owner[1]
 
     def _owner_of(self, key: str) -> RoutedReplica | None:
-        """Remembered, as it takes a hash for each replica."""
+        """Return the key's replica. The answer is cached, because it costs one hash for each replica."""
         owner = self._known_owners.get(key)
         if owner is None:
             owner = owner_of(key, self._key_owners)
@@ -257,7 +258,7 @@ class Routing:
         return owner
 
     def _rebuild(self) -> None:
-        # Keys wait for a replica that has yet to be heard from, or they would move twice.
+        # A new replica owns its keys even before its first probe is answered, or the keys would move twice.
         self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
         self._known_owners = BoundedDict(_KEYS_REMEMBERED)
         answering = [each for each in self.replicas.values() if each.answering]
@@ -267,17 +268,18 @@ class Routing:
         self.changes.notify()
 
 
-def _suits(replica: RoutedReplica, waiter: _Waiter) -> bool:
-    return has_room(replica) and not (waiter.suspect and (replica.suspects.busy or replica.suspect_promised))
+def _can_take(replica: RoutedReplica, waiter: _Waiter) -> bool:
+    has_last_attempt = replica.last_attempts.busy or replica.last_attempt_promised
+    return has_room(replica) and not (waiter.is_last_attempt and has_last_attempt)
 
 
 def _promise(replica: RoutedReplica, waiter: _Waiter) -> _Waiter:
     replica.promised += 1
-    replica.suspect_promised |= waiter.suspect
+    replica.last_attempt_promised |= waiter.is_last_attempt
     waiter.place = replica
     return waiter
 
 
 def _take_back_promise(replica: RoutedReplica, waiter: _Waiter) -> None:
     replica.promised -= 1
-    replica.suspect_promised &= not waiter.suspect
+    replica.last_attempt_promised &= not waiter.is_last_attempt

@@ -11,13 +11,13 @@ from runtime.services._scheduling import SchedulerService
 class Lender:
     def __init__(self, scheduler: SchedulerService) -> None:
         self.lease: str | None = None
-        """None unless this process runs tasks."""
+        """The id of this worker's task lease, or None if this process does not run tasks."""
         self._scheduler = scheduler
         self._waits = 0
         self._changes = ChangeNotifier()
 
     def waiting(self) -> AbstractContextManager[None]:
-        return self  # A generator would cost each task several times as much.
+        return self  # `@contextmanager` would cost each task several times as much.
 
     def __enter__(self) -> None:
         self._waits += 1

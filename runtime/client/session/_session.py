@@ -46,7 +46,7 @@ from runtime.services._store import StoreService
 
 Args = TypeVarTuple("Args")
 
-_ROOM_FOR_SPEC = 16 * 1024
+_SPEC_OVERHEAD_BYTES = 16 * 1024
 
 CLEANUP_SECONDS = 3.0
 """How long cancelled code waits for the head to confirm a clean-up."""
@@ -54,6 +54,8 @@ CLEANUP_SECONDS = 3.0
 
 @dataclass(eq=False, repr=False)
 class ClusterSession:
+    """Holds this process's refs to the head's services, its routers and its background tasks."""
+
     endpoint: Endpoint
     head: Address
     settings: Settings
@@ -73,7 +75,7 @@ class ClusterSession:
         self.jobs = JobsService.at(endpoint, head)
         self.lender = Lender(self.scheduler)
         self.tasks: object = None
-        """The `Tasks` of this process, which `remote_function` makes when the first task is run."""
+        """The `Tasks` of this process. It is made on first use, because most workers run no tasks."""
         self.owns_actors = False
         self._context = copy_context()
         self.shipper = Shipper(StoreService.at(endpoint, head))
@@ -92,10 +94,10 @@ class ClusterSession:
     async def ship(
         self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any], env: Env | None = None
     ) -> Program:
-        """Check and encode the arguments, and see that the head has the code and the environment's files."""
+        """Check and encode the constructor's arguments, and upload the code and the environment's files."""
         interface = interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
-        check_message_size(arguments, self.settings.max_message_size - _ROOM_FOR_SPEC, cls.__name__)
+        check_message_size(arguments, self.settings.max_message_size - _SPEC_OVERHEAD_BYTES, cls.__name__)
         path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
         program = Program(qualified_name(cls), path, arguments, float(interface.options.grace))
         return await self.ship_program(program, bundle, env)
@@ -107,7 +109,7 @@ class ClusterSession:
         return replace(program, folder=current_folder(), env=packed.spec)
 
     def start_in_background(self, function: Callable[[], Awaitable[None]]) -> None:
-        """As a task of the session's own, whichever actor or caller first needs it."""
+        """Run `function` in the session's nursery and context, so that it outlives the caller."""
         if not self.endpoint.closed:
             self._context.run(self._nursery.start_soon, function)
 
@@ -118,7 +120,7 @@ class ClusterSession:
         return replace(spec, owner=self.owner, owner_client=self.owner_client, ancestors=current_lineage())
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
-        """Start an actor. A failure or cancellation leaves nothing of it, unless others may have it."""
+        """Start an actor. If this fails or is cancelled, remove the actor, unless others may share it."""
         self.owns_actors |= spec.owner is not None
         chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
         try:
@@ -143,7 +145,7 @@ class ClusterSession:
     async def finish_even_if_cancelled(
         self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args
     ) -> None:
-        """Make a call to the head even if cancelled. If it takes long, it goes on in the background."""
+        """Call the head even if the caller is cancelled. A slow call goes on in the background."""
         done = trio.Event()
 
         async def run() -> None:
@@ -177,14 +179,14 @@ async def open_session(
 
 
 def current_folder() -> str | None:
-    """The working directory, or None if it has been deleted."""
+    """Return the working directory, or None if it has been deleted."""
     with suppress(OSError):
         return os.getcwd()
     return None
 
 
 async def reach_head(endpoint: Endpoint, head: Address) -> None:
-    """Fail at once, and not after the usual wait, if there is no head or it has another token."""
+    """Raise at once, without the usual retries, if there is no head or it has another token."""
     try:
         await endpoint.identify(head.url)
     except actors.ActorUnreachable as error:
@@ -204,5 +206,6 @@ def current_session() -> ClusterSession:
 
 
 def worker_session() -> ClusterSession | None:
+    """Return the current session if this process is a worker, and None if it is a client."""
     session = _current.get()
     return session if session is not None and session.owner_client is None else None

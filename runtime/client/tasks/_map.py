@@ -28,7 +28,7 @@ async def open_map(
     ordered: bool,
     return_errors: bool,
 ) -> AsyncIterator[AsyncIterator[Any]]:
-    """At most `limit` items have been taken and not yet read. Leaving the block cancels the rest."""
+    """Yield an iterator of results. At most `limit` items are taken ahead of the results that were read."""
     source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
     results = _Results(apply, limit, ordered, return_errors)
     async with actors.open_background() as nursery:
@@ -62,7 +62,7 @@ class _Results:
             lambda: outcomes[0].done if outcomes else self._exhausted and not self._unread
         )
         if not outcomes:
-            # After the results of everything that came before it, as with the built-in map.
+            # An error from the input is raised after all earlier results, as with the built-in `map`.
             error, self._input_error = self._input_error, None
             raise error or StopAsyncIteration
         outcome = outcomes.popleft()

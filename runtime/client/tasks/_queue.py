@@ -1,6 +1,6 @@
-"""One process's tasks of one kind, and the leased workers that they go to.
+"""A queue of tasks that share code, environment and needs, and the leased workers that run them.
 
-Callers use this from their own tasks. The `Dispatcher` actor finds the workers.
+Each caller uses the queue from its own Trio task. The `Dispatcher` actor finds the workers.
 """
 
 from collections.abc import Callable
@@ -26,12 +26,12 @@ _QUICK_TASK_SECONDS = 0.01
 
 
 class Slot:
-    """A worker, for the length of one lease."""
+    """A worker that the queue may use for the length of one task lease."""
 
     def __init__(self, channel: CallChannel, queue: "TaskQueue") -> None:
         self.channel = channel
         self.depth = 1
-        """How many tasks it may have at once. Quick ones are sent ahead, to hide the round trip."""
+        """How many tasks the worker may hold. Quick tasks are sent ahead, to hide the round trip."""
         self.promised = 0
         self.last_active = trio.current_time()
         self.changes = ChangeNotifier()
@@ -54,7 +54,7 @@ class Slot:
 
 
 class TaskQueue(CallTarget):
-    """Each waiting task is its caller's own Trio task, which is what bounds the queue."""
+    """The queue needs no limit of its own, because each waiting task blocks the Trio task of its caller."""
 
     def __init__(self, endpoint: Endpoint, label: str) -> None:
         super().__init__(endpoint, endpoint.actor_host.new_id(), label)

@@ -38,9 +38,9 @@ _OVERLOAD_PAUSE_SECONDS = 0.05
 
 class TaskOptions(WorkOptions, total=False):
     retries: int
-    """How often to run it again if its worker dies meanwhile (0). More declares it idempotent."""
+    """How often to run the task again if its worker dies. Above the default of 0, it must be idempotent."""
     timeout: float | None
-    """Seconds that it may run, not counting its wait for a worker, before `TimeoutError`."""
+    """Seconds that the task may run before `TimeoutError`, not counting its wait for a worker."""
 
 
 def remote_function(
@@ -84,7 +84,7 @@ class _Function:
 
 
 class Tasks:
-    """A process has one queue for each code, environment and needs. Functions of one project share it."""
+    """Keeps a queue for each combination of code, environment and needs. A project's functions share one."""
 
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
@@ -109,7 +109,7 @@ class Tasks:
                     reply = await call_target(self._queue_for(known, packed, needs), _RUN, message, {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
-                # Attempts that did not start were sent again without our hearing of it.
+                # `call_target` has already retried the attempts that never started, so this error is final.
                 if not error.may_have_run:
                     error.may_have_run = attempts_left < retries
                     raise
@@ -148,6 +148,6 @@ class Tasks:
             bundles, forget = [function.bundle, *packed.bundles], partial(self._queues.pop, key)
             self._to_start.append(partial(Dispatcher, self._session, queue, program, bundles, needs, forget))
             self._changes.notify()
-        # Demands and errors go by the latest function's name.
+        # The status and errors name a queue after the function that used it last.
         queue.label = path.qualname
         return queue

@@ -46,14 +46,14 @@ async def test_a_batch_has_all_its_requests_ids(near):
 
 
 async def test_an_actor_does_not_keep_the_id_of_the_request_that_spawned_it():
-    class Witness(actors.Actor):
+    class IdRecorder(actors.Actor):
         def __init__(self):
             seen.append(actors.current_request_id())
 
     seen = []
     with actors.use_request_id("mine"):
         async with actors.open_supervisor() as supervisor:
-            await supervisor.spawn(Witness)
+            await supervisor.spawn(IdRecorder)
     assert seen == [None]
 
 

@@ -4,10 +4,11 @@ import math
 import sys
 from typing import Any
 
+from actors._values.mismatches import Mismatch, WrongType, malformed
 from actors._values.packing import set_aside
 from actors._values.payloads import LARGE_BUFFER_BYTES
 from actors._values.shapes import TypeShape
-from actors._values.walk import Mismatch, WrongType, malformed, walk
+from actors._values.walk import walk
 
 _WORTH_A_VIEW_BYTES = 16 * 1024
 
@@ -31,12 +32,12 @@ def _admits(shape: TypeShape, scalar_type: type) -> bool:
 
 def split_array(value: Any) -> tuple[Any, list[int], Any]:
     """Split an array into its dtype's description, its dimensions, and its bytes in C order."""
-    import numpy
+    import numpy.lib.format
 
     array = numpy.asarray(value)
     dtype = array.dtype
-    description = dtype.str if dtype.names is None else dtype.descr
-    if dtype.hasobject or _dtype(description) != dtype:
+    description: Any = dtype.str if dtype.names is None else dtype.descr
+    if dtype.hasobject or numpy.lib.format.descr_to_dtype(description) != dtype:
         raise Mismatch(f"cannot send an array of dtype {dtype}", "Convert it with .astype() or .tolist().")
     if array.nbytes >= LARGE_BUFFER_BYTES and walk.buffers is not None:
         # A copy, since the array may be changed before the message has left.
@@ -47,9 +48,9 @@ def split_array(value: Any) -> tuple[Any, list[int], Any]:
 
 
 def join_array(description: Any, dimensions: Any, data: Any) -> Any:
-    import numpy
+    import numpy.lib.format
 
-    dtype = _dtype(description)
+    dtype = numpy.lib.format.descr_to_dtype(description)
     if dtype.hasobject or dtype.subdtype or type(data) is not bytes or type(dimensions) is not list:
         raise malformed("not an array of plain data")
     if len(dimensions) > 64 or any(type(size) is not int or size < 0 for size in dimensions):
@@ -57,9 +58,3 @@ def join_array(description: Any, dimensions: Any, data: Any) -> Any:
     if math.prod(dimensions) * dtype.itemsize != len(data):
         raise malformed("an array's size does not match its data")
     return numpy.ndarray(dimensions, dtype, bytearray(data))
-
-
-def _dtype(description: Any) -> Any:
-    from numpy.lib.format import descr_to_dtype
-
-    return descr_to_dtype(description)

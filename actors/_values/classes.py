@@ -20,7 +20,6 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class Registration:
     name: str
-    cls: type
     to_wire: Callable[[Any], Any]
     from_wire: Callable[[Any], Any]
 
@@ -44,7 +43,7 @@ def register_type(cls: type[T], to_wire: Callable[[T], Any], from_wire: Callable
     if not isinstance(cls, type) or cls in PLAIN_TYPES or cls in (list, dict, tuple, set, frozenset):
         raise TypeError(f"register_type takes a class that is not already built in, not {cls!r}")
     name = qualified_name(cls)
-    registered_classes[cls] = registered_names[name] = Registration(name, cls, to_wire, from_wire)
+    registered_classes[cls] = registered_names[name] = Registration(name, to_wire, from_wire)
 
 
 def registration_of(cls: type) -> Registration | None:

@@ -10,11 +10,12 @@ from actors._base.class_names import printable
 from actors._base.errors import EncodingError
 from actors._values.decoding import reader_for
 from actors._values.encoding import writer_for
+from actors._values.mismatches import at, malformed
 from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside, tag_of, unpack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload
 from actors._values.references import RefContext
-from actors._values.shapes import shape_of
-from actors._values.walk import Hook, at, malformed, plain_types, walk
+from actors._values.shapes import plain_types, shape_of
+from actors._values.walk import Hook, walk
 
 _MAX_REMEMBERED_CALLS = 64
 

@@ -14,23 +14,10 @@ from actors._values.arrays import check_dtype, join_array
 from actors._values.classes import class_named, record_builder, registered_names
 from actors._values.encoding import context_for_ref, ref_as_type, writer_for
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
+from actors._values.mismatches import Mismatch, WrongType, describe, malformed
 from actors._values.packing import PLAIN_TYPES, Tag, tag_of
-from actors._values.shapes import ANY, TypeShape, shape_of, shape_of_class
-from actors._values.walk import (
-    Hook,
-    Mismatch,
-    WrongType,
-    all_plain,
-    convert_items,
-    convert_pairs,
-    descend,
-    describe,
-    fields_converter,
-    malformed,
-    plain_types,
-    register_hooks,
-    walk,
-)
+from actors._values.shapes import ANY, TypeShape, plain_types, shape_of, shape_of_class
+from actors._values.walk import Hook, HookFactories, all_plain, convert_items, convert_pairs, descend, walk
 
 _COLLECTIONS: dict[Tag | None, type] = {None: list, Tag.FLOATS: list}
 _COLLECTIONS.update((tag, cls) for cls, tag in COLLECTION_TAGS.items())
@@ -96,7 +83,7 @@ def _fields_reader_for_class(cls: type) -> Hook:
 
 
 def _fields_reader(shape: TypeShape) -> Hook:
-    read_fields = fields_converter(shape, reader_for)
+    read_fields = _factories.for_fields(shape)
     builder = cache(lambda: record_builder(shape))
 
     def read(values: Any) -> Any:
@@ -176,11 +163,18 @@ def _read_other_container(shape: TypeShape, tree: Any) -> Any:
     return value
 
 
+_factories = HookFactories(reader_for, _describe, read_any)
+_converter = cattrs.BaseConverter()
+_converter.register_structure_hook_factory(lambda shape: isinstance(shape, TypeShape), _factories.build)
+
+
+@_factories.register("instance")
 def _instance(shape: TypeShape) -> Hook:
     plain = plain_types(shape)
     return lambda tree, _=None: tree if type(tree) in plain else _read_instance(shape, tree)
 
 
+@_factories.register("literal")
 def _literal(shape: TypeShape) -> Hook:
     enums = [shape_of(cls) for cls, _ in shape.details if issubclass(cls, Enum)]
     read_member = reader_for(TypeShape("union", arguments=tuple(enums)))
@@ -194,6 +188,7 @@ def _literal(shape: TypeShape) -> Hook:
     return read
 
 
+@_factories.register("collection", "tuple")
 def _collection(shape: TypeShape) -> Hook:
     hooks = [reader_for(argument) for argument in shape.arguments]
     fixed = shape.kind == "tuple"
@@ -224,6 +219,7 @@ def _collection(shape: TypeShape) -> Hook:
     return read
 
 
+@_factories.register("mapping")
 def _mapping(shape: TypeShape) -> Hook:
     read_key, read_value = map(reader_for, shape.arguments)
     plain_keys, plain_values = map(plain_types, shape.arguments)
@@ -251,6 +247,7 @@ def _paired(flat: list[Any]) -> dict[Any, Any]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
+@_factories.register("record")
 def _record(shape: TypeShape) -> Hook:
     read_fields = _fields_reader(shape)
 
@@ -262,6 +259,7 @@ def _record(shape: TypeShape) -> Hook:
     return read
 
 
+@_factories.register("ref")
 def _ref(shape: TypeShape) -> Hook:
     def read(tree: Any, _: object = None) -> Any:
         if tag_of(tree) is not Tag.REF:
@@ -271,6 +269,7 @@ def _ref(shape: TypeShape) -> Hook:
     return read
 
 
+@_factories.register("array")
 def _array(shape: TypeShape) -> Hook:
     def read(tree: Any, _: object = None) -> Any:
         array = _read_instance(shape, tree)
@@ -280,20 +279,6 @@ def _array(shape: TypeShape) -> Hook:
     return read
 
 
-_converter = cattrs.BaseConverter()
-register_hooks(
-    _converter.register_structure_hook_factory,
-    reader_for,
-    _describe,
-    any=lambda shape: read_any,
-    instance=_instance,
-    literal=_literal,
-    collection=_collection,
-    mapping=_mapping,
-    record=_record,
-    ref=_ref,
-    array=_array,
-)
 _read_any_mapping = _mapping(TypeShape("mapping", object, (ANY, ANY)))
 _READERS: dict[Tag | None, Hook] = {
     **dict.fromkeys(_COLLECTIONS, _collection(TypeShape("collection", object, (ANY,)))),

@@ -16,23 +16,11 @@ import cattrs
 from actors._values.arrays import check_dtype, is_array_scalar, split_array
 from actors._values.classes import name_to_send, registered_classes
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
+from actors._values.mismatches import Mismatch, WrongType, describe
 from actors._values.packing import PLAIN_TYPES, TAG_MARKERS, Tag
 from actors._values.references import ActorBase, RefBase, RefContext
-from actors._values.shapes import TypeShape, is_array, shape_of_class
-from actors._values.walk import (
-    Hook,
-    Mismatch,
-    WrongType,
-    all_plain,
-    convert_items,
-    convert_pairs,
-    descend,
-    describe,
-    fields_converter,
-    plain_types,
-    register_hooks,
-    walk,
-)
+from actors._values.shapes import TypeShape, is_array, plain_types, shape_of_class
+from actors._values.walk import Hook, HookFactories, all_plain, convert_items, convert_pairs, descend, walk
 
 _MIN_PACKED_FLOATS = 16
 _EXTENSIONS = {extension.cls: extension for extension in EXTENSIONS}
@@ -121,6 +109,12 @@ def _check_class(shape: TypeShape, value: Any) -> None:
         raise WrongType(shape, describe(value))
 
 
+_factories = HookFactories(writer_for, describe, write_any)
+_converter = cattrs.BaseConverter()
+_converter.register_unstructure_hook_factory(lambda shape: isinstance(shape, TypeShape), _factories.build)
+
+
+@_factories.register("instance")
 def _instance(shape: TypeShape) -> Hook:
     plain = plain_types(shape)
 
@@ -133,6 +127,7 @@ def _instance(shape: TypeShape) -> Hook:
     return write
 
 
+@_factories.register("literal")
 def _literal(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
         for cls, allowed in shape.details:
@@ -143,6 +138,7 @@ def _literal(shape: TypeShape) -> Hook:
     return write
 
 
+@_factories.register("collection", "tuple")
 def _collection(shape: TypeShape) -> Hook:
     hooks = [writer_for(argument) for argument in shape.arguments]
     fixed = shape.kind == "tuple"
@@ -185,6 +181,7 @@ def _all_floats(items: list[Any]) -> bool:
     )
 
 
+@_factories.register("mapping")
 def _mapping(shape: TypeShape) -> Hook:
     write_key, write_value = map(writer_for, shape.arguments)
     plain_keys, plain_values = map(plain_types, shape.arguments)
@@ -213,8 +210,9 @@ def _mapping(shape: TypeShape) -> Hook:
     return write
 
 
+@_factories.register("record")
 def _record(shape: TypeShape) -> Hook:
-    write_fields = fields_converter(shape, writer_for)
+    write_fields = _factories.for_fields(shape)
     unset = object()
 
     def write(value: Any) -> Any:
@@ -228,6 +226,7 @@ def _record(shape: TypeShape) -> Hook:
     return write
 
 
+@_factories.register("ref")
 def _ref(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
         if issubclass(type(value), RefBase):
@@ -239,6 +238,7 @@ def _ref(shape: TypeShape) -> Hook:
     return write
 
 
+@_factories.register("array")
 def _array(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
         _check_class(shape, value)
@@ -246,19 +246,3 @@ def _array(shape: TypeShape) -> Hook:
         return write_any(value)
 
     return write
-
-
-_converter = cattrs.BaseConverter()
-register_hooks(
-    _converter.register_unstructure_hook_factory,
-    writer_for,
-    describe,
-    any=lambda shape: write_any,
-    instance=_instance,
-    literal=_literal,
-    collection=_collection,
-    mapping=_mapping,
-    record=_record,
-    ref=_ref,
-    array=_array,
-)

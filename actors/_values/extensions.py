@@ -11,8 +11,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from actors._values.mismatches import Mismatch
 from actors._values.packing import Tag
-from actors._values.walk import Mismatch
 
 COLLECTION_TAGS: dict[type, Tag] = {
     tuple: Tag.TUPLE,

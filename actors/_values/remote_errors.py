@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from actors._base.class_names import printable
@@ -197,21 +197,21 @@ def _state(error: BaseException, context: RefContext | None) -> _State:
 def _candidates(value: Any, needed: bool) -> Iterator[Any]:
     """Yield the value, and then shorter substitutes to try if it cannot be sent."""
     yield value
-    yield from _attempt(lambda: _shortened(value), None) or []
+    if (shorter := _attempt(lambda: _shortened(value), None)) is not None:
+        yield shorter
     if needed:
         yield _attempt(lambda: _clipped(reprlib.repr(value), _MAX_MESSAGE_LENGTH), "...")
 
 
-def _shortened(value: Any) -> list[Any]:
+def _shortened(value: Any) -> Any:
+    """Return a string, or a dataclass, with its long texts shortened. Return None for any other value."""
     if isinstance(value, str):
-        return [_clipped(value, _MAX_TEXT_LENGTH)]
+        return _clipped(value, _MAX_TEXT_LENGTH)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        texts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-        changes = {
-            name: _clipped(text, _MAX_TEXT_LENGTH) for name, text in texts.items() if type(text) is str
-        }
-        return [dataclasses.replace(value, **changes)]
-    return []
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        texts = {name: _shortened(text) for name, text in fields.items() if type(text) is str}
+        return dataclasses.replace(value, **texts)
+    return None
 
 
 def _slots(cls: type) -> dict[str, Any]:
@@ -239,29 +239,23 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
             if value is not None or descriptor.__objclass__.__module__ != "builtins":
                 yield name, value
     ours = ("type_name", "remote_traceback") if isinstance(error, RemoteError) else ()
-    yield from (
-        (name, value) for name, value in vars(error).items() if _is_attribute(name) and name not in ours
-    )
-
-
-def _known_classes(state: _State) -> Iterator[type]:
-    for name in state.classes:
-        if cls := _attempt(partial(class_named, name), None):
-            yield cls
+    for name, value in vars(error).items():
+        if _is_attribute(name) and name not in ours:
+            yield name, value
 
 
 def _rebuild_remote(state: _State, context: RefContext | None) -> RemoteError | None:
-    for cls in _known_classes(state):
+    for name in state.classes:
         with suppress(BaseException):  # some classes refuse to be subclassed
-            if _can_imitate(cls):
+            if (cls := class_named(name)) and _can_imitate(cls):
                 return _restore(_remote_class(cls), state, context, stand_in=False)
     return None
 
 
 def _rebuild_own(report: _Report, context: RefContext | None) -> ActorError:
-    for cls in _known_classes(report.state):
+    for name in report.state.classes:
         with suppress(BaseException):
-            if issubclass(cls, ActorError):
+            if (cls := class_named(name)) and issubclass(cls, ActorError):
                 error = _restore(cls, report.state, context, stand_in=True)
                 if name_to_send(cls) != report.state.classes[0]:
                     error.args = (report.message,)  # the subclass's arguments do not fit its base
@@ -288,9 +282,8 @@ def _remote_class(cls: type) -> type[RemoteError]:
         "type_name": "",
         "remote_traceback": "",
     }
-    return types.new_class(
-        f"RemoteError[{cls.__name__}]", (RemoteError, cls), {}, lambda body: body.update(namespace)
-    )
+    name = f"RemoteError[{cls.__name__}]"
+    return types.new_class(name, (RemoteError, cls), {}, lambda body: body.update(namespace))
 
 
 def _restore(cls: type[E], state: _State, context: RefContext | None, *, stand_in: bool) -> E:

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 
+from actors._values.packing import PLAIN_TYPES
 from actors._values.references import ActorBase
 
 Kind: TypeAlias = Literal[
@@ -114,6 +115,15 @@ def shape_of(annotation: Any) -> TypeShape:
 def shape_of_class(cls: type) -> TypeShape:
     """The shape of a value's own class. It is cached, so that its fields are worked out only once."""
     return shape_of(cls)
+
+
+def plain_types(shape: TypeShape) -> frozenset[type]:
+    """The types that fit `shape` whatever their value, and that msgpack carries as they are."""
+    if shape.kind == "union":
+        return frozenset[type]().union(*map(plain_types, shape.arguments))
+    if shape.kind in ("any", "instance"):
+        return frozenset(filter(shape.admits, PLAIN_TYPES))
+    return frozenset()
 
 
 @dataclass(frozen=True)

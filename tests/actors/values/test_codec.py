@@ -37,8 +37,8 @@ from actors._base.causes import Cause, Crashed, Killed, OutOfMemory
 from actors._base.errors import EncodingError
 from actors._values.classes import register_type
 from actors._values.codec import SignatureCodec, ValueCodec
+from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.references import ActorBase, RefBase
-from actors._values.walk import MAX_VALUE_DEPTH
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)

@@ -1,0 +1,77 @@
+"""The errors for a value that cannot be converted, and the path that says where in a message it is."""
+
+import reprlib
+from typing import Any
+
+from actors._base.class_names import printable
+from actors._base.errors import EncodingError
+from actors._values.packing import PLAIN_TYPES
+from actors._values.shapes import TypeShape
+
+MAX_VALUE_DEPTH = 100
+_MAX_DETAIL_LENGTH = 500
+
+
+class Mismatch(Exception):
+    """A value could not be converted. Each enclosing container adds its step to `path` as this propagates."""
+
+    def __init__(self, problem: str, advice: str = "Change the value or the annotation.") -> None:
+        self.problem = problem
+        self.advice = advice
+        self.path = ""
+
+    def for_caller(self, label: str, root: str = "") -> EncodingError:
+        problem = f"{self.problem} (in {label}). {self.advice}".rstrip()
+        return EncodingError(printable(problem), printable(root + self.path))
+
+
+class WrongType(Mismatch):
+    def __init__(self, expected: TypeShape, found: str) -> None:
+        super().__init__("")
+        self.expected = expected
+        self.found = found
+
+    def for_caller(self, label: str, root: str = "") -> EncodingError:
+        # The text is built only now, because a union raises and discards many of these.
+        self.problem = f"expected {self.expected}, found {self.found}"
+        return super().for_caller(label, root)
+
+
+class TooDeep(Mismatch):
+    def __init__(self) -> None:
+        super().__init__(f"the value is cyclic, or nested more than {MAX_VALUE_DEPTH} deep", "Flatten it.")
+
+
+def malformed(what: str) -> Mismatch:
+    return Mismatch(f"the data is malformed: {what}", "Check that both ends run the same release.")
+
+
+def at(step: str, error: Exception) -> Mismatch:
+    """Turn any error into a `Mismatch`, and put `step` at the front of its path."""
+    if isinstance(error, Mismatch):
+        mismatch = error
+    elif isinstance(error, RecursionError):
+        mismatch = TooDeep()
+    elif isinstance(error, EncodingError):
+        mismatch = Mismatch(str(error), "")
+    else:
+        detail = f"{type(error).__name__}: {str(error)[:_MAX_DETAIL_LENGTH]}".removesuffix(": ")
+        mismatch = Mismatch(f"cannot convert the value: {detail}", "Check the value and its class.")
+        mismatch.__cause__ = error
+    mismatch.path = step + mismatch.path
+    return mismatch
+
+
+def describe(value: object) -> str:
+    if value is None:
+        return "None"
+    return f"{type(value).__name__} {brief(value)}" if type(value) in PLAIN_TYPES else type(value).__name__
+
+
+def brief(value: Any) -> str:
+    if type(value) is int and value.bit_length() > 128:  # repr refuses the very long ones
+        return "..."
+    try:
+        return reprlib.repr(value[:64] if type(value) is bytes else value)
+    except ValueError:
+        return "..."

@@ -89,19 +89,19 @@ from actors._local.supervisor import BaseSupervisor
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
-from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, describe_remote_target
+from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url
 from actors._transport.started_calls import STARTED_CALLS_BYTES, DeathNotice, StartedCallsSnapshot
 from actors._transport.tls import Tls, TlsError
 from actors._values.classes import registration_of
 from actors._values.codec import SignatureCodec, ValueCodec
+from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.packing import pack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
 from actors._values.references import RefContext
 from actors._values.remote_errors import decode_error, encode_error
 from actors._values.shapes import TypeShape, shape_of
-from actors._values.walk import MAX_VALUE_DEPTH
 
 
 def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:

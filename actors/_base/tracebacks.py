@@ -10,13 +10,11 @@ import trio
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _TRIO_ROOT = os.path.dirname(os.path.dirname(trio.__file__))
 _STDLIB = os.path.dirname(traceback.__file__)
+_STDLIB_PLUMBING = "contextlib.py", "threading.py", "asyncio/", "concurrent/futures/"
 _PLUMBING = (
     *(os.path.join(_ROOT, package, "") for package in ("actors", "runtime")),
     *(os.path.join(_TRIO_ROOT, package, "") for package in ("trio", "outcome")),
-    *(
-        os.path.join(_STDLIB, name)
-        for name in ("contextlib.py", "threading.py", "asyncio/", "concurrent/futures/")
-    ),
+    *(os.path.join(_STDLIB, name) for name in _STDLIB_PLUMBING),
     "<frozen runpy>",
     "<frozen importlib.",
 )

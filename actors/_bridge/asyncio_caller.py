@@ -56,11 +56,8 @@ class _AsyncioWaker:
 class AsyncioCaller(ProxyCaller):
     def portal(self) -> Portal:
         loop = asyncio.get_running_loop()
-        return (
-            loop.portal
-            if isinstance(loop, HostedLoop) and self.actor_host.portal.is_here
-            else self.actor_host.portal
-        )
+        portal = self.actor_host.portal
+        return loop.portal if isinstance(loop, HostedLoop) and portal.is_here else portal
 
     def new_waker(self) -> _AsyncioWaker:
         return _AsyncioWaker(self.actor_host.portal)
@@ -75,9 +72,8 @@ class AsyncioCaller(ProxyCaller):
         return self.present(await on_trio(self.actor_host, function))
 
     def call_plain(self, function: Callable[[], Any]) -> Any:
-        return (
-            function() if self.actor_host.portal.is_here else SyncCaller(self.actor_host).call_plain(function)
-        )
+        host = self.actor_host
+        return function() if host.portal.is_here else SyncCaller(host).call_plain(function)
 
     def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractAsyncContextManager[Any]:
         return _AsyncioBlock(self, make)

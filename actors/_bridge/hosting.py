@@ -5,7 +5,7 @@ import gc
 import inspect
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from types import FrameType
 from typing import Any
 
@@ -87,12 +87,11 @@ class _ActorLoop(AsyncioCallee):
 @asynccontextmanager
 async def open_actor_loop(grace: float, report: Callable[[BaseException], None]) -> AsyncIterator[_ActorLoop]:
     """Run an asyncio loop for one actor. `report` gets the errors of tasks that nobody awaits."""
-    hosted = None
-    try:
+    with ExitStack() as after_last_task:
         async with open_shielded_nursery() as nursery:
             loop = _ActorLoop(nursery, report)
-            hosted = loop.hosted
-            nursery.start_soon(hosted.drive)
+            after_last_task.callback(loop.hosted.close)
+            nursery.start_soon(loop.hosted.drive)
             try:
                 async with open_trio_background() as watching:
                     watching.start_soon(loop.watch, grace)
@@ -100,17 +99,13 @@ async def open_actor_loop(grace: float, report: Callable[[BaseException], None])
             finally:
                 with trio.CancelScope(shield=True):  # `_keep_cancelling` is its deadline
                     await loop.wind_up()
-    finally:
-        if hosted is not None:
-            hosted.close()
 
 
 def _frames(awaitable: Any) -> Iterator[tuple[FrameType, int]]:
     """Yield all the frames of a waiting coroutine. `Task.get_stack` gives only the outermost."""
     while awaitable is not None:
-        if (
-            frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)
-        ) is not None:
+        frame = getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None)
+        if frame is not None:
             yield frame, frame.f_lineno
             awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
         elif type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow"):

@@ -92,7 +92,7 @@ class SyncCaller(ProxyCaller):
         return finish(self.run(call))
 
     def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> "SyncBlock":
-        return SyncBlock(Block(self, make))
+        return SyncBlock(self, make)
 
     def items(self, source: AsyncIterator[Any]) -> "_SyncItems":
         return _SyncItems(Items(self, source))
@@ -101,15 +101,12 @@ class SyncCaller(ProxyCaller):
         return items if isinstance(items, AsyncIterable) else _read_on_thread(iter(items))
 
 
-class SyncBlock:
-    def __init__(self, block: Block) -> None:
-        self._block = block
-
+class SyncBlock(Block):
     def __enter__(self) -> Any:
-        return finish(self._block.enter())
+        return finish(self.enter())
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        return finish(self._block.leave(error, traceback))
+        return finish(self.leave(error, traceback))
 
     def __iter__(self) -> NoReturn:
         raise TypeError("open it first, as in `with ref.method(...) as items`, and loop over `items`")

@@ -7,16 +7,7 @@ from typing import Any, Self
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from actors._base.errors import (
-    ActorDied,
-    ActorError,
-    ActorNotFound,
-    ActorUnreachable,
-    CallCycle,
-    Overloaded,
-    RemoteError,
-    UnknownMethod,
-)
+from actors._base import errors
 from actors._base.meters import metered_name, meters
 from actors._base.tracebacks import hide_own_frames
 from actors._calls.chains import CallChain, current_chain
@@ -44,8 +35,8 @@ class CallAttempts:
     count: int = 0
     may_have_run: int = 0
     """How many of the attempts may have run."""
-    error: ActorError | None = None
-    loss: ActorError | None = None
+    error: errors.ActorError | None = None
+    loss: errors.ActorError | None = None
     """The error of the latest attempt that may have run."""
     deadline: float | None = None
     """A target may set this, to bound its total wait over several attempts."""
@@ -60,18 +51,20 @@ class CallTarget(ABC):
         self.scope = scope
         self.id = id
         self.label = label
+        self._channel: CallChannel | None = None
 
-    @abstractmethod
     def ready(self) -> CallChannel | None:
-        """The channel for a first attempt, if one is known without waiting."""
+        """The channel for a first attempt, if one is known without waiting. A group overrides this."""
+        channel = self._channel
+        return channel if channel is not None and channel.usable else None
 
     @abstractmethod
     async def choose(self, attempts: CallAttempts) -> CallChannel:
         """Wait for a channel for the next attempt, or raise the error that ends the call."""
 
-    def failed(self, channel: CallChannel, error: ActorError) -> bool:
+    def failed(self, channel: CallChannel, error: errors.ActorError) -> bool:
         """Note that an attempt ended without reaching a result, and return whether a retry could help."""
-        return isinstance(error, ActorDied)
+        return isinstance(error, errors.ActorDied)
 
     def may_rerun(self) -> bool:
         """Whether the retry budget allows an idempotent call that may have run to be sent again."""
@@ -115,7 +108,7 @@ async def call_target(
             attempts = attempts or CallAttempts(chain)
             _retry_or_raise(target, sent, attempts)
             channel = None
-    except ActorError as error:
+    except errors.ActorError as error:
         _raise_loss_if_refused(target, error, attempts)
         note_call_failure(target, error)
         raise
@@ -126,7 +119,7 @@ async def tell(
 ) -> None:
     await checkpoint_if_cancelled()
     if message.stream:
-        raise UnknownMethod(f"{target.label}.{message.name} is a stream, and cannot be told")
+        raise errors.UnknownMethod(f"{target.label}.{message.name} is a stream, and cannot be told")
     try:
         payload = _encode(target, message, args, kwargs)
         trace = trace_to_send()
@@ -144,7 +137,7 @@ async def tell(
             attempts = attempts or CallAttempts(current_chain(), one_way=True)
             _retry_or_raise(target, sent, attempts)
             channel = None
-    except ActorError as error:
+    except errors.ActorError as error:
         note_call_failure(target, error)
         raise
 
@@ -170,7 +163,7 @@ class StreamCall:
         self._trace = trace_to_send()
         try:
             await self._send(self._target.ready())
-        except ActorError as error:
+        except errors.ActorError as error:
             note_call_failure(self._target, error)
             raise
         self._open = True
@@ -202,7 +195,7 @@ class StreamCall:
                     sent.wanted = False
                     _retry_or_raise(self._target, sent, self._attempts, repeatable=not self._yielded)
                     self._sent = None
-        except ActorError as error:
+        except errors.ActorError as error:
             _raise_loss_if_refused(self._target, error, self._attempts)
             note_call_failure(self._target, error)
             raise
@@ -210,16 +203,13 @@ class StreamCall:
 
     async def _send(self, channel: CallChannel | None) -> OutgoingCall:
         channel = channel or await self._target.choose(self._attempts)
-        self._sent = channel.send(
-            STREAM_REQUEST, self._message, self._attempts.chain, self._payload, self._trace
-        )
+        chain = self._attempts.chain
+        self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace)
         return self._sent
 
     def _usage(self) -> str:
-        name = self._message.name
-        return (
-            f"{self._target.label}.{name} is a stream: read it inside `async with ref.{name}(...) as items`"
-        )
+        label, name = self._target.label, self._message.name
+        return f"{label}.{name} is a stream: read it inside `async with ref.{name}(...) as items`"
 
 
 def _encode(
@@ -238,7 +228,7 @@ async def _find_room(target: CallTarget, channel: CallChannel | None, attempts: 
         waits_for_itself = any(actor_id == channel.actor_id for actor_id, _, _ in attempts.chain)
         actor = current_actor.get()
         if attempts.one_way and (waits_for_itself or (actor is not None and actor.id == channel.actor_id)):
-            raise Overloaded(
+            raise errors.Overloaded(
                 f"{target.label} told itself more than its mailbox holds; send less or raise `mailbox`"
             )
         if waits_for_itself:
@@ -255,7 +245,7 @@ def _retry_or_raise(
     error = sent.error
     assert error is not None
     # Compare exact types. A handler's own exception may be a subclass of these, and is never retried.
-    if type(error) not in (ActorDied, ActorUnreachable, Overloaded):
+    if type(error) not in (errors.ActorDied, errors.ActorUnreachable, errors.Overloaded):
         raise error
     worth_retrying = target.failed(sent.channel, error)
     this_may_have_run = getattr(error, "may_have_run", False)
@@ -266,7 +256,7 @@ def _retry_or_raise(
     attempts.error = error
     if this_may_have_run:
         attempts.loss = error
-    if isinstance(error, ActorDied | ActorUnreachable):
+    if isinstance(error, errors.ActorDied | errors.ActorUnreachable):
         attempts.may_have_run += error.may_have_run
         error.may_have_run = attempts.may_have_run > 0
     reruns_allowed = MAX_RERUNS if sent.message.idempotent else 0
@@ -277,20 +267,26 @@ def _retry_or_raise(
     _count("retries", target, error)
 
 
-def _raise_loss_if_refused(target: CallTarget, error: ActorError, attempts: CallAttempts | None) -> None:
+def _raise_loss_if_refused(
+    target: CallTarget, error: errors.ActorError, attempts: CallAttempts | None
+) -> None:
     """A refusal means "did not run". If an earlier attempt may have run, raise its error instead."""
-    if attempts and attempts.loss and type(error) in (Overloaded, ActorNotFound, CallCycle):
+    if (
+        attempts
+        and attempts.loss
+        and type(error) in (errors.Overloaded, errors.ActorNotFound, errors.CallCycle)
+    ):
         note_call_failure(target, attempts.loss)
         raise attempts.loss from error
 
 
-def note_call_failure(target: CallTarget, error: ActorError) -> None:
+def note_call_failure(target: CallTarget, error: errors.ActorError) -> None:
     hide_own_frames(error)
     # A handler's errors are counted where it runs.
-    if not isinstance(error, RemoteError):
+    if not isinstance(error, errors.RemoteError):
         _count("failures", target, error)
 
 
-def _count(what: str, target: CallTarget, error: ActorError) -> None:
+def _count(what: str, target: CallTarget, error: errors.ActorError) -> None:
     if target.is_metered:
         meters.count(what, metered_name(target.label, target.id), type(error).__name__)

@@ -1,6 +1,5 @@
 """The form in which a ref is sent in a message. The head stores it, so keep its names."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,19 +20,16 @@ class Description:
     """Where the sender last saw the actor."""
     via: str | None = None
     """For a message that stays in this process, the id of the endpoint that can reach `home`."""
-
     key: str | None = None
     """The routing key of a deployment's handle."""
 
     def to_wire(self) -> list[Any]:
-        return [_codec().encode(self)]
+        return [_CODEC.encode(self)]
 
     @classmethod
     def from_wire(cls, wire: list[Any]) -> Self:
-        description: Self = _codec().decode(wire[0])
+        description: Self = _CODEC.decode(wire[0])
         return description
 
 
-@functools.cache
-def _codec() -> ValueCodec:
-    return ValueCodec(Description, "ref")
+_CODEC = ValueCodec(Description, "ref")

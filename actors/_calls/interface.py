@@ -8,7 +8,7 @@ import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
@@ -16,6 +16,8 @@ from actors._calls.decorators import handler_of, is_async, is_generator
 from actors._calls.handlers import MethodHandler
 from actors._values.codec import SignatureCodec
 from actors._values.references import RefContext
+
+ConstructorCall: TypeAlias = tuple[type[Actor], tuple[Any, ...], dict[str, Any]]
 
 ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 RESERVED = frozenset({"lifespan", "check_health"})
@@ -98,9 +100,8 @@ class ActorInterface:
             return signature.replace(return_annotation=_item_type(result))
         if handler.batching:
             [items] = signature.parameters.values()
-            item = inspect.Parameter(
-                items.name, items.POSITIONAL_ONLY, annotation=_item_type(items.annotation)
-            )
+            annotation = _item_type(items.annotation)
+            item = inspect.Parameter(items.name, items.POSITIONAL_ONLY, annotation=annotation)
             return inspect.Signature([item], return_annotation=_without_exceptions(_item_type(result)))
         return signature
 
@@ -113,9 +114,8 @@ class ActorInterface:
 
     def _codec(self, name: str) -> SignatureCodec:
         if name not in self._codecs:
-            self._codecs[name] = SignatureCodec(
-                f"{self.cls.__name__}.{name}", self.signature(name), multipart=True
-            )
+            label = f"{self.cls.__name__}.{name}"
+            self._codecs[name] = SignatureCodec(label, self.signature(name), multipart=True)
         return self._codecs[name]
 
     def _handler(self, name: str) -> MethodHandler:
@@ -172,9 +172,7 @@ def split_partial(
     return function, args, kwargs
 
 
-def split_factory(
-    factory: Callable[..., object], args: tuple[Any, ...]
-) -> tuple[type[Actor], tuple[Any, ...], dict[str, Any]]:
+def split_factory(factory: Callable[..., object], args: tuple[Any, ...]) -> ConstructorCall:
     """The class and constructor arguments in what was passed to `spawn`."""
     factory, args, kwargs = split_partial(factory, args)
     cls = typing.get_origin(factory) or factory
@@ -217,10 +215,9 @@ def _evaluated_signature(function: Callable[..., Any], owner: type | None) -> in
 
 def _item_type(container: Any) -> Any:
     origin = typing.get_origin(container)
-    is_container = hasattr(origin, "__aiter__") or (
-        hasattr(origin, "__iter__") and not hasattr(origin, "dtype")
-    )
-    return next(iter(typing.get_args(container)), Any) if is_container else Any
+    if hasattr(origin, "__aiter__") or (hasattr(origin, "__iter__") and not hasattr(origin, "dtype")):
+        return next(iter(typing.get_args(container)), Any)
+    return Any
 
 
 def _without_exceptions(annotation: Any) -> Any:

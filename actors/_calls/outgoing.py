@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
@@ -11,60 +12,36 @@ from actors._calls.chains import CallChain
 from actors._calls.interface import CallerMethod
 from actors._calls.scope import CallScope
 from actors._calls.trace import RequestTrace, Span, tracing
-from actors._transport.messages import (
-    CANCEL,
-    CREDIT,
-    FAILED,
-    ITEM,
-    RAISED,
-    STREAM_CREDIT,
-    STREAM_REQUEST,
-    TELL_REQUEST,
-    Carrier,
-    WireMessage,
-)
+from actors._transport import messages
+from actors._transport.messages import Carrier, WireMessage
 from actors._transport.started_calls import DeathNotice, started_calls_key
 from actors._values.remote_errors import decode_error, decode_own_error
 
 MAX_STREAMS = 10_000
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class OutgoingCall:
     """One attempt at a call, a tell or a stream."""
 
-    __slots__ = (
-        "_items",
-        "_task",
-        "_to_credit",
-        "channel",
-        "error",
-        "id",
-        "kind",
-        "message",
-        "on_end",
-        "result",
-        "span",
-        "wanted",
-    )
-
-    def __init__(self, channel: "CallChannel", id: int, kind: int, message: CallerMethod) -> None:
-        self.channel = channel
-        self.id = id
-        self.kind = kind
-        self.message = message
-        self.result: bytes | None = None
-        self.error: ActorError | None = None
-        self.wanted = kind != TELL_REQUEST
-        self.span: Span | None = None
-        self.on_end: Callable[[], None] | None = None
-        """Called when the attempt ends. It is for a caller that is not a Trio task, and so cannot `wait`."""
-        self._task: Task | None = None
-        self._items: deque[bytes] | None = deque() if kind == STREAM_REQUEST else None
-        self._to_credit = 0
+    channel: "CallChannel"
+    kind: int
+    message: CallerMethod
+    wanted: bool
+    id: int = 0
+    result: bytes | None = None
+    error: ActorError | None = None
+    items: deque[bytes] | None = None
+    """The items of a stream that have arrived and have not been taken yet."""
+    span: Span | None = None
+    on_end: Callable[[], None] | None = None
+    """Called when the attempt ends. It is for a caller that is not a Trio task, and so cannot `wait`."""
+    _task: Task | None = None
+    _to_credit: int = 0
 
     async def wait(self) -> None:
         """Wait for the next thing from the callee: an item, a `result` or an `error`."""
-        if self._items or self.result is not None or self.error is not None:
+        if self.items or self.result is not None or self.error is not None:
             await trio.lowlevel.checkpoint()
             return
         if self._task is not None:
@@ -76,13 +53,13 @@ class OutgoingCall:
             self._task = None
 
     def take_item(self) -> bytes | None:
-        if not self._items:
+        if not self.items:
             return None
         self._to_credit += 1
-        if self._to_credit == STREAM_CREDIT // 2:
+        if self._to_credit == messages.STREAM_CREDIT // 2:
             self.channel.outgoing.grant(self, self._to_credit)
             self._to_credit = 0
-        return self._items.popleft()
+        return self.items.popleft()
 
     def abandon(self) -> None:
         """Cancel the call, as nobody is waiting for it. The callee still answers after its clean-up."""
@@ -91,8 +68,8 @@ class OutgoingCall:
             self.channel.outgoing.cancel(self)
 
     def add_item(self, payload: bytes) -> None:
-        if self._items is not None and self.wanted:
-            self._items.append(payload)
+        if self.items is not None and self.wanted:
+            self.items.append(payload)
             self.wake()
 
     def wake(self) -> None:
@@ -105,35 +82,22 @@ class OutgoingCall:
         return Abort.SUCCEEDED
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CallChannel:
     """This process's calls to one actor. It allows `window` at a time, which bounds the actor's mailbox."""
 
-    __slots__ = (
-        "_room",
-        "_streams",
-        "_window",
-        "actor_id",
-        "busy",
-        "dead",
-        "label",
-        "load",
-        "on_end",
-        "outgoing",
-    )
-
-    def __init__(self, outgoing: "Outgoing", actor_id: str, label: str, window: int) -> None:
-        self.outgoing = outgoing
-        self.actor_id = actor_id
-        self.label = label
-        self.busy = 0
-        """How many calls, tells and streams of this process are unfinished."""
-        self.load = 0
-        """How many calls of other processes the actor had when it sent its latest reply."""
-        self.dead = False
-        self.on_end: Callable[[OutgoingCall], None] | None = None
-        self._window = window
-        self._streams = 0
-        self._room: trio.lowlevel.ParkingLot | None = None
+    outgoing: "Outgoing"
+    actor_id: str
+    label: str
+    window: int
+    busy: int = 0
+    """How many calls, tells and streams of this process are unfinished."""
+    load: int = 0
+    """How many calls of other processes the actor had when it sent its latest reply."""
+    dead: bool = False
+    on_end: Callable[[OutgoingCall], None] | None = None
+    _streams: int = 0
+    _room: trio.lowlevel.ParkingLot | None = None
 
     @property
     def usable(self) -> bool:
@@ -141,7 +105,7 @@ class CallChannel:
 
     @property
     def full(self) -> bool:
-        return self.busy - self._streams >= self._window
+        return self.busy - self._streams >= self.window
 
     async def wait_for_room(self) -> None:
         if self._room is None:
@@ -157,21 +121,24 @@ class CallChannel:
     def send(
         self, kind: int, message: CallerMethod, chain: CallChain, payload: bytes, trace: RequestTrace = 0
     ) -> OutgoingCall:
-        if kind == STREAM_REQUEST:
+        sent = OutgoingCall(self, kind, message, kind != messages.TELL_REQUEST)
+        if kind == messages.STREAM_REQUEST:
             if self._streams >= MAX_STREAMS:
                 raise Overloaded(f"{MAX_STREAMS} streams from {self.label} are open here; close some")
             self._streams += 1
+            sent.items = deque()
         self.busy += 1
-        return self.outgoing.send(self, kind, message, chain, payload, trace)
+        self.outgoing.send(sent, chain, payload, trace)
+        return sent
 
     def end(self, sent: OutgoingCall) -> None:
         self.busy -= 1
-        if sent.kind == STREAM_REQUEST:
+        if sent.kind == messages.STREAM_REQUEST:
             self._streams -= 1
         if sent.error is not None and type(sent.error) is ActorDied:
             self.dead = True
         if sent.span is not None:
-            is_cancelled = not sent.wanted and sent.kind != TELL_REQUEST
+            is_cancelled = not sent.wanted and sent.kind != messages.TELL_REQUEST
             sent.span.end("cancelled" if is_cancelled else "error" if sent.error else "ok", sent.error)
         sent.wake()
         if sent.on_end is not None:
@@ -194,31 +161,21 @@ class Outgoing:
         self._last_id = 0
         self._last_id_that_may_have_left = 0
 
-    def send(
-        self,
-        channel: CallChannel,
-        kind: int,
-        message: CallerMethod,
-        chain: CallChain,
-        payload: bytes,
-        trace: RequestTrace,
-    ) -> OutgoingCall:
-        self._last_id = id = self._last_id + 1
-        sent = OutgoingCall(channel, id, kind, message)
+    def send(self, sent: OutgoingCall, chain: CallChain, payload: bytes, trace: RequestTrace) -> None:
+        self._last_id = sent.id = self._last_id + 1
         if tracing.tracer is not None:
             sent.span, trace = tracing.tracer.begin_attempt(sent, trace)
         if self.close_reason is None:
-            self.pending[id] = sent
-            self._carrier.send(
-                (kind, id, channel.actor_id, message.name, chain, trace, payload), channel.actor_id
-            )
+            self.pending[sent.id] = sent
+            actor_id = sent.channel.actor_id
+            request = sent.kind, sent.id, actor_id, sent.message.name, chain, trace, payload
+            self._carrier.send(request, actor_id)
         else:
             self._fail(sent, self.close_reason)
-        return sent
 
     def grant(self, sent: OutgoingCall, items: int) -> None:
         if sent.id in self.pending:
-            self._carrier.send((CREDIT, sent.id, items), None)
+            self._carrier.send((messages.CREDIT, sent.id, items), None)
 
     def cancel(self, sent: OutgoingCall) -> None:
         if sent.id not in self.pending:
@@ -228,26 +185,26 @@ class Outgoing:
             del self.pending[sent.id]
             sent.channel.end(sent)
         else:
-            self._carrier.send((CANCEL, sent.id), None)
+            self._carrier.send((messages.CANCEL, sent.id), None)
 
     def receive(self, message: WireMessage) -> None:
         kind, id, load, payload = message
         sent = self.pending[id]
         channel = sent.channel
-        if kind == ITEM:
+        if kind == messages.ITEM:
             sent.add_item(payload)
             return
         # Subtract our own calls from the load. That is exact, except for calls that have not arrived yet.
         channel.load = max(0, load - channel.busy + 1)
         del self.pending[id]
-        if kind == FAILED:
+        if kind == messages.FAILED:
             sent.error = decode_own_error(payload, self._scope)
-        elif kind == RAISED:
+        elif kind == messages.RAISED:
             sent.error = decode_error(payload, self._scope)
         else:
             sent.result = payload
         if sent.error is not None and not sent.wanted:
-            self._report_unwanted(sent, raised=kind == RAISED)
+            self._report_unwanted(sent, raised=kind == messages.RAISED)
         channel.end(sent)
 
     def set_connected(self, connected: bool) -> None:
@@ -263,7 +220,7 @@ class Outgoing:
         return [
             (started_calls_key(self._link_name, each.channel.actor_id), each.id)
             for each in self.pending.values()
-            if not each.wanted and each.kind != TELL_REQUEST and not each.message.shielded
+            if not each.wanted and each.kind != messages.TELL_REQUEST and not each.message.shielded
         ]
 
     def close(self, close_reason: DeathNotice | str) -> None:
@@ -288,5 +245,5 @@ class Outgoing:
     def _report_unwanted(self, sent: OutgoingCall, *, raised: bool) -> None:
         label = f"{sent.channel.label}.{sent.message.name}"
         assert sent.error is not None
-        if raised or (sent.kind == TELL_REQUEST and not isinstance(sent.error, ActorDied)):
+        if raised or (sent.kind == messages.TELL_REQUEST and not isinstance(sent.error, ActorDied)):
             self._scope.actor_host.report_unclaimed(label, sent.error)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from typing import Any
 
 import trio
@@ -66,27 +67,21 @@ class Portal:
         await job.run()
 
 
+@dataclass(eq=False, repr=False)
 class Job:
     """An async function that runs on Trio for a caller outside it, in a copy of the caller's context."""
 
-    def __init__(
-        self,
-        portal: Portal,
-        function: Callable[[], Awaitable[Any]],
-        chain: CallChain,
-        on_end: Callable[[], None],
-    ) -> None:
-        self.spawned = False
-        self.done = False
-        self.cancelled = False
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._portal = portal
-        self._function = function
-        self._chain = chain
-        self._on_end = on_end
-        self._context = copy_context()
-        self._scope = trio.CancelScope()
+    _portal: Portal
+    _function: Callable[[], Awaitable[Any]]
+    _chain: CallChain
+    _on_end: Callable[[], None]
+    spawned: bool = False
+    done: bool = False
+    cancelled: bool = False
+    result: Any = None
+    error: BaseException | None = None
+    _context: Context = field(default_factory=copy_context)
+    _scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     def start(self) -> None:
         self._portal.start(self)

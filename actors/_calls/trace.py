@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from actors._calls.interface import CalleeMethod
+
 if TYPE_CHECKING:
-    from actors._calls.interface import CalleeMethod
     from actors._calls.outgoing import OutgoingCall
 
 RequestTrace: TypeAlias = int | str
@@ -39,14 +40,7 @@ class Tracer(Protocol):
         """Start the caller's span, in its task. Also return the trace to send in place of `trace`."""
 
     def begin_handling(
-        self,
-        cls: type,
-        actor: str,
-        method: "CalleeMethod",
-        trace: RequestTrace,
-        arrived: float,
-        *,
-        is_tell: bool,
+        self, cls: type, actor: str, method: CalleeMethod, sent: RequestTrace, arrived: float, is_tell: bool
     ) -> Span | None:
         """Start the callee's span, in the handler's task. This may change that task's context."""
 

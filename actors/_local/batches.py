@@ -37,8 +37,7 @@ class Batch:
         self._timer.cancel()
         if not self.queued:
             if self.has_tells:
-                # Close the batches that are ahead, or a later request could join one and overtake these
-                # tells.
+                # Close the batches ahead, or a later request could join one and overtake these tells.
                 for ahead in [batch for batch in self._joinable.values() if batch.queued]:
                     ahead.seal()
             self.queued = True
@@ -93,9 +92,8 @@ class Batch:
         finally:
             running.end()
         # Tells go last, because an error in one crashes the actor.
-        for request, result in sorted(
-            zip(items, results, strict=True), key=lambda pair: pair[0].kind == TELL_REQUEST
-        ):
+        outcomes = zip(items, results, strict=True)
+        for request, result in sorted(outcomes, key=lambda pair: pair[0].kind == TELL_REQUEST):
             if isinstance(result, Exception):
                 deliver_error(mailbox, request, result)
             else:

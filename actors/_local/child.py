@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import trio
 
@@ -13,7 +13,7 @@ from actors._base.errors import SpawnFailed
 from actors._calls.actor import Actor
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
-from actors._calls.interface import interface_of
+from actors._calls.interface import ConstructorCall, interface_of
 from actors._calls.outgoing import CallChannel
 from actors._calls.refs import Ref
 from actors._calls.scope import CallScope
@@ -40,18 +40,12 @@ class LocalRecord(ActorRecord):
     """The record of an in-process actor, and the `Child` through which its supervisor runs it."""
 
     def __init__(
-        self,
-        host: ActorHost,
-        cls: type[Actor],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *,
-        name: str | None,
-        ancestors: tuple[str, ...],
-        last_incarnation: int,
+        self, host: ActorHost, call: ConstructorCall, name: str | None, ancestors: tuple[str, ...], last: int
     ) -> None:
+        """`last` is the number of the last incarnation that had this name."""
+        cls, args, kwargs = call
         id = host.new_id()
-        super().__init__(id, actor_label(cls, name, id), ancestors, last_incarnation)
+        super().__init__(id, actor_label(cls, name, id), ancestors, last)
         self.ref = Ref(_LocalRoute(host, self), cls)
         self._host = host
         self._interface = interface_of(cls)

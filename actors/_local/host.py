@@ -2,7 +2,7 @@
 
 import logging
 import random as randomness
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -17,10 +17,12 @@ from actors._base.limits import Limits
 from actors._calls.any_loop import load_bridge
 from actors._calls.calling import CallTarget
 from actors._calls.descriptions import Description
+from actors._calls.outgoing import Outgoing
 from actors._calls.portal import Portal
 from actors._calls.refs import Ref
 from actors._calls.scope import CallScope, current_actor
-from actors._local.loopback import Loopback
+from actors._local.incoming import Incoming
+from actors._transport.messages import ITEM, WireMessage
 
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
@@ -44,6 +46,20 @@ class HostEndpoint(Protocol):
 
     @property
     def registry(self) -> Service: ...
+
+
+class Loopback:
+    """Carries calls within one process. They take the same path as any other call, but skip the link."""
+
+    def __init__(self, scope: HostScope) -> None:
+        self.outgoing = Outgoing(self, scope)
+        self._incoming = Incoming(self, scope)
+
+    def send(self, message: WireMessage, lane: Hashable | None) -> None:
+        (self._incoming if message[0] < ITEM else self.outgoing).receive(message)
+
+    def withdraw(self, call_id: int, lane: Hashable) -> bool:
+        return False
 
 
 class ActorHost:

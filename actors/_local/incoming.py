@@ -1,6 +1,7 @@
 """The callee's half of a conversation with one process: the requests that await answers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +12,8 @@ from actors._base.errors import ActorDied, ActorError, EncodingError
 from actors._calls.chains import CallChain
 from actors._calls.interface import CalleeMethod
 from actors._calls.trace import RequestTrace, Span, tracing
-from actors._transport.messages import (
-    CALL_REQUEST,
-    CANCEL,
-    CREDIT,
-    FAILED,
-    ITEM,
-    RAISED,
-    RESULT,
-    STREAM_CREDIT,
-    STREAM_REQUEST,
-    TELL_REQUEST,
-    Carrier,
-    ProtocolError,
-    WireMessage,
-)
+from actors._transport import messages
+from actors._transport.messages import Carrier, ProtocolError, WireMessage
 from actors._transport.started_calls import StartedCalls
 from actors._values.payloads import MultipartPayload, check_message_size
 from actors._values.remote_errors import encode_error
@@ -35,59 +23,29 @@ if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
     """A call, tell or stream that has arrived. It is answered once; later answers are ignored."""
 
-    __slots__ = (
-        "_incoming",
-        "actor_id",
-        "answered",
-        "arrived",
-        "cancelled",
-        "chain",
-        "credit",
-        "id",
-        "kind",
-        "mailbox",
-        "method",
-        "on_cancel",
-        "on_credit",
-        "payload",
-        "span",
-        "started",
-        "task",
-        "trace",
-    )
-    method: CalleeMethod
-    task: Task
+    _incoming: "Incoming"
+    kind: int
+    id: int
+    actor_id: str
+    chain: CallChain
+    trace: RequestTrace
+    payload: bytes
+    arrived: float
+    span: Span | None = None
+    started: bool = False
+    cancelled: bool = False
+    answered: bool = False
+    credit: int = messages.STREAM_CREDIT
+    on_cancel: "Callable[[Request], None] | None" = None
+    on_credit: Callable[[], None] | None = None
+    mailbox: "Mailbox | None" = None
+    method: CalleeMethod = field(init=False)
+    task: Task = field(init=False)
     """The task of its handler, once that has started."""
-
-    def __init__(
-        self,
-        incoming: "Incoming",
-        kind: int,
-        id: int,
-        actor_id: str,
-        chain: CallChain,
-        trace: RequestTrace,
-        payload: bytes,
-    ) -> None:
-        self._incoming = incoming
-        self.kind = kind
-        self.id = id
-        self.actor_id = actor_id
-        self.chain = chain
-        self.trace = trace
-        self.payload = payload
-        self.arrived = perf_counter()
-        self.span: Span | None = None
-        self.started = False
-        self.cancelled = False
-        self.answered = False
-        self.credit = STREAM_CREDIT
-        self.on_cancel: Callable[[Request], None] | None = None
-        self.on_credit: Callable[[], None] | None = None
-        self.mailbox: Mailbox | None = None
 
     def start(self, task: Task) -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None."""
@@ -102,14 +60,9 @@ class Request:
         self.task = task
         if tracing.tracer is not None:
             assert self.mailbox is not None
-            actor = self.mailbox.actor
+            actor, is_tell = self.mailbox.actor, self.kind == messages.TELL_REQUEST
             self.span = tracing.tracer.begin_handling(
-                actor.interface.cls,
-                actor.label,
-                self.method,
-                self.trace,
-                self.arrived,
-                is_tell=self.kind == TELL_REQUEST,
+                actor.interface.cls, actor.label, self.method, self.trace, self.arrived, is_tell
             )
         if incoming.started_calls is not None:
             incoming.started_calls.started(incoming.link_name, self.actor_id, self.id, incoming.newest_id)
@@ -119,19 +72,19 @@ class Request:
         """Raises EncodingError if `value` cannot be sent."""
         self.credit -= 1
         if not self.cancelled and not self.answered:
-            self._incoming.send((ITEM, self.id, 0, self._encode(value)))
+            self._incoming.send((messages.ITEM, self.id, 0, self._encode(value)))
 
     def succeed(self, value: Any) -> None:
-        if self.cancelled or self.kind == TELL_REQUEST:
+        if self.cancelled or self.kind == messages.TELL_REQUEST:
             self.finish()
             return
         try:
-            self._answer(RESULT, self._encode(value), "ok")
+            self._answer(messages.RESULT, self._encode(value), "ok")
         except EncodingError as error:
             self.fail(error)
 
     def finish(self) -> None:
-        self._answer(RESULT, b"", "cancelled" if self.cancelled else "ok")
+        self._answer(messages.RESULT, b"", "cancelled" if self.cancelled else "ok")
 
     def raised(self, error: BaseException) -> None:
         """The handler raised `error`."""
@@ -142,12 +95,12 @@ class Request:
             scope.actor_host.report_unclaimed(self.method.label, error)
             self.finish()
         else:
-            self._answer(RAISED, encode_error(error, scope), "error", error)
+            self._answer(messages.RAISED, encode_error(error, scope), "error", error)
 
     def fail(self, error: ActorError) -> None:
         """Answer with an error from this library, as opposed to one that the handler raised."""
         outcome = "error" if self.started else "refused"
-        self._answer(FAILED, encode_error(error, self._incoming.scope), outcome, error)
+        self._answer(messages.FAILED, encode_error(error, self._incoming.scope), outcome, error)
 
     def cancel(self) -> None:
         if not self.cancelled:
@@ -158,9 +111,8 @@ class Request:
     def _encode(self, value: Any) -> bytes:
         scope = self._incoming.scope
         payload = self.method.codec.encode_result(value, scope)
-        return check_message_size(
-            payload, scope.limits.max_message_size, f"the caller of {self.method.label}"
-        )
+        label = f"the caller of {self.method.label}"
+        return check_message_size(payload, scope.limits.max_message_size, label)
 
     def _answer(self, kind: int, payload: bytes, outcome: str, error: BaseException | None = None) -> None:
         if self.answered:
@@ -200,7 +152,7 @@ class Incoming:
         if (
             type(id) is not int
             or id in self.requests
-            or kind not in (CALL_REQUEST, TELL_REQUEST, STREAM_REQUEST)
+            or kind not in (messages.CALL_REQUEST, messages.TELL_REQUEST, messages.STREAM_REQUEST)
             or type(chain) is not list
             or (chain and not all(map(_is_step, chain)))
             or type(trace) not in (int, str)
@@ -212,11 +164,12 @@ class Incoming:
         if self._carrier is None:
             return
         kind = message[0]
-        if kind < CANCEL:
+        if kind < messages.CANCEL:
             _, id, actor_id, method, chain, trace, payload = message
             if id > self.newest_id:
                 self.newest_id = id
-            self.requests[id] = arrived = Request(self, kind, id, actor_id, chain, trace, payload)
+            arrived = Request(self, kind, id, actor_id, chain, trace, payload, perf_counter())
+            self.requests[id] = arrived
             actor = self.scope.find_running_actor(actor_id)
             if actor is None:
                 # The cause is a guess. The caller asks the actor's registry next, and learns the real one.
@@ -225,7 +178,7 @@ class Incoming:
                 actor.mailbox.submit(arrived, method)
         elif (request := self.requests.get(message[1])) is None:
             pass  # The request was answered while this message was on its way.
-        elif kind == CREDIT:
+        elif kind == messages.CREDIT:
             request.credit += message[2]
             if request.on_credit is not None:
                 request.on_credit()
@@ -236,5 +189,5 @@ class Incoming:
         """Cancel the requests of a caller that has gone. Its tells still run."""
         self._carrier = None
         for request in list(self.requests.values()):
-            if request.kind != TELL_REQUEST:
+            if request.kind != messages.TELL_REQUEST:
                 request.cancel()

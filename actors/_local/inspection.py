@@ -95,25 +95,21 @@ def _is_wanted(actor: RunningActor) -> bool:
 
 
 def _activity(actor: RunningActor, interrupted: list[StackFrame]) -> ActorActivity:
-    now = perf_counter()
+    now, loop = perf_counter(), actor.asyncio
     requests = list(actor.mailbox.unanswered)
     waiting = [request for request in requests if not request.started]
     running = [request for request in requests if request.started]
 
     def stack_of(task: Task) -> list[StackFrame]:
-        return _users(actor.asyncio.await_frames(task) if actor.asyncio else task.iter_await_frames())
+        return _users(loop.await_frames(task) if loop else task.iter_await_frames())
 
     def describe(task: Task, method: str, request_id: str | None, seconds: float | None) -> RunningCall:
         # A running coroutine does not show what it has called, so use the thread's stack for it.
-        is_running = (
-            actor.asyncio.is_running(task) if actor.asyncio else getattr(task.coro, "cr_running", False)
-        )
+        is_running = loop.is_running(task) if loop else getattr(task.coro, "cr_running", False)
         blocks_loop = bool(interrupted and is_running)
         stack = interrupted if blocks_loop else stack_of(task)
-        subtasks = filter(None, map(stack_of, _descendants(task)))
-        return RunningCall(
-            method, request_id, seconds, stack, blocks_loop, list(itertools.islice(subtasks, _MAX_SUBTASKS))
-        )
+        subtasks = list(itertools.islice(filter(None, map(stack_of, descendants(task))), _MAX_SUBTASKS))
+        return RunningCall(method, request_id, seconds, stack, blocks_loop, subtasks)
 
     calls = [
         describe(task, "lifespan", None, None)
@@ -124,21 +120,19 @@ def _activity(actor: RunningActor, interrupted: list[StackFrame]) -> ActorActivi
         for each in running[:_MAX_CALLS]
     ]
     by_method = dict(Counter(_name(request.method.label) for request in waiting))
-    longest_wait = now - waiting[0].arrived if waiting else 0.0
-    return ActorActivity(
-        actor.id, actor.label, actor.concurrency, len(running), by_method, longest_wait, calls
-    )
+    longest = now - waiting[0].arrived if waiting else 0.0
+    return ActorActivity(actor.id, actor.label, actor.concurrency, len(running), by_method, longest, calls)
 
 
 def _name(label: str) -> str:
     return label.rpartition(".")[2]
 
 
-def _descendants(task: Task) -> Iterator[Task]:
+def descendants(task: Task) -> Iterator[Task]:
     for nursery in task.child_nurseries:
         for child in nursery.child_tasks:
             yield child
-            yield from _descendants(child)
+            yield from descendants(child)
 
 
 def _thread_stack(innermost: FrameType | None) -> list[StackFrame]:

@@ -20,7 +20,7 @@ from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_
 from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
 from actors._local.incoming import Request
-from actors._local.streams import produce
+from actors._local.streams import Producer
 from actors._local.turns import BurstTimer, run_call
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
 
@@ -250,7 +250,7 @@ class Mailbox:
                     pass
                 elif work.kind == STREAM_REQUEST:
                     kept = False
-                    await produce(self, work, turn)
+                    await Producer(self, work, turn).run()
                 else:
                     await run_call(self, work, turn, task)
                 if not kept:

@@ -1,6 +1,7 @@
 """Operations on refs. They are functions so that they never clash with an actor's methods."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -45,9 +46,8 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
     if not isinstance(method, BoundMessage):
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
     if not in_trio_task():
-        return await on_trio(
-            method.target.scope.actor_host, calling.tell, method.target, method.message, args, kwargs
-        )
+        host = method.target.scope.actor_host
+        return await on_trio(host, calling.tell, method.target, method.message, args, kwargs)
     return await calling.tell(method.target, method.message, args, kwargs)
 
 
@@ -75,11 +75,9 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
         return await on_trio(route.scope.actor_host, kill, ref, incarnation)
     await trio.lowlevel.checkpoint_if_cancelled()
     if incarnation is None:
-        try:
+        # If it is dead for good, no other incarnation will come, so there is no wrong one to hit.
+        with suppress(ActorDied):
             incarnation = (await route.find(calling.CallAttempts(()))).incarnation
-        except ActorDied:
-            # No other incarnation will come, so there is no wrong one to hit.
-            incarnation = None
     return await route.kill(incarnation)
 
 

@@ -128,9 +128,8 @@ class RestartPlan(Generic[K]):
         if not expected:
             self._delay = max(self._delay, delay)
             members = list(self._states)
-            self._mark_to_stop(
-                members if self._strategy == "one_for_all" else members[members.index(child) :]
-            )
+            first = 0 if self._strategy == "one_for_all" else members.index(child)
+            self._mark_to_stop(members[first:])
         return self._advance()
 
     def close(self) -> list[Action[K]]:

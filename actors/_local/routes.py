@@ -21,7 +21,6 @@ class Route(CallTarget):
     def __init__(self, scope: HostScope, id: str, label: str) -> None:
         super().__init__(scope, id, label)
         self.location: Location | None = None
-        self._channel: CallChannel | None = None
         self._early_channel: CallChannel | None = None
         self._last_dead = 0
 
@@ -35,10 +34,6 @@ class Route(CallTarget):
     async def kill(self, incarnation: int | None) -> Cause: ...
     @abstractmethod
     def open_channel(self, location: Location) -> CallChannel: ...
-
-    def ready(self) -> CallChannel | None:
-        channel = self._channel
-        return channel if channel is not None and channel.usable else None
 
     async def choose(self, attempts: CallAttempts) -> CallChannel:
         return self.ready() or self._reach_early(attempts) or self.move_to(await self.find(attempts))

@@ -16,12 +16,7 @@ if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 
-async def produce(mailbox: "Mailbox", request: Request, turn: int) -> None:
-    """Run a stream to its end. It starts with `turn`, and releases that turn itself."""
-    await _Producer(mailbox, request, turn).run()
-
-
-class _Producer:
+class Producer:
     """Drives one generator from one task, holding a turn only while it computes an item."""
 
     def __init__(self, mailbox: "Mailbox", request: Request, turn: int) -> None:
@@ -34,6 +29,7 @@ class _Producer:
         self._unsendable: EncodingError | None = None
 
     async def run(self) -> None:
+        """Run the stream to its end. It starts with a turn, and releases that turn itself."""
         request = self._request
         try:
             if (arguments := request.start(self._task)) is None:
@@ -62,13 +58,11 @@ class _Producer:
         return False
 
     async def _drive(self, generator: AsyncGenerator[Any, None]) -> None:
-        request = self._request
+        request, actor_id = self._request, self._mailbox.actor.id
         burst = BurstTimer()
         step = generator.asend(None)
         while True:
-            chains[self._task] = extend_chain(
-                request.chain, self._mailbox.actor.id, self._turn or -1, request.method.label
-            )
+            chains[self._task] = extend_chain(request.chain, actor_id, self._turn or -1, request.method.label)
             try:
                 item = await step
             except StopAsyncIteration:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import MethodType
 from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
 
@@ -16,18 +17,10 @@ from actors._base.nurseries import open_nursery, raise_as_is
 from actors._calls.actor import Actor
 from actors._calls.any_loop import from_any_loop
 from actors._calls.interface import split_factory
+from actors._local import restart_policy
 from actors._local.child import LocalRecord, current_lineage
 from actors._local.host import current_actor_host
-from actors._local.restart_policy import (
-    Action,
-    Restart,
-    RestartPlan,
-    Retire,
-    Start,
-    Stop,
-    Strategy,
-    check_restart,
-)
+from actors._local.restart_policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy
 
 A = TypeVar("A", bound=Actor)
 S = TypeVar("S", bound="BaseSupervisor")
@@ -147,7 +140,7 @@ class BaseSupervisor:
 
     async def _supervise(self, make_child: Callable[[int], Child], name: str | None, restart: Restart) -> Any:
         """Start a child and return its ref. `make_child` gets the last incarnation number under `name`."""
-        check_restart(restart)
+        restart_policy.check_restart(restart)
         if name is not None and (not isinstance(name, str) or not name):
             raise ValueError(f"name must be a non-empty string, not {name!r}")
         if self._plan.closing:
@@ -229,9 +222,8 @@ class BaseSupervisor:
                 member.attempt.cancel()
 
     def _give_up(self, member: _Member, cause: Cause | None) -> None:
-        error = TooManyRestarts(
-            f"{member.child.label} {cause}, past its supervisor's budget of {self._budget}"
-        )
+        label = member.child.label
+        error = TooManyRestarts(f"{label} {cause}, past its supervisor's budget of {self._budget}")
         if traceback := getattr(cause, "traceback", ""):
             error.add_note(f"The last crash:\n{traceback.rstrip()}")
         self._failures.append(error)
@@ -246,10 +238,9 @@ class BaseSupervisor:
         self, kind: Literal["started", "died", "restarted"], member: _Member, cause: Cause | None = None
     ) -> None:
         for listener in list(self._listeners):
+            event = SupervisorEvent(kind, member.name, member.child.ref, member.incarnation, cause)
             try:
-                listener.send_nowait(
-                    SupervisorEvent(kind, member.name, member.child.ref, member.incarnation, cause)
-                )
+                listener.send_nowait(event)
             except trio.WouldBlock:
                 self._listeners.remove(listener)
                 listener.close()
@@ -262,8 +253,7 @@ class BaseSupervisor:
                     with self._body:
                         yield self
                 except Exception as error:
-                    # Raise it later. Raising it now would cancel the children instead of stopping them in
-                    # order.
+                    # Raise it later, so that the children stop in order instead of being cancelled.
                     self._failures.append(error)
                 finally:
                     for starting in self._starting:
@@ -300,13 +290,7 @@ class Supervisor(BaseSupervisor):
         For keyword arguments, pass a `functools.partial` of the class. `name` appears in logs and errors, and
         must be unique in this supervisor. Raises `SpawnFailed` if the first start fails.
         """
-        parts = split_factory(cls, args)
-
-        def make_child(last: int) -> Child:
-            return LocalRecord(
-                self._host, *parts, name=name, ancestors=self._ancestors, last_incarnation=last
-            )
-
+        make_child = partial(LocalRecord, self._host, split_factory(cls, args), name, self._ancestors)
         return cast(A, await self._supervise(make_child, name, restart))
 
 

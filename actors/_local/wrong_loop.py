@@ -15,18 +15,15 @@ _ASYNCIO_ON_TRIO = (
 )
 _TRIO_ON_ASYNCIO = ("must be called from async context", "Task got bad yield")
 
-_ADVICE = {
-    "trio": (
-        _ASYNCIO_ON_TRIO,
-        "this code needs asyncio, and it ran on Trio. Declare the actor as "
-        '`class Name(actors.Actor, loop="asyncio")`; for a task, call asyncio.run in a plain function.',
-    ),
-    "asyncio": (
-        _TRIO_ON_ASYNCIO,
-        'this code needs Trio, and its actor is declared with loop="asyncio". Use what asyncio has in '
-        "its place, or move the code to an actor without that option.",
-    ),
-}
+_NEEDS_ASYNCIO = (
+    "this code needs asyncio, and it ran on Trio. Declare the actor as "
+    '`class Name(actors.Actor, loop="asyncio")`; for a task, call asyncio.run in a plain function.'
+)
+_NEEDS_TRIO = (
+    'this code needs Trio, and its actor is declared with loop="asyncio". Use what asyncio has in '
+    "its place, or move the code to an actor without that option."
+)
+_ADVICE = {"trio": (_ASYNCIO_ON_TRIO, _NEEDS_ASYNCIO), "asyncio": (_TRIO_ON_ASYNCIO, _NEEDS_TRIO)}
 
 
 def explain_wrong_loop(error: BaseException, loop: str) -> BaseException:

@@ -7,14 +7,14 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import NodeLost, ProcessExited
-from actors._base.errors import ActorUnreachable
+from actors._base.errors import ActorUnreachable, EncodingError
 from actors._base.limits import Limits
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._calls.actor import Actor
@@ -22,9 +22,8 @@ from actors._calls.calling import CallTarget
 from actors._calls.descriptions import Description
 from actors._calls.outgoing import CallChannel, Outgoing
 from actors._calls.refs import make_ref, target_of
-from actors._calls.scope import current_actor
-from actors._local.host import ActorHost, current_actor_host
-from actors._local.loopback import Loopback
+from actors._calls.scope import CallScope, current_actor
+from actors._local.host import ActorHost, Loopback, current_actor_host
 from actors._local.running_actor import RunningActor
 from actors._local.supervisor import open_supervisor
 from actors._remote.link import GAVE_UP, Link
@@ -121,10 +120,9 @@ class Endpoint:
         for node in nodes:
             if self._lost_nodes.get(node) is None:
                 self._lost_nodes.put(node, notice := DeathNotice(NodeLost(node)))
-                for link in [
-                    each.link for each in self._reconnectors.values() if each.link.peer.node == node
-                ]:
-                    link.close(notice)
+                for reconnector in list(self._reconnectors.values()):
+                    if reconnector.link.peer.node == node:
+                        reconnector.link.close(notice)
 
     def outgoing_to(self, peer: Address) -> Outgoing:
         if peer.id == self.address.id:
@@ -132,11 +130,9 @@ class Endpoint:
         if peer.id in self._reconnectors:
             return self._reconnectors[peer.id].link.outgoing
         close_reason = ENDPOINT_CLOSED if self.closed else self._departed.get(peer.id)
-        return (
-            self._add_link(peer).outgoing
-            if close_reason is None
-            else self._closed_outgoing(peer, close_reason)
-        )
+        if close_reason is not None:
+            return self._closed_outgoing(peer, close_reason)
+        return self._add_link(peer).outgoing
 
     def reach(self, peer: Address) -> Reachability:
         """Return the state of the connection to `peer`. This opens a link if there is none."""
@@ -177,6 +173,14 @@ class Endpoint:
 
     def find_running_actor(self, actor_id: str) -> RunningActor | None:
         return self.actor_host.running_actors.get(self._published.get(actor_id, actor_id))
+
+    def via_for(self, target: CallTarget, scope: CallScope) -> str | None:
+        """Return `Description.via` for a ref to `target` that is sent through `scope`, if it may be."""
+        if scope is self.actor_host:
+            return self.address.id
+        if cast(Endpoint, scope).token != self.token:
+            raise EncodingError(f"the ref to {target.label} belongs to another cluster")
+        return None
 
     def restore(self, description: list[Any]) -> RefBase:
         return self.actor_host.restore(description, self)
@@ -243,11 +247,8 @@ class Endpoint:
                         await link.carry(websocket, we_dialled=False)
         except Exception as error:
             # Any error that a peer's bytes cause must end only that connection.
-            logger.log(
-                logging.DEBUG if isinstance(error, ConnectionBroken) else logging.WARNING,
-                "dropped a connection: %r",
-                error,
-            )
+            level = logging.DEBUG if isinstance(error, ConnectionBroken) else logging.WARNING
+            logger.log(level, "dropped a connection: %r", error)
         finally:
             self._handshakes.leave(place)
 
@@ -304,20 +305,14 @@ async def open_endpoint(
         raise ValueError("the token must not be empty")
     network = network or TcpNetwork()
     actor_host = current_actor_host()
+    limits = limits or actor_host.limits
     listener, url = await network.listen(host, port)
     id = id or actor_host.new_id()
     try:
         async with open_shielded_nursery() as nursery:
             address = Address(url if tls is None else tls.secure_url(url), id, actor_host.node, witness)
-            actor_host.endpoints[id] = endpoint = Endpoint(
-                nursery,
-                network,
-                address,
-                token,
-                limits or actor_host.limits,
-                StartedCalls(started_calls),
-                tls,
-            )
+            endpoint = Endpoint(nursery, network, address, token, limits, StartedCalls(started_calls), tls)
+            actor_host.endpoints[id] = endpoint
             endpoint._start_task(endpoint._serve, listener)
             try:
                 yield endpoint

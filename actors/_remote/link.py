@@ -13,17 +13,9 @@ from actors._base.changes import ChangeNotifier
 from actors._base.nurseries import open_trio_background
 from actors._calls.outgoing import Outgoing
 from actors._local.incoming import Incoming
+from actors._transport import messages
 from actors._transport.frames import Frames
-from actors._transport.messages import (
-    CALL_REQUEST,
-    CANCEL,
-    CHUNK,
-    GOODBYE,
-    ITEM,
-    RESULT,
-    ProtocolError,
-    WireMessage,
-)
+from actors._transport.messages import ProtocolError, WireMessage
 from actors._transport.session import LinkSession
 from actors._transport.started_calls import DeathNotice
 from actors._transport.websocket import WebSocket
@@ -70,11 +62,10 @@ class Link:
         session.put(message, lane)
         kind = message[0]
         # Holding a message back pays only if others are likely to join it.
-        is_alone = (
-            len(self.outgoing.pending) == 1
-            if kind == CALL_REQUEST
-            else kind == RESULT and not self._incoming.requests
-        )
+        if kind == messages.CALL_REQUEST:
+            is_alone = len(self.outgoing.pending) == 1
+        else:
+            is_alone = kind == messages.RESULT and not self._incoming.requests
         if is_alone or len(session.ready) == _WORTH_A_FRAME:
             self._flush()
         else:
@@ -150,7 +141,7 @@ class Link:
             with trio.move_on_after(self._endpoint.limits.flush_timeout):
                 await self.changes.wait_until(lambda: self.closed or not session.has_large_messages)
                 if not said:
-                    self.send((GOODBYE, 0, _NOTICE.encode(notice)), None)
+                    self.send((messages.GOODBYE, 0, _NOTICE.encode(notice)), None)
                     said = True
                     await self.changes.wait_until(lambda: self.closed or self.websocket is not None)
                 # The peer answers by hanging up.
@@ -159,12 +150,11 @@ class Link:
 
     def _deliver(self, websocket: WebSocket) -> None:
         frames, session = websocket.frames, self._session
+        max_size = self._endpoint.limits.max_message_size
         while frames.messages and self.websocket is websocket and self.outgoing.close_reason is None:
             self.heard = True
             try:
-                for message in session.receive(
-                    frames.messages.popleft(), self._endpoint.limits.max_message_size
-                ):
+                for message in session.receive(frames.messages.popleft(), max_size):
                     self._dispatch(message)
             except Exception as error:
                 # Resuming would only bring the same frame again.
@@ -175,16 +165,16 @@ class Link:
 
     def _dispatch(self, message: list[Any]) -> None:
         kind = message[0]
-        if kind < ITEM:
-            if kind < CANCEL:
+        if kind < messages.ITEM:
+            if kind < messages.CANCEL:
                 self._incoming.check_request(message)
             self._incoming.receive(message)
-        elif kind < CHUNK:
+        elif kind < messages.CHUNK:
             if not isinstance(message[3], bytes):
                 raise ProtocolError("a reply is malformed")  # It would fail later, in the caller's task.
             if self.outgoing.close_reason is None:
                 self.outgoing.receive(message)
-        elif kind == GOODBYE:
+        elif kind == messages.GOODBYE:
             self.close(_NOTICE.decode(message[2]))
         else:
             raise ProtocolError(f"unknown kind of message {kind!r}")

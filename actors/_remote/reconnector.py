@@ -64,9 +64,8 @@ class Reconnector:
             # A connection that keeps being made but never carries anything counts as down.
             silent = websocket is None or not websocket.frames.heard
             if silent and self._seconds_down >= limits.unreachable_timeout:
-                link.close(
-                    f"no link to {link.peer.url} for {limits.unreachable_timeout:g} s ({self._trouble})"
-                )
+                seconds = limits.unreachable_timeout
+                link.close(f"no link to {link.peer.url} for {seconds:g} s ({self._trouble})")
             if websocket is None:
                 self._raise_suspicion()
                 continue

@@ -7,7 +7,7 @@ import trio
 
 from actors._base.addresses import Location, Service
 from actors._base.causes import Cause
-from actors._base.errors import ActorDied, ActorError, ActorUnreachable, EncodingError
+from actors._base.errors import ActorDied, ActorError, ActorUnreachable
 from actors._calls.calling import CallAttempts, CallTarget
 from actors._calls.descriptions import Description
 from actors._calls.interface import CallerMethod
@@ -28,22 +28,6 @@ _SERVICE_WINDOW = 1_000_000
 
 # No actor has this method, so it is refused on arrival, after everything sent before it.
 _BARRIER = CallerMethod("", cast(Any, None))
-
-
-def describe_remote_target(
-    target: CallTarget,
-    kind: str,
-    class_name: str,
-    scope: CallScope,
-    home: Service,
-    hint: Location | None = None,
-) -> Description:
-    """Describe a target that is reached through an endpoint, for a ref that is sent through `scope`."""
-    endpoint = cast("Endpoint", target.scope)
-    if scope is not endpoint.actor_host and cast("Endpoint", scope).token != endpoint.token:
-        raise EncodingError(f"the ref to {target.label} belongs to another cluster")
-    via = endpoint.address.id if scope is endpoint.actor_host else None
-    return Description(kind, target.id, target.label, class_name, home, hint, via)
 
 
 class RemoteRoute(Route):
@@ -113,14 +97,14 @@ class RemoteRoute(Route):
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
         hint = self.location if self.ready() else self.hint
-        return describe_remote_target(self, "actor", class_name, scope, self._home, hint)
+        via = self._endpoint.via_for(self, scope)
+        return Description("actor", self.id, self.label, class_name, self._home, hint, via)
 
     def _was_only_cut_off(self) -> bool:
         """Whether the link broke with no news of a death. Redialling then works without the registry."""
         address, channel = self.location and self.location.address, self._channel
-        return bool(
-            address and address.witness and channel and isinstance(channel.outgoing.close_reason, str)
-        )
+        was_cut_off = channel is not None and isinstance(channel.outgoing.close_reason, str)
+        return bool(was_cut_off and address and address.witness)
 
     async def _ask(self, question: Callable[..., Awaitable[R]], *arguments: Any) -> R | Cause:
         while True:
@@ -145,11 +129,6 @@ class ServiceTarget(CallTarget):
         super().__init__(endpoint, f"{service.name}@{service.address.id or service.address.url}", label)
         self._endpoint = endpoint
         self._service = service
-        self._channel: CallChannel | None = None
-
-    def ready(self) -> CallChannel | None:
-        channel = self._channel
-        return channel if channel is not None and channel.usable else None
 
     async def choose(self, attempts: CallAttempts) -> CallChannel:
         endpoint, address = self._endpoint, self._service.address
@@ -168,9 +147,8 @@ class ServiceTarget(CallTarget):
                     await trio.sleep(0.1)
             if (channel := self.ready()) is None:
                 outgoing = endpoint.outgoing_to(address)
-                self._channel = channel = CallChannel(
-                    outgoing, self._service.name, self.label, _SERVICE_WINDOW
-                )
+                channel = CallChannel(outgoing, self._service.name, self.label, _SERVICE_WINDOW)
+                self._channel = channel
             return channel
         raise ActorUnreachable(self.label, attempts.may_have_run > 0, f"{reason}, after {patience:g} s")
 
@@ -180,4 +158,5 @@ class ServiceTarget(CallTarget):
         return self._service.address.id is None and not self._endpoint.closed
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
-        return describe_remote_target(self, "service", class_name, scope, self._service)
+        via = self._endpoint.via_for(self, scope)
+        return Description("service", self.id, self.label, class_name, self._service, via=via)

@@ -28,9 +28,7 @@ class HostLoop(Protocol):
     """The asyncio loop on which Trio runs as a guest. Links use it directly, to save waking Trio."""
 
     def add_reader(self, fd: int, callback: Callable[[], Any], /) -> None: ...
-
     def remove_reader(self, fd: int, /) -> object: ...
-
     def call_soon(self, callback: Callable[[], Any], /) -> object: ...
 
 

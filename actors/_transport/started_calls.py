@@ -24,9 +24,8 @@ class StartedCalls:
     """
 
     def __init__(self, memory: memoryview | None = None) -> None:
-        self.memory = (
-            memoryview(bytearray(STARTED_CALLS_BYTES)) if memory is None else memory[:STARTED_CALLS_BYTES]
-        )
+        memory = memoryview(bytearray(STARTED_CALLS_BYTES)) if memory is None else memory
+        self.memory = memory[:STARTED_CALLS_BYTES]
         self._words = self.memory.cast("Q")
         self._slots: OrderedDict[tuple[str, str], int] = OrderedDict()
 

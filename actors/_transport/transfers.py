@@ -7,16 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from actors._transport.messages import (
-    CANCEL,
-    CHUNK,
-    CHUNKS_DROPPED,
-    CHUNKS_END,
-    RING_ANSWER,
-    RING_OFFER,
-    ProtocolError,
-    WireMessage,
-)
+from actors._transport import messages
+from actors._transport.messages import ProtocolError, WireMessage
 from actors._transport.ring import RingReader, RingWriter
 from actors._values.payloads import MultipartPayload
 
@@ -68,11 +60,11 @@ class OutgoingTransfers:
         if lane is None:
             return False
         for position, message in enumerate(lane.messages):
-            if message[0] < CANCEL and message[1] == call_id:
+            if message[0] < messages.CANCEL and message[1] == call_id:
                 del lane.messages[position]
                 if position == 0:
                     if lane.transfer:
-                        self._emit((CHUNKS_DROPPED, lane.transfer))
+                        self._emit((messages.CHUNKS_DROPPED, lane.transfer))
                     self._move_up(key, lane)
                 return True
         return False
@@ -116,11 +108,11 @@ class OutgoingTransfers:
             else:
                 chunk = rest[:CHUNK_SIZE]
                 inline_room -= (length := len(chunk))
-            self._emit((CHUNK, lane.transfer, len(part), chunk))
+            self._emit((messages.CHUNK, lane.transfer, len(part), chunk))
             lane.offset += length
             if lane.offset == len(part):
                 lane.part, lane.offset = lane.part + 1, 0
-        self._emit((CHUNKS_END, lane.transfer, head))
+        self._emit((messages.CHUNKS_END, lane.transfer, head))
         lane.messages.popleft()
         self._move_up(key, lane)
 
@@ -133,7 +125,7 @@ class OutgoingTransfers:
         self._offered = True
         self.ring = RingWriter.create()
         if self.ring is not None:
-            self._emit((RING_OFFER, *self.ring.offer))
+            self._emit((messages.RING_OFFER, *self.ring.offer))
 
     def _move_up(self, key: Hashable, lane: _Lane) -> None:
         """After the lane's first message has gone, release the small ones that waited behind it."""
@@ -165,9 +157,9 @@ class IncomingTransfers:
     def receive(self, message: list[Any], max_size: int) -> list[Any] | None:
         """Take in part of a large message, and return the message once it is whole."""
         kind, transfer = message[:2]
-        if kind == CHUNK:
+        if kind == messages.CHUNK:
             self._add_chunk(transfer, message[2], message[3], max_size)
-        elif kind == CHUNKS_END:
+        elif kind == messages.CHUNKS_END:
             arrival = self._arriving.pop(transfer)
             if arrival.missing:
                 raise ProtocolError("a large message is cut short")
@@ -180,7 +172,7 @@ class IncomingTransfers:
     def consider_offer(self, offer: list[Any], may_share: bool) -> None:
         self.close()
         self._ring = RingReader.open(*offer) if may_share else None
-        self._emit((RING_ANSWER, self._ring is not None))
+        self._emit((messages.RING_ANSWER, self._ring is not None))
 
     def close(self) -> None:
         if self._ring is not None:

@@ -112,9 +112,8 @@ class WebSocket:
                 await _accept(await trio_websocket.wrap_server_stream(nursery, upgrade))
             else:
                 # Always send "localhost" as the Host, since a listener refuses every other name.
-                await trio_websocket.wrap_client_stream(
-                    nursery, cast(trio.SocketStream, upgrade), "localhost", "/"
-                )
+                stream = cast(trio.SocketStream, upgrade)
+                await trio_websocket.wrap_client_stream(nursery, stream, "localhost", "/")
         self.upgraded = True
         self._bytes_read = len(upgrade.received)
         self.frames = Frames(self._stream, we_dialled=url is not None)
@@ -163,9 +162,8 @@ async def open_websocket(
             await websocket.upgrade(url, tls)
             yield websocket
     except _TRANSPORT_ERRORS as error:
-        raise ConnectionBroken(
-            str(error) if isinstance(error, ConnectionBroken | OSError) else "the connection broke"
-        ) from error
+        reason = str(error) if isinstance(error, ConnectionBroken | OSError) else "the connection broke"
+        raise ConnectionBroken(reason) from error
     except Exception as error:
         # The libraries raise many kinds of error for a malformed upgrade.
         if not websocket.upgraded and not isinstance(error, Unauthorized):

@@ -11,6 +11,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 import psutil
 import trio
 
+from actors._local.inspection import descendants
+
 _PATIENCE_SECONDS = 5.0
 _LOOK_INTERVAL_SECONDS = 0.01
 _ENVIRONMENT_READS = 50
@@ -35,11 +37,13 @@ def check_process_leaks(*, patience: float = _PATIENCE_SECONDS) -> Iterator[None
 @contextlib.asynccontextmanager
 async def check_leaks(*, patience: float = _PATIENCE_SECONDS) -> AsyncIterator[None]:
     """The `async with` form of `check_process_leaks`. It also finds leaked Trio tasks."""
-    tasks_before = set(_all_tasks())
+    root = trio.lowlevel.current_root_task()
+    assert root is not None
+    tasks_before = set(descendants(root))
     with _watch_process() as find_process_leaks:
 
         def find_leaks() -> list[str]:
-            tasks = [f"task {task.name}" for task in _all_tasks() if task not in tasks_before]
+            tasks = [f"task {task.name}" for task in descendants(root) if task not in tasks_before]
             return tasks + find_process_leaks()
 
         yield
@@ -66,16 +70,6 @@ async def _let_tasks_run() -> None:
         time.sleep(0.0002)  # noqa: ASYNC251
 
 
-def _all_tasks() -> Iterator[trio.lowlevel.Task]:
-    root = trio.lowlevel.current_root_task()
-    pending = [root] if root else []
-    while pending:
-        task = pending.pop()
-        yield task
-        for nursery in task.child_nurseries:
-            pending.extend(nursery.child_tasks)
-
-
 @contextlib.contextmanager
 def _watch_process() -> Iterator[Callable[[], list[str]]]:
     """Yields a function that describes the processes, descriptors and threads that are new."""
@@ -89,14 +83,11 @@ def _watch_process() -> Iterator[Callable[[], list[str]]]:
         if not collected and _open_fds() - fds_before:
             collected = True
             gc.collect()  # a descriptor that only garbage holds is as good as closed
+        threads = [each for each in threading.enumerate() if each not in threads_before]
         return [
             *_describe_processes(set(psutil.pids()) - pids_before, marker),
             *(_describe_fd(fd) for fd, _, _ in sorted(_open_fds() - fds_before)),
-            *(
-                f"thread {thread.name}"
-                for thread in threading.enumerate()
-                if thread not in threads_before and not _is_exempt(thread)
-            ),
+            *(f"thread {thread.name}" for thread in threads if not _is_exempt(thread)),
         ]
 
     # A daemon is no longer our descendant, but it keeps our environment variables. Each block sets a variable

@@ -6,7 +6,7 @@ import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple, cast
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple, cast
 
 import trio
 
@@ -27,6 +27,7 @@ from actors.testing._pausing import PauseSwitch
 
 A = TypeVar("A", bound=Actor)
 Args = TypeVarTuple("Args")
+_OpenSupervisor: TypeAlias = Callable[[], AbstractAsyncContextManager[Supervisor]]
 
 _TOKEN = "in-memory"
 _HERE = "here"
@@ -68,9 +69,8 @@ class Host:
         )
         with use_actor_host(self.endpoint.actor_host), self._switch.governing():
             target = target_of(await self.supervisor.spawn(factory, name=name, restart=restart))
-        return cast(
-            A, make_ref(actor_class, self._here.route(target.id, target.label, self.endpoint.registry))
-        )
+        route = self._here.route(target.id, target.label, self.endpoint.registry)
+        return cast(A, make_ref(actor_class, route))
 
     def _move(self, value: Any) -> Any:
         return self.endpoint.restore(value.__describe__(self._here)) if isinstance(value, RefBase) else value
@@ -100,10 +100,9 @@ class MemoryNetwork:
             raise ValueError(
                 f"a host needs an unused name of lower-case letters, digits and hyphens, not {name!r}"
             )
+        supervise = partial(open_supervisor, strategy, max_restarts=max_restarts, within=within)
         with (switch := PauseSwitch()).governing():
-            host: Host = await self._nursery.start(
-                self._run_host, name, switch, (strategy, max_restarts, within)
-            )
+            host: Host = await self._nursery.start(self._run_host, name, switch, supervise)
         return host
 
     def delay(self, seconds: float, *hosts: Host | str) -> None:
@@ -151,33 +150,24 @@ class MemoryNetwork:
         return names
 
     def _report_death(self, endpoint: Endpoint, cause: ProcessExited) -> None:
-        self._notices.setdefault(
-            endpoint.address.id, DeathNotice(cause, StartedCallsSnapshot.read(endpoint.started_calls.memory))
-        )
+        started = StartedCallsSnapshot.read(endpoint.started_calls.memory)
+        self._notices.setdefault(endpoint.address.id, DeathNotice(cause, started))
         self._deaths.notify()
 
     def _new_actor_host(self, name: str) -> ActorHost:
         return ActorHost(node=name, limits=self._limits, random=random.Random(self._random.getrandbits(64)))
 
     def _open_endpoint(self, name: str, witness: Address | None) -> AbstractAsyncContextManager[Endpoint]:
-        return open_endpoint(
-            _TOKEN, network=HostNetwork(self._fabric, name), witness=witness, limits=self._limits
-        )
+        network = HostNetwork(self._fabric, name)
+        return open_endpoint(_TOKEN, network=network, witness=witness, limits=self._limits)
 
     async def _run_host(
-        self,
-        name: str,
-        switch: PauseSwitch,
-        policy: tuple[Strategy, int, float],
-        task_status: trio.TaskStatus[Host],
+        self, name: str, switch: PauseSwitch, supervise: _OpenSupervisor, task_status: trio.TaskStatus[Host]
     ) -> None:
-        strategy, max_restarts, within = policy
         with use_actor_host(self._new_actor_host(name)), trio.CancelScope() as scope:
             async with self._open_endpoint(name, self._observer) as endpoint:
                 try:
-                    async with open_supervisor(
-                        strategy, max_restarts=max_restarts, within=within
-                    ) as supervisor:
+                    async with supervise() as supervisor:
                         host = Host(name, endpoint, supervisor, self.endpoint, switch)
                         self._hosts[name] = host, scope
                         task_status.started(host)
@@ -189,9 +179,8 @@ class MemoryNetwork:
     async def _run_observer(self, ready: trio.Event) -> None:
         with use_actor_host(self._new_actor_host(_OBSERVER)):
             async with self._open_endpoint(_OBSERVER, None) as endpoint, open_supervisor() as supervisor:
-                endpoint.publish(
-                    DEATH_REPORTER_SERVICE, await supervisor.spawn(_Observer, self._notices, self._deaths)
-                )
+                observer = await supervisor.spawn(_Observer, self._notices, self._deaths)
+                endpoint.publish(DEATH_REPORTER_SERVICE, observer)
                 self._observer = endpoint.address
                 ready.set()
                 await trio.sleep_forever()

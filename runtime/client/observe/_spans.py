@@ -110,14 +110,7 @@ class _Tracer:
         return _Span(span), " ".join([id, *(carrier.get(name, "") for name in _HEADERS)])
 
     def begin_handling(
-        self,
-        cls: type,
-        actor: str,
-        method: CalleeMethod,
-        sent: RequestTrace,
-        arrived: float,
-        *,
-        is_tell: bool,
+        self, cls: type, actor: str, method: CalleeMethod, sent: RequestTrace, arrived: float, is_tell: bool
     ) -> _Span | None:
         is_task = issubclass(cls, TaskRunnerService) and method.handler.function.__name__ == "run"
         if is_framework_code(cls) and not is_task:

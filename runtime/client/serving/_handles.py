@@ -3,7 +3,6 @@
 import weakref
 from collections import deque
 from collections.abc import Awaitable
-from dataclasses import replace
 from typing import TypeVar
 
 import trio
@@ -19,7 +18,6 @@ from actors.wire import (
     Description,
     Endpoint,
     Service,
-    describe_remote_target,
     retarget,
     target_of,
 )
@@ -112,8 +110,8 @@ class Handle(CallTarget):
         return self.routing.may_rerun()
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
-        description = describe_remote_target(self, _KIND, class_name, scope, self._routers.controller)
-        return replace(description, key=self._key)
+        home, via = self._routers.controller, self._routers.endpoint.via_for(self, scope)
+        return Description(_KIND, self.id, self.label, class_name, home, via=via, key=self._key)
 
 
 @public

@@ -6,7 +6,7 @@ Subclass `Actor`, start it with a supervisor from `open_supervisor`, and await t
 import importlib
 from typing import TYPE_CHECKING
 
-from actors._base import class_names as _class_names
+from actors._base import old_paths as _old_paths
 from actors._base.causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
 from actors._base.errors import (
     ActorDied,
@@ -105,4 +105,4 @@ __all__ = [
     "wire",
 ]
 
-_class_names.set_public_module(__name__, map(globals().get, __all__))
+_old_paths.set_public_module(__name__, map(globals().get, __all__))

@@ -11,26 +11,13 @@ from typing import Any
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
-from actors._base.class_names import (
-    SCRIPT_MODULE_NAME,
-    find_class,
-    module_name_of,
-    qualified_name,
-    set_public_module,
-)
+from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
 from actors._base.errors import hiding_own_frames
 from actors._base.limits import Limits
-from actors._base.meters import (
-    TIMING_BUCKET_SECONDS,
-    MetricSeries,
-    is_framework_code,
-    metered_name,
-    meters,
-    overflow_series,
-)
+from actors._base.meters import TIMING_BUCKET_SECONDS, MetricSeries, metered_name, meters, overflow_series
 from actors._base.nurseries import open_nursery, open_shielded_nursery
-from actors._base.old_paths import current_path
-from actors._base.tracebacks import format_error, is_users_file
+from actors._base.old_paths import current_path, set_public_module
+from actors._base.tracebacks import format_error, is_framework_code, is_users_file
 from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio
 from actors._calls.calling import (
     MAX_RERUNS,

@@ -1,8 +1,6 @@
 """The `module:name` paths by which messages name classes, and how to find a class without importing it."""
 
 import sys
-from collections.abc import Iterable
-from types import FunctionType
 
 from actors._base.old_paths import current_path
 
@@ -32,21 +30,6 @@ def _find_imported(name: str) -> type | None:
         # Avoid getattr, because a module's `__getattr__` may import.
         found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) else None
-
-
-def set_public_module(module: str, values: Iterable[object]) -> None:
-    """Give the classes and functions among `values` the `__module__` from which users import them.
-
-    Tracebacks, pickles and messages then name them by a path that stays valid when their files move.
-    """
-    for value in values:
-        if isinstance(value, type):
-            private = value.__module__
-            methods = (getattr(member, "__func__", member) for member in vars(value).values())
-            own = [each for each in methods if isinstance(each, FunctionType) and each.__module__ == private]
-            set_public_module(module, own)
-        if isinstance(value, type | FunctionType):
-            value.__module__ = module
 
 
 def printable(text: str) -> str:

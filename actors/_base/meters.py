@@ -68,8 +68,3 @@ def overflow_series(series: MetricSeries) -> MetricSeries:
 def metered_name(label: str, id: str) -> str:
     """An actor's label for metrics. An unnamed actor's id is dropped, to bound the number of series."""
     return label.removesuffix(f"({id[:6]})")
-
-
-def is_framework_code(definition: object) -> bool:
-    """Whether a class or function is part of this library. Metrics and spans leave out its calls."""
-    return str(getattr(definition, "__module__", "")).partition(".")[0] in ("actors", "runtime")

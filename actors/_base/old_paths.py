@@ -1,8 +1,11 @@
-"""Where to find the classes and functions that stored data names by a path which no longer exists.
+"""Keeping valid the paths by which stored data names our classes and functions, although their files move.
 
 Records in the head's store and pickled notebook code name their classes as `module:name`. Users keep that
 data when they upgrade, so moving or renaming anything that it can name needs a row here.
 """
+
+from collections.abc import Iterable
+from types import FunctionType
 
 _DISCARD = f"{__name__}:Discarded"
 
@@ -67,6 +70,21 @@ def current_path(path: str) -> str:
     if new == _DISCARD:
         return new
     return f"{new}{dot}{member}" if ":" in new else f"{new}:{qualname}"
+
+
+def set_public_module(module: str, values: Iterable[object]) -> None:
+    """Give the classes and functions among `values` the `__module__` from which users import them.
+
+    Tracebacks, pickles and messages then name them by a path that stays valid when their files move.
+    """
+    for value in values:
+        if isinstance(value, type):
+            private = value.__module__
+            methods = (getattr(member, "__func__", member) for member in vars(value).values())
+            own = [each for each in methods if isinstance(each, FunctionType) and each.__module__ == private]
+            set_public_module(module, own)
+        if isinstance(value, type | FunctionType):
+            value.__module__ = module
 
 
 class Discarded:

@@ -1,4 +1,4 @@
-"""Removing this library's frames, and Trio's, from the stacks and tracebacks that users see."""
+"""Telling this library's code, and Trio's, from the user's, and removing its frames from tracebacks."""
 
 import os
 import traceback
@@ -22,6 +22,11 @@ _PLUMBING = (
 
 def is_users_file(filename: str) -> bool:
     return not filename.startswith(_PLUMBING)
+
+
+def is_framework_code(definition: object) -> bool:
+    """Whether a class or function is part of this library. Metrics and spans leave out its calls."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0] in ("actors", "runtime")
 
 
 def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:

@@ -10,9 +10,8 @@ from trio.lowlevel import in_trio_task
 
 from actors._bridge.ancestry import asyncio_chain
 from actors._bridge.asyncio_callee import AsyncioCallee
-from actors._bridge.caller import Block, Items
+from actors._bridge.caller import Block, Caller, Items
 from actors._bridge.loop import HostedLoop
-from actors._bridge.proxies import ProxyCaller
 from actors._bridge.sync_caller import SyncCaller
 from actors._calls.any_loop import on_trio
 from actors._calls.chains import CallChain
@@ -53,7 +52,7 @@ class _AsyncioWaker:
             self.listener()
 
 
-class AsyncioCaller(ProxyCaller):
+class AsyncioCaller(Caller):
     def portal(self) -> Portal:
         loop = asyncio.get_running_loop()
         portal = self.actor_host.portal

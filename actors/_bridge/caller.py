@@ -3,6 +3,8 @@
 The logic is written once, as coroutines. For a synchronous caller, they block instead of suspending.
 """
 
+import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -14,6 +16,7 @@ import trio
 
 from actors._base.errors import RemoteError
 from actors._bridge.background import BACKGROUND_HOST
+from actors._bridge.proxies import Proxy, has_async_methods, lazy_inputs
 from actors._calls.chains import CallChain, chains
 from actors._calls.portal import Job, Portal
 from actors._calls.scope import CallHost
@@ -45,8 +48,40 @@ class Caller(ABC):
         """The calls that are waiting for the code that is running now."""
 
     @abstractmethod
+    def call(self, function: Callable[[], Awaitable[Any]]) -> Any: ...
+    @abstractmethod
+    def call_plain(self, function: Callable[[], Any]) -> Any: ...
+    @abstractmethod
+    def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> Any: ...
+    @abstractmethod
+    def items(self, source: AsyncIterator[Any]) -> Any: ...
+    @abstractmethod
+    def to_trio_iterable(self, items: Any) -> Any:
+        """Wrap the caller's iterable, so that Trio can read it without running the caller's code itself."""
+
     def present(self, value: Any) -> Any:
         """Wrap a value from Trio, if need be, so that this kind of caller can use it."""
+        if inspect.isasyncgen(value):
+            return self.items(value)
+        if not has_async_methods(type(value)):  # type: ignore[arg-type]
+            return value
+        return self.items(value) if isinstance(value, AsyncIterator) else Proxy(self, value)
+
+    def invoke(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if trio.lowlevel.in_trio_task() and self.actor_host.portal.is_here:
+            return method(*args, **kwargs)
+        lazy = lazy_inputs(method.__func__)
+        arguments = [
+            self.to_trio_iterable(each) if index in lazy and type(each) not in (list, tuple, range) else each
+            for index, each in enumerate(args)
+        ]
+        bound = functools.partial(method, *arguments, **kwargs)
+        if inspect.iscoroutinefunction(method):
+            return self.call(bound)
+        result = self.call_plain(bound)
+        if isinstance(result, AbstractAsyncContextManager):
+            return self.block(lambda: result)
+        return self.present(result)
 
     async def run(
         self, function: Callable[[], Awaitable[Any]], keep: Callable[[Job], None] | None = None

@@ -3,60 +3,18 @@
 import functools
 import inspect
 import typing
-from abc import abstractmethod
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Any
-
-from trio.lowlevel import in_trio_task
+from collections.abc import AsyncIterable, Callable
+from typing import TYPE_CHECKING, Any
 
 from actors._base.errors import ActorError
-from actors._base.meters import is_framework_code
-from actors._base.tracebacks import hide_own_frames
-from actors._bridge.caller import Caller
+from actors._base.tracebacks import hide_own_frames, is_framework_code
 
-
-class ProxyCaller(Caller):
-    """Wraps coroutines, blocks and iterators in the forms that asyncio or synchronous code expects."""
-
-    @abstractmethod
-    def call(self, function: Callable[[], Awaitable[Any]]) -> Any: ...
-    @abstractmethod
-    def call_plain(self, function: Callable[[], Any]) -> Any: ...
-    @abstractmethod
-    def block(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> Any: ...
-    @abstractmethod
-    def items(self, source: AsyncIterator[Any]) -> Any: ...
-    @abstractmethod
-    def to_trio_iterable(self, items: Any) -> Any:
-        """Wrap the caller's iterable, so that Trio can read it without running the caller's code itself."""
-
-    def present(self, value: Any) -> Any:
-        if inspect.isasyncgen(value):
-            return self.items(value)
-        if not _has_async_methods(type(value)):  # type: ignore[arg-type]
-            return value
-        return self.items(value) if isinstance(value, AsyncIterator) else Proxy(self, value)
-
-    def invoke(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if in_trio_task() and self.actor_host.portal.is_here:
-            return method(*args, **kwargs)
-        lazy = _lazy_inputs(method.__func__)
-        arguments = [
-            self.to_trio_iterable(each) if index in lazy and type(each) not in (list, tuple, range) else each
-            for index, each in enumerate(args)
-        ]
-        bound = functools.partial(method, *arguments, **kwargs)
-        if inspect.iscoroutinefunction(method):
-            return self.call(bound)
-        result = self.call_plain(bound)
-        if isinstance(result, AbstractAsyncContextManager):
-            return self.block(lambda: result)
-        return self.present(result)
+if TYPE_CHECKING:
+    from actors._bridge.caller import Caller
 
 
 class Proxy:
-    def __init__(self, caller: ProxyCaller, subject: object) -> None:
+    def __init__(self, caller: "Caller", subject: object) -> None:
         self._proxy_caller = caller
         self._proxy_subject = subject
 
@@ -85,7 +43,7 @@ class Proxy:
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_async_methods(cls: type) -> bool:
+def has_async_methods(cls: type) -> bool:
     """Whether instances need a proxy. Only our classes do: a user's value is just data to us."""
     return is_framework_code(cls) and any(
         inspect.iscoroutinefunction(member) for base in cls.__mro__ for member in vars(base).values()
@@ -93,7 +51,7 @@ def _has_async_methods(cls: type) -> bool:
 
 
 @functools.cache
-def _lazy_inputs(function: Callable[..., Any]) -> frozenset[int]:
+def lazy_inputs(function: Callable[..., Any]) -> frozenset[int]:
     """The positions, after `self`, of the parameters that take an iterable and read it lazily."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     return frozenset(

@@ -16,8 +16,7 @@ import trio
 
 from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
-from actors._bridge.caller import Block, Items
-from actors._bridge.proxies import ProxyCaller
+from actors._bridge.caller import Block, Caller, Items
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.portal import Job
 from actors._calls.refs import BoundMessage, Ref
@@ -64,7 +63,7 @@ class _ThreadWaker:
         return woken
 
 
-class SyncCaller(ProxyCaller):
+class SyncCaller(Caller):
     def new_waker(self) -> _ThreadWaker:
         if self.actor_host.portal.is_here:
             raise RuntimeError(

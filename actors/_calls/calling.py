@@ -8,6 +8,7 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from actors._base import errors
+from actors._base.errors import ActorError
 from actors._base.meters import metered_name, meters
 from actors._base.tracebacks import hide_own_frames
 from actors._calls.chains import CallChain, current_chain
@@ -35,8 +36,8 @@ class CallAttempts:
     count: int = 0
     may_have_run: int = 0
     """How many of the attempts may have run."""
-    error: errors.ActorError | None = None
-    loss: errors.ActorError | None = None
+    error: ActorError | None = None
+    loss: ActorError | None = None
     """The error of the latest attempt that may have run."""
     deadline: float | None = None
     """A target may set this, to bound its total wait over several attempts."""
@@ -62,7 +63,7 @@ class CallTarget(ABC):
     async def choose(self, attempts: CallAttempts) -> CallChannel:
         """Wait for a channel for the next attempt, or raise the error that ends the call."""
 
-    def failed(self, channel: CallChannel, error: errors.ActorError) -> bool:
+    def failed(self, channel: CallChannel, error: ActorError) -> bool:
         """Note that an attempt ended without reaching a result, and return whether a retry could help."""
         return isinstance(error, errors.ActorDied)
 
@@ -108,7 +109,7 @@ async def call_target(
             attempts = attempts or CallAttempts(chain)
             _retry_or_raise(target, sent, attempts)
             channel = None
-    except errors.ActorError as error:
+    except ActorError as error:
         _raise_loss_if_refused(target, error, attempts)
         note_call_failure(target, error)
         raise
@@ -137,7 +138,7 @@ async def tell(
             attempts = attempts or CallAttempts(current_chain(), one_way=True)
             _retry_or_raise(target, sent, attempts)
             channel = None
-    except errors.ActorError as error:
+    except ActorError as error:
         note_call_failure(target, error)
         raise
 
@@ -163,7 +164,7 @@ class StreamCall:
         self._trace = trace_to_send()
         try:
             await self._send(self._target.ready())
-        except errors.ActorError as error:
+        except ActorError as error:
             note_call_failure(self._target, error)
             raise
         self._open = True
@@ -195,7 +196,7 @@ class StreamCall:
                     sent.wanted = False
                     _retry_or_raise(self._target, sent, self._attempts, repeatable=not self._yielded)
                     self._sent = None
-        except errors.ActorError as error:
+        except ActorError as error:
             _raise_loss_if_refused(self._target, error, self._attempts)
             note_call_failure(self._target, error)
             raise
@@ -267,26 +268,21 @@ def _retry_or_raise(
     _count("retries", target, error)
 
 
-def _raise_loss_if_refused(
-    target: CallTarget, error: errors.ActorError, attempts: CallAttempts | None
-) -> None:
+def _raise_loss_if_refused(target: CallTarget, error: ActorError, attempts: CallAttempts | None) -> None:
     """A refusal means "did not run". If an earlier attempt may have run, raise its error instead."""
-    if (
-        attempts
-        and attempts.loss
-        and type(error) in (errors.Overloaded, errors.ActorNotFound, errors.CallCycle)
-    ):
+    is_refusal = type(error) in (errors.Overloaded, errors.ActorNotFound, errors.CallCycle)
+    if is_refusal and attempts and attempts.loss:
         note_call_failure(target, attempts.loss)
         raise attempts.loss from error
 
 
-def note_call_failure(target: CallTarget, error: errors.ActorError) -> None:
+def note_call_failure(target: CallTarget, error: ActorError) -> None:
     hide_own_frames(error)
     # A handler's errors are counted where it runs.
     if not isinstance(error, errors.RemoteError):
         _count("failures", target, error)
 
 
-def _count(what: str, target: CallTarget, error: errors.ActorError) -> None:
+def _count(what: str, target: CallTarget, error: ActorError) -> None:
     if target.is_metered:
         meters.count(what, metered_name(target.label, target.id), type(error).__name__)

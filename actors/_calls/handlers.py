@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, cast
@@ -85,11 +86,9 @@ async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
 
 
 async def _iterate_here(generator: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:
-    try:
+    with closing(generator):
         for item in generator:
             yield item
-    finally:
-        generator.close()
 
 
 async def _iterate_on_thread(

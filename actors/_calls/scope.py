@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actors._base.limits import Limits
-from actors._values.references import RefBase
+from actors._values.references import RefContext
 
 if TYPE_CHECKING:
     from actors._calls.portal import Portal
@@ -20,14 +20,13 @@ class CallHost(Protocol):
     def report_unclaimed(self, label: str, error: BaseException) -> None: ...
 
 
-class CallScope(Protocol):
+class CallScope(RefContext, Protocol):
     """What a message passes through: the `ActorHost` within one process, or an `Endpoint` between two."""
 
     limits: Limits
 
     @property
     def actor_host(self) -> CallHost: ...
-    def restore(self, description: list[Any]) -> RefBase: ...
 
 
 class Callee(Protocol):

@@ -12,8 +12,7 @@ from types import FrameType
 
 from trio.lowlevel import Task
 
-from actors._base.meters import is_framework_code
-from actors._base.tracebacks import is_users_file
+from actors._base.tracebacks import is_framework_code, is_users_file
 from actors._calls.chains import LIFESPAN_TURN, chains
 from actors._calls.trace import request_id_of
 from actors._local.host import ActorHost
@@ -137,12 +136,9 @@ def descendants(task: Task) -> Iterator[Task]:
 
 def _thread_stack(innermost: FrameType | None) -> list[StackFrame]:
     """The user's frames on a thread, leaving out those around the loop, such as a script's `trio.run`."""
-    frames = []
-    for frame, line in traceback.walk_stack(innermost) if innermost is not None else ():
-        if frame.f_code.co_name == "unrolled_run":
-            break
-        frames.append((frame, line))
-    return _users(reversed(frames))
+    frames = traceback.walk_stack(innermost) if innermost is not None else ()
+    inside_loop = itertools.takewhile(lambda each: each[0].f_code.co_name != "unrolled_run", frames)
+    return _users(reversed(list(inside_loop)))
 
 
 def _users(frames: Iterable[tuple[FrameType, int]]) -> list[StackFrame]:

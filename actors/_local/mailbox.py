@@ -15,7 +15,8 @@ import trio
 from actors._base.causes import Cause
 from actors._base.changes import ChangeNotifier
 from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
-from actors._base.meters import Timing, is_framework_code, metered_name, meters
+from actors._base.meters import Timing, metered_name, meters
+from actors._base.tracebacks import is_framework_code
 from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
 from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches

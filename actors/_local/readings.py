@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from actors._base.class_names import printable
-from actors._base.meters import MAX_SERIES, MetricSeries, is_framework_code, metered_name, meters
+from actors._base.meters import MAX_SERIES, MetricSeries, metered_name, meters
+from actors._base.tracebacks import is_framework_code
 from actors._local.host import ActorHost
 
 logger = logging.getLogger("actors")

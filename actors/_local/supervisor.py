@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
-from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, cast
+from typing import Any, Literal, Protocol, Self, TypeVar, TypeVarTuple, cast
 
 import trio
 
@@ -23,7 +23,6 @@ from actors._local.host import current_actor_host
 from actors._local.restart_policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy
 
 A = TypeVar("A", bound=Actor)
-S = TypeVar("S", bound="BaseSupervisor")
 Args = TypeVarTuple("Args")
 
 _MAX_UNREAD_EVENTS = 4096
@@ -33,9 +32,7 @@ class Child(Protocol):
     """An actor as its supervisor sees it."""
 
     label: str
-
-    @property
-    def ref(self) -> Any: ...
+    ref: Any
 
     async def run(self, delay: float, started: Callable[[int], None]) -> Cause:
         """Wait out `delay`, run one incarnation to its end, and say why it ended.
@@ -246,7 +243,7 @@ class BaseSupervisor:
                 listener.close()
 
     @asynccontextmanager
-    async def _open(self: S) -> AsyncIterator[S]:
+    async def _open(self) -> AsyncIterator[Self]:
         try:
             async with open_nursery() as self._nursery:
                 try:

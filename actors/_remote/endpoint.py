@@ -274,7 +274,7 @@ class Endpoint:
         self.closed = True
         links = [reconnector.link for reconnector in self._reconnectors.values()]
         for link in links:
-            link.stop_listening()
+            link.incoming.close()
         notice = DeathNotice(ProcessExited(), StartedCallsSnapshot.read(self.started_calls.memory))
         # A link keeps flushing for as long as its peer reads, so a slow peer needs this overall bound.
         with trio.move_on_after(self.limits.restart_timeout, shield=True):

@@ -47,7 +47,7 @@ class Link:
         """Set whenever a whole frame arrives."""
         self.we_dialled = True
         self._endpoint = endpoint
-        self._incoming = Incoming(self, endpoint, endpoint.started_calls)
+        self.incoming = Incoming(self, endpoint, endpoint.started_calls)
         self._session = LinkSession()
         self._idle_writer: trio.lowlevel.Task | None = None
         self._flush_is_due = False
@@ -65,7 +65,7 @@ class Link:
         if kind == messages.CALL_REQUEST:
             is_alone = len(self.outgoing.pending) == 1
         else:
-            is_alone = kind == messages.RESULT and not self._incoming.requests
+            is_alone = kind == messages.RESULT and not self.incoming.requests
         if is_alone or len(session.ready) == _WORTH_A_FRAME:
             self._flush()
         else:
@@ -84,7 +84,7 @@ class Link:
 
     def pair_with(self, peer_session: int) -> None:
         self.peer_session = peer_session
-        self._incoming.link_name = f"{self.peer.id}/{peer_session}"
+        self.incoming.link_name = f"{self.peer.id}/{peer_session}"
 
     async def carry(self, websocket: WebSocket, *, we_dialled: bool) -> None:
         """Use `websocket` as the link's connection, until it breaks or another replaces it."""
@@ -118,16 +118,13 @@ class Link:
         if self.closed:
             return
         self._endpoint.forget(self, close_reason)
-        self._incoming.close()
+        self.incoming.close()
         self.outgoing.close(close_reason)
         self._session.close()
         self._session = LinkSession()
         if self.websocket is not None:
             self.websocket.scope.cancel()
         self.changes.notify()
-
-    def stop_listening(self) -> None:
-        self._incoming.close()
 
     async def say_goodbye(self, notice: DeathNotice) -> None:
         """Deliver what is queued and then `notice`, for as long as the peer keeps reading."""
@@ -167,8 +164,8 @@ class Link:
         kind = message[0]
         if kind < messages.ITEM:
             if kind < messages.CANCEL:
-                self._incoming.check_request(message)
-            self._incoming.receive(message)
+                self.incoming.check_request(message)
+            self.incoming.receive(message)
         elif kind < messages.CHUNK:
             if not isinstance(message[3], bytes):
                 raise ProtocolError("a reply is malformed")  # It would fail later, in the caller's task.

@@ -96,10 +96,7 @@ class RingWriter:
             self._fd = None
 
 
-class RingReader:
-    def __init__(self, memory: mmap.mmap) -> None:
-        self._memory = memory
-
+class RingReader(mmap.mmap):
     @classmethod
     def open(cls, pid: int, fd: int, nonce: bytes) -> Self | None:
         """Map a writer's ring. Return None if the writer is on another machine, container or account."""
@@ -108,12 +105,9 @@ class RingReader:
             if os.readlink(path).startswith(f"/memfd:{_NAME} "):
                 with open(path, "rb", buffering=0) as file:
                     if file.read(_NONCE_BYTES) == nonce:
-                        return cls(mmap.mmap(file.fileno(), RING_BYTES, access=mmap.ACCESS_READ))
+                        return cls(file.fileno(), RING_BYTES, access=mmap.ACCESS_READ)
         return None
 
     def view(self, start: int, length: int) -> memoryview:
         """A view of one piece. Release it before calling `close`."""
-        return memoryview(self._memory)[start : start + length]
-
-    def close(self) -> None:
-        self._memory.close()
+        return memoryview(self)[start : start + length]

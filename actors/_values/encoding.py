@@ -174,11 +174,8 @@ def _collection(shape: TypeShape) -> Hook:
 
 
 def _all_floats(items: list[Any]) -> bool:
-    return (
-        len(items) >= _MIN_PACKED_FLOATS
-        and type(items[0]) is float
-        and countOf(map(type, items), float) == len(items)
-    )
+    is_worth_checking = len(items) >= _MIN_PACKED_FLOATS and type(items[0]) is float
+    return is_worth_checking and countOf(map(type, items), float) == len(items)
 
 
 @_factories.register("mapping")

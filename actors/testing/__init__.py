@@ -3,7 +3,7 @@
 Everything here runs in the test's own process. Start with `_network.py`.
 """
 
-from actors._base import class_names as _class_names
+from actors._base import old_paths as _old_paths
 from actors._base.limits import Limits
 from actors.testing._leaks import LeakError, check_leaks, check_process_leaks
 from actors.testing._network import Host, MemoryNetwork, open_network
@@ -19,4 +19,4 @@ __all__ = [
 ]
 
 # `Limits` is left out: it travels between processes, and most of them never import this package.
-_class_names.set_public_module(__name__, (globals()[name] for name in __all__ if name != "Limits"))
+_old_paths.set_public_module(__name__, (globals()[name] for name in __all__ if name != "Limits"))

@@ -20,56 +20,27 @@ class Fabric:
         self.partitions: set[frozenset[str]] = set()
         self.healed = ChangeNotifier()
         self.dead: set[str] = set()
-        self._listeners: dict[tuple[str, int], _Listener] = {}
-        self._streams: dict[PipeStream, tuple[str, str]] = {}
-        self._ports = itertools.count(1024)
+        self.listeners: dict[tuple[str, int], _Listener] = {}
+        self.streams: dict[PipeStream, tuple[str, str]] = {}
+        self.ports = itertools.count(1024)
 
     def delay_between(self, one: str, other: str) -> float:
         pair = frozenset((one, other))
         return math.inf if pair in self.partitions else self.delays.get(pair, self.default_delay)
 
     def cut(self, one: str, other: str) -> None:
-        for stream, ends in self._streams.items():
+        for stream, ends in self.streams.items():
             if set(ends) == {one, other}:
                 stream.cut()
 
     def kill(self, host: str) -> None:
         """As the kernel does for a dead process: close its sockets, delivering what it had written."""
         self.dead.add(host)
-        for stream, (owner, _) in list(self._streams.items()):
+        for stream, (owner, _) in list(self.streams.items()):
             if owner == host:
                 stream.close()
-        for place in [place for place in self._listeners if place[0] == host]:
-            del self._listeners[place]
-
-    def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
-        place = host, port or next(self._ports)
-        if place in self._listeners:
-            raise OSError(f"port {port} of {host} is in use")
-        self._listeners[place] = listener = _Listener(self._listeners, place)
-        return listener, format_url("ws", *place)
-
-    async def connect(self, source: str, url: str) -> trio.abc.Stream:
-        place = parse_url(url)
-        delay = partial(self.delay_between, source, place[0])
-        # As TCP does, keep trying to get through.
-        await self.healed.wait_until(lambda: delay() < math.inf)
-        await trio.sleep(2 * delay())
-        listener = self._listeners.get(place)
-        if (
-            listener is None
-            or self.dead & {source, place[0]}
-            or listener.send.statistics().current_buffer_used == _BACKLOG
-        ):
-            raise ConnectionRefusedError(f"nothing is listening at {url}")
-        there, back = Pipe(delay), Pipe(delay)
-        ours, theirs = PipeStream(there, back, self._forget), PipeStream(back, there, self._forget)
-        self._streams[ours], self._streams[theirs] = (source, place[0]), (place[0], source)
-        listener.send.send_nowait(theirs)
-        return ours
-
-    def _forget(self, stream: PipeStream) -> None:
-        del self._streams[stream]
+        for place in [place for place in self.listeners if place[0] == host]:
+            del self.listeners[place]
 
 
 class HostNetwork:
@@ -81,10 +52,29 @@ class HostNetwork:
 
     async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
         await trio.lowlevel.checkpoint()
-        return self._fabric.listen(self._host, port)
+        fabric = self._fabric
+        place = self._host, port or next(fabric.ports)
+        if place in fabric.listeners:
+            raise OSError(f"port {port} of {self._host} is in use")
+        fabric.listeners[place] = listener = _Listener(fabric.listeners, place)
+        return listener, format_url("ws", *place)
 
     async def connect(self, url: str) -> trio.abc.Stream:
-        return await self._fabric.connect(self._host, url)
+        fabric, source, place = self._fabric, self._host, parse_url(url)
+        delay = partial(fabric.delay_between, source, place[0])
+        # As TCP does, keep trying to get through.
+        await fabric.healed.wait_until(lambda: delay() < math.inf)
+        await trio.sleep(2 * delay())
+        listener = fabric.listeners.get(place)
+        is_full = listener is not None and listener.send.statistics().current_buffer_used == _BACKLOG
+        if listener is None or is_full or fabric.dead & {source, place[0]}:
+            raise ConnectionRefusedError(f"nothing is listening at {url}")
+        there, back = Pipe(delay), Pipe(delay)
+        streams = fabric.streams
+        ours, theirs = PipeStream(there, back, streams.pop), PipeStream(back, there, streams.pop)
+        streams[ours], streams[theirs] = (source, place[0]), (place[0], source)
+        listener.send.send_nowait(theirs)
+        return ours
 
 
 class _Listener(trio.abc.Listener[trio.abc.Stream]):

@@ -63,7 +63,7 @@ class Pipe:
 
 
 class PipeStream(trio.abc.Stream):
-    def __init__(self, outbound: Pipe, inbound: Pipe, on_close: Callable[["PipeStream"], None]) -> None:
+    def __init__(self, outbound: Pipe, inbound: Pipe, on_close: Callable[["PipeStream"], object]) -> None:
         self._outbound = outbound
         self._inbound = inbound
         self._on_close = on_close

@@ -19,7 +19,7 @@ async def test_large_payload_holds_up_no_cancel_heartbeat_or_other_actor(
 ):
     other = await host.spawn(Subject, probe)
     held = await begin(other.hold)
-    connections = set(network._fabric._streams)
+    connections = set(network._fabric.streams)
     # A megabyte is in flight at a time, so the payload takes longer than a connection may be silent.
     network.delay(0.5)
     large = await begin(far.keep, LARGE)
@@ -28,7 +28,7 @@ async def test_large_payload_holds_up_no_cancel_heartbeat_or_other_actor(
     assert not large.done
     await large.result()
     assert "call cancelled" in await probe.notes()
-    assert connections <= set(network._fabric._streams)
+    assert connections <= set(network._fabric.streams)
 
 
 async def test_cancelled_large_call_stops_being_sent(network, far, begin, clock):

@@ -128,13 +128,13 @@ async def test_both_ends_dialling_at_once_leave_one_connection(network, probe, c
             nursery.start_soon(ref.add)
     await trio.sleep(5)
     assert [await ref.add(0) for ref in refs] == [1, 1]
-    streams = [ends for ends in network._fabric._streams.values() if set(ends) == {"one", "other"}]
+    streams = [ends for ends in network._fabric.streams.values() if set(ends) == {"one", "other"}]
     assert len(streams) == 2
 
 
 async def test_being_dialled_opens_no_link_to_the_death_reporter(network, far, clock):
     await trio.sleep(5)
-    assert {name for ends in network._fabric._streams.values() for name in ends} == {"here", "far"}
+    assert {name for ends in network._fabric.streams.values() for name in ends} == {"here", "far"}
 
 
 async def test_kill_proves_which_calls_never_started(network, host, far, probe, begin, clock):

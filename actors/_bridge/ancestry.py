@@ -1,4 +1,4 @@
-"""Which calls are waiting for an asyncio task."""
+"""Finding the calls that are waiting for an asyncio task, so that deadlocks are detected there too."""
 
 import asyncio
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def asyncio_chain() -> CallChain:
 
 
 def _waiters(future: object) -> Iterator[tuple[object, bool]]:
-    """Before Python 3.14, only a future's private list of callbacks says who waits for it."""
+    """Yield what waits for `future`. Before Python 3.14, only its private list of callbacks shows that."""
     for callback, _ in getattr(future, "_callbacks", None) or ():
         owner = getattr(callback, "__self__", None)
         if isinstance(owner, asyncio.Task):

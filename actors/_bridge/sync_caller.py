@@ -52,7 +52,7 @@ class _ThreadWaker:
                     trio.from_thread.check_cancelled()
 
     async def wait_for_cleanup(self, job: Job) -> None:
-        """A second Ctrl-C ends this wait, and the clean-up then goes on in the background."""
+        """Wait for `job` to end. After a second Ctrl-C, its clean-up goes on in the background."""
         while not job.done:
             self._wait()
 
@@ -171,7 +171,7 @@ def _with_sync_refs(value: Any) -> Any:
     if cls is Ref:
         return sync_ref(value)
     if isinstance(value, dict):
-        keys, values = _changed(value), _changed(value.values())
+        keys, values = _converted_or_none(value), _converted_or_none(value.values())
         if keys is None and values is None:
             return value
         rebuilt = copy.copy(value)
@@ -180,19 +180,19 @@ def _with_sync_refs(value: Any) -> Any:
             rebuilt[key] = each
         return rebuilt
     if isinstance(value, list | tuple | set | frozenset | deque):
-        members = _changed(value)
+        members = _converted_or_none(value)
         return value if members is None else getattr(cls, "_make", cls)(members)
     if dataclasses.is_dataclass(cls) or attrs.has(cls):
         fields: Any = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else attrs.fields(cls)
         names = [field.name for field in fields if hasattr(value, field.name)]
-        if (members := _changed([getattr(value, name) for name in names])) is not None:
+        if (members := _converted_or_none([getattr(value, name) for name in names])) is not None:
             value = copy.copy(value)
             for name, member in zip(names, members, strict=True):
                 object.__setattr__(value, name, member)
     return value
 
 
-def _changed(members: Any) -> list[Any] | None:
+def _converted_or_none(members: Any) -> list[Any] | None:
     if PLAIN_TYPES.issuperset(map(type, members)):
         return None
     converted = [_with_sync_refs(member) for member in members]

@@ -69,7 +69,7 @@ class Request:
         return arguments
 
     def send_item(self, value: Any) -> None:
-        """Raises EncodingError if `value` cannot be sent."""
+        """Send one item of a stream. Raises EncodingError if `value` cannot be encoded."""
         self.credit -= 1
         if not self.cancelled and not self.answered:
             self._incoming.send((messages.ITEM, self.id, 0, self._encode(value)))
@@ -87,7 +87,7 @@ class Request:
         self._answer(messages.RESULT, b"", "cancelled" if self.cancelled else "ok")
 
     def raised(self, error: BaseException) -> None:
-        """The handler raised `error`."""
+        """Answer with the error that the handler raised, or log it if the caller has left."""
         assert self.mailbox is not None
         error = self.mailbox.actor.explain(error)
         scope = self._incoming.scope

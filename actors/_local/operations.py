@@ -75,7 +75,7 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
         return await on_trio(route.scope.actor_host, kill, ref, incarnation)
     await trio.lowlevel.checkpoint_if_cancelled()
     if incarnation is None:
-        # If it is dead for good, no other incarnation will come, so there is no wrong one to hit.
+        # If the actor is dead for good, no other incarnation will come, so there is no wrong one to hit.
         with suppress(ActorDied):
             incarnation = (await route.find(calling.CallAttempts(()))).incarnation
     return await route.kill(incarnation)

@@ -95,12 +95,12 @@ class RestartPlan(Generic[K]):
         self._restarts: list[tuple[float, K]] = []  # (when it leaves the window, the child)
 
     def add(self, child: K, restart: Restart) -> None:
-        """A child's first start has succeeded."""
+        """Add a child whose first start has succeeded."""
         self._kinds[child] = restart
         self._states[child] = _State.RUNNING
 
     def discard(self, child: K) -> list[Action[K]]:
-        """A child was cancelled from outside, and is not to be restarted."""
+        """Retire a child that was cancelled from outside, and so must not be restarted."""
         self._stop_waiting_for(child)
         return [self._retire(child), *self._advance()]
 

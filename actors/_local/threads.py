@@ -67,10 +67,10 @@ def _task_data() -> Any:
 
 def _hand_over(pinned: ThreadPoolExecutor, function: Callable[[], R]) -> R:
     context = contextvars.copy_context()
-    return pinned.submit(context.run, _stand_in, dict(vars(_task_data())), function).result()
+    return pinned.submit(context.run, _run_with_task_data, dict(vars(_task_data())), function).result()
 
 
-def _stand_in(task_data: dict[str, Any], function: Callable[[], R]) -> R:
+def _run_with_task_data(task_data: dict[str, Any], function: Callable[[], R]) -> R:
     vars(_task_data()).update(task_data)
     try:
         return function()

@@ -25,7 +25,7 @@ class DeathReporter(Actor, concurrency=65536, grace=0):
         self._changes = changes
 
     def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
-        """`abandoned` holds the `started_calls_key` and id of each call that the asker has cancelled."""
+        """Return a process's status. `abandoned` has the key and id of each call that the asker cancelled."""
         raise NotImplementedError
 
     def changes_of(self, process: Address) -> ChangeNotifier:

@@ -234,15 +234,15 @@ class Endpoint:
         finally:
             self.closed = True
 
-    async def _answer(self, stream: trio.abc.Stream, place: trio.CancelScope) -> None:
+    async def _answer(self, stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
         deadline = trio.current_time() + self.limits.handshake_timeout
         try:
-            with place:
+            with scope:
                 async with open_websocket(stream, None, deadline, self.tls) as websocket:
-                    greeting = ServerHandshake(websocket, self.token)
-                    link = self._link_for(await greeting.receive())
-                    self._handshakes.leave(place)
-                    await greeting.answer(Welcome(self.address, link.session if link else None))
+                    handshake = ServerHandshake(websocket, self.token)
+                    link = self._link_for(await handshake.receive())
+                    self._handshakes.leave(scope)
+                    await handshake.answer(Welcome(self.address, link.session if link else None))
                     if link is not None:
                         await link.carry(websocket, we_dialled=False)
         except Exception as error:
@@ -250,7 +250,7 @@ class Endpoint:
             level = logging.DEBUG if isinstance(error, ConnectionBroken) else logging.WARNING
             logger.log(level, "dropped a connection: %r", error)
         finally:
-            self._handshakes.leave(place)
+            self._handshakes.leave(scope)
 
     def _link_for(self, hello: Hello) -> Link | None:
         if hello.recipient != self.address.id or self.closed:

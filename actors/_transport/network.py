@@ -12,7 +12,7 @@ class Network(Protocol):
         """Return the listener and the URL at which others can reach it. Port 0 picks a free one."""
 
     async def connect(self, url: str) -> trio.abc.Stream:
-        """Raises OSError: ConnectionRefusedError if the host is there and nothing listens."""
+        """Connect or raise OSError. ConnectionRefusedError means that the host is up and nothing listens."""
 
 
 class TcpNetwork:

@@ -9,7 +9,7 @@ _FAIR_CHANCE_SECONDS = 0.5
 
 
 class PendingHandshakes:
-    """When it is full, the oldest is dropped, so that idle connections cannot keep a real peer out."""
+    """At the limit, the oldest connection is dropped, so that idle ones cannot keep a real peer out."""
 
     def __init__(self) -> None:
         self._arrivals: dict[trio.CancelScope, float] = {}
@@ -28,9 +28,9 @@ class PendingHandshakes:
 
     def enter(self) -> trio.CancelScope:
         """Add a connection. The scope that this returns is cancelled if the connection is dropped."""
-        self._arrivals[place := trio.CancelScope()] = trio.current_time()
-        return place
+        self._arrivals[scope := trio.CancelScope()] = trio.current_time()
+        return scope
 
-    def leave(self, place: trio.CancelScope) -> None:
-        if self._arrivals.pop(place, None) is not None:
+    def leave(self, scope: trio.CancelScope) -> None:
+        if self._arrivals.pop(scope, None) is not None:
             self._changes.notify()

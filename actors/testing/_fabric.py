@@ -34,7 +34,7 @@ class Fabric:
                 stream.cut()
 
     def kill(self, host: str) -> None:
-        """As the kernel does for a dead process: close its sockets, delivering what it had written."""
+        """Close a host's sockets and deliver what it had written, as the kernel does for a dead process."""
         self.dead.add(host)
         for stream, (owner, _) in list(self.streams.items()):
             if owner == host:

@@ -147,6 +147,6 @@ def _describe_fd(fd: int) -> str:
 
 
 def _is_exempt(thread: threading.Thread) -> bool:
-    """Trio's pool keeps idle threads on purpose, and Python never learns that a foreign thread ended."""
+    """Whether this is a thread that Trio's pool keeps, or a foreign one whose end Python cannot see."""
     target_module = getattr(getattr(thread, "_target", None), "__module__", None)
     return target_module == "trio._core._thread_cache" or isinstance(thread, threading._DummyThread)

@@ -32,7 +32,7 @@ class Pipe:
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     def put(self, data: bytes) -> None:
-        """Empty `data` is the end of the stream."""
+        """Send `data` without waiting for room. Empty `data` ends the stream."""
         delay = self._delay()
         # A stream cannot skip bytes: once some are lost, so are all that follow.
         self._lost |= delay == math.inf
@@ -91,7 +91,7 @@ class PipeStream(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
     def cut(self) -> None:
-        """Both ends get an error, and bytes in flight are lost."""
+        """Break the connection. Both ends get an error, and bytes in flight are lost."""
         for pipe in self._outbound, self._inbound:
             pipe.broken = True
             pipe.changes.notify()

@@ -1,4 +1,4 @@
-"""A starter's handle on a head or node that `runtime.launch._pair` forks."""
+"""The launcher's handle on a head or node that `runtime.launch._pair` forks."""
 
 import contextlib
 import os
@@ -14,23 +14,23 @@ NUMBER = struct.Struct("!i")
 
 
 class Descriptors(NamedTuple):
-    """Each role's are one argument, with commas between."""
+    """The descriptors of the head or of the node. They are passed as one comma-separated argument."""
 
     stdin: int
     stdout: int
     stderr: int
-    news: int
-    """Gets two `NUMBER`s: its pid, and in the end its return code."""
+    reports: int
+    """The pair writes two `NUMBER`s here: the process's pid, and later its return code."""
 
 
 UNKNOWN_EXIT = 256
-"""Somebody killed the parent, which alone could have told."""
+"""The return code if the pair's parent was killed, as only the parent can learn the real one."""
 
 _ORPHAN_POLL_SECONDS = 0.02
 
 
 class PairMember:
-    """It stands in for a `trio.Process`. Set `parent` once that has been given `far_ends`."""
+    """Stands in for a `trio.Process`. Start the pair with `far_ends`, and then set `parent`."""
 
     parent: trio.Process
 
@@ -38,29 +38,29 @@ class PairMember:
         """Closing each stack closes that side's ends of the pipes."""
         self.stdin, far_stdin = open_pipe(ours, theirs, we_read=False)
         self.stdout, far_stdout = open_pipe(ours, theirs, we_read=True)
-        self._news, far_news = open_pipe(ours, theirs, we_read=True)
-        self.far_ends = Descriptors(far_stdin, far_stdout, log_fd, far_news)
+        self._reports, far_reports = open_pipe(ours, theirs, we_read=True)
+        self.far_ends = Descriptors(far_stdin, far_stdout, log_fd, far_reports)
         self.returncode: int | None = None
         self._pid = 0
-        self._started: str | None = None
+        self._start_stamp: str | None = None
         self._is_orphan = False
 
     @property
     def pid(self) -> int:
-        """Zero until it has been forked."""
-        self._take_news()
+        """The process's pid, or zero until it has been forked."""
+        self._read_reports()
         return self._pid
 
     async def wait(self) -> int:
-        """For one task at a time."""
+        """Wait for the return code. Only one task may wait at a time."""
         await trio.lowlevel.checkpoint()
-        self._take_news()
+        self._read_reports()
         while self.returncode is None:
             if self._is_orphan:
                 await trio.sleep(_ORPHAN_POLL_SECONDS)
             else:
-                await trio.lowlevel.wait_readable(self._news.fileno())
-            self._take_news()
+                await trio.lowlevel.wait_readable(self._reports.fileno())
+            self._read_reports()
         return self.returncode
 
     def send_signal(self, number: int) -> None:
@@ -71,12 +71,12 @@ class PairMember:
                 os.kill(self._pid, number)
 
     def _is_running(self) -> bool:
-        return self._started is not None and process_start(self._pid) == self._started
+        return self._start_stamp is not None and process_start(self._pid) == self._start_stamp
 
-    def _take_news(self) -> None:
+    def _read_reports(self) -> None:
         while self.returncode is None and not self._is_orphan:
             try:
-                data = os.read(self._news.fileno(), NUMBER.size)
+                data = os.read(self._reports.fileno(), NUMBER.size)
             except BlockingIOError:
                 return
             if not data:
@@ -85,6 +85,6 @@ class PairMember:
                 [self.returncode] = NUMBER.unpack(data)
             else:
                 [self._pid] = NUMBER.unpack(data)
-                self._started = process_start(self._pid)
+                self._start_stamp = process_start(self._pid)
         if self.returncode is None and not self._is_running():
             self.returncode = UNKNOWN_EXIT

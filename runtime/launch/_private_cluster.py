@@ -1,4 +1,4 @@
-"""Getting a `Cluster` by starting one that lasts for a block."""
+"""`open_cluster`, which starts a cluster that lasts for one block."""
 
 import os
 import shutil
@@ -42,9 +42,20 @@ async def open_cluster(
     grpc_port: int = 0,
     tls: TlsFiles | None = None,
 ) -> AsyncIterator["Cluster"]:
-    """A private cluster of one node, on loopback. Nothing of it is left after the block.
+    """Start a private cluster of one head and one node on loopback, and yield a `Cluster` for it.
 
-    `config` is a cluster.toml, whose provider adds more nodes. `settings` replaces the file's.
+        async with runtime.open_cluster(cpus=4) as cluster:
+            counter = await cluster.spawn(Counter)
+            await counter.add(5)
+
+    The cluster's processes and files are removed when the block ends, or if this process is killed. To use a
+    cluster that is already running, call `connect`.
+
+    `cpus` and `resources` replace the amounts that are detected on this machine, and `labels` are the node's.
+    `config` is the path of a cluster.toml, whose provider can add more nodes. `settings` replaces that file's
+    settings. A port of 0 means any free port. `tls` needs all three of its files.
+
+    Raises `ConfigError` if a file is invalid, a port is taken, or the head or node does not start.
     """
     check_not_loading_script()
     from_file, scaling = (Settings(), {}) if config is None else load_config(Path(config))
@@ -55,7 +66,7 @@ async def open_cluster(
     try:
         token = home.ensure_token()
         async with open_head_and_node(home, tls) as (head, node):
-            # Only now, so that this and the daemons' own imports run side by side.
+            # Import after starting the daemons, so that their imports and ours run in parallel.
             import runtime.client._api  # noqa: F401  # Replies can hold only classes that have been imported.
             from runtime.client._connect import open_client
 
@@ -80,7 +91,7 @@ async def open_cluster(
             finally:
                 head.process.send_signal(STOP_SCALING)
     finally:
-        # A head that crashed has left its local provider's nodes.
+        # If the head crashed, the nodes that its local provider started are still running.
         for orphan in home.running():
             orphan.signal(signal.SIGKILL)
         shutil.rmtree(home.path, ignore_errors=True)

@@ -22,7 +22,7 @@ START_SECONDS = 60.0
 
 
 class StartedDaemon:
-    """A process that imports its modules while it waits for its spec."""
+    """A head or node process. It imports its modules, and then waits for `configure`."""
 
     def __init__(self, role: str, home: Home, process: trio.Process | PairMember) -> None:
         self.role = role
@@ -31,7 +31,7 @@ class StartedDaemon:
         self.log = _log_of(role, home)
 
     async def configure(self, spec: DaemonSpec) -> str:
-        """Wait until it is ready, and return its URL."""
+        """Send the spec, wait until the daemon is ready, and return its URL. Raises `ConfigError`."""
         process = self.process
         assert process.stdin is not None and process.stdout is not None
         outcome = None
@@ -51,7 +51,7 @@ class StartedDaemon:
 async def open_daemon(
     role: Literal["head", "node"], home: Home, tls: TlsFiles | None = None
 ) -> AsyncIterator[StartedDaemon]:
-    """A daemon that is stopped when the block ends, unless it has been marked `detached`."""
+    """Start a daemon, and stop it when the block ends unless it has been marked `detached`."""
     with _log_of(role, home).open("ab") as log:
         process = await _run_module([f"runtime.{role}"], home, tls, stdout=subprocess.PIPE, stderr=log)
     async with _manage(role, home, process) as daemon:
@@ -62,7 +62,7 @@ async def open_daemon(
 async def open_head_and_node(
     home: Home, tls: TlsFiles | None = None
 ) -> AsyncIterator[tuple[StartedDaemon, StartedDaemon]]:
-    """Like two blocks of `open_daemon`, the node's being the inner, at the cost of one interpreter."""
+    """Like `open_daemon` for a head and then a node, but with one interpreter that forks both."""
     with contextlib.ExitStack() as ours:
         with contextlib.ExitStack() as theirs:
             logs = [theirs.enter_context(_log_of(role, home).open("ab")) for role in ("head", "node")]
@@ -88,16 +88,16 @@ async def _run_module(
     arguments: list[str], home: Home, tls: TlsFiles | None, **descriptors: Any
 ) -> trio.Process:
     await trio.lowlevel.checkpoint_if_cancelled()
-    # Workers inherit these, and what they print about their environment goes to a log.
+    # Workers inherit the variables and may print them to a log, so leave out the token.
     withheld = ("RUNTIME_TOKEN", *TLS_VARIABLES)
     variables = {name: value for name, value in os.environ.items() if name not in withheld}
-    # Cancellation in the middle would lose track of the process.
+    # Shielded, because cancellation in the middle would lose track of the process.
     with trio.fail_after(START_SECONDS, shield=True):
         return await trio.lowlevel.open_process(
             [sys.executable, "-P", "-m", *arguments],
             stdin=subprocess.PIPE,
             env={**variables, **tls_variables(tls), "RUNTIME_HOME": str(home.path)},
-            # Its own session, so that Ctrl-C reaches only the starter, which stops things in order.
+            # Its own session, so that Ctrl-C reaches only the launcher, which stops things in order.
             start_new_session=True,
             **descriptors,
         )
@@ -105,6 +105,7 @@ async def _run_module(
 
 @asynccontextmanager
 async def _manage(role: str, home: Home, process: trio.Process | PairMember) -> AsyncIterator[StartedDaemon]:
+    """After the block, drain and stop the daemon unless it is detached. An error skips the drain."""
     daemon = StartedDaemon(role, home, process)
     try:
         yield daemon
@@ -127,6 +128,7 @@ def show_exit(returncode: int) -> str:
 
 
 async def _end_now(process: trio.Process | PairMember) -> None:
+    """Stop a daemon without a drain, which is what a second signal asks for. Kill it if that fails."""
     for signals in (signal.SIGTERM, signal.SIGINT), (signal.SIGKILL,):
         for each in signals:
             process.send_signal(each)

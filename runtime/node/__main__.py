@@ -1,4 +1,4 @@
-"""A node agent's process."""
+"""The entry point of a node agent's process: it binds the node's ports and runs the node."""
 
 import contextlib
 import socket
@@ -33,9 +33,9 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
 
 
 def _reserve_grpc(spec: NodeSpec) -> socket.socket:
-    """grpcio cannot be given a socket, so this one only keeps the port for each ingress to bind in turn."""
+    """Reserve the gRPC port. grpcio cannot be given a socket, so each ingress binds the port again."""
     try:
-        # The reservation alone would share the port with another node's, and not be refused.
+        # Listen first, to learn whether the port is free. SO_REUSEPORT would share it with another node.
         with listening_socket(spec.host, spec.grpc_port) as trial:
             family, address = trial.family, trial.getsockname()
         with contextlib.ExitStack() as on_failure:

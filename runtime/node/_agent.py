@@ -48,7 +48,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         self._launcher = launcher
         self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
-        self._gone: BoundedDict[str, tuple[DeathNotice, Exit]] = BoundedDict(4096)
+        self._ended: BoundedDict[str, tuple[DeathNotice, Exit]] = BoundedDict(4096)
         self._draining = False
         self._epoch = 0
 
@@ -66,7 +66,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
 
     @actors.idempotent
     async def follow(self, epoch: int) -> int:
-        """Take no more commands from heads before `epoch`. Returns the latest that this node knows."""
+        """Refuse commands from heads older than `epoch` from now on. Return the latest known epoch."""
         self._epoch = max(self._epoch, epoch)
         return self._epoch
 
@@ -81,9 +81,9 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
     async def wait_exit(self, id: str) -> Exit:
         if (worker := self._workers.get(id)) is not None:
             await worker.changes.wait_until(lambda: worker.exit)
-        gone = self._gone.get(id)
-        exit = (worker and worker.exit) or (gone[1] if gone else Exit(actors.ProcessExited()))
-        # The actor is not to blame for a drain, and should go on elsewhere.
+        ended = self._ended.get(id)
+        exit = (worker and worker.exit) or (ended[1] if ended else Exit(actors.ProcessExited()))
+        # Report a drain as a lost node, so that the head starts the actor again on another one.
         drained = self._draining and exit.cause == Stopped("supervisor")
         return replace(exit, cause=NodeLost(str(self._config.agent.id))) if drained else exit
 
@@ -92,12 +92,12 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
             await self._check_epoch(epoch)
         if (worker := self._workers.get(id)) is not None:
             worker.halt(cause)
-        elif self._gone.get(id) is None:
-            # Its launch may still be on the way.
-            self._gone.put(id, (DeathNotice(cause), Exit(cause)))
+        elif self._ended.get(id) is None:
+            # The launch may arrive after this halt, and must then start nothing.
+            self._ended.put(id, (DeathNotice(cause), Exit(cause)))
 
     async def kill_now(self, id: str, cause: Cause) -> None:
-        """Returns once the process is dead."""
+        """Kill a worker without letting it clean up, and wait until its process is dead."""
         if (worker := self._workers.get(id)) is not None:
             worker.kill(cause)
             await worker.changes.wait_until(lambda: worker.notice)
@@ -110,11 +110,11 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         await self._deaths.wait_until(lambda: not self._workers)
 
     async def list_workers(self) -> list[str]:
-        """Those that the head asked for."""
+        """Return the ids of the workers that the head launched."""
         return [id for id, worker in self._workers.items() if not worker.is_own]
 
     async def list_processes(self) -> list[tuple[str, int, int]]:
-        """The same, if they are running: each one's id, pid and the bytes of memory that it reserved."""
+        """Return the id, pid and reserved bytes of memory of each running worker that the head launched."""
         return [
             (id, worker.pid, int(worker.assignment.spec.needs.resources.get("memory", 0)))
             for id, worker in self._workers.items()
@@ -141,8 +141,8 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         id = str(process.id)
         if id in self._workers:
             return self._workers[id].status_of(abandoned)
-        gone = self._gone.get(id)
-        return gone[0] if gone else DeathNotice(actors.ProcessExited())
+        ended = self._ended.get(id)
+        return ended[0] if ended else DeathNotice(actors.ProcessExited())
 
     async def _check_epoch(self, epoch: int) -> None:
         if (latest := await self.follow(epoch)) > epoch:
@@ -151,7 +151,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
     async def _launch(self, assignment: Assignment, fds: Sequence[int], *, is_own: bool) -> Location | Exit:
         id = assignment.worker
         if id not in self._workers:
-            if self._gone.get(id) is not None:
+            if self._ended.get(id) is not None:
                 return await self.wait_exit(id)
             if self._draining:
                 return Exit(NodeLost(str(self._config.agent.id)))
@@ -165,8 +165,8 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         spec = worker.assignment.spec
         try:
             async with AsyncExitStack() as stack:
-                called_off = partial(worker.changes.wait_until, lambda: worker.halting)
-                prepared = await first_of(partial(self._prepare, spec, stack), called_off)
+                wait_for_halt = partial(worker.changes.wait_until, lambda: worker.halting)
+                prepared = await first_of(partial(self._prepare, spec, stack), wait_for_halt)
                 if worker.halting is not None:
                     worker.finish(Exit(worker.halting))
                 else:
@@ -181,12 +181,12 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         finally:
             worker.finish(Exit(actors.Killed()))
             assert worker.notice is not None and worker.exit is not None
-            self._gone.put(worker.id, (worker.notice, worker.exit))
+            self._ended.put(worker.id, (worker.notice, worker.exit))
             del self._workers[worker.id]
             self._deaths.notify()
 
     async def _prepare(self, spec: ActorSpec, stack: AsyncExitStack) -> tuple[Launcher, Folders]:
-        """Fetch its files and have its environment built. They stay for as long as `stack`."""
+        """Fetch a worker's files and build its environment. They are kept until `stack` is closed."""
         env, bundles, launcher, venv = spec.program.env, self._bundles, self._launcher, None
         await stack.enter_async_context(bundles.hold(spec.program.bundles))
         if env is None:

@@ -1,4 +1,4 @@
-"""A node's side of its membership."""
+"""The actor that keeps a node in the cluster: it joins, sends heartbeats and leaves."""
 
 import contextlib
 import itertools
@@ -17,12 +17,12 @@ from runtime.services._directory import DirectoryService
 from runtime.services._membership import MembershipService
 from runtime.services._worker import NodeConfig
 
-_FAREWELL_SECONDS = 1.0
-_BEATS_BETWEEN_CHECKS = 30
+_NOTICE_TIMEOUT_SECONDS = 1.0
+_BEATS_PER_STRAY_CHECK = 30
 
 
 class HeadClient(actors.Actor):
-    """Sends heartbeats, for as long as it takes a lost head to return, and ends disowned workers."""
+    """Sends heartbeats, even while the head is down, and kills workers that the head does not know."""
 
     def __init__(
         self, endpoint: Endpoint, config: NodeConfig, info: NodeInfo, agent: Agent, expelled: trio.Event
@@ -35,33 +35,33 @@ class HeadClient(actors.Actor):
         self._expelled = expelled
         self._draining = False
         self._epoch: int | None = None
-        """That of the head which answered our latest whole heartbeat."""
+        """The epoch of the head that answered the latest full heartbeat."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        await self._report()
+        await self._heartbeat()
         async with actors.open_background() as nursery:
-            nursery.start_soon(self._beat)
+            nursery.start_soon(self._send_heartbeats)
             yield
 
     async def announce_drain(self) -> None:
-        """Each heartbeat says so too, for a head that is down now or is restarted later."""
+        """Tell the head that this node is draining. Heartbeats repeat it, in case the head is down now."""
         self._draining = True
-        with trio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(actors.ActorError):
+        with trio.move_on_after(_NOTICE_TIMEOUT_SECONDS), contextlib.suppress(actors.ActorError):
             await self._membership.drain(self._info.id)
 
     async def leave(self) -> None:
-        with trio.move_on_after(_FAREWELL_SECONDS), contextlib.suppress(actors.ActorError):
+        with trio.move_on_after(_NOTICE_TIMEOUT_SECONDS), contextlib.suppress(actors.ActorError):
             await self._membership.leave(self._info.id)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         checked: tuple[int, list[str]] | None = None
         for beat in itertools.count():
-            if not await self._report():
+            if not await self._heartbeat():
                 break
-            # A stray comes of a new head or a late launch. The head is spared asking when there was neither.
+            # Only a new head or a late launch can leave a stray worker, so ask mostly after those.
             workers = await self._agent.list_workers()
-            if workers and ((self._epoch, workers) != checked or beat % _BEATS_BETWEEN_CHECKS == 0):
+            if workers and ((self._epoch, workers) != checked or beat % _BEATS_PER_STRAY_CHECK == 0):
                 with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable, Superseded):
                     epoch, strays = await self._directory.find_strays(self._info.id, workers)
                     for stray in strays:
@@ -70,8 +70,8 @@ class HeadClient(actors.Actor):
             await trio.sleep(self._interval)
         self._expelled.set()
 
-    async def _report(self) -> bool:
-        """False if this node has been declared dead, by a head that still has the say."""
+    async def _heartbeat(self) -> bool:
+        """Send one heartbeat. Return False if the current head has declared this node dead."""
         known = await self._agent.follow(0)
         is_routine = known == self._epoch and not self._draining
         if is_routine and await persistently(self._membership.brief_heartbeat, self._info.id, known):

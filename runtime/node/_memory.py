@@ -1,4 +1,4 @@
-"""Killing a worker for want of memory before the kernel, which might choose the agent, has to."""
+"""Killing a worker when memory runs low, before the kernel does. The kernel might kill the node agent."""
 
 import logging
 from collections.abc import AsyncIterator, Sequence
@@ -23,12 +23,12 @@ _LONGEST_PAUSE_SECONDS = 1.0
 class Footprint:
     worker: str
     held: int
-    """Bytes, its subprocesses' included."""
+    """The bytes of memory that the worker and its subprocesses use."""
     reserved: int
 
 
 def choose_victim(footprints: Sequence[Footprint], excess: int) -> Footprint | None:
-    """The worker that is furthest beyond its reservation; or none, if the workers are not the trouble."""
+    """Return the worker furthest over its reservation, or None if killing cannot free `excess` bytes."""
     if excess <= 0 or sum(each.held for each in footprints) < excess:
         return None
     return max(footprints, key=lambda each: each.held - each.reserved)
@@ -47,33 +47,33 @@ class MemoryGuard(actors.Actor, grace=0):
 
     async def _watch(self) -> None:
         while True:
-            seconds_to_fill = await self._relieve() / _FASTEST_GROWTH_BYTES_PER_SECOND
+            seconds_to_fill = await self._enforce_limits() / _FASTEST_GROWTH_BYTES_PER_SECOND
             await trio.sleep(min(max(seconds_to_fill, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
 
-    async def _relieve(self) -> int:
-        """Kill one worker if need be. Returns how many bytes were to spare."""
+    async def _enforce_limits(self) -> int:
+        """Kill one worker if a limit is exceeded. Return the bytes to spare under the tightest limit."""
         own_limit = self._settings.worker_memory_limit
         levels, footprints = self._read_levels(), []
         if own_limit or any(spare < 0 for spare, _ in levels):
             footprints = await self._measure_workers()
-            # That takes a while. If the culprit has gone meanwhile, a bystander must not pay for it.
+            # Measuring takes a while. If memory was freed meanwhile, no worker should be killed.
             levels = self._read_levels()
         if own_limit:
             spare = own_limit - sum(each.held for each in footprints)
-            levels.append((spare, f"the node's workers passed worker_memory_limit, {_show(own_limit)}"))
+            levels.append((spare, f"the node's workers passed worker_memory_limit, {_in_mib(own_limit)}"))
         spare, reason = min(levels, default=(_FASTEST_GROWTH_BYTES_PER_SECOND, ""))
         if (victim := choose_victim(footprints, -spare)) is not None:
-            cause = actors.OutOfMemory(f"killed by its node agent at {_show(victim.held)}, as {reason}")
+            cause = actors.OutOfMemory(f"killed by its node agent at {_in_mib(victim.held)}, as {reason}")
             logger.warning("worker %s: %s", victim.worker, cause)
-            # Until it is dead its memory still counts, and would cost another worker its life.
+            # Wait for the death, or the next check would count its memory and kill another worker.
             await self._agent.kill_now(victim.worker, cause)
         return spare
 
     def _read_levels(self) -> list[tuple[int, str]]:
-        """The bytes to spare under each of the machine's limits, and what to say if there are none."""
+        """Return, for each of the machine's limits, the bytes to spare and the reason to give for a kill."""
         threshold = self._settings.memory_threshold
         return [
-            (int(size * threshold) - used, f"the node had used {used / size:.0%} of its {_show(size)}")
+            (int(size * threshold) - used, f"the node had used {used / size:.0%} of its {_in_mib(size)}")
             for used, size in _platform.memory_levels()
             if threshold < 1
         ]
@@ -84,5 +84,5 @@ class MemoryGuard(actors.Actor, grace=0):
         return [Footprint(id, held[pid], reserved) for id, pid, reserved in workers if held[pid]]
 
 
-def _show(size: int) -> str:
+def _in_mib(size: int) -> str:
     return f"{size / 1024**2:,.0f} MiB"

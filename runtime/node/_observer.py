@@ -1,4 +1,4 @@
-"""On each node, the actor that reads its workers, so that the head needs no link to any of them."""
+"""The actor that measures and inspects a node's workers, so that the head needs no link to them."""
 
 from collections.abc import Mapping
 
@@ -34,7 +34,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
         readings = await ask_all(workers, ask, PROCESS_SECONDS)
         own = read_metrics(self._endpoint.actor_host, None)
         own.levels["workers", str(self._endpoint.address.node)] = [float(len(workers))]
-        silent = [
+        unanswering = [
             MetricsReading(
                 levels={("unanswering", _name(each)): [float(each not in readings and bool(each.pid))]}
             )
@@ -42,7 +42,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
         ]
         self._absorb({"node": own} | {worker.id: reading for worker, reading in readings.items()})
         totals = {key: each for key, each in self._totals.totals.items() if with_users or not is_users(key)}
-        return MetricsReading(totals, add_up_levels([own, *silent, *readings.values()]), with_users)
+        return MetricsReading(totals, add_up_levels([own, *unanswering, *readings.values()]), with_users)
 
     async def take_last(self, worker: str, reading: MetricsReading) -> None:
         self._absorb({worker: reading})
@@ -50,7 +50,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
     async def find_workers(self, query: str) -> list[FoundActor]:
         specs = ((each, each.assignment.spec) for each in self._workers.values())
         found = [each for each, spec in specs if matches(query, spec.label, spec.id)]
-        return list((await ask_all(found, self._look_at, 2 * PROCESS_SECONDS + 1)).values())
+        return list((await ask_all(found, self._inspect, 2 * PROCESS_SECONDS + 1)).values())
 
     async def find_inner(self, query: str) -> list[FoundActor]:
         own = registry_at(self._endpoint, self._endpoint.address)
@@ -60,7 +60,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
         callers = [each for each in self._reachable() if each.assignment.spec.id not in ids]
         return await count_in_processes([*map(self._registry, callers)], ids)
 
-    async def _look_at(self, worker: WorkerProcess) -> FoundActor:
+    async def _inspect(self, worker: WorkerProcess) -> FoundActor:
         snapshot, state = None, "starting"
         if worker.location is not None:
             with trio.move_on_after(PROCESS_SECONDS):

@@ -1,4 +1,4 @@
-"""A worker's stdout and stderr: to a file, and to the client that owns it."""
+"""Copying a worker's stdout and stderr to its log file, and to the client that owns the worker."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,11 +16,11 @@ _LINES_PER_CALL = 500
 
 
 class Output:
-    """A slow client loses lines, and is told so. It never slows the worker, and the file has them all."""
+    """Never slows the worker: a slow client loses lines and is told so, and the log file has them all."""
 
     def __init__(self, label: str, log: LogWriter, console: ConsoleService | None) -> None:
         self.interceptors: set[Callable[[str], bool]] = set()
-        """Each sees every line of stderr, and says whether it was meant for it and not for the client."""
+        """Functions that see each line of stderr, and return True to keep it from the client."""
         self._label = label
         self._log = log
         self._console = console

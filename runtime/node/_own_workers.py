@@ -33,6 +33,8 @@ _INGRESS_GRACE_SECONDS = 20.0
 
 
 class _OwnWorker:
+    """One of the node's own actors, in a worker process that is restarted whenever it dies."""
+
     def __init__(self, agent: Agent, label: str, program: Program) -> None:
         self.assignment = Assignment(ActorSpec(current_actor_host().new_id(), label, program), 1)
         self.location: Location | None = None
@@ -40,8 +42,8 @@ class _OwnWorker:
         self.changes = ChangeNotifier()
         self._agent = agent
 
-    async def keep(self, what: str, *, is_ingress: bool = False) -> None:
-        """Until the node drains. There is no budget, as a node without it is still of use to its workers."""
+    async def keep_running(self, what: str, *, is_ingress: bool = False) -> None:
+        """Run until the node drains. There is no restart limit, as the node is useful even without it."""
         failures = FailureCount()
         while True:
             began = trio.current_time()
@@ -61,7 +63,7 @@ class _OwnWorker:
 
 
 class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
-    """The agent holds the listening socket, so connections wait in its backlog during a start or restart."""
+    """Runs the ingress. The node holds its socket, so connections queue there during a restart."""
 
     def __init__(self, agent: Agent, controller: ControllerService, listener_fd: int) -> None:
         self._agent = agent
@@ -76,7 +78,7 @@ class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as nursery:
             nursery.start_soon(self._wait_for_routes)
-            nursery.start_soon(self._keep_once_needed)
+            nursery.start_soon(self._run_once_needed)
             yield
         await self._agent.halt(self._worker.assignment.worker, actors.Stopped("supervisor"))
         await self._agent.wait_exit(self._worker.assignment.worker)
@@ -87,13 +89,13 @@ class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
     async def kept_routes(self) -> bytes | None:
         return self._routes
 
-    async def _keep_once_needed(self) -> None:
-        """A cluster that serves nothing is spared a process."""
+    async def _run_once_needed(self) -> None:
+        """Start the ingress at the first route or connection, so that an unused one costs no process."""
         await first_of(self._needed.wait, partial(trio.lowlevel.wait_readable, self._listener_fd))
-        await self._worker.keep("the ingress", is_ingress=True)
+        await self._worker.keep_running("the ingress", is_ingress=True)
 
     async def _wait_for_routes(self) -> None:
-        """Also once a connection has started the ingress, since this is what makes a deploy wait for it."""
+        """Ask the controller even if the ingress is running, as this call makes deploys wait for it."""
         worker = self._worker
         await first_of(
             partial(persistently, self._controller.wait_until_needed, worker.assignment.worker),
@@ -103,7 +105,7 @@ class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
 
 
 class EnvAgentKeeper(actors.Actor, concurrency=65536, grace=0):
-    """The client's `Locator`."""
+    """Starts the environment agent when it is first needed. This is the `Locator` of `EnvClient`."""
 
     def __init__(self, endpoint: Endpoint, agent: Agent, folder: Path, settings: Settings) -> None:
         self._endpoint = endpoint
@@ -132,5 +134,5 @@ class EnvAgentKeeper(actors.Actor, concurrency=65536, grace=0):
         program = own_program("runtime.node.envs._agent:EnvAgent", grace=interface.options.grace)
         arguments = interface.constructor.encode_arguments(self._arguments, {}, self._endpoint)
         self._worker = _OwnWorker(self._agent, "EnvAgent", replace(program, arguments=arguments))
-        self._nursery.start_soon(self._worker.keep, "the environment agent")
+        self._nursery.start_soon(self._worker.keep_running, "the environment agent")
         return self._worker

@@ -32,7 +32,7 @@ from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WorkerBoot
 
 _CANCEL_SECONDS = 1.0
 """How long a cancelled actor has to clean up before its process is killed."""
-_FAREWELL_SECONDS = 10.0
+_LAST_REPLIES_SECONDS = 10.0
 """How long a worker whose actor has ended has to deliver its last replies."""
 
 
@@ -43,9 +43,9 @@ class WorkerProcess:
         self.assignment = assignment
         self.location: Location | None = None
         self.notice: DeathNotice | None = None
-        """Set the moment that the process is dead."""
+        """Set as soon as the process is dead."""
         self.exit: Exit | None = None
-        """Set once its output has been passed on, too."""
+        """Set once the process is dead and its output has been forwarded."""
         self.changes = ChangeNotifier()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
         self._kill_scope = trio.CancelScope()
@@ -70,7 +70,7 @@ class WorkerProcess:
 
     def ended(self, exit: Exit) -> None:
         self._reported = self._without_secrets(exit)
-        self._kill_scope.relative_deadline = _FAREWELL_SECONDS
+        self._kill_scope.relative_deadline = _LAST_REPLIES_SECONDS
 
     def halt(self, cause: Cause) -> None:
         """Ask the actor to end, and kill the process if it does not in time."""
@@ -86,7 +86,7 @@ class WorkerProcess:
         self.changes.notify()
 
     def kill(self, cause: Cause) -> None:
-        """With no time to clean up."""
+        """Kill the process at once, without giving the actor time to clean up."""
         self.halt(cause)
         self._kill_scope.cancel()
 
@@ -96,7 +96,7 @@ class WorkerProcess:
         self.changes.notify()
 
     def _without_secrets(self, exit: Exit) -> Exit:
-        """An exit goes on to errors, the status and the head's log."""
+        """Hide the values of `env_vars`, because an exit is shown in errors, the status and the logs."""
         env = self.assignment.spec.program.env
         if env is None or not env.variables or exit.env_failure is not None:
             return exit
@@ -109,6 +109,7 @@ class WorkerProcess:
         return replace(exit, cause=cause, error=error, stderr=hide(exit.stderr))
 
     def status_of(self, abandoned: list[tuple[int, int]]) -> ProcessStatus:
+        """Return whether the worker is dead or stalled. Halt it if it is stuck on an abandoned call."""
         if self.notice is not None or self.process is None:
             return self.notice
         now, pulse = trio.current_time(), self.process.memory[PULSE_OFFSET]
@@ -127,7 +128,7 @@ class WorkerProcess:
         log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
-        # Not before, as the time to build an environment and warm it up is not the actor's.
+        # The start timeout begins only now, so that building the environment does not count towards it.
         self._kill_scope.deadline = min(self._kill_scope.deadline, trio.current_time() + self._start_timeout)
         try:
             async with actors.open_background() as nursery:
@@ -140,13 +141,13 @@ class WorkerProcess:
                     cause = await self._wait_dead(process)
                     self.notice = DeathNotice(cause, StartedCallsSnapshot.read(process.memory))
                     self.changes.notify()
-                    # Something that it started may still hold the pipes.
+                    # A subprocess of the worker may still hold the pipes open.
                     readers.cancel_scope.relative_deadline = 0.5
                 if isinstance(cause, Stopped):
                     log.discard_if_empty()
                 else:
                     if self.location is None and isinstance(cause, actors.Crashed) and cause.traceback:
-                        # A failed start is not logged by the worker, which leaves that to whoever is told.
+                        # The worker does not log a failed start itself.
                         log.write_line(cause.traceback.rstrip())
                     log.write_line(f"--- incarnation {self.assignment.incarnation} died: {cause}")
                 with trio.move_on_after(1):
@@ -177,5 +178,5 @@ class WorkerProcess:
         if cause == actors.Stalled():
             self.process.dump_stack()
         worker = WorkerService.at(self._endpoint, self.location.address)
-        # Until it is heard, as a lost stop would cost the actor its teardown. A kill need not wait for that.
+        # Retry, or a lost stop would skip the actor's teardown. In the background, so a kill can follow.
         nursery.start_soon(partial(persistently, worker.halt, cause))

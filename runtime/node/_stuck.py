@@ -1,4 +1,4 @@
-"""Seeing into a worker whose loop does not answer.
+"""Inspecting a worker whose event loop does not answer.
 
 One signal has two effects there. faulthandler writes each thread's stack to stderr at once, whoever holds
 the GIL. Then, if the main thread gets back to Python, a handler puts a whole snapshot in shared memory.
@@ -25,8 +25,8 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 async def force_snapshot(process: ForkedProcess, output: Output) -> ProcessSnapshot | None:
-    """From the node. It has no actors if the main thread is in native code, or another holds the GIL."""
-    dump = _Dump()
+    """Signal a worker and read its snapshot. If it cannot run Python, the result has only stacks."""
+    dump = _StackDump()
     before = process.memory[SNAPSHOT_OFFSET]
     output.interceptors.add(dump.take)
     try:
@@ -38,13 +38,13 @@ async def force_snapshot(process: ForkedProcess, output: Output) -> ProcessSnaps
             snapshot: ProcessSnapshot = snapshot_codec().decode(data)
             return snapshot
     except ValueError:
-        pass  # It has died, and its memory is gone.
+        pass  # The worker has died, and the shared memory is unmapped.
     finally:
         output.interceptors.remove(dump.take)
     return ProcessSnapshot([], dump.stacks()) if dump.threads else None
 
 
-class _Dump:
+class _StackDump:
     """Picks faulthandler's lines out of a worker's stderr."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A node's supervision tree, and its lives as a member of the cluster."""
+"""A node's supervision tree, and the loop in which the node joins the cluster."""
 
 import logging
 import os
@@ -43,7 +43,7 @@ logger = logging.getLogger("runtime")
 
 @dataclass(frozen=True)
 class Machine:
-    """What a node takes from its operating system."""
+    """What a node needs from its operating system. A simulation passes fakes."""
 
     launcher: Launcher
     http_url: str
@@ -57,7 +57,7 @@ class Machine:
 async def run_node(
     spec: NodeSpec, machine: Machine, stop_requested: trio.Event, on_joined: Callable[[], None]
 ) -> None:
-    """Be a member until asked to stop. A node that has been declared dead joins again as a new one."""
+    """Run a node until it is asked to stop. If the head declares it dead, it joins again under a new id."""
     head = Address(spec.head_url)
     is_first_join = True
     while not stop_requested.is_set():

@@ -14,9 +14,7 @@ class Superseded(Exception):
 
 
 class AgentService(SystemService):
-    """Starts and ends one node's workers. An `id` is a worker's, and an `epoch` is that of the head that
-    asks.
-    """
+    """Starts and ends one node's workers. `id` names a worker, and `epoch` is the calling head's."""
 
     published_as = "agent"
 

@@ -1,4 +1,4 @@
-"""What a node agent gives a worker process: its orders, and the memory that they share."""
+"""What a node agent gives a worker process: its configuration, and the memory that they share."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ MEMORY_SIZE = SNAPSHOT_OFFSET + 32 * 1024
 
 @dataclass(frozen=True)
 class NodeConfig:
-    """The same for every worker of a node."""
+    """The configuration that all the workers of a node share."""
 
     token: str = field(repr=False)
     host: str
@@ -52,7 +52,7 @@ def snapshot_codec() -> ValueCodec:
 
 
 class WorkerService(SystemService):
-    """In each worker: takes the node agent's orders about the actor there."""
+    """Runs in each worker, and lets the node agent end the actor there."""
 
     published_as = "worker"
 

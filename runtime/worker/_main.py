@@ -34,13 +34,14 @@ from runtime.services._agent import AgentService
 from runtime.services._base import start_service
 from runtime.services._observing import ObserverService
 from runtime.services._worker import BOOT, PULSE_OFFSET, WorkerBoot, WorkerService
-from runtime.worker._setup import activate, answer_signals, observe_worker, share_variables
+from runtime.worker._setup import enter_environment, handle_dump_signal, set_up_telemetry, share_variables
 from runtime.worker.serving._asgi import with_app
 from runtime.worker.serving._public import ingress_methods
 from runtime.worker.serving._replica import Replica
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
+    """Run a worker in a process that the fork server has just forked, and return its exit code."""
     boot: WorkerBoot = BOOT.decode(argument)
     program = boot.assignment.spec.program
     set_process_name(program.code.qualname)
@@ -48,8 +49,8 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     os.environ.update(share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ | variables))
     with contextlib.suppress(OSError):
         os.chdir(program.folder or ".")
-    activate(variables, boot.env_folders)
-    serve = partial(serve_worker, boot, memory, fds, on_actor_host=partial(answer_signals, memory))
+    enter_environment(variables, boot.env_folders)
+    serve = partial(serve_worker, boot, memory, fds, on_actor_host=partial(handle_dump_signal, memory))
     if fds:  # Only the ingress is given sockets, and its servers need asyncio.
         from runtime.worker._guest import run_as_guest
 
@@ -84,7 +85,7 @@ async def serve_worker(
             session.grpc_address = node.grpc_address
             session.shipper.inherited = spec.program.env
             agent = AgentService.at(endpoint, node.agent)
-            exit = await _Host(boot, session, agent, memory).run(fds)
+            exit = await _Incarnation(boot, session, agent, memory).run(fds)
             last = read_metrics(actor_host, (metered_name(spec.label, spec.id), spec.id))
             if last.totals:
                 observer = ObserverService.at(endpoint, node.agent)
@@ -93,7 +94,7 @@ async def serve_worker(
             await persistently(agent.report_ended, assignment.worker, exit)
 
 
-class _Host:
+class _Incarnation:
     def __init__(
         self, boot: WorkerBoot, session: ClusterSession, agent: AgentService, memory: memoryview
     ) -> None:
@@ -110,17 +111,17 @@ class _Host:
             actor, construct = self._prepare(fds)
         except (Exception, SystemExit) as error:
             return Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint))
-        observe_worker(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
+        set_up_telemetry(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
         self._endpoint.actor_host.on_stall = actor.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
             await start_service(supervisor, self._endpoint, Worker, actor)
             if self._spec.replica is not None:
                 await start_service(supervisor, self._endpoint, Replica, actor)
             nursery.start_soon(self._report_start, actor)
-            nursery.start_soon(self._keep_pulse, actor, nursery)
+            nursery.start_soon(self._update_pulse, actor, nursery)
             cause = await actor.run(construct, self._ready.set, self._boot.assignment.chain)
         if self._ready.is_set():
-            # Again, in case the actor ended before the first report could leave.
+            # Report the start again, in case the actor ended before the first report was sent.
             await self._report_start(actor)
             return Exit(cause)
         return Exit(cause, None if actor.error is None else encode_error(actor.error, self._endpoint))
@@ -160,12 +161,13 @@ class _Host:
             self._session.route(actor.id, actor.label).move_to(location)
         await persistently(self._agent.report_started, assignment.worker, location)
 
-    async def _keep_pulse(self, actor: RunningActor, nursery: trio.Nursery) -> None:
+    async def _update_pulse(self, actor: RunningActor, nursery: trio.Nursery) -> None:
+        """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""
         told_agent = False
         while True:
             self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
             if actor.mailbox.refusing and not told_agent:
-                # The actor is ending, maybe of its own accord. If it hangs, only the agent can help.
+                # The actor is ending, perhaps by itself. Tell the agent, which kills it if it hangs.
                 cause = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
                 halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
                 nursery.start_soon(partial(persistently, halt))
@@ -174,7 +176,7 @@ class _Host:
 
 
 class Worker(WorkerService, grace=0):
-    """In each worker process, takes the agent's orders about the actor there."""
+    """Passes the node agent's halts on to the actor in this process."""
 
     def __init__(self, actor: RunningActor) -> None:
         self._actor = actor

@@ -46,9 +46,9 @@ _THREAD_COUNTS = (
 def share_variables(
     grant: Grant | None, devices: Sequence[str], inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    """The environment variables to set, before any library has read them."""
+    """Return the variables that tell libraries how many threads, and which GPUs, the worker was granted."""
     cpus, gpus = (grant.cpus, grant.gpus) if grant else (0.0, ())
-    # BLAS libraries fall back on OpenMP's variable, so ours would hide a choice made with that one alone.
+    # BLAS libraries fall back on OMP_NUM_THREADS, so copy the user's value rather than override it.
     chosen = inherited.get("OMP_NUM_THREADS", "")
     threads = chosen if chosen.isdigit() else str(max(1, int(cpus)))
     variables = {name: threads for name in _THREAD_COUNTS if name not in inherited}
@@ -57,10 +57,10 @@ def share_variables(
     return variables
 
 
-def activate(variables: Mapping[str, str], folders: Folders) -> None:
-    """Set the variables that the fork server lacks, and those that pass the rest on to subprocesses."""
+def enter_environment(variables: Mapping[str, str], folders: Folders) -> None:
+    """Enter a worker's environment: set its variables and paths, for its subprocesses too."""
     if folders.venv is not None and Path(sys.prefix).resolve() != Path(folders.venv).resolve():
-        _enter(Path(folders.venv))
+        _enter_venv(Path(folders.venv))
     later = {name: each for name, each in variables.items() if not name.startswith(READ_AT_START)}
     os.environ.update(expand_variables(later, os.environ))
     if "TZ" in variables:
@@ -75,8 +75,8 @@ def activate(variables: Mapping[str, str], folders: Folders) -> None:
         os.environ["PWD"] = folders.working_dir
 
 
-def _enter(venv: Path) -> None:
-    """Make a process of the node's Python what it would be had the environment's started it."""
+def _enter_venv(venv: Path) -> None:
+    """Change this process to look as if the virtual environment's Python had started it."""
     put_node_behind(os.environ)
     library = sysconfig.get_path("stdlib")
     standard = [each for each in sys.path if each == library or each.endswith("/lib-dynload")]
@@ -91,8 +91,8 @@ def _prepend(name: str, folders: list[Path]) -> None:
     os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
 
 
-def observe_worker(spec: ActorSpec, node: str | None, settings: Settings) -> None:
-    """After the user's modules, which may have set up logging and tracing their own way."""
+def set_up_telemetry(spec: ActorSpec, node: str | None, settings: Settings) -> None:
+    """Call this after importing the user's modules, which may set up logging and tracing themselves."""
     set_up_worker_logging(spec.label, node, as_json=settings.json_logs)
     if settings.tracing:
         try:
@@ -105,8 +105,8 @@ def observe_worker(spec: ActorSpec, node: str | None, settings: Settings) -> Non
             logger.warning("this worker records no spans: %s%s", error, advice)
 
 
-def answer_signals(memory: memoryview, actor_host: ActorHost) -> None:
-    """In a worker's main thread."""
+def handle_dump_signal(memory: memoryview, actor_host: ActorHost) -> None:
+    """On the node agent's signal, write a snapshot to `memory`. This works while the loop is blocked."""
     area = memory[SNAPSHOT_OFFSET:]
 
     def write_snapshot(number: int, frame: FrameType | None) -> None:
@@ -116,7 +116,7 @@ def answer_signals(memory: memoryview, actor_host: ActorHost) -> None:
             area[1 : 1 + len(data)] = data
             area[0] = (area[0] + 1) % 256
 
-    # While it has no handler, the signal would end the process.
+    # Block the signal while its handler is replaced, because it would otherwise end the process.
     signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_DUMP_SIGNAL])
     faulthandler.unregister(STACK_DUMP_SIGNAL)
     signal.signal(STACK_DUMP_SIGNAL, write_snapshot)

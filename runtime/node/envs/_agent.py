@@ -35,7 +35,7 @@ logger = logging.getLogger("runtime.envs")
 
 _BUILDS_AT_ONCE = 4
 _LINES_KEPT = 2000
-_REASSURE_SECONDS = 15.0
+_QUIET_SECONDS = 15.0
 
 _Outcome = Built | Failed | Interrupted
 
@@ -62,14 +62,14 @@ class _Build:
 
 
 class EnvAgent(actors.Actor, concurrency=65536, grace=1):
-    """It remembers no failure, and nothing else that its successor could not read from the disk."""
+    """Builds environments. All that it knows between builds is on disk, so a restart loses nothing."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         logger.info("process started (pid %d)", os.getpid())
         self._settings = settings
         self._cache = Cache(folder, settings.env_cache_size)
         self._builds: dict[str, _Build] = {}
-        self._room = trio.CapacityLimiter(_BUILDS_AT_ONCE)
+        self._build_slots = trio.CapacityLimiter(_BUILDS_AT_ONCE)
         self._eviction_wanted = trio.Event()
 
     @asynccontextmanager
@@ -81,7 +81,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
 
     @actors.stream
     async def get_or_create(self, request: Request) -> AsyncIterator[Reply]:
-        """`Progress`, and then one other reply. The caller should have the key pinned."""
+        """Yield `Progress` replies, and then one outcome. The caller should have pinned the key."""
         if is_whole(folder := self._cache.folder / request.key):
             meters.count("env_requests", "hit")
             yield _describe(folder)
@@ -108,7 +108,7 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         finally:
             build.waiters -= 1
             if not build.waiters:
-                # Whoever has left may only be between two attempts.
+                # Keep building for a while, because the client that left may be about to retry.
                 build.scope.relative_deadline = self._settings.env_retry_timeout
 
     async def evict(self) -> None:
@@ -121,18 +121,19 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         return await build_venv(request, draft, say)
 
     async def _run_build(self, request: Request, build: _Build) -> None:
-        async with AsyncExitStack() as after_answering:
-            build.outcome = await self._build_in_time(request, build, after_answering)
+        # The draft is deleted only after the waiters have their answer, because that is slow.
+        async with AsyncExitStack() as cleanup:
+            build.outcome = await self._build_in_time(request, build, cleanup)
             build.changes.notify()
         self._eviction_wanted.set()
 
-    async def _build_in_time(self, request: Request, build: _Build, later: AsyncExitStack) -> _Outcome:
+    async def _build_in_time(self, request: Request, build: _Build, cleanup: AsyncExitStack) -> _Outcome:
         began, limit = trio.current_time(), self._settings.env_build_timeout
         outcome: _Outcome = Failed(f"it was not built within {limit:g} s (env_build_timeout)")
         with build.scope, trio.move_on_after(limit):
             async with actors.open_background() as nursery:
-                nursery.start_soon(self._reassure, build, began)
-                outcome = await self._try_building(request, build, later)
+                nursery.start_soon(self._announce_slow_build, build, began)
+                outcome = await self._try_building(request, build, cleanup)
         if build.scope.cancelled_caught:
             outcome = Interrupted("nobody was waiting for the build")
         if self._builds.get(request.key) is build:
@@ -145,15 +146,15 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
             logger.warning("%s: %s", build.id, outcome.reason.partition("\n")[0])
         return outcome
 
-    async def _try_building(self, request: Request, build: _Build, later: AsyncExitStack) -> _Outcome:
+    async def _try_building(self, request: Request, build: _Build, cleanup: AsyncExitStack) -> _Outcome:
         folder = self._cache.folder / request.key
         build.say(f"Building the environment {request.key[:8]}")
         try:
-            async with self._room, AsyncExitStack() as on_failure:
+            async with self._build_slots, AsyncExitStack() as on_failure:
                 draft = await on_failure.enter_async_context(self._cache.open_draft(request.key))
-                if not is_whole(folder):  # or the agent of another node here has just built it
+                if not is_whole(folder):  # Another node on this machine may have just built it.
                     _publish(await self._install(request, draft, build.say), folder, draft)
-                later.push_async_exit(on_failure.pop_all())
+                cleanup.push_async_exit(on_failure.pop_all())
         except InstallerKilled as error:
             return Interrupted(str(error))
         except EnvSetupFailed as error:
@@ -161,15 +162,15 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
         except OSError as error:
             return Failed(f"cannot build in {self._cache.folder}: {error}")
         except Exception as error:
-            # A crash would be retried until the build's limit, and take the other builds with it.
+            # Do not crash: that would end the other builds, and the client would retry until its limit.
             logger.exception("%s failed unexpectedly", build.id)
             return Failed(f"the environment agent raised {type(error).__name__}; see `runtime logs EnvAgent`")
         return _describe(folder)
 
-    async def _reassure(self, build: _Build, began: float) -> None:
+    async def _announce_slow_build(self, build: _Build, began: float) -> None:
         while True:
             seen = build.line_count
-            with trio.move_on_after(_REASSURE_SECONDS):
+            with trio.move_on_after(_QUIET_SECONDS):
                 await build.changes.wait_until(lambda: build.line_count > seen)  # noqa: B023
             if build.line_count == seen:
                 build.say(f"Still building, after {trio.current_time() - began:.0f} s")
@@ -184,10 +185,13 @@ class EnvAgent(actors.Actor, concurrency=65536, grace=1):
 
 
 def _describe(venv: Path) -> Built:
-    """This process came from the node's fork server, so it has every module that the server has."""
-    too_late = {*sys.modules, "sitecustomize", "usercustomize"}
+    """Describe a built environment. Its packages cannot replace modules that the fork server imported.
+
+    This process was forked from that server, so `sys.modules` includes all of those.
+    """
+    imported = {*sys.modules, "sitecustomize", "usercustomize"}
     names = {each.name for each in packages_of(venv).glob("*")} - {NODE_PTH}
-    needs_own_start = any(name.endswith(".pth") or name.partition(".")[0] in too_late for name in names)
+    needs_own_start = any(name.endswith(".pth") or name.partition(".")[0] in imported for name in names)
     return Built(str(venv), needs_own_start)
 
 

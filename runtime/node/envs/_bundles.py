@@ -35,12 +35,12 @@ class Bundles:
 
     @asynccontextmanager
     async def hold(self, digests: Sequence[str]) -> AsyncIterator[None]:
-        """During the block, each is unpacked in its `folder`."""
+        """Fetch and unpack each bundle into its `folder`, and keep it there until the block ends."""
         with ExitStack() as stack:
             for digest in digests:
                 use = self._uses.setdefault(digest, _Use())
                 use.users += 1
-                stack.callback(self._let_go, digest)
+                stack.callback(self._release, digest)
                 try:
                     if use.users == 1:
                         use.pin.enter_context(self._cache.pinned(digest, self._holder))
@@ -52,7 +52,7 @@ class Bundles:
                     raise EnvSetupFailed(problem) from None
             yield
 
-    def _let_go(self, digest: str) -> None:
+    def _release(self, digest: str) -> None:
         self._uses[digest].users -= 1
         if not self._uses[digest].users:
             self._uses.pop(digest).pin.close()
@@ -68,7 +68,7 @@ class Bundles:
             try:
                 (await off_loop(unpack, bundle, draft)).rename(folder)
             except OSError:
-                if not folder.is_dir():  # otherwise another node of this machine got there first
+                if not folder.is_dir():  # If it exists, another node on this machine unpacked it first.
                     raise
         del bundle
         return_free_memory()

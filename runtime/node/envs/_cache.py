@@ -33,7 +33,7 @@ _LOCK_POLL_SECONDS = 0.05
 
 
 async def off_loop(function: Callable[[*Args], R], *args: *Args) -> R:
-    """On a thread, unless this is a simulation, whose clock would run on meanwhile."""
+    """Call `function` on a thread. A simulation calls it directly, or its clock would jump meanwhile."""
     if not current_actor_host().threads:
         return function(*args)
     return await trio.to_thread.run_sync(function, *args, abandon_on_cancel=True)
@@ -64,7 +64,7 @@ class Cache:
 
     @contextlib.asynccontextmanager
     async def open_draft(self, name: str) -> AsyncIterator[Path]:
-        """A new folder that goes with the block. It waits for any other draft of this name to go.
+        """Yield a new folder that is deleted after the block. First wait for any other draft of this name.
 
         Even a unique name can be busy, as `tidy` takes a draft that is not yet locked for an abandoned one.
         """
@@ -103,7 +103,7 @@ class Cache:
                 yield None
                 return
             try:
-                # Within it, as the installer of a killed agent may have yet to die.
+                # Use a new subfolder, because a killed agent's installer may still write to its old one.
                 (inner := draft / secrets.token_hex(4)).mkdir()
                 yield inner
             finally:
@@ -130,7 +130,7 @@ class Cache:
         return evicted
 
     def _remove(self, key: str) -> bool:
-        # By a rename, which needs no room on a full disk, and leaves no half of an entry in sight.
+        # Rename it first. That works on a full disk, and nobody sees a half-deleted entry.
         trash = self._drafts / secrets.token_hex(8)
         with self._lock_pins():
             if key in self._pinned_keys():

@@ -1,4 +1,4 @@
-"""A node's client of its environment agent. It hides the agent's absences, up to a limit."""
+"""A node's client of its environment agent. It retries while the agent is away, up to a time limit."""
 
 import contextlib
 import logging
@@ -22,27 +22,27 @@ _LOG_SECONDS = 5.0
 
 
 class AgentFailure(Exception):
-    """Why an attempt brought no environment."""
+    """An attempt to ask the agent failed. It is retried, because the request is idempotent."""
 
 
 class NotFound(AgentFailure):
-    """Resolving or connecting failed, as when the agent is still starting. Retried."""
+    """The agent could not be found or connected to, as when it is still starting."""
 
 
 class Disconnected(AgentFailure):
-    """Writing or reading failed before a well-formed reply. Retried, as the request is idempotent."""
+    """The agent was reached, but no well-formed reply came."""
 
 
 class Locator(Protocol):
     async def locate(self, seconds: float) -> Service | str:
-        """The agent, if it is ready within `seconds`; or else why it is not."""
+        """Return the agent if it is ready within `seconds`, or else the reason why it is not."""
 
     async def replace(self, hung: Service) -> None: ...
 
 
 @dataclass
-class _Wait:
-    """One request's standing, over all its attempts."""
+class _RequestState:
+    """The deadlines and progress of one request, over all its attempts."""
 
     settings: Settings
     last_heard: float
@@ -57,7 +57,7 @@ class _Wait:
         return min(self.last_heard + self.settings.env_retry_timeout, self.build_deadline)
 
     def note_progress(self, progress: Progress, now: float) -> list[str]:
-        """The lines that no earlier attempt has brought."""
+        """Extend the deadline, and return the lines that no earlier reply has brought."""
         self.last_heard = now
         self.build_deadline = min(self.build_deadline, now + self.settings.env_build_timeout)
         new = progress.line_count - (self.line_count if progress.build == self.build else 0)
@@ -86,47 +86,47 @@ class EnvClient(SystemService, concurrency=65536, grace=0):
 
     @actors.stream
     async def get_or_create(self, request: Request) -> AsyncIterator[list[str] | Built | Failed]:
-        """The installer's lines as they come, and then the outcome."""
-        wait = _Wait(self._settings, trio.current_time())
-        while (began := trio.current_time()) < wait.deadline:
+        """Yield the installer's lines as they come, and then the outcome."""
+        state = _RequestState(self._settings, trio.current_time())
+        while (began := trio.current_time()) < state.deadline:
             try:
-                wait.silent_agent = None
+                state.silent_agent = None
                 agent = await self._locator.locate(self._settings.env_retry_interval)
                 if isinstance(agent, str):
                     raise NotFound(agent)
                 async with self._endpoint.service(EnvAgent, agent).get_or_create(request) as replies:
-                    while isinstance(reply := await self._receive(agent, replies, wait), Progress):
-                        if lines := wait.note_progress(reply, trio.current_time()):
+                    while isinstance(reply := await self._receive(agent, replies, state), Progress):
+                        if lines := state.note_progress(reply, trio.current_time()):
                             yield lines
                 if reply is not None:
                     yield reply
                     return
             except AgentFailure as failure:
-                wait.failure = failure
+                state.failure = failure
                 self._log_retry(failure)
-            await trio.sleep_until(min(began + self._settings.env_retry_interval, wait.deadline))
-        if wait.silent_agent is not None and wait.deadline < wait.build_deadline:
-            await self._locator.replace(wait.silent_agent)
-        logger.error("gave up on the environment %s: %s", request.key[:8], wait.explain())
-        yield Failed(wait.explain())
+            await trio.sleep_until(min(began + self._settings.env_retry_interval, state.deadline))
+        if state.silent_agent is not None and state.deadline < state.build_deadline:
+            await self._locator.replace(state.silent_agent)
+        logger.error("gave up on the environment %s: %s", request.key[:8], state.explain())
+        yield Failed(state.explain())
 
     async def evict(self) -> None:
-        """An agent that misses this evicts when it next starts."""
+        """Ask the agent to shrink the cache. An agent that is down does so when it next starts."""
         if isinstance(agent := await self._locator.locate(0), Service):
             with contextlib.suppress(actors.ActorError):
                 await actors.tell(self._endpoint.service(EnvAgent, agent).evict)
 
     async def _receive(
-        self, agent: Service, replies: AsyncIterator[Reply], wait: _Wait
+        self, agent: Service, replies: AsyncIterator[Reply], state: _RequestState
     ) -> Progress | Built | Failed | None:
-        """None if the build's time is up. Raises an `AgentFailure` for anything else that goes wrong."""
+        """Return the next reply, or None if the build's time is up. Raise `AgentFailure` to retry."""
         try:
-            with trio.fail_at(min(trio.current_time() + patience(self._settings), wait.deadline)):
+            with trio.fail_at(min(trio.current_time() + patience(self._settings), state.deadline)):
                 reply = await anext(replies, None)
         except trio.TooSlowError:
-            if trio.current_time() >= wait.build_deadline:
+            if trio.current_time() >= state.build_deadline:
                 return None
-            wait.silent_agent = agent
+            state.silent_agent = agent
             if self._endpoint.reach(agent.address) == "connected":
                 raise Disconnected("it does not answer") from None
             raise NotFound(f"no connection to {agent.address.url} could be made") from None

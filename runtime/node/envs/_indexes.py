@@ -1,4 +1,4 @@
-"""pip's index settings, which uv does not read, in forms that it does."""
+"""Translating pip's index settings, which uv does not read, into uv's options and variables."""
 
 import configparser
 import os
@@ -32,7 +32,7 @@ class Installation:
 def plan_installation(
     requirements: Sequence[str], node: Mapping[str, str], chosen: Mapping[str, str]
 ) -> Installation:
-    """`node` is the node's variables, and `chosen` those from `env_vars`. uv's settings beat pip's."""
+    """Combine the `node`'s variables with those `chosen` in `env_vars`. uv's settings override pip's."""
     replaced = ("UV_DEFAULT_INDEX", "UV_INDEX_URL") if "PIP_INDEX_URL" in chosen else ()
     variables = {name: value for name, value in node.items() if name not in replaced} | dict(chosen)
     pip = _read_pip_settings(variables)
@@ -40,7 +40,7 @@ def plan_installation(
     if pip.get("index-url") and not any(_OWN_INDEX.match(line) for line in requirements):
         lines.append(f"--index-url {_as_url(pip['index-url'])}")
     for option in "extra-index-url", "find-links":
-        # pip passes over a folder that is not there, where uv fails.
+        # pip skips a folder that does not exist, but uv would fail.
         lines += [f"--{option} {_as_url(each)}" for each in pip.get(option, "").split() if _may_exist(each)]
     if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
         lines.append("--no-index")
@@ -67,7 +67,7 @@ def _read_pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
         except OSError:
             continue
         except configparser.Error as error:
-            # Its own text quotes the line, which may hold a password.
+            # The error's text quotes the line, which may hold a password.
             raise EnvSetupFailed(f"{file} on the node is not valid ({type(error).__name__}).") from None
     found = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
     found += [(name[4:], value) for name, value in variables.items() if name.startswith("PIP_") and value]
@@ -75,7 +75,7 @@ def _read_pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _pip_files(variables: Mapping[str, str]) -> list[Path]:
-    """In pip's order, the last with the last word."""
+    """Return pip's configuration files, in pip's order. Later files override earlier ones."""
     named = variables.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []

@@ -1,8 +1,8 @@
-"""A node's fork servers for environments, and the pins that keep those on disk.
+"""A node's fork servers for environments, and the pins that keep those environments on disk.
 
-The node's own server does for one that only adds packages. Modules that are imported before a fork would
-ignore a pin, though, and .pth files and some variables are read only as a process starts. An environment
-with any of those gets a server that is started from its own Python, and kept warm.
+An environment that only adds packages uses the node's own fork server. But a forked process cannot
+replace modules that are already imported, and .pth files and some variables are read only at start-up.
+An environment with any of those gets a server of its own, which keeps running for a while when idle.
 """
 
 import contextlib
@@ -43,21 +43,21 @@ class _Server:
     outcome: Launcher | Failed | None = None
     lines: list[str] = field(default_factory=list)
     unshown: dict[str | None, list[str]] = field(default_factory=dict)
-    """For each client, however many of its workers are waiting."""
-    life: trio.CancelScope = field(default_factory=trio.CancelScope)
+    """The installer's lines that each client has yet to see. A client's workers share one list."""
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
     @property
     def is_usable(self) -> bool:
-        is_over = self.life.cancel_called or isinstance(self.outcome, Failed)
+        is_over = self.scope.cancel_called or isinstance(self.outcome, Failed)
         return not is_over and (self.venv is None or is_whole(self.venv))
 
 
 class Launchers:
-    def __init__(self, endpoint: Endpoint, cache: Cache, plain: Launcher, nursery: trio.Nursery) -> None:
+    def __init__(self, endpoint: Endpoint, cache: Cache, launcher: Launcher, nursery: trio.Nursery) -> None:
         self._endpoint = endpoint
         self._cache = cache
-        self._plain = plain
+        self._node_launcher = launcher
         self._nursery = nursery
         self._client = EnvClient.at(endpoint, endpoint.address)
         self._servers: dict[str, _Server] = {}
@@ -66,7 +66,7 @@ class Launchers:
     async def hold(
         self, spec: ActorSpec, env: EnvSpec, wheels: str | None
     ) -> AsyncIterator[tuple[Launcher, str | None]]:
-        """A launcher for `env`, and its virtual environment. Raises `EnvSetupFailed`."""
+        """Yield a launcher for `env`, and the path of its virtual environment. Raises `EnvSetupFailed`."""
         request = Request(key_of(env.packages), env.packages, wheels) if env.packages else None
         key = digest_of(request and request.key, sorted(start_variables(env.variables, os.environ).items()))
         server = self._servers.get(key)
@@ -74,7 +74,7 @@ class Launchers:
             server = self._servers[key] = _Server(key)
             self._nursery.start_soon(self._run, server, request, env)
         server.users += 1
-        server.life.deadline = float("inf")
+        server.scope.deadline = float("inf")
         try:
             if server.outcome is None:
                 await self._wait_showing_output(server, spec)
@@ -92,14 +92,14 @@ class Launchers:
 
     def _note_idle(self, server: _Server) -> None:
         is_worth_keeping = server.outcome is not None and self._servers.get(server.key) is server
-        server.life.relative_deadline = WARM_SECONDS if is_worth_keeping else 0
-        idle = [each.life for each in self._servers.values() if not (each.users or each.life.cancel_called)]
-        for life in sorted(idle, key=lambda each: each.deadline)[:-MAX_IDLE_SERVERS]:
-            life.cancel()
+        server.scope.relative_deadline = WARM_SECONDS if is_worth_keeping else 0
+        idle = [each.scope for each in self._servers.values() if not (each.users or each.scope.cancel_called)]
+        for scope in sorted(idle, key=lambda each: each.deadline)[:-MAX_IDLE_SERVERS]:
+            scope.cancel()
 
     async def _run(self, server: _Server, request: Request | None, env: EnvSpec) -> None:
         try:
-            with server.life:
+            with server.scope:
                 async with AsyncExitStack() as stack:
                     server.outcome = await self._start(server, request, env, stack)
                     server.lines = []
@@ -123,7 +123,7 @@ class Launchers:
                     return Failed(f"its environment could not be built: {outcome.reason}")
                 server.venv = Path(outcome.folder)
                 if not (outcome.needs_own_start or start_variables(env.variables, {})):
-                    return self._plain
+                    return self._node_launcher
             python = str(python_of(server.venv)) if server.venv else sys.executable
             return await stack.enter_async_context(
                 open_fork_server(WORKER_ENTRY, python=python, variables=_variables_for(env))

@@ -12,7 +12,7 @@ from runtime.model._env_layout import python_of
 from runtime.model._env_spec import Packages, digest_of
 
 NODE_PTH = "zz-node.pth"
-"""In an environment, what makes the node's packages visible behind its own."""
+"""The file in an environment that puts the node's packages on the path, after its own."""
 
 FRAMEWORK_FOLDER = str(Path(actors.__file__).parents[1])
 """The folder from which `actors` and `runtime` are imported."""
@@ -33,7 +33,7 @@ class Progress:
 
     build: str
     line_count: int
-    """How many the build has printed. `lines` are the last of them."""
+    """How many lines the build has printed. `lines` are the last of them."""
     lines: list[str]
 
 
@@ -41,7 +41,7 @@ class Progress:
 class Built:
     folder: str
     needs_own_start: bool = False
-    """Whether a process that is forked from the node's own server would miss some of it."""
+    """Whether the environment needs its own fork server, as the node's would miss part of it."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Interrupted:
-    """Something killed the installer, which says nothing against the request."""
+    """The build was cut short through no fault of the request, so the client should retry."""
 
     reason: str
 
@@ -60,16 +60,16 @@ Reply: TypeAlias = Progress | Built | Failed | Interrupted
 
 
 class InstallerKilled(Exception):
-    """By something outside it, such as the kernel when memory ran out."""
+    """Something else killed the installer, such as the kernel when memory ran out."""
 
 
 def patience(settings: Settings) -> float:
-    """The silence that ends an attempt. It leaves time for another."""
+    """Return how long a client waits for a silent agent. This leaves time for a second attempt."""
     return min(settings.silence_timeout, settings.env_retry_timeout / 2)
 
 
 def key_of(packages: Packages) -> str:
-    """An environment holds only what its node lacks, so it will not do for a node that has changed."""
+    """Return the cache key. It covers the node's packages, as an environment holds only what they lack."""
     installed = sorted(each.name for each in node_distributions())
     interpreter = sys.executable, sys.version
     return digest_of(_LAYOUT_VERSION, packages.digest, *interpreter, FRAMEWORK_FOLDER, installed)
@@ -82,5 +82,5 @@ def node_distributions() -> list[Path]:
 
 
 def is_whole(venv: Path) -> bool:
-    """It was when it was published, but someone may have deleted it by hand."""
+    """Return whether an environment is intact. Someone may have deleted parts of it by hand."""
     return python_of(venv).exists() and (venv / "pyvenv.cfg").exists() and (venv / "lib").exists()

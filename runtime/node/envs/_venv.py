@@ -38,12 +38,12 @@ from runtime.node.fork._protocol import kill_group
 
 _FRAMEWORK = "trio-actors"
 _EXPLANATION_LINES = 60
-_GIST_LENGTH = 500
+_SUMMARY_LENGTH = 500
 _NOISE = re.compile(r"Using Python .* environment at|\s*$")
 
 
 async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) -> Path:
-    """A folder in `draft` that works wherever it is moved to. Raises `EnvSetupFailed` or `OSError`."""
+    """Build a relocatable environment in `draft`, and return it. Raises `EnvSetupFailed` or `OSError`."""
     packages, venv = request.packages, draft / "venv"
     files = Path(request.wheels or draft)
     # uv takes other relative paths from its current directory, but these from the file that names them.
@@ -65,7 +65,7 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
             install += [option, file]
     await run_uv(*install)
     left = await trio.to_thread.run_sync(_still_stubs, stubs)
-    # Only if one of the node's packages has been replaced can the framework's requirements be unmet.
+    # The framework's requirements can be unmet only if uv replaced one of the node's packages.
     # Naming them from the start would make every build ask the index about each.
     if _FRAMEWORK in stubs and left != stubs:
         version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2]
@@ -76,7 +76,7 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
             raise EnvSetupFailed(problem) from None
         left = await trio.to_thread.run_sync(_still_stubs, left)
     await trio.to_thread.run_sync(_set_aside, list(left.values()), draft / "stubs")
-    await trio.to_thread.run_sync(_lay_over_node, venv)
+    await trio.to_thread.run_sync(_expose_node_packages, venv)
     return venv
 
 
@@ -97,7 +97,7 @@ async def _run_uv(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=folder,
-        # Unwrapped, or a secret could be split over two lines.
+        # Turn off wrapping, which could split a secret over two lines and so escape redaction.
         env=variables | {"UV_NO_WRAP": "1"},
         process_group=0,
     )
@@ -118,16 +118,18 @@ async def _run_uv(
 
 
 def _explain(lines: list[str]) -> str:
-    """The gist is on the first line, which is all that a command or the status shows."""
+    """Summarize uv's error. The summary is the first line, because commands and the status show only that."""
     start = next((number for number, line in enumerate(lines) if line.startswith("error")), 0)
     whole = " ".join(" ".join(lines[start:]).split()).removeprefix("error: ").replace(" cause: ", ": ")
-    if len(whole) <= _GIST_LENGTH:
+    if len(whole) <= _SUMMARY_LENGTH:
         return whole
-    return "\n".join([f"{whole[: _GIST_LENGTH // 2]} ... {whole[-_GIST_LENGTH // 2 :]}", *lines[start:]])
+    return "\n".join(
+        [f"{whole[: _SUMMARY_LENGTH // 2]} ... {whole[-_SUMMARY_LENGTH // 2 :]}", *lines[start:]]
+    )
 
 
 async def _end_group_after(process: trio.Process) -> None:
-    """The compilers that it starts would otherwise outlive it, and hold its output open."""
+    """Kill uv's process group when uv ends, or its compilers would hold its output open."""
     try:
         await process.wait()
     finally:
@@ -137,7 +139,7 @@ async def _end_group_after(process: trio.Process) -> None:
 
 
 def _create(venv: Path) -> None:
-    """`uv venv` would start an interpreter to learn what this one knows."""
+    """Create an empty environment. `uv venv` is slower, as it starts an interpreter to inspect it."""
     builder = EnvBuilder(symlinks=True)
     context = builder.ensure_directories(str(venv))
     builder.create_configuration(context)
@@ -167,13 +169,13 @@ def _still_stubs(stubs: dict[str, Path]) -> dict[str, Path]:
 
 
 def _set_aside(stubs: list[Path], folder: Path) -> None:
-    """They go with the draft, when nobody is waiting. Deleting them can take longer than the installing."""
+    """Move the stubs out, to be deleted later with the draft. Deleting can take longer than installing."""
     folder.mkdir()
     for stub in stubs:
         os.rename(stub, f"{folder}/{stub.name}")
 
 
-def _lay_over_node(venv: Path) -> None:
+def _expose_node_packages(venv: Path) -> None:
     # `addsitedir` follows the node's own .pth files, and so finds what is installed there as editable.
     sites = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     named = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
@@ -181,10 +183,10 @@ def _lay_over_node(venv: Path) -> None:
         f"import site, sys; sys.path.extend({named!a}); list(map(site.addsitedir, {sites!a})); "
         f"{FRAMEWORK_FOLDER!a} in sys.path or sys.path.append({FRAMEWORK_FOLDER!a})\n"
     )
-    _lend_commands(venv / "bin")
+    _wrap_node_commands(venv / "bin")
 
 
-def _lend_commands(folder: Path) -> None:
+def _wrap_node_commands(folder: Path) -> None:
     """Make the node's Python commands, such as pytest, run with this environment's packages."""
     interpreter = os.fsencode(Path(sys.executable).with_name("python"))
     for command in Path(sysconfig.get_path("scripts")).glob("*"):

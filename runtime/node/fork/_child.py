@@ -1,4 +1,4 @@
-"""A worker's life around its entry function: from the fork to a clean process, and its exit."""
+"""In a newly forked worker: resetting the process, calling its entry function, and exiting."""
 
 import atexit
 import contextlib
@@ -27,11 +27,11 @@ class Launch:
     lifeline: socket.socket
     memory_size: int
     argument_size: int
-    fds: list[int]  # the request's, less the lifeline
+    fds: list[int]  # the descriptors of the request, without the lifeline
 
 
 def run_child(entry: EntryFunction, launch: Launch, close_server_fds: Callable[[], None]) -> NoReturn:
-    """Never returns or raises, because the frames above are the server's."""
+    """Run the worker and exit. This must not return or raise, because its callers are the server's code."""
     code = 1
     try:
         reset_signals()
@@ -75,8 +75,8 @@ def _call_entry(entry: EntryFunction, launch: Launch) -> int:
     os.setsid()
     _platform.die_with_parent()
     if os.getppid() != launch.server_pid:
-        return 1  # the server died too early for the kernel to pass it on
-    # A helper that daemonises stays ours while we live, so the server only ever adopts the dead's.
+        return 1  # The server died before the parent-death signal was set.
+    # Adopt our daemonised subprocesses, so that the server adopts only those of dead workers.
     _platform.adopt_orphans()
 
     argument_fd, memory_fd, stdout_fd, stderr_fd, *passed_fds = launch.fds
@@ -109,7 +109,7 @@ def _redirect_output(stdout_fd: int, stderr_fd: int) -> None:
 
 
 def _forget_exit_handlers() -> None:
-    """Drop the server's handlers, but not the two that the standard library registers only once."""
+    """Drop the server's exit handlers, but keep those of `logging` and `weakref` working."""
     atexit._clear()
     atexit.register(logging.shutdown)
     finalize: Any = weakref.finalize

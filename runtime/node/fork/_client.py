@@ -29,7 +29,10 @@ _OUTPUT_TAIL_BYTES = 4000
 
 
 class Preforked:
-    """Make it before running Trio or starting a thread. It stands in for the server's `trio.Process`."""
+    """A fork server that is forked from this process, so that it need not import its modules again.
+
+    Make it before running Trio or starting a thread. It stands in for the server's `trio.Process`.
+    """
 
     def __init__(self, entry: str) -> None:
         self.control, far_control = socket.socketpair()
@@ -48,7 +51,7 @@ class Preforked:
         return self._returncode
 
     async def wait(self) -> int:
-        """By polling, as it is only awaited when it is about to end."""
+        """Poll for the exit code. This is called only when the server is about to end."""
         while (code := self.returncode) is None:  # noqa: ASYNC110
             await trio.sleep(_POLL_SECONDS)
         return code
@@ -74,13 +77,13 @@ class Preforked:
 
 
 class _Server:
-    """One run of the server program."""
+    """A handle on one fork server process."""
 
     def __init__(self, process: trio.Process | Preforked, control: socket.socket, output_fd: int) -> None:
         self.process = process
         self._control = trio.socket.from_stdlib_socket(control)
         self._output_fd: int | None = output_fd
-        self._last_words = ""
+        self._last_output = ""
         self._sending = trio.Lock()
 
     @classmethod
@@ -118,11 +121,11 @@ class _Server:
                 raise BrokenPipeError from None
 
     async def explain_dropped_request(self) -> str:
-        # Its sockets close a moment before it can be reaped.
+        # A dying server's sockets close a moment before it can be reaped.
         with trio.move_on_after(_KILL_SECONDS):
             returncode = await self.process.wait()
             self._collect_output()
-            return f"The fork server ended with code {returncode}. {self._last_words}".strip()
+            return f"The fork server ended with code {returncode}. {self._last_output}".strip()
         return "The fork server dropped a request; it may be out of file descriptors."
 
     async def stop(self) -> None:
@@ -137,7 +140,7 @@ class _Server:
     def _collect_output(self) -> None:
         if self._output_fd is not None:
             start = max(0, os.fstat(self._output_fd).st_size - _OUTPUT_TAIL_BYTES)
-            self._last_words = os.pread(self._output_fd, _OUTPUT_TAIL_BYTES, start).decode(errors="replace")
+            self._last_output = os.pread(self._output_fd, _OUTPUT_TAIL_BYTES, start).decode(errors="replace")
             os.close(self._output_fd)
             self._output_fd = None
 
@@ -185,7 +188,7 @@ class Launcher:
             if self._server.process.returncode is not None and not self._stopped:
                 await self._server.stop()
                 self._server = await self._start()
-                if self._stopped:  # meanwhile, so `stop` saw only the old server
+                if self._stopped:  # `stop` ran during the start, and saw only the old server.
                     await self._server.stop()
             self._check_not_stopped()
             return self._server
@@ -202,7 +205,7 @@ class Launcher:
             await process.aclose()
             raise
         self._processes.add(process)
-        # With a waiter always there, the worker's group is killed as soon as the server dies.
+        # Always have a waiter, because that is what kills the worker's group if the server dies.
         self._nursery.start_soon(process.wait, name=f"wait for worker {process.pid}")
         return process
 
@@ -219,10 +222,10 @@ async def open_fork_server(
     variables: Mapping[str, str] | None = None,
     preforked: Preforked | None = None,
 ) -> AsyncIterator[Launcher]:
-    """A launcher whose processes each call `entry`, written "module:function".
+    """Start a fork server, and yield a launcher whose processes each call `entry`.
 
-    The function takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns the exit
-    code. Its module is imported once, in the background, and must not start threads. Leaving the
+    `entry` is "module:function". It takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns
+    the exit code. Its module is imported once, in the background, and must not start threads. Leaving the
     block kills every process that was launched, and their descendants. `preforked` is used as the first
     server. `variables` replaces this process's environment variables.
     """

@@ -95,7 +95,7 @@ class ForkedProcess:
         await trio.lowlevel.checkpoint()
 
     def close(self) -> None:
-        """Free everything without waiting for the child, which the server kills when it notices."""
+        """Free the pipes and memory without waiting. The server kills the worker when its lifeline closes."""
         if self._returncode is None:
             self._returncode = -signal.SIGKILL
         self._child_ends.close()
@@ -107,7 +107,7 @@ class ForkedProcess:
             kind, returncode = report
             self.out_of_memory = kind == Report.OUT_OF_MEMORY
             return returncode
-        # No report is coming. The parent-death signal does not reach the worker's own children.
+        # The server has died. Its death kills the worker, but not the worker's own children.
         if _platform.process_start(self.pid) in (self._start_stamp, None):
             kill_group(self.pid)
         # Callers take the shared memory as final, so the worker must really have stopped running.
@@ -116,7 +116,7 @@ class ForkedProcess:
         return -signal.SIGKILL
 
     async def _read_report(self) -> tuple[int, int] | None:
-        """None once the lifeline has ended."""
+        """Return the server's next report, or None once the lifeline has closed."""
         while self._lifeline.fileno() != -1:
             try:
                 data = self._lifeline.recv(REPORT.size)
@@ -136,7 +136,7 @@ def _close_socket(sock: socket.socket) -> None:
 
 
 def _unmap(view: memoryview, mapping: mmap.mmap) -> None:
-    # If someone still holds a slice or a cast, the memory goes when that does.
+    # If someone still holds a view of the memory, it is unmapped when that view is released.
     with contextlib.suppress(BufferError):
         view.release()
         mapping.close()

@@ -23,7 +23,7 @@ DUMP_STACK = b"d"
 
 
 class Report(enum.IntEnum):
-    """Each comes with a number."""
+    """The kinds of report. Each is sent with the number that its comment names."""
 
     STARTED = 1  # the pid
     NOT_STARTED = 2  # an errno
@@ -32,11 +32,11 @@ class Report(enum.IntEnum):
 
 
 def send_report(lifeline: socket.socket, report: Report, number: int) -> None:
-    with contextlib.suppress(ConnectionError):  # the client has lost interest
+    with contextlib.suppress(ConnectionError):  # The client has closed its end.
         lifeline.send(REPORT.pack(report, number))
 
 
 def kill_group(leader: int) -> None:
-    # What is left of the group may be nothing, or only processes of another user.
+    # The group may be empty by now, or hold only processes of another user.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)

@@ -69,7 +69,7 @@ class _Server:
             elif key.fileobj is self._signals:
                 self._signals.recv(4096)
                 self._reap()
-            elif key.data.lifeline.fileno() != -1:  # or the worker was reaped earlier in this batch
+            elif key.data.lifeline.fileno() != -1:  # It is closed if this batch reaped the worker.
                 self._handle_command(key.data)
 
     def _handle_request(self) -> None:
@@ -131,7 +131,7 @@ class _Server:
         except ChildProcessError:
             return False
         # Live workers adopt their own orphans, so any other child of ours belonged to a dead one.
-        # Its death will hand us its children in turn.
+        # Once we kill that child, we adopt its children and kill them in turn.
         for pid in _platform.child_pids():
             if pid not in self._workers:
                 with contextlib.suppress(PermissionError):
@@ -150,7 +150,7 @@ class _Server:
             send_report(worker.lifeline, report, returncode)
 
     def _claim_oom_kill(self, worker: _Worker) -> bool:
-        """Each kill that the kernel counted during the worker's life explains one death at most."""
+        """Return whether the kernel killed this worker for memory. Each counted kill explains one death."""
         explained = max(self._oom_kills_explained, worker.oom_kills_at_start)
         if _platform.oom_kill_count() <= explained:
             return False
@@ -174,9 +174,9 @@ def serve(entry_name: str, control: socket.socket) -> NoReturn:
     _platform.raise_descriptor_limit()
 
     module, _, function = entry_name.partition(":")
-    gc.disable()  # a first start in an environment waits for these imports, which make no garbage
+    gc.disable()  # These imports make no garbage, and an environment's first worker waits for them.
     entry = getattr(importlib.import_module(module), function)
-    flush_stdio()  # or every child would write it again
+    flush_stdio()  # Otherwise every child would write the buffered output again.
     gc.freeze()  # a collection in a child would otherwise copy every page that holds an object
     gc.enable()
     _Server(control, entry, parent_pid).run()

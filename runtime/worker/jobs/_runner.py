@@ -25,12 +25,12 @@ _GATHER_SECONDS = 0.05
 """The pause between reports of output, so that a chatty command does not cost the head a write per line."""
 _PIPE_SECONDS = 1.0
 
-# As a shell has them.
+# The exit codes that a shell uses.
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127
 
 
 class JobRunner(actors.Actor):
-    """It lives until the head has the command's output and exit code, however long the head is away."""
+    """Runs a job's command, and lives until the head has its output and exit code, however long that is."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -65,7 +65,7 @@ class JobRunner(actors.Actor):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=self._variables(status),
-                # So that a script's `kill 0` spares this worker.
+                # Its own group, so that a script's `kill 0` does not kill this worker.
                 process_group=0,
             )
         except OSError as error:
@@ -83,10 +83,10 @@ class JobRunner(actors.Actor):
                     # A shell dies of the signal at once, while the program under it is still saving its work.
                     while _descendants():  # noqa: ASYNC110 (most are not our children)
                         await trio.sleep(_GATHER_SECONDS)
-            # The node ends whatever is left with this worker, but that waits for the head.
+            # Kill what is left now. The node does so only when this worker ends, which needs the head.
             _signal_descendants(signal.SIGKILL)
             reading.cancel_scope.relative_deadline = _PIPE_SECONDS
-        # One that takes SIGTERM well has still not finished its work, as when its node is drained.
+        # A command that exits with 0 on SIGTERM, as in a drain, has still not finished its work.
         return await process.wait() or (-signal.SIGTERM if is_cut_short else 0)
 
     def _variables(self, status: JobStatus) -> dict[str, str]:
@@ -118,7 +118,7 @@ class JobRunner(actors.Actor):
 
 
 def _descendants() -> list[psutil.Process]:
-    """A worker adopts orphans, so this includes those that have made daemons of themselves."""
+    """Return this process's living descendants. That includes daemons, as a worker adopts orphans."""
     living = []
     for each in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -134,7 +134,7 @@ def _signal_descendants(number: int) -> None:
 
 
 async def _reap_orphans(command: int) -> None:
-    """As init would, or a long job's would pile up as zombies."""
+    """Reap adopted orphans as init would, or they would pile up as zombies during a long job."""
     with trio.open_signal_receiver(signal.SIGCHLD) as deaths:
         async for _ in deaths:
             for pid in set(child_pids()) - {command}:

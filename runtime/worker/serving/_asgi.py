@@ -31,16 +31,16 @@ logger = logging.getLogger("runtime.serve")
 Event: TypeAlias = dict[str, Any]
 App: TypeAlias = Callable[..., Awaitable[None]]
 
-_RUNNING = "__runtime_app__"
+_APP_ATTRIBUTE = "__runtime_app__"
 
 
 def app_as_method(interface: ActorInterface) -> CalleeMethod:
-    """A stream whose items are the reply's parts: its head or None, some body, and whether that is all."""
+    """Return a stream method that yields a reply in parts: (head or None, some body, whether it is last)."""
     return CalleeMethod(f"{interface.cls.__name__}'s app", MethodHandler(_answer, stream=True), _Codec())
 
 
 def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
-    """An instance whose lifespan encloses that of its app, if it has one."""
+    """Construct the actor. If it has an ASGI app, run the app's lifespan inside the actor's."""
     instance = construct()
     if (name := app_method(interface_of(type(instance)))) is None:
         return instance
@@ -55,7 +55,7 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
             if (actor := running_actor_of(instance)) is not None and actor.asyncio is not None:
                 app = partial(_call_on_asyncio, actor, app)
             async with _Lifespan(app).open() as state:
-                vars(instance)[_RUNNING] = app, state
+                vars(instance)[_APP_ATTRIBUTE] = app, state
                 yield
 
     vars(instance)["lifespan"] = lifespan
@@ -125,8 +125,8 @@ class _Codec:
 
 
 async def _answer(instance: actors.Actor, scope: Event, body: bytes) -> AsyncIterator[object]:
-    app, state = vars(instance)[_RUNNING]
-    cycle = _Cycle(scope["method"], body)
+    app, state = vars(instance)[_APP_ATTRIBUTE]
+    cycle = _RequestCycle(scope["method"], body)
     async with open_nursery() as nursery:
         nursery.start_soon(cycle.run, app, scope | {"state": dict(state)})
         while (part := await cycle.next_part()) is not None:
@@ -134,8 +134,8 @@ async def _answer(instance: actors.Actor, scope: Event, body: bytes) -> AsyncIte
     cycle.check_outcome()
 
 
-class _Cycle:
-    """One request. The head leaves with the first of the body, so most replies are a single part."""
+class _RequestCycle:
+    """One request to the app. The status and headers go with the first chunk, to save a message."""
 
     def __init__(self, method: str, body: bytes) -> None:
         self._method = method
@@ -152,7 +152,7 @@ class _Cycle:
         try:
             await app(scope, self._receive, self._send)
         except Exception as error:
-            # Kept until what it sent has left: frameworks send their error page and then raise.
+            # Raise it only after the reply is sent, as frameworks send their error page and then raise.
             self._error = error
         self._returned = True
         self._changes.notify()
@@ -178,7 +178,7 @@ class _Cycle:
         if self._body is not None:
             body, self._body = self._body, None
             return {"type": "http.request", "body": body, "more_body": False}
-        # A client that leaves sooner cancels the app.
+        # If the client disconnects before the reply is complete, the app is cancelled instead.
         await self._changes.wait_until(lambda: self._complete)
         return {"type": "http.disconnect"}
 
@@ -196,12 +196,12 @@ class _Cycle:
         if self._complete:
             return
         self._chunks.append(chunk)
-        # A client that has all it was promised may leave, and that must not cancel the app.
+        # A client may disconnect once it has Content-Length bytes, and that must not cancel the app.
         self._bytes_due = self._bytes_due - len(chunk) if event.get("more_body") else 0
         self._complete = self._bytes_due == 0
         self._changes.notify()
         if not self._complete:
-            # Until the stream has both credit and a turn again.
+            # Backpressure: wait until the stream has sent this chunk and asks for the next.
             wanted = self._parts_wanted
             await self._changes.wait_until(lambda: not self._chunks and self._parts_wanted > wanted)
 

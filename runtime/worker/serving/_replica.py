@@ -1,4 +1,4 @@
-"""In each replica's process, the actor that answers routers and the controller about it."""
+"""The actor in each replica's process that answers routers' probes and the controller's health checks."""
 
 import time
 
@@ -12,7 +12,7 @@ _LONGEST_WAIT_SECONDS = 0.25
 
 
 class Replica(ReplicaService, concurrency=65536, grace=0):
-    """Requests go straight to the user's actor. This one shares its loop, and none of its turns."""
+    """Requests go straight to the user's actor. This one shares its loop, but not its concurrency limit."""
 
     def __init__(self, actor: RunningActor) -> None:
         self._actor = actor

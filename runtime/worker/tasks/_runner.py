@@ -1,4 +1,4 @@
-"""In a worker: the actor that runs tasks, one at a time, for whoever holds its lease."""
+"""In a worker: the actor that runs tasks, one at a time, for whoever holds its task lease."""
 
 import inspect
 import time
@@ -18,7 +18,7 @@ from runtime.services._tasks import TaskRunnerService, Unsendable
 from runtime.worker.tasks._thread import TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
-"""Tasks that were sent ahead go back to their caller when the one before them takes this long."""
+"""When a task takes this long, the tasks that are queued behind it go back to their caller."""
 
 
 class TaskRunner(TaskRunnerService):
@@ -30,7 +30,7 @@ class TaskRunner(TaskRunnerService):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as self._nursery:
-            self._nursery.start_soon(self._recall_from_behind_slow_tasks)
+            self._nursery.start_soon(self._return_tasks_behind_slow_ones)
             yield
 
     async def assign(self, lease: str) -> None:
@@ -68,10 +68,10 @@ class TaskRunner(TaskRunnerService):
         if self._thread is None or self._thread.scope.cancel_called:
             self._thread = TaskThread(self._nursery)
         result = await self._thread.run(bound)
-        # An async function behind a plain decorator.
+        # An async function with a plain decorator looks plain, but returns an awaitable.
         return await result if hasattr(result, "__await__") else result
 
-    async def _recall_from_behind_slow_tasks(self) -> None:
+    async def _return_tasks_behind_slow_ones(self) -> None:
         actor = running_actor_of(self)
         assert actor is not None
         while True:

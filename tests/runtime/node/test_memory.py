@@ -98,7 +98,7 @@ async def test_the_threshold_is_a_share_of_the_cgroups_limit(machine, threshold,
             causes.append(cause)
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as process:
-        await MemoryGuard(Agent(), runtime.Settings(memory_threshold=threshold))._relieve()
+        await MemoryGuard(Agent(), runtime.Settings(memory_threshold=threshold))._enforce_limits()
     assert ["the node had used 80% of its" in str(cause) for cause in causes] == [True] * kills
 
 
@@ -121,7 +121,7 @@ async def test_nobody_is_killed_for_memory_that_was_freed_as_the_workers_were_me
 
     monkeypatch.setattr(_platform, "memory_levels", lambda: levels)
     monkeypatch.setattr(_platform, "memory_of_groups", measure)
-    await MemoryGuard(Agent(), runtime.Settings())._relieve()
+    await MemoryGuard(Agent(), runtime.Settings())._enforce_limits()
     assert killed == victims
 
 

@@ -9,7 +9,7 @@ from tests.clusters import open_rig
 AT_IMPORT = dict(os.environ)
 
 
-class Witness(actors.Actor):
+class Reporter(actors.Actor):
     async def saw(self, name: str) -> str | None:
         return AT_IMPORT.get(name)
 
@@ -20,7 +20,7 @@ async def test_workers_import_user_code_with_their_gpus_and_threads_set(monkeypa
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     async with runtime.open_cluster(cpus=4, labels={"zone": "a"}) as cluster:
         half, other_half, whole, none = [
-            await cluster.spawn(Witness, resources=resources, labels={"zone": "a"})
+            await cluster.spawn(Reporter, resources=resources, labels={"zone": "a"})
             for resources in ({"GPU": 0.5}, {"GPU": 0.5, "CPU": 0.5}, {"GPU": 2, "CPU": 2.5}, {})
         ]
         everyone = half, other_half, whole, none
@@ -35,8 +35,8 @@ async def test_labels_decide_placement(tmp_path, no_leaks):
         async with rig.connect() as cluster:
             nodes = {node.id: node.pid for node in (await cluster.status()).nodes}
             for zone in "bba":
-                witness = await cluster.spawn(Witness, labels={"zone": zone})
-                assert nodes[(await actors.info(witness)).node] == pids[zone]
+                reporter = await cluster.spawn(Reporter, labels={"zone": zone})
+                assert nodes[(await actors.info(reporter)).node] == pids[zone]
 
 
 def test_a_choice_of_openmp_threads_is_followed_and_no_gpus_means_no_variable():

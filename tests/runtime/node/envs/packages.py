@@ -29,14 +29,14 @@ def make_wheel(folder, name, version="1.0", source="", *, requires=(), command=N
 
 
 class Index(http.server.ThreadingHTTPServer):
-    """It wants a password, and holds every request while `gate` is clear."""
+    """It wants a password, and holds every request while `answering` is clear."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
         self.url = f"http://me:{PASSWORD}@127.0.0.1:{self.server_port}/simple"
-        self.gate = threading.Event()
-        self.gate.set()
+        self.answering = threading.Event()
+        self.answering.set()
         self.requests = 0
 
     def handle_error(self, request, client_address):
@@ -48,7 +48,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.headers["Authorization"] != "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode():
             return self.send_error(401)
         self.server.requests += 1
-        self.server.gate.wait()
+        self.server.answering.wait()
         name = Path(self.path).name
         if name.endswith(".whl"):
             body = (self.server.folder / name).read_bytes()
@@ -76,6 +76,6 @@ def open_index(folder):
         try:
             yield index
         finally:
-            index.gate.set()
+            index.answering.set()
             index.shutdown()
             thread.join()

@@ -144,7 +144,7 @@ async def test_twenty_requests_outlast_the_first_caller_the_installer_and_the_ag
         await eventually(lambda: index.requests > before, 60)
         assert not holding(rig, "shared")
 
-    index.gate.clear()
+    index.answering.clear()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(spawn, 0, first)
         await eventually(lambda: index.requests, 60)
@@ -157,7 +157,7 @@ async def test_twenty_requests_outlast_the_first_caller_the_installer_and_the_ag
         await kill(installer.pid)
         await kill(agent.pid)
         assert await bystander.evaluate("1 + 1") == 2
-        index.gate.set()
+        index.answering.set()
     assert sorted(seen) == sorted(str(number % 4) for number in range(1, 20))
     assert len(holding(rig, "shared")) == 1
     await eventually(lambda: not list(rig.home.envs.glob(".drafts/*")))
@@ -175,10 +175,10 @@ async def test_a_source_that_fails_once_and_is_then_slower_than_start_timeout(ri
     async def open_gate():
         await eventually(lambda: index.requests > 1, 60)
         await trio.sleep(8.5)
-        index.gate.set()
+        index.answering.set()
 
     make_wheel(index.folder, "flaky", source="N = 1")
-    index.gate.clear()
+    index.answering.clear()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(open_gate)
         async with cluster.open_pool(Probe, env=env, start_timeout=8) as pool:

@@ -71,7 +71,7 @@ class LogKeeper(LogKeeperService, concurrency=16, grace=0):
             await trio.lowlevel.checkpoint()
             with open_log(self._folder / name) as log:
                 header = log.header
-            # Without an id, it may be a file that another node has made and not yet written to.
+            # A file without an id may be new, and not yet written to by the node that made it.
             if header.id:
                 self._headers.put(name, header)
         return header

@@ -17,7 +17,7 @@ MAX_SERIES_PER_METRIC = 2000
 _SERIES_KEPT_SECONDS = 900.0
 """How long a series outlives the last process that had it."""
 _SOURCE_KEPT_SECONDS = 60.0
-"""Long enough for any reading that was on its way when its process ended."""
+"""How long an ended process is remembered, in case one of its readings is still on its way."""
 
 
 @dataclass
@@ -50,7 +50,7 @@ class MetricTotals:
         self._sources[source] = _Source(reading.number, unread | reading.totals, now)
 
     def sweep(self, living: Container[str], now: float) -> None:
-        """Forget what has long been gone, so that the limit on series is one on those in use."""
+        """Forget old processes and series, so that only series in use count against the limit."""
         if now < self._swept + _SOURCE_KEPT_SECONDS:
             return
         self._swept = now
@@ -87,7 +87,7 @@ def add_up_levels(readings: Iterable[MetricsReading]) -> MetricValues:
 def _add_within_limit(
     into: MetricValues, sizes: Counter[str], series: MetricSeries, values: list[float]
 ) -> MetricSeries:
-    """Returns the series that took them."""
+    """Add `values` to `series`, or to the overflow series if the metric is full. Return the one used."""
     if series not in into and sizes[series[0]] >= MAX_SERIES_PER_METRIC:
         series = _overflow(series)
     sizes[series[0]] += series not in into
@@ -99,5 +99,5 @@ def _overflow(series: MetricSeries) -> MetricSeries:
     other = overflow_series(series)
     if not is_users(series):
         return other
-    # Only the values of its labels go, and not their names or what the metric is.
+    # Replace only the values of a user's labels, and keep their names and the metric's description.
     return tuple(other[i] if i > 4 and i % 2 else part for i, part in enumerate(series))

@@ -1,6 +1,6 @@
-"""The inside of a head or node process: its orders, its signals and its log.
+"""What a head or node process does around its main work: reading its spec, signals and logging.
 
-Its spec arrives on stdin, where the token stays out of sight. It answers once on stdout, with
+The spec arrives on stdin, so that the token stays out of sight. The process answers once on stdout, with
 `Ready` or with one line about why it could not start.
 """
 
@@ -26,7 +26,7 @@ from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
 logger = logging.getLogger("runtime")
 
 _ALLOCATIONS_PER_COLLECTION = 10_000
-"""By default, the short-lived objects of one large reply bring on a look through the whole heap."""
+"""With Python's default, the short-lived objects of one large reply trigger a full garbage collection."""
 
 S = TypeVar("S", bound=DaemonSpec)
 
@@ -42,7 +42,7 @@ class DaemonControl:
             try:
                 os.write(1, frame(outcome))
             except BrokenPipeError:
-                # Our starter was killed before it could tell anyone that we exist.
+                # The launcher was killed before it could tell anyone about this process.
                 self.stop_requested.set()
             os.dup2(2, 1)
 
@@ -64,9 +64,8 @@ def bind_first_free(host: str, ports: Sequence[int], option: str) -> socket.sock
 def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable[None]]) -> None:
     set_process_name(f"runtime-{role}")
     raise_descriptor_limit()
-    logging.basicConfig(
-        level=logging.INFO, format=f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
-    )
+    log_format = f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
+    logging.basicConfig(level=logging.INFO, format=log_format)
     gc.freeze()  # Modules never become garbage, and looking through them slows collections and the exit.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.exit(trio.run(_run, spec_type, serve))
@@ -74,8 +73,8 @@ def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, DaemonControl]
 
 async def _run(spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable[None]]) -> int:
     daemon = DaemonControl()
-    async with trio.lowlevel.FdStream(os.dup(0)) as orders:
-        spec: S | None = await receive_framed(orders, spec_type)
+    async with trio.lowlevel.FdStream(os.dup(0)) as stdin:
+        spec: S | None = await receive_framed(stdin, spec_type)
         if spec is None:
             return 1
         try:
@@ -86,28 +85,28 @@ async def _run(spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable
                         await anext(signals)
                         daemon.stop_requested.set()
                         if daemon.reported:
-                            await anext(signals)  # The second one means now.
+                            await anext(signals)  # A second signal skips the graceful stop.
                         nursery.cancel_scope.cancel()
 
-                    async def end_with_starter() -> None:
-                        await orders.receive_some()
+                    async def end_with_launcher() -> None:
+                        await stdin.receive_some()
                         nursery.cancel_scope.cancel()
 
                     nursery.start_soon(stop_on_signal)
                     if spec.tethered:
-                        nursery.start_soon(end_with_starter)
+                        nursery.start_soon(end_with_launcher)
                     await serve(spec, daemon)
         except actors.ActorError as error:
             logger.exception("cannot go on")
             daemon.report(str(error.__cause__ if isinstance(error.__cause__, ConfigError) else error))
             return 1
         finally:
-            if spec.temporary_home and _starter_is_gone():
+            if spec.temporary_home and _launcher_is_gone():
                 shutil.rmtree(spec.home, ignore_errors=True)
     return 0
 
 
-def _starter_is_gone() -> bool:
+def _launcher_is_gone() -> bool:
     os.set_blocking(0, False)
     with contextlib.suppress(BlockingIOError):
         return not os.read(0, 1)

@@ -1,4 +1,4 @@
-"""The head's process."""
+"""The head's entry point: it opens its ports, its provider and its tree, and runs until told to stop."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -77,7 +77,7 @@ async def _watch_for_stop() -> AsyncIterator[trio.Event]:
 
 @asynccontextmanager
 async def _open_provider(provider: Provider, invitation: Invitation) -> AsyncIterator[None]:
-    """A head that is ended, even in a hurry, takes its instances along. One that fails leaves them."""
+    """Terminate the instances when the head is stopped, even by force. If it fails, leave them running."""
     async with provider.open(invitation):
         failed = False
         try:

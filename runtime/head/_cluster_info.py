@@ -1,4 +1,4 @@
-"""What the head says about the cluster as a whole."""
+"""The actor that answers questions about the cluster as a whole, such as its status."""
 
 import os
 
@@ -68,7 +68,7 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
 
     @actors.idempotent
     async def process_status(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
-        """This is also the head's `DeathReporter`."""
+        """Act as the head's `DeathReporter`, by asking the actor that watches this kind of process."""
         reporter = self._head.membership if _is_part_of_node(process) else self._head.leases
         return await reporter.process_status(process, abandoned)
 
@@ -79,5 +79,5 @@ def _add_up(amounts: list[Resources]) -> Resources:
 
 
 def _is_part_of_node(process: Address) -> bool:
-    """A node's agent, or one of its workers; not a client, even one that a worker has opened."""
+    """Whether this is a node's agent or worker. A client is neither, even if a worker has opened it."""
     return process.node in (process.id, process.witness and process.witness.id) and process.node is not None

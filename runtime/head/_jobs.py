@@ -40,14 +40,14 @@ class _Job:
     record: JobRecord
     output_size: int = 0
     lock: trio.Lock = field(default_factory=trio.Lock)
-    """Held from reading `record` to storing the next one."""
+    """The lock is held from reading `record` until the next record has been stored."""
     changes: ChangeNotifier = field(default_factory=ChangeNotifier)
 
 
 class Jobs(JobsService, concurrency=1_000_000, grace=0):
-    """Runners belong to the directory, so commands run on while this actor, or the head, is away.
+    """The directory owns the runners, so commands keep running while this actor or the head restarts.
 
-    Nobody sees a change before it is stored, and the methods that store are shielded so that it is seen.
+    Each change is stored before it is shown. Methods that store are shielded, so a stored change is shown.
     """
 
     def __init__(self, head: HeadServices, directory: Directory) -> None:
@@ -64,7 +64,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
                 self._jobs[record.status.id] = job = _Job(record, output_size)
                 if not record.status.has_ended:
                     has_runner = record.actor in survivors or record.status.state == "running"
-                    self._nursery.start_soon(self._keep, job, has_runner)
+                    self._nursery.start_soon(self._run_attempts, job, has_runner)
             yield
 
     async def submit(self, record: JobRecord) -> None:
@@ -77,7 +77,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             await self._save(job, record.with_status(submitted_at=time.time()))
             self._jobs[record.status.id] = job
             record_event("job", record.status.id, f"Job {record.status.id} was submitted.")
-            self._nursery.start_soon(self._keep, job, False)
+            self._nursery.start_soon(self._run_attempts, job, False)
 
     async def listing(self) -> list[JobStatus]:
         return [each.record.status for each in self._jobs.values()]
@@ -97,7 +97,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
     async def request_stop(self, id: str) -> None:
         job = self._find(id)
         async with job.lock:
-            # One whose command has exited with 0 has succeeded, though its clean-up may not be over.
+            # A job whose command has exited with 0 has succeeded, even if it is still cleaning up.
             if not job.record.status.has_ended and job.record.status.exit_code != 0:
                 await self._save(job, replace(job.record, stopping=True))
 
@@ -111,11 +111,11 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
         return (await self.read_output(id, max(0, self._find(id).output_size - CHUNK_BYTES), False)).data
 
     async def env_of(self, runner: str) -> EnvSpec | None:
-        job = self._run_by(runner)
+        job = self._job_run_by(runner)
         return job.record.runner.env if job and job.record.runner else None
 
     async def begin(self, runner: str, node: str) -> JobStatus | None:
-        if (job := self._run_by(runner)) is None:
+        if (job := self._job_run_by(runner)) is None:
             return None
         async with job.lock:
             if job.record.stopping or job.record.actor != runner:
@@ -126,12 +126,12 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             return job.record.status
 
     async def report_pid(self, runner: str, pid: int) -> None:
-        async with self._turn_of(runner) as job:
+        async with self._lock_job_of(runner) as job:
             if job is not None:
                 await self._save(job, job.record.with_status(pid=pid))
 
     async def report_output(self, runner: str, output: Output) -> None:
-        async with self._turn_of(runner) as job:
+        async with self._lock_job_of(runner) as job:
             if job is not None and (offset := job.record.output_start + output.offset) >= job.output_size:
                 chunk = Output(offset, output.data)
                 await self._head.store.add_job_output(job_of(runner), chunk, MAX_OUTPUT_BYTES)
@@ -139,7 +139,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
                 job.changes.notify()
 
     async def report_exit(self, runner: str, returncode: int) -> None:
-        async with self._turn_of(runner) as job:
+        async with self._lock_job_of(runner) as job:
             if job is not None:
                 await self._save(job, note_exit(job.record, returncode))
 
@@ -150,40 +150,40 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             raise ActorNotFound(f"{problem} {id!r}; `runtime job list` lists them")
         return found[0]
 
-    def _run_by(self, runner: str) -> _Job | None:
+    def _job_run_by(self, runner: str) -> _Job | None:
         job = self._jobs.get(job_of(runner))
         return job if job and job.record.actor == runner and not job.record.status.has_ended else None
 
     @asynccontextmanager
-    async def _turn_of(self, runner: str) -> AsyncIterator[_Job | None]:
-        """None for a runner that has been given up for lost, whose word no longer counts."""
-        if (job := self._run_by(runner)) is None:
+    async def _lock_job_of(self, runner: str) -> AsyncIterator[_Job | None]:
+        """Lock the runner's job and yield it. Yield None if the runner was replaced or the job has ended."""
+        if (job := self._job_run_by(runner)) is None:
             yield None
         else:
             async with job.lock:
-                yield self._run_by(runner)
+                yield self._job_run_by(runner)
 
     async def _save(self, job: _Job, record: JobRecord) -> None:
         await self._head.store.put_job(record)
         before, job.record = job.record, record
         if record.status.state != before.status.state:
-            _announce(record.status)
+            _record_state_change(record.status)
         job.changes.notify()
 
-    async def _keep(self, job: _Job, has_runner: bool) -> None:
+    async def _run_attempts(self, job: _Job, has_runner: bool) -> None:
         while not job.record.status.has_ended:
             runner = job.record.actor
             if not has_runner:
                 await self._start_runner(job)
             exit = await self._wait_exit(job, runner)
-            # Their leases would run out too, but the next attempt may want their actors' names at once.
+            # Their client leases would expire anyway, but the next attempt may need their actors' names now.
             for client in await self._head.leases.clients():
                 if attempt_of(str(client.id)) == runner:
                     await self._directory.release(str(client.id), False)
             async with job.lock:
                 record = after_attempt(job.record, exit, time.time())
                 if record.status.has_ended:
-                    await self._make_room_for(job)
+                    await self._trim_history(job)
                 await self._save(job, record)
             has_runner = False
 
@@ -210,11 +210,11 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             except actors.RemoteError as error:
                 if not isinstance(error.__cause__, ActorNotFound):
                     raise
-                # It was never started, or its end came just before that of the last head.
+                # The runner was never started, or it ended just before the previous head did.
                 exit = Exit(actors.ProcessExited())
         return exit
 
-    async def _make_room_for(self, ending: _Job) -> None:
+    async def _trim_history(self, ending: _Job) -> None:
         ended = [each for each in self._jobs.values() if each.record.status.has_ended]
         ended.sort(key=lambda each: each.record.status.ended_at or 0, reverse=True)
         size, forgotten = 0, []
@@ -227,7 +227,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             await self._head.store.remove_job(id)
 
 
-def _announce(job: JobStatus) -> None:
+def _record_state_change(job: JobStatus) -> None:
     reason, _, detail = job.note.partition("\n")
     news: dict[JobState, tuple[str, Level]] = {
         "running": (f"started on node {job.node}.", "info"),

@@ -1,4 +1,4 @@
-"""What to tell which client, and when to say nothing. No I/O and no clock."""
+"""Which scaling messages to send to which client. No I/O and no clock."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ class Situation:
     verdict: Verdict
     detail: str
     is_stuck: bool
-    """Whether it needs somebody to do something."""
+    """Whether the work will keep waiting until a person does something."""
 
     def as_demand(self) -> Demand:
         shape = self.work.shape
@@ -48,7 +48,7 @@ class Announcer:
         booting: Counter[str],
         now: float,
     ) -> dict[Address, list[str]]:
-        """`launched` and `joined` count by type since the last update. `booting` is what is still to come."""
+        """Return each client's new lines. `launched` and `joined` count nodes since the last update."""
         news: defaultdict[Address, list[str]] = defaultdict(list)
         if joined:
             rest = f"; {booting.total()} more on the way" if booting else ""

@@ -29,21 +29,21 @@ from runtime.services._scheduling import AutoscalerService
 
 _TICK_SECONDS = 0.25
 _REST_SECONDS_PER_NODE = 0.01
-"""A step looks at every node, so a large cluster in which nothing is wanted takes fewer."""
+"""A step looks at every node, so a large cluster with no waiting work takes steps less often."""
 _DELIVERY_SECONDS = 2.0
 _UNSENT_EVENTS = 1024
 
 
 @dataclass(frozen=True)
 class AutoscalerSetup:
-    """What outlasts a restart of the actor."""
+    """The autoscaler's configuration, and the objects that outlast a restart of its actor."""
 
     policy: Policy
     provider: Provider | ReadOnlyProvider
-    """Already open."""
+    """The provider, which is already open."""
     expected_nodes_file: Path
     stopping: trio.Event
-    """Once it is set, nothing is launched, terminated or refused."""
+    """Once this event is set, nothing is launched, terminated or refused."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Report:
     pending: list[PendingNode]
     failed: list[FailedNode]
     notes: dict[str, str]
-    """What keeps each node from being idle, or how long it has been."""
+    """For each node, why it is not idle, or for how long it has been idle."""
 
 
 class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
@@ -87,7 +87,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
 
     async def check_feasible(self, shape: ResourceShape) -> str | None:
         while not types_for(self._policy, shape):
-            await actors.current(self).report()  # for a fresh look at the nodes
+            await actors.current(self).report()  # This refreshes `_state`.
             if any(shape.fits(node.resources, node.labels) for node in self._state.nodes):
                 break
             if not self._is_too_early_for(shape, self._state.nodes):
@@ -119,7 +119,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
 
     async def _step(self) -> Report:
         async with self._stepping:
-            # In this order, a node that joins meanwhile is counted twice, which launches nothing.
+            # Read in this order, a node that joins meanwhile is counted twice, so it causes no extra launch.
             living = [(info, state) for info, state in await self._head.membership.nodes() if state != "dead"]
             loads = await self._head.scheduler.loads()
             waiting = await self._head.scheduler.waiting()
@@ -129,9 +129,9 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             fleet.note_nodes({info.labels.get(INSTANCE_LABEL, "") for info, _ in living}, now)
             joined = Counter(each.node_type for each in were_booting if each.phase == "joined")
             self._expected_nodes.update([info for info, state in living if state == "alive"], now)
-            self._state = self._take_stock(loads, {each.shape: each.count for each in waiting}, now)
+            self._state = self._build_state(loads, {each.shape: each.count for each in waiting}, now)
             plan = make_plan(self._policy, self._state, now)
-            launched = await self._carry_out(plan, now)
+            launched = await self._apply(plan, now)
             launching = frozenset(shape for shape, verdict in plan.verdicts.items() if verdict == "launching")
             await self._head.scheduler.expect_nodes(launching)
 
@@ -152,7 +152,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             notes = self._describe_nodes([info for info, _ in living], loads, plan, now)
             return Report(demands, fleet.pending(now), fleet.recent_failures(now), notes)
 
-    def _take_stock(self, loads: list[NodeLoad], demands: dict[ResourceShape, int], now: float) -> State:
+    def _build_state(self, loads: list[NodeLoad], demands: dict[ResourceShape, int], now: float) -> State:
         fleet = self._fleet
         emptied = {node.id: node.empty_since for node in self._state.nodes if node.empty_since is not None}
         nodes = []
@@ -174,8 +174,8 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         has_nothing_to_judge_by = not nodes and not self._policy.node_types
         return has_nothing_to_judge_by or self._expected_nodes.expects_node_for(shape, trio.current_time())
 
-    async def _carry_out(self, plan: Plan, now: float) -> dict[str, int]:
-        """The launches that are news: not those that retry a failing type."""
+    async def _apply(self, plan: Plan, now: float) -> dict[str, int]:
+        """Launch and terminate nodes. Return the launches to announce, which leaves out retries."""
         if self._driver is None or not self._fleet.is_known:
             return {}
         if self._scaling.stopping.is_set():
@@ -187,7 +187,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         for node in self._state.nodes:
             if node.id in idle and await self._head.scheduler.close_if_empty(node.id):
                 self._fleet.members[node.labels[INSTANCE_LABEL]].phase = "leaving"
-        self._driver.terminate_leavers()
+        self._driver.terminate_leaving()
         return {name: count for name, count in plan.launch.items() if name not in self._fleet.troubles}
 
     def _explain(
@@ -247,7 +247,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
                 self._outbox.send_nowait(event)
 
     async def _deliver_events(self) -> None:
-        """A client that is slow or gone misses them. Status has the same facts."""
+        """Send the messages to clients. A slow client misses them, but the status has the same facts."""
         async for address, lines in self._unsent:
             console = ConsoleService.at(self._head.endpoint, address)
             with trio.move_on_after(_DELIVERY_SECONDS), suppress(actors.ActorError):

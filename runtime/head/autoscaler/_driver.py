@@ -1,4 +1,4 @@
-"""Every call to a provider: each in a task of its own and with a deadline, so that none holds up the plan."""
+"""The calls to a provider. Each has its own task and a deadline, so that none holds up the autoscaler."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -40,12 +40,12 @@ class Driver:
         for scope in self._launching.values():
             scope.cancel()
 
-    def terminate_leavers(self) -> None:
+    def terminate_leaving(self) -> None:
         for key, member in self._fleet.members.items():
             if member.phase != "leaving" or key in self._terminating:
                 continue
             if key in self._launching:
-                # It has to end first, or it could bring back what had been terminated.
+                # The launch must end first, or it could bring the terminated instance back.
                 self._launching[key].cancel()
             else:
                 self._terminating.add(key)
@@ -53,7 +53,7 @@ class Driver:
 
     async def _launch(self, node_type: NodeType, key: str) -> None:
         with self._launching[key]:
-            # It may be only the reply that was lost, so the key stays the same.
+            # A retry uses the same key, because the launch may have worked and only its reply been lost.
             for _ in range(_LAUNCH_ATTEMPTS):
                 async with self._limiter:
                     failure = await _attempt(self._provider, partial(self._provider.launch, node_type, key))
@@ -86,7 +86,7 @@ class Driver:
 
 
 async def terminate_all(provider: Provider) -> None:
-    """Return once the provider lists nothing. The caller's scope is the bound."""
+    """Terminate instances until the provider lists none. The caller must set the deadline."""
     limiter = trio.CapacityLimiter(_CALLS_AT_ONCE)
     keys: list[str] = []
 
@@ -115,7 +115,7 @@ async def _terminate(provider: Provider, key: str, limiter: trio.CapacityLimiter
 
 
 async def _attempt(provider: Provider, call: Callable[[], Awaitable[None]]) -> str | None:
-    """Why it failed. A provider is anybody's code, and nothing that it raises may end the head."""
+    """Return why the call failed, or None. A provider is third-party code, so no error of its is raised."""
     with trio.move_on_after(_CALL_SECONDS):
         try:
             await call()
@@ -126,7 +126,7 @@ async def _attempt(provider: Provider, call: Callable[[], Awaitable[None]]) -> s
 
 
 def _describe(provider: Provider, error: Exception) -> str:
-    """A cloud's client may quote the request that failed, and this goes to logs and the dashboard."""
+    """Describe the error without the token, which a cloud's client may quote from the failed request."""
     text = f"{type(error).__name__}: {error}"
     if (invitation := getattr(provider, "invitation", None)) is not None:
         text = text.replace(invitation.token, "***")

@@ -1,4 +1,4 @@
-"""The last head's hand-started nodes, so that the next does not judge work before they are back."""
+"""A file of the nodes that were started by hand, so that a new head waits for them before refusing work."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger("runtime")
 
 _FORMAT_VERSION = 1
 _FIRST_SECONDS = 1.0
-"""For a node that joined too late to be written down."""
+"""A new head waits this long in any case, for a node that joined too late to be written down."""
 
 
 class ExpectedNodes:
@@ -27,15 +27,11 @@ class ExpectedNodes:
         self._has_own_node = False
 
     def update(self, living: Sequence[NodeInfo], now: float) -> None:
-        present = {
-            each.id: Node(each.id, each.resources, each.labels)
-            for each in living
-            if INSTANCE_LABEL not in each.labels
-        }
+        by_hand = [each for each in living if INSTANCE_LABEL not in each.labels]
+        present = {each.id: Node(each.id, each.resources, each.labels) for each in by_hand}
         self._has_own_node |= any(each.beside_head for each in living)
-        self._absent = {
-            id: node for id, node in self._absent.items() if id not in present and now < self._deadline
-        }
+        awaited = self._absent if now < self._deadline else {}
+        self._absent = {id: node for id, node in awaited.items() if id not in present}
         nodes = self._absent | present
         if nodes.keys() != self._written:
             self._written = set(nodes)
@@ -54,7 +50,7 @@ class ExpectedNodes:
 
 
 def _read(file: Path) -> list[Node]:
-    """It is only a hint, so a missing, damaged or newer file is an empty one."""
+    """Read the file. It is only a hint, so a missing, damaged or newer file counts as empty."""
     try:
         record = json.loads(file.read_bytes())
         rows = record["nodes"] if record["version"] == _FORMAT_VERSION else []

@@ -15,14 +15,14 @@ _ONE_GPU = units_of([("GPU", 1)])["GPU"]
 
 @dataclass(frozen=True)
 class Node:
-    """One that is open to work."""
+    """A node that accepts work."""
 
     id: str
     resources: Mapping[str, float]
     labels: Mapping[str, str] = field(default_factory=dict)
     used: Mapping[str, float] = field(default_factory=dict)
     node_type: str | None = None
-    """None unless the provider launched it."""
+    """The node's type, or None if the provider did not launch the node."""
     empty_since: float | None = None
 
 
@@ -30,12 +30,12 @@ class Node:
 class State:
     nodes: Sequence[Node] = ()
     booting: Mapping[str, int] = field(default_factory=dict)
-    """By type."""
+    """How many nodes of each type are booting."""
     leaving: Mapping[str, int] = field(default_factory=dict)
-    """By type. These hold nothing, but count against the maximums until they are gone."""
+    """How many nodes of each type are leaving. They count against the maximums until they are gone."""
     demands: Mapping[ResourceShape, int] = field(default_factory=dict)
     requests: Mapping[ResourceShape, int] = field(default_factory=dict)
-    """Asked for in advance: to fit the nodes' totals, whatever is running on them."""
+    """Capacity requested in advance. It must fit the nodes' totals, whatever is running on them."""
     backing_off: Collection[str] = ()
 
 
@@ -43,11 +43,11 @@ class State:
 class Plan:
     launch: Counter[str]
     terminate: list[str]
-    """Ids of nodes."""
+    """The ids of the nodes to terminate."""
     verdicts: dict[ResourceShape, Verdict]
     unmet_requests: dict[ResourceShape, Verdict]
     kept: dict[str, str]
-    """Why each of the provider's empty nodes is not idle."""
+    """For each empty node of the provider's that must stay, the reason why."""
 
 
 def make_plan(policy: Policy, state: State, now: float) -> Plan:
@@ -79,7 +79,7 @@ def make_plan(policy: Policy, state: State, now: float) -> Plan:
 
 
 def types_for(policy: Policy, shape: ResourceShape) -> list[NodeType]:
-    """Those that would be launched for it. One with GPUs is a choice only if all are."""
+    """Return the node types to launch for `shape`. Types with GPUs count only if no other fits."""
     fitting = [each for each in policy.node_types.values() if shape.fits(each.resources, labels_of(each))]
     return [each for each in fitting if "GPU" not in each.resources] or fitting
 
@@ -87,7 +87,7 @@ def types_for(policy: Policy, shape: ResourceShape) -> list[NodeType]:
 @dataclass(slots=True)
 class _Bin:
     node: str | None
-    """None for one that has yet to join."""
+    """The node's id, or None for a node that has not joined yet."""
     room: dict[str, int]
     labels: Mapping[str, str]
 
@@ -103,12 +103,12 @@ class _Bin:
     def free(cls, node: Node) -> "_Bin":
         room = units_of((name, total - node.used.get(name, 0)) for name, total in node.resources.items())
         if node.used.get("GPU"):
-            # What is left may be scraps of several devices. If it were usable, the work would be there.
+            # The rest may be fractions of several GPUs. If it were usable, the work would be placed.
             room["GPU"] = 0
         return cls(node.id, room, node.labels)
 
     def take(self, units: dict[str, int], most: int) -> int:
-        """Fill up with at most this many, and say how many."""
+        """Take room for up to `most` pieces of work, and return how many fitted."""
         room = self.room
         for name, each in units.items():
             if room.get(name, 0) < each:
@@ -125,7 +125,7 @@ class _Bin:
 
 
 class _Launches:
-    """Those decided so far, starting with what the minimums need."""
+    """The launches that have been decided so far, starting with those that the minimums need."""
 
     def __init__(self, policy: Policy, state: State) -> None:
         self.policy = policy
@@ -152,7 +152,7 @@ class _Launches:
 
 
 class _Packing:
-    """First fit, into the nodes that are there, then those on their way, then new ones."""
+    """Packs work by first fit: into existing nodes, then into booting nodes, and then into new ones."""
 
     def __init__(self, launches: _Launches, bins: list[_Bin]) -> None:
         self.counted_on: set[str] = set()
@@ -164,12 +164,10 @@ class _Packing:
                 bins += [_Bin.new(types[name]) for _ in range(count)]
 
     def pack(self, wanted: Mapping[ResourceShape, int]) -> dict[ResourceShape, Verdict]:
-        """A verdict for each shape that the nodes that are there cannot hold all of."""
-        return {
-            shape: verdict
-            for shape in sorted(wanted, key=_difficulty, reverse=True)
-            if (verdict := self._pack(shape, wanted[shape])) is not None
-        }
+        """Return a verdict for each shape whose work does not all fit on the existing nodes."""
+        hardest_first = sorted(wanted, key=_difficulty, reverse=True)
+        verdicts = {shape: self._pack(shape, wanted[shape]) for shape in hardest_first}
+        return {shape: verdict for shape, verdict in verdicts.items() if verdict is not None}
 
     def _pack(self, shape: ResourceShape, left: int) -> Verdict | None:
         units, labels = units_of(shape.resources), dict(shape.labels).items()
@@ -189,7 +187,7 @@ class _Packing:
         healthy = [each for each in types if each.name not in launches.state.backing_off]
         while left and (choices := [each for each in healthy if launches.headroom(each)]):
             _, holds, best = max(((*_fit(each, units, left), each) for each in choices), key=lambda c: c[:2])
-            # Only the nodes that it fills: a smaller type may suit the remainder.
+            # Launch only as many nodes as the work fills, because a smaller type may suit the rest.
             for _ in range(launches.add(best, left // holds)):
                 self._bins.append(_Bin.new(best))
                 left -= self._bins[-1].take(units, left)
@@ -206,13 +204,13 @@ class _Packing:
 
 
 def _difficulty(shape: ResourceShape) -> tuple[object, ...]:
-    """Work with the fewest places to go chooses first, and the rest fills the gaps."""
+    """Rank a shape, so that the work with the fewest options is packed first and the rest fills the gaps."""
     amounts = dict(shape.resources)
     return amounts.get("GPU", 0), len(shape.labels), len(amounts), shape.resources, shape.labels
 
 
 def _fit(node_type: NodeType, units: dict[str, int], count: int) -> tuple[float, int]:
-    """How full a new node's fullest resource would be, and how many it would hold."""
+    """Return how full a new node's fullest resource would be, and how many pieces the node would hold."""
     empty = _Bin.new(node_type)
     totals = dict(empty.room)
     holds = empty.take(units, count)

@@ -1,4 +1,4 @@
-"""Verdicts in words."""
+"""The messages that explain the autoscaler's verdicts to users."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ _NAMES_SHOWN = 5
 def why_infeasible(
     policy: Policy, nodes: Sequence[Node], shape: ResourceShape, *, is_waiting: bool = False
 ) -> str:
-    """There must be a node or a node type to compare it with."""
+    """Explain what the nearest node or node type lacks. At least one node or node type must exist."""
     # Each id here is the name that the message uses.
     candidates = [
         *(Node(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
@@ -61,7 +61,7 @@ def why_capped(policy: Policy, counts: Counter[str], shape: ResourceShape) -> st
 
 
 def who_blocks(loads: Sequence[NodeLoad], shape: ResourceShape) -> str | None:
-    """The long-lived holders in its way, or None if there are none, or it only waits for tasks."""
+    """Name the actors that hold what `shape` needs. Return None if it waits only for tasks, or for none."""
     wanted = dict(shape.resources)
     names = []
     for load in loads:

@@ -30,11 +30,11 @@ class Request:
     headers: dict[str, str]
     scheme: str
     local_address: str
-    """The address of ours that it came in on."""
+    """The head's IP address on which the request arrived."""
 
 
 class _Secrets:
-    """Kept by digest, so that the time of a look-up says nothing about them."""
+    """Secrets that expire. They are kept as digests, so that the time of a look-up reveals nothing."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -67,7 +67,7 @@ class DashboardAuth:
         self._keys = _Secrets(KEY_SECONDS)
 
     def issue_ticket(self, name: str, now: float) -> str:
-        """`name` is what the asker calls this host, and so what their browser will."""
+        """Issue a ticket, and accept `name` as a host name, since the caller's browser will use it."""
         self._learned_names.put(name.lower(), True)
         return self._tickets.issue(now)
 
@@ -94,7 +94,7 @@ class DashboardAuth:
             self._tickets.revoke(secret)
 
     def _is_ours(self, host: str, local_address: str) -> bool:
-        """Any port will do, for the sake of tunnels."""
+        """Whether a Host header names the head. Any port is accepted, so that tunnels work."""
         try:
             parts = urlsplit(f"//{host}")
             name = parts.hostname or ""

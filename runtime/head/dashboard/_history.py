@@ -22,7 +22,7 @@ class Point:
 
 
 def quantile(buckets: Sequence[int], fraction: float) -> float | None:
-    """An estimate, which takes each bucket's calls to be spread evenly over it."""
+    """Estimate a quantile, assuming that the calls in each bucket are spread evenly over it."""
     rank = fraction * sum(buckets)
     for count, low, high in zip(buckets, (0.0, *TIMING_BUCKET_SECONDS), TIMING_BUCKET_SECONDS, strict=False):
         if 0 < rank <= count:
@@ -42,7 +42,7 @@ class History:
         seconds = time - self._time
         for name, new in totals.items():
             old = self._totals.get(name)
-            # Totals start again with the collector, and the clock may be set back.
+            # The totals restart from zero when the collector restarts, and the clock may be set back.
             if old is not None and old.requests <= new.requests and seconds > 0:
                 buckets = [max(0, now - before) for now, before in zip(new.buckets, old.buckets, strict=True)]
                 point = Point(

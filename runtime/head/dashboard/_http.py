@@ -10,7 +10,7 @@ import trio
 from runtime.head.dashboard._auth import Request
 
 _REQUEST_SECONDS = 10.0
-"""For a whole request to arrive, and so also how long an idle connection is kept."""
+"""The time allowed for a whole request to arrive. It is also how long an idle connection is kept."""
 _SEND_SECONDS = 30.0
 
 _POLICY = (
@@ -78,5 +78,5 @@ def _encode(connection: h11.Connection, response: Response, with_body: bool) -> 
             data += connection.send(h11.Data(response.body))
         return data + connection.send(h11.EndOfMessage())
     except h11.LocalProtocolError:
-        # A HEAD request that went wrong half-way. The connection is at its end.
+        # A HEAD request failed half-way, so h11 expects a body. The connection is about to close.
         return data

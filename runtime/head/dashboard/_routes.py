@@ -1,4 +1,4 @@
-"""What the dashboard answers at each path. Every request passes the gate here."""
+"""What the dashboard answers at each path. Every request is authorized here."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ class Routes:
     def __init__(self, auth: DashboardAuth, views: Views) -> None:
         self.auth = auth
         self._views = views
-        # The page is the same for every cluster and holds nothing of this one.
+        # The static files need no credential, because they hold nothing about this cluster.
         self._routes = {
             "/" + file.name.removesuffix("index.html"): _Route("none", partial(_send_file, file.name))
             for file in (files(__package__) / "static").iterdir()

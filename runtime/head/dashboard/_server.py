@@ -1,4 +1,4 @@
-"""The dashboard's port. All that lies behind it is imported and started when the first visitor comes."""
+"""The actor that accepts the dashboard's connections. It imports the routes when the first visitor comes."""
 
 import logging
 import socket
@@ -34,10 +34,9 @@ async def open_dashboard(
     endpoint: Endpoint, settings: Settings, listening: socket.socket
 ) -> AsyncIterator["Dashboard"]:
     async with open_unlimited_supervisor() as supervisor:
-        dashboard = await supervisor.spawn(
-            Dashboard, endpoint, settings, listening, name=Dashboard.published_as
-        )
-        endpoint.publish(Dashboard.published_as, dashboard)
+        name = DashboardService.published_as
+        dashboard = await supervisor.spawn(Dashboard, endpoint, settings, listening, name=name)
+        endpoint.publish(name, dashboard)
         yield dashboard
 
 
@@ -81,7 +80,7 @@ class Dashboard(DashboardService, grace=0):
         return {name: list(points) for name, points in self._history.points.items()}
 
     async def _keep_sampling(self) -> None:
-        """Also while nobody looks, because whoever comes wants to see how the trouble began."""
+        """Sample the traffic even while nobody looks, as a visitor wants to see how a problem began."""
         collector = Collector.at(self._endpoint, self._endpoint.address)
         while True:
             await trio.sleep(_SAMPLE_SECONDS)

@@ -1,4 +1,4 @@
-"""Surveys of the supervision tree, which all who are looking share."""
+"""Surveys of the supervision tree, shared by all of the dashboard's visitors."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ _FRESH_SECONDS = 1.0
 
 
 class Surveyor:
-    """A survey dials every process, and links last. So it uses an endpoint that closes when nobody looks."""
+    """A survey opens a lasting link to every process, so it uses its own endpoint, closed when idle."""
 
     def __init__(self, head: Endpoint, settings: Settings) -> None:
         self._head = head

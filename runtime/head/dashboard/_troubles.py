@@ -35,13 +35,13 @@ class Trouble:
     why: str
     detail: str = ""
     time: float | None = None
-    """When it last happened. None for what is so now."""
+    """When the problem last happened, or None if it is still going on."""
 
 
 def find_troubles(
     status: Status, events: Sequence[Event], history: Mapping[str, Sequence[Point]], now: float
 ) -> list[Trouble]:
-    """Errors first; and among those, what is wrong now before what went wrong lately."""
+    """List the problems: errors before warnings, and within each, current problems before recent ones."""
     recent: defaultdict[tuple[EventKind, str], list[Event]] = defaultdict(list)
     for event in events:
         if event.level != "info" and now - event.time < RECENT_SECONDS:
@@ -51,7 +51,7 @@ def find_troubles(
     for each in status.deployments:
         title = f"Deployment {each.name}"
         if each.state == "degraded":
-            # The deaths of its replicas are the same trouble, and the best account of it.
+            # The deaths of its replicas are part of this problem, and have the best details.
             deaths = recent.pop(("actor", each.name), [])
             running = sum(replica.state == "running" for replica in each.replicas)
             why = each.note or "Its missing replicas are starting, or waiting for a place."
@@ -77,7 +77,7 @@ def find_troubles(
 
 
 def fold_repeats(events: Sequence[Event]) -> list[dict[str, object]]:
-    """The last of each run of events that differ only in their ids and numbers, as in a crash loop."""
+    """Keep the last of each run of events that differ only in ids and numbers, as in a crash loop."""
     runs = groupby(events, lambda each: (each.subject, each.level, _WHICH_ONE.sub("", each.text)))
     return [{**vars(run[-1]), "earlier": len(run) - 1} for run in (list(run) for _, run in runs)]
 

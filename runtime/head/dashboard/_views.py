@@ -1,4 +1,4 @@
-"""What the dashboard's page is told about the cluster. Nothing here changes it."""
+"""The data that the dashboard's page fetches. Nothing here changes the cluster."""
 
 import time
 from collections.abc import Callable

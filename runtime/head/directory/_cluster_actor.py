@@ -38,7 +38,7 @@ class ClusterActor(ActorRecord):
         self.last_exit: Exit | None = None
         self.retired = False
         self.restart_wanted = False
-        """For an actor with an outside supervisor."""
+        """Whether a supervisor outside the head has asked for the next incarnation."""
         self._head = head
         self._chain = chain
         self._halting: Cause | None = None
@@ -62,8 +62,8 @@ class ClusterActor(ActorRecord):
         return actor
 
     @classmethod
-    def recall(cls, ended: EndedActor, head: HeadServices) -> "ClusterActor":
-        """One that has nothing left to do but to say how it ended."""
+    def from_ended(cls, ended: EndedActor, head: HeadServices) -> "ClusterActor":
+        """Rebuild an actor that has ended, so that callers can still learn how it ended."""
         death = ended.exit.cause if ended.exit else None
         stored = StoredActor(ended.spec, ended.incarnation, None, ended.has_run, death, ended.ending)
         actor = cls.recover(stored, head)
@@ -77,7 +77,7 @@ class ClusterActor(ActorRecord):
     @property
     def placement_request(self) -> PlacementRequest:
         spec = self.spec
-        # It has had a node before, so a restart waits for another.
+        # An actor that has run before is feasible, so its restart waits for a node.
         needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
         group = spec.replica.deployment if spec.replica else None
         return PlacementRequest(self.label, needs, group, spec.console, runs_tasks=spec.leased is not None)
@@ -88,7 +88,7 @@ class ClusterActor(ActorRecord):
             self.changes.notify()
 
     async def end_durably(self, cause: Cause) -> None:
-        """Like `end`, for a request that nobody would repeat to the next head."""
+        """Store the request and then call `end`. Use this if nobody would repeat it to the next head."""
         await self.changes.wait_until(lambda: self._is_stored or self.ending)
         if self.ending is None:
             with trio.fail_after(_WRITE_SECONDS, shield=True):
@@ -100,8 +100,8 @@ class ClusterActor(ActorRecord):
         if not self._is_stored:
             await self._add_to_store()
         delay: float | None = 0.0
-        while delay is not None and await self._wait_for_turn(delay):
-            self.last_exit = await self._live()
+        while delay is not None and await self._begin_when_due(delay):
+            self.last_exit = await self._run_incarnation()
             cause = self.last_exit.cause
             await release_owner(self.worker, isinstance(cause, Stopped))
             delay = self._delay_before_restart(cause)
@@ -117,14 +117,14 @@ class ClusterActor(ActorRecord):
 
     def _record_death(self, exit: Exit, *, is_final: bool) -> None:
         text = f"{self.label} (incarnation {self.incarnation}) died"
-        # A node's loss has an event of its own, and a kill was asked for.
+        # These are not warnings, because a lost node has its own event and a kill was asked for.
         level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
         if is_final and self._failures.count > self.spec.max_restarts:
             level, text = "error", f"{text}, with no restarts left"
         subject = self.spec.replica.deployment if self.spec.replica else self.label
         record_event("actor", subject, f"{text}: {exit.cause}", level=level, detail=exit.details)
 
-    async def _wait_for_turn(self, delay: float) -> bool:
+    async def _begin_when_due(self, delay: float) -> bool:
         """Begin the next incarnation when it is due, unless the actor is ended first."""
         if self.alive:
             return True
@@ -149,7 +149,7 @@ class ClusterActor(ActorRecord):
         delay = restart_backoff(self._failures.earlier, self._head.endpoint.actor_host.random)
         return delay if self._failures.count <= self.spec.max_restarts else None
 
-    async def _live(self) -> Exit:
+    async def _run_incarnation(self) -> Exit:
         is_adopted = self.grant is not None
         outcome = self.grant or await self._find_place()
         if isinstance(outcome, Grant):
@@ -212,7 +212,7 @@ class ClusterActor(ActorRecord):
         try:
             return await persistently(partial(command, *args, self._head.epoch))
         except Superseded as refusal:
-            # What becomes of the actor is for the later head to say.
+            # The later head decides what happens to the actor.
             logger.error("stop this head, as another has taken over: %s", refusal)
             await trio.sleep_forever()
 

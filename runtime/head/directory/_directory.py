@@ -32,14 +32,14 @@ class Directory(ActorRegistry, DirectoryService):
         for name, incarnation in await store.read_names():
             self._incarnations.note(name, incarnation)
         for ended in await store.read_ended_actors():
-            self._retired.put(ended.spec.id, ClusterActor.recall(ended, self._head))
+            self._retired.put(ended.spec.id, ClusterActor.from_ended(ended, self._head))
         found = [ClusterActor.recover(stored, self._head) for stored in await store.read_actors()]
         for actor in found:
             if actor.grant is not None:
                 await self._head.scheduler.claim(actor.worker, actor.placement_request, actor.grant)
         async with actors.open_background() as self._nursery:
             for actor in found:
-                self._admit(actor)
+                self._register(actor)
             yield
 
     def find_record(self, id: str) -> ClusterActor | None:
@@ -112,7 +112,7 @@ class Directory(ActorRegistry, DirectoryService):
     async def restart(self, id: str, after: int) -> tuple[int, Location | Cause]:
         actor = self._actor(id)
         if not actor.alive:
-            # A start that was called off may have used up a number, or not.
+            # A cancelled start may or may not have used up an incarnation number.
             actor.incarnation = max(actor.incarnation, after)
         actor.restart_wanted = actor.incarnation <= after
         actor.changes.notify()
@@ -132,7 +132,7 @@ class Directory(ActorRegistry, DirectoryService):
             await actor.end_durably(Stopped("supervisor"))
         elif actor.alive and actor.incarnation == incarnation:
             actor.halt(Stopped("supervisor"))
-        # So that the request is made again if this head dies before the node has heard it.
+        # Wait, so that the caller repeats the request if this head dies before the node has heard it.
         await actor.wait_dead(incarnation)
 
     async def abort(self, id: str, up_to: int) -> None:
@@ -143,12 +143,11 @@ class Directory(ActorRegistry, DirectoryService):
                 await actor.kill(actor.incarnation)
 
     async def find_strays(self, node: str, workers: list[str]) -> tuple[int, list[str]]:
-        found = ((worker, self._actors.get(split_worker_id(worker)[0])) for worker in workers)
-        return self._head.epoch, [
-            worker
-            for worker, actor in found
-            if not actor or (actor.worker, actor.grant and actor.grant.node) != (worker, node)
-        ]
+        def is_wanted(worker: str) -> bool:
+            actor = self._actors.get(split_worker_id(worker)[0])
+            return bool(actor and actor.worker == worker and actor.grant and actor.grant.node == node)
+
+        return self._head.epoch, [worker for worker in workers if not is_wanted(worker)]
 
     async def overview(self) -> list[Overview]:
         return [
@@ -156,7 +155,7 @@ class Directory(ActorRegistry, DirectoryService):
         ]
 
     async def claim_name(self, name: str, class_name: str) -> None:
-        """Deployments share their names with actors, so that `lookup` is never in doubt."""
+        """Reserve a name for a deployment. Deployments and actors share names, so `lookup` is clear."""
         if isinstance(self._names.get(name), ClusterActor):
             raise NameTaken(f"an actor is already named {name!r}; stop it or pick another name")
         self._names[name] = Listing(None, name, class_name)
@@ -172,10 +171,10 @@ class Directory(ActorRegistry, DirectoryService):
 
     def _find_or_add(self, spec: ActorSpec, chain: CallChain, get_existing: bool) -> ClusterActor:
         holder = None if spec.name is None else self._names.get(spec.name)
-        if isinstance(holder, ClusterActor) and (
-            holder.ending or (get_existing and holder.spec.owner is None)
-        ):
-            return holder
+        if isinstance(holder, ClusterActor):
+            is_shared = get_existing and holder.spec.owner is None
+            if is_shared or holder.ending:
+                return holder
         if holder is not None:
             raise NameTaken(
                 f"{holder.label} already has the name {spec.name!r}; use cluster.lookup(), pick another "
@@ -184,16 +183,16 @@ class Directory(ActorRegistry, DirectoryService):
         if spec.owner is not None and spec.owner_client is None and self._is_dead(spec.owner):
             raise SpawnFailed(f"{spec.label} cannot start: the actor that spawned it is dead")
         spec = replace(spec, last_incarnation=max(spec.last_incarnation, self._incarnations.last(spec.name)))
-        self._admit(actor := ClusterActor(spec, spec.last_incarnation, self._head, chain))
+        self._register(actor := ClusterActor(spec, spec.last_incarnation, self._head, chain))
         return actor
 
     def _is_dead(self, worker: str) -> bool:
-        """It may still be running, on a node that was lost under this head or an earlier one."""
+        """Whether the worker counts as dead, even if it still runs on a node that was declared lost."""
         actor = self.find_record(split_worker_id(worker)[0])
         has_moved_on = actor is not None and not (actor.alive and actor.worker == worker)
         return has_moved_on or bool(self._dead_workers.get(worker))
 
-    def _admit(self, actor: ClusterActor) -> None:
+    def _register(self, actor: ClusterActor) -> None:
         spec = actor.spec
         self._actors[spec.id] = actor
         if spec.name is not None:
@@ -203,9 +202,9 @@ class Directory(ActorRegistry, DirectoryService):
         if spec.owner_client is not None and spec.owner not in self._watched_clients:
             self._watched_clients.add(spec.owner)
             self._nursery.start_soon(self._release_when_gone, spec.owner_client)
-        self._nursery.start_soon(self._run, actor)
+        self._nursery.start_soon(self._run_until_retired, actor)
 
-    async def _run(self, actor: ClusterActor) -> None:
+    async def _run_until_retired(self, actor: ClusterActor) -> None:
         await actor.run(self._release_worker)
         spec = actor.spec
         del self._actors[spec.id]
@@ -229,7 +228,7 @@ class Directory(ActorRegistry, DirectoryService):
 
 
 def _has_started(actor: ClusterActor, wanted: ActorSpec) -> bool:
-    """Someone else's actor will do only if it is not on its way out."""
+    """Whether `actor` can be returned for `wanted`. Another caller's actor must not be ending."""
     is_usable = actor.id == wanted.id or not actor.ending
     return is_usable and actor.has_run and bool(actor.location or actor.deaths)
 

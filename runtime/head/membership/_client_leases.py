@@ -1,4 +1,4 @@
-"""Which clients are alive. A client's lease lasts while its process is seen to exist."""
+"""Which clients are alive. A client lease lasts for as long as the client's process is seen to exist."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -21,7 +21,7 @@ _REFUSALS_THAT_MEAN_DEATH = 2
 
 
 class ClientLeases(DeathReporter):
-    """A stalled client keeps its lease: one that is busy, or in a debugger, still accepts connections."""
+    """A client that is busy or in a debugger keeps its client lease, as it still accepts connections."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         super().__init__(ChangeNotifier())
@@ -36,7 +36,7 @@ class ClientLeases(DeathReporter):
             yield
 
     async def hold(self, client: Address) -> None:
-        """Give `client` a lease, if it has none."""
+        """Give `client` a client lease, if it has none."""
         self._expired.discard(client.id)
         self._hold(client)
 
@@ -60,7 +60,7 @@ class ClientLeases(DeathReporter):
             self._nursery.start_soon(self._watch, client)
 
     async def _watch(self, client: Address) -> None:
-        # Counted in ticks, so that no lease runs out while the head is paused or down.
+        # Time is counted in ticks, so that no client lease expires while the head is paused or down.
         tick = self._settings.heartbeat_interval / 2
         refusals, seconds_absent = 0, 0.0
         while refusals < _REFUSALS_THAT_MEAN_DEATH and seconds_absent <= self._settings.lease_timeout:

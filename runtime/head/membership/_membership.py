@@ -34,7 +34,7 @@ _DEAD_NODES_LISTED = 16
 @dataclass
 class _Member:
     info: NodeInfo | None = None
-    """None for a node that others have spoken of, and that has yet to report to this head."""
+    """This is None for a node that others have mentioned, but that has not yet reported to this head."""
     draining: bool = False
     seconds_silent: float = 0.0
     suspect: bool = False
@@ -108,10 +108,10 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
             await self._scheduler.close_node(id)
 
     async def leave(self, id: str) -> None:
-        await self._lose(id, "it left", "info")
+        await self._mark_dead(id, "it left", "info")
 
     async def wait_joined(self, id: str) -> Address | None:
-        """The node's agent, or None if the node is dead."""
+        """Wait until the node has reported, and return its agent's address. Return None if it is dead."""
         await self._wait_until(id, lambda member: member is None or member.info)
         member = self._member(id)
         return member.info.address if member and member.info else None
@@ -123,18 +123,18 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
         await self._wait_until(id, lambda member: member is None)
 
     async def wait_suspect(self, id: str, suspect: bool) -> None:
-        """Until the node has fallen silent, or else has spoken again."""
+        """Wait until the node has fallen silent or, if `suspect` is false, has been heard from again."""
         await self._wait_until(id, lambda member: member and member.suspect == suspect)
 
     async def wait_replaceable(self, id: str | None) -> None:
-        """Until a client that uses this node's ingress, or has none, should choose again."""
+        """Wait until node `id` is draining or dead. If `id` is None, wait until any node is alive."""
         if id:
             await self._wait_until(id, lambda member: member is None or member.draining)
         else:
             await self._joins.wait_until(self._alive)
 
     async def first_alive(self) -> NodeInfo | None:
-        """As `nodes` would list them."""
+        """Return the first node that `nodes` would list as alive."""
         return min(self._alive(), key=lambda info: not info.beside_head, default=None)
 
     async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:
@@ -146,7 +146,7 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
 
     @actors.idempotent
     async def reasons_for_deaths(self) -> dict[str, str]:
-        """Why each of the dead that `nodes` lists is gone."""
+        """Return the reason for the death of each dead node that `nodes` lists."""
         listed = self._dead.values()[-_DEAD_NODES_LISTED:]
         return {each.info.id: each.why_dead for each in listed if each.info}
 
@@ -158,24 +158,24 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
         return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
 
     def _member(self, id: str) -> _Member | None:
-        """None if it is dead. One that we have not heard of gets the usual time to report."""
+        """Return the node, or None if it is dead. An unknown node is added, and gets time to report."""
         return None if self._dead.get(id) else self._members.setdefault(id, _Member())
 
     def _alive(self) -> list[NodeInfo]:
         return [each.info for each in self._members.values() if each.info and not each.draining]
 
     def _changes_of(self, id: str) -> ChangeNotifier:
-        """Each node has its own, as every actor in the cluster waits for news of its node."""
+        """Return the node's own notifier. A shared one would wake a task for every actor in the cluster."""
         return (self._member(id) or _Member()).changes
 
     async def _wait_until(self, id: str, condition: Callable[[_Member | None], object]) -> None:
         await self._changes_of(id).wait_until(lambda: condition(self._member(id)))
 
     async def _watch(self) -> None:
-        # No node can be heard before then, however long the rest of the head takes to recover.
+        # No heartbeat can arrive until the head has recovered and published its services.
         await self._published.wait()
-        # Silence is counted in ticks, so that a head that was paused blames nobody on waking.
-        # Up to two can pass between the heartbeats of a healthy node.
+        # Silence is counted in ticks, so that a pause of the head does not count against the nodes.
+        # Up to two ticks can pass between the heartbeats of a healthy node.
         seconds_to_suspicion = max(self._settings.silence_timeout, 2.5 * self._settings.heartbeat_interval)
         while True:
             await trio.sleep(self._settings.heartbeat_interval)
@@ -184,9 +184,9 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
                 was_refused = member.refused
                 member.refused = bool(member.info and self._endpoint.reach(member.info.address) == "refused")
                 if member.refused and was_refused:
-                    await self._lose(id, "its agent's port is closed")
+                    await self._mark_dead(id, "its agent's port is closed")
                 elif member.seconds_silent > self._settings.node_timeout:
-                    await self._lose(id, f"it has been silent for {self._settings.node_timeout:g} s")
+                    await self._mark_dead(id, f"it has been silent for {self._settings.node_timeout:g} s")
                 elif member.seconds_silent >= seconds_to_suspicion:
                     await self._set_suspect(id, member, True)
 
@@ -196,12 +196,12 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
             member.changes.notify()
             await self._scheduler.set_suspect(id, suspect)
 
-    async def _lose(self, id: str, reason: str, level: Level = "error") -> None:
+    async def _mark_dead(self, id: str, reason: str, level: Level = "error") -> None:
         if id in self._members:
             self._members[id].is_being_removed = True
-        # In this order, or a restart could be sent to the very node whose loss caused it.
+        # Close the node first, or a restart could be sent to the very node whose loss caused it.
         await self._scheduler.close_node(id)
-        # Others block a dead node for good, so no later head may take it back.
+        # Other processes block a dead node for good, so no later head may accept it again.
         await self._store.add_dead_node(id)
         if (member := self._members.pop(id, None)) is not None:
             member.why_dead = reason

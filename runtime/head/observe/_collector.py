@@ -1,4 +1,4 @@
-"""On the head, the actor that gathers the whole cluster's metrics when they are asked for."""
+"""The actor that gathers the whole cluster's metrics when they are asked for."""
 
 from dataclasses import dataclass, field
 
@@ -30,15 +30,15 @@ _SCRIPT = "(script)"
 
 @dataclass
 class Traffic:
-    """A deployment's, by handle, HTTP and gRPC together. All but the last two only ever rise."""
+    """A deployment's requests by handle, HTTP and gRPC. All but `queued` and `ongoing` are totals."""
 
     requests: int = 0
     errors: int = 0
-    """What handlers raised, and requests that got no answer from any."""
+    """The requests whose handler raised, and those that no handler answered."""
     buckets: list[int] = field(default_factory=lambda: [0] * (len(TIMING_BUCKET_SECONDS) + 1))
-    """How many took each span of time in a replica. `BUCKET_SECONDS` has the spans' ends."""
+    """A histogram of time spent in a replica. `TIMING_BUCKET_SECONDS` has the buckets' upper bounds."""
     queued: int = 0
-    """In callers' processes, waiting for a replica with room."""
+    """The requests that wait in callers' processes for a replica with room."""
     ongoing: int = 0
 
 
@@ -55,7 +55,7 @@ class Collector(SystemService, concurrency=16, grace=0):
 
     @actors.idempotent
     async def exposition(self) -> str:
-        """In Prometheus's text format."""
+        """Return the metrics in Prometheus's text format."""
         levels = await self._gather(with_users=True)
         status = await self._cluster_info.status()
         return await trio.to_thread.run_sync(_render, dict(self._metric_totals.totals), levels, status)
@@ -69,7 +69,7 @@ class Collector(SystemService, concurrency=16, grace=0):
         return _sum_traffic(names, self._metric_totals.totals, levels)
 
     async def _gather(self, *, with_users: bool) -> MetricValues:
-        """Bring the ledger up to date, and return the levels."""
+        """Bring the totals up to date, and return the gauges."""
         endpoint = self._endpoint
         nodes = {info.address for info, state in await self._membership.nodes() if state != "dead"}
         # A client inside a worker is read by its node.
@@ -86,9 +86,8 @@ class Collector(SystemService, concurrency=16, grace=0):
         asked = [*nodes, *clients]
         answers = {key: each for key, each in (await ask_all(asked, ask, NODE_SECONDS)).items() if each}
         own = answers[endpoint.address] = read_metrics(endpoint.actor_host, None)
-        own.levels.update(
-            (("unanswering nodes", str(each.id)), [float(each not in answers)]) for each in nodes
-        )
+        for node in nodes:
+            own.levels["unanswering nodes", str(node.id)] = [float(node not in answers)]
         self._processes = {key: self._processes[key] for key in asked if key in self._processes}
         self._processes.update((key, each.process) for key, each in answers.items())
         # A script may have connected more than once.

@@ -1,4 +1,4 @@
-"""The metrics' names, and their text. Only a head that is scraped imports this."""
+"""The metrics' names, and their text for Prometheus. The head imports this at its first scrape."""
 
 import itertools
 from collections import defaultdict
@@ -75,7 +75,7 @@ _SampleKey = tuple[str, tuple[tuple[str, str], ...]]
 def render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
     families = _Families()
     everything = _zeros(levels, status) | totals | levels | _levels_of(status)
-    # Ours go first, so that they keep their names whatever users call theirs.
+    # The runtime's metrics go first, so that they keep their names whatever users call theirs.
     for series in sorted(everything, key=lambda series: (is_users(series), series)):
         if is_users(series):
             samples = _users_samples(series, everything[series])
@@ -87,7 +87,7 @@ def render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
 
 
 class _Families:
-    """Prometheus refuses a whole scrape for one repeated sample, or one name with two types."""
+    """Merges repeated samples and drops clashing names. Either would make Prometheus refuse the scrape."""
 
     def __init__(self) -> None:
         self._metrics: dict[str, Metric] = {}
@@ -137,7 +137,7 @@ def _users_samples(series: MetricSeries, values: list[float]) -> Iterator[_Sampl
 
 
 def _zeros(levels: MetricValues, status: Status) -> MetricValues:
-    """A rate cannot see a series' first event unless the series was there before it."""
+    """Start rare counters at zero, because Prometheus's `rate` misses the first value of a series."""
     deployments = {each.name for each in status.deployments}
     causes = [cause.__name__ for cause in get_args(Cause) if cause is not Stopped]
     others = {series[1] for series in levels if series[0] == "unanswering"} - deployments

@@ -1,4 +1,4 @@
-"""What one node has, and what of it is held."""
+"""The resources of one node, and how much of them is in use."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,15 +12,15 @@ _WHOLE = round(1 / SMALLEST_AMOUNT)
 
 @dataclass
 class Holding:
-    """In units of the smallest amount, so that fractions add up exactly."""
+    """What one piece of work holds. Amounts are in units of the smallest amount, so they add up exactly."""
 
     units: dict[str, int]
     gpus: tuple[int, ...]
     group: str | None
     is_lease: bool
-    """A lease runs tasks, and can be asked for back. Anything else may be held for ever."""
+    """Whether this is a task lease, which can be asked for back. Anything else may be held for ever."""
     lent: int = 0
-    """The CPU that it is not using while it waits for other work."""
+    """The CPU that the holder lends out while it waits for other work."""
 
 
 class Capacity:
@@ -29,7 +29,7 @@ class Capacity:
         self.labels: Labels = {}
         self.open = False
         self.suspect = False
-        """It has fallen silent, so it gets nothing new; but it is still counted on."""
+        """Whether the node has fallen silent. It then gets no new work, but is not yet considered lost."""
         self.holdings: dict[str, Holding] = {}
         self.groups: Counter[str | None] = Counter()
         self.lenders = 0
@@ -47,30 +47,25 @@ class Capacity:
         return {name: round(units * SMALLEST_AMOUNT, 4) for name, units in self._used.items() if units}
 
     def find_room(self, shape: ResourceShape, units: dict[str, int]) -> tuple[int, ...] | None:
-        """The GPUs that it would get, or None if it does not fit now."""
+        """Return the GPUs that the work would get, or None if the work does not fit now."""
         if self.shortfall(units) or not self._is_eligible_for(shape):
             return None
         wanted = units.get("GPU", 0)
         if not wanted:
             return ()
         share, count = min(wanted, _WHOLE), max(1, wanted // _WHOLE)
-        # The fullest first, so that parts of GPUs leave whole ones free.
+        # Fill the fullest GPU first, so that fractional requests leave whole GPUs free.
         devices = sorted(range(-(-self._total["GPU"] // _WHOLE)), key=lambda index: -self._gpu_used[index])
-        roomy = [index for index in devices if self._gpu_used[index] + share <= _WHOLE]
-        return tuple(roomy[:count]) if len(roomy) >= count else None
+        with_room = [index for index in devices if self._gpu_used[index] + share <= _WHOLE]
+        return tuple(with_room[:count]) if len(with_room) >= count else None
 
     def could_make_room(self, shape: ResourceShape, units: dict[str, int]) -> bool:
-        """Whether it would fit once the tasks here have finished."""
-        would_fit = all(
-            self._used[name] - self._leased[name] + each <= self._total.get(name, 0)
-            for name, each in units.items()
-        )
+        """Whether the work would fit once the tasks on this node have finished."""
+        would_fit = all(each <= self._free(name) + self._leased[name] for name, each in units.items())
         return would_fit and any(self._leased[name] for name in units) and self._is_eligible_for(shape)
 
     def shortfall(self, units: dict[str, int]) -> float:
-        return sum(
-            max(0, self._used[name] + each - self._total.get(name, 0)) / each for name, each in units.items()
-        )
+        return sum(max(0, each - self._free(name)) / each for name, each in units.items())
 
     def hold(self, key: str, holding: Holding) -> None:
         self.holdings[key] = holding
@@ -80,11 +75,14 @@ class Capacity:
         self._count(self.holdings.pop(key), -1)
 
     def set_lending(self, key: str, lending: bool) -> None:
-        """A loan is taken back at once, even if that overfills the node: its lender cannot be paused."""
+        """Lend CPU, or take it back. Taking it back may overfill the node, as the lender cannot wait."""
         holding = self.holdings[key]
         self._count(holding, -1)
         holding.lent = holding.units.get("CPU", 0) if lending else 0
         self._count(holding, 1)
+
+    def _free(self, name: str) -> int:
+        return self._total.get(name, 0) - self._used[name]
 
     def _is_eligible_for(self, shape: ResourceShape) -> bool:
         return self.open and not self.suspect and shape.fits(self.resources, self.labels)

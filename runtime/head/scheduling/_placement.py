@@ -23,9 +23,9 @@ class _Request:
 
 
 class Placement:
-    """Oldest first, in time that does not grow with the number of requests.
+    """Places requests oldest first, in a time that does not grow with the number of requests.
 
-    Work that spreads usually fits one of the emptiest nodes, and the rest are not looked at.
+    Nodes are tried emptiest first, so work that is spread out usually needs to look at only a few.
 
     Methods that can make room return the keys that have just been placed.
     """
@@ -35,7 +35,7 @@ class Placement:
         self.grants: dict[str, Grant] = {}
         self.waiting: dict[ResourceShape, OrderedDict[str, _Request]] = {}
         self.nodes_making_room: dict[ResourceShape, str] = {}
-        """For each waiting shape that only tasks are keeping out, the node that is to make room."""
+        """For each waiting shape that is blocked only by tasks, the node that should make room for it."""
         self._expecting: frozenset[ResourceShape] = frozenset()
         self._shapes: dict[str, ResourceShape] = {}
         self._ages = itertools.count()
@@ -60,7 +60,7 @@ class Placement:
         return self._place_waiting()
 
     def request(self, key: str, needs: Needs, group: str | None, *, is_lease: bool = False) -> list[str]:
-        """Members of a group go to different nodes where they can, unless they ask to be packed."""
+        """Queue a request. Members of a group go to different nodes if possible, unless they ask to pack."""
         self._shapes[key] = shape = needs.shape
         queue = self.waiting.setdefault(shape, OrderedDict())
         queue[key] = _Request(key, needs, group, is_lease, next(self._ages))
@@ -109,7 +109,7 @@ class Placement:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
             elif shape not in self._expecting and (id := self._nearest_to_room(shape, units)):
                 self.nodes_making_room[shape] = id
-                # A lender there is waiting for younger work, which must therefore be let in.
+                # A task that lends its CPU is waiting for younger work, so that work must not be held back.
                 if not self.nodes[id].lenders:
                     held_back.setdefault(id, set()).update(units)
         return placed
@@ -121,8 +121,8 @@ class Placement:
         for count, _, id in self._emptiest_first:
             node = self.nodes[id]
             wastes_gpus = "GPU" in node.resources and "GPU" not in units
-            company = node.groups[request.group] if request.group else 0
-            drawbacks = wastes_gpus, -count if request.needs.pack else company
+            group_size = node.groups[request.group] if request.group else 0
+            drawbacks = wastes_gpus, -count if request.needs.pack else group_size
             if id in barred or (best is not None and drawbacks >= best[0]):
                 continue
             if (gpus := node.find_room(shape, units)) is not None:
@@ -154,7 +154,7 @@ class Placement:
 
     @contextmanager
     def _changing(self, id: str) -> Iterator[Capacity]:
-        """Adds the node if need be, keeps it in order, and forgets it once it is closed and empty."""
+        """Yield a node to change, adding it if needed. Then re-sort it, or drop it if closed and empty."""
         order = self._emptiest_first
         if id in self.nodes:
             del order[bisect.bisect_left(order, (len(self.nodes[id].holdings), self._node_ages[id], id))]

@@ -1,4 +1,4 @@
-"""The actor around `Placement`. It places work and judges none: verdicts are the autoscaler's."""
+"""The actor around `Placement`. It places work, and leaves it to the autoscaler to say why work waits."""
 
 import itertools
 from collections import Counter
@@ -17,7 +17,7 @@ from runtime.model._needs import Grant, Labels, ResourceShape
 from runtime.services._scheduling import PlacementRequest, Refusal, SchedulerService
 
 TIME_SLICE_SECONDS = 0.5
-"""A lease is asked for back only once it has lasted this long, and others have waited as long."""
+"""A task lease is asked for back only after it has lasted this long, and other work has waited as long."""
 _HOLDERS_LISTED = 32
 
 
@@ -37,7 +37,7 @@ class NodeLoad:
     used: Resources
     has_tasks: bool
     holders: list[Holder]
-    """The first few. Empty just when nothing at all is placed there."""
+    """The first few holders. The list is empty only if nothing at all is placed on the node."""
     has_actors: bool = False
 
 
@@ -45,9 +45,9 @@ class NodeLoad:
 class Waiting:
     shape: ResourceShape
     count: int
-    """Including the tasks that are queued behind each request for a lease."""
+    """The count includes the tasks that are queued behind each request for a task lease."""
     impatient: bool
-    """Whether any of it would rather fail than wait for a node that nothing will launch."""
+    """Whether any of this work should fail, and not wait, if no node can ever hold it."""
     consoles: list[Address]
 
 
@@ -86,7 +86,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
             self._want_all_back(id)
 
     async def close_if_empty(self, id: str) -> bool:
-        """In one step, so that no work can land between the check and the closing."""
+        """Close the node if it is empty. This is one call, so that no work can arrive after the check."""
         node = self._placement.nodes.get(id)
         if node is not None and node.holdings:
             return False
@@ -104,7 +104,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         return reservation.refusal or self._placement.grants[key]
 
     async def claim(self, key: str, request: PlacementRequest, grant: Grant) -> None:
-        """Count work that has its place already. Follow with `release`."""
+        """Count work that is already on a node. The caller must call `release` later."""
         self._reservations[key] = _Reservation(request, trio.current_time())
         self._placement.claim(key, request.needs.resources, request.group, grant)
 
@@ -129,7 +129,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
             self._reservations[key].count = backlog
 
     async def lend(self, key: str) -> None:
-        # Counted, because the next call can overtake the cancellation of this one.
+        # Loans are counted, because the next call can arrive before the cancellation of this one.
         self._loans[key] += 1
         try:
             self._wake(self._placement.set_lending(key, True))
@@ -141,11 +141,11 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
                 self._wake(self._placement.set_lending(key, False))
 
     async def expect_nodes(self, shapes: frozenset[ResourceShape]) -> None:
-        """Nodes are on their way for these, so nothing need be held back for them here."""
+        """Note that nodes are launching for these shapes, so that no room is held back for them."""
         self._wake(self._placement.expect_nodes(shapes))
 
     async def refuse(self, shape: ResourceShape, reason: str) -> None:
-        """Fail the impatient among those who wait with this shape."""
+        """Refuse the waiting requests of this shape, except for those with `wait_for_node`."""
         for key in list(self._placement.waiting.get(shape, ())):
             reservation = self._reservations[key]
             if not reservation.request.needs.wait_for_node and key not in self._placement.grants:
@@ -153,7 +153,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
                 self._wake([key, *self._placement.release(key)])
 
     async def loads(self) -> list[NodeLoad]:
-        """Open nodes, and closed ones that still hold something."""
+        """Describe the open nodes, and the closed ones that still hold something."""
         return [self._load_of(id, node) for id, node in self._placement.nodes.items()]
 
     async def waiting(self) -> list[Waiting]:
@@ -191,12 +191,12 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._reservations[key].changes.notify()
 
     async def _share_time(self) -> None:
-        """Ask for the leases that stand in others' way, so that a long queue of tasks starves nobody."""
+        """Ask for task leases back when they block other work, so that a long queue starves nobody."""
         while True:
             await trio.sleep(TIME_SLICE_SECONDS / 2)
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
             for shape, id in self._placement.nodes_making_room.items():
-                # A queue of tasks has one request waiting, so of the first two, one is someone else's.
+                # A queue of tasks has only one request waiting, so the first two cannot both be its own.
                 first_two = itertools.islice(self._placement.waiting[shape], 2)
                 waiters = [self._reservations[key] for key in first_two]
                 groups = {each.request.group for each in waiters if each.since <= long_ago}

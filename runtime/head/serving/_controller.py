@@ -1,4 +1,4 @@
-"""The serve controller: which deployments exist, and the door to each one's actor."""
+"""The serve controller, which knows which deployments exist and passes requests to their actors."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -56,7 +56,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
 
     async def _roll(self, spec: DeploymentSpec) -> Exit | None:
         name = spec.name
-        async with self._turn(name):
+        async with self._lock(name):
             self._check_route(spec)
             self._rolling[name] = spec
             self._changes.notify()
@@ -67,16 +67,16 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 return await deployment.roll(spec)
             finally:
                 del self._rolling[name]
-                # Whatever became of the call, the store says what came of the rollout.
+                # However the call ended, the store has the true result of the rollout.
                 with trio.move_on_after(self._head.endpoint.limits.restart_timeout, shield=True):
-                    await self._settle(name)
+                    await self._sync_with_store(name)
 
     async def undeploy(self, name: str, missing_ok: bool) -> None:
         existed = name in self._deployments
         if existed:
             with suppress(actors.ActorDied):
                 await self._deployments[name].call_off()
-        async with self._turn(name):
+        async with self._lock(name):
             if name in self._deployments:
                 await self._remove(name)
             elif not (missing_ok or existed):
@@ -125,8 +125,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         return found
 
     @asynccontextmanager
-    async def _turn(self, name: str) -> AsyncIterator[None]:
-        """Changes to one deployment happen one at a time, in the order asked."""
+    async def _lock(self, name: str) -> AsyncIterator[None]:
+        """Lock a deployment, so that changes to it happen one at a time and in the order asked."""
         lock = self._locks[name]
         try:
             async with lock:
@@ -147,7 +147,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
             raise
 
     async def _wait_for_ingresses(self) -> None:
-        """Until the routes are in force at each. One that is late is not waited for again."""
+        """Wait until every ingress has the current routes. A late ingress is not waited for again."""
         stamps = self._ingress_stamps
         with trio.move_on_after(_INGRESS_SECONDS):
             await self._changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})
@@ -164,7 +164,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._deployments[name] = deployment
         return deployment
 
-    async def _settle(self, name: str) -> None:
+    async def _sync_with_store(self, name: str) -> None:
         stored = await self._head.store.read_deployment(name)
         if stored is not None:
             await self._directory.claim_name(name, stored.program.class_name)

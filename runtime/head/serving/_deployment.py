@@ -35,12 +35,12 @@ class _Replica:
     location: Location | None = None
     health: HealthWatch = field(default_factory=HealthWatch)
     suspect: bool = False
-    """Whether its node has fallen silent."""
+    """Whether the replica's node has fallen silent."""
 
 
 @dataclass
 class _Attempt:
-    """A spec that has yet to prove itself."""
+    """A rollout in progress. Its spec is stored only once its replicas are serving."""
 
     spec: DeploymentSpec
     progressed_at: float
@@ -48,7 +48,7 @@ class _Attempt:
 
 
 class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
-    """Its replicas belong to the directory, so they serve on while it, or the head, is away."""
+    """The directory owns the replicas, so they keep serving while this actor or the head restarts."""
 
     def __init__(self, name: str, head: HeadServices, directory: Directory) -> None:
         self._name = name
@@ -74,12 +74,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                     self._add(each.summary.id, _Replica(each.summary.label, each.replica), None)
                     self._unlocated_survivors.add(each.summary.id)
             self._scaling = ReplicaScaler(len(self._replicas), trio.current_time())
-            self._nursery.start_soon(self._keep_time)
+            self._nursery.start_soon(self._reconcile_on_timer)
             self._nursery.start_soon(self._keep_scaling)
             yield
 
     async def roll(self, spec: DeploymentSpec) -> Exit | None:
-        """Move to `spec`. If one of its replicas fails, or this is cancelled, move back."""
+        """Roll out `spec`. If one of its replicas fails, or the call is cancelled, roll back."""
         self._attempt = attempt = _Attempt(spec, trio.current_time())
         self._rollout.reset_backoff()
         if self._spec is not None and isinstance(self._spec.replicas, int):
@@ -87,7 +87,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._record(f"is rolling out version {spec.revision}")
         try:
             self._reconcile()
-            await self._wait_for_verdict(attempt)
+            await self._wait_for_outcome(attempt)
             await trio.lowlevel.checkpoint_if_cancelled()
             if attempt.failure is None:
                 with trio.fail_after(self._head.settings.head_timeout, shield=True):
@@ -104,12 +104,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._rollout.reset_backoff()
             self._reconcile()
         await self._changes.wait_until(
-            lambda: self._rollout.has_only(self._goal().revision) or self._is_stuck(attempt)
+            lambda: self._rollout.has_only(self._goal().revision) or self._has_failed_and_drained(attempt)
         )
         return attempt.failure
 
     async def remove(self) -> None:
-        """Drain every replica."""
+        """Remove the deployment from the store, and wait until every replica has drained."""
         await self._head.store.remove_deployment(self._name)
         self._spec = None
         self._reconcile()
@@ -123,7 +123,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._changes.notify()
 
     async def hurry(self) -> None:
-        """Kill the replicas that are draining, and those that would be."""
+        """Kill the replicas that are draining, and from now on kill replicas instead of draining them."""
         self._removal = actors.Killed()
         for id in [id for id, each in self._rollout.replicas.items() if each.state == "draining"]:
             await self._directory.request_end(id, self._removal)
@@ -185,16 +185,16 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         is_new = self._spec is None or self._spec.revision != spec.revision
         count = spec.replicas
         if isinstance(count, Autoscale):
-            # Even one that may scale to zero has to show that it can start.
+            # A new version starts one replica even if it may scale to zero, to show that it works.
             count = max(self._scaling.count(count), int(is_new))
         return Goal(spec.revision, count, spec.max_unavailable, probation=is_new and self._spec is not None)
 
-    def _is_stuck(self, attempt: _Attempt) -> bool:
-        """After a failure, do not wait for the old version's return: it may be failing too."""
+    def _has_failed_and_drained(self, attempt: _Attempt) -> bool:
+        """Whether a failed rollout has drained. The old version may be failing too, so is not awaited."""
         is_draining = any(each.state == "draining" for each in self._rollout.replicas.values())
         return attempt.failure is not None and not is_draining
 
-    async def _wait_for_verdict(self, attempt: _Attempt) -> None:
+    async def _wait_for_outcome(self, attempt: _Attempt) -> None:
         seconds = attempt.spec.program.start_timeout or self._head.settings.start_timeout
 
         def is_decided() -> bool:
@@ -212,7 +212,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 await self._changes.wait_until(is_decided)
 
     async def _may_be_building(self, spec: DeploymentSpec) -> bool:
-        """A build is not charged to `start_timeout`. The replica's node limits both, and reports either."""
+        """Whether an environment may be building. The node times that, so `start_timeout` waits here."""
         starting = [id for id, each in self._replicas.items() if each.location is None]
         return spec.program.needs_build and await self._directory.is_any_placed(starting)
 
@@ -248,7 +248,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         if table != self._table:
             self._table = replace(table, stamp=self._head.endpoint.actor_host.new_id())
 
-    async def _keep_time(self) -> None:
+    async def _reconcile_on_timer(self) -> None:
         while True:
             self._timer = trio.CancelScope()
             self._reconcile()
@@ -275,7 +275,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _start_replica(self, spec: DeploymentSpec) -> None:
         id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
-        # Only a deploy has a caller to tell that it can never run.
+        # Only a deploy has a caller to tell that a replica can never run, so other starts wait for a node.
         is_deploying = self._attempt and self._attempt.spec is spec
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
         label = f"{self._name}({id[:6]})"
@@ -285,9 +285,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _add(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
         self._replicas[id] = replica
         self._rollout.added(id, replica.role.version)
-        self._nursery.start_soon(self._keep_replica, id, replica, to_create)
+        self._nursery.start_soon(self._run_replica, id, replica, to_create)
 
-    async def _keep_replica(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
+    async def _run_replica(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
         if to_create is not None:
             await self._directory.begin(to_create)
             if self._rollout.replicas[id].state == "draining":
@@ -296,7 +296,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._unlocated_survivors.discard(id)
         if isinstance(found, Location):
             replica.location = found
-            # One that was serving before the head restarted has nothing to prove.
+            # A replica that was serving before the head restarted needs no probation.
             self._rollout.ready(id, found.node, trio.current_time() if to_create else -math.inf)
             state = self._rollout.replicas[id]
             state.routed = to_create is None and state.state == "running"
@@ -322,10 +322,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def _watch_health(self, id: str, location: Location) -> None:
         assert location.address is not None
-        replica = ReplicaService.at(self._head.endpoint, location.address)
-        cause: Cause = await self._replicas[id].health.wait_unhealthy(
-            replica, self._head.settings.stall_timeout, partial(self._note_passed_check, id)
-        )
+        replica, health = ReplicaService.at(self._head.endpoint, location.address), self._replicas[id].health
+        on_pass = partial(self._note_passed_check, id)
+        cause: Cause = await health.wait_unhealthy(replica, self._head.settings.stall_timeout, on_pass)
         self._note_failure(id, exit := Exit(cause))
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
         self._rollout.withdraw(id)

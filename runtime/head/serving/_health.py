@@ -1,4 +1,4 @@
-"""Watching one replica's health from the controller."""
+"""The health checks of one replica."""
 
 from collections.abc import Callable
 
@@ -23,20 +23,20 @@ class HealthWatch:
 
     @property
     def queues_while_idle(self) -> bool:
-        """Whether requests wait here though its processor has little to do."""
+        """Whether requests queue at the replica although it uses little CPU."""
         return self._checks_queued_while_idle >= _CHECKS_THAT_SHOW_WAITING
 
     async def wait_unhealthy(
         self, replica: ReplicaService, stall_timeout: float, on_pass: Callable[[], None]
     ) -> actors.Stalled | actors.Crashed:
-        """Check it until it stalls or keeps failing, and say which."""
+        """Check the replica until it stalls or keeps failing, and return which of those happened."""
         async with actors.open_background() as nursery:
             nursery.start_soon(self._count_silence, stall_timeout, nursery.cancel_scope)
             return await self._keep_checking(replica, on_pass)
         return actors.Stalled()
 
     async def _count_silence(self, stall_timeout: float, scope: trio.CancelScope) -> None:
-        # In ticks, so that a head that was paused blames nobody on waking.
+        # Time is counted in ticks, so that a pause of the head does not count against the replica.
         while self._seconds_unanswered <= stall_timeout + CHECK_INTERVAL_SECONDS:
             await trio.sleep(CHECK_INTERVAL_SECONDS)
             self._seconds_unanswered += CHECK_INTERVAL_SECONDS

@@ -12,12 +12,12 @@ _TOLERANCE = 0.1
 
 
 class ReplicaScaler:
-    """Up as soon as the recent average asks for it; down only to the most that was needed lately."""
+    """Scales up as soon as the average demand rises, and down only to the highest recent need."""
 
     def __init__(self, count: int, now: float) -> None:
         self._queues: dict[str, tuple[float, int]] = {}
         self._samples: deque[tuple[float, int]] = deque()
-        # Falling from left to right, so that the first is the highest in the window.
+        # The needs fall from left to right, so the first is the highest in the window.
         self._needs: deque[tuple[float, int]] = deque([(now, count)])
 
     def report_queue(self, router: str, queued: int, now: float) -> None:
@@ -28,7 +28,7 @@ class ReplicaScaler:
         return sum(queued for time, queued in self._queues.values() if now - time < REPORT_LIFE_SECONDS)
 
     def observe(self, ongoing: int, any_served: bool, policy: Autoscale, now: float) -> None:
-        """`any_served` is for requests so short that no sample catches them running."""
+        """Take a sample of the demand. `any_served` covers requests too short to show in a sample."""
         demand = ongoing + self.queued(now)
         self._samples.append((now, demand))
         while now - self._samples[0][0] > _AVERAGE_OVER_SECONDS:

@@ -35,14 +35,14 @@ CREATE TABLE dead_nodes (id TEXT PRIMARY KEY);
 CREATE TABLE losses (actor TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (actor, node));
 """
 _MIGRATIONS = _SCHEMA_1, _SCHEMA_2
-"""Each takes a store from the version before it to its own."""
+"""Migration N upgrades a store from version N - 1 to version N."""
 SCHEMA_VERSION = len(_MIGRATIONS)
 
 _ADVICE = "move it away to start afresh, or set RUNTIME_HOME to another folder"
 
 
 def open_database(path: Path, read_all: Callable[[sqlite3.Connection], object]) -> sqlite3.Connection:
-    """The database at `path`, made or upgraded if need be; or ConfigError, having written nothing to it."""
+    """Open, create or upgrade the database. Raise ConfigError, with nothing written, if it is unusable."""
     try:
         if path.exists():
             _try_on_a_copy(path, read_all)
@@ -50,7 +50,7 @@ def open_database(path: Path, read_all: Callable[[sqlite3.Connection], object]) 
             database = on_failure.enter_context(closing(sqlite3.connect(path)))
             database.execute("PRAGMA journal_mode = WAL")
             database.execute("PRAGMA synchronous = NORMAL")
-            database.execute("PRAGMA cache_size = -256")  # In KiB. The system caches the file anyway.
+            database.execute("PRAGMA cache_size = -256")  # The size is in KiB. The OS caches the file anyway.
             _upgrade(database)
             on_failure.pop_all()
     except (OSError, sqlite3.Error) as error:
@@ -59,7 +59,7 @@ def open_database(path: Path, read_all: Callable[[sqlite3.Connection], object]) 
 
 
 def _try_on_a_copy(path: Path, read_all: Callable[[sqlite3.Connection], object]) -> None:
-    """Even a reader rewrites a database, when it finds the log that a killed head has left."""
+    """Check a copy, because even a reader rewrites a database if it finds the log of a killed head."""
     folder = path.with_name(f"{path.name}.trial")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(mode=0o700)
@@ -81,7 +81,7 @@ def _try_on_a_copy(path: Path, read_all: Callable[[sqlite3.Connection], object])
 
 
 def _explain(path: Path, error: Exception, verdict: str) -> ConfigError:
-    """A full disk is no reason to give up a store."""
+    """Make the error for the user. If the disk is only full, do not advise moving the store away."""
     is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     if is_full or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
         return ConfigError(f"Cannot open {path}, as its disk is full; make room for a copy of it.")

@@ -1,4 +1,4 @@
-"""What has happened in the cluster lately. It is also written to a log, and so survives the head."""
+"""The cluster's recent events. They are also written to a log file, so they survive a head restart."""
 
 import contextlib
 import json
@@ -50,7 +50,7 @@ class Journal:
         self.events.append(event)
         self._counts[event.subject] += 1
         if self._counts[event.subject] > _KEPT_PER_SUBJECT:
-            # One crash loop must not push out the news of what caused it.
+            # One crash loop must not push out the event that explains its cause.
             self._forget(next(n for n, each in enumerate(self.events) if each.subject == event.subject))
         elif len(self.events) > EVENTS_KEPT:
             self._forget(0)
@@ -67,7 +67,7 @@ _journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 @contextlib.contextmanager
 def use_journal(journal: Journal) -> Iterator[Journal]:
-    """Actors that are spawned in the block record their events in it."""
+    """Make the actors that are spawned in the block record their events in `journal`."""
     token = _journal.set(journal)
     try:
         yield journal
@@ -78,7 +78,7 @@ def use_journal(journal: Journal) -> Iterator[Journal]:
 def record_event(
     kind: EventKind, subject: str, text: str, *, level: Level = "info", detail: str = ""
 ) -> None:
-    """`text` names its subject. It goes to the head's log as well."""
+    """Add an event to the journal and to the head's log. `text` is shown alone, so it names the subject."""
     logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
     if (journal := _journal.get()) is not None:
         journal.add(level, kind, subject, text, detail)
@@ -91,6 +91,6 @@ class EventLog(EventLogService, concurrency=1_000_000, grace=0):
     async def read(self, after: int, wait: bool) -> list[Event]:
         journal = self._journal
         if after > journal.latest:
-            after = 0  # This head has lost its predecessor's log.
+            after = 0  # The reader's position is from a log that this head has lost.
         await journal.changes.wait_until(lambda: journal.latest > after or not wait)
         return [event for event in journal.events if event.number > after]

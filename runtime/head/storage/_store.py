@@ -1,4 +1,4 @@
-"""What the head must not forget, in SQLite."""
+"""The actor that keeps the head's durable state in SQLite."""
 
 import sqlite3
 import time
@@ -23,11 +23,11 @@ from runtime.model.serving._spec import DeploymentSpec
 from runtime.services._store import StoreService
 
 _UNUSED_BUNDLES_KEPT = 32
-_ASKED_FOR_SECONDS = 60.0
+_KEPT_AFTER_ASKING_SECONDS = 60.0
 _TRIM_SECONDS = 1.0
 _NAMES_KEPT = 8192
 _ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
-_LOSSES_TOLD = 16
+_MAX_LOSSES_READ = 16
 
 _ACTOR = ValueCodec(ActorSpec, "actor")
 _DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
@@ -42,17 +42,17 @@ class StoredActor:
     spec: ActorSpec
     incarnation: int
     grant: Grant | None
-    """Where that incarnation was sent, unless it is known to be dead."""
+    """Where the latest incarnation was placed, or None if it is known to be dead."""
     has_run: bool
     death: Cause | None = None
-    """Of that incarnation, or while it has a grant, of the one before."""
+    """Why the latest incarnation died. While `grant` is set, this is about the incarnation before it."""
     ending: Cause | None = None
-    """Why there is to be no other."""
+    """Why the actor must not be started again."""
 
 
 @dataclass(frozen=True)
 class EndedActor:
-    """It is stored as it is, so fields can be added only with defaults."""
+    """An actor that has ended for good. This class is stored, so any new field needs a default."""
 
     spec: ActorSpec
     incarnation: int
@@ -69,7 +69,7 @@ class Store(StoreService):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._asked_for: dict[str, float] = {}
+        self._asked_at: dict[str, float] = {}
         self._has_moved_code = False
 
     @asynccontextmanager
@@ -85,7 +85,7 @@ class Store(StoreService):
 
     @actors.blocking
     def begin_epoch(self) -> int:
-        """A number above any earlier head's. The clock sees to that if the store is new, or a backup."""
+        """Return a number above any earlier head's. Using the clock keeps that true of a new or old store."""
         self._write("UPDATE epoch SET number = max(number + 1, ?)", int(time.time()))
         return int(self._db.execute("SELECT number FROM epoch").fetchone()[0])
 
@@ -106,7 +106,7 @@ class Store(StoreService):
     @actors.blocking
     def read_losses(self, actor: str) -> list[str]:
         query = "SELECT node FROM losses WHERE actor = ? ORDER BY rowid DESC LIMIT ?"
-        return [node for (node,) in self._db.execute(query, (actor, _LOSSES_TOLD))]
+        return [node for (node,) in self._db.execute(query, (actor, _MAX_LOSSES_READ))]
 
     @actors.blocking
     def add_actor(self, spec: ActorSpec) -> None:
@@ -132,7 +132,7 @@ class Store(StoreService):
             )
             if name is not None:
                 self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, incarnation))
-                # Of the old names the highest stays, as the floor for those that go.
+                # Keep the old name with the highest incarnation, as a lower bound for the deleted names.
                 self._db.execute(
                     "DELETE FROM names WHERE rowid IN (SELECT rowid FROM names "
                     "WHERE rowid < last_insert_rowid() - ? ORDER BY incarnation DESC LIMIT -1 OFFSET 1)",
@@ -193,7 +193,7 @@ class Store(StoreService):
 
     @actors.blocking
     def read_jobs(self) -> list[tuple[JobRecord, int]]:
-        """Oldest first, each with the size of its output."""
+        """Return the jobs, oldest first, each with the size of its output."""
         query = "SELECT record, (SELECT max(stop) FROM job_output WHERE job = id) FROM jobs ORDER BY rowid"
         return [(_JOB.decode(record), size or 0) for record, size in self._db.execute(query)]
 
@@ -206,7 +206,7 @@ class Store(StoreService):
 
     @actors.blocking
     def read_job_output(self, id: str, offset: int, bytes_wanted: int) -> Output:
-        """From `offset` or the next byte that is kept, up to the next gap."""
+        """Read from `offset`, or from the next byte that is still kept, and stop at any gap."""
         found = bytearray()
         query = "SELECT stop, data FROM job_output WHERE job = ? AND stop > ? ORDER BY stop"
         with closing(self._db.execute(query, (id, offset))) as rows:
@@ -221,7 +221,7 @@ class Store(StoreService):
 
     @actors.blocking
     def has_code(self, digest: str) -> bool:
-        self._asked_for[digest] = time.monotonic()
+        self._asked_at[digest] = time.monotonic()
         return self._db.execute("SELECT 1 FROM code WHERE digest = ?", (digest,)).fetchone() is not None
 
     @actors.blocking
@@ -241,7 +241,7 @@ class Store(StoreService):
         return None if row is None else Bundle(digest, _FILES.decode(row[0]))
 
     async def _keep_memory_low(self) -> None:
-        """A bundle passes through several copies, whose room would otherwise be the head's for good."""
+        """Return memory to the OS after a bundle has moved, as its copies would bloat the head for good."""
         while True:
             await trio.sleep(_TRIM_SECONDS)
             if self._has_moved_code:
@@ -249,12 +249,12 @@ class Store(StoreService):
                 return_free_memory()
 
     def _code_in_use(self) -> set[str]:
-        since = time.monotonic() - _ASKED_FOR_SECONDS
-        self._asked_for = {digest: when for digest, when in self._asked_for.items() if when > since}
+        since = time.monotonic() - _KEPT_AFTER_ASKING_SECONDS
+        self._asked_at = {digest: when for digest, when in self._asked_at.items() if when > since}
         rows = self._db.execute("SELECT bundle FROM actors UNION SELECT bundle FROM deployments")
         runners = [job.runner for job in _read_column(self._db, "jobs", "record", _JOB)]
         return {
-            *self._asked_for,
+            *self._asked_at,
             *(digest for (digests,) in rows for digest in (digests or "").split()),
             *(digest for runner in runners if runner for digest in runner.bundles),
         }
@@ -277,21 +277,15 @@ class Store(StoreService):
 
 
 def _read_actors(db: sqlite3.Connection) -> list[StoredActor]:
-    rows = db.execute(
+    found = []
+    for spec, incarnation, place, has_run, death, ending in db.execute(
         "SELECT spec, incarnation, place, has_run, death, ending FROM actors LEFT JOIN specs USING (id) "
         "ORDER BY actors.rowid"
-    )
-    return [
-        StoredActor(
-            _ACTOR.decode(spec),
-            number,
-            place and _PLACE.decode(place),
-            bool(ran),
-            death and _CAUSE.decode(death),
-            ending and _CAUSE.decode(ending),
-        )
-        for spec, number, place, ran, death, ending in rows
-    ]
+    ):
+        grant = place and _PLACE.decode(place)
+        death, ending = death and _CAUSE.decode(death), ending and _CAUSE.decode(ending)
+        found.append(StoredActor(_ACTOR.decode(spec), incarnation, grant, bool(has_run), death, ending))
+    return found
 
 
 def _read_column(db: sqlite3.Connection, table: str, column: str, codec: ValueCodec) -> list[Any]:
@@ -299,7 +293,7 @@ def _read_column(db: sqlite3.Connection, table: str, column: str, codec: ValueCo
 
 
 def _read_all(db: sqlite3.Connection) -> None:
-    """Whatever a head reads as it starts, to find the damage that SQLite's own check cannot see."""
+    """Read all that a head reads at start-up, to find damage that SQLite's own check cannot see."""
     _read_actors(db)
     _read_column(db, "ended_actors", "record", _ENDED)
     _read_column(db, "deployments", "spec", _DEPLOYMENT)

@@ -23,14 +23,14 @@ def bearer(secret):
 
 
 @asynccontextmanager
-async def open_door(tls=None):
+async def open_bare_dashboard(tls=None):
     """A dashboard with no cluster behind it."""
     with listening_socket("127.0.0.1", 0) as listening:
         async with (
             open_endpoint("token", tls=tls) as endpoint,
-            open_dashboard(endpoint, Settings(), listening) as door,
+            open_dashboard(endpoint, Settings(), listening) as dashboard,
         ):
-            yield door
+            yield dashboard
 
 
 async def test_what_each_secret_gets(admission, shared_cluster):
@@ -49,7 +49,7 @@ async def test_what_each_secret_gets(admission, shared_cluster):
             assert answer.json() and shared_cluster.token not in answer.text
         for status, answer in (
             (404, await client.get("/api/job_output?id=nothing")),
-            (404, await client.get("/%2e%2e/_gate.py")),
+            (404, await client.get("/%2e%2e/_auth.py")),
             (405, await client.post("/api/cluster", content=b"x" * 100_000)),
             (200, await client.head("/app.js")),
             (403, await client.get("/", headers={"Host": "other.test"})),
@@ -70,8 +70,8 @@ async def test_no_failure_reaches_the_supervisor(monkeypatch, caplog):
             return (await stream.receive_some())[9:12]
 
     metrics = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer token\r\n\r\n"
-    async with open_door() as door:
-        url = (await door.admit("127.0.0.1")).url
+    async with open_bare_dashboard() as dashboard:
+        url = (await dashboard.admit("127.0.0.1")).url
         assert await ask(b"\x16\x03 not HTTP\r\n\r\n") == b"400"
         assert await ask(b"GET / HTTP/1.1\r\nHost: localhost\r\nHost: other.test\r\n\r\n") == b"400"
         monkeypatch.setattr(_views.Views, "metrics", fail)
@@ -80,10 +80,10 @@ async def test_no_failure_reaches_the_supervisor(monkeypatch, caplog):
         assert await ask(metrics) == b""
         monkeypatch.undo()
         assert await ask(b"GET / HTTP/1.0\r\nHost: localhost\r\n\r\n") == b"200"
-        assert (await actors.info(door)).incarnation == 1
+        assert (await actors.info(dashboard)).incarnation == 1
         for _ in range(4):  # more than a supervisor's usual budget
-            await actors.kill(door)
-            await door.admit("127.0.0.1")
+            await actors.kill(dashboard)
+            await dashboard.admit("127.0.0.1")
         assert await ask(b"GET / HTTP/1.0\r\nHost: localhost\r\n\r\n") == b"200"
     assert caplog.text.count("RuntimeError: a bug") == 2
 
@@ -98,15 +98,15 @@ async def test_a_cluster_with_certificates_serves_https(tmp_path):
         pem.write_to_path(file)
     trust = ssl.create_default_context(cafile=files[0])
     async with (
-        open_door(Tls(*map(str, files))) as door,
+        open_bare_dashboard(Tls(*map(str, files))) as dashboard,
         httpx.AsyncClient(trust_env=False, verify=trust) as client,
     ):
-        url = (await door.admit("127.0.0.1")).url
+        url = (await dashboard.admit("127.0.0.1")).url
         assert url.startswith("https://")
         assert (await client.get(url, headers={"Origin": url})).status_code == 200
 
 
-def test_the_head_starts_without_what_is_behind_the_door():
+def test_the_head_starts_without_the_dashboards_routes():
     script = "import sys, runtime.head.__main__; print(*sorted(sys.modules))"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert [each for each in modules if each.startswith("runtime.head.dashboard.")] == [

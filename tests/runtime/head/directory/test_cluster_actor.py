@@ -11,6 +11,6 @@ from runtime.model._specs import ActorSpec, Program
 
 async def test_a_death_from_before_the_heads_restart_is_still_reported(autojump_clock):
     spec = ActorSpec("id", "A", Program("app:A", CodePath("app", "A", None), None, 5), restart=None)
-    entry = ClusterActor.recover(StoredActor(spec, incarnation=2, grant=None, has_run=True), None)
+    actor = ClusterActor.recover(StoredActor(spec, incarnation=2, grant=None, has_run=True), None)
     with trio.fail_after(60):
-        assert await entry.wait_dead(2) == actors.ProcessExited()
+        assert await actor.wait_dead(2) == actors.ProcessExited()

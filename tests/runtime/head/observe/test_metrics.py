@@ -162,24 +162,24 @@ def test_a_process_has_a_bounded_number_of_series():
 
 
 def test_totals_never_fall():
-    ledger, series = MetricTotals(), ("retries", "a", "ActorDied")
+    sums, series = MetricTotals(), ("retries", "a", "ActorDied")
     early, late = MetricsReading({series: [2.0]}), MetricsReading({series: [5.0]})
     for source, reading in ("one", late), ("one", early), ("one", late), ("two", early):
-        ledger.absorb(source, reading, 0)
-    assert ledger.totals == {series: [7]}
-    ledger.absorb("one", MetricsReading({series: [1.0]}), 0)
-    assert ledger.totals == {series: [8]}
+        sums.absorb(source, reading, 0)
+    assert sums.totals == {series: [7]}
+    sums.absorb("one", MetricsReading({series: [1.0]}), 0)
+    assert sums.totals == {series: [8]}
 
 
 def test_series_of_the_dead_make_room_in_time(monkeypatch):
     monkeypatch.setattr(_metric_totals, "MAX_SERIES_PER_METRIC", 2)
-    ledger = MetricTotals()
+    sums = MetricTotals()
     for name in "abc":
-        ledger.absorb(name, MetricsReading({("restarts", name): [1.0]}), 0)
-    assert [series[1] for series in ledger.totals] == ["a", "b", "(other)"]
-    ledger.sweep({"a"}, 1000)
-    ledger.absorb("d", MetricsReading({("restarts", "d"): [1.0]}), 1000)
-    assert [series[1] for series in ledger.totals] == ["a", "d"]
+        sums.absorb(name, MetricsReading({("restarts", name): [1.0]}), 0)
+    assert [series[1] for series in sums.totals] == ["a", "b", "(other)"]
+    sums.sweep({"a"}, 1000)
+    sums.absorb("d", MetricsReading({("restarts", "d"): [1.0]}), 1000)
+    assert [series[1] for series in sums.totals] == ["a", "d"]
 
 
 def test_the_manual_lists_every_metric():

@@ -6,7 +6,7 @@ from runtime.base._public import public
 
 @public
 class Infeasible(SpawnFailed):
-    """No node could ever hold what was asked for."""
+    """No node could ever provide the resources and labels that were asked for. See `wait_for_node`."""
 
 
 @public

@@ -1,4 +1,4 @@
-"""What a node offers: what its machine has, unless it is told otherwise."""
+"""Detecting the CPUs, GPUs and memory that a node offers."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ _DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-\S+")
 
 
 def node_resources(cpus: float | None, resources: Mapping[str, float | str] | None) -> Resources:
-    """A given amount replaces the detected one, and 0 leaves the resource out."""
+    """Return what the node offers. A given amount replaces the detected one, and 0 leaves a resource out."""
     check_resources(resources)
     given = {**(resources or {}), **({} if cpus is None else {"CPU": cpus})}
     detectors: dict[str, Callable[[], float]] = {
@@ -31,7 +31,7 @@ def node_resources(cpus: float | None, resources: Mapping[str, float | str] | No
 
 
 def gpu_devices(resources: Resources) -> tuple[str, ...]:
-    """What CUDA calls each of the GPUs that this node offers."""
+    """Return CUDA's name for each of the GPUs that this node offers."""
     count, visible = int(resources.get("GPU", 0)), _visible_devices()
     return tuple(map(str, range(count)) if visible is None else visible[:count])
 
@@ -60,7 +60,7 @@ def _count_gpus() -> int:
 
 
 def _ask_nvidia_smi() -> int:
-    """For WSL and sandboxes, which have GPUs but not the driver's entries in /proc."""
+    """Count GPUs with nvidia-smi. WSL and some sandboxes have GPUs that /proc does not list."""
     try:
         listing = subprocess.check_output(
             ["nvidia-smi", "--list-gpus"],

@@ -32,18 +32,18 @@ class DaemonRecord:
     pid: int
     details: dict[str, str] = field(hash=False)
     started: str = field(repr=False)
-    """Tells it from a later process with the same pid."""
+    """The process's start stamp, which distinguishes it from a later process with the same pid."""
 
     @property
     def is_beside_head(self) -> bool:
-        """Whether it is the node that was started with the head."""
+        """Whether this is the node that was started together with the head."""
         return self.details.get("beside_head") == "True"
 
     def is_running(self) -> bool:
         return process_start(self.pid) == self.started
 
     def signal(self, sig: int) -> None:
-        """Does nothing if the daemon has ended."""
+        """Send a signal to the daemon, unless it has ended."""
         if self.is_running():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, sig)
@@ -51,21 +51,21 @@ class DaemonRecord:
 
 @dataclass(frozen=True)
 class Listening:
-    """What the last start chose, beside the head's URL, for the next one to choose again."""
+    """The host and HTTP port of the last `runtime start`, so that the next one can reuse them."""
 
     host: str
     http_port: int
 
 
 class Home:
-    """Reading from a home never creates it."""
+    """A `RUNTIME_HOME` folder. Reading a record from it never creates it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
 
     @classmethod
     def default(cls) -> Self:
-        """`RUNTIME_HOME`, or else `trio-actors` in the user's state directory."""
+        """Return the home at `RUNTIME_HOME`, or else at `trio-actors` in the user's state directory."""
         if chosen := os.environ.get("RUNTIME_HOME"):
             return cls(chosen)
         state = os.environ.get("XDG_STATE_HOME", "")
@@ -86,7 +86,7 @@ class Home:
 
     @property
     def envs(self) -> Path:
-        """The cache of built environments, which its first user makes."""
+        """The cache of built environments. The first build creates this folder."""
         return self.path / "envs"
 
     @property
@@ -98,10 +98,10 @@ class Home:
         return _read(self.path / "token.json", str, key="token")
 
     def ensure_token(self, proposal: str = "") -> str:
-        """The token; on first use, `proposal` or a random one. Racing callers all get the winner's."""
+        """Return the token, first storing `proposal` or a random one if there is none. This is race-free."""
         while (token := self.read_token()) is None:
             file = self._make_folder() / "token.json"
-            with _draft(file, token=proposal or secrets.token_hex(32)) as draft:
+            with _temporary_record(file, token=proposal or secrets.token_hex(32)) as draft:
                 try:
                     os.link(draft, file)  # unlike a rename, this never replaces
                 except FileExistsError:
@@ -111,14 +111,14 @@ class Home:
         return token
 
     def tls_files(self) -> TlsFiles | None:
-        """The files that the most recent head with TLS was given."""
+        """Return the files that the most recent head with TLS was given."""
         return _read(self.path / "tls.json", TlsFiles)
 
     def set_tls_files(self, files: TlsFiles) -> None:
         _write(self._make_folder() / "tls.json", **asdict(files))
 
     def head_url(self) -> str | None:
-        """Where the head last listened. It may have stopped since."""
+        """Return the URL at which the head last listened. It may have stopped since."""
         return _read(self.path / "head.json", str, key="url")
 
     def set_head_url(self, url: str) -> None:
@@ -134,26 +134,26 @@ class Home:
     def register(self, role: Role, **details: str) -> Iterator[None]:
         """List this process in `running` for the length of the block."""
         pid = os.getpid()
-        # No name is used twice, so dropping a stale entry can never remove a new one.
-        entry = self._make_folder("daemons") / f"{role}-{pid}-{secrets.token_hex(4)}.json"
-        _write(entry, role=role, pid=pid, started=process_start(pid), details=details)
+        # No file name is used twice, so deleting a stale record can never remove a new one.
+        file = self._make_folder("daemons") / f"{role}-{pid}-{secrets.token_hex(4)}.json"
+        _write(file, role=role, pid=pid, started=process_start(pid), details=details)
         try:
             yield
         finally:
-            entry.unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
 
     def running(self, role: str | None = None) -> list[DaemonRecord]:
-        """The registered daemons that are alive, heads first. Forgets those that are not."""
+        """List the living daemons, heads first, or only those with `role`. Delete stale records."""
         daemons = []
-        for entry in sorted(self.path.glob("daemons/*.json")):
+        for file in sorted(self.path.glob("daemons/*.json")):
             try:
-                daemon = _read(entry, DaemonRecord)
-            except _Damaged:
+                daemon = _read(file, DaemonRecord)
+            except _DamagedRecord:
                 daemon = None
             if daemon and daemon.is_running():
                 daemons.append(daemon)
             else:
-                entry.unlink(missing_ok=True)
+                file.unlink(missing_ok=True)
         return [each for each in daemons if role in (None, each.role)]
 
     def lock_head(self) -> BinaryIO:
@@ -198,13 +198,13 @@ class Home:
         return self.path / name
 
 
-class _Damaged(ConfigError):
+class _DamagedRecord(ConfigError):
     def __init__(self, file: Path) -> None:
         super().__init__(f"{file} is damaged; stop the cluster and delete it, and a new one will be made.")
 
 
 def _keep_private(file: Path) -> None:
-    """A restored backup may have lost its mode, and in a shared folder anyone could have planted the file."""
+    """Check a file's owner and mode: a backup can lose the mode, and others can write to a shared folder."""
     status = file.stat()
     if status.st_uid not in (os.geteuid(), 0):
         raise ConfigError(f"{file} belongs to another user; set RUNTIME_HOME to a folder of your own.")
@@ -216,7 +216,7 @@ def _keep_private(file: Path) -> None:
 
 
 def _read(file: Path, cls: type[T], *, key: str | None = None) -> T | None:
-    """The file's record, or one `key` of it, as a `cls`. Returns None if there is no such file."""
+    """Read the file's record, or one `key` of it, as a `cls`. Return None if there is no such file."""
     try:
         record = json.loads(file.read_bytes())
         if converter.structure(record["version"], int) <= _FORMAT_VERSION:
@@ -226,20 +226,20 @@ def _read(file: Path, cls: type[T], *, key: str | None = None) -> T | None:
     except OSError as error:
         raise ConfigError(f"Cannot read {file} ({error.strerror}); check RUNTIME_HOME.") from error
     except (ValueError, TypeError, KeyError, cattrs.ClassValidationError):
-        raise _Damaged(file) from None
+        raise _DamagedRecord(file) from None
     raise ConfigError(
         f"{file} was written by a newer release; upgrade trio-actors, or set RUNTIME_HOME to another folder."
     )
 
 
 def _write(file: Path, /, **fields: object) -> None:
-    with _draft(file, **fields) as draft:
+    with _temporary_record(file, **fields) as draft:
         draft.replace(file)
 
 
 @contextlib.contextmanager
-def _draft(file: Path, /, **fields: object) -> Iterator[Path]:
-    """A complete, private (0600) copy of what `file` is to hold, beside it under another name."""
+def _temporary_record(file: Path, /, **fields: object) -> Iterator[Path]:
+    """Write a record to a private (0600) temporary file beside `file`, for the caller to move into place."""
     fd, name = tempfile.mkstemp(dir=file.parent, prefix=f".{file.name}.", suffix=".draft")
     try:
         with open(fd, "w", encoding="utf-8") as draft:

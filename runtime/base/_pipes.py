@@ -1,4 +1,4 @@
-"""Pipes to a process that somebody else will fork."""
+"""Opening pipes to a process that another process will fork."""
 
 import os
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ import trio
 
 
 def open_pipe(ours: ExitStack, theirs: ExitStack, *, we_read: bool) -> tuple[trio.lowlevel.FdStream, int]:
-    """Our end and the other, each of which is closed with its stack."""
+    """Return our end as a stream and the child's as a descriptor. `ours` and `theirs` close them."""
     reader, writer = os.pipe()
     near, far = (reader, writer) if we_read else (writer, reader)
     theirs.callback(os.close, far)

@@ -1,4 +1,4 @@
-"""Every Linux-only call, each with what stands in for it elsewhere."""
+"""Every Linux-only call, each with its fallback for other systems."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ STACK_DUMP_SIGNAL: int = signal.SIGRTMIN + 7 if _LINUX else signal.SIGUSR2
 
 
 def usable_cpus() -> float:
-    """How many CPUs this process may run on, or its cgroups' quota if that is less."""
+    """Return how many CPUs this process may run on, or its cgroups' quota if that is less."""
     cpus: float = len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
     for group in _cgroups("cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
@@ -36,14 +36,14 @@ def usable_cpus() -> float:
 
 
 def usable_memory() -> int:
-    """The machine's memory in bytes, or its cgroups' limit if that is less."""
+    """Return the machine's memory in bytes, or this process's cgroup limit if that is less."""
     files = (group / name for group in _cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(word) for word in _words(*files) if word.isdigit())])
 
 
 def memory_levels() -> list[tuple[int, int]]:
-    """The bytes in use and in all, of the machine and of each of our cgroups that has a lower limit.
+    """Return (used, total) bytes for the machine, and for each of our cgroups that has a lower limit.
 
     Cached files do not count, as the kernel drops them before it kills anything.
     """
@@ -66,7 +66,7 @@ def memory_levels() -> list[tuple[int, int]]:
 
 
 def memory_of_groups(groups: Collection[int]) -> Counter[int]:
-    """The resident bytes of each process group, apart from mapped files and shared memory."""
+    """Return the resident bytes of each process group, not counting mapped files and shared memory."""
     import psutil
 
     held: Counter[int] = Counter()
@@ -79,13 +79,13 @@ def memory_of_groups(groups: Collection[int]) -> Counter[int]:
 
 
 def nvidia_gpu_count() -> int:
-    """A container sees every GPU of its host in /proc, but has device files only for its own."""
+    """Count the GPUs that have a device file. In a container, /proc also lists the host's other GPUs."""
     words = " ".join(_words(*_ROOT.glob("proc/driver/nvidia/gpus/*/information")))
     return sum((_ROOT / f"dev/nvidia{minor}").exists() for minor in re.findall(r"Device Minor: (\d+)", words))
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1,024 would end a node at 200 workers, and a head at 1,000 peers."""
+    """Allow more open files. The usual 1,024 would stop a node at 200 workers, and a head at 1,000 peers."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_DESCRIPTORS)
     if soft != resource.RLIM_INFINITY and soft < wanted:
@@ -94,7 +94,7 @@ def raise_descriptor_limit() -> None:
 
 
 def return_free_memory() -> None:
-    """glibc keeps freed memory that lies below any that is in use, until it is asked for it."""
+    """Make glibc return freed memory. By itself it keeps any that lies below memory which is in use."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
 
@@ -115,7 +115,7 @@ def adopt_orphans() -> None:
 
 
 def open_anonymous_file(size: int = 0) -> int:
-    """A descriptor for `size` zeroed bytes that have no name in any folder."""
+    """Return the descriptor of a new file of `size` zero bytes, which has no name in any folder."""
     if _LINUX and hasattr(os, "memfd_create"):  # builds against an old C library lack it
         fd = os.memfd_create("trio-actors")
     else:
@@ -130,7 +130,7 @@ def open_anonymous_file(size: int = 0) -> int:
 
 
 def child_pids() -> list[int]:
-    """The children of this single-threaded process, adopted ones included."""
+    """List the children of this single-threaded process, including adopted ones."""
     try:
         listing = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
     except FileNotFoundError:
@@ -141,7 +141,7 @@ def child_pids() -> list[int]:
 
 
 def process_start(pid: int) -> str | None:
-    """A stamp that tells this process from any other with the same pid; None if it is dead or a zombie."""
+    """Return a stamp that differs between processes with the same pid, or None for a dead one or a zombie."""
     if not _LINUX:
         import psutil
 
@@ -161,7 +161,7 @@ def process_start(pid: int) -> str | None:
 
 
 def oom_kill_count() -> int:
-    """How many processes the kernel has killed for memory, in our cgroup if it says; 0 if unknown."""
+    """Count the kernel's out-of-memory kills, in our cgroup or else on the machine. Return 0 if unknown."""
     for path in _oom_counter_files():
         if (count := _counters(path).get("oom_kill")) is not None:
             return count
@@ -175,9 +175,9 @@ def _oom_counter_files() -> list[Path]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of our cgroup and of its ancestors, whose limits bind it too, in v1 and v2.
+    """Yield the v1 and v2 folders of our cgroup and of its ancestors, whose limits also apply.
 
-    Some may not exist: a container can be told its path on the host, and have that folder as its top one.
+    Some may not exist, because a container can be told the path that its cgroup has on the host.
     """
     for line in _read(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
@@ -208,7 +208,7 @@ def _boot_id() -> str:
 
 
 def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
-    """Does nothing off Linux, where process groups are the only way to end descendants."""
+    """Call prctl(2). On other systems do nothing, and leave it to process groups to end descendants."""
     unused = ctypes.c_ulong(0)
     if _LINUX and _libc.prctl(option, argument, unused, unused, unused) != 0:
         code = ctypes.get_errno()

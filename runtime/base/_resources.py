@@ -10,11 +10,11 @@ Resources: TypeAlias = dict[str, float]
 
 SMALLEST_AMOUNT = 0.0001
 _LARGEST_AMOUNT = 1e18
-"""Room for memory in bytes, and far below what would overflow when counted in smallest amounts."""
+"""Large enough for memory in bytes, and far too small to overflow when divided by `SMALLEST_AMOUNT`."""
 
 
 def check_resources(resources: Mapping[str, float | str] | None) -> Resources:
-    """A copy without zeros. Raises ValueError unless it maps names to amounts."""
+    """Return a sorted copy without the zeros. Raise ValueError unless `resources` maps names to amounts."""
     if resources is None:
         return {}
     if not isinstance(resources, Mapping):

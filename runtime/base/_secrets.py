@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-# Greedy up to the host, since people leave an "@" in a password unescaped.
+# The match is greedy up to the host, because people leave an "@" in a password unescaped.
 _USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(://[^\s?]+\?)[^\s`'\")]+")
 VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
@@ -14,7 +14,7 @@ _SHORTEST_SECRET = 5
 
 
 def hide_values(text: str, secrets: Iterable[str]) -> str:
-    """Also as an exception would quote them: escaped, or without the line end that they were read with."""
+    """Replace each secret with ***, also where it is escaped or has lost its surrounding white space."""
     values = {each.strip() for each in secrets if len(each.strip()) >= _SHORTEST_SECRET}
     for form in sorted(values | {repr(each)[1:-1] for each in values}, key=len, reverse=True):
         text = text.replace(form, "***")
@@ -22,11 +22,11 @@ def hide_values(text: str, secrets: Iterable[str]) -> str:
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without `secrets`, and without the user, password and query of any URL."""
+    """Hide `secrets` in `text`, and also the user, password and query of any URL."""
     return _QUERY.sub(r"\1***", _USER.sub("***", hide_values(text, secrets)))
 
 
 def credentials_in(text: str) -> set[str]:
-    """The password, or else the lone token, of each URL, as written and decoded."""
+    """Return the password, or else the lone token, of each URL in `text`, both as written and decoded."""
     found = {user.partition(":")[2] or user for user in _USER.findall(text)}
     return found | {unquote(each) for each in found}

@@ -25,21 +25,21 @@ _SIZE_UNITS = {
 
 @public
 class ConfigError(actors.ActorError):
-    """A setting, or the state folder, cannot be used as it is. The message is one line."""
+    """A setting, a configuration file or `RUNTIME_HOME` cannot be used. The one-line message says why."""
 
 
 @public
 @dataclass(frozen=True)
 class Settings:
-    """The limits that a cluster runs by. Times are in seconds, and sizes in bytes.
+    """A cluster's timeouts and limits, for `open_cluster(settings=Settings(node_timeout=5))`.
 
-    A size may also be given as text, such as "8GiB" or "512 MB".
+    Times are in seconds. Sizes are in bytes, or text such as "8GiB". A bad value raises `ConfigError`.
     """
 
     heartbeat_interval: float = Limits.heartbeat_interval
     """How often an idle connection shows that it is alive."""
     silence_timeout: float = Limits.silence_timeout
-    """A connection that has been silent this long is dialled again, and such a node gets no new work."""
+    """After this much silence, a connection is dialled again and a node gets no new work."""
     unreachable_timeout: float = Limits.unreachable_timeout
     """After this long with no connection to a peer, the calls pending on it fail."""
     handshake_timeout: float = Limits.handshake_timeout
@@ -51,7 +51,7 @@ class Settings:
     node_timeout: float = 10.0
     """A node that has been silent this long is declared dead."""
     lease_timeout: float = 30.0
-    """A client that has been unreachable this long loses its actors."""
+    """The length of a client lease: a client that has been unreachable this long loses its actors."""
     start_timeout: float = 300.0
     """How long an actor may take to start."""
     head_timeout: float = 30.0
@@ -73,11 +73,11 @@ class Settings:
     env_cache_size: int = 10 * 1024**3
     """Past this size, a machine deletes built environments that are not in use."""
     code_cache_size: int = 1024**3
-    """The same for its unpacked code, working directories and wheels."""
+    """Past this size, a machine deletes unpacked code, working directories and wheels that are not in use."""
     memory_threshold: float = 0.95
     """The share of a machine's memory, or its cgroup's, past which a worker is killed. 1 means never."""
     worker_memory_limit: int = 0
-    """The same, for the bytes that one node's workers hold between them. 0 means no limit."""
+    """The most memory that one node's workers may hold together before one is killed. 0 means no limit."""
     shared_memory: bool = Limits.shared_memory
     """Whether large messages pass through shared memory between processes of one machine."""
     scaling_events: bool = True
@@ -89,7 +89,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            convert = _to_switch if field.type is bool else to_bytes if field.type is int else to_seconds
+            convert = _to_bool if field.type is bool else to_bytes if field.type is int else to_seconds
             convert = _OWN_CONVERSIONS.get(field.name, convert)
             object.__setattr__(self, field.name, convert(field.name, getattr(self, field.name)))
 
@@ -112,12 +112,12 @@ SETTING_NAMES = [field.name for field in dataclasses.fields(Settings)]
 
 
 def limits_of(settings: Settings) -> Limits:
-    """The settings that calls and links go by."""
+    """Extract the settings that the `actors` package applies to calls and links."""
     shared = {field.name for field in dataclasses.fields(Limits)}.intersection(SETTING_NAMES)
     return Limits(**{name: getattr(settings, name) for name in shared})
 
 
-def _to_switch(name: str, value: object) -> bool:
+def _to_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} is {value!r}; write true or false, with no quotes.")
     return value
@@ -146,7 +146,7 @@ def to_bytes(name: str, value: object) -> int:
     return size
 
 
-def _to_share(name: str, value: object) -> float:
+def _to_fraction(name: str, value: object) -> float:
     if not is_number(value) or not 0 < value <= 1:
         raise ConfigError(f"{name} is {value!r}; write a number above 0 and at most 1, like 0.9.")
     return float(value)
@@ -156,4 +156,7 @@ def _to_bytes_or_zero(name: str, value: object) -> int:
     return 0 if type(value) is int and value == 0 else to_bytes(name, value)
 
 
-_OWN_CONVERSIONS: dict[str, Any] = {"memory_threshold": _to_share, "worker_memory_limit": _to_bytes_or_zero}
+_OWN_CONVERSIONS: dict[str, Any] = {
+    "memory_threshold": _to_fraction,
+    "worker_memory_limit": _to_bytes_or_zero,
+}

@@ -18,14 +18,17 @@ TLS_VARIABLES = ("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY")
 @public
 @dataclass(frozen=True)
 class TlsFiles:
-    """PEM files. A head or node needs all three, and a client only `ca`."""
+    """The paths of PEM files, for `connect` and `open_cluster`. A client needs only `ca`."""
 
     ca: str | os.PathLike[str]
+    """The certificate of the authority that signed the cluster's certificates."""
     cert: str | os.PathLike[str] | None = None
+    """This machine's certificate. A head or node needs it."""
     key: str | os.PathLike[str] | None = None
+    """The private key of `cert`."""
 
     def __post_init__(self) -> None:
-        # They are read again later, by processes in other folders. Links are kept, for renewals to move.
+        # Processes in other folders read these later. Symlinks stay unresolved, as a renewal repoints them.
         for name in "ca", "cert", "key":
             if (path := getattr(self, name)) is not None:
                 object.__setattr__(self, name, os.path.abspath(os.path.expanduser(path)))
@@ -57,7 +60,7 @@ def load_tls(files: TlsFiles | None) -> Tls | None:
 
 
 def check_node_tls(files: TlsFiles | None) -> None:
-    """Refuse, before anything starts, the files that a head or node could not use."""
+    """Raise `ConfigError` if a head or node could not use these files, before one is started."""
     if files is not None and (files.cert is None or files.key is None):
         raise ConfigError(
             "A head or node needs a TLS certificate and key beside the CA; give --tls-cert and --tls-key."
@@ -66,14 +69,14 @@ def check_node_tls(files: TlsFiles | None) -> None:
 
 
 def inherited_tls(head_url: str) -> Tls | None:
-    """For a node or worker of the cluster at `head_url`."""
+    """Load the TLS files that a node or worker inherited, if the cluster at `head_url` uses TLS."""
     return load_tls(tls_from_environment()) if is_secure(head_url) else None
 
 
 def choose_tls(
     head_url: str, given: TlsFiles | None, remembered: Callable[[], TlsFiles | None]
 ) -> TlsFiles | None:
-    """The files with which to reach a head. Having been given some rules out plain text."""
+    """Choose the files with which to reach a head. Giving files for a plain-text head is an error."""
     if not is_secure(head_url):
         if given is not None:
             raise ConfigError(
@@ -91,7 +94,7 @@ def is_secure(url: str) -> bool:
 
 
 def exposure_warning(host: str, *, secure: bool) -> str | None:
-    """What to tell the user about listening on `host`, if anything."""
+    """Return a warning if listening on `host` would expose plain-text traffic to a network."""
     try:
         is_loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Reading the TOML files that users write, with errors that say where the fault is and how to mend it."""
+"""Reading the TOML files that users write, with errors that say where a mistake is and how to fix it."""
 
 import re
 import tomllib
@@ -54,7 +54,7 @@ def check_version(document: Mapping[str, Any], newest: int) -> None:
 
 
 def get_table(document: Mapping[str, Any], key: str, example: str = "") -> dict[str, Any]:
-    """A copy of a top-level table, which may be absent. `example` is its header, if that is not `key`."""
+    """Copy a top-level table, which may be absent. Errors suggest `example`, or `key`, as its header."""
     if not isinstance(table := document.get(key, {}), dict):
         raise ConfigError(f"{key} must be a table; write [{example or key}], in single brackets.")
     return dict(table)

@@ -29,7 +29,7 @@ class Waiter(Generic[R]):
     error: ActorError | None = None
 
     async def wait(self) -> R:
-        """If this is cancelled, the caller must leave the queue, and give back `place` if it is set."""
+        """Wait for a place. If cancelled, the caller must leave the queue, and give back any `place`."""
         await self.woken.wait()
         if type(self.woken) is trio.Event:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -55,7 +55,7 @@ class WaitQueue(OrderedDict[W, None]):
 
 
 async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:
-    """Repeat an idempotent call until its service answers. The caller's scope is the bound."""
+    """Repeat an idempotent call until its service answers. Only the caller's cancel scope limits this."""
     while True:
         try:
             return await call(*args)
@@ -66,7 +66,7 @@ async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R
 async def forward_changes(
     changes: ChangeNotifier, read: Callable[[], R | None], send: Callable[[R], Awaitable[object]]
 ) -> None:
-    """Send each new value that `read` gives, other than None. One that is overtaken meanwhile is skipped."""
+    """Send each new value from `read`, except None. Values that come and go during a send are skipped."""
     passed = None
     while True:
         await changes.wait_until(lambda: read() not in (None, passed))  # noqa: B023
@@ -76,7 +76,7 @@ async def forward_changes(
 
 
 async def first_of(*waits: Callable[[], Awaitable[Any]]) -> Any:
-    """The result or error of whichever finishes first. The others are cancelled."""
+    """Run `waits` together, return or raise what the first to finish does, and cancel the others."""
     outcomes: list[outcome.Outcome[Any]] = []
 
     async def run(wait: Callable[[], Awaitable[Any]]) -> None:

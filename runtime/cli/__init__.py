@@ -1,6 +1,6 @@
 """The `runtime` command, which runs in a process of its own as a client of the cluster.
 
-Each command has a file. Start with `_main.py`, which lists them.
+Start with `_main.py`, which says which file holds each command.
 """
 
 import os
@@ -10,7 +10,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
-    # Before the imports, amid which a KeyboardInterrupt would be printed, or lost.
+    # The handler is set first, because a KeyboardInterrupt during an import is printed or lost.
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _exit_at_once)
     from runtime.cli._main import run_command
@@ -19,7 +19,7 @@ def main() -> None:
 
 
 def _exit_at_once(number: int, frame: object) -> None:
-    """Commands take over the signal for as long as they have anything to clean up."""
+    """Exit with no cleanup. A command replaces this handler while it has anything to clean up."""
     try:
         os.write(2, b"Interrupted.\n")
     finally:

@@ -64,7 +64,7 @@ def is_app_file(target: str) -> bool:
 
 
 def read_deployments(path: Path) -> dict[str, dict[str, Any]]:
-    """The table of each deployment, by name. This does not import the user's code."""
+    """Return each deployment's table, by name. This does not import the user's code."""
     with within(f"{path}:"):
         # Errors in this file quote neither lines nor values, because a misplaced value may be a secret.
         document = read_toml(path, example='replicas = 2 or route = "/embed"', quote=False)
@@ -171,7 +171,7 @@ def _parse_arguments(
 
 
 def _convert(name: str, annotation: Any, value: Any) -> Any:
-    """To the annotated type, by the rules for the body of a request."""
+    """Convert a constructor argument to its annotated type, by the rules for the body of a request."""
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
     choices = typing.get_args(annotation) if is_union else [annotation]
     match [each for each in choices if each is not NoneType]:
@@ -203,7 +203,7 @@ def _check_against_earlier(plan: Plan, earlier: list[Plan], later: list[str]) ->
         if peer.name in later:
             raise ConfigError(f"takes a handle to {peer.name!r}, which must be declared above it.")
         for other in earlier:
-            # By name, since a class that two projects share is imported once for each.
+            # Classes are compared by name, because one that two projects share is imported once for each.
             base_names = [each.__name__ for each in other.cls.mro()]
             if other.name == peer.name and peer.cls.__name__ not in base_names:
                 raise ConfigError(f"takes a {peer.cls.__name__}, and {peer.name!r} is a {base_names[0]}.")

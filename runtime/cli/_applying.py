@@ -1,4 +1,4 @@
-"""From plans to running deployments. Nothing changes until the cluster has found no fault in any of them."""
+"""Turning plans into running deployments. All the plans are checked before any is applied."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -24,13 +24,13 @@ _MISTAKES = actors.SpawnFailed, actors.NameTaken, actors.ActorNotFound, actors.E
 
 
 async def prepare(cluster: Cluster, plans: list[Plan], leaving: Collection[str] = ()) -> list[DeploymentSpec]:
-    """Upload their code, and check them against the cluster's deployments that are not `leaving`."""
+    """Upload the plans' code, and check them against the cluster's deployments, other than `leaving`."""
     session = current_session()
     specs: list[DeploymentSpec] = []
     async with progress("Checking and uploading"):
         exposures = await session.controller.exposures()
         for plan in plans:
-            with _explaining(plan):
+            with _locating_errors(plan):
                 for peer in plan.peers:
                     if peer.name not in [each.name for each in specs]:
                         await cluster.lookup(peer.cls, peer.name)
@@ -101,7 +101,7 @@ async def _check_feasible(needs: Needs) -> None:
 
 
 @contextmanager
-def _explaining(plan: Plan) -> Iterator[None]:
+def _locating_errors(plan: Plan) -> Iterator[None]:
     try:
         yield
     except _MISTAKES as error:

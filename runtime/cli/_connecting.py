@@ -37,7 +37,7 @@ def with_session(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
 def complete_from_cluster(
     find: Callable[[ClusterSession], Awaitable[list[str]]],
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """If the cluster is slow or not there, nothing is offered."""
+    """Make a completer that offers the names from `find`, or none if the cluster is slow or absent."""
 
     async def ask(address: str | None) -> list[str]:
         with trio.move_on_after(_ANSWER_SECONDS), suppress(actors.ActorError, ValueError):

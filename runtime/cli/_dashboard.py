@@ -19,7 +19,7 @@ async def dashboard(session: ClusterSession, no_browser: bool) -> None:
     """Print a link that signs in to the dashboard, and open it in a browser."""
     service = DashboardService.at(session.endpoint, session.head)
     admission = await service.admit(parse_url(session.head.url)[0])
-    # A browser sends nobody the part after the #.
+    # The ticket goes after the #, because a browser never sends that part to a server.
     link = f"{admission.url}/#ticket={admission.ticket}"
     say(link)
     say(f"The link works once, within {TICKET_SECONDS / 60:g} minutes.", error=True)
@@ -28,12 +28,12 @@ async def dashboard(session: ClusterSession, no_browser: bool) -> None:
 
 
 def _has_browser() -> bool:
-    """With no screen, Python would pick a text browser, which cannot show the page."""
+    """Check for a screen. Without one Python would pick a text browser, which cannot show the page."""
     return sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
 
 
 def _open_in_browser(link: str) -> None:
-    # From a process of its own, as some browsers do not return until they are closed.
+    # A separate process opens the link, because some browsers do not return until they are closed.
     environment = {name: value for name, value in os.environ.items() if name != "RUNTIME_TOKEN"}
     command = [sys.executable, "-I", "-m", "webbrowser", "-t", link]
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]

@@ -35,7 +35,7 @@ from runtime.model._env import Env
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
 from runtime.model.serving._spec import MAX_REPLICAS
 
-_ALSO_FOR_FILES = "target", "address", "reload", "http_port", "grpc_port"
+_OPTIONS_ALLOWED_WITH_FILES = "target", "address", "reload", "http_port", "grpc_port"
 
 
 def plan_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -118,13 +118,13 @@ def undeploy(name: str, address: str | None) -> None:
 
 
 def planner(target: str, **options: Any) -> Callable[[], list[Plan]]:
-    """A function that reads and imports everything afresh each time."""
+    """Return a function that makes the plans, reading and importing everything afresh at each call."""
     if not is_app_file(target):
         return partial(_plan_class, target, **options)
     context = click.get_current_context()
     for each in context.command.params:
         source = context.get_parameter_source(str(each.name))
-        if each.name not in _ALSO_FOR_FILES and source is ParameterSource.COMMANDLINE:
+        if each.name not in _OPTIONS_ALLOWED_WITH_FILES and source is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{each.opts[0]} cannot go with an application file; set it in the file")
     return partial(load_app, Path(target))
 
@@ -145,7 +145,7 @@ def _plan_class(
         raise CommandFailed(
             f"cannot deploy {target} with no arguments: {error}; give them in an application file", BAD_INPUT
         ) from None
-    # A copy, since each `Env` has its files read only once.
+    # The `Env` is copied because each one has its files read only once, and a reload must reread them.
     return [Plan(name, cls, imports, exposure, {"replicas": replicas, "env": env and replace(env)})]
 
 

@@ -1,4 +1,4 @@
-"""Any failure as an exit code and one line, with what does not fit kept in a log."""
+"""Turning any failure into an exit code and one line of text. Further details go to a log file."""
 
 import time
 import traceback
@@ -41,7 +41,7 @@ def explain(error: Exception) -> str:
     text = str(error).strip()
     if not isinstance(error, CommandFailed | actors.ActorError):
         text = f"{type(error).__name__}: {text}"
-    elif "\n" not in text and len(text) <= _MAX_LINE_LENGTH and not _has_traceback_to_tell(error):
+    elif "\n" not in text and len(text) <= _MAX_LINE_LENGTH and not _has_useful_traceback(error):
         return text
     line = first_line(text)[:_MAX_LINE_LENGTH]
     try:
@@ -54,7 +54,7 @@ def explain(error: Exception) -> str:
     return f"{line} (details are in {log})"
 
 
-def _has_traceback_to_tell(error: Exception) -> bool:
+def _has_useful_traceback(error: Exception) -> bool:
     return isinstance(error, actors.RemoteError) or (
         error.__cause__ is not None and not isinstance(error, ConfigError)
     )

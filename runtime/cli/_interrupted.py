@@ -1,4 +1,4 @@
-"""Apart from the handling of signals, which is slow to import."""
+"""The exception for a command that a signal ended. It is not in `_signals.py`, which is slow to import."""
 
 
 class Interrupted(Exception):

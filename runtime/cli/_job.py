@@ -172,7 +172,7 @@ async def _submit(
             say(id)
             return
         say(f"Submitted job {id}.", error=True)
-        ended = await first_of(partial(_see_to_end, session, id), wait_for_signal)
+        ended = await first_of(partial(_follow_to_end, session, id), wait_for_signal)
     if not isinstance(ended, JobStatus):
         say(f"The job goes on: see `runtime job logs --follow {id}` or `runtime job stop {id}`.", error=True)
         raise Interrupted(ended)
@@ -182,7 +182,7 @@ async def _submit(
         raise CommandFailed(f"job {id} {outcome}", ended.exit_code or (NOT_STARTED if never_ran else 1))
 
 
-async def _see_to_end(session: ClusterSession, id: str) -> JobStatus:
+async def _follow_to_end(session: ClusterSession, id: str) -> JobStatus:
     async with progress("Waiting for the job to start"):
         await persistently(session.jobs.wait_begun, id)
     await _show_output(session, id, follow=True)
@@ -208,7 +208,7 @@ async def _show_output(session: ClusterSession, id: str, *, follow: bool) -> Non
 
 def describe_job(job: JobStatus) -> list[str]:
     note, *details = job.note.split("\n")
-    facts = (
+    summary = (
         ("Job", job.id),
         ("Command", shlex.join(job.command)),
         ("State", job.state),
@@ -223,7 +223,7 @@ def describe_job(job: JobStatus) -> list[str]:
         ("Ended", show_time(job.ended_at)),
         ("Last failure", note),
     )
-    return [*table(*(each for each in facts if each[1] not in (None, "", {}))), *details]
+    return [*table(*(each for each in summary if each[1] not in (None, "", {}))), *details]
 
 
 def _row(job: JobStatus) -> tuple[object, ...]:

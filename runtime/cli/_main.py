@@ -29,11 +29,11 @@ _MODULES = {
     "job": "_job",
     "completion": "_main",
 }
-"""For each command, the module that holds it under the same name."""
+"""The module that defines each command, as a function of the same name."""
 
 
 class _Commands(UserDict[str, Any]):
-    """Imports a command only when it is wanted."""
+    """Imports each command at its first use, so that a command does not pay for the others' imports."""
 
     def __getitem__(self, name: str) -> Any:
         return getattr(import_module(f"runtime.cli.{self.data[name]}"), name)

@@ -56,7 +56,7 @@ def _parse_cpus(text: str) -> float:
 
 
 def _parse_resources(text: str) -> dict[str, float | str]:
-    """With its zeros, which turn detection off."""
+    """Zero amounts are kept in the result, because they turn off the detection of a resource."""
     resources = _parse_object(text, '{"GPU": 1}')
     check_resources(resources)
     return resources
@@ -74,7 +74,7 @@ def _parse_object(text: str, example: str) -> dict[str, Any]:
 
 def read_token(variable: str) -> str:
     if not (token := os.environ.get(variable, "").strip()):
-        # The name is not repeated, in case it is the token itself.
+        # The message does not quote the name, in case the user passed the token itself.
         raise ValueError("that variable is unset or empty; give the name of one that holds the token")
     return token
 
@@ -126,7 +126,7 @@ lines_option = click.option(
 
 
 def env_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command one keyword, `env`: an `Env`, or None if none of the options was used."""
+    """Add `--pip`, `--env` and `--working-dir`. The command gets them as `env`, which may be None."""
 
     @click.option(
         "--pip",

@@ -1,4 +1,4 @@
-"""Everything that a command prints goes through here, because much of it is users' text."""
+"""Printing for all commands. Much of the output is users' text, so control characters are escaped here."""
 
 import dataclasses
 import json
@@ -25,15 +25,15 @@ class _Row(str):
     colored: str
 
 
-def is_rich(stream: TextIO | None) -> bool:
-    """Whether it is a terminal that obeys escape codes."""
+def obeys_escape_codes(stream: TextIO | None) -> bool:
+    """Return whether `stream` is a terminal that obeys escape codes."""
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def say(*lines: str, error: bool = False, finish_line: bool = True) -> None:
     stream = sys.stderr if error else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    in_color = is_rich(stream) and not os.environ.get("NO_COLOR")
+    in_color = obeys_escape_codes(stream) and not os.environ.get("NO_COLOR")
     text = "\n".join(
         line.colored if in_color and isinstance(line, _Row) else for_terminal(line) for line in lines
     )
@@ -46,7 +46,7 @@ def say_json(value: object) -> None:
 
 
 def discard_unwritable_output() -> None:
-    """Python flushes stdout as it exits, and complains at length if the reader has gone."""
+    """Drop pending output if its reader has gone, or Python would print an error as it flushes at exit."""
     try:
         if sys.stdout is not None:
             sys.stdout.flush()
@@ -55,8 +55,8 @@ def discard_unwritable_output() -> None:
 
 
 def examples(*lines: str) -> str:
-    """A command's `epilog`. Each line is a whole command, and may end with a # comment."""
-    # A paragraph that starts with \b is one that click does not fill.
+    """Format a command's `epilog`. Each line is a whole command, and may end with a # comment."""
+    # Click does not rewrap a paragraph that starts with \b.
     return "\n  ".join(("\b\nExamples:", *lines))
 
 
@@ -65,7 +65,7 @@ def show_time(moment: float | None) -> str | None:
 
 
 def table(*rows: Sequence[object]) -> list[str]:
-    """Lines of aligned columns. None is an empty cell."""
+    """Return the rows as lines of aligned columns. None is an empty cell."""
     cells = [[for_terminal("" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines: list[str] = []

@@ -1,4 +1,4 @@
-"""A deployment as a command line or an application file asks for it, checked as far as it can be alone."""
+"""Deployments as a command line or an application file asks for them, before the cluster is consulted."""
 
 import re
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from runtime.model.serving._exposure import Exposure
 
 @dataclass(frozen=True)
 class Peer:
-    """In place of a constructor's argument: a handle to another deployment."""
+    """A constructor argument that will become a handle to another deployment."""
 
     cls: type[actors.Actor]
     name: str
@@ -34,7 +34,7 @@ class Plan:
     version: str | None = None
     max_unavailable: int = 0
     place: str = ""
-    """Where in a file it was asked for, to put before its errors."""
+    """The file and table that declare the deployment, as a prefix for error messages."""
 
     @property
     def peers(self) -> list[Peer]:
@@ -60,7 +60,7 @@ def default_route(name: str) -> str:
 def plan_exposure(
     cls: type[actors.Actor], name: str, route: str | bool | None, **ingress: Any
 ) -> Exposure | None:
-    """With None for `route`, a class that has something to serve gets the default; with False, none."""
+    """Work out what the ingress serves. A `route` of None asks for the default, and False for no route."""
     interface = interface_of(cls)
     if route is None and (public_methods(interface) or app_method(interface)):
         route = default_route(name)

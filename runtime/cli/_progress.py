@@ -1,4 +1,4 @@
-"""Showing that a slow command is still at work, and on what."""
+"""Showing what a slow command is waiting for."""
 
 import shutil
 import sys
@@ -10,17 +10,17 @@ import trio
 
 import actors
 from runtime.base._text import for_terminal, show_passing_line
-from runtime.cli._output import is_rich, say
+from runtime.cli._output import obeys_escape_codes, say
 
 _QUIET_SECONDS = 1.0
 _TICK_SECONDS = 0.5
 _LOG_SECONDS = 15.0
-"""The least time between lines where they cannot be redrawn, and before the first."""
+"""The interval between progress lines when stderr is not a terminal."""
 
 
 @asynccontextmanager
 async def progress(doing: str, detail: Callable[[], Awaitable[str]] | None = None) -> AsyncIterator[None]:
-    """If the block is slow, say on stderr what it is `doing`, and for how long it has been."""
+    """If the block is slow, show `doing`, the elapsed time and the latest `detail` on stderr."""
     began, latest = trio.current_time(), ""
 
     async def ask(detail: Callable[[], Awaitable[str]]) -> None:
@@ -52,13 +52,13 @@ async def progress(doing: str, detail: Callable[[], Awaitable[str]] | None = Non
     async with actors.open_background() as nursery:
         if detail is not None:
             nursery.start_soon(ask, detail)
-        nursery.start_soon(redraw if is_rich(sys.stderr) else log)
+        nursery.start_soon(redraw if obeys_escape_codes(sys.stderr) else log)
         yield
 
 
 @contextmanager
 def blocking_progress(doing: str) -> Iterator[None]:
-    """The same outside Trio, around code that needs the main thread, as some imports do."""
+    """Like `progress`, but outside Trio, for code that needs the main thread, as some imports do."""
     done = threading.Event()
 
     async def show() -> None:

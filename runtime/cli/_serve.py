@@ -57,7 +57,7 @@ def serve(
     """
     load, watch = planner(**options), None
     if reload:
-        # Python would take a file's cached bytecode for that of an edit of the same size in the same second.
+        # Cached bytecode would hide an edit that keeps the file's size and is made within the same second.
         sys.dont_write_bytecode = True
         watch = Watch([Path(options["target"]).absolute()] if is_app_file(options["target"]) else [])
     with blocking_progress("Importing"):
@@ -100,7 +100,7 @@ async def _serve(
         while True:
             match await first_of(
                 wait_for_signal,
-                serving.wait_taken_away,
+                serving.wait_removed_by_others,
                 serving.wait_stopped if is_local else trio.sleep_forever,
                 watch.wait_changed if watch else trio.sleep_forever,
             ):
@@ -129,17 +129,17 @@ async def _reload(
 
 
 class _Serving:
-    """The deployments that this command has made, and is to take away with it."""
+    """The deployments that `runtime serve` has made, and that it removes when it exits."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._session = current_session()
-        self._ours: dict[str, DeploymentSpec | None] = {}
-        """None while it is first being deployed."""
+        self._deployed: dict[str, DeploymentSpec | None] = {}
+        """Each deployment's spec, or None until its first deploy has finished."""
 
     async def move_to(self, plans: list[Plan]) -> bool:
-        """Whether that took any change."""
-        before, wanted = dict(self._ours), {each.name for each in plans}
+        """Deploy `plans` and remove our other deployments. Return whether anything changed."""
+        before, wanted = dict(self._deployed), {each.name for each in plans}
         leaving = [name for name in reversed(before) if name not in wanted]
         specs = []
         if plans:
@@ -149,32 +149,32 @@ class _Serving:
                     "or update it with `runtime deploy`"
                 )
             specs = await prepare(self._cluster, plans, leaving)
-        # One that has been renamed has to give up its route first.
-        await self._remove([name for name in leaving if _is_in_the_way(before[name], specs)])
+        # A renamed deployment must give up its route before the new name can take it.
+        await self._remove([name for name in leaving if _clashes_with_any(before[name], specs)])
         for spec in specs:
-            if spec != self._ours.setdefault(spec.name, None):
+            if spec != self._deployed.setdefault(spec.name, None):
                 try:
                     await apply(self._cluster, spec, "Serving")
                 except actors.SpawnFailed:
                     if spec.name not in before:
-                        del self._ours[spec.name]
+                        del self._deployed[spec.name]
                     raise
-                self._ours[spec.name] = spec
-        await self._remove([name for name in leaving if name in self._ours])
-        return self._ours != before
+                self._deployed[spec.name] = spec
+        await self._remove([name for name in leaving if name in self._deployed])
+        return self._deployed != before
 
     async def aclose(self) -> None:
-        for name in reversed(self._ours):
+        for name in reversed(self._deployed):
             await self._session.finish_even_if_cancelled(self._session.controller.abort, name)
 
-    async def wait_taken_away(self) -> str:
+    async def wait_removed_by_others(self) -> str:
         while True:
             found = await find_deployments(self._cluster)
-            for name, spec in self._ours.items():
+            for name, spec in self._deployed.items():
                 now = found.get(name)
                 # An update that is still under way may yet be rolled back to our version.
                 if spec and not (now and (now.version == spec.revision or now.state == "updating")):
-                    del self._ours[name]
+                    del self._deployed[name]
                     return f"{name} was removed or replaced by another command"
             await trio.sleep(_WATCH_SECONDS)
 
@@ -182,8 +182,8 @@ class _Serving:
         # While a node is left, the head may only have crashed, and the deployments still answer.
         while Home.default().running():  # noqa: ASYNC110 (the records are files)
             await trio.sleep(_WATCH_SECONDS)
-        names = list(self._ours)
-        self._ours.clear()
+        names = list(self._deployed)
+        self._deployed.clear()
         return "the cluster was stopped; " + "; ".join(
             f"{name} returns at its next start, until `runtime undeploy {name}`" for name in names
         )
@@ -192,9 +192,9 @@ class _Serving:
         for name in names:
             with suppress(actors.ActorNotFound):
                 await remove(self._cluster, name)
-            del self._ours[name]
+            del self._deployed[name]
 
 
-def _is_in_the_way(old: DeploymentSpec | None, specs: list[DeploymentSpec]) -> bool:
+def _clashes_with_any(old: DeploymentSpec | None, specs: list[DeploymentSpec]) -> bool:
     exposure = old and old.exposure
     return any(exposure and each.exposure and exposure.clash_with(each.exposure) for each in specs)

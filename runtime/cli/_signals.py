@@ -23,12 +23,12 @@ _signals: ContextVar[_Signals] = ContextVar("signals")
 
 
 def run(command: Callable[[*Args], Awaitable[None]], *args: *Args) -> None:
-    """A signal cancels `command` and raises `Interrupted`, unless it is in `wait_for_signal`."""
+    """Run `command`. A signal cancels it and raises `Interrupted`, unless it is in `wait_for_signal`."""
     trio.run(_run, lambda: command(*args))
 
 
 async def wait_for_signal() -> int:
-    """Take the next signal as a request to wind down. The one after it cancels as usual."""
+    """Wait for a signal, which then does not cancel the command, and return its number."""
     signals = _signals.get()
     await signals.waiters.park()
     return signals.latest

@@ -44,6 +44,8 @@ _DASHBOARD_PORT = 7480
 
 @dataclass(frozen=True)
 class _Request:
+    """What `runtime start` was asked for. None stands for an option that was left out."""
+
     home: Home
     resources: Resources
     tls: TlsFiles | None
@@ -149,7 +151,7 @@ def start(
         raise click.UsageError("the dashboard is the head's, so --dashboard-port cannot go with --address")
     else:
         run(_join, request, request.address)
-    # It is too late to undo anything, so the exit code must not say that we were interrupted.
+    # The daemons have started, so a late Ctrl-C must not turn the exit code into a failure.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
@@ -167,11 +169,11 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
     async with AsyncExitStack() as stack:
         with home.lock_start():
             old_head, old_node = _find_survivors(home)
-            token = _settle_token(home)
+            token = _choose_token(home)
             last = home.listening()
             host = request.host or (last.host if last and (old_head or old_node) else LOOPBACK)
             url = home.head_url() or ""
-            tls = _settle_tls(request, url, resuming=bool(old_head or old_node))
+            tls = _choose_tls_files(request, url, resuming=bool(old_head or old_node))
             head = node = None
             if old_head:
                 node = await stack.enter_async_context(open_daemon("node", home, tls))
@@ -180,7 +182,9 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             else:
                 head, node = await stack.enter_async_context(open_head_and_node(home, tls))
             if head is not None:
-                ports = _head_ports(request, host, url, awaited=old_node is not None, secure=tls is not None)
+                ports = _head_ports(
+                    request, host, url, node_is_waiting=old_node is not None, secure=tls is not None
+                )
                 spec = HeadSpec(
                     **request.spec_fields(host, ports),
                     settings=settings,
@@ -200,7 +204,7 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             home.set_listening(Listening(host, int(http_url.rpartition(":")[2])))
 
         started = [each for each in (head, node) if each is not None]
-        facts = table(
+        summary = table(
             ("  Address", url),
             ("  HTTP", http_url),
             ("  Logs", home.logs),
@@ -209,11 +213,11 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             ("", "with RUNTIME_TOKEN set to what `runtime token` prints here"),
         )
         if tls is not None:
-            facts.append("  A node that joins also needs --tls-ca, --tls-cert and --tls-key.")
+            summary.append("  A node that joins also needs --tls-ca, --tls-cert and --tls-key.")
         _warn_if_exposed(host, tls)
         if host == LOOPBACK:
-            facts.append("  It listens on loopback; for other machines to reach it, start it with --host.")
-        await _hand_over(request, started, facts)
+            summary.append("  It listens on loopback; for other machines to reach it, start it with --host.")
+        await _detach_or_block(request, started, summary)
 
 
 async def _join(request: _Request, address: str) -> None:
@@ -229,13 +233,13 @@ async def _join(request: _Request, address: str) -> None:
         host, ports = request.host or facing, (request.http_port or 0,)
         async with progress("Starting the node"):
             http_url = await node.configure(request.node_spec(host, ports, address, token))
-        facts = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", request.home.logs))
+        summary = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", request.home.logs))
         _warn_if_exposed(host, tls)
-        await _hand_over(request, [node], facts)
+        await _detach_or_block(request, [node], summary)
 
 
 def _find_survivors(home: Home) -> tuple[DaemonRecord | None, DaemonRecord | None]:
-    """The running head, and the node that was started with it. At least one must be missing."""
+    """Return the running head and the node that was started with it. Fail if both are running."""
     head = next(iter(home.running("head")), None)
     node = next((each for each in home.running("node") if each.is_beside_head), None)
     if head and node:
@@ -243,8 +247,8 @@ def _find_survivors(home: Home) -> tuple[DaemonRecord | None, DaemonRecord | Non
     return head, node
 
 
-def _settle_token(home: Home) -> str:
-    """Clients prefer RUNTIME_TOKEN, so a head with any other would lock out the shell that started it."""
+def _choose_token(home: Home) -> str:
+    """Return the home's token. A different RUNTIME_TOKEN is an error, because clients would send that."""
     wanted = os.environ.get("RUNTIME_TOKEN", "").strip()
     token = home.ensure_token(wanted)
     if wanted and wanted != token:
@@ -254,8 +258,8 @@ def _settle_token(home: Home) -> str:
     return token
 
 
-def _settle_tls(request: _Request, last_url: str, *, resuming: bool) -> TlsFiles | None:
-    """The part of a cluster that still runs decides whether there is TLS."""
+def _choose_tls_files(request: _Request, last_url: str, *, resuming: bool) -> TlsFiles | None:
+    """Choose the TLS files. If part of the cluster still runs, that part decides whether to use TLS."""
     tls = request.tls
     if resuming and last_url:
         if tls is not None and not is_secure(last_url):
@@ -275,10 +279,10 @@ def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:
 
 
 def _head_ports(
-    request: _Request, host: str, last_url: str, *, awaited: bool, secure: bool
+    request: _Request, host: str, last_url: str, *, node_is_waiting: bool, secure: bool
 ) -> tuple[int, ...]:
     last_port = parse_url(last_url)[1] if last_url else None
-    if not awaited or last_port is None:
+    if not node_is_waiting or last_port is None:
         return _choose_ports(request.port, DEFAULT_PORT, last_port)
     if format_url("wss" if secure else "ws", host, request.port or last_port) != last_url:
         raise CommandFailed(
@@ -296,14 +300,14 @@ def _dashboard_ports(request: _Request) -> tuple[int, ...]:
 
 
 def _choose_ports(asked: int | None, default: int, last: int | None) -> tuple[int, ...]:
-    """In order of preference."""
+    """Return the ports to try, in order of preference."""
     if asked == 0 and last is not None:
         return last, 0
     return (default if asked is None else asked,)
 
 
 async def _wait_rejoined(node: DaemonRecord, url: str, token: str, tls: TlsFiles | None) -> str:
-    """Its HTTP URL."""
+    """Wait until a surviving node has joined the new head, and return the node's HTTP URL."""
     with trio.move_on_after(START_SECONDS):
         async with connect(url, token=token, tls=tls) as cluster:
             while node.is_running():
@@ -314,18 +318,18 @@ async def _wait_rejoined(node: DaemonRecord, url: str, token: str, tls: TlsFiles
     raise CommandFailed(f"the node (pid {node.pid}) did not rejoin; run `runtime stop` and start again")
 
 
-async def _hand_over(request: _Request, started: Sequence[StartedDaemon], facts: list[str]) -> None:
-    """Leave the daemons running, or with --block, stay with them."""
+async def _detach_or_block(request: _Request, started: Sequence[StartedDaemon], summary: list[str]) -> None:
+    """Report the start. Then detach the daemons, or with --block, wait for a signal or for one to end."""
     for each in started:
         each.detached = not request.block
     what = " and ".join(f"the {each.role} (pid {each.process.pid})" for each in started)
     how_to_stop = "Ctrl-C" if request.block else "`runtime stop`"
-    say(f"Started {what}. Stop with {how_to_stop}.", *facts)
+    say(f"Started {what}. Stop with {how_to_stop}.", *summary)
     if request.block:
         await first_of(wait_for_signal, *(each.process.wait for each in started))
         for each in started:
             if each.role == "head":
                 each.process.send_signal(STOP_SCALING)
-            # Zero means that it was asked to end, as by `runtime stop`.
+            # An exit code of zero means that the daemon was asked to stop, as by `runtime stop`.
             if code := each.process.returncode:
                 raise CommandFailed(f"the {each.role} died ({show_exit(code)}); see {each.log}")

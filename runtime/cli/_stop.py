@@ -20,7 +20,7 @@ from runtime.cli._signals import run, wait_for_signal
 from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING
 
 _POLL_SECONDS = 0.02
-_VANISH_SECONDS = 10.0
+_EXIT_SECONDS = 10.0
 
 
 @click.command(epilog=examples("runtime stop", "runtime stop --timeout 0  # kill running work at once"))
@@ -60,12 +60,12 @@ async def _stop_daemons(daemons: list[DaemonRecord], deadline: float) -> None:
     with trio.move_on_at(deadline):
         await first_of(partial(_wait_ended, daemons), wait_for_signal)
     # A second signal tells a daemon to stop at once.
-    for harder, seconds in (signal.SIGINT, HURRY_SECONDS), (signal.SIGKILL, _VANISH_SECONDS):
+    for harder, seconds in (signal.SIGINT, HURRY_SECONDS), (signal.SIGKILL, _EXIT_SECONDS):
         descendants.update(_descendants(daemons))
         _signal(daemons, harder)
         with trio.move_on_after(seconds, shield=True):
             await _wait_ended(daemons)
-    await _wait_vanished(descendants | {(each.pid, each.started) for each in daemons})
+    await _wait_exited(descendants | {(each.pid, each.started) for each in daemons})
 
 
 def _signal(daemons: list[DaemonRecord], number: int) -> None:
@@ -79,7 +79,7 @@ async def _wait_ended(daemons: list[DaemonRecord]) -> None:
 
 
 def _descendants(daemons: list[DaemonRecord]) -> Iterator[tuple[int, str]]:
-    """These are only waited for. Each ends with its node, even with one that was killed."""
+    """Yield the processes to wait for. They need no signal: each ends with its node, even a killed one."""
     for daemon in filter(DaemonRecord.is_running, daemons):
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(daemon.pid).children(recursive=True):
@@ -87,8 +87,8 @@ def _descendants(daemons: list[DaemonRecord]) -> Iterator[tuple[int, str]]:
                     yield child.pid, started
 
 
-async def _wait_vanished(processes: set[tuple[int, str]]) -> None:
-    deadline = trio.current_time() + _VANISH_SECONDS
+async def _wait_exited(processes: set[tuple[int, str]]) -> None:
+    deadline = trio.current_time() + _EXIT_SECONDS
     while left := sorted(pid for pid, started in processes if process_start(pid) == started):
         if trio.current_time() > deadline:
             raise CommandFailed(f"these processes did not end: {', '.join(map(str, left))}")

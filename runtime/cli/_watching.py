@@ -1,4 +1,4 @@
-"""Noticing that the files behind some plans have been edited."""
+"""Watching source files for edits, for `runtime serve --reload`."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -26,12 +26,12 @@ class Watch:
         self._folders.clear()
 
     def add_neighbours(self) -> None:
-        """After a failure, whose cure may be in a module that has never loaded, or has yet to be written."""
+        """Also watch the modules beside the known files, because a failure's fix may be in a new one."""
         self._folders = {each.parent for each in self._stamps}
         self._add(self._neighbours())
 
     async def wait_changed(self) -> list[Path]:
-        """Those that have, once they have been left alone for a moment: an editor may save in steps."""
+        """Return the changed files once they stop changing, because an editor may save in steps."""
         latest = self._stamps
         while True:
             await trio.sleep(_POLL_SECONDS)
@@ -42,7 +42,7 @@ class Watch:
                 return changed
 
     def _add(self, files: Iterable[Path]) -> None:
-        # Those that we know keep their stamps, so that an edit made during a reload causes another.
+        # Known files keep their old stamps, so that an edit made during a reload causes another reload.
         self._stamps = {each: _stamp(each) for each in files} | self._stamps
 
     def _look(self) -> dict[Path, tuple[int, ...] | None]:

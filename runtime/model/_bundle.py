@@ -1,4 +1,4 @@
-"""What travels: the name of a class or function, and the files that it needs."""
+"""Code as it is sent to a worker: the name of a class or function, and the files that it needs."""
 
 import hashlib
 import shutil
@@ -12,9 +12,9 @@ import actors
 # A file in the bundle that lists modules to import besides the target's. Decoding a message never
 # imports, so the classes of a constructor's arguments must be there beforehand.
 PRELOAD_FILE = ".preload"
-# Classes and functions that have no source file, by value.
+# A file that holds the pickled classes and functions that have no source file.
 DEFINITIONS_FILE = ".definitions"
-# The names of the files that can be run, with NUL between them. It is not unpacked.
+# A file that lists the executable files, separated by NUL. It is not unpacked.
 EXECUTABLES_FILE = ".trio-actors-executables"
 
 
@@ -39,7 +39,7 @@ class Bundle:
     files: dict[str, bytes] = field(repr=False)
 
 
-# Many targets come from one project, and should not each keep a copy of it.
+# Many classes and functions come from one project, so they share one copy of its bundle.
 _bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
 
 

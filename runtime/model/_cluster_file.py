@@ -48,7 +48,7 @@ class Policy:
 
 
 def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
-    """Check a whole cluster.toml. The second result is for `parse_scaling`, in the head."""
+    """Check a whole cluster.toml. Return its settings, and the tables that the head gives `parse_scaling`."""
     with within(f"{path}:"):
         document = read_toml(path, example='node_timeout = 2.5 or max_body_size = "64 MiB"')
         check_version(document, _FORMAT_VERSION)

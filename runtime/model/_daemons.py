@@ -1,4 +1,4 @@
-"""What passes between a head or node process and whoever starts it."""
+"""The messages between a head or node process and the launcher that starts it."""
 
 import signal
 import struct
@@ -24,11 +24,11 @@ _LENGTH = struct.Struct("!I")
 class DaemonSpec:
     home: str
     tethered: bool = False
-    """Whether to end when the starter does."""
+    """Whether the daemon exits when its launcher does."""
     temporary_home: bool = False
     host: str
     ports: tuple[int, ...]
-    """For the head its own, and for a node its ingress's, in order of preference."""
+    """The ports to try, in order of preference: for the head's endpoint, or for a node's ingress."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ def frame(value: object) -> bytes:
 
 
 async def receive_framed(stream: trio.abc.ReceiveStream, annotation: Any) -> Any:
-    """The one value that is sent on `stream`, or None if the stream ends first."""
+    """Receive the one value that is sent on `stream`. Return None if the stream ends first."""
     data = b""
     while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
         if not (more := await stream.receive_some()):

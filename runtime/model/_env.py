@@ -1,4 +1,4 @@
-"""`Env`: what a piece of work says that it needs in its process."""
+"""`Env`: the packages, variables and files that a piece of work needs in its process."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,16 +15,17 @@ PathText: TypeAlias = str | os.PathLike[str]
 @public
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Env:
-    """Packages, variables and files for an actor, a task or a deployment, on whatever node it lands.
+    """Packages, variables and files for an actor, a task or a deployment, on whichever node it runs.
 
-    What is left out is inherited from the actor or task that starts the work. Files are read when
-    the `Env` is first used on a connection; make a new one to have them read again.
+    For example, `env=Env(pip=["emoji"], env_vars={"MODE": "fast"})`. A field that is left out is inherited
+    from the actor or task that starts the work. Files are read when the `Env` is first used on a connection;
+    make a new one to have them read again.
     """
 
     pip: Sequence[PathText] | PathText | None = None
     """Requirement strings, requirements files and local wheels."""
     env_vars: Mapping[str, str | None] | None = None
-    """Added to the inherited ones. None drops an inherited variable."""
+    """Environment variables to add to the inherited ones. A value of None drops an inherited variable."""
     working_dir: PathText | None = None
     """A folder whose copy is the worker's current directory, and first on its `sys.path`."""
     py_modules: Sequence[PathText] | None = None
@@ -52,7 +53,7 @@ class Env:
 
 class WorkOptions(NeedsOptions, total=False):
     env: Env | None
-    """Its packages, variables and files (those of whatever starts it)."""
+    """The work's packages, variables and files. By default it inherits those of whatever starts it."""
 
 
 def _text(option: str, value: object) -> str:
@@ -73,7 +74,7 @@ def _texts(option: str, values: object) -> tuple[str, ...]:
 
 
 def _check_variables(variables: object) -> dict[str, str | None]:
-    """Its errors show no value, nor a faulty name, which may be a whole NAME=VALUE."""
+    """Errors here quote no value, and no faulty name, which may be a whole NAME=VALUE with a secret."""
     if not isinstance(variables, Mapping):
         raise TypeError(f'env_vars takes a mapping, as in {{"MODE": "fast"}}, not {type(variables).__name__}')
     for name, value in variables.items():

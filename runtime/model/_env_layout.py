@@ -14,8 +14,6 @@ READ_AT_START = (
 
 @dataclass(frozen=True)
 class Folders:
-    """Where the parts of an environment are on one node."""
-
     venv: str | None = None
     working_dir: str | None = None
     py_modules: str | None = None
@@ -34,19 +32,19 @@ def packages_of(venv: Path) -> Path:
 
 
 def start_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
-    """Those that would do nothing in a forked process, and so call for a fork server that has them."""
+    """Pick the variables that are read only as a process starts, and so need a fork server of their own."""
     return expand_variables(
         {name: each for name, each in variables.items() if name.startswith(READ_AT_START)}, base
     )
 
 
 def put_node_behind(variables: MutableMapping[str, str]) -> None:
-    """Change the node's variables to suit a virtual environment."""
-    # The environment has these folders behind its own, where they cannot hide a pin.
+    """Change the node's variables so that a virtual environment's packages and scripts come first."""
+    # The environment already searches these folders after its own, so they cannot hide a pinned package.
     variables.pop("PYTHONPATH", None)
     variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), sysconfig.get_path("scripts")])
 
 
 def expand_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
-    """Only a variable's own name, as in PATH="/opt/bin:${PATH}", so that other values stay as they are."""
+    """Expand a variable's references to itself, as in PATH="/opt/bin:${PATH}", and nothing else."""
     return {name: value.replace(f"${{{name}}}", base.get(name, "")) for name, value in variables.items()}

@@ -1,6 +1,6 @@
-"""An environment as it travels and is stored: with digests in place of paths, and nothing to inherit.
+"""An environment as it is sent and stored: paths have become digests, and inheritance is resolved.
 
-Its fields can be added to with defaults, and never renamed.
+These records are stored, so a new field needs a default, and no field can be renamed.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from functools import cached_property
 
 @dataclass(frozen=True)
 class Packages:
-    """All that a build depends on, apart from its node."""
+    """Everything that the build of a virtual environment depends on, apart from the node."""
 
     requirements: tuple[str, ...] = field(repr=False)
     """The lines of one requirements file."""
@@ -18,7 +18,7 @@ class Packages:
     wheels: str | None = None
     """The digest of the bundle of local files, which the lines name relative to its folder."""
     variables: dict[str, str] = field(default_factory=dict, repr=False)
-    """Those of `env_vars` that are meant for the installer."""
+    """The variables from `env_vars` that are meant for the installer."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """The values that have been filled in for ${NAME} in the lines."""
 
@@ -32,7 +32,7 @@ class EnvSpec:
     packages: Packages | None = None
     variables: dict[str, str] = field(default_factory=dict, repr=False)
     working_dir: str | None = None
-    """A bundle's digest, as `py_modules` is."""
+    """The digest of the folder's bundle. `py_modules` is also a digest."""
     py_modules: str | None = None
 
     @cached_property

@@ -1,7 +1,6 @@
-"""What is known of a job, and the rules that take it from one state to the next.
+"""A job's records, and the rules that take it from one state to the next.
 
-`JobRecord` is stored on disk: its fields, and those of its parts, can be added to with defaults,
-and never renamed.
+`JobRecord` and its parts are stored, so a new field needs a default, and no field can be renamed.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from runtime.model._needs import Needs
 from runtime.model._specs import Exit, Program
 
 ATTEMPT_VARIABLE = "RUNTIME_JOB_ATTEMPT"
-"""Set for a job's command. Its clients' ids start with the value, which is how they are known as its own."""
+"""The variable that holds the runner's id in a job's command. The ids of the job's clients start with it."""
 
 MAX_OUTPUT_BYTES = 16 * 1024**2
 """How much of the end of each job's output is kept."""
@@ -25,21 +24,21 @@ JobState: TypeAlias = Literal["pending", "running", "succeeded", "failed", "stop
 
 @dataclass(frozen=True)
 class JobStatus:
-    """As `runtime job status --json` prints it. Times are seconds since the epoch."""
+    """A job, as `runtime job status --json` prints it. Times are seconds since the epoch."""
 
     id: str
     command: list[str]
     submitted_at: float
     state: JobState = "pending"
     exit_code: int | None = None
-    """As a shell gives it, so 128 plus the number of a signal. None until the command has exited."""
+    """The exit code, or 128 plus the number of the fatal signal. None until the command has exited."""
     note: str = ""
     """Why the latest attempt failed."""
     attempt: int = 1
     retries: int = 0
     resources: Resources = field(default_factory=dict)
     env_vars: list[str] = field(default_factory=list)
-    """Their names only."""
+    """The names of the job's environment variables, without their values."""
     node: str | None = None
     pid: int | None = None
     started_at: float | None = None
@@ -54,7 +53,7 @@ class JobStatus:
 class JobRecord:
     status: JobStatus
     runner: Program | None
-    """The actor that runs each attempt. It holds the environment's secrets, so it goes when the job ends."""
+    """The actor that runs each attempt. It holds the environment's secrets, so it is dropped at the end."""
     needs: Needs = field(default_factory=Needs)
     console: Address | None = None
     """The submitter, who is shown the progress of scaling and of the environment's build."""
@@ -66,7 +65,7 @@ class JobRecord:
 
     @property
     def actor(self) -> str:
-        """Derived, so that a restarted head finds the runner that is already there."""
+        """The runner's id. It is derived so that a restarted head finds the runner that is already there."""
         return f"{self.status.id}-{self.launch}"
 
     def with_status(self, **changes: object) -> "JobRecord":
@@ -75,37 +74,37 @@ class JobRecord:
 
 @dataclass(frozen=True)
 class Output:
-    """A piece of what a job has printed. It starts later than was asked if the rest is no longer kept."""
+    """A piece of a job's output. It starts after the requested offset if the earlier part was discarded."""
 
     offset: int
     data: bytes
 
 
 def job_of(id: str) -> str:
-    """The job behind the id of a runner, or of a client in its command."""
+    """Return the id of the job that a runner, or a client in a job's command, belongs to."""
     return id.partition("-")[0]
 
 
 def attempt_of(client: str) -> str:
-    """The runner of the job that this client is part of; empty for any other client."""
+    """Return the id of the runner whose command holds this client, or "" for a client outside any job."""
     return client.rpartition("-")[0]
 
 
 def note_exit(record: JobRecord, returncode: int) -> JobRecord:
-    """`returncode` is as `subprocess` gives it."""
+    """Record how the command exited. `returncode` is negative for a signal, as in `subprocess`."""
     if returncode < 0:
         return record.with_status(exit_code=128 - returncode, note=str(ProcessExited(signal=-returncode)))
     return record.with_status(exit_code=returncode, note=str(ProcessExited(returncode)) if returncode else "")
 
 
 def after_attempt(record: JobRecord, exit: Exit, now: float) -> JobRecord:
-    """The job once its runner has ended with `exit`: either ended too, or pending again."""
+    """Return the job's record after its runner has ended. The job has either ended or is pending again."""
     status = record.status
     lost_node = isinstance(exit.cause, NodeLost)
     note, state = status.note, status.state
     if status.exit_code is None or (lost_node and status.exit_code):
         note = exit.infeasible or exit.env_failure or str(exit.cause)
-    # Having had a node, it waits for another rather than be called infeasible.
+    # The job has had a node, so a retry waits for another instead of failing as infeasible.
     again = replace(record, launch=record.launch + 1, needs=replace(record.needs, wait_for_node=True))
 
     if record.stopping:

@@ -12,11 +12,11 @@ Labels: TypeAlias = dict[str, str]
 
 class NeedsOptions(TypedDict, total=False):
     resources: Mapping[str, float | str] | None
-    """Reserved while it runs. Memory may be written as "8GiB"."""
+    """The amounts to reserve while the work runs, as in {"CPU": 1, "memory": "8GiB"}."""
     labels: Mapping[str, str] | None
-    """Its node must have all of these."""
+    """Labels that the work's node must have."""
     placement: Literal["spread", "pack"]
-    """Whether it prefers the emptiest node (the default) or the fullest."""
+    """"spread", the default, prefers the emptiest node, and "pack" prefers the fullest."""
     wait_for_node: bool
     """Wait for a node to join, instead of raising `Infeasible`."""
 
@@ -35,7 +35,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class ResourceShape:
-    """Work of one shape fits the same nodes."""
+    """Resources and labels in a hashable form. All work with the same shape fits the same nodes."""
 
     resources: tuple[tuple[str, float], ...]
     labels: tuple[tuple[str, str], ...] = ()
@@ -54,7 +54,7 @@ class ResourceShape:
 class Grant:
     node: str
     gpus: tuple[int, ...] = ()
-    """Positions among the node's devices."""
+    """The granted GPUs, as positions in the node's list of devices."""
     cpus: float = 0.0
 
 
@@ -68,7 +68,7 @@ def check_labels(labels: Mapping[str, str] | None) -> Labels:
 
 
 def check_needs(options: NeedsOptions, known: Any = NeedsOptions, default: Resources | None = None) -> Needs:
-    """`known` is the TypedDict of all the options that are allowed. `default` amounts can be overridden."""
+    """Check `options` against the TypedDict `known`. Their resources override the `default` amounts."""
     if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(
             f"there is no option {min(unknown)!r}; to pass a keyword to your own code, use functools.partial"

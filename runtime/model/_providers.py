@@ -18,26 +18,30 @@ class NodeType:
     name: str
     """Up to 40 lower-case letters, digits and inner hyphens."""
     resources: Mapping[str, float]
+    """What each node of this type offers. Memory is in bytes."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    """The labels of each node, apart from the two that the autoscaler adds."""
     min: int = 0
+    """The fewest nodes of this type that the autoscaler keeps."""
     max: int = 1
+    """The most nodes of this type that the autoscaler runs."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Its keys that are among the provider's `node_type_keys`."""
+    """The values of the table's other keys, which the provider declares in `node_type_keys`."""
 
 
 def labels_of(node_type: NodeType, key: str | None = None) -> dict[str, str]:
-    """Those that every node of the type has; with a `key`, those of that instance's node."""
+    """Return the labels of every node of this type. With a `key`, add that instance's label."""
     return {**node_type.labels, NODE_TYPE_LABEL: node_type.name, **({INSTANCE_LABEL: key} if key else {})}
 
 
 @dataclass(frozen=True)
 class Instance:
-    """A machine, pod or process that a provider has launched."""
+    """A machine, pod or process that a provider has launched. `launch` was given its `key` and type."""
 
     key: str
     node_type: str
     failure: str | None = None
-    """Why it has ended or can never start. The autoscaler then terminates it."""
+    """Why the instance has ended or can never start, if so. The autoscaler then terminates it."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,12 @@ class Invitation:
     """What a new node needs in order to join."""
 
     head_url: str
-    """If it begins with wss://, the node needs RUNTIME_TLS_CA, RUNTIME_TLS_CERT and RUNTIME_TLS_KEY."""
+    """The head's URL. With wss://, the node needs RUNTIME_TLS_CA, RUNTIME_TLS_CERT and RUNTIME_TLS_KEY."""
     token: str = field(repr=False)
-    """To be given to the node as RUNTIME_TOKEN, and never in a command line."""
+    """The cluster's token. Give it to the node as RUNTIME_TOKEN, and never in a command line."""
 
     def command(self, node_type: NodeType, key: str) -> list[str]:
-        """Runs the node in the foreground, with the labels by which the autoscaler knows it."""
+        """Return the command that runs a node in the foreground, labelled for the autoscaler to find it."""
         others = {name: amount for name, amount in node_type.resources.items() if name != "CPU"}
         return [
             *("runtime", "start", "--address", self.head_url, "--block"),
@@ -61,34 +65,35 @@ class Invitation:
 
 
 class Provider(ABC):
-    """Launches and terminates instances. Its methods may be slow, and run concurrently.
+    """The base class for a source of nodes, such as a cloud. Its methods may be slow, and run concurrently.
 
-    It is constructed once to check cluster.toml before anything starts, and again in the head. So the
-    constructor contacts nothing, and raises `runtime.ConfigError` for a value that it cannot use, with
-    one line that names the key and the fix.
+    A provider is constructed once to check cluster.toml, and again in the head, so its constructor must
+    contact nothing. For a bad value, raise `runtime.ConfigError` with one line that names the key and the
+    fix.
     """
 
     keys: Sequence[str] = ()
-    """The keys that `[provider]` may have beside `type`. Others are refused for you."""
+    """The keys that `[provider]` may have besides `type`. Any other key is refused."""
     node_type_keys: Sequence[str] = ()
-    """The same for a node type, beside resources, labels, min and max."""
+    """The keys that a node type may have besides resources, labels, min and max."""
     path_keys: Sequence[str] = ()
-    """Those of either kind that name files. They are made absolute, from the folder of cluster.toml."""
+    """The keys, of either kind, that name files. Their paths are resolved from the folder of cluster.toml."""
 
     def __init__(self, options: Mapping[str, Any], node_types: Sequence[NodeType]) -> None:
         self.options = options
         self.node_types = node_types
 
     def open(self, invitation: Invitation) -> AbstractAsyncContextManager[object]:
-        """The other methods are called only inside this. Leaving it must leave instances running."""
+        """Return a context manager that surrounds all other calls. Its exit must leave instances running."""
         self.invitation = invitation
         return nullcontext()
 
     @abstractmethod
     async def launch(self, node_type: NodeType, key: str) -> None:
-        """Have `invitation.command(node_type, key)` run, unless there is an instance with this key.
+        """Start an instance that runs `invitation.command(node_type, key)`, unless one has this key.
 
-        It need not wait for the boot. A key is a valid DNS label: the type's name and a random suffix.
+        There is no need to wait for the boot. A key is a valid DNS label: the type's name and a random
+        suffix.
         """
 
     @abstractmethod
@@ -97,4 +102,4 @@ class Provider(ABC):
 
     @abstractmethod
     async def instances(self) -> list[Instance]:
-        """All that are launched and not terminated, including by an earlier head of this cluster."""
+        """List the instances that are not yet terminated, including those that an earlier head launched."""

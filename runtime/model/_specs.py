@@ -1,7 +1,6 @@
 """What the head, the nodes and their clients tell each other about actors.
 
-`ActorSpec` is also stored on disk: its fields, and those of its parts, can be added to with
-defaults, and never renamed.
+`ActorSpec` and its parts are stored, so a new field needs a default, and no field can be renamed.
 """
 
 from dataclasses import dataclass, field
@@ -17,16 +16,16 @@ from runtime.model._needs import Grant, Labels, Needs
 
 @dataclass(frozen=True)
 class Program:
-    """An actor class and its constructor's arguments, ready to travel."""
+    """An actor class and its encoded constructor arguments, ready to send to a node."""
 
     class_name: str
     code: CodePath
     arguments: bytes | None
     grace: float
     folder: str | None = None
-    """The creator's working directory, which a worker uses if its node has one like it."""
+    """The creator's working directory. The worker uses it if that path exists on its node."""
     start_timeout: float | None = None
-    """None for the cluster's setting."""
+    """None means that the cluster's setting applies."""
     env: EnvSpec | None = None
 
     @property
@@ -35,7 +34,7 @@ class Program:
 
     @property
     def bundles(self) -> list[str]:
-        """The digests of all the files that it needs of the head."""
+        """The digests of all the bundles that a node must fetch from the head for this program."""
         return [*filter(None, [self.code.bundle]), *(self.env.bundles if self.env else ())]
 
 
@@ -55,21 +54,21 @@ class ActorSpec:
     program: Program
     needs: Needs = field(default_factory=Needs)
     name: str | None = None
-    """Unique in the cluster."""
+    """The actor's name, which is unique in the cluster."""
     owner: str | None = None
-    """The id of the client or worker that it does not outlive."""
+    """The id of the client or worker whose end also ends this actor."""
     owner_client: Address | None = None
-    """Set if the owner is a client, whose lease the head must then watch."""
+    """The owner's address if it is a client, because the head must then watch its client lease."""
     restart: Restart | None = "temporary"
-    """None if a supervisor outside the head decides."""
+    """When the head restarts the actor. None if a supervisor outside the head decides that."""
     max_restarts: int = 0
     last_incarnation: int = 0
     ancestors: tuple[str, ...] = ()
     console: Address | None = None
-    """The client that shows its output."""
+    """The client that shows the actor's output."""
     replica: ReplicaRole | None = None
     leased: Grant | None = None
-    """For a worker that runs tasks: its place, which its owner reserves while there are any."""
+    """The resources of a task worker. Its owner holds a task lease on them while it has tasks to run."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Assignment:
     chain: CallChain = ()
     grant: Grant | None = None
     lost_nodes: tuple[str, ...] = ()
-    """For its `Location`."""
+    """The ids of lost nodes, which the worker copies into its `Location`."""
 
     @property
     def worker(self) -> str:
@@ -96,11 +95,11 @@ class Exit:
     error: bytes | None = None
     """The exception behind a failed start."""
     stderr: str = ""
-    """Its last lines."""
+    """The last lines that the worker wrote to stderr."""
     infeasible: str | None = None
-    """Why it never had a node."""
+    """Why no node could run the actor."""
     env_failure: str | None = None
-    """Why its code or environment could not be set up."""
+    """Why the actor's code or environment could not be set up."""
 
     @property
     def details(self) -> str:
@@ -115,7 +114,7 @@ class Exit:
         if self.error is not None:
             error.__cause__ = cause = decode_error(self.error, context)
             if shown := cause.remote_traceback.rstrip():
-                # The message has it, and a report would print it again.
+                # The message already has the traceback, and a note would print it a second time.
                 cause.__notes__ = [note for note in cause.__notes__ if not note.endswith(shown)]
         return error
 
@@ -136,7 +135,7 @@ class NodeInfo:
 
 
 def worker_id(actor: str, incarnation: int) -> str:
-    """Derived, so that asking twice for an incarnation starts one process."""
+    """Derive a worker's id, so that asking twice for an incarnation starts only one process."""
     return f"{actor}.{incarnation}"
 
 
@@ -146,6 +145,6 @@ def split_worker_id(worker: str) -> tuple[str, int]:
 
 
 def own_program(class_name: str, *, grace: float) -> Program:
-    """One of the runtime's own actors, named as "module:Class" so that only its worker has to import it."""
+    """Describe one of the runtime's own actors as "module:Class", so that only its worker imports it."""
     module, _, qualname = class_name.partition(":")
     return Program(class_name, CodePath(module, qualname, None), None, grace)

@@ -15,6 +15,8 @@ Verdict: TypeAlias = Literal["busy", "launching", "capped", "provider_failing", 
 @public
 @dataclass(frozen=True)
 class HeadStatus:
+    """The head's process id, and the `address` that clients and nodes connect to."""
+
     pid: int
     address: str
 
@@ -22,6 +24,8 @@ class HeadStatus:
 @public
 @dataclass(frozen=True)
 class NodeStatus:
+    """One node. `resources` is what it offers, and `used` is how much of that is reserved."""
+
     id: str
     state: NodeState
     pid: int
@@ -32,13 +36,13 @@ class NodeStatus:
     grpc_address: str | None = None
     labels: Labels = field(default_factory=dict)
     note: str = ""
-    """What keeps it from being idle, how long it has been idle, or why it is dead."""
+    """What keeps the node from being idle, how long it has been idle, or why it is dead."""
 
 
 @public
 @dataclass(frozen=True)
 class PendingNode:
-    """An instance that has been launched, and whose node has yet to join."""
+    """An instance that the autoscaler launched `seconds_ago`, and whose node has yet to join."""
 
     instance: str
     node_type: str
@@ -48,7 +52,7 @@ class PendingNode:
 @public
 @dataclass(frozen=True)
 class FailedNode:
-    """An instance that did not launch, did not join, or ended unasked."""
+    """An instance that failed `seconds_ago`: it did not launch, did not join, or ended unexpectedly."""
 
     instance: str
     node_type: str
@@ -59,11 +63,12 @@ class FailedNode:
 @public
 @dataclass(frozen=True)
 class Demand:
-    """Work of one shape that is waiting for a place."""
+    """`count` pieces of work that are waiting for a node, each with the same `resources` and `labels`."""
 
     resources: Resources
     count: int
     verdict: Verdict
+    """Why the work is waiting, as docs/scaling.md explains."""
     labels: Labels = field(default_factory=dict)
     note: str = field(default="", compare=False)
     """The verdict's reason, for people to read."""
@@ -76,40 +81,47 @@ def shape_of_demand(demand: Demand) -> ResourceShape:
 @public
 @dataclass(frozen=True)
 class ReplicaStatus:
+    """One replica of a deployment. `pid` and `node` are None until it has started."""
+
     id: str
     state: Literal["starting", "running", "draining"]
     version: str
     pid: int | None
     node: str | None
     ongoing: int
-    """Its running and waiting requests at its last health check."""
+    """The number of requests that were running or waiting in the replica at its last health check."""
 
 
 @public
 @dataclass(frozen=True)
 class DeploymentStatus:
+    """One deployment. `version` is the one that it aims to run, and `route` is its HTTP path, if any."""
+
     name: str
     state: DeploymentState
     version: str
     route: str | None
     target: int
-    """How many replicas it should have."""
+    """How many replicas the deployment should have."""
     replicas: list[ReplicaStatus]
     note: str | None = None
-    """What is wrong, or could be better."""
+    """What is wrong with the deployment, or advice on its options."""
 
 
 @public
 @dataclass(frozen=True)
 class Status:
+    """What `cluster.status()` returns. `http_url` and `grpc_address` are those of a living node, if any."""
+
     head: HeadStatus
     http_url: str | None
     nodes: list[NodeStatus]
     demands: list[Demand]
+    """The work that is waiting for a node."""
     deployments: list[DeploymentStatus]
     grpc_address: str | None = None
     pending_nodes: list[PendingNode] = field(default_factory=list)
     failed_nodes: list[FailedNode] = field(default_factory=list)
     resources: Resources = field(default_factory=dict)
-    """The total of the nodes that are not dead."""
+    """The total that the living nodes offer. `used` is how much of that is reserved."""
     used: Resources = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Nodes as pods. The API server is the only record of them, so any head of the cluster finds them."""
+"""The provider that runs nodes as pods. Only the API server records them, so a new head finds them too."""
 
 import contextlib
 import logging
@@ -70,7 +70,7 @@ class KubernetesProvider(Provider):
                 "[provider] has a tls_secret, but the head has no TLS; start it with --tls-cert."
             )
         self.invitation = invitation
-        # It would log every poll.
+        # At its default level, the HTTP client logs every poll.
         logging.getLogger("httpx2").setLevel(logging.WARNING)
         with contextlib.closing(self._client):
             yield
@@ -87,7 +87,7 @@ class KubernetesProvider(Provider):
         try:
             await self._call(lambda: self._client.create(pod))
         except lightkube.ApiError as error:
-            # Not any conflict: a contended quota gives one too, and then there is no pod.
+            # A contended quota also gives status 409, but then there is no pod, so the reason is checked.
             if error.status.reason != "AlreadyExists":
                 raise
 
@@ -109,7 +109,7 @@ class KubernetesProvider(Provider):
         ]
 
     async def _call(self, call: Callable[[], T]) -> T:
-        """In a thread, because lightkube's async client runs credential plugins with asyncio."""
+        """Call the API in a thread, as lightkube's async client runs credential plugins with asyncio."""
         with trio.move_on_after(_CALL_SECONDS):
             return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
         raise TimeoutError(f"{self._client.config.cluster.server} did not answer in {_CALL_SECONDS:g} s")
@@ -140,10 +140,10 @@ def _make_client(options: Mapping[str, Any]) -> lightkube.Client:
             config = lightkube.KubeConfig.from_service_account(_SERVICE_ACCOUNT)
         else:
             config = lightkube.KubeConfig.from_file(path)
-        # Its default of 10 s for each step of a request ends the threads that `_call` abandons.
+        # The client's default timeout, 10 s for each step of a request, ends threads that `_call` abandons.
         return lightkube.Client(config.get(options.get("context")), namespace=options.get("namespace"))
     except Exception as error:
-        # A malformed file raises anything. Only the harmless are quoted, since it holds credentials.
+        # A malformed file can raise anything. It holds credentials, so only harmless errors are quoted.
         why = error if isinstance(error, lightkube.ConfigError | OSError) else type(error).__name__
         source = "the pod's service account" if path is None else f"kubeconfig {path}"
         raise ConfigError(f"[provider] {source} cannot be used ({why}); check it with kubectl.") from None

@@ -1,4 +1,4 @@
-"""Nodes as processes on the head's machine."""
+"""The provider that runs nodes as processes on the head's machine."""
 
 import signal
 from collections.abc import AsyncIterator
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.02
 
 
 class LocalProvider(Provider):
-    """Its nodes are recorded in the head's home, where the next head and `runtime stop` find them."""
+    """Nodes are recorded in the head's home, where the next head and `runtime stop` find them."""
 
     @asynccontextmanager
     async def open(self, invitation: Invitation) -> AsyncIterator[None]:

@@ -1,4 +1,4 @@
-"""From the user's template to a node's pod, and from a pod's status to a reason for giving it up."""
+"""Making a node's pod from the user's template, and telling from a pod's status whether it has failed."""
 
 import copy
 import math
@@ -19,7 +19,12 @@ _TOKEN_VARIABLE = "RUNTIME_TOKEN"
 _TLS_VOLUME = "runtime-tls"
 _TLS_FOLDER = "/var/run/secrets/runtime-tls"
 # An unschedulable pod is not among these, since Kubernetes may be adding a machine for it.
-_HOPELESS_WAITS = {"CreateContainerConfigError", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
+_FATAL_WAITING_REASONS = {
+    "CreateContainerConfigError",
+    "ErrImageNeverPull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+}
 
 
 class Template:
@@ -52,7 +57,7 @@ class Template:
         container.setdefault("env", []).append({"name": _TOKEN_VARIABLE, "valueFrom": secret})
         if tls_secret is not None:
             _mount_tls(pod, tls_secret)
-        _request(container.setdefault("resources", {}), resources)
+        _add_resource_requests(container.setdefault("resources", {}), resources)
         return Pod.from_dict(pod)
 
 
@@ -60,7 +65,7 @@ def failure_of(pod: Pod) -> str | None:
     if (status := pod.status) is None:
         return None
     if status.phase == "Failed" and status.reason:
-        return _because("its pod failed", status.reason, status.message)
+        return _join_reasons("its pod failed", status.reason, status.message)
     for container in [*(status.initContainerStatuses or ()), *(status.containerStatuses or ())]:
         if failure := _container_failure(container):
             return failure
@@ -70,20 +75,20 @@ def failure_of(pod: Pod) -> str | None:
 def _container_failure(container: ContainerStatus) -> str | None:
     if (state := container.state) is None:
         return None
-    if (wait := state.waiting) and wait.reason in _HOPELESS_WAITS:
-        return _because(f"its container {container.name} cannot start", wait.reason, wait.message)
+    if (wait := state.waiting) and wait.reason in _FATAL_WAITING_REASONS:
+        return _join_reasons(f"its container {container.name} cannot start", wait.reason, wait.message)
     # A sidecar would keep the pod running without its node.
     if (end := state.terminated) and container.name == _NODE_CONTAINER:
-        return _because(f"its container exited with code {end.exitCode}", end.reason, end.message)
+        return _join_reasons(f"its container exited with code {end.exitCode}", end.reason, end.message)
     return None
 
 
-def _because(*parts: str | None) -> str:
+def _join_reasons(*parts: str | None) -> str:
     return one_line(": ".join(filter(None, parts)))[:500]
 
 
 def _mount_tls(pod: dict[str, Any], secret: str) -> None:
-    """Unless the template names files of its own, as with a certificate for each pod."""
+    """Mount the TLS secret, unless the template names its own files, such as a certificate for each pod."""
     container = _node_container(pod)
     if any(each["name"] in TLS_VARIABLES for each in container["env"]):
         return
@@ -94,7 +99,7 @@ def _mount_tls(pod: dict[str, Any], secret: str) -> None:
         container["env"].append({"name": variable, "value": f"{_TLS_FOLDER}/{file}"})
 
 
-def _request(written: dict[str, Any], resources: Mapping[str, float]) -> None:
+def _add_resource_requests(written: dict[str, Any], resources: Mapping[str, float]) -> None:
     """Ask Kubernetes for what the node will offer, where the template does not say."""
     mentioned = {*written.get("requests", ()), *written.get("limits", ())}
     for ours, kind, theirs, scale, unit in (
@@ -108,7 +113,7 @@ def _request(written: dict[str, Any], resources: Mapping[str, float]) -> None:
 
 def _read_pod(path: Path) -> dict[str, Any]:
     try:
-        document = _tidy(yaml.safe_load(path.read_bytes()))
+        document = _normalize(yaml.safe_load(path.read_bytes()))
     except OSError as error:
         raise ValueError(f"it cannot be read ({error.strerror}); name a YAML file of one Pod.") from None
     except yaml.YAMLError as error:
@@ -116,7 +121,7 @@ def _read_pod(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("kind") != "Pod" or "spec" not in document:
         raise ValueError("it is not a Pod; it needs `kind: Pod` and a `spec`.")
     # The client's model drops what it does not know, and the API server would never see the typo.
-    for field in _dropped(document, Pod.from_dict(document).to_dict(), ""):
+    for field in _dropped_fields(document, Pod.from_dict(document).to_dict(), ""):
         raise ValueError(f"a Pod has no {field}; correct it, or upgrade lightkube-models if it is new.")
     return document
 
@@ -147,25 +152,25 @@ def _node_container(pod: dict[str, Any]) -> Any:
     raise ValueError(f"no container is named {_NODE_CONTAINER}; give that name to the one for the node.")
 
 
-def _tidy(value: Any, key: str = "") -> Any:
-    """Kubernetes takes nulls, and numbers for quantities, but the client's model does not."""
+def _normalize(value: Any, key: str = "") -> Any:
+    """Drop nulls and turn quantities into text. Kubernetes accepts both, but the client's model does not."""
     if isinstance(value, list):
-        return [_tidy(each) for each in value]
+        return [_normalize(each) for each in value]
     if not isinstance(value, dict):
         return value
     quantities = key in ("requests", "limits", "overhead")
     return {
-        name: str(each) if quantities or name in ("sizeLimit", "divisor") else _tidy(each, name)
+        name: str(each) if quantities or name in ("sizeLimit", "divisor") else _normalize(each, name)
         for name, each in value.items()
         if each is not None
     }
 
 
-def _dropped(written: Any, kept: Any, path: str) -> Iterator[str]:
+def _dropped_fields(written: Any, kept: Any, path: str) -> Iterator[str]:
     if isinstance(written, list):
         for index, pair in enumerate(zip(written, kept, strict=True)):
-            yield from _dropped(*pair, f"{path}[{index}]")
+            yield from _dropped_fields(*pair, f"{path}[{index}]")
     elif isinstance(written, dict):
         for name, value in written.items():
             field = f"{path}.{name}".removeprefix(".")
-            yield from _dropped(value, kept[name], field) if name in kept else [field]
+            yield from _dropped_fields(value, kept[name], field) if name in kept else [field]

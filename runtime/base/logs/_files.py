@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import trio
 
-_MARK = b"# trio-actors log, version 1: "
+_HEADER_PREFIX = b"# trio-actors log, version 1: "
 _MAX_HEADER = 16 * 1024
 _BLOCK = 256 * 1024
 _MAX_LOOK_BACK = 16 * _BLOCK
@@ -26,11 +26,11 @@ _MAX_LOOK_BACK = 16 * _BLOCK
 class Header:
     label: str
     id: str = ""
-    """The actor's. Empty in a daemon's log."""
+    """The actor's id. It is empty in a daemon's log."""
     start: int = 0
 
     def encode(self) -> bytes:
-        return _MARK + json.dumps(asdict(self)).encode() + b"\n"
+        return _HEADER_PREFIX + json.dumps(asdict(self)).encode() + b"\n"
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,16 @@ def _open_part(path: Path, mode: str = "rb") -> Iterator[_Part]:
     with path.open(mode, buffering=0) as file:  # type: ignore[assignment]
         line = b"".join(file.read(_MAX_HEADER).partition(b"\n")[:2])
         header, header_size = Header(path.name.partition(".")[0]), 0
-        if line.startswith(_MARK):
+        if line.startswith(_HEADER_PREFIX):
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                fields = json.loads(line.removeprefix(_MARK))
+                fields = json.loads(line.removeprefix(_HEADER_PREFIX))
                 header = Header(str(fields["label"]), str(fields["id"]), int(fields["start"]))
                 header_size = len(line)
         yield _Part(file, header, header_size, header.start + os.fstat(file.fileno()).st_size - header_size)
 
 
 class Log:
-    """What is kept of one log."""
+    """A reader for the parts of one log that are still on disk."""
 
     def __init__(self, parts: list[_Part]) -> None:
         self._parts = parts
@@ -103,27 +103,27 @@ def open_log(path: Path) -> Iterator[Log]:
 
 
 class LogWriter:
-    """An actor's log, which its incarnations on one machine share. A full disk only loses lines."""
+    """Writes an actor's log, which its incarnations on one machine share. A full disk only loses lines."""
 
     def __init__(self, folder: Path, label: str, id: str, max_size: int) -> None:
         stem = re.sub(r"[^A-Za-z0-9_.]+", "-", label)[:80].strip("-.")
         self.path = folder / (f"{stem}-{id}.log" if id else f"{stem}.log")
         self._header = Header(label, id)
         self._max_size = max_size
-        self._in_a_line = False
+        self._is_mid_line = False
         self.write(b"")
 
     def write(self, data: bytes | bytearray) -> None:
-        # Opened each time, because it may have been pruned, and a node has many quiet workers.
+        # The file is opened each time, because it may have been pruned, and a node has many quiet workers.
         with contextlib.suppress(OSError):
             if self.path.exists() and data and self.path.stat().st_size + len(data) > self._max_size:
                 self._rotate()
             with self.path.open("ab") as file:
                 file.write(data if file.tell() else self._header.encode() + data)
-            self._in_a_line = data[-1:] not in b"\n"
+            self._is_mid_line = data[-1:] not in b"\n"
 
     def write_line(self, text: str) -> None:
-        self.write(b"\n" * self._in_a_line + text.encode(errors="backslashreplace") + b"\n")
+        self.write(b"\n" * self._is_mid_line + text.encode(errors="backslashreplace") + b"\n")
 
     def discard_if_empty(self) -> None:
         with contextlib.suppress(OSError):
@@ -137,10 +137,10 @@ class LogWriter:
 
 
 async def rotate_in_place(path: Path) -> None:
-    """For a log that processes hold open for appending, and so would follow through a rename."""
+    """Rotate by copying and truncating, for a log that other processes hold open and append to."""
     with _open_part(path, "r+b") as part:
         part.file.seek(0)
-        # With no room for the copy, emptying the log is all the more needed.
+        # If the disk has no room for the copy, the log must still be emptied.
         with contextlib.suppress(OSError), _earlier_part(path).open("wb") as copy:
             while block := part.file.read(_BLOCK):
                 copy.write(block)

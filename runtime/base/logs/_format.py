@@ -1,4 +1,4 @@
-"""The form of log lines: with their request's id, as text or as JSON."""
+"""Formatting log records as text or JSON, with the id of their request."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ _USUAL_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "reques
 
 
 def set_up_worker_logging(actor: str, node: str | None, *, as_json: bool) -> None:
-    """After the user's modules, whose own handlers and formats stay unless JSON is wanted."""
+    """Call this after importing the user's code. Its handlers stay, as do its formats unless `as_json`."""
     logging.basicConfig(level=logging.INFO)
     for handler in logging.root.handlers:
         handler.addFilter(_add_request_id)
@@ -25,7 +25,7 @@ def set_up_worker_logging(actor: str, node: str | None, *, as_json: bool) -> Non
 
 
 def log_as_json(actor: str, node: str | None) -> None:
-    """A head's or node's lines get no request id, as its tasks outlive the requests that began them."""
+    """Log JSON lines. A daemon's lines have no request id, because its tasks outlive their requests."""
     for handler in filter(_writes_our_log, logging.root.handlers):
         handler.setFormatter(_JsonFormatter(actor, node))
 
@@ -35,7 +35,7 @@ def _writes_our_log(handler: logging.Handler) -> bool:
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:
-    # Not in a record factory, where it would make `extra={"request_id": ...}` an error.
+    # This is a filter, because a record factory would make `extra={"request_id": ...}` an error.
     vars(record).setdefault("request_id", actors.current_request_id() or _NO_REQUEST)
     return True
 

@@ -1,4 +1,4 @@
-"""A process's output, cut into lines of text."""
+"""Cutting a process's output into lines of text."""
 
 import codecs
 import re
@@ -15,7 +15,7 @@ class LineSplitter:
 
     def feed(self, data: bytes | bytearray) -> list[str]:
         text = self._decoder.decode(data)
-        # A CRLF may come in two pieces, and a progress bar's CR cannot wait to see.
+        # A CR ends a line at once, for progress bars. If the next piece starts with its LF, that is dropped.
         rest = text.removeprefix("\n") if self._after_return else text
         self._after_return = text.endswith("\r") if text else self._after_return
         *lines, self._unfinished = _LINE_END.split(self._unfinished + rest)

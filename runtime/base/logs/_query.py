@@ -1,10 +1,10 @@
-"""Which actors the ACTOR of `runtime logs` and `runtime inspect` names."""
+"""Matching the ACTOR argument of `runtime logs` and `runtime inspect` against actors."""
 
 _SHORTEST_ID = 4
 
 
 def matches(query: str, label: str, id: str) -> bool:
-    """A label is `Class(name)` or `deployment(id)`, and either half will do."""
+    """Match a whole label, either half of `Class(name)` or `deployment(id)`, or the start of an id."""
     return (
         query == label
         or label.startswith(f"{query}(")

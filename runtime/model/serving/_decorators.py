@@ -17,7 +17,10 @@ _GRPC = "__runtime_grpc__"
 
 @public
 def endpoint(method: F) -> F:
-    """Serve this method over HTTP, as `POST <route>/<method>`."""
+    """Serve this method over HTTP, as `POST <route>/<method>`.
+
+    The JSON body holds the arguments and the reply holds the result, as their annotations describe them.
+    """
     return _mark(method, _ENDPOINT, True, "endpoint")
 
 
@@ -25,7 +28,7 @@ def endpoint(method: F) -> F:
 def asgi(method: F) -> F:
     """Serve the ASGI app that this plain method returns under the deployment's route.
 
-    Each replica calls it once, after entering the actor's `lifespan`.
+    Each replica calls the method once, after entering the actor's `lifespan`.
     """
     if inspect.iscoroutinefunction(method):
         raise TypeError(f"{method.__qualname__}: @runtime.asgi is for a plain def that returns the app")
@@ -34,7 +37,10 @@ def asgi(method: F) -> F:
 
 @public
 def grpc_method(name: str) -> Callable[[F], F]:
-    """Serve this method over gRPC, as the one with this full name, such as "shop.Catalog/Search"."""
+    """Serve the decorated method as the gRPC method with this full name, such as "shop.Catalog/Search".
+
+    The method takes the request's message and returns the reply's. Deploy the class with `grpc=True`.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"/?[\w.]+/\w+", name):
         raise ValueError(f'write @runtime.grpc_method("package.Service/Method"), not {name!r}')
     return lambda method: _mark(method, _GRPC, "/" + name.removeprefix("/"), "grpc_method")
@@ -45,7 +51,7 @@ def public_methods(interface: ActorInterface) -> list[str]:
 
 
 def grpc_methods(interface: ActorInterface) -> dict[str, str]:
-    """The actor's method for each gRPC path."""
+    """Return the name of the actor's method for each gRPC path."""
     methods: dict[str, str] = {}
     for name, path in _marked_messages(interface, _GRPC).items():
         if methods.setdefault(path, name) != name:
@@ -61,7 +67,7 @@ def app_method(interface: ActorInterface) -> str | None:
 
 
 def takes_bytes(signature: inspect.Signature) -> bool:
-    """Whether a request's body is the argument itself, and not JSON."""
+    """Return whether a request's raw body is the only argument, instead of JSON."""
     match list(signature.parameters.values()):
         case [only]:
             return only.annotation is bytes and only.kind is not only.VAR_KEYWORD

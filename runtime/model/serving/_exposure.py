@@ -1,4 +1,4 @@
-"""What a deployment shows to the outside. It is stored with the spec, and is all that an ingress knows."""
+"""What a deployment serves over HTTP and gRPC. It is stored with the spec, and is all an ingress knows."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Exposure:
     has_app: bool = False
     openapi: str = ""
     grpc_methods: dict[str, PublicMethod] = field(default_factory=dict)
-    """By path, as in "/package.Service/Method"."""
+    """The gRPC methods by path, such as "/package.Service/Method"."""
     token_hash: str | None = None
     request_timeout: float = DEFAULT_REQUEST_TIMEOUT
 

@@ -33,7 +33,7 @@ class Rpc:
 
 
 def find_rpc(interface: ActorInterface, name: str, path: str) -> Rpc:
-    """Also checks that the actor's method is of the kind that the service declares."""
+    """Look up the gRPC method at `path`, and check that the actor's method `name` matches its declaration."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     label = f"{interface.cls.__name__}.{name}"

@@ -21,7 +21,7 @@ RawHeaders: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 @public
 class HTTPError(Exception):
-    """Raise it in an endpoint to answer with this status. The client sees the message."""
+    """Raise this in an endpoint to answer with a `status` from 400 to 599. The client sees `message`."""
 
     def __init__(self, status: int, message: str = "") -> None:
         if not isinstance(status, int) or not 400 <= status <= 599:
@@ -35,23 +35,23 @@ class HTTPError(Exception):
 
 
 class BadBody(EncodingError):
-    """The client's fault, unlike a result that cannot be encoded."""
+    """A request's body cannot be decoded. Other encoding errors are the server's fault."""
 
 
 @public
 class Request:
-    """What `current_request` returns."""
+    """The HTTP or gRPC request that an actor is handling, as `current_request()` returns it."""
 
     _token: Token[Any]
 
     def __init__(self, id: str, headers: RawHeaders) -> None:
         self.id = id
-        """As in the reply's X-Request-Id, and in the log."""
+        """The request's id, as in the reply's X-Request-Id header and in the log."""
         self._raw_headers = headers
 
     @cached_property
     def headers(self) -> Mapping[str, str]:
-        """Or a gRPC call's metadata. Case does not matter, and repeated values are joined by commas."""
+        """The HTTP headers or gRPC metadata. Names ignore case, and repeated values are joined by commas."""
         return _Headers(self._raw_headers)
 
 
@@ -76,7 +76,7 @@ class _Headers(Mapping[str, str]):
 
 
 def header_text(raw: bytes) -> str:
-    """curl sends UTF-8, and browsers Latin-1."""
+    """Decode a header as UTF-8, which curl sends, or else as Latin-1, which browsers send."""
     try:
         return raw.decode()
     except UnicodeDecodeError:
@@ -88,7 +88,7 @@ _current: ContextVar[Request | None] = ContextVar("current_request", default=Non
 
 @public
 def current_request() -> Request | None:
-    """The HTTP or gRPC request being handled. None in a call through a handle, and in a batch."""
+    """Return the HTTP or gRPC request being handled, or None in a call through a handle or in a batch."""
     return _current.get()
 
 

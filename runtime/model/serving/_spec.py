@@ -1,7 +1,6 @@
 """What a deployment is asked to be, and what routers are told about it.
 
-`DeploymentSpec` is stored on disk: its fields, and those of its parts, can be added to with
-defaults, and never renamed.
+`DeploymentSpec` and its parts are stored, so a new field needs a default, and no field can be renamed.
 """
 
 import hashlib
@@ -16,17 +15,20 @@ from runtime.model._specs import Program
 from runtime.model.serving._exposure import Exposure
 
 MAX_REPLICAS = 4096
-"""The head sets about starting them all at once, so a slip of the finger must not ask for millions."""
+"""The head starts all replicas at once, so a typing mistake must not be able to ask for millions."""
 
 
 @public
 @dataclass(frozen=True)
 class Autoscale:
-    """Between `min` and `max` replicas, aiming at `target` running and queued requests for each."""
+    """Makes the number of replicas follow the load, as in `replicas=Autoscale(min=1, max=8, target=4)`."""
 
     min: int
+    """The fewest replicas. It may be 0."""
     max: int
+    """The most replicas."""
     target: float
+    """How many running and queued requests each replica should have."""
     down_after: float = 30.0
     """Seconds for which demand must stay low before replicas are removed."""
 
@@ -51,7 +53,7 @@ class DeploymentSpec:
     version: str | None = None
     exposure: Exposure | None = None
     owner: str | None = None
-    """For a pool, the client or worker that it does not outlive."""
+    """The client or worker whose end also ends this pool. None for a deployment."""
     owner_client: Address | None = None
     console: Address | None = None
     elastic: bool = False
@@ -59,7 +61,7 @@ class DeploymentSpec:
 
     @cached_property
     def revision(self) -> str:
-        """Differs between two specs just when one's replicas will not do for the other."""
+        """A short digest that changes exactly when the replicas must be replaced."""
         program, shape = self.program, self.needs.shape
         made_of = (
             (program.code.module, program.code.qualname, program.code.bundle, program.grace),
@@ -93,7 +95,7 @@ class Table:
     at_once: int
     """How many requests one replica can run without any of them waiting."""
     patience: float | None = None
-    """Seconds to wait for a first replica, if that is not the usual wait for a restart."""
+    """Seconds to wait for a first replica. None means the usual wait for a restart."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +73,10 @@ class _Request:
         )
 
 
+def _file_option(flag: str, variable: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(flag, metavar="FILE", envvar=variable, help=f"{help} [default: {variable}]")
+
+
 @click.command(
     epilog=examples(
         "runtime start",
@@ -110,21 +114,9 @@ class _Request:
 )
 @click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings and node types.")
 @click.option("--address", type=ADDRESS, help="Join this head as a node.")
-@click.option(
-    "--tls-ca",
-    metavar="FILE",
-    envvar="RUNTIME_TLS_CA",
-    help="Use TLS, and trust this CA. [default: RUNTIME_TLS_CA]",
-)
-@click.option(
-    "--tls-cert",
-    metavar="FILE",
-    envvar="RUNTIME_TLS_CERT",
-    help="This machine's certificate, for links, HTTP and gRPC. [default: RUNTIME_TLS_CERT]",
-)
-@click.option(
-    "--tls-key", metavar="FILE", envvar="RUNTIME_TLS_KEY", help="Its key. [default: RUNTIME_TLS_KEY]"
-)
+@_file_option("--tls-ca", "RUNTIME_TLS_CA", "Use TLS, and trust this CA.")
+@_file_option("--tls-cert", "RUNTIME_TLS_CERT", "This machine's certificate, for links, HTTP and gRPC.")
+@_file_option("--tls-key", "RUNTIME_TLS_KEY", "Its key.")
 @click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
 def start(
     cpus: float | None,
@@ -182,9 +174,7 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             else:
                 head, node = await stack.enter_async_context(open_head_and_node(home, tls))
             if head is not None:
-                ports = _head_ports(
-                    request, host, url, node_is_waiting=old_node is not None, secure=tls is not None
-                )
+                ports = _head_ports(request, host, url, tls, node_is_waiting=old_node is not None)
                 spec = HeadSpec(
                     **request.spec_fields(host, ports),
                     settings=settings,
@@ -279,12 +269,12 @@ def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:
 
 
 def _head_ports(
-    request: _Request, host: str, last_url: str, *, node_is_waiting: bool, secure: bool
+    request: _Request, host: str, last_url: str, tls: TlsFiles | None, *, node_is_waiting: bool
 ) -> tuple[int, ...]:
     last_port = parse_url(last_url)[1] if last_url else None
     if not node_is_waiting or last_port is None:
         return _choose_ports(request.port, DEFAULT_PORT, last_port)
-    if format_url("wss" if secure else "ws", host, request.port or last_port) != last_url:
+    if format_url("wss" if tls else "ws", host, request.port or last_port) != last_url:
         raise CommandFailed(
             f"a node is waiting for its head at {last_url}; leave out --host and --port, "
             "or run `runtime stop` first"

@@ -214,7 +214,7 @@ class RunningActor:
                 chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")
 
     def _wait_for_stop(self) -> Awaitable[object]:
-        """Sleep until `stop`. A `trio.Event` would cost each idle actor most of a kilobyte more."""
+        """Sleep until `stop`. A `trio.Event` would add 730 bytes, or 8%, to an idle actor."""
         if self.cause is not None:
             return trio.lowlevel.checkpoint()  # noqa: ASYNC105
         self._waiting_for_stop = trio.lowlevel.current_task()

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from types import MethodType
 from typing import Any, Literal, Protocol, Self, TypeVar, TypeVarTuple, cast
 
 import trio
@@ -160,7 +159,7 @@ class BaseSupervisor:
     async def _run_member(self, member: _Member, task_status: trio.TaskStatus[None]) -> None:
         member.spawning = task_status
         del task_status
-        started = MethodType(self._note_start, member)  # a quarter the size of a closure or a `partial`
+        started = partial(self._note_start, member)
         cause: Cause = Killed()
         order: Action[_Member] | None = Start(member, 0.0)
         try:

@@ -10,8 +10,6 @@ from actors._values.payloads import LARGE_BUFFER_BYTES
 from actors._values.shapes import TypeShape
 from actors._values.walk import walk
 
-_WORTH_A_VIEW_BYTES = 16 * 1024
-
 
 def is_array_scalar(cls: type) -> bool:
     return cls.__module__ == "numpy" and issubclass(cls, sys.modules["numpy"].generic)
@@ -42,8 +40,6 @@ def split_array(value: Any) -> tuple[Any, list[int], Any]:
     if array.nbytes >= LARGE_BUFFER_BYTES and walk.buffers is not None:
         # A copy, since the array may be changed before the message has left.
         return description, list(array.shape), set_aside(array.tobytes(), walk.buffers)
-    if array.nbytes >= _WORTH_A_VIEW_BYTES and array.flags.c_contiguous:
-        return description, list(array.shape), array.reshape(-1).view(numpy.uint8).data
     return description, list(array.shape), array.tobytes()
 
 

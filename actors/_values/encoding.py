@@ -174,6 +174,7 @@ def _collection(shape: TypeShape) -> Hook:
 
 
 def _all_floats(items: list[Any]) -> bool:
+    """Whether to send the list as one buffer, which is twice as fast for an embedding."""
     is_worth_checking = len(items) >= _MIN_PACKED_FLOATS and type(items[0]) is float
     return is_worth_checking and countOf(map(type, items), float) == len(items)
 

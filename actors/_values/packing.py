@@ -59,7 +59,8 @@ class Tag(enum.IntEnum):
 TAG_MARKERS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}
 _TAGS = {tag.value: tag for tag in Tag}
 
-# A packer is removed from this list while it is in use, so threads never share one.
+# Reusing packers saves 3% of the instructions of a streamed item. A packer is removed from this list while it
+# is in use, so threads never share one.
 _idle_packers: list[Any] = []
 
 

@@ -1,41 +1,27 @@
-"""What HTTP and gRPC both make of a request's headers."""
+"""What HTTP and gRPC requests share: the request id, the routing key, the bearer token and the metrics."""
 
 import hmac
 import random
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from actors.wire import REQUEST_ID_PATTERN, current_trace, meters, tracing
 from runtime.ingress._failures import Failure
+from runtime.ingress._routes import Served
 from runtime.model.serving._exposure import hash_token
 from runtime.model.serving._request import RawHeaders, header_text
-
-if TYPE_CHECKING:
-    from runtime.ingress._routes import Served
 
 CLIENT_LEFT = 499
 """The status that is counted for a request whose client did not wait for one."""
 
 
 class Caller:
-    """Made in the request's own task, whose calls and log lines then have its id."""
-
-    __slots__ = (
-        "_arrived",
-        "_authorization",
-        "_deployment",
-        "_span",
-        "headers",
-        "key",
-        "length",
-        "request_id",
-    )
+    """The client of one request. Create it in the request's task, so that calls and logs get the id."""
 
     def __init__(self, headers: RawHeaders) -> None:
         found = dict(headers)
         self.headers = headers
         id, key = found.get(b"x-request-id", b"").decode("latin-1"), found.get(b"x-routing-key")
-        # Drawn, and not counted as a call's is, so that outsiders learn nothing from it.
+        # The id is random, because a counter would tell outsiders how many requests there have been.
         self.request_id = id if id and REQUEST_ID_PATTERN.fullmatch(id) else f"{random.getrandbits(64):016x}"
         current_trace.set(self.request_id)
         self._arrived = perf_counter()
@@ -45,14 +31,14 @@ class Caller:
         self.length = found.get(b"content-length")
         self._authorization = found.get(b"authorization", b"")
 
-    def leave(self, protocol: str, status: int) -> None:
-        """Count the request. `status` is HTTP's, for gRPC too."""
+    def record(self, protocol: str, status: int) -> None:
+        """Record the request in the metrics. `status` is an HTTP status, even for a gRPC call."""
         meters.timing("ingress", self._deployment, protocol).add(perf_counter() - self._arrived, status)
         if self._span is not None:
             self._span.end_serving(f"{protocol} {self._deployment}".rstrip(), status)
 
-    def authorize(self, served: "Served") -> None:
-        """The token goes no further than here."""
+    def authorize(self, served: Served) -> None:
+        """Check the bearer token, and remove it from the headers that the replica will get."""
         self._deployment, exposure = served.handle.label, served.exposure
         if exposure.token_hash is None:
             return

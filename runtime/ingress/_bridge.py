@@ -1,6 +1,7 @@
 """Calls from asyncio's tasks, where the servers run, into Trio's, where the routers do.
 
-Trio is a guest on the same thread, so each side may call the other's synchronous functions.
+Trio is a guest on the same thread, so each side may call the other's synchronous functions. Using
+that here, and not the general bridge of `actors`, doubles the HTTP requests that a node serves each second.
 """
 
 import asyncio
@@ -43,7 +44,7 @@ class PassThrough:
 
 
 class Bridge:
-    """Cancelling the asyncio task cancels what it asked of Trio."""
+    """Runs Trio's functions for asyncio's tasks. Cancelling such a task cancels its function."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
@@ -59,7 +60,7 @@ class Bridge:
         return result
 
     async def call(self, handle: Handle, message: CallerMethod, payload: bytes) -> bytes:
-        """The first attempt is made from here, because waking Trio costs more than all the rest."""
+        """Call a replica. Only a failed first attempt goes on in a Trio task."""
         try:
             check_message_size(payload, handle.scope.limits.max_message_size, handle.label)
             channel = handle.ready() or await handle.wait_for_place(CallAttempts(()), asyncio.Event())
@@ -150,7 +151,7 @@ class Items:
 
 
 async def run_in_asyncio(coroutine: Coroutine[Any, Any, R]) -> R:
-    """From Trio, the other way."""
+    """Await an asyncio coroutine from a Trio task."""
     task = asyncio.get_running_loop().create_task(coroutine)
     done = trio.Event()
     task.add_done_callback(lambda _: done.set())

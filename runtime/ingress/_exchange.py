@@ -22,7 +22,7 @@ _SMALL_BYTES = 64 * 1024
 
 
 class BodyLimits:
-    """On each body, and on all those that the ingress holds at once."""
+    """The size limit of one body, and the room that is left for all the bodies that the ingress holds."""
 
     def __init__(self, each: int) -> None:
         self.each = each
@@ -30,19 +30,6 @@ class BodyLimits:
 
 
 class HttpExchange:
-    __slots__ = (
-        "_held",
-        "_limits",
-        "_receive",
-        "_send",
-        "caller",
-        "connection",
-        "events",
-        "scope",
-        "started",
-        "status",
-    )
-
     def __init__(self, scope: Event, receive: Receive, send: Send, limits: BodyLimits) -> None:
         self.scope = scope
         self.caller = Caller(scope["headers"])
@@ -50,7 +37,7 @@ class HttpExchange:
         self.started = False
         self.status = CLIENT_LEFT
         self.events = False
-        """Whether the reply is server-sent events of our own."""
+        """Whether the reply is an endpoint's stream of server-sent events."""
         self._receive = receive
         self._send = send
         self._limits = limits
@@ -86,20 +73,13 @@ class HttpExchange:
         return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     def finish(self, body: bytes = b"") -> Awaitable[None]:
-        self.connection.task = None  # From here on, the client is free to go.
+        self.connection.task = None  # A client that disconnects from now on cancels nothing.
         return self._send({"type": "http.response.body", "body": body})
 
     async def reply(self, status: int, content_type: bytes, body: bytes, headers: RawHeaders = ()) -> None:
         self.connection.holds_next_write = 0 < len(body) < _SMALL_BYTES and self.scope["method"] != "HEAD"
-        await self.start(
-            status,
-            [
-                (b"content-type", content_type),
-                (b"content-length", b"%d" % len(body)),
-                (b"x-content-type-options", b"nosniff"),
-                *headers,
-            ],
-        )
+        content = (b"content-type", content_type), (b"content-length", b"%d" % len(body))
+        await self.start(status, [*content, (b"x-content-type-options", b"nosniff"), *headers])
         await self.finish(body)
 
     async def fail(self, failure: Failure) -> None:

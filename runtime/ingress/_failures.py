@@ -23,7 +23,7 @@ def unavailable(why: str) -> Failure:
 
 
 def explain(error: Exception, request_id: str, path: str) -> Failure:
-    """Whatever might give away the inside goes to the log, and not into the answer."""
+    """Turn an error into an answer. Details of the server's internals go only to the log."""
     if (failure := _expected(error)) is not None:
         return failure
     if isinstance(error, ActorDied | ActorUnreachable):
@@ -49,7 +49,7 @@ def _expected(error: Exception) -> Failure | None:
     if isinstance(error.__cause__ if isinstance(error, RemoteError) else error, Overloaded):
         return unavailable("the service is overloaded")
     if isinstance(error, RemoteError):
-        return None  # It may be an instance of any class, so it must not reach the tests below.
+        return None  # A handler's error can also be of any class below, such as `TimeoutError`.
     if isinstance(error, Failure):
         return error
     if isinstance(error, BadBody):

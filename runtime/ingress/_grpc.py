@@ -1,18 +1,20 @@
 """The gRPC server of the ingress. It runs on asyncio, and is imported only once a deployment needs it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import grpc
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from actors.wire import Tls
+from runtime.client.serving._handles import Handle
 from runtime.ingress._admission import CLIENT_LEFT, Caller
 from runtime.ingress._bridge import Bridge
-from runtime.ingress._failures import Failure, explain
+from runtime.ingress._failures import explain
 from runtime.ingress._routes import Operation, RouteTable
 from runtime.ingress._uvicorn import HANDSHAKE_SECONDS
 from runtime.model.serving._request import pack_request
@@ -20,7 +22,7 @@ from runtime.model.serving._request import pack_request
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _LARGEST_LIMIT = 2**31 - 1
-_GRACE_SECONDS = 3600  # The actor's own grace is what ends the wait.
+_GRACE_SECONDS = 3600  # The ingress actor's grace, which is shorter, is the real limit.
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -87,43 +89,18 @@ class GrpcServer(grpc.GenericRpcHandler):
             await context.write(await self._call(path, operation, body, context))
 
     async def _call(self, path: str, operation: Operation, body: bytes, context: Context) -> bytes:
-        served, caller = operation.served, _identify(context)
-        status = CLIENT_LEFT
-        try:
-            caller.authorize(served)
-            payload = pack_request(caller.request_id, caller.headers, body)
-            async with asyncio.timeout(served.exposure.request_timeout):
-                reply = await self._bridge.call(served.target(caller.key), operation.message, payload)
-            status = 200
-            return reply
-        except Exception as error:
-            failure = explain(error, caller.request_id, path)
-            status = failure.status
-            await _abort(context, failure)
-        finally:
-            caller.leave("grpc", status)
+        seconds = operation.served.exposure.request_timeout
+        async with _admit(path, operation, body, context) as (handle, payload), asyncio.timeout(seconds):
+            return await self._bridge.call(handle, operation.message, payload)
 
     async def _stream(self, path: str, operation: Operation, body: bytes, context: Context) -> None:
-        served, caller = operation.served, _identify(context)
-        status = CLIENT_LEFT
-        seconds = served.exposure.request_timeout
-        try:
-            caller.authorize(served)
-            payload = pack_request(caller.request_id, caller.headers, body)
-            with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
+        seconds = operation.served.exposure.request_timeout
+        async with _admit(path, operation, body, context) as (handle, payload):
+            with self._bridge.open_stream(handle, operation.message, payload) as items:
                 async with asyncio.timeout(seconds) as timeout:
                     async for item in items:
                         timeout.reschedule(asyncio.get_running_loop().time() + seconds)
                         await context.write(item)
-            status = 200
-        except grpc.aio.BaseError:
-            raise  # The client has gone, and grpcio knows what to make of that.
-        except Exception as error:
-            failure = explain(error, caller.request_id, path)
-            status = failure.status
-            await _abort(context, failure)
-        finally:
-            caller.leave("grpc", status)
 
 
 def _credentials(tls: Tls) -> grpc.ServerCredentials:
@@ -133,19 +110,31 @@ def _credentials(tls: Tls) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(latest(), latest)
 
 
-def _identify(context: Context) -> Caller:
+@asynccontextmanager
+async def _admit(
+    path: str, operation: Operation, body: bytes, context: Context
+) -> AsyncIterator[tuple[Handle, bytes]]:
+    """Authorize a call and give its target and payload. An error in the block becomes the call's status."""
     metadata: Any = context.invocation_metadata() or ()
-    caller = Caller(
-        [(name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata]
-    )
+    headers = [
+        (name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata
+    ]
+    caller, status = Caller(headers), CLIENT_LEFT
     context.set_trailing_metadata((("x-request-id", caller.request_id),))
-    return caller
-
-
-async def _abort(context: Context, failure: Failure) -> NoReturn:
-    fallback = StatusCode.FAILED_PRECONDITION if failure.status < 500 else StatusCode.INTERNAL
-    details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
-    await context.abort(_CODES.get(failure.status, fallback), details)
+    try:
+        caller.authorize(operation.served)
+        yield operation.served.target(caller.key), pack_request(caller.request_id, caller.headers, body)
+        status = 200
+    except grpc.aio.BaseError:
+        raise  # The client has gone, which grpcio handles itself.
+    except Exception as error:
+        failure = explain(error, caller.request_id, path)
+        status = failure.status
+        fallback = StatusCode.FAILED_PRECONDITION if status < 500 else StatusCode.INTERNAL
+        details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
+        await context.abort(_CODES.get(status, fallback), details)
+    finally:
+        caller.record("grpc", status)
 
 
 class _Health:
@@ -180,7 +169,7 @@ class _Health:
         def has_changed() -> bool:
             return self._status(request.service) != sent
 
-        # It ends with the server, which would otherwise wait for it.
+        # The stream must end when the server stops, or the server would wait for it.
         while sent != "NOT_SERVING":
             await self._bridge.run(self._routes.changes.wait_until, has_changed)
             sent = self._status(request.service)

@@ -43,7 +43,7 @@ class HttpApp:
                 raise
         finally:
             exchange.release()
-            exchange.caller.leave("http", exchange.status)
+            exchange.caller.record("http", exchange.status)
 
     async def _answer(self, exchange: HttpExchange) -> None:
         if await self._route(exchange):
@@ -61,7 +61,7 @@ class HttpApp:
         raise Failure(404, f"nothing is served at this path{hint}")
 
     async def _route(self, exchange: HttpExchange) -> bool:
-        """Answer, unless the routes that we know have nothing at this path."""
+        """Answer the request. Return False, without answering, if no known route has its path."""
         path = exchange.scope["path"]
         if (operation := self._routes.endpoints.get(path)) is not None:
             exchange.caller.authorize(operation.served)
@@ -70,7 +70,7 @@ class HttpApp:
         elif path in ("/-/healthz", "/-/ready"):
             _check_method(exchange, "GET", "HEAD")
             if path == "/-/ready" and self._routes.stamp is None:
-                await self._bridge.run(self._routes.refresh)  # This very request may have started us.
+                await self._bridge.run(self._routes.refresh)  # This request may have started the ingress.
                 self._check_ready()
             await exchange.reply(200, JSON, b'{"status":"ok"}')
         elif path.startswith("/-/") or (served := self._routes.owner_of(path)) is None:
@@ -125,9 +125,8 @@ class HttpApp:
                     timeout.reschedule(asyncio.get_running_loop().time() + seconds)
                     head, body, complete = msgpack.unpackb(part, use_list=False)
                     if head is not None:
-                        await exchange.start(
-                            head[0], [each for each in head[1] if each[0] != b"x-request-id"]
-                        )
+                        status, headers = head
+                        await exchange.start(status, [each for each in headers if each[0] != b"x-request-id"])
                     await (exchange.finish if complete else exchange.write)(body)
                     if complete:
                         timeout.reschedule(None)  # The app may go on, with tasks that follow its reply.

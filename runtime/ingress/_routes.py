@@ -24,7 +24,7 @@ _COPY = ValueCodec(tuple[Routes, dict[str, Table | None]], "routes")
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    """A deployment."""
+    """A deployment that the ingress serves."""
 
     exposure: Exposure
     handle: Handle
@@ -39,7 +39,7 @@ class Served:
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """One of its public methods."""
+    """One public method of a served deployment."""
 
     served: Served
     message: CallerMethod
@@ -74,7 +74,7 @@ class RouteTable:
         self._apply(await persistently(session.controller.watch_routes, self.stamp, session.owner))
 
     async def resume(self) -> None:
-        """After a restart, go by what the last ingress knew if the head does not answer."""
+        """After a restart, use the previous ingress's routes if the head does not answer."""
         if (copy := await self._keeper.kept_routes()) is None:
             return
         with trio.move_on_after(_REFRESH_SECONDS):
@@ -87,7 +87,7 @@ class RouteTable:
         self._apply(routes)
 
     async def keep_copy(self) -> None:
-        """Leave each new state with the node's agent, for `resume`."""
+        """Send the node agent a copy of the routes and replicas whenever they change, for `resume`."""
         await self.changes.wait_until(lambda: self._routes)
         while True:
             routes, routings = self._routes, self._routings
@@ -107,7 +107,7 @@ class RouteTable:
             await self.changes.wait_until(lambda: self._refreshes_done >= wanted)
 
     async def serve_refreshes(self) -> None:
-        """One at a time, however many requests miss."""
+        """Ask the head for new routes, once for all the requests that are waiting in `refresh`."""
         while True:
             await self.changes.wait_until(lambda: self._refreshes_wanted > self._refreshes_begun)
             self._refreshes_begun += 1
@@ -125,7 +125,7 @@ class RouteTable:
         self._routes, self._routings = routes, {}
         for name, exposure in routes.exposures.items():
             served = Served(exposure, self._session.routers.target(name))
-            # Now, since the head may be down by the time of the first request.
+            # Start the router now, since the head may be down by the time of the first request.
             served.handle.start_router()
             self._routings[name] = served.handle.routing
             if exposure.route is not None:

@@ -26,7 +26,7 @@ logger = logging.getLogger("runtime.ingress")
 
 
 class Ingress(actors.Actor):
-    """Its process runs Trio as a guest on the event loop of its servers."""
+    """Runs the HTTP and gRPC servers. They need asyncio, so Trio is a guest on their event loop."""
 
     def __init__(self, listener_fd: int, grpc_reservation_fd: int) -> None:
         self._listener = socket.socket(fileno=listener_fd)
@@ -67,7 +67,7 @@ class Ingress(actors.Actor):
             await self._routes.take_next_change()
 
     async def _start_grpc(self) -> None:
-        """If it cannot start, HTTP goes on, and the next change of routes tries again."""
+        """If the gRPC server cannot start, HTTP goes on, and the next change of routes tries again."""
         try:
             importlib.invalidate_caches()
             module = await trio.to_thread.run_sync(importlib.import_module, "runtime.ingress._grpc")

@@ -19,10 +19,10 @@ HANDSHAKE_SECONDS = 10
 
 
 class Connection:
-    """Each request finds this in its scope, as `scope["state"]["connection"]`.
+    """A wrapper of uvicorn's transport, which each request finds as `scope["state"]["connection"]`.
 
-    ASGI's own way to learn of a disconnect would cost a second task for every request. It is also the
-    transport that uvicorn is given, which would make one system call for a reply's head and one for its body.
+    It tells a request of a disconnect without the second task that ASGI would need. It also joins a reply's
+    head and body into one system call.
     """
 
     __slots__ = ("_held", "holds_next_write", "is_closing", "lost", "task", "transport")
@@ -31,9 +31,9 @@ class Connection:
         self.transport = transport
         self.lost = False
         self.task: asyncio.Task[Any] | None = None
-        """To be cancelled when the connection is lost."""
+        """The task to cancel when the connection is lost."""
         self.holds_next_write = False
-        """Set it only if another is sure to follow at once."""
+        """Whether to send the next write with the one after it, which must follow at once."""
         self.is_closing = transport.is_closing
         self._held = b""
 
@@ -66,9 +66,9 @@ class _Parser(httptools.HttpRequestParser):
 
 
 class _Protocol(HttpToolsProtocol):
-    """Also bounds the time and size of headers, and declines upgrades.
+    """uvicorn's protocol, with limits on the time and size of headers. It declines offers to upgrade.
 
-    Java's client offers HTTP/2 unasked, and uvicorn would drop the body.
+    Java's client offers HTTP/2 by default, and uvicorn would drop the body of such a request.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -109,7 +109,7 @@ class _Protocol(HttpToolsProtocol):
     def shutdown(self) -> None:
         super().shutdown()
         if self.scheme == "https" and self.transport.is_closing():
-            # TLS would wait for the goodbye of a client that is not reading an idle connection.
+            # TLS would wait for the client's close_notify, which an idle client never sends.
             with suppress(OSError), self._socket.dup() as duplicate:
                 duplicate.shutdown(socket.SHUT_RD)
 
@@ -160,7 +160,7 @@ class HttpServer(uvicorn.Server):
         self._tls = tls
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvicorn has no setting for the time that TLS may take, so it is given no socket.
+        # uvicorn has no timeout for the TLS handshake, so we create the server ourselves.
         await super().startup([])
         server = await asyncio.get_running_loop().create_server(
             lambda: _Protocol(self.config, self.server_state, {}),

@@ -38,7 +38,7 @@ class SchedulerService(SystemService):
     @actors.stream
     @abstractmethod
     async def lease(
-        self, key: str, placement_request: PlacementRequest, backlog: int
+        self, key: str, request: PlacementRequest, backlog: int
     ) -> AsyncIterator[Grant | Refusal | None]:
         """Reserve resources to run tasks with, until the caller leaves the stream or dies.
 

@@ -1,6 +1,6 @@
-"""What every worker would otherwise do for itself as it starts, done once before they are forked.
+"""The fork server's entry point. Importing it rehearses a worker's start, before any worker is forked.
 
-Importing this does it. Its run of Trio ends without leaving a thread or a descriptor.
+That fills the caches of converters and of Python itself, which would take a third of each start.
 """
 
 import encodings.idna  # noqa: F401  # for binding and dialling
@@ -37,7 +37,6 @@ _LONGEST_SECONDS = 5.0
 
 
 def _rehearse() -> None:
-    """Converters and Python's own caches are filled on first use, which would be a third of a start."""
     address = Address("", witness=Address(""))
     program = Program("", CodePath("", "", None), None, 0.0)
     spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))
@@ -54,7 +53,7 @@ def _rehearse() -> None:
         for name in interface.handlers:
             interface.method(name)
     trio.run(_report_to_a_fake_agent)
-    meters.counts.clear()  # Or every process would report its deaths.
+    meters.counts.clear()  # Otherwise every worker would report the fake agent's calls and its end.
     meters.timings.clear()
 
 
@@ -64,7 +63,7 @@ class _FakeAgent(actors.Actor):
 
 
 class _SocketPairs(trio.abc.Listener[trio.abc.Stream]):
-    """A network that nobody else can reach, and that needs no thread, which a fork would lose."""
+    """A network that no other process can reach, and that starts no thread, which a fork would lose."""
 
     def __init__(self) -> None:
         self._send, self._receive = trio.open_memory_channel[trio.abc.Stream](1)
@@ -85,6 +84,7 @@ class _SocketPairs(trio.abc.Listener[trio.abc.Stream]):
 
 
 async def _report_to_a_fake_agent() -> None:
+    """Make one real call over a link. This takes a tenth off the time to start an actor."""
     network, token = _SocketPairs(), secrets.token_hex()
     with trio.move_on_after(_LONGEST_SECONDS):
         async with open_endpoint(token, network=network, port=1) as node, actors.open_supervisor() as agents:

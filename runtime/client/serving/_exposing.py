@@ -1,6 +1,6 @@
 """Checking the options that make a deployment public, and describing its methods for the ingress."""
 
-import importlib
+import importlib.util
 import math
 import re
 

@@ -41,7 +41,7 @@ class _Worker:
 
 
 class Dispatcher(actors.Actor, grace=0):
-    """It asks for one lease at a time, while there are more waiting tasks than workers on the way."""
+    """Asks for one task lease at a time, while more tasks are waiting than workers are starting."""
 
     def __init__(
         self,
@@ -86,22 +86,22 @@ class Dispatcher(actors.Actor, grace=0):
                 return
 
     async def _hold_lease(self, task_status: trio.TaskStatus[None]) -> None:
-        """Reports as started once the request has been answered, or is no longer needed."""
+        """Get one lease and use it. This reports as started once the request is answered or withdrawn."""
         key = self._session.endpoint.actor_host.new_id()
-        # Work that loses its node waits for another, as a restart does. The request may predate the loss.
+        # Tasks that have had a node wait for another if it is lost, instead of failing as infeasible.
         is_under_way = self._leases > 0 or trio.current_time() < self._last_under_way + _SAME_WORK_SECONDS
         needs = replace(self._request.needs, wait_for_node=True) if is_under_way else self._request.needs
         answer = None
         try:
             async with self._session.scheduler.lease(
                 key, replace(self._request, label=self._queue.label, needs=needs), self._backlog()
-            ) as words:
-                answer = await first_of(partial(anext, words), partial(self._report_while_needed, key))
+            ) as answers:
+                answer = await first_of(partial(anext, answers), partial(self._report_while_needed, key))
                 if isinstance(answer, Grant):
                     self._starting += 1
                     self._leases += 1
                     task_status.started()
-                    await self._use(key, answer, words)
+                    await self._use(key, answer, answers)
                     self._leases -= 1
                     self._last_under_way = trio.current_time()
                     return
@@ -125,7 +125,7 @@ class Dispatcher(actors.Actor, grace=0):
                 return
             await self._session.scheduler.set_backlog(key, self._backlog())
 
-    async def _use(self, key: str, grant: Grant, words: AsyncIterator[object]) -> None:
+    async def _use(self, key: str, grant: Grant, answers: AsyncIterator[object]) -> None:
         try:
             worker = await self._find_worker(key, grant)
         finally:
@@ -133,12 +133,11 @@ class Dispatcher(actors.Actor, grace=0):
             self._queue.changes.notify()
         if worker is None:
             return
-        slot = Slot(
-            self._session.endpoint.open_channel(worker.id, worker.label, worker.location), self._queue
-        )
+        channel = self._session.endpoint.open_channel(worker.id, worker.label, worker.location)
+        slot = Slot(channel, self._queue)
         self._queue.add(slot)
         try:
-            await first_of(partial(self._wait_idle, slot), partial(self._wait_wanted_back, words))
+            await first_of(partial(self._wait_idle, slot), partial(self._wait_wanted_back, answers))
         finally:
             self._queue.remove(slot)
         await slot.changes.wait_until(lambda: not slot.load)
@@ -156,13 +155,13 @@ class Dispatcher(actors.Actor, grace=0):
             if not slot.load and trio.current_time() >= slot.last_active + IDLE_LEASE_SECONDS:
                 return
 
-    async def _wait_wanted_back(self, words: AsyncIterator[object]) -> None:
+    async def _wait_wanted_back(self, answers: AsyncIterator[object]) -> None:
         try:
-            await anext(words)
+            await anext(answers)
         except ActorDied:
             pass  # A new head knows nothing of this lease.
         except ActorUnreachable:
-            # With no head, nobody else can be given this room, so it is ours to go on using.
+            # While the head is down nobody else can get these resources, so go on using them.
             await persistently(self._session.cluster_info.introduce, None)
 
     async def _find_worker(self, lease: str, grant: Grant) -> _Worker | None:
@@ -201,7 +200,7 @@ class Dispatcher(actors.Actor, grace=0):
             console=session.console,
             leased=grant,
         )
-        # Each time, as the head keeps a queue's code only while it has a worker.
+        # Upload for every worker, since the head may prune the code whenever no worker uses it.
         await session.shipper.upload(self._bundles)
         listing = await session.create(spec)
         if listing.location is None:
@@ -222,7 +221,7 @@ class Dispatcher(actors.Actor, grace=0):
 
 
 def _copy_of(error: actors.ActorError) -> actors.ActorError:
-    """One for each caller, since raising an exception changes it."""
+    """Each caller needs its own copy, since raising an exception changes it."""
     twin = copy.copy(error)
     twin.__cause__ = error.__cause__
     return twin

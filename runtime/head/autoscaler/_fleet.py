@@ -36,9 +36,9 @@ class Fleet:
     def __init__(self, policy: Policy, random: random.Random) -> None:
         self.members: dict[str, Member] = {}
         self.troubles: dict[str, Trouble] = {}
-        """For each type, since its last node joined."""
+        """The node types that have failed to launch since one of their nodes last joined."""
         self.is_known = False
-        """Until the provider has listed its instances, a launch could pass a maximum."""
+        """Whether the provider has listed its instances. A launch before that could exceed a maximum."""
         self._policy = policy
         self._random = random
         self._ended_since_asking: set[str] = set()
@@ -56,7 +56,7 @@ class Fleet:
         return {name for name, trouble in self.troubles.items() if now < trouble.until}
 
     def note_asking(self) -> None:
-        """A listing begins. What ends from here on may still be in it."""
+        """Call this before listing the instances. One that is terminated meanwhile may still be listed."""
         self._ended_since_asking.clear()
 
     def note_listing(self, instances: Sequence[Instance], now: float) -> None:

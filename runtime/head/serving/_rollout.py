@@ -13,7 +13,7 @@ PROBATION_SECONDS = 2.0
 """A new version's replica takes an old one's traffic once it passes a health check at this age."""
 _SHORT_LIFE_SECONDS = 0.5
 _LONGEST_START_BACKOFF_SECONDS = 20.0
-"""Less than a call waits for a replica, so that one made after the cure is answered."""
+"""This is less than a call waits for a replica, so calls succeed as soon as the fault is fixed."""
 
 
 @dataclass
@@ -50,7 +50,7 @@ Step: TypeAlias = Start | Drain
 
 
 class Rollout:
-    """Rolling back is no special case: it is rolling towards the old revision again."""
+    """Moves a deployment's replicas towards a `Goal`. A rollback is just the old revision as the goal."""
 
     def __init__(self, random: randomness.Random) -> None:
         self.replicas: dict[str, ReplicaState] = {}
@@ -96,7 +96,7 @@ class Rollout:
             self._start_after = now + restart_backoff(earlier, self._random)
 
     def reset_backoff(self) -> None:
-        """A different revision is not to blame for this one's failures."""
+        """Forget the failures, which should not delay the starts of another revision."""
         self._failures.reset()
         self._start_after = -math.inf
 
@@ -108,12 +108,12 @@ class Rollout:
         for id in wanted:
             live[id].routed |= live[id].past_probation if goal.probation else live[id].state == "running"
         surplus = [id for id in outdated if not live[id].routed]
-        surplus += self._least_missed(wanted, len(wanted) - goal.count)
+        surplus += self._choose_to_drain(wanted, len(wanted) - goal.count)
         available = sum(live[id].routed for id in live.keys() - surplus)
         still_serving = [id for id in outdated if live[id].routed]
-        # Capacity is given up only for the sake of replicas that may be waiting for it.
+        # Use `max_unavailable` only while new replicas may be waiting for the old ones' resources.
         slack = goal.max_unavailable if sum(live[id].routed for id in wanted) < goal.count else 0
-        surplus += self._least_missed(still_serving, available - max(0, goal.count - slack))
+        surplus += self._choose_to_drain(still_serving, available - max(0, goal.count - slack))
         for id in surplus:
             self.withdraw(id)
         steps: list[Step] = [Drain(id) for id in surplus]
@@ -127,16 +127,14 @@ class Rollout:
 
     def is_serving(self, goal: Goal) -> bool:
         """Whether the goal's revision has all its replicas."""
-        return (
-            sum(each.routed and each.revision == goal.revision for each in self.replicas.values())
-            >= goal.count
-        )
+        serving = sum(each.routed and each.revision == goal.revision for each in self.replicas.values())
+        return serving >= goal.count
 
     def has_only(self, revision: str) -> bool:
         return all(each.revision == revision for each in self.replicas.values())
 
-    def _least_missed(self, ids: list[str], count: int) -> list[str]:
-        """Those not serving yet, then those on the most crowded nodes, the newest first."""
+    def _choose_to_drain(self, ids: list[str], count: int) -> list[str]:
+        """Choose replicas to drain: those not yet serving, then the newest on the most crowded nodes."""
         if count <= 0 or count >= len(ids):
             return ids[::-1] if count > 0 else []
         remaining = {id: self.replicas[id] for id in ids}

@@ -17,14 +17,16 @@ ROOT = Path(__file__).parents[1]
 
 @functools.cache
 def imports_in(file):
-    """Each imported module, with the name that is taken from it, if any."""
-    found, statements = set(), [ast.parse(file.read_text())]
-    for node in statements:
-        if isinstance(node, ast.Import):
-            found |= {(alias.name, None) for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            found |= {(node.module, alias.name) for alias in node.names}
-        statements += (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr))
+    """Each imported module, with the name that is taken from it, if any. `wire.Name` counts as an import."""
+    found = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        match node:
+            case ast.Import():
+                found |= {(alias.name, None) for alias in node.names}
+            case ast.ImportFrom():
+                found |= {(node.module, alias.name) for alias in node.names}
+            case ast.Attribute(value=ast.Name(id="wire")):
+                found.add(("actors.wire", node.attr))
     return found
 
 

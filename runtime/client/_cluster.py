@@ -8,17 +8,7 @@ from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
 import trio
 
 import actors
-from actors import Restart, Strategy
-from actors.wire import (
-    check_restart,
-    find_class,
-    for_any_loop,
-    hiding_own_frames,
-    interface_of,
-    make_ref,
-    split_factory,
-    unwrap_actor_errors,
-)
+from actors import Restart, Strategy, wire
 from runtime.base._checks import check_count, check_name
 from runtime.base._errors import Infeasible
 from runtime.base._public import public
@@ -90,7 +80,7 @@ class Cluster:
         session = self._session
         check_count("count", count, 1)
         shape = check_needs({"resources": resources, "labels": labels}).shape
-        with unwrap_actor_errors():
+        with wire.unwrap_actor_errors():
             reason = await session.autoscaler.check_feasible(shape)
         if reason is not None:
             raise Infeasible(reason)
@@ -98,7 +88,7 @@ class Cluster:
             nursery.start_soon(persistently, session.autoscaler.hold_capacity, shape, count, session.console)
             yield
 
-    @hiding_own_frames
+    @wire.hiding_own_frames
     async def spawn(
         self,
         cls: Callable[[*Args], A],
@@ -124,7 +114,7 @@ class Cluster:
             total = await counter.add(1)
         """
         session = self._session
-        check_restart(restart)
+        wire.check_restart(restart)
         check_count("max_restarts", max_restarts, 0)
         if name is not None:
             check_name(name)
@@ -133,7 +123,7 @@ class Cluster:
                 "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
             )
         needs = check_needs(options, WorkOptions)
-        actor_class, positional, keywords = split_factory(cls, args)
+        actor_class, positional, keywords = wire.split_factory(cls, args)
         program = await session.ship(actor_class, positional, keywords, options.get("env"))
         spec = session.new_spec(actor_class, name, program, needs)
         spec = replace(spec, name=name, restart=restart, max_restarts=max_restarts)
@@ -141,14 +131,14 @@ class Cluster:
             spec = replace(spec, owner=None, owner_client=None, ancestors=())
         return cast(A, self._ref_to(actor_class, await session.create(spec, get_existing=get_existing)))
 
-    @hiding_own_frames
+    @wire.hiding_own_frames
     async def lookup(self, cls: type[A], name: str) -> A:
         """Return a ref to the actor, or a handle to the deployment, that has this name.
 
         Raises `ActorNotFound` if there is none, and `TypeError` if it is known not to be a `cls`.
         """
-        split_factory(cls, ())
-        with unwrap_actor_errors():
+        wire.split_factory(cls, ())
+        with wire.unwrap_actor_errors():
             listing = await self._session.directory.lookup(name)
         ref = self._ref_to(cls, listing)
         if listing.id is None:
@@ -169,7 +159,7 @@ class Cluster:
     async def run(
         self, function: Callable[[*Args], R], /, *args: *Args, **options: Unpack[TaskOptions]
     ) -> R: ...
-    @hiding_own_frames
+    @wire.hiding_own_frames
     async def run(
         self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
     ) -> Any:
@@ -243,7 +233,7 @@ class Cluster:
         apply = remote_function(self._session, function, options)
         return open_map(apply, items, limit=max_in_flight, ordered=ordered, return_errors=return_errors)
 
-    @hiding_own_frames
+    @wire.hiding_own_frames
     async def deploy(
         self,
         cls: Callable[[*Args], A],
@@ -270,17 +260,17 @@ class Cluster:
             model = await cluster.deploy(Model, replicas=2, route="/model")
             label = await model.predict("some text")
         """
-        parts = split_factory(cls, args)
+        parts = wire.split_factory(cls, args)
         name = parts[0].__name__ if name is None else name
-        exposure = expose(interface_of(parts[0]), route, grpc, bearer_token, request_timeout, version)
+        exposure = expose(wire.interface_of(parts[0]), route, grpc, bearer_token, request_timeout, version)
         spec = await make_spec(self._session, parts, options, name, exposure, version, max_unavailable)
         return cast(A, await self._deploy(parts[0], spec))
 
-    @hiding_own_frames
+    @wire.hiding_own_frames
     async def undeploy(self, name: str) -> None:
         """Drain a deployment's replicas and remove it. Raises `ActorNotFound` if it does not exist."""
         controller = self._session.controller
-        with unwrap_actor_errors():
+        with wire.unwrap_actor_errors():
             # If the head restarts, the retried request may find the deployment gone. That is not an error.
             existed = await controller.watch(name, None) is not None
             await controller.undeploy(name, existed)
@@ -294,7 +284,7 @@ class Cluster:
         The replicas are drained if the block ends normally, and are killed otherwise.
         """
         session = self._session
-        parts = split_factory(cls, args)
+        parts = wire.split_factory(cls, args)
         name = f"{parts[0].__name__}-pool-{session.endpoint.actor_host.new_id()[:8]}"
         spec = await make_spec(session, parts, options, name=name)
         graceful = False
@@ -312,19 +302,19 @@ class Cluster:
         await self._session.deploy(spec)
         handle = self._session.routers.target(spec.name)
         await handle.learn_replicas()
-        return make_ref(cls, handle)
+        return wire.make_ref(cls, handle)
 
     def _ref_to(self, cls: type[A], listing: Listing) -> A:
-        actual = find_class(listing.class_name)
+        actual = wire.find_class(listing.class_name)
         # A class can be loaded twice, as a script and as a module, so an equal name also counts as a match.
         if actual is not None and not issubclass(actual, cls) and actual.__name__ != cls.__name__:
             raise TypeError(f"{listing.label} is a {listing.class_name}, not a {cls.__name__}")
         if listing.id is None:
-            return make_ref(cls, self._session.routers.target(listing.label))
+            return wire.make_ref(cls, self._session.routers.target(listing.label))
         route = self._session.route(listing.id, listing.label)
         if listing.location is not None:
             route.move_to(listing.location)
-        return make_ref(cls, route)
+        return wire.make_ref(cls, route)
 
 
 def _require_ingress(address: str | None) -> str:
@@ -340,4 +330,4 @@ def current_cluster() -> Cluster:
     Actors that a worker spawns through it end with that worker's actor, unless they are detached.
     """
     session = current_session()
-    return for_any_loop(session.endpoint.actor_host, Cluster(session))
+    return wire.for_any_loop(session.endpoint.actor_host, Cluster(session))

@@ -9,16 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import trio
 
 import actors
-from actors.wire import (
-    Address,
-    Network,
-    Tls,
-    current_actor_host,
-    from_any_loop,
-    open_endpoint,
-    open_shielded_nursery,
-    parse_url,
-)
+from actors import wire
 from runtime.base._addresses import host_facing
 from runtime.base._errors import HeadDown, NoCluster
 from runtime.base._home import Home
@@ -42,7 +33,7 @@ from runtime.services._cluster_info import ClusterInfoService
 
 
 @public
-@from_any_loop
+@wire.from_any_loop
 @asynccontextmanager
 async def connect(
     address: str | None = None, *, token: str | None = None, tls: TlsFiles | None = None
@@ -58,7 +49,7 @@ async def connect(
             counter = await cluster.spawn(Counter)
     """
     check_not_loading_script()
-    head = Address(_find_address(address))
+    head = wire.Address(_find_address(address))
     loaded = load_tls(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
     try:
         host = await host_facing(head.url)
@@ -80,13 +71,17 @@ async def connect(
 
 @asynccontextmanager
 async def open_client(
-    head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
+    head: wire.Address,
+    token: str | None,
+    host: str,
+    network: wire.Network | None = None,
+    tls: wire.Tls | None = None,
 ) -> AsyncIterator[Cluster]:
     raise_descriptor_limit()  # A client has a connection to each worker that it calls.
     attempt = os.environ.get(ATTEMPT_VARIABLE)
-    id = f"{attempt}-{current_actor_host().new_id()}" if attempt else None
+    id = f"{attempt}-{wire.current_actor_host().new_id()}" if attempt else None
     # Dial even without a token, so that "no cluster" can be told apart from "no token".
-    async with open_endpoint(
+    async with wire.open_endpoint(
         token or "none", host=host, network=network, id=id, witness=head, tls=tls
     ) as endpoint:
         try:
@@ -104,7 +99,7 @@ async def open_client(
 
             record_spans()
         async with (
-            open_shielded_nursery() as nursery,
+            wire.open_shielded_nursery() as nursery,
             open_session(endpoint, head, settings, introduction.http_url, endpoint.address) as session,
         ):
             session.grpc_address = introduction.grpc_address
@@ -130,7 +125,7 @@ def _find_address(address: str | None) -> str:
     found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or Home.default().head_url()
     if found is None:
         raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
-    parse_url(found)
+    wire.parse_url(found)
     return found
 
 

@@ -4,14 +4,7 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from actors.wire import (
-    USER_METRIC_PREFIX,
-    MetricSeries,
-    MetricsReading,
-    MetricValues,
-    add_metric_values,
-    overflow_series,
-)
+from actors import wire
 
 MAX_SERIES_PER_METRIC = 2000
 _SERIES_KEPT_SECONDS = 900.0
@@ -23,19 +16,19 @@ _SOURCE_KEPT_SECONDS = 60.0
 @dataclass
 class _Source:
     number: int
-    totals: MetricValues
+    totals: wire.MetricValues
     seen: float
 
 
 class MetricTotals:
     def __init__(self) -> None:
-        self.totals: MetricValues = {}
+        self.totals: wire.MetricValues = {}
         self._sources: dict[str, _Source] = {}
-        self._seen: dict[MetricSeries, float] = {}
+        self._seen: dict[wire.MetricSeries, float] = {}
         self._sizes: Counter[str] = Counter()
         self._swept = 0.0
 
-    def absorb(self, source: str, reading: MetricsReading, now: float) -> None:
+    def absorb(self, source: str, reading: wire.MetricsReading, now: float) -> None:
         """Add what is new since the last reading from `source`."""
         before = self._sources.get(source) or _Source(0, {}, now)
         if reading.number <= before.number:
@@ -67,16 +60,16 @@ class MetricTotals:
             del self.totals[series], self._seen[series]
             self._sizes[series[0]] -= 1
 
-    def _add(self, series: MetricSeries, values: list[float], now: float) -> None:
+    def _add(self, series: wire.MetricSeries, values: list[float], now: float) -> None:
         self._seen[_add_within_limit(self.totals, self._sizes, series, values)] = now
 
 
-def is_users(series: MetricSeries) -> bool:
-    return series[0].startswith(USER_METRIC_PREFIX)
+def is_users(series: wire.MetricSeries) -> bool:
+    return series[0].startswith(wire.USER_METRIC_PREFIX)
 
 
-def add_up_levels(readings: Iterable[MetricsReading]) -> MetricValues:
-    levels: MetricValues = {}
+def add_up_levels(readings: Iterable[wire.MetricsReading]) -> wire.MetricValues:
+    levels: wire.MetricValues = {}
     sizes: Counter[str] = Counter()
     for reading in readings:
         for series, values in reading.levels.items():
@@ -85,18 +78,18 @@ def add_up_levels(readings: Iterable[MetricsReading]) -> MetricValues:
 
 
 def _add_within_limit(
-    into: MetricValues, sizes: Counter[str], series: MetricSeries, values: list[float]
-) -> MetricSeries:
+    into: wire.MetricValues, sizes: Counter[str], series: wire.MetricSeries, values: list[float]
+) -> wire.MetricSeries:
     """Add `values` to `series`, or to the overflow series if the metric is full. Return the one used."""
     if series not in into and sizes[series[0]] >= MAX_SERIES_PER_METRIC:
         series = _overflow(series)
     sizes[series[0]] += series not in into
-    add_metric_values(into, series, values)
+    wire.add_metric_values(into, series, values)
     return series
 
 
-def _overflow(series: MetricSeries) -> MetricSeries:
-    other = overflow_series(series)
+def _overflow(series: wire.MetricSeries) -> wire.MetricSeries:
+    other = wire.overflow_series(series)
     if not is_users(series):
         return other
     # Replace only the values of a user's labels, and keep their names and the metric's description.

@@ -12,18 +12,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 
 import trio
 
-from actors import ActorError
-from actors.wire import (
-    CALL_REQUEST,
-    CallAttempts,
-    CallerMethod,
-    CallTarget,
-    StreamCall,
-    call_target,
-    check_message_size,
-    note_call_failure,
-    trace_to_send,
-)
+from actors import ActorError, wire
 from runtime.client.serving._handles import Handle
 
 R = TypeVar("R")
@@ -59,15 +48,15 @@ class Bridge:
             raise
         return result
 
-    async def call(self, handle: Handle, message: CallerMethod, payload: bytes) -> bytes:
+    async def call(self, handle: Handle, message: wire.CallerMethod, payload: bytes) -> bytes:
         """Call a replica. Only a failed first attempt goes on in a Trio task."""
         try:
-            check_message_size(payload, handle.scope.limits.max_message_size, handle.label)
-            channel = handle.ready() or await handle.wait_for_place(CallAttempts(()), asyncio.Event())
+            wire.check_message_size(payload, handle.scope.limits.max_message_size, handle.label)
+            channel = handle.ready() or await handle.wait_for_place(wire.CallAttempts(()), asyncio.Event())
         except ActorError as error:
-            note_call_failure(handle, error)
+            wire.note_call_failure(handle, error)
             raise
-        exchange = channel.send(CALL_REQUEST, message, (), payload, trace_to_send())
+        exchange = channel.send(wire.CALL_REQUEST, message, (), payload, wire.trace_to_send())
         try:
             if exchange.error is None:
                 ended = self._loop.create_future()
@@ -75,14 +64,16 @@ class Bridge:
                 await ended
             if exchange.result is not None:
                 return exchange.result
-            result: bytes = await self.run(call_target, handle, message, (payload,), {}, exchange)
+            result: bytes = await self.run(wire.call_target, handle, message, (payload,), {}, exchange)
         except asyncio.CancelledError:
             exchange.abandon()  # If it has ended, this reports the handler's error as unclaimed.
             raise
         return result
 
     @contextmanager
-    def open_stream(self, target: CallTarget, message: CallerMethod, payload: bytes) -> Iterator["Items"]:
+    def open_stream(
+        self, target: wire.CallTarget, message: wire.CallerMethod, payload: bytes
+    ) -> Iterator["Items"]:
         items = Items()
         _, scope = self._start(items.fill, (target, message, payload))
         try:
@@ -128,9 +119,9 @@ class Items:
         self._queue: asyncio.Queue[bytes | Exception] = asyncio.Queue(_ITEMS_AHEAD + 1)
         self._room = trio.Semaphore(_ITEMS_AHEAD)
 
-    async def fill(self, target: CallTarget, message: CallerMethod, payload: bytes) -> None:
+    async def fill(self, target: wire.CallTarget, message: wire.CallerMethod, payload: bytes) -> None:
         try:
-            async with StreamCall(target, message, (payload,), {}) as stream:
+            async with wire.StreamCall(target, message, (payload,), {}) as stream:
                 async for item in stream:
                     await self._room.acquire()
                     self._queue.put_nowait(item)

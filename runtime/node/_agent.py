@@ -6,18 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import actors
-from actors import Cause, NodeLost, Stopped
-from actors.wire import (
-    Address,
-    BoundedDict,
-    ChangeNotifier,
-    DeathNotice,
-    DeathReporter,
-    Endpoint,
-    Location,
-    ProcessStatus,
-    encode_error,
-)
+from actors import Cause, NodeLost, Stopped, wire
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._home import Home
 from runtime.base._waiting import first_of
@@ -36,11 +25,16 @@ from runtime.services._store import StoreService
 from runtime.services._worker import NodeConfig, WorkerBoot
 
 
-class Agent(DeathReporter, AgentService, concurrency=1_000_000):
+class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     def __init__(
-        self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
+        self,
+        endpoint: wire.Endpoint,
+        config: NodeConfig,
+        home: Home,
+        launcher: Launcher,
+        ingress_fds: list[int],
     ) -> None:
-        self._deaths = ChangeNotifier()
+        self._deaths = wire.ChangeNotifier()
         super().__init__(self._deaths)
         self._endpoint = endpoint
         self._config = config
@@ -48,7 +42,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         self._launcher = launcher
         self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
-        self._ended: BoundedDict[str, tuple[DeathNotice, Exit]] = BoundedDict(4096)
+        self._ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
         self._draining = False
         self._epoch = 0
 
@@ -70,11 +64,11 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         self._epoch = max(self._epoch, epoch)
         return self._epoch
 
-    async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
+    async def launch(self, assignment: Assignment, epoch: int) -> wire.Location | Exit:
         await self._check_epoch(epoch)
         return await self._launch(assignment, (), is_own=False)
 
-    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
+    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> wire.Location | Exit:
         """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
         return await self._launch(assignment, self._ingress_fds if is_ingress else (), is_own=True)
 
@@ -94,7 +88,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
             worker.halt(cause)
         elif self._ended.get(id) is None:
             # The launch may arrive after this halt, and must then start nothing.
-            self._ended.put(id, (DeathNotice(cause), Exit(cause)))
+            self._ended.put(id, (wire.DeathNotice(cause), Exit(cause)))
 
     async def kill_now(self, id: str, cause: Cause) -> None:
         """Kill a worker without letting it clean up, and wait until its process is dead."""
@@ -121,11 +115,11 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
             if worker.pid and not worker.is_own
         ]
 
-    async def list_own_workers(self) -> list[tuple[str, Location]]:
+    async def list_own_workers(self) -> list[tuple[str, wire.Location]]:
         workers = (worker for worker in self._workers.values() if worker.is_own)
         return [(worker.assignment.spec.label, worker.location) for worker in workers if worker.location]
 
-    async def report_started(self, id: str, location: Location) -> None:
+    async def report_started(self, id: str, location: wire.Location) -> None:
         if id in self._workers:
             self._workers[id].started(location)
 
@@ -133,22 +127,24 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         if id in self._workers:
             self._workers[id].ended(exit)
 
-    def changes_of(self, process: Address) -> ChangeNotifier:
+    def changes_of(self, process: wire.Address) -> wire.ChangeNotifier:
         worker = self._workers.get(str(process.id))
         return self._deaths if worker is None else worker.changes
 
-    def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
+    def status_of(self, process: wire.Address, abandoned: list[tuple[int, int]]) -> wire.ProcessStatus:
         id = str(process.id)
         if id in self._workers:
             return self._workers[id].status_of(abandoned)
         ended = self._ended.get(id)
-        return ended[0] if ended else DeathNotice(actors.ProcessExited())
+        return ended[0] if ended else wire.DeathNotice(actors.ProcessExited())
 
     async def _check_epoch(self, epoch: int) -> None:
         if (latest := await self.follow(epoch)) > epoch:
             raise Superseded(f"node {self._config.agent.id} obeys the head of epoch {latest}, not {epoch}")
 
-    async def _launch(self, assignment: Assignment, fds: Sequence[int], *, is_own: bool) -> Location | Exit:
+    async def _launch(
+        self, assignment: Assignment, fds: Sequence[int], *, is_own: bool
+    ) -> wire.Location | Exit:
         id = assignment.worker
         if id not in self._workers:
             if self._ended.get(id) is not None:
@@ -177,7 +173,7 @@ class Agent(DeathReporter, AgentService, concurrency=1_000_000):
         except EnvSetupFailed as error:
             worker.finish(Exit(actors.Crashed("EnvSetupFailed", str(error)), env_failure=str(error)))
         except (OSError, actors.ActorError) as error:
-            worker.finish(Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint)))
+            worker.finish(Exit(actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint)))
         finally:
             worker.finish(Exit(actors.Killed()))
             assert worker.notice is not None and worker.exit is not None

@@ -10,15 +10,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import (
-    ChangeNotifier,
-    Endpoint,
-    Location,
-    Service,
-    current_actor_host,
-    interface_of,
-    restart_backoff,
-)
+from actors import wire
 from runtime.base._failure_count import FailureCount
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of, persistently
@@ -36,10 +28,10 @@ class _OwnWorker:
     """One of the node's own actors, in a worker process that is restarted whenever it dies."""
 
     def __init__(self, agent: Agent, label: str, program: Program) -> None:
-        self.assignment = Assignment(ActorSpec(current_actor_host().new_id(), label, program), 1)
-        self.location: Location | None = None
+        self.assignment = Assignment(ActorSpec(wire.current_actor_host().new_id(), label, program), 1)
+        self.location: wire.Location | None = None
         self.last_death: actors.Cause | None = None
-        self.changes = ChangeNotifier()
+        self.changes = wire.ChangeNotifier()
         self._agent = agent
 
     async def keep_running(self, what: str, *, is_ingress: bool = False) -> None:
@@ -48,7 +40,7 @@ class _OwnWorker:
         while True:
             began = trio.current_time()
             exit = await self._agent.launch_own(self.assignment, is_ingress)
-            if isinstance(exit, Location):
+            if isinstance(exit, wire.Location):
                 self.location = exit
                 self.changes.notify()
                 exit = await self._agent.wait_exit(self.assignment.worker)
@@ -58,7 +50,7 @@ class _OwnWorker:
                 return
             logger.error("restarting %s: %s\n%s", what, exit.cause, exit.stderr)
             failures.add_death(trio.current_time() - began)
-            await trio.sleep(restart_backoff(failures.earlier, current_actor_host().random))
+            await trio.sleep(wire.restart_backoff(failures.earlier, wire.current_actor_host().random))
             self.assignment = Assignment(self.assignment.spec, self.assignment.incarnation + 1)
 
 
@@ -107,7 +99,7 @@ class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
 class EnvAgentKeeper(actors.Actor, concurrency=65536, grace=0):
     """Starts the environment agent when it is first needed. This is the `Locator` of `EnvClient`."""
 
-    def __init__(self, endpoint: Endpoint, agent: Agent, folder: Path, settings: Settings) -> None:
+    def __init__(self, endpoint: wire.Endpoint, agent: Agent, folder: Path, settings: Settings) -> None:
         self._endpoint = endpoint
         self._agent = agent
         self._arguments = folder, settings
@@ -118,19 +110,19 @@ class EnvAgentKeeper(actors.Actor, concurrency=65536, grace=0):
         async with actors.open_background() as self._nursery:
             yield
 
-    async def locate(self, seconds: float) -> Service | str:
+    async def locate(self, seconds: float) -> wire.Service | str:
         worker = self._worker or self._start()
         with trio.move_on_after(seconds):
             await worker.changes.wait_until(lambda: worker.location)
         if worker.location is not None and worker.location.address is not None:
-            return Service(worker.location.address, worker.assignment.spec.id)
+            return wire.Service(worker.location.address, worker.assignment.spec.id)
         return f"it is being restarted: {worker.last_death}" if worker.last_death else "it is still starting"
 
-    async def replace(self, hung: Service) -> None:
+    async def replace(self, hung: wire.Service) -> None:
         await self._agent.kill_now(str(hung.address.id), actors.Stalled())
 
     def _start(self) -> _OwnWorker:
-        interface = interface_of(EnvAgent)
+        interface = wire.interface_of(EnvAgent)
         program = own_program("runtime.node.envs._agent:EnvAgent", grace=interface.options.grace)
         arguments = interface.constructor.encode_arguments(self._arguments, {}, self._endpoint)
         self._worker = _OwnWorker(self._agent, "EnvAgent", replace(program, arguments=arguments))

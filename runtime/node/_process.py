@@ -9,16 +9,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors import Cause, Stopped
-from actors.wire import (
-    ChangeNotifier,
-    DeathNotice,
-    Endpoint,
-    Location,
-    ProcessStatus,
-    StartedCallsSnapshot,
-    open_nursery,
-)
+from actors import Cause, Stopped, wire
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
 from runtime.base._waiting import forward_changes, persistently
@@ -37,16 +28,18 @@ _LAST_REPLIES_SECONDS = 10.0
 
 
 class WorkerProcess:
-    def __init__(self, assignment: Assignment, endpoint: Endpoint, settings: Settings, is_own: bool) -> None:
+    def __init__(
+        self, assignment: Assignment, endpoint: wire.Endpoint, settings: Settings, is_own: bool
+    ) -> None:
         self.id = assignment.worker
         self.is_own = is_own
         self.assignment = assignment
-        self.location: Location | None = None
-        self.notice: DeathNotice | None = None
+        self.location: wire.Location | None = None
+        self.notice: wire.DeathNotice | None = None
         """Set as soon as the process is dead."""
         self.exit: Exit | None = None
         """Set once the process is dead and its output has been forwarded."""
-        self.changes = ChangeNotifier()
+        self.changes = wire.ChangeNotifier()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
         self._kill_scope = trio.CancelScope()
         """When this is cancelled, the process is killed."""
@@ -62,7 +55,7 @@ class WorkerProcess:
     def pid(self) -> int | None:
         return self.process.pid if self.process and self.notice is None else None
 
-    def started(self, location: Location) -> None:
+    def started(self, location: wire.Location) -> None:
         self.location = location
         if self.halting is None:
             self._kill_scope.deadline = math.inf
@@ -91,7 +84,7 @@ class WorkerProcess:
         self._kill_scope.cancel()
 
     def finish(self, exit: Exit) -> None:
-        self.notice = self.notice or DeathNotice(exit.cause)
+        self.notice = self.notice or wire.DeathNotice(exit.cause)
         self.exit = self.exit or self._without_secrets(exit)
         self.changes.notify()
 
@@ -108,7 +101,7 @@ class WorkerProcess:
             error = None
         return replace(exit, cause=cause, error=error, stderr=hide(exit.stderr))
 
-    def status_of(self, abandoned: list[tuple[int, int]]) -> ProcessStatus:
+    def status_of(self, abandoned: list[tuple[int, int]]) -> wire.ProcessStatus:
         """Return whether the worker is dead or stalled. Halt it if it is stuck on an abandoned call."""
         if self.notice is not None or self.process is None:
             return self.notice
@@ -117,7 +110,7 @@ class WorkerProcess:
             self._pulse = pulse, now
         seconds_stalled = now - self._pulse[1]
         if seconds_stalled >= self._settings.stall_timeout and abandoned:
-            started = StartedCallsSnapshot.read(self.process.memory)
+            started = wire.StartedCallsSnapshot.read(self.process.memory)
             if any(started.highest.get(key, 0) >= call for key, call in abandoned):
                 self.halt(actors.Stalled())
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
@@ -135,11 +128,11 @@ class WorkerProcess:
                 nursery.start_soon(output.forward)
                 ask = partial(self._ask_to_halt, nursery)
                 nursery.start_soon(forward_changes, self.changes, lambda: self.location and self.halting, ask)
-                async with open_nursery() as readers:
+                async with wire.open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
                     cause = await self._wait_dead(process)
-                    self.notice = DeathNotice(cause, StartedCallsSnapshot.read(process.memory))
+                    self.notice = wire.DeathNotice(cause, wire.StartedCallsSnapshot.read(process.memory))
                     self.changes.notify()
                     # A subprocess of the worker may still hold the pipes open.
                     readers.cancel_scope.relative_deadline = 0.5

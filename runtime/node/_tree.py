@@ -9,15 +9,7 @@ from dataclasses import dataclass
 import trio
 
 import actors
-from actors.wire import (
-    DEATH_REPORTER_SERVICE,
-    ActorHost,
-    Address,
-    Endpoint,
-    Network,
-    open_endpoint,
-    use_actor_host,
-)
+from actors import wire
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
@@ -50,7 +42,7 @@ class Machine:
     grpc_address: str | None = None
     ingress_fds: tuple[int, ...] = ()
     """The HTTP and gRPC sockets. Without them the node runs no ingress."""
-    network: Network | None = None
+    network: wire.Network | None = None
     has_memory_gauge: bool = False
 
 
@@ -58,13 +50,13 @@ async def run_node(
     spec: NodeSpec, machine: Machine, stop_requested: trio.Event, on_joined: Callable[[], None]
 ) -> None:
     """Run a node until it is asked to stop. If the head declares it dead, it joins again under a new id."""
-    head = Address(spec.head_url)
+    head = wire.Address(spec.head_url)
     is_first_join = True
     while not stop_requested.is_set():
-        host, tls = ActorHost(), inherited_tls(head.url)
+        host, tls = wire.ActorHost(), inherited_tls(head.url)
         host.node = host.new_id()[:12]
-        with use_actor_host(host), trio.CancelScope() as life:
-            async with open_endpoint(
+        with wire.use_actor_host(host), trio.CancelScope() as life:
+            async with wire.open_endpoint(
                 spec.token, host=spec.host, network=machine.network, id=host.node, witness=head, tls=tls
             ) as endpoint:
                 if is_first_join:
@@ -81,12 +73,12 @@ async def run_node(
 
 
 @asynccontextmanager
-async def _open_tree(endpoint: Endpoint, spec: NodeSpec, machine: Machine) -> AsyncIterator[trio.Event]:
+async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) -> AsyncIterator[trio.Event]:
     """Start the node's actors and join the cluster. Drain the node and leave when the block ends.
 
     Yields an event that is set if the head declares this node dead. The node does not drain then.
     """
-    head, home, address = Address(spec.head_url), Home(spec.home), endpoint.address
+    head, home, address = wire.Address(spec.head_url), Home(spec.home), endpoint.address
     settings = (await persistently(ClusterInfoService.at(endpoint, head).introduce, None)).settings
     endpoint.actor_host.limits = endpoint.limits = limits_of(settings)
     if settings.json_logs:
@@ -98,7 +90,7 @@ async def _open_tree(endpoint: Endpoint, spec: NodeSpec, machine: Machine) -> As
     expelled = trio.Event()
     async with actors.open_supervisor("rest_for_one") as tree:
         agent = await start_service(tree, endpoint, Agent, endpoint, config, home, machine.launcher, fds)
-        endpoint.publish(DEATH_REPORTER_SERVICE, agent)
+        endpoint.publish(wire.DEATH_REPORTER_SERVICE, agent)
         keeper = await tree.spawn(EnvAgentKeeper, endpoint, agent, home.envs, settings, name="env-agent")
         await start_service(tree, endpoint, EnvClient, endpoint, keeper, settings)
         head_client = await tree.spawn(HeadClient, endpoint, config, info, agent, expelled, name="head")

@@ -10,19 +10,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors import Cause
-from actors.wire import (
-    ActorHost,
-    Network,
-    RunningActor,
-    encode_error,
-    interface_of,
-    make_ref,
-    metered_name,
-    open_endpoint,
-    read_metrics,
-    use_actor_host,
-)
+from actors import Cause, wire
 from runtime.base._platform import set_process_name
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
@@ -64,14 +52,16 @@ async def serve_worker(
     boot: WorkerBoot,
     memory: memoryview,
     fds: list[int],
-    network: Network | None = None,
-    on_actor_host: Callable[[ActorHost], None] = lambda actor_host: None,
+    network: wire.Network | None = None,
+    on_actor_host: Callable[[wire.ActorHost], None] = lambda actor_host: None,
 ) -> None:
     node, assignment, spec = boot.node, boot.assignment, boot.assignment.spec
-    with use_actor_host(ActorHost(node=node.agent.node, limits=limits_of(node.settings))) as actor_host:
+    with wire.use_actor_host(
+        wire.ActorHost(node=node.agent.node, limits=limits_of(node.settings))
+    ) as actor_host:
         on_actor_host(actor_host)
         async with (
-            open_endpoint(
+            wire.open_endpoint(
                 node.token,
                 host=node.host,
                 network=network,
@@ -86,7 +76,7 @@ async def serve_worker(
             session.shipper.inherited = spec.program.env
             agent = AgentService.at(endpoint, node.agent)
             exit = await _Incarnation(boot, session, agent, memory).run(fds)
-            last = read_metrics(actor_host, (metered_name(spec.label, spec.id), spec.id))
+            last = wire.read_metrics(actor_host, (wire.metered_name(spec.label, spec.id), spec.id))
             if last.totals:
                 observer = ObserverService.at(endpoint, node.agent)
                 with contextlib.suppress(actors.ActorError):
@@ -110,7 +100,7 @@ class _Incarnation:
         try:
             actor, construct = self._prepare(fds)
         except (Exception, SystemExit) as error:
-            return Exit(actors.Crashed.from_error(error), encode_error(error, self._endpoint))
+            return Exit(actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint))
         set_up_telemetry(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
         self._endpoint.actor_host.on_stall = actor.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
@@ -124,23 +114,23 @@ class _Incarnation:
             # Report the start again, in case the actor ended before the first report was sent.
             await self._report_start(actor)
             return Exit(cause)
-        return Exit(cause, None if actor.error is None else encode_error(actor.error, self._endpoint))
+        return Exit(cause, None if actor.error is None else wire.encode_error(actor.error, self._endpoint))
 
-    def _prepare(self, fds: list[int]) -> tuple[RunningActor, Callable[[], actors.Actor]]:
+    def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:
         spec, folder = self._spec, self._boot.code_folder
         cls = load(spec.program.code, Path(folder) if folder else None, self._boot.env_folders.importable)
-        interface = interface_of(cls)
+        interface = wire.interface_of(cls)
         arguments = spec.program.arguments
         args, kwargs = (
             interface.constructor.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
         )
         role = spec.replica
-        actor = RunningActor(
+        actor = wire.RunningActor(
             self._endpoint.actor_host,
             interface,
             id=spec.id,
             label=spec.label,
-            ref=make_ref(cls, self._session.route(spec.id, spec.label)),
+            ref=wire.make_ref(cls, self._session.route(spec.id, spec.label)),
             ancestors=spec.ancestors,
             concurrency=role.concurrency if role else None,
             max_ongoing=role.max_ongoing if role else None,
@@ -152,7 +142,7 @@ class _Incarnation:
         construct = partial(cls, *fds, *args, **kwargs)
         return actor, partial(with_app, construct) if role else construct
 
-    async def _report_start(self, actor: RunningActor) -> None:
+    async def _report_start(self, actor: wire.RunningActor) -> None:
         await self._ready.wait()
         assignment = self._boot.assignment
         location = actor.location(assignment.incarnation)
@@ -161,7 +151,7 @@ class _Incarnation:
             self._session.route(actor.id, actor.label).move_to(location)
         await persistently(self._agent.report_started, assignment.worker, location)
 
-    async def _update_pulse(self, actor: RunningActor, nursery: trio.Nursery) -> None:
+    async def _update_pulse(self, actor: wire.RunningActor, nursery: trio.Nursery) -> None:
         """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""
         told_agent = False
         while True:
@@ -178,7 +168,7 @@ class _Incarnation:
 class Worker(WorkerService, grace=0):
     """Passes the node agent's halts on to the actor in this process."""
 
-    def __init__(self, actor: RunningActor) -> None:
+    def __init__(self, actor: wire.RunningActor) -> None:
         self._actor = actor
 
     async def halt(self, cause: Cause) -> None:

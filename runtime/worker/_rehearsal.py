@@ -10,17 +10,7 @@ import trio
 
 import actors
 import runtime.client._api  # noqa: F401
-from actors.wire import (
-    ActorHost,
-    Address,
-    Location,
-    Registry,
-    ValueCodec,
-    interface_of,
-    meters,
-    open_endpoint,
-    use_actor_host,
-)
+from actors import wire
 from runtime.base._settings import Settings
 from runtime.client.session._session import open_session
 from runtime.model._bundle import CodePath
@@ -37,28 +27,28 @@ _LONGEST_SECONDS = 5.0
 
 
 def _rehearse() -> None:
-    address = Address("", witness=Address(""))
+    address = wire.Address("", witness=wire.Address(""))
     program = Program("", CodePath("", "", None), None, 0.0)
     spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))
     config = NodeConfig("", "", address, address, "", Settings())
     BOOT.decode(BOOT.encode(WorkerBoot(config, Assignment(spec, 1, grant=Grant("")), None)))
-    for value in Location(address, 1, 0, None, 1), Exit(actors.Stopped()):
-        codec = ValueCodec(type(value))
+    for value in wire.Location(address, 1, 0, None, 1), Exit(actors.Stopped()):
+        codec = wire.ValueCodec(type(value))
         codec.decode(codec.encode(value))
 
     for name in "report_started", "report_ended":
-        interface_of(AgentService).message(name)
-    for cls in Registry, Worker, Replica, TaskRunner:
-        interface = interface_of(cls)
+        wire.interface_of(AgentService).message(name)
+    for cls in wire.Registry, Worker, Replica, TaskRunner:
+        interface = wire.interface_of(cls)
         for name in interface.handlers:
             interface.method(name)
     trio.run(_report_to_a_fake_agent)
-    meters.counts.clear()  # Otherwise every worker would report the fake agent's calls and its end.
-    meters.timings.clear()
+    wire.meters.counts.clear()  # Otherwise every worker would report the fake agent's calls and its end.
+    wire.meters.timings.clear()
 
 
 class _FakeAgent(actors.Actor):
-    async def report_started(self, id: str, location: Location) -> None:
+    async def report_started(self, id: str, location: wire.Location) -> None:
         pass
 
 
@@ -87,15 +77,18 @@ async def _report_to_a_fake_agent() -> None:
     """Make one real call over a link. This takes a tenth off the time to start an actor."""
     network, token = _SocketPairs(), secrets.token_hex()
     with trio.move_on_after(_LONGEST_SECONDS):
-        async with open_endpoint(token, network=network, port=1) as node, actors.open_supervisor() as agents:
+        async with (
+            wire.open_endpoint(token, network=network, port=1) as node,
+            actors.open_supervisor() as agents,
+        ):
             node.publish(AgentService.published_as, await agents.spawn(_FakeAgent))
-            with use_actor_host(ActorHost()):
+            with wire.use_actor_host(wire.ActorHost()):
                 async with (
-                    open_endpoint(token, network=network) as worker,
+                    wire.open_endpoint(token, network=network) as worker,
                     open_session(worker, node.address, Settings(), None, None),
                 ):
                     agent = AgentService.at(worker, node.address)
-                    await agent.report_started("", Location(worker.address, 1, 0, None, 1))
+                    await agent.report_started("", wire.Location(worker.address, 1, 0, None, 1))
 
 
 _rehearse()

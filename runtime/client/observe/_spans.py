@@ -10,16 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from opentelemetry.util.types import Attributes
 
 import actors
-from actors.wire import (
-    TELL_REQUEST,
-    CalleeMethod,
-    OutgoingCall,
-    RequestTrace,
-    is_framework_code,
-    metered_name,
-    request_id_of,
-    tracing,
-)
+from actors import wire
 from runtime.services._tasks import TaskRunnerService
 
 _W3C = TraceContextTextMapPropagator()
@@ -28,7 +19,7 @@ _HEADERS = ("traceparent", "tracestate")
 
 def record_spans() -> None:
     """Start recording spans through this process's tracer provider, even one that is set later."""
-    tracing.tracer = _Tracer()
+    wire.tracing.tracer = _Tracer()
 
 
 def export_spans(service: str, node: str | None) -> None:
@@ -92,8 +83,10 @@ class _Tracer:
         attributes = {"actors.request_id": actors.current_request_id() or ""}
         return self._enter("request", SpanKind.SERVER, carrier, attributes)
 
-    def begin_attempt(self, attempt: OutgoingCall, sent: RequestTrace) -> tuple[_Span | None, RequestTrace]:
-        id = request_id_of(sent)
+    def begin_attempt(
+        self, attempt: wire.OutgoingCall, sent: wire.RequestTrace
+    ) -> tuple[_Span | None, wire.RequestTrace]:
+        id = wire.request_id_of(sent)
         # Without a current span, the handler's span is the root. So heartbeats and the like make no spans.
         if not trace.get_current_span().get_span_context().is_valid:
             return None, id
@@ -101,8 +94,8 @@ class _Tracer:
         # The ingress calls a method by a name such as `http:embed`.
         method = attempt.message.name.rpartition(":")[2] or "app"
         span = self._tracer.start_span(
-            f"{metered_name(channel.label, channel.actor_id)}.{method}",
-            kind=SpanKind.PRODUCER if attempt.kind == TELL_REQUEST else SpanKind.CLIENT,
+            f"{wire.metered_name(channel.label, channel.actor_id)}.{method}",
+            kind=SpanKind.PRODUCER if attempt.kind == wire.TELL_REQUEST else SpanKind.CLIENT,
             attributes={"actors.request_id": id, "actors.actor": channel.label},
         )
         carrier: dict[str, str] = {}
@@ -110,13 +103,19 @@ class _Tracer:
         return _Span(span), " ".join([id, *(carrier.get(name, "") for name in _HEADERS)])
 
     def begin_handling(
-        self, cls: type, actor: str, method: CalleeMethod, sent: RequestTrace, arrived: float, is_tell: bool
+        self,
+        cls: type,
+        actor: str,
+        method: wire.CalleeMethod,
+        sent: wire.RequestTrace,
+        arrived: float,
+        is_tell: bool,
     ) -> _Span | None:
         is_task = issubclass(cls, TaskRunnerService) and method.handler.function.__name__ == "run"
-        if is_framework_code(cls) and not is_task:
+        if wire.is_framework_code(cls) and not is_task:
             return None
         attributes: dict[str, str | float] = {
-            "actors.request_id": request_id_of(sent),
+            "actors.request_id": wire.request_id_of(sent),
             "actors.actor": actor,
             "actors.mailbox_seconds": perf_counter() - arrived,
         }

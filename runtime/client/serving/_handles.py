@@ -8,19 +8,7 @@ from typing import TypeVar
 import trio
 
 import actors
-from actors.wire import (
-    ENDPOINT_CLOSED,
-    CallAttempts,
-    CallChannel,
-    CallScope,
-    CallTarget,
-    ChangeNotifier,
-    Description,
-    Endpoint,
-    Service,
-    retarget,
-    target_of,
-)
+from actors import wire
 from runtime.base._public import public
 from runtime.base._waiting import Event
 from runtime.client.serving._router import Router
@@ -35,12 +23,12 @@ _KIND = "deployment"
 class Routers:
     """Keeps one router for each deployment that this process calls, and starts it at the first call."""
 
-    def __init__(self, endpoint: Endpoint, controller: Service) -> None:
+    def __init__(self, endpoint: wire.Endpoint, controller: wire.Service) -> None:
         self.endpoint = endpoint
         self.controller = controller
         self._routings = weakref.WeakValueDictionary[str, Routing]()
         self._to_start: deque[Routing] = deque()
-        self._changes = ChangeNotifier()
+        self._changes = wire.ChangeNotifier()
         endpoint.target_kinds[_KIND] = lambda description: self.target(description.label, description.key)
 
     def target(self, name: str, key: str | None = None) -> "Handle":
@@ -65,10 +53,10 @@ class Routers:
                     await supervisor.spawn(Router, self.endpoint, controller, routing, restart="transient")
         finally:
             for routing in self._routings.values():
-                routing.queue.fail(lambda: actors.ActorUnreachable(routing.name, False, ENDPOINT_CLOSED))  # noqa: B023
+                routing.queue.fail(lambda: actors.ActorUnreachable(routing.name, False, wire.ENDPOINT_CLOSED))  # noqa: B023
 
 
-class Handle(CallTarget):
+class Handle(wire.CallTarget):
     def __init__(self, routers: Routers, routing: Routing, key: str | None) -> None:
         super().__init__(routers.endpoint, f"{_KIND} {routing.name}", routing.name)
         self._routers = routers
@@ -87,20 +75,20 @@ class Handle(CallTarget):
         with trio.move_on_after(self._routers.endpoint.limits.silence_timeout):
             await self.routing.changes.wait_until(lambda: self.routing.table or not self.routing.has_router)
 
-    def ready(self) -> CallChannel | None:
+    def ready(self) -> wire.CallChannel | None:
         return self.routing.pick(self._key)
 
-    async def choose(self, attempts: CallAttempts) -> CallChannel:
+    async def choose(self, attempts: wire.CallAttempts) -> wire.CallChannel:
         await trio.lowlevel.checkpoint_if_cancelled()
         return await self.wait_for_place(attempts, trio.Event())
 
-    def wait_for_place(self, attempts: CallAttempts, woken: Event) -> Awaitable[CallChannel]:
+    def wait_for_place(self, attempts: wire.CallAttempts, woken: Event) -> Awaitable[wire.CallChannel]:
         if self._routers.endpoint.closed:
-            raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, ENDPOINT_CLOSED)
+            raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, wire.ENDPOINT_CLOSED)
         self.start_router()
         return self.routing.wait_for_place(self._key, attempts, woken)
 
-    def failed(self, channel: CallChannel, error: actors.ActorError) -> bool:
+    def failed(self, channel: wire.CallChannel, error: actors.ActorError) -> bool:
         if isinstance(error, actors.ActorDied):
             progress = "was running" if error.may_have_run else "had not started"
             self.routing.mark_dead(channel.actor_id, error, f"a request that it {progress}")
@@ -109,9 +97,9 @@ class Handle(CallTarget):
     def may_rerun(self) -> bool:
         return self.routing.may_rerun()
 
-    def describe(self, class_name: str, scope: CallScope) -> Description:
+    def describe(self, class_name: str, scope: wire.CallScope) -> wire.Description:
         home, via = self._routers.controller, self._routers.endpoint.via_for(self, scope)
-        return Description(_KIND, self.id, self.label, class_name, home, via=via, key=self._key)
+        return wire.Description(_KIND, self.id, self.label, class_name, home, via=via, key=self._key)
 
 
 @public
@@ -123,9 +111,9 @@ def with_key(handle: A, key: str) -> A:
 
         reply = await runtime.with_key(chat, user_id).say("hello")
     """
-    target = target_of(handle)
+    target = wire.target_of(handle)
     if not isinstance(target, Handle):
         raise TypeError(f"with_key() needs a handle to a deployment, and {target.label} is a single actor")
     if not isinstance(key, str):
         raise TypeError(f"a routing key must be a string, not {key!r}")
-    return retarget(handle, target.with_key(key))
+    return wire.retarget(handle, target.with_key(key))

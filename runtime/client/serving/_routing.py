@@ -12,18 +12,7 @@ from functools import partial
 import trio
 
 import actors
-from actors import ActorDied, Overloaded, RemoteError
-from actors.wire import (
-    MAX_RERUNS,
-    AnswerPace,
-    BoundedDict,
-    CallAttempts,
-    CallChannel,
-    ChangeNotifier,
-    Endpoint,
-    OutgoingCall,
-    meters,
-)
+from actors import ActorDied, Overloaded, RemoteError, wire
 from runtime.base._waiting import Event, Waiter, WaitQueue
 from runtime.client.serving._choice import Chooser, RetryBudget, has_room, owner_of
 from runtime.model.serving._spec import Member, Table
@@ -36,7 +25,7 @@ _LONGEST_KEY_REMEMBERED = 256
 
 
 class RoutedReplica:
-    def __init__(self, endpoint: Endpoint, member: Member, routing: "Routing") -> None:
+    def __init__(self, endpoint: wire.Endpoint, member: Member, routing: "Routing") -> None:
         self.id = member.id
         self.member = member
         self.max_ongoing = member.max_ongoing
@@ -52,7 +41,7 @@ class RoutedReplica:
         """How many places were given to requests that have been woken but not yet sent."""
         self.last_attempt_promised = False
         self.retired = False
-        self._pace = AnswerPace() if member.elastic else None
+        self._pace = wire.AnswerPace() if member.elastic else None
         self._routing = routing
 
     def load(self) -> float:
@@ -66,7 +55,7 @@ class RoutedReplica:
             self._routing.most_held = int(count)
         return True
 
-    def _note_reply(self, sent: OutgoingCall) -> None:
+    def _note_reply(self, sent: wire.OutgoingCall) -> None:
         self.replies += 1
         if self._pace is not None and sent.wanted:
             if sent.error is None or isinstance(sent.error, RemoteError):
@@ -92,7 +81,7 @@ class _Waiter(Waiter[RoutedReplica]):
 
 
 class Routing:
-    def __init__(self, endpoint: Endpoint, name: str) -> None:
+    def __init__(self, endpoint: wire.Endpoint, name: str) -> None:
         self.name = name
         self.replicas: dict[str, RoutedReplica] = {}
         self.queue: WaitQueue[_Waiter] = WaitQueue()
@@ -101,22 +90,22 @@ class Routing:
         self.requests = 0
         self.most_held = 0
         """The highest value to which any replica's `max_ongoing` has stretched."""
-        self.changes = ChangeNotifier()
+        self.changes = wire.ChangeNotifier()
         """Notified when the replicas change, when a queue forms, and when other routers fill a replica."""
         self.last_death: ActorDied | None = None
-        self._gauge = meters.gauge(lambda: len(self.queue), "queued", name)
+        self._gauge = wire.meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
         self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.actor_host.random)
         self._key_owners: list[RoutedReplica] = []
-        self._known_owners: BoundedDict[str, RoutedReplica] = BoundedDict(_KEYS_REMEMBERED)
-        self._dead: BoundedDict[str, bool] = BoundedDict(4096)
+        self._known_owners: wire.BoundedDict[str, RoutedReplica] = wire.BoundedDict(_KEYS_REMEMBERED)
+        self._dead: wire.BoundedDict[str, bool] = wire.BoundedDict(4096)
         self._budget = RetryBudget(trio.current_time())
 
     @property
     def any_reachable(self) -> bool:
         return any(each.load() < math.inf for each in self._chooser.replicas)
 
-    def pick(self, key: str | None) -> CallChannel | None:
+    def pick(self, key: str | None) -> wire.CallChannel | None:
         """Return the channel of a replica with room, unless requests are queued. This is the fast path."""
         self.requests += 1
         if self.queue:
@@ -127,8 +116,10 @@ class Routing:
             return None
         return None if replica is None else replica.channel
 
-    async def wait_for_place(self, key: str | None, attempts: CallAttempts, woken: Event) -> CallChannel:
-        waiter = _Waiter(woken, key=key, is_last_attempt=attempts.may_have_run == MAX_RERUNS)
+    async def wait_for_place(
+        self, key: str | None, attempts: wire.CallAttempts, woken: Event
+    ) -> wire.CallChannel:
+        waiter = _Waiter(woken, key=key, is_last_attempt=attempts.may_have_run == wire.MAX_RERUNS)
         self.queue.add(waiter, is_retry=attempts.count > 0)
         # Queued requests cannot use any free place. So if the first of them accepts any replica, every
         # replica is full, and there is no need to look.
@@ -260,7 +251,7 @@ class Routing:
     def _rebuild(self) -> None:
         # A new replica owns its keys even before its first probe is answered, or the keys would move twice.
         self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
-        self._known_owners = BoundedDict(_KEYS_REMEMBERED)
+        self._known_owners = wire.BoundedDict(_KEYS_REMEMBERED)
         answering = [each for each in self.replicas.values() if each.answering]
         at_once = self.table.at_once if self.table else 1
         self._chooser = Chooser(answering, at_once, self._endpoint.actor_host.random)

@@ -10,20 +10,7 @@ from typing import Any, TypeVarTuple
 import trio
 
 import actors
-from actors.wire import (
-    Address,
-    Endpoint,
-    RemoteRoute,
-    Service,
-    actor_label,
-    check_message_size,
-    current_chain,
-    current_lineage,
-    interface_of,
-    open_shielded_nursery,
-    qualified_name,
-    unwrap_actor_errors,
-)
+from actors import wire
 from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings
 from runtime.base._waiting import persistently
@@ -56,11 +43,11 @@ CLEANUP_SECONDS = 3.0
 class ClusterSession:
     """Holds this process's refs to the head's services, its routers and its background tasks."""
 
-    endpoint: Endpoint
-    head: Address
+    endpoint: wire.Endpoint
+    head: wire.Address
     settings: Settings
     http_url: str | None
-    console: Address | None
+    console: wire.Address | None
     _nursery: trio.Nursery
     grpc_address: str | None = None
 
@@ -69,7 +56,7 @@ class ClusterSession:
         self.cluster_info = ClusterInfoService.at(endpoint, head)
         self.directory = DirectoryService.at(endpoint, head)
         self.controller = ControllerService.at(endpoint, head)
-        self.routers = Routers(endpoint, Service(head, ControllerService.published_as))
+        self.routers = Routers(endpoint, wire.Service(head, ControllerService.published_as))
         self.scheduler = SchedulerService.at(endpoint, head)
         self.autoscaler = AutoscalerService.at(endpoint, head)
         self.jobs = JobsService.at(endpoint, head)
@@ -85,21 +72,23 @@ class ClusterSession:
         return str(self.endpoint.address.id)
 
     @property
-    def owner_client(self) -> Address | None:
+    def owner_client(self) -> wire.Address | None:
         return self.endpoint.address if self.endpoint.address.witness == self.head else None
 
-    def route(self, id: str, label: str) -> RemoteRoute:
-        return self.endpoint.route(id, label, Service(self.head, DirectoryService.published_as))
+    def route(self, id: str, label: str) -> wire.RemoteRoute:
+        return self.endpoint.route(id, label, wire.Service(self.head, DirectoryService.published_as))
 
     async def ship(
         self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any], env: Env | None = None
     ) -> Program:
         """Check and encode the constructor's arguments, and upload the code and the environment's files."""
-        interface = interface_of(cls)
+        interface = wire.interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
-        check_message_size(arguments, self.settings.max_message_size - _SPEC_OVERHEAD_BYTES, cls.__name__)
+        wire.check_message_size(
+            arguments, self.settings.max_message_size - _SPEC_OVERHEAD_BYTES, cls.__name__
+        )
         path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
-        program = Program(qualified_name(cls), path, arguments, float(interface.options.grace))
+        program = Program(wire.qualified_name(cls), path, arguments, float(interface.options.grace))
         return await self.ship_program(program, bundle, env)
 
     async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:
@@ -116,15 +105,17 @@ class ClusterSession:
     def new_spec(self, cls: type, name: str | None, program: Program, needs: Needs) -> ActorSpec:
         """Describe a new actor that this process owns. `name` is used only in the actor's label."""
         id = self.endpoint.actor_host.new_id()
-        spec = ActorSpec(id, actor_label(cls, name, id), program, needs, console=self.console)
-        return replace(spec, owner=self.owner, owner_client=self.owner_client, ancestors=current_lineage())
+        spec = ActorSpec(id, wire.actor_label(cls, name, id), program, needs, console=self.console)
+        return replace(
+            spec, owner=self.owner, owner_client=self.owner_client, ancestors=wire.current_lineage()
+        )
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
         """Start an actor. If this fails or is cancelled, remove the actor, unless others may share it."""
         self.owns_actors |= spec.owner is not None
-        chain = tuple((actor, turn, label) for actor, turn, label in current_chain())
+        chain = tuple((actor, turn, label) for actor, turn, label in wire.current_chain())
         try:
-            with unwrap_actor_errors(), self.lender.waiting():
+            with wire.unwrap_actor_errors(), self.lender.waiting():
                 outcome = await self.directory.create(spec, chain, get_existing)
         except (actors.SpawnFailed, actors.NameTaken):
             raise
@@ -137,7 +128,7 @@ class ClusterSession:
         return outcome
 
     async def deploy(self, spec: DeploymentSpec) -> None:
-        with unwrap_actor_errors(), self.lender.waiting():
+        with wire.unwrap_actor_errors(), self.lender.waiting():
             failure = await self.controller.deploy(spec)
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
@@ -160,10 +151,14 @@ class ClusterSession:
 
 @asynccontextmanager
 async def open_session(
-    endpoint: Endpoint, head: Address, settings: Settings, http_url: str | None, console: Address | None
+    endpoint: wire.Endpoint,
+    head: wire.Address,
+    settings: Settings,
+    http_url: str | None,
+    console: wire.Address | None,
 ) -> AsyncIterator[ClusterSession]:
     endpoint.service_timeout = settings.head_timeout
-    async with open_shielded_nursery() as nursery:
+    async with wire.open_shielded_nursery() as nursery:
         session = ClusterSession(endpoint, head, settings, http_url, console, nursery)
         if (outer := worker_session()) is not None and outer.head.url == head.url:
             session.shipper.inherited = outer.shipper.inherited
@@ -185,7 +180,7 @@ def current_folder() -> str | None:
     return None
 
 
-async def reach_head(endpoint: Endpoint, head: Address) -> None:
+async def reach_head(endpoint: wire.Endpoint, head: wire.Address) -> None:
     """Raise at once, without the usual retries, if there is no head or it has another token."""
     try:
         await endpoint.identify(head.url)

@@ -9,16 +9,7 @@ from typing import NoReturn
 import trio
 
 import actors
-from actors.wire import (
-    ENDPOINT_CLOSED,
-    CallAttempts,
-    CallChannel,
-    CallScope,
-    CallTarget,
-    ChangeNotifier,
-    Endpoint,
-    OutgoingCall,
-)
+from actors import wire
 from runtime.base._waiting import Waiter, WaitQueue
 
 _MAX_SENT_AHEAD = 32
@@ -28,13 +19,13 @@ _QUICK_TASK_SECONDS = 0.01
 class Slot:
     """A worker that the queue may use for the length of one task lease."""
 
-    def __init__(self, channel: CallChannel, queue: "TaskQueue") -> None:
+    def __init__(self, channel: wire.CallChannel, queue: "TaskQueue") -> None:
         self.channel = channel
         self.depth = 1
         """How many tasks the worker may hold. Quick tasks are sent ahead, to hide the round trip."""
         self.promised = 0
         self.last_active = trio.current_time()
-        self.changes = ChangeNotifier()
+        self.changes = wire.ChangeNotifier()
         self._queue = queue
         channel.on_end = self._note_reply
 
@@ -42,7 +33,7 @@ class Slot:
     def load(self) -> int:
         return self.channel.busy + self.promised
 
-    def _note_reply(self, sent: OutgoingCall) -> None:
+    def _note_reply(self, sent: wire.OutgoingCall) -> None:
         now = trio.current_time()
         was_recalled = type(sent.error) is actors.Overloaded
         was_quick = now - self.last_active < _QUICK_TASK_SECONDS and not was_recalled
@@ -53,25 +44,25 @@ class Slot:
             self.changes.notify()
 
 
-class TaskQueue(CallTarget):
+class TaskQueue(wire.CallTarget):
     """The queue needs no limit of its own, because each waiting task blocks the Trio task of its caller."""
 
-    def __init__(self, endpoint: Endpoint, label: str) -> None:
+    def __init__(self, endpoint: wire.Endpoint, label: str) -> None:
         super().__init__(endpoint, endpoint.actor_host.new_id(), label)
         self.waiters: WaitQueue[Waiter[Slot]] = WaitQueue()
-        self.slots: dict[CallChannel, Slot] = {}
-        self.changes = ChangeNotifier()
+        self.slots: dict[wire.CallChannel, Slot] = {}
+        self.changes = wire.ChangeNotifier()
         """Notified when a backlog forms or clears."""
         self._endpoint = endpoint
         self._idle: dict[Slot, None] = {}
 
-    def ready(self) -> CallChannel | None:
+    def ready(self) -> wire.CallChannel | None:
         slot = None if self.waiters else self._take_idle()
         return None if slot is None else slot.channel
 
-    async def choose(self, attempts: CallAttempts) -> CallChannel:
+    async def choose(self, attempts: wire.CallAttempts) -> wire.CallChannel:
         if self._endpoint.closed:
-            raise actors.ActorUnreachable(self.label, False, ENDPOINT_CLOSED)
+            raise actors.ActorUnreachable(self.label, False, wire.ENDPOINT_CLOSED)
         waiter: Waiter[Slot] = Waiter(trio.Event())
         self.waiters.add(waiter, is_retry=attempts.count > 0)
         if len(self.waiters) == 1:
@@ -92,10 +83,10 @@ class TaskQueue(CallTarget):
         slot.promised -= 1
         return slot.channel
 
-    def failed(self, channel: CallChannel, error: actors.ActorError) -> bool:
+    def failed(self, channel: wire.CallChannel, error: actors.ActorError) -> bool:
         return True
 
-    def describe(self, class_name: str, scope: CallScope) -> NoReturn:
+    def describe(self, class_name: str, scope: wire.CallScope) -> NoReturn:
         raise actors.EncodingError("a queue of tasks cannot be sent")
 
     def add(self, slot: Slot) -> None:

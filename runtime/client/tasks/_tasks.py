@@ -10,17 +10,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import (
-    ENDPOINT_CLOSED,
-    BoundedDict,
-    BoundMessage,
-    ChangeNotifier,
-    SignatureCodec,
-    call_target,
-    function_codec,
-    interface_of,
-    split_partial,
-)
+from actors import wire
 from runtime.base._checks import check_amount, check_count
 from runtime.client.code._capture import capture
 from runtime.client.envs._shipping import Packed
@@ -32,7 +22,7 @@ from runtime.model._env import WorkOptions
 from runtime.model._needs import Needs, check_needs
 from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unsendable
 
-_RUN = interface_of(TaskRunnerService).message("run")
+_RUN = wire.interface_of(TaskRunnerService).message("run")
 _OVERLOAD_PAUSE_SECONDS = 0.05
 
 
@@ -51,7 +41,7 @@ def remote_function(
     check_count("retries", options.get("retries", 0), 0)
     if (seconds := options.get("timeout")) is not None:
         check_amount("timeout", seconds)
-    if isinstance(function, BoundMessage):
+    if isinstance(function, wire.BoundMessage):
         if refused := options.keys() - {"timeout"}:
             raise TypeError(
                 f"{min(refused)} is for functions; a method runs where its actor or deployment does"
@@ -65,7 +55,7 @@ def remote_function(
     return partial(session.tasks.run, function, needs, options)
 
 
-async def _call_method(method: BoundMessage, seconds: float | None, *args: Any) -> Any:
+async def _call_method(method: wire.BoundMessage, seconds: float | None, *args: Any) -> Any:
     while True:
         try:
             with trio.move_on_after(math.inf if seconds is None else seconds):
@@ -80,7 +70,7 @@ async def _call_method(method: BoundMessage, seconds: float | None, *args: Any) 
 class _Function:
     path: CodePath
     bundle: Bundle | None
-    codec: SignatureCodec
+    codec: wire.SignatureCodec
 
 
 class Tasks:
@@ -88,13 +78,13 @@ class Tasks:
 
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
-        self._functions: BoundedDict[object, _Function] = BoundedDict(1024)
+        self._functions: wire.BoundedDict[object, _Function] = wire.BoundedDict(1024)
         self._queues: dict[object, TaskQueue] = {}
         self._to_start: deque[Callable[[], Dispatcher]] = deque()
-        self._changes = ChangeNotifier()
+        self._changes = wire.ChangeNotifier()
 
     async def run(self, function: Callable[..., Any], needs: Needs, options: TaskOptions, *args: Any) -> Any:
-        function, args, kwargs = split_partial(function, args)
+        function, args, kwargs = wire.split_partial(function, args)
         await trio.lowlevel.checkpoint_if_cancelled()
         signature = function, frozenset(map(type, (*args, *kwargs.values())))
         known = self._functions.get(signature) or self._capture(*signature)
@@ -106,7 +96,7 @@ class Tasks:
         for attempts_left in range(retries, -1, -1):
             try:
                 with self._session.lender.waiting():
-                    reply = await call_target(self._queue_for(known, packed, needs), _RUN, message, {})
+                    reply = await wire.call_target(self._queue_for(known, packed, needs), _RUN, message, {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # `call_target` has already retried the attempts that never started, so this error is final.
@@ -128,12 +118,12 @@ class Tasks:
                     await supervisor.spawn(self._to_start.popleft(), restart="transient")
         finally:
             for queue in self._queues.values():
-                queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, ENDPOINT_CLOSED))
+                queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, wire.ENDPOINT_CLOSED))
 
     def _capture(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
-        known = _Function(*capture(function, types), function_codec(function))
+        known = _Function(*capture(function, types), wire.function_codec(function))
         self._functions.put((function, types), known)
         return known
 

@@ -8,15 +8,7 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import (
-    Address,
-    BoundedDict,
-    ChangeNotifier,
-    DeathNotice,
-    DeathReporter,
-    Endpoint,
-    ProcessStatus,
-)
+from actors import wire
 from runtime.base._settings import Settings
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import record_event
@@ -41,20 +33,20 @@ class _Member:
     refused: bool = False
     is_being_removed: bool = False
     why_dead: str = ""
-    changes: ChangeNotifier = field(default_factory=ChangeNotifier)
+    changes: wire.ChangeNotifier = field(default_factory=wire.ChangeNotifier)
 
 
-class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
+class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: wire.Endpoint,
         settings: Settings,
         store: Store,
         scheduler: Scheduler,
         epoch: int,
         published: trio.Event,
     ) -> None:
-        self._joins = ChangeNotifier()
+        self._joins = wire.ChangeNotifier()
         super().__init__(self._joins)
         self._endpoint = endpoint
         self._settings = settings
@@ -64,7 +56,7 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
         self._latest_epoch = epoch
         self._published = published
         self._members: dict[str, _Member] = {}
-        self._dead: BoundedDict[str, _Member] = BoundedDict(4096)
+        self._dead: wire.BoundedDict[str, _Member] = wire.BoundedDict(4096)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -110,7 +102,7 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
     async def leave(self, id: str) -> None:
         await self._mark_dead(id, "it left", "info")
 
-    async def wait_joined(self, id: str) -> Address | None:
+    async def wait_joined(self, id: str) -> wire.Address | None:
         """Wait until the node has reported, and return its agent's address. Return None if it is dead."""
         await self._wait_until(id, lambda member: member is None or member.info)
         member = self._member(id)
@@ -150,12 +142,12 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
         listed = self._dead.values()[-_DEAD_NODES_LISTED:]
         return {each.info.id: each.why_dead for each in listed if each.info}
 
-    def changes_of(self, process: Address) -> ChangeNotifier:
+    def changes_of(self, process: wire.Address) -> wire.ChangeNotifier:
         return self._changes_of(str(process.node))
 
-    def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
+    def status_of(self, process: wire.Address, abandoned: list[tuple[int, int]]) -> wire.ProcessStatus:
         node = str(process.node)
-        return DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
+        return wire.DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
 
     def _member(self, id: str) -> _Member | None:
         """Return the node, or None if it is dead. An unknown node is added, and gets time to report."""
@@ -164,7 +156,7 @@ class Membership(DeathReporter, MembershipService, concurrency=1_000_000):
     def _alive(self) -> list[NodeInfo]:
         return [each.info for each in self._members.values() if each.info and not each.draining]
 
-    def _changes_of(self, id: str) -> ChangeNotifier:
+    def _changes_of(self, id: str) -> wire.ChangeNotifier:
         """Return the node's own notifier. A shared one would wake a task for every actor in the cluster."""
         return (self._member(id) or _Member()).changes
 

@@ -5,15 +5,7 @@ from dataclasses import dataclass, field
 import trio
 
 import actors
-from actors.wire import (
-    OUTCOMES_SUFFIX,
-    TIMING_BUCKET_SECONDS,
-    Address,
-    Endpoint,
-    MetricsReading,
-    MetricValues,
-    read_metrics,
-)
+from actors import wire
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels
 from runtime.model._status import Status
@@ -35,7 +27,7 @@ class Traffic:
     requests: int = 0
     errors: int = 0
     """The requests whose handler raised, and those that no handler answered."""
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(TIMING_BUCKET_SECONDS) + 1))
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(wire.TIMING_BUCKET_SECONDS) + 1))
     """A histogram of time spent in a replica. `TIMING_BUCKET_SECONDS` has the buckets' upper bounds."""
     queued: int = 0
     """The requests that wait in callers' processes for a replica with room."""
@@ -45,13 +37,13 @@ class Traffic:
 class Collector(SystemService, concurrency=16, grace=0):
     published_as = "metrics"
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: wire.Endpoint) -> None:
         self._endpoint = endpoint
         self._cluster_info = ClusterInfoService.at(endpoint, endpoint.address)
         self._membership = MembershipService.at(endpoint, endpoint.address)
         self._controller = ControllerService.at(endpoint, endpoint.address)
         self._metric_totals = MetricTotals()
-        self._processes: dict[Address, str] = {}
+        self._processes: dict[wire.Address, str] = {}
 
     @actors.idempotent
     async def exposition(self) -> str:
@@ -68,14 +60,14 @@ class Collector(SystemService, concurrency=16, grace=0):
         levels = await self._gather(with_users=False)
         return _sum_traffic(names, self._metric_totals.totals, levels)
 
-    async def _gather(self, *, with_users: bool) -> MetricValues:
+    async def _gather(self, *, with_users: bool) -> wire.MetricValues:
         """Bring the totals up to date, and return the gauges."""
         endpoint = self._endpoint
         nodes = {info.address for info, state in await self._membership.nodes() if state != "dead"}
         # A client inside a worker is read by its node.
         clients = [each for each in await self._cluster_info.clients() if each.node is None]
 
-        async def ask(process: Address) -> MetricsReading | None:
+        async def ask(process: wire.Address) -> wire.MetricsReading | None:
             if process in nodes:
                 return await ObserverService.at(endpoint, process).measure(with_users)
             with trio.move_on_after(PROCESS_SECONDS):
@@ -85,7 +77,7 @@ class Collector(SystemService, concurrency=16, grace=0):
 
         asked = [*nodes, *clients]
         answers = {key: each for key, each in (await ask_all(asked, ask, NODE_SECONDS)).items() if each}
-        own = answers[endpoint.address] = read_metrics(endpoint.actor_host, None)
+        own = answers[endpoint.address] = wire.read_metrics(endpoint.actor_host, None)
         for node in nodes:
             own.levels["unanswering nodes", str(node.id)] = [float(node not in answers)]
         self._processes = {key: self._processes[key] for key in asked if key in self._processes}
@@ -99,13 +91,15 @@ class Collector(SystemService, concurrency=16, grace=0):
         return add_up_levels(readings.values())
 
 
-def _render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
+def _render(totals: wire.MetricValues, levels: wire.MetricValues, status: Status) -> str:
     from runtime.head.observe._exposition import render
 
     return render(totals, levels, status)
 
 
-def _sum_traffic(names: list[str], totals: MetricValues, levels: MetricValues) -> dict[str, Traffic]:
+def _sum_traffic(
+    names: list[str], totals: wire.MetricValues, levels: wire.MetricValues
+) -> dict[str, Traffic]:
     found = {name: Traffic() for name in names}
     for (kind, *labels), values in (totals | levels).items():
         if not labels or (traffic := found.get(labels[0])) is None:
@@ -113,7 +107,7 @@ def _sum_traffic(names: list[str], totals: MetricValues, levels: MetricValues) -
         if kind == "calls":
             traffic.buckets = [old + int(new) for old, new in zip(traffic.buckets, values[2:], strict=True)]
         # A request that a replica refuses is sent again, or else becomes its caller's failure.
-        elif kind == "failures" or (kind == f"calls{OUTCOMES_SUFFIX}" and labels[-1] != "refused"):
+        elif kind == "failures" or (kind == f"calls{wire.OUTCOMES_SUFFIX}" and labels[-1] != "refused"):
             traffic.requests += int(values[0])
             traffic.errors += int(values[0]) if kind == "failures" or labels[-1] == "error" else 0
         elif kind == "queued":

@@ -11,18 +11,7 @@ import msgpack
 import trio
 
 import actors
-from actors.wire import (
-    ActorInterface,
-    CalleeMethod,
-    ChangeNotifier,
-    MethodHandler,
-    RunningActor,
-    from_any_loop,
-    interface_of,
-    on_trio,
-    open_nursery,
-    running_actor_of,
-)
+from actors import wire
 from runtime.model.serving._decorators import app_method
 from runtime.model.serving._request import enter_request, unpack_request
 
@@ -34,15 +23,17 @@ App: TypeAlias = Callable[..., Awaitable[None]]
 _APP_ATTRIBUTE = "__runtime_app__"
 
 
-def app_as_method(interface: ActorInterface) -> CalleeMethod:
+def app_as_method(interface: wire.ActorInterface) -> wire.CalleeMethod:
     """Return a stream method that yields a reply in parts: (head or None, some body, whether it is last)."""
-    return CalleeMethod(f"{interface.cls.__name__}'s app", MethodHandler(_answer, stream=True), _Codec())
+    return wire.CalleeMethod(
+        f"{interface.cls.__name__}'s app", wire.MethodHandler(_answer, stream=True), _Codec()
+    )
 
 
 def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
     """Construct the actor. If it has an ASGI app, run the app's lifespan inside the actor's."""
     instance = construct()
-    if (name := app_method(interface_of(type(instance)))) is None:
+    if (name := app_method(wire.interface_of(type(instance)))) is None:
         return instance
     own_lifespan = instance.lifespan
 
@@ -52,7 +43,7 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
             app = getattr(instance, name)()
             if not callable(app):
                 raise TypeError(f"{type(instance).__name__}.{name} must return an ASGI app, not {app!r}")
-            if (actor := running_actor_of(instance)) is not None and actor.asyncio is not None:
+            if (actor := wire.running_actor_of(instance)) is not None and actor.asyncio is not None:
                 app = partial(_call_on_asyncio, actor, app)
             async with _Lifespan(app).open() as state:
                 vars(instance)[_APP_ATTRIBUTE] = app, state
@@ -62,9 +53,12 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
     return instance
 
 
-async def _call_on_asyncio(actor: RunningActor, app: App, scope: Event, receive: App, send: App) -> None:
+async def _call_on_asyncio(actor: wire.RunningActor, app: App, scope: Event, receive: App, send: App) -> None:
     await actor.call_own(
-        app, scope, partial(on_trio, actor.actor_host, receive), partial(on_trio, actor.actor_host, send)
+        app,
+        scope,
+        partial(wire.on_trio, actor.actor_host, receive),
+        partial(wire.on_trio, actor.actor_host, send),
     )
 
 
@@ -73,11 +67,11 @@ class _Lifespan:
         self._app = app
         self._state: dict[str, Any] = {}
         self._to_app, self._events = trio.open_memory_channel[Event](2)
-        self._changes = ChangeNotifier()
+        self._changes = wire.ChangeNotifier()
         self._answers: list[str] = []
         self._ended = False
 
-    @from_any_loop
+    @wire.from_any_loop
     @asynccontextmanager
     async def open(self) -> AsyncIterator[dict[str, Any]]:
         async with actors.open_background() as nursery:
@@ -127,7 +121,7 @@ class _Codec:
 async def _answer(instance: actors.Actor, scope: Event, body: bytes) -> AsyncIterator[object]:
     app, state = vars(instance)[_APP_ATTRIBUTE]
     cycle = _RequestCycle(scope["method"], body)
-    async with open_nursery() as nursery:
+    async with wire.open_nursery() as nursery:
         nursery.start_soon(cycle.run, app, scope | {"state": dict(state)})
         while (part := await cycle.next_part()) is not None:
             yield part
@@ -146,7 +140,7 @@ class _RequestCycle:
         self._bytes_due = math.inf
         self._started = self._complete = self._returned = False
         self._error: Exception | None = None
-        self._changes = ChangeNotifier()
+        self._changes = wire.ChangeNotifier()
 
     async def run(self, app: App, scope: Event) -> None:
         try:

@@ -54,7 +54,7 @@ def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
 def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
     method, signature = interface.method(name), interface.signature(name)
     json = JsonCodec(method.label, signature, body_is_item=bool(method.handler.batching))
-    wire = SignatureCodec(method.label, signature)
+    handle_codec = SignatureCodec(method.label, signature)
 
     def read(body: bytes, headers: RawHeaders) -> Arguments:
         return json.decode_arguments(body if body.isascii() else _from_legacy_charset(body, headers), None)
@@ -68,7 +68,7 @@ def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
 
     def write_raw(value: Any) -> bytes:
         if type(value) is not bytes:
-            wire.encode_result(value, None)  # This raises an error that explains the wrong type.
+            handle_codec.encode_result(value, None)  # This raises an error that explains the wrong type.
         return bytes(value)
 
     def write_event(value: Any) -> bytes:

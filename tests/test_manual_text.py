@@ -35,11 +35,16 @@ def test_the_readme_lists_every_page():
 def test_the_architecture_names_every_folder_and_only_files_that_exist():
     named = set(re.findall(r"`([\w/]+(?:/|\.py))`", prose("architecture.md")))
     for path in named:
-        assert any((ROOT / folder / path).exists() for folder in ("", "actors", "runtime", "runtime/head")), (
-            path
-        )
+        assert any((ROOT / folder / path).exists() for folder in ("", "actors", "runtime")), path
     packages = [file.parent for top in ("actors", "runtime") for file in (ROOT / top).glob("*/__init__.py")]
     assert {f"{each.relative_to(ROOT)}/" for each in packages} <= named
+
+
+def test_the_architecture_names_only_classes_that_exist():
+    source = "".join(file.read_text() for top in ("actors", "runtime") for file in (ROOT / top).rglob("*.py"))
+    named = set(re.findall(r"`([A-Z][a-z]\w+)`", prose("architecture.md")))
+    assert len(named) > 20
+    assert named - set(re.findall(r"^class (\w+)", source, re.MULTILINE)) == set()
 
 
 def test_every_command_line_parses():

@@ -19,7 +19,8 @@ from actors._transport.frames import ConnectionBroken
 from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+"""Raise it when a release changes the messages between our own actors, so that mixed releases are refused."""
 _VERSION = bytes([PROTOCOL_VERSION])
 _REFUSAL = b"\0"
 _SIZE = 32

@@ -17,6 +17,7 @@ from actors._transport import messages as kinds
 from actors._transport.frames import ConnectionBroken, Frames
 from actors._transport.handshake import (
     _HELLO,
+    _VERSION,
     _WELCOME,
     Hello,
     ServerHandshake,
@@ -121,7 +122,7 @@ async def _hello_to_listener(body):
         with suppress(ConnectionBroken):
             async with open_websocket(await network.connect(url), url, math.inf) as websocket:
                 nonces = (await websocket.receive_message())[1:] + bytes(32)
-                await websocket.send_message(b"\x01" + bytes(32) + _sign(_TOKEN, b"client" + nonces, body))
+                await websocket.send_message(_VERSION + bytes(32) + _sign(_TOKEN, b"client" + nonces, body))
                 await websocket.receive_message()
         await trio.sleep(_LIMITS.unreachable_timeout + 0.5)  # in which it dials the address that it was told
 
@@ -173,14 +174,14 @@ def _masked(frame):
 
 def handshake_seeds():
     hello = _HELLO.encode(Hello(_PEER, "victim", 1))
-    yield b"\0" + upgrade(b"Host: localhost") + _masked(Frame(BINARY, b"\x01" + bytes(64) + hello))
+    yield b"\0" + upgrade(b"Host: localhost") + _masked(Frame(BINARY, _VERSION + bytes(64) + hello))
     yield b"\0" + upgrade(b"Host: [::1]:1", b"Origin: null", b"Sec-WebSocket-Extensions: permessage-deflate")
     yield b"\1" + hello
     yield b"\1" + _HELLO.encode(Hello(replace(_PEER, id=None), None, 2, 1))
     yield b"\2HTTP/1.1 101 Switching\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n"
     yield b"\2HTTP/1.1 403 No\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n"
     yield b"\2" + b"".join(
-        Frame(BINARY, each).serialize(mask=False) for each in (b"\x01" + bytes(32), bytes(40))
+        Frame(BINARY, each).serialize(mask=False) for each in (_VERSION + bytes(32), bytes(40))
     )
     yield b"\3" + _WELCOME.encode(Welcome(_PEER, 1))
 

@@ -10,7 +10,7 @@ import trio
 from websockets.frames import Frame, Opcode
 
 import actors
-from actors._transport.handshake import Hello, client_handshake
+from actors._transport.handshake import _VERSION, Hello, client_handshake
 from actors._transport.messages import CALL_REQUEST, CHUNK, CHUNKS_END, RESULT, RING_ANSWER
 from actors._transport.session import MAX_FRAME_SIZE
 from actors._transport.websocket import ConnectionBroken, open_websocket
@@ -133,7 +133,7 @@ async def test_server_that_cannot_prove_the_token_is_refused():
     async def impostor(stream):
         with suppress(ConnectionBroken):
             async with open_websocket(stream, None, float("inf")) as websocket:
-                await websocket.send_message(b"\x01" + bytes(32))
+                await websocket.send_message(_VERSION + bytes(32))
                 # The best that it can do is to hand the client its own proof.
                 await websocket.send_message((await websocket.receive_message())[33:])
                 await websocket.receive_message()

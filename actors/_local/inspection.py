@@ -128,10 +128,11 @@ def _name(label: str) -> str:
 
 
 def descendants(task: Task) -> Iterator[Task]:
-    for nursery in task.child_nurseries:
-        for child in nursery.child_tasks:
-            yield child
-            yield from descendants(child)
+    pending = [task]  # Tasks can be nested deeper than Python can recurse.
+    while pending:
+        children = [child for nursery in pending.pop().child_nurseries for child in nursery.child_tasks]
+        yield from children
+        pending += children
 
 
 def _thread_stack(innermost: FrameType | None) -> list[StackFrame]:

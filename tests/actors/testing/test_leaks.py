@@ -31,6 +31,25 @@ async def test_a_leaked_task_is_named_and_the_mock_clock_stays_put(autojump_cloc
     assert trio.current_time() == 0
 
 
+async def test_tasks_may_be_nested_deeper_than_the_recursion_limit(nursery):
+    async def nest(depth):
+        if depth == 0:
+            innermost.set()
+            await release.wait()
+            return
+        async with trio.open_nursery() as inner:
+            inner.start_soon(nest, depth - 1, name=f"level {depth - 1}")
+
+    innermost, release = trio.Event(), trio.Event()
+    try:
+        with pytest.raises(LeakError, match="task level 0"):
+            async with check_leaks(patience=0):
+                nursery.start_soon(nest, sys.getrecursionlimit())
+                await innermost.wait()
+    finally:
+        release.set()
+
+
 async def test_what_is_on_its_way_out_is_waited_for(nursery):
     thread = threading.Timer(0.05, int)
     async with check_leaks():

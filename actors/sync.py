@@ -67,6 +67,7 @@ def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T
         host = None if target is None else target.scope.actor_host
         return cast(_T, SyncCaller(host).call(partial(verb, *args, **kwargs)))
 
+    call.__module__ = __name__  # so that a pickle names this function, and does not copy its code
     return call
 
 

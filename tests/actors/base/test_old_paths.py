@@ -8,6 +8,7 @@ import typing
 import pytest
 
 import actors
+import actors.sync
 import actors.testing
 from actors._base.old_paths import _OLD_PATHS
 from actors.wire import current_path, find_class, interface_of
@@ -43,3 +44,10 @@ def test_a_pickle_does_not_carry_the_cached_codecs_of_a_class():
     interface = interface_of(Summer)
     interface.constructor.encode_arguments(([1],), {}, None)
     assert pickle.loads(pickle.dumps(interface)) is None
+
+
+@pytest.mark.parametrize("name", actors.sync.__all__)
+def test_synchronous_functions_are_pickled_by_name(name):
+    """Otherwise a notebook's stored code would hold a copy of the function, and of our private names."""
+    definition = getattr(actors.sync, name)
+    assert pickle.loads(pickle.dumps(definition)) is definition

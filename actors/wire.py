@@ -88,7 +88,7 @@ from actors._values.packing import pack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
 from actors._values.references import RefContext
 from actors._values.remote_errors import decode_error, encode_error
-from actors._values.shapes import TypeShape, shape_of
+from actors._values.shapes import TypeShape, shape_of, shape_of_class
 
 
 def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:

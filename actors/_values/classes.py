@@ -26,6 +26,7 @@ class Registration:
 
 registered_classes: dict[type, Registration] = {}
 registered_names: dict[str, Registration] = {}
+registration_of = registered_classes.get
 
 # A class that is defined inside a function cannot be found by name. This lets the process that sent it find
 # it again.
@@ -44,11 +45,6 @@ def register_type(cls: type[T], to_wire: Callable[[T], Any], from_wire: Callable
         raise TypeError(f"register_type takes a class that is not already built in, not {cls!r}")
     name = qualified_name(cls)
     registered_classes[cls] = registered_names[name] = Registration(name, to_wire, from_wire)
-
-
-def registration_of(cls: type) -> Registration | None:
-    """What `register_type` was told about `cls`, if anything."""
-    return registered_classes.get(cls)
 
 
 def name_to_send(cls: type) -> str:

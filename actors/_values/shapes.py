@@ -77,6 +77,11 @@ class TypeShape:
         """Whether it is a pydantic model, which validates its own fields and has its own JSON form."""
         return self.kind == "record" and _is_model(self.cls)
 
+    @cached_property
+    def named_scalars(self) -> frozenset[type]:
+        """The plain types that the annotation names itself. `float | None` names two, though an int fits."""
+        return PLAIN_TYPES & {member.cls for member in (self.arguments if self.kind == "union" else [self])}
+
     def admits(self, cls: type) -> bool:
         """Whether `cls` is acceptable here. The rules are those of `typing`, except that a bool is no int."""
         if self.cls in (int, float, complex):

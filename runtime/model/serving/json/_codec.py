@@ -32,6 +32,8 @@ class JsonCodec:
         self._shapes = {each.name: shape_of(each.annotation) for each in parameters}
         variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
         self._named = {each.name: each for each in parameters if each.kind not in variadic}
+        names = ", ".join(self._named)
+        self._usage = f"the arguments are {names}" if names else "there are no named arguments"
         self._extra_shape = next(
             (self._shapes[each.name] for each in parameters if each.kind is Parameter.VAR_KEYWORD), None
         )
@@ -70,12 +72,12 @@ class JsonCodec:
     def _keywords(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
         body = _parse(data) if data.strip() else {}
         if type(body) is not dict:
-            raise EncodingError(f"{wrong('a JSON object of arguments', body)}; {self._usage()}")
+            raise EncodingError(f"{wrong('a JSON object of arguments', body)}; {self._usage}")
         args, kwargs = [], {}
         for name, value in body.items():
             shape = self._shapes[name] if name in self._named else self._extra_shape
             if shape is None or (name == "self" and name not in self._named):
-                raise EncodingError(f"unknown argument; {self._usage()}", brief(name))
+                raise EncodingError(f"unknown argument; {self._usage}", brief(name))
             kwargs[name] = _read_argument(shape, value, brief(name))
         for name, parameter in self._named.items():
             if name not in kwargs and parameter.default is Parameter.empty:
@@ -83,10 +85,6 @@ class JsonCodec:
             if parameter.kind is Parameter.POSITIONAL_ONLY:
                 args.append(kwargs.pop(name, parameter.default))
         return args, kwargs
-
-    def _usage(self) -> str:
-        names = ", ".join(self._named)
-        return f"the arguments are {names}" if names else "there are no named arguments"
 
 
 def _parse(data: bytes) -> Any:

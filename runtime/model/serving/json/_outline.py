@@ -2,7 +2,8 @@
 
 An outline is a type for msgspec that says where arrays, objects and each kind of scalar may appear. msgspec
 stops at the first value that does not fit. An outline must admit every value that `Reader` accepts, so it
-leaves unchecked whatever it cannot express. `Reader` still checks everything afterwards.
+leaves unchecked whatever it cannot express. `Reader` still checks everything afterwards. The one exception is
+a repeated key: Python's parser keeps only its last value, but msgspec checks the earlier ones too.
 """
 
 import re

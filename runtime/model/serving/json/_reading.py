@@ -14,7 +14,7 @@ from typing import Any
 from actors import EncodingError
 from actors.wire import MAX_VALUE_DEPTH, TypeShape, registration_of, shape_of
 from runtime.model.serving.json._errors import at, brief, field_step, key_step, wrong
-from runtime.model.serving.json._scalars import FORMS, JSON_SCALARS, all_json_scalars
+from runtime.model.serving.json._scalars import ALWAYS_VALID, FORMS, JSON_SCALARS, all_json_scalars
 
 
 def check_document(value: Any, depth: int = 0) -> None:
@@ -29,7 +29,8 @@ def check_document(value: Any, depth: int = 0) -> None:
     if cls is dict or not all_json_scalars(value):
         for key, item in value.items() if cls is dict else enumerate(value):
             try:
-                check_document(item, depth + 1)
+                if type(item) not in ALWAYS_VALID:
+                    check_document(item, depth + 1)
             except EncodingError as error:
                 raise at(key_step(key) if isinstance(key, str) else key, error) from None
 
@@ -40,7 +41,7 @@ class Reader:
     def __init__(self) -> None:
         # Similar members of a union would each read the same children, and so double the work at every
         # level. An entry also holds its value, which keeps the value's id from being reused.
-        self._union_outcomes: dict[tuple[TypeShape, int], tuple[Any, Any]] = {}
+        self._union_outcomes: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def read(self, shape: TypeShape, value: Any, step: str | int = "") -> Any:
         """Return `value` as the type of `shape`, or raise an `EncodingError` whose path starts at `step`."""
@@ -116,8 +117,11 @@ class Reader:
             raise wrong(shape, value)
         if shape.kind == "tuple":
             return tuple(self.read(each, value[index], index) for index, each in enumerate(shape.arguments))
-        item_shape = shape.arguments[0]
-        if not _taken_as_they_are(item_shape).issuperset(map(type, value)):
+        item_shape, types = shape.arguments[0], set(map(type, value))
+        if item_shape.cls is float and types - {float} == {int}:  # JavaScript writes 1.0 as 1.
+            with suppress(OverflowError):  # Reading each item then finds the one at fault.
+                value, types = list(map(float, value)), {float}
+        if not types <= item_shape.named_scalars:
             value = [self.read(item_shape, item, index) for index, item in enumerate(value)]
         return (list if shape.admits(list) else set if shape.admits(set) else shape.cls)(value)
 
@@ -147,9 +151,9 @@ class Reader:
 
     def _union(self, shape: TypeShape, value: Any) -> Any:
         if type(value) in JSON_SCALARS:
-            outcome = value if type(value) in _taken_as_they_are(shape) else self._try_members(shape, value)
+            outcome = value if type(value) in shape.named_scalars else self._try_members(shape, value)
         else:
-            if (key := (shape, id(value))) not in self._union_outcomes:
+            if (key := (id(shape), id(value))) not in self._union_outcomes:
                 self._union_outcomes[key] = self._try_members(shape, value), value
             outcome, _ = self._union_outcomes[key]
         if isinstance(outcome, EncodingError):
@@ -165,7 +169,7 @@ class Reader:
             except EncodingError as error:
                 errors.append(error)
         closest = max(errors, key=_progress)
-        is_optional = len(errors) == 2 and NoneType in _taken_as_they_are(union)
+        is_optional = len(errors) == 2 and NoneType in union.named_scalars
         return closest if closest.path or is_optional else wrong(union, value)
 
     def _numpy_array(self, shape: TypeShape, value: Any) -> Any:
@@ -223,12 +227,6 @@ def _progress(error: EncodingError) -> tuple[int, int]:
     wrong_member = error.problem.startswith(("expected one of", "unknown field"))
     steps = error.path.count(".") + error.path.count("[")
     return steps, (not wrong_member) + (not error.problem.startswith("expected null"))
-
-
-def _taken_as_they_are(shape: TypeShape) -> frozenset[type]:
-    """Return the types of JSON scalar that the shape names itself, and that so need no conversion."""
-    members = shape.arguments if shape.kind == "union" else [shape]
-    return JSON_SCALARS.intersection([member.cls for member in members])
 
 
 def _leaf_types(items: list[Any]) -> set[type]:

@@ -15,6 +15,7 @@ from actors import EncodingError
 from runtime.model.serving.json._errors import wrong
 
 JSON_SCALARS = frozenset({NoneType, bool, int, float, str})
+ALWAYS_VALID = JSON_SCALARS - {float}  # A float may be NaN or infinite.
 _LARGEST_EXACT_INTEGER = 2**53
 
 
@@ -37,7 +38,7 @@ class Form(NamedTuple):
 def all_json_scalars(items: Collection[Any]) -> bool:
     """A quick test that saves a call for each item of a long list. It may give False for valid floats."""
     types = set(map(type, items))
-    return math.isfinite(sum(items)) if types == {float} else types <= JSON_SCALARS - {float}
+    return types <= ALWAYS_VALID or (types == {float} and math.isfinite(sum(items)))
 
 
 def _read_int(value: float) -> int:

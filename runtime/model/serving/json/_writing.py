@@ -6,15 +6,12 @@ import sys
 from collections import deque
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
 from typing import Any
 
 from actors import EncodingError
-from actors.wire import registration_of, shape_of
+from actors.wire import registration_of, shape_of_class
 from runtime.model.serving.json._errors import at, key_step
 from runtime.model.serving.json._scalars import JSON_SCALARS, all_json_scalars, inherited_form
-
-_shape_of_class = lru_cache(maxsize=1024)(shape_of)
 
 
 def to_json(value: Any, step: str | int = "") -> Any:
@@ -38,7 +35,7 @@ def to_json(value: Any, step: str | int = "") -> Any:
             # `tolist` alone would give bare integers for precise times, and leave long doubles as they are.
             plain_type = {"M": str, "f": float}.get(value.dtype.kind)
             return to_json((value.astype(plain_type) if plain_type else value).tolist())
-        if (shape := _shape_of_class(cls)).is_model:
+        if (shape := shape_of_class(cls)).is_model:
             return json.loads(value.model_dump_json(by_alias=True))
         if shape.kind == "record":
             names = [field.name for field in shape.fields if hasattr(value, field.name)]

@@ -46,9 +46,8 @@ def open_supervisor(
         with actors.sync.open_supervisor() as supervisor:
             total = supervisor.spawn(Counter).add(1)
     """
-    return SyncCaller(None).block(
-        partial(actors.open_supervisor, strategy, max_restarts=max_restarts, within=within)
-    )
+    make = partial(actors.open_supervisor, strategy, max_restarts=max_restarts, within=within)
+    return SyncCaller(None).block(make)
 
 
 def ref(ref: actors.Actor) -> Any:

@@ -10,8 +10,6 @@ V = TypeVar("V")
 class BoundedDict(Generic[K, V]):
     """Keeps only the `limit` most recently stored keys."""
 
-    __slots__ = ("_entries", "_limit")
-
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._entries: OrderedDict[K, V] = OrderedDict()

@@ -22,8 +22,6 @@ MetricSeries: TypeAlias = tuple[str, ...]
 class Timing:
     """A histogram of how long some kind of work took, with a count of each outcome."""
 
-    __slots__ = ("buckets", "outcomes", "seconds")
-
     def __init__(self) -> None:
         self.buckets = [0] * (len(TIMING_BUCKET_SECONDS) + 1)
         self.outcomes: defaultdict[str | int, int] = defaultdict(int)

@@ -1,7 +1,6 @@
 """The form in which a ref is sent in a message. The head stores it, so keep its names."""
 
 from dataclasses import dataclass
-from typing import Any, Self
 
 from actors._base.addresses import Location, Service
 from actors._values.codec import ValueCodec
@@ -23,13 +22,5 @@ class Description:
     key: str | None = None
     """The routing key of a deployment's handle."""
 
-    def to_wire(self) -> list[Any]:
-        return [_CODEC.encode(self)]
 
-    @classmethod
-    def from_wire(cls, wire: list[Any]) -> Self:
-        description: Self = _CODEC.decode(wire[0])
-        return description
-
-
-_CODEC = ValueCodec(Description, "ref")
+DESCRIPTION_CODEC = ValueCodec(Description, "ref")

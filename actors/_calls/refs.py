@@ -11,6 +11,7 @@ from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
 from actors._calls.any_loop import load_bridge, on_trio
 from actors._calls.calling import CallTarget, StreamCall, call_target
+from actors._calls.descriptions import DESCRIPTION_CODEC
 from actors._calls.interface import ANY_SIGNATURE, CallerMethod, interface_of
 from actors._calls.scope import CallScope
 from actors._values.codec import SignatureCodec
@@ -96,7 +97,7 @@ class Ref(RefBase):
         return f"<ref to {self._target.label}>"
 
     def __describe__(self, context: RefContext) -> list[Any]:
-        return self._target.describe(self._class_name, cast(CallScope, context)).to_wire()
+        return [DESCRIPTION_CODEC.encode(self._target.describe(self._class_name, cast(CallScope, context)))]
 
     def __as_type__(self, annotation: type) -> "Ref":
         cls = self._find_class()

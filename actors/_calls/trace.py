@@ -48,8 +48,6 @@ class Tracer(Protocol):
 
 
 class _Tracing:
-    __slots__ = ("fresh_ids", "tracer")
-
     def __init__(self) -> None:
         self.tracer: Tracer | None = None
         self.reseed()

@@ -62,13 +62,7 @@ class LocalRecord(ActorRecord):
         host.records[self.id] = self
         self.begin()
         actor = RunningActor(
-            host,
-            self._interface,
-            id=self.id,
-            label=self.label,
-            ref=self.ref,
-            ancestors=self.ancestors,
-            incarnation=self.incarnation,
+            host, self._interface, self.id, self.label, self.ref, self.ancestors, incarnation=self.incarnation
         )
 
         def on_start() -> None:

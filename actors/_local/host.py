@@ -1,10 +1,11 @@
 """The `ActorHost` holds all the actors of one process, or of one host in a simulated network."""
 
 import logging
-import random as randomness
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from random import Random
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import trio
@@ -16,7 +17,7 @@ from actors._base.errors import EncodingError
 from actors._base.limits import Limits
 from actors._calls.any_loop import load_bridge
 from actors._calls.calling import CallTarget
-from actors._calls.descriptions import Description
+from actors._calls.descriptions import DESCRIPTION_CODEC, Description
 from actors._calls.outgoing import Outgoing
 from actors._calls.portal import Portal
 from actors._calls.refs import Ref
@@ -62,30 +63,23 @@ class Loopback:
         return False
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class ActorHost:
-    def __init__(
-        self,
-        *,
-        node: str | None = None,
-        limits: Limits | None = None,
-        random: randomness.Random | None = None,
-        on_stall: Callable[[Stalled], None] | None = None,
-        threads: bool = True,
-        portal: Portal | None = None,
-    ) -> None:
-        self.node = node
-        self.limits = limits or Limits()
-        self.random = random or randomness.Random()
-        self.on_stall = on_stall
-        self.threads = threads
-        """If false, blocking methods run on the loop, so that a mock clock cannot jump while they do."""
+    node: str | None = None
+    limits: Limits = field(default_factory=Limits)
+    random: Random = field(default_factory=Random)
+    on_stall: Callable[[Stalled], None] | None = None
+    threads: bool = True
+    """If false, blocking methods run on the loop, so that a mock clock cannot jump while they do."""
+    portal: Portal = field(default_factory=Portal)
+
+    def __post_init__(self) -> None:
         self.running_actors: dict[str, RunningActor] = {}
         self.records: dict[str, LocalRecord] = {}
         self.retired: BoundedDict[str, LocalRecord] = BoundedDict(1024)
         self.endpoints: dict[str, HostEndpoint] = {}
         self.unclaimed_errors = 0
         self.loopback = Loopback(self)
-        self.portal = portal or Portal()
 
     @property
     def actor_host(self) -> "ActorHost":
@@ -104,7 +98,7 @@ class ActorHost:
 
     def restore(self, description: list[Any], endpoint: HostEndpoint | None = None) -> Ref:
         """Rebuild a ref that arrived in a message: through `endpoint`, or else from this process."""
-        found = Description.from_wire(description)
+        found: Description = DESCRIPTION_CODEC.decode(description[0])
         record = self.find_record(found.id)
         if record is not None:
             return record.ref

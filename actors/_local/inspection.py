@@ -75,11 +75,7 @@ def take_snapshot(
     host: ActorHost, only: str | None = None, interrupted: FrameType | None = None
 ) -> ProcessSnapshot:
     """Describe the actor whose id is `only`, or else the user's actors. A signal handler passes its frame."""
-    running_actors = [
-        actor
-        for actor in list(host.running_actors.values())
-        if actor.id == only or (only is None and _is_wanted(actor))
-    ]
+    running_actors = [actor for actor in list(host.running_actors.values()) if _is_wanted(actor, only)]
     here = _thread_stack(interrupted)
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = {ident: _thread_stack(frame) for ident, frame in sys._current_frames().items()}
@@ -88,7 +84,9 @@ def take_snapshot(
     return ProcessSnapshot([_activity(actor, here) for actor in running_actors], threads)
 
 
-def _is_wanted(actor: RunningActor) -> bool:
+def _is_wanted(actor: RunningActor, only: str | None) -> bool:
+    if only is not None:
+        return actor.id == only
     # An actor with no local record is a worker's main actor, such as the ingress or a task runner.
     return not is_framework_code(actor.interface.cls) or actor.id not in actor.actor_host.records
 

@@ -39,26 +39,6 @@ class Work(Protocol):
 
 
 class Mailbox:
-    __slots__ = (
-        "_batches",
-        "_context",
-        "_early",
-        "_free_turns",
-        "_held_turns",
-        "_methods",
-        "_refusal",
-        "_runners_starting",
-        "_timings",
-        "actor",
-        "answers",
-        "arrivals",
-        "callers_kept_out",
-        "halted",
-        "instance",
-        "nursery",
-        "queue",
-        "unanswered",
-    )
     instance: object
     nursery: trio.Nursery
 

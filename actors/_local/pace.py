@@ -10,8 +10,6 @@ PACE_SECONDS = 0.025
 class AnswerPace:
     """Keeps the times of the latest answers, to tell how fast a replica is working."""
 
-    __slots__ = ("_answers", "_seconds", "note_answer")
-
     def __init__(self, seconds: float = PACE_SECONDS) -> None:
         self._answers: deque[float] = deque(maxlen=MOST_HELD)
         self._seconds = seconds

@@ -1,10 +1,10 @@
 """Restart policy: which children to stop and start after a death. No I/O and no clock."""
 
 import enum
-import random as randomness
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
+from random import Random
 from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 
 from actors._base.causes import Cause, NodeLost, Stopped
@@ -29,9 +29,7 @@ def wants_restart(restart: Restart, cause: Cause) -> bool:
     return restart == "permanent" or not isinstance(cause, Stopped)
 
 
-def restart_backoff(
-    earlier_failures: int, random: randomness.Random, cap: float = MAX_BACKOFF_SECONDS
-) -> float:
+def restart_backoff(earlier_failures: int, random: Random, cap: float = MAX_BACKOFF_SECONDS) -> float:
     """Seconds to wait before a restart: none the first time, then doubling, with jitter."""
     if earlier_failures == 0:
         return 0.0
@@ -74,9 +72,7 @@ class _State(enum.Enum):
 class RestartPlan(Generic[K]):
     """Turns events into actions. Children stop one at a time in reverse order, and restart in order."""
 
-    def __init__(
-        self, strategy: Strategy, max_restarts: int, within: float, random: randomness.Random
-    ) -> None:
+    def __init__(self, strategy: Strategy, max_restarts: int, within: float, random: Random) -> None:
         _check_choice("strategy", strategy, get_args(Strategy))
         if type(max_restarts) is not int or max_restarts < 0 or not within > 0:
             raise ValueError("max_restarts must be a whole number, at least 0, and within must be above 0")

@@ -36,11 +36,11 @@ class RunningActor:
         self,
         host: ActorHost,
         interface: ActorInterface,
-        *,
         id: str,
         label: str,
         ref: Any,
         ancestors: tuple[str, ...],
+        *,
         concurrency: int | None = None,
         max_ongoing: int | None = None,
         elastic: bool = False,
@@ -103,9 +103,8 @@ class RunningActor:
         return await (call() if self.asyncio is None else self.asyncio.run(call))
 
     def location(self, incarnation: int) -> Location:
-        return Location(
-            None, incarnation, os.getpid(), self.actor_host.node, self.interface.window(self.concurrency)
-        )
+        window = self.interface.window(self.concurrency)
+        return Location(None, incarnation, os.getpid(), self.actor_host.node, window)
 
     async def run(
         self, construct: Callable[[], Actor], started: Callable[[], None], chain: CallChain = ()

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -62,14 +62,14 @@ class Interruptible:
             self._ended.set()
 
     async def _watch(self, label: str, ended: trio.Event) -> None:
-        host = self._mailbox.actor.actor_host
-        with trio.move_on_after(host.limits.stall_timeout):
+        actor = self._mailbox.actor
+        host, timeout = actor.actor_host, actor.actor_host.limits.stall_timeout
+        with trio.move_on_after(timeout):
             await ended.wait()
             return
-        stack = _format_stack(self._task) + self._mailbox.actor.format_stacks()
-        logger.error(
-            "%s is still running %g s after it was cancelled:\n%s", label, host.limits.stall_timeout, stack
-        )
+        frames = traceback.StackSummary.extract(self._task.iter_await_frames())
+        stack = "".join(frames.format()) + actor.format_stacks()
+        logger.error("%s is still running %g s after it was cancelled:\n%s", label, timeout, stack)
         if host.on_stall is not None:
             host.on_stall(Stalled(stack))
 
@@ -101,8 +101,3 @@ def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> Non
         mailbox.actor.crash(error)
     else:
         request.raised(error)
-
-
-def _format_stack(task: trio.lowlevel.Task) -> str:
-    frames: Any = task.iter_await_frames()
-    return "".join(traceback.StackSummary.extract(frames).format())

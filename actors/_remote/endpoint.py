@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import trio
@@ -44,28 +44,22 @@ logger = logging.getLogger("actors")
 A = TypeVar("A", bound=Actor)
 
 
+@dataclass(eq=False, repr=False)
 class Endpoint:
     """Makes refs work between this process and others. Get one from `open_endpoint`."""
 
-    def __init__(
-        self,
-        nursery: trio.Nursery,
-        network: Network,
-        address: Address,
-        token: str,
-        limits: Limits,
-        started_calls: StartedCalls,
-        tls: Tls | None,
-    ) -> None:
+    _nursery: trio.Nursery
+    network: Network
+    address: Address
+    token: str
+    limits: Limits
+    started_calls: StartedCalls
+    tls: Tls | None
+
+    def __post_init__(self) -> None:
         self.actor_host: ActorHost = current_actor_host()
-        self.network = network
-        self.address = address
-        self.token = token
-        self.tls = tls
-        self.limits = limits
-        self.service_timeout = limits.restart_timeout
+        self.service_timeout = self.limits.restart_timeout
         """How long a call waits for a service that is down."""
-        self.started_calls = started_calls
         self.host_loop: HostLoop | None = None
         """Set this if Trio is a guest on an asyncio loop. New connections are then read from that loop."""
         self.closed = False
@@ -73,7 +67,6 @@ class Endpoint:
             "actor": self._restore_route,
             "service": self._restore_service,
         }
-        self._nursery = nursery
         self._context = contextvars.copy_context()
         self._context.run(current_actor.set, None)
         self._loopback = Loopback(self)

@@ -35,8 +35,6 @@ class WrongArguments(EncodingError, TypeError):
 class _Slot:
     """The functions that write and read the values of one annotation."""
 
-    __slots__ = ("label", "plain", "read", "write")
-
     def __init__(self, annotation: Any, label: str) -> None:
         shape = shape_of(annotation)
         self.label = label
@@ -46,12 +44,7 @@ class _Slot:
         self.read = reader_for(shape)
 
     def convert(
-        self,
-        hook: Hook,
-        value: Any,
-        path: str,
-        context: RefContext | None,
-        buffers: list[bytes] | None = None,
+        self, hook: Hook, value: Any, path: str, context: RefContext | None, buffers: list[bytes] | None
     ) -> Any:
         # Save the outer state, because a ref or a registered type may use a codec of its own.
         outer = walk.context, walk.depth, walk.buffers
@@ -94,12 +87,14 @@ def _cannot_unpack(error: Exception, label: str, path: str) -> EncodingError:
 
 
 class ValueCodec:
-    """Encodes and decodes values of one annotation. Paths in its errors start with `label`."""
+    """Encodes and decodes values of one annotation. Paths in its errors start with `path`, or `label`."""
 
-    def __init__(self, annotation: Any, label: str = "value") -> None:
+    def __init__(
+        self, annotation: Any, label: str = "value", path: str = "", multipart: bool = False
+    ) -> None:
         self._slot = _Slot(annotation, label)
-        self._label = self._path = label
-        self._multipart = False
+        self._path = path or label
+        self._multipart = multipart
 
     def encode(self, value: Any, context: RefContext | None = None) -> bytes:
         slot = self._slot
@@ -111,7 +106,7 @@ class ValueCodec:
         try:
             return MultipartPayload(pack_tree(value), buffers) if buffers else pack_tree(value)
         except Exception as error:
-            raise _cannot_pack(error, self._label, self._path) from None
+            raise _cannot_pack(error, slot.label, self._path) from None
 
     def decode(self, data: bytes | bytearray, context: RefContext | None = None) -> Any:
         slot = self._slot
@@ -124,15 +119,8 @@ class ValueCodec:
         try:
             tree = unpack_tree(data)
         except Exception as error:
-            raise _cannot_unpack(error, self._label, self._path) from None
-        return tree if type(tree) in slot.plain else slot.convert(slot.read, tree, self._path, context)
-
-
-class _ResultCodec(ValueCodec):
-    def __init__(self, annotation: Any, label: str, multipart: bool) -> None:
-        super().__init__(annotation, label)
-        self._multipart = multipart
-        self._path = "return"
+            raise _cannot_unpack(error, slot.label, self._path) from None
+        return tree if type(tree) in slot.plain else slot.convert(slot.read, tree, self._path, context, None)
 
 
 class SignatureCodec:
@@ -150,7 +138,7 @@ class SignatureCodec:
         self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
         self._plain_calls = _plain_calls(signature, self._slots)
 
-        result = _ResultCodec(signature.return_annotation, label, multipart)
+        result = ValueCodec(signature.return_annotation, label, "return", multipart)
         self.encode_result = result.encode
         self.decode_result = result.decode
 
@@ -161,11 +149,8 @@ class SignatureCodec:
         step = self._plain_calls
         for argument in args:
             kind = type(argument)
-            step = (
-                _DEAD_END
-                if kind is bytes and len(argument) >= LARGE_BUFFER_BYTES
-                else step.get(kind, _DEAD_END)
-            )
+            is_large = kind is bytes and len(argument) >= LARGE_BUFFER_BYTES
+            step = _DEAD_END if is_large else step.get(kind, _DEAD_END)
         buffers: list[bytes] | None = None
         if kwargs or _COMPLETE not in step:
             buffers = [] if self._multipart else None
@@ -213,9 +198,8 @@ class SignatureCodec:
         for index, (path, slot) in enumerate(plan):
             value = values[index]
             if type(value) not in slot.plain:
-                values[index] = slot.convert(
-                    slot.write if writing else slot.read, value, path, context, buffers
-                )
+                hook = slot.write if writing else slot.read
+                values[index] = slot.convert(hook, value, path, context, buffers)
             elif buffers is not None and type(value) is bytes and len(value) >= LARGE_BUFFER_BYTES:
                 values[index] = set_aside(value, buffers)
         if not kwargs:

@@ -7,8 +7,6 @@ from functools import cache, lru_cache, partial
 from itertools import repeat
 from typing import Any
 
-import cattrs
-
 from actors._base.old_paths import current_path
 from actors._values.arrays import check_dtype, join_array
 from actors._values.classes import class_named, record_builder, registered_names
@@ -27,11 +25,7 @@ _NAMED = (Tag.RECORD, Tag.ENUM, Tag.REGISTERED)
 _MAX_NAME_LENGTH = 200
 
 
-def reader_for(shape: TypeShape) -> Hook:
-    return _converter.get_structure_hook(shape)
-
-
-def read_any(tree: Any, _: object = None) -> Any:
+def read_any(tree: Any) -> Any:
     cls = type(tree)
     if cls in PLAIN_TYPES:
         return tree
@@ -163,15 +157,14 @@ def _read_other_container(shape: TypeShape, tree: Any) -> Any:
     return value
 
 
-_factories = HookFactories(reader_for, _describe, read_any)
-_converter = cattrs.BaseConverter()
-_converter.register_structure_hook_factory(lambda shape: isinstance(shape, TypeShape), _factories.build)
+_factories = HookFactories(_describe, read_any)
+reader_for = _factories.hook_for
 
 
 @_factories.register("instance")
 def _instance(shape: TypeShape) -> Hook:
     plain = plain_types(shape)
-    return lambda tree, _=None: tree if type(tree) in plain else _read_instance(shape, tree)
+    return lambda tree: tree if type(tree) in plain else _read_instance(shape, tree)
 
 
 @_factories.register("literal")
@@ -179,7 +172,7 @@ def _literal(shape: TypeShape) -> Hook:
     enums = [shape_of(cls) for cls, _ in shape.details if issubclass(cls, Enum)]
     read_member = reader_for(TypeShape("union", arguments=tuple(enums)))
 
-    def read(tree: Any, _: object = None) -> Any:
+    def read(tree: Any) -> Any:
         value = read_member(tree) if enums and tag_of(tree) is Tag.ENUM else tree
         if (type(value), value) not in shape.details:
             raise WrongType(shape, _describe(tree))
@@ -195,7 +188,7 @@ def _collection(shape: TypeShape) -> Hook:
     plain = frozenset() if fixed else plain_types(shape.arguments[0])
     accepted = {tag: cls for tag, cls in _COLLECTIONS.items() if shape.admits(cls)}
 
-    def read(tree: Any, _: object = None) -> Any:
+    def read(tree: Any) -> Any:
         tag = tag_of(tree)
         if type(tree) is not list or tag not in accepted:
             return _read_other_container(shape, tree)
@@ -226,7 +219,7 @@ def _mapping(shape: TypeShape) -> Hook:
     accepted = {tag: cls for tag, cls in _MAPPINGS.items() if shape.admits(cls)}
     accepts_dict = shape.admits(dict)
 
-    def read(tree: Any, _: object = None) -> Any:
+    def read(tree: Any) -> Any:
         if type(tree) is dict and accepts_dict:
             if plain_keys.issuperset(map(type, tree)) and plain_values.issuperset(map(type, tree.values())):
                 walk.depth = descend()
@@ -251,7 +244,7 @@ def _paired(flat: list[Any]) -> dict[Any, Any]:
 def _record(shape: TypeShape) -> Hook:
     read_fields = _fields_reader(shape)
 
-    def read(tree: Any, _: object = None) -> Any:
+    def read(tree: Any) -> Any:
         if tag_of(tree) is Tag.RECORD and _named_class(tree, shape) is shape.cls:
             return read_fields(tree[2])
         return _read_instance(shape, tree)
@@ -261,7 +254,7 @@ def _record(shape: TypeShape) -> Hook:
 
 @_factories.register("ref")
 def _ref(shape: TypeShape) -> Hook:
-    def read(tree: Any, _: object = None) -> Any:
+    def read(tree: Any) -> Any:
         if tag_of(tree) is not Tag.REF:
             raise WrongType(shape, _describe(tree))
         return ref_as_type(_read_ref(tree), shape)
@@ -271,7 +264,7 @@ def _ref(shape: TypeShape) -> Hook:
 
 @_factories.register("array")
 def _array(shape: TypeShape) -> Hook:
-    def read(tree: Any, _: object = None) -> Any:
+    def read(tree: Any) -> Any:
         array = _read_instance(shape, tree)
         check_dtype(shape, array)
         return array

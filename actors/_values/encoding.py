@@ -11,8 +11,6 @@ from itertools import repeat
 from operator import countOf
 from typing import Any
 
-import cattrs
-
 from actors._values.arrays import check_dtype, is_array_scalar, split_array
 from actors._values.classes import name_to_send, registered_classes
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
@@ -26,10 +24,6 @@ _MIN_PACKED_FLOATS = 16
 _EXTENSIONS = {extension.cls: extension for extension in EXTENSIONS}
 _FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
 _TEXT = frozenset[type]({str})
-
-
-def writer_for(shape: TypeShape) -> Hook:
-    return _converter.get_unstructure_hook(shape)
 
 
 def write_any(value: Any) -> Any:
@@ -60,8 +54,8 @@ def _writer_for_class(cls: Any) -> Hook:
         return partial(_write_array, Tag.ARRAY_SCALAR)
     shape = shape_of_class(cls)
     if cls is list or cls in COLLECTION_TAGS or cls in MAPPING_TAGS or shape.kind == "record":
-        # Bypass cattrs's cache, which is unbounded: a program can create any number of classes.
-        return _converter.get_unstructure_hook(shape, cache_result=False)
+        # Bypass the cache of `writer_for`, which is unbounded: a program can create any number of classes.
+        return _factories.build(shape)
     raise Mismatch(
         f"cannot send a value of type {cls.__qualname__}",
         "Send a built-in value or a dataclass, or add the type with actors.register_type.",
@@ -109,9 +103,8 @@ def _check_class(shape: TypeShape, value: Any) -> None:
         raise WrongType(shape, describe(value))
 
 
-_factories = HookFactories(writer_for, describe, write_any)
-_converter = cattrs.BaseConverter()
-_converter.register_unstructure_hook_factory(lambda shape: isinstance(shape, TypeShape), _factories.build)
+_factories = HookFactories(describe, write_any)
+writer_for = _factories.hook_for
 
 
 @_factories.register("instance")

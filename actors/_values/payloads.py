@@ -20,9 +20,7 @@ class MultipartPayload(bytes):
 
 
 def size_of(payload: bytes) -> int:
-    return (
-        len(payload) + sum(map(len, payload.buffers)) if type(payload) is MultipartPayload else len(payload)
-    )
+    return len(payload) + (sum(map(len, payload.buffers)) if type(payload) is MultipartPayload else 0)
 
 
 def check_message_size(payload: bytes, limit: int, label: str) -> bytes:

@@ -10,12 +10,12 @@ from actors._values.mismatches import MAX_VALUE_DEPTH, Mismatch, TooDeep, WrongT
 from actors._values.references import RefContext
 from actors._values.shapes import Kind, TypeShape, plain_types
 
-Hook: TypeAlias = Callable[..., Any]
+Hook: TypeAlias = Callable[[Any], Any]
 HookFactory: TypeAlias = Callable[[TypeShape], Hook]
 
 
 class _Walk(threading.local):
-    # cattrs passes only the value to a hook, so the rest of the state is kept for each thread.
+    # A hook takes only the value, so the rest of the state is kept for each thread.
     context: RefContext | None = None
     depth = 0
     buffers: list[bytes] | None = None
@@ -71,13 +71,10 @@ def convert_pairs(key_hook: Hook, value_hook: Hook, pairs: Iterable[tuple[Any, A
 
 
 class HookFactories:
-    """Builds the hooks of one direction, by kind of shape. Its own methods suit both directions.
+    """Builds the hooks of one direction, by kind of shape. Its own methods suit both directions."""
 
-    cattrs's stock hooks are not used, because they coerce when they read and check nothing when they write.
-    """
-
-    def __init__(self, hook_for: HookFactory, describe: Callable[[Any], str], any_hook: Hook) -> None:
-        self._hook_for = hook_for
+    def __init__(self, describe: Callable[[Any], str], any_hook: Hook) -> None:
+        self.hook_for: HookFactory = cache(self.build)
         self._describe = describe
         self._by_kind: dict[Kind, HookFactory] = {"any": lambda shape: any_hook}
         self._by_kind |= {"typed_dict": self._typed_dict, "union": self._union, "alias": self._alias}
@@ -100,7 +97,7 @@ class HookFactories:
         def hooks() -> list[tuple[str, bool, Hook]]:
             # Literals first, so that a union rejects the wrong member before reading the rest of it.
             fields = sorted(shape.fields, key=lambda field: field.shape.kind != "literal")
-            return [(field.name, field.required, self._hook_for(field.shape)) for field in fields]
+            return [(field.name, field.required, self.hook_for(field.shape)) for field in fields]
 
         def convert(values: Mapping[str, Any]) -> dict[str, Any]:
             depth = descend()
@@ -121,7 +118,7 @@ class HookFactories:
     def _typed_dict(self, shape: TypeShape) -> Hook:
         convert_fields = self.for_fields(shape)
 
-        def convert(values: Any, _: object = None) -> dict[str, Any]:
+        def convert(values: Any) -> dict[str, Any]:
             if type(values) is not dict:
                 raise WrongType(shape, self._describe(values))
             converted = convert_fields(values)
@@ -136,9 +133,9 @@ class HookFactories:
         plain = plain_types(shape)
         # Try `Any` last. It finds a class only by name, whereas another member may know the class itself.
         members = sorted(shape.arguments, key=lambda member: member.kind == "any")
-        hooks = [self._hook_for(member) for member in members]
+        hooks = [self.hook_for(member) for member in members]
 
-        def convert(value: Any, _: object = None) -> Any:
+        def convert(value: Any) -> Any:
             if type(value) in plain:
                 return value
             depth = walk.depth
@@ -158,8 +155,8 @@ class HookFactories:
         return convert
 
     def _alias(self, shape: TypeShape) -> Hook:
-        target = cache(lambda: self._hook_for(shape.target))
-        return lambda value, _=None: target()(value)
+        target = cache(lambda: self.hook_for(shape.target))
+        return lambda value: target()(value)
 
 
 def _progress(mismatch: Mismatch) -> tuple[bool, int]:

@@ -13,6 +13,7 @@ import trio.testing
 from websockets.frames import BINARY, CLOSE, CONT, PING, Frame
 
 import actors
+from actors._calls.descriptions import DESCRIPTION_CODEC
 from actors._transport import messages as kinds
 from actors._transport.frames import ConnectionBroken, Frames
 from actors._transport.handshake import (
@@ -267,9 +268,11 @@ _NOTICE = ValueCodec(DeathNotice).encode(
     DeathNotice(actors.ProcessExited(), StartedCallsSnapshot({1: 1}, True))
 )
 _HINT = Location(_PEER, 1, 1, "node", 8)
-_REF = Description("actor", "id", "Subject", f"{__name__}:Subject", Service(_PEER, "registry"), _HINT)
+_REF = DESCRIPTION_CODEC.encode(
+    Description("actor", "id", "Subject", f"{__name__}:Subject", Service(_PEER, "registry"), _HINT)
+)
 _CONVERSATIONS = [
-    [[kinds.CALL_REQUEST, 1, "subject", "echo", [], 1, pack_tree([[TAG_MARKERS[Tag.REF], *_REF.to_wire()]])]],
+    [[kinds.CALL_REQUEST, 1, "subject", "echo", [], 1, pack_tree([[TAG_MARKERS[Tag.REF], _REF]])]],
     [[kinds.CALL_REQUEST, 1, "subject", "add", _CHAIN, 1, b"\x91\x01"], [kinds.CANCEL, 1]],
     [
         [kinds.TELL_REQUEST, 1, "subject", "add", [], "id", b"\x90"],

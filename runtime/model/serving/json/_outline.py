@@ -146,9 +146,8 @@ class _Outline:
     def _object(self, shape: TypeShape) -> Any:
         if shape.kind != "mapping":
             self._record = shape
-            return self.struct(
-                [(each.name, each.shape, each.required) for each in shape.fields if each.keyword]
-            )
+            fields = [(each.name, each.shape, each.required) for each in shape.fields if each.keyword]
+            return self.struct(fields)
         self._key_class = type("Key", (), {"latest": ""})
         item = self._child("[...]", shape.arguments[1])
         return _AnyObject if item is msgspec.Raw else GenericAlias(dict, (self._key_class, item))

@@ -45,7 +45,7 @@ class Reader:
 
     def read(self, shape: TypeShape, value: Any, step: str | int = "") -> Any:
         """Return `value` as the type of `shape`, or raise an `EncodingError` whose path starts at `step`."""
-        if shape.kind == "any" or (type(value) is shape.cls and shape.cls in JSON_SCALARS):
+        if type(value) in shape.named_scalars or shape.kind == "any":
             return value
         try:
             if shape.cls is not object and (registration := registration_of(shape.cls)):
@@ -123,7 +123,7 @@ class Reader:
                 value, types = list(map(float, value)), {float}
         if not types <= item_shape.named_scalars:
             value = [self.read(item_shape, item, index) for index, item in enumerate(value)]
-        return (list if shape.admits(list) else set if shape.admits(set) else shape.cls)(value)
+        return (list if issubclass(list, shape.cls) else set if shape.admits(set) else shape.cls)(value)
 
     def _mapping(self, shape: TypeShape, value: Any) -> Any:
         if type(value) is not dict:
@@ -132,7 +132,9 @@ class Reader:
         items = {}
         for key, item in value.items():
             try:
-                items[self._key(key_shape, key)] = self.read(item_shape, item)
+                items[key if key_shape.cls is str else self._key(key_shape, key)] = self.read(
+                    item_shape, item
+                )
             except Exception as error:  # The key may also be unhashable.
                 raise at(key_step(key), error)  # noqa: B904
         if shape.admits(dict):
@@ -151,7 +153,7 @@ class Reader:
 
     def _union(self, shape: TypeShape, value: Any) -> Any:
         if type(value) in JSON_SCALARS:
-            outcome = value if type(value) in shape.named_scalars else self._try_members(shape, value)
+            outcome = self._try_members(shape, value)
         else:
             if (key := (id(shape), id(value))) not in self._union_outcomes:
                 self._union_outcomes[key] = self._try_members(shape, value), value

@@ -156,7 +156,7 @@ class Shop(Traced, concurrency=16):
             yield number
 
 
-class DashboardAuth(actors.Actor, concurrency=4):
+class Gate(actors.Actor, concurrency=4):
     def __init__(self):
         self._entered = trio.Event()
         self._opened = trio.Event()

@@ -12,7 +12,7 @@ import trio
 
 import runtime
 from tests.clusters import eventually, ingress_pids, knock, open_rig, sigkill, wait_gone
-from tests.runtime.ingress.cast import DashboardAuth, Shop
+from tests.runtime.ingress.cast import Gate, Shop
 from tests.runtime.ingress.support import async_client_for, data_of
 
 
@@ -141,7 +141,7 @@ async def test_the_body_limit(no_leaks):
 
 async def test_a_stopping_node_finishes_its_requests(tmp_path, no_leaks):
     async with open_rig(tmp_path, {"CPU": 1, "gate": 1}, {"CPU": 1}) as rig, rig.connect() as cluster:
-        gate = await cluster.deploy(DashboardAuth, route="/gate", resources={"gate": 1})
+        gate = await cluster.deploy(Gate, route="/gate", resources={"gate": 1})
         [node] = [each for each in (await cluster.status()).nodes if "gate" not in each.resources]
         answers = []
         async with (

@@ -42,6 +42,7 @@ _OLD_PATHS = {
     "runtime._settings": "runtime",
     "runtime._status": "runtime",
     "runtime._tls": "runtime",
+    "runtime.autoscaler.providers": "runtime.model._providers",  # for a process that has not imported it
     "runtime.code._guard": "runtime.client.code._guard",
     "runtime.envs._env": "runtime",
     "runtime.jobs._runner:Runner": "runtime.worker.jobs._runner:JobRunner",

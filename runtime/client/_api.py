@@ -1,6 +1,6 @@
 """The public names of `runtime`, except for `open_cluster`, which is in a higher layer.
 
-Every name here is exported. The form `name as name` tells type checkers so.
+Every name without an underscore is exported. The form `name as name` tells type checkers so.
 """
 
 from runtime.base._errors import EnvSetupFailed as EnvSetupFailed
@@ -14,6 +14,7 @@ from runtime.client._cluster import current_cluster as current_cluster
 from runtime.client._connect import connect as connect
 from runtime.client._supervisor import ClusterSupervisor as ClusterSupervisor
 from runtime.client.serving._handles import with_key as with_key
+from runtime.model import _providers  # noqa: F401  # Messages can hold only classes that have been imported.
 from runtime.model._env import Env as Env
 from runtime.model._status import Demand as Demand
 from runtime.model._status import DeploymentStatus as DeploymentStatus

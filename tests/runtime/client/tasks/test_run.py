@@ -1,5 +1,6 @@
 """Tasks on real workers."""
 
+import copy
 import math
 import os
 import time
@@ -12,6 +13,7 @@ import trio
 
 import actors
 import runtime
+from runtime.autoscaler.providers import Instance, NodeType
 from tests.clusters import eventually, is_alive, open_rig, sigkill, wait_gone
 from tests.runtime.cast import Counter, used
 
@@ -93,6 +95,11 @@ async def test_plain_async_partial_and_built_in_functions(cluster):
     assert await cluster.run(partial(shift, by=2), Point(1)) == Point(3)
     assert await cluster.run(math.hypot, 3, 4) == 5
     assert await cluster.run(bump, await cluster.spawn(Counter, 5)) == 6
+
+
+async def test_a_worker_knows_a_providers_records_without_importing_their_package(cluster):
+    for record in NodeType("small", {"CPU": 1}), Instance("small-1", "small"):
+        assert await cluster.run(copy.copy, record) == record
 
 
 async def test_a_worker_is_reused_and_holds_nothing_between_leases(cluster):

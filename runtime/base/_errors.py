@@ -14,6 +14,10 @@ class EnvSetupFailed(SpawnFailed):
     """The code or environment that an actor needs could not be set up on its node."""
 
 
+class InstallerKilled(Exception):
+    """Something else killed an environment's installer, such as the kernel when memory ran out."""
+
+
 @public
 class NoCluster(ActorUnreachable):
     """No cluster is running at the address, or no address is known."""

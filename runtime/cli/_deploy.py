@@ -12,18 +12,12 @@ from click.core import ParameterSource
 import actors
 from actors.wire import interface_of
 from runtime.base._checks import check_name
+from runtime.cli import _options
 from runtime.cli._app_file import is_app_file, load_app, read_deployments
 from runtime.cli._applying import apply, prepare, remove
 from runtime.cli._connecting import complete_from_cluster
 from runtime.cli._failures import BAD_INPUT, CommandFailed
-from runtime.cli._options import (
-    Checked,
-    address_option,
-    complete_files,
-    env_options,
-    read_token,
-    whole_number,
-)
+from runtime.cli._options import Checked
 from runtime.cli._output import examples, say
 from runtime.cli._plans import Plan, import_actor, plan_exposure
 from runtime.cli._progress import blocking_progress
@@ -35,13 +29,15 @@ from runtime.model._env import Env
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
 from runtime.model.serving._spec import MAX_REPLICAS
 
+Planner = Callable[[], list[Plan]]
+
 _OPTIONS_ALLOWED_WITH_FILES = "target", "address", "reload", "http_port", "grpc_port"
 
 
 def plan_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        address_option,
-        env_options,
+        _options.address_option,
+        _options.env_options,
         click.option(
             "--request-timeout",
             metavar="SECONDS",
@@ -53,7 +49,7 @@ def plan_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--bearer-token-env",
             "bearer_token",
-            type=Checked("VARIABLE", read_token),
+            type=Checked("VARIABLE", _options.read_token),
             help="Require the bearer token that is in this environment variable.",
         ),
         click.option("--grpc", is_flag=True, help="Serve its @runtime.grpc_method methods."),
@@ -63,14 +59,14 @@ def plan_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--replicas",
             default="1",
-            type=whole_number(1, MAX_REPLICAS),
+            type=_options.whole_number(1, MAX_REPLICAS),
             show_default=True,
             help="How many copies to keep running.",
         ),
         click.option(
             "--name", type=Checked("TEXT", check_name), help="The deployment's name. [default: the class's]"
         ),
-        click.argument("target", shell_complete=complete_files),
+        click.argument("target", shell_complete=_options.complete_files),
     ):
         command = option(command)
     return command
@@ -101,7 +97,7 @@ async def _deployment_names(session: ClusterSession) -> list[str]:
 
 @click.command(epilog=examples("runtime undeploy model", "runtime undeploy app.toml"))
 @click.argument("name", shell_complete=complete_from_cluster(_deployment_names))
-@address_option
+@_options.address_option
 def undeploy(name: str, address: str | None) -> None:
     """Drain a deployment's replicas, and remove it.
 
@@ -117,7 +113,7 @@ def undeploy(name: str, address: str | None) -> None:
         run(_undeploy, [name], address, False)
 
 
-def planner(target: str, **options: Any) -> Callable[[], list[Plan]]:
+def planner(target: str, **options: Any) -> Planner:
     """Return a function that makes the plans, reading and importing everything afresh at each call."""
     if not is_app_file(target):
         return partial(_plan_class, target, **options)

@@ -13,18 +13,10 @@ import click
 from actors.wire import unwrap_actor_errors
 from runtime.base._resources import show_resources
 from runtime.base._waiting import first_of, persistently
+from runtime.cli import _options
 from runtime.cli._connecting import complete_from_cluster, with_session
 from runtime.cli._failures import NOT_STARTED, CommandFailed
 from runtime.cli._interrupted import Interrupted
-from runtime.cli._options import (
-    LABELS,
-    RESOURCES,
-    address_option,
-    complete_files,
-    env_options,
-    json_option,
-    whole_number,
-)
 from runtime.cli._output import examples, say, say_json, show_time, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
@@ -70,23 +62,23 @@ def job(context: click.Context) -> None:
         "runtime job submit --env MODE=fast -- sh -c 'echo $MODE'  # no shell unless you ask for one",
     ),
 )
-@env_options
+@_options.env_options
 @click.option(
     "--resources",
-    type=RESOURCES,
+    type=_options.RESOURCES,
     help="""Reserved while it runs, as '{"CPU": 2, "GPU": 1}'. [default: none]""",
 )
-@click.option("--labels", type=LABELS, help="""Of its node, as '{"zone": "a"}'.""")
+@click.option("--labels", type=_options.LABELS, help="""Of its node, as '{"zone": "a"}'.""")
 @click.option(
     "--retries",
     default="0",
-    type=whole_number(0, _MAX_RETRIES),
+    type=_options.whole_number(0, _MAX_RETRIES),
     show_default=True,
     help="How many more times to run it if it fails.",
 )
 @click.option("--no-wait", is_flag=True, help="Print its id, and return at once.")
-@address_option
-@click.argument("command", nargs=-1, required=True, shell_complete=complete_files)
+@_options.address_option
+@click.argument("command", nargs=-1, required=True, shell_complete=_options.complete_files)
 def submit(
     command: tuple[str, ...], resources: dict[str, float | str] | None, labels: Labels | None, **options: Any
 ) -> None:
@@ -105,7 +97,7 @@ def submit(
 
 @job.command("list", epilog=examples("runtime job list", "runtime job list --json"))
 @with_session
-@json_option
+@_options.json_option
 async def list_jobs(session: ClusterSession, as_json: bool) -> None:
     """Show the jobs, oldest first."""
     found = await session.jobs.listing()
@@ -121,7 +113,7 @@ async def list_jobs(session: ClusterSession, as_json: bool) -> None:
 @job.command(epilog=examples("runtime job status 3f2a", "runtime job status 3f2a --json"))
 @_id_argument
 @with_session
-@json_option
+@_options.json_option
 async def status(session: ClusterSession, id: str, as_json: bool) -> None:
     """Show one job."""
     with unwrap_actor_errors():

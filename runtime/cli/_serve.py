@@ -1,7 +1,6 @@
 """`runtime serve`."""
 
 import sys
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from runtime.base._tls import tls_from_environment
 from runtime.base._waiting import first_of
 from runtime.cli._app_file import is_app_file
 from runtime.cli._applying import apply, find_deployments, prepare, remove
-from runtime.cli._deploy import plan_options, planner
+from runtime.cli._deploy import Planner, plan_options, planner
 from runtime.cli._failures import CommandFailed, explain
 from runtime.cli._options import DEFAULT_HTTP_PORT, PORT
 from runtime.cli._output import examples, say
@@ -83,17 +82,12 @@ def _choose_cluster(
 
 
 async def _serve(
-    plans: list[Plan],
-    load: Callable[[], list[Plan]],
-    watch: Watch | None,
-    address: str | None,
-    http_port: int | None,
-    grpc_port: int | None,
+    plans: list[Plan], load: Planner, watch: Watch | None, address: str | None, *ports: int | None
 ) -> None:
     is_local = address is None and any(
         each.role == "head" or each.is_beside_head for each in Home.default().running()
     )
-    opener = _choose_cluster(address, is_local, http_port, grpc_port)
+    opener = _choose_cluster(address, is_local, *ports)
     async with opener as cluster, aclosing(_Serving(cluster)) as serving:
         await serving.move_to(plans)
         say("Stop with Ctrl-C." if watch is None else "Watching for edits. Stop with Ctrl-C.")
@@ -113,9 +107,7 @@ async def _serve(
                     return
 
 
-async def _reload(
-    serving: "_Serving", load: Callable[[], list[Plan]], watch: Watch, changed: list[Path]
-) -> None:
+async def _reload(serving: "_Serving", load: Planner, watch: Watch, changed: list[Path]) -> None:
     say(f"Reloading, for {changed[0].name}{f' and {len(changed) - 1} more' if changed[1:] else ''}.")
     try:
         async with progress("Importing"):

@@ -12,20 +12,14 @@ import click
 import trio
 
 from actors.wire import format_url, parse_url
+from runtime.base import _tls
 from runtime.base._addresses import LOOPBACK, host_facing
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
 from runtime.base._home import DaemonRecord, Home, Listening
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
-from runtime.base._tls import (
-    TlsFiles,
-    check_node_tls,
-    choose_tls,
-    exposure_warning,
-    is_secure,
-    tls_from_paths,
-)
+from runtime.base._tls import TlsFiles
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
 from runtime.cli._options import ADDRESS, CPUS, DEFAULT_HTTP_PORT, DEFAULT_PORT, HOST, LABELS, PORT, RESOURCES
@@ -132,7 +126,7 @@ def start(
     After a crash of either, the same command brings back the one that is missing.
     """
     offered = node_resources(cpus, resources)
-    tls = tls_from_paths(tls_ca, tls_cert, tls_key)
+    tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key)
     request = _Request(Home.default(), offered, tls, **options)
     if request.address is None:
         settings, scaling = (Settings(), {}) if config is None else load_config(Path(config))
@@ -211,8 +205,8 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
 
 
 async def _join(request: _Request, address: str) -> None:
-    tls = choose_tls(address, request.tls, request.home.tls_files)
-    check_node_tls(tls)
+    tls = _tls.choose_tls(address, request.tls, request.home.tls_files)
+    _tls.check_node_tls(tls)
     try:
         facing = await host_facing(address)
     except OSError as error:
@@ -252,19 +246,19 @@ def _choose_tls_files(request: _Request, last_url: str, *, resuming: bool) -> Tl
     """Choose the TLS files. If part of the cluster still runs, that part decides whether to use TLS."""
     tls = request.tls
     if resuming and last_url:
-        if tls is not None and not is_secure(last_url):
+        if tls is not None and not _tls.is_secure(last_url):
             raise CommandFailed(
                 f"part of the cluster at {last_url} still runs without TLS; run `runtime stop` first"
             )
-        tls = choose_tls(last_url, tls, request.home.tls_files)
-    elif tls is None and is_secure(last_url):
+        tls = _tls.choose_tls(last_url, tls, request.home.tls_files)
+    elif tls is None and _tls.is_secure(last_url):
         say("Warning: this cluster last ran with TLS, and is starting without it.", error=True)
-    check_node_tls(tls)
+    _tls.check_node_tls(tls)
     return tls
 
 
 def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:
-    if warning := exposure_warning(host, secure=tls is not None):
+    if warning := _tls.exposure_warning(host, secure=tls is not None):
         say(f"Warning: {warning}.", error=True)
 
 

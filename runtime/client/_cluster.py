@@ -17,7 +17,7 @@ from runtime.client._deploy_options import ReplicaOptions, make_spec
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
-from runtime.client.tasks._map import open_map
+from runtime.client.tasks._map import Map
 from runtime.client.tasks._tasks import TaskOptions, remote_function
 from runtime.model._env import WorkOptions
 from runtime.model._needs import check_needs
@@ -231,7 +231,7 @@ class Cluster:
         """
         check_count("max_in_flight", max_in_flight, 1)
         apply = remote_function(self._session, function, options)
-        return open_map(apply, items, limit=max_in_flight, ordered=ordered, return_errors=return_errors)
+        return Map(apply, max_in_flight, ordered, return_errors).open(items)
 
     @wire.hiding_own_frames
     async def deploy(

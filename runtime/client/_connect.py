@@ -10,6 +10,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.wire import Address, Network, Tls
 from runtime.base._addresses import host_facing
 from runtime.base._errors import HeadDown, NoCluster
 from runtime.base._home import Home
@@ -21,14 +22,9 @@ from runtime.base._waiting import persistently
 from runtime.client._cluster import Cluster
 from runtime.client._console import Console
 from runtime.client.code._guard import check_not_loading_script
-from runtime.client.session._session import (
-    CLEANUP_SECONDS,
-    ClusterSession,
-    open_session,
-    reach_head,
-    worker_session,
-)
+from runtime.client.session._session import ClusterSession, open_session, reach_head, worker_session
 from runtime.model._jobs import ATTEMPT_VARIABLE
+from runtime.services._base import start_service
 from runtime.services._cluster_info import ClusterInfoService
 
 
@@ -49,7 +45,7 @@ async def connect(
             counter = await cluster.spawn(Counter)
     """
     check_not_loading_script()
-    head = wire.Address(_find_address(address))
+    head = Address(_find_address(address))
     loaded = load_tls(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
     try:
         host = await host_facing(head.url)
@@ -71,11 +67,7 @@ async def connect(
 
 @asynccontextmanager
 async def open_client(
-    head: wire.Address,
-    token: str | None,
-    host: str,
-    network: wire.Network | None = None,
-    tls: wire.Tls | None = None,
+    head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
 ) -> AsyncIterator[Cluster]:
     raise_descriptor_limit()  # A client has a connection to each worker that it calls.
     attempt = os.environ.get(ATTEMPT_VARIABLE)
@@ -145,8 +137,7 @@ async def _follow_ingress(session: ClusterSession, node: str | None) -> None:
 
 async def _show_output(session: ClusterSession) -> None:
     async with actors.open_supervisor() as supervisor:
-        console = await supervisor.spawn(Console, name=Console.published_as)
-        session.endpoint.publish(Console.published_as, console)
+        await start_service(supervisor, session.endpoint, Console)
         await trio.sleep_forever()
 
 
@@ -158,20 +149,9 @@ async def _owning_actors(session: ClusterSession) -> AsyncIterator[None]:
         except Exception:
             # Shielded, because a cancellation here would replace the error.
             with trio.move_on_after(session.settings.head_timeout, shield=True):
-                await _stop_owned(session)
+                await session.stop_owned_actors()
             raise
-        await _stop_owned(session)
+        await session.stop_owned_actors()
     finally:
         if session.owns_actors:
             await session.finish_even_if_cancelled(session.directory.release, session.owner, False)
-
-
-async def _stop_owned(session: ClusterSession) -> None:
-    """Stop this client's actors. If the head is down, it does that later, when the client lease expires."""
-    await session.endpoint.flush()
-    if session.owns_actors:
-        with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
-            with trio.fail_after(CLEANUP_SECONDS):
-                await session.cluster_info.introduce(None)
-            await session.directory.release(session.owner, True)
-        session.owns_actors = False

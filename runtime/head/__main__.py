@@ -35,7 +35,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         endpoint = await _listen(stack, spec, token, load_tls(tls))
         url = endpoint.address.url
         listening = stack.enter_context(bind_first_free(spec.host, spec.dashboard_ports, "--dashboard-port"))
-        if isinstance(provider, Provider):
+        if provider is not None:
             await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
         scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
         await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
@@ -46,7 +46,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         daemon.report(Ready(url))
         await daemon.stop_requested.wait()
         stopping.set()
-        if isinstance(provider, Provider):
+        if provider is not None:
             # The head stays up meanwhile, because the actors on draining nodes may still need it.
             with trio.move_on_after(DRAIN_SECONDS):
                 await terminate_all(provider)

@@ -13,19 +13,9 @@ from actors.wire import ChangeNotifier, restart_backoff
 from runtime.head.directory._directory import Directory
 from runtime.head.directory._services import HeadServices
 from runtime.head.storage._events import record_event
+from runtime.model import _jobs as model
 from runtime.model._env_spec import EnvSpec
-from runtime.model._jobs import (
-    CHUNK_BYTES,
-    MAX_OUTPUT_BYTES,
-    JobRecord,
-    JobState,
-    JobStatus,
-    Output,
-    after_attempt,
-    attempt_of,
-    job_of,
-    note_exit,
-)
+from runtime.model._jobs import JobRecord, JobState, JobStatus, Output
 from runtime.model._specs import ActorSpec, Exit
 from runtime.services._jobs import JobsService
 from runtime.services._observing import Level
@@ -105,20 +95,19 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
         job = self._find(id)
         if wait:
             await job.changes.wait_until(lambda: job.output_size > offset or job.record.status.has_ended)
-        return await self._head.store.read_job_output(job.record.status.id, offset, CHUNK_BYTES)
+        return await self._head.store.read_job_output(job.record.status.id, offset, model.CHUNK_BYTES)
 
     async def read_tail(self, id: str) -> bytes:
-        return (await self.read_output(id, max(0, self._find(id).output_size - CHUNK_BYTES), False)).data
+        offset = max(0, self._find(id).output_size - model.CHUNK_BYTES)
+        return (await self.read_output(id, offset, False)).data
 
     async def env_of(self, runner: str) -> EnvSpec | None:
         job = self._job_run_by(runner)
         return job.record.runner.env if job and job.record.runner else None
 
     async def begin(self, runner: str, node: str) -> JobStatus | None:
-        if (job := self._job_run_by(runner)) is None:
-            return None
-        async with job.lock:
-            if job.record.stopping or job.record.actor != runner:
+        async with self._lock_job_of(runner) as job:
+            if job is None or job.record.stopping:
                 return None
             if job.record.status.state == "pending":
                 record = replace(job.record, output_start=job.output_size)
@@ -134,14 +123,14 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
         async with self._lock_job_of(runner) as job:
             if job is not None and (offset := job.record.output_start + output.offset) >= job.output_size:
                 chunk = Output(offset, output.data)
-                await self._head.store.add_job_output(job_of(runner), chunk, MAX_OUTPUT_BYTES)
+                await self._head.store.add_job_output(model.job_of(runner), chunk, model.MAX_OUTPUT_BYTES)
                 job.output_size = offset + len(output.data)
                 job.changes.notify()
 
     async def report_exit(self, runner: str, returncode: int) -> None:
         async with self._lock_job_of(runner) as job:
             if job is not None:
-                await self._save(job, note_exit(job.record, returncode))
+                await self._save(job, model.note_exit(job.record, returncode))
 
     def _find(self, id: str) -> _Job:
         found = [job for each, job in self._jobs.items() if id and each.startswith(id)]
@@ -151,7 +140,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
         return found[0]
 
     def _job_run_by(self, runner: str) -> _Job | None:
-        job = self._jobs.get(job_of(runner))
+        job = self._jobs.get(model.job_of(runner))
         return job if job and job.record.actor == runner and not job.record.status.has_ended else None
 
     @asynccontextmanager
@@ -178,10 +167,10 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             exit = await self._wait_exit(job, runner)
             # Their client leases would expire anyway, but the next attempt may need their actors' names now.
             for client in await self._head.leases.clients():
-                if attempt_of(str(client.id)) == runner:
+                if model.attempt_of(str(client.id)) == runner:
                     await self._directory.release(str(client.id), False)
             async with job.lock:
-                record = after_attempt(job.record, exit, time.time())
+                record = model.after_attempt(job.record, exit, time.time())
                 if record.status.has_ended:
                     await self._trim_history(job)
                 await self._save(job, record)
@@ -219,7 +208,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
         ended.sort(key=lambda each: each.record.status.ended_at or 0, reverse=True)
         size, forgotten = 0, []
         for count, job in enumerate([ending, *ended], start=1):
-            size += min(job.output_size, MAX_OUTPUT_BYTES)
+            size += min(job.output_size, model.MAX_OUTPUT_BYTES)
             if count > HISTORY_JOBS or size > HISTORY_BYTES:
                 forgotten.append(job.record.status.id)
                 del self._jobs[job.record.status.id]

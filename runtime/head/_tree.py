@@ -34,7 +34,7 @@ from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
 from runtime.head.storage._store import Store
-from runtime.services._base import SystemService, open_unlimited_supervisor
+from runtime.services._base import SystemService, open_unlimited_supervisor, start_service
 
 S = TypeVar("S", bound=SystemService)
 Args = TypeVarTuple("Args")
@@ -53,10 +53,9 @@ async def open_head(
         record_event("head", "head", f"the head has started at {endpoint.address.url}")
         async with open_unlimited_supervisor() as observers, actors.open_supervisor("one_for_all") as core:
             await _start_core(core, endpoint, settings, store_path, scaling)
-            await _spawn(observers, LogKeeper, log_folder, settings)
-            await _spawn(observers, EventLog, journal)
-            await _spawn(observers, Collector, endpoint)
-            _publish(endpoint, observers)
+            await start_service(observers, endpoint, LogKeeper, log_folder, settings)
+            await start_service(observers, endpoint, EventLog, journal)
+            await start_service(observers, endpoint, Collector, endpoint)
             yield
 
 
@@ -73,8 +72,9 @@ async def _start_core(
     directory = await _spawn(core, Directory, head)
     controller = await _spawn(core, Controller, head, directory)
     await core.spawn(Dependents, head, directory, controller, scaling, name="dependents")
-    # Publish last, so that no other process sees a head that has only half recovered.
-    _publish(endpoint, core)
+    # Publish the core last, so that no other process sees a head that has only half recovered.
+    for child in core.children():
+        endpoint.publish(str(child.name), child.ref)
     published.set()
 
 
@@ -89,19 +89,15 @@ class Dependents(actors.Actor):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        head, endpoint = self.head, self.head.endpoint
         async with actors.open_supervisor() as supervisor:
-            await _spawn(supervisor, Jobs, self.head, self.directory)
-            autoscaler = await _spawn(supervisor, Autoscaler, self.head, self.scaling)
-            info = await _spawn(supervisor, ClusterInfo, self.head, self.controller, autoscaler)
-            _publish(self.head.endpoint, supervisor)
-            self.head.endpoint.publish(DEATH_REPORTER_SERVICE, info)
+            await start_service(supervisor, endpoint, Jobs, head, self.directory)
+            autoscaler = await start_service(supervisor, endpoint, Autoscaler, head, self.scaling)
+            info = await start_service(supervisor, endpoint, ClusterInfo, head, self.controller, autoscaler)
+            endpoint.publish(DEATH_REPORTER_SERVICE, info)
             yield
 
 
 async def _spawn(supervisor: Supervisor, cls: Callable[[*Args], S], *args: *Args) -> S:
+    """Like `start_service`, but leave it to the caller to publish the service."""
     return await supervisor.spawn(cls, *args, name=cast(type[S], cls).published_as)
-
-
-def _publish(endpoint: Endpoint, supervisor: Supervisor) -> None:
-    for child in supervisor.children():
-        endpoint.publish(str(child.name), child.ref)

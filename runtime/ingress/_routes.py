@@ -65,9 +65,8 @@ class RouteTable:
 
     def owner_of(self, path: str) -> Served | None:
         """The deployment with the longest route that `path` is under."""
-        return next(
-            (served for route, served in self._by_route.items() if f"{path}/".startswith(f"{route}/")), None
-        )
+        owners = (served for route, served in self._by_route.items() if f"{path}/".startswith(f"{route}/"))
+        return next(owners, None)
 
     async def take_next_change(self) -> None:
         session = self._session

@@ -17,7 +17,7 @@ from runtime.ingress._bridge import Bridge, run_in_asyncio
 from runtime.ingress._http import HttpApp
 from runtime.ingress._routes import RouteTable
 from runtime.ingress._uvicorn import HttpServer
-from runtime.model.serving._exposure import GRPC_ADVICE
+from runtime.model.serving._protobuf import GRPC_ADVICE
 
 if TYPE_CHECKING:
     from runtime.ingress._grpc import GrpcServer
@@ -48,11 +48,8 @@ class Ingress(actors.Actor):
             background.start_soon(self._routes.keep_copy)
             background.start_soon(self._routes.serve_refreshes)
             tls = self._session.endpoint.tls
-            http = HttpServer(
-                HttpApp(self._routes, self._bridge, self._max_body_size),
-                self._listener,
-                tls.server_context() if tls else None,
-            )
+            app = HttpApp(self._routes, self._bridge, self._max_body_size)
+            http = HttpServer(app, self._listener, tls.server_context() if tls else None)
             servers.start_soon(run_in_asyncio, http.serve_until_stopped())
             yield
             http.stop()

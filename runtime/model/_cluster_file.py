@@ -60,17 +60,14 @@ def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
     return settings, tables
 
 
-class ReadOnlyProvider:
-    """Stands in for the provider of a cluster that has none, and whose nodes are started by hand."""
-
-
-def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | ReadOnlyProvider]:
+def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | None]:
+    """Return the autoscaler's policy and its provider, which is None if all nodes are started by hand."""
     options, limits = get_table(tables, "provider"), get_table(tables, "autoscaler")
     types = get_table(tables, "node_types", example="node_types.small")
     if "provider" not in tables:
         if types:
             raise ConfigError('nothing can launch the node types; add [provider] with type = "local".')
-        return _parse_policy(limits, {}), ReadOnlyProvider()
+        return _parse_policy(limits, {}), None
     with within("[provider]"):
         provider_class = _find_provider(options)
         check_keys(options, ("type", *provider_class.keys))

@@ -6,7 +6,10 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
-READ_AT_START = (
+NODE_PTH = "zz-node.pth"
+"""The file in an environment that puts the node's packages on the path, after its own."""
+
+_READ_AT_START = (
     *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "LOCPATH", "OPENSSL_"),
     *("MSGPACK_", "TRIO_"),  # for modules that a fork server has imported already
 )
@@ -31,11 +34,20 @@ def packages_of(venv: Path) -> Path:
     return Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
 
 
+def is_whole(venv: Path) -> bool:
+    """Return whether an environment is intact. Someone may have deleted parts of it by hand."""
+    return python_of(venv).exists() and (venv / "pyvenv.cfg").exists() and (venv / "lib").exists()
+
+
 def start_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
     """Pick the variables that are read only as a process starts, and so need a fork server of their own."""
-    return expand_variables(
-        {name: each for name, each in variables.items() if name.startswith(READ_AT_START)}, base
-    )
+    return _expand({name: each for name, each in variables.items() if name.startswith(_READ_AT_START)}, base)
+
+
+def later_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+    """Pick the other variables, which a worker can set after it has been forked."""
+    later = {name: each for name, each in variables.items() if not name.startswith(_READ_AT_START)}
+    return _expand(later, base)
 
 
 def put_node_behind(variables: MutableMapping[str, str]) -> None:
@@ -45,6 +57,6 @@ def put_node_behind(variables: MutableMapping[str, str]) -> None:
     variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), sysconfig.get_path("scripts")])
 
 
-def expand_variables(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+def _expand(variables: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
     """Expand a variable's references to itself, as in PATH="/opt/bin:${PATH}", and nothing else."""
     return {name: value.replace(f"${{{name}}}", base.get(name, "")) for name, value in variables.items()}

@@ -41,9 +41,8 @@ class ResourceShape:
     labels: tuple[tuple[str, str], ...] = ()
 
     def fits(self, resources: Mapping[str, float], labels: Mapping[str, str]) -> bool:
-        return all(resources.get(name, 0) >= amount for name, amount in self.resources) and all(
-            labels.get(name) == value for name, value in self.labels
-        )
+        has_enough = all(resources.get(name, 0) >= amount for name, amount in self.resources)
+        return has_enough and all(labels.get(name) == value for name, value in self.labels)
 
     def __str__(self) -> str:
         labels = ", ".join(f"{name}={value}" for name, value in self.labels)

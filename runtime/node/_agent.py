@@ -7,6 +7,7 @@ from functools import partial
 
 import actors
 from actors import Cause, NodeLost, Stopped, wire
+from actors.wire import Endpoint, Location
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._home import Home
 from runtime.base._waiting import first_of
@@ -27,12 +28,7 @@ from runtime.services._worker import NodeConfig, WorkerBoot
 
 class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     def __init__(
-        self,
-        endpoint: wire.Endpoint,
-        config: NodeConfig,
-        home: Home,
-        launcher: Launcher,
-        ingress_fds: list[int],
+        self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
     ) -> None:
         self._deaths = wire.ChangeNotifier()
         super().__init__(self._deaths)
@@ -64,11 +60,11 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._epoch = max(self._epoch, epoch)
         return self._epoch
 
-    async def launch(self, assignment: Assignment, epoch: int) -> wire.Location | Exit:
+    async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         await self._check_epoch(epoch)
         return await self._launch(assignment, (), is_own=False)
 
-    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> wire.Location | Exit:
+    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
         """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
         return await self._launch(assignment, self._ingress_fds if is_ingress else (), is_own=True)
 
@@ -115,11 +111,11 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
             if worker.pid and not worker.is_own
         ]
 
-    async def list_own_workers(self) -> list[tuple[str, wire.Location]]:
+    async def list_own_workers(self) -> list[tuple[str, Location]]:
         workers = (worker for worker in self._workers.values() if worker.is_own)
         return [(worker.assignment.spec.label, worker.location) for worker in workers if worker.location]
 
-    async def report_started(self, id: str, location: wire.Location) -> None:
+    async def report_started(self, id: str, location: Location) -> None:
         if id in self._workers:
             self._workers[id].started(location)
 
@@ -142,9 +138,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         if (latest := await self.follow(epoch)) > epoch:
             raise Superseded(f"node {self._config.agent.id} obeys the head of epoch {latest}, not {epoch}")
 
-    async def _launch(
-        self, assignment: Assignment, fds: Sequence[int], *, is_own: bool
-    ) -> wire.Location | Exit:
+    async def _launch(self, assignment: Assignment, fds: Sequence[int], *, is_own: bool) -> Location | Exit:
         id = assignment.worker
         if id not in self._workers:
             if self._ended.get(id) is not None:

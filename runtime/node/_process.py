@@ -10,6 +10,7 @@ import trio
 
 import actors
 from actors import Cause, Stopped, wire
+from actors.wire import Endpoint, Location
 from runtime.base._secrets import hide_values
 from runtime.base._settings import Settings
 from runtime.base._waiting import forward_changes, persistently
@@ -28,13 +29,11 @@ _LAST_REPLIES_SECONDS = 10.0
 
 
 class WorkerProcess:
-    def __init__(
-        self, assignment: Assignment, endpoint: wire.Endpoint, settings: Settings, is_own: bool
-    ) -> None:
+    def __init__(self, assignment: Assignment, endpoint: Endpoint, settings: Settings, is_own: bool) -> None:
         self.id = assignment.worker
         self.is_own = is_own
         self.assignment = assignment
-        self.location: wire.Location | None = None
+        self.location: Location | None = None
         self.notice: wire.DeathNotice | None = None
         """Set as soon as the process is dead."""
         self.exit: Exit | None = None
@@ -55,7 +54,7 @@ class WorkerProcess:
     def pid(self) -> int | None:
         return self.process.pid if self.process and self.notice is None else None
 
-    def started(self, location: wire.Location) -> None:
+    def started(self, location: Location) -> None:
         self.location = location
         if self.halting is None:
             self._kill_scope.deadline = math.inf
@@ -73,9 +72,8 @@ class WorkerProcess:
             return
         self.halting = cause
         seconds = _CANCEL_SECONDS + (self.assignment.spec.program.grace if graceful else 0)
-        self._kill_scope.deadline = min(
-            self._kill_scope.deadline, trio.current_time() + (seconds if self.location else 0)
-        )
+        deadline = trio.current_time() + (seconds if self.location else 0)
+        self._kill_scope.deadline = min(self._kill_scope.deadline, deadline)
         self.changes.notify()
 
     def kill(self, cause: Cause) -> None:

@@ -56,9 +56,8 @@ async def serve_worker(
     on_actor_host: Callable[[wire.ActorHost], None] = lambda actor_host: None,
 ) -> None:
     node, assignment, spec = boot.node, boot.assignment, boot.assignment.spec
-    with wire.use_actor_host(
-        wire.ActorHost(node=node.agent.node, limits=limits_of(node.settings))
-    ) as actor_host:
+    actor_host = wire.ActorHost(node=node.agent.node, limits=limits_of(node.settings))
+    with wire.use_actor_host(actor_host):
         on_actor_host(actor_host)
         async with (
             wire.open_endpoint(
@@ -120,10 +119,8 @@ class _Incarnation:
         spec, folder = self._spec, self._boot.code_folder
         cls = load(spec.program.code, Path(folder) if folder else None, self._boot.env_folders.importable)
         interface = wire.interface_of(cls)
-        arguments = spec.program.arguments
-        args, kwargs = (
-            interface.constructor.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
-        )
+        codec, arguments = interface.constructor, spec.program.arguments
+        args, kwargs = codec.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
         role = spec.replica
         actor = wire.RunningActor(
             self._endpoint.actor_host,

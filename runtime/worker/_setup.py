@@ -18,14 +18,7 @@ from actors.wire import ActorHost, metered_name, take_snapshot
 from runtime.base._platform import STACK_DUMP_SIGNAL
 from runtime.base._settings import Settings
 from runtime.base.logs._format import set_up_worker_logging
-from runtime.model._env_layout import (
-    READ_AT_START,
-    Folders,
-    expand_variables,
-    packages_of,
-    put_node_behind,
-    python_of,
-)
+from runtime.model._env_layout import Folders, later_variables, packages_of, put_node_behind, python_of
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
@@ -61,8 +54,7 @@ def enter_environment(variables: Mapping[str, str], folders: Folders) -> None:
     """Enter a worker's environment: set its variables and paths, for its subprocesses too."""
     if folders.venv is not None and Path(sys.prefix).resolve() != Path(folders.venv).resolve():
         _enter_venv(Path(folders.venv))
-    later = {name: each for name, each in variables.items() if not name.startswith(READ_AT_START)}
-    os.environ.update(expand_variables(later, os.environ))
+    os.environ.update(later_variables(variables, os.environ))
     if "TZ" in variables:
         time.tzset()
     if folders.venv is not None:

@@ -61,8 +61,7 @@ class Shipper:
 
             spec, bundles = await trio.to_thread.run_sync(pack, env, spec, abandon_on_cancel=True)
         if spec.packages is not None:
-            variables = {
-                key: spec.variables[key] for key in spec.variables if key.startswith(_INSTALLER_PREFIXES)
-            }
+            names = [name for name in spec.variables if name.startswith(_INSTALLER_PREFIXES)]
+            variables = {name: spec.variables[name] for name in names}
             spec = replace(spec, packages=replace(spec.packages, variables=variables))
         return Packed(None if spec == EnvSpec() else spec, tuple(bundles))

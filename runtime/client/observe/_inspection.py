@@ -5,14 +5,8 @@ from dataclasses import dataclass, field, replace
 import actors
 from actors.wire import ActorActivity, ActorSummary, Address, RunningCall, ThreadStack
 from runtime.base.logs._query import matches
-from runtime.client.observe._asking import (
-    NODE_SECONDS,
-    ask_all,
-    count_in_processes,
-    find_in_processes,
-    pid_and_node,
-    registry_at,
-)
+from runtime.client.observe import _asking
+from runtime.client.observe._asking import NODE_SECONDS
 from runtime.client.session._session import ClusterSession
 from runtime.services._membership import MembershipService
 from runtime.services._observing import FoundActor, ObserverService
@@ -49,23 +43,23 @@ async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection
     nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
     observers = [ObserverService.at(endpoint, each) for each in nodes]
     scripts: list[Address] = [each for each in await session.cluster_info.clients() if each.node is None]
-    others = [registry_at(endpoint, each) for each in (session.head, *scripts)]
+    others = [_asking.registry_at(endpoint, each) for each in (session.head, *scripts)]
     summaries = {
         each.summary.id: each.summary
         for each in await session.directory.overview()
         if matches(query, each.summary.label, each.summary.id)
     }
-    answers = await ask_all(observers, lambda each: each.find_workers(query), NODE_SECONDS)
+    answers = await _asking.ask_all(observers, lambda each: each.find_workers(query), NODE_SECONDS)
     located = [each for found in answers.values() for each in found]
     if not located and not summaries:
-        answers = await ask_all(answers, lambda each: each.find_inner(query), NODE_SECONDS)
+        answers = await _asking.ask_all(answers, lambda each: each.find_inner(query), NODE_SECONDS)
         located = [each for found in answers.values() for each in found]
-        located += await find_in_processes(others, query)
+        located += await _asking.find_in_processes(others, query)
     inspections = {each.id: _from_summary(each) for each in summaries.values()}
     inspections |= {each.id: _describe(each, summaries.get(each.id)) for each in located}
     if stuck := [each.id for each in located if each.state == "stuck"]:
-        by_node = await ask_all(answers, lambda each: each.count_unanswered(stuck), NODE_SECONDS)
-        counts = [*by_node.values(), await count_in_processes(others, stuck)]
+        by_node = await _asking.ask_all(answers, lambda each: each.count_unanswered(stuck), NODE_SECONDS)
+        counts = [*by_node.values(), await _asking.count_in_processes(others, stuck)]
         for id, column in zip(stuck, zip(*counts, strict=True), strict=True):
             inspections[id] = replace(inspections[id], unanswered=sum(column))
     if not inspections:
@@ -77,7 +71,7 @@ async def inspect_actors(session: ClusterSession, query: str) -> list[Inspection
 
 def _from_summary(summary: ActorSummary) -> Inspection:
     state = "unreachable" if summary.state == "running" else summary.state
-    pid, node = pid_and_node(summary)
+    pid, node = _asking.pid_and_node(summary)
     return Inspection(summary.id, summary.label, state, pid, node, summary.restarts, summary.last_death)
 
 

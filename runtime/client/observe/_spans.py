@@ -11,6 +11,7 @@ from opentelemetry.util.types import Attributes
 
 import actors
 from actors import wire
+from actors.wire import CalleeMethod, OutgoingCall, RequestTrace
 from runtime.services._tasks import TaskRunnerService
 
 _W3C = TraceContextTextMapPropagator()
@@ -83,9 +84,7 @@ class _Tracer:
         attributes = {"actors.request_id": actors.current_request_id() or ""}
         return self._enter("request", SpanKind.SERVER, carrier, attributes)
 
-    def begin_attempt(
-        self, attempt: wire.OutgoingCall, sent: wire.RequestTrace
-    ) -> tuple[_Span | None, wire.RequestTrace]:
+    def begin_attempt(self, attempt: OutgoingCall, sent: RequestTrace) -> tuple[_Span | None, RequestTrace]:
         id = wire.request_id_of(sent)
         # Without a current span, the handler's span is the root. So heartbeats and the like make no spans.
         if not trace.get_current_span().get_span_context().is_valid:
@@ -103,13 +102,7 @@ class _Tracer:
         return _Span(span), " ".join([id, *(carrier.get(name, "") for name in _HEADERS)])
 
     def begin_handling(
-        self,
-        cls: type,
-        actor: str,
-        method: wire.CalleeMethod,
-        sent: wire.RequestTrace,
-        arrived: float,
-        is_tell: bool,
+        self, cls: type, actor: str, method: CalleeMethod, sent: RequestTrace, arrived: float, is_tell: bool
     ) -> _Span | None:
         is_task = issubclass(cls, TaskRunnerService) and method.handler.function.__name__ == "run"
         if wire.is_framework_code(cls) and not is_task:

@@ -3,6 +3,7 @@
 import hashlib
 import random as randomness
 from collections.abc import Sequence
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 
@@ -57,11 +58,8 @@ class Chooser(Generic[C]):
 def owner_of(key: str, replicas: Sequence[C]) -> C | None:
     """Pick a key's replica by rendezvous hashing, so that a change of replicas moves few keys."""
     encoded = key.encode(errors="surrogatepass")
-    return max(
-        replicas,
-        key=lambda each: hashlib.blake2b(encoded, digest_size=8, key=each.id.encode()).digest(),
-        default=None,
-    )
+    hash_key = partial(hashlib.blake2b, encoded, digest_size=8)
+    return max(replicas, key=lambda each: hash_key(key=each.id.encode()).digest(), default=None)
 
 
 def has_room(replica: Candidate) -> bool:

@@ -5,17 +5,13 @@ import math
 import re
 
 from actors.wire import ActorInterface
+from runtime.base._checks import is_number
 from runtime.client.serving._openapi import describe_api
 from runtime.model.serving._decorators import app_method, grpc_methods, public_methods, returns_bytes
-from runtime.model.serving._exposure import (
-    DEFAULT_REQUEST_TIMEOUT,
-    GRPC_ADVICE,
-    Exposure,
-    PublicMethod,
-    hash_token,
-)
-from runtime.model.serving._protobuf import find_rpc
+from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT, Exposure, PublicMethod, hash_token
+from runtime.model.serving._protobuf import GRPC_ADVICE, find_rpc
 
+_TOKEN = re.compile(r"[!-~]+")
 _ROUTE = re.compile(r"(/(?!\.+(/|$))[A-Za-z0-9_.~-]+)*/?")
 
 
@@ -27,7 +23,10 @@ def expose(
     request_timeout: float = DEFAULT_REQUEST_TIMEOUT,
     version: str | None = None,
 ) -> Exposure | None:
-    _check_options(bearer_token, request_timeout)
+    if bearer_token is not None and not (isinstance(bearer_token, str) and _TOKEN.fullmatch(bearer_token)):
+        raise ValueError("a bearer token must be a string of printable ASCII, with no spaces and not empty")
+    if not is_number(request_timeout) or not 0 < request_timeout < math.inf:
+        raise ValueError(f"request_timeout must be a number of seconds above 0, not {request_timeout!r}")
     if route is None and not grpc:
         if bearer_token is not None:
             raise ValueError("a bearer token guards HTTP and gRPC only; pass `route` or `grpc=True` too")
@@ -52,13 +51,6 @@ def expose(
         None if bearer_token is None else hash_token(bearer_token.encode()),
         float(request_timeout),
     )
-
-
-def _check_options(token: object, timeout: object) -> None:
-    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
-        raise ValueError("a bearer token must be a string of printable ASCII, with no spaces and not empty")
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise ValueError(f"request_timeout must be a number of seconds above 0, not {timeout!r}")
 
 
 def _check_route(route: object) -> str:

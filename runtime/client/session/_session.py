@@ -35,7 +35,7 @@ Args = TypeVarTuple("Args")
 
 _SPEC_OVERHEAD_BYTES = 16 * 1024
 
-CLEANUP_SECONDS = 3.0
+_CLEANUP_SECONDS = 3.0
 """How long cancelled code waits for the head to confirm a clean-up."""
 
 
@@ -84,9 +84,8 @@ class ClusterSession:
         """Check and encode the constructor's arguments, and upload the code and the environment's files."""
         interface = wire.interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
-        wire.check_message_size(
-            arguments, self.settings.max_message_size - _SPEC_OVERHEAD_BYTES, cls.__name__
-        )
+        limit = self.settings.max_message_size - _SPEC_OVERHEAD_BYTES
+        wire.check_message_size(arguments, limit, cls.__name__)
         path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
         program = Program(wire.qualified_name(cls), path, arguments, float(interface.options.grace))
         return await self.ship_program(program, bundle, env)
@@ -106,9 +105,8 @@ class ClusterSession:
         """Describe a new actor that this process owns. `name` is used only in the actor's label."""
         id = self.endpoint.actor_host.new_id()
         spec = ActorSpec(id, wire.actor_label(cls, name, id), program, needs, console=self.console)
-        return replace(
-            spec, owner=self.owner, owner_client=self.owner_client, ancestors=wire.current_lineage()
-        )
+        ancestors = wire.current_lineage()
+        return replace(spec, owner=self.owner, owner_client=self.owner_client, ancestors=ancestors)
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
         """Start an actor. If this fails or is cancelled, remove the actor, unless others may share it."""
@@ -133,6 +131,16 @@ class ClusterSession:
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
 
+    async def stop_owned_actors(self) -> None:
+        """Stop this client's actors. If the head is down, it stops them when the client lease expires."""
+        await self.endpoint.flush()
+        if self.owns_actors:
+            with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
+                with trio.fail_after(_CLEANUP_SECONDS):
+                    await self.cluster_info.introduce(None)
+                await self.directory.release(self.owner, True)
+            self.owns_actors = False
+
     async def finish_even_if_cancelled(
         self, cleanup: Callable[[*Args], Awaitable[object]], *args: *Args
     ) -> None:
@@ -145,7 +153,7 @@ class ClusterSession:
 
         if not self.endpoint.closed:
             self._nursery.start_soon(run)
-            with trio.move_on_after(CLEANUP_SECONDS, shield=True):
+            with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
                 await done.wait()
 
 

@@ -91,11 +91,10 @@ class Dispatcher(actors.Actor, grace=0):
         # Tasks that have had a node wait for another if it is lost, instead of failing as infeasible.
         is_under_way = self._leases > 0 or trio.current_time() < self._last_under_way + _SAME_WORK_SECONDS
         needs = replace(self._request.needs, wait_for_node=True) if is_under_way else self._request.needs
+        request = replace(self._request, label=self._queue.label, needs=needs)
         answer = None
         try:
-            async with self._session.scheduler.lease(
-                key, replace(self._request, label=self._queue.label, needs=needs), self._backlog()
-            ) as answers:
+            async with self._session.scheduler.lease(key, request, self._backlog()) as answers:
                 answer = await first_of(partial(anext, answers), partial(self._report_while_needed, key))
                 if isinstance(answer, Grant):
                     self._starting += 1
@@ -106,17 +105,14 @@ class Dispatcher(actors.Actor, grace=0):
                     self._last_under_way = trio.current_time()
                     return
         except (ActorDied, ActorUnreachable) as error:
-            await self._note_head_away(error)
+            if isinstance(error, ActorUnreachable) and not self._queue.slots:
+                self._queue.fail_waiters(partial(ActorUnreachable, error.actor, False, error.reason))
+            await trio.sleep(_BACKLOG_REPORT_SECONDS)
             if is_under_way:
                 self._last_under_way = trio.current_time()
         if isinstance(answer, Refusal):
             self._queue.fail_waiters(partial(Infeasible, f"{self._queue.label} cannot run: {answer.reason}"))
         task_status.started()
-
-    async def _note_head_away(self, error: ActorDied | ActorUnreachable) -> None:
-        if isinstance(error, ActorUnreachable) and not self._queue.slots:
-            self._queue.fail_waiters(partial(ActorUnreachable, error.actor, False, error.reason))
-        await trio.sleep(_BACKLOG_REPORT_SECONDS)
 
     async def _report_while_needed(self, key: str) -> None:
         while self._backlog():

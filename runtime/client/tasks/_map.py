@@ -19,24 +19,9 @@ class _Outcome:
     error: Exception | None = None
 
 
-@asynccontextmanager
-async def open_map(
-    apply: Callable[[Any], Awaitable[Any]],
-    items: Iterable[Any] | AsyncIterable[Any],
-    *,
-    limit: int,
-    ordered: bool,
-    return_errors: bool,
-) -> AsyncIterator[AsyncIterator[Any]]:
-    """Yield an iterator of results. At most `limit` items are taken ahead of the results that were read."""
-    source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-    results = _Results(apply, limit, ordered, return_errors)
-    async with actors.open_background() as nursery:
-        nursery.start_soon(results.feed, source, nursery)
-        yield results
+class Map:
+    """An iterator of results. At most `limit` items are taken ahead of the results that were read."""
 
-
-class _Results:
     def __init__(
         self, apply: Callable[[Any], Awaitable[Any]], limit: int, ordered: bool, return_errors: bool
     ) -> None:
@@ -52,7 +37,14 @@ class _Results:
         self._room = ChangeNotifier()
         self._progress = ChangeNotifier()
 
-    def __aiter__(self) -> "_Results":
+    @asynccontextmanager
+    async def open(self, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[AsyncIterator[Any]]:
+        source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._feed, source, nursery)
+            yield self
+
+    def __aiter__(self) -> "Map":
         return self
 
     @hiding_own_frames
@@ -72,7 +64,7 @@ class _Results:
             raise outcome.error
         return outcome.value if outcome.error is None else outcome.error
 
-    async def feed(self, source: Any, nursery: trio.Nursery) -> None:
+    async def _feed(self, source: Any, nursery: trio.Nursery) -> None:
         is_async = isinstance(source, AsyncIterator)
         try:
             while True:

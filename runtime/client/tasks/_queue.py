@@ -126,8 +126,7 @@ class TaskQueue(wire.CallTarget):
         return None
 
     def _offer_to_slots(self) -> None:
-        slot = self._take_idle() or min(
-            self.slots.values(), key=lambda each: each.load - each.depth, default=None
-        )
+        slots = self.slots.values()
+        slot = self._take_idle() or min(slots, key=lambda each: each.load - each.depth, default=None)
         if slot is not None:
             self.fill(slot)

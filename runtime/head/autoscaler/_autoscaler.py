@@ -19,7 +19,7 @@ from runtime.head.autoscaler._plan import Node, Plan, State, make_plan, types_fo
 from runtime.head.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
 from runtime.head.directory._services import HeadServices
 from runtime.head.scheduling._scheduler import NodeLoad, Waiting
-from runtime.model._cluster_file import Policy, ReadOnlyProvider
+from runtime.model._cluster_file import Policy
 from runtime.model._needs import ResourceShape
 from runtime.model._providers import INSTANCE_LABEL, Provider
 from runtime.model._specs import NodeInfo
@@ -39,8 +39,8 @@ class AutoscalerSetup:
     """The autoscaler's configuration, and the objects that outlast a restart of its actor."""
 
     policy: Policy
-    provider: Provider | ReadOnlyProvider
-    """The provider, which is already open."""
+    provider: Provider | None
+    """The provider, which is already open, or None if all nodes are started by hand."""
     expected_nodes_file: Path
     stopping: trio.Event
     """Once this event is set, nothing is launched, terminated or refused."""
@@ -74,7 +74,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as nursery:
-            if isinstance(self._scaling.provider, Provider):
+            if self._scaling.provider is not None:
                 self._driver = Driver(self._scaling.provider, self._fleet, nursery)
             nursery.start_soon(self._keep_stepping)
             nursery.start_soon(self._deliver_events)

@@ -15,7 +15,7 @@ from actors.wire import Endpoint, format_url
 from runtime.base._settings import Settings
 from runtime.head.dashboard._history import History, Point
 from runtime.head.observe._collector import Collector
-from runtime.services._base import open_unlimited_supervisor
+from runtime.services._base import open_unlimited_supervisor, start_service
 from runtime.services._observing import DashboardService, SignInLink
 
 if TYPE_CHECKING:
@@ -34,10 +34,7 @@ async def open_dashboard(
     endpoint: Endpoint, settings: Settings, listening: socket.socket
 ) -> AsyncIterator["Dashboard"]:
     async with open_unlimited_supervisor() as supervisor:
-        name = DashboardService.published_as
-        dashboard = await supervisor.spawn(Dashboard, endpoint, settings, listening, name=name)
-        endpoint.publish(name, dashboard)
-        yield dashboard
+        yield await start_service(supervisor, endpoint, Dashboard, endpoint, settings, listening)
 
 
 class Dashboard(DashboardService, grace=0):

@@ -150,9 +150,8 @@ class Directory(ActorRegistry, DirectoryService):
         return self._head.epoch, [worker for worker in workers if not is_wanted(worker)]
 
     async def overview(self) -> list[Overview]:
-        return [
-            Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in self._actors.values()
-        ]
+        living = self._actors.values()
+        return [Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in living]
 
     async def claim_name(self, name: str, class_name: str) -> None:
         """Reserve a name for a deployment. Deployments and actors share names, so `lookup` is clear."""

@@ -6,6 +6,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.wire import MetricValues
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels
 from runtime.model._status import Status
@@ -60,7 +61,7 @@ class Collector(SystemService, concurrency=16, grace=0):
         levels = await self._gather(with_users=False)
         return _sum_traffic(names, self._metric_totals.totals, levels)
 
-    async def _gather(self, *, with_users: bool) -> wire.MetricValues:
+    async def _gather(self, *, with_users: bool) -> MetricValues:
         """Bring the totals up to date, and return the gauges."""
         endpoint = self._endpoint
         nodes = {info.address for info, state in await self._membership.nodes() if state != "dead"}
@@ -91,15 +92,13 @@ class Collector(SystemService, concurrency=16, grace=0):
         return add_up_levels(readings.values())
 
 
-def _render(totals: wire.MetricValues, levels: wire.MetricValues, status: Status) -> str:
+def _render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
     from runtime.head.observe._exposition import render
 
     return render(totals, levels, status)
 
 
-def _sum_traffic(
-    names: list[str], totals: wire.MetricValues, levels: wire.MetricValues
-) -> dict[str, Traffic]:
+def _sum_traffic(names: list[str], totals: MetricValues, levels: MetricValues) -> dict[str, Traffic]:
     found = {name: Traffic() for name in names}
     for (kind, *labels), values in (totals | levels).items():
         if not labels or (traffic := found.get(labels[0])) is None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from actors import NameTaken
 
 DEFAULT_REQUEST_TIMEOUT = 60.0
-GRPC_ADVICE = "gRPC needs an extra; run pip install 'trio-actors[grpc]' on every node"
 
 
 @dataclass(frozen=True)

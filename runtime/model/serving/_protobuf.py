@@ -6,6 +6,8 @@ from typing import Any
 from actors import EncodingError
 from actors.wire import ActorInterface
 
+GRPC_ADVICE = "gRPC needs an extra; run pip install 'trio-actors[grpc]' on every node"
+
 
 @dataclass(frozen=True)
 class Rpc:

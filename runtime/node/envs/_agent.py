@@ -14,22 +14,11 @@ import trio
 
 import actors
 from actors.wire import ChangeNotifier, current_actor_host, meters
-from runtime.base._errors import EnvSetupFailed
+from runtime.base._errors import EnvSetupFailed, InstallerKilled
 from runtime.base._settings import Settings
-from runtime.model._env_layout import packages_of
+from runtime.model._env_layout import NODE_PTH, is_whole, packages_of
 from runtime.node.envs._cache import Cache
-from runtime.node.envs._protocol import (
-    NODE_PTH,
-    Built,
-    Failed,
-    InstallerKilled,
-    Interrupted,
-    Progress,
-    Reply,
-    Request,
-    is_whole,
-    patience,
-)
+from runtime.node.envs._protocol import Built, Failed, Interrupted, Progress, Reply, Request, patience
 
 logger = logging.getLogger("runtime.envs")
 

@@ -19,12 +19,12 @@ import actors
 from actors.wire import ChangeNotifier, Endpoint, open_nursery
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import redact
-from runtime.model._env_layout import put_node_behind, python_of, start_variables
+from runtime.model._env_layout import is_whole, put_node_behind, python_of, start_variables
 from runtime.model._env_spec import EnvSpec, digest_of
 from runtime.model._specs import ActorSpec
 from runtime.node.envs._cache import Cache
 from runtime.node.envs._client import EnvClient
-from runtime.node.envs._protocol import Built, Failed, Request, is_whole, key_of
+from runtime.node.envs._protocol import Built, Failed, Request, key_of
 from runtime.node.fork._client import Launcher, open_fork_server
 from runtime.services._console import ConsoleService, Line
 from runtime.services._worker import WORKER_ENTRY
@@ -125,9 +125,8 @@ class Launchers:
                 if not (outcome.needs_own_start or start_variables(env.variables, {})):
                     return self._node_launcher
             python = str(python_of(server.venv)) if server.venv else sys.executable
-            return await stack.enter_async_context(
-                open_fork_server(WORKER_ENTRY, python=python, variables=_variables_for(env))
-            )
+            fork_server = open_fork_server(WORKER_ENTRY, python=python, variables=_variables_for(env))
+            return await stack.enter_async_context(fork_server)
         except (OSError, UnicodeError, actors.ActorError) as error:
             return Failed(f"its environment could not be set up: {error}")
 

@@ -1,4 +1,4 @@
-"""What the environment agent and its client say to each other, and what an environment is on disk."""
+"""What the environment agent and its client say to each other, and the key that names an environment."""
 
 import os
 import sys
@@ -8,11 +8,7 @@ from typing import TypeAlias
 
 import actors
 from runtime.base._settings import Settings
-from runtime.model._env_layout import python_of
 from runtime.model._env_spec import Packages, digest_of
-
-NODE_PTH = "zz-node.pth"
-"""The file in an environment that puts the node's packages on the path, after its own."""
 
 FRAMEWORK_FOLDER = str(Path(actors.__file__).parents[1])
 """The folder from which `actors` and `runtime` are imported."""
@@ -59,10 +55,6 @@ class Interrupted:
 Reply: TypeAlias = Progress | Built | Failed | Interrupted
 
 
-class InstallerKilled(Exception):
-    """Something else killed the installer, such as the kernel when memory ran out."""
-
-
 def patience(settings: Settings) -> float:
     """Return how long a client waits for a silent agent. This leaves time for a second attempt."""
     return min(settings.silence_timeout, settings.env_retry_timeout / 2)
@@ -79,8 +71,3 @@ def node_distributions() -> list[Path]:
     """The .dist-info folders of this interpreter's packages, in the order in which imports see them."""
     folders = [each for each in sys.path if os.path.isdir(each) and os.access(each, os.R_OK)]
     return [Path(each, name) for each in folders for name in os.listdir(each) if name.endswith(".dist-info")]
-
-
-def is_whole(venv: Path) -> bool:
-    """Return whether an environment is intact. Someone may have deleted parts of it by hand."""
-    return python_of(venv).exists() and (venv / "pyvenv.cfg").exists() and (venv / "lib").exists()

@@ -22,18 +22,12 @@ import trio
 from uv import find_uv_bin
 
 from actors.wire import open_nursery
-from runtime.base._errors import EnvSetupFailed
+from runtime.base._errors import EnvSetupFailed, InstallerKilled
 from runtime.base._secrets import VARIABLE, credentials_in, redact
 from runtime.base.logs._lines import LineSplitter
-from runtime.model._env_layout import packages_of, python_of
+from runtime.model._env_layout import NODE_PTH, packages_of, python_of
 from runtime.node.envs._indexes import plan_installation
-from runtime.node.envs._protocol import (
-    FRAMEWORK_FOLDER,
-    NODE_PTH,
-    InstallerKilled,
-    Request,
-    node_distributions,
-)
+from runtime.node.envs._protocol import FRAMEWORK_FOLDER, Request, node_distributions
 from runtime.node.fork._protocol import kill_group
 
 _FRAMEWORK = "trio-actors"
@@ -123,9 +117,8 @@ def _explain(lines: list[str]) -> str:
     whole = " ".join(" ".join(lines[start:]).split()).removeprefix("error: ").replace(" cause: ", ": ")
     if len(whole) <= _SUMMARY_LENGTH:
         return whole
-    return "\n".join(
-        [f"{whole[: _SUMMARY_LENGTH // 2]} ... {whole[-_SUMMARY_LENGTH // 2 :]}", *lines[start:]]
-    )
+    half = _SUMMARY_LENGTH // 2
+    return "\n".join([f"{whole[:half]} ... {whole[-half:]}", *lines[start:]])
 
 
 async def _end_group_after(process: trio.Process) -> None:

@@ -25,9 +25,8 @@ _APP_ATTRIBUTE = "__runtime_app__"
 
 def app_as_method(interface: wire.ActorInterface) -> wire.CalleeMethod:
     """Return a stream method that yields a reply in parts: (head or None, some body, whether it is last)."""
-    return wire.CalleeMethod(
-        f"{interface.cls.__name__}'s app", wire.MethodHandler(_answer, stream=True), _Codec()
-    )
+    handler = wire.MethodHandler(_answer, stream=True)
+    return wire.CalleeMethod(f"{interface.cls.__name__}'s app", handler, _Codec())
 
 
 def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
@@ -54,12 +53,8 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
 
 
 async def _call_on_asyncio(actor: wire.RunningActor, app: App, scope: Event, receive: App, send: App) -> None:
-    await actor.call_own(
-        app,
-        scope,
-        partial(wire.on_trio, actor.actor_host, receive),
-        partial(wire.on_trio, actor.actor_host, send),
-    )
+    on_trio = partial(wire.on_trio, actor.actor_host)
+    await actor.call_own(app, scope, partial(on_trio, receive), partial(on_trio, send))
 
 
 class _Lifespan:

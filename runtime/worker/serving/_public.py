@@ -8,28 +8,14 @@ from typing import Any, TypeAlias
 
 from actors import EncodingError
 from actors.wire import ActorInterface, CalleeMethod, SignatureCodec
-from runtime.model.serving._decorators import (
-    app_method,
-    grpc_methods,
-    public_methods,
-    returns_bytes,
-    takes_bytes,
-)
+from runtime.model.serving import _decorators, _request
 from runtime.model.serving._protobuf import find_rpc
-from runtime.model.serving._request import (
-    APP_METHOD,
-    GRPC_PREFIX,
-    HTTP_PREFIX,
-    BadBody,
-    RawHeaders,
-    enter_request,
-    leave_request,
-    unpack_request,
-)
+from runtime.model.serving._request import APP_METHOD, GRPC_PREFIX, HTTP_PREFIX, BadBody, RawHeaders
 from runtime.model.serving.json._codec import JsonCodec
 from runtime.worker.serving._asgi import app_as_method
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
+Read: TypeAlias = Callable[[bytes, RawHeaders], Arguments]
 
 # JSON allows these in a string, but a client that uses `str.splitlines` would end an event at them.
 _LINE_BREAKS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
@@ -42,11 +28,12 @@ _LEGACY_CHARSET = re.compile(
 
 def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
     """Return the methods that the ingress calls. They take raw bodies, so it needs no user's class."""
-    methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in public_methods(interface)}
-    for path, name in grpc_methods(interface).items():
+    endpoints = _decorators.public_methods(interface)
+    methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in endpoints}
+    for path, name in _decorators.grpc_methods(interface).items():
         method, rpc = interface.method(name), find_rpc(interface, name, path)
         methods[GRPC_PREFIX + path] = replace(method, codec=_RequestCodec(method, rpc.read, rpc.write))
-    if app_method(interface) is not None:
+    if _decorators.app_method(interface) is not None:
         methods[APP_METHOD] = app_as_method(interface)
     return methods
 
@@ -78,8 +65,10 @@ def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
                 line = line.replace(character, escape)
         return b"data: %b\n\n" % line
 
-    writer = write_event if method.handler.stream else write_raw if returns_bytes(signature) else write
-    return replace(method, codec=_RequestCodec(method, read_raw if takes_bytes(signature) else read, writer))
+    reader = read_raw if _decorators.takes_bytes(signature) else read
+    writer = write_raw if _decorators.returns_bytes(signature) else write
+    codec = _RequestCodec(method, reader, write_event if method.handler.stream else writer)
+    return replace(method, codec=codec)
 
 
 def _from_legacy_charset(body: bytes, headers: RawHeaders) -> bytes:
@@ -99,28 +88,23 @@ class _RequestCodec:
     or a handler that raises leaves the request set, but the mailbox never reuses a task in that state.
     """
 
-    def __init__(
-        self,
-        method: CalleeMethod,
-        read: Callable[[bytes, RawHeaders], Arguments],
-        write: Callable[[Any], bytes],
-    ) -> None:
+    def __init__(self, method: CalleeMethod, read: Read, write: Callable[[Any], bytes]) -> None:
         self._read = read
         self._write = write
         self._enters = method.handler.batching is None
         self._leaves = self._enters and not method.handler.stream
 
     def decode_arguments(self, data: bytes, context: object) -> Arguments:
-        id, headers, body, _ = unpack_request(data)
+        id, headers, body, _ = _request.unpack_request(data)
         try:
             arguments = self._read(body, headers)
         except EncodingError as error:
             raise BadBody(error.problem, error.path) from None
         if self._enters:
-            enter_request(id, headers)
+            _request.enter_request(id, headers)
         return arguments
 
     def encode_result(self, value: Any, context: object) -> bytes:
         if self._leaves:
-            leave_request()
+            _request.leave_request()
         return self._write(value)

@@ -18,17 +18,15 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
         self._actor = actor
 
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
-        mailbox = self._actor.mailbox
+        actor, mailbox = self._actor, self._actor.mailbox
         if wait_for_room:
             mailbox.callers_kept_out += 1
             try:
                 with trio.move_on_after(_LONGEST_WAIT_SECONDS):
-                    await mailbox.answers.wait_until(
-                        lambda: len(mailbox.unanswered) < self._actor.max_ongoing
-                    )
+                    await mailbox.answers.wait_until(lambda: len(mailbox.unanswered) < actor.max_ongoing)
             finally:
                 mailbox.callers_kept_out -= 1
-        return (self._actor.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
+        return (actor.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
 
     async def check(self) -> Health:
         mailbox = self._actor.mailbox

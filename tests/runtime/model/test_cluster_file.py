@@ -4,7 +4,7 @@ import pytest
 
 from runtime import ConfigError
 from runtime.autoscaler.providers import NodeType, Provider
-from runtime.model._cluster_file import ReadOnlyProvider, load_config, parse_scaling
+from runtime.model._cluster_file import load_config, parse_scaling
 from tests.e2e.shell import CHECKOUT
 
 SAMPLE = """[provider]
@@ -36,7 +36,7 @@ def test_a_file_saved_on_windows(tmp_path, memory, size):
 
 def test_with_no_provider_there_is_nothing_to_launch_with():
     _, provider = parse_scaling({})
-    assert isinstance(provider, ReadOnlyProvider)
+    assert provider is None
     assert not hasattr(provider, "launch") and not hasattr(provider, "terminate")
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import trio
 
-from runtime.client.tasks._map import open_map
+from runtime.client.tasks._map import Map
 
 
 async def after(seconds):
@@ -16,7 +16,7 @@ async def after(seconds):
 
 
 def mapping(items, apply=after, limit=10, ordered=True, return_errors=False):
-    return open_map(apply, items, limit=limit, ordered=ordered, return_errors=return_errors)
+    return Map(apply, limit, ordered, return_errors).open(items)
 
 
 async def collect(*args, **options):

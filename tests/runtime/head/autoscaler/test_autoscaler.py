@@ -16,7 +16,7 @@ from runtime.head.autoscaler._autoscaler import Autoscaler, AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import Journal, use_journal
-from runtime.model._cluster_file import Policy, ReadOnlyProvider
+from runtime.model._cluster_file import Policy
 from runtime.model._needs import Needs
 from runtime.model._providers import labels_of
 from runtime.model._specs import NodeInfo
@@ -88,9 +88,7 @@ class World(Provider):
     async def open_head(self, *types, own=None, events=True, scheduler=Scheduler, **options):
         self.members.clear()
         policy = Policy({each.name: each for each in types}, **options)
-        scaling = AutoscalerSetup(
-            policy, self if types else ReadOnlyProvider(), self.expected_nodes_file, self.stopping
-        )
+        scaling = AutoscalerSetup(policy, self if types else None, self.expected_nodes_file, self.stopping)
         async with actors.open_supervisor(max_restarts=0) as supervisor:
             self.scheduler = await supervisor.spawn(scheduler)
             endpoint = SimpleNamespace(service=lambda *_: self)

@@ -10,11 +10,12 @@ import trio
 
 from actors.wire import Service
 from runtime import EnvSetupFailed, Settings
-from runtime.model._env_layout import packages_of
+from runtime.base._errors import InstallerKilled
+from runtime.model._env_layout import NODE_PTH, is_whole, packages_of
 from runtime.model._env_spec import Packages
 from runtime.node.envs._agent import EnvAgent
 from runtime.node.envs._client import EnvClient
-from runtime.node.envs._protocol import NODE_PTH, Built, Failed, InstallerKilled, Request, is_whole
+from runtime.node.envs._protocol import Built, Failed, Request
 
 # Long enough to be told from any other write.
 REQUEST = Request("key", Packages(("x" * 5000,)))

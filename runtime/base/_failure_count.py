@@ -20,7 +20,7 @@ class FailureCount:
             self.count += 1
 
     def add_death(self, seconds_run: float) -> None:
-        """Count the death of a process. One that had run for a while starts the count afresh."""
+        """Count the death of a process. If the process had run for a while, the count starts again at 1."""
         self.count = 1 if seconds_run >= _HEALTHY_AFTER_SECONDS else self.count + 1
 
     def reset(self) -> None:

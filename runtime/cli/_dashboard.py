@@ -18,9 +18,9 @@ from runtime.services._observing import TICKET_SECONDS, DashboardService
 async def dashboard(session: ClusterSession, no_browser: bool) -> None:
     """Print a link that signs in to the dashboard, and open it in a browser."""
     service = DashboardService.at(session.endpoint, session.head)
-    admission = await service.admit(parse_url(session.head.url)[0])
+    sign_in = await service.admit(parse_url(session.head.url)[0])
     # The ticket goes after the #, because a browser never sends that part to a server.
-    link = f"{admission.url}/#ticket={admission.ticket}"
+    link = f"{sign_in.url}/#ticket={sign_in.ticket}"
     say(link)
     say(f"The link works once, within {TICKET_SECONDS / 60:g} minutes.", error=True)
     if not no_browser and _has_browser():

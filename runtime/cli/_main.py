@@ -88,7 +88,7 @@ def run_command() -> None:
         _fail(f"Error: {explain(error)}", exit_code_of(error))
     finally:
         discard_unwritable_output()
-        gc.freeze()  # Or the exit spends a tenth of a second looking through the modules.
+        gc.freeze()  # Otherwise the garbage collector would take a tenth of a second at exit.
 
 
 def _fail(line: str, code: int) -> NoReturn:

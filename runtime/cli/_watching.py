@@ -63,7 +63,7 @@ def _stamp(file: Path) -> tuple[int, ...] | None:
 
 
 def _shipped_files(plan: Plan) -> Iterator[Path]:
-    with suppress(actors.SpawnFailed, OSError):  # which deploying it will report
+    with suppress(actors.SpawnFailed, OSError):  # Deploying the plan will report these errors.
         _, bundle = capture(plan.cls, {type(each) for each in (*plan.args, *plan.kwargs.values())})
         yield from filter(None, map(plan.imports.locate, bundle.files if bundle else ()))
         if (env := plan.options.get("env")) is not None:

@@ -49,7 +49,7 @@ class Bridge:
         return result
 
     async def call(self, handle: Handle, message: wire.CallerMethod, payload: bytes) -> bytes:
-        """Call a replica. Only a failed first attempt goes on in a Trio task."""
+        """Call a replica. The first attempt runs in the asyncio task, and only retries need a Trio task."""
         try:
             wire.check_message_size(payload, handle.scope.limits.max_message_size, handle.label)
             channel = handle.ready() or await handle.wait_for_place(wire.CallAttempts(()), asyncio.Event())

@@ -1,4 +1,4 @@
-"""What an outsider is told about each way in which a request can fail."""
+"""What an HTTP or gRPC client is told about each way in which a request can fail."""
 
 import logging
 from dataclasses import dataclass

@@ -169,5 +169,5 @@ class WorkerProcess:
         if cause == actors.Stalled():
             self.process.dump_stack()
         worker = WorkerService.at(self._endpoint, self.location.address)
-        # Retry, or a lost stop would skip the actor's teardown. In the background, so a kill can follow.
+        # A lost request would skip the actor's teardown, so retry it. A new task lets a kill overtake it.
         nursery.start_soon(partial(persistently, worker.halt, cause))

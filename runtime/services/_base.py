@@ -50,5 +50,5 @@ async def start_service(
 
 
 def open_unlimited_supervisor() -> AbstractAsyncContextManager[actors.Supervisor]:
-    """For minor actors, which must never end their process. Backoff keeps them well within this budget."""
+    """Open a supervisor that never gives up, because backoff keeps restarts well within this limit."""
     return actors.open_supervisor(max_restarts=1000, within=1.0)

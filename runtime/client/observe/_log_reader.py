@@ -50,7 +50,7 @@ class LogReader:
         self.more = True
         """Whether the last read left data unread."""
         self.has_backlog = True
-        """Like `more`, but only for data that existed when its log was first seen, so it ends up false."""
+        """Like `more`, but it ignores data written since a log was first seen, so reading catches up."""
         self.unanswered: list[str] = []
         """The daemons that the last read could not reach."""
         self._endpoint = endpoint

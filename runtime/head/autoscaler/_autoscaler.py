@@ -119,7 +119,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
 
     async def _step(self) -> Report:
         async with self._stepping:
-            # Read in this order, a node that joins meanwhile is counted twice, so it causes no extra launch.
+            # This order counts a node that joins meanwhile twice. Missing it would cause an extra launch.
             living = [(info, state) for info, state in await self._head.membership.nodes() if state != "dead"]
             loads = await self._head.scheduler.loads()
             waiting = await self._head.scheduler.waiting()

@@ -115,7 +115,7 @@ async def _terminate(provider: Provider, key: str, limiter: trio.CapacityLimiter
 
 
 async def _attempt(provider: Provider, call: Callable[[], Awaitable[None]]) -> str | None:
-    """Return why the call failed, or None. A provider is third-party code, so no error of its is raised."""
+    """Return why the call failed, or None. A provider is third-party code, so its errors are caught."""
     with trio.move_on_after(_CALL_SECONDS):
         try:
             await call()

@@ -154,7 +154,7 @@ class Directory(ActorRegistry, DirectoryService):
         return [Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in living]
 
     async def claim_name(self, name: str, class_name: str) -> None:
-        """Reserve a name for a deployment. Deployments and actors share names, so `lookup` is clear."""
+        """Reserve a name for a deployment. Actors cannot take it, so `lookup` is never ambiguous."""
         if isinstance(self._names.get(name), ClusterActor):
             raise NameTaken(f"an actor is already named {name!r}; stop it or pick another name")
         self._names[name] = Listing(None, name, class_name)

@@ -139,7 +139,7 @@ class Placement:
         return True
 
     def _nearest_to_room(self, shape: ResourceShape, units: dict[str, int]) -> str | None:
-        """Pick a node where only tasks are in the way. Work that waits for anything else holds up nobody."""
+        """Pick the node that is closest to having room, among those where only tasks are in the way."""
         candidates = [id for id, node in self.nodes.items() if node.could_make_room(shape, units)]
         return min(candidates, key=lambda id: self.nodes[id].shortfall(units), default=None)
 

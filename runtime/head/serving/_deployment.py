@@ -190,7 +190,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         return Goal(spec.revision, count, spec.max_unavailable, probation=is_new and self._spec is not None)
 
     def _has_failed_and_drained(self, attempt: _Attempt) -> bool:
-        """Whether a failed rollout has drained. The old version may be failing too, so is not awaited."""
+        """Whether a failed rollout has drained. It ignores the old version, which may be failing too."""
         is_draining = any(each.state == "draining" for each in self._rollout.replicas.values())
         return attempt.failure is not None and not is_draining
 

@@ -85,7 +85,7 @@ class Store(StoreService):
 
     @actors.blocking
     def begin_epoch(self) -> int:
-        """Return a number above any earlier head's. Using the clock keeps that true of a new or old store."""
+        """Return a number above any earlier head's. It uses the clock, in case the store was replaced."""
         self._write("UPDATE epoch SET number = max(number + 1, ?)", int(time.time()))
         return int(self._db.execute("SELECT number FROM epoch").fetchone()[0])
 

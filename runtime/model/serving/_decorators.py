@@ -97,5 +97,5 @@ def _marked(interface: ActorInterface, mark: str) -> dict[str, Any]:
 def _marked_messages(interface: ActorInterface, mark: str) -> dict[str, Any]:
     marked = _marked(interface, mark)
     for name in marked.keys() - interface.handlers.keys():
-        interface.method(name)  # raises, and says how to make it a message
+        interface.method(name)  # This raises an error that says how to make the method a message.
     return marked

@@ -18,7 +18,7 @@ class Rpc:
     def read(self, body: bytes, headers: object) -> tuple[tuple[Any], dict[str, Any]]:
         try:
             return (self.request.FromString(body),), {}
-        except Exception:  # which one depends on protobuf's implementation
+        except Exception:  # The type of the error depends on protobuf's implementation.
             raise EncodingError(f"the message is not a valid {self.request.DESCRIPTOR.full_name}") from None
 
     def write(self, value: Any) -> bytes:

@@ -25,7 +25,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Progress:
-    """The agent sends this several times within each `patience`, with or without lines."""
+    """A build's new lines. The agent also sends it with no lines, to show that it is still alive."""
 
     build: str
     line_count: int

@@ -140,6 +140,7 @@ def _synchronous(opener: Callable[P, AbstractAsyncContextManager[_cluster.Cluste
         atexit.register(cluster.close)
         return cluster
 
+    open.__module__ = __name__  # Otherwise a notebook would pickle a copy of this code, and not its name.
     return open
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import pickle
 import re
 
 import pytest
@@ -130,3 +131,18 @@ def test_the_reference_has_every_name_with_its_signature_or_its_fields(module):
         elif entry["parameters"] != "(...)":
             assert entry["parameters"] == parameters_of(name, value), name
             assert (entry["usage"] == "await ") == inspect.iscoroutinefunction(value), name
+
+
+@pytest.mark.parametrize("module", ["actors", "actors.sync", "runtime", "runtime.sync"])
+def test_classes_and_functions_are_stored_by_their_public_names(module):
+    for name, value in exported_by(module).items():
+        if "." not in name and (inspect.isclass(value) or inspect.isfunction(value)):
+            assert (value.__module__, pickle.loads(pickle.dumps(value))) == (module, value), name
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_every_class_function_and_method_has_a_docstring(module):
+    for name, value in exported_by(module).items():
+        if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, property):
+            # A dataclass with no docstring gets its signature as one.
+            assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name

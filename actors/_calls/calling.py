@@ -24,7 +24,7 @@ MAX_RERUNS = 2
 """How often an idempotent call that may have run is sent again. With this limit, a call that always kills its
 actor stays within a supervisor's default budget."""
 _MAX_ATTEMPTS = 1000
-"""This also counts attempts that did not run. Each follows a death or a refusal, so few calls need three."""
+"""A safety limit on all of a call's attempts, including those that never started."""
 
 
 @dataclass(slots=True)

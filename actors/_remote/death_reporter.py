@@ -25,7 +25,7 @@ class DeathReporter(Actor, concurrency=65536, grace=0):
         self._changes = changes
 
     def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
-        """Return a process's status. `abandoned` has the key and id of each call that the asker cancelled."""
+        """Return a process's status. `abandoned` identifies the calls that the asker has cancelled."""
         raise NotImplementedError
 
     def changes_of(self, process: Address) -> ChangeNotifier:

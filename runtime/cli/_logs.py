@@ -64,7 +64,8 @@ async def logs(session: ClusterSession, actor: str, follow: bool, lines: int | N
     elif not reader.found:
         raise actors.ActorNotFound(
             f"no log matches {actor!r} on the machines that are in the cluster now; `runtime tree` and "
-            "`runtime events` name the actors"
+            "`runtime events` name the actors. An actor that has printed nothing has no log, and one inside "
+            "another process writes to that process's log, such as `head` or `node`"
         )
     show(reader.finish())
 

@@ -167,7 +167,7 @@ class Cluster:
 
         The task reserves one CPU by default. Its exception is raised here as a `RemoteError`. `retries` is
         how often to run it again if its worker dies. After running for `timeout` seconds it raises
-        `TimeoutError`.
+        `TimeoutError`. It also takes `resources`, `labels`, `placement`, `wait_for_node` and `env`.
 
             length = await cluster.run(math.hypot, 3, 4)
         """
@@ -252,7 +252,9 @@ class Cluster:
 
         `replicas` is a number or an `Autoscale`, and `name` defaults to the class's name. Deploying under an
         existing name rolls out the new version, with at most `max_unavailable` replicas missing. If that
-        fails, it is rolled back and `SpawnFailed` is raised. `version` is a label for the status.
+        fails, it is rolled back and `SpawnFailed` is raised. `version` is a label for the status. It also
+        takes `concurrency`, `max_ongoing`, `max_queued`, `start_timeout`, `drain_timeout`, and the placement
+        options and `env` of `run`.
 
         `route` serves the class's endpoints or ASGI app over HTTP, and `grpc` serves its gRPC methods. Such
         requests must carry `bearer_token`, if given, and are cancelled after `request_timeout` seconds.

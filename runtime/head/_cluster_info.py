@@ -6,14 +6,14 @@ import actors
 from actors.wire import Address, ProcessStatus
 from runtime.base._resources import Resources
 from runtime.head.autoscaler._autoscaler import Autoscaler
-from runtime.head.directory._services import HeadServices
+from runtime.head.directory._context import HeadContext
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
 
 
 class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
-    def __init__(self, head: HeadServices, controller: Controller, autoscaler: Autoscaler) -> None:
+    def __init__(self, head: HeadContext, controller: Controller, autoscaler: Autoscaler) -> None:
         self._head = head
         self._controller = controller
         self._autoscaler = autoscaler

@@ -10,8 +10,8 @@ import trio
 import actors
 from actors import ActorNotFound, Overloaded
 from actors.wire import ChangeNotifier, restart_backoff
+from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
-from runtime.head.directory._services import HeadServices
 from runtime.head.storage._events import record_event
 from runtime.model import _jobs as model
 from runtime.model._env_spec import EnvSpec
@@ -37,10 +37,10 @@ class _Job:
 class Jobs(JobsService, concurrency=1_000_000, grace=0):
     """The directory owns the runners, so commands keep running while this actor or the head restarts.
 
-    Each change is stored before it is shown. Methods that store are shielded, so a stored change is shown.
+    A change is stored and then made in memory. Methods are shielded, so cancellation cannot come between.
     """
 
-    def __init__(self, head: HeadServices, directory: Directory) -> None:
+    def __init__(self, head: HeadContext, directory: Directory) -> None:
         self._head = head
         self._directory = directory
         self._jobs: dict[str, _Job] = {}
@@ -165,7 +165,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
             if not has_runner:
                 await self._start_runner(job)
             exit = await self._wait_exit(job, runner)
-            # Their client leases would expire anyway, but the next attempt may need their actors' names now.
+            # End the actors of this attempt's clients now, since a retry may need their names.
             for client in await self._head.leases.clients():
                 if model.attempt_of(str(client.id)) == runner:
                     await self._directory.release(str(client.id), False)

@@ -1,6 +1,6 @@
 """The head's supervision tree. A crash restarts only the actors whose state depends on the one that crashed.
 
-one_for_one: logs, events, metrics              Nothing depends on these.
+one_for_one: logs, events, metrics              Nothing depends on these. `__main__` adds the dashboard.
 one_for_all: store, scheduler, membership,      Each holds part of one picture of the cluster, so they all
              leases, directory, controller,     start again from the store and the nodes.
              Dependents
@@ -25,8 +25,8 @@ from runtime.daemon._log_keeper import LogKeeper
 from runtime.head._cluster_info import ClusterInfo
 from runtime.head._jobs import Jobs
 from runtime.head.autoscaler._autoscaler import Autoscaler, AutoscalerSetup
+from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
-from runtime.head.directory._services import HeadServices
 from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
 from runtime.head.observe._collector import Collector
@@ -68,7 +68,7 @@ async def _start_core(
     scheduler = await _spawn(core, Scheduler)
     membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)
     leases = await core.spawn(ClientLeases, endpoint, settings, name="leases")
-    head = HeadServices(endpoint, settings, epoch, store, scheduler, membership, leases)
+    head = HeadContext(endpoint, settings, epoch, store, scheduler, membership, leases)
     directory = await _spawn(core, Directory, head)
     controller = await _spawn(core, Controller, head, directory)
     await core.spawn(Dependents, head, directory, controller, scaling, name="dependents")
@@ -82,7 +82,7 @@ async def _start_core(
 class Dependents(actors.Actor):
     """Supervises the actors that must restart when the core does, and that the core can do without."""
 
-    head: HeadServices
+    head: HeadContext
     directory: Directory
     controller: Controller
     scaling: AutoscalerSetup

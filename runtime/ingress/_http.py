@@ -103,7 +103,7 @@ class HttpApp:
         async with asyncio.timeout(seconds) as timeout:
             payload = pack_request(caller.request_id, caller.headers, await exchange.read_body())
             with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
-                # The status waits for the first item, so that a refusal can still have its own.
+                # Wait for the first item, so that an earlier failure can still get an error status.
                 item = await anext(items, None)
                 exchange.events = True
                 await exchange.start(200, _EVENT_HEADERS)

@@ -24,7 +24,7 @@ from runtime.services._observing import ObserverService
 from runtime.services._worker import BOOT, PULSE_OFFSET, WorkerBoot, WorkerService
 from runtime.worker._setup import enter_environment, handle_dump_signal, set_up_telemetry, share_variables
 from runtime.worker.serving._asgi import with_app
-from runtime.worker.serving._public import ingress_methods
+from runtime.worker.serving._ingress_methods import ingress_methods
 from runtime.worker.serving._replica import Replica
 
 

@@ -1,6 +1,6 @@
 """The fork server's entry point. Importing it rehearses a worker's start, before any worker is forked.
 
-That fills the caches of converters and of Python itself, which would take a third of each start.
+Filling the caches of converters and of Python itself would otherwise take a third of each start.
 """
 
 import encodings.idna  # noqa: F401  # for binding and dialling

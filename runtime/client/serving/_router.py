@@ -136,7 +136,9 @@ class Router(actors.Actor, grace=0):
         """Fail the queue if there is no replica for as long as a call would wait for a restart."""
         routing = self._routing
         seconds = 0.0
-        while seconds < ((routing.table and routing.table.patience) or self._endpoint.limits.restart_timeout):
+        while seconds < (
+            (routing.table and routing.table.first_replica_timeout) or self._endpoint.limits.restart_timeout
+        ):
             await trio.sleep(_REPORT_INTERVAL_SECONDS)
             seconds += _REPORT_INTERVAL_SECONDS
             if not routing.queue or routing.any_reachable:

@@ -32,7 +32,7 @@ class RoutedReplica:
         self.near = member.location.node == endpoint.address.node
         self.channel = endpoint.open_channel(member.id, member.label, member.location)
         self.last_attempts = endpoint.open_channel(member.id, member.label, member.location)
-        """Carries last attempts one at a time, so that a request which kills replicas takes no other."""
+        """Carries final retries one at a time, so a request that kills the replica cannot fail another."""
         self.channel.on_end = self.last_attempts.on_end = self._note_reply
         self.answering: bool | None = None
         """None until the first probe is answered, and False while a probe is overdue."""

@@ -17,7 +17,7 @@ from runtime.head.autoscaler._expected_nodes import ExpectedNodes
 from runtime.head.autoscaler._fleet import Fleet
 from runtime.head.autoscaler._plan import Node, Plan, State, make_plan, types_for
 from runtime.head.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
-from runtime.head.directory._services import HeadServices
+from runtime.head.directory._context import HeadContext
 from runtime.head.scheduling._scheduler import NodeLoad, Waiting
 from runtime.model._cluster_file import Policy
 from runtime.model._needs import ResourceShape
@@ -56,7 +56,7 @@ class Report:
 
 
 class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
-    def __init__(self, head: HeadServices, scaling: AutoscalerSetup) -> None:
+    def __init__(self, head: HeadContext, scaling: AutoscalerSetup) -> None:
         self._head = head
         self._scaling = scaling
         self._policy = scaling.policy

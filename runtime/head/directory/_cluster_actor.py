@@ -13,7 +13,7 @@ from actors import Cause, NodeLost, Stopped
 from actors.wire import ActorRecord, CallChain, Location, restart_backoff, wants_restart
 from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, forward_changes, persistently
-from runtime.head.directory._services import HeadServices
+from runtime.head.directory._context import HeadContext
 from runtime.head.storage._events import record_event
 from runtime.head.storage._store import EndedActor, StoredActor
 from runtime.model._needs import Grant
@@ -29,7 +29,7 @@ _WRITE_SECONDS = 30.0
 
 class ClusterActor(ActorRecord):
     def __init__(
-        self, spec: ActorSpec, last_incarnation: int, head: HeadServices, chain: CallChain = ()
+        self, spec: ActorSpec, last_incarnation: int, head: HeadContext, chain: CallChain = ()
     ) -> None:
         super().__init__(spec.id, spec.label, spec.ancestors, last_incarnation)
         self.spec = spec
@@ -47,7 +47,7 @@ class ClusterActor(ActorRecord):
         self._running_since: float | None = None
 
     @classmethod
-    def recover(cls, stored: StoredActor, head: HeadServices) -> "ClusterActor":
+    def recover(cls, stored: StoredActor, head: HeadContext) -> "ClusterActor":
         actor = cls(stored.spec, stored.incarnation or stored.spec.last_incarnation, head)
         actor.first_incarnation = stored.spec.last_incarnation + 1
         actor.grant, actor.alive, actor.has_run = stored.grant, stored.grant is not None, stored.has_run
@@ -62,7 +62,7 @@ class ClusterActor(ActorRecord):
         return actor
 
     @classmethod
-    def from_ended(cls, ended: EndedActor, head: HeadServices) -> "ClusterActor":
+    def from_ended(cls, ended: EndedActor, head: HeadContext) -> "ClusterActor":
         """Rebuild an actor that has ended, so that callers can still learn how it ended."""
         death = ended.exit.cause if ended.exit else None
         stored = StoredActor(ended.spec, ended.incarnation, None, ended.has_run, death, ended.ending)

@@ -10,13 +10,13 @@ import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
 from actors.wire import ActorRegistry, Address, BoundedDict, CallChain, IncarnationsByName, Location
 from runtime.head.directory._cluster_actor import ClusterActor
-from runtime.head.directory._services import HeadServices
+from runtime.head.directory._context import HeadContext
 from runtime.model._specs import ActorSpec, Exit, split_worker_id
 from runtime.services._directory import DirectoryService, Listing, Overview
 
 
 class Directory(ActorRegistry, DirectoryService):
-    def __init__(self, head: HeadServices) -> None:
+    def __init__(self, head: HeadContext) -> None:
         self._head = head
         self._actors: dict[str, ClusterActor] = {}
         self._retired: BoundedDict[str, ClusterActor] = BoundedDict(4096)

@@ -11,8 +11,8 @@ import actors
 from actors import ActorNotFound
 from actors.wire import ChangeNotifier, unwrap_actor_errors
 from runtime.base._waiting import first_of
+from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
-from runtime.head.directory._services import HeadServices
 from runtime.head.serving._deployment import Deployment
 from runtime.model._specs import Exit
 from runtime.model._status import DeploymentStatus
@@ -24,7 +24,7 @@ _INGRESS_SECONDS = 5.0
 
 
 class Controller(ControllerService, concurrency=1_000_000, grace=0):
-    def __init__(self, head: HeadServices, directory: Directory) -> None:
+    def __init__(self, head: HeadContext, directory: Directory) -> None:
         self._head = head
         self._directory = directory
         self._deployments: dict[str, Deployment] = {}
@@ -85,7 +85,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
     async def abort(self, name: str) -> None:
         if name in self._deployments:
             with suppress(actors.ActorDied):
-                await self._deployments[name].hurry()
+                await self._deployments[name].kill_instead_of_draining()
         await self.undeploy(name, True)
 
     async def watch(self, name: str, seen: str | None) -> Table | None:

@@ -13,8 +13,8 @@ import actors
 from actors import Cause, NodeLost
 from actors.wire import ChangeNotifier, Location
 from runtime.base._waiting import first_of
+from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
-from runtime.head.directory._services import HeadServices
 from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.head.serving._rollout import Drain, Goal, Rollout
 from runtime.head.serving._scaling import ReplicaScaler
@@ -50,7 +50,7 @@ class _Attempt:
 class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     """The directory owns the replicas, so they keep serving while this actor or the head restarts."""
 
-    def __init__(self, name: str, head: HeadServices, directory: Directory) -> None:
+    def __init__(self, name: str, head: HeadContext, directory: Directory) -> None:
         self._name = name
         self._head = head
         self._directory = directory
@@ -122,7 +122,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._attempt.failure = self._attempt.failure or Exit(actors.Stopped())
             self._changes.notify()
 
-    async def hurry(self) -> None:
+    async def kill_instead_of_draining(self) -> None:
         """Kill the replicas that are draining, and from now on kill replicas instead of draining them."""
         self._removal = actors.Killed()
         for id in [id for id, each in self._rollout.replicas.items() if each.state == "draining"]:
@@ -241,10 +241,16 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         if spec is not None:
             # Scaling up from zero is a start, which can take far longer than a call waits for a restart.
             from_zero = isinstance(spec.replicas, Autoscale) and not self._rollout.is_failing
-            patience = spec.program.start_timeout if from_zero and not members else None
-            if patience is not None and spec.program.needs_build:
-                patience += self._head.settings.env_build_timeout
-            table = Table(table.stamp, members, spec.max_queued, spec.concurrency * spec.batch_size, patience)
+            first_replica_timeout = spec.program.start_timeout if from_zero and not members else None
+            if first_replica_timeout is not None and spec.program.needs_build:
+                first_replica_timeout += self._head.settings.env_build_timeout
+            table = Table(
+                table.stamp,
+                members,
+                spec.max_queued,
+                spec.concurrency * spec.batch_size,
+                first_replica_timeout,
+            )
         if table != self._table:
             self._table = replace(table, stamp=self._head.endpoint.actor_host.new_id())
 
@@ -275,7 +281,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _start_replica(self, spec: DeploymentSpec) -> None:
         id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
-        # Only a deploy has a caller to tell that a replica can never run, so other starts wait for a node.
+        # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
         is_deploying = self._attempt and self._attempt.spec is spec
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
         label = f"{self._name}({id[:6]})"

@@ -13,7 +13,7 @@ PROBATION_SECONDS = 2.0
 """A new version's replica takes an old one's traffic once it passes a health check at this age."""
 _SHORT_LIFE_SECONDS = 0.5
 _LONGEST_START_BACKOFF_SECONDS = 20.0
-"""This is less than a call waits for a replica, so calls succeed as soon as the fault is fixed."""
+"""Shorter than the default `restart_timeout`, so that a call made after the fault is fixed succeeds."""
 
 
 @dataclass

@@ -241,7 +241,7 @@ class Store(StoreService):
         return None if row is None else Bundle(digest, _FILES.decode(row[0]))
 
     async def _keep_memory_low(self) -> None:
-        """Return memory to the OS after a bundle has moved, as its copies would bloat the head for good."""
+        """Return memory to the OS after a bundle's upload or download, whose copies would bloat the head."""
         while True:
             await trio.sleep(_TRIM_SECONDS)
             if self._has_moved_code:

@@ -19,7 +19,7 @@ _GRPC = "__runtime_grpc__"
 def endpoint(method: F) -> F:
     """Serve this method over HTTP, as `POST <route>/<method>`.
 
-    The JSON body holds the arguments and the reply holds the result, as their annotations describe them.
+    The body is a JSON object with a key for each parameter, even if there is only one.
     """
     return _mark(method, _ENDPOINT, True, "endpoint")
 
@@ -28,7 +28,8 @@ def endpoint(method: F) -> F:
 def asgi(method: F) -> F:
     """Serve the ASGI app that this plain method returns under the deployment's route.
 
-    Each replica calls the method once, after entering the actor's `lifespan`.
+    Each replica calls the method once, after entering the actor's `lifespan`. Set `concurrency` on the class,
+    or the app serves one request at a time.
     """
     if inspect.iscoroutinefunction(method):
         raise TypeError(f"{method.__qualname__}: @runtime.asgi is for a plain def that returns the app")

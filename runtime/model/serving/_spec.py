@@ -94,7 +94,7 @@ class Table:
     max_queued: int
     at_once: int
     """How many requests one replica can run without any of them waiting."""
-    patience: float | None = None
+    first_replica_timeout: float | None = None
     """Seconds to wait for a first replica. None means the usual wait for a restart."""
 
 

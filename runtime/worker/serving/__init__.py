@@ -1,4 +1,4 @@
 """In a replica's worker: health checks, and the methods that the ingress calls.
 
-Start with `_public.py`.
+Start with `_ingress_methods.py`.
 """

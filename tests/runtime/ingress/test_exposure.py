@@ -17,7 +17,7 @@ import runtime
 from actors.wire import interface_of
 from runtime.client.serving._exposing import expose
 from runtime.model.serving._request import pack_request
-from runtime.worker.serving._public import ingress_methods
+from runtime.worker.serving._ingress_methods import ingress_methods
 from tests.runtime.ingress.cast import Shop, Size
 
 

@@ -57,7 +57,7 @@ async def test_a_request_waits_out_a_slow_start_from_zero(autojump_clock):
         await stage.add("a")
 
     async with open_stage("") as stage:
-        stage.table = replace(stage.table, patience=300)
+        stage.table = replace(stage.table, first_replica_timeout=300)
         assert await gather(stage.handle().work, start_slowly) == ["a", None]
 
 

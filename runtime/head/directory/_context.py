@@ -11,7 +11,7 @@ from runtime.head.storage._store import Store
 
 
 @dataclass(frozen=True)
-class HeadServices:
+class HeadContext:
     endpoint: Endpoint
     settings: Settings
     epoch: int

@@ -20,7 +20,7 @@ from tests.releases.stores import replace_in_store
 def reopened(request, tmp_path_factory):
     """A shell in which today's code has started a cluster from a copy of the release's RUNTIME_HOME."""
     python = "{}.{}".format(*sys.version_info)
-    home = request.path.parent / "homes" / python
+    home = request.path.parent / ".homes" / python
     if not home.exists():
         pytest.skip(f"this release has no store from Python {python}, and pickled code needs its own version")
     with check_process_leaks(), open_shell(tmp_path_factory.mktemp("reopened")) as shell:

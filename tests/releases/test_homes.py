@@ -8,7 +8,7 @@ import pytest
 from tests.releases.stores import read_store
 
 HERE = Path(__file__).parent
-HOMES = sorted(str(each.relative_to(HERE)) for each in HERE.glob("v*_*/homes/*"))
+HOMES = sorted(str(each.relative_to(HERE)) for each in HERE.glob("v*_*/.homes/*"))
 
 
 def test_every_release_has_homes():

@@ -43,7 +43,7 @@ def main():
     assert commit.startswith("54d7cab"), f"{CHECKOUT} is not the release"
     check_every_key_is_used()
     write_wheel(HERE / "project/pinned_wheel-1.0-py3-none-any.whl")
-    target = HERE / "homes" / "{}.{}".format(*sys.version_info)
+    target = HERE / ".homes" / "{}.{}".format(*sys.version_info)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copytree(HERE / "project", folder / "project")

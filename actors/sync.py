@@ -1,19 +1,28 @@
 """The functions of `actors` for synchronous code. Each blocks until it is done, and Ctrl-C cancels it."""
 
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, cast
 
 import actors
+from actors._bridge import futures
+from actors._bridge.send_order import after_submitted
 from actors._bridge.sync_caller import SyncCaller, sync_ref
 from actors._calls.refs import BoundMessage, Ref, target_of
 
-__all__ = ["Supervisor", "info", "kill", "open_supervisor", "ref", "stop", "tell", "wait_dead"]
+__all__ = ["Supervisor", "info", "kill", "open_supervisor", "ref", "stop", "submit", "tell", "wait_dead"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Args = TypeVarTuple("_Args")
+
+
+class _Tell(Protocol):
+    def __call__(
+        self, method: Callable[_P, Awaitable[Any]], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> None: ...
 
 
 class Supervisor(Protocol):
@@ -56,7 +65,28 @@ def ref(ref: actors.Actor) -> Any:
     return sync_ref(cast(Ref, ref))
 
 
-def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
+def submit(method: Callable[_P, Awaitable[_T]], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+    """Start a call to a method of a ref or handle, and return a `concurrent.futures.Future` of its result.
+
+    Calls to one actor start in the order in which they were submitted. Cancelling the future cancels the
+    call, even once it runs.
+
+        futures = [actors.sync.submit(counter.add, 1) for counter in counters]
+        totals = [future.result(timeout=10) for future in futures]
+    """
+    if not isinstance(method, BoundMessage):
+        raise TypeError(
+            f"expected a ref's method, as in `submit(ref.add, 1)`, not {method!r}; "
+            "for a function, use cluster.submit"
+        )
+    if method.message.stream:
+        raise TypeError(f"{method!r} is a stream, and has no one result")
+    return futures.submit(method.target.scope, lambda ordered: partial(ordered, **kwargs), method, args)
+
+
+def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]], *, waits: bool = False) -> Callable[_P, _T]:
+    """If the verb `waits`, it does not overtake the calls that were submitted to its actor."""
+
     @wraps(verb)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         subject = args[0] if args else kwargs.get("ref")
@@ -64,15 +94,16 @@ def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T
         target = subject.target if isinstance(subject, BoundMessage) else target
         # If the argument is neither a ref nor a ref's method, `verb` raises the error.
         host = None if target is None else target.scope.actor_host
-        return cast(_T, SyncCaller(host).call(partial(verb, *args, **kwargs)))
+        bound = partial(verb, *args, **kwargs)
+        return cast(_T, SyncCaller(host).call(partial(after_submitted, target, bound) if waits else bound))
 
     call.__module__ = __name__  # so that a pickle names this function, and does not copy its code
     return call
 
 
-tell = cast(Callable[..., None], _synchronous(actors.tell))
+tell = cast(_Tell, _synchronous(actors.tell, waits=True))
 """Send a call without waiting for it to run, as in `tell(counter.add, 1)`. See `actors.tell`."""
-stop = _synchronous(actors.stop)
+stop = _synchronous(actors.stop, waits=True)
 """Stop the actor gracefully, with no restart, and block until it has ended. See `actors.stop`."""
 kill = _synchronous(actors.kill)
 """Cancel the actor at once, and return the cause of its death. See `actors.kill`."""

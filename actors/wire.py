@@ -103,3 +103,19 @@ def sync_view(host: ActorHost, subject: object) -> Any:
     from actors._bridge.sync_caller import SyncCaller
 
     return SyncCaller(host).present(subject)
+
+
+def submit_future(
+    scope: CallScope, prepare: Callable[[Any], Any], function: Callable[..., Any], args: tuple[Any, ...]
+) -> Any:
+    """Start the async call `prepare(function)(*args)` from synchronous code, and return its future."""
+    from actors._bridge.futures import submit
+
+    return submit(scope, prepare, function, args)
+
+
+def cancel_futures(scope: CallScope) -> int:
+    """Cancel what was submitted through `scope` and is unfinished, and return how many futures that is."""
+    from actors._bridge import futures
+
+    return futures.cancel_futures(scope)

@@ -1,18 +1,20 @@
 """The cluster for synchronous scripts and notebooks. Each call blocks, and Ctrl-C cancels it."""
 
 import atexit
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, TypeVarTuple, Unpack, overload
 
 import actors
-from actors.wire import open_sync, sync_view
+from actors.wire import cancel_futures, open_sync, submit_future, sync_view
 from runtime.client import _cluster, _connect
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.client.code._guard import check_not_loading_script
-from runtime.client.session._session import current_session
-from runtime.client.tasks._tasks import TaskOptions
+from runtime.client.session._session import ClusterSession, current_session
+from runtime.client.tasks._tasks import TaskOptions, remote_function
 from runtime.launch import _private_cluster
 from runtime.model._env import WorkOptions
 from runtime.model._status import Status
@@ -26,6 +28,26 @@ Args = TypeVarTuple("Args")
 
 
 if TYPE_CHECKING:
+
+    class _SpawnOptions(WorkOptions, total=False):
+        name: str | None
+        restart: actors.Restart
+        detached: bool
+        get_existing: bool
+        max_restarts: int
+
+    class _DeployOptions(ReplicaOptions, total=False):
+        name: str | None
+        route: str | None
+        grpc: bool
+        bearer_token: str | None
+        request_timeout: float
+        version: str | None
+        max_unavailable: int
+
+    class _MapOptions(TaskOptions, total=False):
+        ordered: bool
+        max_in_flight: int
 
     class _ClusterSupervisor(actors.sync.Supervisor, Protocol):
         def spawn(
@@ -52,9 +74,39 @@ class Cluster:
     def __init__(self, view: Any, opened: ExitStack) -> None:
         self._view = view
         self._opened = opened
+        self._session: ClusterSession = view._proxy_subject._session
+        self._is_closed = False
+
+    @overload
+    def submit(
+        self, function: Callable[[*Args], Awaitable[R]], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> Future[R]: ...
+    @overload
+    def submit(
+        self, function: Callable[[*Args], R], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> Future[R]: ...
+    def submit(
+        self, function: Callable[[*Args], Any], /, *args: *Args, **options: Unpack[TaskOptions]
+    ) -> Future[Any]:
+        """Start what `run` would, and return a `concurrent.futures.Future` of its result.
+
+        Cancelling the future cancels the work, even once it runs. So does closing the cluster.
+
+            futures = [cluster.submit(math.sqrt, number) for number in range(100)]
+            for future in concurrent.futures.as_completed(futures, timeout=60):
+                print(future.result())
+        """
+        if self._is_closed:
+            raise RuntimeError("cannot submit work to a cluster that has been closed")
+        prepare = partial(remote_function, self._session, options=options)
+        future: Future[Any] = submit_future(self._session.endpoint, prepare, function, args)
+        return future
 
     def close(self) -> None:
-        """Do what leaving the `with` block does: stop this client's actors, and a private cluster."""
+        """Do what leaving the `with` block does.
+
+        It cancels the unfinished futures, and stops this client's actors and a private cluster.
+        """
         self.__exit__(None, None, None)
 
     def __enter__(self) -> "Cluster":
@@ -64,27 +116,42 @@ class Cluster:
         atexit.unregister(self.close)
         self._opened.__exit__(*failure)
 
+    def _end_futures(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._is_closed = True
+        if (count := cancel_futures(self._session.endpoint)) and failure is None:
+            logging.getLogger("runtime").warning(
+                "closing the cluster cancelled the futures that had not finished (%d); "
+                "wait for them first, or cancel them yourself",
+                count,
+            )
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._view, name)
 
     def __dir__(self) -> list[str]:
-        return [*dir(self._view), "close"]
+        return [*dir(self._view), "close", "submit"]
 
     def __repr__(self) -> str:
         return f"<cluster at {self.address}>"
 
     if TYPE_CHECKING:
-        # No type can say "this class, but with blocking methods", so refs are typed as `Any`.
+        # No type can say "this class, but with blocking methods", so refs are typed as `Any`. A program may
+        # annotate one with its class, and then its calls through `submit`, `run` and `map` are checked.
         address: str
         http_url: str
         grpc_address: str
 
         def status(self) -> Status: ...
-        def spawn(self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Any) -> Any: ...
-        def deploy(self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Any) -> Any: ...
+        def spawn(
+            self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Unpack[_SpawnOptions]
+        ) -> Any: ...
+        def deploy(
+            self, cls: Callable[[*Args], actors.Actor], /, *args: *Args, **options: Unpack[_DeployOptions]
+        ) -> Any: ...
         def lookup(self, cls: type[actors.Actor], name: str) -> Any: ...
+        def list_actors(self, cls: type[actors.Actor]) -> list[Any]: ...
         def undeploy(self, name: str) -> None: ...
         def request_capacity(
             self,
@@ -113,21 +180,43 @@ class Cluster:
         @overload
         def map(
             self,
-            function: Callable[[T], Awaitable[R] | R],
+            function: Callable[[T], Awaitable[R]],
             items: Iterable[T],
             /,
             *,
-            return_errors: Literal[True],
-            **options: Any,
-        ) -> AbstractContextManager[Iterator[Any]]: ...
-        @overload
-        def map(
-            self, function: Callable[[T], Awaitable[R]], items: Iterable[T], /, **options: Any
+            return_errors: Literal[False] = ...,
+            **options: Unpack[_MapOptions],
         ) -> AbstractContextManager[Iterator[R]]: ...
         @overload
         def map(
-            self, function: Callable[[T], R], items: Iterable[T], /, **options: Any
+            self,
+            function: Callable[[T], R],
+            items: Iterable[T],
+            /,
+            *,
+            return_errors: Literal[False] = ...,
+            **options: Unpack[_MapOptions],
         ) -> AbstractContextManager[Iterator[R]]: ...
+        @overload
+        def map(
+            self,
+            function: Callable[[T], Awaitable[R]],
+            items: Iterable[T],
+            /,
+            *,
+            return_errors: bool,
+            **options: Unpack[_MapOptions],
+        ) -> AbstractContextManager[Iterator[R | Exception]]: ...
+        @overload
+        def map(
+            self,
+            function: Callable[[T], R],
+            items: Iterable[T],
+            /,
+            *,
+            return_errors: bool,
+            **options: Unpack[_MapOptions],
+        ) -> AbstractContextManager[Iterator[R | Exception]]: ...
         def map(self, function: Any, items: Any, /, **options: Any) -> Any: ...
 
 
@@ -137,6 +226,7 @@ def _synchronous(opener: Callable[P, AbstractAsyncContextManager[_cluster.Cluste
         check_not_loading_script()
         opened = ExitStack()
         cluster = Cluster(opened.enter_context(open_sync(partial(opener, *args, **kwargs))), opened)
+        opened.push(cluster._end_futures)
         atexit.register(cluster.close)
         return cluster
 

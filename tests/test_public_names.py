@@ -24,7 +24,7 @@ PUBLIC = {
         RemoteError SpawnFailed TooManyRestarts Unauthorized UnknownMethod
     """,
     "actors.sync": """
-        tell stop kill wait_dead info ref
+        tell stop kill wait_dead info ref submit
         open_supervisor Supervisor Supervisor.spawn Supervisor.children Supervisor.events
     """,
     "actors.testing": """
@@ -36,14 +36,14 @@ PUBLIC = {
     "runtime": """
         connect open_cluster current_cluster Settings TlsFiles Env
         Cluster Cluster.address Cluster.http_url Cluster.grpc_address Cluster.status Cluster.request_capacity
-        Cluster.spawn Cluster.lookup Cluster.open_supervisor Cluster.run Cluster.map
+        Cluster.spawn Cluster.lookup Cluster.list_actors Cluster.open_supervisor Cluster.run Cluster.map
         Cluster.deploy Cluster.undeploy Cluster.open_pool
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
         Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
         Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
         Infeasible EnvSetupFailed NoCluster ConfigError
     """,
-    "runtime.sync": "connect open_cluster current_cluster Cluster Cluster.close",
+    "runtime.sync": "connect open_cluster current_cluster Cluster Cluster.close Cluster.submit",
     "runtime.autoscaler.providers": """
         Provider Provider.keys Provider.node_type_keys Provider.path_keys
         Provider.open Provider.launch Provider.terminate Provider.instances
@@ -146,3 +146,12 @@ def test_every_class_function_and_method_has_a_docstring(module):
         if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, property):
             # A dataclass with no docstring gets its signature as one.
             assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+
+
+@pytest.mark.parametrize("method", ["spawn", "deploy", "map"])
+def test_the_synchronous_cluster_declares_every_option(method):
+    source = inspect.getsource(importlib.import_module("runtime.sync"))
+    declared = source.split(f"class _{method.title()}Options(")[1].split("\n\n")[0]
+    parameters = inspect.signature(getattr(importlib.import_module("runtime").Cluster, method)).parameters
+    options = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    assert set(re.findall(r"^ +(\w+):", declared, re.MULTILINE)) == options - {"return_errors"}

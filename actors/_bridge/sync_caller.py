@@ -17,6 +17,7 @@ import trio
 from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames
 from actors._bridge.caller import Block, Caller, Items
+from actors._bridge.send_order import after_submitted
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.portal import Job
 from actors._calls.refs import BoundMessage, Ref
@@ -25,7 +26,7 @@ from actors._values.packing import PLAIN_TYPES
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 _EXHAUSTED = object()
 
 
@@ -58,7 +59,7 @@ class _ThreadWaker:
 
     def _wait(self) -> bool:
         # Wait in short slices, because a signal that reaches another thread does not interrupt this one.
-        if woken := self._woken.wait(_POLL_SECONDS):
+        if woken := self._woken.wait(POLL_SECONDS):
             self._woken.clear()
         return woken
 
@@ -138,7 +139,9 @@ class _SyncMessage(BoundMessage):
             # We are on Trio: this ref was passed to `map`, or to the constructor of an actor in this process.
             return bound()
         try:
-            return SyncCaller(host).block(bound) if self.message.stream else SyncCaller(host).call(bound)
+            if self.message.stream:
+                return SyncCaller(host).block(bound)
+            return SyncCaller(host).call(functools.partial(after_submitted, self.target, bound))
         except (ActorError, KeyboardInterrupt) as error:
             hide_own_frames(error)
             raise

@@ -15,6 +15,8 @@ S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
 Stream: TypeAlias = AbstractAsyncContextManager[AsyncIterator[T], None]
+_Call: TypeAlias = Coroutine[object, None, T]
+"""What calling a method returns. With `Any` in it, type checkers would lose the result of `run` or `map`."""
 
 
 def idempotent(method: F) -> F:
@@ -52,7 +54,7 @@ def blocking(method: Callable[P, Stream[T]]) -> Callable[P, Stream[T]]: ...  # t
 @overload
 def blocking(method: Callable[P, Iterator[T]]) -> Callable[P, AsyncIterator[T]]: ...  # type: ignore[overload-overlap]
 @overload
-def blocking(method: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]: ...
+def blocking(method: Callable[P, R]) -> Callable[P, _Call[R]]: ...
 def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     """Run a plain `def` method on a thread, so that it does not block the event loop.
 
@@ -66,7 +68,7 @@ class _BatchedDecorator(Protocol):
     @overload
     def __call__(
         self, method: Callable[[S, list[T]], Awaitable[Sequence[R | Exception]]], /
-    ) -> Callable[[S, T], Coroutine[Any, Any, R]]: ...
+    ) -> Callable[[S, T], _Call[R]]: ...
     @overload
     def __call__(self, method: Callable[[S, list[T]], Sequence[R | Exception]], /) -> Callable[[S, T], R]: ...
 

@@ -145,6 +145,16 @@ class Cluster:
             await self._session.routers.target(name).learn_replicas()
         return ref
 
+    @wire.hiding_own_frames
+    async def list_actors(self, cls: type[A]) -> list[A]:
+        """Return refs to the running cluster actors of a class and its subclasses, the oldest first.
+
+        Every client's actors are listed, with or without a name. The replicas of deployments are not.
+        """
+        actor_class, _, _ = wire.split_factory(cls, ())
+        listings = await self._session.directory.list_running(wire.qualified_name(actor_class))
+        return [self._ref_to(_closest_class(cls, each.class_name), each) for each in listings]
+
     def open_supervisor(
         self, strategy: Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0
     ) -> AbstractAsyncContextManager[ClusterSupervisor]:
@@ -200,7 +210,7 @@ class Cluster:
     @overload
     def map(
         self,
-        function: Callable[[T], Any],
+        function: Callable[[T], Awaitable[R]],
         items: Iterable[T] | AsyncIterable[T],
         /,
         *,
@@ -208,7 +218,19 @@ class Cluster:
         return_errors: bool,
         max_in_flight: int = ...,
         **options: Unpack[TaskOptions],
-    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
+    ) -> AbstractAsyncContextManager[AsyncIterator[R | Exception]]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T] | AsyncIterable[T],
+        /,
+        *,
+        ordered: bool = ...,
+        return_errors: bool,
+        max_in_flight: int = ...,
+        **options: Unpack[TaskOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[R | Exception]]: ...
     def map(
         self,
         function: Callable[[Any], Any],
@@ -317,6 +339,12 @@ class Cluster:
         if listing.location is not None:
             route.move_to(listing.location)
         return wire.make_ref(cls, route)
+
+
+def _closest_class(cls: type[A], name: str) -> type[A]:
+    """Return the subclass of `cls` that has this name if it is imported here, so that its methods work."""
+    found = wire.find_class(name)
+    return found if found is not None and issubclass(found, cls) else cls
 
 
 def _require_ingress(address: str | None) -> str:

@@ -69,6 +69,8 @@ class ActorSpec:
     replica: ReplicaRole | None = None
     leased: Grant | None = None
     """The resources of a task worker. Its owner holds a task lease on them while it has tasks to run."""
+    bases: tuple[str, ...] = ()
+    """The names of the actor classes that a spawned actor's class inherits from."""
 
 
 @dataclass(frozen=True)

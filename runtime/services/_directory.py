@@ -47,6 +47,11 @@ class DirectoryService(SystemService):
 
     @actors.idempotent
     @abstractmethod
+    async def list_running(self, class_name: str) -> list[Listing]:
+        """List the running actors of this class or a subclass, except replicas, the oldest first."""
+
+    @actors.idempotent
+    @abstractmethod
     async def overview(self) -> list[Overview]:
         """Describe every cluster actor that has not ended."""
 

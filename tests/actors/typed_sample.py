@@ -1,10 +1,12 @@
 """A program for the type checker. A line that must be refused ends with the code of its error."""
 
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import assert_type
 
 import actors
+import runtime
 
 
 class Model(actors.Actor, concurrency=2):
@@ -106,3 +108,46 @@ def synchronous(model: Model) -> None:
         supervisor.spawn(Model, 10)
         assert_type(next(events), actors.SupervisorEvent)
         supervisor.spawn(Model, "ten")  # arg-type
+    assert_type(actors.sync.submit(model.add, by=2), Future[int])
+    assert_type(actors.sync.submit(model.crunch, b""), Future[float])
+    assert_type(actors.sync.submit(model.measure, ""), Future[int])
+    actors.sync.tell(model.add, by=2)
+    actors.sync.submit(model.add, "one")  # arg-type
+    actors.sync.submit(model.words, 1)  # arg-type
+    actors.sync.tell(model.add, step=1)  # call-arg
+
+
+def halve(number: int) -> float:
+    return number / 2
+
+
+async def spell(number: int) -> str:
+    return str(number)
+
+
+def script(cluster: runtime.sync.Cluster) -> None:
+    model: Model = cluster.spawn(Model, 10, name="model", detached=True)
+    assert_type(cluster.run(model.add, 1), int)
+    assert_type(cluster.submit(model.add, 1), Future[int])
+    assert_type(cluster.submit(halve, 1, retries=2), Future[float])
+    assert_type(cluster.submit(spell, 1), Future[str])
+    assert_type(cluster.submit(model.crunch, b""), Future[float])
+    with cluster.map(halve, [1], ordered=False) as halves, cluster.map(model.measure, [""]) as sizes:
+        assert_type(next(halves), float)
+        assert_type(next(sizes), int)
+    with cluster.map(spell, [1], return_errors=True) as outcomes:
+        assert_type(next(outcomes), str | Exception)
+    actors.sync.submit(cluster.lookup(Model, "model").add, 1).result().bit_length()
+    cluster.run(model.add, "one")  # arg-type
+    cluster.submit(halve, "one")  # arg-type
+    cluster.submit(halve, 1, retires=2)  # call-overload
+    cluster.map(halve, ["one"])  # arg-type
+    cluster.map(halve, [1], orderd=False)  # call-overload
+    cluster.spawn(Model, restart="always")  # arg-type
+    cluster.deploy(Model, replica=2)  # call-arg
+
+
+async def on_a_cluster(cluster: runtime.Cluster) -> None:
+    assert_type(await cluster.list_actors(Model), list[Model])
+    async with cluster.map(halve, [1], return_errors=True) as outcomes:
+        assert_type(await anext(outcomes), float | Exception)

@@ -105,7 +105,8 @@ class ClusterSession:
         """Describe a new actor that this process owns. `name` is used only in the actor's label."""
         id = self.endpoint.actor_host.new_id()
         spec = ActorSpec(id, wire.actor_label(cls, name, id), program, needs, console=self.console)
-        ancestors = wire.current_lineage()
+        bases = tuple(wire.qualified_name(each) for each in cls.__mro__[1:] if issubclass(each, actors.Actor))
+        spec, ancestors = replace(spec, bases=bases), wire.current_lineage()
         return replace(spec, owner=self.owner, owner_client=self.owner_client, ancestors=ancestors)
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:

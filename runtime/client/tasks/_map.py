@@ -1,5 +1,6 @@
 """Applying an async function to many items: lazily, a bounded number at a time."""
 
+import reprlib
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -10,6 +11,9 @@ import trio
 
 import actors
 from actors.wire import ChangeNotifier, hiding_own_frames
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 @dataclass(slots=True)
@@ -31,6 +35,7 @@ class Map:
         self._return_errors = return_errors
         self._outcomes: deque[_Outcome] = deque()
         self._unstarted: deque[tuple[Any, _Outcome]] = deque()
+        self._started = 0
         self._unread = 0
         self._exhausted = False
         self._input_error: Exception | None = None
@@ -89,9 +94,11 @@ class Map:
     async def _run_next(self) -> None:
         # Trio starts tasks in any order, and the first item should not wait behind the last.
         item, outcome = self._unstarted.popleft()
+        index, self._started = self._started, self._started + 1
         try:
             outcome.value = await self._apply(item)
         except Exception as error:
+            error.add_note(f"This was the map's item at index {index}: {_SHORT.repr(item)}")
             outcome.error = error
         outcome.done = True
         if not self._ordered:

@@ -88,9 +88,10 @@ class Tasks:
         await trio.lowlevel.checkpoint_if_cancelled()
         signature = function, frozenset(map(type, (*args, *kwargs.values())))
         known = self._functions.get(signature) or self._capture(*signature)
-        packed = await self._session.shipper.pack(options.get("env"))
         endpoint = self._session.endpoint
         arguments = known.codec.encode_arguments(args, kwargs, endpoint)
+        # This is the first wait. It follows the encoding, because `submit` then lets its caller go on.
+        packed = await self._session.shipper.pack(options.get("env"))
         message = known.path.module, known.path.qualname, arguments, options.get("timeout")
         retries = options.get("retries", 0)
         for attempts_left in range(retries, -1, -1):

@@ -85,6 +85,10 @@ class Directory(ActorRegistry, DirectoryService):
             raise ActorNotFound(f"no actor or deployment is named {name!r}; `runtime tree` lists them")
         return found if isinstance(found, Listing) else _listing(found)
 
+    async def list_running(self, class_name: str) -> list[Listing]:
+        running = (each for each in self._actors.values() if each.location and not each.ending)
+        return [_listing(each) for each in running if _is_spawned_as(each.spec, class_name)]
+
     async def retire(self, id: str) -> None:
         if (actor := self._actors.get(id)) is not None:
             actor.end(Killed() if actor.alive else actor.last_death or Killed())
@@ -230,6 +234,17 @@ def _has_started(actor: ClusterActor, wanted: ActorSpec) -> bool:
     """Whether `actor` can be returned for `wanted`. Another caller's actor must not be ending."""
     is_usable = actor.id == wanted.id or not actor.ending
     return is_usable and actor.has_run and bool(actor.location or actor.deaths)
+
+
+def _is_spawned_as(spec: ActorSpec, class_name: str) -> bool:
+    module, _, name = class_name.partition(":")
+    # A file is `__main__` to the process that runs it as a script, and has its own name where it is imported.
+    return spec.replica is None and any(
+        each_name == name and (each_module == module or "__main__" in (each_module, module))
+        for each_module, _, each_name in (
+            each.partition(":") for each in (spec.program.class_name, *spec.bases)
+        )
+    )
 
 
 def _listing(actor: ClusterActor) -> Listing:

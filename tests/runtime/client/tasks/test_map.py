@@ -90,3 +90,12 @@ async def test_an_error_in_the_input_comes_after_the_results_before_it(autojump_
 async def test_an_input_that_is_not_iterable_is_refused():
     with pytest.raises(TypeError, match="not iterable"):
         await collect(5)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_an_error_names_its_item(autojump_clock, ordered):
+    with pytest.raises(KeyError) as caught:
+        await collect([3, 2, -1.5], ordered=ordered)
+    assert caught.value.__notes__ == ["This was the map's item at index 2: -1.5"]
+    (error,) = await collect(["x" * 10**6], ordered=ordered, return_errors=True)
+    assert "index 0: 'xxx" in error.__notes__[0] and len(error.__notes__[0]) < 300

@@ -252,7 +252,7 @@ class Cluster:
                 async for root in roots: ...
         """
         check_count("max_in_flight", max_in_flight, 1)
-        apply = remote_function(self._session, function, options)
+        apply = remote_function(self._session, function, options, many=True)
         return Map(apply, max_in_flight, ordered, return_errors).open(items)
 
     @wire.hiding_own_frames

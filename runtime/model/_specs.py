@@ -12,6 +12,7 @@ from runtime.base._resources import Resources
 from runtime.model._bundle import CodePath
 from runtime.model._env_spec import EnvSpec
 from runtime.model._needs import Grant, Labels, Needs
+from runtime.model._snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Program:
     start_timeout: float | None = None
     """None means that the cluster's setting applies."""
     env: EnvSpec | None = None
+    snapshot: Snapshot | None = None
 
     @property
     def needs_build(self) -> bool:

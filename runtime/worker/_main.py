@@ -117,7 +117,12 @@ class _Incarnation:
 
     def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:
         spec, folder = self._spec, self._boot.code_folder
-        cls = load(spec.program.code, Path(folder) if folder else None, self._boot.env_folders.importable)
+        cls = load(
+            spec.program.code,
+            Path(folder) if folder else None,
+            self._boot.env_folders.importable,
+            spec.program.snapshot,
+        )
         interface = wire.interface_of(cls)
         codec, arguments = interface.constructor, spec.program.arguments
         args, kwargs = codec.decode_arguments(arguments, self._endpoint) if arguments else ((), {})

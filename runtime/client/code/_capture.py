@@ -5,17 +5,21 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import actors
 from actors.wire import module_name_of
+from runtime.client.code._globals import is_importable
+from runtime.client.code._script import file_of, is_interactive, script_name
 from runtime.client.code._sources import collect, is_own, is_provided
 from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
 
 
-def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tuple[CodePath, Bundle | None]:
-    """Name `target` and gather the project's own modules that it, and the classes in `also`, need.
+def capture(
+    target: type | Callable[..., Any], also: Iterable[type] = (), modules: Iterable[str] = ()
+) -> tuple[CodePath, Bundle | None]:
+    """Name `target` and gather the project's own modules that it, the classes in `also` and `modules` need.
 
     The files are read on the first call for a target; later calls return the same snapshot.
     Raises `SpawnFailed` if a worker could not import `target`.
@@ -23,9 +27,9 @@ def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tup
     also = sorted(also, key=str)
     if not _is_interactive(target):
         _check_importable(target)
-    path, bundle = _capture(target, frozenset(module_name_of(cls) for cls in also))
+    path, bundle = gather(module_name_of(target), target.__qualname__, also, modules, target)
     if by_value := [each for each in (target, *also) if _is_interactive(each)]:
-        from runtime.client.code._interactive import dump_definitions
+        from runtime.client.code._pickling import dump_definitions
 
         # This is not cached, because running a notebook cell again may have changed a global.
         definitions, packages = dump_definitions(by_value)
@@ -36,26 +40,35 @@ def capture(target: type | Callable[..., Any], also: Iterable[type] = ()) -> tup
 
 
 def _is_interactive(target: object) -> bool:
-    return (
-        isinstance(target, type | FunctionType)
-        and target.__module__ == "__main__"
-        and _file_of(sys.modules["__main__"]) is None
-    )
+    return isinstance(target, type | FunctionType) and target.__module__ == "__main__" and is_interactive()
+
+
+def gather(
+    module: str, qualname: str, also: Iterable[type], modules: Iterable[str], target: object = None
+) -> tuple[CodePath, Bundle | None]:
+    """Gather the files for code in `module` that also uses `modules`, and whose arguments are of `also`."""
+    preloaded = frozenset(map(module_name_of, also))
+    names = frozenset({module, *preloaded, *modules})
+    # A module that is reloaded gets a new spec, and its files are then read again.
+    versions = frozenset(id(getattr(sys.modules.get(name), "__spec__", None)) for name in names)
+    bundle, script = _gather(names, preloaded - {module}, (target, versions))
+    return CodePath(module, qualname, bundle.digest if bundle else None, script), bundle
 
 
 @functools.lru_cache(maxsize=256)
-def _capture(target: Any, also: frozenset[str]) -> tuple[CodePath, Bundle | None]:
-    target_module = module_name_of(target)
+def _gather(names: frozenset[str], also: frozenset[str], version: object) -> tuple[Bundle | None, str | None]:
     seeds: dict[str, Path] = {}
     packages = set()
     preload = []
     script = None
-    for name in sorted({target_module, *also}):
+    for name in sorted(names):
         module = sys.modules.get(name)
-        if module is None or (file := _file_of(module)) is None:
+        if module is None or (file := file_of(module)) is None:
+            if name != "__main__":
+                packages.add(name.partition(".")[0])
             continue
         if name == "__main__":
-            script = _script_name(module, file)
+            script = script_name(module, file)
             seeds[script] = file
             if "/" in script:
                 packages.add(script.partition("/")[0])
@@ -65,16 +78,15 @@ def _capture(target: Any, also: frozenset[str]) -> tuple[CodePath, Bundle | None
             if file.suffix == ".py":
                 ending = "/__init__.py" if hasattr(module, "__path__") else ".py"
                 seeds[name.replace(".", "/") + ending] = file
-            if name != target_module:
+            if name in also:
                 preload.append(name)
 
     files = collect(seeds, packages)
     if not files:
-        return CodePath(target_module, target.__qualname__, None), None
+        return None, None
     if preload:
         files[PRELOAD_FILE] = "\n".join(preload).encode()
-    bundle = bundle_of(files)
-    return CodePath(target_module, target.__qualname__, bundle.digest, script), bundle
+    return bundle_of(files), script
 
 
 def _check_importable(target: object) -> None:
@@ -86,17 +98,13 @@ def _check_importable(target: object) -> None:
         )
     name = module_name_of(target)
     module = sys.modules.get(name)
-    found: object = module
-    for part in qualname.split("."):
-        found = getattr(found, part, None)
-
     if "<lambda>" in qualname:
         problem = "it is a lambda. Define it with `def` at the top level of a module"
     elif "<locals>" in qualname:
         problem = "it is defined inside a function. Move it to the top level of its module"
-    elif module is None or (_file_of(module) is None and not is_provided(name.partition(".")[0])):
+    elif module is None or (file_of(module) is None and not is_provided(name.partition(".")[0])):
         problem = "it was not defined in a file. Put it in a .py file and import it from there"
-    elif found != target:  # not `is`: a class method is a new object each time
+    elif not is_importable(target) and getattr(module, qualname, None) is not target:
         problem = (
             f"{name}.{qualname} is not that object. Pass the class or function that the module has "
             "under that name, not a method of an instance or a definition that has been replaced"
@@ -104,26 +112,3 @@ def _check_importable(target: object) -> None:
     else:
         return
     raise actors.SpawnFailed(f"A worker cannot import {qualname}: {problem}.")
-
-
-def _file_of(module: ModuleType) -> Path | None:
-    file = getattr(module, "__file__", None)
-    # Python 3.13's REPL is itself a `__main__.py`.
-    if not file or _package_of(module) == "_pyrepl":
-        return None
-    path = Path(file)
-    # An installed module may be inside an archive, but a script is read from its file.
-    return path if module is not sys.modules["__main__"] or path.is_file() else None
-
-
-def _package_of(module: ModuleType) -> str:
-    spec = getattr(module, "__spec__", None)
-    return spec.parent or "" if spec else ""
-
-
-def _script_name(module: ModuleType, file: Path) -> str:
-    """Choose the script's path in the bundle. Its folder names the package for relative imports."""
-    if package := _package_of(module):
-        return f"{package.replace('.', '/')}/{file.name}"
-    # Keep the script's own name, unless that would hide a module or the file would not count as source.
-    return file.name if file.suffix == ".py" and not is_provided(file.stem) else "__main__.py"

@@ -12,10 +12,14 @@ from typing import Any
 import actors
 from actors.wire import SCRIPT_MODULE_NAME, current_path
 from runtime.client.code._guard import importing_user_code
+from runtime.client.code._snapshots import restore_globals
 from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
+from runtime.model._snapshot import Snapshot
 
 
-def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any:
+def load(
+    path: CodePath, folder: Path | None, ahead: Sequence[Path] = (), snapshot: Snapshot | None = None
+) -> Any:
     """Import the class or function, from `folder` if it came with a bundle.
 
     Modules are looked for first in `ahead`, the folders that the user has asked for by name.
@@ -32,11 +36,13 @@ def load(path: CodePath, folder: Path | None, ahead: Sequence[Path] = ()) -> Any
             for name in (folder / PRELOAD_FILE).read_text("utf-8").splitlines():
                 _import(name)
         if (folder / DEFINITIONS_FILE).exists():
-            from runtime.client.code._interactive import load_definitions
+            from runtime.client.code._pickling import load_definitions
 
             load_definitions((folder / DEFINITIONS_FILE).read_bytes())
     elif path.bundle is not None:
         raise ValueError(f"Loading {path.qualname} needs the folder of bundle {path.bundle}")
+    if snapshot is not None:
+        restore_globals(snapshot)
 
     # A spec from the store may name one of our own actors, such as a job's runner, by an earlier path.
     module_name, qualname = current_path(f"{path.module}:{path.qualname}").split(":")

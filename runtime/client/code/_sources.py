@@ -155,11 +155,7 @@ def _imported_by(files: dict[str, Path], known: set[str]) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def _imported_names(source: bytes) -> frozenset[str]:
     """The top-level names in a file's absolute imports, wherever in the file they are."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            pending: list[ast.AST] = [ast.parse(source)]
-    except (SyntaxError, ValueError, RecursionError):
-        return frozenset()  # The worker reports the error if it ever imports this file.
+    pending: list[ast.AST] = [parse(source)]
     names = []
     while pending:
         match node := pending.pop():
@@ -170,3 +166,11 @@ def _imported_names(source: bytes) -> frozenset[str]:
             case _:
                 pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
     return frozenset(name.partition(".")[0] for name in names)
+
+
+def parse(source: bytes) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])  # The worker reports the error if it ever imports this file.

@@ -15,6 +15,8 @@ from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings
 from runtime.base._waiting import persistently
 from runtime.client.code._capture import capture
+from runtime.client.code._script import is_interactive
+from runtime.client.code._snapshots import take_snapshot, with_classes
 from runtime.client.envs._shipping import Shipper
 from runtime.client.serving._handles import Routers
 from runtime.client.session._lender import Lender
@@ -86,8 +88,17 @@ class ClusterSession:
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         limit = self.settings.max_message_size - _SPEC_OVERHEAD_BYTES
         wire.check_message_size(arguments, limit, cls.__name__)
-        path, bundle = capture(cls, {type(value) for value in (*args, *kwargs.values())})
-        program = Program(wire.qualified_name(cls), path, arguments, float(interface.options.grace))
+        classes = {type(value) for value in (*args, *kwargs.values())}
+        snapshot, modules = take_snapshot(cls, by_value=False)
+        if not is_interactive():  # A notebook's classes are in the bundle.
+            snapshot, more = with_classes(snapshot, {cls, *classes})
+            modules |= more
+        if snapshot is not None:
+            values = b"".join(snapshot.globals.values())
+            wire.check_message_size(values, limit - len(arguments), f"the globals that {cls.__name__} uses")
+        path, bundle = capture(cls, classes, modules)
+        grace = float(interface.options.grace)
+        program = Program(wire.qualified_name(cls), path, arguments, grace, snapshot=snapshot)
         return await self.ship_program(program, bundle, env)
 
     async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,11 @@ import trio
 import actors
 from actors import wire
 from runtime.base._checks import check_amount, check_count
-from runtime.client.code._capture import capture
 from runtime.client.envs._shipping import Packed
 from runtime.client.session._session import ClusterSession, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
+from runtime.client.tasks._functions import Code, Function, Functions
 from runtime.client.tasks._queue import TaskQueue
-from runtime.model._bundle import Bundle, CodePath
 from runtime.model._env import WorkOptions
 from runtime.model._needs import Needs, check_needs
 from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unsendable
@@ -34,9 +33,9 @@ class TaskOptions(WorkOptions, total=False):
 
 
 def remote_function(
-    session: ClusterSession, function: Callable[..., Any], options: TaskOptions
+    session: ClusterSession, function: Callable[..., Any], options: TaskOptions, *, many: bool = False
 ) -> Callable[..., Awaitable[Any]]:
-    """Check the options, and return an async function that runs `function` on the cluster."""
+    """Check the options, and return an async function that runs `function` once, or `many` times."""
     needs = check_needs(options, TaskOptions, {"CPU": 1})
     check_count("retries", options.get("retries", 0), 0)
     if (seconds := options.get("timeout")) is not None:
@@ -52,7 +51,10 @@ def remote_function(
     if not isinstance(session.tasks, Tasks):
         session.tasks = Tasks(session)
         session.start_in_background(session.tasks.supervise)
-    return partial(session.tasks.run, function, needs, options)
+    function, args, kwargs = wire.split_partial(function, ())
+    return partial(
+        session.tasks.run, session.tasks.functions.of(function, many), kwargs, needs, options, *args
+    )
 
 
 async def _call_method(method: wire.BoundMessage, seconds: float | None, *args: Any) -> Any:
@@ -66,33 +68,26 @@ async def _call_method(method: wire.BoundMessage, seconds: float | None, *args: 
             await trio.sleep(_OVERLOAD_PAUSE_SECONDS)
 
 
-@dataclass(frozen=True)
-class _Function:
-    path: CodePath
-    bundle: Bundle | None
-    codec: wire.SignatureCodec
-
-
 class Tasks:
     """Keeps a queue for each combination of code, environment and needs. A project's functions share one."""
 
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
-        self._functions: wire.BoundedDict[object, _Function] = wire.BoundedDict(1024)
+        self.functions = Functions()
         self._queues: dict[object, TaskQueue] = {}
         self._to_start: deque[Callable[[], Dispatcher]] = deque()
         self._changes = wire.ChangeNotifier()
 
-    async def run(self, function: Callable[..., Any], needs: Needs, options: TaskOptions, *args: Any) -> Any:
-        function, args, kwargs = wire.split_partial(function, args)
+    async def run(
+        self, function: Function, kwargs: dict[str, Any], needs: Needs, options: TaskOptions, *args: Any
+    ) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        signature = function, frozenset(map(type, (*args, *kwargs.values())))
-        known = self._functions.get(signature) or self._capture(*signature)
+        known = function.code_for(frozenset(map(type, (*args, *kwargs.values()))))
         endpoint = self._session.endpoint
-        arguments = known.codec.encode_arguments(args, kwargs, endpoint)
+        arguments = function.codec.encode_arguments(args, kwargs, endpoint)
         # This is the first wait. It follows the encoding, because `submit` then lets its caller go on.
         packed = await self._session.shipper.pack(options.get("env"))
-        message = known.path.module, known.path.qualname, arguments, options.get("timeout")
+        message = known.path.module, known.path.qualname, arguments, options.get("timeout"), known.snapshot
         retries = options.get("retries", 0)
         for attempts_left in range(retries, -1, -1):
             try:
@@ -109,7 +104,7 @@ class Tasks:
                     raise
         if isinstance(reply, Unsendable):
             raise actors.EncodingError(reply.problem, reply.path)
-        return known.codec.decode_result(reply, endpoint)
+        return function.codec.decode_result(reply, endpoint)
 
     async def supervise(self) -> None:
         try:
@@ -121,14 +116,7 @@ class Tasks:
             for queue in self._queues.values():
                 queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, wire.ENDPOINT_CLOSED))
 
-    def _capture(self, function: Callable[..., Any], types: frozenset[type]) -> _Function:
-        if not callable(function) or isinstance(function, type):
-            raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
-        known = _Function(*capture(function, types), wire.function_codec(function))
-        self._functions.put((function, types), known)
-        return known
-
-    def _queue_for(self, function: _Function, packed: Packed, needs: Needs) -> TaskQueue:
+    def _queue_for(self, function: Code, packed: Packed, needs: Needs) -> TaskQueue:
         path, env = function.path, packed.spec
         key = path.bundle, path.script, env and env.digest, needs.shape, needs.pack, needs.wait_for_node
         queue = self._queues.get(key)

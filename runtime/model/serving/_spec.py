@@ -73,6 +73,8 @@ class DeploymentSpec:
             digest.update(b"elastic")
         if program.env is not None:
             digest.update(program.env.digest.encode())
+        if program.snapshot is not None:
+            digest.update(program.snapshot.digest.encode())
         return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]
 
 

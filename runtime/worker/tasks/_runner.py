@@ -10,15 +10,20 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import SignatureCodec, function_codec, meters, running_actor_of, tracing
+from actors.wire import BoundedDict, SignatureCodec, function_codec, meters, running_actor_of, tracing
 from runtime.client.code._load import load
+from runtime.client.code._snapshots import restore_function, restore_globals, what_is_called
 from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
+from runtime.model._snapshot import Snapshot
 from runtime.services._tasks import TaskRunnerService, Unsendable
 from runtime.worker.tasks._thread import TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
 """When a task takes this long, the tasks that are queued behind it go back to their caller."""
+_SNAPSHOTS_KEPT = 4
+
+_Found = tuple[Callable[..., Any], bool, SignatureCodec]
 
 
 class TaskRunner(TaskRunnerService):
@@ -26,6 +31,7 @@ class TaskRunner(TaskRunnerService):
         self._session = current_session()
         self._begun = 0
         self._thread: TaskThread | None = None
+        self._restored: BoundedDict[str, Callable[[], Any]] = BoundedDict(_SNAPSHOTS_KEPT)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -37,10 +43,12 @@ class TaskRunner(TaskRunnerService):
         self._session.lender.lease = lease
 
     async def run(
-        self, module: str, name: str, arguments: bytes, seconds: float | None
+        self, module: str, name: str, arguments: bytes, seconds: float | None, snapshot: Snapshot | None
     ) -> bytes | Unsendable:
         self._begun += 1
-        function, is_async, codec = _find(module, name)
+        function, is_async, codec = (
+            _find(module, name) if snapshot is None else self._restore(module, name, snapshot)
+        )
         endpoint = self._session.endpoint
         try:
             args, kwargs = codec.decode_arguments(arguments, endpoint)
@@ -63,6 +71,16 @@ class TaskRunner(TaskRunnerService):
             return codec.encode_result(result, endpoint)
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
+
+    def _restore(self, module: str, name: str, snapshot: Snapshot) -> _Found:
+        restore_globals(snapshot)
+        if snapshot.function is None:
+            return _find(module, name)
+        if (use := self._restored.get(snapshot.key)) is None:
+            use = restore_function(snapshot.function)
+            if snapshot.key:
+                self._restored.put(snapshot.key, use)
+        return _describe(use())
 
     async def _on_thread(self, bound: Callable[[], Any]) -> Any:
         if self._thread is None or self._thread.scope.cancel_called:
@@ -88,6 +106,10 @@ async def _within(seconds: float, name: str, running: Awaitable[Any]) -> Any:
 
 
 @cache
-def _find(module: str, name: str) -> tuple[Callable[..., Any], bool, SignatureCodec]:
-    function = load(CodePath(module, name, None), None)
-    return function, inspect.iscoroutinefunction(function), function_codec(function)
+def _find(module: str, name: str) -> _Found:
+    return _describe(load(CodePath(module, name, None), None))
+
+
+def _describe(function: Callable[..., Any]) -> _Found:
+    called = what_is_called(function)
+    return function, inspect.iscoroutinefunction(called), function_codec(called)

@@ -129,7 +129,7 @@ except Exception as error:
 """
     first, second, refusal = project.python("-c", code).splitlines()
     assert (first, second) == ("13", "23")
-    assert refusal.startswith("SpawnFailed total has no file") and "lock" in refusal
+    assert refusal.startswith("SpawnFailed total travels with") and "lock" in refusal
 
 
 @pytest.mark.parametrize(

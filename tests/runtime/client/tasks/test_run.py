@@ -120,8 +120,6 @@ async def test_errors_reach_the_caller_and_are_never_retried(cluster):
         with pytest.raises(actors.EncodingError) as caught:
             await cluster.run(function, *args)
         assert caught.value.path == path
-    with pytest.raises(actors.SpawnFailed, match="lambda"):
-        await cluster.run(lambda: 1)
     with pytest.raises(TypeError, match="no option 'n'"):
         await cluster.run(square, n=1)
 

@@ -1,0 +1,71 @@
+"""What a task needs in order to name its function: the code, and a snapshot of what cannot be imported."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+from actors import wire
+from runtime.client.code._capture import gather
+from runtime.client.code._globals import is_importable
+from runtime.client.code._snapshots import (
+    has_changed_globals,
+    name_of,
+    take_snapshot,
+    what_is_called,
+    with_classes,
+)
+from runtime.model._bundle import Bundle, CodePath
+from runtime.model._snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Code:
+    path: CodePath
+    bundle: Bundle | None
+    snapshot: Snapshot | None
+
+
+class Function:
+    """A function, with what it uses as that was when this object was made."""
+
+    def __init__(self, function: Callable[..., Any], by_value: bool, many: bool) -> None:
+        self.codec = wire.function_codec(what_is_called(function))
+        self._snapshot, self._modules = take_snapshot(function, by_value=by_value)
+        self._named = None if by_value else function
+        self._module, self._name = wire.module_name_of(function), name_of(function)
+        self._code: dict[frozenset[type], Code] = {}
+        if by_value and self._snapshot is not None:
+            if isinstance(function, FunctionType) and "<" not in self._name:
+                # A notebook's function keeps its globals from task to task, as a module's function does.
+                self._snapshot = replace(self._snapshot, key=self._snapshot.digest)
+            elif many:
+                self._snapshot = replace(self._snapshot, key=secrets.token_hex(8))
+
+    def code_for(self, classes: frozenset[type]) -> Code:
+        """Return what a worker needs for a call whose arguments have these classes."""
+        if (code := self._code.get(classes)) is None:
+            snapshot, more = with_classes(self._snapshot, classes)
+            path, bundle = gather(self._module, self._name, classes, self._modules | more, self._named)
+            code = self._code[classes] = Code(path, bundle, snapshot)
+        return code
+
+
+class Functions:
+    """Remembers the functions that are the same at every `run`."""
+
+    def __init__(self) -> None:
+        # The keys are ids, since a callable object may not be hashable. Each value keeps its id in use.
+        self._unchanging: wire.BoundedDict[int, Function] = wire.BoundedDict(1024)
+
+    def of(self, function: Callable[..., Any], many: bool) -> Function:
+        if known := self._unchanging.get(id(function)):
+            return known
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
+        by_value = not is_importable(function)
+        known = Function(function, by_value, many)
+        if not by_value and not has_changed_globals(function):
+            self._unchanging.put(id(function), known)
+        return known

@@ -1,0 +1,24 @@
+"""What a worker cannot get by importing the user's files, as the caller had it when it started the work."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Pickled parts of a program. They count as code, so only a spawn or a task can carry them."""
+
+    function: bytes | None = field(default=None, repr=False)
+    """A task that has no name to import, such as a lambda, with what it captures."""
+    globals: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The globals that the program set after its imports, by "module:name" or "module:Class.name"."""
+    key: str = ""
+    """If not empty, a worker that has loaded the function of a snapshot with this key uses it again."""
+
+    @property
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.function or b"")
+        for name in sorted(self.globals):
+            digest.update(name.encode())
+            digest.update(self.globals[name])
+        return digest.hexdigest()[:32]

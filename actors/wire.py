@@ -13,6 +13,7 @@ from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
 from actors._base.errors import hiding_own_frames
+from actors._base.forks import close_in_children
 from actors._base.limits import Limits
 from actors._base.meters import TIMING_BUCKET_SECONDS, MetricSeries, metered_name, meters, overflow_series
 from actors._base.nurseries import open_nursery, open_shielded_nursery
@@ -119,3 +120,9 @@ def cancel_futures(scope: CallScope) -> int:
     from actors._bridge import futures
 
     return futures.cancel_futures(scope)
+
+def reconnect_endpoint(inherited: Endpoint) -> Endpoint:
+    """In a forked child, return the child's own endpoint in place of one of its parent's."""
+    from actors._bridge import reconnecting
+
+    return reconnecting.reconnect_endpoint(inherited)

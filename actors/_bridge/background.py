@@ -21,9 +21,15 @@ class _BackgroundPortal(Portal):
     def __init__(self) -> None:
         self._spawn = trio.lowlevel.spawn_system_task
         self.actor_host = ActorHost(portal=self)
-        self.forget_run()
+        self._forget_run()
 
-    def forget_run(self) -> None:
+    def leave_parent(self) -> None:
+        """Start afresh in a forked child, which has none of the parent's actors and needs other ids."""
+        self._forget_run()
+        self.actor_host.random.seed()
+        self.actor_host.__post_init__()
+
+    def _forget_run(self) -> None:
         self._lock = threading.Lock()
         self._unstarted = deque()
         self._jobs: set[Job] = set()
@@ -91,4 +97,4 @@ class _BackgroundPortal(Portal):
 _portal = _BackgroundPortal()
 BACKGROUND_HOST = _portal.actor_host
 atexit.register(_portal.end)
-os.register_at_fork(after_in_child=_portal.forget_run)
+os.register_at_fork(after_in_child=_portal.leave_parent)

@@ -15,6 +15,7 @@ from typing import Any, Protocol, Self
 import trio
 
 from actors._base.errors import RemoteError
+from actors._base.forks import forks
 from actors._bridge.background import BACKGROUND_HOST
 from actors._bridge.proxies import Proxy, has_async_methods, lazy_inputs
 from actors._calls.chains import CallChain, chains
@@ -37,6 +38,19 @@ class Caller(ABC):
 
     def __init__(self, host: CallHost | None) -> None:
         self.actor_host = host or enclosing_host() or BACKGROUND_HOST
+        self._fork_depth = forks.depth
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child's copy, whose blocks, streams and objects belong to the parent."""
+        return self._fork_depth != forks.depth
+
+    def refuse_if_inherited(self) -> None:
+        if self.is_inherited:
+            raise RuntimeError(
+                "this was opened before the process was forked, and belongs to the parent; open it again in "
+                "the child. Refs, handles and the cluster work in both"
+            )
 
     def portal(self) -> Portal:
         return self.actor_host.portal
@@ -87,6 +101,7 @@ class Caller(ABC):
         self, function: Callable[[], Awaitable[Any]], keep: Callable[[Job], None] | None = None
     ) -> Any:
         """Run `function` on Trio. If it finishes although the caller was cancelled, `keep` gets its job."""
+        self.refuse_if_inherited()
         waker = self.new_waker()
         job = Job(self.portal(), function, self.chain(), waker.wake)
         try:
@@ -143,6 +158,7 @@ class Block:
         if self._job is not None:
             raise RuntimeError("this block can be entered only once; call the function again")
         caller = self._caller
+        caller.refuse_if_inherited()
         self._waker, self._portal = caller.new_waker(), caller.portal()
         self._job = job = Job(self._portal, self._hold, caller.chain(), self._waker.wake)
         try:
@@ -159,6 +175,8 @@ class Block:
 
     async def leave(self, error: BaseException | None, traceback: TracebackType | None) -> bool:
         """Exit, and return whether the block swallowed `error`. A non-`Exception` cancels the block."""
+        if self._caller.is_inherited:
+            return False  # A forked child is exiting, and the parent is still in the block.
         job = self._job
         assert job is not None
         self._leaving = error, self._caller.chain()

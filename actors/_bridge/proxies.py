@@ -4,7 +4,7 @@ import functools
 import inspect
 import typing
 from collections.abc import AsyncIterable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from actors._base.errors import ActorError
 from actors._base.tracebacks import hide_own_frames, is_framework_code
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Proxy:
+    """In a forked child, it asks the subject's `__reconnect__` for a new actor host and a new subject."""
+
     def __init__(self, caller: "Caller", subject: object) -> None:
         self._proxy_caller = caller
         self._proxy_subject = subject
@@ -21,6 +23,11 @@ class Proxy:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if self._proxy_caller.is_inherited:
+            if not hasattr(self._proxy_subject, "__reconnect__"):
+                self._proxy_caller.refuse_if_inherited()
+            host, self._proxy_subject = cast(Any, self._proxy_subject).__reconnect__()
+            self._proxy_caller = type(self._proxy_caller)(host)
         caller, member = self._proxy_caller, getattr(self._proxy_subject, name)
         if not inspect.ismethod(member):
             return caller.present(member)

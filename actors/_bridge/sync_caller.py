@@ -98,7 +98,7 @@ class SyncCaller(Caller):
         return _SyncItems(Items(self, source))
 
     def to_trio_iterable(self, items: Any) -> Any:
-        return items if isinstance(items, AsyncIterable) else _read_on_thread(iter(items))
+        return items if isinstance(items, AsyncIterable) else read_on_thread(iter(items))
 
 
 class SyncBlock(Block):
@@ -132,6 +132,9 @@ class _SyncItems:
 class _SyncMessage(BoundMessage):
     __slots__ = ()
 
+    def _ref_type(self) -> type[Ref]:
+        return SyncRef
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         host = self.target.scope.actor_host
         bound: Any = functools.partial(super().__call__, *args, **kwargs)
@@ -152,7 +155,7 @@ class SyncRef(Ref):
 
     def __getattr__(self, name: str) -> BoundMessage:
         plain = super().__getattr__(name)
-        vars(self)[name] = bound = _SyncMessage(plain.target, plain.message)
+        vars(self)[name] = bound = _SyncMessage(self._given, plain.message, self._class_name)
         return bound
 
 
@@ -160,7 +163,7 @@ def sync_ref(ref: Ref) -> SyncRef:
     return SyncRef(ref._target, ref._class or ref._class_name)
 
 
-async def _read_on_thread(items: Iterator[Any]) -> AsyncIterator[Any]:
+async def read_on_thread(items: Iterator[Any]) -> AsyncIterator[Any]:
     read = functools.partial(next, items, _EXHAUSTED)
     while (item := await trio.to_thread.run_sync(read, abandon_on_cancel=True)) is not _EXHAUSTED:
         yield item

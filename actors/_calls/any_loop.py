@@ -9,7 +9,7 @@ import importlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from types import FrameType
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 import trio
 from trio.lowlevel import in_trio_task
@@ -19,12 +19,15 @@ from actors._base.nurseries import open_trio_background
 from actors._base.tracebacks import hide_own_frames
 from actors._calls.scope import CallHost
 
+if TYPE_CHECKING:
+    from actors._calls.calling import CallTarget
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class AsyncioToTrio(Protocol):
-    """Lets the current asyncio task use Trio's functions, `async with` blocks and objects."""
+    """Lets an asyncio task, or a task of another Trio run, use a run's functions, blocks and objects."""
 
     async def run(self, function: Callable[[], Awaitable[Any]]) -> Any: ...
     def block(self, make: Callable[[], AbstractAsyncContextManager[T]]) -> AbstractAsyncContextManager[T]: ...
@@ -53,6 +56,8 @@ class Bridge(NamedTuple):
     ]
     open_background: Callable[[], AbstractAsyncContextManager[Any]]
     background_host: CallHost
+    reconnect: Callable[["CallTarget"], "CallTarget"]
+    reduce_target: Callable[["CallTarget"], tuple[Any, ...]]
 
 
 @functools.cache
@@ -60,9 +65,14 @@ def load_bridge() -> Bridge:
     return cast(Bridge, importlib.import_module("actors._bridge.backend").BRIDGE)
 
 
+def is_task_of(host: CallHost | None) -> bool:
+    """Whether the caller is a task of the Trio run of `host`. With no host, any Trio run will do."""
+    return in_trio_task() and (host is None or host.portal.is_here)
+
+
 async def on_trio(host: CallHost | None, function: Callable[..., Awaitable[T]], /, *args: Any) -> T:
     """Await `function(*args)` in the Trio run of `host`. The caller may be on Trio or on asyncio."""
-    if in_trio_task():
+    if is_task_of(host):
         return await function(*args)
     try:
         return cast(T, await load_bridge().asyncio_caller(host).run(functools.partial(function, *args)))
@@ -87,7 +97,7 @@ def from_any_loop(
 
 def for_any_loop(host: CallHost, subject: T) -> T:
     """Return `subject`, whose methods are written for Trio, or a proxy for it if this is asyncio."""
-    return subject if in_trio_task() else cast(T, load_bridge().asyncio_caller(host).present(subject))
+    return subject if is_task_of(host) else cast(T, load_bridge().asyncio_caller(host).present(subject))
 
 
 def open_background() -> AbstractAsyncContextManager[trio.Nursery]:

@@ -9,8 +9,10 @@ from trio.lowlevel import checkpoint_if_cancelled
 
 from actors._base import errors
 from actors._base.errors import ActorError
+from actors._base.forks import forks
 from actors._base.meters import metered_name, meters
 from actors._base.tracebacks import hide_own_frames
+from actors._calls.any_loop import load_bridge
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
 from actors._calls.interface import CallerMethod
@@ -52,7 +54,15 @@ class CallTarget(ABC):
         self.scope = scope
         self.id = id
         self.label = label
+        self.fork_depth = forks.depth
         self._channel: CallChannel | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_bridge().reduce_target(self)
+
+    def in_this_process(self) -> "CallTarget":
+        """Return this target, or its replacement if it was inherited through `fork` or was unpickled."""
+        return self if self.fork_depth == forks.depth else load_bridge().reconnect(self)
 
     def ready(self) -> CallChannel | None:
         """The channel for a first attempt, if one is known without waiting. A group overrides this."""

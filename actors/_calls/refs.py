@@ -4,12 +4,10 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
 
-from trio.lowlevel import in_trio_task
-
 from actors._base.class_names import find_class, qualified_name
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
-from actors._calls.any_loop import load_bridge, on_trio
+from actors._calls.any_loop import is_task_of, load_bridge, on_trio
 from actors._calls.calling import CallTarget, StreamCall, call_target
 from actors._calls.descriptions import DESCRIPTION_CODEC
 from actors._calls.interface import ANY_SIGNATURE, CallerMethod, interface_of
@@ -23,20 +21,32 @@ A = TypeVar("A", bound=Actor)
 class BoundMessage:
     """The value of `ref.method`. Stored notebook code names this class and its `target`."""
 
-    __slots__ = ("message", "target")
+    __slots__ = ("_class_name", "_given", "message")
 
-    def __init__(self, target: CallTarget, message: CallerMethod) -> None:
-        self.target = target
+    def __init__(self, target: CallTarget, message: CallerMethod, class_name: str = "") -> None:
+        self._given = target
+        self._class_name = class_name
         self.message = message
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any] | StreamCall:
-        if not in_trio_task():
-            return self._call_from_asyncio(args, kwargs)
-        if self.message.stream:
-            return StreamCall(self.target, self.message, args, kwargs)
-        return call_target(self.target, self.message, args, kwargs)
+    @property
+    def target(self) -> CallTarget:
+        return self._given.in_this_process()
 
-    def _call_from_asyncio(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._ref_type()(self._given, self._class_name), self.message.name)
+
+    def _ref_type(self) -> "type[Ref]":
+        return Ref
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any] | StreamCall:
+        target = self._given.in_this_process()
+        if not is_task_of(target.scope.actor_host):
+            return self._call_from_outside(args, kwargs)
+        if self.message.stream:
+            return StreamCall(target, self.message, args, kwargs)
+        return call_target(target, self.message, args, kwargs)
+
+    def _call_from_outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, Any]:
         host = self.target.scope.actor_host
         again: Any = partial(BoundMessage.__call__, self, *args, **kwargs)
         if self.message.stream:
@@ -49,19 +59,24 @@ class BoundMessage:
         raise AttributeError(f"there is no .remote: call ref.{name}(...) itself, or use actors.tell")
 
     def __repr__(self) -> str:
-        return f"<message {self.target.label}.{self.message.name}>"
+        return f"<message {self._given.label}.{self.message.name}>"
 
 
 class Ref(RefBase):
     """A proxy for an actor. Its only attributes are the methods that can be called on the actor."""
 
-    _target: CallTarget
+    _given: CallTarget
+    """The target that the ref was made with, perhaps in another process. Calls use `_target`."""
     _class: type[Actor] | None
     _class_name: str
 
     def __init__(self, target: CallTarget, cls: type[Actor] | str) -> None:
         known = None if isinstance(cls, str) else cls
-        vars(self).update(_target=target, _class=known, _class_name=qualified_name(known) if known else cls)
+        vars(self).update(_given=target, _class=known, _class_name=qualified_name(known) if known else cls)
+
+    @property
+    def _target(self) -> CallTarget:
+        return self._given.in_this_process()
 
     def __getattr__(self, name: str) -> BoundMessage:
         if name.startswith("__"):
@@ -73,8 +88,8 @@ class Ref(RefBase):
             raise UnknownMethod(f"{name} is private; only public async methods can be called through a ref")
         else:
             # The class is not imported here, and we never import what a message names. The callee checks.
-            message = CallerMethod(name, SignatureCodec(f"{self._target.label}.{name}", ANY_SIGNATURE))
-        vars(self)[name] = bound = BoundMessage(self._target, message)
+            message = CallerMethod(name, SignatureCodec(f"{self._given.label}.{name}", ANY_SIGNATURE))
+        vars(self)[name] = bound = BoundMessage(self._given, message, self._class_name)
         return bound
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -85,24 +100,30 @@ class Ref(RefBase):
         return [] if cls is None else list(interface_of(cls).handlers)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Ref) and self._target.id == other._target.id
+        return isinstance(other, Ref) and self._given.id == other._given.id
 
     def __hash__(self) -> int:
-        return hash(self._target.id)
+        return hash(self._given.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._given, self._class_name)
+
+    def __copy__(self) -> "Ref":
+        return self
 
     def __deepcopy__(self, memo: object) -> "Ref":
         return self
 
     def __repr__(self) -> str:
-        return f"<ref to {self._target.label}>"
+        return f"<ref to {self._given.label}>"
 
     def __describe__(self, context: RefContext) -> list[Any]:
-        return [DESCRIPTION_CODEC.encode(self._target.describe(self._class_name, cast(CallScope, context)))]
+        return [DESCRIPTION_CODEC.encode(self._given.describe(self._class_name, cast(CallScope, context)))]
 
     def __as_type__(self, annotation: type) -> "Ref":
         cls = self._find_class()
         if cls is None:
-            return self if annotation is Actor else type(self)(self._target, annotation)
+            return self if annotation is Actor else type(self)(self._given, annotation)
         if not issubclass(cls, annotation):
             raise TypeError(f"expected a ref to {annotation.__name__}, found one to {cls.__name__}")
         return self

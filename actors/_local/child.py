@@ -10,6 +10,7 @@ import trio
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Killed, Stopped
 from actors._base.errors import SpawnFailed
+from actors._base.forks import forks
 from actors._calls.actor import Actor
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
@@ -132,7 +133,7 @@ class _LocalRoute(Route):
     def describe(self, class_name: str, scope: CallScope) -> Description:
         host = self.scope.actor_host
         # Keep the record, so that the ref can be restored even if the actor died long ago.
-        if self.id not in host.records:
+        if self.id not in host.records and self.fork_depth == forks.depth:
             host.retired.put(self.id, self._record)
         home = None if scope is host else cast(HostEndpoint, scope).registry
         return Description("actor", self.id, self.label, class_name, home)

@@ -1,6 +1,7 @@
 """The `ActorHost` holds all the actors of one process, or of one host in a simulated network."""
 
 import logging
+import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,7 +21,7 @@ from actors._calls.calling import CallTarget
 from actors._calls.descriptions import DESCRIPTION_CODEC, Description
 from actors._calls.outgoing import Outgoing
 from actors._calls.portal import Portal
-from actors._calls.refs import Ref
+from actors._calls.refs import Ref, target_of
 from actors._calls.scope import CallScope, current_actor
 from actors._local.incoming import Incoming
 from actors._transport.messages import ITEM, WireMessage
@@ -100,15 +101,18 @@ class ActorHost:
         """Rebuild a ref that arrived in a message: through `endpoint`, or else from this process."""
         found: Description = DESCRIPTION_CODEC.decode(description[0])
         record = self.find_record(found.id)
-        if record is not None:
-            return record.ref
+        return Ref(self.restore_target(found, endpoint), found.class_name) if record is None else record.ref
+
+    def restore_target(self, found: Description, endpoint: HostEndpoint | None) -> CallTarget:
+        if (record := self.find_record(found.id)) is not None:
+            return target_of(record.ref)
         endpoint = endpoint or self.endpoints.get(found.via or "")
         if endpoint is None or found.home is None:
             raise EncodingError(f"the ref to {found.label} is no longer valid: its scope has ended")
         make_target = endpoint.target_kinds.get(found.kind)
         if make_target is None:
             raise EncodingError(f"the ref to {found.label} can be used only within its cluster")
-        return Ref(make_target(found), found.class_name)
+        return make_target(found)
 
     def report_unclaimed(self, label: str, error: BaseException) -> None:
         self.unclaimed_errors += 1
@@ -117,6 +121,14 @@ class ActorHost:
 
 _chosen_host: ContextVar[ActorHost | None] = ContextVar("chosen_host", default=None)
 _default_host: trio.lowlevel.RunVar[ActorHost | None] = trio.lowlevel.RunVar("default_host", default=None)
+
+
+def _leave_parents_actor() -> None:
+    _chosen_host.set(None)
+    current_actor.set(None)
+
+
+os.register_at_fork(after_in_child=_leave_parents_actor)
 
 
 def current_actor_host() -> ActorHost:

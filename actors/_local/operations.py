@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 import trio
-from trio.lowlevel import in_trio_task
 
 from actors._base.causes import Cause, Stopped
 from actors._base.errors import ActorDied
 from actors._calls import calling
 from actors._calls.actor import Actor
-from actors._calls.any_loop import on_trio
+from actors._calls.any_loop import is_task_of, on_trio
 from actors._calls.chains import current_chain
 from actors._calls.refs import BoundMessage, target_of
 from actors._local.child import current_lineage
@@ -45,10 +44,10 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
     """
     if not isinstance(method, BoundMessage):
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")
-    if not in_trio_task():
-        host = method.target.scope.actor_host
-        return await on_trio(host, calling.tell, method.target, method.message, args, kwargs)
-    return await calling.tell(method.target, method.message, args, kwargs)
+    target = method.target
+    if not is_task_of(host := target.scope.actor_host):
+        return await on_trio(host, calling.tell, target, method.message, args, kwargs)
+    return await calling.tell(target, method.message, args, kwargs)
 
 
 async def stop(ref: Actor) -> None:
@@ -58,7 +57,7 @@ async def stop(ref: Actor) -> None:
     this, the stop is only requested, since waiting would deadlock.
     """
     route = _route_of(ref, "stop")
-    if not in_trio_task():
+    if not is_task_of(route.scope.actor_host):
         return await on_trio(route.scope.actor_host, stop, ref)
     await trio.lowlevel.checkpoint_if_cancelled()
     waits_for_us = route.id in current_lineage() or any(id == route.id for id, _, _ in current_chain())
@@ -71,7 +70,7 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
     It kills the running incarnation. If you pass `incarnation`, it kills only that one.
     """
     route = _route_of(ref, "kill")
-    if not in_trio_task():
+    if not is_task_of(route.scope.actor_host):
         return await on_trio(route.scope.actor_host, kill, ref, incarnation)
     await trio.lowlevel.checkpoint_if_cancelled()
     if incarnation is None:
@@ -90,7 +89,7 @@ async def wait_dead(ref: Actor, incarnation: int | None = None) -> Cause:
 async def info(ref: Actor) -> ActorInfo:
     """Describe the actor's running incarnation. If it is restarting, this waits as a call would."""
     route = _route_of(ref, "info")
-    if not in_trio_task():
+    if not is_task_of(route.scope.actor_host):
         return await on_trio(route.scope.actor_host, info, ref)
     location = await route.find(calling.CallAttempts(current_chain()))
     route.move_to(location)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import trio
@@ -15,6 +16,7 @@ from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import NodeLost, ProcessExited
 from actors._base.errors import ActorUnreachable, EncodingError
+from actors._base.forks import close_in_children, forks
 from actors._base.limits import Limits
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._calls.actor import Actor
@@ -30,6 +32,7 @@ from actors._remote.link import GAVE_UP, Link
 from actors._remote.reconnector import Reachability, Reconnector
 from actors._remote.registry import REGISTRY_SERVICE, Registry
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, ServiceTarget
+from actors._remote.tickets import Opener
 from actors._transport.frames import ConnectionBroken, HostLoop
 from actors._transport.handshake import Hello, ServerHandshake, Welcome, client_handshake
 from actors._transport.network import Network, TcpNetwork
@@ -43,6 +46,9 @@ logger = logging.getLogger("actors")
 
 A = TypeVar("A", bound=Actor)
 
+open_endpoints: list["Endpoint"] = []
+"""Those of this process, and in a forked child also those that were open in its parent."""
+
 
 @dataclass(eq=False, repr=False)
 class Endpoint:
@@ -55,6 +61,8 @@ class Endpoint:
     limits: Limits
     started_calls: StartedCalls
     tls: Tls | None
+    reopen: Opener
+    """How a child process opens an endpoint of its own, to use the refs of this one."""
 
     def __post_init__(self) -> None:
         self.actor_host: ActorHost = current_actor_host()
@@ -63,6 +71,7 @@ class Endpoint:
         self.host_loop: HostLoop | None = None
         """Set this if Trio is a guest on an asyncio loop. New connections are then read from that loop."""
         self.closed = False
+        self.fork_depth = forks.depth
         self.target_kinds: dict[str, Callable[[Description], CallTarget]] = {
             "actor": self._restore_route,
             "service": self._restore_service,
@@ -81,6 +90,10 @@ class Endpoint:
         self._handshakes = PendingHandshakes()
 
     site = property(lambda self: self.actor_host)  # For stored notebook code, as in `ActorHost`.
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.fork_depth != forks.depth
 
     @property
     def registry(self) -> Service:
@@ -229,6 +242,8 @@ class Endpoint:
 
     async def _answer(self, stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
         deadline = trio.current_time() + self.limits.handshake_timeout
+        if isinstance(stream, trio.SocketStream):
+            close_in_children(stream.socket)
         try:
             with scope:
                 async with open_websocket(stream, None, deadline, self.tls) as websocket:
@@ -304,12 +319,17 @@ async def open_endpoint(
     try:
         async with open_shielded_nursery() as nursery:
             address = Address(url if tls is None else tls.secure_url(url), id, actor_host.node, witness)
-            endpoint = Endpoint(nursery, network, address, token, limits, StartedCalls(started_calls), tls)
+            reopen = partial(open_endpoint, host=host, limits=limits, tls=tls)
+            endpoint = Endpoint(
+                nursery, network, address, token, limits, StartedCalls(started_calls), tls, reopen
+            )
             actor_host.endpoints[id] = endpoint
             endpoint._start_task(endpoint._serve, listener)
+            open_endpoints.append(endpoint)
             try:
                 yield endpoint
             finally:
+                open_endpoints.remove(endpoint)
                 await endpoint._say_goodbye()
     finally:
         actor_host.endpoints.pop(id, None)

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 import trio
 
+from actors._base.forks import close_in_children
+
 
 class Network(Protocol):
     async def listen(self, host: str, port: int) -> tuple[trio.abc.Listener[trio.abc.Stream], str]:
@@ -20,14 +22,18 @@ class TcpNetwork:
         await trio.lowlevel.checkpoint()
         listening = listening_socket(host, port)
         url = format_url("ws", host, listening.getsockname()[1])
-        return trio.SocketListener(trio.socket.from_stdlib_socket(listening)), url
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening))
+        close_in_children(listener.socket)
+        return listener, url
 
     async def connect(self, url: str) -> trio.abc.Stream:
         try:
-            return await trio.open_tcp_stream(*parse_url(url))
+            stream = await trio.open_tcp_stream(*parse_url(url))
         except OSError as error:
             causes = getattr(error.__cause__, "exceptions", [error.__cause__])
             raise (causes[0] if isinstance(causes[0], OSError) else error) from None
+        close_in_children(stream.socket)
+        return stream
 
 
 def listening_socket(host: str, port: int) -> socket.socket:

@@ -47,6 +47,9 @@ class Tls:
         self._stamps = self._stamp_files()
         self._loaded = self._load()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Tls, (self._ca, *(self._pair or ()))
+
     def secure_url(self, url: str) -> str:
         """Turn the plain `url` of our own listener into its address under TLS."""
         url = url.replace("ws://", "wss://", 1)

@@ -276,6 +276,8 @@ def _remote_class(cls: type) -> type[RemoteError]:
         "__module__": RemoteError.__module__,
         "__str__": text,
         "__repr__": lambda error: f"{type(error).__name__}({text(error)!r})",
+        # A child process sends its errors to its parent in a pickle, and this class cannot be found by name.
+        "__reduce__": lambda error: (decode_error, (encode_error(error, None), None)),
         # A frozen class would refuse the traceback that `contextlib` and Trio assign.
         "__setattr__": BaseException.__setattr__,
         # These hide any properties of the same names that the original class has.

@@ -43,7 +43,20 @@ class Cluster:
     """
 
     def __init__(self, session: ClusterSession) -> None:
-        self._session = session
+        self._opened_with = session
+
+    @property
+    def _session(self) -> ClusterSession:
+        if self._opened_with.endpoint.is_inherited:
+            raise RuntimeError(
+                "this Cluster belongs to the Trio run of the process from which this one was forked; "
+                "get the child's own from runtime.current_cluster() or runtime.sync.current_cluster()"
+            )
+        return self._opened_with
+
+    def __reconnect__(self) -> "tuple[wire.ActorHost, Cluster]":
+        session = self._opened_with.in_this_process()
+        return session.endpoint.actor_host, Cluster(session)
 
     @property
     def address(self) -> str:

@@ -8,10 +8,11 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import trio
 
+from actors.wire import close_in_children
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
@@ -71,6 +72,7 @@ async def open_head_and_node(
             fds = [*head.far_ends, *node.far_ends]
             parent = await _run_module(program, home, tls, stdout=logs[0], stderr=logs[0], pass_fds=fds)
         assert parent.stdin is not None
+        close_in_children(cast(trio.lowlevel.FdStream, parent.stdin))
         head.parent = node.parent = parent
         try:
             async with _manage("head", home, head) as outer, _manage("node", home, node) as inner:
@@ -107,6 +109,7 @@ async def _run_module(
 async def _manage(role: str, home: Home, process: trio.Process | PairMember) -> AsyncIterator[StartedDaemon]:
     """After the block, drain and stop the daemon unless it is detached. An error skips the drain."""
     daemon = StartedDaemon(role, home, process)
+    close_in_children(cast(trio.lowlevel.FdStream, process.stdin))  # A tethered daemon ends when this closes.
     try:
         yield daemon
         if not daemon.detached:

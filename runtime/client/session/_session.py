@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVarTuple
 
 import trio
@@ -12,7 +13,7 @@ import trio
 import actors
 from actors import wire
 from runtime.base._errors import NoAnswer, NoCluster
-from runtime.base._settings import Settings
+from runtime.base._settings import Settings, limits_of
 from runtime.base._waiting import persistently
 from runtime.client.code._capture import capture
 from runtime.client.code._script import is_interactive
@@ -68,6 +69,10 @@ class ClusterSession:
         self.owns_actors = False
         self._context = copy_context()
         self.shipper = Shipper(StoreService.at(endpoint, head))
+
+    def in_this_process(self) -> "ClusterSession":
+        """Return this session, or in a forked child, the child's own session with the same cluster."""
+        return _child_sessions[wire.reconnect_endpoint(self.endpoint)] if self.endpoint.is_inherited else self
 
     @property
     def owner(self) -> str:
@@ -184,6 +189,7 @@ async def open_session(
             session.shipper.inherited = outer.shipper.inherited
         if session.owner_client is not None and (attempt := attempt_of(session.owner)):
             session.shipper.inherited = await session.jobs.env_of(attempt)
+        endpoint.reopen = partial(_open_in_child, endpoint.reopen, head, settings, http_url, console)
         nursery.start_soon(session.routers.run)
         nursery.start_soon(session.lender.run)
         token = _current.set(session)
@@ -191,6 +197,28 @@ async def open_session(
             yield session
         finally:
             _current.reset(token)
+
+
+_child_sessions: dict[wire.Endpoint, ClusterSession] = {}
+
+
+@asynccontextmanager
+async def _open_in_child(
+    reopen: Callable[..., Any],
+    head: wire.Address,
+    settings: Settings,
+    http_url: str | None,
+    console: wire.Address | None,
+    token: str,
+) -> AsyncIterator[wire.Endpoint]:
+    """Connect a child process as a client. It asks the head nothing, so it works while the head is down."""
+    async with (
+        reopen(token, witness=head, limits=limits_of(settings)) as endpoint,
+        open_session(endpoint, head, settings, http_url, console) as session,
+    ):
+        _child_sessions[endpoint] = session
+        yield endpoint
+        await session.stop_owned_actors()
 
 
 def current_folder() -> str | None:
@@ -217,7 +245,7 @@ def current_session() -> ClusterSession:
         raise RuntimeError(
             "there is no current cluster outside a worker or a connection; use runtime.connect()"
         )
-    return session
+    return session.in_this_process()
 
 
 def worker_session() -> ClusterSession | None:

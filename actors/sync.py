@@ -87,7 +87,7 @@ def submit(method: Callable[_P, Awaitable[_T]], /, *args: _P.args, **kwargs: _P.
 def _synchronous(verb: Callable[_P, Coroutine[Any, Any, _T]], *, waits: bool = False) -> Callable[_P, _T]:
     """If the verb `waits`, it does not overtake the calls that were submitted to its actor."""
 
-    @wraps(verb)
+    @wraps(verb, updated=())  # The verb's attributes would mark this function as async.
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         subject = args[0] if args else kwargs.get("ref")
         target = subject._target if isinstance(subject, Ref) else None

@@ -51,6 +51,7 @@ from actors._calls.trace import (
     trace_to_send,
     tracing,
 )
+from actors._calls.unawaited import run_watched
 from actors._local.child import actor_label, current_lineage
 from actors._local.host import ActorHost, current_actor_host, use_actor_host
 from actors._local.inspection import (
@@ -120,6 +121,7 @@ def cancel_futures(scope: CallScope) -> int:
     from actors._bridge import futures
 
     return futures.cancel_futures(scope)
+
 
 def reconnect_endpoint(inherited: Endpoint) -> Endpoint:
     """In a forked child, return the child's own endpoint in place of one of its parent's."""

@@ -98,8 +98,9 @@ class Cluster:
         """
         if self._is_closed:
             raise RuntimeError("cannot submit work to a cluster that has been closed")
-        prepare = partial(remote_function, self._session, options=options)
-        future: Future[Any] = submit_future(self._session.endpoint, prepare, function, args)
+        session = self._session.in_this_process()
+        prepare = partial(remote_function, session, options=options)
+        future: Future[Any] = submit_future(session.endpoint, prepare, function, args)
         return future
 
     def close(self) -> None:

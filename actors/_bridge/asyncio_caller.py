@@ -16,6 +16,7 @@ from actors._bridge.sync_caller import SyncCaller
 from actors._calls.any_loop import on_trio
 from actors._calls.chains import CallChain
 from actors._calls.portal import Job, Portal
+from actors._calls.unawaited import must_be_awaited
 
 _USAGE = "open it with `async with ... as value`"
 
@@ -67,7 +68,11 @@ class AsyncioCaller(Caller):
         # This loop is not an actor's own. It may come from `asyncio.run` in a blocking method.
         return () if self.actor_host.portal.is_here else SyncCaller(self.actor_host).chain()
 
-    async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
+    def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        name = getattr(getattr(function, "func", function), "__qualname__", "a method")
+        return must_be_awaited(self._call(function), name, "runtime.sync or actors.sync")
+
+    async def _call(self, function: Callable[[], Awaitable[Any]]) -> Any:
         return self.present(await on_trio(self.actor_host, function))
 
     def call_plain(self, function: Callable[[], Any]) -> Any:

@@ -12,12 +12,16 @@ _NO_LIFESPAN = nullcontext()
 
 @dataclass(frozen=True)
 class ClassOptions:
-    """The keywords of an actor's `class` statement. Stored notebook code holds these, so keep the names."""
+    """The keywords of an actor's `class` statement. Stored notebook code holds these, so keep the names.
+
+    A stored one is restored without its constructor, so a new field needs a plain default.
+    """
 
     concurrency: int = 1
     mailbox: int = 1024
     grace: float = 5.0
     loop: str = "trio"
+    stall_timeout: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in ("concurrency", self.concurrency), ("mailbox", self.mailbox):
@@ -25,6 +29,11 @@ class ClassOptions:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}")
         if not isinstance(self.grace, int | float) or not self.grace >= 0:
             raise ValueError(f"grace must be a number of seconds, at least 0, not {self.grace!r}")
+        seconds = self.stall_timeout
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise ValueError(
+                f"stall_timeout must be a number of seconds above 0, or math.inf, not {seconds!r}"
+            )
         if self.loop not in ("trio", "asyncio"):
             raise ValueError(f"loop must be 'trio' or 'asyncio', not {self.loop!r}")
 
@@ -45,6 +54,8 @@ class Actor(ActorBase):
     - `mailbox`: how many more calls each sending process may queue before its senders wait (1024).
     - `grace`: how many seconds a stop may take before it turns into cancellation (5).
     - `loop`: where its constructor, methods and lifespan run: "trio" (the default) or "asyncio".
+    - `stall_timeout`: how many seconds it may block its loop, or run on after a cancellation, before it
+      counts as stalled. The default is the cluster's setting, and `math.inf` turns the check off.
     """
 
     __actor_options__: ClassVar[ClassOptions] = ClassOptions()
@@ -56,12 +67,14 @@ class Actor(ActorBase):
         mailbox: int | None = None,
         grace: float | None = None,
         loop: Literal["trio", "asyncio"] | None = None,
+        stall_timeout: float | None = None,
         **others: Any,
     ) -> None:
         super().__init_subclass__(**others)
         if inspect.iscoroutinefunction(vars(cls).get("__init__")):
             raise TypeError(f"{cls.__name__}.__init__ cannot be async; move what it awaits to `lifespan`")
         given: dict[str, Any] = {"concurrency": concurrency, "mailbox": mailbox, "grace": grace, "loop": loop}
+        given["stall_timeout"] = stall_timeout
         changes = {name: value for name, value in given.items() if value is not None}
         cls.__actor_options__ = replace(cls.__actor_options__, **changes)
 

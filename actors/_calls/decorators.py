@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from actors._calls.handlers import Batching, MethodHandler
+from actors._calls.unawaited import marked_async, must_be_awaited
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -17,6 +18,8 @@ R = TypeVar("R")
 Stream: TypeAlias = AbstractAsyncContextManager[AsyncIterator[T], None]
 _Call: TypeAlias = Coroutine[object, None, T]
 """What calling a method returns. With `Any` in it, type checkers would lose the result of `run` or `map`."""
+
+CONSTRUCTORS = "__init__", "__post_init__"
 
 
 def idempotent(method: F) -> F:
@@ -59,8 +62,12 @@ def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     """Run a plain `def` method on a thread, so that it does not block the event loop.
 
     Callers await it like any other method, and so does the actor itself. With `concurrency=1`, every call
-    runs on the same thread.
+    runs on the same thread. A stream keeps one thread for its whole life. On `__init__`, it runs the
+    constructor on the actor's thread, for state that is tied to a thread, such as an SQLite connection.
     """
+    if inspect.isfunction(method) and method.__name__ in CONSTRUCTORS and not is_async(method):
+        vars(method)["__actor_blocking__"] = True
+        return method
     return _decorate(method, blocking=True)
 
 
@@ -150,10 +157,15 @@ def _for_direct_calls(handler: MethodHandler) -> Callable[..., Any]:
     async def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
         return await handler.call(self, args, kwargs)
 
+    @marked_async
+    def call_blocking(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        remedy = "a plain method that both share, because a blocking method is async even on `self`"
+        return must_be_awaited(call(self, *args, **kwargs), handler.function.__qualname__, remedy)
+
     async def call_with_one(self: object, item: Any, /) -> Any:
         [result] = await handler.call_batch(self, [item])
         if isinstance(result, Exception):
             raise result
         return result
 
-    return open_stream if handler.stream else call_with_one if handler.batching else call
+    return open_stream if handler.stream else call_with_one if handler.batching else call_blocking

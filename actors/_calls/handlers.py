@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
+from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, cast
 
 import trio
 
-from actors._calls.any_loop import on_trio
+from actors._calls.any_loop import is_task_of, on_trio
 from actors._calls.scope import Callee
+from actors._calls.unawaited import run_watched
 
 _EXHAUSTED = object()
 
@@ -42,7 +45,9 @@ class MethodHandler:
 
     def call(self, instance: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Awaitable[Any]:
         if self.blocking:
-            return _on_thread(instance, partial(self.function, instance, *args, **kwargs))
+            return _on_thread(
+                instance, partial(run_watched, partial(self.function, instance, *args, **kwargs))
+            )
         awaitable: Awaitable[Any] = self.function(instance, *args, **kwargs)
         return awaitable
 
@@ -78,11 +83,13 @@ class MethodHandler:
         return replace(self, function=wraps(self.function)(iterate if self.stream else call))
 
 
-async def _on_thread(instance: object, function: Callable[[], Any]) -> Any:
+async def _on_thread(instance: object, function: Callable[[], Any], thread: Executor | None = None) -> Any:
     actor: Callee | None = getattr(instance, "__running_actor__", None)
-    if not trio.lowlevel.in_trio_task():
-        return await on_trio(None if actor is None else actor.actor_host, _on_thread, instance, function)
-    return await (trio.to_thread.run_sync(function) if actor is None else actor.run_blocking(function))
+    if not is_task_of(host := None if actor is None else actor.actor_host):
+        return await on_trio(host, _on_thread, instance, function, thread)
+    return await (
+        trio.to_thread.run_sync(function) if actor is None else actor.run_blocking(function, thread)
+    )
 
 
 async def _iterate_here(generator: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:
@@ -94,14 +101,27 @@ async def _iterate_here(generator: Generator[Any, None, None]) -> AsyncGenerator
 async def _iterate_on_thread(
     instance: object, generator: Generator[Any, None, None]
 ) -> AsyncGenerator[Any, None]:
+    """Run every step on one thread and in one context, since the generator may hold state in either."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="stream")  # It starts at its first use.
+    context: Context | None = None
+
+    def step(function: Callable[..., Any], *args: Any) -> Any:
+        nonlocal context
+        context = copy_context() if context is None else context
+        return context.run(run_watched, partial(function, *args))
+
     try:
-        while (item := await _on_thread(instance, partial(next, generator, _EXHAUSTED))) is not _EXHAUSTED:
+        advance = partial(step, next, generator, _EXHAUSTED)
+        while (item := await _on_thread(instance, advance, thread)) is not _EXHAUSTED:
             yield item
     finally:
-        await on_trio(None, _close_on_thread, instance, generator)
+        try:
+            await on_trio(None, _close_on_thread, instance, partial(step, generator.close), thread)
+        finally:
+            thread.shutdown(wait=False)
 
 
-async def _close_on_thread(instance: object, generator: Generator[Any, None, None]) -> None:
+async def _close_on_thread(instance: object, close: Callable[[], None], thread: Executor) -> None:
     # The generator's clean-up must run on its thread. Without the shield, a cancelled task would skip it.
     with trio.move_on_after(5, shield=True):
-        await _on_thread(instance, generator.close)
+        await _on_thread(instance, close, thread)

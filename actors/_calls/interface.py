@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias
 
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
-from actors._calls.decorators import handler_of, is_async, is_generator
+from actors._calls.decorators import CONSTRUCTORS, handler_of, is_async, is_generator
 from actors._calls.handlers import MethodHandler
 from actors._values.codec import SignatureCodec
 from actors._values.references import RefContext
@@ -79,6 +79,12 @@ class ActorInterface:
     @functools.cached_property
     def largest_batch(self) -> int:
         return max((each.batching.max_size for each in self.handlers.values() if each.batching), default=1)
+
+    @functools.cached_property
+    def has_blocking_constructor(self) -> bool:
+        """Whether the constructor is marked `@blocking`, here or in a base class that it may call."""
+        members = (vars(base).get(name) for base in self.cls.__mro__ for name in CONSTRUCTORS)
+        return any(hasattr(member, "__actor_blocking__") for member in members)
 
     def window(self, concurrency: int | None = None) -> int:
         """How many unfinished calls each calling process may have at one actor."""

@@ -12,6 +12,7 @@ from actors._calls.calling import CallTarget, StreamCall, call_target
 from actors._calls.descriptions import DESCRIPTION_CODEC
 from actors._calls.interface import ANY_SIGNATURE, CallerMethod, interface_of
 from actors._calls.scope import CallScope
+from actors._calls.unawaited import must_be_awaited
 from actors._values.codec import SignatureCodec
 from actors._values.references import RefBase, RefContext
 
@@ -51,7 +52,10 @@ class BoundMessage:
         again: Any = partial(BoundMessage.__call__, self, *args, **kwargs)
         if self.message.stream:
             return cast(Any, load_bridge().asyncio_caller(host).block(again))  # type: ignore[no-any-return]
-        return on_trio(host, again)
+        name = self.message.name
+        return must_be_awaited(
+            on_trio(host, again), f"{self._given.label}.{name}", f"actors.sync.ref(ref).{name}()"
+        )
 
     @property
     def remote(self) -> NoReturn:

@@ -1,6 +1,7 @@
 """What a call needs from the layers above this one, as protocols that those layers implement."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -36,7 +37,7 @@ class Callee(Protocol):
 
     @property
     def actor_host(self) -> CallHost: ...
-    async def run_blocking(self, function: Callable[[], Any]) -> Any: ...
+    async def run_blocking(self, function: Callable[[], Any], thread: Executor | None = None) -> Any: ...
 
 
 current_actor: ContextVar[Callee | None] = ContextVar("current_actor", default=None)

@@ -14,6 +14,7 @@ from actors._calls.actor import Actor
 from actors._calls.any_loop import is_task_of, on_trio
 from actors._calls.chains import current_chain
 from actors._calls.refs import BoundMessage, target_of
+from actors._calls.unawaited import has_sync_form
 from actors._local.child import current_lineage
 from actors._local.host import enclosing_actor
 from actors._local.routes import Route
@@ -37,6 +38,7 @@ class ActorInfo:
     """The id of its node, or None if it does not run in a cluster's worker."""
 
 
+@has_sync_form
 async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
     """Send a call without waiting for it to run, as in `await actors.tell(counter.add, 1)`.
 
@@ -50,6 +52,7 @@ async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: 
     return await calling.tell(target, method.message, args, kwargs)
 
 
+@has_sync_form
 async def stop(ref: Actor) -> None:
     """Stop the actor gracefully, with no restart, and wait until it has ended.
 
@@ -64,6 +67,7 @@ async def stop(ref: Actor) -> None:
     return await route.stop(not waits_for_us)
 
 
+@has_sync_form
 async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
     """Cancel the actor at once, and return the cause of death. Its supervisor treats this as a crash.
 
@@ -80,12 +84,14 @@ async def kill(ref: Actor, incarnation: int | None = None) -> Cause:
     return await route.kill(incarnation)
 
 
+@has_sync_form
 async def wait_dead(ref: Actor, incarnation: int | None = None) -> Cause:
     """Wait for one incarnation to die, by default the latest, and return the cause of its death."""
     route = _route_of(ref, "wait_dead")
     return await on_trio(route.scope.actor_host, route.wait_dead, incarnation)
 
 
+@has_sync_form
 async def info(ref: Actor) -> ActorInfo:
     """Describe the actor's running incarnation. If it is restarting, this waits as a call would."""
     route = _route_of(ref, "info")

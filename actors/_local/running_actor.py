@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
 from actors._calls.interface import ActorInterface, CalleeMethod
 from actors._calls.scope import current_actor
 from actors._calls.trace import current_trace
+from actors._calls.unawaited import run_watched
 from actors._local.host import ActorHost
 from actors._local.mailbox import Mailbox
 from actors._local.pace import PACE_SECONDS, AnswerPace
@@ -79,9 +81,9 @@ class RunningActor:
             self._threads = Threads(self.label, pinned=self.concurrency == 1)
         return self._threads
 
-    async def run_blocking(self, function: Callable[[], Any]) -> Any:
+    async def run_blocking(self, function: Callable[[], Any], thread: Executor | None = None) -> Any:
         if self.actor_host.threads:
-            return await self.threads.run(function)
+            return await self.threads.run(function, thread)
         await trio.lowlevel.checkpoint()
         return function()
 
@@ -122,7 +124,7 @@ class RunningActor:
                 if self.interface.options.loop == "asyncio":
                     await self._live_on_asyncio(construct, started, task)
                 else:
-                    await self._live(construct(), started, task)
+                    await self._live(await self._construct(construct), started, task)
         except BaseException as error:
             self._absorb(error)
         finally:
@@ -177,9 +179,14 @@ class RunningActor:
         report = partial(self.actor_host.report_unclaimed, f"an asyncio task or callback of {self.label}")
         try:
             async with load_bridge().open_actor_loop(self._grace, report) as self.asyncio:
-                await self._live(await self.call_own(construct), started, task)
+                await self._live(await self._construct(construct), started, task)
         finally:
             self.asyncio = None
+
+    async def _construct(self, construct: Callable[[], Actor]) -> Any:
+        if self.interface.has_blocking_constructor:
+            return await self.run_blocking(partial(run_watched, construct))
+        return construct() if self.asyncio is None else await self.call_own(construct)
 
     def _lifespan_of(self, instance: Actor) -> AbstractAsyncContextManager[None]:
         if self.asyncio is not None:

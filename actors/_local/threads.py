@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -27,8 +27,11 @@ class Threads:
         self._busy: set[int] = set()
         self._tasks_on_pinned: set[trio.lowlevel.Task] = set()
 
-    async def run(self, function: Callable[[], R]) -> R:
+    async def run(self, function: Callable[[], R], thread: Executor | None = None) -> R:
+        """`thread` is a stream's own, which is used unless the actor has a pinned one."""
         function = partial(self._noting_thread, function)
+        if self._pinned is None and thread is not None:
+            return await trio.to_thread.run_sync(_hand_over, thread, function, limiter=self._limiter)
         task = trio.lowlevel.current_task()
         # If this task came from the pinned thread through `trio.from_thread.run`, that thread is waiting for
         # it, and using the thread again would deadlock.
@@ -65,7 +68,7 @@ def _task_data() -> Any:
     return private_of_trio("trio._threads", "PARENT_TASK_DATA", "a blocking method with concurrency=1")
 
 
-def _hand_over(pinned: ThreadPoolExecutor, function: Callable[[], R]) -> R:
+def _hand_over(pinned: Executor, function: Callable[[], R]) -> R:
     context = contextvars.copy_context()
     return pinned.submit(context.run, _run_with_task_data, dict(vars(_task_data())), function).result()
 

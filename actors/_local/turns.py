@@ -63,7 +63,8 @@ class Interruptible:
 
     async def _watch(self, label: str, ended: trio.Event) -> None:
         actor = self._mailbox.actor
-        host, timeout = actor.actor_host, actor.actor_host.limits.stall_timeout
+        host = actor.actor_host
+        timeout = actor.interface.options.stall_timeout or host.limits.stall_timeout
         with trio.move_on_after(timeout):
             await ended.wait()
             return

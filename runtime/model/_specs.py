@@ -29,6 +29,8 @@ class Program:
     """None means that the cluster's setting applies."""
     env: EnvSpec | None = None
     snapshot: Snapshot | None = None
+    stall_timeout: float | None = None
+    """The class's option. None means that the cluster's setting applies."""
 
     @property
     def needs_build(self) -> bool:
@@ -47,6 +49,8 @@ class ReplicaRole:
     concurrency: int
     max_ongoing: int
     elastic: bool = False
+    stall_timeout: float | None = None
+    """As in `Program`. The health checks need it, and after a head restart they know only the role."""
 
 
 @dataclass(frozen=True)

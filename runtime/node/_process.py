@@ -40,6 +40,7 @@ class WorkerProcess:
         """Set once the process is dead and its output has been forwarded."""
         self.changes = wire.ChangeNotifier()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
+        self._stall_timeout = assignment.spec.program.stall_timeout or settings.stall_timeout
         self._kill_scope = trio.CancelScope()
         """When this is cancelled, the process is killed."""
         self._endpoint = endpoint
@@ -107,7 +108,7 @@ class WorkerProcess:
         if pulse != self._pulse[0]:
             self._pulse = pulse, now
         seconds_stalled = now - self._pulse[1]
-        if seconds_stalled >= self._settings.stall_timeout and abandoned:
+        if seconds_stalled >= self._stall_timeout and abandoned:
             started = wire.StartedCallsSnapshot.read(self.process.memory)
             if any(started.highest.get(key, 0) >= call for key, call in abandoned):
                 self.halt(actors.Stalled())

@@ -104,6 +104,7 @@ class ClusterSession:
         path, bundle = capture(cls, classes, modules)
         grace = float(interface.options.grace)
         program = Program(wire.qualified_name(cls), path, arguments, grace, snapshot=snapshot)
+        program = replace(program, stall_timeout=interface.options.stall_timeout)
         return await self.ship_program(program, bundle, env)
 
     async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:

@@ -281,6 +281,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _start_replica(self, spec: DeploymentSpec) -> None:
         id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
+        role = replace(role, stall_timeout=spec.program.stall_timeout)
         # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
         is_deploying = self._attempt and self._attempt.spec is spec
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
@@ -330,7 +331,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         assert location.address is not None
         replica, health = ReplicaService.at(self._head.endpoint, location.address), self._replicas[id].health
         on_pass = partial(self._note_passed_check, id)
-        cause: Cause = await health.wait_unhealthy(replica, self._head.settings.stall_timeout, on_pass)
+        stall_timeout = self._replicas[id].role.stall_timeout or self._head.settings.stall_timeout
+        cause: Cause = await health.wait_unhealthy(replica, stall_timeout, on_pass)
         self._note_failure(id, exit := Exit(cause))
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
         self._rollout.withdraw(id)

@@ -71,6 +71,8 @@ class DeploymentSpec:
         digest.update(program.arguments or b"")
         if self.elastic:
             digest.update(b"elastic")
+        if program.stall_timeout is not None:
+            digest.update(repr(program.stall_timeout).encode())
         if program.env is not None:
             digest.update(program.env.digest.encode())
         if program.snapshot is not None:

@@ -15,6 +15,7 @@ import outcome
 import trio
 
 import actors
+from actors.wire import run_watched
 
 GRACE_SECONDS = 1.0
 _QUICK_SECONDS = 0.0005
@@ -78,7 +79,7 @@ class TaskThread:
 
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
-            job.outcome = outcome.capture(job.context.run, job.function)
+            job.outcome = outcome.capture(job.context.run, run_watched, job.function, is_task=True)
             job.finished.release()
             if job.woken is not None:
                 with contextlib.suppress(trio.RunFinishedError):

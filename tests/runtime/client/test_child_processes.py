@@ -143,7 +143,7 @@ def test_a_child_uses_the_cluster_and_leaves_the_parents_blocks_alone(script):
             ours = {each.laddr.port for each in psutil.Process().net_connections()}
             assert ports
             assert not ours & ports
-            assert script.run(abs, -1) == 1
+            assert script.run(abs, -1) == script.submit(abs, -1).result() == 1
             assert local.echo(ref.echo("a")) == "a"
             for use in lambda: supervisor.children(), lambda: next(numbers):
                 with pytest.raises(RuntimeError, match="belongs to the parent"):

@@ -2,7 +2,7 @@
 
 import atexit
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial, wraps
@@ -16,7 +16,8 @@ from runtime.client.code._guard import check_not_loading_script
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.tasks._tasks import TaskOptions, remote_function
 from runtime.launch import _private_cluster
-from runtime.model._env import WorkOptions
+from runtime.model._env import SpawnOptions
+from runtime.model._gangs import GangPlacement, Slot
 from runtime.model._status import Status
 
 __all__ = ["Cluster", "connect", "current_cluster", "open_cluster"]
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
             *args: *Args,
             name: str | None = None,
             restart: actors.Restart = "permanent",
-            **options: Unpack[WorkOptions],
+            **options: Unpack[SpawnOptions],
         ) -> Any: ...
 
 
@@ -161,6 +162,15 @@ class Cluster:
             count: int = 1,
             labels: Mapping[str, str] | None = None,
         ) -> AbstractContextManager[None]: ...
+
+        def reserve(
+            self,
+            slots: Sequence[Mapping[str, float | str]],
+            *,
+            placement: GangPlacement = "spread",
+            labels: Mapping[str, str] | None = None,
+            wait_for_node: bool = False,
+        ) -> AbstractContextManager[list[Slot]]: ...
 
         def open_supervisor(
             self, strategy: actors.Strategy = "one_for_one", *, max_restarts: int = 3, within: float = 5.0

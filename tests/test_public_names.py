@@ -37,6 +37,7 @@ PUBLIC = {
         connect open_cluster current_cluster Settings TlsFiles Env
         Cluster Cluster.address Cluster.http_url Cluster.grpc_address Cluster.status Cluster.request_capacity
         Cluster.spawn Cluster.lookup Cluster.list_actors Cluster.open_supervisor Cluster.run Cluster.map
+        Cluster.reserve Slot ReservationStatus
         Cluster.deploy Cluster.undeploy Cluster.open_pool
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
         Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError

@@ -15,6 +15,7 @@ from runtime.cli._options import json_option
 from runtime.cli._output import examples, say, say_json, table
 from runtime.cli._signals import wait_for_signal
 from runtime.client.session._session import ClusterSession
+from runtime.model._gangs import show_slots
 from runtime.model._needs import Labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.model._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
@@ -27,7 +28,7 @@ _WATCH_SECONDS = 1.0
 @json_option
 @click.option("--watch", is_flag=True, help="Show it again each time it changes, until Ctrl-C.")
 async def status(session: ClusterSession, as_json: bool, watch: bool) -> None:
-    """Show the nodes, the deployments and the work that is waiting."""
+    """Show the nodes, the deployments, the reservations and the work that is waiting."""
     if watch:
         await first_of(lambda: _show_changes(session, as_json), wait_for_signal)
     elif as_json:
@@ -62,6 +63,17 @@ def describe_status(status: Status) -> list[str]:
         for deployment in status.deployments
         for each in deployment.replicas
     ]
+    reservations = [
+        (
+            each.id[:6],
+            each.state,
+            show_slots(each.slots),
+            each.placement,
+            ", ".join(dict.fromkeys(each.nodes)),
+            f"{sum(map(bool, each.actors))}/{len(each.slots)}",
+        )
+        for each in status.reservations
+    ]
     demands = [(shape_of_demand(each), each.count, each.verdict, each.note) for each in status.demands]
     pending = [
         (each.instance, each.node_type, f"{each.seconds_ago:.0f} s ago") for each in status.pending_nodes
@@ -76,6 +88,7 @@ def describe_status(status: Status) -> list[str]:
         (("FAILED NODE", "TYPE", "WHEN", "REASON"), failed),
         (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), deployments),
         (("REPLICA OF", "ID", "STATE", "VERSION", "PID", "NODE", "ONGOING"), replicas),
+        (("RESERVATION", "STATE", "SLOTS", "PLACEMENT", "NODES", "ACTORS"), reservations),
         (("WAITING FOR", "COUNT", "VERDICT", "NOTE"), demands),
     ):
         if rows:

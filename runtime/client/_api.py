@@ -16,6 +16,7 @@ from runtime.client._supervisor import ClusterSupervisor as ClusterSupervisor
 from runtime.client.serving._handles import with_key as with_key
 from runtime.model import _providers  # noqa: F401  # Messages can hold only classes that have been imported.
 from runtime.model._env import Env as Env
+from runtime.model._gangs import Slot as Slot
 from runtime.model._status import Demand as Demand
 from runtime.model._status import DeploymentStatus as DeploymentStatus
 from runtime.model._status import FailedNode as FailedNode
@@ -23,6 +24,7 @@ from runtime.model._status import HeadStatus as HeadStatus
 from runtime.model._status import NodeStatus as NodeStatus
 from runtime.model._status import PendingNode as PendingNode
 from runtime.model._status import ReplicaStatus as ReplicaStatus
+from runtime.model._status import ReservationStatus as ReservationStatus
 from runtime.model._status import Status as Status
 from runtime.model.serving._decorators import asgi as asgi
 from runtime.model.serving._decorators import endpoint as endpoint

@@ -1,6 +1,6 @@
 """`Cluster`: what a program can ask of the cluster that it is connected to."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
@@ -14,12 +14,14 @@ from runtime.base._errors import Infeasible
 from runtime.base._public import public
 from runtime.base._waiting import persistently
 from runtime.client._deploy_options import ReplicaOptions, make_spec
+from runtime.client._reserve import open_reservation
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.tasks._map import Map
 from runtime.client.tasks._tasks import TaskOptions, remote_function
-from runtime.model._env import WorkOptions
+from runtime.model._env import SpawnOptions
+from runtime.model._gangs import GangPlacement, Slot, check_gang, check_needs_or_slot
 from runtime.model._needs import check_needs
 from runtime.model._status import Status
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
@@ -101,6 +103,25 @@ class Cluster:
             nursery.start_soon(persistently, session.autoscaler.hold_capacity, shape, count, session.console)
             yield
 
+    def reserve(
+        self,
+        slots: Sequence[Mapping[str, float | str]],
+        *,
+        placement: GangPlacement = "spread",
+        labels: Mapping[str, str] | None = None,
+        wait_for_node: bool = False,
+    ) -> AbstractAsyncContextManager[list[Slot]]:
+        """Wait until all of these resources can be held at once, and hold them for the length of a block.
+
+        It holds nothing while it waits, and raises `Infeasible` if the slots could never all fit. "spread"
+        prefers different nodes and "pack" prefers few, while "separate" requires a node for each slot and
+        "together" requires one node for all. Leaving the block ends the actors that are still in the slots.
+
+            async with cluster.reserve([{"CPU": 1}] * 3) as slots:
+                ranks = [await cluster.spawn(Trainer, i, slot=slot) for i, slot in enumerate(slots)]
+        """
+        return open_reservation(self._session, check_gang(slots, labels, placement), bool(wait_for_node))
+
     @wire.hiding_own_frames
     async def spawn(
         self,
@@ -112,7 +133,7 @@ class Cluster:
         detached: bool = False,
         get_existing: bool = False,
         max_restarts: int = 10,
-        **options: Unpack[WorkOptions],
+        **options: Unpack[SpawnOptions],
     ) -> A:
         """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
 
@@ -121,7 +142,8 @@ class Cluster:
         Raises `SpawnFailed` if it cannot start.
 
         `name` is unique in the cluster, and one that is in use raises `NameTaken`. With `get_existing`, which
-        needs `detached`, the actor that already has the name is returned instead.
+        needs `detached`, the actor that already has the name is returned instead. `slot` runs the actor in a
+        slot from `reserve`.
 
             counter = await cluster.spawn(Counter, 10, resources={"CPU": 1})
             total = await counter.add(1)
@@ -135,11 +157,13 @@ class Cluster:
             raise ValueError(
                 "get_existing=True needs a name and detached=True, as a shared actor has no one owner"
             )
-        needs = check_needs(options, WorkOptions)
+        needs = check_needs_or_slot(options, SpawnOptions)
+        if detached and options.get("slot") is not None:
+            raise ValueError("an actor in a slot ends with its reservation, so it cannot be detached")
         actor_class, positional, keywords = wire.split_factory(cls, args)
         program = await session.ship(actor_class, positional, keywords, options.get("env"))
         spec = session.new_spec(actor_class, name, program, needs)
-        spec = replace(spec, name=name, restart=restart, max_restarts=max_restarts)
+        spec = replace(spec, name=name, restart=restart, max_restarts=max_restarts, slot=options.get("slot"))
         if detached:
             spec = replace(spec, owner=None, owner_client=None, ancestors=())
         return cast(A, self._ref_to(actor_class, await session.create(spec, get_existing=get_existing)))

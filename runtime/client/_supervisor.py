@@ -14,8 +14,8 @@ from runtime.base._checks import check_name
 from runtime.base._public import public
 from runtime.base._waiting import first_of, persistently
 from runtime.client.session._session import ClusterSession
-from runtime.model._env import WorkOptions
-from runtime.model._needs import check_needs
+from runtime.model._env import SpawnOptions
+from runtime.model._gangs import check_needs_or_slot
 from runtime.model._specs import ActorSpec
 
 A = TypeVar("A", bound=actors.Actor)
@@ -41,25 +41,25 @@ class ClusterSupervisor(BaseSupervisor):
         *args: *Args,
         name: str | None = None,
         restart: Restart = "permanent",
-        **options: Unpack[WorkOptions],
+        **options: Unpack[SpawnOptions],
     ) -> A:
         """Start `cls(*args)` in a process of its own, and return its ref once it is ready.
 
         `name` is unique only within this supervisor. `restart` says after which deaths the child is
-        restarted. The other options are `env` and the placement options. Raises `SpawnFailed` if the child
-        cannot start.
+        restarted. The other options are `env`, `slot` and the placement options. Raises `SpawnFailed` if the
+        child cannot start.
         """
         session = self._session
         if name is not None:
             check_name(name)
-        needs = check_needs(options, WorkOptions)
+        needs = check_needs_or_slot(options, SpawnOptions)
         actor_class, positional, keywords = split_factory(cls, args)
         program = await session.ship(actor_class, positional, keywords, options.get("env"))
 
         def make_child(last_incarnation: int) -> _RemoteChild:
             spec = session.new_spec(actor_class, name, program, needs)
             spec = replace(spec, restart=None, last_incarnation=last_incarnation, ancestors=self._ancestors)
-            return _RemoteChild(session, spec, actor_class)
+            return _RemoteChild(session, replace(spec, slot=options.get("slot")), actor_class)
 
         return cast(A, await self._supervise(make_child, name, restart))
 

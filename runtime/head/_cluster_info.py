@@ -7,14 +7,18 @@ from actors.wire import Address, ProcessStatus
 from runtime.base._resources import Resources
 from runtime.head.autoscaler._autoscaler import Autoscaler
 from runtime.head.directory._context import HeadContext
+from runtime.head.directory._directory import Directory
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
 
 
 class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
-    def __init__(self, head: HeadContext, controller: Controller, autoscaler: Autoscaler) -> None:
+    def __init__(
+        self, head: HeadContext, directory: Directory, controller: Controller, autoscaler: Autoscaler
+    ) -> None:
         self._head = head
+        self._directory = directory
         self._controller = controller
         self._autoscaler = autoscaler
 
@@ -61,6 +65,7 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
             failed_nodes=report.failed,
             resources=_add_up([node.resources for node in living]),
             used=_add_up([node.used for node in living]),
+            reservations=await self._directory.reservations(),
         )
 
     async def clients(self) -> list[Address]:

@@ -93,7 +93,9 @@ class Dependents(actors.Actor):
         async with actors.open_supervisor() as supervisor:
             await start_service(supervisor, endpoint, Jobs, head, self.directory)
             autoscaler = await start_service(supervisor, endpoint, Autoscaler, head, self.scaling)
-            info = await start_service(supervisor, endpoint, ClusterInfo, head, self.controller, autoscaler)
+            info = await start_service(
+                supervisor, endpoint, ClusterInfo, head, self.directory, self.controller, autoscaler
+            )
             endpoint.publish(DEATH_REPORTER_SERVICE, info)
             yield
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from runtime.base._public import public
 from runtime.base._secrets import redact
+from runtime.model._gangs import Slot
 from runtime.model._needs import NeedsOptions
 
 PathText: TypeAlias = str | os.PathLike[str]
@@ -54,6 +55,11 @@ class Env:
 class WorkOptions(NeedsOptions, total=False):
     env: Env | None
     """The work's packages, variables and files. By default it inherits those of whatever starts it."""
+
+
+class SpawnOptions(WorkOptions, total=False):
+    slot: Slot | None
+    """A slot from `Cluster.reserve`. The work runs on the slot's node, and has all its resources."""
 
 
 def _text(option: str, value: object) -> str:

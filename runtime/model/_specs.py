@@ -11,6 +11,7 @@ from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
 from runtime.model._bundle import CodePath
 from runtime.model._env_spec import EnvSpec
+from runtime.model._gangs import Slot
 from runtime.model._needs import Grant, Labels, Needs
 from runtime.model._snapshot import Snapshot
 
@@ -77,6 +78,8 @@ class ActorSpec:
     """The resources of a task worker. Its owner holds a task lease on them while it has tasks to run."""
     bases: tuple[str, ...] = ()
     """The names of the actor classes that a spawned actor's class inherits from."""
+    slot: Slot | None = None
+    """The reserved slot that the actor runs in. `needs` then has the slot's resources."""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ from typing import Literal, TypeAlias
 
 from runtime.base._public import public
 from runtime.base._resources import Resources
-from runtime.model._needs import Labels, Needs, ResourceShape
+from runtime.model._gangs import GangPlacement, Shape, gang_of
+from runtime.model._needs import Labels, Needs
 
 NodeState: TypeAlias = Literal["alive", "draining", "dead"]
 DeploymentState: TypeAlias = Literal["deploying", "ready", "updating", "degraded", "stopping"]
+ReservationState: TypeAlias = Literal["waiting", "held", "ending"]
 Verdict: TypeAlias = Literal["busy", "launching", "capped", "provider_failing", "infeasible"]
 
 
@@ -72,10 +74,31 @@ class Demand:
     labels: Labels = field(default_factory=dict)
     note: str = field(default="", compare=False)
     """The verdict's reason, for people to read."""
+    slots: list[Resources] = field(default_factory=list)
+    """If the work is a reservation, each slot's resources. `resources` is then their total."""
+    placement: GangPlacement | None = None
+    """If the work is a reservation, its placement."""
 
 
-def shape_of_demand(demand: Demand) -> ResourceShape:
+def shape_of_demand(demand: Demand) -> Shape:
+    if demand.placement is not None:
+        return gang_of(demand.slots, demand.labels, demand.placement)
     return Needs(demand.resources, demand.labels).shape
+
+
+@public
+@dataclass(frozen=True)
+class ReservationStatus:
+    """One `Cluster.reserve` block. `slots`, `nodes` and `actors` each have an item for each slot."""
+
+    id: str
+    state: ReservationState
+    placement: GangPlacement
+    slots: list[Resources]
+    nodes: list[str]
+    """The id of each slot's node. The list is empty while the reservation waits."""
+    actors: list[str | None]
+    """The label of the actor that each slot belongs to, if any."""
 
 
 @public
@@ -125,3 +148,4 @@ class Status:
     resources: Resources = field(default_factory=dict)
     """The total that the living nodes offer. `used` is how much of that is reserved."""
     used: Resources = field(default_factory=dict)
+    reservations: list[ReservationStatus] = field(default_factory=list)

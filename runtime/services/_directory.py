@@ -1,13 +1,17 @@
 """What the head's directory can be asked about cluster actors."""
 
 from abc import abstractmethod
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import actors
 from actors import Cause
 from actors.wire import ActorSummary, CallChain, Location
+from runtime.model._gangs import ReservationSpec, Slot
+from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.services._base import SystemService
+from runtime.services._scheduling import Refusal
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Overview:
 
 
 class DirectoryService(SystemService):
-    """Starts, names and ends the actors that run in workers.
+    """Starts, names and ends the actors that run in workers, and the reservations that they can run in.
 
     `restart`, `watch`, `halt` and `abort` are for a `ClusterSupervisor`, which decides on restarts itself.
     """
@@ -74,7 +78,7 @@ class DirectoryService(SystemService):
     @actors.shielded
     @abstractmethod
     async def release(self, owner: str, gracefully: bool) -> None:
-        """End every actor that `owner` has: gracefully one at a time, newest first, or else all at once."""
+        """End what `owner` has: gracefully one at a time, newest first, or else all at once."""
 
     @actors.idempotent
     @abstractmethod
@@ -95,6 +99,22 @@ class DirectoryService(SystemService):
     @abstractmethod
     async def abort(self, id: str, up_to: int) -> None:
         """Cancel a start, and kill the incarnation if it is already running."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def reserve(self, spec: ReservationSpec) -> Refusal | None:
+        """Wait until all the slots are held. Whatever the outcome, the caller must `end_reservation`."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def end_reservation(self, id: str, gracefully: bool) -> None:
+        """End the actors in a reservation's slots, and wait until its resources are free."""
+
+    @actors.stream
+    @abstractmethod
+    async def lease_slot(self, slot: Slot, queue: str) -> AsyncIterator[Grant | Refusal | None]:
+        """Like `SchedulerService.lease`, for a queue of tasks that run in a slot."""
+        yield None
 
     @actors.idempotent
     @abstractmethod

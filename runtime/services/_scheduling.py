@@ -25,7 +25,7 @@ class PlacementRequest:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The autoscaler's verdict that the work can never run."""
+    """Why the work can never run: the autoscaler's verdict, or a slot that it cannot have."""
 
     reason: str
 

@@ -10,7 +10,16 @@ from tests.manual import PAGES, ROOT, examples
 
 WHOLE_PROGRAMS = "asyncio.md", "from-ray.md"
 """A block that begins with imports starts a program, and others add to it."""
-SNIPPETS = "cluster.md", "environments.md", "ingress.md", "scaling.md", "serving.md", "tasks.md", "values.md"
+SNIPPETS = (
+    "cluster.md",
+    "environments.md",
+    "gangs.md",
+    "ingress.md",
+    "scaling.md",
+    "serving.md",
+    "tasks.md",
+    "values.md",
+)
 """They take a `cluster` and the usual imports for granted."""
 RUN_ELSEWHERE = {
     "README.md": 1,

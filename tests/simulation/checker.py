@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from actors._calls.calling import MAX_RERUNS
 from runtime.model._specs import split_worker_id
-from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Started
+from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Seated, Started
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,17 @@ def _renumbered(history) -> Iterator[str]:
             yield f"two actors named {start.target} have had the number {incarnation}"
 
 
+def _split_gangs(history) -> Iterator[str]:
+    for seen in _all(Seated, history):
+        for placement, size, nodes in seen.gangs:
+            wanted = {"separate": size, "together": 1}.get(placement, len(set(nodes)))
+            if nodes and (len(nodes), len(set(nodes))) != (size, wanted):
+                yield f"a gang of {size} with the placement {placement!r} was on {nodes}"
+        for node, slots in Counter(node for *_, nodes in seen.gangs for node in nodes).items():
+            if slots > seen.seats.get(node, slots):
+                yield f"node {node} had {slots} slots, and {seen.seats[node]:g} seats"
+
+
 def _given_up(history) -> Iterator[str]:
     return (event.what for event in _all(GaveUp, history))
 
@@ -142,6 +153,8 @@ def _orphaned(history, census) -> Iterator[str]:
             yield f"{worker} runs, unknown to the head"
         elif (owner := census.listed[worker]) is not None and owner not in census.running:
             yield f"{worker} has outlived its owner, {owner}"
+    if census.reservations:
+        yield f"{census.reservations} reservations have outlived their blocks"
     deployed = {began.target for began in _all(Began, history) if began.kind == "deploy"}
     yield from (
         f"the pool {name} has outlived its block" for name in census.deployments if name not in deployed
@@ -185,6 +198,7 @@ _OF_OPERATIONS = {
     "order": _disordered,
     "one current incarnation": _unfenced,
     "numbers are not reused": _renumbered,
+    "gangs are whole": _split_gangs,
     "converged": _given_up,
     "the runtime does not crash": _crashed,
 }

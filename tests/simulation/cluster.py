@@ -49,7 +49,7 @@ class SimulatedCluster:
         """Each machine's latest agent."""
         self.stop_requests: dict[str, trio.Event] = {}
         self._folder = folder
-        self._cpus: dict[str, float] = {}
+        self._resources: dict[str, dict[str, float]] = {}
         self.start_head()
 
     def start_head(self) -> None:
@@ -64,8 +64,8 @@ class SimulatedCluster:
 
         self.head = self.world.start(HEAD, main)
 
-    def add_node(self, machine: str, cpus: float) -> None:
-        self._cpus[machine] = cpus
+    def add_node(self, machine: str, cpus: float, **others: float) -> None:
+        self._resources[machine] = {"CPU": cpus, **others}
         self.start_node(machine)
 
     def start_node(self, machine: str) -> None:
@@ -77,8 +77,8 @@ class SimulatedCluster:
             ports=(),
             head_url=_URL,
             token=_TOKEN,
-            resources={"CPU": self._cpus[machine]},
-            beside_head=machine == next(iter(self._cpus)),
+            resources=self._resources[machine],
+            beside_head=machine == next(iter(self._resources)),
         )
         self.stop_requests[machine] = stop = trio.Event()
 

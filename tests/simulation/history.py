@@ -56,6 +56,16 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Seated:
+    """What one status said of the reservations. Each slot takes one seat."""
+
+    gangs: list[tuple[str, int, list[str]]]
+    """Each reservation's placement, its number of slots, and their nodes."""
+    seats: dict[str, float]
+    """How many seats each node offers."""
+
+
+@dataclass(frozen=True)
 class Fault:
     kind: str
     subject: str
@@ -98,9 +108,10 @@ class Census:
     waiting: int
     deployments: dict[str, str]
     """Each one's state."""
+    reservations: int = 0
 
 
-Event = Began | Ran | Ended | Started | Fault | Gone | GaveUp | Crash | Census
+Event = Began | Ran | Ended | Started | Seated | Fault | Gone | GaveUp | Crash | Census
 _KINDS = {kind.__name__: kind for kind in Event.__args__}
 
 MEMORY = ":memory:"

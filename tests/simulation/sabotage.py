@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 from actors._transport.started_calls import StartedCallsSnapshot
 from runtime.head.directory._directory import Directory
+from runtime.head.scheduling._capacity import Capacity, Room
 from runtime.head.scheduling._scheduler import Scheduler
 
 
@@ -26,4 +27,14 @@ def _ownership():
     return patch.multiple(Directory, _release_worker=forget, _release_when_gone=forget)
 
 
-SABOTAGE = {"started_calls": _started_calls, "reservations": _reservations, "ownership": _ownership}
+def _gangs():
+    """A gang is placed without regard to what the others hold."""
+    return patch.object(Capacity, "room", lambda node, *_: Room.of(node.resources, node.labels))
+
+
+SABOTAGE = {
+    "started_calls": _started_calls,
+    "reservations": _reservations,
+    "ownership": _ownership,
+    "gangs": _gangs,
+}

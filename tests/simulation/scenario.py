@@ -11,7 +11,7 @@ from tests.simulation.determinism import deterministic, overhearing
 from tests.simulation.faults import KINDS, Faults
 from tests.simulation.history import MEMORY, Event, GaveUp, clear_memory, read, record
 from tests.simulation.machines import World
-from tests.simulation.workload import ROLES, Client, Pace, take_census
+from tests.simulation.workload import ROLES, Client, Pace, seats_on_each_of, take_census
 
 _BEAT = 0.25
 PACE = Pace(_BEAT, patience=80 * _BEAT)
@@ -41,7 +41,7 @@ async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=KINDS) ->
     nodes = draw.choice((1, 2, 2, 2, 3))
     for number in range(nodes):
         # Room for the most that a workload holds at once, though not on any one of several nodes.
-        cluster.add_node(f"node{number}", 3 / nodes)
+        cluster.add_node(f"node{number}", 3 / nodes, seat=seats_on_each_of(nodes))
 
     calm = trio.Event()
 
@@ -99,7 +99,7 @@ def _deal_roles(draw: random.Random, roles) -> list[list[str]]:
 
 async def every_role(cluster: SimulatedCluster) -> None:
     """All that the workload does, briefly and with no faults."""
-    cluster.add_node("node0", 4)
+    cluster.add_node("node0", 4, seat=seats_on_each_of(1))
     calm = trio.Event()
 
     async def main(process):

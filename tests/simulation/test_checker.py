@@ -5,7 +5,19 @@ from dataclasses import replace
 import pytest
 
 from tests.simulation.checker import check
-from tests.simulation.history import Began, Census, Crash, Ended, GaveUp, Gone, Ran, Started, read, record
+from tests.simulation.history import (
+    Began,
+    Census,
+    Crash,
+    Ended,
+    GaveUp,
+    Gone,
+    Ran,
+    Seated,
+    Started,
+    read,
+    record,
+)
 
 CENSUS = Census(1, ["a.2"], 1, {"a.2": None}, {"node": 1}, 0, {})
 START = Started("a.2", "a", "node", 1, 1, "v1")
@@ -41,6 +53,11 @@ def done(op, worker="a.2"):
         ("resources balance", [replace(CENSUS, used={"node": 2})]),
         ("no orphan", [replace(CENSUS, listed={})]),
         ("no orphan", [replace(CENSUS, listed={"a.2": "client"})]),
+        ("no orphan", [replace(CENSUS, reservations=1)]),
+        (None, [Seated([("separate", 2, ["a", "b"]), ("pack", 3, [])], {"a": 1})]),
+        ("gangs are whole", [Seated([("spread", 3, ["a", "b"])], {})]),
+        ("gangs are whole", [Seated([("together", 2, ["a", "b"])], {})]),
+        ("gangs are whole", [Seated([("pack", 1, ["a"]), ("pack", 1, ["a"])], {"a": 1})]),
         ("the runtime does not crash", [Crash("a")]),
         ("converged", [GaveUp("a")]),
         ("converged", [replace(CENSUS, nodes_up=2)]),

@@ -35,6 +35,7 @@ def test_a_batch_keeps_the_promises_and_a_seed_replays_alone():
         ("started_calls", "named", "kill_worker", "at most once"),
         ("reservations", "detached", "kill_worker", "resources balance"),
         ("ownership", "family", "kill_client", "no orphan"),
+        ("gangs", "gangs", "kill_worker", "gangs are whole"),
     ],
 )
 def test_a_broken_mechanism_is_found(mechanism, role, fault, promise, tmp_path):

@@ -15,13 +15,18 @@ import runtime
 from runtime.model._specs import worker_id
 from tests.simulation.cast import Parent, Scribe, chore
 from tests.simulation.checker import check_census
-from tests.simulation.history import Began, Census, Ended, GaveUp, read, record
+from tests.simulation.history import Began, Census, Ended, GaveUp, Seated, read, record
 
-ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment", "pool")
+ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment", "pool", "gangs")
 CPUS = 0.25
 """What each actor and replica reserves. A task takes twice that."""
 _RESERVING = {"resources": {"CPU": CPUS}, "wait_for_node": True}
 _PERMANENT = {"restart": "permanent", "max_restarts": 1000, **_RESERVING}
+
+
+def seats_on_each_of(nodes: int) -> int:
+    """Only slots use the resource `seat`. Two gangs of three usually cannot be seated at once."""
+    return 4 if nodes == 1 else 2
 
 
 @dataclass(frozen=True)
@@ -182,6 +187,46 @@ class Client:
 
         return await self._control("pool", name, use_a_pool, impatient=True)
 
+    async def _gangs(self):
+        """Two gangs compete for the seats."""
+        name, results = f"{self._name}-gang", []
+
+        async def use_a_gang():
+            choices = [(3, "spread"), (3, "pack"), (2, "together"), (2, "separate")]
+            size, placement = self._random.choice(choices)
+            options = {"placement": placement, "wait_for_node": True}
+            # A cluster of one node can never separate two slots.
+            with trio.move_on_after(8 * self._pace.beat if placement == "separate" else math.inf):
+                async with self._cluster.reserve([{"CPU": CPUS / 2, "seat": 1}] * size, **options) as slots:
+                    await self._note_seats()
+                    worked = await self._use_slots(slots, name)
+                    await self._note_seats()
+                    return worked
+
+        async def compete():
+            results.append(await self._control("reserve", name, use_a_gang, impatient=True))
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(compete)
+        return all(results)
+
+    async def _use_slots(self, slots, name):
+        async def task(op):
+            return [await self._cluster.run(chore, self._journal, op, self._duration(), slot=slots[0])]
+
+        if self._random.random() < 0.3:
+            await self._attempt("task", "chore", task, impatient=True)
+        async with self._cluster.open_supervisor("one_for_all", max_restarts=6, within=1000) as supervisor:
+            spawn = partial(supervisor.spawn, Scribe, self._journal, name, CPUS / 2)
+            refs = [await spawn(slot=slot) for slot in slots[:2]]
+            return await self._use(self._random.choice(refs), name, self._may_lose_lease, operations=5)
+
+    async def _note_seats(self):
+        status = await self._cluster.status()
+        gangs = [(each.placement, len(each.slots), each.nodes) for each in status.reservations]
+        record(self._journal, Seated(gangs, {node.id: node.resources["seat"] for node in status.nodes}))
+
     async def _use(self, ref, target, may_be_lost, operations=math.inf, *, is_handle=False):
         """Operate on `ref` until a call works in the calm; or for some operations, or until it is lost."""
         lane = None if is_handle else f"{self._name}/{next(self._numbers)}"
@@ -312,6 +357,7 @@ async def take_census(
                     used={node.id: node.used.get("CPU", 0) for node in status.nodes},
                     waiting=sum(demand.count for demand in status.demands),
                     deployments={each.name: each.state for each in status.deployments},
+                    reservations=len(status.reservations),
                 )
                 if not check_census(read(journal), census):
                     break

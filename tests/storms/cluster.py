@@ -1,5 +1,6 @@
 """A cluster that is started as users start one, with a state folder for each host."""
 
+import json
 import os
 import random
 import re
@@ -15,6 +16,7 @@ import trio
 from runtime.base._home import Home
 from tests.clusters import wait_gone
 from tests.e2e.shell import CHECKOUT, RUNTIME
+from tests.simulation.workload import seats_on_each_of
 
 NODE_TIMEOUT = 4
 # A node that a busy machine makes miss these is only one more fault. No client is cut off for its lease.
@@ -53,7 +55,8 @@ class RealCluster:
             options = "--host", host.address, *ports, "--config", self.folder / "cluster.toml"
         else:
             options = "--address", self._head_home.head_url()
-        await self.run(host, RUNTIME, "start", "--cpus", 4 / len(self.hosts), *options)
+        seats = json.dumps({"seat": seats_on_each_of(len(self.hosts))})
+        await self.run(host, RUNTIME, "start", "--cpus", 4 / len(self.hosts), "--resources", seats, *options)
 
     async def run(self, host, *command, cwd=CHECKOUT):
         options = {"capture_stdout": True, "capture_stderr": True, "check": False}

@@ -17,6 +17,7 @@ from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, persistently
 from runtime.client.session._session import ClusterSession
 from runtime.client.tasks._queue import Slot, TaskQueue
+from runtime.model import _gangs
 from runtime.model._bundle import Bundle
 from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Program
@@ -50,6 +51,7 @@ class Dispatcher(actors.Actor, grace=0):
         program: Program,
         bundles: list[Bundle | None],
         needs: Needs,
+        reserved_slot: _gangs.Slot | None,
         forget: Callable[[], object],
     ) -> None:
         self._session = session
@@ -57,6 +59,7 @@ class Dispatcher(actors.Actor, grace=0):
         self._program = program
         self._bundles = bundles
         self._request = PlacementRequest(queue.label, needs, queue.id, session.console)
+        self._reserved_slot = reserved_slot
         self._parked: dict[Grant, list[_Worker]] = {}
         self._starting = 0
         self._start_failures = FailureCount()
@@ -94,7 +97,11 @@ class Dispatcher(actors.Actor, grace=0):
         request = replace(self._request, label=self._queue.label, needs=needs)
         answer = None
         try:
-            async with self._session.scheduler.lease(key, request, self._backlog()) as answers:
+            async with (
+                self._session.scheduler.lease(key, request, self._backlog())
+                if self._reserved_slot is None
+                else self._session.directory.lease_slot(self._reserved_slot, self._queue.id)
+            ) as answers:
                 answer = await first_of(partial(anext, answers), partial(self._report_while_needed, key))
                 if isinstance(answer, Grant):
                     self._starting += 1

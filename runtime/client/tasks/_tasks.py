@@ -17,15 +17,16 @@ from runtime.client.session._session import ClusterSession, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._functions import Code, Function, Functions
 from runtime.client.tasks._queue import TaskQueue
-from runtime.model._env import WorkOptions
-from runtime.model._needs import Needs, check_needs
+from runtime.model._env import SpawnOptions
+from runtime.model._gangs import Slot, check_needs_or_slot
+from runtime.model._needs import Needs
 from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unsendable
 
 _RUN = wire.interface_of(TaskRunnerService).message("run")
 _OVERLOAD_PAUSE_SECONDS = 0.05
 
 
-class TaskOptions(WorkOptions, total=False):
+class TaskOptions(SpawnOptions, total=False):
     retries: int
     """How often to run the task again if its worker dies. Above the default of 0, it must be idempotent."""
     timeout: float | None
@@ -36,7 +37,7 @@ def remote_function(
     session: ClusterSession, function: Callable[..., Any], options: TaskOptions, *, many: bool = False
 ) -> Callable[..., Awaitable[Any]]:
     """Check the options, and return an async function that runs `function` once, or `many` times."""
-    needs = check_needs(options, TaskOptions, {"CPU": 1})
+    needs = check_needs_or_slot(options, TaskOptions, {"CPU": 1})
     check_count("retries", options.get("retries", 0), 0)
     if (seconds := options.get("timeout")) is not None:
         check_amount("timeout", seconds)
@@ -92,7 +93,8 @@ class Tasks:
         for attempts_left in range(retries, -1, -1):
             try:
                 with self._session.lender.waiting():
-                    reply = await wire.call_target(self._queue_for(known, packed, needs), _RUN, message, {})
+                    queue = self._queue_for(known, packed, needs, options.get("slot"))
+                    reply = await wire.call_target(queue, _RUN, message, {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # `call_target` has already retried the attempts that never started, so this error is final.
@@ -116,16 +118,18 @@ class Tasks:
             for queue in self._queues.values():
                 queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, wire.ENDPOINT_CLOSED))
 
-    def _queue_for(self, function: Code, packed: Packed, needs: Needs) -> TaskQueue:
+    def _queue_for(self, function: Code, packed: Packed, needs: Needs, slot: Slot | None) -> TaskQueue:
         path, env = function.path, packed.spec
-        key = path.bundle, path.script, env and env.digest, needs.shape, needs.pack, needs.wait_for_node
+        key = path.bundle, path.script, env and env.digest, needs.shape, needs.pack, needs.wait_for_node, slot
         queue = self._queues.get(key)
         if queue is None:
             queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
             code = replace(TASK_RUNNER.code, bundle=path.bundle, script=path.script)
             program = replace(TASK_RUNNER, code=code, folder=current_folder(), env=env)
             bundles, forget = [function.bundle, *packed.bundles], partial(self._queues.pop, key)
-            self._to_start.append(partial(Dispatcher, self._session, queue, program, bundles, needs, forget))
+            self._to_start.append(
+                partial(Dispatcher, self._session, queue, program, bundles, needs, slot, forget)
+            )
             self._changes.notify()
         # The status and errors name a queue after the function that used it last.
         queue.label = path.qualname

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from actors.wire import Address, BoundedDict
 from runtime.head.autoscaler._wording import show_nodes
 from runtime.head.scheduling._scheduler import Waiting
-from runtime.model._needs import ResourceShape
+from runtime.model._gangs import GangShape, Shape
 from runtime.model._status import Demand, Verdict
 
 PATIENCE_SECONDS = 3.0
@@ -25,19 +25,25 @@ class Situation:
 
     def as_demand(self) -> Demand:
         shape = self.work.shape
-        return Demand(dict(shape.resources), self.work.count, self.verdict, dict(shape.labels), self.detail)
+        total = shape.total if isinstance(shape, GangShape) else shape
+        demand = Demand(dict(total.resources), self.work.count, self.verdict, dict(total.labels), self.detail)
+        if isinstance(shape, GangShape):
+            return replace(
+                demand, slots=[dict(each.resources) for each in shape.slots], placement=shape.placement
+            )
+        return demand
 
 
 @dataclass
 class _Listener:
-    warned: BoundedDict[tuple[ResourceShape, Verdict], bool] = field(default_factory=lambda: BoundedDict(256))
+    warned: BoundedDict[tuple[Shape, Verdict], bool] = field(default_factory=lambda: BoundedDict(256))
     has_had_tip: bool = False
 
 
 class Announcer:
     def __init__(self) -> None:
         self._listeners: BoundedDict[Address, _Listener] = BoundedDict(4096)
-        self._stuck_since: dict[tuple[Address, ResourceShape, Verdict], float] = {}
+        self._stuck_since: dict[tuple[Address, Shape, Verdict], float] = {}
         self._awaiting_nodes: set[Address] = set()
 
     def update(
@@ -57,7 +63,7 @@ class Announcer:
         if not booting:
             self._awaiting_nodes.clear()
 
-        stuck_since: dict[tuple[Address, ResourceShape, Verdict], float] = {}
+        stuck_since: dict[tuple[Address, Shape, Verdict], float] = {}
         launching_for: defaultdict[Address, list[str]] = defaultdict(list)
         for each in situations:
             shape = each.work.shape

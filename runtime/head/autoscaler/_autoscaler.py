@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import trio
@@ -16,10 +16,18 @@ from runtime.head.autoscaler._driver import Driver
 from runtime.head.autoscaler._expected_nodes import ExpectedNodes
 from runtime.head.autoscaler._fleet import Fleet
 from runtime.head.autoscaler._plan import Node, Plan, State, make_plan, types_for
-from runtime.head.autoscaler._wording import show_nodes, some_of, who_blocks, why_capped, why_infeasible
+from runtime.head.autoscaler._wording import (
+    show_nodes,
+    some_of,
+    who_blocks,
+    who_blocks_gang,
+    why_capped,
+    why_infeasible,
+)
 from runtime.head.directory._context import HeadContext
 from runtime.head.scheduling._scheduler import NodeLoad, Waiting
 from runtime.model._cluster_file import Policy
+from runtime.model._gangs import GangShape, Shape
 from runtime.model._needs import ResourceShape
 from runtime.model._providers import INSTANCE_LABEL, Provider
 from runtime.model._specs import NodeInfo
@@ -123,13 +131,21 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             living = [(info, state) for info, state in await self._head.membership.nodes() if state != "dead"]
             loads = await self._head.scheduler.loads()
             waiting = await self._head.scheduler.waiting()
+            gangs = {each.shape: each.count for each in waiting if isinstance(each.shape, GangShape)}
+            rooms = await self._head.scheduler.rooms(False) if gangs else {}
+            rooms_after_tasks = await self._head.scheduler.rooms(True) if gangs else {}
             now, fleet = trio.current_time(), self._fleet
 
             were_booting = [each for each in fleet.members.values() if each.phase == "booting"]
             fleet.note_nodes({info.labels.get(INSTANCE_LABEL, "") for info, _ in living}, now)
             joined = Counter(each.node_type for each in were_booting if each.phase == "joined")
             self._expected_nodes.update([info for info, state in living if state == "alive"], now)
-            self._state = self._build_state(loads, {each.shape: each.count for each in waiting}, now)
+            singles = {each.shape: each.count for each in waiting if isinstance(each.shape, ResourceShape)}
+            state = self._build_state(loads, singles, now)
+            gangs = {
+                gang: count for gang, count in gangs.items() if not self._is_too_early_for(gang, state.nodes)
+            }
+            self._state = replace(state, gangs=gangs, rooms=rooms, rooms_after_tasks=rooms_after_tasks)
             plan = make_plan(self._policy, self._state, now)
             launched = await self._apply(plan, now)
             launching = frozenset(shape for shape, verdict in plan.verdicts.items() if verdict == "launching")
@@ -170,9 +186,11 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         leaving = fleet.count("leaving") + draining
         return State(nodes, fleet.count("booting"), leaving, demands, requests, fleet.backing_off(now))
 
-    def _is_too_early_for(self, shape: ResourceShape, nodes: Sequence[Node]) -> bool:
+    def _is_too_early_for(self, shape: Shape, nodes: Sequence[Node]) -> bool:
         has_nothing_to_judge_by = not nodes and not self._policy.node_types
-        return has_nothing_to_judge_by or self._expected_nodes.expects_node_for(shape, trio.current_time())
+        return has_nothing_to_judge_by or any(
+            self._expected_nodes.expects_node_for(each, trio.current_time()) for each in _pieces_of(shape)
+        )
 
     async def _apply(self, plan: Plan, now: float) -> dict[str, int]:
         """Launch and terminate nodes. Return the launches to announce, which leaves out retries."""
@@ -202,16 +220,25 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         elif verdict == "infeasible":
             detail = why_infeasible(self._policy, self._state.nodes, shape, is_waiting=True)
         elif verdict == "provider_failing":
-            names = [each.name for each in types_for(self._policy, shape) if each.name in fleet.troubles]
+            types = {
+                each.name: None for piece in _pieces_of(shape) for each in types_for(self._policy, piece)
+            }
+            names = [name for name in types if name in fleet.troubles]
             detail = "; ".join(f"node type {n!r} is failing ({fleet.troubles[n].reason})" for n in names)
         else:
             reasons = []
             if verdict == "capped":
                 counts = Counter(each.node_type for each in fleet.members.values())
                 reasons.append(why_capped(self._policy, counts, shape))
-            if holders := who_blocks(loads, shape):
+            holders = (
+                who_blocks_gang(loads, shape) if isinstance(shape, GangShape) else who_blocks(loads, shape)
+            )
+            if holders:
                 reasons.append(f"what it needs is held by {holders}, and nothing can be launched")
-            has_a_node = any(shape.fits(node.resources, node.labels) for node in self._state.nodes)
+            has_a_node = all(
+                any(each.fits(node.resources, node.labels) for node in self._state.nodes)
+                for each in _pieces_of(shape)
+            )
             # A node that is leaving makes room under the maximum, and so will one that has only tasks.
             with_actors = {load.id for load in loads if load.has_actors}
             room_is_coming = self._state.leaving or any(
@@ -252,3 +279,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             console = ConsoleService.at(self._head.endpoint, address)
             with trio.move_on_after(_DELIVERY_SECONDS), suppress(actors.ActorError):
                 await console.show(AutoscalerService.published_as, [Line(each, True) for each in lines])
+
+
+def _pieces_of(shape: Shape) -> list[ResourceShape]:
+    return shape.pieces if isinstance(shape, GangShape) else [shape]

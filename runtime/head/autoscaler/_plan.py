@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from runtime.head.scheduling._capacity import units_of
+from runtime.head.autoscaler._gangs import Fit, fit_gang, room_of
+from runtime.head.scheduling._arrangement import difficulty
+from runtime.head.scheduling._capacity import Room, units_of
 from runtime.model._cluster_file import Policy
+from runtime.model._gangs import GangShape, Shape
 from runtime.model._needs import ResourceShape
 from runtime.model._providers import NodeType, labels_of
 from runtime.model._status import Verdict
@@ -37,6 +40,10 @@ class State:
     requests: Mapping[ResourceShape, int] = field(default_factory=dict)
     """Capacity requested in advance. It must fit the nodes' totals, whatever is running on them."""
     backing_off: Collection[str] = ()
+    gangs: Mapping[GangShape, int] = field(default_factory=dict)
+    """The gangs that are waiting. The two fields below describe each node, and are empty if none is."""
+    rooms: Mapping[str, Room] = field(default_factory=dict)
+    rooms_after_tasks: Mapping[str, Room] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Plan:
     launch: Counter[str]
     terminate: list[str]
     """The ids of the nodes to terminate."""
-    verdicts: dict[ResourceShape, Verdict]
+    verdicts: dict[Shape, Verdict]
     unmet_requests: dict[ResourceShape, Verdict]
     kept: dict[str, str]
     """For each empty node of the provider's that must stay, the reason why."""
@@ -56,11 +63,16 @@ def make_plan(policy: Policy, state: State, now: float) -> Plan:
     nodes = sorted(state.nodes, key=lambda node: (node.node_type is not None, node.empty_since is not None))
     for_requests = _Packing(launches, [_Bin.whole(node) for node in nodes if state.requests])
     unmet = for_requests.pack(state.requests)
+    for_gangs = _GangPacking(launches, nodes)
+    verdicts: dict[Shape, Verdict] = {
+        gang: for_gangs.pack(gang, count) for gang, count in state.gangs.items()
+    }
     for_demands = _Packing(launches, [_Bin.free(node) for node in nodes if state.demands])
+    for_demands.leave_out(for_gangs.taken, for_gangs.coming)
     unplaced = for_demands.pack(state.demands)
 
     kept = dict.fromkeys(for_requests.counted_on, "requested capacity")
-    kept |= dict.fromkeys(for_demands.counted_on, "waiting work")
+    kept |= dict.fromkeys([*for_gangs.taken, *for_demands.counted_on], "waiting work")
     terminate = []
     staying = Counter(node.node_type for node in nodes)
     empty = [(node.empty_since, node.id, node.node_type) for node in nodes if node.empty_since is not None]
@@ -74,7 +86,8 @@ def make_plan(policy: Policy, state: State, now: float) -> Plan:
             staying[name] -= 1
             if now - since >= policy.idle_timeout:
                 terminate.append(id)
-    verdicts = {shape: unplaced.get(shape, "busy") for shape in state.demands}
+    verdicts |= {shape: unplaced.get(shape, "busy") for shape in state.demands}
+    kept = {id: reason for id, reason in kept.items() if id not in for_gangs.coming}
     return Plan(launches.added, terminate, verdicts, unmet, kept)
 
 
@@ -143,12 +156,100 @@ class _Launches:
             room = min(room, self.policy.max_nodes - self._counts.total())
         return max(0, room)
 
+    def headroom_in_all(self) -> int | None:
+        return None if self.policy.max_nodes is None else self.policy.max_nodes - self._counts.total()
+
     def add(self, node_type: NodeType, wanted: int) -> int:
         count = max(0, min(wanted, self.headroom(node_type)))
         if count:
             self.added[node_type.name] += count
             self._counts[node_type.name] += count
         return count
+
+
+class _GangPacking:
+    """Finds room for whole gangs. It launches nothing for a gang that the new nodes would not complete."""
+
+    def __init__(self, launches: _Launches, nodes: Sequence[Node]) -> None:
+        self.taken: dict[str, Counter[str]] = {}
+        """The units that gangs will take on each node, including the nodes in `coming`."""
+        self.coming: dict[str, NodeType] = {}
+        """The nodes that are booting or will be launched, under made-up ids."""
+        self._launches = launches
+        state, types = launches.state, launches.policy.node_types
+        self._rooms = {node.id: state.rooms[node.id] for node in nodes if node.id in state.rooms}
+        for name in (Counter(state.booting) + launches.added).elements():
+            if name in types and state.gangs:
+                self._add_coming(types[name])
+
+    def pack(self, gang: GangShape, count: int) -> Verdict:
+        launches = self._launches
+        types = self._types_for(gang)
+        if types is None:
+            return "infeasible"
+        healthy = [each for each in types if each.name not in launches.state.backing_off]
+        launching, left = False, count
+        while left and (fit := self._fit(gang, healthy)):
+            launching |= self._take(gang, fit)
+            left -= 1
+        if launching:
+            return "launching"
+        if not left or not types:
+            return "busy"
+        return "provider_failing" if self._fit(gang, types) else "capped"
+
+    def _types_for(self, gang: GangShape) -> list[NodeType] | None:
+        """Like `types_for`. Return None if the gang would not fit even on the largest allowed cluster."""
+        policy, nodes = self._launches.policy, self._launches.state.nodes
+        empty = {node.id: Room.of(node.resources, node.labels) for node in nodes}
+        lasting = {node.id: empty[node.id] for node in nodes if node.node_type not in policy.node_types}
+        usual = list({each.name: each for shape in gang.pieces for each in types_for(policy, shape)}.values())
+        every = [
+            each
+            for each in policy.node_types.values()
+            if any(shape.fits(each.resources, labels_of(each)) for shape in gang.pieces)
+        ]
+        for types in usual, every:
+            if fit_gang(gang, lasting, [(each, each.max) for each in types], policy.max_nodes):
+                return types
+        # A launched node can offer more than its type declares.
+        return usual if fit_gang(gang, empty, [], None) else None
+
+    def _fit(self, gang: GangShape, types: list[NodeType]) -> Fit | None:
+        launches = self._launches
+        offers, most = [(each, launches.headroom(each)) for each in types], launches.headroom_in_all()
+        # The scheduler clears tasks away for a gang, but only once all its other nodes are there.
+        after_tasks = {
+            id: room if id in self.taken else launches.state.rooms_after_tasks.get(id, room)
+            for id, room in self._rooms.items()
+        }
+        if fit := fit_gang(gang, self._rooms, offers, most):
+            return fit
+        fit = fit_gang(gang, after_tasks, offers, most)
+        if fit is None or not any(
+            each.node in self.coming or each.node in fit.new_nodes for each in fit.grants
+        ):
+            return None
+        self._rooms |= {each.node: after_tasks[each.node] for each in fit.grants if each.node in after_tasks}
+        return fit
+
+    def _take(self, gang: GangShape, fit: Fit) -> bool:
+        """Count the gang's slots as used, and return whether any is on a node that has yet to join."""
+        ids = {}
+        for id, node_type in fit.new_nodes.items():
+            self._launches.add(node_type, 1)
+            ids[id] = self._add_coming(node_type)
+        nodes = [ids.get(each.node, each.node) for each in fit.grants]
+        for shape, id in zip(gang.slots, nodes, strict=True):
+            units = units_of(shape.resources)
+            self._rooms[id], _ = self._rooms[id].without(units)
+            self.taken.setdefault(id, Counter()).update(units)
+        return any(id in self.coming for id in nodes)
+
+    def _add_coming(self, node_type: NodeType) -> str:
+        id = f"coming {len(self.coming)}"
+        self.coming[id], self._rooms[id] = node_type, room_of(node_type)
+        return id
 
 
 class _Packing:
@@ -163,9 +264,19 @@ class _Packing:
             if name in types:
                 bins += [_Bin.new(types[name]) for _ in range(count)]
 
+    def leave_out(self, taken: Mapping[str, Counter[str]], coming: Mapping[str, NodeType]) -> None:
+        """Remove the room that gangs will take. The arguments are those of `_GangPacking`."""
+        if not taken:
+            return
+        new = {id: _Bin.new(node_type) for id, node_type in coming.items()}
+        bins = {each.node: each for each in self._bins if each.node is not None} | new
+        for id in bins.keys() & taken.keys():
+            bins[id].room = {name: max(0, units - taken[id][name]) for name, units in bins[id].room.items()}
+        self._bins = list(bins.values())
+
     def pack(self, wanted: Mapping[ResourceShape, int]) -> dict[ResourceShape, Verdict]:
         """Return a verdict for each shape whose work does not all fit on the existing nodes."""
-        hardest_first = sorted(wanted, key=_difficulty, reverse=True)
+        hardest_first = sorted(wanted, key=difficulty, reverse=True)
         verdicts = {shape: self._pack(shape, wanted[shape]) for shape in hardest_first}
         return {shape: verdict for shape, verdict in verdicts.items() if verdict is not None}
 
@@ -201,12 +312,6 @@ class _Packing:
             return "provider_failing" if any(map(launches.headroom, types)) else "capped"
         fits_a_node = any(shape.fits(node.resources, node.labels) for node in launches.state.nodes)
         return "busy" if fits_a_node else "infeasible"
-
-
-def _difficulty(shape: ResourceShape) -> tuple[object, ...]:
-    """Rank a shape, so that the work with the fewest options is packed first and the rest fills the gaps."""
-    amounts = dict(shape.resources)
-    return amounts.get("GPU", 0), len(shape.labels), len(amounts), shape.resources, shape.labels
 
 
 def _fit(node_type: NodeType, units: dict[str, int], count: int) -> tuple[float, int]:

@@ -8,21 +8,27 @@ from runtime.base._text import closest
 from runtime.head.autoscaler._plan import Node, types_for
 from runtime.head.scheduling._scheduler import NodeLoad
 from runtime.model._cluster_file import Policy
+from runtime.model._gangs import GangShape, Shape
 from runtime.model._needs import ResourceShape
 from runtime.model._providers import labels_of
 
 _NAMES_SHOWN = 5
 
 
-def why_infeasible(
-    policy: Policy, nodes: Sequence[Node], shape: ResourceShape, *, is_waiting: bool = False
-) -> str:
+def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape, *, is_waiting: bool = False) -> str:
     """Explain what the nearest node or node type lacks. At least one node or node type must exist."""
     # Each id here is the name that the message uses.
     candidates = [
         *(Node(f"node type {n!r}", t.resources, labels_of(t)) for n, t in policy.node_types.items()),
         *(Node(f"node {node.id}", node.resources, node.labels) for node in nodes),
     ]
+    if isinstance(shape, GangShape):
+        for piece in shape.pieces:
+            if not any(piece.fits(each.resources, each.labels) for each in candidates):
+                return (
+                    f"{shape} can never fit, as {why_infeasible(policy, nodes, piece, is_waiting=is_waiting)}"
+                )
+        return _why_too_large(policy, nodes, shape, is_waiting)
 
     def distance(each: Node) -> float:
         lacking = sum(max(0, 1 - each.resources.get(name, 0) / amount) for name, amount in shape.resources)
@@ -53,7 +59,29 @@ def why_infeasible(
     )
 
 
-def why_capped(policy: Policy, counts: Counter[str], shape: ResourceShape) -> str:
+def _why_too_large(policy: Policy, nodes: Sequence[Node], gang: GangShape, is_waiting: bool) -> str:
+    """Explain a gang whose slots would each fit by themselves."""
+    wanted = dict(gang.total.resources)
+
+    def show(resources: Mapping[str, float]) -> str:
+        return f"with {show_resources({name: each for name, each in resources.items() if name in wanted})}"
+
+    lasting = [
+        node
+        for node in nodes
+        if node.node_type not in policy.node_types and dict(gang.total.labels).items() <= node.labels.items()
+    ]
+    parts = [some_of(f"a node {show(each.resources)}" for each in lasting)]
+    parts += [f"up to {t.max} of type {n!r} {show(t.resources)}" for n, t in policy.node_types.items()]
+    limit = "" if policy.max_nodes is None else f", under a max_nodes of {policy.max_nodes}"
+    source = "raise the maximums in cluster.toml" if policy.node_types else "add nodes"
+    advice = f"or {source}" if is_waiting else f"{source}, or pass wait_for_node=True to wait for more"
+    return f"{gang} can never fit on {', '.join(filter(None, parts))}{limit}; ask for less, {advice}"
+
+
+def why_capped(policy: Policy, counts: Counter[str], shape: Shape) -> str:
+    if isinstance(shape, GangShape):
+        return "the maximums allow too few new nodes for all of its slots"
     types = types_for(policy, shape)
     if all(counts[each.name] >= each.max for each in types):
         return " and ".join(f"node type {each.name!r} is at its max of {each.max}" for each in types)
@@ -75,6 +103,16 @@ def who_blocks(loads: Sequence[NodeLoad], shape: ResourceShape) -> str | None:
                 return None
             names += [f"{each.label} ({show_resources(each.resources)})" for each in lasting]
     return some_of(names) or None
+
+
+def who_blocks_gang(loads: Sequence[NodeLoad], gang: GangShape) -> str | None:
+    """Name the actors and slots that hold any of what `gang` needs, on the nodes that it could use."""
+    wanted = dict(gang.total.resources)
+    usable = (x for x in loads if x.open and any(each.fits(x.resources, x.labels) for each in gang.pieces))
+    lasting = (
+        each for x in usable for each in x.holders if not each.is_task and each.resources.keys() & wanted
+    )
+    return some_of(f"{each.label} ({show_resources(each.resources)})" for each in lasting) or None
 
 
 def some_of(names: Iterable[str]) -> str:

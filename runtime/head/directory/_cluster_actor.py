@@ -14,9 +14,11 @@ from actors.wire import ActorRecord, CallChain, Location, restart_backoff, wants
 from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, forward_changes, persistently
 from runtime.head.directory._context import HeadContext
+from runtime.head.directory._reservation import Reservation, Use, slot_has_ended
 from runtime.head.storage._events import record_event
 from runtime.head.storage._store import EndedActor, StoredActor
-from runtime.model._needs import Grant
+from runtime.model._gangs import Slot
+from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.services._agent import AgentService, Superseded
 from runtime.services._observing import Level
@@ -39,6 +41,10 @@ class ClusterActor(ActorRecord):
         self.retired = False
         self.restart_wanted = False
         """Whether a supervisor outside the head has asked for the next incarnation."""
+        self.reservation: Reservation | None = None
+        """The reservation that has the actor's slot, if any."""
+        self._use: Use | None = None
+        self._evicted_by: NodeLost | None = None
         self._head = head
         self._chain = chain
         self._halting: Cause | None = None
@@ -79,8 +85,19 @@ class ClusterActor(ActorRecord):
         spec = self.spec
         # An actor that has run before is feasible, so its restart waits for a node.
         needs = replace(spec.needs, wait_for_node=True) if self.has_run else spec.needs
+        if spec.slot is not None:
+            needs = Needs()  # The slot holds the resources.
         group = spec.replica.deployment if spec.replica else None
         return PlacementRequest(self.label, needs, group, spec.console, runs_tasks=spec.leased is not None)
+
+    def move_in(self, reservation: Reservation) -> None:
+        assert self.spec.slot is not None
+        self.reservation = reservation
+        if self.ending is None or reservation.tenant_of(self.spec.slot) is None:
+            reservation.add_tenant(self.spec.slot, self)
+        if self.grant is not None:
+            self._use = Use(self.spec.slot, self._evict, self)
+            reservation.resume(self._use)
 
     def halt(self, cause: Cause) -> None:
         if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):
@@ -135,6 +152,7 @@ class ClusterActor(ActorRecord):
                 await self.changes.wait_until(lambda: self.ending)
         if self.ending is None:
             self.restart_wanted, self._halting, self._running_since = False, None, None
+            self._evicted_by = None
             self.begin()
         return self.alive
 
@@ -160,14 +178,35 @@ class ClusterActor(ActorRecord):
                 await self._head.store.add_loss(self.spec.name or self.id, node)
         self.location = None
         await self._head.scheduler.release(self.worker)
+        if self.reservation is not None and self._use is not None:
+            self.reservation.leave(self._use)
+        if self._evicted_by is not None and self.ending is None and outcome.cause == Stopped("supervisor"):
+            return replace(outcome, cause=self._evicted_by)
         return outcome
+
+    def _evict(self, cause: NodeLost) -> None:
+        """Stop this incarnation as a drain would: gracefully, and at no cost to the restart budget."""
+        self._evicted_by = cause
+        self.halt(Stopped("supervisor"))
+
+    async def _enter_slot(self, slot: Slot) -> Grant | Refusal | None:
+        if self.reservation is None:
+            return slot_has_ended(slot)
+        self._use = Use(slot, self._evict, self)
+        enter = partial(self.reservation.enter, self._use)
+        answer: Grant | Refusal | None = await first_of(
+            enter, partial(self.changes.wait_until, lambda: self._halting)
+        )
+        return answer
 
     async def _find_place(self) -> Grant | Exit:
         scheduler = self._head.scheduler
         answer: Grant | Refusal | None = self.spec.leased
+        if self.spec.slot is not None:
+            answer = await self._enter_slot(self.spec.slot)
         if isinstance(answer, Grant):
             await scheduler.claim(self.worker, self.placement_request, answer)
-        else:
+        elif self.spec.slot is None:
             reserve = partial(scheduler.reserve, self.worker, self.placement_request)
             answer = await first_of(reserve, partial(self.changes.wait_until, lambda: self._halting))
         if isinstance(answer, Refusal):

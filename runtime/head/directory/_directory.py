@@ -1,18 +1,28 @@
-"""The directory: every cluster actor's record, its name and its owner."""
+"""The directory: every cluster actor's record, its name and its owner, and every reservation."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import trio
 
 import actors
 from actors import ActorNotFound, Cause, Killed, NameTaken, SpawnFailed, Stopped
 from actors.wire import ActorRegistry, Address, BoundedDict, CallChain, IncarnationsByName, Location
+from runtime.base._waiting import first_of
 from runtime.head.directory._cluster_actor import ClusterActor
 from runtime.head.directory._context import HeadContext
+from runtime.head.directory._reservation import Reservation, Use, slot_has_ended
+from runtime.head.scheduling._scheduler import TIME_SLICE_SECONDS
+from runtime.model._gangs import ReservationSpec, Slot
+from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Exit, split_worker_id
+from runtime.model._status import ReservationStatus
 from runtime.services._directory import DirectoryService, Listing, Overview
+from runtime.services._scheduling import Refusal
+
+_OWNER_IS_GONE = Refusal("the reservation has ended, because the head lost touch with its owner")
 
 
 class Directory(ActorRegistry, DirectoryService):
@@ -22,7 +32,9 @@ class Directory(ActorRegistry, DirectoryService):
         self._retired: BoundedDict[str, ClusterActor] = BoundedDict(4096)
         self._names: dict[str, ClusterActor | Listing] = {}
         self._incarnations = IncarnationsByName()
-        self._owned: dict[str, dict[ClusterActor, None]] = {}
+        self._reservations: dict[str, Reservation] = {}
+        self._ended_reservations: BoundedDict[str, Refusal] = BoundedDict(4096)
+        self._owned: dict[str, dict[ClusterActor | Reservation, None]] = {}
         self._watched_clients: set[str | None] = set()
         self._dead_workers: BoundedDict[str, bool] = BoundedDict(4096)
 
@@ -37,7 +49,13 @@ class Directory(ActorRegistry, DirectoryService):
         for actor in found:
             if actor.grant is not None:
                 await self._head.scheduler.claim(actor.worker, actor.placement_request, actor.grant)
+        reservations = []
+        for stored in await store.read_reservations():
+            reservations.append(reservation := Reservation(stored.spec, self._head))
+            await reservation.recover(stored.grants, stored.has_been_held)
         async with actors.open_background() as self._nursery:
+            for reservation in reservations:
+                self._register_reservation(reservation)
             for actor in found:
                 self._register(actor)
             yield
@@ -146,6 +164,48 @@ class Directory(ActorRegistry, DirectoryService):
             if actor.alive:
                 await actor.kill(actor.incarnation)
 
+    async def reserve(self, spec: ReservationSpec) -> Refusal | None:
+        if refusal := self._ended_reservations.get(spec.id):
+            return refusal
+        if (reservation := self._reservations.get(spec.id)) is None:
+            if spec.owner_client is None and self._is_dead(spec.owner):
+                return _OWNER_IS_GONE
+            self._register_reservation(reservation := Reservation(spec, self._head))
+        await reservation.changes.wait_until(lambda: reservation.has_been_held or reservation.ending)
+        return reservation.refusal or (_OWNER_IS_GONE if reservation.ending else None)
+
+    async def end_reservation(self, id: str, gracefully: bool) -> None:
+        if (reservation := self._reservations.get(id)) is None:
+            # A `reserve` that was cancelled may still be on its way.
+            self._ended_reservations.put(id, _OWNER_IS_GONE)
+        else:
+            reservation.end(Stopped() if gracefully else Killed())
+            await reservation.changes.wait_until(lambda: reservation.retired)
+
+    @actors.stream
+    async def lease_slot(self, slot: Slot, queue: str) -> AsyncIterator[Grant | Refusal | None]:
+        if (reservation := self._reservations.get(slot.reservation)) is None:
+            yield slot_has_ended(slot)
+            return
+        evicted = trio.Event()
+        use = Use(slot, lambda _: evicted.set(), queue=queue)
+
+        async def wait_wanted_by_others() -> None:
+            await trio.sleep(TIME_SLICE_SECONDS)
+            await reservation.changes.wait_until(lambda: reservation.is_wanted_by_others(use))
+
+        try:
+            yield await reservation.enter(use)
+            wait_ending = partial(reservation.changes.wait_until, lambda: reservation.ending)
+            await first_of(evicted.wait, wait_ending, wait_wanted_by_others)
+            yield None
+            await trio.sleep_forever()
+        finally:
+            reservation.leave(use)
+
+    async def reservations(self) -> list[ReservationStatus]:
+        return [each.describe() for each in self._reservations.values()]
+
     async def find_strays(self, node: str, workers: list[str]) -> tuple[int, list[str]]:
         def is_wanted(worker: str) -> bool:
             actor = self._actors.get(split_worker_id(worker)[0])
@@ -185,6 +245,10 @@ class Directory(ActorRegistry, DirectoryService):
             )
         if spec.owner is not None and spec.owner_client is None and self._is_dead(spec.owner):
             raise SpawnFailed(f"{spec.label} cannot start: the actor that spawned it is dead")
+        if spec.slot is not None:
+            reservation = self._reservations.get(spec.slot.reservation)
+            if refusal := reservation.refusal_for(spec.slot) if reservation else slot_has_ended(spec.slot):
+                raise SpawnFailed(f"{spec.label} cannot start: {refusal.reason}")
         spec = replace(spec, last_incarnation=max(spec.last_incarnation, self._incarnations.last(spec.name)))
         self._register(actor := ClusterActor(spec, spec.last_incarnation, self._head, chain))
         return actor
@@ -200,12 +264,35 @@ class Directory(ActorRegistry, DirectoryService):
         self._actors[spec.id] = actor
         if spec.name is not None:
             self._names[spec.name] = actor
+        if spec.slot is not None and spec.slot.reservation in self._reservations:
+            actor.move_in(self._reservations[spec.slot.reservation])
+        self._add_to_owner(actor)
+        self._nursery.start_soon(self._run_until_retired, actor)
+
+    def _register_reservation(self, reservation: Reservation) -> None:
+        self._reservations[reservation.spec.id] = reservation
+        self._add_to_owner(reservation)
+        self._nursery.start_soon(self._run_reservation, reservation)
+
+    async def _run_reservation(self, reservation: Reservation) -> None:
+        await reservation.run()
+        del self._reservations[reservation.spec.id]
+        self._remove_from_owner(reservation)
+        self._ended_reservations.put(reservation.spec.id, reservation.refusal or _OWNER_IS_GONE)
+
+    def _add_to_owner(self, owned: ClusterActor | Reservation) -> None:
+        spec = owned.spec
         if spec.owner is not None:
-            self._owned.setdefault(spec.owner, {})[actor] = None
+            self._owned.setdefault(spec.owner, {})[owned] = None
         if spec.owner_client is not None and spec.owner not in self._watched_clients:
             self._watched_clients.add(spec.owner)
             self._nursery.start_soon(self._release_when_gone, spec.owner_client)
-        self._nursery.start_soon(self._run_until_retired, actor)
+
+    def _remove_from_owner(self, owned: ClusterActor | Reservation) -> None:
+        if (owner := owned.spec.owner) is not None:
+            del self._owned[owner][owned]
+            if not self._owned[owner]:
+                del self._owned[owner]
 
     async def _run_until_retired(self, actor: ClusterActor) -> None:
         await actor.run(self._release_worker)
@@ -214,10 +301,7 @@ class Directory(ActorRegistry, DirectoryService):
         if spec.name is not None:
             del self._names[spec.name]
             self._incarnations.note(spec.name, actor.incarnation)
-        if spec.owner is not None:
-            del self._owned[spec.owner][actor]
-            if not self._owned[spec.owner]:
-                del self._owned[spec.owner]
+        self._remove_from_owner(actor)
         self._retired.put(spec.id, actor)
 
     async def _release_when_gone(self, client: Address) -> None:

@@ -125,6 +125,10 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         else:
             await self._joins.wait_until(self._alive)
 
+    async def find_replaceable(self, ids: list[str]) -> list[str]:
+        """Return those of the nodes that are draining or dead."""
+        return [id for id in ids if (member := self._member(id)) is None or member.draining]
+
     async def first_alive(self) -> NodeInfo | None:
         """Return the first node that `nodes` would list as alive."""
         return min(self._alive(), key=lambda info: not info.beside_head, default=None)

@@ -1,7 +1,7 @@
 """The resources of one node, and how much of them is in use."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runtime.base._resources import SMALLEST_AMOUNT, Resources
@@ -19,8 +19,46 @@ class Holding:
     group: str | None
     is_lease: bool
     """Whether this is a task lease, which can be asked for back. Anything else may be held for ever."""
+    age: int = -1
+    """The age of the work's request, or -1 if it came before any that is now waiting."""
     lent: int = 0
     """The CPU that the holder lends out while it waits for other work."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What is free on a node, as a value. Trying out an arrangement of a gang therefore changes no node."""
+
+    free: dict[str, int]
+    gpus: tuple[int, ...]
+    """What is free of each GPU."""
+    labels: Labels
+
+    @classmethod
+    def of(cls, resources: Mapping[str, float], labels: Mapping[str, str]) -> "Room":
+        """Return the room on an empty node."""
+        free = units_of(resources.items())
+        return cls(free, (_WHOLE,) * _count_devices(free), dict(labels))
+
+    def has_labels(self, shape: ResourceShape) -> bool:
+        return all(self.labels.get(name) == value for name, value in shape.labels)
+
+    def how_many(self, units: dict[str, int], most: int) -> int:
+        """Return how many such pieces of work fit, up to `most`."""
+        for name, each in units.items():
+            most = min(most, max(0, self.free.get(name, 0)) // each)
+        if wanted := units.get("GPU", 0):
+            shares = sum(max(0, free) // min(wanted, _WHOLE) for free in self.gpus)
+            most = min(most, shares // max(1, wanted // _WHOLE))
+        return most
+
+    def without(self, units: dict[str, int]) -> tuple["Room", tuple[int, ...]]:
+        """Return the room that is left by a piece of work that fits, and the GPUs that the work gets."""
+        wanted = units.get("GPU", 0)
+        chosen = _choose_gpus(self.gpus, wanted) or ()
+        free = {name: each - units.get(name, 0) for name, each in self.free.items()}
+        gpus = tuple(each - min(wanted, _WHOLE) * (index in chosen) for index, each in enumerate(self.gpus))
+        return Room(free, gpus, self.labels), chosen
 
 
 class Capacity:
@@ -50,14 +88,18 @@ class Capacity:
         """Return the GPUs that the work would get, or None if the work does not fit now."""
         if self.shortfall(units) or not self._is_eligible_for(shape):
             return None
-        wanted = units.get("GPU", 0)
-        if not wanted:
-            return ()
-        share, count = min(wanted, _WHOLE), max(1, wanted // _WHOLE)
-        # Fill the fullest GPU first, so that fractional requests leave whole GPUs free.
-        devices = sorted(range(-(-self._total["GPU"] // _WHOLE)), key=lambda index: -self._gpu_used[index])
-        with_room = [index for index in devices if self._gpu_used[index] + share <= _WHOLE]
-        return tuple(with_room[:count]) if len(with_room) >= count else None
+        return _choose_gpus(self._free_gpus(), units["GPU"]) if "GPU" in units else ()
+
+    def room(self, ends: Callable[[Holding], bool] | None = None) -> Room:
+        """Return what is free now, or what would be free without the work for which `ends` is true."""
+        free, gpus = {name: self._free(name) for name in self._total}, self._free_gpus()
+        for holding in filter(ends, self.holdings.values()) if ends else ():
+            for name, units in holding.units.items():
+                free[name] = free.get(name, 0) + units - (holding.lent if name == "CPU" else 0)
+            for index in holding.gpus:
+                if index < len(gpus):
+                    gpus[index] += min(holding.units.get("GPU", 0), _WHOLE)
+        return Room(free, tuple(gpus), self.labels)
 
     def could_make_room(self, shape: ResourceShape, units: dict[str, int]) -> bool:
         """Whether the work would fit once the tasks on this node have finished."""
@@ -84,6 +126,9 @@ class Capacity:
     def _free(self, name: str) -> int:
         return self._total.get(name, 0) - self._used[name]
 
+    def _free_gpus(self) -> list[int]:
+        return [_WHOLE - self._gpu_used[index] for index in range(_count_devices(self._total))]
+
     def _is_eligible_for(self, shape: ResourceShape) -> bool:
         return self.open and not self.suspect and shape.fits(self.resources, self.labels)
 
@@ -98,6 +143,22 @@ class Capacity:
         self.groups[holding.group] += sign
         if not self.groups[holding.group]:
             del self.groups[holding.group]
+
+
+def ends_by_itself(holding: Holding) -> bool:
+    """Whether this is a task lease whose task is not waiting for other work."""
+    return holding.is_lease and not holding.lent
+
+
+def _count_devices(units: Mapping[str, int]) -> int:
+    return -(-units.get("GPU", 0) // _WHOLE)
+
+
+def _choose_gpus(free: Sequence[int], wanted: int) -> tuple[int, ...] | None:
+    """Fill the fullest GPU first, so that fractional requests leave whole GPUs free."""
+    share, count = min(wanted, _WHOLE), -(-wanted // _WHOLE)
+    with_room = sorted((index for index, each in enumerate(free) if each >= share), key=free.__getitem__)
+    return tuple(with_room[:count]) if len(with_room) >= count else None
 
 
 def units_of(amounts: Iterable[tuple[str, float]]) -> dict[str, int]:

@@ -34,7 +34,10 @@ CREATE TABLE dead_nodes (id TEXT PRIMARY KEY);
 -- The dead nodes on which an actor, by its name or else its id, may still be running.
 CREATE TABLE losses (actor TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (actor, node));
 """
-_MIGRATIONS = _SCHEMA_1, _SCHEMA_2
+_SCHEMA_3 = """
+CREATE TABLE reservations (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+"""
+_MIGRATIONS = _SCHEMA_1, _SCHEMA_2, _SCHEMA_3
 """Migration N upgrades a store from version N - 1 to version N."""
 SCHEMA_VERSION = len(_MIGRATIONS)
 

@@ -16,6 +16,7 @@ from actors.wire import ValueCodec
 from runtime.base._platform import return_free_memory
 from runtime.head.storage._database import open_database
 from runtime.model._bundle import Bundle
+from runtime.model._gangs import ReservationSpec
 from runtime.model._jobs import JobRecord, Output
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Exit
@@ -61,7 +62,18 @@ class EndedActor:
     exit: Exit | None
 
 
+@dataclass(frozen=True)
+class StoredReservation:
+    """This class is stored, so any new field needs a default."""
+
+    spec: ReservationSpec
+    grants: list[Grant] | None
+    """Where each slot is, or None while the reservation waits."""
+    has_been_held: bool
+
+
 _ENDED = ValueCodec(EndedActor, "ended actor")
+_RESERVATION = ValueCodec(StoredReservation, "reservation")
 
 
 class Store(StoreService):
@@ -161,6 +173,22 @@ class Store(StoreService):
     @actors.blocking
     def read_names(self) -> list[tuple[str, int]]:
         return self._db.execute("SELECT name, incarnation FROM names ORDER BY rowid").fetchall()
+
+    @actors.blocking
+    def put_reservation(self, spec: ReservationSpec, grants: list[Grant] | None, has_been_held: bool) -> None:
+        record = _RESERVATION.encode(StoredReservation(spec, grants, has_been_held))
+        upsert = (
+            "INSERT INTO reservations VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
+        )
+        self._write(upsert, spec.id, record)
+
+    @actors.blocking
+    def remove_reservation(self, id: str) -> None:
+        self._write("DELETE FROM reservations WHERE id = ?", id)
+
+    @actors.blocking
+    def read_reservations(self) -> list[StoredReservation]:
+        return _read_column(self._db, "reservations", "record", _RESERVATION)
 
     @actors.blocking
     def put_deployment(self, spec: DeploymentSpec) -> None:
@@ -298,5 +326,6 @@ def _read_all(db: sqlite3.Connection) -> None:
     _read_column(db, "ended_actors", "record", _ENDED)
     _read_column(db, "deployments", "spec", _DEPLOYMENT)
     _read_column(db, "jobs", "record", _JOB)
+    _read_column(db, "reservations", "record", _RESERVATION)
     for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output":
         db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall()

@@ -1,8 +1,10 @@
 """Today's code opens the store that release 0.1.0 wrote, and runs what is in it. See make.py."""
 
 import json
+import sqlite3
 import urllib.error
 import urllib.request
+from contextlib import closing
 
 import pytest
 import trio
@@ -192,3 +194,13 @@ async def test_a_notebooks_asyncio_actor_runs(cluster):
     assert "Loop" in await actor.loop_name()
     async with actor.count(2) as numbers:
         assert [each async for each in numbers] == [0, 1]
+
+
+async def test_the_upgraded_store_keeps_reservations(reopened, cluster):
+    def stored():
+        with closing(sqlite3.connect(f"file:{reopened.home}/head.sqlite?mode=ro", uri=True)) as store:
+            return [id for (id,) in store.execute("SELECT id FROM reservations")]
+
+    async with cluster.reserve([{"CPU": 0.01}] * 2) as slots:
+        assert stored() == [slots[0].reservation]
+    assert stored() == []

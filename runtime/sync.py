@@ -30,7 +30,7 @@ Args = TypeVarTuple("Args")
 
 if TYPE_CHECKING:
 
-    class _SpawnOptions(WorkOptions, total=False):
+    class _SpawnOptions(SpawnOptions, total=False):
         name: str | None
         restart: actors.Restart
         detached: bool

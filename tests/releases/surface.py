@@ -233,7 +233,8 @@ def running_cluster(folder):
             busy = cluster.spawn(importlib.import_module("probe").Busy, name="busy")
             for _ in range(2):
                 actors.sync.tell(busy.work)
-            yield from json_outputs(terminal)
+            with cluster.reserve([{}]):
+                yield from json_outputs(terminal)
             actors.sync.kill(busy)
         yield from exit_codes(terminal, status["head"]["address"], token)
     finally:

@@ -39,8 +39,9 @@ class Trainer(actors.Actor):
         """Train from the last checkpoint. Return None if that fails."""
         try:
             return self._train(attempt)
-        except Exception as error:
-            actors.exit(error)  # The process group is broken, so have the supervisor restart every rank.
+        except RuntimeError as error:  # This is what gloo raises when it loses a peer.
+            print(f"Rank {self.rank} gives up: {error}")
+            actors.exit()  # The process group is broken, so have the supervisor restart every rank.
             return None
 
     def _train(self, attempt: int) -> Result:

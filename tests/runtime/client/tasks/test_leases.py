@@ -52,7 +52,7 @@ async def open_queue(cpus):
     async with open_scheduler(cpus) as (supervisor, scheduler):
         session = DoomedSession(scheduler)
         queue = TaskQueue(session.endpoint, "f")
-        await supervisor.spawn(Dispatcher, session, queue, None, [], ONE_CPU, lambda: None)
+        await supervisor.spawn(Dispatcher, session, queue, None, [], ONE_CPU, None, lambda: None)
         yield scheduler, queue
 
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from actors._base.addresses import Location
 from actors._base.causes import Cause
-from actors._base.errors import ActorError, ActorNotFound, RemoteError
+from actors._base.errors import ActorNotFound, RemoteError
 from actors._calls.actor import Actor
 from actors._calls.decorators import idempotent
 from actors._local.inspection import ProcessSnapshot, take_snapshot
 from actors._local.readings import MetricsReading, read_metrics
 from actors._local.records import ActorRecord, ActorSummary
+from actors._values.remote_errors import own_error_in
 
 if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
@@ -91,6 +92,6 @@ def unwrap_actor_errors() -> Iterator[None]:
     try:
         yield
     except RemoteError as error:
-        if isinstance(error.__cause__, ActorError):
-            raise error.__cause__ from error.__cause__.__cause__
+        if (own := own_error_in(error)) is not None:
+            raise own from own.__cause__
         raise

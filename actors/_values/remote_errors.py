@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import trio
+
 from actors._base.class_names import printable
 from actors._base.errors import ActorError, EncodingError, RemoteError
 from actors._base.nurseries import lone_member
@@ -18,6 +20,11 @@ from actors._base.tracebacks import format_error, users_frames
 from actors._values.classes import class_named, name_to_send
 from actors._values.codec import ValueCodec
 from actors._values.references import RefContext
+from actors._values.validation_errors import (
+    is_validation_error,
+    join_validation_error,
+    split_validation_error,
+)
 
 T = TypeVar("T")
 F = TypeVar("F")
@@ -28,12 +35,16 @@ _MAX_TEXT_LENGTH = 32_000  # of a traceback, or of an argument that had to be sh
 _MAX_STATE_BYTES = 512 * 1024  # of all arguments and attributes together
 _MAX_ITEMS = 64  # arguments, attributes, notes or base classes
 _MAX_NAME_LENGTH = 300
+_MAX_RELATED = 1000  # members of groups, and causes, in all
+_MAX_RELATED_DEPTH = 8
+_MAX_RELATED_TEXT_LENGTH = 256_000  # of all their tracebacks, notes and messages
 _TRACEBACK_NOTE = "Remote traceback:\n"
 _REPORT = "__remote_report__"
+_MISSING = "__remote_missing__"
 _ARGS = vars(BaseException)["args"]  # the real arguments, even if a subclass overrides `args`
 
 # These control the flow of whatever catches them, so imitating one would end the caller's loop or task.
-_CONTROL_FLOW = (StopIteration, StopAsyncIteration, BaseExceptionGroup)
+_CONTROL_FLOW = (StopIteration, StopAsyncIteration, trio.EndOfChannel)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +54,10 @@ class _State:
     classes: list[str] = field(default_factory=list)  # in method resolution order
     args: list[bytes] = field(default_factory=list)
     attributes: dict[str, bytes] = field(default_factory=dict)
+    left_out: dict[str, str] = field(
+        default_factory=dict
+    )  # the type of each attribute that could not be sent
+    rows: list[dict[str, bytes]] = field(default_factory=list)  # the contents of a pydantic ValidationError
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +68,20 @@ class _Report:
     notes: list[str] = field(default_factory=list)
     state: _State = field(default_factory=_State)
     is_ours: bool = False  # an `ActorError`, which the caller must not take to be about its own call
+    members: list["_Report"] = field(default_factory=list)  # of an exception group
+    cause: "_Report | None" = None
 
     def __str__(self) -> str:
         return f"{self.type_name}: {self.message}" if self.message else self.type_name
+
+
+@dataclass(slots=True)
+class _Room:
+    """What is left of the limits that an exception shares with its members and causes."""
+
+    state_bytes: int = _MAX_STATE_BYTES
+    related: int = _MAX_RELATED
+    related_text: int = _MAX_RELATED_TEXT_LENGTH
 
 
 _reports = ValueCodec(_Report, "error")
@@ -65,7 +91,7 @@ _values = ValueCodec(Any, "error")
 def encode_error(error: BaseException, context: RefContext | None) -> bytes:
     """Encode an exception in a bounded number of bytes. This never raises."""
     try:
-        return _reports.encode(_report(lone_member(error), context))
+        return _reports.encode(_report_with_related(lone_member(error), context, _Room(), 0))
     except BaseException:
         name = _clipped(type(error).__name__, _MAX_NAME_LENGTH)
         return _reports.encode(_Report(name, "<the error could not be described>", ""))
@@ -77,20 +103,33 @@ def decode_error(data: bytes | bytearray, context: RefContext | None) -> RemoteE
         report: _Report = _reports.decode(data)
     except EncodingError as unreadable:
         report = _Report("Exception", f"the remote error could not be read: {unreadable}", "")
-    rebuilt = None if report.is_ours else _rebuild_remote(report.state, context)
+    return _rebuild(report, context)
+
+
+def _rebuild(report: _Report, context: RefContext | None) -> RemoteError:
+    rebuilt = None if report.is_ours else _rebuild_remote(report, context)
     error = RemoteError(str(report)) if rebuilt is None else rebuilt
     notes = [*report.notes, _TRACEBACK_NOTE + report.traceback.rstrip()] if report.traceback else report.notes
     vars(error).update(type_name=report.type_name, remote_traceback=report.traceback, __notes__=list(notes))
     vars(error)[_REPORT] = report
     if report.is_ours:
         error.__cause__ = _rebuild_own(report, context)
+    elif report.cause is not None:
+        error.__cause__ = _rebuild(report.cause, context)
+        error.__cause__.__notes__ = list(report.cause.notes)  # The error's own traceback already shows it.
     return error
 
 
 def decode_own_error(data: bytes | bytearray, context: RefContext | None) -> ActorError:
     """Decode an `ActorError` with which the callee's process refused a call. This never raises."""
     error = decode_error(data, context)
-    return error.__cause__ if isinstance(error.__cause__, ActorError) else error
+    return own_error_in(error) or error
+
+
+def own_error_in(error: RemoteError) -> ActorError | None:
+    """The error of this library, such as `NameTaken`, that `error` stands for, if there is one."""
+    cause = error.__cause__
+    return cause if isinstance(cause, ActorError) and _is_ours(cause) else None
 
 
 def _attempt(action: Callable[[], T], fallback: F) -> T | F:
@@ -112,11 +151,40 @@ def _is_ours(error: BaseException) -> bool:
     return isinstance(error, ActorError) and not isinstance(error, RemoteError)
 
 
-def _report(error: BaseException, context: RefContext | None) -> _Report:
+def _report_with_related(
+    error: BaseException, context: RefContext | None, room: _Room, depth: int
+) -> _Report:
+    report = _report(error, context, room)
+    if depth:
+        room.related_text -= len(report.message) + len(report.traceback) + sum(map(len, report.notes))
+        if room.related_text < 0:
+            message = _clipped(report.message, _MAX_NAME_LENGTH)
+            report = dataclasses.replace(report, message=message, traceback="", notes=[])
+    if report.is_ours:
+        return report
+    limit = room.related if depth < _MAX_RELATED_DEPTH else 0
+    members = _sample(error.exceptions, limit) if isinstance(error, BaseExceptionGroup) else []
+    cause = error.__cause__ if len(members) < limit else None
+    room.related -= len(members) + (cause is not None)
+    return dataclasses.replace(
+        report,
+        members=[_report_with_related(each, context, room, depth + 1) for each in members],
+        cause=None if cause is None else _report_with_related(cause, context, room, depth + 1),
+    )
+
+
+def _sample(members: tuple[BaseException, ...], limit: int) -> list[BaseException]:
+    """Up to `limit` members in their order, with one of each class first, so that `except*` still matches."""
+    firsts = {type(each): index for index, each in reversed(list(enumerate(members)))}
+    chosen = list(dict.fromkeys([*firsts.values(), *range(len(members))]))[:limit]
+    return [members[index] for index in sorted(chosen)]
+
+
+def _report(error: BaseException, context: RefContext | None, room: _Room) -> _Report:
     notes = _attempt(lambda: _notes(error), None) or []
     earlier = vars(error).get(_REPORT)
     if isinstance(earlier, _Report):
-        return _relayed(earlier, error, notes, context)
+        return _relayed(earlier, error, notes, context, room)
     is_ours = _is_ours(error)
     text = _attempt(lambda: format_error(error), None) or _frames(error)
     return _Report(
@@ -124,23 +192,26 @@ def _report(error: BaseException, context: RefContext | None) -> _Report:
         _attempt(lambda: _clipped(str(error), _MAX_MESSAGE_LENGTH), "<str() failed>"),
         _clipped(text, _MAX_TEXT_LENGTH),
         notes,
-        _state(error, context) if is_ours or _can_imitate(type(error)) else _State(),
+        _state(error, context, room) if is_ours or _can_imitate(type(error)) else _State(),
         is_ours,
     )
 
 
-def _relayed(report: _Report, error: BaseException, notes: list[str], context: RefContext | None) -> _Report:
+def _relayed(
+    report: _Report, error: BaseException, notes: list[str], context: RefContext | None, room: _Room
+) -> _Report:
     """Update the report of an error that came from another actor, and is now passed on to our caller."""
     state = report.state
     # Encode again whatever could be restored here, since it may have changed or may hold refs. Pass on the
     # rest untouched, because the caller may know classes that this process does not.
     restored = error.__cause__ if report.is_ours else error
     if restored is not None and state.classes and class_named(state.classes[0]) in type(restored).__mro__:
-        fresh = _state(restored, context)
+        fresh = _state(restored, context, room)
         attributes = state.attributes | fresh.attributes
         if len(attributes) > _MAX_ITEMS or sum(map(len, attributes.values())) > _MAX_STATE_BYTES:
             attributes = fresh.attributes
-        state = _State(state.classes, fresh.args, attributes)
+        left_out = dict(list((state.left_out | fresh.left_out).items())[:_MAX_ITEMS])
+        state = _State(state.classes, fresh.args, attributes, left_out, fresh.rows)
     text = report.traceback
     if frames := _frames(error):
         text = _clipped(f"{text}\nIt then passed through:\n{frames}", 2 * _MAX_TEXT_LENGTH)
@@ -157,40 +228,47 @@ def _notes(error: BaseException) -> list[str]:
 
 
 def _can_imitate(cls: type) -> bool:
-    if not issubclass(cls, Exception) or issubclass(cls, (*_CONTROL_FLOW, ActorError)):
-        return False
-    return not any(base.__module__.partition(".")[0] == "trio" for base in cls.__mro__)
+    return issubclass(cls, Exception) and not issubclass(cls, (*_CONTROL_FLOW, ActorError))
 
 
-def _state(error: BaseException, context: RefContext | None) -> _State:
-    room = _MAX_STATE_BYTES
-
+def _state(error: BaseException, context: RefContext | None, room: _Room) -> _State:
     def encoded(value: Any, *, needed: bool) -> bytes | None:
-        nonlocal room
         for candidate in _candidates(value, needed):
             with suppress(BaseException):
                 # The size in memory is a cheap way to skip a huge string or array without encoding it.
-                if sys.getsizeof(candidate) > room:
+                if sys.getsizeof(candidate) > room.state_bytes:
                     continue
-                if len(data := _values.encode(candidate, context)) <= room:
-                    room -= len(data)
+                if len(data := _values.encode(candidate, context)) <= room.state_bytes:
+                    room.state_bytes -= len(data)
                     return data
         return None
 
+    def needed(value: Any) -> bytes:
+        return encoded(value, needed=True) or _values.encode("...")
+
     # Our errors build their text from their attributes, so every attribute is needed.
     is_ours = _is_ours(error)
-    attributes = {
-        name: data
-        for name, value in _attempt(lambda: list(_attributes(error))[:_MAX_ITEMS], None) or []
-        if (data := encoded(value, needed=is_ours))
-    }
-    args = _ARGS.__get__(error)[:_MAX_ITEMS]
+    attributes: dict[str, bytes] = {}
+    left_out: dict[str, str] = {}
+    for name, value in _attempt(lambda: list(_attributes(error))[: 2 * _MAX_ITEMS], None) or []:
+        if len(attributes) < _MAX_ITEMS and (data := encoded(value, needed=is_ours)):
+            attributes[name] = data
+        else:
+            left_out[name] = _clipped(type(value).__name__, _MAX_NAME_LENGTH)
+    args = [error.message] if isinstance(error, BaseExceptionGroup) else _ARGS.__get__(error)[:_MAX_ITEMS]
+    rows = (
+        _attempt(lambda: split_validation_error(error, needed), None)
+        if is_validation_error(type(error))
+        else None
+    )
     # Leave out the base class `Exception`, which every `RemoteError` already has.
     bases = [cls for cls in type(error).__mro__[1:] if issubclass(cls, Exception) and cls is not Exception]
     return _State(
         [name_to_send(cls) for cls in (type(error), *bases[:_MAX_ITEMS]) if not issubclass(cls, RemoteError)],
-        [encoded(value, needed=True) or _values.encode("...") for value in args],
+        [needed(value) for value in args],
         attributes,
+        left_out,
+        rows or [],
     )
 
 
@@ -219,10 +297,11 @@ def _slots(cls: type) -> dict[str, Any]:
     return {
         name: descriptor
         for base in reversed(cls.__mro__)
-        if base not in (BaseException, object)
+        if base not in (BaseException, BaseExceptionGroup, object)
         for name, descriptor in vars(base).items()
         if isinstance(descriptor, types.MemberDescriptorType | types.GetSetDescriptorType)
         and _is_attribute(name)
+        and not is_validation_error(base)
         and (base, name) != (AttributeError, "obj")  # the whole object that lacked the attribute
     }
 
@@ -244,11 +323,12 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _rebuild_remote(state: _State, context: RefContext | None) -> RemoteError | None:
-    for name in state.classes:
+def _rebuild_remote(report: _Report, context: RefContext | None) -> RemoteError | None:
+    members = [_rebuild(each, context) for each in report.members]
+    for name in report.state.classes:
         with suppress(BaseException):  # some classes refuse to be subclassed
             if (cls := class_named(name)) and _can_imitate(cls):
-                return _restore(_remote_class(cls), state, context, stand_in=False)
+                return _restore(_remote_class(cls), report.state, context, members, stand_in=False)
     return None
 
 
@@ -256,7 +336,7 @@ def _rebuild_own(report: _Report, context: RefContext | None) -> ActorError:
     for name in report.state.classes:
         with suppress(BaseException):
             if (cls := class_named(name)) and issubclass(cls, ActorError):
-                error = _restore(cls, report.state, context, stand_in=True)
+                error = _restore(cls, report.state, context, [], stand_in=True)
                 if name_to_send(cls) != report.state.classes[0]:
                     error.args = (report.message,)  # the subclass's arguments do not fit its base
                 if report.notes:
@@ -267,12 +347,30 @@ def _rebuild_own(report: _Report, context: RefContext | None) -> ActorError:
 
 
 @lru_cache(maxsize=256)
-def _remote_class(cls: type) -> type[RemoteError]:
+def _remote_class(cls: Any) -> type[RemoteError]:
     def text(error: RemoteError) -> str:
         report = vars(error).get(_REPORT)
         return BaseException.__str__(error) if report is None else str(report)
 
+    def find_attribute(error: RemoteError, name: str) -> Any:
+        # Check first, because the lookup could find the class's default and pass it off as the value.
+        own = BaseException.__getattribute__(error, "__dict__")
+        if name in own.get(_MISSING, ()) and name not in own:
+            raise AttributeError(own[_MISSING][name])
+        return cls.__getattribute__(error, name)
+
+    def fall_back(error: RemoteError, name: str) -> Any:
+        """The class's own `__getattr__` may rely on what is missing, and would hide why."""
+        try:
+            return cls.__getattr__(error, name)
+        except Exception:
+            if not vars(error).get(_MISSING):
+                raise
+        raise AttributeError(f"no attribute {name!r}: {next(iter(vars(error)[_MISSING].values()))}")
+
     namespace = {
+        "__getattribute__": find_attribute,
+        **({"__getattr__": fall_back} if hasattr(cls, "__getattr__") else {}),
         "__module__": RemoteError.__module__,
         "__str__": text,
         "__repr__": lambda error: f"{type(error).__name__}({text(error)!r})",
@@ -288,18 +386,34 @@ def _remote_class(cls: type) -> type[RemoteError]:
     return types.new_class(name, (RemoteError, cls), {}, lambda body: body.update(namespace))
 
 
-def _restore(cls: type[E], state: _State, context: RefContext | None, *, stand_in: bool) -> E:
-    error = _allocate(cls)
+def _restore(
+    cls: type[E], state: _State, context: RefContext | None, members: list[RemoteError], *, stand_in: bool
+) -> E:
     missing = "<could not be decoded here>"
 
     def decoded(data: bytes) -> Any:
         return _attempt(lambda: _values.decode(data, context), missing)
 
-    _ARGS.__set__(error, tuple(map(decoded, state.args)))
+    error: E
+    args = tuple(map(decoded, state.args))
+    if issubclass(cls, BaseExceptionGroup):
+        args = args[0], members
+        error = BaseExceptionGroup.__new__(cls, *args)
+    elif is_validation_error(cls):
+        error = join_validation_error(cls, state.rows, decoded)
+    else:
+        error = _allocate(cls)
+    _ARGS.__set__(error, args)
     slots = _slots(cls)
+    problems = {
+        name: f"its value, of type {kind}, could not be sent" for name, kind in state.left_out.items()
+    }
     for name, data in state.attributes.items():
         value = decoded(data)
-        if not _is_attribute(name) or (value is missing and not stand_in):
+        if not _is_attribute(name):
+            continue
+        if value is missing and not stand_in:
+            problems[name] = "its value was sent, but cannot be decoded here; import the value's class"
             continue
         if isinstance(error, SyntaxError) and not _suits_syntax_error(name, value):
             continue
@@ -308,6 +422,15 @@ def _restore(cls: type[E], state: _State, context: RefContext | None, *, stand_i
                 slots[name].__set__(error, value)
         else:
             vars(error)[name] = value
+    if problems and not stand_in:
+        vars(error)[_MISSING] = {
+            name: f"the attribute {name!r} of this {cls.__name__} is missing, because {problem}. Catch the "
+            "error in the method that raises it, and pass on what the caller needs"
+            for name, problem in problems.items()
+            # Python reads its own fields, such as those of a SyntaxError, in order to print a traceback.
+            if _is_attribute(name)
+            and not (name in slots and slots[name].__objclass__.__module__ == "builtins")
+        }
     return error
 
 

@@ -91,8 +91,6 @@ def test_the_fields_of_standard_errors_are_restored(original, fields):
     [
         StopIteration(1),
         StopAsyncIteration(),
-        ExceptionGroup("two", [ValueError(), KeyError()]),
-        trio.TooSlowError(),
         trio.EndOfChannel(),
         SystemExit(1),
         asyncio.CancelledError(),

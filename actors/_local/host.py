@@ -14,6 +14,7 @@ import trio
 from actors._base.addresses import Service
 from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import Stalled
+from actors._base.changes import ChangeNotifier
 from actors._base.errors import EncodingError
 from actors._base.limits import Limits
 from actors._calls.any_loop import load_bridge
@@ -80,6 +81,9 @@ class ActorHost:
         self.retired: BoundedDict[str, LocalRecord] = BoundedDict(1024)
         self.endpoints: dict[str, HostEndpoint] = {}
         self.unclaimed_errors = 0
+        self.children_stop_by: float | None = None
+        """When the graces end of the children that this process's actors are waiting for."""
+        self.children_stopping = ChangeNotifier()
         self.loopback = Loopback(self)
 
     @property
@@ -113,6 +117,12 @@ class ActorHost:
         if make_target is None:
             raise EncodingError(f"the ref to {found.label} can be used only within its cluster")
         return make_target(found)
+
+    def note_stopping_child(self, seconds: float) -> None:
+        """Record that an actor may wait this long for a child, so its process must not be killed yet."""
+        deadline = trio.current_time() + seconds
+        self.children_stop_by = max(self.children_stop_by or deadline, deadline)
+        self.children_stopping.notify()
 
     def report_unclaimed(self, label: str, error: BaseException) -> None:
         self.unclaimed_errors += 1

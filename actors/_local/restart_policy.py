@@ -1,6 +1,7 @@
 """Restart policy: which children to stop and start after a death. No I/O and no clock."""
 
 import enum
+import itertools
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ K = TypeVar("K", bound=Hashable)
 
 FIRST_BACKOFF_SECONDS = 0.05
 MAX_BACKOFF_SECONDS = 2.0
+MOST_STOPPED_IN_TURN = 16
+"""Under `one_for_one`, more than this many children of one class in a row stop together."""
 
 
 def check_restart(restart: str) -> None:
@@ -70,7 +73,7 @@ class _State(enum.Enum):
 
 
 class RestartPlan(Generic[K]):
-    """Turns events into actions. Children stop one at a time in reverse order, and restart in order."""
+    """Turns events into actions. Children stop in reverse order, and restart in order."""
 
     def __init__(self, strategy: Strategy, max_restarts: int, within: float, random: Random) -> None:
         _check_choice("strategy", strategy, get_args(Strategy))
@@ -85,13 +88,15 @@ class RestartPlan(Generic[K]):
         self._states: dict[K, _State] = {}
         self._to_stop: list[K] = []
         self._to_start: deque[K] = deque()
-        self._stopping: K | None = None
+        self._classes: dict[K, Hashable] = {}
+        self._stopping: set[K] = set()
         self._starting: K | None = None
         self._delay = 0.0
         self._restarts: list[tuple[float, K]] = []  # (when it leaves the window, the child)
 
-    def add(self, child: K, restart: Restart) -> None:
+    def add(self, child: K, restart: Restart, cls: Hashable = None) -> None:
         """Add a child whose first start has succeeded."""
+        self._classes[child] = cls
         self._kinds[child] = restart
         self._states[child] = _State.RUNNING
 
@@ -109,7 +114,7 @@ class RestartPlan(Generic[K]):
 
     def died(self, child: K, cause: Cause, now: float) -> list[Action[K]]:
         expected = self._states[child] is _State.TO_STOP
-        stopped_by_us = child == self._stopping and cause != Stopped("request")
+        stopped_by_us = child in self._stopping and cause != Stopped("request")
         self._stop_waiting_for(child)
         kind = self._kinds[child]
         if self.closing or not (kind != "temporary" if stopped_by_us else wants_restart(kind, cause)):
@@ -151,7 +156,7 @@ class RestartPlan(Generic[K]):
         return delay
 
     def _stop_waiting_for(self, child: K) -> None:
-        self._stopping = None if child == self._stopping else self._stopping
+        self._stopping.discard(child)
         self._starting = None if child == self._starting else self._starting
 
     def _mark_to_stop(self, children: list[K]) -> None:
@@ -162,17 +167,31 @@ class RestartPlan(Generic[K]):
         self._to_start = deque(self._states)
 
     def _retire(self, child: K) -> Retire[K]:
-        del self._kinds[child], self._states[child]
+        del self._kinds[child], self._states[child], self._classes[child]
         return Retire(child)
 
+    def _take_others_like(self, child: K) -> list[K]:
+        """The children that stop together with `child`. Many of one class are a pool, which has no order."""
+        if self._strategy != "one_for_one" or (cls := self._classes[child]) is None:
+            return []
+        living = (each for each in reversed(self._to_stop) if each in self._states)
+        others = list(itertools.takewhile(lambda each: self._classes[each] == cls, living))
+        if len(others) < MOST_STOPPED_IN_TURN:
+            return []
+        del self._to_stop[self._to_stop.index(others[-1]) :]
+        return others
+
     def _advance(self) -> list[Action[K]]:
-        if self._stopping is not None:
+        if self._stopping:
             return []
         while self._to_stop:
             child = self._to_stop.pop()
             if self._states.get(child) is _State.TO_STOP:
-                self._stopping = child
-                return [Stop(child, final=self.closing or self._kinds[child] == "temporary")]
+                children = [child, *self._take_others_like(child)]
+                self._stopping.update(children)
+                return [
+                    Stop(each, final=self.closing or self._kinds[each] == "temporary") for each in children
+                ]
         while self._to_start and self._starting is None:
             child = self._to_start.popleft()
             if self._states.get(child) is _State.WAITING:

@@ -4,9 +4,9 @@ import inspect
 import logging
 import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import trio
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Crashed, Killed, Stopped
 from actors._base.nurseries import lone_member, open_nursery
+from actors._base.tracebacks import is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
 from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
@@ -33,6 +34,13 @@ logger = logging.getLogger("actors")
 
 class RunningActor:
     """Runs an instance of an actor class. A supervisor or a worker process decides when."""
+
+    # These are class attributes, so that an actor with no children pays nothing for them.
+    child_shields: tuple[Callable[[bool], None], ...] = ()
+    """One for each supervisor in its lifespan. True shields the children from this actor's cancellation."""
+    _grace_pauses = 0
+    _grace_left = math.inf
+    _was_killed = False
 
     def __init__(
         self,
@@ -127,6 +135,8 @@ class RunningActor:
                     await self._live(await self._construct(construct), started, task)
         except BaseException as error:
             self._absorb(error)
+        else:
+            self._log_if_cut_short()
         finally:
             chains.pop(task, None)
             current_trace.reset(trace_token)
@@ -143,14 +153,40 @@ class RunningActor:
         if self.cause is not None:
             return
         self.cause = cause
-        self._scope.deadline = trio.current_time() + self._grace
+        if self._grace_pauses:
+            self._grace_left = self._grace
+        else:
+            self._scope.deadline = trio.current_time() + self._grace
+            for shield in self.child_shields:
+                shield(True)
         self.mailbox.drain(cause)
         if self._waiting_for_stop is not None:
             trio.lowlevel.reschedule(self._waiting_for_stop)
             self._waiting_for_stop = None
 
+    @property
+    def is_out_of_grace(self) -> bool:
+        """Whether it has been cancelled only because a stop took too long."""
+        return self._scope.cancel_called and not self._was_killed
+
+    @contextmanager
+    def pausing_grace(self) -> Iterator[None]:
+        """The time in this block does not count towards the grace, as children have their own."""
+        if not self._grace_pauses and not self._scope.cancel_called:
+            self._grace_left, self._scope.deadline = self._scope.deadline - trio.current_time(), math.inf
+        self._grace_pauses += 1
+        try:
+            yield
+        finally:
+            self._grace_pauses -= 1
+            if not self._grace_pauses:
+                self._scope.deadline = trio.current_time() + self._grace_left
+
     def kill(self, cause: Cause) -> None:
         """Cancel everything at once."""
+        self._was_killed = True
+        for shield in self.child_shields:
+            shield(False)
         if not self._scope.cancel_called:
             self.cause = cause
             self._scope.cancel()
@@ -172,6 +208,16 @@ class RunningActor:
         if first:
             self.error = error
             self.kill(Crashed.from_error(error))
+
+    def _log_if_cut_short(self) -> None:
+        was_cut = self._scope.cancelled_caught and self.is_out_of_grace
+        if was_cut and self._grace and not is_framework_code(self.interface.cls):
+            logger.warning(
+                "%s did not stop within its grace of %g s, so its calls and its teardown were cancelled; "
+                "to give it longer, raise the class's `grace`, or a deployment's `drain_timeout`",
+                self.label,
+                self._grace,
+            )
 
     async def _live_on_asyncio(
         self, construct: Callable[[], Actor], started: Callable[[], None], task: trio.lowlevel.Task

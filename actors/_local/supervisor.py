@@ -1,7 +1,8 @@
 """Supervisors: they carry out the restart policy on children that run here or elsewhere."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol, Self, TypeVar, TypeVarTuple, cast
@@ -9,17 +10,22 @@ from typing import Any, Literal, Protocol, Self, TypeVar, TypeVarTuple, cast
 import trio
 
 from actors._base.bounded_dict import IncarnationsByName
-from actors._base.causes import Cause, Killed
+from actors._base.causes import Cause, Killed, Stopped
 from actors._base.changes import ChangeNotifier
 from actors._base.errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts, hiding_own_frames
 from actors._base.nurseries import open_nursery, raise_as_is
+from actors._base.tracebacks import is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import from_any_loop
+from actors._calls.chains import current_chain, is_in_lifespan_of
 from actors._calls.interface import split_factory
 from actors._local import restart_policy
 from actors._local.child import LocalRecord, current_lineage
-from actors._local.host import current_actor_host
+from actors._local.host import current_actor_host, enclosing_actor
 from actors._local.restart_policy import Action, Restart, RestartPlan, Retire, Start, Stop, Strategy
+from actors._local.running_actor import RunningActor
+
+logger = logging.getLogger("actors")
 
 A = TypeVar("A", bound=Actor)
 Args = TypeVarTuple("Args")
@@ -32,6 +38,8 @@ class Child(Protocol):
 
     label: str
     ref: Any
+    cls: type
+    grace: float
 
     async def run(self, delay: float, started: Callable[[int], None]) -> Cause:
         """Wait out `delay`, run one incarnation to its end, and say why it ended.
@@ -108,6 +116,11 @@ class BaseSupervisor:
         self._body = trio.CancelScope()
         self._failures: list[Exception] = []
         self._ended = False
+        parent = enclosing_actor()
+        self._parent = None if parent is None or is_framework_code(parent.interface.cls) else parent
+        """The user's actor whose code opened this supervisor."""
+        self._shielded = False
+        self._cancelled_children = 0
 
     def children(self) -> list[ChildInfo]:
         """List the children that are running or will be restarted, in the order of their first start."""
@@ -165,6 +178,7 @@ class BaseSupervisor:
         try:
             while isinstance(order, Start):
                 cause = Killed()
+                member.attempt.shield = self._shielded and member in self._members
                 with member.attempt:
                     cause = await member.child.run(order.delay, started)
                 if member in self._starting:
@@ -179,6 +193,7 @@ class BaseSupervisor:
                 # This task was cancelled: with the whole block, or with a `spawn` that was about to return.
                 if member.running:
                     self._announce("died", member, Killed())
+                    self._cancelled_children += not is_framework_code(member.child.cls)
                 self._carry_out(self._plan.discard(member))
             await member.child.retire(cause)
 
@@ -188,7 +203,7 @@ class BaseSupervisor:
         if member in self._starting:
             self._starting.remove(member)
             self._members[member] = None
-            self._plan.add(member, member.restart)
+            self._plan.add(member, member.restart, member.child.cls)
             self._announce("started", member)
             member.spawning.started()
             member.spawning = trio.TASK_STATUS_IGNORED
@@ -213,6 +228,8 @@ class BaseSupervisor:
             elif not isinstance(action, Stop):
                 self._give_up(member, cause)
             elif member.running:
+                if self._parent is not None and self._plan.closing:
+                    self._host.note_stopping_child(member.child.grace)
                 member.child.request_stop(final=action.final)
             else:
                 member.attempt.cancel()
@@ -241,8 +258,37 @@ class BaseSupervisor:
                 self._listeners.remove(listener)
                 listener.close()
 
+    def _shield_children(self, shielded: bool) -> None:
+        self._shielded = shielded
+        for member in self._members:
+            member.attempt.shield = shielded
+
+    def _lifespan_owner(self) -> RunningActor | None:
+        """The parent, if this block is part of its lifespan. Its grace must not cut the children's short."""
+        if self._parent is not None and is_in_lifespan_of(self._parent.id, current_chain()[-1:]):
+            return self._parent
+        return None
+
+    def _leave(self, owner: RunningActor, until_children_end: ExitStack) -> None:
+        # Any cancellation but the end of the owner's grace is meant for the children too.
+        self._shield_children(owner.is_out_of_grace)
+        until_children_end.enter_context(owner.pausing_grace())
+
+    def _log_cancelled_children(self) -> None:
+        """Log children that were cancelled during their parent's stop, which is reported as orderly."""
+        if self._cancelled_children and self._parent is not None and isinstance(self._parent.cause, Stopped):
+            logger.warning(
+                "%s was stopping, and cancelled %d of its children without their teardown; for an orderly "
+                "stop, open their supervisor in `lifespan` itself, and let its block end",
+                self._parent.label,
+                self._cancelled_children,
+            )
+
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[Self]:
+        until_children_end = ExitStack()
+        if (owner := self._lifespan_owner()) is not None:
+            owner.child_shields += (self._shield_children,)
         try:
             async with open_nursery() as self._nursery:
                 try:
@@ -252,6 +298,8 @@ class BaseSupervisor:
                     # Raise it later, so that the children stop in order instead of being cancelled.
                     self._failures.append(error)
                 finally:
+                    if owner is not None:
+                        self._leave(owner, until_children_end)
                     for starting in self._starting:
                         starting.attempt.cancel()
                     self._carry_out(self._plan.close())
@@ -261,6 +309,13 @@ class BaseSupervisor:
                 raise
         finally:
             self._ended = True
+            until_children_end.close()
+            if owner is None:
+                self._log_cancelled_children()
+            else:
+                owner.child_shields = tuple(
+                    each for each in owner.child_shields if each != self._shield_children
+                )
             for listener in self._listeners:
                 listener.close()
         if len(self._failures) > 1:

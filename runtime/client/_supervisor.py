@@ -67,6 +67,8 @@ class ClusterSupervisor(BaseSupervisor):
 class _RemoteChild:
     def __init__(self, session: ClusterSession, spec: ActorSpec, cls: type[actors.Actor]) -> None:
         self.label = spec.label
+        self.cls: type = cls
+        self.grace = spec.program.grace
         self._route = session.route(spec.id, spec.label)
         self.ref: Any = make_ref(cls, self._route)
         self._session = session
@@ -123,8 +125,14 @@ class _RemoteChild:
     async def _stop_when_asked(self) -> Cause:
         await self._stop_wanted.wait()
         await self._route.flush()
-        with trio.move_on_after(self._session.settings.head_timeout):
-            await persistently(self._directory.halt, self._spec.id, self._incarnation, self._stop_is_final)
-        # `watch` reports the death long before this sleep ends, unless the head is down.
-        await trio.sleep(self._spec.program.grace + self._session.settings.head_timeout)
-        return actors.Stopped("supervisor")
+        head_timeout = self._session.settings.head_timeout
+        while True:
+            self._session.endpoint.actor_host.note_stopping_child(self.grace + 2 * head_timeout)
+            with trio.move_on_after(head_timeout):
+                await persistently(
+                    self._directory.halt, self._spec.id, self._incarnation, self._stop_is_final
+                )
+            # `watch` reports the death first, unless the head is down or the child is stopping children.
+            await trio.sleep(self.grace + head_timeout)
+            if not await self._session.head_answers():
+                return actors.Stopped("supervisor")

@@ -119,6 +119,10 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         if id in self._workers:
             self._workers[id].started(location)
 
+    async def report_stopping_children(self, id: str, seconds: float) -> None:
+        if id in self._workers:
+            self._workers[id].wait_for_children(seconds)
+
     async def report_ended(self, id: str, exit: Exit) -> None:
         if id in self._workers:
             self._workers[id].ended(exit)

@@ -37,6 +37,11 @@ class Output:
             self._add(splitter.feed(data), is_error)
         self._add(splitter.finish(), is_error)
 
+    def add_own_line(self, line: str) -> None:
+        """Add a line from the node agent, as if the worker had written it to stderr."""
+        self._log.write_line(line)
+        self._add([line], True)
+
     async def forward(self) -> None:
         while self._console is not None:
             await self._changes.wait_until(lambda: self._unsent)

@@ -50,6 +50,7 @@ class WorkerProcess:
         self.halting: Cause | None = None
         self._reported: Exit | None = None
         self._pulse = (-1, 0.0)
+        self._children_stop_by = -math.inf
 
     @property
     def pid(self) -> int | None:
@@ -72,10 +73,21 @@ class WorkerProcess:
         if self._reported is not None or (self.halting is not None and not overrides_a_stop):
             return
         self.halting = cause
-        seconds = _CANCEL_SECONDS + (self.assignment.spec.program.grace if graceful else 0)
-        deadline = trio.current_time() + (seconds if self.location else 0)
+        deadline = trio.current_time()
+        if self.location:
+            deadline = self._end_of_grace() if graceful else deadline + _CANCEL_SECONDS
         self._kill_scope.deadline = min(self._kill_scope.deadline, deadline)
         self.changes.notify()
+
+    def wait_for_children(self, seconds: float) -> None:
+        """Put off the kill that ends a slow stop, because the actor's children have graces of their own."""
+        self._children_stop_by = trio.current_time() + seconds
+        if isinstance(self.halting, Stopped) and self._reported is None:
+            self._kill_scope.deadline = max(self._kill_scope.deadline, self._end_of_grace())
+
+    def _end_of_grace(self) -> float:
+        start = max(trio.current_time(), self._children_stop_by)
+        return start + self.assignment.spec.program.grace + _CANCEL_SECONDS
 
     def kill(self, cause: Cause) -> None:
         """Kill the process at once, without giving the actor time to clean up."""
@@ -135,7 +147,9 @@ class WorkerProcess:
                     self.changes.notify()
                     # A subprocess of the worker may still hold the pipes open.
                     readers.cancel_scope.relative_deadline = 0.5
-                if isinstance(cause, Stopped):
+                if isinstance(cause, Stopped) and self._reported is None and self.location is not None:
+                    self._log_cut(output)
+                elif isinstance(cause, Stopped):
                     log.discard_if_empty()
                 else:
                     if self.location is None and isinstance(cause, actors.Crashed) and cause.traceback:
@@ -149,6 +163,14 @@ class WorkerProcess:
         finally:
             self.process = None
             await process.aclose()
+
+    def _log_cut(self, output: Output) -> None:
+        spec = self.assignment.spec
+        if not spec.program.class_name.startswith("runtime."):
+            output.add_own_line(
+                f"{spec.label} did not stop within its grace of {spec.program.grace:g} s, so its process was "
+                "killed before its teardown had finished"
+            )
 
     async def _wait_dead(self, process: ForkedProcess) -> Cause:
         with self._kill_scope:

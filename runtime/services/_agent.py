@@ -45,5 +45,10 @@ class AgentService(SystemService):
 
     @actors.idempotent
     @abstractmethod
+    async def report_stopping_children(self, id: str, seconds: float) -> None:
+        """Called by a worker whose actor may wait this long for its children, on top of its own grace."""
+
+    @actors.idempotent
+    @abstractmethod
     async def report_ended(self, id: str, exit: Exit) -> None:
         """Called by a worker once its actor has ended."""

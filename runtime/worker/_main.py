@@ -14,7 +14,7 @@ from actors import Cause, wire
 from runtime.base._platform import set_process_name
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
-from runtime.base._waiting import persistently
+from runtime.base._waiting import forward_changes, persistently
 from runtime.client.code._load import load
 from runtime.client.session._session import ClusterSession, open_session
 from runtime.model._specs import Exit
@@ -107,6 +107,7 @@ class _Incarnation:
             if self._spec.replica is not None:
                 await start_service(supervisor, self._endpoint, Replica, actor)
             nursery.start_soon(self._report_start, actor)
+            nursery.start_soon(self._report_stopping_children, actor.actor_host)
             nursery.start_soon(self._update_pulse, actor, nursery)
             cause = await actor.run(construct, self._ready.set, self._boot.assignment.chain)
         if self._ready.is_set():
@@ -152,6 +153,13 @@ class _Incarnation:
         if not actor.mailbox.refusing:
             self._session.route(actor.id, actor.label).move_to(location)
         await persistently(self._agent.report_started, assignment.worker, location)
+
+    async def _report_stopping_children(self, host: wire.ActorHost) -> None:
+        async def report(deadline: float) -> None:
+            worker, seconds = self._boot.assignment.worker, deadline - trio.current_time()
+            await persistently(self._agent.report_stopping_children, worker, seconds)
+
+        await forward_changes(host.children_stopping, lambda: host.children_stop_by, report)
 
     async def _update_pulse(self, actor: wire.RunningActor, nursery: trio.Nursery) -> None:
         """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""

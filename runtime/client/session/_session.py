@@ -149,14 +149,19 @@ class ClusterSession:
         if failure is not None:
             raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
 
+    async def head_answers(self) -> bool:
+        with suppress(actors.ActorDied, actors.ActorUnreachable), trio.move_on_after(_CLEANUP_SECONDS):
+            await self.cluster_info.introduce(None)
+            return True
+        return False
+
     async def stop_owned_actors(self) -> None:
         """Stop this client's actors. If the head is down, it stops them when the client lease expires."""
         await self.endpoint.flush()
         if self.owns_actors:
-            with suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
-                with trio.fail_after(_CLEANUP_SECONDS):
-                    await self.cluster_info.introduce(None)
-                await self.directory.release(self.owner, True)
+            if await self.head_answers():
+                with suppress(actors.ActorDied, actors.ActorUnreachable):
+                    await self.directory.release(self.owner, True)
             self.owns_actors = False
 
     async def finish_even_if_cancelled(

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import tomllib
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.manual import PAGES, ROOT, examples, prose
 from tests.runtime.cli.test_manners import check_parses
@@ -53,3 +55,12 @@ def test_every_command_line_parses():
     assert len(lines) > 20
     for line in lines:
         check_parses(shlex.split(line, comments=True))
+
+
+def test_the_package_and_the_manual_name_the_same_versions_of_python():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    versions = re.findall(r"Python :: (3\.\d+)", " ".join(project["classifiers"]))
+    allowed = SpecifierSet(project["requires-python"]).filter(f"3.{minor}" for minor in range(30))
+    assert list(allowed) == versions
+    for file in "README.md", "docs/tutorial.md", "constraints.txt":
+        assert f"Python {versions[0]} to {versions[-1]}" in (ROOT / file).read_text(), file

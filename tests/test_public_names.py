@@ -117,7 +117,7 @@ def test_the_synchronous_cluster_declares_every_member_of_the_cluster():
 def test_the_fixtures_are_exactly_these():
     values = vars(actors.testing.fixtures).items()
     ours = {name for name, value in values if getattr(value, "__module__", "") == "actors.testing.fixtures"}
-    assert ours == {"supervisor", "network", "no_leaks"}
+    assert ours - {"__annotate__"} == {"supervisor", "network", "no_leaks"}
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
+from actors._base.annotations import signature_of
 from actors._calls.handlers import Batching, MethodHandler
 from actors._calls.unawaited import marked_async, must_be_awaited
 
@@ -144,7 +145,7 @@ def _check(handler: MethodHandler) -> None:
         raise TypeError(f"{name}: @actors.stream is for a generator, and this method has no `yield`")
     if handler.batching and is_generator(function):
         raise TypeError(f"{name}: a generator cannot be batched")
-    if handler.batching and len(inspect.signature(function).parameters) != 2:
+    if handler.batching and len(signature_of(function).parameters) != 2:
         raise TypeError(f"{name}: a batched method takes `self` and one list")
 
 

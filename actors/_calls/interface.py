@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from actors._base.annotations import signature_of
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
 from actors._calls.decorators import CONSTRUCTORS, handler_of, is_async, is_generator
@@ -209,7 +210,7 @@ def _evaluated_signature(function: Callable[..., Any], owner: type | None) -> in
             # The name is imported only for type checking, or is local to a function. Skip the check.
             return Any
 
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     parameters = list(signature.parameters.values())
     if owner and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
         del parameters[0]

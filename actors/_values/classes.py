@@ -1,7 +1,6 @@
 """Classes that are sent by name: finding them, building their instances, and `register_type`."""
 
 import dataclasses
-import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from actors._base.annotations import signature_of
 from actors._base.class_names import find_class, qualified_name
 from actors._values.packing import PLAIN_TYPES
 from actors._values.shapes import TypeShape
@@ -114,7 +114,7 @@ def _takes_own_fields(cls: type, keywords: list[str]) -> bool:
     if attrs.has(cls) and any(attribute.converter for attribute in attrs.fields(cls)):
         return False  # a converter may reject its own output
     try:
-        inspect.signature(cls).bind(**dict.fromkeys(keywords))
+        signature_of(cls).bind(**dict.fromkeys(keywords))
     except (TypeError, ValueError):
         return False
     return True

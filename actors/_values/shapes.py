@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 
+from actors._base.annotations import annotations_of
 from actors._values.packing import PLAIN_TYPES
 from actors._values.references import ActorBase
 
@@ -274,7 +275,7 @@ def _record_fields(shape: TypeShape) -> Iterator[Field]:
 
     def declared(name: str, fallback: Any = Any) -> TypeShape:
         for base in cls.__mro__:
-            if name in (annotations := inspect.get_annotations(base)):
+            if name in (annotations := annotations_of(base)):
                 return scopes.get(base, scopes[cls]).shape(annotations[name])
         return scopes[cls].shape(fallback)
 
@@ -301,9 +302,9 @@ def _record_fields(shape: TypeShape) -> Iterator[Field]:
 
 def _typed_dict_fields(shape: TypeShape) -> Iterator[Field]:
     # A TypedDict copies its bases' annotations, so the last scope that has one is where it was written.
-    scopes = list(_scopes(shape.cls, shape.arguments))
-    for name, annotation in shape.cls.__annotations__.items():
-        scope = [s for s in scopes if getattr(s.owner, "__annotations__", {}).get(name) is annotation][-1]
+    scopes = [(scope, annotations_of(scope.owner)) for scope in _scopes(shape.cls, shape.arguments)]
+    for name, annotation in scopes[0][1].items():
+        scope = [each for each, declared in scopes if name in declared and declared[name] == annotation][-1]
         # `__required_keys__` misses `Required` and `NotRequired` inside a quoted annotation.
         evaluated = annotation
         if isinstance(annotation, typing.ForwardRef):

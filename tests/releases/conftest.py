@@ -15,16 +15,28 @@ from actors.testing import check_process_leaks
 from tests.e2e.shell import open_shell
 from tests.releases.stores import replace_in_store
 
+PYTHON = "{}.{}".format(*sys.version_info)
+WRONG_PYTHON = "cannot run on this node's"
+
 
 @pytest.fixture(scope="module")
-def reopened(request, tmp_path_factory):
+def stored_home(request):
+    """The home from this version of Python. A newer Python gets the newest, as after an upgrade of Python."""
+    homes = request.path.parent / ".homes"
+    return homes / PYTHON if (homes / PYTHON).exists() else max(homes.iterdir())
+
+
+@pytest.fixture(scope="module")
+def same_python(stored_home):
+    if stored_home.name != PYTHON:
+        pytest.skip(f"this release has no store from Python {PYTHON}, and pickled code needs its own version")
+
+
+@pytest.fixture(scope="module")
+def reopened(request, stored_home, tmp_path_factory):
     """A shell in which today's code has started a cluster from a copy of the release's RUNTIME_HOME."""
-    python = "{}.{}".format(*sys.version_info)
-    home = request.path.parent / ".homes" / python
-    if not home.exists():
-        pytest.skip(f"this release has no store from Python {python}, and pickled code needs its own version")
     with check_process_leaks(), open_shell(tmp_path_factory.mktemp("reopened")) as shell:
-        shutil.copytree(home, shell.home)
+        shutil.copytree(stored_home, shell.home)
         port = urlsplit(head_url(shell)).port
         with reserve_host(port) as reservation:
             host = reservation.getsockname()[0]
@@ -35,20 +47,21 @@ def reopened(request, tmp_path_factory):
 
 
 @pytest.fixture
-async def cluster(reopened, nursery):
-    nursery.start_soon(fail_if_an_actor_dies, reopened)
+async def cluster(reopened, stored_home, nursery):
+    nursery.start_soon(fail_if_an_actor_dies, reopened, stored_home.name != PYTHON)
     token = json.loads((reopened.home / "token.json").read_text())["token"]
     async with runtime.connect(head_url(reopened), token=token) as connected:
         yield connected
 
 
-async def fail_if_an_actor_dies(shell):
+async def fail_if_an_actor_dies(shell, is_other_python):
     """Stored work that cannot start is retried for minutes. This ends the test at once, with the reason."""
     while True:
         *lines, _unfinished = (shell.home / "logs/events.log").read_text().split("\n")
         events = [json.loads(each) for each in lines if each.startswith("{")]  # A log opens with a header.
         for event in takewhile(lambda each: each["kind"] != "head", reversed(events)):
-            if event["kind"] == "actor" and event["level"] != "info":
+            is_expected = is_other_python and WRONG_PYTHON in f"{event['text']}{event['detail']}"
+            if event["kind"] == "actor" and event["level"] != "info" and not is_expected:
                 raise AssertionError(f"{event['text']}\n{event['detail']}")
         await trio.sleep(0.1)
 

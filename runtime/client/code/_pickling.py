@@ -18,7 +18,7 @@ from typing import Any, ForwardRef, get_args
 import cloudpickle
 
 import actors
-from actors.wire import current_path, module_name_of, name_to_send
+from actors.wire import current_path, module_name_of, name_to_send, settle_annotations
 from runtime.client.code._globals import is_importable, names_in
 from runtime.client.code._script import is_interactive
 
@@ -46,6 +46,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif issubclass(cls, type | FunctionType):
             self.modules.add(module := module_name_of(value))
             if not is_importable(value):
+                settle_annotations(value)
                 if module == "__main__" or "<" in value.__qualname__:
                     self.definitions.append(value)
                     self.qualnames.append(value.__qualname__)
@@ -53,6 +54,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.imported.append(value)
                 if module == "__main__":  # cloudpickle would copy it
                     return NotImplemented
+        elif cls is ForwardRef:
+            # From Python 3.14, it holds all the globals of the module in which it was written.
+            return functools.partial(ForwardRef, module=value.__forward_module__), (value.__forward_arg__,)
         elif cls is CodeType:
             self.has_code = True
             self.modules |= names_in(value).imports

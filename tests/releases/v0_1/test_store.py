@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import sys
 import urllib.error
 import urllib.request
 from contextlib import closing
@@ -14,6 +15,7 @@ import runtime
 from tests.e2e.shell import PATIENCE_SECONDS, post
 from tests.releases.v0_1.project.records import RECORDS
 from tests.releases.v0_1.project.shop import Counter, Holder, Prices
+from tests.runtime.ingress.support import until
 
 NODE_OPTIONS = "--cpus", "4", "--resources", '{"licence": 2, "upgraded": 1}', "--labels", '{"zone": "a"}'
 
@@ -154,7 +156,7 @@ def test_the_token_and_the_events_are_kept(reopened):
 
 
 @pytest.mark.parametrize("name", ["notebook", "cells"])
-async def test_a_notebooks_class_runs_each_kind_of_method(cluster, name):
+async def test_a_notebooks_class_runs_each_kind_of_method(cluster, same_python, name):
     notebook = await cluster.lookup(Notebook, name)
     assert await notebook.greet("you") == "hello you by handle"
     assert await notebook.square(7) == 49
@@ -169,7 +171,7 @@ async def test_a_notebooks_class_runs_each_kind_of_method(cluster, name):
     assert await notebook.count_nodes() == 1
 
 
-async def test_a_notebooks_endpoints_are_served(cluster):
+async def test_a_notebooks_endpoints_are_served(cluster, same_python):
     await ready(cluster, "cells")
     url = f"{cluster.http_url}/cells"
     assert post(f"{url}/greet", {"name": "you"}) == "hello you by HTTP"
@@ -177,19 +179,19 @@ async def test_a_notebooks_endpoints_are_served(cluster):
     assert request(f"{url}/greet", b'{"name": "nobody"}')[0] == 410
 
 
-async def test_a_notebooks_globals_are_todays_public_names_and_records(cluster):
+async def test_a_notebooks_globals_are_todays_public_names_and_records(cluster, same_python):
     notebook = await cluster.lookup(Notebook, "notebook")
     assert await notebook.changed_names() == []
     assert await notebook.globals() == [runtime.Autoscale(1, 3, 2.0), RECORDS, 2]
 
 
-async def test_a_notebooks_copies_of_the_synchronous_functions_work(cluster):
+async def test_a_notebooks_copies_of_the_synchronous_functions_work(cluster, same_python):
     notebook = await cluster.lookup(Notebook, "notebook")
     results = await notebook.use_sync_functions(cluster.address, "the-token-of-a-test-fixture")
     assert results == [3, 1, actors.Killed(), 1, actors.Stopped()]
 
 
-async def test_a_notebooks_asyncio_actor_runs(cluster):
+async def test_a_notebooks_asyncio_actor_runs(cluster, same_python):
     actor = await cluster.lookup(OnAsyncio, "on-asyncio")
     assert "Loop" in await actor.loop_name()
     async with actor.count(2) as numbers:
@@ -204,3 +206,12 @@ async def test_the_upgraded_store_keeps_reservations(reopened, cluster):
     async with cluster.reserve([{"CPU": 0.01}] * 2) as slots:
         assert stored() == [slots[0].reservation]
     assert stored() == []
+
+
+def test_a_notebooks_actor_is_refused_only_by_another_python(reopened, stored_home):
+    here = "{}.{}".format(*sys.version_info)
+    refusal = f"cpython {stored_home.name} cannot run on this node's cpython {here}. Use the same version"
+    if stored_home.name == here:
+        assert refusal not in reopened.runtime("events", "--json").succeeds()
+    else:
+        until(lambda: refusal in reopened.runtime("events", "--json").succeeds())

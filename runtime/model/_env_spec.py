@@ -21,10 +21,16 @@ class Packages:
     """The variables from `env_vars` that are meant for the installer."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """The values that have been filled in for ${NAME} in the lines."""
+    require_hashes: bool = False
+    """Whether every package needs a hash. As in pip, that is so once any requirement has one."""
+    origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """The file and line of each requirement and then each constraint, or "". Only errors use them."""
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(self.requirements, self.constraints, self.wheels, sorted(self.variables.items()))
+        parts = self.requirements, self.constraints, self.wheels, sorted(self.variables.items())
+        # Only a true value counts, so that the digests in existing stores still hold.
+        return digest_of(*parts, *["require hashes"] * self.require_hashes)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Reading an `Env`'s files into bundles."""
 
+import gzip
 import os
+import tarfile
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,11 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from runtime.base._errors import EnvSetupFailed
+from runtime.base._pip_settings import installer_variables
 from runtime.base._text import decode_text
 from runtime.client.envs._requirements import Requirements
+from runtime.client.envs._versioned import build_sources, needs_repository
 from runtime.model._bundle import EXECUTABLES_FILE, Bundle, bundle_of
 from runtime.model._env import Env
-from runtime.model._env_spec import EnvSpec, Packages
+from runtime.model._env_spec import EnvSpec
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -48,18 +53,39 @@ def pack(env: Env, spec: EnvSpec) -> tuple[EnvSpec, list[Bundle]]:
         if env.pip is not None:
             found = Requirements(folder, {**os.environ, **spec.variables})
             found.add(cast(Sequence[str], env.pip))
-            paths = {
-                name: file
-                for prefix, path in found.local.items()
-                for name, file in (_files_in(path, f"{prefix}/") if path.is_dir() else [(prefix, path)])
-            }
-            wheels = add("pip", paths) if paths else None
-            secrets = tuple(sorted(found.secrets))
-            packages = Packages(tuple(found.requirements), tuple(found.constraints), wheels, secrets=secrets)
+            with tempfile.TemporaryDirectory() as scratch:
+                paths = dict(_local_files(found, installer_variables(spec.variables), Path(scratch)))
+                packages = found.packages(add("pip", paths) if paths else None)
             spec = replace(spec, packages=packages if found.requirements else None)
     except OSError as error:
         raise EnvSetupFailed(f"Cannot read {error.filename} for the environment: {error.strerror}.") from None
     return spec, bundles
+
+
+def _local_files(found: Requirements, chosen: dict[str, str], scratch: Path) -> Iterator[tuple[str, Path]]:
+    for prefix, path in found.local.items():
+        if prefix.endswith(".tar.gz") and not path.name.lower().endswith((".tar.gz", ".tgz")):
+            yield prefix, _as_gzip(path, scratch / prefix.replace("/", "-"))
+        elif not path.is_dir():
+            yield prefix, path
+        elif needs_repository(path):
+            built = build_sources(path, scratch, found.options_here, os.environ, chosen, found.secrets)
+            yield from ((f"{prefix}/{name}", file) for name, file in built.items())
+        else:
+            yield from _files_in(path, f"{prefix}/")
+
+
+def _as_gzip(archive: Path, copy: Path) -> Path:
+    """pip takes a tar file with any compression, and uv takes only gzip."""
+    try:
+        with tarfile.open(archive) as tar, gzip.GzipFile(copy, "wb", mtime=0) as compressed:
+            assert tar.fileobj is not None
+            tar.fileobj.seek(0)
+            while block := tar.fileobj.read(MIB):
+                compressed.write(block)
+    except (tarfile.TarError, EOFError):
+        raise EnvSetupFailed(f"pip names {archive}, which is damaged or is not a tar file.") from None
+    return copy
 
 
 def source_files(env: Env) -> Iterator[Path]:

@@ -12,8 +12,6 @@ from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec
 from runtime.services._store import StoreService
 
-_INSTALLER_PREFIXES = ("PIP_", "UV_")
-
 
 class Packed(NamedTuple):
     spec: EnvSpec | None
@@ -61,7 +59,8 @@ class Shipper:
 
             spec, bundles = await trio.to_thread.run_sync(pack, env, spec, abandon_on_cancel=True)
         if spec.packages is not None:
-            names = [name for name in spec.variables if name.startswith(_INSTALLER_PREFIXES)]
-            variables = {name: spec.variables[name] for name in names}
+            from runtime.base._pip_settings import installer_variables
+
+            variables = installer_variables(spec.variables)
             spec = replace(spec, packages=replace(spec.packages, variables=variables))
         return Packed(None if spec == EnvSpec() else spec, tuple(bundles))

@@ -13,8 +13,7 @@ import subprocess
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from venv import EnvBuilder
 
@@ -23,10 +22,11 @@ from uv import find_uv_bin
 
 from actors.wire import open_nursery
 from runtime.base._errors import EnvSetupFailed, InstallerKilled
+from runtime.base._pip_settings import plan_installation
 from runtime.base._secrets import VARIABLE, credentials_in, redact
 from runtime.base.logs._lines import LineSplitter
 from runtime.model._env_layout import NODE_PTH, packages_of, python_of
-from runtime.node.envs._indexes import plan_installation
+from runtime.node.envs._origins import cite_origins
 from runtime.node.envs._protocol import FRAMEWORK_FOLDER, Request, node_distributions
 from runtime.node.fork._protocol import kill_group
 
@@ -44,27 +44,35 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
     requirements = [
         line.replace("--find-links ./", f"--find-links {files.as_uri()}/") for line in packages.requirements
     ]
-    plan = plan_installation(requirements, os.environ, packages.variables)
+    plan = plan_installation(requirements, os.environ, packages.variables, draft)
     written = " ".join([*plan.lines, *packages.constraints, *plan.variables.values()])
     filled_in_here = [plan.variables.get(name, "") for name in VARIABLE.findall(written)]
     secrets = {*packages.variables.values(), *packages.secrets, *filled_in_here, *credentials_in(written)}
-    run_uv = partial(_run_uv, plan.variables, files, secrets, say)
+    copies: dict[str, Sequence[str]] = {}
+
+    async def run_uv(variables: dict[str, str], *args: str | Path) -> None:
+        try:
+            await _run_uv(plan.variables | variables, files, secrets, say, *args)
+        except EnvSetupFailed as error:
+            raise EnvSetupFailed(cite_origins(str(error), packages, copies)) from None
 
     await trio.to_thread.run_sync(_create, venv)
     stubs = await trio.to_thread.run_sync(_add_stubs, packages_of(venv))
     install: list[str | Path] = ["pip", "install", "--python", python_of(venv)]
     for option, lines in ("--requirements", plan.lines), ("--constraints", packages.constraints):
         if lines:
-            (file := draft / f"{option[2:]}.txt").write_text("\n".join(lines), "utf-8")
+            (file := draft / f"flattened-{option[2:]}.txt").write_text("\n".join(lines), "utf-8")
+            copies[file.name] = lines
             install += [option, file]
-    await run_uv(*install)
+    await run_uv({"UV_REQUIRE_HASHES": "1"} if packages.require_hashes else {}, *install)
     left = await trio.to_thread.run_sync(_still_stubs, stubs)
     # The framework's requirements can be unmet only if uv replaced one of the node's packages.
     # Naming them from the start would make every build ask the index about each.
     if _FRAMEWORK in stubs and left != stubs:
         version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2]
         try:
-            await run_uv(*install, f"{_FRAMEWORK}=={version}")
+            # The framework has no hash. The hashes that are given are still checked.
+            await run_uv({"UV_REQUIRE_HASHES": "0"}, *install, f"{_FRAMEWORK}=={version}")
         except EnvSetupFailed as error:
             problem = f"its packages must also suit {_FRAMEWORK}, which runs in it. {error}"
             raise EnvSetupFailed(problem) from None

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from runtime import Env, EnvSetupFailed
+from runtime.base._pip_settings import plan_installation
 from runtime.client.envs import _packing
 from runtime.model._bundle import unpack
 from runtime.model._env_spec import EnvSpec
-from runtime.node.envs._indexes import plan_installation
 
 
 @pytest.fixture
@@ -82,6 +82,8 @@ def test_too_much_is_refused_with_the_largest_files(write, monkeypatch):
         ({"pip": "absent.txt"}, "there is no absent.txt"),
         ({"pip": "requirements.lock"}, "there is no requirements.lock"),
         ({"pip": "pyproject.toml"}, "name a project's folder"),
+        ({"pip": "absent.tgz"}, "there is no absent.tgz"),
+        ({"pip": "a.tar"}, "a.tar, which is damaged"),
         ({"pip": ["absent.whl"]}, "there is no absent.whl"),
         ({"pip": "a.txt"}, "a.txt, line 2: 'emoji=2' is not a requirement"),
         ({"pip": ["emoji numpy"]}, "one to an entry"),
@@ -89,7 +91,7 @@ def test_too_much_is_refused_with_the_largest_files(write, monkeypatch):
     ],
 )
 def test_bad_input(write, options, expected):
-    write({"a.txt": "# mine\nemoji=2", "x/m.py": "", "y/m/__init__.py": ""})
+    write({"a.txt": "# mine\nemoji=2", "a.tar": "text", "x/m.py": "", "y/m/__init__.py": ""})
     with pytest.raises(EnvSetupFailed, match=expected):
         pack(**options)
 
@@ -144,16 +146,16 @@ def test_a_reload_follows_requirements_to_the_file_that_needs_mending(write, tmp
 def test_pips_settings_rank_as_they_do_in_pip(write, tmp_path):
     settings = "[global]\nindex-url = http://a\nfind-links =\n  here\n  gone\n[install]\nindex_url = http://b"
     write({"pip.conf": settings + "\ntrusted-host = b\nextra-index-url =", "here/x": ""})
-    node = {"PIP_CONFIG_FILE": "pip.conf"}
+    node = {"PIP_CONFIG_FILE": "pip.conf", "XDG_CONFIG_DIRS": str(tmp_path)}
 
     def plan(requirements=(), **chosen):
-        return plan_installation(requirements, node, chosen)
+        return plan_installation(requirements, node, chosen, tmp_path)
 
     assert plan().lines == ["--index-url http://b", f"--find-links {(tmp_path / 'here').as_uri()}"]
     assert plan(["--trusted-host c"]).variables["UV_INSECURE_HOST"] == "b c"
     assert plan(PIP_INDEX_URL="http://c").lines[0] == "--index-url http://c"
     assert plan(["-i http://d"], PIP_FIND_LINKS="gone").lines == ["-i http://d"]
     write({"pip.conf": "index-url = http://me:hunter2@a"})
-    with pytest.raises(EnvSetupFailed, match="pip.conf on the node is not valid") as caught:
+    with pytest.raises(EnvSetupFailed, match="pip.conf on .* is not valid") as caught:
         plan()
     assert "hunter2" not in str(caught.value)

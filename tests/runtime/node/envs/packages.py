@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.server
+import importlib.metadata
 import threading
 import zipfile
 from pathlib import Path
@@ -28,13 +29,25 @@ def make_wheel(folder, name, version="1.0", source="", *, requires=(), command=N
     return wheel
 
 
+def copy_as_wheel(folder, name):
+    """Make a wheel of a pure Python package that is installed here."""
+    installed = importlib.metadata.distribution(name)
+    wheel = folder / f"{name.replace('-', '_')}-{installed.version}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for file in installed.files:
+            if file.parts[0] != ".." and file.suffix != ".pyc":
+                archive.writestr(str(file), file.read_binary())
+
+
 class Index(http.server.ThreadingHTTPServer):
     """It wants a password, and holds every request while `answering` is clear."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder = folder
-        self.url = f"http://me:{PASSWORD}@127.0.0.1:{self.server_port}/simple"
+        self.url = f"http{'s' if tls else ''}://me:{PASSWORD}@127.0.0.1:{self.server_port}/simple"
         self.answering = threading.Event()
         self.answering.set()
         self.requests = 0
@@ -53,7 +66,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if name.endswith(".whl"):
             body = (self.server.folder / name).read_bytes()
         else:
-            wheels = self.server.folder.glob(f"{name}-*.whl")
+            wheels = self.server.folder.glob(f"{name.replace('-', '_')}-*.whl")
             body = "".join(f'<a href="/files/{each.name}">{each.name}</a>' for each in wheels).encode()
         self.send_response(200 if body else 404)
         self.send_header("Content-Type", "text/html")
@@ -69,8 +82,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def open_index(folder):
-    with Index(folder) as index:
+def open_index(folder, tls=None):
+    with Index(folder, tls) as index:
         thread = threading.Thread(target=index.serve_forever, args=(0.05,))
         thread.start()
         try:

@@ -1,49 +1,11 @@
 """Builds by the real uv, with no cluster."""
 
 import importlib.metadata
-import os
-import subprocess
 
 import pytest
 
-from runtime import Env, EnvSetupFailed
-from runtime.client.envs._packing import pack
-from runtime.model._bundle import unpack
-from runtime.model._env_layout import python_of
-from runtime.model._env_spec import EnvSpec
-from runtime.node.envs._protocol import Request
-from runtime.node.envs._venv import build_venv
+from runtime import EnvSetupFailed
 from tests.runtime.node.envs.packages import PASSWORD, make_wheel
-
-
-class Builder:
-    def __init__(self, folder):
-        self.folder = folder
-        self.lines = []
-
-    async def build(self, *pip):
-        spec, bundles = pack(Env(pip=pip), EnvSpec())
-        wheels = str(unpack(bundles[0], self.folder / "code")) if bundles else None
-        (draft := self.folder / "draft").mkdir()
-        venv = await build_venv(Request("key", spec.packages, wheels), draft, self.lines.append)
-        self.venv = venv.rename(self.folder / "moved é")
-
-    def run(self, *command):
-        return subprocess.check_output(command, cwd="/", text=True).strip()
-
-    def python(self, code):
-        return self.run(python_of(self.venv), "-c", code)
-
-
-@pytest.fixture
-def builder(tmp_path, monkeypatch, no_leaks):
-    for name in list(os.environ):
-        if name.startswith(("PIP_", "UV_")):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.setenv("UV_NO_CONFIG", "1")
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    return Builder(tmp_path)
 
 
 async def test_a_layer_over_the_nodes_packages_needs_no_index(builder, tmp_path, monkeypatch):

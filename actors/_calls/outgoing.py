@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
 
+from actors._base.causes import Crashed
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
+from actors._base.failures import announce_failure, failure_listeners
 from actors._calls.chains import CallChain
 from actors._calls.interface import CallerMethod
 from actors._calls.scope import CallScope
@@ -137,6 +139,9 @@ class CallChannel:
             self._streams -= 1
         if sent.error is not None and type(sent.error) is ActorDied:
             self.dead = True
+            # This is how a test learns of a crash in another process.
+            if failure_listeners and isinstance(cause := sent.error.cause, Crashed):
+                announce_failure(f"{self.label} {cause}", cause.traceback)
         if sent.span is not None:
             is_cancelled = not sent.wanted and sent.kind != messages.TELL_REQUEST
             sent.span.end("cancelled" if is_cancelled else "error" if sent.error else "ok", sent.error)

@@ -16,7 +16,9 @@ from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import Stalled
 from actors._base.changes import ChangeNotifier
 from actors._base.errors import EncodingError
+from actors._base.failures import announce_failure, failure_listeners
 from actors._base.limits import Limits
+from actors._base.tracebacks import format_error
 from actors._calls.any_loop import load_bridge
 from actors._calls.calling import CallTarget
 from actors._calls.descriptions import DESCRIPTION_CODEC, Description
@@ -126,6 +128,8 @@ class ActorHost:
 
     def report_unclaimed(self, label: str, error: BaseException) -> None:
         self.unclaimed_errors += 1
+        if failure_listeners:
+            announce_failure(f"{label} failed with no caller waiting for it", format_error(error))
         logger.error("%s failed with no caller waiting for it", label, exc_info=error)
 
 

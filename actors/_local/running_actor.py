@@ -14,8 +14,9 @@ import trio
 
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Crashed, Killed, Stopped
+from actors._base.failures import announce_failure, failure_listeners
 from actors._base.nurseries import lone_member, open_nursery
-from actors._base.tracebacks import is_framework_code
+from actors._base.tracebacks import format_error, is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
 from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
@@ -205,6 +206,8 @@ class RunningActor:
         first = not self._scope.cancel_called
         if self._running or not first:
             logger.error("%s %s", self.label, "crashed" if first else "failed while ending", exc_info=error)
+            if failure_listeners:
+                announce_failure(f"{self.label} {Crashed.from_error(error)}", format_error(error))
         if first:
             self.error = error
             self.kill(Crashed.from_error(error))

@@ -1,33 +1,35 @@
-"""Fixtures that pytest finds by itself once trio-actors and pytest-trio are installed."""
+"""The pytest plug-in, which pytest finds by itself. It serves Trio, asyncio and synchronous tests."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import pytest
 
 from actors import Supervisor, open_supervisor
 from actors.testing import MemoryNetwork, check_process_leaks, open_network
 
-trio_fixture: Callable[[Any], Any]
-try:
-    from pytest_trio import trio_fixture  # type: ignore[import-untyped, no-redef]
-except ImportError:
-    # Projects that do not test with Trio still load this plugin.
-    trio_fixture = pytest.fixture
+# pytest finds hooks and fixtures among this module's attributes.
+from actors.testing._plugin import (  # noqa: F401
+    _trio_network,
+    _trio_supervisor,
+    open_for_test,
+    pytest_addoption,
+    pytest_configure,
+    pytest_runtest_call,
+    pytest_runtest_setup,
+    pytest_runtest_teardown,
+)
 
 
-@trio_fixture
-async def supervisor() -> AsyncIterator[Supervisor]:
+@pytest.fixture
+def supervisor(request: pytest.FixtureRequest) -> Iterator[Supervisor]:
     """A supervisor with the default strategy and budget, whose children stop after the test."""
-    async with open_supervisor() as opened:
-        yield opened
+    yield from open_for_test(request, "_trio_supervisor", open_supervisor)
 
 
-@trio_fixture
-async def network() -> AsyncIterator[MemoryNetwork]:
-    """An in-memory network. Ask for `autojump_clock` too, and no timeout takes real time."""
-    async with open_network() as opened:
-        yield opened
+@pytest.fixture
+def network(request: pytest.FixtureRequest) -> Iterator[MemoryNetwork]:
+    """An in-memory network. On Trio, ask for `autojump_clock` too, and no timeout takes real time."""
+    yield from open_for_test(request, "_trio_network", open_network)
 
 
 @pytest.fixture

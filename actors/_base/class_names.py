@@ -3,6 +3,7 @@
 import sys
 
 from actors._base.old_paths import current_path
+from actors._base.source_imports import import_for_class
 
 # A worker loads the user's script under this name, as multiprocessing does, so that the code under `if
 # __name__ == "__main__"` does not run.
@@ -21,6 +22,13 @@ def qualified_name(cls: type) -> str:
 def find_class(name: str) -> type | None:
     """The class with this `qualified_name`, if its module is already imported. An old path works too."""
     return _find_imported(name) or _find_imported(current_path(name))
+
+
+def find_annotated_class(name: str) -> type | None:
+    """Like `find_class`, but also finds a class that this process's code imports only for type checkers."""
+    if (found := find_class(name)) is None:
+        found = next(filter(None, (find_class(name) for _ in import_for_class(name))), None)
+    return found
 
 
 def _find_imported(name: str) -> type | None:

@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import operator
+import re
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 
 from actors._base.annotations import signature_of
 from actors._base.errors import UnknownMethod
+from actors._base.source_imports import names_for_type_checkers, note_unresolved_annotation
 from actors._calls.actor import Actor
 from actors._calls.decorators import CONSTRUCTORS, handler_of, is_async, is_generator
 from actors._calls.handlers import MethodHandler
@@ -98,10 +100,13 @@ class ActorInterface:
     def method(self, name: str) -> CalleeMethod:
         return CalleeMethod(f"{self.cls.__name__}.{name}", self._handler(name), self._codec(name))
 
-    def signature(self, name: str) -> inspect.Signature:
-        """The method as its callers see it: without `self`, and for one item of a batch or stream."""
+    def signature(self, name: str, *, for_json: bool = False) -> inspect.Signature:
+        """The method as its callers see it: without `self`, and for one item of a batch or stream.
+
+        JSON does not name its classes, so `for_json` runs the `TYPE_CHECKING` imports that it needs.
+        """
         handler = self._handler(name)
-        signature = _evaluated_signature(handler.function, self.cls)
+        signature = _evaluated_signature(handler.function, self.cls, for_json)
         result = signature.return_annotation
         if handler.stream:
             return signature.replace(return_annotation=_item_type(result))
@@ -196,18 +201,24 @@ def _is_message(handler: MethodHandler) -> bool:
     return handler.blocking or is_async(handler.function)
 
 
-def _evaluated_signature(function: Callable[..., Any], owner: type | None) -> inspect.Signature:
+def _evaluated_signature(
+    function: Callable[..., Any], owner: type | None, for_json: bool = False
+) -> inspect.Signature:
     """The signature with its annotations resolved. For a method, pass its `owner` to drop `self`."""
     namespace = getattr(inspect.unwrap(function), "__globals__", {})
 
     def evaluate(annotation: Any) -> Any:
         if annotation is inspect.Parameter.empty:
             return Any
+        names: dict[str, Any] = {owner.__name__: owner} if owner else {}
+        if for_json:
+            names |= names_for_type_checkers(namespace, set(re.findall(r"\w+", str(annotation))))
         holder = types.SimpleNamespace(__annotations__={"value": annotation})
         try:
-            return typing.get_type_hints(holder, namespace, {owner.__name__: owner} if owner else {})["value"]
+            return typing.get_type_hints(holder, namespace, names)["value"]
         except (NameError, AttributeError, TypeError, SyntaxError):
             # The name is imported only for type checking, or is local to a function. Skip the check.
+            note_unresolved_annotation(namespace)
             return Any
 
     signature = signature_of(function)

@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
 
-from actors._base.class_names import find_class, qualified_name
+from actors._base.class_names import find_annotated_class, qualified_name
 from actors._base.errors import UnknownMethod
 from actors._calls.actor import Actor
 from actors._calls.any_loop import is_task_of, load_bridge, on_trio
@@ -133,7 +133,11 @@ class Ref(RefBase):
         return self
 
     def _find_class(self) -> type[Actor] | None:
-        if self._class is None and (found := find_class(self._class_name)) and issubclass(found, Actor):
+        if (
+            self._class is None
+            and (found := find_annotated_class(self._class_name))
+            and issubclass(found, Actor)
+        ):
             vars(self)["_class"] = found
         return self._class
 

@@ -70,6 +70,8 @@ class Endpoint:
         """How long a call waits for a service that is down."""
         self.host_loop: HostLoop | None = None
         """Set this if Trio is a guest on an asyncio loop. New connections are then read from that loop."""
+        self.has_imported: Callable[[type], bool] | None = None
+        """The test network sets this, to refuse the classes that a worker would not have imported."""
         self.closed = False
         self.fork_depth = forks.depth
         self.target_kinds: dict[str, Callable[[Description], CallTarget]] = {

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import attrs
 
 from actors._base.annotations import signature_of
-from actors._base.class_names import find_class, qualified_name
+from actors._base.class_names import find_annotated_class, find_class, qualified_name
 from actors._values.packing import PLAIN_TYPES
 from actors._values.shapes import TypeShape
+from actors._values.walk import walk
 
 T = TypeVar("T")
 
@@ -68,7 +69,10 @@ def class_named(name: str, expected: type = object) -> type | None:
     found = find_class(name) or _sent_classes.get(name)
     if found is None and name.partition(":")[2] == expected.__qualname__:
         return expected  # it has moved to another module since the value was stored
-    return found
+    found = found or find_annotated_class(name)
+    # A host of the test network shares the test's modules, and has to pretend that it lacks some.
+    has_imported = getattr(walk.context, "has_imported", None)
+    return None if found and has_imported and not has_imported(found) else found
 
 
 def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:

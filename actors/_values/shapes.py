@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 import attrs
 
 from actors._base.annotations import annotations_of
+from actors._base.source_imports import note_unresolved_annotation
 from actors._values.packing import PLAIN_TYPES
 from actors._values.references import ActorBase
 
@@ -177,17 +178,23 @@ class _Namespace:
         return self._class(origin, arguments)
 
     def evaluate(self, text: str) -> Any:
-        names = collections.defaultdict[str, Any](lambda: Any, vars(builtins))
+        module_names = getattr(sys.modules.get(self.module or ""), "__dict__", {})
+
+        def unresolved() -> Any:
+            note_unresolved_annotation(module_names)
+            return Any
+
+        names = collections.defaultdict[str, Any](unresolved, vars(builtins))
         if self.owner is not None:
             names.update((name, item) for name, item in vars(self.owner).items() if isinstance(item, type))
-        names.update(getattr(sys.modules.get(self.module or ""), "__dict__", {}))
+        names.update(module_names)
         if self.owner is not None:
             names.update((item.__name__, item) for item in getattr(self.owner, "__type_params__", ()))
             names[self.owner.__name__] = self.owner
         try:
             return eval(text, {}, names)
         except Exception:  # an attribute of a name that exists only for type checkers
-            return Any
+            return unresolved()
 
     def _shapes(self, annotations: tuple[Any, ...]) -> tuple[TypeShape, ...]:
         return tuple(map(self.shape, annotations))

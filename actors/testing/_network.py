@@ -23,6 +23,7 @@ from actors._remote.endpoint import Endpoint, open_endpoint
 from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
 from actors._values.references import RefBase
 from actors.testing._fabric import Fabric, HostNetwork
+from actors.testing._imports import HostImports
 from actors.testing._pausing import PauseSwitch
 
 A = TypeVar("A", bound=Actor)
@@ -48,6 +49,8 @@ class Host:
         """The supervisor of the host's actors, for `children` and `events`."""
         self._here = here
         self._switch = switch
+        self._imports = HostImports()
+        endpoint.has_imported = self._imports.has
 
     async def spawn(
         self,
@@ -62,6 +65,7 @@ class Host:
         Constructor arguments are passed as they are, except refs, which are moved to this host.
         """
         actor_class, positional, keywords = split_factory(cls, args)
+        self._imports.add([actor_class, *map(type, (*positional, *keywords.values()))])
         factory: Any = partial(
             actor_class,
             *(self._move(value) for value in positional),

@@ -35,7 +35,7 @@ def describe_api(interface: ActorInterface, route: str, version: str | None, *, 
 
 
 def _operation(interface: ActorInterface, name: str, schemas: Schemas) -> dict[str, Any]:
-    handler, signature = interface.handlers[name], interface.signature(name)
+    handler, signature = interface.handlers[name], interface.signature(name, for_json=True)
     if takes_bytes(signature):
         body: dict[str, Any] = {"content": _RAW}
     elif handler.batching:

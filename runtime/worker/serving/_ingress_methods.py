@@ -39,7 +39,7 @@ def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
 
 
 def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
-    method, signature = interface.method(name), interface.signature(name)
+    method, signature = interface.method(name), interface.signature(name, for_json=True)
     json = JsonCodec(method.label, signature, body_is_item=bool(method.handler.batching))
     handle_codec = SignatureCodec(method.label, signature)
 

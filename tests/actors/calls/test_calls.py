@@ -2,6 +2,7 @@ import threading
 from functools import partial
 
 import pytest
+import trio
 
 import actors
 from tests.actors.calls.cast import FailsToStart, Point, Producer, Refused, StartsSlowly, Subject
@@ -78,13 +79,12 @@ async def test_group_of_one_is_unwrapped(spawn, clock):
         await (await spawn()).fail_in_nursery()
 
 
-@pytest.mark.parametrize(
-    ("method", "type_name"), [("fail_twice", "ExceptionGroup"), ("time_out", "TooSlowError")]
-)
-async def test_groups_and_trios_exceptions_arrive_plain(spawn, clock, method, type_name):
+@pytest.mark.parametrize(("method", "cls"), [("fail_twice", ExceptionGroup), ("time_out", trio.TooSlowError)])
+async def test_groups_and_trios_exceptions_keep_their_class(spawn, clock, method, cls):
     with pytest.raises(actors.RemoteError) as caught:
         await getattr(await spawn(), method)()
-    assert (type(caught.value), caught.value.type_name) == (actors.RemoteError, type_name)
+    assert isinstance(caught.value, cls)
+    assert caught.value.type_name == cls.__name__
 
 
 async def test_dependencys_death_is_not_taken_for_the_callees(spawn, clock):

@@ -41,7 +41,7 @@ from actors._local.operations import (
 )
 from actors._local.restart_policy import Restart, Strategy
 from actors._local.supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
-from actors._values.classes import register_type
+from actors._values.registrations import allow_pickle, register_type
 
 if TYPE_CHECKING:
     from actors import sync, wire
@@ -82,6 +82,7 @@ __all__ = [
     "TooManyRestarts",
     "Unauthorized",
     "UnknownMethod",
+    "allow_pickle",
     "batched",
     "blocking",
     "count_unclaimed_errors",

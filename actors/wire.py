@@ -84,12 +84,13 @@ from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url
 from actors._transport.started_calls import STARTED_CALLS_BYTES, DeathNotice, StartedCallsSnapshot
 from actors._transport.tls import Tls, TlsError
-from actors._values.classes import name_to_send, registration_of
+from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.packing import pack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
 from actors._values.references import RefContext
+from actors._values.registrations import Registration, registration_of, registrations
 from actors._values.remote_errors import decode_error, encode_error
 from actors._values.shapes import TypeShape, shape_of, shape_of_class
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from actors.wire import registrations
 from tests.clusters import rig_in_thread
 
 
@@ -19,6 +20,16 @@ def runtime_home(tmp_path, monkeypatch):
     for name in "ADDRESS", "TOKEN", "TLS_CA", "TLS_CERT", "TLS_KEY":
         monkeypatch.delenv(f"RUNTIME_{name}", raising=False)
     return home
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    """A test's `register_type` and `allow_pickle` would otherwise reach the workers of later tests."""
+    yield
+    if registrations.types or registrations.pickled:
+        registrations.types.clear()
+        registrations.pickled.clear()
+        registrations.note_change()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,8 @@ from tests.runtime.cli.test_manners import all_commands
 
 PUBLIC = {
     "actors": """
-        Actor Actor.lifespan batched blocking idempotent shielded stream open_background register_type
+        Actor Actor.lifespan batched blocking idempotent shielded stream open_background
+        register_type allow_pickle
         current current_incarnation exit tell stop kill wait_dead info ActorInfo
         current_request_id use_request_id count_unclaimed_errors
         open_supervisor Supervisor Supervisor.spawn Supervisor.children Supervisor.events

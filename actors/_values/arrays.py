@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from actors._values.mismatches import Mismatch, WrongType, malformed
+from actors._values.mismatches import Unsendable, WrongType, malformed
 from actors._values.packing import set_aside
 from actors._values.payloads import LARGE_BUFFER_BYTES
 from actors._values.shapes import TypeShape
@@ -36,11 +36,24 @@ def split_array(value: Any) -> tuple[Any, list[int], Any]:
     dtype = array.dtype
     description: Any = dtype.str if dtype.names is None else dtype.descr
     if dtype.hasobject or numpy.lib.format.descr_to_dtype(description) != dtype:
-        raise Mismatch(f"cannot send an array of dtype {dtype}", "Convert it with .astype() or .tolist().")
+        raise Unsendable(f"an array of dtype {dtype}")
     if array.nbytes >= LARGE_BUFFER_BYTES and walk.buffers is not None:
         # A copy, since the array may be changed before the message has left.
         return description, list(array.shape), set_aside(array.tobytes(), walk.buffers)
     return description, list(array.shape), array.tobytes()
+
+
+def write_view(view: memoryview) -> Any:
+    """Return the tree for the bytes of a view, which is a placeholder if they are large."""
+    # A copy, unless it cannot be changed before the message has left.
+    is_whole = type(view.obj) is bytes and view.c_contiguous and len(view.obj) == view.nbytes
+    data: Any = view.obj if is_whole else view.tobytes()
+    return data if walk.buffers is None or len(data) < LARGE_BUFFER_BYTES else set_aside(data, walk.buffers)
+
+
+def writable(view: memoryview) -> memoryview:
+    """Return a received buffer itself if it may be written to, and otherwise a copy."""
+    return memoryview(bytearray(view)) if view.readonly else view
 
 
 def join_array(description: Any, dimensions: Any, data: Any) -> Any:

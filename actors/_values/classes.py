@@ -1,51 +1,32 @@
-"""Classes that are sent by name: finding them, building their instances, and `register_type`."""
+"""Classes that are sent by name: finding them, and building their instances."""
 
 import dataclasses
+import importlib
 import weakref
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from itertools import repeat
+from typing import Any
 
 import attrs
 
 from actors._base.annotations import signature_of
 from actors._base.class_names import find_annotated_class, find_class, qualified_name
-from actors._values.packing import PLAIN_TYPES
 from actors._values.shapes import TypeShape
 from actors._values.walk import walk
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Registration:
-    name: str
-    to_wire: Callable[[Any], Any]
-    from_wire: Callable[[Any], Any]
-
-
-registered_classes: dict[type, Registration] = {}
-registered_names: dict[str, Registration] = {}
-registration_of = registered_classes.get
+# The standard library's modules that have enums or named tuples, or common arguments of generic classes.
+_IMPORTED_ON_DEMAND = frozenset(
+    {
+        *("calendar", "difflib", "http", "ipaddress", "plistlib", "shutil", "signal", "socket", "ssl"),
+        *("statistics", "urllib.parse"),
+    }
+)
 
 # A class that is defined inside a function cannot be found by name. This lets the process that sent it find
 # it again.
 _sent_classes = weakref.WeakValueDictionary[str, type]()
-
-
-def register_type(cls: type[T], to_wire: Callable[[T], Any], from_wire: Callable[[Any], T]) -> None:
-    """Teach the codec to send instances of `cls`, but not of its subclasses.
-
-    `to_wire` turns an instance into any value that can be sent, and `from_wire` turns that value back. Both
-    ends must call this, so put it in a module that both import:
-
-        actors.register_type(IPv4Address, str, IPv4Address)
-    """
-    if not isinstance(cls, type) or cls in PLAIN_TYPES or cls in (list, dict, tuple, set, frozenset):
-        raise TypeError(f"register_type takes a class that is not already built in, not {cls!r}")
-    name = qualified_name(cls)
-    registered_classes[cls] = registered_names[name] = Registration(name, to_wire, from_wire)
 
 
 def name_to_send(cls: type) -> str:
@@ -62,11 +43,14 @@ def _name_of(cls: type) -> tuple[str, bool]:
 
 
 def class_named(name: str, expected: type = object) -> type | None:
-    """Find the class that a message names, without importing anything."""
+    """Find the class that a message names. Only modules of a fixed list are imported for it."""
     expected_name, _ = _name_of(expected)
     if name == expected_name:
         return expected
     found = find_class(name) or _sent_classes.get(name)
+    if found is None and (module := name.partition(":")[0]) in _IMPORTED_ON_DEMAND:
+        importlib.import_module(module)
+        found = find_class(name)
     if found is None and name.partition(":")[2] == expected.__qualname__:
         return expected  # it has moved to another module since the value was stored
     found = found or find_annotated_class(name)
@@ -100,6 +84,30 @@ def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
     return build
 
 
+def build_records(shape: TypeShape, columns: dict[str, list[Any]], count: int) -> list[Any]:
+    """Build many records as `record_builder` would, from a list of values for each field."""
+    cls = shape.cls
+    names = [field.name for field in shape.fields]
+    if columns.keys() == set(names) and issubclass(cls, tuple):
+        return list(map(tuple.__new__, repeat(cls), zip(*map(columns.__getitem__, names), strict=True)))
+    if columns.keys() == set(names) and _takes_fields_in_order(shape):
+        records = list(map(cls, *map(columns.__getitem__, names)))
+        for name in names:
+            deque(map(object.__setattr__, records, repeat(name), columns[name]), maxlen=0)
+        return records
+    build = record_builder(shape)
+    return [build({name: column[row] for name, column in columns.items()}) for row in range(count)]
+
+
+@lru_cache(maxsize=1024)
+def _takes_fields_in_order(shape: TypeShape) -> bool:
+    keywords = [field.keyword or "" for field in shape.fields]
+    if not keywords or not _takes_own_fields(shape.cls, keywords):
+        return False
+    parameters = signature_of(shape.cls).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == keywords
+
+
 def _build_named_tuple(cls: Any, values: dict[str, Any]) -> Any:
     values = cls._field_defaults | values
     return tuple.__new__(cls, [values[name] for name in cls._fields])
@@ -108,6 +116,8 @@ def _build_named_tuple(cls: Any, values: dict[str, Any]) -> Any:
 def _build_model(cls: Any, values: dict[str, Any]) -> Any:
     """Build a pydantic model without validating it, because a validator may reject its own output."""
     model = cls.model_construct(**{name: value for name, value in values.items() if name in cls.model_fields})
+    if private := values.pop("__pydantic_private__", None):
+        object.__setattr__(model, "__pydantic_private__", (model.__pydantic_private__ or {}) | private)
     for name, value in values.items():
         if getattr(model, name, None) is not value:  # a root model has no room for extra fields
             object.__setattr__(model, name, value)

@@ -1,27 +1,31 @@
 """Turning trees of plain data back into values, and checking them against their annotations."""
 
 import struct
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from enum import Enum, Flag
 from functools import cache, lru_cache, partial
 from itertools import repeat
 from typing import Any
 
-from actors._base.old_paths import current_path
 from actors._values.arrays import check_dtype, join_array
-from actors._values.classes import class_named, record_builder, registered_names
+from actors._values.classes import build_records, class_named, record_builder
+from actors._values.columns import column_shape, convert_column, shape_of_rows
 from actors._values.encoding import context_for_ref, ref_as_type, writer_for
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
-from actors._values.mismatches import Mismatch, WrongType, describe, malformed
+from actors._values.formats import format_named
+from actors._values.mismatches import Mismatch, WrongType, at, describe, malformed, missing_field, wrong_class
+from actors._values.models import find_generic, load_model
 from actors._values.packing import PLAIN_TYPES, Tag, tag_of
-from actors._values.shapes import ANY, TypeShape, plain_types, shape_of, shape_of_class
+from actors._values.registrations import registration_named, registrations
+from actors._values.shapes import ANY, TypeShape, built_in_for, plain_types, shape_of, shape_of_class
 from actors._values.walk import Hook, HookFactories, all_plain, convert_items, convert_pairs, descend, walk
 
-_COLLECTIONS: dict[Tag | None, type] = {None: list, Tag.FLOATS: list}
+_COLLECTIONS: dict[Tag | None, type] = {None: list, Tag.FLOATS: list, Tag.RECORDS: list}
 _COLLECTIONS.update((tag, cls) for cls, tag in COLLECTION_TAGS.items())
 _MAPPINGS: dict[Tag | None, type] = {tag: cls for cls, tag in MAPPING_TAGS.items()}
+_MAPPINGS[Tag.STATE_DICT] = OrderedDict
 _CLASSES = _COLLECTIONS | _MAPPINGS | {extension.tag: extension.cls for extension in EXTENSIONS}
-_NAMED = (Tag.RECORD, Tag.ENUM, Tag.REGISTERED)
+_NAMED = (Tag.RECORD, Tag.ENUM, Tag.REGISTERED, Tag.DUMPED_MODEL)
 _MAX_NAME_LENGTH = 200
 
 
@@ -42,11 +46,13 @@ def _describe(tree: Any) -> str:
         return describe(tree)
     if tag in _NAMED:
         return _class_name(tree)[:_MAX_NAME_LENGTH].partition(":")[2]
+    if tag is Tag.LIBRARY and len(tree) > 1 and type(tree[1]) is str:
+        return tree[1][:_MAX_NAME_LENGTH].removeprefix("standard.")
     return _CLASSES[tag].__name__ if tag in _CLASSES else tag.name.lower()
 
 
 def _class_name(tree: list[Any]) -> str:
-    if len(tree) != 3 or type(name := tree[1]) is not str:
+    if len(tree) not in (3, 4) or type(name := tree[1]) is not str:
         raise malformed("a class is not named")
     return name
 
@@ -54,6 +60,8 @@ def _class_name(tree: list[Any]) -> str:
 def _named_class(tree: list[Any], shape: TypeShape) -> type:
     name = _class_name(tree)
     cls = class_named(name, shape.cls)
+    if len(tree) == 4 and cls is not shape.cls:
+        cls = find_generic(read_any(tree[3]))
     if cls is None:
         raise Mismatch(
             f"the receiver has not imported {name[:_MAX_NAME_LENGTH]}",
@@ -66,6 +74,47 @@ def _named_class(tree: list[Any], shape: TypeShape) -> type:
 
 def _read_record(tree: list[Any], shape: TypeShape = ANY) -> Any:
     return _fields_reader_for_class(_named_class(tree, shape))(tree[2])
+
+
+def _read_dumped_model(tree: list[Any], shape: TypeShape = ANY) -> Any:
+    cls = _named_class(tree, shape)
+    if not shape_of_class(cls).is_model:
+        raise malformed(f"{cls.__qualname__} is not a pydantic model")
+    return load_model(cls, read_any(tree[2]))
+
+
+def _read_columns(shape: TypeShape, tree: list[Any]) -> list[Any]:
+    item_shape = shape.arguments[0]
+    # The sender may have had no annotation, where this end has one that columns cannot check.
+    members = item_shape.arguments if item_shape.kind == "union" else [item_shape]
+    name = _class_name(tree)
+    cls = next(filter(None, (class_named(name, member.cls) for member in members)), None)
+    cls = cls or _named_class(tree, ANY)
+    checked = shape_of_rows(item_shape, cls)
+    rows = checked or shape_of_rows(ANY, cls)
+    if rows is None or type(sent := tree[2]) is not dict:
+        raise malformed("not a list of records")
+    count, depth, columns = _count_rows(tree), descend(), {}
+    for field in rows.fields:
+        if field.name in sent:
+            columns[field.name] = convert_column(
+                reader_for(column_shape(field)), field.name, sent[field.name]
+            )
+        elif field.required:
+            raise at(f"[0].{field.name}", missing_field(rows))
+    walk.depth = depth
+    if any(type(column) is not list or len(column) != count for column in columns.values()):
+        raise malformed("the columns of a list of records differ in length")
+    records = build_records(rows, columns, count)
+    if checked is None:
+        writer_for(shape)(records)
+    return records
+
+
+def _count_rows(column: Any) -> int:
+    while tag_of(column) is Tag.RECORDS:
+        column = next(iter(column[2].values()))
+    return len(column[1]) // 8 if tag_of(column) is Tag.FLOATS else len(column)
 
 
 @lru_cache(maxsize=1024)
@@ -99,16 +148,42 @@ def _read_enum(tree: list[Any], shape: TypeShape = ANY) -> Enum:
 
 def _read_registered(tree: list[Any]) -> Any:
     name = _class_name(tree)
-    registration = registered_names.get(name) or registered_names.get(current_path(name))
+    registration = registration_named(name)
     if registration is None:
         raise Mismatch(
             f"the receiver has not registered {name[:_MAX_NAME_LENGTH]}",
-            "Call actors.register_type in a module that both ends import.",
+            "Call actors.register_type before you start its worker, or in a module that both ends import.",
         )
     depth = descend()
     value = registration.from_wire(read_any(tree[2]))
     walk.depth = depth
     return value
+
+
+def _read_pickle(tree: list[Any]) -> Any:
+    if not registrations.pickled:
+        raise Mismatch(
+            "the value is a pickle, and the receiver has not allowed those",
+            "Call actors.allow_pickle there. For a worker, call it in the client before starting it.",
+        )
+    from actors._values.pickles import join_pickle
+
+    return join_pickle(*map(_read_memoryview, tree[1:]))
+
+
+def _read_library_value(tree: list[Any]) -> Any:
+    if len(tree) < 2 or type(tree[1]) is not str:
+        raise malformed("a format is not named")
+    format = format_named(tree[1])
+    depth = descend()
+    value = format.join(*map(read_any, tree[2:]))
+    walk.depth = depth
+    return value
+
+
+def _read_memoryview(tree: list[Any]) -> memoryview:
+    _, data, *layout = tree
+    return memoryview(data).cast(*layout) if layout else memoryview(data)
 
 
 def _read_extension(extension: Extension, tree: list[Any]) -> Any:
@@ -140,13 +215,15 @@ def _read_instance(shape: TypeShape, tree: Any) -> Any:
         return _read_record(tree, shape)
     if tag is Tag.ENUM:
         return _read_enum(tree, shape)
+    if tag is Tag.DUMPED_MODEL:
+        return _read_dumped_model(tree, shape)
     # Refuse a wrong class before reading, so that each member of a union does not read the whole value.
     cls = type(tree) if tag is None else _CLASSES.get(tag)
     if cls is not None and not shape.admits(cls):
         raise WrongType(shape, _describe(tree))
     value = read_any(tree)
     if not shape.admits(type(value)):
-        raise WrongType(shape, describe(value))
+        raise wrong_class(shape, value)
     return value
 
 
@@ -174,7 +251,9 @@ def _literal(shape: TypeShape) -> Hook:
 
     def read(tree: Any) -> Any:
         value = read_member(tree) if enums and tag_of(tree) is Tag.ENUM else tree
-        if (type(value), value) not in shape.details:
+        if tag_of(tree) is Tag.ARRAY_SCALAR:
+            value = _read_array(tree)
+        if (built_in_for(type(value)), value) not in shape.details:
             raise WrongType(shape, _describe(tree))
         return value
 
@@ -192,6 +271,8 @@ def _collection(shape: TypeShape) -> Hook:
         tag = tag_of(tree)
         if type(tree) is not list or tag not in accepted:
             return _read_other_container(shape, tree)
+        if tag is Tag.RECORDS:
+            return _read_columns(shape, tree)
         cls = accepted[tag]
         if is_packed := tag is not None and cls is list:
             items = list(struct.unpack(f"<{len(tree[1]) // 8}d", tree[1]))
@@ -228,9 +309,15 @@ def _mapping(shape: TypeShape) -> Hook:
         cls = accepted.get(tag_of(tree))
         if cls is None:
             return _read_other_container(shape, tree)
-        start = 2 if cls is defaultdict else 1
+        start = 2 if tree[0] in (Tag.DEFAULT_DICT, Tag.STATE_DICT) else 1
         pairs = zip(tree[start::2], tree[start + 1 :: 2], strict=True)
         values = _paired(convert_pairs(read_key, read_value, pairs))
+        if tree[0] is Tag.STATE_DICT:
+            state: Any = OrderedDict(values)
+            depth = descend()
+            state._metadata = read_any(tree[1])
+            walk.depth = depth
+            return state
         return defaultdict(DEFAULT_FACTORIES[tree[1]], values) if cls is defaultdict else cls(values)
 
     return read
@@ -280,6 +367,10 @@ _READERS: dict[Tag | None, Hook] = {
     Tag.RECORD: _read_record,
     Tag.ENUM: _read_enum,
     Tag.REGISTERED: _read_registered,
+    Tag.DUMPED_MODEL: _read_dumped_model,
+    Tag.PICKLE: _read_pickle,
+    Tag.LIBRARY: _read_library_value,
+    Tag.MEMORYVIEW: _read_memoryview,
     Tag.REF: _read_ref,
     Tag.ARRAY: _read_array,
     Tag.ARRAY_SCALAR: _read_array,

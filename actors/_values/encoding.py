@@ -1,23 +1,27 @@
 """Turning values into trees of plain data, and checking them against their annotations.
 
-The tree depends on the value alone: an annotation only decides whether the value is refused.
+A tree can be read without an annotation, which only decides whether the value is refused.
 """
 
 import struct
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from enum import Enum, Flag
 from functools import lru_cache, partial
 from itertools import repeat
-from operator import countOf
+from operator import attrgetter, countOf
 from typing import Any
 
-from actors._values.arrays import check_dtype, is_array_scalar, split_array
-from actors._values.classes import name_to_send, registered_classes
+from actors._values.arrays import check_dtype, is_array_scalar, split_array, write_view
+from actors._values.classes import name_to_send
+from actors._values.columns import MIN_COLUMN_LENGTH, column_shape, convert_column, shape_of_rows
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
-from actors._values.mismatches import Mismatch, WrongType, describe
+from actors._values.formats import Format, format_for
+from actors._values.mismatches import Mismatch, Unsendable, WrongType, describe, wrong_class
+from actors._values.models import describe_generic, dump_model
 from actors._values.packing import PLAIN_TYPES, TAG_MARKERS, Tag
 from actors._values.references import ActorBase, RefBase, RefContext
-from actors._values.shapes import TypeShape, is_array, plain_types, shape_of_class
+from actors._values.registrations import is_overridden, may_pickle_anything, registration_of
+from actors._values.shapes import TypeShape, built_in_for, is_array, plain_types, shape_of_class
 from actors._values.walk import Hook, HookFactories, all_plain, convert_items, convert_pairs, descend, walk
 
 _MIN_PACKED_FLOATS = 16
@@ -30,7 +34,9 @@ def write_any(value: Any) -> Any:
     cls: type = type(value)
     if cls in PLAIN_TYPES:
         return value
-    if registration := registered_classes.get(cls):
+    if is_overridden(cls):
+        if (registration := registration_of(cls)) is None:
+            return _write_pickle(value)
         depth = descend()
         tree = [TAG_MARKERS[Tag.REGISTERED], registration.name, write_any(registration.to_wire(value))]
         walk.depth = depth
@@ -49,17 +55,62 @@ def _writer_for_class(cls: Any) -> Hook:
     if cls in _EXTENSIONS:
         return partial(_write_extension, _EXTENSIONS[cls])
     if is_array(cls):
-        return partial(_write_array, Tag.ARRAY)
+        return _write_any_array
     if is_array_scalar(cls):
         return partial(_write_array, Tag.ARRAY_SCALAR)
     shape = shape_of_class(cls)
     if cls is list or cls in COLLECTION_TAGS or cls in MAPPING_TAGS or shape.kind == "record":
         # Bypass the cache of `writer_for`, which is unbounded: a program can create any number of classes.
         return _factories.build(shape)
-    raise Mismatch(
-        f"cannot send a value of type {cls.__qualname__}",
-        "Send a built-in value or a dataclass, or add the type with actors.register_type.",
-    )
+    if cls is memoryview:
+        return _write_memoryview
+    if found := format_for(cls):
+        return partial(_write_library_value, *found)
+    return lambda value: _pickle_or_raise(value, Unsendable(f"a value of type {cls.__qualname__}"))
+
+
+def _pickle_or_raise(value: Any, error: Unsendable) -> list[Any]:
+    if not may_pickle_anything():
+        raise error
+    return _write_pickle(value)
+
+
+def _write_pickle(value: Any) -> list[Any]:
+    from actors._values.pickles import split_pickle
+
+    if isinstance(value, ActorBase):
+        raise _actor_itself(type(value))
+    try:
+        views = split_pickle(value)
+    except Exception as error:
+        problem = f"cannot pickle a value of type {type(value).__qualname__}: {error}"
+        raise Mismatch(problem, "Send what it is made from instead.") from error
+    return [TAG_MARKERS[Tag.PICKLE], *map(_write_memoryview, views)]
+
+
+def _write_library_value(name: str, format: Format, value: Any) -> list[Any]:
+    try:
+        parts = format.split(value)
+    except Unsendable as error:
+        return _pickle_or_raise(value, error)
+    depth = descend()
+    tree = [TAG_MARKERS[Tag.LIBRARY], name, *map(write_any, parts)]
+    walk.depth = depth
+    return tree
+
+
+def _write_memoryview(view: memoryview) -> list[Any]:
+    layout = [] if view.format == "B" and view.ndim == 1 else [view.format, list(view.shape or ())]
+    return [TAG_MARKERS[Tag.MEMORYVIEW], write_view(view), *layout]
+
+
+def _write_any_array(array: Any) -> list[Any]:
+    if array.dtype.hasobject and (found := format_for(type(array))):
+        return _write_library_value(*found, array)
+    try:
+        return _write_array(Tag.ARRAY, array)
+    except Unsendable as error:
+        return _pickle_or_raise(array, error)
 
 
 def _actor_itself(cls: type) -> Mismatch:
@@ -100,7 +151,7 @@ def _write_array(tag: Tag, value: Any) -> list[Any]:
 
 def _check_class(shape: TypeShape, value: Any) -> None:
     if not shape.admits(type(value)):
-        raise WrongType(shape, describe(value))
+        raise wrong_class(shape, value)
 
 
 _factories = HookFactories(describe, write_any)
@@ -124,7 +175,7 @@ def _instance(shape: TypeShape) -> Hook:
 def _literal(shape: TypeShape) -> Hook:
     def write(value: Any) -> Any:
         for cls, allowed in shape.details:
-            if type(value) is cls and value == allowed:
+            if built_in_for(type(value)) is cls and value == allowed:
                 return write_any(value)
         raise WrongType(shape, describe(value))
 
@@ -144,13 +195,16 @@ def _collection(shape: TypeShape) -> Hook:
         return convert_items(hooks if fixed else repeat(hooks[0]), items)
 
     def write(value: Any) -> Any:
-        cls = type(value)
-        if cls not in accepted or cls in registered_classes:
+        cls: type = type(value)
+        if cls not in accepted or (cls is not list and is_overridden(cls)):
             _check_class(shape, value)
             tree = write_any(value)  # first, so that an iterator is refused before it is used up
             write_items(value)
             return tree
         if fixed or not value or type(next(iter(value))) not in plain:
+            is_long = cls is list and len(value) >= MIN_COLUMN_LENGTH
+            if is_long and (columns := _write_columns(shape.arguments[0], value)):
+                return columns
             items = write_items(value)
         else:
             walk.depth = descend()
@@ -166,6 +220,25 @@ def _collection(shape: TypeShape) -> Hook:
     return write
 
 
+def _write_columns(item_shape: TypeShape, items: list[Any]) -> list[Any] | None:
+    """Write a list of records of one class as a list for each field, or return None for any other list."""
+    cls: type = type(items[0])
+    shape = shape_of_rows(item_shape, cls)
+    if shape is None or is_overridden(cls) or countOf(map(type, items), cls) != len(items):
+        return None
+    try:
+        columns = [list(map(attrgetter(field.name), items)) for field in shape.fields]
+    except AttributeError:
+        return None
+    depth = descend()
+    written = {
+        field.name: convert_column(writer_for(column_shape(field)), field.name, column)
+        for field, column in zip(shape.fields, columns, strict=True)
+    }
+    walk.depth = depth
+    return [TAG_MARKERS[Tag.RECORDS], name_to_send(cls), written]
+
+
 def _all_floats(items: list[Any]) -> bool:
     """Whether to send the list as one buffer, which is twice as fast for an embedding."""
     is_worth_checking = len(items) >= _MIN_PACKED_FLOATS and type(items[0]) is float
@@ -179,8 +252,8 @@ def _mapping(shape: TypeShape) -> Hook:
     accepted = set(filter(shape.admits, MAPPING_TAGS))
 
     def write(value: Any) -> Any:
-        cls = type(value)
-        if cls not in accepted or cls in registered_classes:
+        cls: type = type(value)
+        if cls not in accepted or (cls is not dict and is_overridden(cls)):
             _check_class(shape, value)
             tree = write_any(value)
             convert_pairs(write_key, write_value, value.items())
@@ -189,13 +262,16 @@ def _mapping(shape: TypeShape) -> Hook:
         if is_map and str in plain_keys and plain_values.issuperset(map(type, value.values())):
             walk.depth = descend()
             return value
+        if cls is defaultdict and value.default_factory not in _FACTORY_NAMES:
+            convert_pairs(write_key, write_value, value.items())
+            return _pickle_or_raise(value, Unsendable("this defaultdict's factory"))
         flat = convert_pairs(write_key, write_value, value.items())
         if is_map:
             return dict(zip(value, flat[1::2], strict=True))
         if cls is defaultdict:
-            if value.default_factory not in _FACTORY_NAMES:
-                raise Mismatch("cannot send this defaultdict's factory", "Convert it with dict().")
             return [TAG_MARKERS[Tag.DEFAULT_DICT], _FACTORY_NAMES[value.default_factory], *flat]
+        if cls is OrderedDict and hasattr(value, "_metadata"):  # PyTorch keeps its layers' versions there.
+            return [TAG_MARKERS[Tag.STATE_DICT], write_any(value._metadata), *flat]
         return [TAG_MARKERS[MAPPING_TAGS[cls]], *flat]
 
     return write
@@ -207,14 +283,44 @@ def _record(shape: TypeShape) -> Hook:
     unset = object()
 
     def write(value: Any) -> Any:
-        cls = type(value)
-        if cls is not shape.cls or cls in registered_classes:
+        cls: type = type(value)
+        if cls is not shape.cls or is_overridden(shape.cls):
             _check_class(shape, value)
             return write_any(value)
         values = {f.name: item for f in shape.fields if (item := getattr(value, f.name, unset)) is not unset}
+        if shape.is_model:
+            values.pop("__pydantic_private__", None)
         return [TAG_MARKERS[Tag.RECORD], name_to_send(cls), write_fields(values)]
 
-    return write
+    def write_model(model: Any) -> Any:
+        if is_overridden(shape.cls) or type(model) is not shape.cls:
+            return write(model)
+        depth = walk.depth
+        try:
+            tree = write(model)
+        except Unsendable:
+            walk.depth = depth
+            if (dumped := _write_if_sendable(dump_model(model))) is None:
+                raise
+            tree = [TAG_MARKERS[Tag.DUMPED_MODEL], name_to_send(shape.cls), dumped]
+        else:
+            # A private attribute is often a lock or a connection, which the receiver's class makes anew.
+            private = (model.__pydantic_private__ or {}).items()
+            if kept := {k: t for k, v in private if (t := _write_if_sendable(v)) is not None or v is None}:
+                tree[2]["__pydantic_private__"] = kept
+        return tree if generic is None else [*tree, write_any(generic)]
+
+    generic = describe_generic(shape.cls)
+    return write_model if shape.is_model else write
+
+
+def _write_if_sendable(value: Any) -> Any:
+    depth = walk.depth
+    try:
+        return write_any(value)
+    except Mismatch:
+        walk.depth = depth
+        return None
 
 
 @_factories.register("ref")

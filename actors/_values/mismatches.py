@@ -6,7 +6,7 @@ from typing import Any
 from actors._base.class_names import printable
 from actors._base.errors import EncodingError
 from actors._values.packing import PLAIN_TYPES
-from actors._values.shapes import TypeShape
+from actors._values.shapes import TypeShape, built_in_for
 
 MAX_VALUE_DEPTH = 100
 _MAX_DETAIL_LENGTH = 500
@@ -37,6 +37,17 @@ class WrongType(Mismatch):
         return super().for_caller(label, root)
 
 
+class Unsendable(Mismatch):
+    """The codec has no form for a value, though pickle may have."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"cannot send {what}",
+            "Send built-in values or a dataclass, add the type with actors.register_type, "
+            "or let it be pickled with actors.allow_pickle.",
+        )
+
+
 class TooDeep(Mismatch):
     def __init__(self) -> None:
         super().__init__(f"the value is cyclic, or nested more than {MAX_VALUE_DEPTH} deep", "Flatten it.")
@@ -44,6 +55,10 @@ class TooDeep(Mismatch):
 
 def malformed(what: str) -> Mismatch:
     return Mismatch(f"the data is malformed: {what}", "Check that both ends run the same release.")
+
+
+def missing_field(shape: TypeShape) -> Mismatch:
+    return Mismatch(f"{shape} lacks this field", "Supply it, or make it optional.")
 
 
 def at(step: str, error: Exception) -> Mismatch:
@@ -65,7 +80,20 @@ def at(step: str, error: Exception) -> Mismatch:
 def describe(value: object) -> str:
     if value is None:
         return "None"
-    return f"{type(value).__name__} {brief(value)}" if type(value) in PLAIN_TYPES else type(value).__name__
+    cls = type(value)
+    if cls in PLAIN_TYPES:
+        return f"{cls.__name__} {brief(value)}"
+    return f"numpy.{cls.__name__}" if built_in_for(cls) is not cls else cls.__name__
+
+
+def wrong_class(shape: TypeShape, value: object) -> WrongType:
+    """The error for a value whose class `shape` does not admit. It tells apart two classes of one name."""
+    cls = type(value)
+    if cls.__name__ != shape.cls.__name__:
+        return WrongType(shape, describe(value))
+    if cls.__module__ == shape.cls.__module__:
+        return WrongType(shape, f"another {cls.__name__}, since the class has been defined twice")
+    return WrongType(shape, f"{cls.__module__}.{cls.__name__}, not the one in {shape.cls.__module__}")
 
 
 def brief(value: Any) -> str:

@@ -54,6 +54,12 @@ class Tag(enum.IntEnum):
     PATH = 29
     PURE_POSIX_PATH = 30
     PURE_WINDOWS_PATH = 31
+    LIBRARY = 40
+    MEMORYVIEW = 41
+    PICKLE = 42
+    RECORDS = 43
+    DUMPED_MODEL = 44
+    STATE_DICT = 45
 
 
 TAG_MARKERS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}

@@ -87,9 +87,10 @@ class TypeShape:
     def admits(self, cls: type) -> bool:
         """Whether `cls` is acceptable here. The rules are those of `typing`, except that a bool is no int."""
         if self.cls in (int, float, complex):
-            tower = (int, float, complex)
+            tower, cls = (int, float, complex), built_in_for(cls)
             return cls is not bool and issubclass(cls, tower[: tower.index(self.cls) + 1])
-        return issubclass(cls, self.cls)
+        # A type checker infers `Page[int]` for `Page(items=[1])`, but pydantic gives it the class `Page`.
+        return issubclass(cls, self.cls) or built_in_for(cls) is self.cls or cls is generic_origin(self.cls)
 
     def __str__(self) -> str:
         match self.kind:
@@ -256,6 +257,19 @@ def is_array(cls: type) -> bool:
     return cls is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
+def built_in_for(cls: type) -> type:
+    """The built-in class that a NumPy scalar's class stands for. Any other class stands for itself."""
+    if cls.__module__ == "numpy" and not issubclass(cls, (numpy := sys.modules["numpy"]).timedelta64):
+        kinds = {numpy.bool_: bool, numpy.integer: int, numpy.floating: float, numpy.complexfloating: complex}
+        return next((built_in for kind, built_in in kinds.items() if issubclass(cls, kind)), cls)
+    return cls
+
+
+def generic_origin(cls: Any) -> Any:
+    """For a pydantic model such as `Page[int]`, return `Page`. Otherwise return None."""
+    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin")
+
+
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_field_defaults")
 
@@ -290,7 +304,7 @@ def _record_fields(shape: TypeShape) -> Iterator[Field]:
         # A model's annotations describe its input, such as `EmailStr`, and not the values that it holds.
         for name, info in cls.model_fields.items():
             yield Field(name, ANY, info.is_required(), name)
-        for name in "__pydantic_fields_set__", "__pydantic_extra__":
+        for name in "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__":
             yield Field(name, ANY, False, None)
     elif _is_named_tuple(cls):
         for name in cls._fields:

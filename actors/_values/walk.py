@@ -6,7 +6,7 @@ from functools import cache
 from operator import countOf
 from typing import Any, TypeAlias
 
-from actors._values.mismatches import MAX_VALUE_DEPTH, Mismatch, TooDeep, WrongType, at, brief
+from actors._values.mismatches import MAX_VALUE_DEPTH, Mismatch, TooDeep, WrongType, at, brief, missing_field
 from actors._values.references import RefContext
 from actors._values.shapes import Kind, TypeShape, plain_types
 
@@ -107,7 +107,7 @@ class HookFactories:
                     if name in values:
                         converted[name] = hook(values[name])
                     elif required:
-                        raise Mismatch(f"{shape} lacks this field", "Supply it, or make it optional.")
+                        raise missing_field(shape)
                 except Exception as error:
                     raise at(step.format(name), error)  # noqa: B904
             walk.depth = depth

@@ -13,6 +13,7 @@ from runtime.model._bundle import CodePath
 from runtime.model._env_spec import EnvSpec
 from runtime.model._gangs import Slot
 from runtime.model._needs import Grant, Labels, Needs
+from runtime.model._registered import Registered
 from runtime.model._snapshot import Snapshot
 
 
@@ -30,6 +31,7 @@ class Program:
     """None means that the cluster's setting applies."""
     env: EnvSpec | None = None
     snapshot: Snapshot | None = None
+    registered: Registered | None = None
     stall_timeout: float | None = None
     """The class's option. None means that the cluster's setting applies."""
 

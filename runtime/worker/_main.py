@@ -16,6 +16,7 @@ from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import forward_changes, persistently
 from runtime.client.code._load import load
+from runtime.client.code._registrations import inherit_registrations
 from runtime.client.session._session import ClusterSession, open_session
 from runtime.model._specs import Exit
 from runtime.services._agent import AgentService
@@ -118,6 +119,8 @@ class _Incarnation:
 
     def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:
         spec, folder = self._spec, self._boot.code_folder
+        if spec.program.registered is not None:
+            inherit_registrations(spec.program.registered)
         cls = load(
             spec.program.code,
             Path(folder) if folder else None,

@@ -16,6 +16,7 @@ from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings, limits_of
 from runtime.base._waiting import persistently
 from runtime.client.code._capture import capture
+from runtime.client.code._registrations import current_registrations
 from runtime.client.code._script import is_interactive
 from runtime.client.code._snapshots import take_snapshot, with_classes
 from runtime.client.envs._shipping import Shipper
@@ -101,10 +102,12 @@ class ClusterSession:
         if snapshot is not None:
             values = b"".join(snapshot.globals.values())
             wire.check_message_size(values, limit - len(arguments), f"the globals that {cls.__name__} uses")
+        if registered := current_registrations():
+            modules |= set(registered.modules)
         path, bundle = capture(cls, classes, modules)
         grace = float(interface.options.grace)
         program = Program(wire.qualified_name(cls), path, arguments, grace, snapshot=snapshot)
-        program = replace(program, stall_timeout=interface.options.stall_timeout)
+        program = replace(program, stall_timeout=interface.options.stall_timeout, registered=registered)
         return await self.ship_program(program, bundle, env)
 
     async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:

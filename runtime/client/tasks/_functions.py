@@ -9,6 +9,7 @@ from typing import Any
 from actors import wire
 from runtime.client.code._capture import gather
 from runtime.client.code._globals import is_importable
+from runtime.client.code._registrations import current_registrations
 from runtime.client.code._snapshots import (
     has_changed_globals,
     name_of,
@@ -17,6 +18,7 @@ from runtime.client.code._snapshots import (
     with_classes,
 )
 from runtime.model._bundle import Bundle, CodePath
+from runtime.model._registered import Registered
 from runtime.model._snapshot import Snapshot
 
 
@@ -25,6 +27,7 @@ class Code:
     path: CodePath
     bundle: Bundle | None
     snapshot: Snapshot | None
+    registered: Registered | None
 
 
 class Function:
@@ -45,10 +48,12 @@ class Function:
 
     def code_for(self, classes: frozenset[type]) -> Code:
         """Return what a worker needs for a call whose arguments have these classes."""
-        if (code := self._code.get(classes)) is None:
+        registered = current_registrations()
+        if (code := self._code.get(classes)) is None or code.registered is not registered:
             snapshot, more = with_classes(self._snapshot, classes)
+            more |= set(registered.modules if registered else ())
             path, bundle = gather(self._module, self._name, classes, self._modules | more, self._named)
-            code = self._code[classes] = Code(path, bundle, snapshot)
+            code = self._code[classes] = Code(path, bundle, snapshot, registered)
         return code
 
 

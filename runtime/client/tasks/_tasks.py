@@ -119,13 +119,14 @@ class Tasks:
                 queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, wire.ENDPOINT_CLOSED))
 
     def _queue_for(self, function: Code, packed: Packed, needs: Needs, slot: Slot | None) -> TaskQueue:
-        path, env = function.path, packed.spec
-        key = path.bundle, path.script, env and env.digest, needs.shape, needs.pack, needs.wait_for_node, slot
+        path, env, registered = function.path, packed.spec, function.registered
+        code_key = path.bundle, path.script, env and env.digest, registered and registered.digest
+        key = code_key, needs.shape, needs.pack, needs.wait_for_node, slot
         queue = self._queues.get(key)
         if queue is None:
             queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
             code = replace(TASK_RUNNER.code, bundle=path.bundle, script=path.script)
-            program = replace(TASK_RUNNER, code=code, folder=current_folder(), env=env)
+            program = replace(TASK_RUNNER, code=code, folder=current_folder(), env=env, registered=registered)
             bundles, forget = [function.bundle, *packed.bundles], partial(self._queues.pop, key)
             self._to_start.append(
                 partial(Dispatcher, self._session, queue, program, bundles, needs, slot, forget)

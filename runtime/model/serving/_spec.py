@@ -75,6 +75,8 @@ class DeploymentSpec:
             digest.update(repr(program.stall_timeout).encode())
         if program.env is not None:
             digest.update(program.env.digest.encode())
+        if program.registered is not None:
+            digest.update(program.registered.digest.encode())
         if program.snapshot is not None:
             digest.update(program.snapshot.digest.encode())
         return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]

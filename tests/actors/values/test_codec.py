@@ -35,10 +35,10 @@ import pytest
 
 from actors._base.causes import Cause, Crashed, Killed, OutOfMemory
 from actors._base.errors import EncodingError
-from actors._values.classes import register_type
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.references import ActorBase, RefBase
+from actors._values.registrations import register_type
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -266,11 +266,9 @@ def test_a_record_is_held_to_its_own_annotations(value, path):
     assert caught.value.path == path
 
 
-@pytest.mark.parametrize(
-    "value", [object(), len, int, iter([]), type("Text", (str,), {})(), np.ma.array([1])]
-)
+@pytest.mark.parametrize("value", [object(), len, int, iter([]), type("Text", (str,), {})()])
 def test_an_unsendable_value_says_how_to_send_it(value):
-    with pytest.raises(EncodingError, match="actors.register_type"):
+    with pytest.raises(EncodingError, match="actors.register_type.*actors.allow_pickle"):
         ValueCodec(Any).encode([value])
 
 
@@ -351,9 +349,7 @@ def test_arrays_come_back_writable(array):
     assert decoded.flags.writeable
 
 
-def test_arrays_of_objects_are_refused_at_both_ends():
-    with pytest.raises(EncodingError, match="dtype object"):
-        ValueCodec(Any).encode(np.array([None]))
+def test_an_array_of_objects_is_never_read_from_raw_bytes():
     with pytest.raises(EncodingError, match="malformed"):
         ValueCodec(Any).decode(msgpack.packb([msgpack.ExtType(15, b""), "|O", [1], bytes(8)]))
 

@@ -88,8 +88,6 @@ class Celsius:
     degrees: Any
 
 
-actors.register_type(Celsius, lambda value: value.degrees, Celsius)
-
 # Each annotation that takes no arguments, with JSON values that it accepts.
 SIMPLE = {
     "None": [None],

@@ -1,0 +1,52 @@
+"""Arrow's tables, arrays and types, in its IPC stream format. A received value reads its buffer in place."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from actors._values.formats import Format
+
+
+def _write(schema: Any, *tables: Any) -> tuple[memoryview]:
+    with pa.ipc.new_stream(file := io.BytesIO(), schema) as writer:
+        for table in tables:
+            writer.write(table)
+    return (memoryview(file.getvalue()),)
+
+
+def _read_table(data: memoryview) -> Any:
+    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    table.validate()
+    return table
+
+
+def _read_batch(data: memoryview) -> Any:
+    batch = pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
+    batch.validate()
+    return batch
+
+
+def _split_rows(rows: Any) -> tuple[memoryview]:
+    return _write(rows.schema, rows)
+
+
+def _split_array(array: Any) -> tuple[memoryview]:
+    return _split_rows(pa.record_batch([array], [""]))
+
+
+def _format(cls: type, split: Callable[[Any], Any], join: Callable[[memoryview], Any]) -> Format:
+    return Format(cls.__name__, cls, split, join, subclasses=True)
+
+
+FORMATS = (
+    _format(pa.Table, _split_rows, _read_table),
+    _format(pa.RecordBatch, _split_rows, _read_batch),
+    _format(pa.ChunkedArray, lambda v: _split_rows(pa.table([v], [""])), lambda data: _read_table(data)[0]),
+    _format(pa.Array, _split_array, lambda data: _read_batch(data)[0]),
+    _format(pa.Scalar, lambda value: _split_array(pa.repeat(value, 1)), lambda data: _read_batch(data)[0][0]),
+    _format(pa.Schema, _write, lambda data: _read_table(data).schema),
+    _format(pa.Field, lambda field: _write(pa.schema([field])), lambda data: _read_table(data).field(0)),
+    _format(pa.DataType, lambda v: _write(pa.schema([("", v)])), lambda data: _read_table(data)[0].type),
+)

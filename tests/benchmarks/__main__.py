@@ -29,6 +29,7 @@ SUITES = {
         "Monarch": ("with_monarch", {}),
         "Dask": ("with_dask", {}),
     },
+    "values": {OURS: ("ours", {}), "Ray": ("with_ray", {})},
     "environments": {
         OURS: ("ours", {}),
         "Ray, pip": ("with_ray", {"BENCHMARK_INSTALLER": "pip"}),

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sized
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,16 @@ import trio
 import actors
 import runtime
 from tests.benchmarks import timing
+from tests.benchmarks.values import measure_values
 
 
 class Echo(actors.Actor):
     @runtime.endpoint
     async def size(self, payload: bytes) -> int:
         return len(payload)
+
+    async def length(self, value: Sized) -> int:
+        return len(value)
 
     @actors.stream
     async def count(self, items: int) -> AsyncIterator[int]:
@@ -81,6 +85,10 @@ async def calls_under_tls():
             await timing.measure_throughput("actor calls under TLS", call, 0, run_together)
 
 
+async def values(cluster):
+    await measure_values((await cluster.spawn(Echo)).length)
+
+
 async def environments(cluster):
     async def start_and_emojize(requirement):
         return await (await cluster.spawn(Echo, env=runtime.Env(pip=[requirement]))).emojize()
@@ -113,7 +121,8 @@ async def embedding(cluster):
 
 async def main(suite):
     async with runtime.open_cluster() as cluster:
-        await {each.__name__: each for each in (calls, environments, serving, embedding)}[suite](cluster)
+        suites = calls, values, environments, serving, embedding
+        await {each.__name__: each for each in suites}[suite](cluster)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 from tests.benchmarks import counts, transports
 from tests.benchmarks.__main__ import ROOT, run_contestant
 from tests.benchmarks.targets import OURS, TARGETS, is_met, measure_targets
+from tests.libraries import needs_torch
 from tests.runtime.node.envs.packages import make_wheel
 
 needs_wrk = pytest.mark.skipif(
@@ -21,6 +22,12 @@ def test_calls(no_leaks):
     rows = run_contestant([sys.executable], "calls", "ours", {}, 0.05)
     assert {target.row for target in TARGETS if target.peer in ("xoscar", "Monarch")} < rows.keys()
     assert {"tasks, per s", "streamed items, per s", "in-process call, p50 µs"} < rows.keys()
+
+
+@needs_torch
+def test_values(no_leaks):
+    rows = run_contestant([sys.executable], "values", "ours", {}, 0.05)
+    assert {target.row for target in TARGETS if "as an argument" in target.row} < rows.keys()
 
 
 def test_targets_are_judged_in_the_right_direction():

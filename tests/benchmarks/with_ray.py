@@ -8,6 +8,7 @@ import time
 import ray
 
 from tests.benchmarks import timing
+from tests.benchmarks.values import measure_values
 
 
 @ray.remote
@@ -57,6 +58,15 @@ def count_calls(echo, seconds):
     return count / (time.perf_counter() - began)
 
 
+async def values():
+    echo = Echo.remote()
+
+    async def length_of(value):
+        return ray.get(echo.size.remote(value))
+
+    await measure_values(length_of)
+
+
 async def environments():
     echoes = []
 
@@ -77,4 +87,4 @@ def run(suite):
 
 
 if __name__ == "__main__":
-    run(lambda: asyncio.run({"calls": calls, "environments": environments}[sys.argv[1]]()))
+    run(lambda: asyncio.run({"calls": calls, "values": values, "environments": environments}[sys.argv[1]]()))

@@ -40,6 +40,13 @@ def test_pipeline(shell):
     assert output == "Through a handle: {'it': 3, 'let': 2}\nOver HTTP: {'it': 3, 'let': 2}\n"
 
 
+def test_map_reduce(shell):
+    output = shell.python(EXAMPLES / "map_reduce.py").succeeds()
+    counts = re.findall(r"^(?:east|north|south|west) +\d+ +(\d+)", output, re.MULTILINE)
+    assert (len(counts), sum(map(int, counts))) == (4, 200_000)
+    assert output.endswith("The same as in one process: True\n")
+
+
 def test_embed_from_a_folder_keeps_serving(shell, embedding_model):
     job = shell.python(
         EXAMPLES / "embed.py", "--model", embedding_model, "--keep-serving", HF_HUB_OFFLINE="1"

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from actors._base import old_paths as _old_paths
+from actors._base import shadowing as _shadowing
 from actors._base.causes import Cause, Crashed, Killed, NodeLost, OutOfMemory, ProcessExited, Stalled, Stopped
 from actors._base.errors import (
     ActorDied,
@@ -52,6 +53,8 @@ else:
             raise AttributeError(f"module 'actors' has no attribute {name!r}")
         return importlib.import_module(f"actors.{name}")
 
+
+_shadowing.explain_if_runtime_is_hidden()
 
 __all__ = [
     "Actor",

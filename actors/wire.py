@@ -19,7 +19,7 @@ from actors._base.limits import Limits
 from actors._base.meters import TIMING_BUCKET_SECONDS, MetricSeries, metered_name, meters, overflow_series
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
-from actors._base.tracebacks import format_error, is_framework_code, is_users_file
+from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file
 from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio
 from actors._calls.calling import (
     MAX_RERUNS,

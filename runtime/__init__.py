@@ -6,6 +6,10 @@ This file only exports the public names. docs/architecture.md is a tour of the f
 import importlib
 from typing import TYPE_CHECKING
 
+from runtime.base._shadowing import check_actors_is_ours as _check_actors_is_ours
+
+_check_actors_is_ours()
+
 if TYPE_CHECKING:
     from runtime import sync as sync
     from runtime.client._api import *  # noqa: F403

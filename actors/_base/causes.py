@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias
 
 from actors._base.class_names import printable
-from actors._base.tracebacks import format_error
+from actors._base.tracebacks import add_advice, format_error
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Crashed:
     @classmethod
     def from_error(cls, error: BaseException) -> Self:
         """Describe an exception as a cause of death."""
+        add_advice(error)
         report = tracebacks.TracebackException.from_exception(error)
         return cls(type(error).__name__, printable(str(report)), printable(format_error(error)))
 

@@ -2,7 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import TracebackType
 
 import trio
@@ -31,6 +32,17 @@ def is_framework_code(definition: object) -> bool:
 
 def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:
     return traceback.StackSummary.from_list([frame for frame in frames if is_users_file(frame.filename)])
+
+
+advisers: list[Callable[[BaseException], str | None]] = []
+"""Functions that may say what to change, about an error that is to be reported to another process."""
+
+
+def add_advice(error: BaseException) -> None:
+    for advise in advisers:
+        with suppress(Exception):  # The error's own code may fail.
+            if (advice := advise(error)) and advice not in getattr(error, "__notes__", ()):
+                error.add_note(advice)
 
 
 def format_error(error: BaseException) -> str:

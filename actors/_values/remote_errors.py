@@ -16,7 +16,7 @@ import trio
 from actors._base.class_names import printable
 from actors._base.errors import ActorError, EncodingError, RemoteError
 from actors._base.nurseries import lone_member
-from actors._base.tracebacks import format_error, users_frames
+from actors._base.tracebacks import add_advice, format_error, users_frames
 from actors._values.classes import class_named, name_to_send
 from actors._values.codec import ValueCodec
 from actors._values.references import RefContext
@@ -91,6 +91,8 @@ _values = ValueCodec(Any, "error")
 def encode_error(error: BaseException, context: RefContext | None) -> bytes:
     """Encode an exception in a bounded number of bytes. This never raises."""
     try:
+        if not isinstance(error, ActorError):
+            add_advice(lone_member(error))
         return _reports.encode(_report_with_related(lone_member(error), context, _Room(), 0))
     except BaseException:
         name = _clipped(type(error).__name__, _MAX_NAME_LENGTH)

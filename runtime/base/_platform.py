@@ -213,3 +213,10 @@ def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
     if _LINUX and _libc.prctl(option, argument, unused, unused, unused) != 0:
         code = ctypes.get_errno()
         raise OSError(code, f"prctl({option}): {os.strerror(code)}")
+
+
+def variables_at_start() -> dict[str, str]:
+    """Return the environment that this process was started with."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = [os.fsdecode(each).partition("=") for each in file.read().split(b"\0")]
+    return {name: value for name, _, value in entries}

@@ -86,6 +86,8 @@ class Settings:
     """Whether the head, the nodes and the workers log one JSON object a line."""
     tracing: bool = False
     """Whether calls, tasks and requests are recorded as OpenTelemetry spans."""
+    worker_log_level: str = "INFO"
+    """The lowest level that workers log, unless the program that starts them sets up logging itself."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -156,7 +158,14 @@ def _to_bytes_or_zero(name: str, value: object) -> int:
     return 0 if type(value) is int and value == 0 else to_bytes(name, value)
 
 
+def _to_log_level(name: str, value: object) -> str:
+    if not isinstance(value, str) or value.upper() not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"):
+        raise ConfigError(f'{name} is {value!r}; write "DEBUG", "INFO", "WARNING", "ERROR" or "CRITICAL".')
+    return value.upper()
+
+
 _OWN_CONVERSIONS: dict[str, Any] = {
+    "worker_log_level": _to_log_level,
     "memory_threshold": _to_fraction,
     "worker_memory_limit": _to_bytes_or_zero,
 }

@@ -74,7 +74,9 @@ def completion(context: click.Context, shell: str) -> None:
 
 def run_command() -> None:
     try:
-        sys.exit(commands.main(prog_name="runtime", standalone_mode=False))
+        # The user's modules, here and in workers, must not take the command's arguments for their own.
+        arguments, sys.argv[1:] = sys.argv[1:], []
+        sys.exit(commands.main(arguments, prog_name="runtime", standalone_mode=False))
     except (KeyboardInterrupt, click.Abort):
         _fail("Interrupted.", 128 + signal.SIGINT)
     except Interrupted as interruption:

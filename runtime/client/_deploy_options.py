@@ -65,7 +65,7 @@ async def make_spec(
     max_ongoing = _or_default(options.get("max_ongoing"), max(8, 2 * concurrency * interface.largest_batch))
     check_count("max_unavailable", max_unavailable, 0)
     program = replace(
-        await session.ship(*parts, options.get("env")),
+        await session.ship(*parts, options.get("env"), is_replica=True),
         grace=float(options.get("drain_timeout", _DEFAULT_DRAIN_SECONDS)),
         start_timeout=float(_or_default(options.get("start_timeout"), session.settings.start_timeout)),
     )

@@ -10,6 +10,7 @@ from actors.wire import Address, CallChain, RefContext, decode_error
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
 from runtime.model._bundle import CodePath
+from runtime.model._creator import Creator
 from runtime.model._env_spec import EnvSpec
 from runtime.model._gangs import Slot
 from runtime.model._needs import Grant, Labels, Needs
@@ -34,6 +35,7 @@ class Program:
     registered: Registered | None = None
     stall_timeout: float | None = None
     """The class's option. None means that the cluster's setting applies."""
+    creator: Creator = field(default_factory=Creator)
 
     @property
     def needs_build(self) -> bool:

@@ -8,7 +8,7 @@ import trio
 import actors
 from actors.wire import ChangeNotifier
 from runtime.base.logs._files import LogWriter
-from runtime.base.logs._lines import LineSplitter
+from runtime.base.logs._lines import LineSplitter, ProgressThinner
 from runtime.services._console import ConsoleService, Line
 
 _MAX_UNSENT_LINES = 10_000
@@ -31,11 +31,11 @@ class Output:
         self._changes = ChangeNotifier()
 
     async def read(self, stream: trio.abc.ReceiveStream, is_error: bool) -> None:
-        splitter = LineSplitter()
+        splitter, bars = LineSplitter(), ProgressThinner()
         async for data in stream:
             self._log.write(data)
-            self._add(splitter.feed(data), is_error)
-        self._add(splitter.finish(), is_error)
+            self._add(bars.thin(splitter.feed(data), trio.current_time()), is_error)
+        self._add(bars.finish(splitter.finish()), is_error)
 
     def add_own_line(self, line: str) -> None:
         """Add a line from the node agent, as if the worker had written it to stderr."""

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 import actors
+from runtime.model._creator import Preferences
 from runtime.model._snapshot import Snapshot
 from runtime.model._specs import own_program
 from runtime.services._base import SystemService
@@ -30,6 +31,12 @@ class TaskRunnerService(SystemService):
 
     @abstractmethod
     async def run(
-        self, module: str, name: str, arguments: bytes, seconds: float | None, snapshot: Snapshot | None
+        self,
+        module: str,
+        name: str,
+        arguments: bytes,
+        seconds: float | None,
+        snapshot: Snapshot | None,
+        preferences: Preferences | None,
     ) -> bytes | Unsendable:
         """Call a function with encoded arguments, for at most `seconds`, and return its encoded result."""

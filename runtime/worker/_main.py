@@ -23,7 +23,13 @@ from runtime.services._agent import AgentService
 from runtime.services._base import start_service
 from runtime.services._observing import ObserverService
 from runtime.services._worker import BOOT, PULSE_OFFSET, WorkerBoot, WorkerService
-from runtime.worker._setup import enter_environment, handle_dump_signal, set_up_telemetry, share_variables
+from runtime.worker._setup import (
+    enter_environment,
+    handle_dump_signal,
+    imitate_creator,
+    set_up_telemetry,
+    share_variables,
+)
 from runtime.worker.serving._asgi import with_app
 from runtime.worker.serving._ingress_methods import ingress_methods
 from runtime.worker.serving._replica import Replica
@@ -35,10 +41,12 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     program = boot.assignment.spec.program
     set_process_name(program.code.qualname)
     variables = program.env.variables if program.env else {}
-    os.environ.update(share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ | variables))
+    granted = share_variables(boot.assignment.grant, boot.node.gpu_devices, os.environ | variables)
+    os.environ.update(granted)
     with contextlib.suppress(OSError):
         os.chdir(program.folder or ".")
     enter_environment(variables, boot.env_folders)
+    imitate_creator(boot.assignment.spec, boot.code_folder, {*variables, *granted})
     serve = partial(serve_worker, boot, memory, fds, on_actor_host=partial(handle_dump_signal, memory))
     if fds:  # Only the ingress is given sockets, and its servers need asyncio.
         from runtime.worker._guest import run_as_guest

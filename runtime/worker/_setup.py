@@ -11,17 +11,22 @@ import time
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 
-from actors.wire import ActorHost, metered_name, take_snapshot
+from actors.wire import SCRIPT_MODULE_NAME, ActorHost, advisers, metered_name, take_snapshot
 from runtime.base._platform import STACK_DUMP_SIGNAL
 from runtime.base._settings import Settings
 from runtime.base.logs._format import set_up_worker_logging
+from runtime.client.code._following import follower
+from runtime.client.code._originals import originals
+from runtime.client.code._snapshots import variables as changed_variables
 from runtime.model._env_layout import Folders, later_variables, packages_of, put_node_behind, python_of
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
+from runtime.worker._advice import advise
 
 logger = logging.getLogger("runtime")
 
@@ -83,9 +88,25 @@ def _prepend(name: str, folders: list[Path]) -> None:
     os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
 
 
+def imitate_creator(spec: ActorSpec, code: str | None, fixed_variables: set[str]) -> None:
+    """Before the user's code is imported, make this process look like the one that asked for the worker."""
+    creator = spec.program.creator
+    if creator.arguments:
+        sys.argv[:] = map(os.fsdecode, creator.arguments)
+    # This is the fork server's module, which multiprocessing would otherwise run in its children.
+    sys.modules[SCRIPT_MODULE_NAME] = sys.modules["__main__"] = ModuleType("__main__")
+    if code is not None:
+        # Work that has no owner outlives its creator, whose project may then be edited or deleted.
+        originals.install(Path(code), creator.originals, packages=spec.owner is not None)
+    changed_variables.start_worker(fixed_variables)
+    advisers.append(partial(advise, code=code, folder=spec.program.folder))
+    follower.is_active = True
+
+
 def set_up_telemetry(spec: ActorSpec, node: str | None, settings: Settings) -> None:
     """Call this after importing the user's modules, which may set up logging and tracing themselves."""
-    set_up_worker_logging(spec.label, node, as_json=settings.json_logs)
+    set_up_worker_logging(spec.label, node, as_json=settings.json_logs, level=settings.worker_log_level)
+    follower.start(spec.program.creator.preferences)
     if settings.tracing:
         try:
             from runtime.client.observe._spans import export_spans, record_spans

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,15 +14,58 @@ _NO_REQUEST = "-"
 _USUAL_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "request_id", "color_message"}
 
 
-def set_up_worker_logging(actor: str, node: str | None, *, as_json: bool) -> None:
+def set_up_worker_logging(actor: str, node: str | None, *, as_json: bool, level: str = "INFO") -> None:
     """Call this after importing the user's code. Its handlers stay, as do its formats unless `as_json`."""
-    logging.basicConfig(level=logging.INFO)
-    for handler in logging.root.handlers:
+
+    def adopt(handler: logging.Handler) -> None:
         handler.addFilter(_add_request_id)
-        if _writes_our_log(handler) and getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT:
+        if not _writes_our_log(handler):
+            return
+        if as_json:
+            handler.setFormatter(_JsonFormatter(actor, node))
+        elif getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT:
             handler.setFormatter(_TextFormatter("%(levelname)s %(name)s: %(message)s"))
-    if as_json:
-        log_as_json(actor, node)
+
+    root = logging.root
+    if not root.handlers and root.level == logging.WARNING:
+        root.setLevel(level)
+    root.handlers = _RootHandlers(root.handlers, adopt)
+
+
+class _RootHandlers(list[logging.Handler]):
+    """The root logger's handlers. While there are none, records go to stderr by one that does not count.
+
+    If it counted, `logging.basicConfig` in a task or a constructor would silently do nothing.
+    """
+
+    def __init__(self, handlers: list[logging.Handler], adopt: Callable[[logging.Handler], None]) -> None:
+        self._adopt = adopt
+        self._default = logging.StreamHandler()
+        self._default.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
+        self._default.addFilter(_is_not_yet_written)
+        adopt(self._default)
+        for handler in handlers[:]:
+            self.append(handler)
+
+    def append(self, handler: logging.Handler) -> None:
+        self._adopt(handler)
+        super().append(handler)
+
+    def __iter__(self) -> Iterator[logging.Handler]:
+        return super().__iter__() if self else iter([self._default])
+
+    def copy(self) -> "_RootHandlers":
+        """Newer versions of `logging` remove a handler from a copy of the list, and then use the copy."""
+        return _RootHandlers(self, self._adopt)
+
+
+def _is_not_yet_written(record: logging.LogRecord) -> bool:
+    logger = logging.root.manager.loggerDict.get(record.name)
+    while isinstance(logger, logging.Logger) and logger is not logging.root:
+        if any(map(_writes_our_log, logger.handlers)):
+            return False
+        logger = logger.parent
+    return True
 
 
 def log_as_json(actor: str, node: str | None) -> None:

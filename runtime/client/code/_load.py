@@ -12,6 +12,8 @@ from typing import Any
 import actors
 from actors.wire import SCRIPT_MODULE_NAME, current_path
 from runtime.client.code._guard import importing_user_code
+from runtime.client.code._originals import originals
+from runtime.client.code._script import compile_for_worker
 from runtime.client.code._snapshots import restore_globals
 from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, CodePath
 from runtime.model._snapshot import Snapshot
@@ -31,7 +33,7 @@ def load(
         if path.script is not None:
             package = path.script.rpartition("/")[0].replace("/", ".")
             with importing_user_code("The script" if path.script == "__main__.py" else path.script):
-                run_script(_best_copy(path.script, folder, ahead), package)
+                run_script(originals.of(_best_copy(path.script, folder, ahead)), package)
         if (folder / PRELOAD_FILE).exists():
             for name in (folder / PRELOAD_FILE).read_text("utf-8").splitlines():
                 _import(name)
@@ -74,7 +76,8 @@ def run_script(file: Path, package: str) -> ModuleType:
     """Run `file` once as this process's `__main__`, but skip its `if __name__ == "__main__":` block."""
     if getattr(sys.modules["__main__"], "__file__", None) == str(file):
         return sys.modules["__main__"]
-    script = ModuleType(SCRIPT_MODULE_NAME)
+    code, name = compile_for_worker(file.read_bytes(), str(file))
+    script = ModuleType(name)
     script.__file__ = str(file)
     if package:  # Set the module up as `python -m` would.
         importlib.import_module(package)
@@ -84,7 +87,7 @@ def run_script(file: Path, package: str) -> ModuleType:
     replaced = {name: sys.modules[name] for name in ("__main__", SCRIPT_MODULE_NAME) if name in sys.modules}
     sys.modules["__main__"] = sys.modules[SCRIPT_MODULE_NAME] = script
     try:
-        exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(script))
+        exec(code, vars(script))
     except BaseException:
         del sys.modules[SCRIPT_MODULE_NAME]
         sys.modules.update(replaced)

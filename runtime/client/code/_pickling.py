@@ -18,7 +18,7 @@ from typing import Any, ForwardRef, get_args
 import cloudpickle
 
 import actors
-from actors.wire import current_path, module_name_of, name_to_send, settle_annotations
+from actors.wire import SCRIPT_MODULE_NAME, current_path, module_name_of, name_to_send, settle_annotations
 from runtime.client.code._globals import is_importable, names_in
 from runtime.client.code._script import is_interactive
 
@@ -172,7 +172,7 @@ def load(data: bytes) -> Callable[[], Any]:
 
 def load_definitions(data: bytes) -> None:
     """Unpickle what `dump_definitions` made, into a new `__main__`."""
-    sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules[SCRIPT_MODULE_NAME] = sys.modules["__main__"] = ModuleType("__main__")
     _publish(*_unpickle(data))
 
 

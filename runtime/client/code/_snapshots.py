@@ -3,13 +3,16 @@
 import functools
 import importlib
 import logging
+import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any
 
 import actors
 from actors.wire import BoundedDict, module_name_of
+from runtime.base._platform import variables_at_start
 from runtime.client.code._globals import Owner, Reach, Slot, is_importable
 from runtime.client.code._guard import importing_user_code
 from runtime.model._snapshot import Snapshot
@@ -19,11 +22,49 @@ logger = logging.getLogger("runtime")
 _reported: set[str] = set()
 _restored: dict[str, int] = {}
 """In a worker: the hash of the pickle that each global was last set from."""
-_slots: BoundedDict[object, list[Slot]] = BoundedDict(1024)
+_uses: BoundedDict[object, tuple[list[Slot], set[str]]] = BoundedDict(1024)
+
+
+class _Variables:
+    """Tells the variables that the program set from those that describe its machine, such as HOME."""
+
+    def __init__(self) -> None:
+        self._at_start: dict[str, str] | None = None
+        self._fixed: Container[str] = ()
+        self._restored: list[str] = []
+
+    def start_worker(self, fixed: Container[str]) -> None:
+        """`fixed` has the variables that the work's `env` or its grant decides."""
+        self._at_start, self._fixed = dict(os.environ), fixed
+
+    def changed(self, names: set[str]) -> dict[str, str]:
+        values = {
+            name: os.environ[name] for name in sorted(names) if name.isidentifier() and name in os.environ
+        }
+        if values and self._at_start is None:
+            self._at_start = variables_at_start()
+        return {
+            name: value
+            for name, value in values.items()
+            if value != (self._at_start or {}).get(name) and not name.startswith("RUNTIME_")
+        }
+
+    def restore(self, values: dict[str, str]) -> None:
+        at_start = self._at_start or {}
+        for name in self._restored:
+            if name in at_start:
+                os.environ[name] = at_start[name]
+            else:
+                os.environ.pop(name, None)
+        self._restored = [name for name in values if name not in self._fixed]
+        os.environ.update({name: values[name] for name in self._restored})
+
+
+variables = _Variables()
 
 
 def has_changed_globals(target: Any) -> bool:
-    return bool(_changed_slots([target]))
+    return any(_uses_of([target]))
 
 
 def take_snapshot(target: Any, *, by_value: bool) -> tuple[Snapshot | None, set[str]]:
@@ -33,10 +74,11 @@ def take_snapshot(target: Any, *, by_value: bool) -> tuple[Snapshot | None, set[
         from runtime.client.code._pickling import dump
 
         function, modules, roots = dump(target, name_of(target))
-    snapshot = Snapshot(function)
-    for owner, name in _changed_slots(roots):
+    slots, names = _uses_of(roots)
+    snapshot = Snapshot(function, variables=variables.changed(names))
+    for owner, name in slots:
         _add_global(snapshot, modules, owner, name)
-    return snapshot if function or snapshot.globals else None, modules
+    return snapshot if function or snapshot.globals or names else None, modules
 
 
 def with_classes(snapshot: Snapshot | None, classes: Iterable[type]) -> tuple[Snapshot | None, set[str]]:
@@ -45,7 +87,7 @@ def with_classes(snapshot: Snapshot | None, classes: Iterable[type]) -> tuple[Sn
     for cls in classes:
         if module_name_of(cls) == "__main__" and not is_importable(cls) and "<" not in cls.__qualname__:
             old = snapshot or Snapshot()
-            snapshot = Snapshot(old.function, dict(old.globals), old.key)
+            snapshot = replace(old, globals=dict(old.globals))
             _add_global(snapshot, modules, sys.modules["__main__"], cls.__qualname__.partition(".")[0])
     return snapshot, modules
 
@@ -60,12 +102,14 @@ def what_is_called(function: Any) -> Any:
     return function if hasattr(function, "__qualname__") else function.__call__
 
 
-def _changed_slots(roots: list[Any]) -> list[Slot]:
+def _uses_of(roots: list[Any]) -> tuple[list[Slot], set[str]]:
+    """Return the changed globals that these classes and functions use, and the variables that they may."""
     # The key has no lambda in it, only its code, so that the cache does not keep what it captured alive.
     key = tuple(each.__code__ if _is_local(each) else each for each in roots)
-    if (slots := _slots.get(key)) is None:
-        _slots.put(key, slots := Reach(roots).changed_slots())
-    return slots
+    if (uses := _uses.get(key)) is None:
+        reach = Reach(roots)
+        _uses.put(key, uses := (reach.changed_slots(), reach.variables))
+    return uses
 
 
 def _is_local(value: object) -> bool:
@@ -100,11 +144,12 @@ def _report_once(path: str, error: BaseException) -> None:
 
 
 def restore_globals(snapshot: Snapshot) -> None:
-    from runtime.client.code._pickling import load
-
+    variables.restore(snapshot.variables)
     for path, data in snapshot.globals.items():
         # A value that the caller has not changed is left alone, since the worker may be using it as a cache.
         if _restored.get(path) != hash(data):
+            from runtime.client.code._pickling import load
+
             module, _, qualname = path.partition(":")
             *parents, name = qualname.split(".")
             with importing_user_code(f"The module {module}"):

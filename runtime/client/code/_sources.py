@@ -14,6 +14,7 @@ from pathlib import Path
 
 import actors
 from actors.wire import SCRIPT_MODULE_NAME
+from runtime.client.code._originals import originals
 
 MIB = 1024 * 1024
 MAX_BUNDLE_BYTES = 32 * MIB
@@ -28,6 +29,7 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _IMPORT = re.compile(
     rb"(?:^|[\r;:\xbf])[ \t\f]*(?=from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]|\\\s*)+))", re.MULTILINE
 )
+_DYNAMIC_IMPORT = re.compile(rb"""(?:import_module|__import__)\(\s*f?["'](\w+)[."']""")
 _NAME = re.compile(rb"[\w\x80-\xff]+")
 
 
@@ -63,7 +65,7 @@ def locate(top_name: str) -> list[Path]:
         folders, file = spec.submodule_search_locations, spec.origin if spec.has_location else None
     if folders:
         return [Path(folder) for folder in folders]
-    return [Path(file)] if file else []
+    return [originals.copy_of(Path(file))] if file else []
 
 
 def collect(seeds: dict[str, Path], packages: Iterable[str]) -> dict[str, bytes]:
@@ -81,7 +83,16 @@ def collect(seeds: dict[str, Path], packages: Iterable[str]) -> dict[str, bytes]
         _check_size(paths)
         pending = _imported_by(found, visited)
     _check_size(paths)
-    return {name: paths[name].read_bytes() for name in sorted(paths)}
+    files = {name: paths[name].read_bytes() for name in sorted(paths)}
+    if any(name.endswith(".py") and _asks_for_metadata(data) for name, data in files.items()):
+        from runtime.client.code._metadata import metadata_of
+
+        files |= metadata_of(list(paths.values()))
+    return files
+
+
+def _asks_for_metadata(source: bytes) -> bool:
+    return (b"importlib" in source and b"metadata" in source) or b"pkg_resources" in source
 
 
 def _files_of(top_name: str) -> dict[str, Path]:
@@ -146,6 +157,7 @@ def _imported_by(files: dict[str, Path], known: set[str]) -> set[str]:
     for source in (path.read_bytes() for name, path in files.items() if name.endswith(".py")):
         # Parsing takes a second for each megabyte, so parse only the files in which a search finds a match.
         words = {word for match in _IMPORT.finditer(source) for word in _NAME.findall(match[1] or match[2])}
+        words.update(_DYNAMIC_IMPORT.findall(source))
         names = {word.decode("latin-1") for word in words} - known - found
         if any(not name.isascii() or is_ours(name) for name in names):
             found |= _imported_names(source)
@@ -165,6 +177,7 @@ def _imported_names(source: bytes) -> frozenset[str]:
                 names.append(module)
             case _:
                 pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
+    names += [each.decode() for each in _DYNAMIC_IMPORT.findall(source)]
     return frozenset(name.partition(".")[0] for name in names)
 
 

@@ -79,6 +79,8 @@ def _explaining_failure(source: str) -> Iterator[None]:
 
 
 def _describe_failure(source: str, error: BaseException) -> str:
+    if hidden := _hidden_by_ours(error):
+        return f"Cannot import {source}: your {hidden} has the name of a package of trio-actors. Rename it."
     if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
         return f"There is no module {source!r}, either installed or in {Path.cwd()}."
     if isinstance(error, SyntaxError) and error.filename:
@@ -94,6 +96,15 @@ def _describe_failure(source: str, error: BaseException) -> str:
         if is_own(frame.f_globals.get("__name__", ""), Path(file)):
             return f"Cannot import {source}: {file}, line {line}: {problem}"
     return f"Cannot import {source}: {problem}"
+
+
+def _hidden_by_ours(error: BaseException) -> Path | None:
+    """Find the project's own `actors` or `runtime`, if the error came from looking for a name in ours."""
+    names = [name for name in ("actors", "runtime") if f"'{name}" in str(error)]
+    if not isinstance(error, ImportError | AttributeError):
+        return None
+    places = (Path(entry, name + ending) for name in names for entry in sys.path for ending in ("", ".py"))
+    return next((each for each in places if each.exists() and each not in locate(each.stem)), None)
 
 
 def _suggest_member(owner: object, wanted: str) -> str:

@@ -16,6 +16,7 @@ from runtime.base._errors import NoAnswer, NoCluster
 from runtime.base._settings import Settings, limits_of
 from runtime.base._waiting import persistently
 from runtime.client.code._capture import capture
+from runtime.client.code._creator import describe_creator
 from runtime.client.code._registrations import current_registrations
 from runtime.client.code._script import is_interactive
 from runtime.client.code._snapshots import take_snapshot, with_classes
@@ -87,7 +88,12 @@ class ClusterSession:
         return self.endpoint.route(id, label, wire.Service(self.head, DirectoryService.published_as))
 
     async def ship(
-        self, cls: type[actors.Actor], args: tuple[Any, ...], kwargs: dict[str, Any], env: Env | None = None
+        self,
+        cls: type[actors.Actor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        env: Env | None = None,
+        is_replica: bool = False,
     ) -> Program:
         """Check and encode the constructor's arguments, and upload the code and the environment's files."""
         interface = wire.interface_of(cls)
@@ -108,6 +114,7 @@ class ClusterSession:
         grace = float(interface.options.grace)
         program = Program(wire.qualified_name(cls), path, arguments, grace, snapshot=snapshot)
         program = replace(program, stall_timeout=interface.options.stall_timeout, registered=registered)
+        program = replace(program, creator=describe_creator(path, bundle, cls if is_replica else None))
         return await self.ship_program(program, bundle, env)
 
     async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:

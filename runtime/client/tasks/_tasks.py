@@ -1,6 +1,7 @@
 """Running functions on the cluster."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -12,11 +13,14 @@ import trio
 import actors
 from actors import wire
 from runtime.base._checks import check_amount, check_count
+from runtime.client.code._creator import describe_creator
+from runtime.client.code._preferences import current_preferences
 from runtime.client.envs._shipping import Packed
 from runtime.client.session._session import ClusterSession, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
 from runtime.client.tasks._functions import Code, Function, Functions
 from runtime.client.tasks._queue import TaskQueue
+from runtime.model._creator import Preferences
 from runtime.model._env import SpawnOptions
 from runtime.model._gangs import Slot, check_needs_or_slot
 from runtime.model._needs import Needs
@@ -75,7 +79,7 @@ class Tasks:
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
         self.functions = Functions()
-        self._queues: dict[object, TaskQueue] = {}
+        self._queues: dict[object, tuple[TaskQueue, Preferences]] = {}
         self._to_start: deque[Callable[[], Dispatcher]] = deque()
         self._changes = wire.ChangeNotifier()
 
@@ -93,8 +97,10 @@ class Tasks:
         for attempts_left in range(retries, -1, -1):
             try:
                 with self._session.lender.waiting():
-                    queue = self._queue_for(known, packed, needs, options.get("slot"))
-                    reply = await wire.call_target(queue, _RUN, message, {})
+                    queue, first = self._queue_for(known, packed, needs, options.get("slot"))
+                    # The queue's workers start with its first preferences, which rarely change.
+                    changed = None if first is (now := current_preferences()) else now
+                    reply = await wire.call_target(queue, _RUN, (*message, changed), {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # `call_target` has already retried the attempts that never started, so this error is final.
@@ -115,23 +121,27 @@ class Tasks:
                     await self._changes.wait_until(lambda: self._to_start)
                     await supervisor.spawn(self._to_start.popleft(), restart="transient")
         finally:
-            for queue in self._queues.values():
+            for queue, _ in self._queues.values():
                 queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, wire.ENDPOINT_CLOSED))
 
-    def _queue_for(self, function: Code, packed: Packed, needs: Needs, slot: Slot | None) -> TaskQueue:
-        path, env, registered = function.path, packed.spec, function.registered
+    def _queue_for(
+        self, function: Code, packed: Packed, needs: Needs, slot: Slot | None
+    ) -> tuple[TaskQueue, Preferences]:
+        path, env, registered, folder = function.path, packed.spec, function.registered, current_folder()
         code_key = path.bundle, path.script, env and env.digest, registered and registered.digest
-        key = code_key, needs.shape, needs.pack, needs.wait_for_node, slot
-        queue = self._queues.get(key)
-        if queue is None:
-            queue = self._queues[key] = TaskQueue(self._session.endpoint, path.qualname)
+        key = code_key, folder, tuple(sys.argv), needs.shape, needs.pack, needs.wait_for_node, slot
+        if (found := self._queues.get(key)) is None:
+            queue = TaskQueue(self._session.endpoint, path.qualname)
+            creator = describe_creator(path, function.bundle)
+            found = self._queues[key] = queue, creator.preferences
             code = replace(TASK_RUNNER.code, bundle=path.bundle, script=path.script)
-            program = replace(TASK_RUNNER, code=code, folder=current_folder(), env=env, registered=registered)
+            program = replace(TASK_RUNNER, code=code, folder=folder, env=env, registered=registered)
+            program = replace(program, creator=creator)
             bundles, forget = [function.bundle, *packed.bundles], partial(self._queues.pop, key)
             self._to_start.append(
                 partial(Dispatcher, self._session, queue, program, bundles, needs, slot, forget)
             )
             self._changes.notify()
         # The status and errors name a queue after the function that used it last.
-        queue.label = path.qualname
-        return queue
+        found[0].label = path.qualname
+        return found

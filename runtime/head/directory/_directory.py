@@ -100,8 +100,19 @@ class Directory(ActorRegistry, DirectoryService):
     async def lookup(self, name: str) -> Listing:
         found = self._names.get(name)
         if found is None:
-            raise ActorNotFound(f"no actor or deployment is named {name!r}; `runtime tree` lists them")
+            raise ActorNotFound(f"no actor or deployment is named {name!r}; {self._advice_for(name)}")
         return found if isinstance(found, Listing) else _listing(found)
+
+    def _advice_for(self, name: str) -> str:
+        """`runtime tree` shows more than names: labels, ids, and the names of supervisors' children."""
+        inner = name.removesuffix(")").rpartition("(")[2]
+        if inner in self._names:
+            return f"that is how `runtime tree` labels it, and its name is {inner!r}"
+        return (
+            "only a name given to `cluster.spawn` or `cluster.deploy` can be looked up. `runtime tree` also "
+            "shows ids, and the names of supervisors' children, which only their own supervisor knows: pass "
+            "such an actor's ref to whoever needs it"
+        )
 
     async def list_running(self, class_name: str) -> list[Listing]:
         running = (each for each in self._actors.values() if each.location and not each.ending)

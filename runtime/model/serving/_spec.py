@@ -77,7 +77,9 @@ class DeploymentSpec:
             digest.update(program.env.digest.encode())
         if program.registered is not None:
             digest.update(program.registered.digest.encode())
-        if program.snapshot is not None:
+        if program.creator.reads_arguments:
+            digest.update(b"".join(b"\0" + each for each in program.creator.arguments[1:]))
+        if program.snapshot is not None and (program.snapshot.globals or program.snapshot.variables):
             digest.update(program.snapshot.digest.encode())
         return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]
 

@@ -2,8 +2,9 @@
 
 import inspect
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any
 
@@ -11,10 +12,12 @@ import trio
 
 import actors
 from actors.wire import BoundedDict, SignatureCodec, function_codec, meters, running_actor_of, tracing
+from runtime.client.code._following import follower
 from runtime.client.code._load import load
 from runtime.client.code._snapshots import restore_function, restore_globals, what_is_called
 from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
+from runtime.model._creator import Preferences
 from runtime.model._snapshot import Snapshot
 from runtime.services._tasks import TaskRunnerService, Unsendable
 from runtime.worker.tasks._thread import TaskThread
@@ -24,6 +27,7 @@ RECALL_AFTER_SECONDS = 0.05
 _SNAPSHOTS_KEPT = 4
 
 _Found = tuple[Callable[..., Any], bool, SignatureCodec]
+_set_on_import: dict[ContextVar[Any], Any] = {}
 
 
 class TaskRunner(TaskRunnerService):
@@ -43,9 +47,18 @@ class TaskRunner(TaskRunnerService):
         self._session.lender.lease = lease
 
     async def run(
-        self, module: str, name: str, arguments: bytes, seconds: float | None, snapshot: Snapshot | None
+        self,
+        module: str,
+        name: str,
+        arguments: bytes,
+        seconds: float | None,
+        snapshot: Snapshot | None,
+        preferences: Preferences | None,
     ) -> bytes | Unsendable:
         self._begun += 1
+        for variable, value in _set_on_import.items():
+            variable.set(value)
+        follower.follow(preferences)
         function, is_async, codec = (
             _find(module, name) if snapshot is None else self._restore(module, name, snapshot)
         )
@@ -73,11 +86,13 @@ class TaskRunner(TaskRunnerService):
             return Unsendable(error.problem, error.path)
 
     def _restore(self, module: str, name: str, snapshot: Snapshot) -> _Found:
-        restore_globals(snapshot)
+        with _keeping_context():
+            restore_globals(snapshot)
         if snapshot.function is None:
             return _find(module, name)
         if (use := self._restored.get(snapshot.key)) is None:
-            use = restore_function(snapshot.function)
+            with _keeping_context():
+                use = restore_function(snapshot.function)
             if snapshot.key:
                 self._restored.put(snapshot.key, use)
         return _describe(use())
@@ -107,7 +122,17 @@ async def _within(seconds: float, name: str, running: Awaitable[Any]) -> Any:
 
 @cache
 def _find(module: str, name: str) -> _Found:
-    return _describe(load(CodePath(module, name, None), None))
+    with _keeping_context():
+        return _describe(load(CodePath(module, name, None), None))
+
+
+@contextmanager
+def _keeping_context() -> Iterator[None]:
+    """Each task has its own context, but what an import sets there, as with `np.seterr`, is meant for all."""
+    before = copy_context()
+    yield
+    changed = (each for each in copy_context().items() if before.get(each[0], before) is not each[1])
+    _set_on_import.update(changed)
 
 
 def _describe(function: Callable[..., Any]) -> _Found:

@@ -26,7 +26,7 @@ def test_a_script_ships_with_its_modules_and_again_from_the_worker(project, scri
             "helper.py": "WORD = 'hello'",
         }
     )
-    assert project.python(script) == "('hello', '__mp_main__', True)"
+    assert project.python(script) == "('hello', '__main__', True)"
 
 
 def test_a_module_run_with_dash_m_keeps_its_relative_imports_and_data(project):

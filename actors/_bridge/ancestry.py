@@ -27,7 +27,7 @@ def asyncio_chain() -> CallChain:
 
 
 def _waiters(future: object) -> Iterator[tuple[object, bool]]:
-    """Yield what waits for `future`. Before Python 3.14, only its private list of callbacks shows that."""
+    """Yield what waits for `future`. Only its private list of callbacks shows that on every Python."""
     for callback, _ in getattr(future, "_callbacks", None) or ():
         owner = getattr(callback, "__self__", None)
         if isinstance(owner, asyncio.Task):

@@ -162,6 +162,8 @@ def submit(
     scope: CallScope, prepare: Prepare, function: Callable[..., Any], args: tuple[Any, ...]
 ) -> Future[Any]:
     """Start `prepare(function)(*args)` in the Trio run of `scope`. An error from `prepare` is raised here."""
+    if any(isinstance(each, Future) for each in args):
+        raise TypeError("a future cannot be an argument; pass future.result() instead")
     future = _CallFuture(scope)
     future.start(prepare, function, args)
     return future

@@ -100,6 +100,11 @@ class HostedLoop(asyncio.SelectorEventLoop):
         steps.poll, steps.rounds_left, steps.next_step = poll, _ROUNDS_PER_STEP, -math.inf
         # Trio may itself be the guest of another asyncio loop.
         host = asyncio._get_running_loop()
+        # Or a task of that loop called `trio.run`, as a notebook's cell does. From Python 3.14, a thread has
+        # only one current task, whatever its loop.
+        host_task = host and asyncio.current_task(host)
+        if host and host_task:
+            asyncio._leave_task(host, host_task)
         run_context = self._run_context
         task, library = run_context.task, sniffio.thread_local.name
         try:
@@ -113,6 +118,8 @@ class HostedLoop(asyncio.SelectorEventLoop):
         finally:
             run_context.task, sniffio.thread_local.name = task, library
             asyncio._set_running_loop(host)
+            if host and host_task:
+                asyncio._enter_task(host, host_task)
             self._stepping = False
         if steps.next_step == -math.inf:
             self._alarm.cancel()

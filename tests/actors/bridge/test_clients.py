@@ -205,3 +205,23 @@ def test_a_ref_from_a_trio_program_that_has_ended():
 
     with pytest.raises(RuntimeError, match="has ended"):
         actors.sync.ref(trio.run(main)).notes()
+
+
+class Napper(actors.Actor, loop="asyncio"):
+    async def nap(self) -> str:
+        await asyncio.sleep(0)
+        return "rested"
+
+
+def test_trio_run_in_an_asyncio_task_as_in_a_notebooks_cell():
+    async def on_trio():
+        async with actors.open_supervisor() as supervisor:
+            return await (await supervisor.spawn(Napper)).nap()
+
+    async def cell():
+        task = asyncio.current_task()
+        assert trio.run(on_trio) == "rested"
+        await asyncio.sleep(0)
+        assert asyncio.current_task() is task
+
+    asyncio.run(cell())

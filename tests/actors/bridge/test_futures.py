@@ -89,6 +89,8 @@ def test_results_and_errors(log):
 def test_what_cannot_be_submitted(log):
     with pytest.raises(TypeError, match="use cluster.submit"):
         submit(len, "abc")
+    with pytest.raises(TypeError, match=r"pass future.result\(\)"):
+        submit(log.add, submit(log.read))
     with pytest.raises(TypeError, match="is a stream"):
         submit(log.follow)
     with pytest.raises(RuntimeError, match="would block the loop"):

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -61,7 +62,7 @@ class PickledTarget(CallTarget):
         raise AssertionError("an unpickled ref was used before it had connected")
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
-        return self.description
+        return replace(self.description, class_name=class_name)
 
 
 def reduce_target(target: CallTarget) -> tuple[Any, ...]:
@@ -119,10 +120,12 @@ def _redeem(ticket: Ticket, label: str) -> Endpoint:
 
 
 def _open_once(original: str | None, opener: Opener, token: str) -> Endpoint:
-    if BACKGROUND_HOST.portal.is_here and original not in _state.endpoints:
+    if (endpoint := _state.endpoints.get(original)) is not None:
+        return endpoint
+    if BACKGROUND_HOST.portal.is_here:
         raise RuntimeError(
-            "a ref from another process cannot connect while an actor of this process is using it; "
-            "pass it to actors.sync.ref, or to the actor in a message, first"
+            "a ref from another process has to connect before an actor of this process can use it; "
+            "make one call through it first, or pass it to actors.sync.ref"
         )
     with _state.lock:
         if original not in _state.endpoints:

@@ -122,7 +122,10 @@ class Ref(RefBase):
         return f"<ref to {self._given.label}>"
 
     def __describe__(self, context: RefContext) -> list[Any]:
-        return [DESCRIPTION_CODEC.encode(self._given.describe(self._class_name, cast(CallScope, context)))]
+        scope = cast(CallScope, context)
+        # A message within this process names one of our endpoints, so only then must the ref connect.
+        target = self._target if context is not None and scope.actor_host is cast(Any, scope) else self._given
+        return [DESCRIPTION_CODEC.encode(target.describe(self._class_name, scope))]
 
     def __as_type__(self, annotation: type) -> "Ref":
         cls = self._find_class()

@@ -6,6 +6,10 @@ import sys
 
 import pytest
 
+import actors
+from actors._base.failures import failure_listeners
+from tests.clusters import eventually
+
 TESTS = """
 import pytest, actors
 
@@ -66,3 +70,21 @@ def test_the_fixtures_and_the_switch(tmp_path, mark, options, failing):
     assert "skipped" not in output
     assert set(re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)", output, re.MULTILINE)) == failing, output
     assert ("crashed with AssertionError: not positive" in output) == bool(failing)
+
+
+class Checker(actors.Actor):
+    async def check(self) -> None:
+        raise AssertionError("not positive")
+
+
+async def test_a_crash_in_a_worker_is_announced_to_the_process_that_told_it(cluster):
+    ref, heard = await cluster.spawn(Checker), {}
+    failure_listeners.append(heard.setdefault)
+    try:
+        await actors.tell(ref.check)
+        await eventually(lambda: heard)
+    finally:
+        failure_listeners.remove(heard.setdefault)
+    [(summary, traceback)] = heard.items()
+    assert summary.endswith("crashed with AssertionError: not positive")
+    assert "in check" in traceback

@@ -34,6 +34,10 @@ class Echo(actors.Actor, concurrency=8):
     async def read(self) -> list[str]:
         return self.notes
 
+    async def count_of(self, other) -> list[int]:
+        async with other.count(2) as numbers:
+            return [number async for number in numbers]
+
     async def fail(self) -> None:
         raise KeyError("missing")
 
@@ -148,6 +152,8 @@ def test_a_child_uses_the_cluster_and_leaves_the_parents_blocks_alone(script):
             for use in lambda: supervisor.children(), lambda: next(numbers):
                 with pytest.raises(RuntimeError, match="belongs to the parent"):
                     use()
+            with actors.sync.open_supervisor() as own:
+                assert own.spawn(Echo).count_of(ref) == [0, 1]
             script.close()
             for _ in range(50):
                 actors.sync.tell(ref.note, "before the exit")
@@ -194,6 +200,7 @@ def test_a_pickle_gives_another_program_no_token(script, shared_cluster):
     pickled = pickle.dumps(ref)
     assert shared_cluster.token.encode() not in pickled
     assert (pickle.loads(pickled), pickle.loads(pickled).echo("a")) == (ref, "a")
+    assert ref.count_of(pickle.loads(pickled)) == [0, 1]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         assert pool.submit(ref.echo, "b").result() == "b"
     stranger = "import pickle, sys; pickle.load(sys.stdin.buffer).echo('a')"

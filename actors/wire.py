@@ -92,7 +92,10 @@ from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_
 from actors._values.references import RefContext
 from actors._values.registrations import Registration, registration_of, registrations
 from actors._values.remote_errors import decode_error, encode_error
+from actors._values.segments import Segment
 from actors._values.shapes import TypeShape, shape_of, shape_of_class
+from actors._values.shared import decode_fetching, forget_unused_values, local_segments, sending_by_name
+from actors._values.snapshots import EncodedValue, decode_segment
 
 
 def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:

@@ -21,6 +21,7 @@ from actors._calls.scope import CallScope, current_actor
 from actors._calls.trace import trace_to_send
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
 from actors._values.payloads import check_message_size
+from actors._values.shared import NotFetched, decode_fetching
 
 MAX_RERUNS = 2
 """How often an idempotent call that may have run is sent again. With this limit, a call that always kills its
@@ -115,7 +116,11 @@ async def call_target(
                 sent.abandon()
                 raise
             if sent.result is not None:
-                return message.codec.decode_result(sent.result, target.scope)
+                try:
+                    return message.codec.decode_result(sent.result, target.scope)
+                except NotFetched:
+                    pass
+                return await decode_fetching(message.codec.decode_result, sent.result, target.scope)
             attempts = attempts or CallAttempts(chain)
             _retry_or_raise(target, sent, attempts)
             channel = None
@@ -165,6 +170,8 @@ class StreamCall:
         self._sent: OutgoingCall | None = None
         self._open = False
         self._yielded = False
+        self._unfetched: bytes | None = None
+        """An item that names a shared value. It is kept here, so that a cancelled read does not lose it."""
 
     async def __aenter__(self) -> Self:
         await checkpoint_if_cancelled()
@@ -195,11 +202,17 @@ class StreamCall:
     async def __anext__(self) -> Any:
         try:
             while self._open:
+                if self._unfetched is not None:
+                    return await self._fetch_item(self._unfetched)
                 sent = self._sent or await self._send(None)
                 await sent.wait()
                 if (item := sent.take_item()) is not None:
                     self._yielded = True
-                    return self._message.codec.decode_result(item, self._target.scope)
+                    try:
+                        return self._message.codec.decode_result(item, self._target.scope)
+                    except NotFetched:
+                        self._unfetched = item
+                        continue
                 if sent.result is not None:
                     raise StopAsyncIteration
                 if sent.error is not None:
@@ -211,6 +224,15 @@ class StreamCall:
             note_call_failure(self._target, error)
             raise
         raise trio.ClosedResourceError(self._usage())
+
+    async def _fetch_item(self, item: bytes) -> Any:
+        try:
+            value = await decode_fetching(self._message.codec.decode_result, item, self._target.scope)
+        except ActorError:
+            self._unfetched = None
+            raise
+        self._unfetched = None
+        return value
 
     async def _send(self, channel: CallChannel | None) -> OutgoingCall:
         channel = channel or await self._target.choose(self._attempts)

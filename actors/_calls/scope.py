@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actors._base.limits import Limits
-from actors._values.references import RefContext
+from actors._values.references import FetchingContext
 
 if TYPE_CHECKING:
     from actors._calls.portal import Portal
@@ -21,7 +21,7 @@ class CallHost(Protocol):
     def report_unclaimed(self, label: str, error: BaseException) -> None: ...
 
 
-class CallScope(RefContext, Protocol):
+class CallScope(FetchingContext, Protocol):
     """What a message passes through: the `ActorHost` within one process, or an `Endpoint` between two."""
 
     limits: Limits

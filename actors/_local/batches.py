@@ -60,9 +60,12 @@ class Batch:
         task = trio.lowlevel.current_task()
         items = {
             request: arguments[0][0]
-            for request in self.requests
-            if not request.answered and (arguments := request.start(task)) is not None
+            for request in list(self.requests)
+            if not request.answered
+            and (arguments := request.start(task) or await request.fetch_and_start(task)) is not None
         }
+        # A caller may have left while another's shared value was being fetched.
+        items = {request: item for request, item in items.items() if not request.answered}
         if items:
             token = current_trace.set(join_traces(request.trace for request in items))
             try:

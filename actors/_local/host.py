@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -48,6 +48,7 @@ class HostEndpoint(Protocol):
     """An `Endpoint`, as its `ActorHost` uses it to send and restore refs."""
 
     target_kinds: dict[str, Callable[[Description], CallTarget]]
+    fetch_shared: Callable[[list[bytes]], Awaitable[None]] | None
 
     @property
     def registry(self) -> Service: ...
@@ -93,6 +94,10 @@ class ActorHost:
         return self
 
     site = actor_host  # Stored notebook code from 0.1.0 has copies of `actors.sync` that use this name.
+
+    @property
+    def fetch_shared(self) -> Callable[[list[bytes]], Awaitable[None]] | None:
+        return next((each.fetch_shared for each in self.endpoints.values() if each.fetch_shared), None)
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(64):016x}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from trio import CancelScope
 from trio.lowlevel import Task
 
 from actors._base.causes import Stopped
@@ -17,6 +18,7 @@ from actors._transport.messages import Carrier, ProtocolError, WireMessage
 from actors._transport.started_calls import StartedCalls
 from actors._values.payloads import MultipartPayload, check_message_size
 from actors._values.remote_errors import encode_error
+from actors._values.shared import NotFetched, fetch_named
 
 if TYPE_CHECKING:
     from actors._local.host import HostScope
@@ -47,12 +49,21 @@ class Request:
     task: Task = field(init=False)
     """The task of its handler, once that has started."""
 
-    def start(self, task: Task) -> tuple[Any, dict[str, Any]] | None:
-        """Decode the arguments and mark the request as started; or refuse it and return None."""
+    def start(self, task: Task, may_wait: bool = True) -> tuple[Any, dict[str, Any]] | None:
+        """Decode the arguments and mark the request as started; or refuse it and return None.
+
+        It also returns None if the arguments name a shared value that is not here. See `fetch_and_start`.
+        """
         incoming = self._incoming
         payload, self.payload = self.payload, b""
         try:
             arguments = self.method.codec.decode_arguments(payload, incoming.scope)
+        except NotFetched as error:
+            if may_wait:
+                self.payload = payload
+            else:
+                self.fail(error)
+            return None
         except EncodingError as error:
             self.fail(error)
             return None
@@ -67,6 +78,25 @@ class Request:
         if incoming.started_calls is not None:
             incoming.started_calls.started(incoming.link_name, self.actor_id, self.id, incoming.newest_id)
         return arguments
+
+    async def fetch_and_start(self, task: Task) -> tuple[Any, dict[str, Any]] | None:
+        """Call this if `start` returned None. The request keeps its turn, so that none overtakes it."""
+        if self.answered:
+            return None
+        drop = self.on_cancel
+
+        def cancel(request: Request) -> None:
+            fetching.cancel()
+            if drop is not None:
+                drop(request)
+
+        self.on_cancel = cancel
+        try:
+            with CancelScope() as fetching:
+                await fetch_named(self.payload, self._incoming.scope)
+        except ActorError as error:
+            self.fail(error)
+        return None if self.answered else self.start(task, may_wait=False)
 
     def send_item(self, value: Any) -> None:
         """Send one item of a stream. Raises EncodingError if `value` cannot be encoded."""

@@ -32,7 +32,8 @@ class Producer:
         """Run the stream to its end. It starts with a turn, and releases that turn itself."""
         request = self._request
         try:
-            if (arguments := request.start(self._task)) is None:
+            arguments = request.start(self._task) or await request.fetch_and_start(self._task)
+            if arguments is None:
                 return
             current_trace.set(request.trace)  # The task ends with the stream.
             request.on_cancel = self._cancel

@@ -76,7 +76,7 @@ class Interruptible:
 
 
 async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.lowlevel.Task) -> None:
-    arguments = request.start(task)
+    arguments = request.start(task) or await request.fetch_and_start(task)
     if arguments is None:
         return
     method = request.method

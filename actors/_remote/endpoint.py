@@ -4,7 +4,7 @@ import contextvars
 import itertools
 import logging
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -74,6 +74,8 @@ class Endpoint:
         """The test network sets this, to refuse the classes that a worker would not have imported."""
         self.closed = False
         self.fork_depth = forks.depth
+        self.fetch_shared: Callable[[list[bytes]], Awaitable[None]] | None = None
+        """A cluster's session sets this. See `FetchingContext`."""
         self.target_kinds: dict[str, Callable[[Description], CallTarget]] = {
             "actor": self._restore_route,
             "service": self._restore_service,

@@ -5,10 +5,9 @@ import sys
 from typing import Any
 
 from actors._values.mismatches import Unsendable, WrongType, malformed
-from actors._values.packing import set_aside
 from actors._values.payloads import LARGE_BUFFER_BYTES
 from actors._values.shapes import TypeShape
-from actors._values.walk import walk
+from actors._values.shared import write_view
 
 
 def is_array_scalar(cls: type) -> bool:
@@ -37,18 +36,13 @@ def split_array(value: Any) -> tuple[Any, list[int], Any]:
     description: Any = dtype.str if dtype.names is None else dtype.descr
     if dtype.hasobject or numpy.lib.format.descr_to_dtype(description) != dtype:
         raise Unsendable(f"an array of dtype {dtype}")
-    if array.nbytes >= LARGE_BUFFER_BYTES and walk.buffers is not None:
-        # A copy, since the array may be changed before the message has left.
-        return description, list(array.shape), set_aside(array.tobytes(), walk.buffers)
-    return description, list(array.shape), array.tobytes()
-
-
-def write_view(view: memoryview) -> Any:
-    """Return the tree for the bytes of a view, which is a placeholder if they are large."""
-    # A copy, unless it cannot be changed before the message has left.
-    is_whole = type(view.obj) is bytes and view.c_contiguous and len(view.obj) == view.nbytes
-    data: Any = view.obj if is_whole else view.tobytes()
-    return data if walk.buffers is None or len(data) < LARGE_BUFFER_BYTES else set_aside(data, walk.buffers)
+    if array.nbytes < LARGE_BUFFER_BYTES:
+        data = array.tobytes()
+    elif array.flags.c_contiguous:
+        data = write_view(array.reshape(-1).view(numpy.uint8).data)
+    else:
+        data = write_view(memoryview(array.tobytes()))
+    return description, list(array.shape), data
 
 
 def writable(view: memoryview) -> memoryview:
@@ -60,10 +54,15 @@ def join_array(description: Any, dimensions: Any, data: Any) -> Any:
     import numpy.lib.format
 
     dtype = numpy.lib.format.descr_to_dtype(description)
-    if dtype.hasobject or dtype.subdtype or type(data) is not bytes or type(dimensions) is not list:
+    if (
+        dtype.hasobject
+        or dtype.subdtype
+        or type(data) not in (bytes, memoryview)
+        or type(dimensions) is not list
+    ):
         raise malformed("not an array of plain data")
     if len(dimensions) > 64 or any(type(size) is not int or size < 0 for size in dimensions):
         raise malformed("an array has impossible dimensions")
     if math.prod(dimensions) * dtype.itemsize != len(data):
         raise malformed("an array's size does not match its data")
-    return numpy.ndarray(dimensions, dtype, bytearray(data))
+    return numpy.ndarray(dimensions, dtype, bytearray(data) if type(data) is bytes else data)

@@ -15,6 +15,7 @@ from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside, tag_o
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload
 from actors._values.references import RefContext
 from actors._values.shapes import plain_types, shape_of
+from actors._values.shared import NotFetched, name_texts, shared_text_ids
 from actors._values.walk import Hook, walk
 
 _MAX_REMEMBERED_CALLS = 64
@@ -32,7 +33,7 @@ class WrongArguments(EncodingError, TypeError):
     """A call has too many or too few arguments, or a keyword that the method does not take."""
 
 
-class _Slot:
+class Slot:
     """The functions that write and read the values of one annotation."""
 
     def __init__(self, annotation: Any, label: str) -> None:
@@ -58,7 +59,7 @@ class _Slot:
             walk.context, walk.depth, walk.buffers = outer
 
 
-def _plain_calls(signature: Signature, slots: dict[str, _Slot]) -> _Step:
+def _plain_calls(signature: Signature, slots: dict[str, Slot]) -> _Step:
     """Build a state machine that recognizes positional calls whose arguments need no converting.
 
     Each step maps the type of an argument to the next step. A step has the key `_COMPLETE` if the call may
@@ -83,6 +84,8 @@ def _cannot_pack(error: Exception, label: str, path: str) -> EncodingError:
 
 
 def _cannot_unpack(error: Exception, label: str, path: str) -> EncodingError:
+    if type(error) is NotFetched:
+        return error
     return malformed(str(error) or type(error).__name__).for_caller(label, path)
 
 
@@ -92,7 +95,7 @@ class ValueCodec:
     def __init__(
         self, annotation: Any, label: str = "value", path: str = "", multipart: bool = False
     ) -> None:
-        self._slot = _Slot(annotation, label)
+        self._slot = Slot(annotation, label)
         self._path = path or label
         self._multipart = multipart
 
@@ -101,6 +104,8 @@ class ValueCodec:
         buffers: list[bytes] | None = [] if self._multipart else None
         if type(value) not in slot.plain:
             value = slot.convert(slot.write, value, self._path, context, buffers)
+        if shared_text_ids:
+            value = name_texts(value, context)
         if type(value) is bytes and len(value) >= LARGE_BUFFER_BYTES and buffers is not None:
             value = set_aside(value, buffers)
         try:
@@ -133,9 +138,9 @@ class SignatureCodec:
         self._multipart = multipart
         self._label = label
         self.signature = signature
-        self._slots = {name: _Slot(each.annotation, label) for name, each in signature.parameters.items()}
+        self._slots = {name: Slot(each.annotation, label) for name, each in signature.parameters.items()}
         # Caching `Signature.bind` saves 15% of an in-process call that `_plain_calls` does not cover.
-        self._plans: dict[tuple[Any, ...], list[tuple[str, _Slot]]] = {}
+        self._plans: dict[tuple[Any, ...], list[tuple[str, Slot]]] = {}
         self._plain_calls = _plain_calls(signature, self._slots)
 
         result = ValueCodec(signature.return_annotation, label, "return", multipart)
@@ -157,6 +162,8 @@ class SignatureCodec:
             tree, kwargs = self._convert(args, kwargs, context, buffers, writing=True)
             if kwargs:
                 tree = [TAG_MARKERS[Tag.KEYWORDS], kwargs, *tree]
+        if shared_text_ids:
+            tree = name_texts(tree, context)
         try:
             return MultipartPayload(pack_tree(tree), buffers) if buffers else pack_tree(tree)
         except Exception as error:
@@ -201,12 +208,13 @@ class SignatureCodec:
                 hook = slot.write if writing else slot.read
                 values[index] = slot.convert(hook, value, path, context, buffers)
             elif buffers is not None and type(value) is bytes and len(value) >= LARGE_BUFFER_BYTES:
-                values[index] = set_aside(value, buffers)
+                value = name_texts(value, context)
+                values[index] = set_aside(value, buffers) if type(value) is bytes else value
         if not kwargs:
             return values, {}
         return values[:count], dict(zip(kwargs, values[count:], strict=True))
 
-    def _plan(self, count: int, kwargs: dict[str, Any]) -> list[tuple[str, _Slot]]:
+    def _plan(self, count: int, kwargs: dict[str, Any]) -> list[tuple[str, Slot]]:
         """Return the path and slot of each argument, for `count` positional ones and then `kwargs`."""
         try:
             bound = self.signature.bind(*range(count), **{name: name for name in kwargs})
@@ -214,7 +222,7 @@ class SignatureCodec:
             names = ", ".join(self.signature.parameters)
             problem = f"{error} (in {self._label}). Call it as {self._label}({names})."
             raise WrongArguments(printable(problem)) from None
-        places: dict[int | str, tuple[str, _Slot]] = {}
+        places: dict[int | str, tuple[str, Slot]] = {}
         for name, given in bound.arguments.items():
             slot, kind = self._slots[name], self.signature.parameters[name].kind
             if kind is Parameter.VAR_POSITIONAL:

@@ -17,7 +17,9 @@ from actors._values.mismatches import Mismatch, WrongType, at, describe, malform
 from actors._values.models import find_generic, load_model
 from actors._values.packing import PLAIN_TYPES, Tag, tag_of
 from actors._values.registrations import registration_named, registrations
+from actors._values.segments import Segment
 from actors._values.shapes import ANY, TypeShape, built_in_for, plain_types, shape_of, shape_of_class
+from actors._values.shared import read_segment
 from actors._values.walk import Hook, HookFactories, all_plain, convert_items, convert_pairs, descend, walk
 
 _COLLECTIONS: dict[Tag | None, type] = {None: list, Tag.FLOATS: list, Tag.RECORDS: list}
@@ -208,9 +210,17 @@ def _read_array(tree: list[Any]) -> Any:
     return array[()]
 
 
+def _read_shared(tree: list[Any], shape: TypeShape = ANY) -> Any:
+    if len(tree) != 2 or type(tree[1]) is not Segment:
+        raise malformed("a shared value is not named")
+    return read_segment(tree[1], reader_for(shape))
+
+
 def _read_instance(shape: TypeShape, tree: Any) -> Any:
     """Read a value of any class that `shape` admits. The shape's type arguments are not checked."""
     tag = tag_of(tree)
+    if tag is Tag.SHARED:
+        return _read_shared(tree, shape)
     if tag is Tag.RECORD:
         return _read_record(tree, shape)
     if tag is Tag.ENUM:
@@ -230,7 +240,8 @@ def _read_instance(shape: TypeShape, tree: Any) -> Any:
 def _read_other_container(shape: TypeShape, tree: Any) -> Any:
     """Read a container that is not built in, such as a named tuple for `Sequence[int]`."""
     value = _read_instance(shape, tree)
-    writer_for(shape)(value)  # checks the items
+    if tag_of(tree) is not Tag.SHARED:
+        writer_for(shape)(value)  # checks the items
     return value
 
 
@@ -339,6 +350,12 @@ def _record(shape: TypeShape) -> Hook:
     return read
 
 
+@_factories.register("typed_dict")
+def _typed_dict(shape: TypeShape) -> Hook:
+    read = _factories.typed_dict(shape)
+    return lambda tree: _read_shared(tree, shape) if tag_of(tree) is Tag.SHARED else read(tree)
+
+
 @_factories.register("ref")
 def _ref(shape: TypeShape) -> Hook:
     def read(tree: Any) -> Any:
@@ -372,6 +389,7 @@ _READERS: dict[Tag | None, Hook] = {
     Tag.LIBRARY: _read_library_value,
     Tag.MEMORYVIEW: _read_memoryview,
     Tag.REF: _read_ref,
+    Tag.SHARED: _read_shared,
     Tag.ARRAY: _read_array,
     Tag.ARRAY_SCALAR: _read_array,
 }

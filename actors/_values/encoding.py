@@ -11,7 +11,7 @@ from itertools import repeat
 from operator import attrgetter, countOf
 from typing import Any
 
-from actors._values.arrays import check_dtype, is_array_scalar, split_array, write_view
+from actors._values.arrays import check_dtype, is_array_scalar, split_array
 from actors._values.classes import name_to_send
 from actors._values.columns import MIN_COLUMN_LENGTH, column_shape, convert_column, shape_of_rows
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
@@ -22,6 +22,7 @@ from actors._values.packing import PLAIN_TYPES, TAG_MARKERS, Tag
 from actors._values.references import ActorBase, RefBase, RefContext
 from actors._values.registrations import is_overridden, may_pickle_anything, registration_of
 from actors._values.shapes import TypeShape, built_in_for, is_array, plain_types, shape_of_class
+from actors._values.shared import is_shared, shared_ids, write_shared, write_view
 from actors._values.walk import Hook, HookFactories, all_plain, convert_items, convert_pairs, descend, walk
 
 _MIN_PACKED_FLOATS = 16
@@ -34,6 +35,8 @@ def write_any(value: Any) -> Any:
     cls: type = type(value)
     if cls in PLAIN_TYPES:
         return value
+    if shared_ids and is_shared(value):
+        return write_shared(value, write_any)
     if is_overridden(cls):
         if (registration := registration_of(cls)) is None:
             return _write_pickle(value)
@@ -90,7 +93,7 @@ def _write_pickle(value: Any) -> list[Any]:
 
 def _write_library_value(name: str, format: Format, value: Any) -> list[Any]:
     try:
-        parts = format.split(value)
+        parts = (walk.takes_fingerprint and format.identify and format.identify(value)) or format.split(value)
     except Unsendable as error:
         return _pickle_or_raise(value, error)
     depth = descend()
@@ -195,6 +198,8 @@ def _collection(shape: TypeShape) -> Hook:
         return convert_items(hooks if fixed else repeat(hooks[0]), items)
 
     def write(value: Any) -> Any:
+        if shared_ids and is_shared(value):
+            return write_shared(value, write)
         cls: type = type(value)
         if cls not in accepted or (cls is not list and is_overridden(cls)):
             _check_class(shape, value)
@@ -252,6 +257,8 @@ def _mapping(shape: TypeShape) -> Hook:
     accepted = set(filter(shape.admits, MAPPING_TAGS))
 
     def write(value: Any) -> Any:
+        if shared_ids and is_shared(value):
+            return write_shared(value, write)
         cls: type = type(value)
         if cls not in accepted or (cls is not dict and is_overridden(cls)):
             _check_class(shape, value)
@@ -283,6 +290,8 @@ def _record(shape: TypeShape) -> Hook:
     unset = object()
 
     def write(value: Any) -> Any:
+        if shared_ids and is_shared(value):
+            return write_shared(value, write)
         cls: type = type(value)
         if cls is not shape.cls or is_overridden(shape.cls):
             _check_class(shape, value)
@@ -293,6 +302,8 @@ def _record(shape: TypeShape) -> Hook:
         return [TAG_MARKERS[Tag.RECORD], name_to_send(cls), write_fields(values)]
 
     def write_model(model: Any) -> Any:
+        if shared_ids and is_shared(model):
+            return write_shared(model, write_model)
         if is_overridden(shape.cls) or type(model) is not shape.cls:
             return write(model)
         depth = walk.depth
@@ -321,6 +332,12 @@ def _write_if_sendable(value: Any) -> Any:
     except Mismatch:
         walk.depth = depth
         return None
+
+
+@_factories.register("typed_dict")
+def _typed_dict(shape: TypeShape) -> Hook:
+    write = _factories.typed_dict(shape)
+    return lambda value: write_shared(value, write) if shared_ids and is_shared(value) else write(value)
 
 
 @_factories.register("ref")

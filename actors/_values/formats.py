@@ -38,6 +38,8 @@ class Format:
     split: Callable[[Any], tuple[Any, ...]]
     join: Callable[..., Any]
     subclasses: bool = False
+    identify: Callable[[Any], tuple[Any, ...] | None] | None = None
+    """Where `split` copies, this gives parts that tell two values apart without copying, or else None."""
 
 
 def format_for(cls: type) -> tuple[str, Format] | None:

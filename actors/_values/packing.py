@@ -12,6 +12,7 @@ from actors._values.payloads import MultipartPayload
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
 _BIG_INTEGER = 0
+SHARED_NAME = 126
 _BUFFER = 127
 _REUSED_BUFFER_BYTES = 256 * 1024
 _TRUSTED_ARRAY_LENGTH = 2048
@@ -60,10 +61,14 @@ class Tag(enum.IntEnum):
     RECORDS = 43
     DUMPED_MODEL = 44
     STATE_DICT = 45
+    SHARED = 64
 
 
 TAG_MARKERS: dict[Tag, Any] = {tag: msgpack.ExtType(tag.value, b"") for tag in Tag}
 _TAGS = {tag.value: tag for tag in Tag}
+
+extension_readers: dict[int, Callable[[bytes], Any]] = {}
+"""By msgpack extension code, the readers that higher modules add."""
 
 # Reusing packers saves 3% of the instructions of a streamed item. A packer is removed from this list while it
 # is in use, so threads never share one.
@@ -93,9 +98,9 @@ def set_aside(buffer: bytes, buffers: list[bytes]) -> Any:
     return msgpack.ExtType(_BUFFER, (len(buffers) - 1).to_bytes(4))
 
 
-def unpack_tree(data: bytes | bytearray) -> Any:
+def unpack_tree(data: bytes | bytearray, hook: Callable[[int, bytes], Any] | None = None) -> Any:
     try:
-        return _unpack(data, _TRUSTED_ARRAY_LENGTH)
+        return _unpack(data, _TRUSTED_ARRAY_LENGTH, hook)
     except ValueError:
         # The data may hold a long array. msgpack allocates whatever length an array claims, at every level of
         # nesting, so first check that the items are really there. Skipping over them allocates nothing.
@@ -103,19 +108,21 @@ def unpack_tree(data: bytes | bytearray) -> Any:
         scanner.feed(data)
         scanner.skip()
     del scanner
-    return _unpack(data, len(data))
+    return _unpack(data, len(data), hook)
 
 
-def _unpack(data: bytes | bytearray, max_array_length: int) -> Any:
-    hook: Callable[[int, bytes], Any] = _unpack_extension
+def _unpack(data: bytes | bytearray, max_array_length: int, hook: Callable[[int, bytes], Any] | None) -> Any:
     if type(data) is MultipartPayload:
         hook = partial(_unpack_multipart, dict(enumerate(data.buffers)))
     return msgpack.unpackb(
-        data, ext_hook=hook, unicode_errors="surrogatepass", max_array_len=max_array_length
+        data,
+        ext_hook=hook or _unpack_extension,
+        unicode_errors="surrogatepass",
+        max_array_len=max_array_length,
     )
 
 
-def _unpack_multipart(unused: dict[int, bytes], code: int, data: bytes) -> bytes | int:
+def _unpack_multipart(unused: dict[int, bytes], code: int, data: bytes) -> Any:
     if code != _BUFFER:
         return _unpack_extension(code, data)
     # Each buffer may be used once. Otherwise a few bytes could ask for many copies of a large array.
@@ -129,9 +136,11 @@ def _pack_big_integer(value: int) -> Any:
     return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
 
 
-def _unpack_extension(code: int, data: bytes) -> int:
+def _unpack_extension(code: int, data: bytes) -> Any:
     if code == _BIG_INTEGER:
         return int.from_bytes(data, signed=True)
     if data or code not in _TAGS:
+        if code in extension_readers:
+            return extension_readers[code](data)
         raise ValueError(f"unknown extension {code}")
     return _TAGS[code]

@@ -1,5 +1,6 @@
 """What the codec needs to know about refs, without knowing about actors."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 
@@ -27,3 +28,9 @@ class RefContext(Protocol):
     """The process, or the network endpoint, through which a value that holds refs is sent or received."""
 
     def restore(self, description: list[Any]) -> RefBase: ...
+
+
+class FetchingContext(RefContext, Protocol):
+    @property
+    def fetch_shared(self) -> Callable[[list[bytes]], Awaitable[None]] | None:
+        """Fetches the shared values that have these tickets. It is None outside a cluster."""

@@ -20,6 +20,9 @@ class _Walk(threading.local):
     depth = 0
     buffers: list[bytes] | None = None
     """Where large buffers are set aside, if the payload may be a `MultipartPayload`."""
+    written_in_full = 0
+    """The `id` of the shared value that is being written out, and so must not be replaced by its name."""
+    takes_fingerprint = False
 
 
 walk = _Walk()
@@ -77,7 +80,7 @@ class HookFactories:
         self.hook_for: HookFactory = cache(self.build)
         self._describe = describe
         self._by_kind: dict[Kind, HookFactory] = {"any": lambda shape: any_hook}
-        self._by_kind |= {"typed_dict": self._typed_dict, "union": self._union, "alias": self._alias}
+        self._by_kind |= {"typed_dict": self.typed_dict, "union": self._union, "alias": self._alias}
 
     def register(self, *kinds: Kind) -> Callable[[HookFactory], HookFactory]:
         def add(factory: HookFactory) -> HookFactory:
@@ -115,7 +118,7 @@ class HookFactories:
 
         return convert
 
-    def _typed_dict(self, shape: TypeShape) -> Hook:
+    def typed_dict(self, shape: TypeShape) -> Hook:
         convert_fields = self.for_fields(shape)
 
         def convert(values: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The cluster's own errors."""
 
-from actors import ActorUnreachable, SpawnFailed
+from actors import ActorError, ActorUnreachable, SpawnFailed
 from runtime.base._public import public
 
 
@@ -12,6 +12,21 @@ class Infeasible(SpawnFailed):
 @public
 class EnvSetupFailed(SpawnFailed):
     """The code or environment that an actor needs could not be set up on its node."""
+
+
+@public
+class SharedValueUnavailable(ActorError):
+    """A shared value is lost, or there is too little memory for it. A call that needed it did not run."""
+
+    def __init__(self, id: str, reason: str) -> None:
+        super().__init__(id, reason)
+        self.id = id
+        """Tells this shared value from others."""
+        self.reason = reason
+        """What happened, and what to do about it."""
+
+    def __str__(self) -> str:
+        return f"cannot use the shared value {self.id}: {self.reason}"
 
 
 class InstallerKilled(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import os
 import re
@@ -19,6 +20,8 @@ _ENOUGH_DESCRIPTORS = 65536 if _LINUX else 10240  # macOS refuses more, whatever
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE = 1033, 2 | 4 | 8
 _libc = ctypes.CDLL(None, use_errno=True)
 
 # A real-time signal leaves SIGUSR1 and SIGUSR2 to the user's code.
@@ -127,6 +130,31 @@ def open_anonymous_file(size: int = 0) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def open_memory_file(name: str) -> int:
+    """Return the descriptor of a new, empty file in memory. The size of /dev/shm does not limit it."""
+    if not hasattr(_libc, "memfd_create"):
+        return open_anonymous_file()
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return fd
+
+
+def seal_memory_file(fd: int) -> None:
+    """Forbid all changes. A process that had mapped the file would die of SIGBUS if it shrank."""
+    if hasattr(_libc, "memfd_create"):
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE)
+
+
+def reopen_memory_file(pid: int, fd: int, name: str) -> int | None:
+    """Open another process's memory file. Return None if it is in another container or account."""
+    path = f"/proc/{pid:d}/fd/{fd:d}"
+    with contextlib.suppress(OSError):
+        if os.readlink(path).startswith(f"/memfd:{name} "):
+            return os.open(path, os.O_RDONLY)
+    return None
 
 
 def child_pids() -> list[int]:

@@ -18,6 +18,7 @@ from runtime.client._reserve import open_reservation
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
+from runtime.client.sharing._common import CommonValues
 from runtime.client.tasks._map import Map
 from runtime.client.tasks._tasks import TaskOptions, remote_function
 from runtime.model._env import SpawnOptions
@@ -198,6 +199,18 @@ class Cluster:
         """Like `actors.open_supervisor`, with each child in a process of its own on any node."""
         return ClusterSupervisor(self._session, strategy, max_restarts, within)._open()
 
+    def share(self, value: T) -> AbstractAsyncContextManager[T]:
+        """Yield a snapshot of `value` that crosses the network once for each node, however often it is sent.
+
+        The snapshot equals `value` and has its type. Receivers map its arrays without copying them, and what
+        they write is private. It lasts for the block, and for as long as a receiver still uses it. Raises
+        `SharedValueUnavailable` if there is too little memory, as does a call that needs one which is lost.
+
+            async with cluster.share(dataset) as shared:
+                model = await cluster.run(fit, shared)
+        """
+        return self._session.sharer.share(value)
+
     @overload
     async def run(
         self, function: Callable[[*Args], Awaitable[R]], /, *args: *Args, **options: Unpack[TaskOptions]
@@ -290,7 +303,8 @@ class Cluster:
         """
         check_count("max_in_flight", max_in_flight, 1)
         apply = remote_function(self._session, function, options, many=True)
-        return Map(apply, max_in_flight, ordered, return_errors).open(items)
+        common = CommonValues(self._session.sharer, function, apply, items)
+        return common.around(Map(common.apply, max_in_flight, ordered, return_errors).open(items))
 
     @wire.hiding_own_frames
     async def deploy(

@@ -10,6 +10,7 @@ import trio
 import actors
 from runtime.base import _platform
 from runtime.base._settings import Settings
+from runtime.client.sharing._holder import Holder
 from runtime.node._agent import Agent
 
 logger = logging.getLogger("runtime")
@@ -35,9 +36,10 @@ def choose_victim(footprints: Sequence[Footprint], excess: int) -> Footprint | N
 
 
 class MemoryGuard(actors.Actor, grace=0):
-    def __init__(self, agent: Agent, settings: Settings) -> None:
+    def __init__(self, agent: Agent, settings: Settings, holder: Holder | None = None) -> None:
         self._agent = agent
         self._settings = settings
+        self._holder = holder
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -59,8 +61,14 @@ class MemoryGuard(actors.Actor, grace=0):
             # Measuring takes a while. If memory was freed meanwhile, no worker should be killed.
             levels = self._read_levels()
         if own_limit:
-            spare = own_limit - sum(each.held for each in footprints)
-            levels.append((spare, f"the node's workers passed worker_memory_limit, {_in_mib(own_limit)}"))
+            shared = self._holder.held_bytes if self._holder else 0
+            spare = own_limit - shared - sum(each.held for each in footprints)
+            users = (
+                f"the node's workers and {_in_mib(shared)} of shared values"
+                if shared
+                else "the node's workers"
+            )
+            levels.append((spare, f"{users} passed worker_memory_limit, {_in_mib(own_limit)}"))
         spare, reason = min(levels, default=(_FASTEST_GROWTH_BYTES_PER_SECOND, ""))
         if (victim := choose_victim(footprints, -spare)) is not None:
             cause = actors.OutOfMemory(f"killed by its node agent at {_in_mib(victim.held)}, as {reason}")

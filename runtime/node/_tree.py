@@ -17,6 +17,7 @@ from runtime.base._tls import inherited_tls
 from runtime.base._waiting import first_of, persistently
 from runtime.base.logs._format import log_as_json
 from runtime.client.session._session import reach_head
+from runtime.client.sharing._holder import Holder, Sharing
 from runtime.model._daemons import NodeSpec
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent
@@ -93,13 +94,15 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
         endpoint.publish(wire.DEATH_REPORTER_SERVICE, agent)
         keeper = await tree.spawn(EnvAgentKeeper, endpoint, agent, home.envs, settings, name="env-agent")
         await start_service(tree, endpoint, EnvClient, endpoint, keeper, settings)
+        holder = Holder(endpoint, settings, address)
+        await start_service(tree, endpoint, Sharing, holder)
         head_client = await tree.spawn(HeadClient, endpoint, config, info, agent, expelled, name="head")
         ingress = None
         if fds:
             controller = ControllerService.at(endpoint, head)
             ingress = await start_service(tree, endpoint, IngressKeeper, agent, controller, fds[0])
         if machine.has_memory_gauge:
-            await tree.spawn(MemoryGuard, agent, settings, name="memory")
+            await tree.spawn(MemoryGuard, agent, settings, holder, name="memory")
         yield expelled
         if not expelled.is_set():
             await head_client.announce_drain()

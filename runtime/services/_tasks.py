@@ -21,6 +21,14 @@ class Unsendable:
     path: str
 
 
+@dataclass(frozen=True)
+class Unfetched:
+    """The task did not run, because its worker could not get a shared value."""
+
+    id: str
+    reason: str
+
+
 class TaskRunnerService(SystemService):
     """Runs tasks one at a time. It is not published, since its owner gets a ref when it starts it."""
 
@@ -38,5 +46,5 @@ class TaskRunnerService(SystemService):
         seconds: float | None,
         snapshot: Snapshot | None,
         preferences: Preferences | None,
-    ) -> bytes | Unsendable:
+    ) -> bytes | Unsendable | Unfetched:
         """Call a function with encoded arguments, for at most `seconds`, and return its encoded result."""

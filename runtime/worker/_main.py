@@ -106,7 +106,7 @@ class _Incarnation:
 
     async def run(self, fds: list[int]) -> Exit:
         try:
-            actor, construct = self._prepare(fds)
+            actor, construct = await self._prepare(fds)
         except (Exception, SystemExit) as error:
             return Exit(actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint))
         set_up_telemetry(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
@@ -125,7 +125,7 @@ class _Incarnation:
             return Exit(cause)
         return Exit(cause, None if actor.error is None else wire.encode_error(actor.error, self._endpoint))
 
-    def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:
+    async def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:
         spec, folder = self._spec, self._boot.code_folder
         if spec.program.registered is not None:
             inherit_registrations(spec.program.registered)
@@ -137,7 +137,11 @@ class _Incarnation:
         )
         interface = wire.interface_of(cls)
         codec, arguments = interface.constructor, spec.program.arguments
-        args, kwargs = codec.decode_arguments(arguments, self._endpoint) if arguments else ((), {})
+        args, kwargs = (
+            await wire.decode_fetching(codec.decode_arguments, arguments, self._endpoint)
+            if arguments
+            else ((), {})
+        )
         role = spec.replica
         actor = wire.RunningActor(
             self._endpoint.actor_host,

@@ -29,6 +29,7 @@ TARGETS = [
     Target("100,000 small dataclasses as an argument, p50 ms", "Ray", 1),
     Target("10 MB DataFrame as an argument, p50 ms", "Ray", 0.7),
     Target("10 MB tensor as an argument, p50 ms", "Ray", 0.7),
+    Target("share 200 MB with 20 tasks, p50 ms", "Ray", 0.7),
     Target("new actor to first reply, p50 ms", "Ray", 0.03),
     Target("nothing running to first reply, ms", "Monarch", 1),
     Target("idle cluster with one actor, PSS MB", "Ray", 0.2),

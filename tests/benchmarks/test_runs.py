@@ -22,6 +22,7 @@ def test_calls(no_leaks):
     rows = run_contestant([sys.executable], "calls", "ours", {}, 0.05)
     assert {target.row for target in TARGETS if target.peer in ("xoscar", "Monarch")} < rows.keys()
     assert {"tasks, per s", "streamed items, per s", "in-process call, p50 µs"} < rows.keys()
+    assert {"share 200 MB with 20 tasks, p50 ms", "share 200 MB with 20 tasks, added PSS MB"} < rows.keys()
 
 
 @needs_torch

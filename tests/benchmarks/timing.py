@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 
@@ -169,6 +170,40 @@ async def measure_replacement(pid_of, run_together, sleep):
     report("killed replica, ms until its replacement answers", 1000 * (replaced_at - killed_at))
     report("killed replica, failed calls", failures)
     return failures
+
+
+def total(array):
+    return float(array.sum())
+
+
+def measure_sharing(share_and_total):
+    """`share_and_total` shares an array, runs `total` on it in a number of tasks, and lists their results."""
+    import numpy
+
+    def run(array):
+        began = time.perf_counter()
+        results = share_and_total(array, 20)
+        seconds = time.perf_counter() - began
+        check(results, [float(len(array))] * 20)
+        return seconds
+
+    def watch_memory():
+        while not finished.wait(0.02):
+            levels.append(total_pss())
+
+    for _ in range(3):  # The workers start, and import NumPy.
+        run(numpy.ones(100_000))
+    array, finished = numpy.ones(25_000_000), threading.Event()
+    levels = [total_pss()]
+    (watcher := threading.Thread(target=watch_memory)).start()
+    try:
+        run(array)
+    finally:
+        finished.set()
+        watcher.join()
+    report("share 200 MB with 20 tasks, added PSS MB", (max(levels) - levels[0]) / 1e6)
+    durations = [run(array) for _ in range(max(1, round(2.5 * SECONDS)))]
+    report("share 200 MB with 20 tasks, p50 ms", 1000 * statistics.median(durations))
 
 
 def negate(number):

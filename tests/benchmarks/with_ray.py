@@ -44,6 +44,13 @@ async def calls():
     await timing.measure_stream(read_stream)
     negate = ray.remote(timing.negate)
     timing.measure_tasks(lambda items: ray.get([negate.remote(each) for each in items]))
+    total = ray.remote(timing.total)
+
+    def share_and_total(array, tasks):
+        shared = ray.put(array)
+        return ray.get([total.remote(shared) for _ in range(tasks)])
+
+    timing.measure_sharing(share_and_total)
 
 
 def count_calls(echo, seconds):

@@ -17,6 +17,7 @@ SNIPPETS = (
     "ingress.md",
     "scaling.md",
     "serving.md",
+    "sharing.md",
     "tasks.md",
     "values.md",
 )

@@ -36,8 +36,25 @@ def _split_array(array: Any) -> tuple[memoryview]:
     return _split_rows(pa.record_batch([array], [""]))
 
 
+def _identify(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, pa.Table | pa.RecordBatch):
+        columns = [_identify(column) for column in value.columns]
+        return None if None in columns else (value.schema, value.num_rows, columns)
+    if isinstance(value, pa.ChunkedArray):
+        chunks = [_identify(chunk) for chunk in value.chunks]
+        return None if None in chunks else (value.type, chunks)
+    # The buffers of a nested array do not say where its children start, and omit their dictionaries.
+    if not isinstance(value, pa.Array) or value.type.num_fields or isinstance(value, pa.ExtensionArray):
+        return None
+    if isinstance(value, pa.DictionaryArray):
+        parts = _identify(value.indices), _identify(value.dictionary)
+        return None if None in parts else (value.type, *parts)
+    buffers = [None if buffer is None else memoryview(buffer).cast("B") for buffer in value.buffers()]
+    return value.type, value.offset, len(value), buffers
+
+
 def _format(cls: type, split: Callable[[Any], Any], join: Callable[[memoryview], Any]) -> Format:
-    return Format(cls.__name__, cls, split, join, subclasses=True)
+    return Format(cls.__name__, cls, split, join, subclasses=True, identify=_identify)
 
 
 FORMATS = (

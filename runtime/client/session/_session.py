@@ -23,6 +23,7 @@ from runtime.client.code._snapshots import take_snapshot, with_classes
 from runtime.client.envs._shipping import Shipper
 from runtime.client.serving._handles import Routers
 from runtime.client.session._lender import Lender
+from runtime.client.sharing._sharer import Sharer
 from runtime.model._bundle import Bundle
 from runtime.model._env import Env
 from runtime.model._jobs import attempt_of
@@ -71,6 +72,8 @@ class ClusterSession:
         self.owns_actors = False
         self._context = copy_context()
         self.shipper = Shipper(StoreService.at(endpoint, head))
+        node = None if self.owner_client else endpoint.address.witness
+        self.sharer = Sharer(endpoint, self.settings, node, self.start_in_background)
 
     def in_this_process(self) -> "ClusterSession":
         """Return this session, or in a forked child, the child's own session with the same cluster."""

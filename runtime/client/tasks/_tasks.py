@@ -13,6 +13,7 @@ import trio
 import actors
 from actors import wire
 from runtime.base._checks import check_amount, check_count
+from runtime.base._errors import SharedValueUnavailable
 from runtime.client.code._creator import describe_creator
 from runtime.client.code._preferences import current_preferences
 from runtime.client.envs._shipping import Packed
@@ -24,7 +25,7 @@ from runtime.model._creator import Preferences
 from runtime.model._env import SpawnOptions
 from runtime.model._gangs import Slot, check_needs_or_slot
 from runtime.model._needs import Needs
-from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unsendable
+from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unfetched, Unsendable
 
 _RUN = wire.interface_of(TaskRunnerService).message("run")
 _OVERLOAD_PAUSE_SECONDS = 0.05
@@ -112,7 +113,9 @@ class Tasks:
                     raise
         if isinstance(reply, Unsendable):
             raise actors.EncodingError(reply.problem, reply.path)
-        return function.codec.decode_result(reply, endpoint)
+        if isinstance(reply, Unfetched):
+            raise SharedValueUnavailable(reply.id, reply.reason)
+        return await wire.decode_fetching(function.codec.decode_result, reply, endpoint)
 
     async def supervise(self) -> None:
         try:

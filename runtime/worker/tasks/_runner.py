@@ -11,7 +11,16 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import BoundedDict, SignatureCodec, function_codec, meters, running_actor_of, tracing
+from actors.wire import (
+    BoundedDict,
+    SignatureCodec,
+    decode_fetching,
+    function_codec,
+    meters,
+    running_actor_of,
+    tracing,
+)
+from runtime.base._errors import SharedValueUnavailable
 from runtime.client.code._following import follower
 from runtime.client.code._load import load
 from runtime.client.code._snapshots import restore_function, restore_globals, what_is_called
@@ -19,7 +28,7 @@ from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
 from runtime.model._creator import Preferences
 from runtime.model._snapshot import Snapshot
-from runtime.services._tasks import TaskRunnerService, Unsendable
+from runtime.services._tasks import TaskRunnerService, Unfetched, Unsendable
 from runtime.worker.tasks._thread import TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
@@ -54,7 +63,7 @@ class TaskRunner(TaskRunnerService):
         seconds: float | None,
         snapshot: Snapshot | None,
         preferences: Preferences | None,
-    ) -> bytes | Unsendable:
+    ) -> bytes | Unsendable | Unfetched:
         self._begun += 1
         for variable, value in _set_on_import.items():
             variable.set(value)
@@ -64,7 +73,9 @@ class TaskRunner(TaskRunnerService):
         )
         endpoint = self._session.endpoint
         try:
-            args, kwargs = codec.decode_arguments(arguments, endpoint)
+            args, kwargs = await decode_fetching(codec.decode_arguments, arguments, endpoint)
+        except SharedValueUnavailable as error:
+            return Unfetched(error.id, error.reason)
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
         if tracing.tracer is not None:

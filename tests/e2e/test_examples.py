@@ -35,6 +35,18 @@ def test_supervision(shell):
     ]
 
 
+def test_search_finds_the_model_that_scikit_learn_finds_alone(shell):
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import GridSearchCV, train_test_split
+    from sklearn.svm import SVC
+
+    job = shell.python(EXAMPLES / "search.py")
+    images, test_images, labels, test_labels = train_test_split(*load_digits(return_X_y=True), random_state=0)
+    search = GridSearchCV(SVC(), {"C": [0.1, 10], "gamma": [0.0001, 0.001, 0.01]}, cv=3).fit(images, labels)
+    expected = 6, *search.best_params_.values(), search.best_score_, search.score(test_images, test_labels)
+    assert list(map(float, re.findall(r"\d[\d.]*", job.succeeds()))) == pytest.approx(expected, abs=1e-4)
+
+
 def test_pipeline(shell):
     output = shell.python(EXAMPLES / "pipeline.py").succeeds()
     assert output == "Through a handle: {'it': 3, 'let': 2}\nOver HTTP: {'it': 3, 'let': 2}\n"

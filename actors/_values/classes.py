@@ -71,13 +71,18 @@ def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
 
     def build(values: dict[str, Any]) -> Any:
         # Run the constructor if possible, since it may compute attributes that are not fields.
-        if can_construct:
-            record = cls(**{keywords[name]: value for name, value in values.items() if name in keywords})
-        else:
+        record = None
+        try:
+            if can_construct:
+                record = cls(**{keywords[name]: value for name, value in values.items() if name in keywords})
+        except ValueError:
+            if not shape.validates_itself:  # A validator may reject its own output.
+                raise
+        if not (is_constructed := record is not None):
             record = cls.__new__(cls)
         for name, value in values.items():
             object.__setattr__(record, name, value)
-        if not can_construct:
+        if not is_constructed:
             _set_defaults(record, values)
         return record
 

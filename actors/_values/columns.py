@@ -17,7 +17,7 @@ def shape_of_rows(item_shape: TypeShape, cls: type) -> TypeShape | None:
     if item_shape.kind not in ("any", "instance", "record") or not item_shape.admits(cls):
         return None
     shape = item_shape if cls is item_shape.cls else shape_of_class(cls)
-    return shape if shape.kind == "record" and not shape.is_model and shape.fields else None
+    return shape if shape.kind == "record" and not shape.validates_itself and shape.fields else None
 
 
 def column_shape(field: Field) -> TypeShape:

@@ -12,6 +12,7 @@ from actors._values.mismatches import Mismatch, brief, malformed
 # The file in `libraries` for each top-level package. A message can cause these imports and no others.
 _LIBRARIES = {
     "PIL": "pillow",
+    "dateutil": "dateutil",
     "google": "protobuf",
     "numpy": "numpy",
     "pandas": "pandas",

@@ -80,6 +80,11 @@ class TypeShape:
         return self.kind == "record" and _is_model(self.cls)
 
     @cached_property
+    def validates_itself(self) -> bool:
+        """Whether it is a pydantic model or dataclass. Its annotations describe input, and not its values."""
+        return self.kind == "record" and hasattr(self.cls, "__pydantic_validator__")
+
+    @cached_property
     def named_scalars(self) -> frozenset[type]:
         """The plain types that the annotation names itself. `float | None` names two, though an int fits."""
         return PLAIN_TYPES & {member.cls for member in (self.arguments if self.kind == "union" else [self])}

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from actors._values.mismatches import MAX_VALUE_DEPTH, Mismatch, TooDeep, WrongType, at, brief, missing_field
 from actors._values.references import RefContext
-from actors._values.shapes import Kind, TypeShape, plain_types
+from actors._values.shapes import ANY, Kind, TypeShape, plain_types
 
 Hook: TypeAlias = Callable[[Any], Any]
 HookFactory: TypeAlias = Callable[[TypeShape], Hook]
@@ -100,7 +100,8 @@ class HookFactories:
         def hooks() -> list[tuple[str, bool, Hook]]:
             # Literals first, so that a union rejects the wrong member before reading the rest of it.
             fields = sorted(shape.fields, key=lambda field: field.shape.kind != "literal")
-            return [(field.name, field.required, self.hook_for(field.shape)) for field in fields]
+            shapes = [ANY if shape.validates_itself else field.shape for field in fields]
+            return [(f.name, f.required, self.hook_for(s)) for f, s in zip(fields, shapes, strict=True)]
 
         def convert(values: Mapping[str, Any]) -> dict[str, Any]:
             depth = descend()

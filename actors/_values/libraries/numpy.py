@@ -43,5 +43,6 @@ FORMATS = (
     Format("objects", np.ndarray, _split_objects, _join_objects),
     Format("MaskedArray", np.ma.MaskedArray, _split_masked, _join_masked),
     Format("matrix", np.matrix, lambda value: (np.asarray(value),), lambda array: array.view(np.matrix)),
+    Format("memmap", np.memmap, lambda value: (np.asarray(value),), lambda array: array.view(np.memmap)),
     Format("recarray", np.recarray, lambda v: (np.asarray(v),), lambda array: array.view(np.recarray)),
 )

@@ -21,7 +21,17 @@ def _join_frame(data: memoryview) -> Any:
     return pl.read_ipc_stream(data.obj if is_whole else bytes(data))
 
 
+def _split_dtype(dtype: Any) -> tuple[memoryview]:
+    return _split_frame(pl.Series(dtype=dtype).to_frame())
+
+
+def _join_dtype(data: memoryview) -> Any:
+    return _join_frame(data).dtypes[0]
+
+
 FORMATS = (
+    Format("DataType", pl.DataType, _split_dtype, _join_dtype, subclasses=True),
+    Format("DataTypeClass", type(pl.Int8), _split_dtype, lambda data: _join_dtype(data).base_type()),
     Format("DataFrame", pl.DataFrame, _split_frame, _join_frame),
     Format("Series", pl.Series, lambda v: _split_frame(v.to_frame()), lambda d: _join_frame(d).to_series()),
     Format("Schema", pl.Schema, lambda v: _split_frame(v.to_frame()), lambda data: _join_frame(data).schema),

@@ -7,13 +7,19 @@ import pydantic_core
 
 from actors._values.classes import class_named, name_to_send
 from actors._values.formats import Format
-from actors._values.mismatches import Mismatch, brief
+from actors._values.mismatches import Mismatch, Unsendable, brief
 
 _networks = vars(pydantic.networks)
 
 
 def _family(base: type, unwrap: Any) -> Format:
     """The format of a class and its subclasses, whose constructors take the one value that `unwrap` gives."""
+
+    def split(value: Any) -> tuple[str, Any]:
+        # A field's options can give a URL that its class alone would not. Pydantic then copies the model.
+        if type(value)(inner := unwrap(value)) != value:
+            raise Unsendable(f"this {type(value).__name__}")
+        return name_to_send(type(value)), inner
 
     def join(name: str, inner: Any) -> Any:
         cls = class_named(name)
@@ -23,7 +29,7 @@ def _family(base: type, unwrap: Any) -> Format:
         return make(inner)
 
     name = f"{base.__module__.partition('.')[0]}.{base.__name__}"
-    return Format(name, base, lambda value: (name_to_send(type(value)), unwrap(value)), join, subclasses=True)
+    return Format(name, base, split, join, subclasses=True)
 
 
 def _reveal(secret: Any) -> Any:

@@ -243,6 +243,8 @@ def test_polars():
     for series in frame:
         for copy in copies_of(series):
             assert_series_equal(copy, series)
+    for value in frame.schema, *frame.dtypes, pl.Int8:
+        assert list(copies_of(value)) == [value, value]
     with pytest.raises(EncodingError, match="dtype Object.*allow_pickle"):
         ValueCodec(Any).encode(pl.Series([object()], dtype=pl.Object))
 
@@ -354,6 +356,29 @@ class Derived(pydantic.BaseModel):
 def test_a_model_keeps_the_private_attributes_that_can_be_sent():
     for copy in copies_of(Derived(text="abc")):
         assert (copy._length, copy._lock.locked()) == (3, False)
+
+
+@pydantic.dataclasses.dataclass
+class Form:
+    email: pydantic.EmailStr
+    document: pydantic.Json
+    when: pydantic.AwareDatetime
+
+
+class Bare(pydantic.BaseModel):
+    url: Annotated[pydantic.AnyUrl, pydantic.UrlConstraints(preserve_empty_path=True)]
+
+
+def test_a_pydantic_dataclass_and_a_url_with_options():
+    for value in [Form("ann@example.com", "[1]", "2020-01-01T00:00Z")] * 20, Bare(url="http://127.0.0.1"):
+        assert list(copies_of(value)) == [value, value]
+
+
+def test_the_zones_of_dateutil():
+    from dateutil import tz
+
+    for zone in tz.UTC, tz.tzoffset("X", 60), tz.gettz("Europe/Paris"), tz.tzlocal():
+        assert [copy.tzinfo for copy in copies_of(datetime(2020, 1, 1, tzinfo=zone))] == [zone, zone]
 
 
 def test_generic_models():

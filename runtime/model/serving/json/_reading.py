@@ -14,7 +14,13 @@ from typing import Any
 from actors import EncodingError
 from actors.wire import MAX_VALUE_DEPTH, TypeShape, registration_of, shape_of
 from runtime.model.serving.json._errors import at, brief, field_step, key_step, wrong
-from runtime.model.serving.json._scalars import ALWAYS_VALID, FORMS, JSON_SCALARS, all_json_scalars
+from runtime.model.serving.json._scalars import (
+    ALWAYS_VALID,
+    FORMS,
+    JSON_SCALARS,
+    all_json_scalars,
+    pydantic_adapter,
+)
 
 
 def check_document(value: Any, depth: int = 0) -> None:
@@ -89,6 +95,8 @@ class Reader:
             if type(value) not in (bool, int, float):
                 raise wrong(shape, value)
             return self._numpy_array(TypeShape("array", numpy.ndarray, (shape,)), [value])[0]
+        if hasattr(cls, "__get_pydantic_core_schema__"):
+            return _model(shape, value)
         if not shape.admits(type(value)):
             raise EncodingError(f"{shape} cannot be given as JSON; change the annotation")
         return value
@@ -217,7 +225,10 @@ def _model(shape: TypeShape, value: Any) -> Any:
     from pydantic import ValidationError
 
     try:
-        return shape.cls.model_validate_json(json.dumps(value))
+        validate = (
+            shape.cls.model_validate_json if shape.is_model else pydantic_adapter(shape.cls).validate_json
+        )
+        return validate(json.dumps(value))
     except ValidationError as error:
         first = error.errors()[0]
         steps = (f"[{each}]" if type(each) is int else f".{brief(str(each))}" for each in first["loc"])

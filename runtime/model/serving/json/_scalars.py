@@ -1,11 +1,13 @@
 """How each scalar type of the standard library is read, written and described. Add a new one to `FORMS`."""
 
 import base64
+import ipaddress
 import math
 from collections.abc import Callable, Collection
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import PurePath
 from types import NoneType
 from typing import Any, NamedTuple
@@ -96,6 +98,9 @@ FORMS: dict[type, Form] = {
     date: _text("an ISO 8601 date", date.fromisoformat, date.isoformat, format="date"),
     time: _text("an ISO 8601 time", time.fromisoformat, time.isoformat, format="time"),
     UUID: _text("a UUID", UUID, str, format="uuid"),
+    **{cls: _text("an IP address", cls, str) for cls in (ipaddress.IPv4Address, ipaddress.IPv6Address)},
+    **{cls: _text("an IP network", cls, str) for cls in (ipaddress.IPv4Network, ipaddress.IPv6Network)},
+    **{cls: _text("an IP interface", cls, str) for cls in (ipaddress.IPv4Interface, ipaddress.IPv6Interface)},
     PurePath: _text("a path", PurePath, str),
     Decimal: Form(
         "a finite decimal", (str, int, float), _read_decimal, _write_number, {"type": ["string", "number"]}
@@ -118,6 +123,14 @@ FORMS: dict[type, Form] = {
         {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2},
     ),
 }
+
+
+@lru_cache(maxsize=256)
+def pydantic_adapter(cls: Any) -> Any:
+    """What reads and writes a type that pydantic knows, such as `HttpUrl`, when it is not in a model."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(cls)
 
 
 def inherited_form(cls: type) -> Form | None:

@@ -6,12 +6,18 @@ import sys
 from collections import deque
 from contextlib import suppress
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 from actors import EncodingError
 from actors.wire import registration_of, shape_of_class
 from runtime.model.serving.json._errors import at, key_step
-from runtime.model.serving.json._scalars import JSON_SCALARS, all_json_scalars, inherited_form
+from runtime.model.serving.json._scalars import (
+    JSON_SCALARS,
+    all_json_scalars,
+    inherited_form,
+    pydantic_adapter,
+)
 
 
 def to_json(value: Any, step: str | int = "") -> Any:
@@ -35,6 +41,10 @@ def to_json(value: Any, step: str | int = "") -> Any:
             # `tolist` alone would give bare integers for precise times, and leave long doubles as they are.
             plain_type = {"M": str, "f": float}.get(value.dtype.kind)
             return to_json((value.astype(plain_type) if plain_type else value).tolist())
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return to_json(value.tolist())
+        if isinstance(value, SimpleNamespace):
+            return _object(vars(value))
         if (shape := shape_of_class(cls)).is_model:
             return json.loads(value.model_dump_json(by_alias=True))
         if shape.kind == "record":
@@ -42,6 +52,8 @@ def to_json(value: Any, step: str | int = "") -> Any:
             return {name: to_json(getattr(value, name), f".{name}") for name in names}
         if form := inherited_form(cls):
             return to_json(form.write(value))
+        if hasattr(cls, "__get_pydantic_core_schema__"):
+            return pydantic_adapter(cls).dump_python(value, mode="json")
         raise EncodingError(f"{cls.__name__} has no JSON form; add one with actors.register_type")
     except Exception as error:
         raise at(step, error)  # noqa: B904 (`at` sets the cause)

@@ -1,17 +1,21 @@
 """Pydantic models, in messages and as JSON."""
 
 import enum
+import inspect
 import json
 from datetime import date
+from ipaddress import IPv4Address
 
 import jsonschema
+import numpy as np
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, RootModel, field_validator
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl, RootModel, SecretStr, field_validator
 
 import actors
 from actors.wire import ValueCodec, interface_of, shape_of
 from runtime.model.serving.json._codec import JsonCodec
 from runtime.model.serving.json._schema import Schemas
+from tests.libraries import needs_torch
 
 
 class Size(enum.Enum):
@@ -75,3 +79,26 @@ def test_json_is_pydantics_own():
     schema = schemas.of(shape_of(Order)) | {"components": {"schemas": schemas.components}}
     validator = jsonschema.Draft202012Validator(schema)
     assert validator.is_valid(given) and not validator.is_valid(bad)
+
+
+def test_field_types_and_numpy_scalars_work_outside_a_model():
+    def visit(url: HttpUrl, address: IPv4Address) -> tuple[HttpUrl, dict, int, bool]: ...
+
+    codec = JsonCodec("visit", inspect.signature(visit), body_is_item=False)
+    _, given = codec.decode_arguments(b'{"url": "http://127.0.0.1/a", "address": "127.0.0.1"}', None)
+    assert given == {"url": HttpUrl("http://127.0.0.1/a"), "address": IPv4Address("127.0.0.1")}
+    reply = codec.encode_result((given["url"], {**given, "key": SecretStr("a")}, np.int8(1), np.True_), None)
+    members = {"url": "http://127.0.0.1/a", "address": "127.0.0.1", "key": "**********"}
+    assert json.loads(reply) == ["http://127.0.0.1/a", members, 1, True]
+    with pytest.raises(actors.EncodingError, match="url: Input should be a valid URL"):
+        codec.decode_arguments(b'{"url": "a", "address": "127.0.0.1"}', None)
+
+
+@needs_torch
+def test_a_tensor_is_a_reply():
+    import torch
+
+    codec = JsonCodec("scores", inspect.Signature(), body_is_item=False)
+    assert (
+        codec.encode_result({"a": torch.eye(2, dtype=torch.bfloat16)}, None) == b'{"a":[[1.0,0.0],[0.0,1.0]]}'
+    )

@@ -17,6 +17,8 @@ from runtime.model._needs import Labels, Needs, ResourceShape, check_labels, che
 GangPlacement: TypeAlias = Literal["spread", "pack", "separate", "together"]
 
 MAX_SLOTS = 4096
+MAX_KINDS = 32
+"""The time to place a gang grows with the number of different sizes that its slots have."""
 _KINDS_SHOWN = 4
 
 
@@ -122,7 +124,12 @@ def check_gang(slots: object, labels: Mapping[str, str] | None, placement: GangP
     if placement not in get_args(GangPlacement):
         raise ValueError(f"placement must be 'spread', 'pack', 'separate' or 'together', not {placement!r}")
     checked = [check_needs({"resources": each}).resources for each in slots]
-    return gang_of(checked, check_labels(labels), placement)
+    gang = gang_of(checked, check_labels(labels), placement)
+    if len(gang.kinds) > MAX_KINDS:
+        raise ValueError(
+            f"the slots of a reservation can have {MAX_KINDS} different sizes, not {len(gang.kinds)}"
+        )
+    return gang
 
 
 def check_needs_or_slot(options: Any, known: Any, default: Resources | None = None) -> Needs:

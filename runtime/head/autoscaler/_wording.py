@@ -64,12 +64,14 @@ def _why_too_large(policy: Policy, nodes: Sequence[Node], gang: GangShape, is_wa
     wanted = dict(gang.total.resources)
 
     def show(resources: Mapping[str, float]) -> str:
-        return f"with {show_resources({name: each for name, each in resources.items() if name in wanted})}"
+        relevant = {name: each for name, each in resources.items() if name in wanted}
+        return f"with {show_resources(relevant or resources)}"
 
     lasting = [
         node
         for node in nodes
-        if node.node_type not in policy.node_types and dict(gang.total.labels).items() <= node.labels.items()
+        if node.node_type not in policy.node_types
+        and any(each.fits(node.resources, node.labels) for each in gang.pieces)
     ]
     parts = [some_of(f"a node {show(each.resources)}" for each in lasting)]
     parts += [f"up to {t.max} of type {n!r} {show(t.resources)}" for n, t in policy.node_types.items()]

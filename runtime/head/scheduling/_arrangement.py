@@ -30,11 +30,10 @@ def arrange(
     has the node of each slot that the gang already holds.
     """
     present = Counter(beside)
-    rooms = {
-        id: room
-        for id, room in rooms.items()
-        if room.has_labels(gang.total) and not (gang.placement == "separate" and id in present)
-    }
+    if gang.total.labels:
+        rooms = {id: room for id, room in rooms.items() if room.has_labels(gang.total)}
+    if present and gang.placement == "separate":
+        rooms = {id: room for id, room in rooms.items() if id not in present}
     if gang.placement == "together":
         total = units_of(gang.total.resources).items()
         large = (id for id, room in rooms.items() if all(room.free.get(name, 0) >= n for name, n in total))

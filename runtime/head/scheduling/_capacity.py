@@ -1,7 +1,7 @@
 """The resources of one node, and how much of them is in use."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runtime.base._resources import SMALLEST_AMOUNT, Resources
@@ -75,10 +75,14 @@ class Capacity:
         self._used: Counter[str] = Counter()
         self._leased: Counter[str] = Counter()
         self._gpu_used: Counter[int] = Counter()
+        self._youngest = -1
+        self._rooms: dict[tuple[bool, int | None], Room] = {}
+        """The answers of `room` since the last change. A waiting gang asks every node at every release."""
 
     def describe(self, resources: Resources, labels: Labels) -> None:
         self.resources, self.labels = resources, labels
         self._total = units_of(resources.items())
+        self._rooms.clear()
 
     @property
     def used(self) -> Resources:
@@ -90,16 +94,12 @@ class Capacity:
             return None
         return _choose_gpus(self._free_gpus(), units["GPU"]) if "GPU" in units else ()
 
-    def room(self, ends: Callable[[Holding], bool] | None = None) -> Room:
-        """Return what is free now, or what would be free without the work for which `ends` is true."""
-        free, gpus = {name: self._free(name) for name in self._total}, self._free_gpus()
-        for holding in filter(ends, self.holdings.values()) if ends else ():
-            for name, units in holding.units.items():
-                free[name] = free.get(name, 0) + units - (holding.lent if name == "CPU" else 0)
-            for index in holding.gpus:
-                if index < len(gpus):
-                    gpus[index] += min(holding.units.get("GPU", 0), _WHOLE)
-        return Room(free, tuple(gpus), self.labels)
+    def room(self, after_tasks: bool = False, younger_than: int | None = None) -> Room:
+        """Return what is free now, or would be without the running tasks and the work younger than an age."""
+        key = after_tasks, None if younger_than is None or younger_than >= self._youngest else younger_than
+        if key not in self._rooms:
+            self._rooms[key] = self._work_out_room(*key)
+        return self._rooms[key]
 
     def could_make_room(self, shape: ResourceShape, units: dict[str, int]) -> bool:
         """Whether the work would fit once the tasks on this node have finished."""
@@ -111,6 +111,7 @@ class Capacity:
 
     def hold(self, key: str, holding: Holding) -> None:
         self.holdings[key] = holding
+        self._youngest = max(self._youngest, holding.age)
         self._count(holding, 1)
 
     def release(self, key: str) -> None:
@@ -126,6 +127,21 @@ class Capacity:
     def _free(self, name: str) -> int:
         return self._total.get(name, 0) - self._used[name]
 
+    def _work_out_room(self, after_tasks: bool, younger_than: int | None) -> Room:
+        free, gpus = {name: self._free(name) for name in self._total}, self._free_gpus()
+        for holding in self.holdings.values():
+            if holding.is_lease:
+                # A task that lends its CPU is waiting for other work, so it may not end by itself.
+                is_left_out = after_tasks and not holding.lent
+            else:
+                is_left_out = younger_than is not None and holding.age > younger_than
+            if is_left_out:
+                for name, units in holding.units.items():
+                    free[name] += units
+                for index in holding.gpus:
+                    gpus[index] += min(holding.units.get("GPU", 0), _WHOLE)
+        return Room(free, tuple(gpus), self.labels)
+
     def _free_gpus(self) -> list[int]:
         return [_WHOLE - self._gpu_used[index] for index in range(_count_devices(self._total))]
 
@@ -133,6 +149,7 @@ class Capacity:
         return self.open and not self.suspect and shape.fits(self.resources, self.labels)
 
     def _count(self, holding: Holding, sign: int) -> None:
+        self._rooms.clear()
         for name, units in holding.units.items():
             held = sign * (units - (holding.lent if name == "CPU" else 0))
             self._used[name] += held
@@ -143,11 +160,6 @@ class Capacity:
         self.groups[holding.group] += sign
         if not self.groups[holding.group]:
             del self.groups[holding.group]
-
-
-def ends_by_itself(holding: Holding) -> bool:
-    """Whether this is a task lease whose task is not waiting for other work."""
-    return holding.is_lease and not holding.lent
 
 
 def _count_devices(units: Mapping[str, int]) -> int:

@@ -4,13 +4,13 @@ import bisect
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from runtime.base._resources import Resources
 from runtime.head.scheduling._arrangement import arrange
-from runtime.head.scheduling._capacity import Capacity, Holding, Room, ends_by_itself, units_of
+from runtime.head.scheduling._capacity import Capacity, Holding, Room, units_of
 from runtime.model._gangs import GangShape, Shape
 from runtime.model._needs import Grant, Labels, Needs, ResourceShape
 
@@ -219,14 +219,12 @@ class Placement:
 
     def _make_room_for_gang(self, request: _Request, gang: GangShape, held_back: _HeldBack) -> None:
         """Keep younger work from starving a gang. One that waits for older actors holds nothing back."""
-
-        def is_overtaker_or_task(holding: Holding) -> bool:
-            return ends_by_itself(holding) if holding.is_lease else holding.age > request.overtaken_since
-
-        grants = arrange(gang, self._rooms_for(gang, (), is_overtaker_or_task))
+        grants = arrange(
+            gang, self._rooms_for(gang, (), after_tasks=True, younger_than=request.overtaken_since)
+        )
         if grants is None:
             return
-        if after_tasks := arrange(gang, self._rooms_for(gang, (), ends_by_itself)):
+        if after_tasks := arrange(gang, self._rooms_for(gang, (), after_tasks=True)):
             grants, table = after_tasks, held_back.from_all
             self.nodes_clearing_tasks[gang] = list(dict.fromkeys(each.node for each in grants))
         else:
@@ -236,13 +234,19 @@ class Placement:
             table.setdefault(grant.node, set()).update(dict(shape.resources))
 
     def _rooms_for(
-        self, gang: GangShape, barred: Collection[str], ends: Callable[[Holding], bool] | None = None
+        self,
+        gang: GangShape,
+        barred: Collection[str],
+        after_tasks: bool = False,
+        younger_than: int | None = None,
     ) -> dict[str, Room]:
         """Return the room on each node that takes work, with the nodes that the gang prefers first."""
         order = reversed(self._emptiest_first) if gang.placement == "pack" else self._emptiest_first
         nodes = [(id, self.nodes[id]) for *_, id in order if id not in barred]
         nodes.sort(key=lambda each: "GPU" in each[1].resources)
-        return {id: node.room(ends) for id, node in nodes if node.open and not node.suspect}
+        return {
+            id: node.room(after_tasks, younger_than) for id, node in nodes if node.open and not node.suspect
+        }
 
     def _hold_slot(self, key: str, index: int, grant: Grant, age: int) -> None:
         self.grants[slot_key(key, index)] = grant

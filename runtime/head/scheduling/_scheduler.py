@@ -11,7 +11,7 @@ import trio
 import actors
 from actors.wire import Address, ChangeNotifier
 from runtime.base._resources import Resources
-from runtime.head.scheduling._capacity import Capacity, Room, ends_by_itself
+from runtime.head.scheduling._capacity import Capacity, Room
 from runtime.head.scheduling._placement import Placement, slot_key
 from runtime.model._gangs import GangShape, Shape
 from runtime.model._needs import Grant, Labels, Needs
@@ -189,8 +189,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
 
     async def rooms(self, after_tasks: bool) -> dict[str, Room]:
         """Return what is free on each open node, now or once its tasks have ended."""
-        ends = ends_by_itself if after_tasks else None
-        return {id: node.room(ends) for id, node in self._placement.nodes.items() if node.open}
+        return {id: node.room(after_tasks) for id, node in self._placement.nodes.items() if node.open}
 
     async def waiting(self) -> list[Waiting]:
         found = []

@@ -334,6 +334,7 @@ async def test_mistakes_are_explained(stage, cluster):
         ([1, 1], {}, "takes a list"),
         ([], {}, "from 1 to 4096 slots"),
         ([ONE] * 4097, {}, "from 1 to 4096 slots"),
+        ([{"CPU": each} for each in range(33)], {}, "32 different sizes"),
         ([{"CPU": -1}], {}, "amount of CPU"),
         ([{"GPU": 1.5}], {}, "part of one GPU"),
         ([ONE], {"placement": "STRICT_PACK"}, "'together'"),

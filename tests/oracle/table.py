@@ -70,6 +70,7 @@ MISSING = object()
 FACTOR = 1
 CONFIG = {"mode": "default"}
 STEPS = []
+ALIASED = {}
 INI = configparser.ConfigParser()
 _loaded = None
 
@@ -112,12 +113,17 @@ def scaled_by_rate(x):
     return x * OPTIONS.rate
 
 
+def fill(settings):
+    settings["filled"] = True
+
+
 def configure():
     """What the program does in `main()`, before it starts any work."""
     global FACTOR
     FACTOR = 7
     CONFIG["mode"] = "fast"
     STEPS.append(square)
+    fill(ALIASED)
     INI.read_string("[db]\nport = 5")
     Defaults.retries = 3
     LIMITS.size = 9
@@ -215,6 +221,11 @@ def global_assigned_in_main(out):
 @case()
 def globals_changed_in_main(out):
     return CONFIG["mode"], [step(3) for step in STEPS], INI["db"]["port"], Defaults.retries, LIMITS
+
+
+@case()
+def global_changed_through_a_parameter(out):
+    return ALIASED
 
 
 @case(*FILES)

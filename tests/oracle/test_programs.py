@@ -37,7 +37,7 @@ if __name__ == "__main__":
         return LIMIT
 
     with runtime.sync.connect() as cluster:
-        for LIMIT in 1, 2:
+        for LIMIT in 0, 1, 2, 0:
             late = [LIMIT]
             os.environ["MODE"] = str(LIMIT)
             logging.getLogger("app").setLevel(LIMIT)
@@ -65,6 +65,39 @@ def test_each_task_sees_the_program_as_it_is_then(program, is_script):
         assert "sets the global lock" in done.stderr and "pass it as an argument" in done.stdout
     else:
         assert "`lock` cannot be sent" in program.run("-c", CHANGING, succeeds=False).stderr
+
+
+WEB_APP = """
+import fastapi, httpx
+import actors, runtime
+
+app = fastapi.FastAPI()
+RATE = float("0.1")
+
+def unused():
+    app.state.ready = True
+
+@app.get("/rate")
+def rate() -> float:
+    return RATE
+
+class Web(actors.Actor):
+    @runtime.asgi
+    def web(self):
+        return app
+
+if __name__ == "__main__":
+    RATE = 5.0
+    with runtime.sync.connect() as cluster:
+        cluster.deploy(Web, name="web-rate", route="/web-rate")
+        print(httpx.get(f"{cluster.http_url}/web-rate/rate", trust_env=False).text)
+        cluster.undeploy("web-rate")
+"""
+
+
+def test_the_routes_of_an_app_see_what_the_program_set(program):
+    program.write({"app.py": WEB_APP})
+    assert program.run("app.py").stdout.strip() == "5.0"
 
 
 DEPLOYING = """

@@ -3,7 +3,8 @@
 A worker imports the user's files, so it has each global as the import left it. That is right for a lock or a
 connection, and wrong for `RATE = options.rate` in `main()`. This file finds the second kind without running
 anything. It follows names from the function or class to the globals that it can reach, and then searches the
-script, and the modules of those globals, for statements that assign to them or change them.
+script, and the modules of those globals, for statements that assign to them or change them. A global that
+starts as a literal needs no search, because it can be compared with that literal.
 """
 
 import ast
@@ -11,7 +12,9 @@ import dis
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -71,6 +74,26 @@ def names_in(code: CodeType) -> _Names:
     )
 
 
+_NO_LITERAL = object()
+
+
+@dataclass(eq=False)
+class Watched:
+    """A slot that the program may change."""
+
+    owner: Owner
+    name: str
+    literal: object = _NO_LITERAL
+
+    def is_changed(self) -> bool:
+        value = vars(self.owner).get(self.name)
+        with suppress(Exception):  # Comparing arrays raises.
+            if type(value) is type(self.literal) and value == self.literal:
+                return False
+        self.literal = _NO_LITERAL  # Workers now have another value, so they must hear if it changes back.
+        return self.name in vars(self.owner)
+
+
 class Reach:
     """The user's own functions, classes and globals that some roots can use."""
 
@@ -87,6 +110,19 @@ class Reach:
             if id(value := self._pending.pop()) not in seen:
                 seen[id(value)] = value
                 self._follow(value)
+            if not self._pending:
+                self._pending = [each for each in self._handlers_of(seen) if id(each) not in seen]
+
+    def _handlers_of(self, reached: Container[int]) -> Iterator[object]:
+        """Yield the functions that a decorator, such as `@app.get("/")`, hands to a reached object."""
+        for module in self._modules():
+            for holder, function in _outline_of(module).handlers:
+                if holder in vars(module) and id(vars(module)[holder]) in reached:
+                    yield vars(module).get(function)
+
+    def _modules(self) -> list[ModuleType]:
+        homes = [sys.modules["__main__"], *(_module_of(owner) for owner, _ in self.slots)]
+        return list(filter(_is_followed, dict.fromkeys(homes))) if self.slots else []
 
     def _follow(self, value: Any) -> None:
         # This avoids `isinstance` and `getattr`, which would run the code of a lazy proxy.
@@ -146,32 +182,41 @@ class Reach:
         self.slots[owner, name] = None
         self._pending.append(vars(owner).get(name))
 
-    def changed_slots(self) -> list[Slot]:
-        """The slots that are changed by code which the worker will not run."""
-        slots = [slot for slot in self.slots if not _is_fixed(*slot)]
-        if not slots:
-            return []
-        homes = [sys.modules["__main__"], *(_module_of(owner) for owner, _ in self.slots)]
-        rebound, changed, workers_own = set(), set(), set()
-        for module in filter(_is_followed, dict.fromkeys(homes)):
-            for write in _writes_in(module):
+    def watched(self) -> list[Watched]:
+        """The slots that may be changed by code which the worker will not run."""
+        rebound, changed, cached = set(), set(), set()
+        for module in self._modules():
+            for write in _outline_of(module).writes:
                 owner, name, rest = _resolve(module, write.path)
-                rebinds = write.assigns and not rest
+                rebinds, value = write.assigns and not rest, vars(owner).get(name)
                 if (module.__name__, write.function) in self.functions:
-                    # Such a global is a cache, as with `if MODEL is None: MODEL = load()`.
-                    workers_own.update([(owner, name)] * rebinds)
+                    # The worker changes this for itself, as with `if MODEL is None: MODEL = load()`.
+                    cached.add((owner, name) if rebinds else id(value))
                 elif rebinds:
                     rebound.add((owner, name, bool(write.function)))
-                elif not isinstance(value := vars(owner).get(name), ModuleType | None):
+                elif _holds_data(value):
                     changed.add(id(value))
-        return [
-            (owner, name)
-            for owner, name in slots
-            if (owner, name, False) in rebound
-            or ((owner, name, True) in rebound and (owner, name) not in workers_own)
-            or id(vars(owner).get(name)) in changed
-            or _is_guarded(vars(owner).get(name))
-        ]
+        watched = []
+        for owner, name in (slot for slot in self.slots if not _is_fixed(*slot)):
+            value = vars(owner).get(name)
+            literals = _outline_of(owner).literals if isinstance(owner, ModuleType) else {}
+            is_cache = (owner, name) in cached
+            if (
+                (owner, name, False) in rebound
+                or ((owner, name, True) in rebound and not is_cache)
+                or id(value) in changed
+                or _is_guarded(value)
+                or (name in literals and not is_cache and id(value) not in cached)
+            ):
+                watched.append(Watched(owner, name, literals.get(name, _NO_LITERAL)))
+        return watched
+
+
+def _holds_data(value: object) -> bool:
+    """A library's callable object, such as a web app, is more code than data. A torch model is not."""
+    if value is None or type(value) is ModuleType:
+        return False
+    return not callable(value) or _is_own_class(type(value)) or hasattr(type(value), "state_dict")
 
 
 def _contents(cell: Any) -> list[Any]:
@@ -216,7 +261,7 @@ def _is_guarded(definition: Any) -> bool:
     if not issubclass(type(definition), type | FunctionType) or module_name_of(definition) != "__main__":
         return False
     script, name = sys.modules["__main__"], definition.__qualname__.partition(".")[0]
-    return any(each.defines and each.path == (name,) for each in _writes_in(script))
+    return any(each.defines and each.path == (name,) for each in _outline_of(script).writes)
 
 
 @dataclass(frozen=True)
@@ -243,13 +288,43 @@ def _resolve(module: ModuleType, path: tuple[str, ...]) -> tuple[Owner, str, lis
     return owner, name, rest
 
 
-_writes: weakref.WeakKeyDictionary[ModuleType, list[_Write]] = weakref.WeakKeyDictionary()
+@dataclass(frozen=True)
+class _Outline:
+    writes: list[_Write]
+    literals: dict[str, object]
+    """The globals that an import sets to a literal, and then leaves alone."""
+    handlers: list[tuple[str, str]]
+    """For each function with a decorator such as `@app.get("/")`, that object's name and its own."""
 
 
-def _writes_in(module: ModuleType) -> list[_Write]:
-    if module not in _writes:
-        _writes[module] = list(_writes_below(syntax_of(module), ""))
-    return _writes[module]
+_outlines: weakref.WeakKeyDictionary[ModuleType, _Outline] = weakref.WeakKeyDictionary()
+
+
+def _outline_of(module: ModuleType) -> _Outline:
+    if module not in _outlines:
+        tree = syntax_of(module)
+        handlers = [
+            (path[0], node.name)
+            for node in tree.body
+            if isinstance(node, _FUNCTIONS)
+            for each in node.decorator_list
+            if len(path := _path_of(each.func if isinstance(each, ast.Call) else each)[0]) > 1
+        ]
+        _outlines[module] = _Outline(list(_writes_below(tree, "")), _literals_in(tree), handlers)
+    return _outlines[module]
+
+
+def _literals_in(tree: ast.Module) -> dict[str, object]:
+    on_import = [node for node in tree.body if not isinstance(node, _FUNCTIONS) and not is_guard(node)]
+    counts = Counter(write.path[0] for write in _writes_of_block(on_import) if not write.function)
+    literals = {}
+    for node in on_import:
+        match node:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if counts[name] == 1:
+                    with suppress(ValueError, TypeError):
+                        literals[name] = ast.literal_eval(value)
+    return literals
 
 
 def _writes_below(parent: ast.AST, prefix: str) -> Iterator[_Write]:
@@ -259,12 +334,12 @@ def _writes_below(parent: ast.AST, prefix: str) -> Iterator[_Write]:
         elif isinstance(node, ast.ClassDef):
             yield from _writes_below(node, f"{prefix}{node.name}.")
         elif isinstance(node, ast.If) and is_guard(node):
-            yield from _writes_of_guard(node.body)
+            yield from _writes_of_block(node.body)
         elif not isinstance(node, ast.expr):
             yield from _writes_below(node, prefix)
 
 
-def _writes_of_guard(statements: Iterable[ast.AST]) -> Iterator[_Write]:
+def _writes_of_block(statements: Iterable[ast.AST]) -> Iterator[_Write]:
     for node in statements:
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
             yield _Write((node.name,), True, "", defines=True)
@@ -274,7 +349,7 @@ def _writes_of_guard(statements: Iterable[ast.AST]) -> Iterator[_Write]:
             yield _Write((node.asname or node.name.partition(".")[0],), True, "")
         elif not isinstance(node, ast.comprehension):
             yield from _writes_at(node, "")
-            yield from _writes_of_guard(ast.iter_child_nodes(node))
+            yield from _writes_of_block(ast.iter_child_nodes(node))
 
 
 def _writes_of_function(function: ast.AST, qualname: str) -> Iterator[_Write]:

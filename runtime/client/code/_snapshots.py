@@ -8,21 +8,32 @@ import sys
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import actors
 from actors.wire import BoundedDict, module_name_of
 from runtime.base._platform import variables_at_start
-from runtime.client.code._globals import Owner, Reach, Slot, is_importable
+from runtime.client.code._globals import Owner, Reach, Watched, is_importable
 from runtime.client.code._guard import importing_user_code
 from runtime.model._snapshot import Snapshot
 
 logger = logging.getLogger("runtime")
 
+
+class Uses(NamedTuple):
+    """The globals and the environment variables that some code uses, and that the program may change."""
+
+    globals: list[Watched]
+    variables: set[str]
+
+    def are_as_imported(self) -> bool:
+        return not self.variables and not any(map(Watched.is_changed, self.globals))
+
+
 _reported: set[str] = set()
 _restored: dict[str, int] = {}
 """In a worker: the hash of the pickle that each global was last set from."""
-_uses: BoundedDict[object, tuple[list[Slot], set[str]]] = BoundedDict(1024)
+_uses: BoundedDict[object, Uses] = BoundedDict(1024)
 
 
 class _Variables:
@@ -63,10 +74,6 @@ class _Variables:
 variables = _Variables()
 
 
-def has_changed_globals(target: Any) -> bool:
-    return any(_uses_of([target]))
-
-
 def take_snapshot(target: Any, *, by_value: bool) -> tuple[Snapshot | None, set[str]]:
     """Return the snapshot that `target` needs now, if any, and the names of the modules that it refers to."""
     function, modules, roots = None, set[str](), [target]
@@ -74,10 +81,10 @@ def take_snapshot(target: Any, *, by_value: bool) -> tuple[Snapshot | None, set[
         from runtime.client.code._pickling import dump
 
         function, modules, roots = dump(target, name_of(target))
-    slots, names = _uses_of(roots)
+    watched, names = uses_of(roots)
     snapshot = Snapshot(function, variables=variables.changed(names))
-    for owner, name in slots:
-        _add_global(snapshot, modules, owner, name)
+    for each in filter(Watched.is_changed, watched):
+        _add_global(snapshot, modules, each.owner, each.name)
     return snapshot if function or snapshot.globals or names else None, modules
 
 
@@ -102,13 +109,12 @@ def what_is_called(function: Any) -> Any:
     return function if hasattr(function, "__qualname__") else function.__call__
 
 
-def _uses_of(roots: list[Any]) -> tuple[list[Slot], set[str]]:
-    """Return the changed globals that these classes and functions use, and the variables that they may."""
+def uses_of(roots: list[Any]) -> Uses:
     # The key has no lambda in it, only its code, so that the cache does not keep what it captured alive.
     key = tuple(each.__code__ if _is_local(each) else each for each in roots)
     if (uses := _uses.get(key)) is None:
         reach = Reach(roots)
-        _uses.put(key, uses := (reach.changed_slots(), reach.variables))
+        _uses.put(key, uses := Uses(reach.watched(), reach.variables))
     return uses
 
 

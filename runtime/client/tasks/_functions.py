@@ -11,9 +11,10 @@ from runtime.client.code._capture import gather
 from runtime.client.code._globals import is_importable
 from runtime.client.code._registrations import current_registrations
 from runtime.client.code._snapshots import (
-    has_changed_globals,
+    Uses,
     name_of,
     take_snapshot,
+    uses_of,
     what_is_called,
     with_classes,
 )
@@ -62,15 +63,15 @@ class Functions:
 
     def __init__(self) -> None:
         # The keys are ids, since a callable object may not be hashable. Each value keeps its id in use.
-        self._unchanging: wire.BoundedDict[int, Function] = wire.BoundedDict(1024)
+        self._unchanging: wire.BoundedDict[int, tuple[Function, Uses]] = wire.BoundedDict(1024)
 
     def of(self, function: Callable[..., Any], many: bool) -> Function:
-        if known := self._unchanging.get(id(function)):
-            return known
+        if (kept := self._unchanging.get(id(function))) and kept[1].are_as_imported():
+            return kept[0]
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
         by_value = not is_importable(function)
         known = Function(function, by_value, many)
-        if not by_value and not has_changed_globals(function):
-            self._unchanging.put(id(function), known)
+        if not by_value and (uses := uses_of([function])).are_as_imported():
+            self._unchanging.put(id(function), (known, uses))
         return known

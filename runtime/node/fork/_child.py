@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
@@ -48,6 +49,7 @@ def run_child(entry: EntryFunction, launch: Launch, close_server_fds: Callable[[
     finally:
         try:
             flush_stdio()
+            _shut_down_process_pools()
             atexit._run_exitfuncs()
             flush_stdio()
         finally:
@@ -106,6 +108,17 @@ def _redirect_output(stdout_fd: int, stderr_fd: int) -> None:
         )
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+
+
+def _shut_down_process_pools() -> None:
+    """Tell executors' processes, such as joblib's, to exit. An exit handler would wait for them.
+
+    An interpreter always runs these hooks. A worker otherwise does not, because they also wait for threads.
+    """
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.active_children():
+        for hook in reversed(vars(threading)["_threading_atexits"]):
+            hook()
 
 
 def _forget_exit_handlers() -> None:

@@ -108,7 +108,8 @@ class OutgoingTransfers:
             else:
                 chunk = rest[:CHUNK_SIZE]
                 inline_room -= (length := len(chunk))
-            self._emit((messages.CHUNK, lane.transfer, len(part), chunk))
+            is_writable = [True] if isinstance(part, memoryview) else []
+            self._emit((messages.CHUNK, lane.transfer, len(part), chunk, *is_writable))
             lane.offset += length
             if lane.offset == len(part):
                 lane.part, lane.offset = lane.part + 1, 0
@@ -140,9 +141,9 @@ class OutgoingTransfers:
 
 @dataclass(slots=True)
 class _Arrival:
-    parts: list[bytes] = field(default_factory=list)
+    parts: list[Any] = field(default_factory=list)
     size: int = 0
-    unfinished: io.BytesIO | None = None
+    unfinished: io.BytesIO | bytearray | None = None
     missing: int = 0
 
 
@@ -158,7 +159,7 @@ class IncomingTransfers:
         """Take in part of a large message, and return the message once it is whole."""
         kind, transfer = message[:2]
         if kind == messages.CHUNK:
-            self._add_chunk(transfer, message[2], message[3], max_size)
+            self._add_chunk(transfer, message[2], message[3], len(message) > 4, max_size)
         elif kind == messages.CHUNKS_END:
             arrival = self._arriving.pop(transfer)
             if arrival.missing:
@@ -179,7 +180,7 @@ class IncomingTransfers:
             self._ring.close()
             self._ring = None
 
-    def _add_chunk(self, transfer: int, part_size: int, chunk: Any, max_size: int) -> None:
+    def _add_chunk(self, transfer: int, part_size: int, chunk: Any, is_writable: bool, max_size: int) -> None:
         arrival = self._arriving.setdefault(transfer, _Arrival())
         if not arrival.missing:
             arrival.size += part_size
@@ -192,12 +193,13 @@ class IncomingTransfers:
                 raise ProtocolError("a chunk does not fit its message")
             self.shared_bytes += len(data) * is_shared
             arrival.missing -= len(data)
-            if arrival.unfinished is None and not arrival.missing:
-                arrival.parts.append(bytes(data))
-                return
-            # Unlike a bytearray, this can become `bytes` with no further copy.
-            arrival.unfinished = arrival.unfinished or io.BytesIO()
-            arrival.unfinished.write(data)
+            if (part := arrival.unfinished) is None:
+                # The first part is the msgpack data. A `BytesIO` can become `bytes` with no further copy.
+                part = arrival.unfinished = bytearray() if is_writable and arrival.parts else io.BytesIO()
+            if isinstance(part, bytearray):
+                part += data
+            else:
+                part.write(data)
         if not arrival.missing:
-            arrival.parts.append(arrival.unfinished.getvalue())
+            arrival.parts.append(memoryview(part) if isinstance(part, bytearray) else part.getvalue())
             arrival.unfinished = None

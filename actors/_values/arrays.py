@@ -65,4 +65,4 @@ def join_array(description: Any, dimensions: Any, data: Any) -> Any:
         raise malformed("an array has impossible dimensions")
     if math.prod(dimensions) * dtype.itemsize != len(data):
         raise malformed("an array's size does not match its data")
-    return numpy.ndarray(dimensions, dtype, bytearray(data) if type(data) is bytes else data)
+    return numpy.ndarray(dimensions, dtype, bytearray(data) if type(data) is bytes else writable(data))

@@ -9,7 +9,10 @@ LARGE_BUFFER_BYTES = 64 * 1024
 
 
 class MultipartPayload(bytes):
-    """msgpack data whose large buffers are kept apart, to save copying. It refers to them by index."""
+    """msgpack data whose large buffers are kept apart, to save copying. It refers to them by index.
+
+    A buffer that is a `memoryview` arrives over a link as a writable one, which an array then uses in place.
+    """
 
     buffers: Sequence[bytes]
 

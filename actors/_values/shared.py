@@ -172,7 +172,7 @@ def name_texts(tree: Any, context: object) -> Any:
 def write_view(view: memoryview) -> Any:
     """Return the tree for the bytes of a view, in C order.
 
-    It is decoded as `bytes`, or as a writable `memoryview` that the decoded value should use without copying.
+    It is decoded as `bytes` or a `memoryview`. The decoded value should use a writable view without copying.
     """
     buffers = walk.buffers
     if view.nbytes >= LARGE_BUFFER_BYTES:
@@ -184,7 +184,9 @@ def write_view(view: memoryview) -> Any:
     # A copy, unless it cannot be changed before the message has left.
     is_whole = type(view.obj) is bytes and view.c_contiguous and len(view.obj) == view.nbytes
     copy: Any = view.obj if is_whole else view.tobytes()
-    return copy if buffers is None or len(copy) < LARGE_BUFFER_BYTES else set_aside(copy, buffers)
+    if buffers is None or len(copy) < LARGE_BUFFER_BYTES:
+        return copy
+    return set_aside(copy if is_whole else memoryview(copy), buffers)  # type: ignore[arg-type]
 
 
 def _may_name(buffers: object) -> bool:

@@ -59,9 +59,8 @@ needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="only Linux sha
 
 def make_payload(rng):
     if rng.random() < 0.2:
-        return MultipartPayload(
-            b"head", [rng.randbytes(rng.choice([1, 40, 300])) for _ in range(rng.randint(1, 3))]
-        )
+        buffers = [rng.randbytes(rng.choice([1, 40, 300])) for _ in range(rng.randint(1, 3))]
+        return MultipartPayload(b"head", [memoryview(each) if each[0] % 2 else each for each in buffers])
     return rng.randbytes(rng.choice([0, 5, 32, 33, 64, 200]))
 
 

@@ -16,6 +16,8 @@ import logging, os, sys, threading, warnings
 import actors, runtime
 
 LIMIT = 0
+DEFAULTS = {"size": 1}
+CONFIG = DEFAULTS
 
 class Tally(actors.Actor):
     async def add(self, by: int) -> int:
@@ -23,6 +25,12 @@ class Tally(actors.Actor):
 
 def look():
     return LIMIT, late, os.getenv("MODE"), logging.getLogger("app").level, os.getcwd(), sys.argv[1:]
+
+def limit():
+    return LIMIT
+
+def configs():
+    return DEFAULTS, CONFIG
 
 def set_up_logging():
     logging.basicConfig(filename="task.log", format="%(message)s")
@@ -43,6 +51,12 @@ if __name__ == "__main__":
             logging.getLogger("app").setLevel(LIMIT)
             assert cluster.run(look) == look()
             assert cluster.run(guarded) == cluster.run(lambda: look()[0]) == LIMIT
+        LIMIT = 3
+        assert cluster.run(look) == look()
+        LIMIT = 0
+        assert cluster.run(limit) == 0
+        CONFIG = {"size": 2}
+        assert cluster.run(configs) == configs()
         os.chdir("inner")
         sys.argv.append("more")
         assert cluster.run(look) == look()

@@ -75,6 +75,8 @@ def names_in(code: CodeType) -> _Names:
 
 
 _NO_LITERAL = object()
+_ever_changed: set[Slot] = set()
+"""Workers may have another value for these, so they must also hear of a change back to the literal."""
 
 
 @dataclass(eq=False)
@@ -86,11 +88,12 @@ class Watched:
     literal: object = _NO_LITERAL
 
     def is_changed(self) -> bool:
-        value = vars(self.owner).get(self.name)
+        value, slot = vars(self.owner).get(self.name), (self.owner, self.name)
         with suppress(Exception):  # Comparing arrays raises.
-            if type(value) is type(self.literal) and value == self.literal:
+            if slot not in _ever_changed and type(value) is type(self.literal) and value == self.literal:
                 return False
-        self.literal = _NO_LITERAL  # Workers now have another value, so they must hear if it changes back.
+        if self.literal is not _NO_LITERAL:
+            _ever_changed.add(slot)
         return self.name in vars(self.owner)
 
 

@@ -125,7 +125,8 @@ def _dump(names: dict[str, Any], label: str) -> tuple[bytes, _Pickler]:
         except Exception as error:
             raise actors.SpawnFailed(
                 f"{label} travels with the values that it uses, and {_culprit(names.values())} cannot be "
-                f"sent: {error}. Make that value where it is used, or pass what it is made from."
+                f"sent: {error}. Make that value where it is used, or pass what it is made from. In a "
+                "worker, the cluster is `runtime.current_cluster()`."
             ) from error
         # Quoted annotations also name globals, which cloudpickle misses because no code refers to them.
         quoted = {word for each in pickler.definitions for word in _quoted_names(each)}

@@ -176,7 +176,9 @@ def restore_function(data: bytes) -> Callable[[], Any]:
 def _assign(owner: Any, name: str, value: Any) -> None:
     """Change a container in place, because other modules may have imported it by name."""
     old = vars(owner).get(name)
-    if type(old) is type(value) and type(old) in (dict, set):
+    if sum(each is old for each in list(vars(owner).values())) > 1:  # as after `CONFIG = DEFAULTS`
+        setattr(owner, name, value)
+    elif type(old) is type(value) and type(old) in (dict, set):
         old.clear()
         old.update(value)
     elif type(old) is type(value) is list:

@@ -273,6 +273,17 @@ async def test_many_launches_at_once_and_a_cancelled_block():
         await launch()
 
 
+async def test_an_idle_process_pool_does_not_hold_up_a_workers_exit():
+    code = b"""
+import concurrent.futures, multiprocessing
+sys.pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+print(sys.pool.submit(abs, -1).result())
+atexit.register(multiprocessing.active_children()[0].join)  # as multiprocessing's own exit handler does
+"""
+    async with open_checked() as launcher:
+        assert (await run(launcher, code))[:2] == (0, "1\n")
+
+
 async def test_a_frozen_server_cannot_hold_up_the_exit(monkeypatch):
     monkeypatch.setattr(_fork_client, "_STOP_SECONDS", 0.1)
     monkeypatch.setattr(_fork_process, "_DEATH_SECONDS", 0.1)

@@ -89,12 +89,19 @@ from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.packing import pack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
+from actors._values.pickled_names import PickledNames
 from actors._values.references import RefContext
 from actors._values.registrations import Registration, registration_of, registrations
 from actors._values.remote_errors import decode_error, encode_error
 from actors._values.segments import Segment
 from actors._values.shapes import TypeShape, shape_of, shape_of_class
-from actors._values.shared import decode_fetching, forget_unused_values, local_segments, sending_by_name
+from actors._values.shared import (
+    decode_fetching,
+    fetch_named,
+    forget_unused_values,
+    local_segments,
+    sending_by_name,
+)
 from actors._values.snapshots import EncodedValue, decode_segment
 
 

@@ -93,7 +93,7 @@ class Request:
         self.on_cancel = cancel
         try:
             with CancelScope() as fetching:
-                await fetch_named(self.payload, self._incoming.scope)
+                await fetch_named(self._incoming.scope, self.payload)
         except ActorError as error:
             self.fail(error)
         return None if self.answered else self.start(task, may_wait=False)

@@ -270,16 +270,17 @@ def read_segment(segment: Segment, read: Hook) -> Any:
     return value
 
 
-async def fetch_named(payload: bytes, context: FetchingContext) -> None:
-    """Fetch what `payload` names. Decode it before the next checkpoint, or the values may be released."""
+async def fetch_named(context: FetchingContext, *payloads: bytes) -> None:
+    """Fetch what the payloads name. Decode them before the next checkpoint, or the values may be released."""
     tickets: dict[bytes, bytes] = {}
 
     def note(code: int, data: bytes) -> None:
         if code == packing.SHARED_NAME and len(data) > _NAME.size:
             tickets.setdefault(_NAME.unpack_from(data)[0], data[_NAME.size :])
 
-    with suppress(ValueError):  # Decoding it again will say what is malformed.
-        packing.unpack_tree(bytes(payload), note)
+    for payload in payloads:
+        with suppress(ValueError):  # Decoding it will say what is malformed.
+            packing.unpack_tree(bytes(payload), note)
     if context.fetch_shared is not None:
         await context.fetch_shared(list(tickets.values()))
 
@@ -288,5 +289,5 @@ async def decode_fetching(decode: Callable[[bytes, Any], T], payload: bytes, con
     """Return `decode(payload, context)`, after fetching any shared values that are not here."""
     with suppress(NotFetched):
         return decode(payload, context)
-    await fetch_named(payload, context)
+    await fetch_named(context, payload)
     return decode(payload, context)

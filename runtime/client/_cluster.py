@@ -20,7 +20,7 @@ from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.sharing._common import CommonValues
 from runtime.client.tasks._map import Map
-from runtime.client.tasks._tasks import TaskOptions, remote_function
+from runtime.client.tasks._tasks import TaskOptions, pickles_of, remote_function
 from runtime.model._env import SpawnOptions
 from runtime.model._gangs import GangPlacement, Slot, check_gang, check_needs_or_slot
 from runtime.model._needs import check_needs
@@ -303,7 +303,9 @@ class Cluster:
         """
         check_count("max_in_flight", max_in_flight, 1)
         apply = remote_function(self._session, function, options, many=True)
-        common = CommonValues(self._session.sharer, function, apply, items)
+        _, args, kwargs = wire.split_partial(function, ())
+        fixed = *args, *kwargs.values(), *pickles_of(apply)
+        common = CommonValues(self._session.sharer, apply, fixed, items)
         return common.around(Map(common.apply, max_in_flight, ordered, return_errors).open(items))
 
     @wire.hiding_own_frames

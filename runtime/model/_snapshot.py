@@ -16,6 +16,8 @@ class Snapshot:
     """The environment variables that the program set, and that the work's own code reads."""
     key: str = ""
     """If not empty, a worker that has loaded the function of a snapshot with this key uses it again."""
+    shared: tuple[bytes, ...] = field(default=(), repr=False)
+    """The names of the shared values that a task's pickles refer to."""
 
     @property
     def digest(self) -> str:

@@ -18,7 +18,14 @@ from typing import Any, ForwardRef, get_args
 import cloudpickle
 
 import actors
-from actors.wire import SCRIPT_MODULE_NAME, current_path, module_name_of, name_to_send, settle_annotations
+from actors.wire import (
+    SCRIPT_MODULE_NAME,
+    PickledNames,
+    current_path,
+    module_name_of,
+    name_to_send,
+    settle_annotations,
+)
 from runtime.client.code._globals import is_importable, names_in
 from runtime.client.code._script import is_interactive
 
@@ -74,6 +81,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _NamingPickler(_Pickler):
+    """Leaves out shared values, which travel by name."""
+
+    def __init__(self, file: io.BytesIO, shared: PickledNames) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._shared.persistent_id(value)
+
+
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
@@ -85,6 +103,11 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
             return _import_unless_moved
         return super().find_class(*current_path(f"{module}:{name}").split(":"))
+
+    def persistent_load(self, key: Any) -> Any:
+        shared = PickledNames.current()
+        assert shared is not None, "only a task's pickles name shared values"
+        return shared.persistent_load(key)
 
 
 def _import_unless_moved(name: str) -> ModuleType | None:
@@ -117,7 +140,8 @@ def dump_definitions(roots: Iterable[Any]) -> tuple[bytes, set[str]]:
 def _dump(names: dict[str, Any], label: str) -> tuple[bytes, _Pickler]:
     namespace = vars(sys.modules["__main__"]) if is_interactive() else {}
     while True:
-        pickler = _Pickler(file := io.BytesIO())
+        file, shared = io.BytesIO(), PickledNames.current()
+        pickler = _NamingPickler(file, shared) if shared and shared.may_find_any else _Pickler(file)
         file.write(_PYTHON + b"\n")
         try:
             # The lists are filled while `names` is pickled, and so are complete when their own turn comes.

@@ -40,21 +40,15 @@ class CommonValues:
     """
 
     def __init__(
-        self,
-        sharer: Sharer,
-        function: Callable[..., Any],
-        apply: Callable[[Any], Awaitable[Any]],
-        items: object,
+        self, sharer: Sharer, apply: Callable[[Any], Awaitable[Any]], fixed: Iterable[object], items: object
     ) -> None:
+        """`fixed` has the objects that `apply` sends with every item."""
         self._sharer = sharer
         self._apply = apply
         # A generator may refill one buffer for each item that it yields.
         self._items_may_change = not isinstance(items, Collection)
-        _, args, kwargs = wire.split_partial(function, ())
-        self._fixed = [
-            _Candidate(each, False, 1) for each in (*args, *kwargs.values()) if _may_be_large(each)
-        ]
-        self._candidates = {id(each.value): each for each in self._fixed}
+        self._candidates = {id(each): _Candidate(each, False, 1) for each in fixed if _may_be_large(each)}
+        self._fixed = list(self._candidates.values())
         self._latest: list[_Candidate] = []
         self._in_order = trio.StrictFIFOLock()
 

@@ -34,9 +34,14 @@ class Code:
 class Function:
     """A function, with what it uses as that was when this object was made."""
 
-    def __init__(self, function: Callable[..., Any], by_value: bool, many: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], by_value: bool, many: bool, endpoint: wire.Endpoint
+    ) -> None:
         self.codec = wire.function_codec(what_is_called(function))
-        self._snapshot, self._modules = take_snapshot(function, by_value=by_value)
+        with (shared := wire.PickledNames(endpoint)).in_use():
+            self._snapshot, self._modules = take_snapshot(function, by_value=by_value)
+        if self._snapshot is not None and shared.names:
+            self._snapshot = replace(self._snapshot, shared=tuple(shared.names))
         self._named = None if by_value else function
         self._module, self._name = wire.module_name_of(function), name_of(function)
         self._code: dict[frozenset[type], Code] = {}
@@ -46,6 +51,12 @@ class Function:
                 self._snapshot = replace(self._snapshot, key=self._snapshot.digest)
             elif many:
                 self._snapshot = replace(self._snapshot, key=secrets.token_hex(8))
+
+    @property
+    def pickles(self) -> list[bytes]:
+        """The parts of the function that travel with each call."""
+        snapshot = self._snapshot or Snapshot()
+        return [snapshot.function or b"", *snapshot.globals.values()]
 
     def code_for(self, classes: frozenset[type]) -> Code:
         """Return what a worker needs for a call whose arguments have these classes."""
@@ -61,7 +72,8 @@ class Function:
 class Functions:
     """Remembers the functions that are the same at every `run`."""
 
-    def __init__(self) -> None:
+    def __init__(self, endpoint: wire.Endpoint) -> None:
+        self._endpoint = endpoint
         # The keys are ids, since a callable object may not be hashable. Each value keeps its id in use.
         self._unchanging: wire.BoundedDict[int, tuple[Function, Uses]] = wire.BoundedDict(1024)
 
@@ -71,7 +83,7 @@ class Functions:
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
         by_value = not is_importable(function)
-        known = Function(function, by_value, many)
+        known = Function(function, by_value, many, self._endpoint)
         if not by_value and (uses := uses_of([function])).are_as_imported():
             self._unchanging.put(id(function), (known, uses))
         return known

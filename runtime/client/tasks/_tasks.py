@@ -63,6 +63,12 @@ def remote_function(
     )
 
 
+def pickles_of(remote: Callable[..., Awaitable[Any]]) -> list[bytes]:
+    """The pickles that each call of a `remote_function` carries."""
+    function = wire.split_partial(remote, ())[1][0]
+    return function.pickles if isinstance(function, Function) else []
+
+
 async def _call_method(method: wire.BoundMessage, seconds: float | None, *args: Any) -> Any:
     while True:
         try:
@@ -79,7 +85,7 @@ class Tasks:
 
     def __init__(self, session: ClusterSession) -> None:
         self._session = session
-        self.functions = Functions()
+        self.functions = Functions(session.endpoint)
         self._queues: dict[object, tuple[TaskQueue, Preferences]] = {}
         self._to_start: deque[Callable[[], Dispatcher]] = deque()
         self._changes = wire.ChangeNotifier()

@@ -13,8 +13,10 @@ import trio
 import actors
 from actors.wire import (
     BoundedDict,
+    PickledNames,
     SignatureCodec,
     decode_fetching,
+    fetch_named,
     function_codec,
     meters,
     running_actor_of,
@@ -68,10 +70,17 @@ class TaskRunner(TaskRunnerService):
         for variable, value in _set_on_import.items():
             variable.set(value)
         follower.follow(preferences)
-        function, is_async, codec = (
-            _find(module, name) if snapshot is None else self._restore(module, name, snapshot)
-        )
         endpoint = self._session.endpoint
+        if snapshot is None:
+            function, is_async, codec = _find(module, name)
+        else:
+            try:
+                if snapshot.shared:
+                    await fetch_named(endpoint, *snapshot.shared)
+            except SharedValueUnavailable as error:
+                return Unfetched(error.id, error.reason)
+            with PickledNames(endpoint).in_use():
+                function, is_async, codec = self._restore(module, name, snapshot)
         try:
             args, kwargs = await decode_fetching(codec.decode_arguments, arguments, endpoint)
         except SharedValueUnavailable as error:

@@ -110,6 +110,21 @@ async def test_members_and_slices_are_mapped_too(cluster):
         assert await cluster.run(cast.describe, x[::2]) == (sum(range(0, 100_000, 2)), None)
 
 
+async def test_what_a_lambda_uses_travels_by_name(cluster):
+    await cluster.run(lambda: cast.echo(1))
+    async with cluster.share(ramp()) as whole, cluster.share((ramp(), WORDS)) as (part, _):
+        async with cluster.share(WORDS) as words, cluster.share(bytes(100_000)) as data:
+            allow_only_names(cluster)
+            same = [whole]
+            found = await cluster.run(
+                lambda: (cast.describe(whole), cast.describe(part), len(words), len(data), same[0] is whole)
+            )
+        assert found == ((TOTAL, file_of(whole)), (TOTAL, file_of(part)), 20_000, 100_000, True)
+        whole[0] = 1
+        with pytest.raises(actors.EncodingError, match="the limit is"):
+            await cluster.run(lambda: whole[0])
+
+
 async def test_constructors_streams_batches_tells_and_forwarding(cluster):
     async with cluster.share(ramp()) as shared:
         expected = TOTAL, file_of(shared)
@@ -224,6 +239,14 @@ async def test_map_shares_the_arguments_of_a_partial(cluster, shared_cluster):
         assert file_of(each) is None
     holders = os.getpid(), *(node.pid for node in shared_cluster.nodes)
     await eventually(lambda: not any(file in files_held_by(pid) for pid in holders))
+
+
+async def test_map_sends_what_a_lambda_carries_once(cluster):
+    array = ramp()
+    await cluster.run(lambda: cast.echo(1))
+    allow_only_names(cluster)
+    # The node is on this machine, so it opens this process's file, and no message holds the array.
+    assert await mapped(cluster, lambda index: float(array[index]), range(5)) == [0, 1, 2, 3, 4]
 
 
 async def test_map_shares_an_object_that_recurs_in_its_items(cluster):

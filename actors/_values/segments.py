@@ -61,10 +61,31 @@ class Segment:
     is_closed: bool = False
     fingerprint: bytes | None = None
     mappings: "weakref.WeakSet[PrivateMapping]" = field(default_factory=weakref.WeakSet)
+    _latest: "PrivateMapping | None" = None
+    """Kept for the next decoding, because filling a new mapping's page tables costs as much as reading it."""
+
+    @property
+    def is_in_use(self) -> bool:
+        return len(self.mappings) > self._is_latest_unused()
+
+    def close(self) -> None:
+        """Stop naming the value. The mappings that are in use stay valid."""
+        self.contexts, self.is_closed, self._latest = (), True, None
+
+    def _is_latest_unused(self) -> bool:
+        # The two references are the attribute, and the argument of `getrefcount`. Each view adds one.
+        return self._latest is not None and sys.getrefcount(self._latest) <= 2
+
+    def _map_whole(self) -> "PrivateMapping":
+        mapping = self._latest if self._is_latest_unused() else None
+        if mapping is None or not mapping.is_unwritten(mapping.address, self.size):
+            mapping = PrivateMapping.of(self, 0, self.size)
+        self._latest = None if self.is_closed else mapping
+        return mapping
 
     def unpack(self) -> tuple[Any, "PrivateMapping"]:
-        """Return the value's tree, and the new mapping that its buffers are views of."""
-        mapping = PrivateMapping.of(self, 0, self.size)
+        """Return the value's tree, and the mapping that its buffers are views of, which nothing else uses."""
+        mapping = self._map_whole()
         view = memoryview(mapping)
         length = int.from_bytes(view[-_LENGTH_BYTES:])
         *buffers, head = (

@@ -87,14 +87,14 @@ class _Decoded:
 
 
 _decoded: dict[int, _Decoded] = {}
-_remembered_since_sweep = 0
+_decodings_since_sweep = 0
 
 
 def forget_unused_values() -> None:
     """Let go of the decoded objects that nothing else refers to, and so of their mappings."""
-    global _remembered_since_sweep
+    global _decodings_since_sweep
     with _lock:
-        _remembered_since_sweep = 0
+        _decodings_since_sweep = 0
         for key in [key for key, each in _decoded.items() if each.is_unused()]:
             _forget(key)
 
@@ -104,11 +104,7 @@ def _forget(key: int) -> None:
 
 
 def _remember(value: Any, mapping: PrivateMapping, read: Hook) -> None:
-    global _remembered_since_sweep
     with _lock:
-        _remembered_since_sweep += 1
-        if 2 * _remembered_since_sweep >= len(_decoded):
-            forget_unused_values()
         if id(value) in _decoded:
             _forget(id(value))
         if mapping.segment.contexts:
@@ -215,7 +211,9 @@ def _is_unchanged(value: Any, write: Hook) -> bool:
     segment = decoded.mapping.segment
     fingerprint = _fingerprint(value, write)
     if segment.fingerprint is None:
-        segment.fingerprint = _fingerprint(decoded.read(segment.unpack()[0]), write)
+        with _lock:
+            tree, _ = segment.unpack()
+        segment.fingerprint = _fingerprint(decoded.read(tree), write)
     return fingerprint == segment.fingerprint
 
 
@@ -264,7 +262,12 @@ packing.extension_readers[packing.SHARED_NAME] = _unpack_name
 
 def read_segment(segment: Segment, read: Hook) -> Any:
     """Decode a segment's value. It will travel by name if it is sent on."""
-    tree, mapping = segment.unpack()
+    global _decodings_since_sweep
+    with _lock:
+        _decodings_since_sweep += 1
+        if 2 * _decodings_since_sweep >= len(_decoded):
+            forget_unused_values()
+        tree, mapping = segment.unpack()
     value = read(tree)
     _remember(value, mapping, read)
     return value

@@ -167,14 +167,14 @@ class Holder:
         assert segment is not None
         if segment.was_named and copy.ticket.may_forward:
             segment.was_named, copy.keep_until = False, now + _TRANSIT_SECONDS
-        return not copy.holds and not segment.mappings and now >= copy.keep_until
+        return not copy.holds and not segment.is_in_use and now >= copy.keep_until
 
     def _remove(self, copy: _Copy) -> None:
         id = copy.ticket.id
         if self._copies.get(id) is copy:
             del self._copies[id]
         if copy.segment is not None:
-            copy.segment.contexts, copy.segment.is_closed = (), True
+            copy.segment.close()
             if wire.local_segments.get(id) is copy.segment:
                 del wire.local_segments[id]
         copy.settled.set()
@@ -232,8 +232,9 @@ class Holder:
         service = SharingService.at(self._endpoint, source)
         with wire.unwrap_actor_errors():
             stream = service.hold(ticket, source == self._agent)
-            pid, fd = await anext(await stack.enter_async_context(stream))
-        return pid, fd
+            async for pid, fd in await stack.enter_async_context(stream):
+                return pid, fd
+        raise SharedValueUnavailable(ticket.id.hex(), _RELEASED)
 
     async def _get(
         self, source: wire.Address, ticket: Ticket, holding: AsyncExitStack, until_released: AsyncExitStack

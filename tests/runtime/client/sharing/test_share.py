@@ -153,6 +153,8 @@ async def test_it_is_a_snapshot_and_a_write_is_private(cluster):
         for _ in range(3):
             assert equal(await cluster.run(cast.increment, shared, **LEFT), ramp() + 1)
         assert equal(shared, ramp())
+        keeper = await cluster.spawn(Keeper, shared)
+        assert await keeper.increment_and_total_both(shared) == (TOTAL + 100_000, TOTAL)
 
 
 @pytest.mark.parametrize("has_pagemap", [True, False])

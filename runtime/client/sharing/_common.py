@@ -1,6 +1,6 @@
 """Sharing what the items of a `map` have in common: a `partial`'s arguments, and large objects that recur."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -46,7 +46,7 @@ class CommonValues:
         self._sharer = sharer
         self._apply = apply
         # A generator may refill one buffer for each item that it yields.
-        self._items_may_change = not isinstance(items, Collection)
+        self._items_may_change = not isinstance(items, list | tuple)
         self._candidates = {id(each): _Candidate(each, False, 1) for each in fixed if _may_be_large(each)}
         self._fixed = list(self._candidates.values())
         self._latest: list[_Candidate] = []

@@ -18,6 +18,7 @@ from actors import wire
 from runtime.base import _platform
 from runtime.base._errors import SharedValueUnavailable
 from runtime.base._settings import Settings
+from runtime.services._base import open_unlimited_supervisor, start_service
 from runtime.services._sharing import SharingService, Ticket
 
 _TICKET = wire.ValueCodec(Ticket, "ticket")
@@ -64,6 +65,12 @@ class Holder:
     @property
     def held_bytes(self) -> int:
         return sum(copy.ticket.size for copy in self._copies.values())
+
+    async def serve(self) -> None:
+        """Run this holder in a client or a worker. A node agent starts `Sharing` in its own tree instead."""
+        async with open_unlimited_supervisor() as supervisor:
+            await start_service(supervisor, self._endpoint, Sharing, self)
+            await trio.sleep_forever()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

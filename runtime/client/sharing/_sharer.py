@@ -2,14 +2,15 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from actors import wire
 from runtime.base._settings import Settings
-from runtime.client.sharing._holder import Holder, Sharing
-from runtime.services._base import open_unlimited_supervisor, start_service
+
+if TYPE_CHECKING:
+    from runtime.client.sharing._holder import Holder
 
 _SMALLEST_SHARED_BYTES = 1024
 """A smaller value is hardly longer than its name, so it is always sent whole."""
@@ -26,9 +27,10 @@ class Sharer:
         start_in_background: Callable[[Callable[[], Awaitable[None]]], None],
     ) -> None:
         self.endpoint = endpoint
-        self._holder = Holder(endpoint, settings, node)
+        self._settings = settings
+        self._node = node
         self._start_in_background = start_in_background
-        self._is_started = False
+        self._holder: Holder | None = None
         endpoint.fetch_shared = self._fetch
 
     @asynccontextmanager
@@ -51,13 +53,10 @@ class Sharer:
     async def _fetch(self, tickets: list[bytes]) -> None:
         await self._started_holder().fetch(tickets)
 
-    def _started_holder(self) -> Holder:
-        if not self._is_started:
-            self._is_started = True
-            self._start_in_background(self._serve)
-        return self._holder
+    def _started_holder(self) -> "Holder":
+        if self._holder is None:
+            from runtime.client.sharing._holder import Holder
 
-    async def _serve(self) -> None:
-        async with open_unlimited_supervisor() as supervisor:
-            await start_service(supervisor, self.endpoint, Sharing, self._holder)
-            await trio.sleep_forever()
+            self._holder = Holder(self.endpoint, self._settings, self._node)
+            self._start_in_background(self._holder.serve)
+        return self._holder

@@ -169,7 +169,8 @@ class Block:
             raise
         if self._entered is None:
             return job.unwrap()
-        value, context = self._entered
+        # This block and its job refer to each other, so they would keep a large value until a collection.
+        (value, context), self._entered = self._entered, None
         self._tokens = adopt(context)
         return caller.present(value)
 

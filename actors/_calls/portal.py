@@ -118,6 +118,7 @@ class Job:
             self.end(None)
         finally:
             del chains[task]
+            del self._function  # A job may be in a cycle, which must not keep large arguments alive.
 
     async def _call(self) -> None:
         with self._scope:

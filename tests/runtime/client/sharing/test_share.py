@@ -1,8 +1,11 @@
 """What `cluster.share` promises, on a cluster in which nothing fails."""
 
 import asyncio
+import gc
 import os
 import sys
+import threading
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -226,6 +229,21 @@ def test_from_synchronous_code_and_asyncio(shared_cluster):
             assert await cluster.run(cast.describe, shared) == (TOTAL, file_of(shared) or "mapped")
 
     asyncio.run(main())
+
+
+def test_synchronous_code_lets_go_of_a_value_without_the_garbage_collector(shared_cluster):
+    with runtime.sync.connect(shared_cluster.url, token=shared_cluster.token) as cluster:
+        gc.disable()
+        try:
+            with cluster.share(ramp()) as shared:
+                future = cluster.submit(cast.describe, shared)
+            expected, is_dropped = (TOTAL, file_of(shared)), threading.Event()
+            weakref.finalize(shared, is_dropped.set)
+            del shared
+            assert future.result() == expected
+            assert is_dropped.wait(30)
+        finally:
+            gc.enable()
 
 
 async def mapped(cluster, function, items, **options):

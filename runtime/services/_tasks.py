@@ -4,7 +4,6 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 import actors
-from runtime.model._creator import Preferences
 from runtime.model._snapshot import Snapshot
 from runtime.model._specs import own_program
 from runtime.services._base import SystemService
@@ -45,6 +44,9 @@ class TaskRunnerService(SystemService):
         arguments: bytes,
         seconds: float | None,
         snapshot: Snapshot | None,
-        preferences: Preferences | None,
+        preferences: bytes | None,
     ) -> bytes | Unsendable | Unfetched:
-        """Call a function with encoded arguments, for at most `seconds`, and return its encoded result."""
+        """Call a function with encoded arguments, for at most `seconds`, and return its encoded result.
+
+        `preferences` are the caller's encoded `Preferences`, if they differ from the worker's first ones.
+        """

@@ -1,6 +1,7 @@
 """Making a worker's logging, warnings and the like follow the `Preferences` of its creator."""
 
 import decimal
+import functools
 import logging
 import re
 import sys
@@ -9,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from actors.wire import find_class, qualified_name
-from runtime.client.code._preferences import target_of
+from runtime.client.code._preferences import preferences_codec, target_of, warning_filters
 from runtime.model._creator import LogHandler, Preferences, WarningFilter
 
 
@@ -27,15 +28,15 @@ class Follower:
         self._first = preferences
         self.follow(None)
 
-    def follow(self, preferences: Preferences | None) -> None:
-        """Apply these preferences, or with None, those that the worker started with."""
-        old, new = self._applied, preferences or self._first
-        if old is new or old == new or not self.is_active:
+    def follow(self, encoded: bytes | None) -> None:
+        """Apply these encoded preferences, or with None, those that the worker started with."""
+        old, new = self._applied, _decode(encoded) if encoded else self._first
+        if old is new or not self.is_active:
             return
         self._applied = new
         self._follow_levels(old, new)
         self._follow_handlers(old, new)
-        if new.warning_filters != old.warning_filters:
+        if new.warning_filters != old.warning_filters and new.warning_filters != warning_filters():
             _replace_filters(old.warning_filters, new.warning_filters)
         sys.setrecursionlimit(max(new.recursion_limit, sys.getrecursionlimit()))
         if (new.decimal_precision, new.decimal_rounding) != (old.decimal_precision, old.decimal_rounding):
@@ -70,6 +71,12 @@ class Follower:
 
 
 follower = Follower()
+
+
+@functools.lru_cache(maxsize=4)
+def _decode(encoded: bytes) -> Preferences:
+    preferences: Preferences = preferences_codec().decode(encoded)
+    return preferences
 
 
 def _make_handler(wanted: LogHandler) -> logging.Handler:

@@ -8,7 +8,7 @@ import sys
 import warnings
 from typing import Any
 
-from actors.wire import qualified_name
+from actors.wire import ValueCodec, qualified_name
 from runtime.client.code._sources import is_provided
 from runtime.model._creator import LogHandler, Preferences, WarningFilter
 
@@ -25,12 +25,20 @@ class _Reader:
         self._own_loggers: list[logging.Logger] = []
         self._signs: object = None
         self._last = Preferences()
+        self._encoded: bytes | None = None
+
+    def since(self, earlier: Preferences) -> bytes | None:
+        """Return the encoded preferences, or None if they are still `earlier`."""
+        if self.read() is earlier:
+            return None
+        self._encoded = self._encoded or preferences_codec().encode(self._last)
+        return self._encoded
 
     def read(self) -> Preferences:
         if not self._probe._cache or self._signs != self._read_signs():
             self._probe._cache[logging.NOTSET] = False
             if (current := self._read_all()) != self._last:
-                self._last = current
+                self._last, self._encoded = current, None
             self._signs = self._read_signs()
         return self._last
 
@@ -61,7 +69,7 @@ class _Reader:
                 if not each.propagate and any(h.logger == each.name for h in handlers)
             ),
             root.manager.disable,
-            _warning_filters(),
+            warning_filters(),
             *_simple_settings(),
         )
 
@@ -97,7 +105,7 @@ def _describe(logger: logging.Logger, handler: logging.Handler) -> LogHandler | 
     return LogHandler(name, target, handler.level, formatter._fmt, formatter.datefmt, style)
 
 
-def _warning_filters() -> tuple[WarningFilter, ...]:
+def warning_filters() -> tuple[WarningFilter, ...]:
     # A test runner records warnings, under filters of its own. It could not record those of a worker.
     if isinstance(getattr(vars(warnings).get("_showwarnmsg_impl"), "__self__", None), list):
         return ()
@@ -127,4 +135,10 @@ def _start_method() -> str | None:
     return None if method is None or method == module.get_all_start_methods()[0] else method
 
 
-current_preferences = _Reader().read
+@functools.cache
+def preferences_codec() -> ValueCodec:
+    return ValueCodec(Preferences, "preferences")
+
+
+_reader = _Reader()
+current_preferences, preferences_since = _reader.read, _reader.since

@@ -15,7 +15,7 @@ from actors import wire
 from runtime.base._checks import check_amount, check_count
 from runtime.base._errors import SharedValueUnavailable
 from runtime.client.code._creator import describe_creator
-from runtime.client.code._preferences import current_preferences
+from runtime.client.code._preferences import preferences_since
 from runtime.client.envs._shipping import Packed
 from runtime.client.session._session import ClusterSession, current_folder
 from runtime.client.tasks._dispatcher import Dispatcher
@@ -106,8 +106,7 @@ class Tasks:
                 with self._session.lender.waiting():
                     queue, first = self._queue_for(known, packed, needs, options.get("slot"))
                     # The queue's workers start with its first preferences, which rarely change.
-                    changed = None if first is (now := current_preferences()) else now
-                    reply = await wire.call_target(queue, _RUN, (*message, changed), {})
+                    reply = await wire.call_target(queue, _RUN, (*message, preferences_since(first)), {})
                 break
             except (actors.ActorDied, actors.ActorUnreachable) as error:
                 # `call_target` has already retried the attempts that never started, so this error is final.

@@ -28,7 +28,6 @@ from runtime.client.code._load import load
 from runtime.client.code._snapshots import restore_function, restore_globals, what_is_called
 from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
-from runtime.model._creator import Preferences
 from runtime.model._snapshot import Snapshot
 from runtime.services._tasks import TaskRunnerService, Unfetched, Unsendable
 from runtime.worker.tasks._thread import TaskThread
@@ -64,7 +63,7 @@ class TaskRunner(TaskRunnerService):
         arguments: bytes,
         seconds: float | None,
         snapshot: Snapshot | None,
-        preferences: Preferences | None,
+        preferences: bytes | None,
     ) -> bytes | Unsendable | Unfetched:
         self._begun += 1
         for variable, value in _set_on_import.items():

@@ -370,8 +370,17 @@ def _remote_class(cls: Any) -> type[RemoteError]:
                 raise
         raise AttributeError(f"no attribute {name!r}: {next(iter(vars(error)[_MISSING].values()))}")
 
+    def derive(group: Any, members: Any) -> Any:
+        """A nursery rebuilds each group that leaves it. One with all its members must stay a RemoteError."""
+        if len(members) != len(group.exceptions):
+            return cls.derive(group, members)
+        twin = BaseExceptionGroup.__new__(type(group), group.message, members)
+        vars(twin).update(vars(group))
+        return twin
+
     namespace = {
         "__getattribute__": find_attribute,
+        **({"derive": derive} if issubclass(cls, BaseExceptionGroup) else {}),
         **({"__getattr__": fall_back} if hasattr(cls, "__getattr__") else {}),
         "__module__": RemoteError.__module__,
         "__str__": text,

@@ -30,7 +30,7 @@ import pytest
 import trio
 from pydantic_core import PydanticCustomError
 
-from actors import Overloaded, RemoteError
+from actors import Overloaded, RemoteError, open_background
 from tests.actors.values.test_remote_error import encoded, sent
 
 
@@ -191,3 +191,15 @@ def test_the_cause_travels_and_a_circle_of_causes_ends():
     error = sent(original, hops=2)
     assert isinstance(error.__cause__, KeyError)
     assert error.__cause__.args == ("inner",)
+
+
+async def test_a_group_is_still_a_remote_error_after_it_has_left_a_nursery():
+    inner = ExceptionGroup("inner", [KeyError(1), KeyError(2)])
+    group = sent(raised_by(lambda: throw(ExceptionGroup("outer", [ValueError(), inner]))))
+    with pytest.raises(RemoteError) as caught:
+        async with open_background():
+            raise group
+    assert (str(caught.value), caught.value.remote_traceback) == (str(group), group.remote_traceback)
+    assert isinstance(caught.value.exceptions[1], RemoteError)
+    # A part of the group is a new error, which the original's message would describe wrongly.
+    assert str(group.subgroup(ValueError)) == "outer (1 sub-exception)"

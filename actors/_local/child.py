@@ -133,6 +133,9 @@ class _LocalRoute(Route):
         return await self._record.kill(incarnation)
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
+        if self.fork_depth != forks.depth and not getattr(scope, "is_inherited", False):
+            # The actor is in the parent of this forked child, so only the parent's endpoint can find it.
+            return self.in_this_process().describe(class_name, scope)
         host = self.scope.actor_host
         # Keep the record, so that the ref can be restored even if the actor died long ago.
         if self.id not in host.records and self.fork_depth == forks.depth:

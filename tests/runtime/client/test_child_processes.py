@@ -207,3 +207,13 @@ def test_a_pickle_gives_another_program_no_token(script, shared_cluster):
     done = subprocess.run([sys.executable, "-c", stranger], input=pickled, capture_output=True, timeout=100)
     assert b"Unauthorized" in done.stderr
     assert b"connect to its cluster" in done.stderr
+
+
+def test_a_child_passes_on_a_ref_to_an_actor_inside_its_parent(script):
+    def pass_on(remote, local):
+        assert remote.count_of(local) == [0, 1]
+
+    with actors.sync.open_supervisor() as supervisor:
+        refs = script.spawn(Echo), supervisor.spawn(Echo)
+        pass_on(*refs)
+        assert in_child(pass_on, *refs) == 0

@@ -113,7 +113,10 @@ class DirectoryService(SystemService):
     @actors.stream
     @abstractmethod
     async def lease_slot(self, slot: Slot, queue: str) -> AsyncIterator[Grant | Refusal | None]:
-        """Like `SchedulerService.lease`, for a queue of tasks that run in a slot."""
+        """Like `SchedulerService.lease`, for a queue of tasks that run in a slot.
+
+        A `Refusal` that follows the request to give the slot back means that the running task must be killed.
+        """
         yield None
 
     @actors.idempotent

@@ -1,9 +1,10 @@
 """The actor that leases workers for one queue of tasks. The head sees its leases, and none of its tasks."""
 
 import copy
+import logging
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -23,6 +24,8 @@ from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Program
 from runtime.services._scheduling import PlacementRequest, Refusal
 from runtime.services._tasks import TaskRunnerService
+
+logger = logging.getLogger("runtime")
 
 IDLE_LEASE_SECONDS = 0.1
 IDLE_WORKER_SECONDS = 10.0
@@ -143,7 +146,13 @@ class Dispatcher(actors.Actor, grace=0):
             await first_of(partial(self._wait_idle, slot), partial(self._wait_wanted_back, answers))
         finally:
             self._queue.remove(slot)
-        await slot.changes.wait_until(lambda: not slot.load)
+        wait_finished = partial(slot.changes.wait_until, lambda: not slot.load)
+        if self._reserved_slot is not None and slot.load and slot.channel.usable:
+            refusal = await first_of(wait_finished, partial(self._wait_overdue, answers))
+            if refusal is not None:
+                logger.warning("Killing the task %s, because %s", self._queue.label, refusal.reason)
+                await persistently(self._session.directory.retire, worker.id)
+        await wait_finished()
         if slot.channel.usable:
             parked = replace(worker, reused=trio.Event())
             self._parked.setdefault(grant, []).append(parked)
@@ -166,6 +175,13 @@ class Dispatcher(actors.Actor, grace=0):
         except ActorUnreachable:
             # While the head is down nobody else can get these resources, so go on using them.
             await persistently(self._session.cluster_info.introduce, None)
+
+    async def _wait_overdue(self, answers: AsyncIterator[object]) -> Refusal | None:
+        """Return why a task in a reserved slot cannot be left to finish, or None if the head is gone."""
+        with suppress(ActorDied, ActorUnreachable):
+            answer = await anext(answers, None)
+            return answer if isinstance(answer, Refusal) else None
+        return None
 
     async def _find_worker(self, lease: str, grant: Grant) -> _Worker | None:
         parked, failures_before = self._parked.get(grant), self._start_failures.count

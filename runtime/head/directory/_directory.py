@@ -210,6 +210,8 @@ class Directory(ActorRegistry, DirectoryService):
             wait_ending = partial(reservation.changes.wait_until, lambda: reservation.ending)
             await first_of(evicted.wait, wait_ending, wait_wanted_by_others)
             yield None
+            await reservation.changes.wait_until(lambda: use.overdue)
+            yield use.overdue
             await trio.sleep_forever()
         finally:
             reservation.leave(use)

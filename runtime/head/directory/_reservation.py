@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+import trio
+
 import actors
 from actors import Cause, NodeLost
 from actors.wire import ChangeNotifier
@@ -19,6 +21,9 @@ from runtime.model._gangs import ReservationSpec, Slot, reservation_label
 from runtime.model._needs import Grant, Needs
 from runtime.model._status import ReservationState, ReservationStatus
 from runtime.services._scheduling import PlacementRequest, Refusal
+
+_TASK_GRACE_SECONDS = 30.0
+"""How long running tasks may keep other work waiting, once their gang has to give up its slots."""
 
 
 class Tenant(Protocol):
@@ -42,6 +47,8 @@ class Use:
     tenant: Tenant | None = None
     queue: str | None = None
     """The queue of tasks that a task lease is for."""
+    overdue: Refusal | None = None
+    """Why the running task must now be killed, if it has not left in time."""
 
 
 class Reservation:
@@ -184,9 +191,26 @@ class Reservation:
             if moved is None or grants[use.slot.index].node in lost:
                 use.evict(NodeLost(lost[0]))
         if moved is None:
-            await self.changes.wait_until(lambda: not self._running)
+            wait_empty = partial(self.changes.wait_until, lambda: not self._running)
+            await first_of(wait_empty, partial(self._end_tasks_in_the_way, lost[0]))
             await self._head.store.put_reservation(self.spec, None, True)
             await scheduler.release(self.spec.id)
+
+    async def _end_tasks_in_the_way(self, lost: str) -> None:
+        """A running task may be waiting for work in another slot, which is waiting for that task to leave."""
+        while True:
+            await self.changes.wait_until(self._keeps_work_waiting)
+            await trio.sleep(_TASK_GRACE_SECONDS)
+            if self._keeps_work_waiting():
+                reason = f"{self.label} has lost node {lost}, and must give up its slots to get all again"
+                for use in self._running:
+                    use.overdue = Refusal(reason)
+                self.changes.notify()
+
+    def _keeps_work_waiting(self) -> bool:
+        """Whether an actor wants a slot, or a queue of tasks that has none running does."""
+        running = {each.queue for each in self._running}
+        return any(each.queue not in running for uses in self._uses.values() for each in uses)
 
     async def _hold(self, grants: list[Grant]) -> None:
         await self._head.store.put_reservation(self.spec, grants, True)

@@ -1,5 +1,7 @@
 """`cluster.reserve` on a simulated cluster, whose nodes `a` and `b` have four CPUs each."""
 
+from functools import partial
+
 import pytest
 import trio
 
@@ -353,3 +355,35 @@ async def test_mistakes_are_explained(stage, cluster):
             await cluster.spawn(Tally, slot=slots)
         with pytest.raises(TypeError, match="no option 'slot'"):
             await cluster.deploy(Tally, slot=slots[0])
+
+
+async def lead_later(slot: runtime.Slot) -> str:
+    await trio.sleep(20)
+    return await runtime.current_cluster().run(node_after, 0, slot=slot)
+
+
+@scripted
+async def test_a_task_that_waits_for_a_lost_slot_does_not_keep_its_gang_waiting_for_ever(stage, cluster):
+    async def replace_the_other_node():
+        await trio.sleep(2)
+        lose(stage, "kill", "b" if stage.workers("a") else "a")
+        await trio.sleep(15)
+        stage.simulated.add_node("c", 4)
+
+    async with cluster.reserve([THREE] * 2) as slots, trio.open_nursery() as nursery:
+        nursery.start_soon(replace_the_other_node)
+        with trio.fail_after(100):
+            node = await cluster.run(lead_later, slots[1], slot=slots[0], retries=1)
+        assert node == (await reservations(cluster))[0].nodes[1]
+
+
+@scripted
+async def test_a_task_in_a_gang_that_lost_a_node_finishes_if_nothing_waits_for_it(stage, cluster):
+    async with cluster.reserve([THREE] * 2) as slots, trio.open_nursery() as nursery:
+        nursery.start_soon(partial(cluster.run, node_after, 100, slot=slots[0]))
+        await trio.sleep(2)
+        lose(stage, "kill", "b" if stage.workers("a") else "a")
+        await trio.sleep(90)
+        assert await used(cluster) == 3
+        await trio.sleep(15)
+        assert await used(cluster) == 0

@@ -43,6 +43,7 @@ os.register_at_fork(after_in_child=lambda: _watch.set(None))
 class _Call(Coroutine[Any, Any, Any]):
     def __init__(self, coroutine: Coroutine[Any, Any, Any], name: str, remedy: str, watch: _Watch | None):
         self.started = False
+        self.is_reported = False
         self.complaint = f"{name}() was never awaited, so it did nothing. In synchronous code, use {remedy}"
         self._coroutine = coroutine
         self._watch = watch
@@ -71,6 +72,8 @@ class _Call(Coroutine[Any, Any, Any]):
     def __del__(self) -> None:
         if not self.started:
             self._coroutine.close()
+            if self.is_reported:
+                return
             if self._watch is None or self._watch.ended:
                 warnings.warn(self.complaint, RuntimeWarning, stacklevel=2)
             else:
@@ -123,7 +126,7 @@ def run_watched(function: Callable[[], T], *, is_task: bool = False) -> T:
     except Exception as error:
         # The function has probably used the call as if it were the call's result.
         for call in watch.unstarted():
-            call.close()
+            call.is_reported = True  # It stays open, because another thread's loop may be about to start it.
             watch.dropped = watch.dropped or call.complaint
         if watch.dropped and error.args != (watch.dropped,):
             error.add_note(watch.dropped)

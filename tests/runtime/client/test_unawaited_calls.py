@@ -115,3 +115,18 @@ async def test_other_synchronous_code_gets_a_warning(supervisor):
     ref = await supervisor.spawn(Progress)
     with pytest.warns(RuntimeWarning, match="actors.sync.ref"):
         await trio.to_thread.run_sync(drops, ref)
+
+
+async def test_a_call_that_was_handed_on_still_runs_after_its_maker_has_failed(supervisor):
+    handed_on = []
+
+    class Maker(actors.Actor):
+        @actors.blocking
+        def make(self, ref: Progress):
+            handed_on.append(ref.add())
+            raise KeyError("unrelated")
+
+    ref, maker = await supervisor.spawn(Progress), await supervisor.spawn(Maker)
+    with pytest.raises(KeyError):
+        await maker.make(ref)
+    assert await trio.to_thread.run_sync(asyncio.run, handed_on.pop()) == 1

@@ -56,7 +56,8 @@ def import_for_class(name: str) -> Iterator[None]:
     for each in sorted(_not_run, key=lambda each: each.module != module):
         package = each.module.partition(".")[0]
         if package == module.partition(".")[0] or each.member == qualname or is_project_module(package):
-            with suppress(Exception):  # It may exist only as a stub. The caller reports a missing class.
+            # It may exist only as a stub, or be a script that exits. The caller reports a missing class.
+            with suppress(Exception, SystemExit):
                 each.run()
             _not_run.pop(each, None)
             yield
@@ -67,7 +68,7 @@ def names_for_type_checkers(namespace: Mapping[str, Any], wanted: set[str]) -> d
     found = {}
     for each in imports_of(namespace):
         if each.is_for_type_checkers and each.bound_name in wanted:
-            with suppress(Exception):
+            with suppress(Exception, SystemExit):
                 found[each.bound_name] = each.run()
     return found
 

@@ -62,17 +62,12 @@ async def calls(cluster):
         async with cluster.map(timing.negate, items) as results:
             return [each async for each in results]
 
-    async def share_and_total(array, tasks):
-        async with cluster.share(array) as shared:
-            return await run_together([partial(cluster.run, timing.total, shared)] * tasks)
-
     await timing.measure_actor(start_echo, run_together, trio.sleep)
     echo = await cluster.spawn(Echo)
     await timing.measure_stream(read_stream)
     async with actors.open_supervisor() as supervisor:
         await timing.measure_in_process((await supervisor.spawn(Echo)).size)
     await trio.to_thread.run_sync(timing.measure_tasks, partial(trio.from_thread.run, negate_all))
-    await trio.to_thread.run_sync(timing.measure_sharing, partial(trio.from_thread.run, share_and_total))
     async with runtime.open_cluster(settings=runtime.Settings(shared_memory=False)) as apart:
         size_of = (await apart.spawn(Echo)).size
         await trio.sleep(timing.SECONDS)
@@ -91,6 +86,11 @@ async def calls_under_tls():
 
 
 async def values(cluster):
+    async def share_and_total(array, tasks):
+        async with cluster.share(array) as shared:
+            return await run_together([partial(cluster.run, timing.total, shared)] * tasks)
+
+    await trio.to_thread.run_sync(timing.measure_sharing, partial(trio.from_thread.run, share_and_total))
     await measure_values((await cluster.spawn(Echo)).length)
 
 

@@ -22,13 +22,13 @@ def test_calls(no_leaks):
     rows = run_contestant([sys.executable], "calls", "ours", {}, 0.05)
     assert {target.row for target in TARGETS if target.peer in ("xoscar", "Monarch")} < rows.keys()
     assert {"tasks, per s", "streamed items, per s", "in-process call, p50 µs"} < rows.keys()
-    assert {"share 200 MB with 20 tasks, p50 ms", "share 200 MB with 20 tasks, added PSS MB"} < rows.keys()
 
 
 @needs_torch
 def test_values(no_leaks):
     rows = run_contestant([sys.executable], "values", "ours", {}, 0.05)
     assert {target.row for target in TARGETS if "as an argument" in target.row} < rows.keys()
+    assert {"share 200 MB with 20 tasks, p50 ms", "share 200 MB with 20 tasks, added PSS MB"} < rows.keys()
 
 
 def test_targets_are_judged_in_the_right_direction():

@@ -44,13 +44,6 @@ async def calls():
     await timing.measure_stream(read_stream)
     negate = ray.remote(timing.negate)
     timing.measure_tasks(lambda items: ray.get([negate.remote(each) for each in items]))
-    total = ray.remote(timing.total)
-
-    def share_and_total(array, tasks):
-        shared = ray.put(array)
-        return ray.get([total.remote(shared) for _ in range(tasks)])
-
-    timing.measure_sharing(share_and_total)
 
 
 def count_calls(echo, seconds):
@@ -66,6 +59,13 @@ def count_calls(echo, seconds):
 
 
 async def values():
+    total = ray.remote(timing.total)
+
+    def share_and_total(array, tasks):
+        shared = ray.put(array)
+        return ray.get([total.remote(shared) for _ in range(tasks)])
+
+    timing.measure_sharing(share_and_total)
     echo = Echo.remote()
 
     async def length_of(value):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.manual import PAGES, ROOT, examples
 
-WHOLE_PROGRAMS = "asyncio.md", "from-ray.md"
+WHOLE_PROGRAMS = "asyncio.md", "from-ray.md", "programs.md"
 """A block that begins with imports starts a program, and others add to it."""
 SNIPPETS = (
     "cluster.md",
@@ -34,7 +34,6 @@ RUN_ELSEWHERE = {
 
 IMPORTS = """
 import math, os, trio, actors, runtime
-from ipaddress import IPv4Address
 from tests.runtime.cast import Counter
 """
 MAIN = """

@@ -16,7 +16,7 @@ from actors._values.classes import name_to_send
 from actors._values.columns import MIN_COLUMN_LENGTH, column_shape, convert_column, shape_of_rows
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
 from actors._values.formats import Format, format_for
-from actors._values.mismatches import Mismatch, Unsendable, WrongType, describe, wrong_class
+from actors._values.mismatches import Mismatch, TooDeep, Unsendable, WrongType, describe, wrong_class
 from actors._values.models import describe_generic, dump_model
 from actors._values.packing import PLAIN_TYPES, TAG_MARKERS, Tag
 from actors._values.references import ActorBase, RefBase, RefContext
@@ -315,14 +315,33 @@ def _record(shape: TypeShape) -> Hook:
                 raise
             tree = [TAG_MARKERS[Tag.DUMPED_MODEL], name_to_send(shape.cls), dumped]
         else:
-            # A private attribute is often a lock or a connection, which the receiver's class makes anew.
-            private = (model.__pydantic_private__ or {}).items()
-            if kept := {k: t for k, v in private if (t := _write_if_sendable(v)) is not None or v is None}:
+            if model.__pydantic_private__ and (kept := _write_private_attributes(model)):
                 tree[2]["__pydantic_private__"] = kept
         return tree if generic is None else [*tree, write_any(generic)]
 
     generic = describe_generic(shape.cls)
     return write_model if shape.is_model else write
+
+
+def _write_private_attributes(model: Any) -> dict[str, Any]:
+    """Write those that can be sent. The others, such as a lock or a link to a parent, get their defaults."""
+    depth, owners = walk.depth, walk.private_owners
+    if id(model) in owners:
+        raise TooDeep
+    kept = {}
+    for name, value in model.__pydantic_private__.items():
+        # The receiver finds the value two levels down: in a dict, which is a field of the model.
+        walk.depth, walk.private_owners = depth + 1, (*owners, id(model))
+        try:
+            descend()
+            kept[name] = write_any(value)
+        except Exception as error:
+            # Only the outermost model gives up on a cycle. Otherwise every path through it would be tried.
+            if owners and isinstance(error, TooDeep):
+                raise
+        finally:
+            walk.depth, walk.private_owners = depth, owners
+    return kept
 
 
 def _write_if_sendable(value: Any) -> Any:

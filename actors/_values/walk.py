@@ -23,6 +23,8 @@ class _Walk(threading.local):
     written_in_full = 0
     """The `id` of the shared value that is being written out, and so must not be replaced by its name."""
     takes_fingerprint = False
+    private_owners: tuple[int, ...] = ()
+    """The `id` of each pydantic model whose private attributes are being written."""
 
 
 walk = _Walk()

@@ -20,6 +20,7 @@ _LIBRARIES = {
     "pyarrow": "pyarrow",
     "pydantic": "pydantic",
     "pydantic_core": "pydantic",
+    "pytz": "pytz",
     "scipy": "scipy",
     "torch": "torch",
 }

@@ -1,12 +1,17 @@
 """Arrow's tables, arrays and types, in its IPC stream format. A received value reads its buffer in place."""
 
 import io
+import re
 from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
 from actors._values.formats import Format
+
+# Earlier versions unpickle what a stream's metadata holds (CVE-2023-47248).
+if tuple(map(int, re.findall(r"\d+", pa.__version__)[:3])) < (14, 0, 1):
+    raise ImportError(f"pyarrow {pa.__version__} is not safe to read with; install 14.0.1 or later")
 
 
 def _write(schema: Any, *tables: Any) -> tuple[memoryview]:

@@ -369,6 +369,28 @@ class Bare(pydantic.BaseModel):
     url: Annotated[pydantic.AnyUrl, pydantic.UrlConstraints(preserve_empty_path=True)]
 
 
+class Branch(pydantic.BaseModel):
+    children: list["Branch"] = []
+    _parent: Any = None
+    _note: Any = None
+
+
+def test_private_attributes_that_form_a_cycle_are_left_out():
+    root = Branch(children=[Branch() for _ in range(20)])
+    for child in root.children:
+        child._parent, child._note = root, Branch()
+    for copy in copies_of(root):
+        assert [(child._parent, child._note) for child in copy.children] == [(None, Branch())] * 20
+
+
+@pytest.mark.parametrize("depth", range(97, 102))
+def test_a_private_attribute_is_sent_only_if_it_can_be_read(depth):
+    model = Branch()
+    for _ in range(depth):
+        model._note = [model._note]
+    assert [copy._note for copy in copies_of(model)] == [model._note if depth <= 98 else None] * 2
+
+
 def test_a_pydantic_dataclass_and_a_url_with_options():
     for value in [Form("ann@example.com", "[1]", "2020-01-01T00:00Z")] * 20, Bare(url="http://127.0.0.1"):
         assert list(copies_of(value)) == [value, value]
@@ -379,6 +401,28 @@ def test_the_zones_of_dateutil():
 
     for zone in tz.UTC, tz.tzoffset("X", 60), tz.gettz("Europe/Paris"), tz.tzlocal():
         assert [copy.tzinfo for copy in copies_of(datetime(2020, 1, 1, tzinfo=zone))] == [zone, zone]
+
+
+def test_the_zones_of_pytz():
+    import pytz
+
+    paris = pytz.timezone("Europe/Paris")
+    times = [paris.localize(datetime(2020, 10, 25, 2, 30), is_dst=is_dst) for is_dst in (True, False)]
+    zones = pytz.utc, pytz.FixedOffset(-90), pytz.timezone("Etc/GMT+5"), paris
+    for value in *times, *(datetime(2020, 1, 1, tzinfo=zone) for zone in zones):
+        for copy in copies_of(value):
+            assert copy == value
+            assert copy.tzinfo is value.tzinfo
+
+
+def test_a_pyarrow_that_would_unpickle_is_refused():
+    import pyarrow as pa
+
+    script = "import sys, pyarrow, actors.wire; pyarrow.__version__ = '14.0.0'\n"
+    script += "actors.wire.ValueCodec(object).decode(sys.stdin.buffer.read())"
+    data = ValueCodec(Any).encode(pa.array([1]))
+    result = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True, check=False)
+    assert b"install 14.0.1 or later" in result.stderr
 
 
 def test_generic_models():

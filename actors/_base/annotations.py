@@ -8,7 +8,14 @@ as under `from __future__ import annotations`.
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, ForwardRef
+
+
+def reduce_forward_ref(reference: ForwardRef) -> tuple[Callable[[str], ForwardRef], tuple[str]]:
+    """Pickle only the text. From Python 3.14, a reference also holds all the globals of its module."""
+    return partial(ForwardRef, module=reference.__forward_module__), (reference.__forward_arg__,)
+
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format, get_annotations

@@ -4,19 +4,26 @@ import io
 import pickle
 import sys
 from types import FunctionType
-from typing import Any
+from typing import Any, ForwardRef
 
 import cloudpickle
 
+from actors._base.annotations import reduce_forward_ref, settle_annotations
 from actors._base.class_names import SCRIPT_MODULE_NAME
 from actors._values.arrays import writable
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        # cloudpickle would copy the script's classes, and the receiver would then have two of each.
-        if isinstance(value, type | FunctionType) and _is_in_script(value):
-            return NotImplemented
+        if type(value) is ForwardRef:
+            return reduce_forward_ref(value)
+        if isinstance(value, type | FunctionType):
+            # cloudpickle would copy the script's classes, and the receiver would then have two of each.
+            if _is_in_script(value):
+                return NotImplemented
+            module = value.__module__
+            if module == "__main__" or module not in sys.modules or "<" in value.__qualname__:
+                settle_annotations(value)
         return super().reducer_override(value)
 
 

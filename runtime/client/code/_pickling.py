@@ -24,6 +24,7 @@ from actors.wire import (
     current_path,
     module_name_of,
     name_to_send,
+    reduce_forward_ref,
     settle_annotations,
 )
 from runtime.client.code._globals import is_importable, names_in
@@ -62,8 +63,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if module == "__main__":  # cloudpickle would copy it
                     return NotImplemented
         elif cls is ForwardRef:
-            # From Python 3.14, it holds all the globals of the module in which it was written.
-            return functools.partial(ForwardRef, module=value.__forward_module__), (value.__forward_arg__,)
+            return reduce_forward_ref(value)
         elif cls is CodeType:
             self.has_code = True
             self.modules |= names_in(value).imports

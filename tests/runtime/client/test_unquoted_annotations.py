@@ -9,7 +9,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import json, urllib.request
+import copy, json, urllib.request
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
@@ -85,6 +85,11 @@ class Tree:
     price: Decimal | None = None
 
 
+class Seed:
+    def sow(self, price: Decimal | None = None) -> Tree:
+        return Tree(0, [])
+
+
 def is_refused(function, *args):
     try:
         function(*args)
@@ -95,11 +100,13 @@ def is_refused(function, *args):
 
 if __name__ == "__main__":
     leaf = Tree(1, [])
+    actors.allow_pickle(Seed)
     with runtime.sync.connect() as cluster:
         garden = cluster.deploy(Garden, leaf, name="NAME", route="/NAME")
         try:
             assert cluster.run(height_of, leaf) == garden.heights(leaf) == 1
             assert garden.itself().grow(leaf) == Tree(2, [leaf])
+            assert cluster.run(copy.copy, Seed()).sow() == Tree(0, [])
             with garden.branches(Tree(2, [leaf])) as branches:
                 assert list(branches) == [leaf]
             assert is_refused(garden.grow, "a tree") and is_refused(cluster.run, height_of, Tree(1, [2]))

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ from actors._base.changes import ChangeNotifier
 from actors._base.errors import ActorError
 from actors._calls.calling import CallAttempts, CallTarget
 from actors._calls.descriptions import Description
+from actors._calls.interface import split_partial
 from actors._calls.outgoing import CallChannel
 from actors._calls.refs import BoundMessage
 from actors._calls.scope import CallScope
@@ -97,8 +99,9 @@ class _OrderedTarget(CallTarget):
 
 def in_order(function: Callable[..., Any]) -> Callable[..., Any]:
     """If `function` is an actor's method, return one to call once, which overtakes no earlier one."""
-    if isinstance(function, BoundMessage) and isinstance(function.target, Route):
-        return BoundMessage(_OrderedTarget(function.target), function.message)
+    method, args, kwargs = split_partial(function, ())
+    if isinstance(method, BoundMessage) and isinstance(method.target, Route):
+        return partial(BoundMessage(_OrderedTarget(method.target), method.message), *args, **kwargs)
     return function
 
 

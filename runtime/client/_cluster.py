@@ -16,6 +16,7 @@ from runtime.base._waiting import persistently
 from runtime.client._deploy_options import ReplicaOptions, make_spec
 from runtime.client._reserve import open_reservation
 from runtime.client._supervisor import ClusterSupervisor
+from runtime.client.code._script import main_script_name
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.sharing._common import CommonValues
@@ -190,7 +191,9 @@ class Cluster:
         Every client's actors are listed, with or without a name. The replicas of deployments are not.
         """
         actor_class, _, _ = wire.split_factory(cls, ())
-        listings = await self._session.directory.list_running(wire.qualified_name(actor_class))
+        listings = await self._session.directory.list_running(
+            wire.qualified_name(actor_class), main_script_name()
+        )
         return [self._ref_to(_closest_class(cls, each.class_name), each) for each in listings]
 
     def open_supervisor(
@@ -305,7 +308,7 @@ class Cluster:
         apply = remote_function(self._session, function, options, many=True)
         _, args, kwargs = wire.split_partial(function, ())
         fixed = *args, *kwargs.values(), *pickles_of(apply)
-        common = CommonValues(self._session.sharer, apply, fixed, items)
+        common = CommonValues(self._session.sharer, apply, fixed, items, max_in_flight)
         return common.around(Map(common.apply, max_in_flight, ordered, return_errors).open(items))
 
     @wire.hiding_own_frames

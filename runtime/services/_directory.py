@@ -51,8 +51,11 @@ class DirectoryService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def list_running(self, class_name: str) -> list[Listing]:
-        """List the running actors of this class or a subclass, except replicas, the oldest first."""
+    async def list_running(self, class_name: str, script: str | None) -> list[Listing]:
+        """List the running actors of this class or a subclass, except replicas, the oldest first.
+
+        `script` names the caller's script, which is what `__main__` means in `class_name`.
+        """
 
     @actors.idempotent
     @abstractmethod

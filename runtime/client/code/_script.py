@@ -34,6 +34,12 @@ def script_name(module: ModuleType, file: Path) -> str:
     return file.name if file.suffix == ".py" and not is_provided(file.stem) else "__main__.py"
 
 
+def main_script_name() -> str | None:
+    """The `script_name` of this process's script, or None in an interactive session."""
+    main = sys.modules["__main__"]
+    return None if (file := file_of(main)) is None else script_name(main, file)
+
+
 def _package_of(module: ModuleType) -> str:
     spec = getattr(module, "__spec__", None)
     return spec.parent or "" if spec else ""

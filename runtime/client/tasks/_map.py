@@ -16,6 +16,13 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
 
+def _describe(item: object) -> str:
+    try:
+        return _SHORT.repr(item)
+    except Exception:  # Python 3.11 refuses to print a very long integer.
+        return f"<{type(item).__name__}>"
+
+
 @dataclass(slots=True)
 class _Outcome:
     done: bool = False
@@ -98,7 +105,7 @@ class Map:
         try:
             outcome.value = await self._apply(item)
         except Exception as error:
-            error.add_note(f"This was the map's item at index {index}: {_SHORT.repr(item)}")
+            error.add_note(f"This was the map's item at index {index}: {_describe(item)}")
             outcome.error = error
         outcome.done = True
         if not self._ordered:

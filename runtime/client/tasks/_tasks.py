@@ -46,6 +46,7 @@ def remote_function(
     check_count("retries", options.get("retries", 0), 0)
     if (seconds := options.get("timeout")) is not None:
         check_amount("timeout", seconds)
+    function, args, kwargs = wire.split_partial(function, ())
     if isinstance(function, wire.BoundMessage):
         if refused := options.keys() - {"timeout"}:
             raise TypeError(
@@ -53,11 +54,10 @@ def remote_function(
             )
         if function.message.stream:
             raise TypeError(f"{function!r} is a stream, and has no one result")
-        return partial(_call_method, function, seconds)
+        return partial(_call_method, function, seconds, kwargs, *args)
     if not isinstance(session.tasks, Tasks):
         session.tasks = Tasks(session)
         session.start_in_background(session.tasks.supervise)
-    function, args, kwargs = wire.split_partial(function, ())
     return partial(
         session.tasks.run, session.tasks.functions.of(function, many), kwargs, needs, options, *args
     )
@@ -69,11 +69,13 @@ def pickles_of(remote: Callable[..., Awaitable[Any]]) -> list[bytes]:
     return function.pickles if isinstance(function, Function) else []
 
 
-async def _call_method(method: wire.BoundMessage, seconds: float | None, *args: Any) -> Any:
+async def _call_method(
+    method: wire.BoundMessage, seconds: float | None, kwargs: dict[str, Any], *args: Any
+) -> Any:
     while True:
         try:
             with trio.move_on_after(math.inf if seconds is None else seconds):
-                return await method(*args)
+                return await method(*args, **kwargs)
             raise TimeoutError(f"{method.message.name} took longer than {seconds:g} s")
         except actors.Overloaded:
             # The call did not run, and a batch job would rather go slower than fail.

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePosixPath
 
 import trio
 
@@ -114,9 +115,9 @@ class Directory(ActorRegistry, DirectoryService):
             "such an actor's ref to whoever needs it"
         )
 
-    async def list_running(self, class_name: str) -> list[Listing]:
+    async def list_running(self, class_name: str, script: str | None) -> list[Listing]:
         running = (each for each in self._actors.values() if each.location and not each.ending)
-        return [_listing(each) for each in running if _is_spawned_as(each.spec, class_name)]
+        return [_listing(each) for each in running if _is_spawned_as(each.spec, class_name, script)]
 
     async def retire(self, id: str) -> None:
         if (actor := self._actors.get(id)) is not None:
@@ -333,15 +334,19 @@ def _has_started(actor: ClusterActor, wanted: ActorSpec) -> bool:
     return is_usable and actor.has_run and bool(actor.location or actor.deaths)
 
 
-def _is_spawned_as(spec: ActorSpec, class_name: str) -> bool:
+def _is_spawned_as(spec: ActorSpec, class_name: str, script: str | None) -> bool:
+    def is_same_class(other: str) -> bool:
+        if "__main__" not in (other.partition(":")[0], class_name.partition(":")[0]):
+            return other == class_name
+        return _by_file(other, spec.program.code.script) == _by_file(class_name, script)
+
+    return spec.replica is None and any(map(is_same_class, (spec.program.class_name, *spec.bases)))
+
+
+def _by_file(class_name: str, script: str | None) -> tuple[str, str]:
+    """A file is `__main__` to the process that runs it, and has its own name where it is imported."""
     module, _, name = class_name.partition(":")
-    # A file is `__main__` to the process that runs it as a script, and has its own name where it is imported.
-    return spec.replica is None and any(
-        each_name == name and (each_module == module or "__main__" in (each_module, module))
-        for each_module, _, each_name in (
-            each.partition(":") for each in (spec.program.class_name, *spec.bases)
-        )
-    )
+    return PurePosixPath(script).stem if module == "__main__" and script else module.rpartition(".")[2], name
 
 
 def _listing(actor: ClusterActor) -> Listing:

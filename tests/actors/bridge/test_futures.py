@@ -17,6 +17,7 @@ from actors.testing import check_process_leaks
 PATIENCE = 30
 notes = queue.SimpleQueue()
 gate = threading.Event()
+is_at_gate = threading.Event()
 
 
 class Log(actors.Actor, mailbox=4):
@@ -42,6 +43,7 @@ class Log(actors.Actor, mailbox=4):
 
     @actors.blocking
     def wait_at_gate(self):
+        is_at_gate.set()
         gate.wait(PATIENCE)
 
     @actors.blocking
@@ -62,6 +64,7 @@ class Log(actors.Actor, mailbox=4):
 @pytest.fixture
 def scope():
     gate.clear()
+    is_at_gate.clear()
     with check_process_leaks(), actors.sync.open_supervisor() as opened:
         yield opened
         gate.set()
@@ -117,6 +120,7 @@ def test_a_timeout_leaves_the_call_running_and_cancelling_ends_it(log):
 
 def test_calls_keep_their_order_past_a_full_mailbox_and_need_no_thread_each(log):
     submit(log.wait_at_gate)
+    assert is_at_gate.wait(PATIENCE)  # The blocking method's threads have started.
     threads = threading.active_count()
     futures = [submit(log.add, number) for number in range(1500)]
     assert threading.active_count() <= threads + 1

@@ -2,6 +2,8 @@
 
 import concurrent.futures as cf
 import math
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -64,7 +66,7 @@ def test_cancelling_ends_a_task_that_is_running(script, tmp_path):
 def test_calls_to_one_actor_keep_their_order(script):
     counter = script.spawn(Counter, restart="permanent")
     script.submit(counter.exit, 1)
-    ways = [script.submit, actors.sync.submit] * 750
+    ways = [script.submit, actors.sync.submit, lambda method: script.submit(partial(method))] * 500
     futures = [submit(counter.add) for submit in ways]
     assert [each.result(PATIENCE) for each in futures] == list(range(1, 1501))
 
@@ -102,3 +104,23 @@ def test_list_actors(script):
         assert len(script.list_actors(actors.Actor)) == 4
     with pytest.raises(TypeError, match="subclass of actors.Actor"):
         script.list_actors("Trainer")
+
+
+SCRIPT_WITH_A_TRAINER = """
+import actors, runtime
+
+class Trainer(actors.Actor):
+    pass
+
+if __name__ == "__main__":
+    with runtime.sync.connect() as cluster:
+        own = cluster.spawn(Trainer)
+        import train
+        assert cluster.list_actors(Trainer) == cluster.list_actors(train.Trainer) == [own]
+"""
+
+
+def test_list_actors_tells_a_scripts_class_from_others_of_its_name(script, tmp_path):
+    script.spawn(Trainer)
+    (tmp_path / "train.py").write_text(SCRIPT_WITH_A_TRAINER)
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True, timeout=PATIENCE)

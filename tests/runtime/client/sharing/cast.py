@@ -115,6 +115,9 @@ class Keeper(actors.Actor):
     async def describe_first(self, item: Any) -> Any:
         return describe_first(item)
 
+    async def element(self, array: Any, index: int) -> float:
+        return float(array[index])
+
     async def increment_and_total_both(self, array: Any) -> tuple[float, float]:
         return total(increment(array)), total(self.value)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from functools import partial
 
 import numpy
 import pytest
+import trio
 
 import actors
 import runtime
@@ -294,3 +296,32 @@ async def test_map_keeps_the_order_of_calls_while_it_shares(cluster):
     items = [array, array, 1, "two", array, None]
     await mapped(cluster, keeper.keep, items)
     assert await keeper.get_log() == [type(item).__name__ for item in items]
+
+
+async def test_map_sees_what_the_program_changes_between_items(cluster):
+    weights = numpy.zeros(100_000)
+    for function, items in (partial(cast.describe, weights), range(4)), (cast.describe, [weights] * 4):
+        weights[0], seen = 0, []
+        async with cluster.map(function, items, max_in_flight=1) as results:
+            async for total, _ in results:
+                seen.append(total)
+                weights[0] += 1
+        assert seen == [0, 1, 2, 3]
+
+
+async def test_map_comes_to_see_a_change_when_several_items_are_in_flight(cluster):
+    weights = numpy.zeros(100_000)
+    with trio.fail_after(60):
+        async with cluster.map(
+            partial(cast.describe, weights), itertools.count(), max_in_flight=2
+        ) as results:
+            assert (await anext(results))[0] == 0
+            weights[0] = 1
+            while (await anext(results))[0] != 1:
+                pass
+
+
+async def test_map_shares_the_arguments_of_a_partial_of_an_actors_method(cluster):
+    keeper = await cluster.spawn(Keeper)
+    allow_only_names(cluster)
+    assert await mapped(cluster, partial(keeper.element, ramp()), range(3)) == [0, 1, 2]

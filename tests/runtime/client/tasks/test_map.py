@@ -1,6 +1,7 @@
 """The shape of `map`, apart from where the work runs."""
 
 import itertools
+import math
 
 import pytest
 import trio
@@ -99,3 +100,10 @@ async def test_an_error_names_its_item(autojump_clock, ordered):
     assert caught.value.__notes__ == ["This was the map's item at index 2: -1.5"]
     (error,) = await collect(["x" * 10**6], ordered=ordered, return_errors=True)
     assert "index 0: 'xxx" in error.__notes__[0] and len(error.__notes__[0]) < 300
+
+
+async def test_an_item_that_cannot_be_printed_keeps_its_error(cluster):
+    async with cluster.map(math.sqrt, [10**5000, 4], return_errors=True) as results:
+        error, root = [each async for each in results]
+    assert isinstance(error, OverflowError) and root == 2
+    assert "index 0" in error.__notes__[-1]

@@ -45,6 +45,7 @@ class Map:
         self._started = 0
         self._unread = 0
         self._exhausted = False
+        self._closed = False
         self._input_error: Exception | None = None
         self._room = ChangeNotifier()
         self._progress = ChangeNotifier()
@@ -52,9 +53,16 @@ class Map:
     @asynccontextmanager
     async def open(self, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[AsyncIterator[Any]]:
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        async with actors.open_background() as nursery:
-            nursery.start_soon(self._feed, source, nursery)
-            yield self
+        try:
+            async with actors.open_background() as nursery:
+                nursery.start_soon(self._feed, source, nursery)
+                yield self
+        finally:
+            self._closed = True
+            self._progress.notify()
+
+    def _is_ready(self) -> bool:
+        return self._outcomes[0].done if self._outcomes else self._exhausted and not self._unread
 
     def __aiter__(self) -> "Map":
         return self
@@ -62,9 +70,12 @@ class Map:
     @hiding_own_frames
     async def __anext__(self) -> Any:
         outcomes = self._outcomes
-        await self._progress.wait_until(
-            lambda: outcomes[0].done if outcomes else self._exhausted and not self._unread
-        )
+        await self._progress.wait_until(lambda: self._closed or self._is_ready())
+        if self._closed and not self._is_ready():
+            raise RuntimeError(
+                "the map's block has ended, which cancelled the rest of its work; "
+                "read the results inside the `with` block"
+            )
         if not outcomes:
             # An error from the input is raised after all earlier results, as with the built-in `map`.
             error, self._input_error = self._input_error, None
@@ -89,11 +100,10 @@ class Map:
                 self._unstarted.append((item, outcome))
                 nursery.start_soon(self._run_next)
         except (StopIteration, StopAsyncIteration):
-            pass
-        except Exception as error:
-            self._input_error = error
-        finally:
             self._exhausted = True
+        except Exception as error:
+            self._exhausted, self._input_error = True, error
+        finally:
             self._progress.notify()
             if hasattr(source, "aclose"):
                 await trio.aclose_forcefully(source)

@@ -107,3 +107,20 @@ async def test_an_item_that_cannot_be_printed_keeps_its_error(cluster):
         error, root = [each async for each in results]
     assert isinstance(error, OverflowError) and root == 2
     assert "index 0" in error.__notes__[-1]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize(("seconds", "finished"), [(0, []), (0.5, []), (1.5, [1])])
+async def test_reading_cancelled_work_after_the_block_is_an_error(autojump_clock, ordered, seconds, finished):
+    async with mapping([1, 2, 3], limit=2, ordered=ordered) as results:
+        if seconds:
+            await trio.sleep(seconds)
+    assert [await anext(results) for _ in finished] == finished
+    with trio.fail_after(100), pytest.raises(RuntimeError, match="inside the `with` block"):
+        await anext(results)
+
+
+async def test_work_that_finished_in_the_block_can_be_read_after_it(autojump_clock):
+    async with mapping([1, 2]) as results:
+        await trio.sleep(3)
+    assert [each async for each in results] == [1, 2]

@@ -14,7 +14,7 @@ from runtime.client import _cluster, _connect
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.client.code._guard import check_not_loading_script
 from runtime.client.session._session import ClusterSession, current_session
-from runtime.client.tasks._tasks import TaskOptions, remote_function
+from runtime.client.tasks._tasks import TaskOptions, refuse_ambiguous_options, remote_function
 from runtime.launch import _private_cluster
 from runtime.model._env import SpawnOptions
 from runtime.model._gangs import GangPlacement, Slot
@@ -99,6 +99,8 @@ class Cluster:
         """
         if self._is_closed:
             raise RuntimeError("cannot submit work to a cluster that has been closed")
+        if options:
+            refuse_ambiguous_options(function, args, options)
         session = self._session.in_this_process()
         prepare = partial(remote_function, session, options=options)
         future: Future[Any] = submit_future(session.endpoint, prepare, function, args)

@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 _EXHAUSTED = object()
+_NOT_OPEN = "this is a block, so open it first, as in `with ... as items:`, and use `items` inside it"
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -109,7 +110,10 @@ class SyncBlock(Block):
         return finish(self.leave(error, traceback))
 
     def __iter__(self) -> NoReturn:
-        raise TypeError("open it first, as in `with ref.method(...) as items`, and loop over `items`")
+        raise TypeError(_NOT_OPEN)
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError(_NOT_OPEN)
 
 
 class _SyncItems:

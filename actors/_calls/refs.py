@@ -60,7 +60,10 @@ class BoundMessage:
     @property
     def remote(self) -> NoReturn:
         name = self.message.name
-        raise AttributeError(f"there is no .remote: call ref.{name}(...) itself, or use actors.tell")
+        raise AttributeError(
+            f"there is no .remote: call ref.{name}(...) itself. To go on without waiting, use actors.tell, "
+            "or in a script actors.sync.submit"
+        )
 
     def __repr__(self) -> str:
         return f"<message {self._given.label}.{self.message.name}>"

@@ -16,7 +16,15 @@ from actors._values.classes import name_to_send
 from actors._values.columns import MIN_COLUMN_LENGTH, column_shape, convert_column, shape_of_rows
 from actors._values.extensions import COLLECTION_TAGS, DEFAULT_FACTORIES, EXTENSIONS, MAPPING_TAGS, Extension
 from actors._values.formats import Format, format_for
-from actors._values.mismatches import Mismatch, TooDeep, Unsendable, WrongType, describe, wrong_class
+from actors._values.mismatches import (
+    Mismatch,
+    TooDeep,
+    Unsendable,
+    WrongType,
+    describe,
+    unsendable,
+    wrong_class,
+)
 from actors._values.models import describe_generic, dump_model
 from actors._values.packing import PLAIN_TYPES, TAG_MARKERS, Tag
 from actors._values.references import ActorBase, RefBase, RefContext
@@ -69,7 +77,7 @@ def _writer_for_class(cls: Any) -> Hook:
         return _write_memoryview
     if found := format_for(cls):
         return partial(_write_library_value, *found)
-    return lambda value: _pickle_or_raise(value, Unsendable(f"a value of type {cls.__qualname__}"))
+    return lambda value: _pickle_or_raise(value, unsendable(value))
 
 
 def _pickle_or_raise(value: Any, error: Unsendable) -> list[Any]:

@@ -1,6 +1,8 @@
 """The errors for a value that cannot be converted, and the path that says where in a message it is."""
 
+import inspect
 import reprlib
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
 from actors._base.class_names import printable
@@ -40,12 +42,22 @@ class WrongType(Mismatch):
 class Unsendable(Mismatch):
     """The codec has no form for a value, though pickle may have."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, hint: str = "") -> None:
         super().__init__(
             f"cannot send {what}",
-            "Send built-in values or a dataclass, add the type with actors.register_type, "
+            f"{hint}Send built-in values or a dataclass, add the type with actors.register_type, "
             "or let it be pickled with actors.allow_pickle.",
         )
+
+
+def unsendable(value: object) -> Unsendable:
+    """The error for a value of an unknown class, with a hint if it looks like a common mistake."""
+    what = f"a value of type {type(value).__qualname__}"
+    if isinstance(value, type) or inspect.isroutine(value):
+        return Unsendable(what, "To give a function or a class to a task, use it in a lambda that you run. ")
+    if isinstance(value, AbstractContextManager | AbstractAsyncContextManager):
+        return Unsendable(what, "If it is a block such as `share`, send what `with` gives. ")
+    return Unsendable(what)
 
 
 class TooDeep(Mismatch):

@@ -66,12 +66,17 @@ def check_labels(labels: Mapping[str, str] | None) -> Labels:
     return dict(sorted((labels or {}).items()))
 
 
+_RESOURCE_FOR_OPTION = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
+"""Ray's options, which ported programs still pass."""
+
+
 def check_needs(options: NeedsOptions, known: Any = NeedsOptions, default: Resources | None = None) -> Needs:
     """Check `options` against the TypedDict `known`. Their resources override the `default` amounts."""
     if unknown := options.keys() - known.__annotations__.keys():
-        raise TypeError(
-            f"there is no option {min(unknown)!r}; to pass a keyword to your own code, use functools.partial"
-        )
+        remedy = "to pass a keyword to your own code, use functools.partial"
+        if resource := _RESOURCE_FOR_OPTION.get(name := min(unknown)):
+            remedy = f'to reserve it, pass resources={{"{resource}": ...}}, and {remedy}'
+        raise TypeError(f"there is no option {name!r}; {remedy}")
     asked = options.get("resources") or {}
     check_resources(asked)
     resources = check_resources({**(default or {}), **asked})

@@ -63,6 +63,25 @@ def remote_function(
     )
 
 
+def refuse_ambiguous_options(
+    function: Callable[..., Any], args: tuple[Any, ...], options: TaskOptions
+) -> None:
+    """Raise if an option could be meant for the function, which is where `Executor.submit` would pass it."""
+    function, args, kwargs = wire.split_partial(function, args)
+    try:
+        codec = function.message.codec if isinstance(function, wire.BoundMessage) else None
+        signature = codec.signature if isinstance(codec, wire.SignatureCodec) else wire.signature_of(function)
+        given = signature.bind_partial(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return  # A built-in has no signature, and the call itself reports wrong arguments.
+    if ambiguous := options.keys() & signature.parameters.keys() - given.keys():
+        name = min(ambiguous)
+        raise TypeError(
+            f"{name!r} is both an option of submit and a parameter of the function. Give the function its "
+            f"own with functools.partial(function, {name}=...), and then pass the option only if you want it"
+        )
+
+
 def pickles_of(remote: Callable[..., Awaitable[Any]]) -> list[bytes]:
     """The pickles that each call of a `remote_function` carries."""
     function = wire.split_partial(remote, ())[1][0]

@@ -15,6 +15,9 @@ class Special(Trainer):
     async def extra(self) -> int:
         return 1
 
+    async def wait(self, timeout: float = 0) -> float:
+        return timeout
+
 
 def sleep_after_noting_pid(file):
     file.write_text(str(os.getpid()))

@@ -48,6 +48,31 @@ def test_errors_and_options(script):
         script.submit(abs, 1, retires=1)
 
 
+def test_a_keyword_that_could_be_the_functions_own_is_refused(script):
+    def wait(timeout=None):
+        return timeout
+
+    with pytest.raises(TypeError, match=r"partial\(function, timeout=\.\.\.\)"):
+        script.submit(wait, timeout=5)
+    assert script.submit(partial(wait, timeout=5), timeout=PATIENCE).result() == 5
+    assert script.submit(wait, 5, timeout=PATIENCE).result() == 5
+    with pytest.raises(TypeError, match="both an option"):
+        script.submit(script.spawn(Special).wait, timeout=5)
+
+
+def test_the_mistakes_of_a_newcomer_name_their_remedies(script):
+    with pytest.raises(TypeError, match=r'resources=\{"CPU"'):
+        script.submit(abs, 1, num_cpus=1)
+    with pytest.raises(actors.EncodingError, match="send what `with` gives"):
+        script.run(len, script.share([1]))
+    with pytest.raises(TypeError, match="open it first"):
+        script.reserve([{"CPU": 1}])[0]
+    for function in math.sqrt, Trainer, lambda: 1:
+        with pytest.raises(actors.EncodingError, match="use it in a lambda"):
+            script.run(callable, function)
+        assert script.run(lambda function=function: callable(function))
+
+
 def test_arguments_are_copied_before_submit_returns(script, tmp_path):
     env, array, futures = runtime.Env(working_dir=tmp_path), np.zeros(100_000), []
     for number in range(5):

@@ -81,6 +81,37 @@ def test_each_task_sees_the_program_as_it_is_then(program, is_script):
         assert "`lock` cannot be sent" in program.run("-c", CHANGING, succeeds=False).stderr
 
 
+INSIDE_MAIN = """
+import os, runtime
+
+RATE, CONFIG, NAME = 0.1, {"size": 0}, "BY_CONSTANT"
+
+class Options:
+    level = 0
+
+def setting(name):
+    return os.getenv(name)
+
+def look():
+    return RATE, CONFIG, Options.level, setting("BY_ARGUMENT"), setting(NAME)
+
+def main():
+    global RATE
+    RATE = CONFIG["size"] = Options.level = 5
+    os.environ.update(BY_ARGUMENT="a", BY_CONSTANT="c")
+    with runtime.sync.connect() as cluster:
+        assert cluster.run(lambda: look()) == look()
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def test_a_closure_sees_what_the_function_around_it_set(program):
+    program.write({"main.py": INSIDE_MAIN})
+    program.run("main.py")
+
+
 WEB_APP = """
 import fastapi, httpx
 import actors, runtime

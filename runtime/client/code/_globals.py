@@ -106,7 +106,7 @@ class Reach:
         """The module and the qualified name of each function."""
         self.names: set[str] = set()
         self.variables: set[str] = set()
-        """The strings in functions that read the environment, some of which name variables."""
+        """If the code reads the environment, the strings that it has, some of which name variables."""
         self._pending = list(roots)
         seen: dict[int, object] = {}
         while self._pending:
@@ -115,6 +115,8 @@ class Reach:
                 self._follow(value)
             if not self._pending:
                 self._pending = [each for each in self._handlers_of(seen) if id(each) not in seen]
+        if self.names & {"environ", "getenv"}:
+            self.variables = {each for each in seen.values() if type(each) is str and each.isidentifier()}
 
     def _handlers_of(self, reached: Container[int]) -> Iterator[object]:
         """Yield the functions that a decorator, such as `@app.get("/")`, hands to a reached object."""
@@ -130,6 +132,8 @@ class Reach:
     def _follow(self, value: Any) -> None:
         # This avoids `isinstance` and `getattr`, which would run the code of a lazy proxy.
         cls: Any = type(value)
+        if cls is str:
+            return
         if cls is FunctionType:
             self._follow_function(value)
         elif issubclass(cls, type):
@@ -160,10 +164,9 @@ class Reach:
         if module is None or not _is_followed(module):
             return
         names = names_in(function.__code__)
-        self.functions.add((module.__name__, function.__code__.co_qualname.partition(".<locals>")[0]))
+        self.functions.add((module.__name__, function.__code__.co_qualname))
         self.names |= names.every
-        if names.every & {"environ", "getenv"}:
-            self.variables |= names.texts
+        self._pending += names.texts
         for cell in function.__closure__ or ():
             self._pending += [each for each in _contents(cell) if callable(each)]
         self._pending += [function.__defaults__, function.__kwdefaults__]
@@ -185,6 +188,12 @@ class Reach:
         self.slots[owner, name] = None
         self._pending.append(vars(owner).get(name))
 
+    def _runs(self, module: ModuleType, qualname: str) -> bool:
+        """Whether this function, or one that it is inside, is reached. A closure does not reach its maker."""
+        while qualname and (module.__name__, qualname) not in self.functions:
+            qualname = qualname.rpartition(".<locals>.")[0]
+        return bool(qualname)
+
     def watched(self) -> list[Watched]:
         """The slots that may be changed by code which the worker will not run."""
         rebound, changed, cached = set(), set(), set()
@@ -192,7 +201,7 @@ class Reach:
             for write in _outline_of(module).writes:
                 owner, name, rest = _resolve(module, write.path)
                 rebinds, value = write.assigns and not rest, vars(owner).get(name)
-                if (module.__name__, write.function) in self.functions:
+                if self._runs(module, write.function):
                     # The worker changes this for itself, as with `if MODEL is None: MODEL = load()`.
                     cached.add((owner, name) if rebinds else id(value))
                 elif rebinds:
@@ -361,11 +370,24 @@ def _writes_of_function(function: ast.AST, qualname: str) -> Iterator[_Write]:
     local |= {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     local -= {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
     owner = tuple(qualname.split(".")[:-1])
-    for write in (write for node in nodes for write in _writes_at(node, qualname)):
+    for write in _writes_inside(function, qualname, f"{qualname}.<locals>."):
         if write.path[0] == "cls" and owner:
-            yield _Write(owner + write.path[1:], write.assigns and len(write.path) > 1, qualname)
+            yield _Write(owner + write.path[1:], write.assigns and len(write.path) > 1, write.function)
         elif write.path[0] not in local:
             yield write
+
+
+def _writes_inside(parent: ast.AST, function: str, prefix: str) -> Iterator[_Write]:
+    """Give each write to the innermost function that it is in."""
+    pending = [(node, function, prefix) for node in ast.iter_child_nodes(parent)]
+    for node, function, prefix in pending:
+        yield from _writes_at(node, function)
+        if isinstance(node, (*_FUNCTIONS, ast.Lambda)):
+            function = prefix + getattr(node, "name", "<lambda>")
+            prefix = f"{function}.<locals>."
+        elif isinstance(node, ast.ClassDef):
+            prefix = f"{prefix}{node.name}."
+        pending += [(each, function, prefix) for each in ast.iter_child_nodes(node)]
 
 
 def _writes_at(node: ast.AST, function: str) -> Iterator[_Write]:

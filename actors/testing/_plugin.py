@@ -14,6 +14,8 @@ from actors.testing import MemoryNetwork, open_network
 from actors.wire import open_sync
 
 _SWITCH = "actors_fail_on_crash"
+_FAILURES = pytest.StashKey[dict[str, str]]()
+_REPORTED = pytest.StashKey[set[str]]()
 
 trio_fixture: Callable[[Any], Any]
 try:
@@ -60,16 +62,28 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
+    # One listener spans all the phases, because an actor on the background thread can crash between two.
     marker = item.get_closest_marker(_SWITCH)
     if not (item.config.getini(_SWITCH) if marker is None else _is_enabled(*marker.args, **marker.kwargs)):
         return (yield)
-    failures: dict[str, str] = {}
+    failures = item.stash.setdefault(_FAILURES, {})
     failure_listeners.append(listener := failures.setdefault)  # type: ignore[arg-type]
+    try:
+        return (yield)
+    finally:
+        failure_listeners.remove(listener)  # type: ignore[arg-type]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     try:
         result = yield
     finally:
-        failure_listeners.remove(listener)  # type: ignore[arg-type]
+        # A phase that fails by itself has used up its crashes, or the teardown would report them again.
+        heard, reported = item.stash.get(_FAILURES, {}).copy(), item.stash.setdefault(_REPORTED, set())
+        failures = {each: heard[each] for each in heard if each not in reported}
+        reported.update(failures)
     if failures:
         advice = f"If the test expects this, mark it @pytest.mark.{_SWITCH}(False)."
         pytest.fail("\n".join([*(f"{each}\n{failures[each]}" for each in failures), advice]), pytrace=False)

@@ -15,6 +15,7 @@ from actors.testing._plugin import (  # noqa: F401
     pytest_addoption,
     pytest_configure,
     pytest_runtest_call,
+    pytest_runtest_protocol,
     pytest_runtest_setup,
     pytest_runtest_teardown,
 )

@@ -72,6 +72,24 @@ def test_the_fixtures_and_the_switch(tmp_path, mark, options, failing):
     assert ("crashed with AssertionError: not positive" in output) == bool(failing)
 
 
+BETWEEN_PHASES = """
+from actors._base.failures import announce_failure
+
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        announce_failure("Checker crashed", "")
+"""
+
+
+def test_a_crash_between_the_test_and_its_teardown_is_not_missed(tmp_path):
+    (tmp_path / "conftest.py").write_text(BETWEEN_PHASES)
+    (tmp_path / "test_project.py").write_text("def test_nothing(): pass")
+    command = [sys.executable, "-m", "pytest", "-o", "actors_fail_on_crash=true"]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 passed, 1 error" in output
+    assert "Checker crashed" in output
+
+
 class Checker(actors.Actor):
     async def check(self) -> None:
         raise AssertionError("not positive")

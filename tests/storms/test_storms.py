@@ -54,7 +54,11 @@ async def assert_a_call_crosses_every_host(cluster):
     """Each runs the copy of the code that was shipped to its own state folder."""
     (project := cluster.folder / "project").mkdir()
     (project / "tour.py").write_text(TOUR)
-    tour = json.loads(await cluster.run(cluster.hosts[-1], sys.executable, "tour.py", cwd=project))
+    # Only the client sees its files there, as on another machine. A node that has them uses the originals.
+    (hidden := cluster.folder / "hidden").mkdir()
+    script = 'mount --bind . "$1" && cd "$1" && exec "$2" tour.py'
+    command = "unshare", "--mount", "sh", "-c", script, "sh", str(hidden), sys.executable
+    tour = json.loads(await cluster.run(cluster.hosts[-1], *command, cwd=project))
     assert {(file.rpartition("/code/")[0], network) for file, network in tour} == {
         (str(home.path), os.stat(f"/run/netns/{host.namespace}").st_ino)
         for host, home in cluster.homes.items()

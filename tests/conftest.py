@@ -28,6 +28,7 @@ def forget_registrations():
     yield
     if registrations.types or registrations.pickled:
         registrations.types.clear()
+        registrations.by_class.clear()
         registrations.pickled.clear()
         registrations.note_change()
 

@@ -1,7 +1,7 @@
 """What a program has told the codec about its classes: `register_type` and `allow_pickle`.
 
-Classes are matched by name. A worker can therefore inherit its client's registrations without importing the
-classes, or loading the functions, until a value needs them.
+Between processes, classes are matched by name. A worker can therefore inherit its client's registrations
+without importing the classes, or loading the functions, until a value needs them.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,8 @@ class Registration:
 @dataclass
 class Registrations:
     types: dict[str, Registration] = field(default_factory=dict)
+    by_class: dict[type, Registration] = field(default_factory=dict)
+    """This process's own, since the classes that one function makes all have the same name."""
     inherited: dict[str, Registration] = field(default_factory=dict)
     """Those of the client that started this process."""
     pickled: set[str] = field(default_factory=set)
@@ -60,7 +62,8 @@ def register_type(
         raise TypeError(f"register_type takes a class that is not already built in, not {cls!r}")
     name = qualified_name(cls)
     replaces_another = name in registrations.types
-    registrations.types[name] = Registration(name, to_wire, from_wire, subclasses, replaces_another)
+    registration = Registration(name, to_wire, from_wire, subclasses, replaces_another)
+    registrations.types[name] = registrations.by_class[cls] = registration
     registrations.note_change()
 
 
@@ -91,7 +94,9 @@ def registration_named(name: str) -> Registration | None:
 def registration_of(cls: type) -> Registration | None:
     """The registration of the class itself, or else of its nearest base that covers subclasses."""
     for base in cls.__mro__:
-        found = registration_named(qualified_name(base))
+        found = registration_named(name := qualified_name(base))
+        if found and found is registrations.types.get(name):
+            found = registrations.by_class.get(base)
         if found and (base is cls or found.subclasses):
             return found
     return None

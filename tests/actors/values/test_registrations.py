@@ -43,6 +43,14 @@ def copy_of(value):
     return ANY.decode(ANY.encode(value))
 
 
+def test_a_registration_does_not_cover_another_class_of_the_same_name():
+    first, second = (type("Made", (Shape,), {}) for _ in range(2))
+    actors.register_type(first, lambda shape: shape.size, first)
+    assert type(copy_of(first(1))) is first
+    with pytest.raises(EncodingError, match="cannot send"):
+        copy_of(second(1))
+
+
 def test_a_registration_covers_subclasses_only_if_asked_and_the_nearest_wins():
     def to_wire(shape):
         return type(shape).__name__, shape.size

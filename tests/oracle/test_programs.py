@@ -85,6 +85,7 @@ INSIDE_MAIN = """
 import os, runtime
 
 RATE, CONFIG, NAME = 0.1, {"size": 0}, "BY_CONSTANT"
+FLAGS = {"debug": [1]}
 
 class Options:
     level = 0
@@ -93,11 +94,12 @@ def setting(name):
     return os.getenv(name)
 
 def look():
-    return RATE, CONFIG, Options.level, setting("BY_ARGUMENT"), setting(NAME)
+    return RATE, CONFIG, Options.level, setting("BY_ARGUMENT"), setting(NAME), repr(FLAGS)
 
 def main():
     global RATE
     RATE = CONFIG["size"] = Options.level = 5
+    FLAGS["debug"][0] = True
     os.environ.update(BY_ARGUMENT="a", BY_CONSTANT="c")
     with runtime.sync.connect() as cluster:
         assert cluster.run(lambda: look()) == look()

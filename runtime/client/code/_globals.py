@@ -89,12 +89,22 @@ class Watched:
 
     def is_changed(self) -> bool:
         value, slot = vars(self.owner).get(self.name), (self.owner, self.name)
-        with suppress(Exception):  # Comparing arrays raises.
-            if slot not in _ever_changed and type(value) is type(self.literal) and value == self.literal:
-                return False
+        if self.literal is not _NO_LITERAL and slot not in _ever_changed and _is_same(value, self.literal):
+            return False
         if self.literal is not _NO_LITERAL:
             _ever_changed.add(slot)
         return self.name in vars(self.owner)
+
+
+def _is_same(value: Any, literal: Any) -> bool:
+    """Unlike `==`, this tells 1 from 1.0 and True inside a container too."""
+    if type(value) is not type(literal):
+        return False
+    if type(literal) is dict:
+        return _is_same(list(value), list(literal)) and _is_same([*value.values()], [*literal.values()])
+    if type(literal) in (list, tuple):
+        return len(value) == len(literal) and all(map(_is_same, value, literal))
+    return bool(value == literal)
 
 
 class Reach:

@@ -13,7 +13,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, ForwardRef, get_args
+from typing import Any, ForwardRef, TypedDict, get_args, is_typeddict
 
 import cloudpickle
 
@@ -55,6 +55,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(module := module_name_of(value))
             if not is_importable(value):
                 settle_annotations(value)
+                if is_typeddict(value) and "__orig_bases__" not in vars(value):
+                    # cloudpickle rebuilds the class from this attribute, which Python 3.11 does not set.
+                    value.__orig_bases__ = (TypedDict,)
                 if module == "__main__" or "<" in value.__qualname__:
                     self.definitions.append(value)
                     self.qualnames.append(value.__qualname__)

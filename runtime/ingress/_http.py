@@ -2,23 +2,18 @@
 
 import asyncio
 
-import msgpack
-
-from actors.wire import CallerMethod
-from runtime.ingress._bridge import Bridge, PassThrough
+from runtime.ingress._apps import run_app
+from runtime.ingress._bridge import Bridge
 from runtime.ingress._exchange import JSON, BodyLimits, Event, HttpExchange, Receive, Send
 from runtime.ingress._failures import Failure, explain, unavailable
-from runtime.ingress._routes import Operation, RouteTable, Served
-from runtime.model.serving._request import APP_METHOD, pack_request
+from runtime.ingress._routes import Operation, RouteTable
+from runtime.model.serving._request import pack_request
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_APP = CallerMethod(APP_METHOD, PassThrough(), stream=True)
-_APP_READ = CallerMethod(APP_METHOD, PassThrough(), stream=True, idempotent=True)
-_SCOPE_KEYS = ("http_version", "method", "scheme", "path", "raw_path", "query_string", "client", "server")
 
 
 class HttpApp:
@@ -77,7 +72,7 @@ class HttpApp:
             return False
         elif served.exposure.has_app:
             exchange.caller.authorize(served)
-            await self._run_app(exchange, served)
+            await run_app(self._bridge, exchange, served)
         elif path == f"{served.prefix}/openapi.json":
             exchange.caller.authorize(served)
             _check_method(exchange, "GET", "HEAD")
@@ -112,24 +107,6 @@ class HttpApp:
                     await exchange.write(item)
                     item = await anext(items, None)
                 await exchange.finish()
-
-    async def _run_app(self, exchange: HttpExchange, served: Served) -> None:
-        caller, seconds = exchange.caller, served.exposure.request_timeout
-        scope = {key: exchange.scope[key] for key in _SCOPE_KEYS} | {"root_path": served.prefix}
-        # HTTP itself says that these are safe to repeat.
-        message = _APP_READ if scope["method"] in ("GET", "HEAD", "OPTIONS") else _APP
-        async with asyncio.timeout(seconds) as timeout:
-            payload = pack_request(caller.request_id, caller.headers, await exchange.read_body(), scope)
-            with self._bridge.open_stream(served.target(caller.key), message, payload) as parts:
-                async for part in parts:
-                    timeout.reschedule(asyncio.get_running_loop().time() + seconds)
-                    head, body, complete = msgpack.unpackb(part, use_list=False)
-                    if head is not None:
-                        status, headers = head
-                        await exchange.start(status, [each for each in headers if each[0] != b"x-request-id"])
-                    await (exchange.finish if complete else exchange.write)(body)
-                    if complete:
-                        timeout.reschedule(None)  # The app may go on, with tasks that follow its reply.
 
 
 def _check_method(exchange: HttpExchange, *allowed: str) -> None:

@@ -56,6 +56,8 @@ class ReplicaRole:
     elastic: bool = False
     stall_timeout: float | None = None
     """As in `Program`. The health checks need it, and after a head restart they know only the role."""
+    place: int | None = None
+    """See `Member.place`."""
 
 
 @dataclass(frozen=True)

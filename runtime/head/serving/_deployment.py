@@ -224,15 +224,16 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             if isinstance(step, Drain):
                 self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
             elif spec is not None:
-                for _ in range(step.count):
-                    self._start_replica(spec)
+                for place in self._rollout.take_places(spec.revision, step.count):
+                    self._start_replica(spec, place)
         self._timer.deadline = self._rollout.next_change(now)
         self._changes.notify()
 
     def _publish(self, spec: DeploymentSpec | None) -> None:
         members = [
-            Member(id, each.label, each.location, each.role.max_ongoing, each.role.elastic)
+            Member(id, each.label, each.location, role.max_ongoing, role.elastic, role.version, role.place)
             for id, each in self._replicas.items()
+            for role in [each.role]
             if each.location is not None and self._rollout.replicas[id].routed
         ]
         # If every node seems silent, it may well be the head that is cut off.
@@ -278,10 +279,10 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 self._record(f"is scaling from {before} to {after} replicas")
             self._reconcile()
 
-    def _start_replica(self, spec: DeploymentSpec) -> None:
+    def _start_replica(self, spec: DeploymentSpec, place: int) -> None:
         id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
-        role = replace(role, stall_timeout=spec.program.stall_timeout)
+        role = replace(role, stall_timeout=spec.program.stall_timeout, place=place)
         # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
         is_deploying = self._attempt and self._attempt.spec is spec
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
@@ -291,7 +292,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     def _add(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
         self._replicas[id] = replica
-        self._rollout.added(id, replica.role.version)
+        self._rollout.added(id, replica.role.version, replica.role.place)
         self._nursery.start_soon(self._run_replica, id, replica, to_create)
 
     async def _run_replica(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
@@ -335,6 +336,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         cause: Cause = await health.wait_unhealthy(replica, stall_timeout, on_pass)
         self._note_failure(id, exit := Exit(cause))
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
+        self._rollout.vacate(id)
         self._rollout.withdraw(id)
         self._reconcile()
         ending = cause if isinstance(cause, actors.Stalled) else actors.Stopped()

@@ -25,6 +25,7 @@ class ReplicaState:
     past_probation: bool = False
     routed: bool = False
     failures_before: int = 0
+    place: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,25 @@ class Rollout:
         self._random = random
         self._failures = FailureCount()
         self._start_after = -math.inf
+        self._vacated: dict[str, list[int]] = {}
+        """By revision, the places of the replicas that failed and have not yet been replaced."""
 
     @property
     def is_failing(self) -> bool:
         return self._failures.count > 0
 
-    def added(self, id: str, revision: str) -> None:
-        self.replicas[id] = ReplicaState(revision, failures_before=self._failures.count)
+    def take_places(self, revision: str, count: int) -> list[int]:
+        """Choose places for new replicas: first those of failed replicas, and then the lowest free ones."""
+        taken = {
+            each.place
+            for each in self.replicas.values()
+            if each.revision == revision and each.state != "draining"
+        }
+        candidates = dict.fromkeys([*self._vacated.pop(revision, []), *range(len(taken) + count)])
+        return [place for place in candidates if place not in taken][:count]
+
+    def added(self, id: str, revision: str, place: int | None = None) -> None:
+        self.replicas[id] = ReplicaState(revision, failures_before=self._failures.count, place=place)
 
     def ready(self, id: str, node: str | None, now: float) -> None:
         replica = self.replicas[id]
@@ -80,7 +93,14 @@ class Rollout:
     def withdraw(self, id: str) -> None:
         self.replicas[id].state, self.replicas[id].routed = "draining", False
 
+    def vacate(self, id: str) -> None:
+        """Keep a failing replica's place for its replacement."""
+        replica = self.replicas[id]
+        if replica.state != "draining" and replica.place is not None:
+            self._vacated.setdefault(replica.revision, []).append(replica.place)
+
     def died(self, id: str, now: float) -> None:
+        self.vacate(id)
         replica = self.replicas.pop(id)
         if replica.state == "draining":
             return

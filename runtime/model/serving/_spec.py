@@ -91,6 +91,23 @@ class Member:
     location: Location
     max_ongoing: int
     elastic: bool = False
+    version: str = ""
+    """The revision that the replica runs, as status shows it."""
+    place: int | None = None
+    """A small number, unique within the version, that passes from a dead replica to its replacement.
+
+    It is None for a replica that was started by a release without places.
+    """
+
+
+@dataclass(frozen=True)
+class Split:
+    """How requests are divided between a canary and the version that it may replace."""
+
+    version: str
+    """The canary's version. Members of any other version get the rest of the requests."""
+    share: float
+    """The part of the requests, and of the routing keys, that goes to the canary. It is between 0 and 1."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +121,8 @@ class Table:
     """How many requests one replica can run without any of them waiting."""
     first_replica_timeout: float | None = None
     """Seconds to wait for a first replica. None means the usual wait for a restart."""
+    canary: Split | None = None
+    """None means that all members are alike, whatever their versions."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """A cluster's settings, and the checks on their values."""
 
 import dataclasses
+import ipaddress
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -88,6 +90,14 @@ class Settings:
     """Whether calls, tasks and requests are recorded as OpenTelemetry spans."""
     worker_log_level: str = "INFO"
     """The lowest level that workers log, unless the program that starts them sets up logging itself."""
+    trusted_proxies: Sequence[str] = ("127.0.0.1", "::1")
+    """The addresses and networks whose X-Forwarded-For and X-Forwarded-Proto count. "*" means every peer."""
+    keep_alive_timeout: float = 75.0
+    """How long an ingress keeps an HTTP connection that is idle, or whose client makes no progress."""
+    max_connections: int = 0
+    """The most HTTP connections that one ingress serves at once. With 0, only descriptors limit it."""
+    access_log: bool = True
+    """Whether each ingress logs a line for every request."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -164,7 +174,31 @@ def _to_log_level(name: str, value: object) -> str:
     return value.upper()
 
 
+def _to_count_or_zero(name: str, value: object) -> int:
+    if type(value) is not int or not 0 <= value <= _MAX_BYTES:
+        raise ConfigError(f"{name} is {value!r}; write a whole number with no quotes, or 0 for no limit.")
+    return value
+
+
+def _to_networks(name: str, value: object) -> tuple[str, ...]:
+    """Take a list, or uvicorn's form, which is one string with commas."""
+    advice = 'write a list of IP addresses or networks, like ["10.0.0.7", "10.1.0.0/16"], or "*" for all'
+    entries = [each for each in value.split(",") if each.strip()] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple | set | frozenset):
+        raise ConfigError(f"{name} is {value!r}; {advice}.")
+    networks = tuple(str(each).strip() for each in entries)
+    for each in networks:
+        try:
+            if each != "*":
+                ipaddress.ip_network(each)
+        except ValueError as error:
+            raise ConfigError(f"{name} cannot be used: {error}; {advice}.") from None
+    return ("*",) if "*" in networks else networks
+
+
 _OWN_CONVERSIONS: dict[str, Any] = {
+    "trusted_proxies": _to_networks,
+    "max_connections": _to_count_or_zero,
     "worker_log_level": _to_log_level,
     "memory_threshold": _to_fraction,
     "worker_memory_limit": _to_bytes_or_zero,

@@ -61,6 +61,11 @@ def test_sizes(written, size):
         ("[settings]\nmax_body_size = 1.5", "whole number of bytes"),
         ("[settings]\nheartbeat_interval = 3", "silence_timeout .3. must be longer than heartbeat_interval"),
         ("[settings]\nsilence_timeout = 20", "unreachable_timeout .15. must be at least silence_timeout"),
+        ("[settings]\nmax_connections = '2 KB'", "max_connections is '2 KB'; write a whole number"),
+        ("[settings]\nmax_connections = -1", "max_connections is -1"),
+        ("[settings]\ntrusted_proxies = ['lb.local']", "'lb.local' does not appear.*list of IP addresses"),
+        ("[settings]\ntrusted_proxies = ['10.0.0.1/8']", "10.0.0.1/8 has host bits set"),
+        ("[settings]\ntrusted_proxies = true", "trusted_proxies is True"),
         ("version =\xa01", "retype the no-break space"),
         ("```toml", "delete the Markdown fence"),
         ("\n# caf\udce9", "line 2 is not UTF-8"),
@@ -85,3 +90,11 @@ def test_a_path_that_is_not_a_file(tmp_path):
 def test_settings_made_in_code_are_checked_too():
     with pytest.raises(ConfigError, match="stall_timeout is -1"):
         Settings(stall_timeout=-1)
+
+
+@pytest.mark.parametrize(
+    ("written", "proxies"),
+    [("10.0.0.7, fd00::/8", ("10.0.0.7", "fd00::/8")), (["::1", "*"], ("*",)), ([], ()), ("", ())],
+)
+def test_trusted_proxies_are_a_list_or_one_string_with_commas(written, proxies):
+    assert Settings(trusted_proxies=written).trusted_proxies == proxies

@@ -35,6 +35,14 @@ def _first_member(error: BaseException) -> BaseException:
     return _first_member(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
+def raise_ungrouped(group: BaseExceptionGroup[BaseException]) -> NoReturn:
+    """Raise a nursery's one failure, or else its cancellation. Only several failures stay a group."""
+    # A failure takes priority over cancellation, as it does in a `finally` block. The cancelled scope
+    # stays cancelled, and raises again at its next checkpoint.
+    failures = [error for error in group.exceptions if not _is_cancellation(error)]
+    raise_as_is(group if len(failures) > 1 else failures.pop() if failures else _first_member(group))
+
+
 class _NurseryBlock:
     """Written as a class because a generator would add 500 bytes, or 5%, to an idle actor."""
 
@@ -50,12 +58,7 @@ class _NurseryBlock:
         try:
             return await self._block.__aexit__(*outcome)
         except BaseExceptionGroup as group:
-            # A failure takes priority over cancellation, as it does in a `finally` block. The cancelled scope
-            # stays cancelled, and raises again at its next checkpoint.
-            failures = [error for error in group.exceptions if not _is_cancellation(error)]
-            if len(failures) > 1:
-                raise
-            raise_as_is(failures.pop() if failures else _first_member(group))
+            raise_ungrouped(group)
 
 
 def open_nursery() -> AbstractAsyncContextManager[trio.Nursery]:

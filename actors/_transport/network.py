@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import trio
 
 from actors._base.forks import close_in_children
+from actors._base.nurseries import raise_ungrouped
 
 
 class Network(Protocol):
@@ -32,6 +33,9 @@ class TcpNetwork:
         except OSError as error:
             causes = getattr(error.__cause__, "exceptions", [error.__cause__])
             raise (causes[0] if isinstance(causes[0], OSError) else error) from None
+        except BaseExceptionGroup as group:
+            # Trio connects inside a nursery, and a caller's `except trio.Cancelled` would miss the group.
+            raise_ungrouped(group)
         close_in_children(stream.socket)
         return stream
 

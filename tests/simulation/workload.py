@@ -310,6 +310,9 @@ class Client:
             except Exception as error:
                 outcome = "error" if _is_typed(error) else "untyped"
                 end(outcome, may_have_run=_may_have_run(error), detail=repr(error))
+            except BaseExceptionGroup as group:
+                end("untyped", may_have_run=True, detail=repr(group))
+                raise
             else:
                 end("ok", result if isinstance(result, list) else ())
                 return True, result

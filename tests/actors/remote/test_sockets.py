@@ -1,10 +1,12 @@
 """Endpoints on real loopback sockets, and what strangers and broken peers can do to them."""
 
 import errno
+import socket
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 import msgpack
+import outcome
 import pytest
 import trio
 from websockets.frames import Frame, Opcode
@@ -292,3 +294,12 @@ async def test_endpoint_binds_to_loopback_and_needs_a_token(server):
     with pytest.raises(ValueError, match="token"):
         async with open_endpoint(""):
             pass
+
+
+async def test_a_cancelled_connect_raises_a_plain_cancellation(server):
+    # A listener whose backlog is full answers no more than a host behind a partition does.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        address = full.getsockname()
+        with socket.create_connection(address), trio.move_on_after(0.05):
+            result = await outcome.acapture(server.network.connect, f"ws://127.0.0.1:{address[1]}")
+    assert type(result.error) is trio.Cancelled

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import trio
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Crashed, Killed, Stopped
 from actors._base.failures import announce_failure, failure_listeners
-from actors._base.nurseries import lone_member, open_nursery
+from actors._base.nurseries import lone_member, open_nursery, open_trio_background
 from actors._base.tracebacks import format_error, is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
@@ -32,6 +32,8 @@ from actors._local.wrong_loop import explain_wrong_loop
 
 logger = logging.getLogger("actors")
 
+_NO_NURSERY = nullcontext()
+
 
 class RunningActor:
     """Runs an instance of an actor class. A supervisor or a worker process decides when."""
@@ -42,6 +44,7 @@ class RunningActor:
     _grace_pauses = 0
     _grace_left = math.inf
     _was_killed = False
+    _outside_grace: trio.Nursery | None = None
 
     def __init__(
         self,
@@ -127,13 +130,14 @@ class RunningActor:
         trace_token = current_trace.set(None)
         self.actor_host.running_actors[self.id] = self
         try:
-            with self._scope:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                chains[task] = extend_chain(chain, self.id, LIFESPAN_TURN, f"{self.label} starting")
-                if self.interface.options.loop == "asyncio":
-                    await self._live_on_asyncio(construct, started, task)
-                else:
-                    await self._live(await self._construct(construct), started, task)
+            async with self._open_outside_grace() as self._outside_grace:
+                with self._scope:
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    chains[task] = extend_chain(chain, self.id, LIFESPAN_TURN, f"{self.label} starting")
+                    if self.interface.options.loop == "asyncio":
+                        await self._live_on_asyncio(construct, started, task)
+                    else:
+                        await self._live(await self._construct(construct), started, task)
         except BaseException as error:
             self._absorb(error)
         else:
@@ -160,6 +164,8 @@ class RunningActor:
             self._scope.deadline = trio.current_time() + self._grace
             for shield in self.child_shields:
                 shield(True)
+            if self.child_shields and self._outside_grace is not None:
+                self._outside_grace.start_soon(self._unshield_children_when_cancelled)
         self.mailbox.drain(cause)
         if self._waiting_for_stop is not None:
             trio.lowlevel.reschedule(self._waiting_for_stop)
@@ -211,6 +217,23 @@ class RunningActor:
         if first:
             self.error = error
             self.kill(Crashed.from_error(error))
+
+    def _open_outside_grace(self) -> AbstractAsyncContextManager[trio.Nursery | None]:
+        """Open a nursery that the end of the grace does not cancel, if this actor can have children."""
+        cls = self.interface.cls
+        return (
+            _NO_NURSERY
+            if cls.lifespan is Actor.lifespan or is_framework_code(cls)
+            else open_trio_background()
+        )
+
+    async def _unshield_children_when_cancelled(self) -> None:
+        """The children are shielded from the end of the grace, but a cancellation from outside is for all."""
+        try:
+            await trio.sleep_forever()
+        finally:
+            if self.child_shields:
+                self.kill(Killed())
 
     def _log_if_cut_short(self) -> None:
         was_cut = self._scope.cancelled_caught and self.is_out_of_grace

@@ -105,19 +105,22 @@ async def test_children_stop_in_order_when_the_parent_runs_out_of_grace(
     assert "did not stop within its grace of 5 s" in warning
 
 
+@pytest.mark.parametrize("seconds", [1, 6], ids=["within its grace", "past its grace"])
 @pytest.mark.parametrize("hangs", [False, True])
 @pytest.mark.parametrize("how", ["kill", "cancel"])
-async def test_a_kill_or_a_cancellation_still_ends_a_stopping_tree_at_once(probe, autojump_clock, hangs, how):
+async def test_a_kill_or_a_cancellation_still_ends_a_stopping_tree_at_once(
+    probe, autojump_clock, hangs, how, seconds
+):
     began = trio.current_time()
-    with trio.move_on_after(1 if how == "cancel" else 100):
+    with trio.move_on_after(seconds if how == "cancel" else 100):
         async with actors.open_supervisor() as supervisor, trio.open_nursery() as nursery:
             shard = await supervisor.spawn(Shard, probe, 2, 20)
             if hangs:
                 await actors.tell(shard.hang)
             nursery.start_soon(actors.stop, shard)
-            await trio.sleep(1)
+            await trio.sleep(seconds if how == "kill" else 100)
             await actors.kill(shard, 1)
-    assert (trio.current_time() - began, await probe.notes()) == (pytest.approx(1), [])
+    assert (trio.current_time() - began, await probe.notes()) == (pytest.approx(seconds), [])
 
 
 async def test_every_cut_is_logged(supervisor, probe, autojump_clock, caplog):

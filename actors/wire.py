@@ -16,7 +16,14 @@ from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name
 from actors._base.errors import hiding_own_frames
 from actors._base.forks import close_in_children
 from actors._base.limits import Limits
-from actors._base.meters import TIMING_BUCKET_SECONDS, MetricSeries, metered_name, meters, overflow_series
+from actors._base.meters import (
+    TIMING_BUCKET_SECONDS,
+    MetricSeries,
+    Timing,
+    metered_name,
+    meters,
+    overflow_series,
+)
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
 from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file

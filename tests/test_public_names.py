@@ -43,6 +43,7 @@ PUBLIC = {
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
         Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
         Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
+        RequestCounts
         Cluster.share SharedValueUnavailable
         Infeasible EnvSetupFailed NoCluster ConfigError
     """,

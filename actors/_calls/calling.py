@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Self
 
 import trio
@@ -50,6 +51,8 @@ class CallTarget(ABC):
     """What a ref sends its calls to: one actor, or a group such as a deployment's replicas."""
 
     is_metered = True
+    notes_outcomes = False
+    """Whether `note_outcome` is called. Calls to other targets do not pay for reading the clock."""
 
     def __init__(self, scope: CallScope, id: str, label: str) -> None:
         self.scope = scope
@@ -82,6 +85,13 @@ class CallTarget(ABC):
         """Whether the retry budget allows an idempotent call that may have run to be sent again."""
         return True
 
+    def note_outcome(self, began: float, sent: OutgoingCall | None, error: BaseException | None) -> None:
+        """Note how a call, tell or stream ended for its caller. `sent` is its last attempt, if it made one.
+
+        `began` is a time from `perf_counter`.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def describe(self, class_name: str, scope: CallScope) -> Description:
         """Describe this target for a ref that is being sent through `scope`."""
@@ -96,7 +106,8 @@ async def call_target(
 ) -> Any:
     """Call a method, with retries where safe. `failed` is a first attempt that the caller already made."""
     await checkpoint_if_cancelled()
-    attempts = None
+    attempts, sent = None, failed
+    began = perf_counter() if target.notes_outcomes else None
     try:
         payload = _encode(target, message, args, kwargs)
         chain, trace = current_chain(), trace_to_send()
@@ -117,17 +128,25 @@ async def call_target(
                 raise
             if sent.result is not None:
                 try:
-                    return message.codec.decode_result(sent.result, target.scope)
+                    result = message.codec.decode_result(sent.result, target.scope)
+                    break
                 except NotFetched:
                     pass
-                return await decode_fetching(message.codec.decode_result, sent.result, target.scope)
+                result = await decode_fetching(message.codec.decode_result, sent.result, target.scope)
+                break
             attempts = attempts or CallAttempts(chain)
             _retry_or_raise(target, sent, attempts)
             channel = None
-    except ActorError as error:
-        _raise_loss_if_refused(target, error, attempts)
-        note_call_failure(target, error)
+    except BaseException as error:
+        if began is not None:
+            target.note_outcome(began, sent, error)
+        if isinstance(error, ActorError):
+            _raise_loss_if_refused(target, error, attempts)
+            note_call_failure(target, error)
         raise
+    if began is not None:
+        target.note_outcome(began, sent, None)
+    return result
 
 
 async def tell(
@@ -136,6 +155,8 @@ async def tell(
     await checkpoint_if_cancelled()
     if message.stream:
         raise errors.UnknownMethod(f"{target.label}.{message.name} is a stream, and cannot be told")
+    sent = None
+    began = perf_counter() if target.notes_outcomes else None
     try:
         payload = _encode(target, message, args, kwargs)
         trace = trace_to_send()
@@ -149,13 +170,18 @@ async def tell(
             never_queued = sent.error is not None and not channel.usable
             await trio.lowlevel.cancel_shielded_checkpoint()
             if not never_queued:
-                return
+                break
             attempts = attempts or CallAttempts(current_chain(), one_way=True)
             _retry_or_raise(target, sent, attempts)
             channel = None
-    except ActorError as error:
-        note_call_failure(target, error)
+    except BaseException as error:
+        if began is not None:
+            target.note_outcome(began, sent, error)
+        if isinstance(error, ActorError):
+            note_call_failure(target, error)
         raise
+    if began is not None:
+        target.note_outcome(began, sent, None)
 
 
 class StreamCall:
@@ -166,8 +192,14 @@ class StreamCall:
     ) -> None:
         self._target = target
         self._message = message
-        self._payload = _encode(target, message, args, kwargs)
+        self._began = perf_counter() if target.notes_outcomes else None
+        """None once the outcome has been noted."""
         self._sent: OutgoingCall | None = None
+        try:
+            self._payload = _encode(target, message, args, kwargs)
+        except Exception as error:
+            self._note_outcome(error)
+            raise
         self._open = False
         self._yielded = False
         self._unfetched: bytes | None = None
@@ -181,14 +213,18 @@ class StreamCall:
         self._trace = trace_to_send()
         try:
             await self._send(self._target.ready())
-        except ActorError as error:
-            note_call_failure(self._target, error)
+        except BaseException as error:
+            self._note_outcome(error)
+            if isinstance(error, ActorError):
+                note_call_failure(self._target, error)
             raise
         self._open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
+        # A reader may leave when it has had enough, but one that has had nothing gave up.
+        self._note_outcome(None if self._yielded else trio.ClosedResourceError())
         if self._sent is not None:
             self._sent.abandon()
             self._sent.wake()
@@ -214,12 +250,14 @@ class StreamCall:
                         self._unfetched = item
                         continue
                 if sent.result is not None:
+                    self._note_outcome(None)
                     raise StopAsyncIteration
                 if sent.error is not None:
                     sent.wanted = False
                     _retry_or_raise(self._target, sent, self._attempts, repeatable=not self._yielded)
                     self._sent = None
         except ActorError as error:
+            self._note_outcome(error)
             _raise_loss_if_refused(self._target, error, self._attempts)
             note_call_failure(self._target, error)
             raise
@@ -239,6 +277,11 @@ class StreamCall:
         chain = self._attempts.chain
         self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace)
         return self._sent
+
+    def _note_outcome(self, error: BaseException | None) -> None:
+        if (began := self._began) is not None:
+            self._began = None
+            self._target.note_outcome(began, self._sent, error)
 
     def _usage(self) -> str:
         label, name = self._target.label, self._message.name

@@ -97,6 +97,8 @@ class CallChannel:
     load: int = 0
     """How many calls of other processes the actor had when it sent its latest reply."""
     dead: bool = False
+    version: str = ""
+    """If the actor is one of a group, the version of the group's code that it runs."""
     on_end: Callable[[OutgoingCall], None] | None = None
     _streams: int = 0
     _room: trio.lowlevel.ParkingLot | None = None

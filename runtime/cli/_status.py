@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 
 import click
 import trio
@@ -18,7 +19,7 @@ from runtime.client.session._session import ClusterSession
 from runtime.model._gangs import show_slots
 from runtime.model._needs import Labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
-from runtime.model._status import DeploymentStatus, NodeStatus, Status, shape_of_demand
+from runtime.model._status import DeploymentStatus, NodeStatus, RequestCounts, Status, shape_of_demand
 
 _WATCH_SECONDS = 1.0
 
@@ -63,6 +64,7 @@ def describe_status(status: Status) -> list[str]:
         for deployment in status.deployments
         for each in deployment.replicas
     ]
+    requests = [row for each in status.deployments for row in _request_rows(each)]
     reservations = [
         (
             each.id[:6],
@@ -88,6 +90,7 @@ def describe_status(status: Status) -> list[str]:
         (("FAILED NODE", "TYPE", "WHEN", "REASON"), failed),
         (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), deployments),
         (("REPLICA OF", "ID", "STATE", "VERSION", "PID", "NODE", "ONGOING"), replicas),
+        (("REQUESTS TO", "VERSION", "OK", "CLIENT ERRORS", "SERVER ERRORS", "P50", "P99"), requests),
         (("RESERVATION", "STATE", "SLOTS", "PLACEMENT", "NODES", "ACTORS"), reservations),
         (("WAITING FOR", "COUNT", "VERDICT", "NOTE"), demands),
     ):
@@ -112,6 +115,15 @@ def _show_labels(labels: Labels) -> str:
     return ", ".join(
         f"{name}={value}" for name, value in labels.items() if name not in (INSTANCE_LABEL, NODE_TYPE_LABEL)
     )
+
+
+def _request_rows(deployment: DeploymentStatus) -> Iterator[tuple[object, ...]]:
+    by_version = deployment.requests_by_version
+    if deployment.requests not in (RequestCounts(), *by_version.values()):
+        by_version = by_version | {"(all)": deployment.requests}
+    for version, each in by_version.items():
+        latencies = (seconds and f"{seconds * 1000:,.1f} ms" for seconds in (each.p50, each.p99))
+        yield deployment.name, version, each.ok, each.client_errors, each.server_errors, *latencies
 
 
 def _deployment_row(deployment: DeploymentStatus) -> tuple[object, ...]:

@@ -25,6 +25,7 @@ from runtime.model._status import HeadStatus as HeadStatus
 from runtime.model._status import NodeStatus as NodeStatus
 from runtime.model._status import PendingNode as PendingNode
 from runtime.model._status import ReplicaStatus as ReplicaStatus
+from runtime.model._status import RequestCounts as RequestCounts
 from runtime.model._status import ReservationStatus as ReservationStatus
 from runtime.model._status import Status as Status
 from runtime.model.serving._decorators import asgi as asgi

@@ -2,6 +2,8 @@
 
 import os
 
+import trio
+
 import actors
 from actors.wire import Address, ProcessStatus
 from runtime.base._resources import Resources
@@ -54,12 +56,13 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
         ]
         living = [node for node in nodes if node.state != "dead"]
         serving = next((node for node in nodes if node.state == "alive"), None)
+        deployments, now = await self._controller.status(), trio.current_time()
         return Status(
             head=HeadStatus(os.getpid(), self._head.endpoint.address.url),
             http_url=serving.http_url if serving else None,
             nodes=nodes,
             demands=report.demands,
-            deployments=await self._controller.status(),
+            deployments=[self._head.requests.describe(each, now) for each in deployments],
             grpc_address=serving.grpc_address if serving else None,
             pending_nodes=report.pending,
             failed_nodes=report.failed,

@@ -1,6 +1,6 @@
 """The head's supervision tree. A crash restarts only the actors whose state depends on the one that crashed.
 
-one_for_one: logs, events, metrics              Nothing depends on these. `__main__` adds the dashboard.
+one_for_one: logs, events, requests, metrics    Nothing depends on these. `__main__` adds the dashboard.
 one_for_all: store, scheduler, membership,      Each holds part of one picture of the cluster, so they all
              leases, directory, controller,     start again from the store and the nodes.
              Dependents
@@ -30,6 +30,8 @@ from runtime.head.directory._directory import Directory
 from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
 from runtime.head.observe._collector import Collector
+from runtime.head.observe._counter import RequestCounter
+from runtime.head.observe._ledger import RequestLedger
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
@@ -49,18 +51,25 @@ async def open_head(
     if settings.json_logs:
         log_as_json("head", None)
     log_folder = store_path.with_name("logs")
+    requests = RequestLedger()
     with use_journal(Journal(log_folder, settings.max_log_file_size)) as journal:
         record_event("head", "head", f"the head has started at {endpoint.address.url}")
         async with open_unlimited_supervisor() as observers, actors.open_supervisor("one_for_all") as core:
-            await _start_core(core, endpoint, settings, store_path, scaling)
+            await _start_core(core, endpoint, settings, store_path, scaling, requests)
             await start_service(observers, endpoint, LogKeeper, log_folder, settings)
             await start_service(observers, endpoint, EventLog, journal)
-            await start_service(observers, endpoint, Collector, endpoint)
+            await start_service(observers, endpoint, RequestCounter, endpoint, requests)
+            await start_service(observers, endpoint, Collector, endpoint, requests)
             yield
 
 
 async def _start_core(
-    core: Supervisor, endpoint: Endpoint, settings: Settings, store_path: Path, scaling: AutoscalerSetup
+    core: Supervisor,
+    endpoint: Endpoint,
+    settings: Settings,
+    store_path: Path,
+    scaling: AutoscalerSetup,
+    requests: RequestLedger,
 ) -> None:
     published = trio.Event()
     store = await _spawn(core, Store, store_path)
@@ -68,7 +77,7 @@ async def _start_core(
     scheduler = await _spawn(core, Scheduler)
     membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)
     leases = await core.spawn(ClientLeases, endpoint, settings, name="leases")
-    head = HeadContext(endpoint, settings, epoch, store, scheduler, membership, leases)
+    head = HeadContext(endpoint, settings, epoch, store, scheduler, membership, leases, requests)
     directory = await _spawn(core, Directory, head)
     controller = await _spawn(core, Controller, head, directory)
     await core.spawn(Dependents, head, directory, controller, scaling, name="dependents")

@@ -7,6 +7,7 @@ from time import perf_counter
 from actors.wire import REQUEST_ID_PATTERN, current_trace, meters, tracing
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
+from runtime.ingress._trips import Trip
 from runtime.model.serving._exposure import hash_token
 from runtime.model.serving._request import RawHeaders, header_text
 
@@ -24,22 +25,28 @@ class Caller:
         # The id is random, because a counter would tell outsiders how many requests there have been.
         self.request_id = id if id and REQUEST_ID_PATTERN.fullmatch(id) else f"{random.getrandbits(64):016x}"
         current_trace.set(self.request_id)
-        self._arrived = perf_counter()
-        self._deployment = ""
+        self._trip = Trip()
+        self._served: Served | None = None
         self._span = None if tracing.tracer is None else tracing.tracer.begin_serving(found)
         self.key = header_text(key) if key else None
         self.length = found.get(b"content-length")
         self._authorization = found.get(b"authorization", b"")
 
-    def record(self, protocol: str, status: int) -> None:
+    def record(self, protocol: str, status: int, method: str = "", path: str = "") -> None:
         """Record the request in the metrics. `status` is an HTTP status, even for a gRPC call."""
-        meters.timing("ingress", self._deployment, protocol).add(perf_counter() - self._arrived, status)
+        trip, deployment = self._trip, ""
+        seconds = perf_counter() - trip.arrived
+        if self._served is not None:
+            handle = self._served.handle
+            deployment = handle.label
+            handle.reporter.count((deployment, trip.version, protocol), seconds, trip.outcome(status))
+        meters.timing("ingress", deployment, protocol).add(seconds, status)
         if self._span is not None:
-            self._span.end_serving(f"{protocol} {self._deployment}".rstrip(), status)
+            self._span.end_serving(f"{protocol} {deployment}".rstrip(), status)
 
     def authorize(self, served: Served) -> None:
         """Check the bearer token, and remove it from the headers that the replica will get."""
-        self._deployment, exposure = served.handle.label, served.exposure
+        self._served, exposure = served, served.exposure
         if exposure.token_hash is None:
             return
         scheme, _, token = self._authorization.partition(b" ")

@@ -13,6 +13,7 @@ from runtime.client.serving._handles import Handle
 from runtime.client.serving._routing import Routing
 from runtime.client.session._session import ClusterSession
 from runtime.ingress._bridge import PassThrough
+from runtime.ingress._trips import IngressHandle
 from runtime.model.serving._exposure import Exposure, PublicMethod
 from runtime.model.serving._request import GRPC_PREFIX, HTTP_PREFIX
 from runtime.model.serving._spec import Routes, Table
@@ -27,7 +28,7 @@ class Served:
     """A deployment that the ingress serves."""
 
     exposure: Exposure
-    handle: Handle
+    handle: IngressHandle
 
     @property
     def prefix(self) -> str:
@@ -123,7 +124,7 @@ class RouteTable:
         by_route, self.endpoints, self.rpcs, self.grpc_services = {}, {}, {}, set()
         self._routes, self._routings = routes, {}
         for name, exposure in routes.exposures.items():
-            served = Served(exposure, self._session.routers.target(name))
+            served = Served(exposure, IngressHandle.of(self._session.routers, name))
             # Start the router now, since the head may be down by the time of the first request.
             served.handle.start_router()
             self._routings[name] = served.handle.routing

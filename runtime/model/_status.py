@@ -117,6 +117,26 @@ class ReplicaStatus:
 
 @public
 @dataclass(frozen=True)
+class RequestCounts:
+    """How requests have ended for their callers since the head started, by handle, HTTP and gRPC together.
+
+    [deployment] = (await cluster.status()).deployments
+    print(deployment.requests.server_errors, deployment.requests.p99)
+    """
+
+    ok: int = 0
+    client_errors: int = 0
+    """Statuses from 400 to 499, bad arguments, and callers that left before their answer."""
+    server_errors: int = 0
+    """Statuses from 500, handlers that raised, time-outs, overload and deaths."""
+    p50: float | None = None
+    """The median latency of the last minute in seconds, queues included. None if there were no requests."""
+    p99: float | None = None
+    """Likewise, the 99th percentile."""
+
+
+@public
+@dataclass(frozen=True)
 class DeploymentStatus:
     """One deployment. `version` is the one that it aims to run, and `route` is its HTTP path, if any."""
 
@@ -129,6 +149,9 @@ class DeploymentStatus:
     replicas: list[ReplicaStatus]
     note: str | None = None
     """What is wrong with the deployment, or advice on its options."""
+    requests: RequestCounts = field(default_factory=RequestCounts)
+    requests_by_version: dict[str, RequestCounts] = field(default_factory=dict)
+    """The same for each version that runs or lately ran. A request that reached no replica is in none."""
 
 
 @public

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Awaitable
+from time import perf_counter
 from typing import TypeVar
 
 import trio
@@ -11,8 +12,10 @@ import actors
 from actors import wire
 from runtime.base._public import public
 from runtime.base._waiting import Event
+from runtime.client.serving._counting import RequestReporter, outcome_of_error
 from runtime.client.serving._router import Router
 from runtime.client.serving._routing import Routing
+from runtime.model.serving._counts import NO_VERSION
 from runtime.services._serving import ControllerService
 
 A = TypeVar("A", bound=actors.Actor)
@@ -26,6 +29,7 @@ class Routers:
     def __init__(self, endpoint: wire.Endpoint, controller: wire.Service) -> None:
         self.endpoint = endpoint
         self.controller = controller
+        self.reporter = RequestReporter(endpoint, controller.address)
         self._routings = weakref.WeakValueDictionary[str, Routing]()
         self._to_start: deque[Routing] = deque()
         self._changes = wire.ChangeNotifier()
@@ -57,6 +61,8 @@ class Routers:
 
 
 class Handle(wire.CallTarget):
+    notes_outcomes = True
+
     def __init__(self, routers: Routers, routing: Routing, key: str | None) -> None:
         super().__init__(routers.endpoint, f"{_KIND} {routing.name}", routing.name)
         self._routers = routers
@@ -64,7 +70,7 @@ class Handle(wire.CallTarget):
         self._key = key
 
     def with_key(self, key: str | None) -> "Handle":
-        return Handle(self._routers, self.routing, key)
+        return type(self)(self._routers, self.routing, key)
 
     def start_router(self) -> None:
         self._routers.ensure_router(self.routing)
@@ -93,6 +99,14 @@ class Handle(wire.CallTarget):
             progress = "was running" if error.may_have_run else "had not started"
             self.routing.mark_dead(channel.actor_id, error, f"a request that it {progress}")
         return True
+
+    def note_outcome(self, began: float, sent: wire.OutgoingCall | None, error: BaseException | None) -> None:
+        outcome = "ok" if error is None else outcome_of_error(error, sent is not None)
+        # A replica that had no room for a request is not the reason for what became of it.
+        version = (
+            NO_VERSION if sent is None or type(sent.error) is actors.Overloaded else sent.channel.version
+        )
+        self._routers.reporter.count((self.label, version, "handle"), perf_counter() - began, outcome)
 
     def may_rerun(self) -> bool:
         return self.routing.may_rerun()

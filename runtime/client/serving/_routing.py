@@ -33,6 +33,7 @@ class RoutedReplica:
         self.channel = endpoint.open_channel(member.id, member.label, member.location)
         self.last_attempts = endpoint.open_channel(member.id, member.label, member.location)
         """Carries final retries one at a time, so a request that kills the replica cannot fail another."""
+        self.channel.version = self.last_attempts.version = member.version
         self.channel.on_end = self.last_attempts.on_end = self._note_reply
         self.answering: bool | None = None
         """None until the first probe is answered, and False while a probe is overdue."""

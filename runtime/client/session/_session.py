@@ -210,12 +210,14 @@ async def open_session(
             session.shipper.inherited = await session.jobs.env_of(attempt)
         endpoint.reopen = partial(_open_in_child, endpoint.reopen, head, settings, http_url, console)
         nursery.start_soon(session.routers.run)
+        nursery.start_soon(session.routers.reporter.run)
         nursery.start_soon(session.lender.run)
         token = _current.set(session)
         try:
             yield session
         finally:
             _current.reset(token)
+            await session.routers.reporter.send_last_report()
 
 
 _child_sessions: dict[wire.Endpoint, ClusterSession] = {}

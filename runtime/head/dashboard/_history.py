@@ -1,10 +1,9 @@
 """Each deployment's traffic over the last half hour, for the charts. No I/O and no clock."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from actors.wire import TIMING_BUCKET_SECONDS
 from runtime.head.observe._collector import Traffic
 
 _SECONDS_KEPT = 30 * 60
@@ -21,16 +20,6 @@ class Point:
     ongoing: int
 
 
-def quantile(buckets: Sequence[int], fraction: float) -> float | None:
-    """Estimate a quantile, assuming that the calls in each bucket are spread evenly over it."""
-    rank = fraction * sum(buckets)
-    for count, low, high in zip(buckets, (0.0, *TIMING_BUCKET_SECONDS), TIMING_BUCKET_SECONDS, strict=False):
-        if 0 < rank <= count:
-            return round(low + (high - low) * rank / count, 6)
-        rank -= count
-    return TIMING_BUCKET_SECONDS[-1] if rank > 0 else None
-
-
 class History:
     def __init__(self) -> None:
         self.points: dict[str, deque[Point]] = {}
@@ -42,15 +31,15 @@ class History:
         seconds = time - self._time
         for name, new in totals.items():
             old = self._totals.get(name)
-            # The totals restart from zero when the collector restarts, and the clock may be set back.
-            if old is not None and old.requests <= new.requests and seconds > 0:
-                buckets = [max(0, now - before) for now, before in zip(new.buckets, old.buckets, strict=True)]
+            # The totals restart from zero when a name is deployed anew, and the clock may be set back.
+            if old is not None and old.ended.total <= new.ended.total and seconds > 0:
+                ended = new.ended - old.ended
                 point = Point(
                     time=round(time, 1),
-                    rate=round((new.requests - old.requests) / seconds, 2),
-                    error_rate=round(max(0, new.errors - old.errors) / seconds, 2),
-                    p50=quantile(buckets, 0.5),
-                    p99=quantile(buckets, 0.99),
+                    rate=round(ended.total / seconds, 2),
+                    error_rate=round(max(0, ended.server_errors) / seconds, 2),
+                    p50=ended.quantile(0.5),
+                    p99=ended.quantile(0.99),
                     queued=new.queued,
                     ongoing=new.ongoing,
                 )

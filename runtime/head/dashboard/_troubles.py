@@ -55,11 +55,12 @@ def find_troubles(
             deaths = recent.pop(("actor", each.name), [])
             running = sum(replica.state == "running" for replica in each.replicas)
             why = each.note or "Its missing replicas are starting, or waiting for a place."
-            title += f" has {running} of {each.target} replicas"
+            is_whole = running >= each.target and each.requests.server_errors
+            title += " is failing its requests" if is_whole else f" has {running} of {each.target} replicas"
             troubles.append(Trouble("error", "deployment", each.name, title, why, _last_detail(deaths)))
         elif share := _share_failing(history.get(each.name, ()), now):
             title += f" is failing {share:.1%} of its requests"
-            why = "Over the last minute. The errors go to the callers, and for HTTP also to the Ingress log."
+            why = "Over the last minute. The errors are in the deployment's log and the Ingress log."
             level: Level = "error" if share >= 0.5 else "warning"
             troubles.append(Trouble(level, "deployment", each.name, title, why))
         elif each.note and each.state == "ready":

@@ -6,6 +6,7 @@ from actors.wire import Endpoint
 from runtime.base._settings import Settings
 from runtime.head.membership._client_leases import ClientLeases
 from runtime.head.membership._membership import Membership
+from runtime.head.observe._ledger import RequestLedger
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._store import Store
 
@@ -19,3 +20,4 @@ class HeadContext:
     scheduler: Scheduler
     membership: Membership
     leases: ClientLeases
+    requests: RequestLedger

@@ -1,6 +1,6 @@
 """The actor that gathers the whole cluster's metrics when they are asked for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import trio
 
@@ -9,7 +9,9 @@ from actors import wire
 from actors.wire import MetricValues
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels
+from runtime.head.observe._ledger import RequestLedger
 from runtime.model._status import Status
+from runtime.model.serving._counts import Counts
 from runtime.services._base import SystemService
 from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._membership import MembershipService
@@ -23,13 +25,9 @@ _SCRIPT = "(script)"
 
 @dataclass
 class Traffic:
-    """A deployment's requests by handle, HTTP and gRPC. All but `queued` and `ongoing` are totals."""
+    """A deployment's requests by handle, HTTP and gRPC."""
 
-    requests: int = 0
-    errors: int = 0
-    """The requests whose handler raised, and those that no handler answered."""
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(wire.TIMING_BUCKET_SECONDS) + 1))
-    """A histogram of time spent in a replica. `TIMING_BUCKET_SECONDS` has the buckets' upper bounds."""
+    ended: Counts
     queued: int = 0
     """The requests that wait in callers' processes for a replica with room."""
     ongoing: int = 0
@@ -38,7 +36,8 @@ class Traffic:
 class Collector(SystemService, concurrency=16, grace=0):
     published_as = "metrics"
 
-    def __init__(self, endpoint: wire.Endpoint) -> None:
+    def __init__(self, endpoint: wire.Endpoint, requests: RequestLedger) -> None:
+        self._requests = requests
         self._endpoint = endpoint
         self._cluster_info = ClusterInfoService.at(endpoint, endpoint.address)
         self._membership = MembershipService.at(endpoint, endpoint.address)
@@ -51,7 +50,8 @@ class Collector(SystemService, concurrency=16, grace=0):
         """Return the metrics in Prometheus's text format."""
         levels = await self._gather(with_users=True)
         status = await self._cluster_info.status()
-        return await trio.to_thread.run_sync(_render, dict(self._metric_totals.totals), levels, status)
+        totals = self._metric_totals.totals | _request_totals(self._requests)
+        return await trio.to_thread.run_sync(_render, totals, levels, status)
 
     @actors.idempotent
     async def traffic(self) -> dict[str, Traffic]:
@@ -59,7 +59,12 @@ class Collector(SystemService, concurrency=16, grace=0):
         if not names:
             return {}
         levels = await self._gather(with_users=False)
-        return _sum_traffic(names, self._metric_totals.totals, levels)
+        found = {name: Traffic(self._requests.total(name)) for name in names}
+        for (kind, *labels), values in levels.items():
+            if labels and (traffic := found.get(labels[0])) is not None:
+                traffic.queued += int(values[0]) if kind == "queued" else 0
+                traffic.ongoing += int(values[0]) if kind in ("running", "waiting") else 0
+        return found
 
     async def _gather(self, *, with_users: bool) -> MetricValues:
         """Bring the totals up to date, and return the gauges."""
@@ -98,19 +103,15 @@ def _render(totals: MetricValues, levels: MetricValues, status: Status) -> str:
     return render(totals, levels, status)
 
 
-def _sum_traffic(names: list[str], totals: MetricValues, levels: MetricValues) -> dict[str, Traffic]:
-    found = {name: Traffic() for name in names}
-    for (kind, *labels), values in (totals | levels).items():
-        if not labels or (traffic := found.get(labels[0])) is None:
-            continue
-        if kind == "calls":
-            traffic.buckets = [old + int(new) for old, new in zip(traffic.buckets, values[2:], strict=True)]
-        # A request that a replica refuses is sent again, or else becomes its caller's failure.
-        elif kind == "failures" or (kind == f"calls{wire.OUTCOMES_SUFFIX}" and labels[-1] != "refused"):
-            traffic.requests += int(values[0])
-            traffic.errors += int(values[0]) if kind == "failures" or labels[-1] == "error" else 0
-        elif kind == "queued":
-            traffic.queued += int(values[0])
-        elif kind in ("running", "waiting"):
-            traffic.ongoing += int(values[0])
-    return found
+def _request_totals(ledger: RequestLedger) -> MetricValues:
+    totals: MetricValues = {}
+    for labels, counts in ledger.series():
+        totals[("requests", *labels)] = [counts.total, counts.seconds, *counts.buckets]
+        outcomes = {
+            "ok": counts.ok,
+            "client_error": counts.client_errors,
+            "server_error": counts.server_errors,
+        }
+        for outcome, count in outcomes.items():
+            totals[(f"requests{wire.OUTCOMES_SUFFIX}", *labels, outcome)] = [count]
+    return totals

@@ -30,6 +30,7 @@ _COUNTERS = {
     "restarts": ("restarts", "actor", "Incarnations after the first."),
     f"tasks{OUTCOMES_SUFFIX}": ("tasks", "function outcome", "Tasks that ended."),
     f"ingress{OUTCOMES_SUFFIX}": ("ingress_requests", "deployment protocol status", "Requests from outside."),
+    f"requests{OUTCOMES_SUFFIX}": ("requests", "deployment version protocol outcome", "What callers saw."),
     f"env_builds{OUTCOMES_SUFFIX}": ("env_builds", "outcome", "Environments built."),
     "env_requests": ("env_requests", "cache", "Environments asked for."),
     "env_evictions": ("env_evictions", "", "Environments removed from a node's cache."),
@@ -38,6 +39,7 @@ _HISTOGRAMS = {
     "calls": ("call_seconds", "actor method", "From a call's arrival in a mailbox to its answer."),
     "tasks": ("task_seconds", "function", "How long tasks ran."),
     "ingress": ("ingress_request_seconds", "deployment protocol", "From a request to its reply's end."),
+    "requests": ("request_seconds", "deployment version protocol", "Callers' latency, queues included."),
     "env_builds": ("env_build_seconds", "", "How long environments took to build."),
 }
 _GAUGES = {

@@ -160,6 +160,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 check_no_clash(spec.exposure, other.name, other.exposure)
 
     async def _open(self, name: str) -> Deployment:
+        self._head.requests.forget(name)
         deployment = await self._supervisor.spawn(Deployment, name, self._head, self._directory, name=name)
         self._deployments[name] = deployment
         return deployment

@@ -14,7 +14,7 @@ from tests.simulation.determinism import _CrashRecorder
 
 CORE = {"store", "scheduler", "membership", "leases", "directory", "controller", "dependents"}
 DEPENDENTS = {"jobs", "autoscaler", "head"}
-OBSERVERS = {"logs", "events", "metrics"}
+OBSERVERS = {"logs", "events", "requests", "metrics"}
 
 
 async def actors_of_the_head():

@@ -3,10 +3,11 @@
 import pytest
 
 from actors.wire import TIMING_BUCKET_SECONDS
-from runtime.head.dashboard._history import History, Point, quantile
+from runtime.head.dashboard._history import History, Point
 from runtime.head.dashboard._troubles import RECENT_SECONDS, find_troubles, fold_repeats
 from runtime.head.observe._collector import Traffic
 from runtime.model._status import Demand, DeploymentStatus, HeadStatus, Status
+from runtime.model.serving._counts import Counts
 from runtime.services._observing import Event
 
 
@@ -15,7 +16,11 @@ def buckets(counts):
 
 
 def traffic(counts, errors=0):
-    return Traffic(sum(counts.values()), errors, buckets(counts), 3, 2)
+    return Traffic(Counts(sum(counts.values()) - errors, 0, errors, buckets=buckets(counts)), 3, 2)
+
+
+def quantile(buckets, fraction):
+    return Counts(buckets=buckets).quantile(fraction)
 
 
 def test_quantiles():

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         grpc: bool
         bearer_token: str | None
         request_timeout: float
+        cors_origins: Sequence[str] | None
         version: str | None
         max_unavailable: int
 

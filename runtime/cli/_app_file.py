@@ -34,6 +34,7 @@ class _DeploymentTable(TypedDict, total=False):
     grpc: bool
     bearer_token_env: Annotated[str, "the name of a variable, in quotes"]
     request_timeout: float
+    cors_origins: Annotated[list[Any] | str, 'a list, like ["https://example.com"]']
     version: str
     max_unavailable: int
     replicas: Annotated[
@@ -118,7 +119,9 @@ def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Pla
     if (version := table.get("version")) is not None:
         with within("version:"):
             check_name(version)
-    ingress = {key: value for key, value in table.items() if key in ("grpc", "request_timeout", "version")}
+    ingress = {
+        key: table[key] for key in table.keys() & {"grpc", "request_timeout", "cors_origins", "version"}
+    }
     if "bearer_token_env" in table:
         with within("bearer_token_env:"):
             ingress["bearer_token"] = read_token(table["bearer_token_env"])

@@ -39,6 +39,14 @@ def plan_options(command: Callable[..., None]) -> Callable[..., None]:
         _options.address_option,
         _options.env_options,
         click.option(
+            "--cors-origin",
+            "--cors-origins",
+            "cors_origins",
+            metavar="ORIGIN",
+            multiple=True,
+            help="Let web pages from this origin, or from any with '*', call the route. Repeat it for more.",
+        ),
+        click.option(
             "--request-timeout",
             metavar="SECONDS",
             type=float,

@@ -322,6 +322,7 @@ class Cluster:
         grpc: bool = False,
         bearer_token: str | None = None,
         request_timeout: float = DEFAULT_REQUEST_TIMEOUT,
+        cors_origins: Sequence[str] | None = None,
         version: str | None = None,
         max_unavailable: int = 0,
         **options: Unpack[ReplicaOptions],
@@ -336,13 +337,15 @@ class Cluster:
 
         `route` serves the class's endpoints or ASGI app over HTTP, and `grpc` serves its gRPC methods. Such
         requests must carry `bearer_token`, if given, and are cancelled after `request_timeout` seconds.
+        Browsers let pages from `cors_origins`, such as ["https://example.com"] or ["*"], call the route.
 
             model = await cluster.deploy(Model, replicas=2, route="/model")
             label = await model.predict("some text")
         """
         parts = wire.split_factory(cls, args)
         name = parts[0].__name__ if name is None else name
-        exposure = expose(wire.interface_of(parts[0]), route, grpc, bearer_token, request_timeout, version)
+        interface = wire.interface_of(parts[0])
+        exposure = expose(interface, route, grpc, bearer_token, request_timeout, version, cors_origins)
         spec = await make_spec(self._session, parts, options, name, exposure, version, max_unavailable)
         return cast(A, await self._deploy(parts[0], spec))
 

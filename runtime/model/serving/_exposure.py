@@ -26,6 +26,8 @@ class Exposure:
     """The gRPC methods by path, such as "/package.Service/Method"."""
     token_hash: str | None = None
     request_timeout: float = DEFAULT_REQUEST_TIMEOUT
+    cors_origins: tuple[str, ...] = ()
+    """The origins as browsers write them, or only "*"."""
 
     @property
     def grpc_services(self) -> set[str]:

@@ -42,6 +42,11 @@ class Options(TypedDict):
         ("/shop", {"bearer_token": "a\n"}, "no spaces"),
         (None, {"bearer_token": "a"}, "pass `route`"),
         ("/shop", {"request_timeout": 0}, "above 0"),
+        (None, {"cors_origins": ["*"]}, "pass `route`"),
+        ("/shop", {"cors_origins": ["example.com"]}, "a scheme, an ASCII host"),
+        ("/shop", {"cors_origins": ["https://example.com/app"]}, "not 'https://example.com/app'"),
+        ("/shop", {"cors_origins": ["https://*.example.com"]}, "'.' alone"),
+        ("/shop", {"cors_origins": True}, "must be a list"),
         (None, {"grpc": True}, "@runtime.grpc_method"),
     ],
 )

@@ -45,6 +45,8 @@ class CallAttempts:
     """The error of the latest attempt that may have run."""
     deadline: float | None = None
     """A target may set this, to bound its total wait over several attempts."""
+    channel: CallChannel | None = None
+    """Where the latest attempt went."""
 
 
 class CallTarget(ABC):
@@ -329,7 +331,7 @@ def _retry_or_raise(
         # The attempt may have run for a long time, so give the next one a fresh deadline.
         attempts.deadline = None
     attempts.count += 1
-    attempts.error = error
+    attempts.error, attempts.channel = error, sent.channel
     if this_may_have_run:
         attempts.loss = error
     if isinstance(error, errors.ActorDied | errors.ActorUnreachable):

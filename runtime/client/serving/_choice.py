@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
 
 class Candidate(Protocol):
-    id: str
+    place: bytes
+    """What keys are hashed on. A replacement has the place of the replica that it replaces."""
     near: bool
     max_ongoing: int
 
@@ -56,10 +59,27 @@ class Chooser(Generic[C]):
 
 
 def owner_of(key: str, replicas: Sequence[C]) -> C | None:
-    """Pick a key's replica by rendezvous hashing, so that a change of replicas moves few keys."""
+    """Pick a key's replica by rendezvous hashing, so that a change of replicas moves few keys.
+
+    In a rollout, two replicas may have one place. The later one, which is of the new version, gets its keys.
+    """
     encoded = key.encode(errors="surrogatepass")
     hash_key = partial(hashlib.blake2b, encoded, digest_size=8)
-    return max(replicas, key=lambda each: hash_key(key=each.id.encode()).digest(), default=None)
+    return max(reversed(replicas), key=lambda each: hash_key(key=each.place).digest(), default=None)
+
+
+def point_of_key(key: str) -> float:
+    """Map a key to a number from 0 to 1, the same in every process. A canary gets those below its share."""
+    return int.from_bytes(hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=6).digest()) / 2**48
+
+
+def point_of_request(number: int, offset: float) -> float:
+    """Like `point_of_key`, for a request with no key.
+
+    Steps of the golden ratio cover the range evenly, so even a short run of requests is divided in the right
+    proportion. They also have no period, with which a pattern in the requests could fall in step.
+    """
+    return (offset + number * _GOLDEN_RATIO) % 1
 
 
 def has_room(replica: Candidate) -> bool:

@@ -5,6 +5,7 @@ Callers use this from their own tasks. The `Router` actor keeps it up to date.
 
 import logging
 import math
+import random as randomness
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,14 @@ import trio
 import actors
 from actors import ActorDied, Overloaded, RemoteError, wire
 from runtime.base._waiting import Event, Waiter, WaitQueue
-from runtime.client.serving._choice import Chooser, RetryBudget, has_room, owner_of
+from runtime.client.serving._choice import (
+    Chooser,
+    RetryBudget,
+    has_room,
+    owner_of,
+    point_of_key,
+    point_of_request,
+)
 from runtime.model.serving._spec import Member, Table
 
 logger = logging.getLogger("runtime.serve")
@@ -28,6 +36,7 @@ class RoutedReplica:
     def __init__(self, endpoint: wire.Endpoint, member: Member, routing: "Routing") -> None:
         self.id = member.id
         self.member = member
+        self.place = (member.id if member.place is None else str(member.place)).encode()
         self.max_ongoing = member.max_ongoing
         self.near = member.location.node == endpoint.address.node
         self.channel = endpoint.open_channel(member.id, member.label, member.location)
@@ -69,12 +78,39 @@ class RoutedReplica:
                 self._routing.changes.notify()
 
 
+class _Group:
+    """The replicas that a request may go to: all of them, or one side of a canary's split.
+
+    A new one is made whenever the replicas change.
+    """
+
+    def __init__(self, replicas: list[RoutedReplica], at_once: int, random: randomness.Random) -> None:
+        self.replicas = replicas
+        """A new replica owns its keys even before its first probe is answered, or they would move twice."""
+        self.chooser = Chooser([each for each in replicas if each.answering], at_once, random)
+        self._known_owners: wire.BoundedDict[str, RoutedReplica] = wire.BoundedDict(_KEYS_REMEMBERED)
+
+    def has_version_of(self, replica: RoutedReplica) -> bool:
+        return bool(self.replicas) and self.replicas[0].member.version == replica.member.version
+
+    def owner_of(self, key: str) -> RoutedReplica | None:
+        """Return the key's replica. The answer is cached, because it costs one hash for each replica."""
+        owner = self._known_owners.get(key)
+        if owner is None:
+            owner = owner_of(key, self.replicas)
+            if owner is not None and len(key) <= _LONGEST_KEY_REMEMBERED:
+                self._known_owners.put(key, owner)
+        return owner
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class _Waiter(Waiter[RoutedReplica]):
     key: str | None
+    point: float
+    """A canary whose share is above this gets the request."""
     is_last_attempt: bool
-    owner: tuple[object, RoutedReplica | None] = (None, None)
-    """A cache: the list of replicas from which the key's replica was chosen, and that replica."""
+    owner: tuple[_Group | None, RoutedReplica | None] = (None, None)
+    """A cache: the group from which the key's replica was chosen, and that replica."""
 
     @property
     def is_restricted(self) -> bool:
@@ -96,36 +132,39 @@ class Routing:
         self.last_death: ActorDied | None = None
         self._gauge = wire.meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
-        self._chooser: Chooser[RoutedReplica] = Chooser([], 1, endpoint.actor_host.random)
-        self._key_owners: list[RoutedReplica] = []
-        self._known_owners: wire.BoundedDict[str, RoutedReplica] = wire.BoundedDict(_KEYS_REMEMBERED)
+        self._main = self._canary = _Group([], 1, endpoint.actor_host.random)
+        """The two are the same unless both a canary and the other version have a replica."""
+        self._share = 0.0
+        self._offset = endpoint.actor_host.random.random()
         self._dead: wire.BoundedDict[str, bool] = wire.BoundedDict(4096)
         self._budget = RetryBudget(trio.current_time())
 
     @property
     def any_reachable(self) -> bool:
-        return any(each.load() < math.inf for each in self._chooser.replicas)
+        return any(each.answering and each.load() < math.inf for each in self.replicas.values())
 
     def pick(self, key: str | None) -> wire.CallChannel | None:
         """Return the channel of a replica with room, unless requests are queued. This is the fast path."""
         self.requests += 1
         if self.queue:
             return None
+        group = self._group_at(self._point_of(key)) if self._share else self._main
         if key is None:
-            replica = self._chooser.choose()
-        elif (replica := self._owner_of(key)) is not None and not has_room(replica):
+            replica = group.chooser.choose()
+        elif (replica := group.owner_of(key)) is not None and not has_room(replica):
             return None
         return None if replica is None else replica.channel
 
     async def wait_for_place(
         self, key: str | None, attempts: wire.CallAttempts, woken: Event
     ) -> wire.CallChannel:
-        waiter = _Waiter(woken, key=key, is_last_attempt=attempts.may_have_run == wire.MAX_RERUNS)
+        is_last_attempt = attempts.may_have_run == wire.MAX_RERUNS
+        waiter = _Waiter(woken, key=key, point=self._point_of(key, attempts), is_last_attempt=is_last_attempt)
         self.queue.add(waiter, is_retry=attempts.count > 0)
         # Queued requests cannot use any free place. So if the first of them accepts any replica, every
         # replica is full, and there is no need to look.
         first = next(iter(self.queue))
-        if first is waiter or first.is_restricted:
+        if first is waiter or first.is_restricted or self._share:
             self._serve([waiter])
         try:
             if (replica := waiter.place) is None:
@@ -154,7 +193,10 @@ class Routing:
         if not replica.answering or replica.retired:
             return
         served = []
+        group = self._canary if self._canary.has_version_of(replica) else self._main
         for waiter in self.queue if has_room(replica) else ():
+            if self._group_at(waiter.point) is not group:
+                continue
             if waiter.key is not None and self._owner_for(waiter) is not replica:
                 continue
             if _can_take(replica, waiter):
@@ -218,14 +260,36 @@ class Routing:
             "add replicas, or raise max_queued"
         )
 
+    def _point_of(self, key: str | None, attempts: wire.CallAttempts | None = None) -> float:
+        """Return the number that decides a request's version. It does not depend on the load."""
+        if key is not None:
+            return point_of_key(key)
+        if attempts is None or attempts.channel is None:
+            # A request that `pick` could not place gets the same number again as it joins the queue.
+            return point_of_request(self.requests, self._offset)
+        if (
+            self._canary is not self._main
+            and (refuser := self.replicas.get(attempts.channel.actor_id)) is not None
+        ):
+            return 0.0 if self._canary.has_version_of(refuser) else math.nextafter(1, 0)
+        return self._endpoint.actor_host.random.random()
+
+    def _group_at(self, point: float) -> _Group:
+        return self._canary if point < self._share else self._main
+
     def _serve(self, waiters: Iterable[_Waiter]) -> None:
         served = []
+        full: set[_Group] = set()
         for waiter in waiters:
+            if (group := self._group_at(waiter.point)) in full:
+                continue
             if waiter.is_restricted:
-                candidates = self._chooser.replicas if waiter.key is None else [self._owner_for(waiter)]
+                candidates = group.chooser.replicas if waiter.key is None else [self._owner_for(waiter)]
                 replica = next((each for each in candidates if each and _can_take(each, waiter)), None)
-            elif (replica := self._chooser.choose()) is None:
-                break
+            elif (replica := group.chooser.choose()) is None:
+                if self._canary is self._main:
+                    break
+                full.add(group)
             if replica is not None:
                 served.append(_promise(replica, waiter))
         self._wake(served)
@@ -236,26 +300,28 @@ class Routing:
             waiter.woken.set()
 
     def _owner_for(self, waiter: _Waiter) -> RoutedReplica | None:
-        if waiter.owner[0] is not self._key_owners and waiter.key is not None:
-            waiter.owner = self._key_owners, self._owner_of(waiter.key)
+        group = self._group_at(waiter.point)
+        if waiter.owner[0] is not group and waiter.key is not None:
+            waiter.owner = group, group.owner_of(waiter.key)
         return waiter.owner[1]
 
-    def _owner_of(self, key: str) -> RoutedReplica | None:
-        """Return the key's replica. The answer is cached, because it costs one hash for each replica."""
-        owner = self._known_owners.get(key)
-        if owner is None:
-            owner = owner_of(key, self._key_owners)
-            if owner is not None and len(key) <= _LONGEST_KEY_REMEMBERED:
-                self._known_owners.put(key, owner)
-        return owner
-
     def _rebuild(self) -> None:
-        # A new replica owns its keys even before its first probe is answered, or the keys would move twice.
-        self._key_owners = [each for each in self.replicas.values() if each.answering is not False]
-        self._known_owners = wire.BoundedDict(_KEYS_REMEMBERED)
-        answering = [each for each in self.replicas.values() if each.answering]
-        at_once = self.table.at_once if self.table else 1
-        self._chooser = Chooser(answering, at_once, self._endpoint.actor_host.random)
+        table, random = self.table, self._endpoint.actor_host.random
+        at_once, split = (table.at_once, table.canary) if table else (1, None)
+        # Use the table's order, which is the same in every router.
+        listed = [
+            self.replicas[each.id] for each in (table.members if table else []) if each.id in self.replicas
+        ]
+        usable = [each for each in listed if each.answering is not False]
+        canaries = [each for each in usable if split and each.member.version == split.version]
+        # If one version has no replica, the other takes all the requests.
+        if split and 0 < len(canaries) < len(usable):
+            others = [each for each in usable if each.member.version != split.version]
+            self._main, self._canary = _Group(others, at_once, random), _Group(canaries, at_once, random)
+            self._share = split.share
+        else:
+            self._main = self._canary = _Group(usable, at_once, random)
+            self._share = 0.0
         self.dispatch()
         self.changes.notify()
 

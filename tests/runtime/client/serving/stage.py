@@ -95,7 +95,7 @@ class Stage:
         self.changes = ChangeNotifier()
         self._nursery, self._max_ongoing, self._concurrency = nursery, max_ongoing, concurrency
 
-    async def add(self, name, *, listed=True, node=None):
+    async def add(self, name, *, listed=True, node=None, version="", place=None):
         self.hosts[name] = host = await self.network.add_host(name)
         actor = self.running_actors[name] = RunningActor(
             host.endpoint.actor_host,
@@ -113,7 +113,7 @@ class Stage:
             await host.supervisor.spawn(_Worker, actor, partial(Model, self, name))
             host.endpoint.publish(ReplicaService.published_as, await host.supervisor.spawn(Replica, actor))
         location = replace(actor.location(1), address=host.endpoint.address, node=node or name)
-        self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic)
+        self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic, version, place)
         if listed:
             self.list(*(member.id for member in self.table.members), name)
 

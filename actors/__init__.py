@@ -27,6 +27,7 @@ from actors._base.errors import (
 from actors._calls.actor import Actor
 from actors._calls.any_loop import open_background
 from actors._calls.decorators import batched, blocking, idempotent, shielded, stream
+from actors._calls.keys import current_key
 from actors._calls.trace import current_request_id, use_request_id
 from actors._local.host import count_unclaimed_errors
 from actors._local.operations import (
@@ -91,6 +92,7 @@ __all__ = [
     "count_unclaimed_errors",
     "current",
     "current_incarnation",
+    "current_key",
     "current_request_id",
     "exit",
     "idempotent",

@@ -17,7 +17,7 @@ PUBLIC = {
         Actor Actor.lifespan batched blocking idempotent shielded stream open_background
         register_type allow_pickle
         current current_incarnation exit tell stop kill wait_dead info ActorInfo
-        current_request_id use_request_id count_unclaimed_errors
+        current_key current_request_id use_request_id count_unclaimed_errors
         open_supervisor Supervisor Supervisor.spawn Supervisor.children Supervisor.events
         ChildInfo SupervisorEvent Strategy Restart
         Cause Crashed Crashed.from_error Killed NodeLost OutOfMemory ProcessExited Stalled Stopped

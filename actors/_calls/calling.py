@@ -53,6 +53,8 @@ class CallTarget(ABC):
     """What a ref sends its calls to: one actor, or a group such as a deployment's replicas."""
 
     is_metered = True
+    sent_key: bytes | None = None
+    """A routing key in UTF-8, which each call carries to its handler."""
     notes_outcomes = False
     """Whether `note_outcome` is called. Calls to other targets do not pay for reading the clock."""
 
@@ -122,7 +124,7 @@ async def call_target(
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(chain)
                 channel = await _find_room(target, channel, attempts)
-            sent = channel.send(CALL_REQUEST, message, chain, payload, trace)
+            sent = channel.send(CALL_REQUEST, message, chain, payload, trace, target.sent_key)
             try:
                 await sent.wait()
             except BaseException:
@@ -168,7 +170,7 @@ async def tell(
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(current_chain(), one_way=True)
                 channel = await _find_room(target, channel, attempts)
-            sent = channel.send(TELL_REQUEST, message, (), payload, trace)
+            sent = channel.send(TELL_REQUEST, message, (), payload, trace, target.sent_key)
             never_queued = sent.error is not None and not channel.usable
             await trio.lowlevel.cancel_shielded_checkpoint()
             if not never_queued:
@@ -276,8 +278,8 @@ class StreamCall:
 
     async def _send(self, channel: CallChannel | None) -> OutgoingCall:
         channel = channel or await self._target.choose(self._attempts)
-        chain = self._attempts.chain
-        self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace)
+        chain, key = self._attempts.chain, self._target.sent_key
+        self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace, key)
         return self._sent
 
     def _note_outcome(self, error: BaseException | None) -> None:

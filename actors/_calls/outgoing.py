@@ -123,7 +123,13 @@ class CallChannel:
             raise
 
     def send(
-        self, kind: int, message: CallerMethod, chain: CallChain, payload: bytes, trace: RequestTrace = 0
+        self,
+        kind: int,
+        message: CallerMethod,
+        chain: CallChain,
+        payload: bytes,
+        trace: RequestTrace = 0,
+        key: bytes | None = None,
     ) -> OutgoingCall:
         sent = OutgoingCall(self, kind, message, kind != messages.TELL_REQUEST)
         if kind == messages.STREAM_REQUEST:
@@ -132,7 +138,7 @@ class CallChannel:
             self._streams += 1
             sent.items = deque()
         self.busy += 1
-        self.outgoing.send(sent, chain, payload, trace)
+        self.outgoing.send(sent, chain, payload, trace, key)
         return sent
 
     def end(self, sent: OutgoingCall) -> None:
@@ -168,7 +174,9 @@ class Outgoing:
         self._last_id = 0
         self._last_id_that_may_have_left = 0
 
-    def send(self, sent: OutgoingCall, chain: CallChain, payload: bytes, trace: RequestTrace) -> None:
+    def send(
+        self, sent: OutgoingCall, chain: CallChain, payload: bytes, trace: RequestTrace, key: bytes | None
+    ) -> None:
         self._last_id = sent.id = self._last_id + 1
         if tracing.tracer is not None:
             sent.span, trace = tracing.tracer.begin_attempt(sent, trace)
@@ -176,7 +184,7 @@ class Outgoing:
             self.pending[sent.id] = sent
             actor_id = sent.channel.actor_id
             request = sent.kind, sent.id, actor_id, sent.message.name, chain, trace, payload
-            self._carrier.send(request, actor_id)
+            self._carrier.send(request if key is None else (*request[:-1], key, payload), actor_id)
         else:
             self._fail(sent, self.close_reason)
 

@@ -1,11 +1,12 @@
 """Gathering requests into batches, and running a batch in one turn."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import trio
 
 from actors._calls.chains import MAX_CHAIN, chains, extend_chain
 from actors._calls.handlers import MethodHandler
+from actors._calls.keys import handled_key
 from actors._calls.trace import current_trace, join_traces
 from actors._local.incoming import Request
 from actors._local.turns import Interruptible, deliver_error
@@ -14,16 +15,18 @@ from actors._transport.messages import TELL_REQUEST
 if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
+_Group: TypeAlias = tuple[MethodHandler, bytes | None]
+"""What the requests of one batch have in common: their method, and their routing key."""
+
 
 class Batch:
-    def __init__(
-        self, mailbox: "Mailbox", handler: MethodHandler, joinable: dict[MethodHandler, "Batch"]
-    ) -> None:
+    def __init__(self, mailbox: "Mailbox", group: _Group, joinable: dict[_Group, "Batch"]) -> None:
         self.requests: dict[Request, None] = {}
         self.has_tells = False
         self.queued = False
         self._mailbox = mailbox
-        self._handler = handler
+        self._group = group
+        self._handler, self._key = group
         self._joinable = joinable
         self._timer = trio.CancelScope()
 
@@ -44,8 +47,8 @@ class Batch:
             self._mailbox.enqueue(self)
 
     def seal(self) -> None:
-        if self._joinable.get(self._handler) is self:
-            del self._joinable[self._handler]
+        if self._joinable.get(self._group) is self:
+            del self._joinable[self._group]
 
     def drop(self, request: Request) -> None:
         del self.requests[request]
@@ -68,9 +71,11 @@ class Batch:
         items = {request: item for request, item in items.items() if not request.answered}
         if items:
             token = current_trace.set(join_traces(request.trace for request in items))
+            key_token = handled_key.set(self._key)
             try:
                 await self._run(items, turn, task)
             finally:
+                handled_key.reset(key_token)
                 current_trace.reset(token)
         return True
 
@@ -108,11 +113,11 @@ class Batches:
 
     def __init__(self, mailbox: "Mailbox") -> None:
         self._mailbox = mailbox
-        self._joinable: dict[MethodHandler, Batch] = {}
+        self._joinable: dict[_Group, Batch] = {}
 
     def keep_order(self, arriving: Request, *, one_way: bool) -> None:
         """Stop `arriving` from overtaking a tell or a stream, whose sender did not wait for it to start."""
-        for handler, batch in list(self._joinable.items()):
+        for (handler, _), batch in list(self._joinable.items()):
             if handler is not arriving.method.handler:
                 if batch.has_tells:
                     batch.enqueue()
@@ -122,9 +127,9 @@ class Batches:
     def add(self, request: Request) -> None:
         handler = request.method.handler
         assert handler.batching is not None
-        batch = self._joinable.get(handler)
+        batch = self._joinable.get(group := (handler, request.key))
         if batch is None:
-            batch = self._joinable[handler] = Batch(self._mailbox, handler, self._joinable)
+            batch = self._joinable[group] = Batch(self._mailbox, group, self._joinable)
             self._mailbox.start_task(batch.enqueue_after, handler.batching.max_wait)
         batch.requests[request] = None
         batch.has_tells |= request.kind == TELL_REQUEST

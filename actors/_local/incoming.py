@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from actors._local.host import HostScope
     from actors._local.mailbox import Mailbox
 
+_KEYED_LENGTH = 8
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Request:
@@ -37,6 +39,7 @@ class Request:
     trace: RequestTrace
     payload: bytes
     arrived: float
+    key: bytes | None = None
     span: Span | None = None
     started: bool = False
     cancelled: bool = False
@@ -178,6 +181,8 @@ class Incoming:
 
     def check_request(self, message: WireMessage) -> None:
         """Refuse a malformed request now. Otherwise it would fail in the actor's turn, and crash it."""
+        if len(message) == _KEYED_LENGTH and type(message[-2]) is bytes:
+            message = (*message[:-2], message[-1])
         kind, id, _, _, chain, trace, payload = message
         if (
             type(id) is not int
@@ -195,10 +200,14 @@ class Incoming:
             return
         kind = message[0]
         if kind < messages.CANCEL:
-            _, id, actor_id, method, chain, trace, payload = message
+            if len(message) == _KEYED_LENGTH:
+                _, id, actor_id, method, chain, trace, key, payload = message
+            else:
+                _, id, actor_id, method, chain, trace, payload = message
+                key = None
             if id > self.newest_id:
                 self.newest_id = id
-            arrived = Request(self, kind, id, actor_id, chain, trace, payload, perf_counter())
+            arrived = Request(self, kind, id, actor_id, chain, trace, payload, perf_counter(), key)
             self.requests[id] = arrived
             actor = self.scope.find_running_actor(actor_id)
             if actor is None:

@@ -55,6 +55,7 @@ class Mailbox:
         self._batches: Batches | None = None
         self._timings: dict[str, Timing] = {}
         self.answers = ChangeNotifier()
+        """Notified at each answer, and when the mailbox starts to refuse requests."""
         self.arrivals = 0
         self.callers_kept_out = 0
         """Callers that are waiting for a free slot. They count as load, so that others leave them room."""
@@ -143,12 +144,14 @@ class Mailbox:
         self.refuse_waiting(ActorDied(self.actor.label, False, cause))
         if self._batches is not None:
             self._batches.flush()
+        self.answers.notify()
 
     def halt(self, cause: Cause) -> None:
         """Start nothing more, and wake the streams so that they see their cancellation."""
         self._refusal = self._refusal or cause
         self.halted = True
         self.queue.clear()
+        self.answers.notify()
         for request in list(self.unanswered):
             if request.on_credit is not None:
                 request.on_credit()

@@ -21,6 +21,7 @@ from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
 from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
 from actors._calls.interface import ActorInterface, CalleeMethod
+from actors._calls.keys import handled_key
 from actors._calls.scope import current_actor
 from actors._calls.trace import current_trace
 from actors._calls.unawaited import run_watched
@@ -126,8 +127,9 @@ class RunningActor:
         """Run until stopped, killed or crashed. `chain` holds the calls that are waiting for `started`."""
         task = trio.lowlevel.current_task()
         token = current_actor.set(self)
-        # The actor outlives the request that started it, so it must not keep that request's id.
+        # The actor outlives the request that started it, so it must not keep that request's id or key.
         trace_token = current_trace.set(None)
+        key_token = None if handled_key.get() is None else handled_key.set(None)
         self.actor_host.running_actors[self.id] = self
         try:
             async with self._open_outside_grace() as self._outside_grace:
@@ -145,6 +147,8 @@ class RunningActor:
         finally:
             chains.pop(task, None)
             current_trace.reset(trace_token)
+            if key_token is not None:
+                handled_key.reset(key_token)
             current_actor.reset(token)
             self.cause = self.cause or Stopped("itself")
             self.mailbox.close(self.cause)

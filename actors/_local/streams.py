@@ -8,6 +8,7 @@ import trio
 from actors._base.changes import ChangeNotifier
 from actors._base.errors import EncodingError
 from actors._calls.chains import chains, extend_chain
+from actors._calls.keys import handled_key
 from actors._calls.trace import current_trace
 from actors._local.incoming import Request
 from actors._local.turns import BurstTimer, Interruptible
@@ -36,6 +37,7 @@ class Producer:
             if arguments is None:
                 return
             current_trace.set(request.trace)  # The task ends with the stream.
+            handled_key.set(request.key)
             request.on_cancel = self._cancel
             request.on_credit = self._changes.notify
             with self._running.scope:

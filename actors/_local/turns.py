@@ -8,6 +8,7 @@ import trio
 
 from actors._base.causes import Stalled
 from actors._calls.chains import chains, extend_chain
+from actors._calls.keys import handled_key
 from actors._calls.trace import current_trace
 from actors._local.incoming import Request
 from actors._transport.messages import TELL_REQUEST
@@ -85,6 +86,7 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
     request.on_cancel = running.interrupt
     result = None
     token = current_trace.set(request.trace)
+    key_token = None if request.key is None else handled_key.set(request.key)
     try:
         with running.scope:
             result = await method.handler.call(mailbox.instance, *arguments)
@@ -95,6 +97,8 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
     finally:
         running.end()
         current_trace.reset(token)
+        if key_token is not None:
+            handled_key.reset(key_token)
 
 
 def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 WireMessage: TypeAlias = Sequence[Any]
 
-# Caller to callee: actor, method, chain, trace, payload.
+# Caller to callee: actor, method, chain, trace, the routing key if there is one, payload.
 CALL_REQUEST = 0
 TELL_REQUEST = 1
 STREAM_REQUEST = 2

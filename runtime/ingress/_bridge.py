@@ -56,7 +56,9 @@ class Bridge:
         except ActorError as error:
             wire.note_call_failure(handle, error)
             raise
-        exchange = channel.send(wire.CALL_REQUEST, message, (), payload, wire.trace_to_send())
+        exchange = channel.send(
+            wire.CALL_REQUEST, message, (), payload, wire.trace_to_send(), handle.sent_key
+        )
         try:
             if exchange.error is None:
                 ended = self._loop.create_future()

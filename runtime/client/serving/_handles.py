@@ -21,6 +21,8 @@ from runtime.services._serving import ControllerService
 A = TypeVar("A", bound=actors.Actor)
 
 _KIND = "deployment"
+_LONGEST_KEY_BYTES = 64 * 1024
+"""A key travels in the header of each call, which has to fit in one frame."""
 
 
 class Routers:
@@ -68,6 +70,7 @@ class Handle(wire.CallTarget):
         self._routers = routers
         self.routing = routing
         self._key = key
+        self.sent_key = None if key is None else key.encode(errors="surrogatepass")
 
     def with_key(self, key: str | None) -> "Handle":
         return type(self)(self._routers, self.routing, key)
@@ -130,4 +133,7 @@ def with_key(handle: A, key: str) -> A:
         raise TypeError(f"with_key() needs a handle to a deployment, and {target.label} is a single actor")
     if not isinstance(key, str):
         raise TypeError(f"a routing key must be a string, not {key!r}")
-    return wire.retarget(handle, target.with_key(key))
+    keyed = target.with_key(key)
+    if len(keyed.sent_key or b"") > _LONGEST_KEY_BYTES:
+        raise ValueError("a routing key can be at most 64 KiB; use a hash of a longer one")
+    return wire.retarget(handle, keyed)

@@ -1,0 +1,20 @@
+"""The routing key of the call that is being handled. Unlike a request id, it is not passed on."""
+
+from contextvars import ContextVar
+
+handled_key: ContextVar[bytes | None] = ContextVar("handled_key", default=None)
+"""It stays as it travels, in UTF-8, until someone reads it."""
+
+
+def current_key() -> str | None:
+    """Return the routing key of the call that this code is handling, or None if the call has none.
+
+    The key comes from `runtime.with_key`, the header X-Routing-Key, or gRPC's metadata of that name. The
+    calls that the handler makes do not inherit it.
+
+        async def predict(self, x: float) -> float:
+            model = await self.load(actors.current_key())
+            return model.predict(x)
+    """
+    key = handled_key.get()
+    return None if key is None else key.decode(errors="surrogatepass")

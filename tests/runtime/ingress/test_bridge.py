@@ -17,7 +17,9 @@ def test_an_error_is_reported_if_its_client_leaves_before_trio_has_looked_at_it(
     actor_host = SimpleNamespace(report_unclaimed=lambda _, error: reported.append(error))
     scope = SimpleNamespace(actor_host=actor_host, limits=Limits())
     outgoing = Outgoing(SimpleNamespace(send=lambda *_: None), scope)
-    handle = SimpleNamespace(scope=scope, label="shop", ready=lambda: CallChannel(outgoing, "id", "shop", 1))
+    handle = SimpleNamespace(
+        scope=scope, label="shop", sent_key=None, ready=lambda: CallChannel(outgoing, "id", "shop", 1)
+    )
 
     async def main():
         bridge = Bridge(SimpleNamespace(start_soon=lambda *_: handed_over.set()))

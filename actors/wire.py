@@ -15,6 +15,13 @@ from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
 from actors._base.errors import hiding_own_frames
 from actors._base.forks import close_in_children
+from actors._base.library_settings import (
+    LibrarySettings,
+    apply_library_settings,
+    read_library_settings,
+    read_thread_settings,
+    with_thread_settings,
+)
 from actors._base.limits import Limits
 from actors._base.meters import (
     TIMING_BUCKET_SECONDS,

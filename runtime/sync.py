@@ -13,6 +13,7 @@ from actors.wire import cancel_futures, open_sync, submit_future, sync_view
 from runtime.client import _cluster, _connect
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.client.code._guard import check_not_loading_script
+from runtime.client.code._preferences import note_synchronous_caller
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.tasks._tasks import TaskOptions, refuse_ambiguous_options, remote_function
 from runtime.launch import _private_cluster
@@ -102,6 +103,7 @@ class Cluster:
             raise RuntimeError("cannot submit work to a cluster that has been closed")
         if options:
             refuse_ambiguous_options(function, args, options)
+        note_synchronous_caller()
         session = self._session.in_this_process()
         prepare = partial(remote_function, session, options=options)
         future: Future[Any] = submit_future(session.endpoint, prepare, function, args)
@@ -133,6 +135,7 @@ class Cluster:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        note_synchronous_caller()
         return getattr(self._view, name)
 
     def __dir__(self) -> list[str]:

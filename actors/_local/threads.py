@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import trio
 
+from actors._base.library_settings import with_thread_settings
 from actors._base.trio_internals import private_of_trio
 
 R = TypeVar("R")
@@ -29,7 +30,7 @@ class Threads:
 
     async def run(self, function: Callable[[], R], thread: Executor | None = None) -> R:
         """`thread` is a stream's own, which is used unless the actor has a pinned one."""
-        function = partial(self._noting_thread, function)
+        function = partial(self._noting_thread, with_thread_settings(function))
         if self._pinned is None and thread is not None:
             return await trio.to_thread.run_sync(_hand_over, thread, function, limiter=self._limiter)
         task = trio.lowlevel.current_task()

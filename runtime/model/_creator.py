@@ -5,6 +5,8 @@ These records are stored in a `Program`, so a new field needs a default, and no 
 
 from dataclasses import dataclass, field
 
+from actors.wire import LibrarySettings
+
 
 @dataclass(frozen=True)
 class LogHandler:
@@ -28,7 +30,7 @@ class WarningFilter:
 
 @dataclass(frozen=True)
 class Preferences:
-    """The settings of the standard library that a program may change at any time."""
+    """The settings of the standard library, and of a few others, that a program may change at any time."""
 
     log_levels: dict[str, int] = field(default_factory=dict)
     """The root logger's name is empty. It is left out if the program has not set up logging."""
@@ -41,6 +43,7 @@ class Preferences:
     """The start method of multiprocessing, if it is not the default."""
     decimal_precision: int = 28
     decimal_rounding: str = "ROUND_HALF_EVEN"
+    libraries: LibrarySettings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ class Snapshot:
     """A task that has no name to import, such as a lambda, with what it captures."""
     globals: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The globals that the program set after its imports, by "module:name" or "module:Class.name"."""
-    variables: dict[str, str] = field(default_factory=dict, repr=False)
-    """The environment variables that the program set, and that the work's own code reads."""
+    variables: dict[str, str | None] = field(default_factory=dict, repr=False)
+    """The environment variables that the program set or removed, and that the work's own code reads."""
     key: str = ""
     """If not empty, a worker that has loaded the function of a snapshot with this key uses it again."""
     shared: tuple[bytes, ...] = field(default=(), repr=False)

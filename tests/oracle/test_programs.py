@@ -9,6 +9,7 @@ import pytest
 
 import actors
 import runtime
+from tests.libraries import needs_torch
 from tests.runtime.cast import Counter
 
 CHANGING = """
@@ -112,6 +113,142 @@ if __name__ == "__main__":
 def test_a_closure_sees_what_the_function_around_it_set(program):
     program.write({"main.py": INSIDE_MAIN})
     program.run("main.py")
+
+
+THROUGH_OTHER_NAMES = """
+import dataclasses, os, random, runtime, helpers
+
+@dataclasses.dataclass
+class Options:
+    size: int = 0
+    def resize(self, size):
+        self._store(size)
+    def _store(self, size):
+        self.size = size
+
+BY_ALIAS, BY_PARAMETER, BY_KEYWORD, BY_METHOD, BY_MODULE = (Options() for _ in range(5))
+IN_A_LOOP, SHUFFLED = [Options()], list(range(20))
+
+def pass_on(size, options):
+    helpers.resize(options, size)
+
+def look():
+    changed = BY_ALIAS, BY_PARAMETER, BY_KEYWORD, BY_METHOD, BY_MODULE, IN_A_LOOP, SHUFFLED
+    return repr(changed), os.getenv("PATH")
+
+def main():
+    alias = BY_ALIAS
+    alias.size = 1
+    pass_on(2, BY_PARAMETER)
+    pass_on(3, options=BY_KEYWORD)
+    BY_METHOD.resize(4)
+    helpers.resize(BY_MODULE, 5)
+    for each in IN_A_LOOP:
+        each.size = 6
+    random.shuffle(SHUFFLED)
+    with runtime.sync.connect() as cluster:
+        path = os.environ.pop("PATH")
+        assert cluster.run(look) == look()
+        os.environ["PATH"] = path
+        assert cluster.run(look)[1]
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def test_a_change_through_another_name_or_a_removed_variable_reaches_a_task(program):
+    helpers = "def resize(target, size):\n    target.size = size"
+    program.write({"main.py": THROUGH_OTHER_NAMES, "helpers.py": helpers})
+    program.run("main.py")
+
+
+LIBRARY_SETTINGS = """
+import numpy, pandas, {library}
+import actors, runtime
+
+def set_on_import(on):
+    {set}
+
+set_on_import(True)
+
+def look():
+    return {read}, numpy.geterr(), str(numpy.array([1 / 3])), pandas.get_option("display.max_rows")
+
+async def look_on_the_loop():
+    return look()
+
+class Looker(actors.Actor, concurrency=2):
+    def __init__(self, on: bool | None = None):
+        if on is not None:
+            set_on_import(on)
+    @actors.blocking
+    def look(self) -> object:
+        return look()
+
+if __name__ == "__main__":
+    with runtime.sync.connect() as cluster:
+        assert cluster.run(look) == look()
+        numpy.seterr(divide="raise")
+        numpy.set_printoptions(precision=2)
+        pandas.set_option("display.max_rows", 3)
+        set_on_import(False)
+        for _ in range(2):
+            assert cluster.run(look) == cluster.run(look_on_the_loop) == look()
+        assert cluster.submit(look).result() == look()
+        assert cluster.spawn(Looker).look() == look()
+        in_constructor = cluster.spawn(Looker, True)
+        set_on_import(True)
+        assert in_constructor.look() == look()
+        pandas.reset_option("display.max_rows")
+        assert cluster.run(look) == look()
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "set", "read"),
+    [
+        ("sklearn", "sklearn.set_config(assume_finite=on)", "sklearn.get_config()"),
+        pytest.param(
+            "torch",
+            "torch.set_grad_enabled(not on); torch.set_default_dtype(torch.float64 if on else torch.float32)",
+            "str(torch.ones(1, requires_grad=True) * 2)",
+            marks=needs_torch,
+        ),
+    ],
+    ids=["sklearn", "torch"],
+)
+def test_the_settings_of_libraries_follow_the_work(program, library, set, read):
+    program.write({"app.py": LIBRARY_SETTINGS.format(library=library, set=set, read=read)})
+    program.run("app.py")
+
+
+DRAWING = """
+import random, runtime
+
+SEEDED = random.Random(0)
+
+def from_global():
+    return SEEDED.getrandbits(8)
+
+def from_module():
+    return random.random()
+
+def from_own(seed):
+    return random.Random(seed).random()
+
+if __name__ == "__main__":
+    random.seed(0)
+    with runtime.sync.connect() as cluster:
+        for work in lambda: from_own(1), from_global, from_module, from_module:
+            cluster.run(work)
+"""
+
+
+def test_a_seeded_generator_that_workers_would_each_copy_gets_a_warning(program):
+    program.write({"app.py": DRAWING})
+    first, second = program.run("app.py").stderr.splitlines()
+    assert "the global generator SEEDED" in first and "random.seed" in second
 
 
 WEB_APP = """

@@ -9,7 +9,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from actors.wire import find_class, qualified_name
+from actors.wire import LibrarySettings, apply_library_settings, find_class, qualified_name
 from runtime.client.code._preferences import preferences_codec, target_of, warning_filters
 from runtime.model._creator import LogHandler, Preferences, WarningFilter
 
@@ -28,12 +28,24 @@ class Follower:
         self._first = preferences
         self.follow(None)
 
+    def is_following(self, encoded: bytes | None) -> bool:
+        return self._applied is self._chosen(encoded) or not self.is_active
+
+    def follow_libraries(self) -> None:
+        """Call this after an import, which may have set what the creator changed later."""
+        apply_library_settings(self._applied.libraries)
+
     def follow(self, encoded: bytes | None) -> None:
         """Apply these encoded preferences, or with None, those that the worker started with."""
-        old, new = self._applied, _decode(encoded) if encoded else self._first
-        if old is new or not self.is_active:
+        if self.is_following(encoded):
             return
+        old, new = self._applied, self._chosen(encoded)
         self._applied = new
+        # The creator's first preferences do not name a library that it imported later.
+        libraries: LibrarySettings = {name: {} for name in old.libraries} | new.libraries
+        apply_library_settings(
+            {name: each for name, each in libraries.items() if each != old.libraries.get(name)}
+        )
         self._follow_levels(old, new)
         self._follow_handlers(old, new)
         if new.warning_filters != old.warning_filters and new.warning_filters != warning_filters():
@@ -46,6 +58,9 @@ class Follower:
             import multiprocessing
 
             multiprocessing.set_start_method(new.start_method, force=True)
+
+    def _chosen(self, encoded: bytes | None) -> Preferences:
+        return _decode(encoded) if encoded else self._first
 
     def _follow_levels(self, old: Preferences, new: Preferences) -> None:
         for name in old.log_levels.keys() | new.log_levels.keys():

@@ -7,32 +7,25 @@ script, and the modules of those globals, for statements that assign to them or 
 starts as a literal needs no search, because it can be compared with that literal.
 """
 
-import ast
 import dis
 import functools
+import inspect
 import sys
-import weakref
-from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from actors.wire import module_name_of
-from runtime.client.code._script import file_of, is_guard, syntax_of
+from runtime.client.code._outline import Call, NamePath, Write, outline_of
+from runtime.client.code._script import file_of
 from runtime.client.code._sources import is_own
 
 Owner = ModuleType | type
 Slot = tuple[Owner, str]
 """A global of a module, or an attribute of a class."""
 
-_CHANGING_METHODS = frozenset(
-    {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "reverse", "setdefault"}
-    | {"sort", "update", "fit", "load_state_dict", "read", "read_dict", "read_file", "read_string"}
-)
 _MAX_ITEMS_FOLLOWED = 256
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,12 +123,12 @@ class Reach:
 
     def _handlers_of(self, reached: Container[int]) -> Iterator[object]:
         """Yield the functions that a decorator, such as `@app.get("/")`, hands to a reached object."""
-        for module in self._modules():
-            for holder, function in _outline_of(module).handlers:
+        for module in self.modules():
+            for holder, function in outline_of(module).handlers:
                 if holder in vars(module) and id(vars(module)[holder]) in reached:
                     yield vars(module).get(function)
 
-    def _modules(self) -> list[ModuleType]:
+    def modules(self) -> list[ModuleType]:
         homes = [sys.modules["__main__"], *(_module_of(owner) for owner, _ in self.slots)]
         return list(filter(_is_followed, dict.fromkeys(homes))) if self.slots else []
 
@@ -207,8 +200,8 @@ class Reach:
     def watched(self) -> list[Watched]:
         """The slots that may be changed by code which the worker will not run."""
         rebound, changed, cached = set(), set(), set()
-        for module in self._modules():
-            for write in _outline_of(module).writes:
+        for module in self.modules():
+            for write in _writes_in(module):
                 owner, name, rest = _resolve(module, write.path)
                 rebinds, value = write.assigns and not rest, vars(owner).get(name)
                 if self._runs(module, write.function):
@@ -221,7 +214,7 @@ class Reach:
         watched = []
         for owner, name in (slot for slot in self.slots if not _is_fixed(*slot)):
             value = vars(owner).get(name)
-            literals = _outline_of(owner).literals if isinstance(owner, ModuleType) else {}
+            literals = outline_of(owner).literals if isinstance(owner, ModuleType) else {}
             is_cache = (owner, name) in cached
             if (
                 (owner, name, False) in rebound
@@ -283,21 +276,10 @@ def _is_guarded(definition: Any) -> bool:
     if not issubclass(type(definition), type | FunctionType) or module_name_of(definition) != "__main__":
         return False
     script, name = sys.modules["__main__"], definition.__qualname__.partition(".")[0]
-    return any(each.defines and each.path == (name,) for each in _outline_of(script).writes)
+    return any(each.defines and each.path == (name,) for each in outline_of(script).writes)
 
 
-@dataclass(frozen=True)
-class _Write:
-    path: tuple[str, ...]
-    """A global and its attributes, such as `config.RATE`."""
-    assigns: bool
-    """Whether the statement assigns to the path. Otherwise it changes the value there."""
-    function: str
-    """The qualified name of the function that the statement is in, or "" under the script's guard."""
-    defines: bool = False
-
-
-def _resolve(module: ModuleType, path: tuple[str, ...]) -> tuple[Owner, str, list[str]]:
+def _resolve(module: ModuleType, path: NamePath) -> tuple[Owner, str, list[str]]:
     """Follow a path through the user's modules and classes, and return its slot and what is left of it."""
     owner: Owner = module
     name, *rest = path
@@ -310,120 +292,55 @@ def _resolve(module: ModuleType, path: tuple[str, ...]) -> tuple[Owner, str, lis
     return owner, name, rest
 
 
-@dataclass(frozen=True)
-class _Outline:
-    writes: list[_Write]
-    literals: dict[str, object]
-    """The globals that an import sets to a literal, and then leaves alone."""
-    handlers: list[tuple[str, str]]
-    """For each function with a decorator such as `@app.get("/")`, that object's name and its own."""
+def _writes_in(module: ModuleType) -> Iterator[Write]:
+    """Yield the module's writes to globals, with those that it makes by passing one to a function."""
+    outline = outline_of(module)
+    yield from outline.writes
+    for call in (each for calls in outline.calls.values() for each in calls):
+        for path in _changed_by(call, module, {}, set()):
+            yield Write(path, False, call.function)
 
 
-_outlines: weakref.WeakKeyDictionary[ModuleType, _Outline] = weakref.WeakKeyDictionary()
+def _changed_by(
+    call: Call, module: ModuleType, known: dict[str, object], seen: set[object]
+) -> Iterator[NamePath]:
+    """Yield the arguments that a call of the user's own function changes. `known` has values of locals."""
 
+    def find(path: NamePath) -> Any:
+        value = path and (known if path[0] in call.local_names else vars(module)).get(path[0])
+        for attribute in path[1:]:
+            value = inspect.getattr_static(value, attribute, None)
+        return value
 
-def _outline_of(module: ModuleType) -> _Outline:
-    if module not in _outlines:
-        tree = syntax_of(module)
-        handlers = [
-            (path[0], node.name)
-            for node in tree.body
-            if isinstance(node, _FUNCTIONS)
-            for each in node.decorator_list
-            if len(path := _path_of(each.func if isinstance(each, ast.Call) else each)[0]) > 1
+    function, arguments = find(call.callee), list(call.arguments)
+    if type(function) is not FunctionType:
+        return
+    if len(call.callee) > 1 and not issubclass(type(find(call.callee[:-1])), ModuleType | type):
+        arguments = [
+            (0, call.callee[:-1]),
+            *((key + 1 if type(key) is int else key, path) for key, path in arguments),
         ]
-        _outlines[module] = _Outline(list(_writes_below(tree, "")), _literals_in(tree), handlers)
-    return _outlines[module]
+    for key, path in arguments:
+        if (
+            path
+            and (value := find(path)) is not None
+            and _changes(inspect.unwrap(function), key, value, seen)
+        ):
+            yield path
 
 
-def _literals_in(tree: ast.Module) -> dict[str, object]:
-    on_import = [node for node in tree.body if not isinstance(node, _FUNCTIONS) and not is_guard(node)]
-    counts = Counter(write.path[0] for write in _writes_of_block(on_import) if not write.function)
-    literals = {}
-    for node in on_import:
-        match node:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                if counts[name] == 1:
-                    with suppress(ValueError, TypeError):
-                        literals[name] = ast.literal_eval(value)
-    return literals
-
-
-def _writes_below(parent: ast.AST, prefix: str) -> Iterator[_Write]:
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, _FUNCTIONS):
-            yield from _writes_of_function(node, prefix + node.name)
-        elif isinstance(node, ast.ClassDef):
-            yield from _writes_below(node, f"{prefix}{node.name}.")
-        elif isinstance(node, ast.If) and is_guard(node):
-            yield from _writes_of_block(node.body)
-        elif not isinstance(node, ast.expr):
-            yield from _writes_below(node, prefix)
-
-
-def _writes_of_block(statements: Iterable[ast.AST]) -> Iterator[_Write]:
-    for node in statements:
-        if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
-            yield _Write((node.name,), True, "", defines=True)
-            if isinstance(node, _FUNCTIONS):
-                yield from _writes_of_function(node, node.name)
-        elif isinstance(node, ast.alias):
-            yield _Write((node.asname or node.name.partition(".")[0],), True, "")
-        elif not isinstance(node, ast.comprehension):
-            yield from _writes_at(node, "")
-            yield from _writes_of_block(ast.iter_child_nodes(node))
-
-
-def _writes_of_function(function: ast.AST, qualname: str) -> Iterator[_Write]:
-    nodes = list(ast.walk(function))
-    local = {each.arg for each in nodes if isinstance(each, ast.arg)}
-    local |= {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    local -= {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
-    owner = tuple(qualname.split(".")[:-1])
-    for write in _writes_inside(function, qualname, f"{qualname}.<locals>."):
-        if write.path[0] == "cls" and owner:
-            yield _Write(owner + write.path[1:], write.assigns and len(write.path) > 1, write.function)
-        elif write.path[0] not in local:
-            yield write
-
-
-def _writes_inside(parent: ast.AST, function: str, prefix: str) -> Iterator[_Write]:
-    """Give each write to the innermost function that it is in."""
-    pending = [(node, function, prefix) for node in ast.iter_child_nodes(parent)]
-    for node, function, prefix in pending:
-        yield from _writes_at(node, function)
-        if isinstance(node, (*_FUNCTIONS, ast.Lambda)):
-            function = prefix + getattr(node, "name", "<lambda>")
-            prefix = f"{function}.<locals>."
-        elif isinstance(node, ast.ClassDef):
-            prefix = f"{prefix}{node.name}."
-        pending += [(each, function, prefix) for each in ast.iter_child_nodes(node)]
-
-
-def _writes_at(node: ast.AST, function: str) -> Iterator[_Write]:
-    match node:
-        case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
-            path, assigns = _path_of(node)
-        case ast.Subscript(ctx=ast.Store() | ast.Del()):
-            path, assigns = _path_of(node)
-        case ast.Call(func=ast.Attribute(value=value, attr=method)) if method in _CHANGING_METHODS:
-            path, assigns = _path_of(value)[0], False
-        case ast.Call(func=ast.Name(id="setattr"), args=[value, *_]) | ast.keyword("namespace", value):
-            path, assigns = _path_of(value)[0], False
-        case _:
-            return
-    if path:
-        yield _Write(path, assigns, function)
-
-
-def _path_of(node: ast.AST) -> tuple[tuple[str, ...], bool]:
-    """Return the dotted name that an expression starts with, and whether that is all of it."""
-    match node:
-        case ast.Name(id=name):
-            return (name,), True
-        case ast.Attribute(value=value, attr=name):
-            path, is_whole = _path_of(value)
-            return ((*path, name), True) if is_whole else (path, False)
-        case ast.Subscript(value=value):
-            return _path_of(value)[0], False
-    return (), False
+def _changes(function: Any, key: int | str, value: object, seen: set[object]) -> bool:
+    """Whether a function changes the argument at this position or keyword, itself or through another."""
+    module = (
+        sys.modules.get(function.__globals__.get("__name__", "")) if type(function) is FunctionType else None
+    )
+    if module is None or not _is_followed(module) or (function, key, id(value)) in seen:
+        return False
+    seen.add((function, key, id(value)))
+    code, outline = function.__code__, outline_of(module)
+    name = key if isinstance(key, str) else dict(enumerate(code.co_varnames[: code.co_argcount])).get(key, "")
+    return (code.co_qualname, name) in outline.changed_locals or any(
+        path[0] == name
+        for call in outline.calls.get(code.co_qualname, ())
+        for path in _changed_by(call, module, {name: value}, seen)
+    )

@@ -5,15 +5,24 @@ import functools
 import logging
 import re
 import sys
+import threading
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
-from actors.wire import ValueCodec, qualified_name
+from actors.wire import (
+    LibrarySettings,
+    ValueCodec,
+    qualified_name,
+    read_library_settings,
+    read_thread_settings,
+)
 from runtime.client.code._sources import is_provided
 from runtime.model._creator import LogHandler, Preferences, WarningFilter
 
 _FILE_HANDLERS = {"FileHandler", "RotatingFileHandler", "TimedRotatingFileHandler", "WatchedFileHandler"}
 _STYLES = {logging.PercentStyle: "%", logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
+_synchronous_caller: ContextVar[tuple[int, LibrarySettings]] = ContextVar("synchronous_caller")
 
 
 class _Reader:
@@ -123,9 +132,16 @@ def _pattern(matcher: re.Pattern[str] | str | None) -> str:
     )
 
 
-def _simple_settings() -> tuple[int, str | None, int, str]:
-    context = decimal.getcontext()
-    return sys.getrecursionlimit(), _start_method(), context.prec, context.rounding
+def _simple_settings() -> tuple[int, str | None, int, str, LibrarySettings]:
+    context, libraries = decimal.getcontext(), read_library_settings()
+    if (caller := _synchronous_caller.get(None)) is not None and caller[0] != threading.get_ident():
+        libraries |= caller[1]
+    return sys.getrecursionlimit(), _start_method(), context.prec, context.rounding, libraries
+
+
+def note_synchronous_caller() -> None:
+    """Keep this thread's own settings for the calls that it is about to make, which run on another thread."""
+    _synchronous_caller.set((threading.get_ident(), read_thread_settings()))
 
 
 def _start_method() -> str | None:

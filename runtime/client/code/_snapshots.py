@@ -15,6 +15,7 @@ from actors.wire import BoundedDict, module_name_of
 from runtime.base._platform import variables_at_start
 from runtime.client.code._globals import Owner, Reach, Watched, is_importable
 from runtime.client.code._guard import importing_user_code
+from runtime.client.code._randomness import warn_of_copied_generators
 from runtime.model._snapshot import Snapshot
 
 logger = logging.getLogger("runtime")
@@ -48,27 +49,24 @@ class _Variables:
         """`fixed` has the variables that the work's `env` or its grant decides."""
         self._at_start, self._fixed = dict(os.environ), fixed
 
-    def changed(self, names: set[str]) -> dict[str, str]:
-        values = {
-            name: os.environ[name] for name in sorted(names) if name.isidentifier() and name in os.environ
-        }
-        if values and self._at_start is None:
+    def changed(self, names: set[str]) -> dict[str, str | None]:
+        if names and self._at_start is None:
             self._at_start = variables_at_start()
+        values = {name: os.environ.get(name) for name in sorted(names)}
         return {
             name: value
             for name, value in values.items()
             if value != (self._at_start or {}).get(name) and not name.startswith("RUNTIME_")
         }
 
-    def restore(self, values: dict[str, str]) -> None:
-        at_start = self._at_start or {}
-        for name in self._restored:
-            if name in at_start:
-                os.environ[name] = at_start[name]
-            else:
-                os.environ.pop(name, None)
+    def restore(self, values: dict[str, str | None]) -> None:
+        undone = {name: (self._at_start or {}).get(name) for name in self._restored}
         self._restored = [name for name in values if name not in self._fixed]
-        os.environ.update({name: values[name] for name in self._restored})
+        for name, value in (undone | {name: values[name] for name in self._restored}).items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 variables = _Variables()
@@ -115,6 +113,7 @@ def uses_of(roots: list[Any]) -> Uses:
     if (uses := _uses.get(key)) is None:
         reach = Reach(roots)
         _uses.put(key, uses := Uses(reach.watched(), reach.variables))
+        warn_of_copied_generators(reach, uses.globals)
     return uses
 
 

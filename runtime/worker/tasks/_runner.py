@@ -1,6 +1,7 @@
 """In a worker: the actor that runs tasks, one at a time, for whoever holds its task lease."""
 
 import inspect
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -68,7 +69,9 @@ class TaskRunner(TaskRunnerService):
         self._begun += 1
         for variable, value in _set_on_import.items():
             variable.set(value)
-        follower.follow(preferences)
+        if not follower.is_following(preferences):
+            with _keeping_context():
+                follower.follow(preferences)
         endpoint = self._session.endpoint
         if snapshot is None:
             function, is_async, codec = _find(module, name)
@@ -148,8 +151,10 @@ def _find(module: str, name: str) -> _Found:
 @contextmanager
 def _keeping_context() -> Iterator[None]:
     """Each task has its own context, but what an import sets there, as with `np.seterr`, is meant for all."""
-    before = copy_context()
+    before, modules = copy_context(), len(sys.modules)
     yield
+    if len(sys.modules) != modules:
+        follower.follow_libraries()
     changed = (each for each in copy_context().items() if before.get(each[0], before) is not each[1])
     _set_on_import.update(changed)
 

@@ -15,7 +15,7 @@ import outcome
 import trio
 
 import actors
-from actors.wire import run_watched
+from actors.wire import run_watched, with_thread_settings
 
 GRACE_SECONDS = 1.0
 _QUICK_SECONDS = 0.0005
@@ -45,7 +45,7 @@ class TaskThread:
 
     async def run(self, function: Callable[[], Any]) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._jobs.put(job := _Job(function))
+        self._jobs.put(job := _Job(with_thread_settings(function)))
         if not job.finished.acquire(timeout=_QUICK_SECONDS):
             job.woken = trio.Event()
             try:

@@ -119,7 +119,7 @@ async def call_target(
             channel = target.ready()
         else:
             attempts, channel = CallAttempts(chain), None
-            _retry_or_raise(target, failed, attempts)
+            retry_or_raise(target, failed, attempts)
         while True:
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(chain)
@@ -139,13 +139,13 @@ async def call_target(
                 result = await decode_fetching(message.codec.decode_result, sent.result, target.scope)
                 break
             attempts = attempts or CallAttempts(chain)
-            _retry_or_raise(target, sent, attempts)
+            retry_or_raise(target, sent, attempts)
             channel = None
     except BaseException as error:
         if began is not None:
             target.note_outcome(began, sent, error)
         if isinstance(error, ActorError):
-            _raise_loss_if_refused(target, error, attempts)
+            raise_loss_if_refused(target, error, attempts)
             note_call_failure(target, error)
         raise
     if began is not None:
@@ -176,7 +176,7 @@ async def tell(
             if not never_queued:
                 break
             attempts = attempts or CallAttempts(current_chain(), one_way=True)
-            _retry_or_raise(target, sent, attempts)
+            retry_or_raise(target, sent, attempts)
             channel = None
     except BaseException as error:
         if began is not None:
@@ -258,11 +258,11 @@ class StreamCall:
                     raise StopAsyncIteration
                 if sent.error is not None:
                     sent.wanted = False
-                    _retry_or_raise(self._target, sent, self._attempts, repeatable=not self._yielded)
+                    retry_or_raise(self._target, sent, self._attempts, repeatable=not self._yielded)
                     self._sent = None
         except ActorError as error:
             self._note_outcome(error)
-            _raise_loss_if_refused(self._target, error, self._attempts)
+            raise_loss_if_refused(self._target, error, self._attempts)
             note_call_failure(self._target, error)
             raise
         raise trio.ClosedResourceError(self._usage())
@@ -319,7 +319,7 @@ async def _find_room(target: CallTarget, channel: CallChannel | None, attempts: 
             channel = None
 
 
-def _retry_or_raise(
+def retry_or_raise(
     target: CallTarget, sent: OutgoingCall, attempts: CallAttempts, *, repeatable: bool = True
 ) -> None:
     error = sent.error
@@ -347,7 +347,7 @@ def _retry_or_raise(
     _count("retries", target, error)
 
 
-def _raise_loss_if_refused(target: CallTarget, error: ActorError, attempts: CallAttempts | None) -> None:
+def raise_loss_if_refused(target: CallTarget, error: ActorError, attempts: CallAttempts | None) -> None:
     """A refusal means "did not run". If an earlier attempt may have run, raise its error instead."""
     is_refusal = type(error) in (errors.Overloaded, errors.ActorNotFound, errors.CallCycle)
     if is_refusal and attempts and attempts.loss:

@@ -56,6 +56,8 @@ class CalleeMethod:
     label: str
     handler: MethodHandler
     codec: CalleeCodec
+    duplex: bool = False
+    """Whether the handler is an async function that takes a `Duplex` first. Callers see a stream."""
 
 
 class ActorInterface:

@@ -38,6 +38,8 @@ class OutgoingCall:
     span: Span | None = None
     on_end: Callable[[], None] | None = None
     """Called when the attempt ends. It is for a caller that is not a Trio task, and so cannot `wait`."""
+    places: int = 1
+    """How much it adds to its channel's `busy`. A parked duplex call adds nothing."""
     _task: Task | None = None
     _to_credit: int = 0
 
@@ -74,6 +76,9 @@ class OutgoingCall:
             self.items.append(payload)
             self.wake()
 
+    def add_input_credit(self, size: int) -> None:
+        raise messages.ProtocolError("only a duplex call has input")
+
     def wake(self) -> None:
         if self._task is not None:
             reschedule(self._task)
@@ -96,6 +101,8 @@ class CallChannel:
     """How many calls, tells and streams of this process are unfinished."""
     load: int = 0
     """How many calls of other processes the actor had when it sent its latest reply."""
+    parked: int = 0
+    """How many duplex calls of this process are unfinished, and are left out of `busy`."""
     dead: bool = False
     version: str = ""
     """If the actor is one of a group, the version of the group's code that it runs."""
@@ -133,18 +140,30 @@ class CallChannel:
     ) -> OutgoingCall:
         sent = OutgoingCall(self, kind, message, kind != messages.TELL_REQUEST)
         if kind == messages.STREAM_REQUEST:
-            if self._streams >= MAX_STREAMS:
-                raise Overloaded(f"{MAX_STREAMS} streams from {self.label} are open here; close some")
-            self._streams += 1
-            sent.items = deque()
+            self.add_stream(sent)
         self.busy += 1
         self.outgoing.send(sent, chain, payload, trace, key)
         return sent
 
+    def add_stream(self, sent: OutgoingCall) -> None:
+        if self._streams >= MAX_STREAMS:
+            raise Overloaded(f"{MAX_STREAMS} streams from {self.label} are open here; close some")
+        self._streams += 1
+        sent.items = deque()
+
+    def park(self, sent: OutgoingCall) -> None:
+        self.busy -= sent.places
+        self._streams -= sent.places
+        self.parked += sent.places
+        sent.places = 0
+        if self.on_end is not None:
+            self.on_end(sent)  # For a router, this frees a place just as an answer does.
+
     def end(self, sent: OutgoingCall) -> None:
-        self.busy -= 1
+        self.busy -= sent.places
         if sent.kind == messages.STREAM_REQUEST:
-            self._streams -= 1
+            self._streams -= sent.places
+            self.parked -= 1 - sent.places
         if sent.error is not None and type(sent.error) is ActorDied:
             self.dead = True
             # This is how a test learns of a crash in another process.
@@ -192,6 +211,10 @@ class Outgoing:
         if sent.id in self.pending:
             self._carrier.send((messages.CREDIT, sent.id, items), None)
 
+    def send_input(self, sent: OutgoingCall, item: bytes) -> None:
+        if sent.id in self.pending:
+            self._carrier.send((messages.INPUT, sent.id, item), sent.channel.actor_id)
+
     def cancel(self, sent: OutgoingCall) -> None:
         if sent.id not in self.pending:
             if sent.error is not None:
@@ -209,8 +232,15 @@ class Outgoing:
         if kind == messages.ITEM:
             sent.add_item(payload)
             return
+        if kind > messages.FAILED:
+            if kind == messages.PARKED:
+                channel.load = max(0, load - channel.busy + sent.places)
+                channel.park(sent)
+            else:
+                sent.add_input_credit(payload)
+            return
         # Subtract our own calls from the load. That is exact, except for calls that have not arrived yet.
-        channel.load = max(0, load - channel.busy + 1)
+        channel.load = max(0, load - channel.busy + sent.places)
         del self.pending[id]
         if kind == messages.FAILED:
             sent.error = decode_own_error(payload, self._scope)

@@ -27,7 +27,7 @@ from actors._calls.portal import Portal
 from actors._calls.refs import Ref, target_of
 from actors._calls.scope import CallScope, current_actor
 from actors._local.incoming import Incoming
-from actors._transport.messages import ITEM, WireMessage
+from actors._transport.messages import INPUT, ITEM, WireMessage
 
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
@@ -62,7 +62,10 @@ class Loopback:
         self._incoming = Incoming(self, scope)
 
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
-        (self._incoming if message[0] < ITEM else self.outgoing).receive(message)
+        (self._incoming if message[0] < ITEM or message[0] == INPUT else self.outgoing).receive(message)
+
+    def flush(self) -> None:
+        pass
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         return False

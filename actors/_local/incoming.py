@@ -1,5 +1,6 @@
 """The callee's half of a conversation with one process: the requests that await answers."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -47,10 +48,17 @@ class Request:
     credit: int = messages.STREAM_CREDIT
     on_cancel: "Callable[[Request], None] | None" = None
     on_credit: Callable[[], None] | None = None
+    """Called when credit or input arrives."""
+    inbox: deque[bytes] | None = None
+    """The input of a duplex call that its handler has not taken yet."""
     mailbox: "Mailbox | None" = None
     method: CalleeMethod = field(init=False)
     task: Task = field(init=False)
     """The task of its handler, once that has started."""
+
+    @property
+    def caller_is_lost(self) -> bool:
+        return self._incoming.is_closed
 
     def start(self, task: Task, may_wait: bool = True) -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None.
@@ -101,11 +109,20 @@ class Request:
             self.fail(error)
         return None if self.answered else self.start(task, may_wait=False)
 
-    def send_item(self, value: Any) -> None:
+    def send_item(self, value: Any, cost_of: Callable[[bytes], int] | None = None) -> None:
         """Send one item of a stream. Raises EncodingError if `value` cannot be encoded."""
-        self.credit -= 1
         if not self.cancelled and not self.answered:
-            self._incoming.send((messages.ITEM, self.id, 0, self._encode(value)))
+            payload = self._encode(value)
+            self.credit -= 1 if cost_of is None else cost_of(payload)
+            self._incoming.send((messages.ITEM, self.id, 0, payload))
+
+    def send_notice(self, kind: int, number: int) -> None:
+        """Send one of a duplex call's messages that have no payload."""
+        if self.mailbox is not None and not self.answered:
+            self._incoming.send_ahead((kind, self.id, self.mailbox.load, number))
+
+    def flush(self) -> None:
+        self._incoming.flush()
 
     def succeed(self, value: Any) -> None:
         if self.cancelled or self.kind == messages.TELL_REQUEST:
@@ -175,9 +192,22 @@ class Incoming:
         self.requests: dict[int, Request] = {}
         self._carrier: Carrier | None = carrier
 
+    @property
+    def is_closed(self) -> bool:
+        return self._carrier is None
+
     def send(self, message: WireMessage) -> None:
         if self._carrier is not None:
             self._carrier.send(message, message[1])
+
+    def send_ahead(self, message: WireMessage) -> None:
+        """Send a message that may overtake large ones."""
+        if self._carrier is not None:
+            self._carrier.send(message, None)
+
+    def flush(self) -> None:
+        if self._carrier is not None:
+            self._carrier.flush()
 
     def check_request(self, message: WireMessage) -> None:
         """Refuse a malformed request now. Otherwise it would fail in the actor's turn, and crash it."""
@@ -217,12 +247,17 @@ class Incoming:
                 actor.mailbox.submit(arrived, method)
         elif (request := self.requests.get(message[1])) is None:
             pass  # The request was answered while this message was on its way.
-        elif kind == messages.CREDIT:
-            request.credit += message[2]
+        elif kind == messages.CANCEL:
+            request.cancel()
+        else:
+            if kind == messages.CREDIT:
+                request.credit += message[2]
+            elif request.inbox is None:
+                request.inbox = deque([message[2]])
+            else:
+                request.inbox.append(message[2])
             if request.on_credit is not None:
                 request.on_credit()
-        else:
-            request.cancel()
 
     def close(self) -> None:
         """Cancel the requests of a caller that has gone. Its tells still run."""

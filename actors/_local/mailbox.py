@@ -20,6 +20,7 @@ from actors._base.tracebacks import is_framework_code
 from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
 from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
+from actors._local.duplex import Duplex
 from actors._local.incoming import Request
 from actors._local.streams import Producer
 from actors._local.turns import BurstTimer, run_call
@@ -41,6 +42,8 @@ class Work(Protocol):
 class Mailbox:
     instance: object
     nursery: trio.Nursery
+    parked = 0
+    """How many of the unanswered requests are duplex calls that do not count against `max_ongoing`."""
 
     def __init__(self, actor: "RunningActor", methods: dict[str, CalleeMethod]) -> None:
         self.actor = actor
@@ -64,6 +67,11 @@ class Mailbox:
     @property
     def refusing(self) -> bool:
         return self._refusal is not None
+
+    @property
+    def load(self) -> int:
+        """How many requests count against `max_ongoing`."""
+        return len(self.unanswered) - self.parked
 
     def open(self, instance: object, nursery: trio.Nursery) -> None:
         self.instance = instance
@@ -91,7 +99,7 @@ class Mailbox:
         request.mailbox = self
         self.arrivals += 1
         self.unanswered[request] = None
-        held = len(self.unanswered)
+        held = len(self.unanswered) - self.parked
         if held > actor.max_ongoing and not (actor.pace and actor.pace.covers(held, trio.current_time())):
             return request.fail(Overloaded(f"{actor.label} already has {held - 1} calls"))
         request.on_cancel = self._drop
@@ -119,6 +127,10 @@ class Mailbox:
         self._free_turns += 1
         self._start_runners(1)
 
+    def renumber_turn(self, turn: int, number: int) -> None:
+        self._held_turns.discard(turn)
+        self._held_turns.add(number)
+
     def note_answered(self, request: Request, outcome: str) -> int:
         """Record that a request was answered, and return the load to report with the answer."""
         del self.unanswered[request]
@@ -127,7 +139,7 @@ class Mailbox:
         label = request.method.label
         (self._timings.get(label) or self._find_timing(label)).add(perf_counter() - request.arrived, outcome)
         self.answers.notify()
-        return len(self.unanswered) + self.callers_kept_out
+        return len(self.unanswered) - self.parked + self.callers_kept_out
 
     async def wait_until_answered(self) -> None:
         await self.answers.wait_until(lambda: not self.unanswered)
@@ -234,7 +246,7 @@ class Mailbox:
                     pass
                 elif work.kind == STREAM_REQUEST:
                     kept = False
-                    await Producer(self, work, turn).run()
+                    await (Duplex if work.method.duplex else Producer)(self, work, turn).run()
                 else:
                     await run_call(self, work, turn, task)
                 if not kept:

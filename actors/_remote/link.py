@@ -67,9 +67,19 @@ class Link:
         else:
             is_alone = kind == messages.RESULT and not self.incoming.requests
         if is_alone or len(session.ready) == _WORTH_A_FRAME:
-            self._flush()
+            self.flush()
         else:
             self._flush_soon()
+
+    def flush(self) -> None:
+        """Write a frame right now, if the socket takes it. The writer task sends whatever is left."""
+        self._flush_is_due = False
+        if self.websocket is not None:
+            frames = self.websocket.frames
+            if frames.fd is not None and not frames.is_backed_up and self._session.has_frame:
+                self._put_frame(frames)
+            if frames.unsent or self._session.has_frame:
+                self._wake_writer()
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         withdrawn = self._session.withdraw(call_id, lane)
@@ -158,7 +168,7 @@ class Link:
                 logger.error("closing the link to %s after a bad frame", self.peer.url, exc_info=error)
                 self.close(f"it sent a bad frame ({error!r})")
         if session.has_frame or frames.unsent:
-            self._flush()
+            self.flush()
 
     def _dispatch(self, message: list[Any]) -> None:
         kind = message[0]
@@ -173,18 +183,13 @@ class Link:
                 self.outgoing.receive(message)
         elif kind == messages.GOODBYE:
             self.close(_NOTICE.decode(message[2]))
+        elif kind == messages.INPUT and isinstance(message[2], bytes):
+            self.incoming.receive(message)
+        elif kind in (messages.INPUT_CREDIT, messages.PARKED) and type(message[3]) is int:
+            if self.outgoing.close_reason is None:
+                self.outgoing.receive(message)
         else:
             raise ProtocolError(f"unknown kind of message {kind!r}")
-
-    def _flush(self) -> None:
-        """Write a frame right now, if the socket takes it. The writer task sends whatever is left."""
-        self._flush_is_due = False
-        if self.websocket is not None:
-            frames = self.websocket.frames
-            if frames.fd is not None and not frames.is_backed_up and self._session.has_frame:
-                self._put_frame(frames)
-            if frames.unsent or self._session.has_frame:
-                self._wake_writer()
 
     def _flush_soon(self) -> None:
         """Send after the other tasks of this scheduler round have added their messages."""
@@ -193,7 +198,7 @@ class Link:
             self._wake_writer()
         elif not self._flush_is_due:
             self._flush_is_due = True
-            host_loop.call_soon(self._flush)
+            host_loop.call_soon(self.flush)
 
     def _put_frame(self, frames: Frames) -> None:
         session = self._session

@@ -9,7 +9,8 @@ WireMessage: TypeAlias = Sequence[Any]
 CALL_REQUEST = 0
 TELL_REQUEST = 1
 STREAM_REQUEST = 2
-# Caller to callee. CANCEL has no fields, and CREDIT has the number of further items that may be sent.
+# Caller to callee. CANCEL has no fields, and CREDIT has the number of further items that may be sent, or
+# of bytes in a duplex call.
 CANCEL = 3
 CREDIT = 4
 # Callee to caller: load, payload. Each request gets exactly one of the last three.
@@ -27,6 +28,12 @@ GOODBYE = 12
 # RING_OFFER has the pid, descriptor and nonce of shared memory, and RING_ANSWER says whether it opened.
 RING_OFFER = 13
 RING_ANSWER = 14
+# For a duplex call, which starts as a stream. Caller to callee: INPUT has a payload, and an empty one is the
+# last. Callee to caller: INPUT_CREDIT has the number of further bytes that may be sent, and PARKED says that
+# the call no longer counts as load.
+INPUT = 15
+INPUT_CREDIT = 16
+PARKED = 17
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""
@@ -41,6 +48,9 @@ class Carrier(Protocol):
 
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
         """Queue a message. If it has a lane, its last field is a payload. If not, it may overtake others."""
+
+    def flush(self) -> None:
+        """Send what is queued now, as far as that needs no waiting."""
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         """Take back a request that has not been sent yet, and return whether there was one."""

@@ -113,7 +113,7 @@ class LinkSession:
             return []
         whole = []
         for message in messages:
-            if message[0] < CHUNK or message[0] == GOODBYE:
+            if message[0] < CHUNK or message[0] == GOODBYE or message[0] > RING_ANSWER:
                 whole.append(message)
             elif (assembled := self._take_in(message, max_size)) is not None:
                 whole.append(assembled)

@@ -23,10 +23,10 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
             mailbox.callers_kept_out += 1
             try:
                 with trio.move_on_after(_LONGEST_WAIT_SECONDS):
-                    await mailbox.answers.wait_until(lambda: len(mailbox.unanswered) < actor.max_ongoing)
+                    await mailbox.answers.wait_until(lambda: mailbox.load < actor.max_ongoing)
             finally:
                 mailbox.callers_kept_out -= 1
-        return (actor.cause or actors.Killed()) if mailbox.refusing else len(mailbox.unanswered)
+        return (actor.cause or actors.Killed()) if mailbox.refusing else mailbox.load
 
     async def check(self) -> Health:
         mailbox = self._actor.mailbox

@@ -1,5 +1,6 @@
-"""Keeping credentials out of whatever is shown."""
+"""Keeping credentials out of whatever is shown, and deriving a weaker one from the cluster's token."""
 
+import hmac
 import re
 from collections.abc import Iterable
 from urllib.parse import unquote
@@ -11,6 +12,11 @@ VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 """How a requirements file refers to a secret."""
 _SHORTEST_SECRET = 5
 """Hiding a "1" or a "true" would garble the text, and keep nothing secret."""
+
+
+def metrics_token(token: str) -> str:
+    """Return the token that can only read the metrics. The cluster's token cannot be worked out from it."""
+    return hmac.new(token.encode(errors="surrogateescape"), b"read the metrics", "sha256").hexdigest()
 
 
 def hide_values(text: str, secrets: Iterable[str]) -> str:

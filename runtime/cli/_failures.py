@@ -12,10 +12,11 @@ from runtime.client.code._target import TargetError
 
 _MAX_LINE_LENGTH = 1000
 BAD_INPUT = 3
+UNREACHABLE = 4
 NOT_STARTED = 7
 _EXIT_CODES = (
     (ConfigError | TargetError, BAD_INPUT),
-    (actors.ActorUnreachable | actors.ActorDied, 4),
+    (actors.ActorUnreachable | actors.ActorDied, UNREACHABLE),
     (actors.Unauthorized, 5),
     (actors.ActorNotFound, 6),
     (Infeasible, 8),

@@ -10,6 +10,7 @@ import actors
 from runtime.base._text import first_line
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._connecting import complete_from_cluster, with_session
+from runtime.cli._failures import UNREACHABLE, CommandFailed
 from runtime.cli._options import follow_option, json_option, lines_option
 from runtime.cli._output import examples, say, say_json, show_time
 from runtime.cli._signals import wait_for_signal
@@ -20,7 +21,7 @@ from runtime.services._observing import Event, EventLogService
 
 async def _list_names(session: ClusterSession) -> list[str]:
     labels = [each.summary.label.removesuffix(")") for each in await session.directory.overview()]
-    return sorted({"head", "node", *(half for label in labels for half in label.split("(", 1))})
+    return sorted({"access", "head", "node", *(half for label in labels for half in label.split("(", 1))})
 
 
 @click.command(
@@ -28,6 +29,7 @@ async def _list_names(session: ClusterSession) -> list[str]:
         "runtime logs counter",
         "runtime logs --follow --lines 20 embed # every replica of a deployment",
         "runtime logs head",
+        "runtime logs access # a line for each HTTP, gRPC and WebSocket request",
     )
 )
 @click.argument("actor", shell_complete=complete_from_cluster(_list_names))
@@ -38,14 +40,14 @@ async def logs(session: ClusterSession, actor: str, follow: bool, lines: int | N
     """Show what an actor has printed, on whichever node, also after its death.
 
     ACTOR is a name, a class, a label from `runtime tree`, the start of an id, or a deployment. It can also
-    be a node's id, `node` for every node's own log, or `head`.
+    be a node's id, `node` for every node's own log, `head`, or `access` for the access log.
     """
     reader = LogReader(session.endpoint, session.head, actor, lines)
     warned: set[str] = set()
 
     def show(passages: list[Passage]) -> None:
         for daemon in sorted(set(reader.unanswered) - warned):
-            say(f"Warning: {daemon} is not answering, so its logs are missing.", error=True)
+            say(f"Warning: {daemon} is not answering, so that machine's logs are missing.", error=True)
             warned.add(daemon)
         for each in passages:
             say(*(f"[{each.label}] {line}" if reader.found > 1 else line for line in each.lines))
@@ -61,6 +63,8 @@ async def logs(session: ClusterSession, actor: str, follow: bool, lines: int | N
         if not reader.found:
             say(f"No log matches {actor!r} yet; waiting for one.", error=True)
         await first_of(keep_following, wait_for_signal)
+    elif not reader.found and reader.unanswered:
+        raise CommandFailed(f"no log that could be read matches {actor!r}; try again shortly", UNREACHABLE)
     elif not reader.found:
         raise actors.ActorNotFound(
             f"no log matches {actor!r} on the machines that are in the cluster now; `runtime tree` and "

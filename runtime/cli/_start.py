@@ -18,6 +18,7 @@ from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
 from runtime.base._home import DaemonRecord, Home, Listening
 from runtime.base._resources import Resources
+from runtime.base._secrets import metrics_token
 from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles
 from runtime.base._waiting import first_of
@@ -141,13 +142,14 @@ def start(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-@click.command(epilog=examples("runtime token"))
-def token() -> None:
+@click.command(epilog=examples("runtime token", "runtime token --metrics"))
+@click.option("--metrics", is_flag=True, help="Print a token that can read /metrics and do nothing else.")
+def token(metrics: bool) -> None:
     """Print the token that other machines need as RUNTIME_TOKEN."""
     home = Home.default()
     if (found := home.read_token()) is None:
         raise CommandFailed(f"there is no token in {home.path}; `runtime start` makes one")
-    say(found)
+    say(metrics_token(found) if metrics else found)
 
 
 async def _start_cluster(request: _Request, settings: Settings, scaling: dict[str, Any]) -> None:

@@ -41,6 +41,9 @@ class LogKeeper(LogKeeperService, concurrency=16, grace=0):
         # Cloned machines can have the same name, but they did not boot together.
         return f"{socket.gethostname()}:{process_start(1)}:{self._folder}"
 
+    async def folder(self) -> str:
+        return str(self._folder)
+
     async def read(self, query: str, offsets: dict[str, int], lines: int | None, most: int) -> list[Chunk]:
         found = (await self._find(query))[-most:]
         chunks = []
@@ -62,7 +65,7 @@ class LogKeeper(LogKeeperService, concurrency=16, grace=0):
         for name in self._list():
             with contextlib.suppress(OSError):
                 header = await self._read_header(name) if name.endswith(".log") else None
-                if header is not None and matches(query, header.label, header.id):
+                if header is not None and matches(query, header.label, header.id, header.class_name):
                     found.append(((self._folder / name).stat().st_mtime, self._folder / name))
         return sorted(found)
 

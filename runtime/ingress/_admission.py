@@ -1,10 +1,11 @@
-"""What HTTP and gRPC requests share: the request id, the routing key, the bearer token and the metrics."""
+"""What HTTP and gRPC requests share: the request id, the routing key, the bearer token and the records."""
 
 import hmac
 import random
-from time import perf_counter
+from time import perf_counter, time
 
 from actors.wire import REQUEST_ID_PATTERN, current_trace, meters, tracing
+from runtime.ingress._access_log import Entry, access_log
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
 from runtime.ingress._trips import Trip
@@ -32,15 +33,19 @@ class Caller:
         self.length = found.get(b"content-length")
         self._authorization = found.get(b"authorization", b"")
 
-    def record(self, protocol: str, status: int, method: str = "", path: str = "") -> None:
-        """Record the request in the metrics. `status` is an HTTP status, even for a gRPC call."""
-        trip, deployment = self._trip, ""
+    def record(self, protocol: str, status: int, method: str, path: str, client: str | None) -> None:
+        """Count and log the request. `status` is an HTTP status, even for a gRPC call."""
+        trip, deployment, route = self._trip, "", None
         seconds = perf_counter() - trip.arrived
         if self._served is not None:
             handle = self._served.handle
-            deployment = handle.label
+            deployment, route = handle.label, self._served.exposure.route
             handle.reporter.count((deployment, trip.version, protocol), seconds, trip.outcome(status))
         meters.timing("ingress", deployment, protocol).add(seconds, status)
+        # A load balancer's probes would drown the rest.
+        if access_log.is_on and (deployment or status != 200):
+            request = self.request_id, client, protocol, method, path, route
+            access_log.add(Entry(*request, status, deployment, trip, seconds, time()))
         if self._span is not None:
             self._span.end_serving(f"{protocol} {deployment}".rstrip(), status)
 

@@ -1,6 +1,8 @@
 """What an HTTP or gRPC client is told about each way in which a request can fail."""
 
 import logging
+import time
+from collections import Counter
 from dataclasses import dataclass
 from http.client import responses
 
@@ -8,6 +10,8 @@ from actors import ActorDied, ActorNotFound, ActorUnreachable, Overloaded, Remot
 from runtime.model.serving._request import BadBody, HTTPError, RawHeaders
 
 logger = logging.getLogger("runtime.ingress")
+
+_MAX_WARNINGS_A_SECOND = 20
 
 
 @dataclass(eq=False)
@@ -22,9 +26,31 @@ def unavailable(why: str) -> Failure:
     return Failure(503, f"{why}; try again shortly", headers=[(b"retry-after", b"1")])
 
 
+class _Repeats:
+    """Logs a few failures of each status a second. Overload and time-outs come in floods."""
+
+    def __init__(self) -> None:
+        self._second = 0
+        self._logged = Counter[int]()
+
+    def warn(self, request_id: str, path: str, failure: Failure) -> None:
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._logged = second, Counter()
+        self._logged[failure.status] += 1
+        if (count := self._logged[failure.status]) <= _MAX_WARNINGS_A_SECOND:
+            more = "; more in this second are only counted" if count == _MAX_WARNINGS_A_SECOND else ""
+            text = "request %s to %r got %d: %r%s"
+            logger.warning(text, request_id, path, failure.status, failure.message[:200], more)
+
+
+_repeats = _Repeats()
+
+
 def explain(error: Exception, request_id: str, path: str) -> Failure:
     """Turn an error into an answer. Details of the server's internals go only to the log."""
     if (failure := _expected(error)) is not None:
+        if failure.status >= 500:
+            _repeats.warn(request_id, path, failure)
         return failure
     if isinstance(error, ActorDied | ActorUnreachable):
         logger.warning("request %s to %r failed: %s", request_id, path, error)

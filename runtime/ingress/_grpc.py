@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 import grpc
 from grpc import StatusCode
@@ -134,7 +135,12 @@ async def _admit(
         details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
         await context.abort(_CODES.get(status, fallback), details)
     finally:
-        caller.record("grpc", status)
+        caller.record("grpc", status, "POST", path, _host_of(context.peer()))
+
+
+def _host_of(peer: str) -> str:
+    """The address in a peer's name, such as "ipv6:%5B::1%5D:5000"."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 class _Health:

@@ -38,7 +38,8 @@ class HttpApp:
                 raise
         finally:
             exchange.release()
-            exchange.caller.record("http", exchange.status)
+            client = scope["client"] and scope["client"][0]
+            exchange.caller.record("http", exchange.status, scope["method"], scope["path"], client)
 
     async def _answer(self, exchange: HttpExchange) -> None:
         if await self._route(exchange):

@@ -13,6 +13,7 @@ import trio
 import actors
 from actors.wire import open_nursery
 from runtime.client.session._session import current_session
+from runtime.ingress._access_log import access_log
 from runtime.ingress._bridge import Bridge, run_in_asyncio
 from runtime.ingress._http import HttpApp
 from runtime.ingress._routes import RouteTable
@@ -43,6 +44,7 @@ class Ingress(actors.Actor):
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as background, open_nursery() as servers:
             self._bridge = Bridge(background)
+            access_log.start(self._session, background)
             await self._routes.resume()
             background.start_soon(self._follow_controller)
             background.start_soon(self._routes.keep_copy)

@@ -1,5 +1,6 @@
 """Where each request went: the ingress's handles note the replica that they chose for it, and when."""
 
+import math
 from contextvars import ContextVar
 from time import perf_counter
 from typing import Self
@@ -15,18 +16,24 @@ from runtime.model.serving._counts import NO_VERSION, Outcome, outcome_of_status
 class Trip:
     """One request's way to a replica. Create it in the request's task; tasks that it starts share it."""
 
-    __slots__ = ("arrived", "channel", "is_lost")
+    __slots__ = ("arrived", "channel", "is_lost", "seconds_queued")
 
     def __init__(self) -> None:
         self.arrived = perf_counter()
         self.channel: wire.CallChannel | None = None
         """The channel to the replica that had the request last."""
         self.is_lost = False
+        self.seconds_queued = 0.0
+        """How long after its arrival the request started in that replica. It is infinite while it waits."""
         _current.set(self)
 
     @property
     def version(self) -> str:
         return NO_VERSION if self.channel is None else self.channel.version
+
+    def go_to(self, channel: wire.CallChannel | None) -> None:
+        self.channel, self.is_lost = channel, False
+        self.seconds_queued = math.inf if channel is None else perf_counter() - self.arrived
 
     def outcome(self, status: int) -> Outcome:
         return "lost" if self.is_lost and status >= 500 else outcome_of_status(status)
@@ -49,19 +56,18 @@ class IngressHandle(Handle):
         return self._routers.reporter
 
     def ready(self) -> wire.CallChannel | None:
-        _current.get().channel = channel = super().ready()
+        _current.get().go_to(channel := super().ready())
         return channel
 
     async def wait_for_place(self, attempts: wire.CallAttempts, woken: Event) -> wire.CallChannel:
-        trip = _current.get()
-        trip.channel = channel = await super().wait_for_place(attempts, woken)
-        trip.is_lost = False
+        channel = await super().wait_for_place(attempts, woken)
+        _current.get().go_to(channel)
         return channel
 
     def failed(self, channel: wire.CallChannel, error: actors.ActorError) -> bool:
         trip = _current.get()
         if isinstance(error, actors.Overloaded):
-            trip.channel = None
+            trip.go_to(None)
         else:
             trip.is_lost = True
         return super().failed(channel, error)

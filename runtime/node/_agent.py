@@ -21,7 +21,7 @@ from runtime.node.envs._cache import Cache
 from runtime.node.envs._launchers import Launchers
 from runtime.node.fork._client import Launcher
 from runtime.services._agent import AgentService, Superseded
-from runtime.services._base import start_service
+from runtime.services._base import open_unlimited_supervisor, start_service
 from runtime.services._store import StoreService
 from runtime.services._worker import NodeConfig, WorkerBoot
 
@@ -45,7 +45,8 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         endpoint, settings = self._endpoint, self._config.settings
-        async with actors.open_supervisor() as supervisor, actors.open_background() as self._nursery:
+        # Nothing depends on these two, so their crashes must not end this actor and its workers.
+        async with open_unlimited_supervisor() as supervisor, actors.open_background() as self._nursery:
             await start_service(supervisor, endpoint, LogKeeper, self._home.logs, settings)
             await start_service(supervisor, endpoint, Observer, endpoint, self._workers)
             code_cache = Cache(self._home.code, settings.code_cache_size)

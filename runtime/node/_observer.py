@@ -40,7 +40,9 @@ class Observer(ObserverService, concurrency=64, grace=0):
 
     async def find_workers(self, query: str) -> list[FoundActor]:
         specs = ((each, each.assignment.spec) for each in self._workers.values())
-        found = [each for each, spec in specs if matches(query, spec.label, spec.id)]
+        found = [
+            each for each, spec in specs if matches(query, spec.label, spec.id, spec.program.code.qualname)
+        ]
         return list((await _asking.ask_all(found, self._inspect, 2 * _asking.PROCESS_SECONDS + 1)).values())
 
     async def find_inner(self, query: str) -> list[FoundActor]:

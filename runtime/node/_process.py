@@ -129,7 +129,9 @@ class WorkerProcess:
     async def run(self, launcher: Launcher, boot: WorkerBoot, logs: Path, fds: Sequence[int]) -> None:
         spec = self.assignment.spec
         console = ConsoleService.at(self._endpoint, spec.console) if spec.console else None
-        log = LogWriter(logs, spec.label, spec.id, self._settings.max_log_file_size)
+        log = LogWriter(
+            logs, spec.label, spec.id, self._settings.max_log_file_size, spec.program.code.qualname
+        )
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
         # The start timeout begins only now, so that building the environment does not count towards it.

@@ -63,6 +63,11 @@ class LogKeeperService(SystemService):
 
     @actors.idempotent
     @abstractmethod
+    async def folder(self) -> str:
+        """Return the path of the logs, for a process on the same machine that writes a log itself."""
+
+    @actors.idempotent
+    @abstractmethod
     async def read(self, query: str, offsets: dict[str, int], lines: int | None, most: int) -> list[Chunk]:
         """Read from the `most` logs that match `query` and were written to last.
 

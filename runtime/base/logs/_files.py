@@ -28,9 +28,11 @@ class Header:
     id: str = ""
     """The actor's id. It is empty in a daemon's log."""
     start: int = 0
+    class_name: str = ""
 
     def encode(self) -> bytes:
-        return _HEADER_PREFIX + json.dumps(asdict(self)).encode() + b"\n"
+        fields = {name: value for name, value in asdict(self).items() if value or name != "class_name"}
+        return _HEADER_PREFIX + json.dumps(fields).encode() + b"\n"
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def _open_part(path: Path, mode: str = "rb") -> Iterator[_Part]:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 fields = json.loads(line.removeprefix(_HEADER_PREFIX))
                 header = Header(str(fields["label"]), str(fields["id"]), int(fields["start"]))
-                header_size = len(line)
+                header, header_size = replace(header, class_name=str(fields.get("class_name", ""))), len(line)
         yield _Part(file, header, header_size, header.start + os.fstat(file.fileno()).st_size - header_size)
 
 
@@ -105,10 +107,10 @@ def open_log(path: Path) -> Iterator[Log]:
 class LogWriter:
     """Writes an actor's log, which its incarnations on one machine share. A full disk only loses lines."""
 
-    def __init__(self, folder: Path, label: str, id: str, max_size: int) -> None:
+    def __init__(self, folder: Path, label: str, id: str, max_size: int, class_name: str = "") -> None:
         stem = re.sub(r"[^A-Za-z0-9_.]+", "-", label)[:80].strip("-.")
         self.path = folder / (f"{stem}-{id}.log" if id else f"{stem}.log")
-        self._header = Header(label, id)
+        self._header = Header(label, id, class_name=class_name)
         self._max_size = max_size
         self._is_mid_line = False
         self.write(b"")

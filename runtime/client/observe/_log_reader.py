@@ -1,5 +1,6 @@
 """Reading logs from wherever in the cluster they are."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -7,7 +8,7 @@ import trio
 import actors
 from actors.wire import Address, Endpoint, open_nursery
 from runtime.base.logs._lines import LineSplitter
-from runtime.base.logs._query import matches
+from runtime.base.logs._query import ACCESS_LOG_LABEL, matches
 from runtime.services._membership import MembershipService
 from runtime.services._observing import Chunk, LogKeeperService
 
@@ -52,13 +53,12 @@ class LogReader:
         self.has_backlog = True
         """Like `more`, but it ignores data written since a log was first seen, so reading catches up."""
         self.unanswered: list[str] = []
-        """The daemons that the last read could not reach."""
+        """The log keepers that the last read could not reach."""
         self._endpoint = endpoint
         self._head = head
         self._query = query
         self._lines = lines
         self._most = most
-        self._folders: dict[Address, str] = {}
         self._cursors: dict[str, dict[str, _Cursor]] = {}
 
     @property
@@ -68,18 +68,15 @@ class LogReader:
 
     async def read(self) -> list[Passage]:
         """Return the new whole lines of each log, ending with the log that was written to last."""
-        daemons, query = await self._choose_daemons()
+        machines, query = await self._choose_daemons()
         answers: list[tuple[str, str | None, Chunk]] = []
         asked: set[str] = set()
         self.unanswered = []
 
-        async def ask(daemon: Address) -> None:
-            keeper = LogKeeperService.at(self._endpoint, daemon)
+        async def ask(daemons: list[Address]) -> None:
             try:
                 with trio.fail_after(_ANSWER_SECONDS):
-                    if daemon not in self._folders:
-                        self._folders[daemon] = await keeper.identify_folder()
-                    folder = self._folders[daemon]
+                    keeper, folder = await self._find_keeper(daemons)
                     if folder not in asked:
                         asked.add(folder)
                         cursors = self._cursors.get(folder)
@@ -87,13 +84,14 @@ class LogReader:
                         lines = self._lines if cursors is None else None
                         chunks = await keeper.read(query, offsets, lines, self._most)
                         self._cursors.setdefault(folder, {})
-                        answers.extend((folder, daemon.node, chunk) for chunk in chunks)
+                        answers.extend((folder, daemons[0].node, chunk) for chunk in chunks)
             except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
-                self.unanswered.append(f"node {daemon.node}" if daemon.node else "the head")
+                owner = f"node {daemons[0].node}" if daemons[0].node else "the head"
+                self.unanswered.append(f"the log keeper of {owner}")
 
         async with open_nursery() as nursery:
-            for daemon in daemons:
-                nursery.start_soon(ask, daemon)
+            for daemons in machines:
+                nursery.start_soon(ask, daemons)
         self.more = self.has_backlog = False
         answers.sort(key=lambda answer: answer[2].modified)
         return [passage for answer in answers for passage in self._take(*answer)]
@@ -109,17 +107,38 @@ class LogReader:
             passages += await self.read()
         return passages + self.finish()
 
-    async def _choose_daemons(self) -> tuple[list[Address], str]:
+    async def _choose_daemons(self) -> tuple[list[list[Address]], str]:
+        """Return the daemons to ask, in groups that are known to share a folder, and the query for them."""
         membership = MembershipService.at(self._endpoint, self._head)
-        nodes = [info.address for info, state in await membership.nodes() if state != "dead"]
-        named = [each for each in nodes if matches(self._query, f"node {each.id}", str(each.id))]
-        return (named, "node") if named else ([*nodes, self._head], self._query)
+        nodes = [info for info, state in await membership.nodes() if state != "dead"]
+        groups = {each.id: [each.address, *[self._head] * each.beside_head] for each in nodes}
+        if named := [group for id, group in groups.items() if matches(self._query, f"node {id}", id)]:
+            return named, "node"
+        lone_head = [] if any(each.beside_head for each in nodes) else [[self._head]]
+        return [*groups.values(), *lone_head], self._query
+
+    async def _find_keeper(self, daemons: list[Address]) -> tuple[LogKeeperService, str]:
+        """Return the first of these daemons' keepers to answer, and its folder. One may be restarting."""
+        found: list[tuple[LogKeeperService, str]] = []
+
+        async def identify(keeper: LogKeeperService) -> None:
+            with suppress(actors.ActorDied, actors.ActorUnreachable):
+                found.append((keeper, await keeper.identify_folder()))
+                nursery.cancel_scope.cancel()
+
+        async with open_nursery() as nursery:
+            for daemon in daemons:
+                nursery.start_soon(identify, LogKeeperService.at(self._endpoint, daemon))
+        if not found:
+            raise actors.ActorUnreachable("the log keeper", False)
+        return found[0]
 
     def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
         cursors = self._cursors[folder]
-        # Every machine has logs with these two labels, so add something that tells them apart.
+        # Every machine has logs with these labels, so add something that tells them apart.
         label = f"{chunk.label} {node}" if chunk.label == "node" else chunk.label
         label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
+        label = f"access {chunk.id}" if label == ACCESS_LOG_LABEL else label
         cursor = cursors.pop(chunk.file, None) or _Cursor(label, chunk.offset, chunk.end)
         cursors[chunk.file] = cursor
         # Forget the oldest log, because an actor in a crash loop makes new logs without end.

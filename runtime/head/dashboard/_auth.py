@@ -1,7 +1,6 @@
 """Who may ask the dashboard for what. No I/O and no clock."""
 
 import hashlib
-import hmac
 import ipaddress
 import secrets
 from collections.abc import Iterable
@@ -10,11 +9,13 @@ from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from actors.wire import BoundedDict
+from runtime.base._secrets import metrics_token
 from runtime.services._observing import TICKET_SECONDS
 
 KEY_SECONDS = 12 * 3600.0
 
 Credential: TypeAlias = Literal["none", "ticket", "key", "token"]
+"""A "token" is the cluster's or the one for metrics, so a route that needs it may only serve metrics."""
 
 
 class Refused(Exception):
@@ -60,7 +61,7 @@ class DashboardAuth:
     """
 
     def __init__(self, token: str, names: Iterable[str]) -> None:
-        self._token = _digest(token)
+        self._tokens = {_digest(token), _digest(metrics_token(token))}
         self._own_names = {"localhost", *(name.lower() for name in names)}
         self._learned_names: BoundedDict[str, bool] = BoundedDict(64)
         self._tickets = _Secrets(TICKET_SECONDS)
@@ -84,8 +85,8 @@ class DashboardAuth:
 
         kind, _, secret = request.headers.get("authorization", "").partition(" ")
         secret = secret.strip() if kind.lower() == "bearer" else ""
-        if needs == "token" and not hmac.compare_digest(_digest(secret), self._token):
-            raise Refused(401, "Send what `runtime token` prints as a bearer token.")
+        if needs == "token" and _digest(secret) not in self._tokens:
+            raise Refused(401, "Send what `runtime token --metrics` prints as a bearer token.")
         if needs == "key" and not self._keys.holds(secret, now):
             raise Refused(401, "Run `runtime dashboard` to sign in.")
         if needs == "ticket":

@@ -3,10 +3,12 @@
 import json
 import re
 
+import httpx
 import pytest
 from trio.to_thread import run_sync
 
 import actors
+import runtime.sync
 from tests.e2e.shell import open_shell, wait_until
 from tests.runtime.cast import Counter
 
@@ -49,3 +51,19 @@ def test_the_browser_is_given_a_ticket_and_not_the_token(command, tmp_path, shar
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/#ticket=[\w-]+\n", link)
     assert wait_until(lambda: seen.exists() and seen.read_text()) == link
     assert shared_cluster.token not in link
+
+
+async def test_a_class_finds_its_replicas(command, cluster):
+    await (await cluster.deploy(Counter, name="tallies")).say("from a replica")
+    await run_sync(wait_until, lambda: "from a replica" in command("logs", "Counter").succeeds())
+    assert "tallies(" in await run_sync(command("inspect", "Counter").succeeds)
+
+
+def test_the_token_for_metrics_does_nothing_else(command, shared_cluster):
+    token = command("token", "--metrics", RUNTIME_HOME=str(shared_cluster.home.path)).succeeds().strip()
+    url = re.search(r"http://[^/#\s]+", command("dashboard", "--no-browser").succeeds())[0]
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, trust_env=False) as http:
+        assert "actors_nodes" in http.get("/metrics", timeout=30).text
+        assert http.get("/api/cluster").status_code == http.post("/api/key").status_code == 401
+    with pytest.raises(actors.Unauthorized), runtime.sync.connect(shared_cluster.url, token=token):
+        pass

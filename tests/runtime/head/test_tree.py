@@ -7,8 +7,11 @@ import pytest
 import trio
 
 from runtime.client.observe._asking import registry_at
+from runtime.client.observe._log_reader import LogReader
 from runtime.client.observe._survey import survey
 from runtime.client.session._session import current_session
+from runtime.services._membership import MembershipService
+from runtime.services._observing import LogKeeperService
 from tests.runtime.scripted import Tally, node_states, scripted
 from tests.simulation.determinism import _CrashRecorder
 
@@ -58,3 +61,35 @@ async def test_a_log_keeper_that_keeps_crashing_does_not_end_the_head(stage, clu
         while (after := await actors_of_the_head())["logs"].restarts < count:  # noqa: ASYNC110
             await trio.sleep(0.1)
     assert after["directory"].restarts == 0
+
+
+@scripted
+async def test_logs_are_read_from_another_keeper_and_a_missing_one_is_named(stage, cluster):
+    session = current_session()
+    [first, second] = [info for info, _ in await MembershipService.at(session.endpoint, session.head).nodes()]
+    assert first.beside_head
+
+    async def unanswered_after_stopping(daemon):
+        registry = registry_at(session.endpoint, daemon)
+        [keeper] = [each for each in await registry.summarize() if each.label == "LogKeeper(logs)"]
+        await registry.stop(keeper.id, True)
+        reader = LogReader(session.endpoint, session.head, "head")
+        await reader.read()
+        return reader.unanswered
+
+    assert await unanswered_after_stopping(session.head) == []
+    assert await unanswered_after_stopping(second.address) == [f"the log keeper of node {second.id}"]
+
+
+@scripted
+async def test_a_nodes_log_keeper_that_keeps_crashing_does_not_end_its_workers(stage, cluster):
+    session = current_session()
+    tally = await cluster.spawn(Tally)
+    await tally.add()
+    for info, _ in await MembershipService.at(session.endpoint, session.head).nodes():
+        registry = registry_at(session.endpoint, info.address)
+        [keeper] = [each for each in await registry.summarize() if each.label == "LogKeeper(logs)"]
+        for _ in range(6):
+            await registry.kill(keeper.id, None)
+            await LogKeeperService.at(session.endpoint, info.address).folder()
+    assert await tally.add() == 2

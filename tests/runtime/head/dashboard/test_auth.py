@@ -1,5 +1,6 @@
 import pytest
 
+from runtime.base._secrets import metrics_token
 from runtime.head.dashboard._auth import KEY_SECONDS, DashboardAuth, Refused, Request
 from runtime.services._observing import TICKET_SECONDS
 
@@ -58,3 +59,5 @@ def test_each_secret_works_only_where_it_is_needed(auth):
     for needs, right in secrets.items():
         for secret in ("", "é", *secrets.values()):
             assert status(auth, needs, secret) == (200 if secret == right else 401)
+        assert status(auth, needs, metrics_token("the token")) == (200 if needs == "token" else 401)
+        assert status(auth, needs, metrics_token("another cluster's")) == 401

@@ -8,8 +8,11 @@ import os
 import re
 import resource
 import signal
+import socket
+import struct
 import sys
 import tempfile
+import termios
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
@@ -22,6 +25,7 @@ _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE = 1033, 2 | 4 | 8
+_SO_ATTACH_FILTER = 26
 _libc = ctypes.CDLL(None, use_errno=True)
 
 # A real-time signal leaves SIGUSR1 and SIGUSR2 to the user's code.
@@ -248,3 +252,31 @@ def variables_at_start() -> dict[str, str]:
     with open("/proc/self/environ", "rb") as file:
         entries = [os.fsdecode(each).partition("=") for each in file.read().split(b"\0")]
     return {name: value for name, _, value in entries}
+
+
+def unsent_bytes(fd: int) -> int:
+    """Return how much of what was written to a socket its peer has yet to take, or 0 if that is unknown."""
+    try:
+        return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    except (OSError, ValueError):
+        return 0
+
+
+def ignore_new_connections(listener: socket.socket) -> None:
+    """Drop each SYN, so that a listener can accept what it has already let in, and then close.
+
+    Closing resets the connections in its queue, whose clients may have sent requests that they cannot repeat.
+    """
+    if _LINUX:
+        # Classic BPF: load TCP's flags, drop the packet if SYN is set, and otherwise keep all of it.
+        steps = (0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFFFFFF)
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in steps))
+        with contextlib.suppress(OSError):  # Some sandboxes have no socket filters.
+            program = struct.pack("HP", len(steps), ctypes.addressof(code))
+            listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+
+
+def stop_listening(fd: int) -> None:
+    """Refuse connections from now on, though other processes hold the listening socket too."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as listener:
+        listener.shutdown(socket.SHUT_RD)

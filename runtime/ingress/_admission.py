@@ -19,15 +19,20 @@ CLIENT_LEFT = 499
 class Caller:
     """The client of one request. Create it in the request's task, so that calls and logs get the id."""
 
-    def __init__(self, headers: RawHeaders) -> None:
-        found = dict(headers)
+    cut: Failure | None = None
+    """What to tell the client, if the ingress itself has cancelled the request's task."""
+
+    def __init__(self, headers: RawHeaders, client: str | None = None) -> None:
+        self.found = found = dict(headers)
         self.headers = headers
+        self.client = client
+        """The client's address. Behind a trusted proxy, it is the one that the proxy gives."""
         id, key = found.get(b"x-request-id", b"").decode("latin-1"), found.get(b"x-routing-key")
         # The id is random, because a counter would tell outsiders how many requests there have been.
         self.request_id = id if id and REQUEST_ID_PATTERN.fullmatch(id) else f"{random.getrandbits(64):016x}"
         current_trace.set(self.request_id)
         self._trip = Trip()
-        self._served: Served | None = None
+        self.served: Served | None = None
         self._span = None if tracing.tracer is None else tracing.tracer.begin_serving(found)
         self.key = header_text(key) if key else None
         self.length = found.get(b"content-length")
@@ -37,9 +42,9 @@ class Caller:
         """Count and log the request. `status` is an HTTP status, even for a gRPC call."""
         trip, deployment, route = self._trip, "", None
         seconds = perf_counter() - trip.arrived
-        if self._served is not None:
-            handle = self._served.handle
-            deployment, route = handle.label, self._served.exposure.route
+        if self.served is not None:
+            handle = self.served.handle
+            deployment, route = handle.label, self.served.exposure.route
             handle.reporter.count((deployment, trip.version, protocol), seconds, trip.outcome(status))
         meters.timing("ingress", deployment, protocol).add(seconds, status)
         # A load balancer's probes would drown the rest.
@@ -51,7 +56,7 @@ class Caller:
 
     def authorize(self, served: Served) -> None:
         """Check the bearer token, and remove it from the headers that the replica will get."""
-        self._served, exposure = served, served.exposure
+        self.served, exposure = served, served.exposure
         if exposure.token_hash is None:
             return
         scheme, _, token = self._authorization.partition(b" ")

@@ -4,11 +4,13 @@ import asyncio
 import io
 import json
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import Any, TypeAlias
 
 from runtime.ingress._admission import CLIENT_LEFT, Caller
+from runtime.ingress._budget import STALLED_SECONDS, BodyBudget
+from runtime.ingress._connections import Connection
 from runtime.ingress._failures import Failure, unavailable
-from runtime.ingress._uvicorn import Connection
 from runtime.model.serving._request import RawHeaders
 
 Event: TypeAlias = dict[str, Any]
@@ -19,47 +21,70 @@ JSON = b"application/json"
 
 _CUT_SECONDS = 5.0
 _SMALL_BYTES = 64 * 1024
-
-
-class BodyLimits:
-    """The size limit of one body, and the room that is left for all the bodies that the ingress holds."""
-
-    def __init__(self, each: int) -> None:
-        self.each = each
-        self.room = max(1024**3, 2 * each)
+_SLICE_BYTES = 256 * 1024
 
 
 class HttpExchange:
-    def __init__(self, scope: Event, receive: Receive, send: Send, limits: BodyLimits) -> None:
+    _is_charged = False
+    """Whether the budget knows of this exchange. Small bodies, which are most, never reach it."""
+    _waits_for_client = False
+
+    def __init__(self, scope: Event, receive: Receive, send: Send, budget: BodyBudget) -> None:
         self.scope = scope
-        self.caller = Caller(scope["headers"])
+        client = scope["client"]
+        self.caller = Caller(scope["headers"], client and client[0])
         self.connection: Connection = scope["state"]["connection"]
         self.started = False
         self.status = CLIENT_LEFT
         self.events = False
         """Whether the reply is an endpoint's stream of server-sent events."""
+        self.send = send
         self._receive = receive
-        self._send = send
-        self._limits = limits
-        self._held = 0
+        self._budget = budget
 
     async def read_body(self) -> bytes:
         self._check_size(int(self.caller.length or 0))
         # Unlike a list of chunks, this becomes `bytes` with no second copy of the whole.
-        body = io.BytesIO()
+        body, charged = io.BytesIO(), 0
         while True:
             event = await self._receive()
-            body.write(chunk := event["body"])
-            self._held += len(chunk)
-            self._limits.room -= len(chunk)
-            self._check_size(self._held)
-            if self._limits.room < 0:
-                raise unavailable("the server holds too many large requests")
+            body.write(event["body"])
+            size = body.tell()
+            self._check_size(size)
+            # A trickle of a few bytes is not progress.
+            if size - charged >= _SMALL_BYTES:
+                await self.hold_upload(size - charged, size)
+                charged, self._waits_for_client, self.connection.moved_at = size, True, monotonic()
             if not event["more_body"]:
+                self._waits_for_client = False
                 return body.getvalue()
 
+    async def hold_upload(self, added: int, size: int) -> None:
+        """Find room for `added` more bytes of a body that now has `size`, or raise a `Failure`."""
+        self._check_size(size)
+        self._is_charged, self._waits_for_client = True, False
+        self._budget.add_upload(self, added)
+        if not self._budget.make_room(monotonic()) and size >= _SMALL_BYTES:
+            await asyncio.sleep(
+                STALLED_SECONDS
+            )  # By then it is clear whether the other clients have stalled.
+            if not self._budget.make_room(monotonic()):
+                self._budget.release(self)
+                raise unavailable("the server holds too many large bodies")
+
+    def stalled_since(self) -> float | None:
+        return self.connection.moved_at if self._waits_for_client else None
+
+    def drop(self) -> None:
+        if self.started:
+            self.connection.transport.abort()
+        elif self.connection.task is not None:
+            self.caller.cut = Failure(408, "the upload stalled while the server was short of memory")
+            self.connection.task.cancel()
+
     def release(self) -> None:
-        self._limits.room += self._held
+        if self._is_charged:
+            self._budget.release(self)
         if self.connection.task is asyncio.current_task():
             self.connection.task = None
 
@@ -67,14 +92,33 @@ class HttpExchange:
         self.started = True
         self.status = status
         headers = [*headers, (b"x-request-id", self.caller.request_id.encode())]
-        return self._send({"type": "http.response.start", "status": status, "headers": headers})
+        return self.send({"type": "http.response.start", "status": status, "headers": headers})
 
     def write(self, body: bytes) -> Awaitable[None]:
-        return self._send({"type": "http.response.body", "body": body, "more_body": True})
+        if len(body) > _SLICE_BYTES:
+            return self._write_slices(body, self.write)
+        return self.send({"type": "http.response.body", "body": body, "more_body": True})
 
     def finish(self, body: bytes = b"") -> Awaitable[None]:
+        if len(body) > _SLICE_BYTES:
+            return self._write_slices(body, self.finish)
         self.connection.task = None  # A client that disconnects from now on cancels nothing.
-        return self._send({"type": "http.response.body", "body": body})
+        return self.send({"type": "http.response.body", "body": body})
+
+    async def _write_slices(self, body: bytes, write_last: Callable[[bytes], Awaitable[None]]) -> None:
+        """Hand over a large body only as fast as the client reads, so that the budget knows what is held."""
+        self._is_charged = self._waits_for_client = True
+        self._budget.add_reply(self, len(body))
+        self.connection.moved_at = monotonic()
+        self._budget.make_room(monotonic())
+        try:
+            for start in range(0, len(body), _SLICE_BYTES):
+                end = start + _SLICE_BYTES
+                await (self.write if end < len(body) else write_last)(body[start:end])
+                self.connection.moved_at = monotonic()
+        finally:
+            self._waits_for_client = False
+            self._budget.release_reply(self)
 
     async def reply(self, status: int, content_type: bytes, body: bytes, headers: RawHeaders = ()) -> None:
         self.connection.holds_next_write = 0 < len(body) < _SMALL_BYTES and self.scope["method"] != "HEAD"
@@ -106,5 +150,5 @@ class HttpExchange:
             timer.cancel()
 
     def _check_size(self, size: int) -> None:
-        if size > self._limits.each:
-            raise Failure(413, f"the body is over the limit of {self._limits.each:,} bytes")
+        if size > self._budget.max_body_size:
+            raise Failure(413, f"the body is over the limit of {self._budget.max_body_size:,} bytes")

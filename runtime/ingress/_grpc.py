@@ -4,26 +4,31 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from time import monotonic
+from typing import Any, TypeAlias, cast
 from urllib.parse import unquote
 
 import grpc
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from actors.wire import Tls
+from runtime.base._settings import Settings
 from runtime.client.serving._handles import Handle
 from runtime.ingress._admission import CLIENT_LEFT, Caller
 from runtime.ingress._bridge import Bridge
 from runtime.ingress._failures import explain
+from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import Operation, RouteTable
+from runtime.ingress._traffic import Traffic
 from runtime.ingress._uvicorn import HANDSHAKE_SECONDS
-from runtime.model.serving._request import pack_request
+from runtime.model.serving._request import RawHeaders, pack_request
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _LARGEST_LIMIT = 2**31 - 1
-_GRACE_SECONDS = 3600  # The ingress actor's grace, which is shorter, is the real limit.
+_GRACE_SECONDS = 10**6  # Each deployment's `drain_timeout` is the real limit.
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -47,11 +52,15 @@ _MAX_DETAILS = 500
 class GrpcServer(grpc.GenericRpcHandler):
     """grpcio cancels a handler's task when its client leaves or its deadline passes."""
 
-    def __init__(self, routes: RouteTable, bridge: Bridge, max_body_size: int) -> None:
+    def __init__(
+        self, routes: RouteTable, bridge: Bridge, readiness: Readiness, traffic: Traffic, settings: Settings
+    ) -> None:
         self._routes = routes
         self._bridge = bridge
-        self._max_body_size = min(max_body_size, _LARGEST_LIMIT)
-        self._health = _Health(routes, bridge)
+        self._traffic = traffic
+        self._proxies = ProxyHeadersMiddleware(cast(Any, None), list(settings.trusted_proxies)).trusted_hosts
+        self._max_body_size = min(settings.max_body_size, _LARGEST_LIMIT)
+        self._health = _Health(routes, bridge, readiness, traffic)
 
     async def start(self, address: str, tls: Tls | None = None) -> None:
         options = [
@@ -68,7 +77,6 @@ class GrpcServer(grpc.GenericRpcHandler):
 
     async def stop(self) -> None:
         """Accept nothing more, and let the calls in flight finish."""
-        self._health.stop()
         await self._server.stop(_GRACE_SECONDS)
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
@@ -91,17 +99,61 @@ class GrpcServer(grpc.GenericRpcHandler):
 
     async def _call(self, path: str, operation: Operation, body: bytes, context: Context) -> bytes:
         seconds = operation.served.exposure.request_timeout
-        async with _admit(path, operation, body, context) as (handle, payload), asyncio.timeout(seconds):
+        async with self._admit(path, operation, body, context) as (handle, payload), asyncio.timeout(seconds):
             return await self._bridge.call(handle, operation.message, payload)
 
     async def _stream(self, path: str, operation: Operation, body: bytes, context: Context) -> None:
         seconds = operation.served.exposure.request_timeout
-        async with _admit(path, operation, body, context) as (handle, payload):
+        async with self._admit(path, operation, body, context) as (handle, payload):
             with self._bridge.open_stream(handle, operation.message, payload) as items:
                 async with asyncio.timeout(seconds) as timeout:
                     async for item in items:
                         timeout.reschedule(asyncio.get_running_loop().time() + seconds)
                         await context.write(item)
+
+    @asynccontextmanager
+    async def _admit(
+        self, path: str, operation: Operation, body: bytes, context: Context
+    ) -> AsyncIterator[tuple[Handle, bytes]]:
+        """Authorize a call and give its target and payload. An error in the block becomes its status."""
+        metadata: Any = context.invocation_metadata() or ()
+        headers = [
+            (name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata
+        ]
+        caller, status = Caller(headers, self._client_of(context, headers)), CLIENT_LEFT
+        context.set_trailing_metadata((("x-request-id", caller.request_id),))
+        try:
+            caller.authorize(operation.served)
+            self._traffic.begin(caller, monotonic())
+            payload = pack_request(caller.request_id, caller.headers, body, caller.client)
+            try:
+                yield operation.served.target(caller.key), payload
+            except asyncio.CancelledError as cancelled:
+                raise caller.cut or cancelled from None
+            status = 200
+        except grpc.aio.BaseError:
+            raise  # The client has gone, which grpcio handles itself.
+        except Exception as error:
+            failure = explain(error, caller.request_id, path)
+            status = failure.status
+            fallback = StatusCode.FAILED_PRECONDITION if status < 500 else StatusCode.INTERNAL
+            details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
+            await context.abort(_CODES.get(status, fallback), details)
+        finally:
+            self._traffic.running.pop(caller, None)
+            caller.record("grpc", status, "POST", path, caller.client)
+
+    def _client_of(self, context: Context, headers: RawHeaders) -> str:
+        peer = _peer_of(context)
+        forwarded = b", ".join(value for name, value in headers if name == b"x-forwarded-for")
+        if forwarded and peer in self._proxies:
+            return self._proxies.get_trusted_client_address(forwarded.decode("latin-1"))[0] or peer
+        return peer
+
+
+def _peer_of(context: Context) -> str:
+    """grpcio gives "ipv4:10.0.0.7:5000" or "ipv6:%5B::1%5D:5000"."""
+    return unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
 
 
 def _credentials(tls: Tls) -> grpc.ServerCredentials:
@@ -111,45 +163,14 @@ def _credentials(tls: Tls) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(latest(), latest)
 
 
-@asynccontextmanager
-async def _admit(
-    path: str, operation: Operation, body: bytes, context: Context
-) -> AsyncIterator[tuple[Handle, bytes]]:
-    """Authorize a call and give its target and payload. An error in the block becomes the call's status."""
-    metadata: Any = context.invocation_metadata() or ()
-    headers = [
-        (name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata
-    ]
-    caller, status = Caller(headers), CLIENT_LEFT
-    context.set_trailing_metadata((("x-request-id", caller.request_id),))
-    try:
-        caller.authorize(operation.served)
-        yield operation.served.target(caller.key), pack_request(caller.request_id, caller.headers, body)
-        status = 200
-    except grpc.aio.BaseError:
-        raise  # The client has gone, which grpcio handles itself.
-    except Exception as error:
-        failure = explain(error, caller.request_id, path)
-        status = failure.status
-        fallback = StatusCode.FAILED_PRECONDITION if status < 500 else StatusCode.INTERNAL
-        details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
-        await context.abort(_CODES.get(status, fallback), details)
-    finally:
-        caller.record("grpc", status, "POST", path, _host_of(context.peer()))
-
-
-def _host_of(peer: str) -> str:
-    """The address in a peer's name, such as "ipv6:%5B::1%5D:5000"."""
-    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-
-
 class _Health:
     """The standard grpc.health.v1 service."""
 
-    def __init__(self, routes: RouteTable, bridge: Bridge) -> None:
+    def __init__(self, routes: RouteTable, bridge: Bridge, readiness: Readiness, traffic: Traffic) -> None:
         self._routes = routes
         self._bridge = bridge
-        self._stopping = False
+        self._readiness = readiness
+        self._traffic = traffic
 
     def handler(self) -> grpc.GenericRpcHandler:
         codecs: tuple[Callable[..., Any], ...]
@@ -160,11 +181,9 @@ class _Health:
         }
         return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
 
-    def stop(self) -> None:
-        self._stopping = True
-        self._routes.changes.notify()
-
     async def _check(self, request: Any, context: Context) -> Any:
+        self._traffic.note_probe(_peer_of(context), monotonic())
+        await self._bridge.run(self._readiness.wait_briefly)
         if (status := self._status(request.service)) == "SERVICE_UNKNOWN":
             await context.abort(StatusCode.NOT_FOUND, "no deployment serves this service")
         return HealthCheckResponse(status=status)
@@ -173,15 +192,19 @@ class _Health:
         sent = None
 
         def has_changed() -> bool:
-            return self._status(request.service) != sent
+            return self._status(request.service) != sent or self._readiness.is_stopping
 
         # The stream must end when the server stops, or the server would wait for it.
-        while sent != "NOT_SERVING":
+        while sent != "NOT_SERVING" or not self._readiness.is_stopping:
             await self._bridge.run(self._routes.changes.wait_until, has_changed)
-            sent = self._status(request.service)
-            await context.write(HealthCheckResponse(status=sent))
+            if (status := self._status(request.service)) != sent:
+                await context.write(HealthCheckResponse(status=(sent := status)))
 
     def _status(self, service: str) -> str:
-        if self._stopping:
-            return "NOT_SERVING"
-        return "SERVING" if not service or service in self._routes.grpc_services else "SERVICE_UNKNOWN"
+        problem = self._readiness.problem()
+        if not service or self._readiness.is_stopping:
+            return "NOT_SERVING" if problem else "SERVING"
+        operations = (each for path, each in self._routes.rpcs.items() if path.startswith(f"/{service}/"))
+        if not (deployments := {each.served.handle.label for each in operations}):
+            return "SERVICE_UNKNOWN"
+        return "NOT_SERVING" if deployments & self._readiness.unserved else "SERVING"

@@ -1,13 +1,19 @@
 """The ASGI app of the ingress, which takes each HTTP request to its deployment. It runs on asyncio."""
 
 import asyncio
+from time import monotonic
 
+from runtime.base._settings import Settings
 from runtime.ingress._apps import run_app
 from runtime.ingress._bridge import Bridge
-from runtime.ingress._exchange import JSON, BodyLimits, Event, HttpExchange, Receive, Send
+from runtime.ingress._budget import BodyBudget
+from runtime.ingress._cors import add_cors_headers, answer_preflight, confine_preflight, is_preflight
+from runtime.ingress._encodings import read_request
+from runtime.ingress._exchange import JSON, Event, HttpExchange, Receive, Send
 from runtime.ingress._failures import Failure, explain, unavailable
-from runtime.ingress._routes import Operation, RouteTable
-from runtime.model.serving._request import pack_request
+from runtime.ingress._readiness import Readiness
+from runtime.ingress._routes import Operation, RouteTable, Served
+from runtime.ingress._traffic import Traffic
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -17,13 +23,18 @@ _EVENT_HEADERS = [
 
 
 class HttpApp:
-    def __init__(self, routes: RouteTable, bridge: Bridge, max_body_size: int) -> None:
+    def __init__(
+        self, routes: RouteTable, bridge: Bridge, readiness: Readiness, traffic: Traffic, settings: Settings
+    ) -> None:
         self._routes = routes
         self._bridge = bridge
-        self._limits = BodyLimits(max_body_size)
+        self._readiness = readiness
+        self._traffic = traffic
+        self._keep_alive_timeout = settings.keep_alive_timeout
+        self._budget = BodyBudget(settings.max_body_size)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        exchange = HttpExchange(scope, receive, send, self._limits)
+        exchange = HttpExchange(scope, receive, send, self._budget)
         connection = exchange.connection
         if connection.lost:
             return
@@ -33,10 +44,15 @@ class HttpApp:
                 await self._answer(exchange)
             except Exception as error:
                 await exchange.fail(explain(error, exchange.caller.request_id, scope["path"]))
+            except asyncio.CancelledError:
+                if exchange.caller.cut is None or connection.lost:
+                    raise
+                await exchange.fail(exchange.caller.cut)
         except asyncio.CancelledError:
             if not connection.lost:
                 raise
         finally:
+            self._traffic.running.pop(exchange.caller, None)
             exchange.release()
             client = scope["client"] and scope["client"][0]
             exchange.caller.record("http", exchange.status, scope["method"], scope["path"], client)
@@ -47,11 +63,12 @@ class HttpApp:
         await self._bridge.run(self._routes.refresh)
         if await self._route(exchange):
             return
-        self._check_ready()
+        if self._routes.stamp is None:
+            raise unavailable("this node has not yet learnt the routes")
         hint = ""
         served = self._routes.owner_of(exchange.scope["path"])
         if served is not None and served.exposure.methods:
-            exchange.caller.authorize(served)
+            self._admit(exchange, served)
             paths = [path for path, each in self._routes.endpoints.items() if each.served is served]
             hint = f"; the endpoints here are {', '.join(paths)}"
         raise Failure(404, f"nothing is served at this path{hint}")
@@ -59,37 +76,79 @@ class HttpApp:
     async def _route(self, exchange: HttpExchange) -> bool:
         """Answer the request. Return False, without answering, if no known route has its path."""
         path = exchange.scope["path"]
+        if exchange.scope["method"] == "OPTIONS" and await self._preflight(exchange):
+            return True
         if (operation := self._routes.endpoints.get(path)) is not None:
-            exchange.caller.authorize(operation.served)
+            self._admit(exchange, operation.served)
             _check_method(exchange, "POST")
             await (self._stream if operation.message.stream else self._call)(exchange, operation)
         elif path in ("/-/healthz", "/-/ready"):
             _check_method(exchange, "GET", "HEAD")
-            if path == "/-/ready" and self._routes.stamp is None:
-                await self._bridge.run(self._routes.refresh)  # This request may have started the ingress.
-                self._check_ready()
+            if path == "/-/ready":
+                await self._check_ready(exchange)
             await exchange.reply(200, JSON, b'{"status":"ok"}')
         elif path.startswith("/-/") or (served := self._routes.owner_of(path)) is None:
             return False
         elif served.exposure.has_app:
-            exchange.caller.authorize(served)
+            self._admit(exchange, served)
             await run_app(self._bridge, exchange, served)
         elif path == f"{served.prefix}/openapi.json":
-            exchange.caller.authorize(served)
+            self._admit(exchange, served)
             _check_method(exchange, "GET", "HEAD")
             await exchange.reply(200, JSON, served.exposure.openapi.encode())
         else:
             return False
         return True
 
-    def _check_ready(self) -> None:
-        if self._routes.stamp is None:
-            raise unavailable("this node has not yet learnt the routes")
+    def _admit(self, exchange: HttpExchange, served: Served) -> None:
+        if served.exposure.cors_origins:
+            add_cors_headers(exchange, served.exposure.cors_origins)
+        exchange.caller.authorize(served)
+        self._begin(exchange, served)
+
+    def _begin(self, exchange: HttpExchange, served: Served) -> None:
+        self._traffic.begin(exchange.caller, monotonic())
+        exchange.connection.patience = min(served.exposure.request_timeout, self._keep_alive_timeout)
+        if exchange.connection.is_surplus or self._budget.is_full_of_replies:
+            self._check_room(exchange)
+
+    def _check_room(self, exchange: HttpExchange) -> None:
+        if exchange.connection.is_surplus:
+            raise unavailable("this node has too many connections")
+        self._budget.make_room(monotonic())
+        if self._budget.is_full_of_replies:
+            raise unavailable("this node holds too many replies that are still being read")
+
+    async def _check_ready(self, exchange: HttpExchange) -> None:
+        self._traffic.note_probe(exchange.caller.client, monotonic())
+        self._check_room(exchange)
+        await self._bridge.run(self._readiness.wait_briefly)
+        if (problem := self._readiness.problem()) is not None:
+            raise unavailable(problem)
+
+    async def _preflight(self, exchange: HttpExchange) -> bool:
+        """Answer a browser's preflight, which has no token. Return False to route it like any request."""
+        path = exchange.scope["path"]
+        operation = self._routes.endpoints.get(path)
+        served = self._routes.owner_of(path) if operation is None else operation.served
+        if served is None or path.startswith("/-/") or not is_preflight(exchange.scope):
+            return False
+        exposure = served.exposure
+        if not exposure.cors_origins and exposure.token_hash is None:
+            return False
+        if exposure.cors_origins or operation is not None or not exposure.has_app:
+            await answer_preflight(exchange, exposure.cors_origins)
+        else:
+            exchange.caller.served = served
+            self._begin(exchange, served)
+            confine_preflight(exchange, served)
+            await run_app(self._bridge, exchange, served)
+        return True
 
     async def _call(self, exchange: HttpExchange, operation: Operation) -> None:
         served, caller = operation.served, exchange.caller
         async with asyncio.timeout(served.exposure.request_timeout):
-            payload = pack_request(caller.request_id, caller.headers, await exchange.read_body())
+            payload = await read_request(exchange)
             result = await self._bridge.call(served.target(caller.key), operation.message, payload)
         await exchange.reply(200, b"application/octet-stream" if operation.raw_reply else JSON, result)
 
@@ -97,7 +156,7 @@ class HttpApp:
         served, caller = operation.served, exchange.caller
         seconds = served.exposure.request_timeout
         async with asyncio.timeout(seconds) as timeout:
-            payload = pack_request(caller.request_id, caller.headers, await exchange.read_body())
+            payload = await read_request(exchange)
             with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
                 # Wait for the first item, so that an earlier failure can still get an error status.
                 item = await anext(items, None)

@@ -29,6 +29,7 @@ class Served:
 
     exposure: Exposure
     handle: IngressHandle
+    drain_timeout: float
 
     @property
     def prefix(self) -> str:
@@ -53,12 +54,11 @@ class RouteTable:
         """None until the controller has been heard from."""
         self.endpoints: dict[str, Operation] = {}
         self.rpcs: dict[str, Operation] = {}
-        self.grpc_services: set[str] = set()
         self.changes = ChangeNotifier()
         self._by_route: dict[str, Served] = {}
         self._session = session
         self._routes: Routes | None = None
-        self._routings: dict[str, Routing] = {}
+        self.routings: dict[str, Routing] = {}
         agent = session.endpoint.address.witness
         assert agent is not None
         self._keeper = IngressKeeperService.at(session.endpoint, agent)
@@ -90,7 +90,7 @@ class RouteTable:
         """Send the node agent a copy of the routes and replicas whenever they change, for `resume`."""
         await self.changes.wait_until(lambda: self._routes)
         while True:
-            routes, routings = self._routes, self._routings
+            routes, routings = self._routes, self.routings
             tables = {name: routing.table for name, routing in routings.items()}
             with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
                 await self._keeper.keep_routes(_COPY.encode((routes, tables)))
@@ -121,20 +121,21 @@ class RouteTable:
         await self.changes.wait_until(lambda: self.stamp == latest)
 
     def _apply(self, routes: Routes) -> None:
-        by_route, self.endpoints, self.rpcs, self.grpc_services = {}, {}, {}, set()
-        self._routes, self._routings = routes, {}
+        by_route, self.endpoints, self.rpcs = {}, {}, {}
+        self._routes, self.routings = routes, {}
         for name, exposure in routes.exposures.items():
-            served = Served(exposure, IngressHandle.of(self._session.routers, name))
+            served = Served(
+                exposure, IngressHandle.of(self._session.routers, name), routes.drain_timeouts[name]
+            )
             # Start the router now, since the head may be down by the time of the first request.
             served.handle.start_router()
-            self._routings[name] = served.handle.routing
+            self.routings[name] = served.handle.routing
             if exposure.route is not None:
                 by_route[served.prefix] = served
             for method, public in exposure.methods.items():
                 self.endpoints[f"{served.prefix}/{method}"] = _operation(served, HTTP_PREFIX + method, public)
             for path, public in exposure.grpc_methods.items():
                 self.rpcs[path] = _operation(served, GRPC_PREFIX + path, public)
-            self.grpc_services |= exposure.grpc_services
         self._by_route = dict(sorted(by_route.items(), reverse=True))
         self.stamp = routes.stamp
         self.changes.notify()

@@ -15,10 +15,14 @@ from actors.wire import open_nursery
 from runtime.client.session._session import current_session
 from runtime.ingress._access_log import access_log
 from runtime.ingress._bridge import Bridge, run_in_asyncio
+from runtime.ingress._draining import Drain
 from runtime.ingress._http import HttpApp
+from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import RouteTable
+from runtime.ingress._traffic import Traffic
 from runtime.ingress._uvicorn import HttpServer
 from runtime.model.serving._protobuf import GRPC_ADVICE
+from runtime.services._ingress import IngressService
 
 if TYPE_CHECKING:
     from runtime.ingress._grpc import GrpcServer
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("runtime.ingress")
 
 
-class Ingress(actors.Actor):
+class Ingress(IngressService):
     """Runs the HTTP and gRPC servers. They need asyncio, so Trio is a guest on their event loop."""
 
     def __init__(self, listener_fd: int, grpc_reservation_fd: int) -> None:
@@ -38,29 +42,49 @@ class Ingress(actors.Actor):
         self._session = current_session()
         self._session.endpoint.host_loop = asyncio.get_running_loop()
         self._routes = RouteTable(self._session)
-        self._max_body_size = self._session.settings.max_body_size
+        self._readiness = Readiness(self._session, self._routes)
+        self._traffic = Traffic()
+        self._drain = Drain(self._session, self._routes, self._traffic, self._close_ports)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        async with actors.open_background() as background, open_nursery() as servers:
+        async with actors.open_background() as background, open_nursery() as self._servers:
+            self._background = background
             self._bridge = Bridge(background)
             access_log.start(self._session, background)
             await self._routes.resume()
             background.start_soon(self._follow_controller)
             background.start_soon(self._routes.keep_copy)
             background.start_soon(self._routes.serve_refreshes)
-            tls = self._session.endpoint.tls
-            app = HttpApp(self._routes, self._bridge, self._max_body_size)
-            http = HttpServer(app, self._listener, tls.server_context() if tls else None)
-            servers.start_soon(run_in_asyncio, http.serve_until_stopped())
+            background.start_soon(self._readiness.keep_looking)
+            tls, settings = self._session.endpoint.tls, self._session.settings
+            app = HttpApp(self._routes, self._bridge, self._readiness, self._traffic, settings)
+            self._http = HttpServer(app, self._listener, settings, tls.server_context() if tls else None)
+            self._servers.start_soon(run_in_asyncio, self._http.serve_until_stopped())
+            self._session.endpoint.publish(self.published_as, actors.current(self))
             yield
-            http.stop()
-            if self._grpc is not None:
-                await run_in_asyncio(self._grpc.stop())
+            self._http.stop()
+
+    async def give_notice(self, quiet_seconds: float) -> bool:
+        if not self._readiness.is_stopping:
+            self._readiness.is_stopping = True
+            self._routes.changes.notify()
+            self._http.retire_connections()
+            self._background.start_soon(self._drain.run, quiet_seconds)
+        return await _is_set_soon(self._drain.workers_may_stop)
+
+    async def finish(self) -> bool:
+        self._drain.should_close.set()
+        return await _is_set_soon(self._drain.finished)
+
+    async def _close_ports(self) -> None:
+        if self._grpc is not None:
+            self._servers.start_soon(run_in_asyncio, self._grpc.stop())
+        await run_in_asyncio(self._http.close_port())
 
     async def _follow_controller(self) -> None:
         while True:
-            if self._routes.rpcs and self._grpc is None:
+            if self._routes.rpcs and self._grpc is None and not self._readiness.is_stopping:
                 await self._start_grpc()
             # Asking for the next change is what tells the controller that the last is in force.
             await self._routes.take_next_change()
@@ -70,7 +94,9 @@ class Ingress(actors.Actor):
         try:
             importlib.invalidate_caches()
             module = await trio.to_thread.run_sync(importlib.import_module, "runtime.ingress._grpc")
-            server: GrpcServer = module.GrpcServer(self._routes, self._bridge, self._max_body_size)
+            server: GrpcServer = module.GrpcServer(
+                self._routes, self._bridge, self._readiness, self._traffic, self._session.settings
+            )
             await run_in_asyncio(server.start(self._grpc_address, self._session.endpoint.tls))
         except ImportError as error:
             logger.error("this node cannot serve gRPC (%s). %s", error, GRPC_ADVICE)
@@ -78,3 +104,9 @@ class Ingress(actors.Actor):
             logger.exception("this node cannot serve gRPC at %s", self._grpc_address)
         else:
             self._grpc = server
+
+
+async def _is_set_soon(event: trio.Event) -> bool:
+    with trio.move_on_after(1):
+        await event.wait()
+    return event.is_set()

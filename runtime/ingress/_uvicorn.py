@@ -1,56 +1,29 @@
 """uvicorn, set up as one part of a process that it does not own."""
 
 import asyncio
+import math
+import select
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from time import monotonic
 from typing import Any, cast
 
 import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-# Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_SECONDS = 75
+from runtime.base._platform import ignore_new_connections, stop_listening
+from runtime.base._settings import Settings
+from runtime.ingress._connections import Connection, ConnectionLimit
+
+_FIRST_REQUEST_SECONDS = 1.0
+"""How long a new connection is waited for, if the ingress is full or is stopping."""
+_ROUND_TRIP_SECONDS = 0.1
 _MAX_HEADER_BYTES = 1024 * 1024
 _BACKLOG = 4096
 HANDSHAKE_SECONDS = 10
-
-
-class Connection:
-    """A wrapper of uvicorn's transport, which each request finds as `scope["state"]["connection"]`.
-
-    It tells a request of a disconnect without the second task that ASGI would need. It also joins a reply's
-    head and body into one system call.
-    """
-
-    __slots__ = ("_held", "holds_next_write", "is_closing", "lost", "task", "transport")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
-        self.lost = False
-        self.task: asyncio.Task[Any] | None = None
-        """The task to cancel when the connection is lost."""
-        self.holds_next_write = False
-        """Whether to send the next write with the one after it, which must follow at once."""
-        self.is_closing = transport.is_closing
-        self._held = b""
-
-    def write(self, data: bytes) -> None:
-        data, self._held = self._held + data, b""
-        if self.holds_next_write:
-            self.holds_next_write, self._held = False, data
-        else:
-            self.transport.write(data)
-
-    def close(self) -> None:
-        if self._held:
-            self.write(b"")
-        self.transport.close()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.transport, name)
 
 
 class _Parser(httptools.HttpRequestParser):
@@ -71,17 +44,20 @@ class _Protocol(HttpToolsProtocol):
     Java's client offers HTTP/2 by default, and uvicorn would drop the body of such a request.
     """
 
+    limit: ConnectionLimit
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._connection = Connection(transport)
+        self._connection = Connection(transport, self.timeout_keep_alive)
         self.transport = cast(asyncio.Transport, self._connection)
         self._socket = transport.get_extra_info("socket")
         self.app_state = {"connection": self._connection}
         self._renew_parser()
         self._header_bytes = 0
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
-        )
+        self.opened_at = monotonic()
+        self.limit.admit(self._connection)
+        seconds = _FIRST_REQUEST_SECONDS if self._connection.is_surplus else self.timeout_keep_alive
+        self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
 
     def data_received(self, data: bytes) -> None:
         # uvicorn would stop its idle timer for any byte. Only the start of a request may do so.
@@ -102,9 +78,21 @@ class _Protocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self._connection.stop_watching()
+        self.limit.forget(self._connection)
         self._connection.lost = True
         if self._connection.task is not None:
             self._connection.task.cancel()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._connection.watch_reader()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if not self.transport.is_closing():
+            self._connection.stop_watching()
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -114,6 +102,10 @@ class _Protocol(HttpToolsProtocol):
                 duplicate.shutdown(socket.SHUT_RD)
 
     def on_headers_complete(self) -> None:
+        if self._connection.is_surplus:
+            self.limit.admit(self._connection)  # Another connection may have closed since this one opened.
+            if self._connection.is_surplus:
+                self.deadline = -math.inf  # The reply closes it.
         if not self.is_offered_upgrade():
             super().on_headers_complete()
 
@@ -139,7 +131,11 @@ class _Protocol(HttpToolsProtocol):
 
 class HttpServer(uvicorn.Server):
     def __init__(
-        self, app: Callable[..., Any], listener: socket.socket, tls: ssl.SSLContext | None = None
+        self,
+        app: Callable[..., Any],
+        listener: socket.socket,
+        settings: Settings,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -150,25 +146,65 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             log_level="error",
             access_log=False,
-            proxy_headers=False,
+            forwarded_allow_ips=list(settings.trusted_proxies),
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=cast(int, settings.keep_alive_timeout),
         )
         super().__init__(config)
         self._listener = listener
         self._tls = tls
+        self._limit = ConnectionLimit(settings.max_connections, self.server_state.connections)
+        self._accepted_at = -math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn has no timeout for the TLS handshake, so we create the server ourselves.
         await super().startup([])
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Protocol(self.config, self.server_state, {}),
+            self._make_protocol,
             sock=self._listener,
             backlog=_BACKLOG,
             ssl=self._tls,
             ssl_handshake_timeout=HANDSHAKE_SECONDS if self._tls else None,
         )
         self.servers.append(server)
+
+    def _make_protocol(self) -> _Protocol:
+        protocol = _Protocol(self.config, self.server_state, {})
+        protocol.limit, self._accepted_at = self._limit, monotonic()
+        return protocol
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            self._limit.check_descriptors()
+        return await super().on_tick(counter)
+
+    def retire_connections(self) -> None:
+        """Close each connection with its next reply. Closing it while idle could cross with a request."""
+        self.server_state.lame_duck = True
+        for connection in self._http_connections():
+            connection.retire(0)
+
+    async def close_port(self) -> None:
+        """Refuse new connections, and wait for the first request of each that is already in."""
+        with self._listener.dup() as listener:
+            ignore_new_connections(listener)
+            if monotonic() - self._accepted_at < _FIRST_REQUEST_SECONDS:
+                await asyncio.sleep(_ROUND_TRIP_SECONDS)
+            queue, deadline = select.poll(), monotonic() + _FIRST_REQUEST_SECONDS
+            queue.register(listener, select.POLLIN)
+            while (queue.poll(0) or not self.started) and monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            for server in self.servers:
+                server.close()
+            stop_listening(listener.fileno())
+        while True:
+            await asyncio.sleep(0.01)
+            lately = monotonic() - _FIRST_REQUEST_SECONDS
+            if not any(each.cycle is None and each.opened_at > lately for each in self._http_connections()):
+                return await asyncio.sleep(0)  # A request that has just arrived gets to begin.
+
+    def _http_connections(self) -> list[_Protocol]:
+        return [each for each in self.server_state.connections if isinstance(each, _Protocol)]
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()

@@ -1,7 +1,8 @@
 """Keeping a node's own workers running, with or without a head: its ingress and its environment agent."""
 
+import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,16 +13,21 @@ import trio
 import actors
 from actors import wire
 from runtime.base._failure_count import FailureCount
+from runtime.base._platform import stop_listening
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of, persistently
 from runtime.model._specs import ActorSpec, Assignment, Program, own_program
 from runtime.node._agent import Agent
 from runtime.node.envs._agent import EnvAgent
+from runtime.services._ingress import IngressService
 from runtime.services._serving import ControllerService, IngressKeeperService
 
 logger = logging.getLogger("runtime")
 
-_INGRESS_GRACE_SECONDS = 20.0
+_INGRESS_GRACE_SECONDS = 5.0
+"""This only covers the last bytes of replies, since the requests have ended before it begins."""
+_INGRESS_START_SECONDS = 3.0
+_INGRESS_HUNG_SECONDS = 20.0
 
 
 class _OwnWorker:
@@ -54,10 +60,13 @@ class _OwnWorker:
             self.assignment = Assignment(self.assignment.spec, self.assignment.incarnation + 1)
 
 
-class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
+class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SECONDS + 5):
     """Runs the ingress. The node holds its socket, so connections queue there during a restart."""
 
-    def __init__(self, agent: Agent, controller: ControllerService, listener_fd: int) -> None:
+    def __init__(
+        self, endpoint: wire.Endpoint, agent: Agent, controller: ControllerService, listener_fd: int
+    ) -> None:
+        self._endpoint = endpoint
         self._agent = agent
         self._controller = controller
         self._listener_fd = listener_fd
@@ -65,6 +74,7 @@ class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
         self._worker = _OwnWorker(agent, "Ingress", program)
         self._needed = trio.Event()
         self._routes: bytes | None = None
+        self._restarting = trio.CancelScope()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -81,10 +91,38 @@ class IngressKeeper(IngressKeeperService, grace=_INGRESS_GRACE_SECONDS + 5):
     async def kept_routes(self) -> bytes | None:
         return self._routes
 
+    async def give_notice(self, quiet_seconds: float) -> None:
+        """Have the ingress turn unready, and wait until the node's other workers may stop."""
+        worker = self._worker
+        if self._needed.is_set():
+            # Clients may be waiting in the socket's queue for an ingress that is starting.
+            with trio.move_on_after(_INGRESS_START_SECONDS):
+                await worker.changes.wait_until(lambda: worker.location)
+        self._restarting.cancel()
+        await self._ask_until_done(lambda ingress: ingress.give_notice(quiet_seconds))
+
+    async def finish(self) -> None:
+        """Have the ingress close its ports, and wait for its last requests."""
+        await self._ask_until_done(lambda ingress: ingress.finish())
+
+    async def _ask_until_done(self, ask: Callable[[IngressService], Awaitable[bool]]) -> None:
+        if (location := self._worker.location) is not None and location.address is not None:
+            ingress = IngressService.at(self._endpoint, location.address)
+            with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
+                while True:
+                    with trio.fail_after(_INGRESS_HUNG_SECONDS):
+                        if await ask(ingress):
+                            return
+        # Nothing will answer, so clients must be refused, and not left waiting in the socket's queue.
+        self._worker.location = None
+        stop_listening(self._listener_fd)
+
     async def _run_once_needed(self) -> None:
         """Start the ingress at the first route or connection, so that an unused one costs no process."""
-        await first_of(self._needed.wait, partial(trio.lowlevel.wait_readable, self._listener_fd))
-        await self._worker.keep_running("the ingress", is_ingress=True)
+        with self._restarting:
+            await first_of(self._needed.wait, partial(trio.lowlevel.wait_readable, self._listener_fd))
+            self._needed.set()
+            await self._worker.keep_running("the ingress", is_ingress=True)
 
     async def _wait_for_routes(self) -> None:
         """Ask the controller even if the ingress is running, as this call makes deploys wait for it."""

@@ -33,6 +33,10 @@ from runtime.services._worker import NodeConfig
 
 logger = logging.getLogger("runtime")
 
+_QUIET_SECONDS = 1.0
+"""A stopping node serves as before until it has had no request for this long."""
+_PRIVATE_QUIET_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -100,13 +104,16 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
         ingress = None
         if fds:
             controller = ControllerService.at(endpoint, head)
-            ingress = await start_service(tree, endpoint, IngressKeeper, agent, controller, fds[0])
+            ingress = await start_service(tree, endpoint, IngressKeeper, endpoint, agent, controller, fds[0])
         if machine.has_memory_gauge:
             await tree.spawn(MemoryGuard, agent, settings, holder, name="memory")
         yield expelled
         if not expelled.is_set():
             await head_client.announce_drain()
             if ingress is not None:
+                # The client of a private cluster is usually the block that has just ended.
+                await ingress.give_notice(_PRIVATE_QUIET_SECONDS if spec.temporary_home else _QUIET_SECONDS)
+                await ingress.finish()
                 await actors.stop(ingress)
             await agent.drain()
             await head_client.leave()

@@ -39,6 +39,10 @@ class MembershipService(SystemService):
     async def leave(self, id: str) -> None:
         """Remove this node from the cluster."""
 
+    @abstractmethod
+    async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
+        """Record that a stopping node's ingress has cut requests that outlasted their `drain_timeout`."""
+
     @actors.idempotent
     @abstractmethod
     async def nodes(self) -> list[tuple[NodeInfo, NodeState]]:

@@ -102,6 +102,13 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
     async def leave(self, id: str) -> None:
         await self._mark_dead(id, "it left", "info")
 
+    async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
+        text = (
+            f"node {id} stopped, and cut {count} of the requests to deployment {deployment}, which outlasted "
+            f"its drain_timeout of {drain_timeout:g} s"
+        )
+        record_event("deployment", deployment, text, level="warning")
+
     async def wait_joined(self, id: str) -> wire.Address | None:
         """Wait until the node has reported, and return its agent's address. Return None if it is dead."""
         await self._wait_until(id, lambda member: member is None or member.info)

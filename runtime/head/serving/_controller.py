@@ -31,7 +31,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._specs: dict[str, DeploymentSpec] = {}
         self._rolling: dict[str, DeploymentSpec] = {}
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
-        self._routes = Routes(head.endpoint.actor_host.new_id(), {})
+        self._routes = Routes(head.endpoint.actor_host.new_id(), {}, {})
         self._ingress_stamps: dict[str, str | None] = {}
         self._changes = ChangeNotifier()
 
@@ -196,6 +196,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
 
     def _publish_routes(self) -> None:
         exposures = {name: spec.exposure for name, spec in self._specs.items() if spec.exposure}
-        if exposures != self._routes.exposures:
-            self._routes = Routes(self._head.endpoint.actor_host.new_id(), exposures)
+        drain_timeouts = {name: self._specs[name].program.grace for name in exposures}
+        if (exposures, drain_timeouts) != (self._routes.exposures, self._routes.drain_timeouts):
+            self._routes = Routes(self._head.endpoint.actor_host.new_id(), exposures, drain_timeouts)
         self._changes.notify()

@@ -16,6 +16,11 @@ HTTP_PREFIX = "http:"
 GRPC_PREFIX = "grpc:"
 APP_METHOD = "asgi:"
 
+FORM_ADVICE = (
+    "an endpoint takes no forms; send its arguments as JSON, or a file as the whole body, "
+    "as `curl --data-binary @FILE` does"
+)
+
 RawHeaders: TypeAlias = Sequence[tuple[bytes, bytes]]
 
 
@@ -44,9 +49,11 @@ class Request:
 
     _token: Token[Any]
 
-    def __init__(self, id: str, headers: RawHeaders) -> None:
+    def __init__(self, id: str, headers: RawHeaders, client: str | None = None) -> None:
         self.id = id
         """The request's id, as in the reply's X-Request-Id header and in the log."""
+        self.client = client
+        """The client's IP address. Behind one of `trusted_proxies`, it comes from X-Forwarded-For."""
         self._raw_headers = headers
 
     @cached_property
@@ -92,8 +99,8 @@ def current_request() -> Request | None:
     return _current.get()
 
 
-def enter_request(id: str, headers: RawHeaders) -> None:
-    request = Request(id, headers)
+def enter_request(id: str, headers: RawHeaders, client: str | None = None) -> None:
+    request = Request(id, headers, client)
     request._token = _current.set(request)
 
 
@@ -103,6 +110,7 @@ def leave_request() -> None:
 
 
 def pack_request(id: str, headers: RawHeaders, body: bytes, scope: object = None) -> bytes:
+    """`scope` is the ASGI scope for an app, and the client's address for any other method."""
     if len(body) >= LARGE_BUFFER_BYTES:
         return MultipartPayload(pack_tree((id, headers, None, scope)), [body])
     return pack_tree((id, headers, body, scope))

@@ -131,3 +131,4 @@ class Routes:
 
     stamp: str
     exposures: dict[str, Exposure]
+    drain_timeouts: dict[str, float]

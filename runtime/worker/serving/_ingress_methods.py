@@ -24,6 +24,7 @@ _LEGACY_CHARSET = re.compile(
     rb'charset="?(iso-8859-\d\d?|latin-?1|windows-125\d|shift_jis|euc-jp|euc-kr|gbk|gb2312|big5)',
     re.IGNORECASE,
 )
+_FIRST_FIELD = re.compile(rb"[\w%+.*~\[\]-]{1,1000}=")
 
 
 def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
@@ -81,6 +82,12 @@ def _from_legacy_charset(body: bytes, headers: RawHeaders) -> bytes:
     return body
 
 
+def _is_form(body: bytes, headers: RawHeaders) -> bool:
+    """The type alone says little, as curl calls every body a form."""
+    content_type = dict(headers).get(b"content-type", b"").lower()
+    return content_type.startswith(b"application/x-www-form-urlencoded") and bool(_FIRST_FIELD.match(body))
+
+
 class _RequestCodec:
     """Reads a request and writes its reply. It also sets and clears `current_request`.
 
@@ -95,13 +102,15 @@ class _RequestCodec:
         self._leaves = self._enters and not method.handler.stream
 
     def decode_arguments(self, data: bytes, context: object) -> Arguments:
-        id, headers, body, _ = _request.unpack_request(data)
+        id, headers, body, client = _request.unpack_request(data)
         try:
             arguments = self._read(body, headers)
         except EncodingError as error:
+            if _is_form(body, headers):
+                raise _request.HTTPError(415, _request.FORM_ADVICE) from None
             raise BadBody(error.problem, error.path) from None
         if self._enters:
-            _request.enter_request(id, headers)
+            _request.enter_request(id, headers, client)
         return arguments
 
     def encode_result(self, value: Any, context: object) -> bytes:

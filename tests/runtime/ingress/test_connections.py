@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from runtime import Settings
 from runtime.ingress import _uvicorn
 
 IDLE_SECONDS = 0.2
@@ -19,9 +20,9 @@ async def slow_app(scope, receive, send):
 
 
 @asynccontextmanager
-async def open_connection():
+async def open_connection(**settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = _uvicorn.HttpServer(slow_app, listener)
+        server = _uvicorn.HttpServer(slow_app, listener, Settings(**settings))
         async with asyncio.timeout(20), asyncio.TaskGroup() as tasks:
             tasks.create_task(server.serve_until_stopped())
             reader, writer = await asyncio.open_connection(*listener.getsockname())
@@ -37,11 +38,9 @@ async def open_connection():
     [(b"", b""), (b"", UNFINISHED), (UNFINISHED + b"\r\n", UNFINISHED)],
     ids=["silent", "unfinished", "unfinished after a slow request"],
 )
-def test_a_connection_without_a_request_is_closed(monkeypatch, request_first, rest):
-    monkeypatch.setattr(_uvicorn, "_KEEP_ALIVE_SECONDS", IDLE_SECONDS)
-
+def test_a_connection_without_a_request_is_closed(request_first, rest):
     async def main():
-        async with open_connection() as (reader, writer):
+        async with open_connection(keep_alive_timeout=IDLE_SECONDS) as (reader, writer):
             if request_first:
                 writer.write(request_first)
                 await reader.readuntil(b"done")

@@ -154,10 +154,7 @@ async def test_a_stopping_node_finishes_its_requests(tmp_path, no_leaks):
                 answers.append((await http.post("/gate/enter")).json())
 
             async def is_stopping():
-                try:
-                    await idle.get("/-/ready", timeout=0.5)
-                except httpx.TransportError:
-                    return True
+                return (await idle.get("/-/ready")).status_code == 503
 
             nursery.start_soon(enter)
             await gate.wait_entered()

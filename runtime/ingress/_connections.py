@@ -1,0 +1,153 @@
+"""One HTTP connection's transport, and the limit on how many an ingress serves."""
+
+import asyncio
+import errno
+import logging
+import math
+import os
+import resource
+from collections.abc import Sized
+from time import monotonic
+from typing import Any
+
+from runtime.base._platform import unsent_bytes
+
+logger = logging.getLogger("runtime.ingress")
+
+_LOOK_SECONDS = 0.25
+_SPARE_DESCRIPTORS = 512
+_MOST_SURPLUS = 1024
+_LOG_SECONDS = 10.0
+
+
+class Connection:
+    """A wrapper of uvicorn's transport, which each request finds as `scope["state"]["connection"]`.
+
+    It tells a request of a disconnect without the second task that ASGI would need. It also joins a reply's
+    head and body into one system call, and drops a client that has stopped reading.
+    """
+
+    __slots__ = (
+        "_held",
+        "_watch",
+        "holds_next_write",
+        "is_closing",
+        "is_surplus",
+        "lost",
+        "moved_at",
+        "patience",
+        "task",
+        "transport",
+    )
+
+    def __init__(self, transport: asyncio.Transport, patience: float) -> None:
+        self.transport = transport
+        self.lost = False
+        self.task: asyncio.Task[Any] | None = None
+        """The task to cancel when the connection is lost."""
+        self.holds_next_write = False
+        """Whether to send the next write with the one after it, which must follow at once."""
+        self.is_surplus = False
+        """Whether it came past the limit, and is open only to be told so."""
+        self.patience = patience
+        """For how many seconds the client may read nothing of what waits for it."""
+        self.moved_at = monotonic()
+        """When the client last sent or read part of a large body."""
+        self.is_closing = transport.is_closing
+        self._held = b""
+        self._watch: asyncio.TimerHandle | None = None
+
+    def write(self, data: bytes) -> None:
+        data, self._held = self._held + data, b""
+        if self.holds_next_write:
+            self.holds_next_write, self._held = False, data
+        else:
+            self.transport.write(data)
+
+    def close(self) -> None:
+        if self._held:
+            self.write(b"")
+        if not self.is_closing() and self.transport.get_write_buffer_size():
+            self.watch_reader()  # The transport would wait for ever to send the rest.
+        self.transport.close()
+
+    def watch_reader(self) -> None:
+        if self._watch is None:
+            self.moved_at = monotonic()
+            self._watch = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, None)
+
+    def stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+            self._watch = None
+
+    def _look(self, unsent_before: tuple[int, int] | None) -> None:
+        # The kernel's buffer counts too, since a slow client may take minutes to make room in it.
+        socket = self.transport.get_extra_info("socket")
+        unsent = self.transport.get_write_buffer_size(), unsent_bytes(socket.fileno()) if socket else 0
+        if unsent != unsent_before:
+            self.moved_at = monotonic()
+        if monotonic() - self.moved_at >= self.patience:
+            self.transport.abort()
+        else:
+            self._watch = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, unsent)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.transport, name)
+
+
+class ConnectionLimit:
+    """Keeps connections within `max_connections`, and leaves descriptors for the links to replicas."""
+
+    def __init__(self, most: int, connections: Sized) -> None:
+        self._most = most or math.inf
+        self._connections = connections
+        self._surplus: set[Connection] = set()
+        self._logged_at: dict[str, float] = {}
+
+    def admit(self, connection: Connection) -> None:
+        """Judge a new connection, or a surplus one again. Drop it if even an answer would cost too much."""
+        self.forget(connection)
+        limit = _descriptor_limit()
+        spare = min(_SPARE_DESCRIPTORS, limit / 4)
+        # The system hands out the lowest free descriptor, so every one below this is in use.
+        socket = connection.transport.get_extra_info("socket")
+        free = limit - socket.fileno() if socket else limit
+        if free <= spare:
+            self._log_no_descriptors()
+        elif len(self._connections) - len(self._surplus) > self._most:
+            self._log(f"refusing connections, as {self._most} are open; raise max_connections, or add nodes")
+        else:
+            return
+        connection.is_surplus = True
+        self._surplus.add(connection)
+        if free <= spare / 2 or len(self._surplus) > _MOST_SURPLUS:
+            connection.transport.abort()
+
+    def forget(self, connection: Connection) -> None:
+        connection.is_surplus = False
+        self._surplus.discard(connection)
+
+    def check_descriptors(self) -> None:
+        """With none left, the event loop closes each new connection and tells nobody."""
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._log_no_descriptors()
+
+    def _log_no_descriptors(self) -> None:
+        self._log(
+            f"refusing connections, as the ingress is out of file descriptors (too many open files for its "
+            f"limit of {_descriptor_limit()}); raise `ulimit -n` for the node, or add nodes"
+        )
+
+    def _log(self, message: str) -> None:
+        if monotonic() - self._logged_at.get(message, -math.inf) >= _LOG_SECONDS:
+            self._logged_at[message] = monotonic()
+            logger.warning("%s", message)
+
+
+def _descriptor_limit() -> float:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit

@@ -58,6 +58,8 @@ class CalleeMethod:
     codec: CalleeCodec
     duplex: bool = False
     """Whether the handler is an async function that takes a `Duplex` first. Callers see a stream."""
+    reports_wait: bool = False
+    """Whether the caller is told how long its request waited in the mailbox. See `OutgoingCall.on_waited`."""
 
 
 class ActorInterface:

@@ -38,6 +38,8 @@ class OutgoingCall:
     span: Span | None = None
     on_end: Callable[[], None] | None = None
     """Called when the attempt ends. It is for a caller that is not a Trio task, and so cannot `wait`."""
+    on_waited: Callable[[float], None] | None = None
+    """Given the seconds that the request waited in the mailbox, if its method reports a notable wait."""
     places: int = 1
     """How much it adds to its channel's `busy`. A parked duplex call adds nothing."""
     _task: Task | None = None
@@ -106,6 +108,8 @@ class CallChannel:
     dead: bool = False
     version: str = ""
     """If the actor is one of a group, the version of the group's code that it runs."""
+    on_send: Callable[[OutgoingCall], None] | None = None
+    """Called in the caller's task, with each attempt."""
     on_end: Callable[[OutgoingCall], None] | None = None
     _streams: int = 0
     _room: trio.lowlevel.ParkingLot | None = None
@@ -197,6 +201,8 @@ class Outgoing:
         self, sent: OutgoingCall, chain: CallChain, payload: bytes, trace: RequestTrace, key: bytes | None
     ) -> None:
         self._last_id = sent.id = self._last_id + 1
+        if sent.channel.on_send is not None:
+            sent.channel.on_send(sent)
         if tracing.tracer is not None:
             sent.span, trace = tracing.tracer.begin_attempt(sent, trace)
         if self.close_reason is None:
@@ -236,8 +242,10 @@ class Outgoing:
             if kind == messages.PARKED:
                 channel.load = max(0, load - channel.busy + sent.places)
                 channel.park(sent)
-            else:
+            elif kind == messages.INPUT_CREDIT:
                 sent.add_input_credit(payload)
+            elif sent.on_waited is not None:
+                sent.on_waited(payload / 1e6)
             return
         # Subtract our own calls from the load. That is exact, except for calls that have not arrived yet.
         channel.load = max(0, load - channel.busy + sent.places)

@@ -26,6 +26,7 @@ from actors._calls.outgoing import Outgoing
 from actors._calls.portal import Portal
 from actors._calls.refs import Ref, target_of
 from actors._calls.scope import CallScope, current_actor
+from actors._calls.trace import RequestTrace
 from actors._local.incoming import Incoming
 from actors._transport.messages import INPUT, ITEM, WireMessage
 
@@ -77,6 +78,8 @@ class ActorHost:
     limits: Limits = field(default_factory=Limits)
     random: Random = field(default_factory=Random)
     on_stall: Callable[[Stalled], None] | None = None
+    on_handler_error: Callable[[str, str, RequestTrace, BaseException], None] | None = None
+    """Given the actor's id, the method's label, the trace and each error that a handler's caller is sent."""
     threads: bool = True
     """If false, blocking methods run on the loop, so that a mock clock cannot jump while they do."""
     portal: Portal = field(default_factory=Portal)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 _KEYED_LENGTH = 8
+_NOTABLE_WAIT_SECONDS = 0.002
+"""A shorter wait is not reported, so that quick calls need no second message."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -80,6 +82,8 @@ class Request:
             return None
         self.started = True
         self.task = task
+        if self.method.reports_wait:
+            self._report_wait()
         if tracing.tracer is not None:
             assert self.mailbox is not None
             actor, is_tell = self.mailbox.actor, self.kind == messages.TELL_REQUEST
@@ -117,7 +121,7 @@ class Request:
             self._incoming.send((messages.ITEM, self.id, 0, payload))
 
     def send_notice(self, kind: int, number: int) -> None:
-        """Send one of a duplex call's messages that have no payload."""
+        """Send one of the messages that have a number in place of a payload."""
         if self.mailbox is not None and not self.answered:
             self._incoming.send_ahead((kind, self.id, self.mailbox.load, number))
 
@@ -145,18 +149,31 @@ class Request:
             scope.actor_host.report_unclaimed(self.method.label, error)
             self.finish()
         else:
+            self._note_error(error)
             self._answer(messages.RAISED, encode_error(error, scope), "error", error)
 
     def fail(self, error: ActorError) -> None:
         """Answer with an error from this library, as opposed to one that the handler raised."""
         outcome = "error" if self.started else "refused"
+        if self.started and isinstance(error, EncodingError):
+            self._note_error(error)
         self._answer(messages.FAILED, encode_error(error, self._incoming.scope), outcome, error)
 
     def cancel(self) -> None:
         if not self.cancelled:
             self.cancelled = True
+            if not self.started and self.mailbox is not None and self.method.reports_wait:
+                self._report_wait()
             if self.on_cancel is not None:
                 self.on_cancel(self)
+
+    def _report_wait(self) -> None:
+        if (seconds := perf_counter() - self.arrived) >= _NOTABLE_WAIT_SECONDS:
+            self.send_notice(messages.WAITED, int(seconds * 1e6))
+
+    def _note_error(self, error: BaseException) -> None:
+        if (listener := self._incoming.scope.actor_host.on_handler_error) is not None:
+            listener(self.actor_id, self.method.label, self.trace, error)
 
     def _encode(self, value: Any) -> bytes:
         scope = self._incoming.scope

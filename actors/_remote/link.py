@@ -185,7 +185,7 @@ class Link:
             self.close(_NOTICE.decode(message[2]))
         elif kind == messages.INPUT and isinstance(message[2], bytes):
             self.incoming.receive(message)
-        elif kind in (messages.INPUT_CREDIT, messages.PARKED) and type(message[3]) is int:
+        elif kind in (messages.INPUT_CREDIT, messages.PARKED, messages.WAITED) and type(message[3]) is int:
             if self.outgoing.close_reason is None:
                 self.outgoing.receive(message)
         else:

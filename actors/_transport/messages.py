@@ -34,6 +34,8 @@ RING_ANSWER = 14
 INPUT = 15
 INPUT_CREDIT = 16
 PARKED = 17
+# Callee to caller, for a method that has `reports_wait`: the microseconds that the request waited to start.
+WAITED = 18
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""

@@ -31,15 +31,23 @@ class Trip:
     def version(self) -> str:
         return NO_VERSION if self.channel is None else self.channel.version
 
-    def go_to(self, channel: wire.CallChannel | None) -> None:
-        self.channel, self.is_lost = channel, False
-        self.seconds_queued = math.inf if channel is None else perf_counter() - self.arrived
+    def note_attempt(self, sent: wire.OutgoingCall) -> None:
+        self.channel, self.is_lost = sent.channel, False
+        self.seconds_queued = perf_counter() - self.arrived
+        sent.on_waited = self._note_wait_in_mailbox
 
     def outcome(self, status: int) -> Outcome:
         return "lost" if self.is_lost and status >= 500 else outcome_of_status(status)
 
+    def _note_wait_in_mailbox(self, seconds: float) -> None:
+        self.seconds_queued += seconds
+
 
 _current: ContextVar[Trip] = ContextVar("current_trip")
+
+
+def _note_attempt(sent: wire.OutgoingCall) -> None:
+    _current.get().note_attempt(sent)
 
 
 class IngressHandle(Handle):
@@ -56,18 +64,22 @@ class IngressHandle(Handle):
         return self._routers.reporter
 
     def ready(self) -> wire.CallChannel | None:
-        _current.get().go_to(channel := super().ready())
+        trip = _current.get()
+        if (channel := super().ready()) is None:
+            trip.seconds_queued = math.inf
+        else:
+            channel.on_send = _note_attempt
         return channel
 
     async def wait_for_place(self, attempts: wire.CallAttempts, woken: Event) -> wire.CallChannel:
         channel = await super().wait_for_place(attempts, woken)
-        _current.get().go_to(channel)
+        channel.on_send = _note_attempt
         return channel
 
     def failed(self, channel: wire.CallChannel, error: actors.ActorError) -> bool:
         trip = _current.get()
         if isinstance(error, actors.Overloaded):
-            trip.go_to(None)
+            trip.channel, trip.seconds_queued = None, math.inf
         else:
             trip.is_lost = True
         return super().failed(channel, error)

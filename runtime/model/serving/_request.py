@@ -49,27 +49,38 @@ class Request:
 
     _token: Token[Any]
 
-    def __init__(self, id: str, headers: RawHeaders, client: str | None = None) -> None:
+    def __init__(
+        self, id: str, headers: RawHeaders, client: str | None = None, is_grpc: bool = False
+    ) -> None:
         self.id = id
         """The request's id, as in the reply's X-Request-Id header and in the log."""
         self.client = client
         """The client's IP address. Behind one of `trusted_proxies`, it comes from X-Forwarded-For."""
         self._raw_headers = headers
+        self._is_grpc = is_grpc
 
     @cached_property
-    def headers(self) -> Mapping[str, str]:
-        """The HTTP headers or gRPC metadata. Names ignore case, and repeated values are joined by commas."""
-        return _Headers(self._raw_headers)
+    def headers(self) -> Mapping[str, Any]:
+        """The HTTP headers or gRPC metadata. Names ignore case, and repeated values are joined by commas.
+
+        Each value is a `str`, except that of a gRPC key that ends in "-bin", which is `bytes` as in grpcio.
+        """
+        return _Headers(self._raw_headers, self._is_grpc)
 
 
-class _Headers(Mapping[str, str]):
-    def __init__(self, raw: RawHeaders) -> None:
-        self._values: dict[str, str] = {}
-        for raw_name, raw_value in raw:
-            name, value = header_text(raw_name), header_text(raw_value)
-            self._values[name] = f"{self._values[name]}, {value}" if name in self._values else value
+class _Headers(Mapping[str, str | bytes]):
+    def __init__(self, raw: RawHeaders, is_grpc: bool) -> None:
+        repeats: dict[str, list[bytes]] = {}
+        for name, value in raw:
+            repeats.setdefault(header_text(name), []).append(value)
+        self._values: dict[str, str | bytes] = {
+            name: b",".join(values)
+            if is_grpc and name.endswith("-bin")
+            else ", ".join(map(header_text, values))
+            for name, values in repeats.items()
+        }
 
-    def __getitem__(self, name: str) -> str:
+    def __getitem__(self, name: str) -> str | bytes:
         return self._values[name.lower()]
 
     def __iter__(self) -> Iterator[str]:
@@ -99,8 +110,8 @@ def current_request() -> Request | None:
     return _current.get()
 
 
-def enter_request(id: str, headers: RawHeaders, client: str | None = None) -> None:
-    request = Request(id, headers, client)
+def enter_request(id: str, headers: RawHeaders, client: str | None = None, is_grpc: bool = False) -> None:
+    request = Request(id, headers, client, is_grpc)
     request._token = _current.set(request)
 
 

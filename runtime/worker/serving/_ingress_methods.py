@@ -33,10 +33,13 @@ def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
     methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in endpoints}
     for path, name in _decorators.grpc_methods(interface).items():
         method, rpc = interface.method(name), find_rpc(interface, name, path)
-        methods[GRPC_PREFIX + path] = replace(method, codec=_RequestCodec(method, rpc.read, rpc.write))
+        methods[GRPC_PREFIX + path] = replace(
+            method, codec=_RequestCodec(method, rpc.read, rpc.write, is_grpc=True)
+        )
     if _decorators.app_method(interface) is not None:
         methods[APP_METHOD] = app_as_method(interface)
-    return methods
+    # The access log tells the time that a request was queued from the time that it ran.
+    return {name: replace(method, reports_wait=True) for name, method in methods.items()}
 
 
 def _http_method(interface: ActorInterface, name: str) -> CalleeMethod:
@@ -95,7 +98,10 @@ class _RequestCodec:
     or a handler that raises leaves the request set, but the mailbox never reuses a task in that state.
     """
 
-    def __init__(self, method: CalleeMethod, read: Read, write: Callable[[Any], bytes]) -> None:
+    def __init__(
+        self, method: CalleeMethod, read: Read, write: Callable[[Any], bytes], is_grpc: bool = False
+    ) -> None:
+        self._is_grpc = is_grpc
         self._read = read
         self._write = write
         self._enters = method.handler.batching is None
@@ -110,7 +116,7 @@ class _RequestCodec:
                 raise _request.HTTPError(415, _request.FORM_ADVICE) from None
             raise BadBody(error.problem, error.path) from None
         if self._enters:
-            _request.enter_request(id, headers, client)
+            _request.enter_request(id, headers, client, self._is_grpc)
         return arguments
 
     def encode_result(self, value: Any, context: object) -> bytes:

@@ -18,6 +18,8 @@ class Greeter(Traced, concurrency=8):
             return question
         await self._carry_on(question)
         request = runtime.current_request()
+        if question.then == "show bytes":
+            return Answer(text=request.headers["seal-bin"].hex())
         return Answer(text=f"{request.headers.get('greeting', 'hello')} {question.name}")
 
     @runtime.grpc_method("demo.Greeter/Spell")

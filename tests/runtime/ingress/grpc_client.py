@@ -20,7 +20,10 @@ def call(address, method, fields, metadata=None, timeout=30, take=None, raw=None
         message_factory.GetMessageClass, (declared.input_type, declared.output_type)
     )
     request = request_class(**fields).SerializeToString() if raw is None else bytes.fromhex(raw)
-    options = {"metadata": tuple((metadata or {}).items()), "timeout": timeout}
+    pairs = [
+        (key, bytes.fromhex(each) if key.endswith("-bin") else each) for key, each in (metadata or {}).items()
+    ]
+    options = {"metadata": pairs, "timeout": timeout}
     with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
         if declared.server_streaming:
             rpc = channel.unary_stream(f"/{method}", None, reply_class.FromString)(request, **options)

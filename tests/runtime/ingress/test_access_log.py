@@ -77,7 +77,7 @@ async def test_a_line_says_where_a_request_went_and_where_its_time_did(cluster):
         assert float(fields["running_ms"]) >= 150
         assert float(fields["queued_ms"]) + float(fields["running_ms"]) <= took[fields["request_id"]] * 1000
     _, second, third = sorted(float(fields["queued_ms"]) for fields in queued)
-    assert 0 < second < third
+    assert second > 50 and third > second + 100
     assert (slow["status"], slow["version"]) == ("504", deployment.version)
     assert float(slow["running_ms"]) > float(slow["queued_ms"])
     assert (hostile["status"], hostile["replica"]) == ("404", "-")

@@ -113,6 +113,12 @@ def test_metadata_and_request_ids(client):
     assert client.last["x-request-id"] == "mine-2"
 
 
+@pytest.mark.parametrize("value", [bytes(range(256)), "é".encode(), b"\xe9", b"text"])
+def test_binary_metadata_keeps_its_bytes(client, value):
+    answer = client.call("demo.Greeter/Greet", {"then": "show bytes"}, metadata={"seal-bin": value.hex()})
+    assert answer == ([value.hex()], "OK")
+
+
 def test_streams_and_batches(client):
     assert client.call("demo.Greeter/Spell", {"name": "abc" * 40}) == (list("abc" * 40), "OK")
     assert client.call("demo.Greeter/Spell", {}) == ([], "OK")

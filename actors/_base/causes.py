@@ -2,7 +2,7 @@
 
 import signal as signals
 import traceback as tracebacks
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self, TypeAlias
 
 from actors._base.class_names import printable
@@ -93,9 +93,11 @@ class NodeLost:
 
     node: str
     """The id of the node."""
+    drained: bool = field(default=False, compare=False)
+    """Whether the node was stopped on purpose, and gave the actor time to stop."""
 
     def __str__(self) -> str:
-        return f"node {self.node} was lost"
+        return f"node {self.node} was {'stopped' if self.drained else 'lost'}"
 
 
 Cause: TypeAlias = Crashed | Killed | Stopped | ProcessExited | OutOfMemory | Stalled | NodeLost

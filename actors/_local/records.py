@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from actors._base.addresses import Location
-from actors._base.causes import Cause, Killed, Stopped
+from actors._base.causes import Cause, Killed, NodeLost, Stopped
 from actors._base.changes import ChangeNotifier
 from actors._base.meters import metered_name, meters
 
@@ -82,7 +82,7 @@ class ActorRecord(ABC):
         self.alive = False
         self.location = None
         self.deaths[self.incarnation] = cause
-        if not isinstance(cause, Stopped):
+        if not (isinstance(cause, Stopped) or (isinstance(cause, NodeLost) and cause.drained)):
             meters.count("deaths", metered_name(self.label, self.id), type(cause).__name__)
         self.deaths.pop(self.incarnation - _DEATHS_KEPT, None)
         self.changes.notify()

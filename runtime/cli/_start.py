@@ -1,5 +1,6 @@
 """`runtime start` and `runtime token`."""
 
+import math
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -308,6 +309,7 @@ async def _detach_or_block(request: _Request, started: Sequence[StartedDaemon], 
     """Report the start. Then detach the daemons, or with --block, wait for a signal or for one to end."""
     for each in started:
         each.detached = not request.block
+        each.drain_seconds = math.inf  # The work's own timeouts rule, or else a second signal.
     what = " and ".join(f"the {each.role} (pid {each.process.pid})" for each in started)
     how_to_stop = "Ctrl-C" if request.block else "`runtime stop`"
     say(f"Started {what}. Stop with {how_to_stop}.", *summary)

@@ -50,15 +50,20 @@ async def _stop(home: Home, drain_seconds: float) -> None:
     async with progress("Waiting for running work to finish; Ctrl-C kills it"):
         # Nodes stop first, because their actors may need the head while they drain. The last round is for
         # nodes that were still booting during the first.
-        for role in "node", "head", "node":
+        was_cut = await _stop_daemons(home.running("node"), deadline)
+        for role in "head", "node":
             await _stop_daemons(home.running(role), deadline)
+    if was_cut and drain_seconds:
+        say("The drain was cut short, which killed whatever still ran. A longer --timeout lets it finish.")
 
 
-async def _stop_daemons(daemons: list[DaemonRecord], deadline: float) -> None:
+async def _stop_daemons(daemons: list[DaemonRecord], deadline: float) -> bool:
+    """Return whether any of them had to be hurried."""
     descendants = set(_descendants(daemons))
     _signal(daemons, signal.SIGTERM)
     with trio.move_on_at(deadline):
         await first_of(partial(_wait_ended, daemons), wait_for_signal)
+    was_cut = any(each.is_running() for each in daemons)
     # A second signal tells a daemon to stop at once.
     for harder, seconds in (signal.SIGINT, HURRY_SECONDS), (signal.SIGKILL, _EXIT_SECONDS):
         descendants.update(_descendants(daemons))
@@ -66,6 +71,7 @@ async def _stop_daemons(daemons: list[DaemonRecord], deadline: float) -> None:
         with trio.move_on_after(seconds, shield=True):
             await _wait_ended(daemons)
     await _wait_exited(descendants | {(each.pid, each.started) for each in daemons})
+    return was_cut
 
 
 def _signal(daemons: list[DaemonRecord], number: int) -> None:

@@ -29,6 +29,7 @@ class StartedDaemon:
         self.role = role
         self.process = process
         self.detached = False
+        self.drain_seconds = DRAIN_SECONDS
         self.log = _log_of(role, home)
 
     async def configure(self, spec: DaemonSpec) -> str:
@@ -114,7 +115,7 @@ async def _manage(role: str, home: Home, process: trio.Process | PairMember) -> 
         yield daemon
         if not daemon.detached:
             process.send_signal(signal.SIGTERM)
-            with trio.move_on_after(DRAIN_SECONDS):
+            with trio.move_on_after(daemon.drain_seconds):
                 await process.wait()
     finally:
         if not daemon.detached:

@@ -76,7 +76,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         exit = (worker and worker.exit) or (ended[1] if ended else Exit(actors.ProcessExited()))
         # Report a drain as a lost node, so that the head starts the actor again on another one.
         drained = self._draining and exit.cause == Stopped("supervisor")
-        return replace(exit, cause=NodeLost(str(self._config.agent.id))) if drained else exit
+        return replace(exit, cause=NodeLost(str(self._config.agent.id), drained=True)) if drained else exit
 
     async def halt(self, id: str, cause: Cause, epoch: int | None = None) -> None:
         if epoch is not None:
@@ -93,12 +93,13 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
             worker.kill(cause)
             await worker.changes.wait_until(lambda: worker.notice)
 
-    async def drain(self) -> None:
-        """Stop every worker gracefully, and start no more."""
+    async def drain(self, *, spare_own: bool) -> None:
+        """Stop the workers gracefully, and start no more. The node's own workers include its ingress."""
         self._draining = True
-        for worker in self._workers.values():
-            worker.halt(Stopped("supervisor"))
-        await self._deaths.wait_until(lambda: not self._workers)
+        stopping = {id for id, worker in self._workers.items() if not (spare_own and worker.is_own)}
+        for id in stopping:
+            self._workers[id].halt(Stopped("supervisor"))
+        await self._deaths.wait_until(lambda: self._workers.keys().isdisjoint(stopping))
 
     async def list_workers(self) -> list[str]:
         """Return the ids of the workers that the head launched."""
@@ -149,7 +150,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
             if self._ended.get(id) is not None:
                 return await self.wait_exit(id)
             if self._draining:
-                return Exit(NodeLost(str(self._config.agent.id)))
+                return Exit(NodeLost(str(self._config.agent.id), drained=True))
             self._workers[id] = WorkerProcess(assignment, self._endpoint, self._config.settings, is_own)
             self._nursery.start_soon(self._run, self._workers[id], fds)
         worker = self._workers[id]

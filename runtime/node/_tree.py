@@ -113,7 +113,9 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
             if ingress is not None:
                 # The client of a private cluster is usually the block that has just ended.
                 await ingress.give_notice(_PRIVATE_QUIET_SECONDS if spec.temporary_home else _QUIET_SECONDS)
+            await agent.drain(spare_own=True)
+            if ingress is not None:
                 await ingress.finish()
                 await actors.stop(ingress)
-            await agent.drain()
+            await agent.drain(spare_own=False)
             await head_client.leave()

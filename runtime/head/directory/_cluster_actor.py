@@ -133,7 +133,8 @@ class ClusterActor(ActorRecord):
         self.retired = True
 
     def _record_death(self, exit: Exit, *, is_final: bool) -> None:
-        text = f"{self.label} (incarnation {self.incarnation}) died"
+        was_drained = isinstance(exit.cause, NodeLost) and exit.cause.drained
+        text = f"{self.label} (incarnation {self.incarnation}) {'ended' if was_drained else 'died'}"
         # These are not warnings, because a lost node has its own event and a kill was asked for.
         level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
         if is_final and self._failures.count > self.spec.max_restarts:
@@ -218,8 +219,7 @@ class ClusterActor(ActorRecord):
         return answer
 
     async def _wait_lost(self, node: str) -> Exit:
-        await self._head.membership.wait_lost(node)
-        return Exit(NodeLost(node))
+        return Exit(await self._head.membership.wait_lost(node))
 
     async def _run_on(self, node: str, *, is_adopted: bool) -> Exit:
         address = await self._head.membership.wait_joined(node)

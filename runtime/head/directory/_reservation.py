@@ -178,6 +178,7 @@ class Reservation:
         if self.ending is not None:
             return
         lost = await membership.find_replaceable(nodes)
+        cause = await membership.describe_loss(lost[0])
         moved = await scheduler.move_slots(self.spec.id, lost)
         outcome = "has moved its slots from there" if moved else "gives up its other slots, and waits for all"
         record_event("node", lost[0], f"{self.label} has lost node {lost[0]}, and {outcome}")
@@ -189,7 +190,7 @@ class Reservation:
         # The work on a lost node ends anyway, but an idle task lease would otherwise not find out.
         for use in list(self._running):
             if moved is None or grants[use.slot.index].node in lost:
-                use.evict(NodeLost(lost[0]))
+                use.evict(cause)
         if moved is None:
             wait_empty = partial(self.changes.wait_until, lambda: not self._running)
             await first_of(wait_empty, partial(self._end_tasks_in_the_way, lost[0]))

@@ -21,6 +21,8 @@ from runtime.services._observing import Level
 logger = logging.getLogger("runtime")
 
 _DEAD_NODES_LISTED = 16
+_LEFT = "it left"
+_CUT_SHORT = "it ended before it had drained, which cut whatever it still ran"
 
 
 @dataclass
@@ -64,7 +66,10 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
             self._dead.put(id, _Member())
         async with actors.open_background() as nursery:
             nursery.start_soon(self._watch)
-            yield
+            try:
+                yield
+            finally:
+                self._record_cut_drains()
 
     async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
         if epoch > self._latest_epoch:
@@ -100,7 +105,7 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
             await self._scheduler.close_node(id)
 
     async def leave(self, id: str) -> None:
-        await self._mark_dead(id, "it left", "info")
+        await self._mark_dead(id, _LEFT, "info")
 
     async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
         text = (
@@ -118,8 +123,13 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
     async def is_lost(self, id: str) -> bool:
         return self._member(id) is None
 
-    async def wait_lost(self, id: str) -> None:
+    async def wait_lost(self, id: str) -> actors.NodeLost:
         await self._wait_until(id, lambda member: member is None)
+        return self._loss_of(id)
+
+    async def describe_loss(self, id: str) -> actors.NodeLost:
+        """Return the cause with which work ends on a node that is draining or dead."""
+        return self._loss_of(id)
 
     async def wait_suspect(self, id: str, suspect: bool) -> None:
         """Wait until the node has fallen silent or, if `suspect` is false, has been heard from again."""
@@ -158,7 +168,18 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
 
     def status_of(self, process: wire.Address, abandoned: list[tuple[int, int]]) -> wire.ProcessStatus:
         node = str(process.node)
-        return wire.DeathNotice(actors.NodeLost(node)) if self._member(node) is None else None
+        return wire.DeathNotice(self._loss_of(node)) if self._member(node) is None else None
+
+    def _loss_of(self, id: str) -> actors.NodeLost:
+        dead = self._dead.get(id)
+        return actors.NodeLost(id, drained=dead is None or dead.why_dead == _LEFT)
+
+    def _record_cut_drains(self) -> None:
+        """When its timeout passes, `runtime stop` ends the head before `_watch` can notice the nodes' end."""
+        for id, member in self._members.items():
+            is_unfinished = member.draining and not member.is_being_removed
+            if is_unfinished and member.info and self._endpoint.reach(member.info.address) != "connected":
+                record_event("node", id, f"node {id} is gone: {_CUT_SHORT}", level="error")
 
     def _member(self, id: str) -> _Member | None:
         """Return the node, or None if it is dead. An unknown node is added, and gets time to report."""
@@ -187,7 +208,7 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
                 was_refused = member.refused
                 member.refused = bool(member.info and self._endpoint.reach(member.info.address) == "refused")
                 if member.refused and was_refused:
-                    await self._mark_dead(id, "its agent's port is closed")
+                    await self._mark_dead(id, _CUT_SHORT if member.draining else "its agent's port is closed")
                 elif member.seconds_silent > self._settings.node_timeout:
                     await self._mark_dead(id, f"it has been silent for {self._settings.node_timeout:g} s")
                 elif member.seconds_silent >= seconds_to_suspicion:

@@ -82,8 +82,8 @@ def plan_installation(
         if line != "--pre" and line not in own_indexes and not _TRUSTED_HOST.fullmatch(line)
     ]
     if any(line.startswith("--extra-index-url") for line in lines):
-        # As with pip, a version that one index lacks may come from another.
-        implied["UV_INDEX_STRATEGY"] = "unsafe-first-match"
+        # As with pip, the highest version wins, whichever index has it.
+        implied["UV_INDEX_STRATEGY"] = "unsafe-best-match"
     named = [pip.get("cert"), *map(variables.get, _CERTIFICATE_VARIABLES)]
     return Installation(lines, implied | variables | _trust([each for each in named if each], scratch))
 

@@ -161,6 +161,12 @@ def reopen_memory_file(pid: int, fd: int, name: str) -> int | None:
     return None
 
 
+def remove_leftovers_of(pid: int) -> None:
+    """Remove the file that LLVM's and Intel's OpenMP keep for a process, and remove only at a normal exit."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
 def child_pids() -> list[int]:
     """List the children of this single-threaded process, including adopted ones."""
     try:

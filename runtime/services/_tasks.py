@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 import actors
+from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
 from runtime.model._specs import own_program
 from runtime.services._base import SystemService
@@ -33,7 +34,7 @@ class TaskRunnerService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def assign(self, lease: str) -> None:
+    async def assign(self, lease: str, slot: Slot | None) -> None:
         """Tell the worker its task lease, whose CPU it lends back while a task waits for other work."""
 
     @abstractmethod

@@ -3,8 +3,10 @@
 from contextlib import AbstractContextManager
 from functools import partial
 
+from actors import SpawnFailed
 from actors.wire import ChangeNotifier
 from runtime.base._waiting import first_of, persistently
+from runtime.model._gangs import Slot
 from runtime.services._scheduling import SchedulerService
 
 
@@ -12,9 +14,18 @@ class Lender:
     def __init__(self, scheduler: SchedulerService) -> None:
         self.lease: str | None = None
         """The id of this worker's task lease, or None if this process does not run tasks."""
+        self.slot: Slot | None = None
+        """The reserved slot that the lease is for, if any. Its resources are never lent."""
         self._scheduler = scheduler
         self._waits = 0
         self._changes = ChangeNotifier()
+
+    def refuse_own_slot(self, slot: Slot | None) -> None:
+        if slot is not None and slot == self.slot:
+            raise SpawnFailed(
+                f"this task is using {slot}, so work that it starts there would wait for it for ever; "
+                "use another slot, or call the function directly"
+            )
 
     def waiting(self) -> AbstractContextManager[None]:
         return self  # `@contextmanager` would cost each task several times as much.

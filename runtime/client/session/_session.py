@@ -141,6 +141,7 @@ class ClusterSession:
 
     async def create(self, spec: ActorSpec, *, get_existing: bool = False) -> Listing:
         """Start an actor. If this fails or is cancelled, remove the actor, unless others may share it."""
+        self.lender.refuse_own_slot(spec.slot)
         self.owns_actors |= spec.owner is not None
         chain = tuple((actor, turn, label) for actor, turn, label in wire.current_chain())
         try:

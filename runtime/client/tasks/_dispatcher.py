@@ -200,7 +200,7 @@ class Dispatcher(actors.Actor, grace=0):
         route = self._session.route(worker.id, worker.label)
         route.move_to(worker.location)
         try:
-            await make_ref(TaskRunnerService, route).assign(lease)  # type: ignore[type-abstract]
+            await make_ref(TaskRunnerService, route).assign(lease, self._reserved_slot)  # type: ignore[type-abstract]
         except (ActorDied, ActorUnreachable):
             self._nursery.start_soon(self._dismiss, worker)
             return None

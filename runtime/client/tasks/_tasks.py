@@ -55,6 +55,7 @@ def remote_function(
         if function.message.stream:
             raise TypeError(f"{function!r} is a stream, and has no one result")
         return partial(_call_method, function, seconds, kwargs, *args)
+    session.lender.refuse_own_slot(options.get("slot"))
     if not isinstance(session.tasks, Tasks):
         session.tasks = Tasks(session)
         session.start_in_background(session.tasks.supervise)

@@ -126,6 +126,7 @@ class _Server:
         try:
             while (dead := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = dead
+                _platform.remove_leftovers_of(pid)
                 if worker := self._workers.pop(pid, None):
                     self._report_death(worker, os.waitstatus_to_exitcode(status))
         except ChildProcessError:

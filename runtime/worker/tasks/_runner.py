@@ -29,6 +29,7 @@ from runtime.client.code._load import load
 from runtime.client.code._snapshots import restore_function, restore_globals, what_is_called
 from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
+from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
 from runtime.services._tasks import TaskRunnerService, Unfetched, Unsendable
 from runtime.worker.tasks._thread import TaskThread
@@ -54,8 +55,8 @@ class TaskRunner(TaskRunnerService):
             self._nursery.start_soon(self._return_tasks_behind_slow_ones)
             yield
 
-    async def assign(self, lease: str) -> None:
-        self._session.lender.lease = lease
+    async def assign(self, lease: str, slot: Slot | None) -> None:
+        self._session.lender.lease, self._session.lender.slot = lease, slot
 
     async def run(
         self,

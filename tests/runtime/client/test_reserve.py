@@ -49,6 +49,21 @@ def test_from_synchronous_code_and_a_plain_task(beside_the_cluster):
         assert cluster.status().reservations == []
 
 
+def test_a_task_that_would_wait_for_its_own_slot_is_refused(beside_the_cluster):
+    with runtime.sync.connect() as cluster, cluster.reserve([ONE] * 2) as slots:
+        for start in (
+            lambda c, slot: c.run(abs, -1, slot=slot),
+            lambda c, slot: c.spawn(Counter, slot=slot).add(1),
+        ):
+
+            def nested(slot, start=start):
+                return start(runtime.sync.current_cluster(), slot)
+
+            with pytest.raises(actors.RemoteError, match="SpawnFailed: .* would wait for it for ever"):
+                cluster.run(nested, slots[0], slot=slots[0])
+            assert cluster.run(nested, slots[1], slot=slots[0]) == 1
+
+
 def test_from_asyncio(beside_the_cluster):
     async def main():
         async with runtime.connect() as cluster:

@@ -102,6 +102,13 @@ async def test_we_install_what_pip_does(builder, words, monkeypatch, case):
     assert await by_us(builder, "reqs/all.txt") == by_pip("-r", "reqs/all.txt") != set()
 
 
+async def test_the_highest_version_of_several_indexes_wins(builder, words, tmp_path):
+    with open_index(tmp_path / "extra") as extra:
+        make_wheel(extra.folder, "apple", "1.5")
+        write({"all.txt": f"--extra-index-url {extra.url}\napple"})
+        assert await by_us(builder, "all.txt") == by_pip("-r", "all.txt") == {"apple-2.0"}
+
+
 REFUSED = {
     "partly hashed": ("apple==2.0 {apple}\npear==1.0", "all.txt, line 3: .*hash"),
     "a dependency with no hash": ("tart==1.0 {tart}", "hash.*pear"),

@@ -76,6 +76,13 @@ def all_dead(*pids):
     return not any(process_start(pid) for pid in pids)
 
 
+async def test_the_file_that_openmp_keeps_for_a_worker_is_removed():
+    source = b"print(open(f'/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}', 'w').name, end='')"
+    async with open_checked() as launcher:
+        code, path, _ = await run(launcher, source)
+    assert (code, path[:9], os.path.exists(path)) == (0, "/dev/shm/", False)
+
+
 async def test_ways_to_end():
     async with open_checked() as launcher:
         assert await run(launcher, b"code = 7") == (7, "", "")

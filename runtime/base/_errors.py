@@ -60,3 +60,19 @@ class HeadDown(NoCluster):
             f"the head at {self.actor} is down ({self.reason}), but a node is still running here, with its "
             "actors; `runtime start` on the head's machine brings the head back"
         )
+
+
+@public
+class StoreUnavailable(ActorError):
+    """The store of keyed state cannot be reached, or is full. Calls work again once it is back."""
+
+    def __init__(self, reason: str, may_have_run: bool = False) -> None:
+        super().__init__(reason, may_have_run)
+        self.reason = reason
+        """What is wrong with the store."""
+        self.may_have_run = may_have_run
+        """Whether the turn may have committed. If not, it left nothing behind."""
+
+    def __str__(self) -> str:
+        outcome = "; the change may or may not have been stored" if self.may_have_run else ""
+        return f"the store of keyed state is unavailable: {self.reason}{outcome}"

@@ -19,14 +19,14 @@ from runtime.base._tables import converter
 from runtime.base._tls import TlsFiles
 
 T = TypeVar("T")
-Role = Literal["head", "node"]
+Role = Literal["head", "node", "store"]
 
 _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class DaemonRecord:
-    """A head or node that was started from a home."""
+    """A head, a node or a key store that was started from a home."""
 
     role: Role
     pid: int
@@ -93,6 +93,11 @@ class Home:
     def store(self) -> Path:
         """The head's database file."""
         return self._make_folder() / "head.sqlite"
+
+    @property
+    def key_store(self) -> Path:
+        """The database file that has the state of keyed actors, unless they use Postgres."""
+        return self._make_folder() / "keys.sqlite"
 
     def read_token(self) -> str | None:
         return _read(self.path / "token.json", str, key="token")

@@ -51,7 +51,7 @@ async def _stop(home: Home, drain_seconds: float) -> None:
         # Nodes stop first, because their actors may need the head while they drain. The last round is for
         # nodes that were still booting during the first.
         was_cut = await _stop_daemons(home.running("node"), deadline)
-        for role in "head", "node":
+        for role in "head", "node", "store":
             await _stop_daemons(home.running(role), deadline)
     if was_cut and drain_seconds:
         say("The drain was cut short, which killed whatever still ran. A longer --timeout lets it finish.")
@@ -86,10 +86,12 @@ async def _wait_ended(daemons: list[DaemonRecord]) -> None:
 
 def _descendants(daemons: list[DaemonRecord]) -> Iterator[tuple[int, str]]:
     """Yield the processes to wait for. They need no signal: each ends with its node, even a killed one."""
+    # A head's key store outlives it if it is killed, and is stopped in its own round.
+    stores = {each.pid for each in Home.default().running("store")}
     for daemon in filter(DaemonRecord.is_running, daemons):
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(daemon.pid).children(recursive=True):
-                if started := process_start(child.pid):
+                if child.pid not in stores and (started := process_start(child.pid)):
                     yield child.pid, started
 
 

@@ -20,7 +20,7 @@ from runtime.services._observing import Chunk, LogKeeperService
 
 MAX_FILES = 5000
 SWEEP_SECONDS = 30.0
-_HELD_OPEN = ("head.log", "node.log", "commands.log")
+_HELD_OPEN = ("head.log", "node.log", "store.log", "commands.log")
 _NEVER_PRUNED = (*_HELD_OPEN, "events.log")
 _BYTES_PER_READ = 1024 * 1024
 

@@ -16,6 +16,7 @@ from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.dashboard._server import open_dashboard
+from runtime.head.storage._key_store_launcher import open_store_launcher
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING, HeadSpec, Ready
 from runtime.model._providers import Invitation, Provider
@@ -35,10 +36,11 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         endpoint = await _listen(stack, spec, token, load_tls(tls))
         url = endpoint.address.url
         listening = stack.enter_context(bind_first_free(spec.host, spec.dashboard_ports, "--dashboard-port"))
+        keys = await stack.enter_async_context(open_store_launcher(spec))
         if provider is not None:
             await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
         scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
-        await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling))
+        await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling, keys))
         await stack.enter_async_context(open_dashboard(endpoint, spec.settings, listening))
         if tls is not None:
             home.set_tls_files(tls)

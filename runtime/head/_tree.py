@@ -1,6 +1,7 @@
 """The head's supervision tree. A crash restarts only the actors whose state depends on the one that crashed.
 
-one_for_one: logs, events, requests, metrics    Nothing depends on these. `__main__` adds the dashboard.
+one_for_one: logs, events, requests, metrics,   Nothing depends on these. `__main__` adds the dashboard.
+             the keeper of the key store
 one_for_all: store, scheduler, membership,      Each holds part of one picture of the cluster, so they all
              leases, directory, controller,     start again from the store and the nodes.
              Dependents
@@ -10,6 +11,7 @@ one_for_all: store, scheduler, membership,      Each holds part of one picture o
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple, cast
@@ -21,6 +23,7 @@ from actors import Supervisor
 from actors.wire import DEATH_REPORTER_SERVICE, Endpoint
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json
+from runtime.client.keyed._store import reach_key_store
 from runtime.daemon._log_keeper import LogKeeper
 from runtime.head._cluster_info import ClusterInfo
 from runtime.head._jobs import Jobs
@@ -35,8 +38,10 @@ from runtime.head.observe._ledger import RequestLedger
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
+from runtime.head.storage._key_store_keeper import StoreKeeper, StoreLauncher
 from runtime.head.storage._store import Store
 from runtime.services._base import SystemService, open_unlimited_supervisor, start_service
+from runtime.services._key_store import KeyStoreService, PostgresUrl
 
 S = TypeVar("S", bound=SystemService)
 Args = TypeVarTuple("Args")
@@ -44,7 +49,11 @@ Args = TypeVarTuple("Args")
 
 @asynccontextmanager
 async def open_head(
-    endpoint: Endpoint, settings: Settings, store_path: Path, scaling: AutoscalerSetup
+    endpoint: Endpoint,
+    settings: Settings,
+    store_path: Path,
+    scaling: AutoscalerSetup,
+    keys: StoreLauncher | PostgresUrl,
 ) -> AsyncIterator[None]:
     # Recovery reads whole tables in one call, so only the links to other processes keep the size limit.
     endpoint.actor_host.limits = replace(endpoint.actor_host.limits, max_message_size=sys.maxsize)
@@ -54,8 +63,17 @@ async def open_head(
     requests = RequestLedger()
     with use_journal(Journal(log_folder, settings.max_log_file_size)) as journal:
         record_event("head", "head", f"the head has started at {endpoint.address.url}")
-        async with open_unlimited_supervisor() as observers, actors.open_supervisor("one_for_all") as core:
-            await _start_core(core, endpoint, settings, store_path, scaling, requests)
+        async with (
+            open_unlimited_supervisor() as observers,
+            actors.open_background() as nursery,
+            actors.open_supervisor("one_for_all") as core,
+        ):
+            await start_service(observers, endpoint, StoreKeeper, keys)
+            context = copy_context()
+            key_store = reach_key_store(
+                endpoint, endpoint.address, lambda task: context.run(nursery.start_soon, task)
+            )
+            await _start_core(core, endpoint, settings, store_path, scaling, requests, key_store)
             await start_service(observers, endpoint, LogKeeper, log_folder, settings)
             await start_service(observers, endpoint, EventLog, journal)
             await start_service(observers, endpoint, RequestCounter, endpoint, requests)
@@ -70,6 +88,7 @@ async def _start_core(
     store_path: Path,
     scaling: AutoscalerSetup,
     requests: RequestLedger,
+    key_store: KeyStoreService,
 ) -> None:
     published = trio.Event()
     store = await _spawn(core, Store, store_path)
@@ -77,7 +96,7 @@ async def _start_core(
     scheduler = await _spawn(core, Scheduler)
     membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)
     leases = await core.spawn(ClientLeases, endpoint, settings, name="leases")
-    head = HeadContext(endpoint, settings, epoch, store, scheduler, membership, leases, requests)
+    head = HeadContext(endpoint, settings, epoch, store, scheduler, membership, leases, requests, key_store)
     directory = await _spawn(core, Directory, head)
     controller = await _spawn(core, Controller, head, directory)
     await core.spawn(Dependents, head, directory, controller, scaling, name="dependents")

@@ -49,6 +49,13 @@ class NodeSpec(DaemonSpec):
     labels: Labels = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class KeyStoreSpec(DaemonSpec):
+    settings: Settings
+    tether: int | None = None
+    """An inherited pipe. The store exits when the other end closes."""
+
+
 @dataclass(frozen=True)
 class Ready:
     url: str

@@ -10,12 +10,16 @@ import actors
 import runtime
 from actors.wire import ActorHost, Address, open_endpoint, use_actor_host
 from runtime.base._settings import Settings, limits_of
+from runtime.base._waiting import first_of
 from runtime.client._connect import open_client
 from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
+from runtime.key_store._tree import open_key_store
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import NodeSpec
 from runtime.node._tree import Machine, run_node
+from runtime.services._key_store import StoreProcess
+from runtime.store._actors import SqliteSetup
 from tests.simulation.machines import Launcher, Process, World
 
 HEAD = "head"
@@ -41,6 +45,41 @@ def settings_for(beat: float) -> Settings:
     )
 
 
+class SimulatedStoreLauncher:
+    """Runs the key store on the head's machine, with a clock that follows Trio's."""
+
+    def __init__(self, world: World, settings: Settings, path: Path) -> None:
+        self.process: Process | None = None
+        self._world = world
+        self._settings = settings
+        self._setup = SqliteSetup(path, trio.current_time, syncs=False)
+        self._found: StoreProcess | None = None
+        self._settled = trio.Event()
+
+    def find(self) -> StoreProcess | None:
+        return self._found if self.process is not None and self.process.alive else None
+
+    async def launch(self) -> StoreProcess:
+        async def main(process):
+            async with open_key_store(
+                self._setup, self._settings, _TOKEN, network=process.network
+            ) as address:
+                self._found = StoreProcess(address, process.pid)
+                self._settled.set()
+                await trio.sleep_forever()
+
+        if self.process is None or not self.process.alive:
+            self._found, self._settled = None, trio.Event()
+            self.process = self._world.start(f"{HEAD}-store{next(self._world.numbers)}", main)
+        await first_of(self._settled.wait, self.process.wait)
+        if (found := self.find()) is None:
+            raise runtime.ConfigError("its process ended.")
+        return found
+
+    async def wait_ended(self, process: StoreProcess) -> None:
+        await self.process.wait()
+
+
 class SimulatedCluster:
     def __init__(self, world: World, settings: Settings, folder: Path) -> None:
         self.world = world
@@ -50,6 +89,7 @@ class SimulatedCluster:
         self.stop_requests: dict[str, trio.Event] = {}
         self._folder = folder
         self._resources: dict[str, dict[str, float]] = {}
+        self.keys = SimulatedStoreLauncher(world, settings, folder / "keys.db")
         self.start_head()
 
     def start_head(self) -> None:
@@ -58,7 +98,7 @@ class SimulatedCluster:
                 scaling = AutoscalerSetup(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
                 async with (
                     open_endpoint(_TOKEN, port=_PORT, network=process.network) as endpoint,
-                    open_head(endpoint, self.settings, self._folder / "store.db", scaling),
+                    open_head(endpoint, self.settings, self._folder / "store.db", scaling, self.keys),
                 ):
                     await trio.sleep_forever()
 

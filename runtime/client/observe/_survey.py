@@ -15,6 +15,7 @@ from runtime.model._specs import split_worker_id
 from runtime.model._status import NodeStatus
 from runtime.services._agent import AgentService
 from runtime.services._directory import Overview
+from runtime.services._key_store import StoreKeeperService, StoreProcess
 
 T = TypeVar("T")
 
@@ -58,7 +59,12 @@ class _Survey:
             addresses = [each for each in addresses if each.id != session.owner]
         clients = {each.id: Branch(f"client {each.url}") for each in addresses}
         workers = [(each, self._add(each.summary)) for each in overviews]
+        place = await StoreKeeperService.at(session.endpoint, session.head).peek()
+        stores = []
         async with open_nursery() as nursery:
+            if isinstance(place, StoreProcess):
+                stores.append(Branch("store", pid=place.pid))
+                nursery.start_soon(self._fill, stores[0], place.address)
             nursery.start_soon(self._fill, head, session.head)
             for node, branch in zip(status.nodes, nodes, strict=True):
                 if node.state != "dead":
@@ -75,7 +81,7 @@ class _Survey:
             if (job := self._actors.get(attempt_of(str(id)))) is not None:
                 job.children.append(clients.pop(id))
         others = [each for each in (*clients.values(), detached) if each.children]
-        return [head, *nodes, *others]
+        return [head, *stores, *nodes, *others]
 
     def _parent_of(
         self, overview: Overview, head: Branch, clients: dict[str | None, Branch]

@@ -9,6 +9,7 @@ from runtime.head.membership._membership import Membership
 from runtime.head.observe._ledger import RequestLedger
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._store import Store
+from runtime.services._key_store import KeyStoreService
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,5 @@ class HeadContext:
     membership: Membership
     leases: ClientLeases
     requests: RequestLedger
+    key_store: KeyStoreService
+    """The first call to it starts the store."""

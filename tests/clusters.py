@@ -16,12 +16,14 @@ from runtime.base._home import Home
 from runtime.client.observe._survey import survey
 from runtime.launch._starter import open_daemon
 from runtime.model._daemons import HeadSpec, NodeSpec
+from runtime.model._store_url import PostgresUrl
 
 
 class Rig:
-    def __init__(self, home, settings, stack):
+    def __init__(self, home, settings, stack, store=None):
         self.home = home
         self.settings = settings
+        self.store = store and PostgresUrl(store)
         self.token = home.ensure_token()
         self.url = None
         self.head = None
@@ -37,7 +39,9 @@ class Rig:
     async def start_head(self):
         head = await self._stack.enter_async_context(open_daemon("head", self.home))
         port = parse_url(self.url)[1] if self.url else 0
-        self.url = await head.configure(HeadSpec(**self._common, ports=(port,), settings=self.settings))
+        self.url = await head.configure(
+            HeadSpec(**self._common, ports=(port,), settings=self.settings, store=self.store)
+        )
         self.head = head.process
 
     async def kill_head(self):
@@ -64,10 +68,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def open_rig(path, *nodes, **settings):
-    """A head, and a node for each mapping of resources."""
+async def open_rig(path, *nodes, store=None, **settings):
+    """A head, and a node for each mapping of resources. `store` is the URL of a Postgres database."""
     async with AsyncExitStack() as stack:
-        rig = Rig(Home(path), runtime.Settings(**settings), stack)
+        rig = Rig(Home(path), runtime.Settings(**settings), stack, store)
         await rig.start_head()
         for resources in nodes:
             await rig.add_node(resources)

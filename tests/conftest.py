@@ -5,6 +5,7 @@ import pytest
 
 from actors.wire import registrations
 from tests.clusters import rig_in_thread
+from tests.postgres import open_postgres
 
 
 def pytest_collection_modifyitems(items):
@@ -48,6 +49,25 @@ async def cluster(shared_cluster, no_leaks):
         yield connected
         for deployment in (await connected.status()).deployments:
             await connected.undeploy(deployment.name)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A real server, which a test may stop or restart if it leaves it running."""
+    with open_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The URL of an empty store of this test's own."""
+    return postgres.new_store()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request):
+    """Runs a test on each store, as in `open_rig(path, store=store_url)`. List it before `no_leaks`."""
+    return request.getfixturevalue("postgres_url") if request.param == "postgres" else None
 
 
 def download(model, *files):

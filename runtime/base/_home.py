@@ -129,6 +129,16 @@ class Home:
     def set_head_url(self, url: str) -> None:
         _write(self._make_folder() / "head.json", url=url)
 
+    def postgres(self) -> str | None:
+        """Describe the Postgres server that the last head used, if it used one. This has no password."""
+        return _read(self.path / "store.json", str, key="postgres")
+
+    def set_postgres(self, description: str | None) -> None:
+        if description is None:
+            (self.path / "store.json").unlink(missing_ok=True)
+        else:
+            _write(self._make_folder() / "store.json", postgres=description)
+
     def listening(self) -> Listening | None:
         return _read(self.path / "listening.json", Listening)
 

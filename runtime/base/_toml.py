@@ -29,7 +29,8 @@ def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = lines[int(place[1]) - 1] if place else ""
-        quoted = f" in {line[:80]!r}" if line and quote else ""
+        may_be_secret = re.search(r"://.*@|postgres|password|^\s*url\b", line)
+        quoted = f" in {line[:80]!r}" if line and quote and not may_be_secret else ""
         raise ConfigError(f"not valid TOML: {error}{quoted}; {_syntax_advice(line, example)}.") from None
 
 

@@ -6,7 +6,6 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import click
@@ -20,7 +19,6 @@ from runtime.base._hardware import node_resources
 from runtime.base._home import DaemonRecord, Home, Listening
 from runtime.base._resources import Resources
 from runtime.base._secrets import metrics_token
-from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
@@ -30,9 +28,10 @@ from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect, find_token, missing_token
 from runtime.launch._starter import START_SECONDS, StartedDaemon, open_daemon, open_head_and_node, show_exit
-from runtime.model._cluster_file import load_config
+from runtime.model._cluster_file import ClusterFile, load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import Labels
+from runtime.model._store_url import PostgresUrl
 
 _POLL_SECONDS = 0.05
 _DASHBOARD_PORT = 7480
@@ -108,7 +107,9 @@ def _file_option(flag: str, variable: str, help: str) -> Callable[[Callable[...,
     type=PORT,
     help=f"For the dashboard and /metrics. [default: {_DASHBOARD_PORT} if it is free, or else any]",
 )
-@click.option("--config", metavar="FILE", help="A cluster.toml with the cluster's settings and node types.")
+@click.option(
+    "--config", metavar="FILE", help="A cluster.toml with the cluster's settings, store and node types."
+)
 @click.option("--address", type=ADDRESS, help="Join this head as a node.")
 @_file_option("--tls-ca", "RUNTIME_TLS_CA", "Use TLS, and trust this CA.")
 @_file_option("--tls-cert", "RUNTIME_TLS_CERT", "This machine's certificate, for links, HTTP and gRPC.")
@@ -131,8 +132,7 @@ def start(
     tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key)
     request = _Request(Home.default(), offered, tls, **options)
     if request.address is None:
-        settings, scaling = (Settings(), {}) if config is None else load_config(Path(config))
-        run(_start_cluster, request, settings, scaling)
+        run(_start_cluster, request, load_config(config))
     elif request.port is not None or config is not None:
         raise click.UsageError("--port and --config belong to the head, so they cannot go with --address")
     elif request.dashboard_port is not None:
@@ -153,7 +153,7 @@ def token(metrics: bool) -> None:
     say(metrics_token(found) if metrics else found)
 
 
-async def _start_cluster(request: _Request, settings: Settings, scaling: dict[str, Any]) -> None:
+async def _start_cluster(request: _Request, config: ClusterFile) -> None:
     home = request.home
     async with AsyncExitStack() as stack:
         with home.lock_start():
@@ -163,6 +163,8 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
             host = request.host or (last.host if last and (old_head or old_node) else LOOPBACK)
             url = home.head_url() or ""
             tls = _choose_tls_files(request, url, resuming=bool(old_head or old_node))
+            if not old_head:
+                _check_same_store(home, config.store, resuming=old_node is not None)
             head = node = None
             if old_head:
                 node = await stack.enter_async_context(open_daemon("node", home, tls))
@@ -174,8 +176,9 @@ async def _start_cluster(request: _Request, settings: Settings, scaling: dict[st
                 ports = _head_ports(request, host, url, tls, node_is_waiting=old_node is not None)
                 spec = HeadSpec(
                     **request.spec_fields(host, ports),
-                    settings=settings,
-                    scaling=scaling,
+                    settings=config.settings,
+                    scaling=config.scaling,
+                    store=config.store,
                     dashboard_ports=_dashboard_ports(request),
                 )
                 async with progress("Starting the head"):
@@ -258,6 +261,17 @@ def _choose_tls_files(request: _Request, last_url: str, *, resuming: bool) -> Tl
         say("Warning: this cluster last ran with TLS, and is starting without it.", error=True)
     _tls.check_node_tls(tls)
     return tls
+
+
+def _check_same_store(home: Home, store: PostgresUrl | None, *, resuming: bool) -> None:
+    """With another store, every key would seem to have lost its state."""
+    last, wanted = home.postgres(), str(store) if store else None
+    if last == wanted or not (last or home.key_store.exists()):
+        return
+    change = f"keyed state is in {last or home.key_store}, and this start would use {wanted or 'SQLite'}"
+    if resuming:
+        raise CommandFailed(f"{change}; give the same --config as before, or run `runtime stop` first")
+    say(f"Warning: {change}. `runtime store backup` and `restore` move it.", error=True)
 
 
 def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:

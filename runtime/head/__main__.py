@@ -16,10 +16,14 @@ from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.dashboard._server import open_dashboard
+from runtime.head.storage._key_store_keeper import StoreLauncher
 from runtime.head.storage._key_store_launcher import open_store_launcher
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING, HeadSpec, Ready
 from runtime.model._providers import Invitation, Provider
+from runtime.model._store_url import PostgresUrl
+from runtime.store._opening import open_database
+from runtime.store._schema import KEY_STORE
 
 logger = logging.getLogger("runtime")
 
@@ -36,7 +40,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         endpoint = await _listen(stack, spec, token, load_tls(tls))
         url = endpoint.address.url
         listening = stack.enter_context(bind_first_free(spec.host, spec.dashboard_ports, "--dashboard-port"))
-        keys = await stack.enter_async_context(open_store_launcher(spec))
+        keys = await stack.enter_async_context(_open_key_store(spec))
         if provider is not None:
             await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
         scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
@@ -44,6 +48,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         await stack.enter_async_context(open_dashboard(endpoint, spec.settings, listening))
         if tls is not None:
             home.set_tls_files(tls)
+        home.set_postgres(str(spec.store) if spec.store else None)
         home.set_head_url(url)
         daemon.report(Ready(url))
         await daemon.stop_requested.wait()
@@ -52,6 +57,16 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
             # The head stays up meanwhile, because the actors on draining nodes may still need it.
             with trio.move_on_after(DRAIN_SECONDS):
                 await terminate_all(provider)
+
+
+@asynccontextmanager
+async def _open_key_store(spec: HeadSpec) -> AsyncIterator[StoreLauncher | PostgresUrl]:
+    if spec.store is None:
+        async with open_store_launcher(spec) as launcher:
+            yield launcher
+    else:
+        (await trio.to_thread.run_sync(open_database, spec.store, KEY_STORE, abandon_on_cancel=True)).close()
+        yield spec.store
 
 
 async def _listen(stack: AsyncExitStack, spec: HeadSpec, token: str, tls: Tls | None) -> Endpoint:

@@ -40,8 +40,9 @@ from runtime.head.serving._controller import Controller
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
 from runtime.head.storage._key_store_keeper import StoreKeeper, StoreLauncher
 from runtime.head.storage._store import Store
+from runtime.model._store_url import PostgresUrl
 from runtime.services._base import SystemService, open_unlimited_supervisor, start_service
-from runtime.services._key_store import KeyStoreService, PostgresUrl
+from runtime.services._key_store import KeyStoreService
 
 S = TypeVar("S", bound=SystemService)
 Args = TypeVarTuple("Args")

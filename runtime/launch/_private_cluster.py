@@ -6,7 +6,6 @@ import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -52,13 +51,14 @@ async def open_cluster(
     cluster that is already running, call `connect`.
 
     `cpus` and `resources` replace the amounts that are detected on this machine, and `labels` are the node's.
-    `config` is the path of a cluster.toml, whose provider can add more nodes. `settings` replaces that file's
-    settings. A port of 0 means any free port. `tls` needs all three of its files.
+    `config` is the path of a cluster.toml, whose provider can add more nodes, and whose `[store]` keeps keyed
+    state beyond the block. `settings` replaces that file's settings. A port of 0 means any free port. `tls`
+    needs all three of its files.
 
     Raises `ConfigError` if a file is invalid, a port is taken, or the head or node does not start.
     """
     check_not_loading_script()
-    from_file, scaling = (Settings(), {}) if config is None else load_config(Path(config))
+    from_file, scaling, store = load_config(config)
     check_node_tls(tls)
     node_labels = check_labels(labels)
     offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
@@ -72,7 +72,9 @@ async def open_cluster(
 
             common: dict[str, Any] = {"home": str(home.path), "host": LOOPBACK}
             common |= {"tethered": True, "temporary_home": True}
-            head_spec = HeadSpec(**common, ports=(0,), settings=settings or from_file, scaling=scaling)
+            head_spec = HeadSpec(
+                **common, ports=(0,), settings=settings or from_file, scaling=scaling, store=store
+            )
             url = await head.configure(head_spec)
             node_spec = NodeSpec(
                 **common,

@@ -1,4 +1,4 @@
-"""Reading a cluster.toml: `[settings]`, `[provider]`, `[autoscaler]` and `[node_types.NAME]`."""
+"""Reading a cluster.toml: `[settings]`, `[store]`, `[provider]`, `[autoscaler]` and `[node_types.NAME]`."""
 
 import os
 import pkgutil
@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Required, TypedDict
+from typing import Annotated, Any, NamedTuple, Required, TypedDict
 
 from runtime.base._resources import check_resources
 from runtime.base._settings import SETTING_NAMES, ConfigError, Settings, to_seconds
@@ -15,6 +15,7 @@ from runtime.base._text import closest
 from runtime.base._toml import check_version, get_table, read_toml
 from runtime.model._needs import check_labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL, NodeType, Provider
+from runtime.model._store_url import PostgresUrl, parse_store
 
 _FORMAT_VERSION = 1
 _SCALING_TABLES = ("provider", "autoscaler", "node_types")
@@ -47,17 +48,29 @@ class Policy:
     boot_timeout: float = 600.0
 
 
-def load_config(path: Path) -> tuple[Settings, dict[str, Any]]:
-    """Check a whole cluster.toml. Return its settings, and the tables that the head gives `parse_scaling`."""
+class ClusterFile(NamedTuple):
+    settings: Settings
+    scaling: dict[str, Any]
+    """The tables that the head gives `parse_scaling`."""
+    store: PostgresUrl | None
+
+
+def load_config(path: str | os.PathLike[str] | None) -> ClusterFile:
+    """Check and read a whole cluster.toml, or return the defaults if there is none."""
+    if path is None:
+        return ClusterFile(Settings(), {}, None)
+    path = Path(path)
     with within(f"{path}:"):
         document = read_toml(path, example='node_timeout = 2.5 or max_body_size = "64 MiB"')
         check_version(document, _FORMAT_VERSION)
         settings = _parse_settings(document)
-        check_keys(document, ("version", "settings", *_SCALING_TABLES), "table")
+        check_keys(document, ("version", "settings", "store", *_SCALING_TABLES), "table")
         tables = {name: document[name] for name in _SCALING_TABLES if name in document}
         _anchor_paths(tables, path.absolute().parent)
         parse_scaling(tables)
-    return settings, tables
+        store = get_table(document, "store")
+        with within("[store]"):
+            return ClusterFile(settings, tables, parse_store(store) if "store" in document else None)
 
 
 def parse_scaling(tables: Mapping[str, Any]) -> tuple[Policy, Provider | None]:
@@ -94,6 +107,10 @@ def _check_for_misplaced_settings(key: str, value: Any) -> None:
     if all(isinstance(table, dict) for table in tables):
         if closest(key, ["settings"], cutoff=0.8) or (tables[0] and set(tables[0]) <= set(SETTING_NAMES)):
             raise ConfigError(f"nothing is read from the table {key!r}; did you mean [settings]?")
+    elif key in ("url", "url_env"):
+        raise ConfigError(f"{key!r} is outside any table; put it under a [store] line.")
+    elif key == "store":
+        raise ConfigError('store must be a table; write [store], and under it url_env = "DATABASE_URL".')
     elif close := closest(key, SETTING_NAMES):
         raise ConfigError(f"{key!r} is outside any table; put {close} under a [settings] line.")
     else:

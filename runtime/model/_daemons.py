@@ -11,6 +11,7 @@ from actors.wire import ValueCodec
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
 from runtime.model._needs import Labels
+from runtime.model._store_url import PostgresUrl
 
 STOP_SCALING = signal.SIGUSR1
 """Tells a head that the cluster is ending, so that it does not replace the nodes that go first."""
@@ -37,6 +38,7 @@ class HeadSpec(DaemonSpec):
     scaling: dict[str, Any] = field(default_factory=dict)
     """The autoscaler's tables of cluster.toml."""
     dashboard_ports: tuple[int, ...] = (0,)
+    store: PostgresUrl | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

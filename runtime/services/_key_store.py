@@ -1,10 +1,11 @@
 """The key store, which keeps the state of keyed actors. It is either SQLite or Postgres."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import actors
 from actors.wire import Address
+from runtime.model._store_url import PostgresUrl
 from runtime.model.keyed._contents import Backlog, KeyContents
 from runtime.model.keyed._records import Batch, Outcome
 from runtime.services._base import SystemService
@@ -56,12 +57,6 @@ class StoreProcess:
 
     address: Address
     pid: int
-
-
-@dataclass(frozen=True)
-class PostgresUrl:
-    url: str = field(repr=False)
-    """It may have a password, so it is never shown or stored."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,11 +12,13 @@ import trio
 
 import actors
 from runtime.base._errors import StoreUnavailable
+from runtime.model._store_url import PostgresUrl
 from runtime.model.keyed._contents import Backlog, KeyContents
 from runtime.model.keyed._records import Batch, Outcome
 from runtime.services._key_store import KeyStoreService
 from runtime.store import _operating
 from runtime.store._exchange import exchange
+from runtime.store._pool import PostgresPool
 from runtime.store._schema import KEY_STORE
 from runtime.store._sql import Purpose, Transaction
 from runtime.store._sqlite import SqliteDatabase
@@ -56,6 +58,21 @@ class SqlKeyStore(KeyStoreService, concurrency=1024, grace=1):
 
     async def _transact(self, purpose: Purpose, work: Callable[[Transaction], T]) -> T:
         raise NotImplementedError
+
+
+class PostgresKeyStore(SqlKeyStore):
+    """Runs in each process that uses the store, so that replicas commit directly."""
+
+    def __init__(self, url: PostgresUrl) -> None:
+        self._pool = PostgresPool(url, KEY_STORE)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        with closing(self._pool):
+            yield
+
+    async def _transact(self, purpose: Purpose, work: Callable[[Transaction], T]) -> T:
+        return await self._pool.transact(purpose, work)
 
 
 @dataclass(frozen=True)

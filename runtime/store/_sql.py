@@ -14,6 +14,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from runtime.base._errors import StoreUnavailable
+
 Row: TypeAlias = tuple[Any, ...]
 Rows: TypeAlias = Callable[[], list[Row]]
 """A statement's result. Postgres is sent all the statements so far, in one round trip, when one is called."""
@@ -54,6 +56,10 @@ class Format:
             f"{place} has version {version} of the {self.name}, and this release reads up to "
             f"{len(self.migrations)}; upgrade trio-actors."
         )
+
+
+class WorthRepeating(StoreUnavailable):
+    """Nothing was written, and the cause has probably passed, as when an idle connection had been cut."""
 
 
 class Transaction(ABC):

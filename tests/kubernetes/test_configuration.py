@@ -34,7 +34,7 @@ def replace(path, old, new):
 
 
 def test_the_example_loads_with_paths_relative_to_its_file(folder):
-    _, tables = load_config(folder / "cluster.toml")
+    tables = load_config(folder / "cluster.toml").scaling
     assert tables["provider"]["template"] == str(folder / "node.yaml")
 
 

@@ -10,6 +10,8 @@ import actors
 from actors.wire import Address, ChangeNotifier, Endpoint, unwrap_actor_errors
 from runtime.base._errors import StoreUnavailable
 from runtime.base._waiting import persistently
+from runtime.model._store_url import PostgresUrl
+from runtime.services._base import open_unlimited_supervisor
 from runtime.services._key_store import (
     KeyStoreService,
     StoreKeeperService,
@@ -103,6 +105,15 @@ class _Follower:
                 self._use(KeyStoreService.at(self._endpoint, place.address))
             elif isinstance(place, StoreTrouble):
                 self._use(place)
+            else:
+                await self._use_postgres(place)
+
+    async def _use_postgres(self, url: PostgresUrl) -> None:
+        from runtime.store._actors import PostgresKeyStore  # Only those who use it pay for this import.
+
+        async with open_unlimited_supervisor() as supervisor:
+            self._use(await supervisor.spawn(PostgresKeyStore, url, name=KeyStoreService.published_as))
+            await trio.sleep_forever()
 
     def _use(self, store: KeyStoreService | StoreTrouble) -> None:
         self._store = store

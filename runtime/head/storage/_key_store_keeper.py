@@ -10,8 +10,8 @@ import actors
 from actors.wire import ChangeNotifier
 from runtime.base._settings import ConfigError
 from runtime.head.storage._events import record_event
+from runtime.model._store_url import PostgresUrl
 from runtime.services._key_store import (
-    PostgresUrl,
     StoreKeeperService,
     StorePlace,
     StoreProcess,

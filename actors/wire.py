@@ -104,6 +104,7 @@ from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.packing import pack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
 from actors._values.pickled_names import PickledNames
+from actors._values.readable import as_readable
 from actors._values.references import RefContext
 from actors._values.registrations import Registration, registration_of, registrations
 from actors._values.remote_errors import decode_error, encode_error

@@ -39,7 +39,8 @@ PUBLIC = {
         Cluster Cluster.address Cluster.http_url Cluster.grpc_address Cluster.status Cluster.request_capacity
         Cluster.spawn Cluster.lookup Cluster.list_actors Cluster.open_supervisor Cluster.run Cluster.map
         Cluster.reserve Slot ReservationStatus
-        Cluster.deploy Cluster.undeploy Cluster.open_pool
+        Cluster.deploy Cluster.undeploy
+        Cluster.keys Cluster.delete_key Cluster.open_pool
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
         Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
         Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
@@ -58,6 +59,7 @@ COMMANDS = {
     *("start", "token", "stop", "status", "tree", "logs", "events", "dashboard", "inspect"),
     *("serve", "deploy", "undeploy", "completion"),
     *("job", "job submit", "job list", "job status", "job logs", "job stop"),
+    *("keys", "store", "store backup", "store restore"),
 }
 
 ENTRY = re.compile(r"`(?P<usage>await |async with |with |@)?(?P<name>[\w.]+)(?P<parameters>\(.*?\))?`")

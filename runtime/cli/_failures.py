@@ -4,7 +4,7 @@ import time
 import traceback
 
 import actors
-from runtime.base._errors import Infeasible
+from runtime.base._errors import Infeasible, StoreUnavailable
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._text import first_line
@@ -16,7 +16,7 @@ UNREACHABLE = 4
 NOT_STARTED = 7
 _EXIT_CODES = (
     (ConfigError | TargetError, BAD_INPUT),
-    (actors.ActorUnreachable | actors.ActorDied, UNREACHABLE),
+    (actors.ActorUnreachable | actors.ActorDied | StoreUnavailable, UNREACHABLE),
     (actors.Unauthorized, 5),
     (actors.ActorNotFound, 6),
     (Infeasible, 8),

@@ -27,6 +27,8 @@ _MODULES = {
     "deploy": "_deploy",
     "undeploy": "_deploy",
     "job": "_job",
+    "keys": "_keys",
+    "store": "_store",
     "completion": "_main",
 }
 """The module that defines each command, as a function of the same name."""

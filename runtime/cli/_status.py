@@ -52,9 +52,12 @@ async def _show_changes(session: ClusterSession, as_json: bool) -> None:
 
 
 def describe_status(status: Status) -> list[str]:
+    head = status.head
+    store = f"{head.store} (pid {head.store_pid})" if head.store_pid else head.store
     lines = table(
         ("Head", f"{status.head.address} (pid {status.head.pid})"),
         ("HTTP", status.http_url),
+        *([("Store", store)] if store else []),
         ("In use", _show_usage(status.used, status.resources) or "no resources"),
     )
     nodes = [_node_row(each) for each in status.nodes]

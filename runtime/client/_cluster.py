@@ -17,6 +17,7 @@ from runtime.client._deploy_options import ReplicaOptions, make_spec
 from runtime.client._reserve import open_reservation
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.code._script import main_script_name
+from runtime.client.keyed._keys import delete_key, open_keys
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.sharing._common import CommonValues
@@ -357,6 +358,25 @@ class Cluster:
             # If the head restarts, the retried request may find the deployment gone. That is not an error.
             existed = await controller.watch(name, None) is not None
             await controller.undeploy(name, existed)
+
+    def keys(self, name: str, *, prefix: str = "") -> AbstractAsyncContextManager[AsyncIterator[str]]:
+        """Yield the keys of a keyed deployment that have a state, a timer or a post, in order.
+
+        This reads the store a page at a time, so it wakes no key and also works after `undeploy`. Raises
+        `StoreUnavailable` if the store cannot be reached.
+
+            async with cluster.keys("rooms", prefix="lo") as keys:
+                async for key in keys: ...
+        """
+        return open_keys(self._session, name, prefix)
+
+    @wire.hiding_own_frames
+    async def delete_key(self, name: str, key: str) -> None:
+        """Delete a key's state, timers and posts, if it has any. This also works after `undeploy`.
+
+        await cluster.delete_key("rooms", "lobby")
+        """
+        await delete_key(self._session, name, key)
 
     @asynccontextmanager
     async def open_pool(

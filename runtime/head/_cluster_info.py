@@ -13,6 +13,7 @@ from runtime.head.directory._directory import Directory
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
+from runtime.services._key_store import StoreKeeperService, StoreProcess, StoreTrouble
 
 
 class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
@@ -58,7 +59,7 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
         serving = next((node for node in nodes if node.state == "alive"), None)
         deployments, now = await self._controller.status(), trio.current_time()
         return Status(
-            head=HeadStatus(os.getpid(), self._head.endpoint.address.url),
+            head=await self._head_status(),
             http_url=serving.http_url if serving else None,
             nodes=nodes,
             demands=report.demands,
@@ -70,6 +71,16 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
             used=_add_up([node.used for node in living]),
             reservations=await self._directory.reservations(),
         )
+
+    async def _head_status(self) -> HeadStatus:
+        address = self._head.endpoint.address
+        match await StoreKeeperService.at(self._head.endpoint, address).peek():
+            case StoreProcess(pid=pid):
+                return HeadStatus(os.getpid(), address.url, "SQLite", pid)
+            case StoreTrouble(reason):
+                return HeadStatus(os.getpid(), address.url, f"cannot start: {reason}")
+            case url:
+                return HeadStatus(os.getpid(), address.url, str(url) if url else None)
 
     async def clients(self) -> list[Address]:
         return await self._head.leases.clients()

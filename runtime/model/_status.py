@@ -21,6 +21,10 @@ class HeadStatus:
 
     pid: int
     address: str
+    store: str | None = None
+    """Where keyed state is, or what is wrong with that store. It is None until an SQLite one is needed."""
+    store_pid: int | None = None
+    """The process that has the SQLite store."""
 
 
 @public

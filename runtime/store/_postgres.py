@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -191,9 +191,9 @@ class _PostgresTransaction(Transaction):
         columns = map(list, zip(*given, strict=True))
         return self._send(each.statement, _translate_each(each), (*columns, *values))
 
-    def stream(self, statement: str) -> Iterator[Row]:
+    def stream(self, statement: str) -> Generator[Row, None, None]:
         self._begin()
-        return self._connection.cursor().stream(_translate(statement), binary=True)
+        yield from self._connection.cursor().stream(_translate(statement), binary=True)
 
     def now(self) -> Callable[[], float]:
         rows = self.run("SELECT extract(epoch FROM clock_timestamp())::float8")

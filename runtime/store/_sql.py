@@ -9,7 +9,7 @@ A statement marks its parameters with `?`, and what differs between the two with
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -71,7 +71,7 @@ class Transaction(ABC):
         """Run nothing if nothing is `given`."""
 
     @abstractmethod
-    def stream(self, statement: str) -> Iterator[Row]:
+    def stream(self, statement: str) -> Generator[Row, None, None]:
         """Read a result of any size, in a long read."""
 
     @abstractmethod

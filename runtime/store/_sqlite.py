@@ -4,7 +4,7 @@ import functools
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -90,8 +90,8 @@ class _SqliteTransaction(Transaction):
             self._connection.executemany(_translate_each(each), [row + values for row in given])
         return found.copy
 
-    def stream(self, statement: str) -> Iterator[Row]:
-        return self._connection.execute(_translate(statement))
+    def stream(self, statement: str) -> Generator[Row, None, None]:
+        yield from self._connection.execute(_translate(statement))
 
     def now(self) -> Callable[[], float]:
         now = self._clock()

@@ -1,0 +1,124 @@
+"""`runtime store` and its commands. They open the store themselves, so no data passes through the cluster."""
+
+import signal
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from runtime.base._home import Home
+from runtime.cli._failures import BAD_INPUT, CommandFailed
+from runtime.cli._interrupted import Interrupted
+from runtime.cli._options import address_option
+from runtime.cli._output import examples, say
+from runtime.cli._signals import run
+from runtime.client._connect import connect
+from runtime.client.session._session import current_session
+from runtime.model._cluster_file import load_config
+from runtime.model._store_url import PostgresUrl
+from runtime.services._key_store import StoreKeeperService
+from runtime.store import _backup
+
+_config_option = click.option(
+    "--config",
+    metavar="FILE",
+    help="Use the store of this cluster.toml. [default: the running cluster's, or else RUNTIME_HOME's]",
+)
+
+
+@click.group(
+    epilog=examples("runtime store backup keys.backup", "runtime store restore keys.backup"),
+    invoke_without_command=True,
+)
+@click.pass_context
+def store(context: click.Context) -> None:
+    """Back up and restore the state of keyed actors.
+
+    The cluster may be running or stopped. A backup of SQLite can be restored to Postgres, and the other way.
+    """
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@store.command(
+    epilog=examples(
+        "runtime store backup keys.backup", "runtime store backup keys.backup --config cluster.toml"
+    )
+)
+@click.argument("file")
+@_config_option
+@address_option
+def backup(file: str, config: str | None, address: str | None) -> None:
+    """Write all keyed state, as it is at one moment, to FILE."""
+    place, home = _find_store(config, address), Home.default()
+    if isinstance(place, Path) and not place.exists() and home.head_url() is None:
+        raise CommandFailed(
+            f"no cluster has run from {home.path}; set RUNTIME_HOME, or give --config", BAD_INPUT
+        )
+    with _cleaning_up_on_sigterm():
+        say(f"Wrote {_show(_backup.back_up(place, Path(file)))} from {place} to {file}.")
+
+
+@store.command(
+    epilog=examples(
+        "runtime store restore keys.backup",
+        "runtime store restore keys.backup --replace --config cluster.toml",
+    )
+)
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Delete every key that the store has now.")
+@_config_option
+@address_option
+def restore(file: str, replace: bool, config: str | None, address: str | None) -> None:
+    """Put the keyed state of the backup FILE into the store, all of it or none."""
+    place = _find_store(config, address)
+    say(f"Restored {_show(_backup.restore(place, Path(file), replace=replace))} to {place}.")
+
+
+def _find_store(config: str | None, address: str | None) -> Path | PostgresUrl:
+    home = Home.default()
+    if config is not None:
+        return load_config(config).store or home.key_store
+    if address is not None or home.running("head"):
+        if (url := _ask_head(address)) is not None:
+            return url
+        if not home.running("head") or address not in (None, home.head_url()):
+            raise CommandFailed(
+                f"the store of {address} is a file on its head's machine; run this there, with its "
+                "RUNTIME_HOME and no address"
+            )
+    elif last := home.postgres():
+        raise CommandFailed(f"this cluster is stopped, and its store is {last}; give its --config", BAD_INPUT)
+    return home.key_store
+
+
+def _ask_head(address: str | None) -> PostgresUrl | None:
+    place = None
+
+    async def ask() -> None:
+        nonlocal place
+        async with connect(address):
+            session = current_session()
+            place = await StoreKeeperService.at(session.endpoint, session.head).peek()
+
+    run(ask)
+    return place if isinstance(place, PostgresUrl) else None
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    def interrupt(number: int, _: object) -> None:
+        raise Interrupted(number)
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _show(counts: Counter[str]) -> str:
+    states, messages = counts[_backup.STATES], counts[_backup.MESSAGES]
+    return f"{states:,} state{'s' * (states != 1)} and {messages:,} pending message{'s' * (messages != 1)}"

@@ -1,0 +1,32 @@
+"""Listing and deleting a deployment's keys. Neither needs the deployment to exist."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing
+
+from runtime.base._checks import check_name
+from runtime.client.keyed._store import key_store_of
+from runtime.client.session._session import ClusterSession
+from runtime.model.keyed._keys import decode_key, encode_key
+
+_PAGE_KEYS = 1000
+
+
+def open_keys(
+    session: ClusterSession, name: str, prefix: str
+) -> AbstractAsyncContextManager[AsyncIterator[str]]:
+    check_name(name)
+    return aclosing(_page_through(session, name, b"" if prefix == "" else encode_key(prefix, "prefix")))
+
+
+async def _page_through(session: ClusterSession, name: str, prefix: bytes) -> AsyncGenerator[str, None]:
+    store, after = await key_store_of(session), b""
+    while page := await store.list_keys(name, prefix, after, _PAGE_KEYS):
+        for key in page:
+            yield decode_key(key)
+        after = page[-1]
+
+
+async def delete_key(session: ClusterSession, name: str, key: str) -> None:
+    check_name(name)
+    encoded = encode_key(key)
+    await (await key_store_of(session)).delete_key(name, encoded)

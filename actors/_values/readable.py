@@ -17,15 +17,7 @@ def as_readable(data: bytes) -> Any:
     """Return data that JSON can hold. A record becomes its fields, and what has no such form becomes text."""
     try:
         return _readable(unpack_tree(data))
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        struct.error,
-    ):
+    except Exception:  # Damaged bytes can fail in the unpacker, or in the constructor of any value.
         return f"<{len(data):,} bytes that cannot be read>"
 
 

@@ -20,7 +20,7 @@ async def serve_key_store(spec: KeyStoreSpec, daemon: DaemonControl) -> None:
         log_as_json("store", None)
     setup, tls = SqliteSetup(home.key_store), load_tls(tls_from_environment())
     async with open_key_store(setup, spec.settings, home.ensure_token(), host=spec.host, tls=tls) as address:
-        with home.register("store", url=address.url, id=str(address.id)):
+        with home.register("store", url=address.url, id=str(address.id), host=spec.host):
             daemon.report(Ready(address.url))
             tethers = [] if spec.tether is None else [partial(trio.lowlevel.wait_readable, spec.tether)]
             await first_of(daemon.stop_requested.wait, *tethers)

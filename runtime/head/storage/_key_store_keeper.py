@@ -18,7 +18,7 @@ from runtime.services._key_store import (
     StoreTrouble,
 )
 
-_RETRY_SECONDS = 2.0
+_LONGEST_RETRY_SECONDS = 10.0
 _SHORTEST_LIFE_SECONDS = 0.5
 
 
@@ -61,6 +61,7 @@ class StoreKeeper(StoreKeeperService, concurrency=1_000_000, grace=0):
 
     async def _keep_running(self, launcher: StoreLauncher) -> None:
         await self._changes.wait_until(lambda: self._is_wanted)
+        delay = _SHORTEST_LIFE_SECONDS
         while True:
             try:
                 process = launcher.find() or await launcher.launch()
@@ -68,8 +69,10 @@ class StoreKeeper(StoreKeeperService, concurrency=1_000_000, grace=0):
                 if (trouble := StoreTrouble(str(error).removesuffix("."))) != self._place:
                     record_event("head", "store", f"the key store cannot start: {error}", level="error")
                     self._move_to(trouble)
-                await trio.sleep(_RETRY_SECONDS)
+                await trio.sleep(delay)
+                delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
                 continue
+            delay = _SHORTEST_LIFE_SECONDS
             record_event("head", "store", f"the key store is running (pid {process.pid})")
             self._move_to(process)
             began = trio.current_time()

@@ -13,6 +13,7 @@ import trio
 from actors.wire import Address
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
+from runtime.base._tls import is_secure, tls_from_environment
 from runtime.model._daemons import HURRY_SECONDS, HeadSpec, KeyStoreSpec, Ready, frame, receive_framed
 from runtime.services._key_store import StoreProcess
 
@@ -25,6 +26,8 @@ _EXIT_POLL_SECONDS = 0.01
 async def open_store_launcher(head: HeadSpec) -> AsyncIterator["ProcessLauncher"]:
     """End the store when the head is stopped, even by force. If the head fails, leave it running."""
     launcher, failed = ProcessLauncher(head), False
+    if not launcher.may_adopt():
+        await launcher.end()
     try:
         yield launcher
     except Exception:
@@ -40,6 +43,14 @@ class ProcessLauncher:
         self._head = head
         self._home = Home(head.home)
         self._child: trio.Process | None = None
+
+    def may_adopt(self) -> bool:
+        """Whether a store that has outlived an earlier head listens on our host, and uses TLS if we do."""
+        return all(
+            each.details["host"] == self._head.host
+            and is_secure(each.details["url"]) == (tls_from_environment() is not None)
+            for each in self._home.running("store")
+        )
 
     def find(self) -> StoreProcess | None:
         for each in self._home.running("store"):
@@ -88,7 +99,7 @@ class ProcessLauncher:
         if self._child is not None and self._child.pid == process.pid:
             await self._child.wait()
         else:
-            await self._poll_until_ended(_WATCH_SECONDS)
+            await self._poll_until_ended(_WATCH_SECONDS, process.pid)
 
     async def end(self) -> None:
         for number in signal.SIGTERM, signal.SIGKILL:
@@ -99,7 +110,7 @@ class ProcessLauncher:
                 if self._child is not None:
                     await self._child.wait()
 
-    async def _poll_until_ended(self, seconds: float) -> None:
+    async def _poll_until_ended(self, seconds: float, pid: int | None = None) -> None:
         for each in self._home.running("store"):
-            while each.is_running():  # noqa: ASYNC110 (an adopted process is not our child)
+            while pid in (None, each.pid) and each.is_running():  # noqa: ASYNC110 (it is not our child)
                 await trio.sleep(seconds)

@@ -160,6 +160,22 @@ async def test_a_server_that_is_away_fails_turns_and_one_that_restarts_goes_unno
         assert await me.commit(b"a", state=b"three") == "committed"
 
 
+async def test_a_full_server_stores_no_part_of_a_commit(postgres, postgres_url):
+    async with open_store(PostgresUrl(postgres_url)) as store:
+        me = await Owner(store).seize_all()
+        postgres.sql(
+            "CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';"
+            "CREATE TRIGGER is_full BEFORE INSERT ON keyed_receipts EXECUTE FUNCTION full_disk()",
+            postgres_url,
+        )
+        with pytest.raises(runtime.StoreUnavailable, match="disk_full") as caught:
+            await me.commit(b"a", state=b"one", posts=[post(b"b")])
+        assert not caught.value.may_have_run
+        assert await store.list_keys(NAME, b"", b"", 9) == []
+        postgres.sql("DROP TRIGGER is_full ON keyed_receipts", postgres_url)
+        assert await me.commit(b"a", state=b"one") == "committed"
+
+
 async def test_it_works_through_pgbouncer_in_transaction_mode(postgres, postgres_url):
     port, user = free_port(), postgres_url.split("/")[2].partition(":")[0]
     (config := postgres.folder / "pgbouncer.ini").write_text(

@@ -1,5 +1,6 @@
 """The process of the SQLite store: it starts at first need, outlives the head, and ends with the cluster."""
 
+import pytest
 import trio
 
 import runtime
@@ -7,6 +8,8 @@ from runtime.client.keyed._store import key_store_of
 from runtime.client.observe._survey import survey
 from runtime.model.keyed._keys import shard_of
 from runtime.model.keyed._records import Batch, Commit, Receipt, Timer
+from runtime.services._key_store import StoreKeeperService
+from tests.certificates import issue
 from tests.clusters import eventually, is_alive, open_rig, sigkill, wait_gone, walk
 from tests.runtime.scripted import scripted
 
@@ -17,10 +20,10 @@ async def write(store, key, state, **effects):
     assert (await store.exchange(Batch("rooms", "me", [], [commit]))).verdicts == ["committed"]
 
 
-async def state_once_back(store, key):
+async def state_once_back(store, key, default=None):
     async def read():
         try:
-            return (await store.read_key("rooms", key)).state
+            return (await store.read_key("rooms", key)).state or default
         except runtime.StoreUnavailable:
             return None
 
@@ -60,6 +63,30 @@ async def test_a_store_whose_head_was_killed_ends_with_the_launcher(tmp_path, no
             [pid] = await store_pids(cluster)
         await rig.kill_head()
     await wait_gone(pid)
+
+
+async def test_a_damaged_store_is_reported_until_it_is_moved_away(tmp_path, no_leaks):
+    async with open_rig(tmp_path) as rig, rig.connect() as cluster:
+        rig.home.key_store.write_text("some text " * 100)
+        with pytest.raises(runtime.StoreUnavailable, match=r"unavailable: \S+keys.sqlite is damaged"):
+            await cluster.delete_key("rooms", "a")
+        assert "is damaged" in (await cluster.status()).head.store
+        rig.home.key_store.unlink()
+
+        async def is_running():
+            return (await cluster.status()).head.store == "SQLite"
+
+        await eventually(is_running)
+        assert await state_once_back(await key_store_of(cluster._session), b"a", b"none") == b"none"
+
+
+async def test_the_store_of_a_private_cluster_speaks_tls_and_ends_with_it(tmp_path, no_leaks):
+    files = issue(tmp_path)
+    async with runtime.open_cluster(tls=runtime.TlsFiles(files.ca, files.cert, files.key)) as cluster:
+        await write(await key_store_of(cluster._session), b"a", b"one")
+        place = await StoreKeeperService.at(cluster._session.endpoint, cluster._session.head).peek()
+        assert place.address.url.startswith("wss://")
+    assert not is_alive(place.pid)
 
 
 @scripted

@@ -25,6 +25,7 @@ from runtime.store._opening import postgres_database
 from runtime.store._schema import KEY_STORE
 from tests.clusters import rig_in_thread
 from tests.e2e.conftest import shell
+from tests.manual import examples
 from tests.postgres import PASSWORD, free_port
 from tests.runtime.cli.conftest import command
 from tests.runtime.store.conftest import Owner, post
@@ -81,10 +82,11 @@ def test_keys_are_listed_shown_deleted_backed_up_and_restored(store_url, tmp_pat
         assert [command("keys", "rooms", "--remove", failing["id"])[0] for _ in range(2)] == [0, 6]
         assert [command("keys", "rooms", "--delete", "--", "-x")[0] for _ in range(2)] == [0, 6]
         assert command("keys", "rooms", "--delete")[0] == 2
+        exec(examples("store.md")[0].replace("test-", "%"), {})
         with runtime.sync.connect() as cluster:
             cluster.delete_key("rooms", "\0")
             with cluster.keys("rooms") as keys:
-                assert list(keys) == ["%", *KEYS[3:]]
+                assert list(keys) == KEYS[3:]
 
         code, _, error = command("store", "restore", tmp_path / "backup")
         assert (code, "--replace" in error) == (3, True)

@@ -61,7 +61,7 @@ def _readable_tagged(tag: Tag, tree: list[Any]) -> Any:
         case Tag.ARRAY | Tag.ARRAY_SCALAR:
             return f"<array of {tree[1]}, with the shape {tree[2]}>"
         case Tag.REF:
-            return f"<ref to {tree[3]}>"
+            return f"<ref to {_readable(unpack_tree(tree[1]))['label']}>"
         case Tag.LIBRARY:
             return f"<{tree[1]}>"
     return str(_join(tree)) if tag in _EXTENSIONS else f"<{tag.name.lower()}>"

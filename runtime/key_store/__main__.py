@@ -1,5 +1,6 @@
 """The entry point of the key store's process."""
 
+import logging
 from functools import partial
 
 import trio
@@ -21,6 +22,7 @@ async def serve_key_store(spec: KeyStoreSpec, daemon: DaemonControl) -> None:
     setup, tls = SqliteSetup(home.key_store), load_tls(tls_from_environment())
     async with open_key_store(setup, spec.settings, home.ensure_token(), host=spec.host, tls=tls) as address:
         with home.register("store", url=address.url, id=str(address.id), host=spec.host):
+            logging.getLogger("runtime").info("serving %s at %s", setup.path, address.url)
             daemon.report(Ready(address.url))
             tethers = [] if spec.tether is None else [partial(trio.lowlevel.wait_readable, spec.tether)]
             await first_of(daemon.stop_requested.wait, *tethers)

@@ -11,9 +11,9 @@ import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-import psycopg  # type: ignore[import-not-found, unused-ignore]
+import psycopg
 from psycopg import errors
-from psycopg.conninfo import conninfo_to_dict  # type: ignore[import-not-found, unused-ignore]
+from psycopg.conninfo import conninfo_to_dict
 
 from runtime.base._errors import StoreUnavailable
 from runtime.base._settings import ConfigError

@@ -10,12 +10,14 @@ import json
 import sys
 from typing import Any
 
+import numpy as np
 import pytest
 import trio
 
+import actors
 import runtime
 import runtime.sync
-from actors.wire import ValueCodec, as_readable
+from actors.wire import ValueCodec, as_readable, open_endpoint
 from runtime.client.keyed import _keys
 from runtime.client.keyed._store import key_store_of
 from runtime.model._cluster_file import load_config
@@ -160,6 +162,7 @@ def test_a_mistake_in_the_table_is_explained_without_the_password(text, message,
     [
         ([Line("a")] * 16, [{"text": "a", "score": 0.5}] * 16),
         ({1: (Mood.CALM, {b"x"})}, {"1": ["CALM", ["b'x'"]]}),
+        (np.zeros((2, 3)), "<array of <f8, with the shape [2, 3]>"),
         ({1: 2, "1": 3}, [[1, 2], ["1", 3]]),
         (collections.defaultdict(int, a=2**70), {"a": 2**70}),
         (collections.deque([float("nan"), decimal.Decimal("1.10")], 5), ["nan", "1.10"]),
@@ -169,3 +172,9 @@ def test_a_mistake_in_the_table_is_explained_without_the_password(text, message,
 def test_a_value_is_shown_without_its_classes(value, shown):
     assert as_readable(data := encode(value)) == shown
     assert "cannot be read" in as_readable(data[:-1])
+
+
+async def test_a_ref_is_shown_by_its_label():
+    async with open_endpoint("token") as endpoint, actors.open_supervisor() as supervisor:
+        ref = await supervisor.spawn(actors.Actor, name="x")
+        assert as_readable(encode([ref], endpoint)) == ["<ref to Actor(x)>"]

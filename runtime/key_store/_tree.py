@@ -28,5 +28,5 @@ async def open_key_store(
             open_endpoint(token, host=host, tls=tls, network=network) as endpoint,
             actors.open_supervisor() as supervisor,
         ):
-            await start_service(supervisor, endpoint, SqliteKeyStore, setup)
+            await start_service(supervisor, endpoint, SqliteKeyStore, setup, settings.max_message_size)
             yield endpoint.address

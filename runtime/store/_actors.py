@@ -28,13 +28,17 @@ logger = logging.getLogger("runtime")
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 5.0
+_REPLY_BYTES = 16 * 1024**2
 
 
 class SqlKeyStore(KeyStoreService, concurrency=1024, grace=1):
     """Turns each request into a function of a transaction, which a subclass runs."""
 
+    def __init__(self, max_message_size: int) -> None:
+        self._room = min(_REPLY_BYTES, max_message_size // 4)
+
     async def exchange(self, batch: Batch) -> Outcome:
-        return (await self._transact("write", lambda transaction: exchange(transaction, batch)))()
+        return (await self._transact("write", lambda each: exchange(each, batch, self._room)))()
 
     async def seconds_until_due(self, deployment: str) -> float | None:
         return await self._transact("read", lambda each: _operating.seconds_until_due(each, deployment))
@@ -63,7 +67,8 @@ class SqlKeyStore(KeyStoreService, concurrency=1024, grace=1):
 class PostgresKeyStore(SqlKeyStore):
     """Runs in each process that uses the store, so that replicas commit directly."""
 
-    def __init__(self, url: PostgresUrl) -> None:
+    def __init__(self, url: PostgresUrl, max_message_size: int) -> None:
+        super().__init__(max_message_size)
         self._pool = PostgresPool(url, KEY_STORE)
 
     @asynccontextmanager
@@ -93,7 +98,8 @@ class _Write:
 class SqliteKeyStore(SqlKeyStore):
     """The writes that arrive during one transaction share the next, and so share its sync."""
 
-    def __init__(self, setup: SqliteSetup) -> None:
+    def __init__(self, setup: SqliteSetup, max_message_size: int) -> None:
+        super().__init__(max_message_size)
         self._setup = setup
         self._waiting: list[_Write] = []
         self._writing = trio.Lock()
@@ -130,16 +136,17 @@ class SqliteKeyStore(SqlKeyStore):
 
     @actors.blocking
     def _write(self, writes: list[_Write]) -> None:
-        error = self._write_together(writes)
         # One that fails, such as a write to a full disk, must not fail the others, which may only read.
-        if error is not None and len(writes) > 1 and not getattr(error, "may_have_run", False):
+        if self._write_together(writes) and len(writes) > 1:
             for write in writes:
                 self._write_together([write])
 
-    def _write_together(self, writes: list[_Write]) -> Exception | None:
-        failure = None
+    def _write_together(self, writes: list[_Write]) -> bool:
+        """Return whether they were rolled back for a reason that may concern only one of them."""
+        failure, has_begun = None, False
         try:
             with self._writer.transaction("write") as transaction:
+                has_begun = True
                 for write in writes:
                     write.result = write.work(transaction)
         except Exception as error:
@@ -149,7 +156,7 @@ class SqliteKeyStore(SqlKeyStore):
                 logger.warning("%s", error)
         for write in writes:
             write.error = failure
-        return failure
+        return has_begun and failure is not None and not getattr(failure, "may_have_run", False)
 
     @actors.blocking
     def _open(self) -> None:

@@ -23,7 +23,7 @@ from runtime.model.keyed._records import (
     Verdict,
 )
 from runtime.store import _messages
-from runtime.store._messages import REPLY_BYTES, TIMERS, Lane, changing_lanes, to_row
+from runtime.store._messages import TIMERS, Lane, changing_lanes, to_row
 from runtime.store._sql import ForEach, Row, Rows, Transaction, to_bytes
 
 _MAX_ERROR = 4000
@@ -100,9 +100,12 @@ def lock_shards(
     return transaction.run_each(_LOCK_SHARDS, [(deployment, shard) for shard in sorted(shards)])
 
 
-def exchange(transaction: Transaction, batch: Batch) -> Callable[[], Outcome]:
-    """Return a function to call once the transaction has ended."""
-    return _Exchange(transaction, batch).run()
+def exchange(transaction: Transaction, batch: Batch, room: int) -> Callable[[], Outcome]:
+    """Return a function to call once the transaction has ended.
+
+    The states that are loaded fit in `room` bytes, unless there is only one. So do the messages that are due.
+    """
+    return _Exchange(transaction, batch).run(room)
 
 
 @dataclass
@@ -125,11 +128,11 @@ class _Exchange:
         self._changed_shards: set[int] = set()
         self._read()
 
-    def run(self) -> Callable[[], Outcome]:
+    def run(self, room: int) -> Callable[[], Outcome]:
         batch = self._batch
         verdicts = [self._commit(each) for each in batch.commits]
         claimed = self._move_shards()
-        answers = self._admit_loads()
+        answers = self._admit_loads(room)
         self._write_ownership()
         self._write_messages()
         self._write_states_and_receipts()
@@ -138,7 +141,7 @@ class _Exchange:
         polled = None
         if batch.poll is not None:
             lost = [shard for shard, epoch in batch.poll.shards.items() if not self._is_at(shard, epoch)]
-            polled = _messages.poll(self._transaction, batch.deployment, batch.poll, lost, self._now)
+            polled = _messages.poll(self._transaction, batch.deployment, batch.poll, lost, self._now, room)
         return lambda: Outcome(verdicts, claimed, fill(), polled() if polled else None)
 
     def _each(self, each: ForEach, rows: Iterable[Row]) -> Rows:
@@ -241,16 +244,15 @@ class _Exchange:
         self._changed_shards.add(shard)
         return epoch
 
-    def _admit_loads(self) -> list[tuple[Load, Loaded]]:
-        answers, room = [], REPLY_BYTES
+    def _admit_loads(self, room: int) -> list[tuple[Load, Loaded]]:
+        answers: list[tuple[Load, Loaded]] = []
         for load in self._batch.loads:
-            if room <= 0:
-                break
-            answer = self._admit(load)
-            answers.append((load, answer))
-            if answer.status == "loaded" and load.wants_state:
+            if load.wants_state:
                 written = self._effects.states.get(load.key)
                 room -= self._sizes.get(load.key, 0) if written is None else len(written)
+            if answers and room < 0:
+                break
+            answers.append((load, self._admit(load)))
         return answers
 
     def _admit(self, load: Load) -> Loaded:

@@ -13,8 +13,6 @@ Lane: TypeAlias = tuple[str, bytes, bytes]
 """A deployment, a key, and the result of `lane_id`."""
 TIMERS = b""
 
-REPLY_BYTES = 16 * 1024**2
-"""A reply stops at the state or the message that takes it past this size."""
 _SMALL_ARGUMENTS_BYTES = 16 * 1024
 
 COLUMNS = "id, key, lane_name, method, timer, receiver, attempts, error, due"
@@ -100,9 +98,9 @@ def changing_lanes(transaction: Transaction, lanes: Iterable[Lane]) -> Iterator[
 
 
 def poll(
-    transaction: Transaction, deployment: str, asked: Poll, lost: list[int], now: float
+    transaction: Transaction, deployment: str, asked: Poll, lost: list[int], now: float, room: int
 ) -> Callable[[], Polled]:
-    """Return a function to call once the transaction has ended."""
+    """Return a function to call once the transaction has ended. Only the first message may exceed `room`."""
     owned = asked.shards.keys() - lost
     mask = "".join("1" if shard in owned else "0" for shard in range(SHARDS))
     busy = {(key, lane_id(name)) for key, name in asked.busy_lanes}
@@ -115,13 +113,13 @@ def poll(
     queues: dict[tuple[bytes, bytes], list[Row]] = {lane: [] for lane in lanes}
     for row in transaction.run_each(_FIRST_OF_LANES, [(deployment, *lane) for lane in lanes], share + 1)():
         queues[row[4], row[0]].append(row)
-    messages, room = [], REPLY_BYTES
+    messages: list[Pending] = []
     for queue in queues.values():
         for number, row in enumerate(sorted(queue, key=lambda row: (row[1], row[3]))):
             message = to_pending(row[3:], now)
             if message.seconds > 0:
                 times.append(now + message.seconds)
-            if message.seconds > 0 or number == share or room <= 0:
+            if message.seconds > 0 or number == share or (messages and row[2] > room):
                 break
             messages.append(message)
             room -= row[2]

@@ -112,7 +112,8 @@ class _Follower:
         from runtime.store._actors import PostgresKeyStore  # Only those who use it pay for this import.
 
         async with open_unlimited_supervisor() as supervisor:
-            self._use(await supervisor.spawn(PostgresKeyStore, url, name=KeyStoreService.published_as))
+            limit = self._endpoint.limits.max_message_size
+            self._use(await supervisor.spawn(PostgresKeyStore, url, limit, name=KeyStoreService.published_as))
             await trio.sleep_forever()
 
     def _use(self, store: KeyStoreService | StoreTrouble) -> None:

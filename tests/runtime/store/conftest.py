@@ -63,9 +63,11 @@ async def open_store(place, **setup):
     async with actors.open_supervisor() as supervisor:
         if isinstance(place, PostgresUrl):
             (await trio.to_thread.run_sync(open_database, place, KEY_STORE)).close()
-            yield await supervisor.spawn(PostgresKeyStore, place)
+            yield await supervisor.spawn(PostgresKeyStore, place, 1_000_000)
         else:
-            yield await supervisor.spawn(SqliteKeyStore, SqliteSetup(place, **{"syncs": False, **setup}))
+            yield await supervisor.spawn(
+                SqliteKeyStore, SqliteSetup(place, **{"syncs": False, **setup}), 1_000_000
+            )
 
 
 @pytest.fixture

@@ -95,6 +95,7 @@ def test_keys_are_listed_shown_deleted_backed_up_and_restored(store_url, tmp_pat
         assert command("store", "restore", tmp_path / "backup", "--replace")[0] == 0
         assert json.loads(command("keys", "rooms", "--json")[1]) == KEYS
         assert ("Postgres at 127.0.0.1" if store_url else "SQLite (pid") in command("status")[1]
+        assert store_url or "keys.sqlite at ws://" in command("logs", "store")[1]
         everything = [command(*each)[1] for each in (["status", "--json"], ["tree"], ["events"])]
     files = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
     assert not any(PASSWORD in str(each) for each in everything + files)

@@ -8,7 +8,6 @@ import trio
 from runtime.model.keyed._contents import Backlog, KeyContents
 from runtime.model.keyed._keys import encode_key, shard_of
 from runtime.model.keyed._records import Commit, Failure, Load, Loaded, Receipt, Release, Timer
-from runtime.store import _exchange, _messages
 from tests.runtime.store.conftest import NAME, Owner, post, run_sql
 
 SHARD = shard_of(b"a")
@@ -142,14 +141,14 @@ async def test_a_long_backlog_shares_a_poll_with_other_lanes(me):
     assert arguments_of(await me.poll(limit=4)) == [b"0", b"1", b"other"]
 
 
-async def test_a_reply_stops_before_it_grows_large(me, monkeypatch):
-    for module in _exchange, _messages:
-        monkeypatch.setattr(module, "REPLY_BYTES", 150_000)
+async def test_a_reply_stops_before_it_grows_large(me):
     large, keys = bytes(100_000), [b"a", b"b", b"c"]
     await me.send(*(me.turn(key, state=large, posts=[post(key, large)]) for key in keys))
     outcome = await me.send(loads=[Load(key, me.epoch(key), True) for key in keys])
     assert [each.state for each in outcome.loaded] == [large] * 2
     assert arguments_of(await me.poll()) == [large] * 2
+    await me.commit(b"a", state=large * 3)
+    assert (await me.load(b"a")).state == large * 3
 
 
 async def test_expired_receipts_are_absent_and_are_pruned_a_few_at_a_time(me, place):

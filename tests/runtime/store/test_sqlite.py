@@ -123,7 +123,7 @@ def test_the_work_of_a_request_does_not_grow_with_the_keys_or_with_a_backlog(tmp
     def steps_with(count):
         def send(*commits, **parts):
             with database.transaction("write") as transaction:
-                return exchange(transaction, Batch(NAME, "me", [], [*commits], **parts))()
+                return exchange(transaction, Batch(NAME, "me", [], [*commits], **parts), 1000)()
 
         def turn(key, id, **effects):
             return Commit(key, 1, [Receipt(id, b"")], state=b"x", **effects)

@@ -43,6 +43,10 @@ class BadBody(EncodingError):
     """A request's body cannot be decoded. Other encoding errors are the server's fault."""
 
 
+class FormBody(BadBody):
+    """A request's body is a form, where JSON is due."""
+
+
 @public
 class Request:
     """The HTTP or gRPC request that an actor is handling, as `current_request()` returns it."""

@@ -113,7 +113,7 @@ class _RequestCodec:
             arguments = self._read(body, headers)
         except EncodingError as error:
             if _is_form(body, headers):
-                raise _request.HTTPError(415, _request.FORM_ADVICE) from None
+                raise _request.FormBody(_request.FORM_ADVICE) from None
             raise BadBody(error.problem, error.path) from None
         if self._enters:
             _request.enter_request(id, headers, client, self._is_grpc)

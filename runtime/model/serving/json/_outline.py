@@ -9,6 +9,7 @@ a repeated key: Python's parser keeps only its last value, but msgspec checks th
 import re
 from codecs import BOM_UTF8
 from collections import namedtuple
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from inspect import Signature
@@ -21,6 +22,7 @@ import msgspec
 from actors import EncodingError
 from actors.wire import TypeShape, registration_of, shape_of
 from runtime.model.serving.json._errors import brief, field_step, key_step
+from runtime.model.serving.json._models import AnyScalar, is_open, is_stand_in, stand_in_for
 from runtime.model.serving.json._reading import choices
 from runtime.model.serving.json._scalars import FORMS, JSON_SCALARS
 
@@ -40,14 +42,23 @@ def check_outline(body: bytes, signature: Signature, *, body_is_item: bool) -> N
     # The outline is made for each body, because `register_type` can change a class's JSON at any time.
     parameters = list(signature.parameters.values())
     if body_is_item:
-        outline = _Outline(shape_of(parameters[0].annotation), 0, {})
-    else:
-        outline = _Outline(shape_of(dict), 0, {})
-        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        outline.type = outline.struct(
-            [(each.name, shape_of(each.annotation), each.default is each.empty) for each in named],
-            forbid_unknown=all(each.kind is not each.VAR_KEYWORD for each in parameters),
-        )
+        _check(body, _Outline(shape_of(parameters[0].annotation), 0, {}), parameters[0].name)
+        return
+    outline = _Outline(shape_of(dict), 0, {})
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    takes_more = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    outline.type = outline.struct(
+        [(each.name, shape_of(each.annotation), each.default is each.empty) for each in named],
+        forbid_unknown=not takes_more,
+    )
+    _check(body, outline)
+    if takes_more:
+        # A struct skips the arguments that it does not name, so check all of them again as one mapping.
+        shapes = [shape_of(each.annotation) for each in parameters if each.kind is not each.VAR_POSITIONAL]
+        _check(body, _Outline(_mapping_of(shapes), 0, {}))
+
+
+def _check(body: bytes, outline: "_Outline", root: str = "") -> None:
     # Python's parser decides what is malformed. Unlike msgspec, it reads UTF-16 and lone surrogates.
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         try:
@@ -56,7 +67,7 @@ def check_outline(body: bytes, signature: Signature, *, body_is_item: bool) -> N
             if str(error).startswith(("Number", "Integer")):  # It is out of range, but not a wrong type.
                 return
             problem, path = outline.explain(str(error))
-            path = parameters[0].name + path if body_is_item else path.removeprefix(".")
+            path = root + path if root else re.sub(r"^\.|^\['(\w+)'\]", r"\1", path)
             raise EncodingError(problem, path) from None
 
 
@@ -87,7 +98,7 @@ class _Outline:
             path += key_step(outline._key_class.latest) if step == "[...]" else outline._steps.get(step, step)
             outline = child
         if field := re.fullmatch(r"Object .*?(unknown|missing) [a-z ]+`(.*)`", problem, re.DOTALL):
-            return f"{field[1]} field", path + field_step(outline._record, field[2])
+            return f"{field[1]} field", path + _field_step(outline._record, field[2])
         if found := re.fullmatch(r"Expected .*, got `(\w+)`", problem):
             return f"expected {outline._shape}, found a JSON {found[1]}", path
         return brief(problem), path
@@ -96,7 +107,7 @@ class _Outline:
         """Make the type of an object from each field's name, its shape and whether it is required."""
         if not all(re.fullmatch(r"\w+", name) for name, _, _ in fields):  # `explain` could not find it.
             return _AnyObject
-        self._steps |= {f".{name}": field_step(self._record, name) for name, _, _ in fields}
+        self._steps |= {f".{name}": _field_step(self._record, name) for name, _, _ in fields}
         members = [
             (f"field{index}", self._child(f".{name}", shape), msgspec.NODEFAULT if required else None)
             for index, (name, shape, required) in enumerate(fields)
@@ -117,20 +128,21 @@ class _Outline:
         if any(object in types for _, types in members):
             return msgspec.Raw
         options: list[Any] = [each for each in JSON_SCALARS if any(each in types for _, types in members)]
-        # msgspec cannot choose between two arrays, two objects or two structs, so their insides go unchecked.
+        # msgspec cannot choose between two arrays or two objects, so each kind is merged into one.
         if arrays := [member for member, types in members if list in types]:
-            options.append(self._array(arrays[0]) if len(arrays) == 1 else _AnyArray)
+            merged = TypeShape(
+                "collection", list, (_union_of(each for one in arrays for each in _parts(one)),)
+            )
+            options.append(self._array(arrays[0] if len(arrays) == 1 else merged))
         if objects := [member for member, types in members if dict in types]:
-            is_clear = len(objects) == 1 and _AnyArray not in options
-            options.append(self._object(objects[0]) if is_clear else _AnyObject)
+            # Nor can it choose between two structs, and `_AnyArray` is one.
+            options.append(_AnyObject if _AnyArray in options else self._object(objects))
         return Union[tuple(options)]  # noqa: UP007
 
     def _array(self, shape: TypeShape) -> Any:
         match shape.kind:
             case "collection" | "array":
-                # A row of a NumPy array holds either numbers or more rows.
-                row_item = TypeShape("union", arguments=(shape, shape_of(float), shape_of(bool)))
-                item = self._child("[]", row_item if shape.kind == "array" else shape.arguments[0])
+                item = self._child("[]", *_parts(shape))
                 return _AnyArray if item is msgspec.Raw else GenericAlias(list, item)
             case "tuple":
                 items = [self._child(f"[{index}]", each) for index, each in enumerate(shape.arguments)]
@@ -143,26 +155,73 @@ class _Outline:
                 return row
         return _AnyArray
 
-    def _object(self, shape: TypeShape) -> Any:
-        if shape.kind != "mapping":
-            self._record = shape
-            fields = [(each.name, each.shape, each.required) for each in shape.fields if each.keyword]
-            return self.struct(fields)
+    def _object(self, shapes: list[TypeShape]) -> Any:
+        if all(each.kind != "mapping" for each in shapes):
+            self._record = shapes[0]
+            return self.struct(
+                _merged_fields(shapes), forbid_unknown=not any(is_open(each.cls) for each in shapes)
+            )
+        shape = shapes[0] if len(shapes) == 1 else _mapping_of(each for one in shapes for each in _parts(one))
         self._key_class = type("Key", (), {"latest": ""})
         item = self._child("[...]", shape.arguments[1])
         return _AnyObject if item is msgspec.Raw else GenericAlias(dict, (self._key_class, item))
 
 
+def _field_step(record: TypeShape, name: str) -> str:
+    return f".{brief(name)}" if is_stand_in(record.cls) else field_step(record, name)
+
+
+def _merged_fields(records: list[TypeShape]) -> list[tuple[str, TypeShape, bool]]:
+    """List the fields of an object that may be any of `records`, as `_Outline.struct` takes them."""
+    tables = [{each.name: each for each in record.fields if each.keyword} for record in records]
+    merged = []
+    for name in dict.fromkeys(name for table in tables for name in table):
+        shapes = [
+            table[name].shape if name in table else shape_of(Any)
+            for record, table in zip(records, tables, strict=True)
+            if name in table or is_open(record.cls)
+        ]
+        merged.append((name, _union_of(shapes), all(name in each and each[name].required for each in tables)))
+    return merged
+
+
+def _parts(shape: TypeShape) -> list[TypeShape]:
+    """List the shapes of what an array or an object may hold."""
+    match shape.kind:
+        case "collection" | "tuple":
+            return list(shape.arguments)
+        case "mapping":
+            return [shape.arguments[1]]
+        case "array":  # A row of a NumPy array holds either numbers or more rows.
+            return [TypeShape("union", arguments=(shape, shape_of(float), shape_of(bool)))]
+        case "record" | "typed_dict" if not is_open(shape.cls):
+            return [each.shape for each in shape.fields]
+    return [shape_of(Any)]
+
+
+def _union_of(shapes: Iterable[TypeShape]) -> TypeShape:
+    unique = tuple(dict.fromkeys(shapes)) or (shape_of(Any),)
+    return unique[0] if len(unique) == 1 else TypeShape("union", arguments=unique)
+
+
+def _mapping_of(shapes: Iterable[TypeShape]) -> TypeShape:
+    return TypeShape("mapping", dict, (shape_of(str), _union_of(shapes)))
+
+
 def _members(shape: TypeShape) -> list[TypeShape]:
+    if shape.is_model and not registration_of(shape.cls):
+        return _members(shape_of(stand_in_for(shape.cls)))
     if shape.kind == "union":
-        return [each for member in shape.arguments for each in _members(member)]
+        return list(dict.fromkeys(each for member in shape.arguments for each in _members(member)))
     return _members(shape.target) if shape.kind == "alias" else [shape]
 
 
 def _json_types(shape: TypeShape) -> tuple[type, ...]:
     """List the JSON types that `Reader` may accept for a shape. `object` stands for any of them."""
-    if registration_of(shape.cls) or shape.is_model:
+    if registration_of(shape.cls):
         return (object,)
+    if shape.cls is AnyScalar:
+        return tuple(JSON_SCALARS)
     if shape.kind in ("collection", "tuple", "array"):
         return (list,)
     if shape.kind in ("mapping", "typed_dict", "record"):

@@ -14,6 +14,7 @@ from typing import Any
 from actors import EncodingError
 from actors.wire import MAX_VALUE_DEPTH, TypeShape, registration_of, shape_of
 from runtime.model.serving.json._errors import at, brief, field_step, key_step, wrong
+from runtime.model.serving.json._models import quick_validator
 from runtime.model.serving.json._scalars import (
     ALWAYS_VALID,
     FORMS,
@@ -21,6 +22,8 @@ from runtime.model.serving.json._scalars import (
     all_json_scalars,
     pydantic_adapter,
 )
+
+_MANY_ERRORS_BYTES = 16 * 1024
 
 
 def check_document(value: Any, depth: int = 0) -> None:
@@ -225,10 +228,12 @@ def _model(shape: TypeShape, value: Any) -> Any:
     from pydantic import ValidationError
 
     try:
-        validate = (
-            shape.cls.model_validate_json if shape.is_model else pydantic_adapter(shape.cls).validate_json
-        )
-        return validate(json.dumps(value))
+        text = json.dumps(value)
+        if not shape.is_model:
+            return pydantic_adapter(shape.cls).validate_json(text)
+        if len(text) < _MANY_ERRORS_BYTES:
+            return shape.cls.model_validate_json(text)
+        return quick_validator(shape.cls)(text)
     except ValidationError as error:
         first = error.errors()[0]
         steps = (f"[{each}]" if type(each) is int else f".{brief(str(each))}" for each in first["loc"])

@@ -45,6 +45,7 @@ from actors._calls.calling import (
 )
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
+from actors._calls.digests import digest_of_arguments, digest_of_pickle, digest_of_value
 from actors._calls.handlers import MethodHandler
 from actors._calls.interface import (
     ActorInterface,

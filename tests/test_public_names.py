@@ -39,7 +39,7 @@ PUBLIC = {
         Cluster Cluster.address Cluster.http_url Cluster.grpc_address Cluster.status Cluster.request_capacity
         Cluster.spawn Cluster.lookup Cluster.list_actors Cluster.open_supervisor Cluster.run Cluster.map
         Cluster.reserve Slot ReservationStatus
-        Cluster.deploy Cluster.undeploy Cluster.open_pool
+        Cluster.deploy Cluster.promote Cluster.rollback Cluster.undeploy Cluster.open_pool
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
         Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
         Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
@@ -56,7 +56,7 @@ PUBLIC = {
 }
 COMMANDS = {
     *("start", "token", "stop", "status", "tree", "logs", "events", "dashboard", "inspect"),
-    *("serve", "deploy", "undeploy", "completion"),
+    *("serve", "deploy", "promote", "rollback", "undeploy", "completion"),
     *("job", "job submit", "job list", "job status", "job logs", "job stop"),
 }
 

@@ -16,11 +16,12 @@ from runtime.base._tables import check_keys, read_table, within
 from runtime.base._toml import check_version, get_table, read_toml
 from runtime.cli._options import read_token
 from runtime.cli._plans import Peer, Plan, import_actor, plan_exposure
-from runtime.client._deploy_options import ReplicaOptions, check_options
+from runtime.client._deploy_options import ReplicaOptions, check_canary, check_options
 from runtime.client.code._imports import Imports
 from runtime.client.code._target import TargetError
 from runtime.model._env import Env
 from runtime.model.serving._spec import Autoscale
+from runtime.model.serving._user_config import config_annotation
 from runtime.model.serving.json._reading import Reader
 
 _FORMAT_VERSION = 1
@@ -37,6 +38,8 @@ class _DeploymentTable(TypedDict, total=False):
     cors_origins: Annotated[list[Any] | str, 'a list, like ["https://example.com"]']
     version: str
     max_unavailable: int
+    canary: Annotated[float, "the new version's part of the traffic, like 0.1"]
+    user_config: Any
     replicas: Annotated[
         int | dict[str, Any], "a whole number with no quotes, or { min = 1, max = 4, target = 8 }"
     ]
@@ -86,8 +89,11 @@ def read_deployments(path: Path) -> dict[str, dict[str, Any]]:
     return tables
 
 
-def load_app(path: Path) -> list[Plan]:
-    """Check a whole application file, and import its classes. Its paths are relative to its folder."""
+def load_app(path: Path, canary: float | None = None) -> list[Plan]:
+    """Check a whole application file, and import its classes. Its paths are relative to its folder.
+
+    `canary` is for the deployments that do not set their own.
+    """
     folder = path.absolute().parent
     projects: dict[Path, Imports] = {}
     plans: list[Plan] = []
@@ -98,7 +104,7 @@ def load_app(path: Path) -> list[Plan]:
         imports = projects.setdefault(project, Imports(folder))
         with within(place := f"{path}: [deployments.{name}]"), imports.active():
             try:
-                plan = _plan(name, table, imports, place)
+                plan = _plan(name, {"canary": canary} | table, imports, place)
             except TargetError as error:
                 raise TargetError(f"{place} {error}") from error.__cause__
             _check_against_earlier(plan, plans, later=list(tables)[len(plans) :])
@@ -130,7 +136,20 @@ def _plan(name: str, table: dict[str, Any], imports: Imports, place: str) -> Pla
     cls = import_actor(table["target"])
     exposure = plan_exposure(cls, name, table.get("route"), **ingress)
     args, kwargs = _parse_arguments(cls, table.get("args", []), table.get("kwargs", {}))
-    return Plan(name, cls, imports, exposure, options, args, kwargs, version, max_unavailable, place)
+    if "user_config" in options:
+        options["user_config"] = convert_config(cls, options["user_config"])
+    check_canary(canary := table["canary"])
+    return Plan(name, cls, imports, exposure, options, args, kwargs, version, max_unavailable, place, canary)
+
+
+def convert_config(cls: type[actors.Actor], value: Any) -> Any:
+    """Convert a `user_config` from TOML or JSON to the type that the class's `reconfigure` takes."""
+    try:
+        return None if value is None else _convert_data("user_config", config_annotation(cls), value)
+    except TypeError as error:
+        raise ConfigError(f"{error}.") from None
+    except actors.EncodingError as error:
+        raise ConfigError(f"{error.path}: {error.problem}") from None
 
 
 def _parse_env(table: dict[str, Any]) -> Env:
@@ -185,9 +204,13 @@ def _convert(name: str, annotation: Any, value: Any) -> Any:
                 raise ConfigError(f"the argument {name} takes the name of a deployment of {cls.__name__}.")
             return Peer(cls, value)
     try:
-        return Reader().read(shape_of(annotation), _as_json(value), name)
+        return _convert_data(name, annotation, value)
     except actors.EncodingError as error:
         raise ConfigError(f"the argument {error.path}: {error.problem}") from None
+
+
+def _convert_data(name: str, annotation: Any, value: Any) -> Any:
+    return value if annotation is Any else Reader().read(shape_of(annotation), _as_json(value), name)
 
 
 def _as_json(value: Any) -> Any:

@@ -25,6 +25,8 @@ _MODULES = {
     "inspect": "_inspect",
     "serve": "_serve",
     "deploy": "_deploy",
+    "promote": "_deploy",
+    "rollback": "_deploy",
     "undeploy": "_deploy",
     "job": "_job",
     "completion": "_main",

@@ -35,6 +35,9 @@ class Plan:
     max_unavailable: int = 0
     place: str = ""
     """The file and table that declare the deployment, as a prefix for error messages."""
+    canary: float | None = None
+    keeps_exposure: bool = False
+    """Whether a canary is to be served where and how the deployment already is."""
 
     @property
     def peers(self) -> list[Peer]:

@@ -13,7 +13,7 @@ from runtime.base._home import Home
 from runtime.base._tls import tls_from_environment
 from runtime.base._waiting import first_of
 from runtime.cli._app_file import is_app_file
-from runtime.cli._applying import apply, find_deployments, prepare, remove
+from runtime.cli._applying import apply_all, find_deployments, prepare, remove
 from runtime.cli._deploy import Planner, plan_options, planner
 from runtime.cli._failures import CommandFailed, explain
 from runtime.cli._options import DEFAULT_HTTP_PORT, PORT
@@ -128,32 +128,35 @@ class _Serving:
         self._session = current_session()
         self._deployed: dict[str, DeploymentSpec | None] = {}
         """Each deployment's spec, or None until its first deploy has finished."""
+        self._versions: dict[str, set[str]] = {}
+        """The versions that each deployment has had from us."""
 
     async def move_to(self, plans: list[Plan]) -> bool:
         """Deploy `plans` and remove our other deployments. Return whether anything changed."""
         before, wanted = dict(self._deployed), {each.name for each in plans}
         leaving = [name for name in reversed(before) if name not in wanted]
-        specs = []
+        deploys = []
         if plans:
             if taken := (wanted - before.keys()) & (await find_deployments(self._cluster)).keys():
                 raise CommandFailed(
                     f"a deployment named {min(taken)!r} already exists; choose another name, "
                     "or update it with `runtime deploy`"
                 )
-            specs = await prepare(self._cluster, plans, leaving)
+            deploys = await prepare(self._cluster, plans, leaving)
+        specs = [each.spec for each in deploys]
         # A renamed deployment must give up its route before the new name can take it.
         await self._remove([name for name in leaving if _clashes_with_any(before[name], specs)])
-        for spec in specs:
-            if spec != self._deployed.setdefault(spec.name, None):
-                try:
-                    await apply(self._cluster, spec, "Serving")
-                except actors.SpawnFailed:
-                    if spec.name not in before:
-                        del self._deployed[spec.name]
-                    raise
-                self._deployed[spec.name] = spec
+        self._deployed |= dict.fromkeys(each.name for each in specs if each.name not in before)
+        try:
+            outcomes = await apply_all(self._cluster, deploys, "Serving", shows_unchanged=False)
+        except actors.SpawnFailed:
+            self._deployed = {name: spec for name, spec in self._deployed.items() if name in before}
+            raise
+        for spec, outcome in zip(specs, outcomes, strict=True):
+            self._deployed[spec.name] = spec
+            self._versions.setdefault(spec.name, set()).add(outcome.version)
         await self._remove([name for name in leaving if name in self._deployed])
-        return self._deployed != before
+        return bool(leaving) or any(each.differences for each in outcomes)
 
     async def aclose(self) -> None:
         for name in reversed(self._deployed):
@@ -165,7 +168,7 @@ class _Serving:
             for name, spec in self._deployed.items():
                 now = found.get(name)
                 # An update that is still under way may yet be rolled back to our version.
-                if spec and not (now and (now.version == spec.revision or now.state == "updating")):
+                if spec and not (now and (now.version in self._versions[name] or now.state == "updating")):
                     del self._deployed[name]
                     return f"{name} was removed or replaced by another command"
             await trio.sleep(_WATCH_SECONDS)

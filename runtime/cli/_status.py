@@ -20,6 +20,7 @@ from runtime.model._gangs import show_slots
 from runtime.model._needs import Labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
 from runtime.model._status import DeploymentStatus, NodeStatus, RequestCounts, Status, shape_of_demand
+from runtime.model.serving._versions import show_share
 
 _WATCH_SECONDS = 1.0
 
@@ -129,4 +130,8 @@ def _request_rows(deployment: DeploymentStatus) -> Iterator[tuple[object, ...]]:
 def _deployment_row(deployment: DeploymentStatus) -> tuple[object, ...]:
     running = sum(each.state == "running" for each in deployment.replicas)
     count = f"{running}/{deployment.target}"
-    return deployment.name, deployment.state, count, deployment.route, first_line(deployment.note)
+    notes = [first_line(deployment.note)]
+    if share := deployment.canary_share:
+        canary = f"the canary {deployment.canary_version} has {show_share(share)} of the traffic"
+        notes.insert(0, f"{canary}, and {deployment.version} has the rest")
+    return deployment.name, deployment.state, count, deployment.route, "; ".join(filter(None, notes)) or None

@@ -13,7 +13,14 @@ from runtime.base._checks import check_count, check_name
 from runtime.base._errors import Infeasible
 from runtime.base._public import public
 from runtime.base._waiting import persistently
-from runtime.client._deploy_options import ReplicaOptions, make_spec
+from runtime.client._deploy_options import (
+    ReplicaOptions,
+    check_canary,
+    inherit_exposure,
+    make_deploy,
+    make_spec,
+)
+from runtime.client._deploying import change_deployment, log_outcome
 from runtime.client._reserve import open_reservation
 from runtime.client._supervisor import ClusterSupervisor
 from runtime.client.code._script import main_script_name
@@ -27,7 +34,7 @@ from runtime.model._gangs import GangPlacement, Slot, check_gang, check_needs_or
 from runtime.model._needs import check_needs
 from runtime.model._status import Status
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT
-from runtime.model.serving._spec import DeploymentSpec
+from runtime.model.serving._versions import Deploy
 from runtime.services._directory import Listing
 
 A = TypeVar("A", bound=actors.Actor)
@@ -325,15 +332,21 @@ class Cluster:
         cors_origins: Sequence[str] | None = None,
         version: str | None = None,
         max_unavailable: int = 0,
+        canary: float | None = None,
         **options: Unpack[ReplicaOptions],
     ) -> A:
         """Keep replicas of `cls(*args)` running until `undeploy`, and return a handle once they are ready.
 
         `replicas` is a number or an `Autoscale`, and `name` defaults to the class's name. Deploying under an
         existing name rolls out the new version, with at most `max_unavailable` replicas missing. If that
-        fails, it is rolled back and `SpawnFailed` is raised. `version` is a label for the status. It also
-        takes `concurrency`, `max_ongoing`, `max_queued`, `start_timeout`, `drain_timeout`, and the placement
-        options and `env` of `run`.
+        fails to start, or fails its requests clearly more often than the old one, it is rolled back and
+        `SpawnFailed` is raised. `version` is a label for the status. It also takes `concurrency`,
+        `max_ongoing`, `max_queued`, `start_timeout`, `drain_timeout`, and the placement options and `env` of
+        `run`.
+
+        With `canary=0.1`, the new version runs beside the old one and gets a tenth of the traffic, until
+        `promote` or `rollback`. `user_config` is passed to the `reconfigure` method of every replica, before
+        its first request and at each change, with no restart.
 
         `route` serves the class's endpoints or ASGI app over HTTP, and `grpc` serves its gRPC methods. Such
         requests must carry `bearer_token`, if given, and are cancelled after `request_timeout` seconds.
@@ -346,8 +359,37 @@ class Cluster:
         name = parts[0].__name__ if name is None else name
         interface = wire.interface_of(parts[0])
         exposure = expose(interface, route, grpc, bearer_token, request_timeout, version, cors_origins)
+        check_canary(canary)
+        if canary is not None and exposure is None:
+            exposure = await inherit_exposure(self._session, parts[0], name, version)
         spec = await make_spec(self._session, parts, options, name, exposure, version, max_unavailable)
-        return cast(A, await self._deploy(parts[0], spec))
+        return cast(
+            A, await self._deploy(parts[0], make_deploy(self._session, parts[0], spec, options, canary))
+        )
+
+    @wire.hiding_own_frames
+    async def promote(self, name: str) -> None:
+        """Give all of a deployment's traffic to its canary, and return once the old version has drained.
+
+        Raises `ActorNotFound` if there is no canary, and `SpawnFailed` if the rollout fails.
+
+            await cluster.deploy(ModelV2, name="model", canary=0.1)
+            await cluster.promote("model")
+        """
+        session, id = self._session, self._session.endpoint.actor_host.new_id()
+        log_outcome(name, await change_deployment(session, name, session.controller.promote, name, id))
+
+    @wire.hiding_own_frames
+    async def rollback(self, name: str) -> None:
+        """End a deployment's canary or rollout. If it has neither, go back to the version before.
+
+        Each further call goes back by one more, up to five. Raises `ActorNotFound` if there is no earlier
+        version, and `SpawnFailed` if that no longer starts.
+
+            await cluster.rollback("model")
+        """
+        session, id = self._session, self._session.endpoint.actor_host.new_id()
+        log_outcome(name, await change_deployment(session, name, session.controller.rollback, name, id))
 
     @wire.hiding_own_frames
     async def undeploy(self, name: str) -> None:
@@ -373,7 +415,7 @@ class Cluster:
         graceful = False
         try:
             spec = replace(spec, owner=session.owner, owner_client=session.owner_client)
-            yield cast(A, await self._deploy(parts[0], spec))
+            yield cast(A, await self._deploy(parts[0], Deploy(name, spec)))
             with trio.move_on_after(spec.program.grace + session.settings.head_timeout):
                 await persistently(session.controller.undeploy, name, True)
                 graceful = True
@@ -381,9 +423,10 @@ class Cluster:
             if not graceful:
                 await session.finish_even_if_cancelled(session.controller.abort, name)
 
-    async def _deploy(self, cls: type[A], spec: DeploymentSpec) -> A:
-        await self._session.deploy(spec)
-        handle = self._session.routers.target(spec.name)
+    async def _deploy(self, cls: type[A], deploy: Deploy) -> A:
+        session, name = self._session, deploy.spec.name
+        log_outcome(name, await change_deployment(session, name, session.controller.deploy, deploy))
+        handle = session.routers.target(name)
         await handle.learn_replicas()
         return wire.make_ref(cls, handle)
 

@@ -17,6 +17,9 @@ from runtime.model._needs import Grant, Labels, Needs
 from runtime.model._registered import Registered
 from runtime.model._snapshot import Snapshot
 
+MAX_PROGRAM_BYTES = 1_000_000_000
+"""The head stores a program in one row, and this is SQLite's limit for a row."""
+
 
 @dataclass(frozen=True)
 class Program:
@@ -36,6 +39,8 @@ class Program:
     stall_timeout: float | None = None
     """The class's option. None means that the cluster's setting applies."""
     creator: Creator = field(default_factory=Creator)
+    digests: dict[str, str | None] | None = None
+    """For a replica, digests of the code and the values above that are the same for equal values."""
 
     @property
     def needs_build(self) -> bool:

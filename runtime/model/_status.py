@@ -152,6 +152,10 @@ class DeploymentStatus:
     requests: RequestCounts = field(default_factory=RequestCounts)
     requests_by_version: dict[str, RequestCounts] = field(default_factory=dict)
     """The same for each version that runs or lately ran. A request that reached no replica is in none."""
+    canary_version: str | None = None
+    """The version of the canary that runs beside `version`, if there is one."""
+    canary_share: float | None = None
+    """The canary's part of the traffic, between 0 and 1."""
 
 
 @public

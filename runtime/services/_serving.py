@@ -7,7 +7,8 @@ import actors
 from runtime.model._specs import Exit
 from runtime.model._status import DeploymentStatus
 from runtime.model.serving._exposure import Exposure
-from runtime.model.serving._spec import DeploymentSpec, Routes, Table
+from runtime.model.serving._spec import Routes, Table, UserConfig
+from runtime.model.serving._versions import Deploy, Failure, Outcome, Versions
 from runtime.services._base import SystemService
 
 
@@ -19,6 +20,17 @@ class Health:
     cpu_seconds: float
 
 
+UNKNOWN_CONFIG = ""
+"""In place of a digest: `reconfigure` may have stopped half-way."""
+
+
+@dataclass(frozen=True)
+class Configured:
+    held: str | None
+    """The digest of the replica's configuration, or None if it has had none."""
+    refusal: Exit | None
+
+
 class ControllerService(SystemService):
     """In the head: knows which deployments exist, and where their replicas are."""
 
@@ -26,8 +38,32 @@ class ControllerService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def deploy(self, spec: DeploymentSpec) -> Exit | None:
-        """Wait until `spec` is serving. If it is rolled back instead, return the failure that caused that."""
+    async def deploy(self, deploy: Deploy) -> Outcome:
+        """Wait until a version is serving, or has failed and been rolled back."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def promote(self, name: str, id: str) -> Outcome:
+        """Roll out a deployment's canary. `id` names this request, as `Deploy.id` does."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def rollback(self, name: str, id: str) -> Outcome:
+        """End the rollout or the canary if there is one, and otherwise go back to the version before."""
+
+    @actors.idempotent
+    @actors.shielded
+    @abstractmethod
+    async def restore(self, name: str, undone: str, versions: Versions | None) -> Failure | bool:
+        """Go back to `versions`, or for None remove the deployment.
+
+        Return False, and do nothing, unless the request `undone` was the last to take effect.
+        """
+
+    @actors.idempotent
+    @abstractmethod
+    async def versions(self, name: str) -> Versions | None:
+        """Return what is stored of a deployment."""
 
     @actors.idempotent
     @actors.shielded
@@ -89,6 +125,11 @@ class ReplicaService(SystemService):
     @abstractmethod
     async def check(self) -> Health:
         """Return the replica's load. Raises whatever the actor's own `check_health` raises."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def configure(self, config: UserConfig | None) -> Configured:
+        """Pass `config` to the actor's `reconfigure`, unless it is None or the actor has it already."""
 
 
 class IngressKeeperService(SystemService):

@@ -114,7 +114,7 @@ class _Incarnation:
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
             await start_service(supervisor, self._endpoint, Worker, actor)
             if self._spec.replica is not None:
-                await start_service(supervisor, self._endpoint, Replica, actor)
+                await start_service(supervisor, self._endpoint, Replica, actor, self._endpoint)
             nursery.start_soon(self._report_start, actor)
             nursery.start_soon(self._report_stopping_children, actor.actor_host)
             nursery.start_soon(self._update_pulse, actor, nursery)

@@ -29,6 +29,7 @@ RUN_ELSEWHERE = {
     "guarantees.md": 1,  # tests/test_guarantees.py
     "jobs.md": 1,  # tests/runtime/cli/test_job.py
     "observing.md": 1,  # tests/runtime/client/observe/test_request_ids.py
+    "rollouts.md": 1,  # tests/runtime/cli/test_rollouts.py
     "tutorial.md": 5,  # tests/e2e/test_tutorial.py
 }
 

@@ -17,6 +17,7 @@ from runtime.base._settings import Settings, limits_of
 from runtime.base._waiting import persistently
 from runtime.client.code._capture import capture
 from runtime.client.code._creator import describe_creator
+from runtime.client.code._digests import digest_parts
 from runtime.client.code._registrations import current_registrations
 from runtime.client.code._script import is_interactive
 from runtime.client.code._snapshots import take_snapshot, with_classes
@@ -28,8 +29,7 @@ from runtime.model._bundle import Bundle
 from runtime.model._env import Env
 from runtime.model._jobs import attempt_of
 from runtime.model._needs import Needs
-from runtime.model._specs import ActorSpec, Exit, Program
-from runtime.model.serving._spec import DeploymentSpec
+from runtime.model._specs import MAX_PROGRAM_BYTES, ActorSpec, Exit, Program
 from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._directory import DirectoryService, Listing
 from runtime.services._jobs import JobsService
@@ -97,20 +97,20 @@ class ClusterSession:
         kwargs: dict[str, Any],
         env: Env | None = None,
         is_replica: bool = False,
+        uploads: bool = True,
     ) -> Program:
         """Check and encode the constructor's arguments, and upload the code and the environment's files."""
         interface = wire.interface_of(cls)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
-        limit = self.settings.max_message_size - _SPEC_OVERHEAD_BYTES
-        wire.check_message_size(arguments, limit, cls.__name__)
+        self.check_program_size(len(arguments), cls.__name__)
         classes = {type(value) for value in (*args, *kwargs.values())}
         snapshot, modules = take_snapshot(cls, by_value=False)
         if not is_interactive():  # A notebook's classes are in the bundle.
             snapshot, more = with_classes(snapshot, {cls, *classes})
             modules |= more
         if snapshot is not None:
-            values = b"".join(snapshot.globals.values())
-            wire.check_message_size(values, limit - len(arguments), f"the globals that {cls.__name__} uses")
+            size = len(arguments) + sum(map(len, snapshot.globals.values()))
+            self.check_program_size(size, f"the globals that {cls.__name__} uses")
         if registered := current_registrations():
             modules |= set(registered.modules)
         path, bundle = capture(cls, classes, modules)
@@ -118,12 +118,27 @@ class ClusterSession:
         program = Program(wire.qualified_name(cls), path, arguments, grace, snapshot=snapshot)
         program = replace(program, stall_timeout=interface.options.stall_timeout, registered=registered)
         program = replace(program, creator=describe_creator(path, bundle, cls if is_replica else None))
-        return await self.ship_program(program, bundle, env)
+        if is_replica:
+            program = replace(program, digests=digest_parts(program, bundle, interface.constructor.signature))
+        return await self.ship_program(program, bundle, env, uploads)
 
-    async def ship_program(self, program: Program, code: Bundle | None, env: Env | None) -> Program:
+    def check_program_size(self, size: int, label: str) -> None:
+        """A program travels in one message, and the head stores it whole."""
+        most = self.settings.max_message_size
+        if size > (limit := min(most, MAX_PROGRAM_BYTES) - _SPEC_OVERHEAD_BYTES):
+            remedy = "load large data in the constructor, from a file or a URL"
+            raise actors.EncodingError(
+                f"a message for {label} is {size:,} bytes, and the limit is {limit:,}; {remedy}"
+                + (", or raise max_message_size" if most < MAX_PROGRAM_BYTES else "")
+            )
+
+    async def ship_program(
+        self, program: Program, code: Bundle | None, env: Env | None, uploads: bool = True
+    ) -> Program:
         """Upload the code and the environment's files, and return `program` with that environment."""
         packed = await self.shipper.pack(env)
-        await self.shipper.upload([code, *packed.bundles])
+        if uploads:
+            await self.shipper.upload([code, *packed.bundles])
         return replace(program, folder=current_folder(), env=packed.spec)
 
     def start_in_background(self, function: Callable[[], Awaitable[None]]) -> None:
@@ -156,12 +171,6 @@ class ClusterSession:
         if isinstance(outcome, Exit):
             raise outcome.as_spawn_error(spec.label, self.endpoint)
         return outcome
-
-    async def deploy(self, spec: DeploymentSpec) -> None:
-        with wire.unwrap_actor_errors(), self.lender.waiting():
-            failure = await self.controller.deploy(spec)
-        if failure is not None:
-            raise failure.as_spawn_error(f"a replica of {spec.name}", self.endpoint)
 
     async def head_answers(self) -> bool:
         with suppress(actors.ActorDied, actors.ActorUnreachable), trio.move_on_after(_CLEANUP_SECONDS):

@@ -76,6 +76,11 @@ class RequestLedger:
         """Return each version's counts since the head started."""
         return {version: each.total for version, each in self._of(name).versions.items()}
 
+    def lately(self, name: str, version: str, now: float) -> Counts:
+        """Return a version's counts for the last ten seconds in which it had requests, within a minute."""
+        kept = self._of(name).versions.get(version)
+        return sum(kept.recent(now)[:10] if kept else (), Counts())
+
     def series(self) -> Iterator[tuple[CountedAs, Counts]]:
         for name, deployment in self._deployments.items():
             for version, kept in deployment.versions.items():

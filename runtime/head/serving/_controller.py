@@ -1,9 +1,11 @@
 """The serve controller, which knows which deployments exist and passes requests to their actors."""
 
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 
 import trio
 
@@ -14,13 +16,30 @@ from runtime.base._waiting import first_of
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
 from runtime.head.serving._deployment import Deployment
-from runtime.model._specs import Exit
+from runtime.head.storage._events import record_event
 from runtime.model._status import DeploymentStatus
 from runtime.model.serving._exposure import Exposure, check_no_clash
 from runtime.model.serving._spec import DeploymentSpec, Routes, Table
+from runtime.model.serving._versions import (
+    Deploy,
+    Failure,
+    Outcome,
+    Versions,
+    after_deploy,
+    after_promotion,
+    after_restoring,
+    after_rollback,
+    describe_differences,
+    without_canary,
+)
+from runtime.services._observing import Level
 from runtime.services._serving import ControllerService
 
 _INGRESS_SECONDS = 5.0
+
+
+class _NotTheLastChange(Exception):
+    pass
 
 
 class Controller(ControllerService, concurrency=1_000_000, grace=0):
@@ -30,6 +49,10 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._deployments: dict[str, Deployment] = {}
         self._specs: dict[str, DeploymentSpec] = {}
         self._rolling: dict[str, DeploymentSpec] = {}
+        self._deploys: list[Deploy] = []
+        """The deploys that have not been answered, in the order in which they take effect."""
+        self._rollbacks = Counter[str]()
+        """How many rollbacks of each deployment are under way."""
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
         self._routes = Routes(head.endpoint.actor_host.new_id(), {}, {})
         self._ingress_stamps: dict[str, str | None] = {}
@@ -38,7 +61,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_supervisor() as self._supervisor, actors.open_background() as self._nursery:
-            for spec in await self._head.store.read_deployments():
+            for spec in (each.current for each in await self._head.store.read_deployments()):
                 await self._directory.claim_name(spec.name, spec.program.class_name)
                 await self._open(spec.name)
                 self._commit(spec)
@@ -47,40 +70,152 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                     await self._directory.request_end(each.summary.id, actors.Killed())
             yield
 
-    async def deploy(self, spec: DeploymentSpec) -> Exit | None:
-        before = self._routes.exposures.get(spec.name)
-        failure = await self._roll(spec)
-        if self._routes.exposures.get(spec.name) != before:
-            await self._wait_for_ingresses()
-        return failure
+    async def deploy(self, deploy: Deploy) -> Outcome:
+        async def decide(before: Versions | None) -> Versions:
+            return after_deploy(before, deploy)
 
-    async def _roll(self, spec: DeploymentSpec) -> Exit | None:
-        name = spec.name
+        self._deploys.append(deploy)
+        try:
+            return await self._change(deploy.spec.name, deploy.id, decide, is_judged=True)
+        finally:
+            self._deploys.remove(deploy)
+
+    async def promote(self, name: str, id: str) -> Outcome:
+        async def decide(before: Versions | None) -> Versions:
+            return after_promotion(_existing(name, before))
+
+        return await self._change(name, id, decide, is_judged=True)
+
+    async def rollback(self, name: str, id: str) -> Outcome:
+        # Two people who react to one fault must not go back by two versions.
+        is_undone = name in self._rollbacks
+        if not is_undone and name in self._rolling:
+            if name not in self._specs:
+                raise ActorNotFound(f"{name} is still starting its first version; undeploy it instead")
+            with suppress(actors.ActorDied):
+                is_undone = await self._deployments[name].call_off(
+                    f"was rolled back by request, before version {self._rolling[name].revision} was serving"
+                )
+
+        async def decide(before: Versions | None) -> Versions:
+            before = _existing(name, before)
+            if is_undone or before.canary is not None:
+                return without_canary(before)
+            return after_rollback(before, await self._head.store.read_earlier(name, before.depth - 1))
+
+        self._rollbacks[name] += 1
+        try:
+            return await self._change(name, id, decide, is_judged=False)
+        finally:
+            self._rollbacks -= Counter([name])
+
+    async def restore(self, name: str, undone: str, versions: Versions | None) -> Failure | bool:
+        if versions is None:
+            async with self._lock(name):
+                stored = await self._head.store.read_deployment(name)
+                if is_ours := stored is not None and stored.change == undone:
+                    await self._remove(name)
+            return is_ours
+
+        async def decide(before: Versions | None) -> Versions:
+            if before is None or before.change != undone:
+                raise _NotTheLastChange
+            return after_restoring(before, versions)
+
+        with suppress(_NotTheLastChange):
+            return (await self._change(name, f"{undone} undone", decide, is_judged=False)).failure or True
+        return False
+
+    async def versions(self, name: str) -> Versions | None:
+        return await self._head.store.read_deployment(name)
+
+    async def _change(
+        self, name: str, id: str, decide: Callable[[Versions | None], Awaitable[Versions]], *, is_judged: bool
+    ) -> Outcome:
+        routes, has_to_wait = self._routes, name in self._locks
         async with self._lock(name):
-            self._check_route(spec)
-            self._rolling[name] = spec
-            self._changes.notify()
-            try:
-                with unwrap_actor_errors():
-                    await self._directory.claim_name(name, spec.program.class_name)
-                deployment = self._deployments.get(name) or await self._open(name)
-                return await deployment.roll(spec)
-            finally:
-                del self._rolling[name]
-                # However the call ended, the store has the true result of the rollout.
-                with trio.move_on_after(self._head.endpoint.limits.restart_timeout, shield=True):
-                    await self._sync_with_store(name)
+            before = await self._head.store.read_deployment(name)
+            if before is not None and before.change == id:
+                after, failure = before, None
+            else:
+                after = await decide(before)
+                after = replace(after, change=id, differences=describe_differences(before, after))
+                failure = await self._roll(before, after, is_judged)
+            deployment = self._deployments.get(name)
+        if deployment is not None:
+            with suppress(actors.ActorDied):
+                await deployment.wait_until_settled(failure is not None)
+        if self._routes.exposures.get(name) != routes.exposures.get(name):
+            await self._wait_for_ingresses()
+        newest, share = after.newest, after.share if after.canary else None
+        outcome = Outcome(newest.revision, newest.replicas, share, after.differences, failure)
+        if has_to_wait and before is not None:
+            outcome = replace(outcome, followed=before.newest.revision)
+        return replace(outcome, overtaken_by=None if failure else await self._find_successor(name, after))
+
+    async def _find_successor(self, name: str, ours: Versions) -> str | None:
+        """Return the version that a later request has put in the place of ours, or is about to."""
+        if (latest := await self._head.store.read_deployment(name)) is None:
+            return None
+        later = dropwhile(lambda each: each.id != ours.change, self._deploys)
+        for deploy in list(later)[1:]:
+            latest = after_deploy(latest, deploy) if deploy.spec.name == name else latest
+        spec = ours.newest
+        if any(
+            (each.revision, each.user_config) == (spec.revision, spec.user_config) for each in latest.specs
+        ):
+            return None
+        return latest.newest.revision
+
+    async def _roll(self, before: Versions | None, after: Versions, is_judged: bool) -> Failure | None:
+        spec = after.current
+        name = spec.name
+        for each in after.specs:
+            self._check_route(each)
+        self._rolling[name] = after.newest
+        self._changes.notify()
+        try:
+            with unwrap_actor_errors():
+                await self._directory.claim_name(name, spec.program.class_name)
+            deployment = self._deployments.get(name) or await self._open(name)
+            if before is not None and not is_judged and before.current == spec and after.canary is None:
+                # Ending a canary must not depend on the health of the version that stays.
+                await deployment.switch(after)
+                if before.canary is not None:
+                    _record_rollback(name, f"its canary {before.canary.revision} by request")
+                    return None
+            failure = await deployment.roll(after, is_judged)
+            if before is not None and after.depth < before.depth and failure is None:
+                _record_rollback(
+                    name, f"from version {before.current.revision} to {spec.revision} by request"
+                )
+            return failure
+        finally:
+            del self._rolling[name]
+            # However the call ended, the store has the true result of the rollout.
+            with trio.move_on_after(self._head.endpoint.limits.restart_timeout, shield=True):
+                await self._sync_with_store(name)
+
+    async def _roll_back_failing_canaries(self, name: str, deployment: Deployment) -> None:
+        with suppress(actors.ActorDied):
+            while True:
+                version, evidence = await deployment.wait_for_failing_canary()
+                async with self._lock(name):
+                    stored = await self._head.store.read_deployment(name)
+                    if stored is not None and stored.canary and stored.canary.revision == version:
+                        await deployment.switch(replace(without_canary(stored), change="", differences=()))
+                        _record_rollback(name, f"its canary by itself, because {evidence}", "error")
 
     async def undeploy(self, name: str, missing_ok: bool) -> None:
         existed = name in self._deployments
         if existed:
             with suppress(actors.ActorDied):
-                await self._deployments[name].call_off()
+                await self._deployments[name].call_off(None)
         async with self._lock(name):
             if name in self._deployments:
                 await self._remove(name)
             elif not (missing_ok or existed):
-                raise ActorNotFound(f"there is no deployment named {name!r}; `runtime status` lists them")
+                raise _not_found(name)
 
     async def abort(self, name: str) -> None:
         if name in self._deployments:
@@ -163,13 +298,14 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._head.requests.forget(name)
         deployment = await self._supervisor.spawn(Deployment, name, self._head, self._directory, name=name)
         self._deployments[name] = deployment
+        self._nursery.start_soon(self._roll_back_failing_canaries, name, deployment)
         return deployment
 
     async def _sync_with_store(self, name: str) -> None:
         stored = await self._head.store.read_deployment(name)
         if stored is not None:
-            await self._directory.claim_name(name, stored.program.class_name)
-            self._commit(stored)
+            await self._directory.claim_name(name, stored.current.program.class_name)
+            self._commit(stored.current)
         elif name in self._deployments:
             await self._remove(name)
         else:
@@ -200,3 +336,17 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         if (exposures, drain_timeouts) != (self._routes.exposures, self._routes.drain_timeouts):
             self._routes = Routes(self._head.endpoint.actor_host.new_id(), exposures, drain_timeouts)
         self._changes.notify()
+
+
+def _not_found(name: str) -> ActorNotFound:
+    return ActorNotFound(f"there is no deployment named {name!r}; `runtime status` lists them")
+
+
+def _existing(name: str, versions: Versions | None) -> Versions:
+    if versions is None:
+        raise _not_found(name)
+    return versions
+
+
+def _record_rollback(name: str, what: str, level: Level = "info") -> None:
+    record_event("deployment", name, f"deployment {name} rolled back {what}", level=level)

@@ -1,4 +1,4 @@
-"""The actor that keeps one deployment's replicas as its spec asks."""
+"""The actor that keeps one deployment's replicas as its versions ask."""
 
 import logging
 import math
@@ -15,15 +15,17 @@ from actors.wire import ChangeNotifier, Location
 from runtime.base._waiting import first_of
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
+from runtime.head.serving._configuring import ReplicaConfig
+from runtime.head.serving._course import Attempt, Course
 from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
-from runtime.head.serving._rollout import Drain, Goal, Rollout
-from runtime.head.serving._scaling import ReplicaScaler
+from runtime.head.serving._rollout import Drain, Rollout
 from runtime.head.storage._events import record_event
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.model._status import DeploymentState, DeploymentStatus, ReplicaStatus
-from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table
+from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table, UserConfig
+from runtime.model.serving._versions import Failure, Versions, show_share
 from runtime.services._observing import Level
-from runtime.services._serving import ReplicaService
+from runtime.services._serving import UNKNOWN_CONFIG, ReplicaService
 
 logger = logging.getLogger("runtime")
 
@@ -32,19 +34,11 @@ logger = logging.getLogger("runtime")
 class _Replica:
     label: str
     role: ReplicaRole
+    config: ReplicaConfig
     location: Location | None = None
     health: HealthWatch = field(default_factory=HealthWatch)
     suspect: bool = False
     """Whether the replica's node has fallen silent."""
-
-
-@dataclass
-class _Attempt:
-    """A rollout in progress. Its spec is stored only once its replicas are serving."""
-
-    spec: DeploymentSpec
-    progressed_at: float
-    failure: Exit | None = None
 
 
 class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
@@ -56,8 +50,6 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._directory = directory
         self._rollout = Rollout(head.endpoint.actor_host.random)
         self._replicas: dict[str, _Replica] = {}
-        self._spec: DeploymentSpec | None = None
-        self._attempt: _Attempt | None = None
         self._table = Table(head.endpoint.actor_host.new_id(), [], 0, 1)
         self._removal: Cause = actors.Stopped()
         self._unlocated_survivors: set[str] = set()
@@ -67,60 +59,90 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        self._spec = await self._head.store.read_deployment(self._name)
+        stored = await self._head.store.read_deployment(self._name)
         async with actors.open_background() as self._nursery:
             for each in await self._directory.overview():
                 if each.replica and each.replica.deployment == self._name:
-                    self._add(each.summary.id, _Replica(each.summary.label, each.replica), None)
+                    survivor = _Replica(each.summary.label, each.replica, ReplicaConfig(UNKNOWN_CONFIG))
+                    self._add(each.summary.id, survivor, None)
                     self._unlocated_survivors.add(each.summary.id)
-            self._scaling = ReplicaScaler(len(self._replicas), trio.current_time())
+            self._course = Course(stored, self._rollout, trio.current_time())
             self._nursery.start_soon(self._reconcile_on_timer)
-            self._nursery.start_soon(self._keep_scaling)
+            self._nursery.start_soon(self._keep_observing)
             yield
 
-    async def roll(self, spec: DeploymentSpec) -> Exit | None:
-        """Roll out `spec`. If one of its replicas fails, or the call is cancelled, roll back."""
-        self._attempt = attempt = _Attempt(spec, trio.current_time())
-        self._rollout.reset_backoff()
-        if self._spec is not None and isinstance(self._spec.replicas, int):
-            self._scaling = ReplicaScaler(self._spec.replicas, trio.current_time())
-        self._record(f"is rolling out version {spec.revision}")
+    async def roll(self, versions: Versions, is_judged: bool) -> Failure | None:
+        """Move to `versions`, and store them. If that fails, or the call is cancelled, move back.
+
+        If `is_judged`, a new version must also do as well with its requests as the old one.
+        """
+        course, now = self._course, trio.current_time()
+        old = course.stored.current.revision if course.stored else ""
+        attempt = course.begin(versions, is_judged, self._head.requests.lately(self._name, old, now), now)
+        subject, changes = _describe(versions), "; ".join(versions.differences)
+        if changes:
+            self._record(f"is rolling out {subject} ({changes})")
+        is_stored = False
         try:
             self._reconcile()
             await self._wait_for_outcome(attempt)
             await trio.lowlevel.checkpoint_if_cancelled()
             if attempt.failure is None:
-                with trio.fail_after(self._head.settings.head_timeout, shield=True):
-                    await self._head.store.put_deployment(spec)
-                self._spec, self._problem = spec, None
+                attempt.is_accepted = True
+                await self._store(versions)
+                is_stored, self._problem = True, None
         finally:
-            if self._spec is spec:
-                self._record(f"is serving version {spec.revision}")
-            elif (failure := attempt.failure) is None or failure.cause == actors.Stopped():
-                self._record(f"has called off version {spec.revision}")
+            if is_stored:
+                if changes:
+                    self._record(f"is serving {subject}")
+            elif (failure := attempt.failure) is not None and failure.summary is not None:
+                level: Level = "info" if failure.exit.cause == actors.Stopped() else "error"
+                self._record(failure.summary, level, failure.exit)
+            elif failure is None or failure.exit.cause == actors.Stopped():
+                self._record(f"has called off {subject}")
             else:
-                self._record(f"failed to roll out version {spec.revision}: {failure.cause}", "error", failure)
-            self._attempt = None
-            self._rollout.reset_backoff()
+                self._record(f"failed to roll out {subject}: {failure.exit.cause}", "error", failure.exit)
+            course.end()
             self._reconcile()
-        await self._changes.wait_until(
-            lambda: self._rollout.has_only(self._goal().revision) or self._has_failed_and_drained(attempt)
-        )
         return attempt.failure
+
+    async def switch(self, versions: Versions) -> None:
+        """Store `versions` and make them the goal, without waiting to see whether they serve."""
+        await self._store(versions)
+        self._reconcile()
+
+    async def wait_until_settled(self, after_failure: bool) -> None:
+        """Wait for the replicas that the last rollout replaced, or for those that a failed one touched."""
+        states, wanted = self._rollout.replicas, self._course.revisions
+        leaving = [
+            id
+            for id, each in states.items()
+            if each.state == "draining" and (after_failure or each.revision not in wanted)
+        ]
+        await self._changes.wait_until(lambda: states.keys().isdisjoint(leaving))
+        if after_failure:
+            await self._changes.wait_until(lambda: self._course.attempt or self._is_configured(wanted))
+
+    @actors.idempotent
+    async def wait_for_failing_canary(self) -> tuple[str, str]:
+        """Return the canary's version, and the evidence that it is worse than the current one."""
+        while (found := self._course.failing_canary) is None:
+            await self._changes.wait_until(lambda: self._course.failing_canary)
+        return found
 
     async def remove(self) -> None:
         """Remove the deployment from the store, and wait until every replica has drained."""
         await self._head.store.remove_deployment(self._name)
-        self._spec = None
+        self._course.store(None)
         self._reconcile()
         await self._changes.wait_until(lambda: not self._replicas)
         self._record("was removed")
 
-    async def call_off(self) -> None:
-        """Fail the rollout that is under way, if any."""
-        if self._attempt is not None:
-            self._attempt.failure = self._attempt.failure or Exit(actors.Stopped())
-            self._changes.notify()
+    async def call_off(self, summary: str | None) -> bool:
+        """Fail the rollout that is under way, and return whether there was one that could still fail."""
+        was_open = self._course.fail(Failure(Exit(actors.Stopped()), summary))
+        self._changes.notify()
+        return was_open
 
     async def kill_instead_of_draining(self) -> None:
         """Kill the replicas that are draining, and from now on kill replicas instead of draining them."""
@@ -138,12 +160,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         return self._table
 
     async def report_queue(self, router: str, queued: int) -> None:
-        self._scaling.report_queue(router, queued, trio.current_time())
+        self._course.report_queue(router, queued, trio.current_time())
         if queued and not self._replicas:
             self._observe_demand()
 
     async def status(self) -> DeploymentStatus:
-        spec, goal = self._wanted_spec(), self._goal()
+        wanted, goal, attempt = self._course.wanted, self._course.goal(), self._course.attempt
         replicas = [
             ReplicaStatus(
                 id=id,
@@ -155,15 +177,19 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             )
             for id, each in self._replicas.items()
         ]
-        route = spec.exposure.route if spec and spec.exposure else None
-        if spec is None:
-            return DeploymentStatus(self._name, "stopping", "", route, 0, replicas)
-        serving = self._rollout.is_serving(goal)
+        if wanted is None:
+            return DeploymentStatus(self._name, "stopping", "", None, 0, replicas)
+        spec, parts = wanted.current, [goal, *filter(None, [goal.canary])]
+        serving = all(map(self._rollout.is_serving, parts))
         state: DeploymentState = "ready" if serving else "degraded"
-        if self._attempt is not None:
-            state = "updating" if self._spec else "deploying"
+        if attempt is not None and (attempt.versions.differences or not serving):
+            state = "updating" if self._course.stored else "deploying"
         note = self._advice(spec) if serving else self._problem
-        return DeploymentStatus(self._name, state, goal.revision, route, goal.count, replicas, note)
+        route, count = spec.exposure.route if spec.exposure else None, sum(each.count for each in parts)
+        status = DeploymentStatus(self._name, state, goal.revision, route, count, replicas, note)
+        if wanted.canary is None:
+            return status
+        return replace(status, canary_version=wanted.canary.revision, canary_share=wanted.share)
 
     def _record(self, news: str, level: Level = "info", exit: Exit | None = None) -> None:
         text = f"deployment {self._name} {news}"
@@ -175,41 +201,42 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             return "requests queue because concurrency=1, while the handlers mostly wait; raise `concurrency`"
         return None
 
-    def _wanted_spec(self) -> DeploymentSpec | None:
-        return self._attempt.spec if self._attempt and self._attempt.failure is None else self._spec
+    async def _store(self, versions: Versions) -> None:
+        with trio.fail_after(self._head.settings.head_timeout, shield=True):
+            await self._head.store.put_deployment(versions)
+        self._course.store(versions)
 
-    def _goal(self) -> Goal:
-        spec = self._wanted_spec()
-        if spec is None:
-            return Goal("", 0)
-        is_new = self._spec is None or self._spec.revision != spec.revision
-        count = spec.replicas
-        if isinstance(count, Autoscale):
-            # A new version starts one replica even if it may scale to zero, to show that it works.
-            count = max(self._scaling.count(count), int(is_new))
-        return Goal(spec.revision, count, spec.max_unavailable, probation=is_new and self._spec is not None)
-
-    def _has_failed_and_drained(self, attempt: _Attempt) -> bool:
-        """Whether a failed rollout has drained. It ignores the old version, which may be failing too."""
-        is_draining = any(each.state == "draining" for each in self._rollout.replicas.values())
-        return attempt.failure is not None and not is_draining
-
-    async def _wait_for_outcome(self, attempt: _Attempt) -> None:
-        seconds = attempt.spec.program.start_timeout or self._head.settings.start_timeout
+    async def _wait_for_outcome(self, attempt: Attempt) -> None:
+        spec = attempt.versions.newest
+        seconds = spec.program.start_timeout or self._head.settings.start_timeout
 
         def is_decided() -> bool:
-            return attempt.failure is not None or self._rollout.is_serving(self._goal())
+            if attempt.failure is not None:
+                return True
+            return self._course.has_arrived(attempt) and self._is_configured(attempt.subjects)
 
         while not is_decided():
             if trio.current_time() >= attempt.progressed_at + seconds:
-                if await self._may_be_building(attempt.spec) or is_decided():
+                if await self._may_be_building(spec) or is_decided():
                     attempt.progressed_at = trio.current_time()
                     continue
-                advice = "see `runtime status` for what it waits for"
-                problem = f"no replica became ready for {seconds:g} s; {advice}"
-                attempt.failure = Exit(actors.Crashed("TimeoutError", problem))
+                problem = (
+                    f"no replica became ready for {seconds:g} s; see `runtime status` for what it waits for"
+                )
+                if any(each.location and not each.config.is_settled for each in self._replicas.values()):
+                    problem = f"reconfigure did not finish within start_timeout, which is {seconds:g} s"
+                self._course.fail(Failure(Exit(actors.Crashed("TimeoutError", problem))))
             with trio.move_on_at(attempt.progressed_at + seconds):
                 await self._changes.wait_until(is_decided)
+
+    def _is_configured(self, revisions: frozenset[str]) -> bool:
+        return all(each.config.is_settled for each in self._reachable() if each.role.version in revisions)
+
+    def _reachable(self) -> list[_Replica]:
+        states = self._rollout.replicas
+        return [
+            each for id, each in self._replicas.items() if each.location and states[id].state != "draining"
+        ]
 
     async def _may_be_building(self, spec: DeploymentSpec) -> bool:
         """Whether an environment may be building. The node times that, so `start_timeout` waits here."""
@@ -217,13 +244,15 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         return spec.program.needs_build and await self._directory.is_any_placed(starting)
 
     def _reconcile(self) -> None:
-        spec, goal, now = self._wanted_spec(), self._goal(), trio.current_time()
-        steps = self._rollout.plan(goal, now)
-        self._publish(spec)
+        wanted, now = self._course.wanted, trio.current_time()
+        steps = self._rollout.plan(self._course.goal(), now)
+        self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
+        self._publish(wanted.current if wanted else None)
         for step in steps:
             if isinstance(step, Drain):
                 self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
-            elif spec is not None:
+            elif wanted is not None:
+                spec = wanted.newest if step.is_canary else wanted.current
                 for place in self._rollout.take_places(spec.revision, step.count):
                     self._start_replica(spec, place)
         self._timer.deadline = self._rollout.next_change(now)
@@ -251,6 +280,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 spec.max_queued,
                 spec.concurrency * spec.batch_size,
                 first_replica_timeout,
+                self._course.split(),
             )
         if table != self._table:
             self._table = replace(table, stamp=self._head.endpoint.actor_host.new_id())
@@ -262,21 +292,26 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             with self._timer:
                 await trio.sleep(math.inf)
 
-    async def _keep_scaling(self) -> None:
+    async def _keep_observing(self) -> None:
         while True:
             await trio.sleep(CHECK_INTERVAL_SECONDS)
             self._observe_demand()
+            self._observe_requests()
 
     def _observe_demand(self) -> None:
-        spec = self._wanted_spec()
-        if spec is not None and isinstance(spec.replicas, Autoscale):
-            watches = [each.health for each in self._replicas.values()]
-            ongoing = sum(each.latest.ongoing for each in watches)
-            busy = self._attempt is not None or any(each.served_lately for each in watches)
-            before = self._goal().count
-            self._scaling.observe(ongoing, busy, spec.replicas, trio.current_time())
-            if (after := self._goal().count) != before:
-                self._record(f"is scaling from {before} to {after} replicas")
+        before = self._course.goal()
+        loads = [(each.role.version, each.health) for each in self._replicas.values()]
+        if self._course.observe_demand(loads, trio.current_time()):
+            after = self._course.goal()
+            for what, old, new in ("", before, after), (" its canary", before.canary, after.canary):
+                if old and new and old.count != new.count:
+                    self._record(f"is scaling{what} from {old.count} to {new.count} replicas")
+            self._reconcile()
+
+    def _observe_requests(self) -> None:
+        if self._course.rivals is not None:
+            loads = [(each.role.version, each.health) for each in self._replicas.values()]
+            self._course.judge(self._head.requests.totals(self._name), loads, trio.current_time())
             self._reconcile()
 
     def _start_replica(self, spec: DeploymentSpec, place: int) -> None:
@@ -284,11 +319,11 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
         role = replace(role, stall_timeout=spec.program.stall_timeout, place=place)
         # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
-        is_deploying = self._attempt and self._attempt.spec is spec
+        is_deploying = self._course.is_attempting(spec.revision)
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
         label = f"{self._name}({id[:6]})"
         actor = ActorSpec(id, label, spec.program, needs, console=spec.console, replica=role)
-        self._add(id, _Replica(label, role), actor)
+        self._add(id, _Replica(label, role, ReplicaConfig(None)), actor)
 
     def _add(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
         self._replicas[id] = replica
@@ -301,21 +336,19 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             if self._rollout.replicas[id].state == "draining":
                 await self._directory.request_end(id, self._removal)
         found = await self._directory.locate(id, 0)
-        self._unlocated_survivors.discard(id)
         if isinstance(found, Location):
-            replica.location = found
-            # A replica that was serving before the head restarted needs no probation.
-            self._rollout.ready(id, found.node, trio.current_time() if to_create else -math.inf)
-            state = self._rollout.replicas[id]
-            state.routed = to_create is None and state.state == "running"
-            if self._attempt is not None:
-                self._attempt.progressed_at = trio.current_time()
-            self._reconcile()
+            assert found.address is not None
+            replica.location, service = found, ReplicaService.at(self._head.endpoint, found.address)
+            if to_create is None and replica.role.place is None:
+                replica.config.held = None  # It is from a release that had no user_config.
+            self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
             await first_of(
                 partial(self._directory.wait_dead, id, None),
-                partial(self._watch_health, id, found),
+                partial(self._serve, id, service, to_create is None),
+                partial(self._keep_configured, id, service),
                 partial(self._watch_node, replica, str(found.node)),
             )
+        self._unlocated_survivors.discard(id)
         exit = await self._directory.wait_exit(id)
         self._note_failure(id, exit)
         self._rollout.died(id, trio.current_time())
@@ -328,13 +361,48 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             replica.suspect = not replica.suspect
             self._reconcile()
 
-    async def _watch_health(self, id: str, location: Location) -> None:
-        assert location.address is not None
-        replica, health = ReplicaService.at(self._head.endpoint, location.address), self._replicas[id].health
-        on_pass = partial(self._note_passed_check, id)
-        stall_timeout = self._replicas[id].role.stall_timeout or self._head.settings.stall_timeout
-        cause: Cause = await health.wait_unhealthy(replica, stall_timeout, on_pass)
-        self._note_failure(id, exit := Exit(cause))
+    async def _serve(self, id: str, service: ReplicaService, is_survivor: bool) -> None:
+        """Offer the replica for routing once it has its configuration, and then watch its health."""
+        replica, state = self._replicas[id], self._rollout.replicas[id]
+        config = replica.config
+        await self._changes.wait_until(lambda: config.wanted is None or config.held)
+        self._unlocated_survivors.discard(id)
+        assert replica.location is not None
+        # A replica that was serving before the head restarted needs no probation.
+        self._rollout.ready(id, replica.location.node, -math.inf if is_survivor else trio.current_time())
+        state.routed = is_survivor and state.state == "running"
+        self._course.note_progress(trio.current_time())
+        self._reconcile()
+        stall_timeout = replica.role.stall_timeout or self._head.settings.stall_timeout
+        cause = await replica.health.wait_unhealthy(
+            service, stall_timeout, partial(self._note_passed_check, id)
+        )
+        await self._replace(id, Exit(cause))
+
+    async def _keep_configured(self, id: str, service: ReplicaService) -> None:
+        replica, state = self._replicas[id], self._rollout.replicas[id]
+        wanted = self._course.wanted
+        seconds = (wanted and wanted.newest.program.start_timeout) or self._head.settings.start_timeout
+        problems: list[Exit] = []
+
+        def report(config: UserConfig | None, refusal: Exit | None) -> bool:
+            if refusal is None:
+                self._course.note_progress(trio.current_time())
+            elif not self._course.refuse(replica.role.version, config, refusal):
+                problems.append(refusal)
+            self._reconcile()
+            return not problems and state.state != "draining"
+
+        await replica.config.keep(service, seconds, report)
+        if problems and state.state == "starting":
+            # It ends as a failed start, so that the next start is delayed.
+            await self._directory.request_end(id, problems[0].cause)
+        elif problems:
+            await self._replace(id, problems[0])
+
+    async def _replace(self, id: str, exit: Exit) -> None:
+        cause = exit.cause
+        self._note_failure(id, exit)
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
         self._rollout.vacate(id)
         self._rollout.withdraw(id)
@@ -343,17 +411,30 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         await self._directory.request_end(id, ending)
 
     def _note_passed_check(self, id: str) -> None:
-        self._rollout.passed_check(id, trio.current_time())
+        now = trio.current_time()
+        self._rollout.passed_check(id, now)
+        if self._replicas[id].health.served_lately:
+            self._course.last_request = now
         if not self._rollout.replicas[id].routed:
             self._reconcile()
+            self._observe_requests()
 
     def _note_failure(self, id: str, exit: Exit) -> None:
-        state, attempt = self._rollout.replicas[id], self._attempt
+        replica, state = self._replicas[id], self._rollout.replicas[id]
         if state.state == "draining":
             return
-        self._problem = f"{self._replicas[id].label}: {exit.cause}"
+        self._problem = f"{replica.label}: {exit.cause}"
         level = logging.INFO if isinstance(exit.cause, NodeLost) else logging.WARNING
         logger.log(level, "replacing replica %s", self._problem)
-        on_trial = attempt is not None and state.revision == attempt.spec.revision and not state.routed
-        if attempt is not None and on_trial and not isinstance(exit.cause, NodeLost):
-            attempt.failure = attempt.failure or exit
+        if isinstance(exit.cause, NodeLost):
+            return
+        if not replica.config.is_settled:
+            self._course.refuse(state.revision, replica.config.wanted, exit)
+        if not state.routed and self._course.is_attempting(state.revision):
+            self._course.fail(Failure(exit))
+
+
+def _describe(versions: Versions) -> str:
+    if versions.canary is None:
+        return f"version {versions.current.revision}"
+    return f"version {versions.canary.revision} as a canary with {show_share(versions.share)} of the traffic"

@@ -35,11 +35,17 @@ class Goal:
     max_unavailable: int = 0
     probation: bool = False
     """Whether this revision is replacing one that works."""
+    on_trial: bool = False
+    """Whether the old replicas must stay, until the requests have shown that the new ones are no worse."""
+    canary: "Goal | None" = None
+    rejected: frozenset[str] = frozenset()
+    """Revisions that are to stop serving at once, provided that any other replica serves."""
 
 
 @dataclass(frozen=True)
 class Start:
     count: int
+    is_canary: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,23 +129,31 @@ class Rollout:
     def plan(self, goal: Goal, now: float) -> list[Step]:
         """Update which replicas are routed to, and return what to do. Report each start to `added`."""
         live = {id: each for id, each in self.replicas.items() if each.state != "draining"}
-        wanted = [id for id, each in live.items() if each.revision == goal.revision]
-        outdated = [id for id, each in live.items() if each.revision != goal.revision]
-        for id in wanted:
-            live[id].routed |= live[id].past_probation if goal.probation else live[id].state == "running"
-        surplus = [id for id in outdated if not live[id].routed]
-        surplus += self._choose_to_drain(wanted, len(wanted) - goal.count)
-        available = sum(live[id].routed for id in live.keys() - surplus)
-        still_serving = [id for id in outdated if live[id].routed]
+        surplus: list[str] = []
+        starts: list[Step] = []
+        for part in filter(None, (goal, goal.canary)):
+            own = [id for id, each in live.items() if each.revision == part.revision]
+            for each in map(live.__getitem__, own):
+                each.routed |= each.past_probation if part.probation else each.state == "running"
+            surplus += self._choose_to_drain(own, len(own) - part.count)
+            if len(own) < part.count and now >= self._start_after:
+                starts.append(Start(part.count - len(own), part is goal.canary))
+        revisions = goal.revision, goal.canary and goal.canary.revision
+        outdated = {id: each for id, each in live.items() if each.revision not in revisions}
+        rejected = goal.rejected
+        if not any(each.routed and each.revision not in rejected for each in live.values()):
+            rejected = frozenset()
+        still_serving = [id for id, each in outdated.items() if each.routed and each.revision not in rejected]
+        surplus += sorted(outdated.keys() - still_serving)
+        ready = min(goal.count, self.count_routed(goal.revision))
         # Use `max_unavailable` only while new replicas may be waiting for the old ones' resources.
-        slack = goal.max_unavailable if sum(live[id].routed for id in wanted) < goal.count else 0
-        surplus += self._choose_to_drain(still_serving, available - max(0, goal.count - slack))
+        needed = max(0, goal.count - goal.max_unavailable) if ready < goal.count else goal.count
+        if goal.on_trial:
+            ready = 0
+        surplus += self._choose_to_drain(still_serving, len(still_serving) + ready - needed)
         for id in surplus:
             self.withdraw(id)
-        steps: list[Step] = [Drain(id) for id in surplus]
-        if len(wanted) < goal.count and now >= self._start_after:
-            steps.append(Start(goal.count - len(wanted)))
-        return steps
+        return [*map(Drain, surplus), *starts]
 
     def next_change(self, now: float) -> float:
         """When `plan` might next say something new, if nothing happens before."""
@@ -147,8 +161,10 @@ class Rollout:
 
     def is_serving(self, goal: Goal) -> bool:
         """Whether the goal's revision has all its replicas."""
-        serving = sum(each.routed and each.revision == goal.revision for each in self.replicas.values())
-        return serving >= goal.count
+        return self.count_routed(goal.revision) >= goal.count
+
+    def count_routed(self, revision: str) -> int:
+        return sum(each.routed and each.revision == revision for each in self.replicas.values())
 
     def has_only(self, revision: str) -> bool:
         return all(each.revision == revision for each in self.replicas.values())

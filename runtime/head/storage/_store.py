@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from runtime.model._jobs import JobRecord, Output
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Exit
 from runtime.model.serving._spec import DeploymentSpec
+from runtime.model.serving._versions import Versions
 from runtime.services._store import StoreService
 
 _UNUSED_BUNDLES_KEPT = 32
@@ -29,9 +30,11 @@ _TRIM_SECONDS = 1.0
 _NAMES_KEPT = 8192
 _ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
 _MAX_LOSSES_READ = 16
+_EARLIER_VERSIONS_KEPT = 5
 
 _ACTOR = ValueCodec(ActorSpec, "actor")
 _DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
+_STATE = ValueCodec(dict[str, DeploymentSpec | tuple[str, ...] | str | int | float | None], "deployment")
 _JOB = ValueCodec(JobRecord, "job")
 _PLACE = ValueCodec(Grant | None, "place")
 _CAUSE = ValueCodec(Cause | None, "cause")
@@ -191,21 +194,47 @@ class Store(StoreService):
         return _read_column(self._db, "reservations", "record", _RESERVATION)
 
     @actors.blocking
-    def put_deployment(self, spec: DeploymentSpec) -> None:
-        bundles = " ".join(spec.program.bundles)
-        self._write("REPLACE INTO deployments VALUES (?, ?, ?)", spec.name, bundles, _DEPLOYMENT.encode(spec))
+    def put_deployment(self, versions: Versions) -> None:
+        """Store a deployment. If its depth has risen, the version that was current becomes an earlier one."""
+        spec, name = versions.current, versions.current.name
+        state = {
+            each.name: getattr(versions, each.name) for each in fields(versions) if each.name != "current"
+        }
+        bundles = " ".join(versions.canary.program.bundles if versions.canary else ())
+        with self._db:
+            self._db.execute(
+                "INSERT OR IGNORE INTO earlier_versions SELECT name, ?1 - 1, deployments.bundle, spec "
+                "FROM deployments LEFT JOIN deployment_states USING (name) "
+                "WHERE name = ?2 AND coalesce(depth, 0) < ?1",
+                (versions.depth, name),
+            )
+            self._db.execute(
+                "DELETE FROM earlier_versions WHERE name = ? AND depth NOT BETWEEN ? AND ?",
+                (name, versions.depth - _EARLIER_VERSIONS_KEPT, versions.depth - 1),
+            )
+            row = name, " ".join(spec.program.bundles), _DEPLOYMENT.encode(spec)
+            self._db.execute("REPLACE INTO deployments VALUES (?, ?, ?)", row)
+            state_row = name, versions.depth, bundles, _STATE.encode(state)
+            self._db.execute("REPLACE INTO deployment_states VALUES (?, ?, ?, ?)", state_row)
 
     @actors.blocking
     def remove_deployment(self, name: str) -> None:
-        self._write("DELETE FROM deployments WHERE name = ?", name)
+        with self._db:
+            for table in "deployments", "deployment_states", "earlier_versions":
+                self._db.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
 
     @actors.blocking
-    def read_deployments(self) -> list[DeploymentSpec]:
-        return _read_column(self._db, "deployments", "spec", _DEPLOYMENT)
+    def read_deployments(self) -> list[Versions]:
+        return _read_deployments(self._db, None)
 
     @actors.blocking
-    def read_deployment(self, name: str) -> DeploymentSpec | None:
-        row = self._db.execute("SELECT spec FROM deployments WHERE name = ?", (name,)).fetchone()
+    def read_deployment(self, name: str) -> Versions | None:
+        return next(iter(_read_deployments(self._db, name)), None)
+
+    @actors.blocking
+    def read_earlier(self, name: str, depth: int) -> DeploymentSpec | None:
+        query = "SELECT spec FROM earlier_versions WHERE name = ? AND depth = ?"
+        row = self._db.execute(query, (name, depth)).fetchone()
         return None if row is None else _DEPLOYMENT.decode(row[0])
 
     @actors.blocking
@@ -279,7 +308,8 @@ class Store(StoreService):
     def _code_in_use(self) -> set[str]:
         since = time.monotonic() - _KEPT_AFTER_ASKING_SECONDS
         self._asked_at = {digest: when for digest, when in self._asked_at.items() if when > since}
-        rows = self._db.execute("SELECT bundle FROM actors UNION SELECT bundle FROM deployments")
+        tables = "actors", "deployments", "deployment_states", "earlier_versions"
+        rows = self._db.execute(" UNION ".join(f"SELECT bundle FROM {table}" for table in tables))
         runners = [job.runner for job in _read_column(self._db, "jobs", "record", _JOB)]
         return {
             *self._asked_at,
@@ -316,6 +346,18 @@ def _read_actors(db: sqlite3.Connection) -> list[StoredActor]:
     return found
 
 
+def _read_deployments(db: sqlite3.Connection, name: str | None) -> list[Versions]:
+    """Read one deployment, or all of them. One that an earlier release stored has no state."""
+    query = "SELECT spec, state FROM deployments LEFT JOIN deployment_states USING (name) "
+    if name is None:
+        rows = db.execute(query + "ORDER BY deployments.rowid")
+    else:
+        rows = db.execute(query + "WHERE name = ?", (name,))
+    return [
+        Versions(_DEPLOYMENT.decode(spec), **_STATE.decode(state) if state else {}) for spec, state in rows
+    ]
+
+
 def _read_column(db: sqlite3.Connection, table: str, column: str, codec: ValueCodec) -> list[Any]:
     return [codec.decode(value) for (value,) in db.execute(f"SELECT {column} FROM {table} ORDER BY rowid")]
 
@@ -324,8 +366,8 @@ def _read_all(db: sqlite3.Connection) -> None:
     """Read all that a head reads at start-up, to find damage that SQLite's own check cannot see."""
     _read_actors(db)
     _read_column(db, "ended_actors", "record", _ENDED)
-    _read_column(db, "deployments", "spec", _DEPLOYMENT)
+    _read_deployments(db, None)
     _read_column(db, "jobs", "record", _JOB)
     _read_column(db, "reservations", "record", _RESERVATION)
-    for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output":
+    for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output", "earlier_versions":
         db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall()

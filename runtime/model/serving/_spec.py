@@ -10,6 +10,7 @@ from functools import cached_property
 from actors.wire import Address, Location
 from runtime.base._checks import check_amount, check_count
 from runtime.base._public import public
+from runtime.model._env_spec import EnvSpec, digest_of
 from runtime.model._needs import Needs
 from runtime.model._specs import Program
 from runtime.model.serving._exposure import Exposure
@@ -40,6 +41,15 @@ class Autoscale:
 
 
 @dataclass(frozen=True)
+class UserConfig:
+    """The encoded argument of a replica's `reconfigure`."""
+
+    data: bytes = field(repr=False, compare=False)
+    digest: str
+    """The same for equal values, even if their bytes differ."""
+
+
+@dataclass(frozen=True)
 class DeploymentSpec:
     name: str
     program: Program
@@ -58,10 +68,51 @@ class DeploymentSpec:
     console: Address | None = None
     elastic: bool = False
     """Whether replicas may exceed `max_ongoing` while they answer quickly."""
+    user_config: UserConfig | None = None
+    given_revision: str | None = None
+    """Set by the head, to keep the revision of running replicas that will do, or to get new ones."""
 
     @cached_property
     def revision(self) -> str:
         """A short digest that changes exactly when the replicas must be replaced."""
+        if self.given_revision is not None:
+            return self.given_revision
+        return self.labelled(digest_of(self.ingredients) if self.program.digests else self._digest_of_bytes())
+
+    @cached_property
+    def ingredients(self) -> dict[str, object]:
+        """All that a replica is made from, under the names that users see in a list of changes."""
+        program, shape, env = self.program, self.needs.shape, self.program.env or EnvSpec()
+        arguments, snapshot = program.arguments or b"", program.snapshot
+        has_snapshot = snapshot is not None and (snapshot.globals or snapshot.variables)
+        digests = program.digests or {
+            "code": program.code.bundle,
+            "arguments": hashlib.sha256(arguments).hexdigest(),
+            "globals": snapshot.digest if snapshot and has_snapshot else None,
+            "registered types": program.registered.digest if program.registered else None,
+        }
+        return {
+            "class": f"{program.code.module}:{program.code.qualname}",
+            **digests,
+            "script's arguments": program.creator.arguments[1:] if program.creator.reads_arguments else (),
+            "pip": env.packages and env.packages.digest,
+            "env_vars": sorted(env.variables.items()),
+            "working_dir": env.working_dir,
+            "py_modules": env.py_modules,
+            "version": self.version,
+            "resources": dict(shape.resources),
+            "labels": dict(shape.labels),
+            "concurrency": self.concurrency,
+            "max_ongoing": f"{self.max_ongoing} or more" if self.elastic else self.max_ongoing,
+            "drain_timeout": program.grace,
+            "stall_timeout": program.stall_timeout,
+        }
+
+    def labelled(self, digest: str) -> str:
+        return f"{self.version}+{digest[:8]}" if self.version else digest[:8]
+
+    def _digest_of_bytes(self) -> str:
+        """The revision of a spec that an earlier release stored. If it changed, an upgrade would restart."""
         program, shape = self.program, self.needs.shape
         made_of = (
             (program.code.module, program.code.qualname, program.code.bundle, program.grace),
@@ -81,7 +132,7 @@ class DeploymentSpec:
             digest.update(b"".join(b"\0" + each for each in program.creator.arguments[1:]))
         if program.snapshot is not None and (program.snapshot.globals or program.snapshot.variables):
             digest.update(program.snapshot.digest.encode())
-        return f"{self.version}+{digest.hexdigest()[:8]}" if self.version else digest.hexdigest()[:8]
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ import time
 import trio
 
 import actors
-from actors.wire import RunningActor
-from runtime.services._serving import Health, ReplicaService
+from actors.wire import Endpoint, RunningActor
+from runtime.model.serving._spec import UserConfig
+from runtime.services._serving import Configured, Health, ReplicaService
+from runtime.worker.serving._configuration import Configuration
 
 _LONGEST_WAIT_SECONDS = 0.25
 
@@ -14,8 +16,9 @@ _LONGEST_WAIT_SECONDS = 0.25
 class Replica(ReplicaService, concurrency=65536, grace=0):
     """Requests go straight to the user's actor. This one shares its loop, but not its concurrency limit."""
 
-    def __init__(self, actor: RunningActor) -> None:
+    def __init__(self, actor: RunningActor, endpoint: Endpoint) -> None:
         self._actor = actor
+        self._configuration = Configuration(actor, endpoint)
 
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
         actor, mailbox = self._actor, self._actor.mailbox
@@ -34,3 +37,6 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
         if check_health is not None and await self._actor.call_own(check_health) is False:
             raise RuntimeError("check_health returned False")
         return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time())
+
+    async def configure(self, config: UserConfig | None) -> Configured:
+        return await self._configuration.change(config)

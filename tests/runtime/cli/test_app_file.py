@@ -33,6 +33,8 @@ class Words(actors.Actor):
 class Front(actors.Actor):
     def __init__(self, words: Words | None = None): ...
 
+    async def reconfigure(self, config: Limits) -> None: ...
+
     @runtime.endpoint
     async def ask(self) -> int: ...
 """
@@ -84,6 +86,7 @@ def test_version_1_is_read_whole(app, encoding, newline):
     assert [(each.cls, each.name) for each in front.peers] == [(words.cls, "words")]
     assert (front.exposure.route, front.exposure.request_timeout) == ("/api", 5)
     assert front.exposure.token_hash == hash_token(b"hunter2")
+    assert (front.canary, repr(front.options["user_config"])) == (0.25, "Limits(most=7)")
 
 
 def test_every_option_of_deploy_has_a_key_that_the_manual_names():
@@ -121,6 +124,10 @@ def test_every_option_of_deploy_has_a_key_that_the_manual_names():
         ("most = 5", 'most = "5"', "limits.most: expected int"),
         ('words = "words"', 'words = "front"', "declared above it"),
         ("route = false", 'route = "/api/"', "has the route /api, as 'words' does"),
+        ("canary = 0.25", "canary = 25", "canary is a part of the traffic, above 0 and below 1"),
+        ("canary = 0.25", 'canary = "25%"', "write the new version's part of the traffic, like 0.1"),
+        ("most = 7", 'most = "7"', "user_config.most: expected int"),
+        ("route = false", "route = false\nuser_config = 1", "Words has none that takes one argument"),
         ("CPU = 0.5", "CPU = -1", "amount of CPU"),
         ('"fast" }', "hunter2 }", "not valid TOML"),
         ('{ MODE = "fast" }', '"MODE=hunter2"', "env: env_vars is not of the right kind"),

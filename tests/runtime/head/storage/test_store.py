@@ -30,7 +30,7 @@ async def test_schema_1_opens_whole(supervisor, tmp_path):
     assert actor.spec.needs == Needs({"GPU": 1}, {"zone": "a"})
     assert actor.grant == Grant("node", (1,))
     assert await store.read_names() == [("counter", 2)]
-    [deployment] = await store.read_deployments()
+    [deployment] = [each.current for each in await store.read_deployments()]
     assert (deployment.name, deployment.replicas) == ("model", runtime.Autoscale(0, 3, 2))
     assert deployment.exposure.route == "/model"
     # Or an upgrade would restart every replica.

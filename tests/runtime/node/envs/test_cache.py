@@ -14,6 +14,7 @@ from runtime.model._env_spec import EnvSpec, Packages
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._specs import ActorSpec, Program
 from runtime.model.serving._spec import DeploymentSpec
+from runtime.model.serving._versions import Versions
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
 
@@ -95,7 +96,7 @@ async def test_the_store_keeps_files_in_use_through_pruning_and_a_restart(tmp_pa
 
     store = await supervisor.spawn(Store, tmp_path / "store")
     await store.add_actor(ActorSpec("id", "label", program(0)))
-    await store.put_deployment(DeploymentSpec("name", program(4), 1, 1, 1, 1))
+    await store.put_deployment(Versions(DeploymentSpec("name", program(4), 1, 1, 1, 1)))
     await store.put_job(JobRecord(JobStatus("id", ["true"], 0.0), program(8)))
     await actors.stop(store)
     store = await supervisor.spawn(Store, tmp_path / "store")

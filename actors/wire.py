@@ -46,6 +46,7 @@ from actors._calls.calling import (
 from actors._calls.chains import CallChain, current_chain
 from actors._calls.descriptions import Description
 from actors._calls.digests import digest_of_arguments, digest_of_pickle, digest_of_value
+from actors._calls.duplex import DuplexCall
 from actors._calls.handlers import MethodHandler
 from actors._calls.interface import (
     ActorInterface,
@@ -69,6 +70,7 @@ from actors._calls.trace import (
 )
 from actors._calls.unawaited import run_watched
 from actors._local.child import actor_label, current_lineage
+from actors._local.duplex import Duplex
 from actors._local.host import ActorHost, current_actor_host, use_actor_host
 from actors._local.inspection import (
     ActorActivity,

@@ -38,7 +38,8 @@ class AnyLoopNotifier:
         if not in_trio_task():
             await self._wait_on_asyncio(seconds)
             return
-        self._event = event = self._event or trio.Event()
+        if (event := self._event) is None:
+            self._event = event = trio.Event()
         if seconds == math.inf:
             await event.wait()
         else:

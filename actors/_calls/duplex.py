@@ -48,8 +48,8 @@ class _Attempt(OutgoingCall):
 class DuplexCall:
     """One task calls `receive`, which also makes the attempts, and another may call `send`.
 
-    The tasks may be Trio's, or those of an asyncio loop on the same thread. `choose` is `target.choose`, or
-    its equivalent for asyncio. Finish with `cancel` or `detach`.
+    The tasks may be Trio's, or those of an asyncio loop on the same thread. `choose` gives the channel for
+    each attempt, as `target.choose` does on Trio. Finish with `cancel` or `detach`.
     """
 
     def __init__(
@@ -158,7 +158,7 @@ class DuplexCall:
     async def _attempt(self) -> _Attempt:
         target, attempts = self._target, self._attempts
         check_message_size(self._payload, target.scope.limits.max_message_size, target.label)
-        channel = (None if attempts.count else target.ready()) or await self._choose(attempts)
+        channel = await self._choose(attempts)
         sent = _Attempt(channel, messages.STREAM_REQUEST, self._message, True)
         sent.changes = self._changes
         channel.add_stream(sent)

@@ -45,6 +45,7 @@ class RunningActor:
     _grace_pauses = 0
     _grace_left = math.inf
     _was_killed = False
+    _stopping: trio.Event | None = None
     _outside_grace: trio.Nursery | None = None
 
     def __init__(
@@ -171,9 +172,19 @@ class RunningActor:
             if self.child_shields and self._outside_grace is not None:
                 self._outside_grace.start_soon(self._unshield_children_when_cancelled)
         self.mailbox.drain(cause)
+        if self._stopping is not None:
+            self._stopping.set()
         if self._waiting_for_stop is not None:
             trio.lowlevel.reschedule(self._waiting_for_stop)
             self._waiting_for_stop = None
+
+    async def wait_until_stopping(self) -> float:
+        """Wait until `stop` is called, and return the seconds of grace."""
+        if self.cause is None:
+            if self._stopping is None:
+                self._stopping = trio.Event()
+            await self._stopping.wait()
+        return self._grace
 
     @property
     def is_out_of_grace(self) -> bool:

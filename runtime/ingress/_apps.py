@@ -1,34 +1,152 @@
 """Takes an HTTP request to the ASGI app of a deployment, and writes the app's reply. It runs on asyncio."""
 
 import asyncio
+from contextlib import suppress
+from contextvars import copy_context
+from time import monotonic
 
 import msgpack
 
-from actors.wire import CallerMethod
-from runtime.ingress._bridge import Bridge, PassThrough
+from actors import wire
+from runtime.ingress._bridge import PassThrough, open_duplex
 from runtime.ingress._exchange import HttpExchange
+from runtime.ingress._failures import Failure, explain
 from runtime.ingress._routes import Served
 from runtime.model.serving._request import APP_METHOD, pack_request
 
-_APP = CallerMethod(APP_METHOD, PassThrough(), stream=True)
-_APP_READ = CallerMethod(APP_METHOD, PassThrough(), stream=True, idempotent=True)
-_SCOPE_KEYS = ("http_version", "method", "scheme", "path", "raw_path", "query_string", "client", "server")
+APP_MESSAGE = wire.CallerMethod(APP_METHOD, PassThrough(), stream=True)
+SCOPE_KEYS = ("type", "http_version", "scheme", "path", "raw_path", "query_string", "client", "server")
+
+_SAFE_MESSAGE = wire.CallerMethod(APP_METHOD, PassThrough(), stream=True, idempotent=True)
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")  # HTTP itself says that these are safe to repeat.
+_SMALL_BODY_BYTES = 1024 * 1024
+_GATHER_SECONDS = 0.05
+_BUFFER_BYTES = 64 * 1024
 
 
-async def run_app(bridge: Bridge, exchange: HttpExchange, served: Served) -> None:
-    caller, seconds = exchange.caller, served.exposure.request_timeout
-    scope = {key: exchange.scope[key] for key in _SCOPE_KEYS} | {"root_path": served.prefix}
-    # HTTP itself says that these are safe to repeat.
-    message = _APP_READ if scope["method"] in ("GET", "HEAD", "OPTIONS") else _APP
-    async with asyncio.timeout(seconds) as timeout:
-        payload = pack_request(caller.request_id, caller.headers, await exchange.read_body(), scope)
-        with bridge.open_stream(served.target(caller.key), message, payload) as parts:
-            async for part in parts:
-                timeout.reschedule(asyncio.get_running_loop().time() + seconds)
-                head, body, complete = msgpack.unpackb(part, use_list=False)
-                if head is not None:
-                    status, headers = head
-                    await exchange.start(status, [each for each in headers if each[0] != b"x-request-id"])
-                await (exchange.finish if complete else exchange.write)(body)
-                if complete:
-                    timeout.reschedule(None)  # The app may go on, with tasks that follow its reply.
+def leave_running(call: wire.DuplexCall, request_id: str, path: str) -> None:
+    """Let the app go on alone, and log its error if it raises one."""
+    context = copy_context()
+    call.detach(lambda error: context.run(explain, error, request_id, path))
+
+
+class AppRequest:
+    """`request_timeout` limits the time without progress, which is a part of either body."""
+
+    def __init__(self, exchange: HttpExchange, served: Served) -> None:
+        self._exchange = exchange
+        self._served = served
+        self._seconds = served.exposure.request_timeout
+        self._moved_at = monotonic()
+        self._is_reading = self._is_writing = False
+        self._failure: Failure | None = None
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check_progress)
+                await self._call()
+        except TimeoutError as error:
+            raise self._failure or error from None
+        finally:
+            self._timer.cancel()
+
+    async def _call(self) -> None:
+        exchange = self._exchange
+        caller, method = exchange.caller, exchange.scope["method"]
+        body, more = await self._gather(is_safe := method in _SAFE_METHODS)
+        scope = {key: exchange.scope[key] for key in SCOPE_KEYS}
+        scope["method"], scope["root_path"] = method, self._served.prefix
+        payload = pack_request(caller.request_id, caller.headers, body, (scope, more, self._seconds))
+        call = open_duplex(
+            self._served.target(caller.key), _SAFE_MESSAGE if is_safe else APP_MESSAGE, payload
+        )
+        upload = asyncio.create_task(self._upload(call, more)) if more or len(body) > _BUFFER_BYTES else None
+        del body, payload
+        try:
+            await self._relay(call)
+        except BaseException as error:
+            is_apps_delay = self._scope.expired() and self._failure is None
+            if is_apps_delay or not isinstance(error, asyncio.CancelledError):
+                call.cancel()
+            else:
+                call.end_input()
+            raise
+        finally:
+            if upload is not None:
+                upload.cancel()
+            leave_running(call, caller.request_id, exchange.scope["path"])
+
+    async def _gather(self, is_safe: bool) -> tuple[bytes, bool]:
+        """Read the body, if it is small and comes at once, so that it can travel with the request."""
+        exchange, found = self._exchange, self._exchange.caller.found
+        length = int(exchange.caller.length or 0)
+        if not length and b"transfer-encoding" not in found:
+            return b"", False
+        exchange.check_size(length)
+        # Reading would send "100 Continue", and it is for the app to decide on that.
+        if length > _SMALL_BODY_BYTES or b"expect" in found:
+            return b"", True
+        body, more = bytearray(), True
+        with suppress(TimeoutError):
+            # A request can be sent again only if its whole body went with it.
+            async with asyncio.timeout(None if is_safe else _GATHER_SECONDS):
+                while more and len(body) <= _SMALL_BODY_BYTES:
+                    chunk, more = await self._read()
+                    body += chunk
+        if len(body) > _BUFFER_BYTES:
+            await exchange.hold_upload(len(body), len(body))
+        return bytes(body), more
+
+    async def _upload(self, call: wire.DuplexCall, more: bool) -> None:
+        try:
+            while more:
+                await call.wait_until_wanted()
+                chunk, more = await self._read()
+                call.send_nowait(msgpack.packb((chunk, more)))
+            # uvicorn stops reading when its buffer fills, and would not notice the client leave.
+            await self._exchange.read_chunk()
+        except Failure as failure:
+            self._interrupt(failure)
+
+    async def _read(self) -> tuple[bytes, bool]:
+        self._is_reading = True
+        try:
+            return await self._exchange.read_chunk()
+        finally:
+            self._is_reading, self._moved_at = False, monotonic()
+
+    async def _relay(self, call: wire.DuplexCall) -> None:
+        exchange = self._exchange
+        status, headers = msgpack.unpackb(await _next_part(call), use_list=False)
+        part = call.receive_nowait()
+        if part is not None and len(part) < _BUFFER_BYTES and exchange.scope["method"] != "HEAD":
+            exchange.connection.holds_next_write = True
+        await exchange.start(status, headers)
+        while True:
+            self._is_writing, self._moved_at = False, monotonic()
+            chunk, more = msgpack.unpackb(part or await _next_part(call))
+            self._is_writing, part = True, None
+            if not more:
+                return await exchange.finish(chunk)
+            await exchange.write(chunk)
+
+    def _check_progress(self) -> None:
+        # While a write waits, the connection itself drops a client that has stopped reading.
+        left = self._seconds if self._is_writing else self._moved_at + self._seconds - monotonic()
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_progress)
+        else:
+            self._interrupt(Failure(408, "the rest of the body did not arrive") if self._is_reading else None)
+
+    def _interrupt(self, failure: Failure | None) -> None:
+        """End the request with a failure that is the client's, or else with 504."""
+        if self._scope.when() is None:
+            self._failure = failure
+            self._scope.reschedule(0)
+
+
+async def _next_part(call: wire.DuplexCall) -> bytes:
+    if (part := await call.receive()) is None:
+        raise RuntimeError("the ASGI app was cancelled before it had completed its response")
+    return part

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 import trio
 
 from actors import ActorError, wire
+from runtime.client.serving._choice import has_room
 from runtime.client.serving._handles import Handle
 
 R = TypeVar("R")
@@ -89,6 +90,36 @@ class Bridge:
         future, scope = self._loop.create_future(), trio.CancelScope()
         self._nursery.start_soon(_settle, future, scope, function, args)
         return future, scope
+
+
+def open_duplex(
+    handle: Handle, message: wire.CallerMethod, payload: bytes, *, lasting: bool = False
+) -> wire.DuplexCall:
+    """Prepare a duplex call to a replica. All of it runs in asyncio's tasks, retries included.
+
+    Calls that are `lasting` are spread evenly. They soon park, so the router does not see them as load.
+    """
+
+    async def choose(attempts: wire.CallAttempts) -> wire.CallChannel:
+        channel = None if attempts.count else handle.ready()
+        channel = channel or await handle.wait_for_place(attempts, asyncio.Event())
+        return _least_occupied(handle, channel) if lasting and handle.sent_key is None else channel
+
+    return wire.DuplexCall(handle, message, payload, choose)
+
+
+def _least_occupied(handle: Handle, chosen: wire.CallChannel) -> wire.CallChannel:
+    """Look only among the replicas of the chosen one's version, so that a canary keeps its share."""
+    others = (
+        each.channel
+        for each in handle.routing.replicas.values()
+        if each.answering and each.channel.version == chosen.version and has_room(each)
+    )
+    best = min([chosen, *others], key=lambda each: each.parked + each.busy)
+    if best is not chosen:
+        best.on_send = chosen.on_send
+        asyncio.get_running_loop().call_soon(handle.routing.dispatch)  # The chosen place is free again.
+    return best
 
 
 def _finish(future: asyncio.Future[None]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import json
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, TypeAlias
@@ -28,6 +27,7 @@ class HttpExchange:
     _is_charged = False
     """Whether the budget knows of this exchange. Small bodies, which are most, never reach it."""
     _waits_for_client = False
+    _bytes_read = 0
 
     def __init__(self, scope: Event, receive: Receive, send: Send, budget: BodyBudget) -> None:
         self.scope = scope
@@ -43,14 +43,14 @@ class HttpExchange:
         self._budget = budget
 
     async def read_body(self) -> bytes:
-        self._check_size(int(self.caller.length or 0))
+        self.check_size(int(self.caller.length or 0))
         # Unlike a list of chunks, this becomes `bytes` with no second copy of the whole.
         body, charged = io.BytesIO(), 0
         while True:
             event = await self._receive()
             body.write(event["body"])
             size = body.tell()
-            self._check_size(size)
+            self.check_size(size)
             # A trickle of a few bytes is not progress.
             if size - charged >= _SMALL_BYTES:
                 await self.hold_upload(size - charged, size)
@@ -59,9 +59,18 @@ class HttpExchange:
                 self._waits_for_client = False
                 return body.getvalue()
 
+    async def read_chunk(self) -> tuple[bytes, bool]:
+        """Return the next part of a body that is not kept whole, and whether there is more."""
+        event = await self._receive()
+        if event["type"] == "http.disconnect":
+            await asyncio.Future()  # The request is over, so this is about to be cancelled.
+        self._bytes_read += len(event["body"])
+        self.check_size(self._bytes_read)
+        return event["body"], event["more_body"]
+
     async def hold_upload(self, added: int, size: int) -> None:
         """Find room for `added` more bytes of a body that now has `size`, or raise a `Failure`."""
-        self._check_size(size)
+        self.check_size(size)
         self._is_charged, self._waits_for_client = True, False
         self._budget.add_upload(self, added)
         if not self._budget.make_room(monotonic()) and size >= _SMALL_BYTES:
@@ -128,10 +137,7 @@ class HttpExchange:
 
     async def fail(self, failure: Failure) -> None:
         self.status = failure.status
-        report = {"error": failure.message, "status": failure.status, "request_id": self.caller.request_id}
-        if failure.field is not None:
-            report["field"] = failure.field
-        body = json.dumps(report).encode()
+        body = failure.to_json(self.caller.request_id)
         if not self.started:
             await self.reply(failure.status, JSON, body, failure.headers)
         elif self.connection.task is asyncio.current_task():
@@ -149,6 +155,6 @@ class HttpExchange:
         finally:
             timer.cancel()
 
-    def _check_size(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         if size > self._budget.max_body_size:
             raise Failure(413, f"the body is over the limit of {self._budget.max_body_size:,} bytes")

@@ -1,5 +1,6 @@
 """What an HTTP or gRPC client is told about each way in which a request can fail."""
 
+import json
 import logging
 import time
 from collections import Counter
@@ -20,6 +21,10 @@ class Failure(Exception):
     message: str
     field: str | None = None
     headers: RawHeaders = ()
+
+    def to_json(self, request_id: str) -> bytes:
+        report = {"error": self.message, "status": self.status, "request_id": request_id}
+        return json.dumps(report if self.field is None else {**report, "field": self.field}).encode()
 
 
 def unavailable(why: str) -> Failure:

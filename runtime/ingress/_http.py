@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic
 
 from runtime.base._settings import Settings
-from runtime.ingress._apps import run_app
+from runtime.ingress._apps import AppRequest
 from runtime.ingress._bridge import Bridge
 from runtime.ingress._budget import BodyBudget
 from runtime.ingress._cors import add_cors_headers, answer_preflight, confine_preflight, is_preflight
@@ -14,6 +14,7 @@ from runtime.ingress._failures import Failure, explain, unavailable
 from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import Operation, RouteTable, Served
 from runtime.ingress._traffic import Traffic
+from runtime.ingress._websockets import SocketApp
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,12 +33,15 @@ class HttpApp:
         self._traffic = traffic
         self._keep_alive_timeout = settings.keep_alive_timeout
         self._budget = BodyBudget(settings.max_body_size)
+        self.sockets = SocketApp(routes, bridge, traffic)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await self.sockets(scope, receive, send)
         exchange = HttpExchange(scope, receive, send, self._budget)
         connection = exchange.connection
         if connection.lost:
-            return
+            return None
         connection.task = asyncio.current_task()
         try:
             try:
@@ -91,7 +95,7 @@ class HttpApp:
             return False
         elif served.exposure.has_app:
             self._admit(exchange, served)
-            await run_app(self._bridge, exchange, served)
+            await AppRequest(exchange, served).run()
         elif path == f"{served.prefix}/openapi.json":
             self._admit(exchange, served)
             _check_method(exchange, "GET", "HEAD")
@@ -142,7 +146,7 @@ class HttpApp:
             exchange.caller.served = served
             self._begin(exchange, served)
             confine_preflight(exchange, served)
-            await run_app(self._bridge, exchange, served)
+            await AppRequest(exchange, served).run()
         return True
 
     async def _call(self, exchange: HttpExchange, operation: Operation) -> None:

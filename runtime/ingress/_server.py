@@ -59,6 +59,7 @@ class Ingress(IngressService):
             background.start_soon(self._readiness.keep_looking)
             tls, settings = self._session.endpoint.tls, self._session.settings
             app = HttpApp(self._routes, self._bridge, self._readiness, self._traffic, settings)
+            self._sockets = app.sockets
             self._http = HttpServer(app, self._listener, settings, tls.server_context() if tls else None)
             self._servers.start_soon(run_in_asyncio, self._http.serve_until_stopped())
             self._session.endpoint.publish(self.published_as, actors.current(self))
@@ -70,6 +71,7 @@ class Ingress(IngressService):
             self._readiness.is_stopping = True
             self._routes.changes.notify()
             self._http.retire_connections()
+            self._background.start_soon(self._sockets.close_quiet_sockets)
             self._background.start_soon(self._drain.run, quiet_seconds)
         return await _is_set_soon(self._drain.workers_may_stop)
 

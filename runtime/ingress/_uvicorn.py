@@ -13,6 +13,7 @@ from typing import Any, cast
 import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from runtime.base._platform import ignore_new_connections, stop_listening
 from runtime.base._settings import Settings
@@ -22,6 +23,7 @@ _FIRST_REQUEST_SECONDS = 1.0
 """How long a new connection is waited for, if the ingress is full or is stopping."""
 _ROUND_TRIP_SECONDS = 0.1
 _MAX_HEADER_BYTES = 1024 * 1024
+_MAX_MESSAGE_BYTES = 16 * 1024**2
 _BACKLOG = 4096
 HANDSHAKE_SECONDS = 10
 
@@ -38,8 +40,21 @@ class _Parser(httptools.HttpRequestParser):
             self.protocol.decline_upgrade(data[upgrade.args[0] :])
 
 
+class _SocketProtocol(WebSocketsSansIOProtocol):
+    """uvicorn's protocol, which also completes `scope["state"]["lost"]` when the connection ends."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.app_state["lost"] = self.loop.create_future()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.app_state["connection"].stop_watching()
+        self.app_state["lost"].set_result(None)
+
+
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's protocol, with limits on the time and size of headers. It declines offers to upgrade.
+    """uvicorn's protocol, with limits on the time and size of headers. It upgrades only to WebSocket.
 
     Java's client offers HTTP/2 by default, and uvicorn would drop the body of such a request.
     """
@@ -64,7 +79,7 @@ class _Protocol(HttpToolsProtocol):
         idle_timer, self.timeout_keep_alive_task = self.timeout_keep_alive_task, None
         previous = self.cycle
         super().data_received(data)
-        if self.cycle is not previous:
+        if self.cycle is not previous or self not in self.connections:  # The latter follows an upgrade.
             self._header_bytes = 0
             if idle_timer is not None:
                 idle_timer.cancel()
@@ -114,7 +129,13 @@ class _Protocol(HttpToolsProtocol):
             super().on_message_complete()
 
     def is_offered_upgrade(self) -> bool:
-        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+        """Whether the request offers an upgrade that will be declined."""
+        parser = self.parser
+        return parser.should_upgrade() and parser.get_method() != b"CONNECT" and not self._should_upgrade()
+
+    def _should_upgrade(self) -> bool:
+        is_free = (self.cycle is None or self.cycle.response_complete) and not self._connection.is_surplus
+        return is_free and self.parser.get_method() == b"GET" and super()._should_upgrade()
 
     def decline_upgrade(self, rest: bytes) -> None:
         """Parse the request again without the offer."""
@@ -127,6 +148,8 @@ class _Protocol(HttpToolsProtocol):
     def _renew_parser(self) -> None:
         self.parser = parser = _Parser(self)
         parser.protocol = self
+        # As uvicorn does, answer a request that ends its connection even if more bytes follow it.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
 
 class HttpServer(uvicorn.Server):
@@ -140,7 +163,10 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=_Protocol,
-            ws="none",
+            ws=_SocketProtocol,
+            ws_max_size=min(_MAX_MESSAGE_BYTES, settings.max_body_size),
+            # One small compressed packet could unpack to hundreds of megabytes, in a process that all share.
+            ws_per_message_deflate=False,
             interface="asgi3",
             lifespan="off",
             log_config=None,

@@ -44,6 +44,7 @@ from actors._calls.calling import (
     note_call_failure,
 )
 from actors._calls.chains import CallChain, current_chain
+from actors._calls.decorators import handler_of, is_async
 from actors._calls.descriptions import Description
 from actors._calls.digests import digest_of_arguments, digest_of_pickle, digest_of_value
 from actors._calls.duplex import DuplexCall
@@ -68,7 +69,7 @@ from actors._calls.trace import (
     trace_to_send,
     tracing,
 )
-from actors._calls.unawaited import run_watched
+from actors._calls.unawaited import is_in_event_loop, marked_async, run_watched
 from actors._local.child import actor_label, current_lineage
 from actors._local.duplex import Duplex
 from actors._local.host import ActorHost, current_actor_host, use_actor_host

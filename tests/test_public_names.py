@@ -41,7 +41,8 @@ PUBLIC = {
         Cluster.reserve Slot ReservationStatus
         Cluster.deploy Cluster.promote Cluster.rollback Cluster.undeploy Cluster.open_pool
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
-        Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
+        Autoscale with_key multiplexed
+        endpoint asgi grpc_method current_request Request Request.headers HTTPError
         Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
         RequestCounts
         Cluster.share SharedValueUnavailable

@@ -80,10 +80,14 @@ class _Call(Coroutine[Any, Any, Any]):
                 self._watch.dropped = self._watch.dropped or self.complaint
 
 
+def is_in_event_loop() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    return in_trio_run() or (asyncio is not None and asyncio._get_running_loop() is not None)
+
+
 def must_be_awaited(coroutine: Coroutine[Any, Any, T], name: str, remedy: str) -> Coroutine[Any, Any, T]:
     """Return `coroutine`, wrapped if no event loop is running here. `remedy` is its synchronous form."""
-    asyncio = sys.modules.get("asyncio")
-    if in_trio_run() or (asyncio is not None and asyncio._get_running_loop() is not None):
+    if is_in_event_loop():
         return coroutine
     watch = _watch.get() or _process_watches.get(forks.depth)
     call = _Call(coroutine, name, remedy, watch)

@@ -73,6 +73,11 @@ class Mailbox:
         """How many requests count against `max_ongoing`."""
         return len(self.unanswered) - self.parked
 
+    @property
+    def is_open(self) -> bool:
+        """Whether handlers can run, as they do during the `yield` of the actor's `lifespan`."""
+        return self._early is None and not self.halted
+
     def open(self, instance: object, nursery: trio.Nursery) -> None:
         self.instance = instance
         self.nursery = nursery

@@ -44,6 +44,10 @@ class Threads:
         finally:
             self._tasks_on_pinned.remove(task)
 
+    def is_pinned_waiting(self) -> bool:
+        """Whether the pinned thread is waiting for the current task, through `trio.from_thread.run`."""
+        return trio.lowlevel.current_task() in self._tasks_on_pinned
+
     def format_stacks(self) -> str:
         frames = sys._current_frames()
         return "".join(

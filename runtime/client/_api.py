@@ -15,6 +15,7 @@ from runtime.client._cluster import current_cluster as current_cluster
 from runtime.client._connect import connect as connect
 from runtime.client._supervisor import ClusterSupervisor as ClusterSupervisor
 from runtime.client.serving._handles import with_key as with_key
+from runtime.client.serving._multiplexed import multiplexed as multiplexed
 from runtime.model import _providers  # noqa: F401  # Messages can hold only classes that have been imported.
 from runtime.model._env import Env as Env
 from runtime.model._gangs import Slot as Slot

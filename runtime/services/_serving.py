@@ -31,6 +31,18 @@ class Configured:
     refusal: Exit | None
 
 
+@dataclass(frozen=True)
+class HeldModels:
+    """What a multiplexed replica has loaded."""
+
+    stamp: int
+    held: dict[bytes, float | None]
+    """For each key in UTF-8, how many seconds its model took to load, or None while it is loading."""
+    capacity: int
+    last_load: float
+    """The time of day at which the latest load began."""
+
+
 class ControllerService(SystemService):
     """In the head: knows which deployments exist, and where their replicas are."""
 
@@ -121,6 +133,10 @@ class ReplicaService(SystemService):
     @abstractmethod
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
         """Return how many requests the replica has, or why it takes no more."""
+
+    @abstractmethod
+    async def watch_models(self, seen: int | None) -> HeldModels | None:
+        """Wait for a report whose stamp is not `seen`. Return None if the actor has no multiplexed method."""
 
     @abstractmethod
     async def check(self) -> Health:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.manual import PAGES, ROOT, examples
 
-WHOLE_PROGRAMS = "asgi.md", "asyncio.md", "from-ray.md", "programs.md"
+WHOLE_PROGRAMS = "asgi.md", "asyncio.md", "from-ray.md", "models.md", "programs.md"
 """A block that begins with imports starts a program, and others add to it."""
 SNIPPETS = (
     "cluster.md",

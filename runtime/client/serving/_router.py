@@ -11,7 +11,8 @@ from actors import ActorDied, ActorNotFound, ActorUnreachable
 from actors.wire import Endpoint
 from runtime.base._waiting import persistently
 from runtime.client.serving._choice import has_room
-from runtime.client.serving._routing import RoutedReplica, Routing
+from runtime.client.serving._replicas import RoutedReplica
+from runtime.client.serving._routing import Routing
 from runtime.services._serving import ControllerService, ReplicaService
 
 _QUIET_PERIODS_BETWEEN_PROBES = 3
@@ -59,17 +60,40 @@ class Router(actors.Actor, grace=0):
             await routing.changes.wait_until(lambda: routing.replicas != probed)  # noqa: B023
             for id, replica in routing.replicas.items():
                 if probed.get(id) is not replica:
-                    nursery.start_soon(self._keep_probing, replica)
+                    nursery.start_soon(self._follow_replica, replica)
             probed = dict(routing.replicas)
 
-    async def _keep_probing(self, replica: RoutedReplica) -> None:
-        routing = self._routing
+    async def _follow_replica(self, replica: RoutedReplica) -> None:
         address = replica.member.location.address
         assert address is not None
         service = ReplicaService.at(self._endpoint, address)
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._follow_models, replica, service, heard := trio.Event())
+            await self._keep_probing(replica, service, heard)
+
+    async def _follow_models(
+        self, replica: RoutedReplica, service: ReplicaService, heard: trio.Event
+    ) -> None:
+        """Keep up with the models that a multiplexed replica holds. Any other replica is asked only once."""
+        seen = None
+        try:
+            while (report := await service.watch_models(seen)) is not None:
+                replica.models.update(report)
+                seen = report.stamp
+                heard.set()
+                self._routing.dispatch()
+        except ActorDied:
+            pass  # The probes deal with it.
+        except ActorUnreachable:
+            await trio.sleep(self._period)
+            self._routing.reconnect(replica)
+        heard.set()
+
+    async def _keep_probing(self, replica: RoutedReplica, service: ReplicaService, heard: trio.Event) -> None:
+        routing = self._routing
         while not replica.retired:
             try:
-                await self._probe(replica, service)
+                await self._probe(replica, service, heard)
             except ActorDied as death:
                 routing.mark_dead(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
             except ActorUnreachable:
@@ -77,12 +101,14 @@ class Router(actors.Actor, grace=0):
                 routing.reconnect(replica)
             await self._wait_until_stale(replica)
 
-    async def _probe(self, replica: RoutedReplica, service: ReplicaService) -> None:
+    async def _probe(self, replica: RoutedReplica, service: ReplicaService, heard: trio.Event) -> None:
         routing, channel = self._routing, replica.channel
         replies = replica.replies
         async with actors.open_background() as nursery:
             nursery.start_soon(self._set_aside_when_overdue, replica)
             answer = await service.probe(self._others_fill(replica))
+            if not heard.is_set():
+                await heard.wait()
         if not isinstance(answer, int):
             raise ActorDied(replica.member.label, False, answer)
         if not channel.usable:

@@ -5,102 +5,27 @@ Callers use this from their own tasks. The `Router` actor keeps it up to date.
 
 import logging
 import math
-import random as randomness
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import trio
 
 import actors
-from actors import ActorDied, Overloaded, RemoteError, wire
+from actors import ActorDied, Overloaded, wire
 from runtime.base._waiting import Event, Waiter, WaitQueue
 from runtime.client.serving._choice import (
-    Chooser,
     RetryBudget,
     has_room,
-    owner_of,
     point_of_key,
     point_of_request,
 )
-from runtime.model.serving._spec import Member, Table
+from runtime.client.serving._replicas import Group, RoutedReplica
+from runtime.model.serving._spec import Table
 
 logger = logging.getLogger("runtime.serve")
 
 _MIN_RETRY_BURST = 100
-_KEYS_REMEMBERED = 4096
-_LONGEST_KEY_REMEMBERED = 256
-
-
-class RoutedReplica:
-    def __init__(self, endpoint: wire.Endpoint, member: Member, routing: "Routing") -> None:
-        self.id = member.id
-        self.member = member
-        self.place = (member.id if member.place is None else str(member.place)).encode()
-        self.max_ongoing = member.max_ongoing
-        self.near = member.location.node == endpoint.address.node
-        self.channel = endpoint.open_channel(member.id, member.label, member.location)
-        self.last_attempts = endpoint.open_channel(member.id, member.label, member.location)
-        """Carries final retries one at a time, so a request that kills the replica cannot fail another."""
-        self.channel.version = self.last_attempts.version = member.version
-        self.channel.on_end = self.last_attempts.on_end = self._note_reply
-        self.answering: bool | None = None
-        """None until the first probe is answered, and False while a probe is overdue."""
-        self.replies = 0
-        self.promised = 0
-        """How many places were given to requests that have been woken but not yet sent."""
-        self.last_attempt_promised = False
-        self.retired = False
-        self._pace = wire.AnswerPace() if member.elastic else None
-        self._routing = routing
-
-    def load(self) -> float:
-        channel = self.channel
-        return channel.busy + channel.load + self.promised if channel.outgoing.connected else math.inf
-
-    def keeps_up_with(self, count: float) -> bool:
-        if self._pace is None or not self._pace.covers(count, trio.current_time()):
-            return False
-        if count > self._routing.most_held:
-            self._routing.most_held = int(count)
-        return True
-
-    def _note_reply(self, sent: wire.OutgoingCall) -> None:
-        self.replies += 1
-        if self._pace is not None and sent.wanted:
-            if sent.error is None or isinstance(sent.error, RemoteError):
-                self._pace.note_answer(trio.current_time())
-            else:
-                self._pace.forget()
-        if self._routing.queue:
-            self._routing.refill(self)
-            if self.channel.load and not self.channel.busy:
-                self._routing.changes.notify()
-
-
-class _Group:
-    """The replicas that a request may go to: all of them, or one side of a canary's split.
-
-    A new one is made whenever the replicas change.
-    """
-
-    def __init__(self, replicas: list[RoutedReplica], at_once: int, random: randomness.Random) -> None:
-        self.replicas = replicas
-        """A new replica owns its keys even before its first probe is answered, or they would move twice."""
-        self.chooser = Chooser([each for each in replicas if each.answering], at_once, random)
-        self._known_owners: wire.BoundedDict[str, RoutedReplica] = wire.BoundedDict(_KEYS_REMEMBERED)
-
-    def has_version_of(self, replica: RoutedReplica) -> bool:
-        return bool(self.replicas) and self.replicas[0].member.version == replica.member.version
-
-    def owner_of(self, key: str) -> RoutedReplica | None:
-        """Return the key's replica. The answer is cached, because it costs one hash for each replica."""
-        owner = self._known_owners.get(key)
-        if owner is None:
-            owner = owner_of(key, self.replicas)
-            if owner is not None and len(key) <= _LONGEST_KEY_REMEMBERED:
-                self._known_owners.put(key, owner)
-        return owner
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -109,7 +34,7 @@ class _Waiter(Waiter[RoutedReplica]):
     point: float
     """A canary whose share is above this gets the request."""
     is_last_attempt: bool
-    owner: tuple[_Group | None, RoutedReplica | None] = (None, None)
+    owner: tuple[Group | None, RoutedReplica | None] = (None, None)
     """A cache: the group from which the key's replica was chosen, and that replica."""
 
     @property
@@ -132,7 +57,7 @@ class Routing:
         self.last_death: ActorDied | None = None
         self._gauge = wire.meters.gauge(lambda: len(self.queue), "queued", name)
         self._endpoint = endpoint
-        self._main = self._canary = _Group([], 1, endpoint.actor_host.random)
+        self._main = self._canary = Group([], 1, endpoint.actor_host.random)
         """The two are the same unless both a canary and the other version have a replica."""
         self._share = 0.0
         self._offset = endpoint.actor_host.random.random()
@@ -149,10 +74,7 @@ class Routing:
         if self.queue:
             return None
         group = self._group_at(self._point_of(key)) if self._share else self._main
-        if key is None:
-            replica = group.chooser.choose()
-        elif (replica := group.owner_of(key)) is not None and not has_room(replica):
-            return None
+        replica = group.chooser.choose() if key is None else group.choose_for(key)
         return None if replica is None else replica.channel
 
     async def wait_for_place(
@@ -192,18 +114,18 @@ class Routing:
         """Like `dispatch` when only `replica` has gained room. Its cost does not grow with the replicas."""
         if not replica.answering or replica.retired:
             return
-        served = []
         group = self._canary if self._canary.has_version_of(replica) else self._main
+        self._serve(self._waiting_for(replica, group), replica)
+
+    def _waiting_for(self, replica: RoutedReplica, group: Group) -> Iterator[_Waiter]:
+        """Yield the waiters that `replica` might take, for as long as it has room."""
         for waiter in self.queue if has_room(replica) else ():
             if self._group_at(waiter.point) is not group:
                 continue
-            if waiter.key is not None and self._owner_for(waiter) is not replica:
-                continue
-            if _can_take(replica, waiter):
-                served.append(_promise(replica, waiter))
-                if not has_room(replica):
-                    break
-        self._wake(served)
+            if waiter.key is None or group.model_chooser or self._owner_for(waiter) is replica:
+                yield waiter
+                if waiter.place is replica and not has_room(replica):
+                    return
 
     def update(self, table: Table | None) -> None:
         """Apply the controller's table. It may be out of date, so a replica known to be dead stays out."""
@@ -274,23 +196,31 @@ class Routing:
             return 0.0 if self._canary.has_version_of(refuser) else math.nextafter(1, 0)
         return self._endpoint.actor_host.random.random()
 
-    def _group_at(self, point: float) -> _Group:
+    def _group_at(self, point: float) -> Group:
         return self._canary if point < self._share else self._main
 
-    def _serve(self, waiters: Iterable[_Waiter]) -> None:
+    def _serve(self, waiters: Iterable[_Waiter], freed: RoutedReplica | None = None) -> None:
+        """Give places to those of `waiters` that can have one. If given, only `freed` has gained room."""
         served = []
-        full: set[_Group] = set()
+        full: set[Group | str] = set()
         for waiter in waiters:
-            if (group := self._group_at(waiter.point)) in full:
+            group, key = self._group_at(waiter.point), waiter.key
+            if group in full or key in full:
                 continue
-            if waiter.is_restricted:
-                candidates = group.chooser.replicas if waiter.key is None else [self._owner_for(waiter)]
-                replica = next((each for each in candidates if each and _can_take(each, waiter)), None)
+            if key is not None and group.model_chooser is not None:
+                if (replica := group.choose_for(key)) is None:
+                    full.add(key)
+            elif key is not None:
+                replica = self._owner_for(waiter)
+            elif freed is not None:
+                replica = freed
+            elif waiter.is_last_attempt:
+                replica = next((each for each in group.chooser.replicas if _can_take(each, waiter)), None)
             elif (replica := group.chooser.choose()) is None:
                 if self._canary is self._main:
                     break
                 full.add(group)
-            if replica is not None:
+            if replica is not None and _can_take(replica, waiter):
                 served.append(_promise(replica, waiter))
         self._wake(served)
 
@@ -317,10 +247,10 @@ class Routing:
         # If one version has no replica, the other takes all the requests.
         if split and 0 < len(canaries) < len(usable):
             others = [each for each in usable if each.member.version != split.version]
-            self._main, self._canary = _Group(others, at_once, random), _Group(canaries, at_once, random)
+            self._main, self._canary = Group(others, at_once, random), Group(canaries, at_once, random)
             self._share = split.share
         else:
-            self._main = self._canary = _Group(usable, at_once, random)
+            self._main = self._canary = Group(usable, at_once, random)
             self._share = 0.0
         self.dispatch()
         self.changes.notify()

@@ -6,8 +6,9 @@ import trio
 
 import actors
 from actors.wire import Endpoint, RunningActor
+from runtime.client.serving._model_cache import models_of
 from runtime.model.serving._spec import UserConfig
-from runtime.services._serving import Configured, Health, ReplicaService
+from runtime.services._serving import Configured, Health, HeldModels, ReplicaService
 from runtime.worker.serving._configuration import Configuration
 
 _LONGEST_WAIT_SECONDS = 0.25
@@ -30,6 +31,12 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
             finally:
                 mailbox.callers_kept_out -= 1
         return (actor.cause or actors.Killed()) if mailbox.refusing else mailbox.load
+
+    async def watch_models(self, seen: int | None) -> HeldModels | None:
+        if self._actor.mailbox.refusing or not (models := models_of(self._actor.mailbox.instance)).capacity:
+            return None
+        await models.changes.wait_until(lambda: models.stamp != seen)
+        return models.describe()
 
     async def check(self) -> Health:
         mailbox = self._actor.mailbox

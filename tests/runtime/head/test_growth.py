@@ -8,7 +8,7 @@ from unittest.mock import patch
 import trio
 
 import runtime
-from runtime.client.serving import _routing
+from runtime.client.serving import _replicas
 from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._capacity import Capacity
 from runtime.head.scheduling._placement import Placement
@@ -35,7 +35,7 @@ def test_spreading_looks_at_one_node_when_the_emptiest_has_room():
 async def test_a_reply_to_a_full_deployment_looks_at_no_other_replica(autojump_clock):
     async with open_stage("abcdefgh", max_ongoing=1) as stage:
         handle = await stage.warm_handle()
-        with spy_on(_routing.Chooser, "choose") as choices:
+        with spy_on(_replicas.Chooser, "choose") as choices:
             results = await gather(*[partial(handle.work, "", 0.01)] * 80)
         assert set(results) == set("abcdefgh")
         assert choices.call_count < 20
@@ -44,7 +44,7 @@ async def test_a_reply_to_a_full_deployment_looks_at_no_other_replica(autojump_c
 async def test_a_key_is_hashed_once(autojump_clock):
     async with open_stage("ab", max_ongoing=1) as stage:
         handle = runtime.with_key(await stage.warm_handle(), "key")
-        with spy_on(_routing, "owner_of") as hashes:
+        with spy_on(_replicas, "owner_of") as hashes:
             assert len(set(await gather(*[partial(handle.work, "", 0.01)] * 10))) == 1
         assert hashes.call_count == 1
 

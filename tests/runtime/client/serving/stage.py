@@ -95,11 +95,11 @@ class Stage:
         self.changes = ChangeNotifier()
         self._nursery, self._max_ongoing, self._concurrency = nursery, max_ongoing, concurrency
 
-    async def add(self, name, *, listed=True, node=None, version="", place=None):
+    async def add(self, name, *, listed=True, node=None, version="", place=None, cls=Model):
         self.hosts[name] = host = await self.network.add_host(name)
         actor = self.running_actors[name] = RunningActor(
             host.endpoint.actor_host,
-            interface_of(Model),
+            interface_of(cls),
             id=name,
             label=name,
             ref=None,
@@ -110,8 +110,10 @@ class Stage:
             grace=30,
         )
         with use_actor_host(host.endpoint.actor_host):
-            await host.supervisor.spawn(_Worker, actor, partial(Model, self, name))
-            host.endpoint.publish(ReplicaService.published_as, await host.supervisor.spawn(Replica, actor))
+            await host.supervisor.spawn(_Worker, actor, partial(cls, self, name))
+            host.endpoint.publish(
+                ReplicaService.published_as, await host.supervisor.spawn(Replica, actor, host.endpoint)
+            )
         location = replace(actor.location(1), address=host.endpoint.address, node=node or name)
         self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic, version, place)
         if listed:
@@ -127,12 +129,12 @@ class Stage:
     def kill(self, name):
         self.network.kill(self.hosts[name])
 
-    def handle(self, endpoint=None):
+    def handle(self, endpoint=None, cls=Model):
         endpoint = endpoint or self.network.endpoint
         routers = Routers(endpoint, Service(self.head.endpoint.address, ControllerService.published_as))
         with use_actor_host(endpoint.actor_host):
             self._nursery.start_soon(routers.run)
-        return make_ref(Model, routers.target("model"))
+        return make_ref(cls, routers.target("model"))
 
     async def warm_handle(self, endpoint=None):
         """One whose router has heard from every replica."""

@@ -42,6 +42,8 @@ class RunningActor:
     # These are class attributes, so that an actor with no children pays nothing for them.
     child_shields: tuple[Callable[[bool], None], ...] = ()
     """One for each supervisor in its lifespan. True shields the children from this actor's cancellation."""
+    was_cut = False
+    """Whether its grace ended while it still had work."""
     _grace_pauses = 0
     _grace_left = math.inf
     _was_killed = False
@@ -144,7 +146,7 @@ class RunningActor:
         except BaseException as error:
             self._absorb(error)
         else:
-            self._log_if_cut_short()
+            self._note_if_cut_short()
         finally:
             chains.pop(task, None)
             current_trace.reset(trace_token)
@@ -250,9 +252,10 @@ class RunningActor:
             if self.child_shields:
                 self.kill(Killed())
 
-    def _log_if_cut_short(self) -> None:
-        was_cut = self._scope.cancelled_caught and self.is_out_of_grace
-        if was_cut and self._grace and not is_framework_code(self.interface.cls):
+    def _note_if_cut_short(self) -> None:
+        ran_out = self._scope.cancelled_caught and self.is_out_of_grace
+        self.was_cut = ran_out and bool(self._grace or self.mailbox.unanswered)
+        if ran_out and self._grace and not is_framework_code(self.interface.cls):
             logger.warning(
                 "%s did not stop within its grace of %g s, so its calls and its teardown were cancelled; "
                 "to give it longer, raise the class's `grace`, or a deployment's `drain_timeout`",

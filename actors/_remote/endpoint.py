@@ -14,7 +14,7 @@ import trio
 
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import BoundedDict
-from actors._base.causes import NodeLost, ProcessExited
+from actors._base.causes import Cause, NodeLost, ProcessExited
 from actors._base.errors import ActorUnreachable, EncodingError
 from actors._base.forks import close_in_children, forks
 from actors._base.limits import Limits
@@ -73,6 +73,8 @@ class Endpoint:
         self.has_imported: Callable[[type], bool] | None = None
         """The test network sets this, to refuse the classes that a worker would not have imported."""
         self.closed = False
+        self.exit_cause: Cause = ProcessExited()
+        """What peers are told when the endpoint closes."""
         self.fork_depth = forks.depth
         self.fetch_shared: Callable[[list[bytes]], Awaitable[None]] | None = None
         """A cluster's session sets this. See `FetchingContext`."""
@@ -287,7 +289,7 @@ class Endpoint:
         links = [reconnector.link for reconnector in self._reconnectors.values()]
         for link in links:
             link.incoming.close()
-        notice = DeathNotice(ProcessExited(), StartedCallsSnapshot.read(self.started_calls.memory))
+        notice = DeathNotice(self.exit_cause, StartedCallsSnapshot.read(self.started_calls.memory))
         # A link keeps flushing for as long as its peer reads, so a slow peer needs this overall bound.
         with trio.move_on_after(self.limits.restart_timeout, shield=True):
             async with open_nursery() as nursery:

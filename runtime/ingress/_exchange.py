@@ -28,6 +28,7 @@ class HttpExchange:
     """Whether the budget knows of this exchange. Small bodies, which are most, never reach it."""
     _waits_for_client = False
     _bytes_read = 0
+    _expects_more = True
 
     def __init__(self, scope: Event, receive: Receive, send: Send, budget: BodyBudget) -> None:
         self.scope = scope
@@ -61,9 +62,12 @@ class HttpExchange:
 
     async def read_chunk(self) -> tuple[bytes, bool]:
         """Return the next part of a body that is not kept whole, and whether there is more."""
+        if self._is_charged and self._expects_more:
+            self._waits_for_client, self.connection.moved_at = True, monotonic()
         event = await self._receive()
         if event["type"] == "http.disconnect":
             await asyncio.Future()  # The request is over, so this is about to be cancelled.
+        self._waits_for_client, self._expects_more = False, event["more_body"]
         self._bytes_read += len(event["body"])
         self.check_size(self._bytes_read)
         return event["body"], event["more_body"]

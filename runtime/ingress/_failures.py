@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from http.client import responses
 
 from actors import ActorDied, ActorNotFound, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
-from runtime.model.serving._request import BadBody, HTTPError, RawHeaders
+from runtime.model.serving._request import BadBody, FormBody, HTTPError, RawHeaders
 
 logger = logging.getLogger("runtime.ingress")
 
@@ -84,7 +84,7 @@ def _expected(error: Exception) -> Failure | None:
     if isinstance(error, Failure):
         return error
     if isinstance(error, BadBody):
-        return Failure(422, str(error), error.path or None)
+        return Failure(415 if isinstance(error, FormBody) else 422, str(error), error.path or None)
     if isinstance(error, TimeoutError):
         return Failure(504, "the request took too long, and was cancelled")
     if isinstance(error, ActorNotFound | UnknownMethod):

@@ -122,6 +122,8 @@ class Exit:
     """Why no node could run the actor."""
     env_failure: str | None = None
     """Why the actor's code or environment could not be set up."""
+    was_cut: bool = False
+    """Whether the actor was asked to stop, and had not finished when its grace ended."""
 
     @property
     def details(self) -> str:

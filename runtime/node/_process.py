@@ -149,7 +149,10 @@ class WorkerProcess:
                     self.changes.notify()
                     # A subprocess of the worker may still hold the pipes open.
                     readers.cancel_scope.relative_deadline = 0.5
-                if isinstance(cause, Stopped) and self._reported is None and self.location is not None:
+                was_killed = (
+                    isinstance(cause, Stopped) and self._reported is None and self.location is not None
+                )
+                if was_killed:
                     self._log_cut(output)
                 elif isinstance(cause, Stopped):
                     log.discard_if_empty()
@@ -160,8 +163,8 @@ class WorkerProcess:
                     log.write_line(f"--- incarnation {self.assignment.incarnation} died: {cause}")
                 with trio.move_on_after(1):
                     await output.wait_forwarded()
-            error = self._reported.error if self._reported else None
-            self.finish(Exit(cause, error, "\n".join(output.last_errors)))
+            exit = self._reported or Exit(cause, was_cut=was_killed)
+            self.finish(Exit(cause, exit.error, "\n".join(output.last_errors), was_cut=exit.was_cut))
         finally:
             self.process = None
             await process.aclose()

@@ -84,6 +84,8 @@ async def serve_worker(
             session.shipper.inherited = spec.program.env
             agent = AgentService.at(endpoint, node.agent)
             exit = await _Incarnation(boot, session, agent, memory).run(fds)
+            if spec.replica is not None and isinstance(exit.cause, actors.Stopped):
+                endpoint.exit_cause = exit.cause  # Routers would otherwise log a death.
             last = wire.read_metrics(actor_host, (wire.metered_name(spec.label, spec.id), spec.id))
             if last.totals:
                 observer = ObserverService.at(endpoint, node.agent)
@@ -122,7 +124,7 @@ class _Incarnation:
         if self._ready.is_set():
             # Report the start again, in case the actor ended before the first report was sent.
             await self._report_start(actor)
-            return Exit(cause)
+            return Exit(cause, was_cut=actor.was_cut)
         return Exit(cause, None if actor.error is None else wire.encode_error(actor.error, self._endpoint))
 
     async def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:

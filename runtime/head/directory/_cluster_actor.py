@@ -125,12 +125,21 @@ class ClusterActor(ActorRecord):
             self.grant = None
             await (self._remove_from_store(cause) if delay is None else self._save(cause))
             self.died(cause)
+            if self.last_exit.was_cut and self.spec.replica is not None:
+                self._record_cut(self.spec.replica.deployment)
             if not isinstance(cause, Stopped):
                 self._record_death(self.last_exit, is_final=delay is None)
         if delay is not None:
             await self._remove_from_store(self.last_death or actors.Killed())
         self.end(self.last_death or actors.Killed())
         self.retired = True
+
+    def _record_cut(self, deployment: str) -> None:
+        text = (
+            f"replica {self.label} outlasted its drain_timeout of {self.spec.program.grace:g} s, so the "
+            "requests and the teardown that it still ran were cut"
+        )
+        record_event("deployment", deployment, text, level="warning")
 
     def _record_death(self, exit: Exit, *, is_final: bool) -> None:
         was_drained = isinstance(exit.cause, NodeLost) and exit.cause.drained

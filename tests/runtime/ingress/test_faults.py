@@ -115,6 +115,7 @@ async def test_the_ingress_outlives_its_own_death_and_the_heads(tmp_path, no_lea
             await wait_gone(replica)
             reply = await http.post("/shop/pid")
             assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
+            assert "no replica" in (await http.get("/-/ready")).json()["error"]
 
             await rig.start_head()
 
@@ -122,6 +123,7 @@ async def test_the_ingress_outlives_its_own_death_and_the_heads(tmp_path, no_lea
                 return (await http.post("/shop/pid_again")).is_success
 
             await eventually(is_back)
+            assert (await http.get("/-/ready")).status_code == 200
 
 
 async def test_the_body_limit(no_leaks):

@@ -1,6 +1,5 @@
 """What HTTP and gRPC requests share: the request id, the routing key, the bearer token and the records."""
 
-import hmac
 import random
 from time import perf_counter, time
 
@@ -9,7 +8,6 @@ from runtime.ingress._access_log import Entry, access_log
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
 from runtime.ingress._trips import Trip
-from runtime.model.serving._exposure import hash_token
 from runtime.model.serving._request import RawHeaders, header_text
 
 CLIENT_LEFT = 499
@@ -59,9 +57,7 @@ class Caller:
         self.served, exposure = served, served.exposure
         if exposure.token_hash is None:
             return
-        scheme, _, token = self._authorization.partition(b" ")
-        matches = hmac.compare_digest(hash_token(token.strip()), exposure.token_hash)
-        if not matches or scheme.lower() != b"bearer":
+        if not exposure.admits(self._authorization):
             raise Failure(
                 401,
                 "a valid token is required; send it as `Authorization: Bearer TOKEN`",

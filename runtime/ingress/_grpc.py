@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from time import monotonic
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 from urllib.parse import unquote
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
@@ -17,15 +18,15 @@ from actors.wire import Tls
 from runtime.base._settings import Settings
 from runtime.client.serving._handles import Handle
 from runtime.ingress._admission import CLIENT_LEFT, Caller
-from runtime.ingress._bridge import Bridge
+from runtime.ingress._bridge import Bridge, open_duplex
 from runtime.ingress._failures import explain
+from runtime.ingress._grpc_streams import Context, Relay
 from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import Operation, RouteTable
 from runtime.ingress._traffic import Traffic
 from runtime.ingress._uvicorn import HANDSHAKE_SECONDS
+from runtime.model.serving._protobuf import GRPC_ADVICE
 from runtime.model.serving._request import RawHeaders, pack_request
-
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _LARGEST_LIMIT = 2**31 - 1
 _GRACE_SECONDS = 10**6  # Each deployment's `drain_timeout` is the real limit.
@@ -47,6 +48,9 @@ _CODES = {
 }
 # Clients refuse a status whose metadata is over 8 KiB, and a character can take 12 bytes there.
 _MAX_DETAILS = 500
+_REFLECTION = [
+    f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")
+]
 
 
 class GrpcServer(grpc.GenericRpcHandler):
@@ -57,6 +61,7 @@ class GrpcServer(grpc.GenericRpcHandler):
     ) -> None:
         self._routes = routes
         self._bridge = bridge
+        self._readiness = readiness
         self._traffic = traffic
         self._proxies = ProxyHeadersMiddleware(cast(Any, None), list(settings.trusted_proxies)).trusted_hosts
         self._max_body_size = min(settings.max_body_size, _LARGEST_LIMIT)
@@ -82,19 +87,28 @@ class GrpcServer(grpc.GenericRpcHandler):
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
         operation = self._routes.rpcs.get(path := details.method)
         if operation is None:
-            return grpc.unary_stream_rpc_method_handler(partial(self._answer_unknown, path))
+            answer = self._reflect if path in _REFLECTION else partial(self._answer_unknown, path)
+            return grpc.stream_stream_rpc_method_handler(answer)
         if operation.message.stream:
+            if operation.served.exposure.grpc_methods[path].takes_stream:
+                return grpc.stream_stream_rpc_method_handler(partial(self._relay, path, operation))
             return grpc.unary_stream_rpc_method_handler(partial(self._stream, path, operation))
         return grpc.unary_unary_rpc_method_handler(partial(self._call, path, operation))
 
-    async def _answer_unknown(self, path: str, body: bytes, context: Context) -> None:
+    async def _answer_unknown(self, path: str, requests: object, context: Context) -> None:
+        """Answer a method of any kind. On the wire, a single message is a stream of one."""
         await self._bridge.run(self._routes.refresh)
         if (operation := self._routes.rpcs.get(path)) is None:
+            caller = self._caller_of(context)
+            caller.record("grpc", 501, "POST", path, caller.client)
             await context.abort(StatusCode.UNIMPLEMENTED, "no deployment serves this method")
+        elif operation.served.exposure.grpc_methods[path].takes_stream:
+            await self._relay(path, operation, requests, context)
+        elif not isinstance(body := await context.read(), bytes):
+            await context.abort(StatusCode.INVALID_ARGUMENT, "the call has no message")
         elif operation.message.stream:
             await self._stream(path, operation, body, context)
         else:
-            # On the wire, one reply is a stream of one.
             await context.write(await self._call(path, operation, body, context))
 
     async def _call(self, path: str, operation: Operation, body: bytes, context: Context) -> bytes:
@@ -111,17 +125,45 @@ class GrpcServer(grpc.GenericRpcHandler):
                         timeout.reschedule(asyncio.get_running_loop().time() + seconds)
                         await context.write(item)
 
+    async def _relay(self, path: str, operation: Operation, requests: object, context: Context) -> None:
+        seconds = operation.served.exposure.request_timeout
+        async with self._admit(path, operation, b"", context) as (handle, payload):
+            call = open_duplex(handle, operation.message, payload, lasting=True)
+            await Relay(call, context, seconds).run()
+
+    async def _reflect(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        """Describe the deployments that this client may call, until it leaves or the node stops."""
+        try:
+            from runtime.ingress._reflection import answer
+        except ImportError:
+            await context.abort(StatusCode.UNIMPLEMENTED, f"this node has no reflection: {GRPC_ADVICE}")
+        metadata: Any = context.invocation_metadata() or ()
+        authorization = dict(metadata).get("authorization", "").encode()
+
+        async def keep_answering() -> None:
+            async for request in requests:
+                served = (each.served for each in self._routes.rpcs.values())
+                exposures = {each.handle.label: each.exposure for each in served}
+                allowed = {name: each for name, each in exposures.items() if each.admits(authorization)}
+                await context.write(await answer(request, allowed))
+
+        # Tools keep this stream open, and a server that stops would wait for it.
+        stopping = self._bridge.run(self._routes.changes.wait_until, lambda: self._readiness.is_stopping)
+        tasks = [asyncio.create_task(keep_answering()), asyncio.create_task(stopping)]
+        try:
+            await next(asyncio.as_completed(tasks))
+        except DecodeError:
+            await context.abort(StatusCode.INVALID_ARGUMENT, "the message is not a ServerReflectionRequest")
+        finally:
+            for task in tasks:
+                task.cancel()
+
     @asynccontextmanager
     async def _admit(
         self, path: str, operation: Operation, body: bytes, context: Context
     ) -> AsyncIterator[tuple[Handle, bytes]]:
         """Authorize a call and give its target and payload. An error in the block becomes its status."""
-        metadata: Any = context.invocation_metadata() or ()
-        headers = [
-            (name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata
-        ]
-        caller, status = Caller(headers, self._client_of(context, headers)), CLIENT_LEFT
-        context.set_trailing_metadata((("x-request-id", caller.request_id),))
+        caller, status = self._caller_of(context), CLIENT_LEFT
         try:
             caller.authorize(operation.served)
             self._traffic.begin(caller, monotonic())
@@ -142,6 +184,15 @@ class GrpcServer(grpc.GenericRpcHandler):
         finally:
             self._traffic.running.pop(caller, None)
             caller.record("grpc", status, "POST", path, caller.client)
+
+    def _caller_of(self, context: Context) -> Caller:
+        metadata: Any = context.invocation_metadata() or ()
+        headers = [
+            (name.encode(), value.encode() if isinstance(value, str) else value) for name, value in metadata
+        ]
+        caller = Caller(headers, self._client_of(context, headers))
+        context.set_trailing_metadata((("x-request-id", caller.request_id),))
+        return caller
 
     def _client_of(self, context: Context, headers: RawHeaders) -> str:
         peer = _peer_of(context)

@@ -26,6 +26,7 @@ RUN_ELSEWHERE = {
     "README.md": 1,
     "actors.md": 2,  # tests/actors/test_manual.py
     "testing.md": 3,  # The same.
+    "grpc.md": 1,  # tests/runtime/ingress/test_grpc_streams.py
     "guarantees.md": 1,  # tests/test_guarantees.py
     "jobs.md": 1,  # tests/runtime/cli/test_job.py
     "observing.md": 1,  # tests/runtime/client/observe/test_request_ids.py
@@ -95,9 +96,7 @@ def test_the_programs_run(page, run):
         run(program)
 
 
-def test_the_snippets_run(run, tmp_path):
-    protos = ROOT / "tests/runtime/ingress"
-    output_of("-m", "grpc_tools.protoc", f"-I{protos}", f"--python_out={tmp_path}", "greeter.proto")
+def test_the_snippets_run(run):
     script, functions = ast.parse(IMPORTS), []
     for page in SNIPPETS:
         functions.append(f"in_{page.removesuffix('.md')}")

@@ -10,7 +10,7 @@ from runtime.base._checks import is_number
 from runtime.client.serving._openapi import describe_api
 from runtime.model.serving._decorators import app_method, grpc_methods, public_methods, returns_bytes
 from runtime.model.serving._exposure import DEFAULT_REQUEST_TIMEOUT, Exposure, PublicMethod, hash_token
-from runtime.model.serving._protobuf import GRPC_ADVICE, find_rpc
+from runtime.model.serving._protobuf import GRPC_ADVICE, files_of, find_rpc
 
 _TOKEN = re.compile(r"[!-~]+")
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
@@ -49,15 +49,17 @@ def expose(
             )
         if not has_app:
             openapi = describe_api(interface, route, version, guarded=bearer_token is not None)
+    grpc_described, grpc_files = _expose_grpc(interface) if grpc else ({}, ())
     return Exposure(
         route,
         {name: _describe(interface, name) for name in names},
         has_app,
         openapi,
-        _expose_grpc(interface) if grpc else {},
+        grpc_described,
         None if bearer_token is None else hash_token(bearer_token.encode()),
         float(request_timeout),
         origins,
+        grpc_files,
     )
 
 
@@ -90,13 +92,15 @@ def _check_origin(origin: str) -> str:
     return f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
 
 
-def _describe(interface: ActorInterface, name: str) -> PublicMethod:
+def _describe(interface: ActorInterface, name: str, takes_stream: bool = False) -> PublicMethod:
     handler = interface.handlers[name]
     raw_reply = returns_bytes(interface.signature(name))
-    return PublicMethod(handler.stream, handler.idempotent, handler.shielded, raw_reply)
+    return PublicMethod(
+        handler.stream or takes_stream, handler.idempotent, handler.shielded, raw_reply, takes_stream
+    )
 
 
-def _expose_grpc(interface: ActorInterface) -> dict[str, PublicMethod]:
+def _expose_grpc(interface: ActorInterface) -> tuple[dict[str, PublicMethod], tuple[bytes, ...]]:
     if not all(map(importlib.util.find_spec, ("grpc", "grpc_health"))):
         raise ModuleNotFoundError(GRPC_ADVICE)
     methods = grpc_methods(interface)
@@ -104,6 +108,6 @@ def _expose_grpc(interface: ActorInterface) -> dict[str, PublicMethod]:
         raise ValueError(
             f"{interface.cls.__name__} has nothing to serve over gRPC: mark its methods @runtime.grpc_method"
         )
-    for path, name in methods.items():
-        find_rpc(interface, name, path)
-    return {path: _describe(interface, name) for path, name in methods.items()}
+    rpcs = {path: find_rpc(interface, name, path) for path, name in methods.items()}
+    described = {path: _describe(interface, methods[path], rpc.takes_stream) for path, rpc in rpcs.items()}
+    return described, files_of(rpc.file for rpc in rpcs.values())

@@ -40,7 +40,8 @@ def asgi(method: F) -> F:
 def grpc_method(name: str) -> Callable[[F], F]:
     """Serve the decorated method as the gRPC method with this full name, such as "shop.Catalog/Search".
 
-    The method takes the request's message and returns the reply's. Deploy the class with `grpc=True`.
+    The method takes the request's message and returns the reply's. Where the .proto file says `stream`, it
+    takes an `AsyncIterator` of requests, or is an `@actors.stream` of replies. Deploy it with `grpc=True`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"/?[\w.]+/\w+", name):
         raise ValueError(f'write @runtime.grpc_method("package.Service/Method"), not {name!r}')

@@ -1,6 +1,7 @@
 """What a deployment serves over HTTP and gRPC. It is stored with the spec, and is all an ingress knows."""
 
 import hashlib
+import hmac
 from dataclasses import dataclass, field
 
 from actors import NameTaken
@@ -14,6 +15,8 @@ class PublicMethod:
     idempotent: bool
     shielded: bool = False
     raw_reply: bool = False
+    takes_stream: bool = False
+    """Whether gRPC's client sends a stream. `stream` is then true as well, as for any duplex call."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,19 @@ class Exposure:
     request_timeout: float = DEFAULT_REQUEST_TIMEOUT
     cors_origins: tuple[str, ...] = ()
     """The origins as browsers write them, or only "*"."""
+    grpc_files: tuple[bytes, ...] = ()
+    """The compiled .proto files of the gRPC methods, for reflection. Each comes after its imports."""
 
     @property
     def grpc_services(self) -> set[str]:
         return {path.split("/")[1] for path in self.grpc_methods}
+
+    def admits(self, authorization: bytes) -> bool:
+        """Whether a request with this Authorization header may use the deployment."""
+        if self.token_hash is None:
+            return True
+        scheme, _, token = authorization.partition(b" ")
+        return hmac.compare_digest(hash_token(token.strip()), self.token_hash) and scheme.lower() == b"bearer"
 
     def clash_with(self, other: "Exposure") -> str | None:
         if self.route is not None and self.route == other.route:

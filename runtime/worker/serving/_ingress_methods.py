@@ -13,6 +13,7 @@ from runtime.model.serving._protobuf import find_rpc
 from runtime.model.serving._request import APP_METHOD, GRPC_PREFIX, HTTP_PREFIX, BadBody, RawHeaders
 from runtime.model.serving.json._codec import JsonCodec
 from runtime.worker.serving._asgi import app_as_method
+from runtime.worker.serving._grpc_streams import as_duplex_handler
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 Read: TypeAlias = Callable[[bytes, RawHeaders], Arguments]
@@ -33,6 +34,8 @@ def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
     methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in endpoints}
     for path, name in _decorators.grpc_methods(interface).items():
         method, rpc = interface.method(name), find_rpc(interface, name, path)
+        if rpc.takes_stream:
+            method = replace(method, handler=as_duplex_handler(method.handler, rpc), duplex=True)
         methods[GRPC_PREFIX + path] = replace(
             method, codec=_RequestCodec(method, rpc.read, rpc.write, is_grpc=True)
         )

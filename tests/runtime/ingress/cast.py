@@ -1,5 +1,6 @@
 """The actors that the tests serve."""
 
+import asyncio
 import enum
 import os
 from collections.abc import AsyncIterator, Iterator
@@ -50,7 +51,7 @@ class Traced(actors.Actor):
         self._trace.append(f"{tag} started")
         try:
             yield
-        except trio.Cancelled:
+        except (trio.Cancelled, asyncio.CancelledError):
             self._trace.append(f"{tag} cancelled")
             raise
 

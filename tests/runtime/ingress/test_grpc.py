@@ -229,7 +229,7 @@ def test_one_method_has_one_deployment(status, shared_cluster, greeter):
         ("Greeter/Greet", "start the name with the .proto file's package"),
         ("demo.Greeter/Wave", "are Greet, Spell"),
         ("demo.Greeter/Spell", "@actors.stream"),
-        ("demo.Greeter/Collect", "not supported"),
+        ("demo.Greeter/Collect", "an async iterator"),
         ("demo.Greeter/Greet", "must take one argument"),
     ],
 )

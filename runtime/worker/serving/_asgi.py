@@ -15,7 +15,7 @@ from runtime.model.serving._decorators import app_method
 from runtime.model.serving._request import enter_request, unpack_request
 from runtime.worker.serving._app_lifespan import App, AppLifespan
 from runtime.worker.serving._http_cycle import HttpCycle
-from runtime.worker.serving._overload import watch_django
+from runtime.worker.serving._refusals import watch_django
 from runtime.worker.serving._socket_cycle import SocketCycle
 
 _APP_ATTRIBUTE = "__runtime_app__"

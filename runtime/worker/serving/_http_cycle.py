@@ -7,7 +7,7 @@ import msgpack
 
 from actors import wire
 from runtime.model.serving._app_protocol import Event
-from runtime.worker.serving._overload import OverloadWatch
+from runtime.worker.serving._refusals import RefusalWatch
 
 _PIECE_BYTES = 250 * 1024
 _HEADER_NAME = re.compile(rb"[\w!#$%&'*+\-./?^`|~\x80-\xff]*")
@@ -27,7 +27,7 @@ def checked_headers(given: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, b
 
 class HttpCycle:
     def __init__(self, duplex: wire.Duplex, scope: Event, body: bytes, more: bool, seconds: float) -> None:
-        self.overload = OverloadWatch()
+        self.refusal = RefusalWatch()
         self._duplex = duplex
         self._is_head = scope["method"] == "HEAD"
         self._first_chunk = body if body or not more else None
@@ -73,7 +73,7 @@ class HttpCycle:
     def end(self, error: Exception | None) -> None:
         """Call this when the app has returned, or has raised `error`."""
         if not self._started or self._held_back is not None:
-            self.overload.raise_if_uncaught(error)
+            self.refusal.raise_if_uncaught(error)
         self._release()
         if error is not None:
             raise error
@@ -90,7 +90,7 @@ class HttpCycle:
             elif name == b"transfer-encoding" and value.lower() == b"chunked":
                 self._bytes_due = None
                 break
-        if status == 500 and self.overload.is_being_handled():
+        if status == 500 and self.refusal.is_being_handled():
             # Frameworks send their error page first, and only then show whether they meant to.
             self._held_back = []
         self._emit((int(status), headers))

@@ -6,7 +6,7 @@ import trio
 from actors import wire
 from runtime.model.serving._app_protocol import SERVICE_RESTART, Event, SocketActivity
 from runtime.worker.serving._http_cycle import checked_headers
-from runtime.worker.serving._overload import OverloadWatch
+from runtime.worker.serving._refusals import RefusalWatch
 
 _HANDSHAKE = ("websocket.accept", "websocket.close", "websocket.http.response.start")
 _OPEN = ("websocket.send", "websocket.close")
@@ -22,7 +22,7 @@ class SocketCycle:
     """The handshake takes a turn, like a request. The open socket needs none, as it may wait for anything."""
 
     def __init__(self, duplex: wire.Duplex, seconds: float) -> None:
-        self.overload = OverloadWatch()
+        self.refusal = RefusalWatch()
         self._duplex = duplex
         self._seconds = seconds
         self._activity = SocketActivity()
@@ -81,7 +81,7 @@ class SocketCycle:
     def end(self, error: Exception | None) -> None:
         """Call this when the app has returned, or has raised `error`."""
         if self._expected is _HANDSHAKE:
-            self.overload.raise_if_uncaught(error)
+            self.refusal.raise_if_uncaught(error)
         if error is not None and not isinstance(error, ClientDisconnected):
             raise error
         if self._expected in (_HANDSHAKE, _DENYING) and not self._is_lost():

@@ -99,5 +99,5 @@ async def test_the_key_reaches_every_kind_of_handler_and_goes_no_further(cluster
     async with async_client_for(f"{cluster.http_url}/tenants") as http:
         for method, path in ("POST", "/predict"), ("GET", "/async"), ("GET", "/sync"):
             assert (await http.request(method, path, headers={"X-Routing-Key": "a"})).json() == model
-        missing = await http.post("/predict")
-        assert (missing.status_code, "X-Routing-Key" in missing.text) == (400, True)
+            missing = await http.request(method, path)
+            assert (missing.status_code, "X-Routing-Key" in missing.text) == (400, True)

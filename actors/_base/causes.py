@@ -78,13 +78,13 @@ class OutOfMemory:
 
 @dataclass(frozen=True, slots=True)
 class Stalled:
-    """A cancelled handler was still running after `stall_timeout`, so its process was ended."""
+    """A cancelled handler ran on, or the loop was blocked, for `stall_timeout`, so the process was ended."""
 
     stack: str = ""
     """Where the handler was stuck, if that could be found out."""
 
     def __str__(self) -> str:
-        return "stalled"
+        return "stalled for longer than its stall_timeout"
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,7 @@ class Request:
     span: Span | None = None
     started: bool = False
     cancelled: bool = False
+    stalled: bool = False
     answered: bool = False
     credit: int = messages.STREAM_CREDIT
     on_cancel: "Callable[[Request], None] | None" = None

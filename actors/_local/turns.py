@@ -72,6 +72,8 @@ class Interruptible:
         frames = traceback.StackSummary.extract(self._task.iter_await_frames())
         stack = "".join(frames.format()) + actor.format_stacks()
         logger.error("%s is still running %g s after it was cancelled:\n%s", label, timeout, stack)
+        for request in self._mailbox.unanswered:
+            request.stalled |= request.started and request.task is self._task
         if host.on_stall is not None:
             host.on_stall(Stalled(stack))
 

@@ -18,6 +18,8 @@ class Health:
     arrivals: int
     """How many requests have ever reached the replica."""
     cpu_seconds: float
+    stall: actors.Stalled | None = None
+    """It is set once a handler has stalled. The replica still serves, but has to be replaced."""
 
 
 UNKNOWN_CONFIG = ""

@@ -180,15 +180,15 @@ class _Incarnation:
 
     async def _update_pulse(self, actor: wire.RunningActor, nursery: trio.Nursery) -> None:
         """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""
-        told_agent = False
+        told: Cause | None = None
         while True:
             self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
-            if actor.mailbox.refusing and not told_agent:
+            is_stalled_in_stop = isinstance(told, actors.Stopped) and isinstance(actor.cause, actors.Stalled)
+            if (actor.mailbox.refusing and told is None) or is_stalled_in_stop:
                 # The actor is ending, perhaps by itself. Tell the agent, which kills it if it hangs.
-                cause = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
-                halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
+                told = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
+                halt = partial(self._agent.halt, self._boot.assignment.worker, told)
                 nursery.start_soon(partial(persistently, halt))
-                told_agent = True
             await trio.sleep(self._boot.node.settings.heartbeat_interval / 2)
 
 

@@ -80,6 +80,7 @@ class Group:
     def __init__(self, replicas: list[RoutedReplica], at_once: int, random: randomness.Random) -> None:
         self.replicas = replicas
         """A new replica owns its keys even before its first probe is answered, or they would move twice."""
+        self.places = {each.place for each in replicas}
         answering = [each for each in replicas if each.answering]
         self.chooser = Chooser(answering, at_once, random)
         self.model_chooser: ModelChooser[RoutedReplica] | None = None

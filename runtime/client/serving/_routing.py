@@ -60,6 +60,8 @@ class Routing:
         self._main = self._canary = Group([], 1, endpoint.actor_host.random)
         """The two are the same unless both a canary and the other version have a replica."""
         self._share = 0.0
+        self._places: Group | None = None
+        """The replicas of both versions, while keys keep their places through a rollout."""
         self._offset = endpoint.actor_host.random.random()
         self._dead: wire.BoundedDict[str, bool] = wire.BoundedDict(4096)
         self._budget = RetryBudget(trio.current_time())
@@ -185,7 +187,7 @@ class Routing:
     def _point_of(self, key: str | None, attempts: wire.CallAttempts | None = None) -> float:
         """Return the number that decides a request's version. It does not depend on the load."""
         if key is not None:
-            return point_of_key(key)
+            return self._point_of_key(key)
         if attempts is None or attempts.channel is None:
             # A request that `pick` could not place gets the same number again as it joins the queue.
             return point_of_request(self.requests, self._offset)
@@ -193,8 +195,17 @@ class Routing:
             self._canary is not self._main
             and (refuser := self.replicas.get(attempts.channel.actor_id)) is not None
         ):
-            return 0.0 if self._canary.has_version_of(refuser) else math.nextafter(1, 0)
+            return self._point_of_version(refuser)
         return self._endpoint.actor_host.random.random()
+
+    def _point_of_key(self, key: str) -> float:
+        owner = self._places and self._places.owner_of(key)
+        if owner and not (owner.place in self._main.places and owner.place in self._canary.places):
+            return self._point_of_version(owner)
+        return point_of_key(key)
+
+    def _point_of_version(self, replica: RoutedReplica) -> float:
+        return 0.0 if self._canary.has_version_of(replica) else math.nextafter(1, 0)
 
     def _group_at(self, point: float) -> Group:
         return self._canary if point < self._share else self._main
@@ -249,9 +260,13 @@ class Routing:
             others = [each for each in usable if each.member.version != split.version]
             self._main, self._canary = Group(others, at_once, random), Group(canaries, at_once, random)
             self._share = split.share
+            self._places = Group(usable, at_once, random) if split.by_place else None
         else:
             self._main = self._canary = Group(usable, at_once, random)
-            self._share = 0.0
+            self._share, self._places = 0.0, None
+        for waiter in self.queue if self._share else ():
+            if waiter.key is not None:
+                waiter.point = self._point_of_key(waiter.key)
         self.dispatch()
         self.changes.notify()
 

@@ -173,7 +173,9 @@ class Course:
         if new in (0, routed):
             return None
         attempt.share = max(attempt.share, new / routed)
-        return Split(wanted.current.revision, attempt.share)
+        canary = self.stored.canary if self.stored else None
+        is_promotion = canary is not None and canary.revision == wanted.current.revision
+        return Split(wanted.current.revision, attempt.share, by_place=not is_promotion)
 
     def assign_configs(self, replicas: list[tuple[str, ReplicaConfig]]) -> None:
         """A new configuration goes to one replica first, and to the others once that has accepted it."""

@@ -404,11 +404,24 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         cause = exit.cause
         self._note_failure(id, exit)
         self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
-        self._rollout.vacate(id)
+        self._rollout.retire(id)
+        # A replica that reports a stall itself is still serving its other callers.
+        is_serving = cause is self._replicas[id].health.latest.stall
+        if is_serving:
+            self._reconcile()
+            await self._wait_for_replacements(self._replicas[id].role.version)
         self._rollout.withdraw(id)
         self._reconcile()
-        ending = cause if isinstance(cause, actors.Stalled) else actors.Stopped()
-        await self._directory.request_end(id, ending)
+        is_hung = isinstance(cause, actors.Stalled) and not is_serving
+        await self._directory.request_end(id, cause if is_hung else actors.Stopped())
+
+    async def _wait_for_replacements(self, revision: str) -> None:
+        """Wait while replicas are starting. Those with no node may need the old one's resources."""
+        while True:
+            with trio.move_on_after(CHECK_INTERVAL_SECONDS):
+                await self._changes.wait_until(lambda: not self._rollout.on_their_way(revision))
+            if not await self._directory.is_any_placed(self._rollout.on_their_way(revision)):
+                return
 
     def _note_passed_check(self, id: str) -> None:
         now = trio.current_time()

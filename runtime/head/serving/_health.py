@@ -42,11 +42,15 @@ class HealthWatch:
             self._seconds_unanswered += CHECK_INTERVAL_SECONDS
         scope.cancel()
 
-    async def _keep_checking(self, replica: ReplicaService, on_pass: Callable[[], None]) -> actors.Crashed:
+    async def _keep_checking(
+        self, replica: ReplicaService, on_pass: Callable[[], None]
+    ) -> actors.Stalled | actors.Crashed:
         failures = FailureCount()
         while True:
             try:
                 self._note(await replica.check())
+                if self.latest.stall is not None:
+                    return self.latest.stall
                 failures.reset()
                 on_pass()
             except actors.RemoteError as error:

@@ -3,6 +3,7 @@
 import math
 import random as randomness
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -99,6 +100,16 @@ class Rollout:
     def withdraw(self, id: str) -> None:
         self.replicas[id].state, self.replicas[id].routed = "draining", False
 
+    def retire(self, id: str) -> None:
+        """Have a replica replaced, but leave it in routing until `withdraw`."""
+        self.vacate(id)
+        self.replicas[id].state = "draining"
+
+    def on_their_way(self, revision: str) -> list[str]:
+        """Return the replicas of a revision that have been started, and do not serve yet."""
+        own = {id: each for id, each in self.replicas.items() if each.revision == revision}
+        return [id for id, each in own.items() if each.state != "draining" and not each.routed]
+
     def vacate(self, id: str) -> None:
         """Keep a failing replica's place for its replacement."""
         replica = self.replicas[id]
@@ -150,7 +161,8 @@ class Rollout:
         needed = max(0, goal.count - goal.max_unavailable) if ready < goal.count else goal.count
         if goal.on_trial:
             ready = 0
-        surplus += self._choose_to_drain(still_serving, len(still_serving) + ready - needed)
+        succeeded = {each.place for each in live.values() if each.routed and each.revision == goal.revision}
+        surplus += self._choose_to_drain(still_serving, len(still_serving) + ready - needed, succeeded)
         for id in surplus:
             self.withdraw(id)
         return [*map(Drain, surplus), *starts]
@@ -169,15 +181,21 @@ class Rollout:
     def has_only(self, revision: str) -> bool:
         return all(each.revision == revision for each in self.replicas.values())
 
-    def _choose_to_drain(self, ids: list[str], count: int) -> list[str]:
-        """Choose replicas to drain: those not yet serving, then the newest on the most crowded nodes."""
+    def _choose_to_drain(
+        self, ids: list[str], count: int, succeeded: Container[int | None] = ()
+    ) -> list[str]:
+        """Choose replicas to drain: those not yet serving, then the newest on the most crowded nodes.
+
+        Those whose places are in `succeeded` go before the crowded, as a new replica is there for their keys.
+        """
         if count <= 0 or count >= len(ids):
             return ids[::-1] if count > 0 else []
         remaining = {id: self.replicas[id] for id in ids}
         crowding = Counter(each.node for each in remaining.values())
 
-        def expendability(id: str) -> tuple[bool, int, float]:
-            return not remaining[id].routed, crowding[remaining[id].node], remaining[id].ready_at
+        def expendability(id: str) -> tuple[bool, bool, int, float]:
+            each = remaining[id]
+            return not each.routed, each.place in succeeded, crowding[each.node], each.ready_at
 
         chosen = []
         for _ in range(count):

@@ -159,6 +159,9 @@ class Split:
     """The canary's version. Members of any other version get the rest of the requests."""
     share: float
     """The part of the requests, and of the routing keys, that goes to the canary. It is between 0 and 1."""
+    by_place: bool = False
+    """Whether a key keeps its place, and so changes version only when both versions have that place or the
+    old one has left it. In a plain rollout each key then moves once, but the share of keys is not exact."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The actor in each replica's process that answers routers' probes and the controller's health checks."""
 
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -10,6 +12,7 @@ from runtime.client.serving._model_cache import models_of
 from runtime.model.serving._spec import UserConfig
 from runtime.services._serving import Configured, Health, HeldModels, ReplicaService
 from runtime.worker.serving._configuration import Configuration
+from runtime.worker.serving._stalls import StallWatch
 
 _LONGEST_WAIT_SECONDS = 0.25
 
@@ -20,6 +23,14 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
     def __init__(self, actor: RunningActor, endpoint: Endpoint) -> None:
         self._actor = actor
         self._configuration = Configuration(actor, endpoint)
+        self._stalls = StallWatch(actor)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._actor.actor_host.on_stall = self._stalls.note
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._stalls.end_when_useless)
+            yield
 
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
         actor, mailbox = self._actor, self._actor.mailbox
@@ -43,7 +54,7 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
         check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
         if check_health is not None and await self._actor.call_own(check_health) is False:
             raise RuntimeError("check_health returned False")
-        return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time())
+        return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time(), self._stalls.cause)
 
     async def configure(self, config: UserConfig | None) -> Configured:
         return await self._configuration.change(config)

@@ -112,8 +112,14 @@ async def test_in_a_rollout_each_key_moves_once(autojump_clock):
         for place in range(3):
             await stage.add(f"old{place}", version="old", place=place)
         handle = stage.handle()
-        expected = await owners(handle)
-        for place in 2, 0, 1:
+        first = earlier = await owners(handle)
+        for count, place in enumerate([2, 0, 1], 1):
+            stage.table = replace(stage.table, canary=Split("new", count / (3 + count), by_place=True))
             await stage.add(f"new{place}", version="new", place=place)
-            expected = [name.replace(f"old{place}", f"new{place}") for name in expected]
-            assert await owners(handle) == expected
+            now = await owners(handle)
+            assert {(old, new) for old, new in zip(earlier, now, strict=True) if old != new} <= {
+                (f"old{each}", f"new{each}") for each in range(3)
+            }
+            assert 0 < count_new(earlier := now) < 100
+        stage.list("old1", "new2", "new0", "new1")
+        assert [name[3] for name in await owners(handle)] == [name[3] for name in first]

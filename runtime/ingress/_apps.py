@@ -46,8 +46,10 @@ class AppRequest:
             async with asyncio.timeout(None) as self._scope:
                 self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check_progress)
                 await self._call()
-        except TimeoutError as error:
-            raise self._failure or error from None
+        except TimeoutError:
+            if self._failure is not None:
+                raise self._failure from None
+            raise
         finally:
             self._timer.cancel()
 

@@ -20,6 +20,8 @@ class Health:
     cpu_seconds: float
     stall: actors.Stalled | None = None
     """It is set once a handler has stalled. The replica still serves, but has to be replaced."""
+    parked: int = 0
+    """How many of `ongoing`, such as open WebSockets, wait for their clients and not for a turn."""
 
 
 UNKNOWN_CONFIG = ""

@@ -65,7 +65,7 @@ class HealthWatch:
 
     def _note(self, health: Health) -> None:
         cpu_share = (health.cpu_seconds - self.latest.cpu_seconds) / CHECK_INTERVAL_SECONDS
-        idle_with_queue = health.ongoing > 1 and cpu_share < _MOSTLY_WAITING_CPU_SHARE
+        idle_with_queue = health.ongoing - health.parked > 1 and cpu_share < _MOSTLY_WAITING_CPU_SHARE
         self._checks_queued_while_idle = self._checks_queued_while_idle + 1 if idle_with_queue else 0
         self.served_lately = health.arrivals != self.latest.arrivals
         self.latest, self._seconds_unanswered = health, 0

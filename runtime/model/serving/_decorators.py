@@ -29,7 +29,11 @@ def asgi(method: F) -> F:
     """Serve the ASGI app that this plain method returns under the deployment's route.
 
     Each replica calls the method once, after entering the actor's `lifespan`. Set `concurrency` on the class,
-    or the app serves one request at a time.
+    or the app serves one request at a time. An open WebSocket needs no turn.
+
+        @runtime.asgi
+        def app(self) -> FastAPI:
+            return FastAPI()
     """
     if inspect.iscoroutinefunction(method):
         raise TypeError(f"{method.__qualname__}: @runtime.asgi is for a plain def that returns the app")

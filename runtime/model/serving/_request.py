@@ -125,7 +125,7 @@ def leave_request() -> None:
 
 
 def pack_request(id: str, headers: RawHeaders, body: bytes, scope: object = None) -> bytes:
-    """`scope` is the ASGI scope for an app, and the client's address for any other method."""
+    """`scope` is an `Opening`'s fields for an app, and the client's address for any other method."""
     if len(body) >= LARGE_BUFFER_BYTES:
         return MultipartPayload(pack_tree((id, headers, None, scope)), [body])
     return pack_tree((id, headers, body, scope))

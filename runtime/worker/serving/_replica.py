@@ -54,7 +54,8 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
         check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
         if check_health is not None and await self._actor.call_own(check_health) is False:
             raise RuntimeError("check_health returned False")
-        return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time(), self._stalls.cause)
+        ongoing, stall = len(mailbox.unanswered), self._stalls.cause
+        return Health(ongoing, mailbox.arrivals, time.process_time(), stall, mailbox.parked)
 
     async def configure(self, config: UserConfig | None) -> Configured:
         return await self._configuration.change(config)

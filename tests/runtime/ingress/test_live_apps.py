@@ -153,15 +153,15 @@ def test_request_timeout_spares_an_open_socket_and_ends_a_handler_that_outlives_
 
 
 def test_open_sockets_count_for_autoscaling(site, shared_cluster):
-    def replicas():
+    def scaled():
         status = on_cluster(shared_cluster, lambda cluster: cluster.status())
-        return next(len(each.replicas) for each in status.deployments if each.name == "scaled")
+        return next(each for each in status.deployments if each.name == "scaled")
 
     site.deploy(name="scaled", route="/scaled", replicas=runtime.Autoscale(1, 2, target=2))
     with ExitStack() as stack:
         for _ in range(12):
             stack.enter_context(site.connect("/scaled/echo"))
-        until(lambda: replicas() == 2)
+        until(lambda: len(scaled().replicas) == 2)
 
 
 def test_a_rollout_lets_sockets_and_uploads_go_on_and_then_closes_with_1012(site):

@@ -61,7 +61,9 @@ class Drain:
         async with actors.open_background() as nursery:
             nursery.start_soon(self._refuse_what_nothing_can_serve)
             await _until(lambda: monotonic() >= end_of_notice())
-            nursery.start_soon(self._release_workers)
+            if is_still_asked := monotonic() < traffic.last_arrival + quiet_seconds:
+                self.should_close.set()
+            nursery.start_soon(self._release_workers, is_still_asked)
             async with open_nursery() as cutting:
                 cutting.start_soon(self._cut_overdue_requests, cutting)
                 too_late = max(monotonic(), requests_end)
@@ -73,10 +75,10 @@ class Drain:
             self.workers_may_stop.set()
             self.finished.set()
 
-    async def _release_workers(self) -> None:
+    async def _release_workers(self, is_still_asked: bool) -> None:
         # With no other node, a request in flight may yet need any actor here, as in a pipeline.
-        if self._traffic.running and not await self._has_other_node():
-            await _until(lambda: not self._traffic.running)
+        if (is_still_asked or self._traffic.running) and not await self._has_other_node():
+            await _until(lambda: not self._traffic.running and (self._is_closed or not is_still_asked))
         self.workers_may_stop.set()
 
     async def _cut_overdue_requests(self, nursery: trio.Nursery) -> None:

@@ -63,6 +63,7 @@ class ReplicaRole:
     """As in `Program`. The health checks need it, and after a head restart they know only the role."""
     place: int | None = None
     """See `Member.place`."""
+    in_pool: bool = False
 
 
 @dataclass(frozen=True)

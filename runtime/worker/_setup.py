@@ -15,7 +15,14 @@ from functools import partial
 from pathlib import Path
 from types import FrameType, ModuleType
 
-from actors.wire import SCRIPT_MODULE_NAME, ActorHost, advisers, metered_name, take_snapshot
+from actors.wire import (
+    SCRIPT_MODULE_NAME,
+    ActorHost,
+    advisers,
+    current_actor_host,
+    metered_name,
+    take_snapshot,
+)
 from runtime.base._platform import STACK_DUMP_SIGNAL
 from runtime.base._settings import Settings
 from runtime.base.logs._format import set_up_worker_logging
@@ -27,6 +34,7 @@ from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
 from runtime.worker._advice import advise
+from runtime.worker.serving._errors import log_handlers_errors
 
 logger = logging.getLogger("runtime")
 
@@ -106,6 +114,9 @@ def imitate_creator(spec: ActorSpec, code: str | None, fixed_variables: set[str]
 def set_up_telemetry(spec: ActorSpec, node: str | None, settings: Settings) -> None:
     """Call this after importing the user's modules, which may set up logging and tracing themselves."""
     set_up_worker_logging(spec.label, node, as_json=settings.json_logs, level=settings.worker_log_level)
+    # A pool's owner is its caller, and would be shown each error twice.
+    if spec.replica is not None and not spec.replica.in_pool:
+        log_handlers_errors(current_actor_host(), spec.id)
     follower.start(spec.program.creator.preferences)
     if settings.tracing:
         try:

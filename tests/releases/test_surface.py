@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import runtime
 from actors.testing import check_process_leaks
 from tests.e2e.shell import open_shell
 
@@ -41,7 +42,9 @@ def is_compatible(subject, before, now):
 
 
 def parameters_in(text):
-    return list(inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters.values())
+    # A default may be one of the public records.
+    names = {name: getattr(runtime, name) for name in runtime.__all__}
+    return list(inspect.signature(eval(f"lambda {text[1:-1]}: None", names)).parameters.values())
 
 
 def accepts_the_same_calls(before, now):

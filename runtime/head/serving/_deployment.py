@@ -317,7 +317,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _start_replica(self, spec: DeploymentSpec, place: int) -> None:
         id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
-        role = replace(role, stall_timeout=spec.program.stall_timeout, place=place)
+        role = replace(
+            role, stall_timeout=spec.program.stall_timeout, place=place, in_pool=spec.owner is not None
+        )
         # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
         is_deploying = self._course.is_attempting(spec.revision)
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)

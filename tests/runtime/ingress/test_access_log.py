@@ -5,6 +5,7 @@ import shlex
 import time
 from datetime import datetime
 
+import pytest
 import trio
 
 import actors
@@ -102,13 +103,24 @@ async def test_json_lines(tmp_path, no_leaks):
 
 async def test_failures_are_logged_even_with_no_access_log(tmp_path, no_leaks):
     async with open_rig(tmp_path, {"CPU": 1}, access_log=False) as rig, rig.connect() as cluster:
-        await cluster.deploy(Desk, name="desk", route="/desk", request_timeout=0.5)
+        desk = await cluster.deploy(Desk, name="desk", route="/desk", request_timeout=0.5)
         async with async_client_for(cluster.http_url) as http:
             for id, body, status in (
                 ("refused", {"then": "409"}, 409),
                 ("too-slow", {"seconds": 60}, 504),
+                ("raised", {"then": "raise"}, 500),
+                ("mistyped", {"then": "not a number"}, 500),
             ):
                 reply = await http.post("/desk/serve", json=body, headers={"X-Request-Id": id})
                 assert reply.status_code == status
         [[timed_out]] = await lines_about(cluster, "Ingress", "too-slow")
         assert "504" in timed_out and await read_log(cluster, "access") == []
+
+        async with cluster.open_pool(Desk) as pool:
+            for id, handle in ("by-pool", pool), ("by-handle", desk):
+                with actors.use_request_id(id), pytest.raises(ValueError, match="shape mismatch"):
+                    await handle.serve(then="raise")
+        await lines_about(cluster, "desk", "raised", "mistyped", "by-handle")
+        log = await read_log(cluster, "Desk")
+        assert log.count("ValueError: shape mismatch") == 2 and "in serve" in "".join(log)
+        assert not [line for line in log if "refused" in line or "by-pool" in line]

@@ -78,8 +78,18 @@ function deployments({ status, history, now }) {
   ];
   const replicas = (each) =>
     each.replicas.length > 0 && table(["Replica", "State", "Version", "Node", "PID", "Ongoing"], each.replicas.map(row));
+  const requests = (each) => {
+    const versions = Object.entries(each.requests_by_version).map(([version, counts]) => [
+      version, [h("code", version), version === each.canary_version && badge("canary")], counts,
+    ]);
+    const rows = [...versions, ["(all)", "All", each.requests]].map(([key, name, counts]) => [
+      key, name, counts.ok, counts.client_errors, counts.server_errors,
+      ...[counts.p50, counts.p99].map((seconds) => seconds !== null && duration(seconds)),
+    ]);
+    return table(["Requests to", "OK", "Client errors", "Server errors", "p50", "p99"], rows);
+  };
   if (!status.deployments.length) return empty("Nothing is deployed. Try: runtime deploy app.py:Class");
-  return status.deployments.map((each) => deployment(each, history, now, replicas(each)));
+  return status.deployments.map((each) => deployment(each, history, now, requests(each), replicas(each)));
 }
 
 function nodes({ status, shapes }) {

@@ -35,7 +35,7 @@ async def test_finding_out_what_died_and_why(browser, cluster, admission):
     async def follow(text):
         await run("[...document.links].find((each) => each.textContent == arguments[0]).click()", text)
 
-    await cluster.deploy(Counter, name=f"served {MARKUP}")
+    await (await cluster.deploy(Counter, name=f"served {MARKUP}")).pid()
     counter = await cluster.spawn(Counter, name=MARKUP, restart="permanent", resources={"right": 1})
     await counter.say(f"</div><script>alert(2)</script>{MARKUP}\x1b[2J")
     with pytest.raises(actors.ActorDied):
@@ -58,6 +58,7 @@ async def test_finding_out_what_died_and_why(browser, cluster, admission):
         ("events", f"Counter({MARKUP}) has restarted"),
         ("nodes", "Waiting for a place"),
         ("deployments", "Ongoing"),
+        ("deployments", "All\t1\t0\t0"),
     ):
         await follow(page)
         await see(text)

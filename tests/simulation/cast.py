@@ -27,6 +27,9 @@ class Scribe(actors.Actor, grace=0.5):
         if version is not None and version.startswith("broken"):
             raise ValueError("this version cannot start")
 
+    async def reconfigure(self, config: str) -> None:
+        await trio.sleep(0.01)
+
     async def write(self, op: str, seconds: float) -> str:
         worker = _note_run(self.journal, op)
         await trio.sleep(seconds)

@@ -159,14 +159,35 @@ class Client:
     async def _deployment(self):
         name = f"{self._name}-service"
 
-        async def deploy(version, **attempt):
+        async def deploy(version, canary=None, **attempt):
             options = {"replicas": self._random.choice((1, 2)), "drain_timeout": 2 * self._pace.beat}
+            options |= {"canary": canary, "user_config": version}
             arguments = Scribe, self._journal, name, CPUS, version
             start = partial(self._cluster.deploy, *arguments, name=name, **options, **_RESERVING)
-            return await self._control("deploy", name, start, version=version, **attempt)
+            return await self._control(
+                "canary" if canary else "deploy", name, start, version=version, **attempt
+            )
+
+        async def switch(request, version):
+            """Promote or roll back. To the checker, that is a deploy of the version that should result."""
+            return (await self._attempt("deploy", name, lambda _: request(name), version=version))[0]
+
+        async def try_a_version():
+            if self._random.random() < 0.3:
+                is_settled = await deploy("v2") is not None and await switch(self._cluster.rollback, "v1")
+            else:
+                ending = self._random.choice(((self._cluster.promote, "v2"), (self._cluster.rollback, "v1")))
+                is_settled = await deploy("v2", 0.5, impatient=True) is not None and await switch(*ending)
+            # A canary whose fate is unknown may still run. Any other deploy ends it.
+            while not is_settled:
+                await self._rest()
+                is_settled = await deploy("v1") is not None
 
         async def update():
             await trio.sleep(self._random.uniform(0, 6 * self._pace.beat))
+            if self._random.random() < 0.4:
+                await try_a_version()
+                return
             for number in range(2, self._random.choice((3, 3, 4))):
                 await deploy(self._random.choice((f"v{number}", f"v{number}", "broken")), impatient=True)
 

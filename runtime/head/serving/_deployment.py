@@ -76,6 +76,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
         If `is_judged`, a new version must also do as well with its requests as the old one.
         """
+        # Until it is found, a replica that outlived the last head looks idle, and would be drained at once.
+        await self._wait_for_survivors()
         course, now = self._course, trio.current_time()
         old = course.stored.current.revision if course.stored else ""
         attempt = course.begin(versions, is_judged, self._head.requests.lately(self._name, old, now), now)
@@ -153,9 +155,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def watch(self, seen: str | None) -> Table:
         if seen is not None:
             # Just after a restart of the head, a router knows more replicas than we do.
-            with trio.move_on_after(self._head.settings.node_timeout):
-                await self._changes.wait_until(lambda: not self._unlocated_survivors)
-            self._unlocated_survivors.clear()
+            await self._wait_for_survivors()
         await self._changes.wait_until(lambda: self._table.stamp != seen)
         return self._table
 
@@ -200,6 +200,11 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         if has_idle_queue and spec.concurrency == spec.batch_size == 1:
             return "requests queue because concurrency=1, while the handlers mostly wait; raise `concurrency`"
         return None
+
+    async def _wait_for_survivors(self) -> None:
+        with trio.move_on_after(self._head.settings.node_timeout):
+            await self._changes.wait_until(lambda: not self._unlocated_survivors)
+        self._unlocated_survivors.clear()
 
     async def _store(self, versions: Versions) -> None:
         with trio.fail_after(self._head.settings.head_timeout, shield=True):
@@ -351,6 +356,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 partial(self._watch_node, replica, str(found.node)),
             )
         self._unlocated_survivors.discard(id)
+        self._changes.notify()
         exit = await self._directory.wait_exit(id)
         self._note_failure(id, exit)
         self._rollout.died(id, trio.current_time())

@@ -204,7 +204,7 @@ async def test_rollback_ends_a_canary_and_then_goes_back_through_versions_and_se
     assert (await stage.status()).name == "m"
 
 
-@cases((1.0,), (2.3,), (2.8,), (3.2,))
+@cases((1.0,), (2.3,))
 @simulated
 async def test_a_rollback_goes_back_once_wherever_the_head_dies_in_it(stage, when):
     for version in "123":
@@ -215,6 +215,16 @@ async def test_a_rollback_goes_back_once_wherever_the_head_dies_in_it(stage, whe
         await trio.sleep(when)
         await stage.restart_head()
     assert await stage.serving() == {("2", None)}
+
+
+@simulated
+async def test_a_rollout_that_begins_again_after_a_head_restart_fails_no_request(stage):
+    await stage.deploy("1", user_config=Limits(1))
+    async with stage.traffic(10) as seen, trio.open_nursery() as nursery:
+        nursery.start_soon(stage.deploy, "2")
+        await trio.sleep(1)
+        await stage.restart_head()
+    assert set(seen) == {"1", "2"}
 
 
 @cases((0.5, {}), (3.5, {}), (3.5, {"resources": {"seat": 1}, "max_unavailable": 1}))

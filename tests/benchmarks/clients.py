@@ -1,4 +1,4 @@
-"""The HTTP client (wrk) and the gRPC client (grpc.aio) with which every server is measured."""
+"""The clients with which every server is measured: wrk, aiohttp for WebSockets, and grpc.aio."""
 
 import asyncio
 import json
@@ -8,9 +8,12 @@ import sys
 import tempfile
 import time
 import urllib.request
+from contextlib import AsyncExitStack
 from pathlib import Path
 
+import aiohttp
 import grpc
+import uvloop
 
 from tests.benchmarks import echo_proto
 from tests.benchmarks.on_asyncio import run_together
@@ -101,6 +104,33 @@ def measure_model(url):
     measure_http_rate("embeddings over HTTP", url, body, JSON)
 
 
+def measure_app(url):
+    body = json.dumps({"text": "hello"}).encode()
+    check(post(f"{url}/size", body, JSON), 5)
+    measure_http_latency("FastAPI route", f"{url}/size", body, JSON)
+    measure_http_rate("FastAPI route", f"{url}/size", body, JSON)
+    uvloop.run(measure_echoes(f"{url}/echo"))
+
+
+async def measure_echoes(url):
+    """Each socket sends a message and waits for it to come back."""
+
+    async def echo():
+        socket = idle.pop()
+        await socket.send_str("hello")
+        reply = await socket.receive_str()
+        idle.append(socket)
+        return reply
+
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        AsyncExitStack() as stack,
+    ):
+        idle = [await stack.enter_async_context(session.ws_connect(url)) for _ in range(IN_FLIGHT)]
+        await measure_latency("WebSocket echo", echo, "hello")
+        await measure_throughput("WebSocket echoes", echo, "hello", run_together)
+
+
 async def measure_grpc(setting, address):
     async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         method = channel.unary_unary(
@@ -124,6 +154,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["json", url]:
             measure_json(url)
+        case ["app", url]:
+            measure_app(url)
         case ["model", url]:
             measure_model(url)
         case [setting, url, *grpc_addresses]:

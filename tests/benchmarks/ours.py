@@ -116,6 +116,14 @@ async def serving(cluster):
     timing.check(await timing.measure_replacement(echo.pid, run_together, trio.sleep), 0)
 
 
+async def apps(cluster):
+    from tests.benchmarks.our_web_app import WebApp
+
+    await cluster.deploy(WebApp, route="/app")
+    await trio.sleep(timing.SECONDS / 2)
+    await trio.to_thread.run_sync(timing.measure_from_outside, "app", f"{cluster.http_url}/app")
+
+
 async def embedding(cluster):
     from tests.benchmarks.model import REPLICAS
     from tests.benchmarks.our_embedder import Embedder
@@ -126,7 +134,7 @@ async def embedding(cluster):
 
 async def main(suite):
     async with runtime.open_cluster() as cluster:
-        suites = calls, values, environments, serving, embedding
+        suites = calls, values, environments, serving, apps, embedding
         await {each.__name__: each for each in suites}[suite](cluster)
 
 

@@ -46,6 +46,9 @@ TARGETS = [
     Target("HTTP, empty, p50 ms", "Ray Serve, HAProxy", 1),
     Target("HTTP, max_ongoing default, per s", "Ray Serve, HAProxy", 2),
     Target("HTTP, max_ongoing 100, per s", "Ray Serve, HAProxy", 2),
+    Target("FastAPI route, per s", "uvicorn", 0.5),
+    Target("FastAPI route, per s", "Ray Serve, HAProxy", 1.5),
+    Target("WebSocket echoes, per s", "Ray Serve", 3),
     *(
         Target(row, peer, multiple)
         for row, multiple in [

@@ -59,6 +59,12 @@ def test_serving(no_leaks):
     assert rows["killed replica, failed calls"] == 0
 
 
+@needs_wrk
+def test_apps(no_leaks):
+    rows = run_contestant([sys.executable], "apps", "ours", {}, 0.05)
+    assert {target.row for target in TARGETS if target.row.startswith(("FastAPI", "WebSocket"))} < rows.keys()
+
+
 async def test_transports(no_leaks):
     (_, library_turns), (_, our_turns), _ = (await transports.measure(0.02)).values()
     assert 0 < our_turns < library_turns

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 
 from ray import serve
 from starlette.responses import JSONResponse
@@ -64,6 +65,21 @@ async def measure_serving():
         await timing.measure_replacement(echo.pid.remote, run_together, asyncio.sleep)
 
 
+def apps():
+    from tests.benchmarks.web_app import make_app
+
+    # The same room for requests as ours has by default.
+    @serve.deployment(logging_config=QUIET, max_ongoing_requests=2 * timing.IN_FLIGHT)
+    @serve.ingress(make_app)
+    class WebApp:
+        pass
+
+    start()
+    serve.run(WebApp.bind())
+    time.sleep(timing.SECONDS)
+    timing.measure_from_outside("app", HTTP_URL.removesuffix("/"))
+
+
 def embedding():
     from tests.benchmarks.model import MAX_BATCH, MAX_WAIT, REPLICAS, Model
 
@@ -86,4 +102,4 @@ def embedding():
 
 
 if __name__ == "__main__":
-    run({"serving": serving, "embedding": embedding}[sys.argv[1]])
+    run({"serving": serving, "apps": apps, "embedding": embedding}[sys.argv[1]])

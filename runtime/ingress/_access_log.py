@@ -1,14 +1,15 @@
 """The access log: one line for each request from outside.
 
 It is a file of its own, so that busy traffic does not rotate the ingress's errors away. Lines are put
-together by hand and written in batches, because `logging` would cost a quarter of the requests a second.
+together by hand and written in batches, because `logging` would cost several times as much for each request.
 """
 
+import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from functools import lru_cache
-from json.encoder import encode_basestring_ascii as quote
 from pathlib import Path
 
 import trio
@@ -24,15 +25,15 @@ from runtime.services._observing import LogKeeperService
 _WRITE_INTERVAL_SECONDS = 0.2
 _MAX_UNWRITTEN_LINES = 50_000
 _MAX_PATH_LENGTH = 1024
-_TEXT = (
-    "%s request_id=%s client=%s protocol=%s method=%s path=%s route=%s status=%d "
-    "deployment=%s version=%s replica=%s queued_ms=%.1f running_ms=%.1f\n"
-)
+_FORMATTED_TOGETHER = 64
+"""Code that runs once between other work misses the processor's caches, so lines are made in groups."""
+_TEXT = "%s.%03d+00:00 request_id=%s %s queued_ms=%.1f running_ms=%.1f\n"
 _JSON = (
-    '{"time": "%s", "level": "INFO", "logger": "runtime.access", "message": "request", "request_id": "%s", '
-    '"client": %s, "protocol": "%s", "method": %s, "path": %s, "route": %s, "status": %d, '
-    '"deployment": %s, "version": %s, "replica": %s, "queued_ms": %.1f, "running_ms": %.1f, '
+    '{"time": "%s.%03d+00:00", "level": "INFO", "logger": "runtime.access", "message": "request", '
+    '"request_id": "%s", %s, "queued_ms": %.1f, "running_ms": %.1f, '
 )
+_WORD = re.compile(r"[\w.:+/@-]+", re.ASCII)
+_FIELDS = "client", "protocol", "method", "path", "route", "status", "deployment", "version", "replica"
 
 
 @dataclass(slots=True)
@@ -55,8 +56,9 @@ class AccessLog:
     def __init__(self) -> None:
         self.is_on = False
         self._lines: list[str] = []
+        self._entries: list[Entry] = []
         self._abandoned: list[Entry] = []
-        self._template, self._show = _TEXT, _as_word
+        self._template, self._show_fields = _TEXT, _as_text
         self._changes = wire.ChangeNotifier()
 
     def start(self, session: ClusterSession, nursery: trio.Nursery) -> None:
@@ -64,30 +66,34 @@ class AccessLog:
         self.is_on = session.settings.access_log
         if session.settings.json_logs:
             source = f'"actor": "Ingress", "node": "{session.endpoint.address.node}", "pid": {os.getpid()}'
-            self._template, self._show = _JSON + source + "}\n", _as_json
+            self._template, self._show_fields = _JSON + source + "}\n", _as_json
         if self.is_on:
             nursery.start_soon(self._keep_writing, session)
 
     def add(self, entry: Entry) -> None:
-        if len(self._lines) + len(self._abandoned) >= _MAX_UNWRITTEN_LINES:
-            return
-        if entry.status in (499, 504):
-            # The replica has yet to hear of the cancellation, and to say if it ever started the request.
-            self._abandoned.append(entry)
-        else:
-            self._lines.append(self._format(entry))
-        self._changes.notify()
+        # The replica has yet to hear that a request was abandoned, and to say if it ever started it.
+        entries = self._abandoned if entry.status in (499, 504) else self._entries
+        if not entries:
+            self._changes.notify()
+        if len(self._lines) + len(entries) < _MAX_UNWRITTEN_LINES:
+            entries.append(entry)
+        if len(self._entries) == _FORMATTED_TOGETHER:
+            self._lines += map(self._format, self._entries)
+            self._entries.clear()
+
+    def _has_unwritten(self) -> object:
+        return self._lines or self._entries or self._abandoned
 
     async def _keep_writing(self, session: ClusterSession) -> None:
         address = session.endpoint.address
         assert address.witness is not None
         folder = await persistently(LogKeeperService.at(session.endpoint, address.witness).folder)
         max_size = session.settings.max_log_file_size
-        await self._changes.wait_until(lambda: self._lines or self._abandoned)
+        await self._changes.wait_until(self._has_unwritten)
         log = LogWriter(Path(folder), ACCESS_LOG_LABEL, str(address.node), max_size)
         try:
             while True:
-                await self._changes.wait_until(lambda: self._lines or self._abandoned)
+                await self._changes.wait_until(self._has_unwritten)
                 due = len(self._abandoned)
                 await trio.sleep(_WRITE_INTERVAL_SECONDS)
                 self._write(log, due)
@@ -95,29 +101,27 @@ class AccessLog:
             self._write(log, len(self._abandoned))
 
     def _write(self, log: LogWriter, abandoned: int) -> None:
-        lines, self._lines = [*map(self._format, self._abandoned[:abandoned]), *self._lines], []
-        del self._abandoned[:abandoned]
+        lines = [*self._lines, *map(self._format, (*self._abandoned[:abandoned], *self._entries))]
+        del self._lines[:], self._abandoned[:abandoned], self._entries[:]
         log.write("".join(lines).encode())
 
     def _format(self, entry: Entry) -> str:
-        show, trip = self._show, entry.trip
-        queued = min(trip.seconds_queued, entry.seconds)
-        second = int(entry.ended)
-        return self._template % (
-            f"{_show_second(second)}.{int((entry.ended - second) * 1000):03}+00:00",
-            entry.request_id,
-            show(entry.client and entry.client[:64]),
+        trip, seconds = entry.trip, entry.seconds
+        queued = min(trip.seconds_queued, seconds)
+        second, millisecond = divmod(int(entry.ended * 1000), 1000)
+        fields = self._show_fields(
+            entry.client and entry.client[:64],
             entry.protocol,
-            show(entry.method[:32]),
-            quote(entry.path[:_MAX_PATH_LENGTH]),
-            show(entry.route),
+            entry.method[:32],
+            entry.path[:_MAX_PATH_LENGTH],
+            entry.route,
             entry.status,
-            show(entry.deployment),
-            show(trip.version),
-            show(trip.channel and trip.channel.actor_id),
-            queued * 1000,
-            (entry.seconds - queued) * 1000,
+            entry.deployment or None,
+            trip.version or None,
+            trip.channel and trip.channel.actor_id,
         )
+        times = queued * 1000, (seconds - queued) * 1000
+        return self._template % (_show_second(second), millisecond, entry.request_id, fields, *times)
 
 
 @lru_cache(maxsize=2)
@@ -126,20 +130,20 @@ def _show_second(second: int) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _as_json(text: str | None) -> str:
-    return quote(text) if text else "null"
+def _as_json(*values: str | int | None) -> str:
+    return json.dumps(dict(zip(_FIELDS, values, strict=True)))[1:-1]
 
 
 @lru_cache(maxsize=1024)
-def _as_word(text: str | None) -> str:
+def _as_text(*values: str | int | None) -> str:
+    return " ".join([f"{name}={_as_word(value)}" for name, value in zip(_FIELDS, values, strict=True)])
+
+
+@lru_cache(maxsize=1024)
+def _as_word(value: str | int | None) -> str:
     """Quote any text that could pass for another field or another line."""
-    return (
-        "-"
-        if not text
-        else text
-        if wire.REQUEST_ID_PATTERN.fullmatch(text) and "=" not in text
-        else quote(text)
-    )
+    text = "-" if value is None else str(value)
+    return text if _WORD.fullmatch(text) else json.dumps(text)
 
 
 access_log = AccessLog()

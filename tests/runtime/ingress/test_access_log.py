@@ -66,9 +66,12 @@ async def test_a_line_says_where_a_request_went_and_where_its_time_did(cluster):
             for number in range(3):
                 nursery.start_soon(post, f"queued-{number}", 0.15)
         await post("too-slow", 60)
+        for _ in range(100):
+            await post("many", 0)
         await http.get(HOSTILE_URL, headers={"X-Request-Id": "hostile"})
 
     found = await lines_about(cluster, "access", *(f"queued-{n}" for n in range(3)), "too-slow", "hostile")
+    assert len((await lines_about(cluster, "access", "request_id=many "))[0]) == 100
     *queued, slow, hostile = [as_fields(line) for [line] in found]
     expected = {"client": "127.0.0.1", "protocol": "http", "method": "POST", "path": "/desk/serve"}
     expected |= {"route": "/desk", "status": "200", "deployment": "desk", "version": deployment.version}

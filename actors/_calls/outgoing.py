@@ -61,8 +61,8 @@ class OutgoingCall:
     def take_item(self) -> bytes | None:
         if not self.items:
             return None
-        self._to_credit += 1
-        if self._to_credit == messages.STREAM_CREDIT // 2:
+        self._to_credit += messages.credit_for(self.items[0])
+        if self._to_credit >= messages.STREAM_CREDIT // 2:
             self.channel.outgoing.grant(self, self._to_credit)
             self._to_credit = 0
         return self.items.popleft()

@@ -114,11 +114,11 @@ class Request:
             self.fail(error)
         return None if self.answered else self.start(task, may_wait=False)
 
-    def send_item(self, value: Any, cost_of: Callable[[bytes], int] | None = None) -> None:
+    def send_item(self, value: Any, cost_of: Callable[[bytes], int] = messages.credit_for) -> None:
         """Send one item of a stream. Raises EncodingError if `value` cannot be encoded."""
         if not self.cancelled and not self.answered:
             payload = self._encode(value)
-            self.credit -= 1 if cost_of is None else cost_of(payload)
+            self.credit -= cost_of(payload)
             self._incoming.send((messages.ITEM, self.id, 0, payload))
 
     def send_notice(self, kind: int, number: int) -> None:

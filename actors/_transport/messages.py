@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from actors._values.payloads import size_of
+
 WireMessage: TypeAlias = Sequence[Any]
 
 # Caller to callee: actor, method, chain, trace, the routing key if there is one, payload.
@@ -39,6 +41,12 @@ WAITED = 18
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""
+
+
+def credit_for(item: bytes) -> int:
+    """A large item counts as several, so that an unread stream holds about 16 MiB, or else two items."""
+    size = size_of(item)
+    return 1 if size < 1 << 19 else min(size >> 19, STREAM_CREDIT // 2)
 
 
 class ProtocolError(Exception):

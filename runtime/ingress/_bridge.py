@@ -20,6 +20,8 @@ R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 _ITEMS_AHEAD = 8
+_LARGE_ITEM_BYTES = 512 * 1024
+"""Nothing is read ahead of such an item, which would hold too much for a client that does not read."""
 
 
 class PassThrough:
@@ -151,6 +153,7 @@ class Items:
     def __init__(self) -> None:
         self._queue: asyncio.Queue[bytes | Exception] = asyncio.Queue(_ITEMS_AHEAD + 1)
         self._room = trio.Semaphore(_ITEMS_AHEAD)
+        self._taken = wire.ChangeNotifier()
 
     async def fill(self, target: wire.CallTarget, message: wire.CallerMethod, payload: bytes) -> None:
         try:
@@ -158,6 +161,8 @@ class Items:
                 async for item in stream:
                     await self._room.acquire()
                     self._queue.put_nowait(item)
+                    if len(item) > _LARGE_ITEM_BYTES:
+                        await self._taken.wait_until(self._queue.empty)
         except Exception as error:
             self._queue.put_nowait(error)
         else:
@@ -171,6 +176,8 @@ class Items:
         if isinstance(item, Exception):
             raise item
         self._room.release()
+        if len(item) > _LARGE_ITEM_BYTES:
+            self._taken.notify()
         return item
 
 

@@ -30,6 +30,8 @@ logger = logging.getLogger("runtime.ingress")
 
 _LOOK_SECONDS = 0.05
 _HEAD_SECONDS = 1.0
+_LAST_WORD_SECONDS = 1.0
+"""How long a request that has been cut is waited for. A client that does not read cannot be told."""
 
 
 class Drain:
@@ -87,7 +89,7 @@ class Drain:
         while running or not self._is_closed:
             now, cut = monotonic(), Counter[tuple[str, float]]()
             since = {caller: since.get(caller, now) for caller in running}
-            for caller, task in running.items():
+            for caller, task in list(running.items()):
                 assert caller.served is not None and task is not None
                 seconds = caller.served.drain_timeout
                 if caller.cut is None and now - since[caller] >= seconds:
@@ -96,6 +98,8 @@ class Drain:
                     )
                     task.cancel()
                     cut[caller.served.handle.label, seconds] += 1
+                elif now - since[caller] >= seconds + _LAST_WORD_SECONDS:
+                    del running[caller]
             for (name, seconds), count in cut.items():
                 nursery.start_soon(self._report_cut, name, seconds, count)
             await trio.sleep(_LOOK_SECONDS)

@@ -58,8 +58,8 @@ class HttpApp:
         finally:
             self._traffic.running.pop(exchange.caller, None)
             exchange.release()
-            client = scope["client"] and scope["client"][0]
-            exchange.caller.record("http", exchange.status, scope["method"], scope["path"], client)
+            caller = exchange.caller
+            caller.record("http", exchange.status, scope["method"], scope["path"], caller.client)
 
     async def _answer(self, exchange: HttpExchange) -> None:
         if await self._route(exchange):

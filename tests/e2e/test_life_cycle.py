@@ -136,6 +136,17 @@ def test_stop_drains_and_the_next_start_restores(shell):
     assert is_alive(int(shell.python("ask.py").succeeds()))
 
 
+def test_a_stop_that_cuts_a_request_says_so_and_leaves_an_event(shell):
+    shell.start()
+    shell.runtime("deploy", "app.py:Slow").succeeds()
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(post, f"{shell.status()['http_url']}/slow/work", {})
+        wait_until((shell.folder / "working").exists)
+        assert "cut short" in shell.runtime("stop", "--timeout", "1").succeeds()
+        assert isinstance(answer.exception(), OSError)
+    assert "before it had drained" in (shell.home / "logs" / "events.log").read_text()
+
+
 def test_stop_kills_a_node_that_does_not_answer(shell):
     shell.start()
     status = shell.status()

@@ -1,3 +1,5 @@
+from collections.abc import AsyncIterator
+
 import pytest
 import trio
 
@@ -26,6 +28,30 @@ async def test_producer_runs_only_as_far_as_its_credit(spawn, clock):
         for _ in range(2 * STREAM_CREDIT):
             produced = await producer.add(0)
         assert produced == STREAM_CREDIT
+
+
+class Bulk(Producer):
+    made = 0
+
+    @actors.stream
+    async def blocks(self, size: int, count: int) -> AsyncIterator[bytes]:
+        for _ in range(count):
+            self.made += 1
+            yield bytes(size)
+
+    async def count_made(self) -> int:
+        return self.made
+
+
+@pytest.mark.parametrize(("size", "ahead"), [(3 * 2**20, 6), (9 * 2**20, 3)])
+async def test_a_large_item_uses_more_credit(spawn, clock, size, ahead):
+    bulk = await spawn(Bulk)
+    async with bulk.blocks(size, 8) as items:
+        await anext(items)
+        for _ in range(8):
+            made = await bulk.count_made()
+        assert made == ahead
+        assert [len(item) async for item in items] == [size] * 7
 
 
 async def test_leaving_early_ends_the_producer(spawn, probe, clock):

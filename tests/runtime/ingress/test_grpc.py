@@ -12,7 +12,7 @@ import runtime
 from actors.wire import interface_of
 from runtime.client.serving._exposing import expose
 from tests.clusters import eventually, ingress_pids, open_rig, sigkill, wait_gone
-from tests.runtime.ingress.support import client_for, on_cluster, serving, until
+from tests.runtime.ingress.support import client_for, ingress_log, on_cluster, serving, until
 
 HERE = Path(__file__).parent
 
@@ -216,6 +216,19 @@ async def test_the_port_survives_the_ingress_and_a_stop_ends_watches(client, gre
         rig.nodes[0].terminate()
         assert client.finish() == (["NOT_SERVING"], "OK")
         assert await rig.nodes[0].wait() == 0
+
+
+async def test_a_stopping_node_cuts_a_stream_at_its_drain_timeout(client, greeter, tmp_path, no_leaks):
+    async with open_rig(tmp_path, {"CPU": 1}) as rig, rig.connect() as cluster:
+        await cluster.deploy(greeter.Greeter, grpc=True, drain_timeout=0.1)
+        forwarded = {"address": cluster.grpc_address, "metadata": {"x-forwarded-for": "203.0.113.7"}}
+        client.begin("demo.Greeter/Spell", {"name": "a", "then": "hang"}, **forwarded)
+        assert client.read() == "a"
+        rig.nodes[0].terminate()
+        assert client.finish() == ([], "ABORTED")
+        assert "the node stopped" in client.last["details"]
+        assert await rig.nodes[0].wait() == 0
+        assert "203.0.113.7" in ingress_log(rig)
 
 
 def test_one_method_has_one_deployment(status, shared_cluster, greeter):

@@ -48,6 +48,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._directory = directory
         self._deployments: dict[str, Deployment] = {}
         self._specs: dict[str, DeploymentSpec] = {}
+        self._last_changes: dict[str, str] = {}
+        """The id of the request that last changed each deployment."""
         self._rolling: dict[str, DeploymentSpec] = {}
         self._deploys: list[Deploy] = []
         """The deploys that have not been answered, in the order in which they take effect."""
@@ -155,7 +157,10 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
 
     async def _find_successor(self, name: str, ours: Versions) -> str | None:
         """Return the version that a later request has put in the place of ours, or is about to."""
-        if (latest := await self._head.store.read_deployment(name)) is None:
+        latest: Versions | None = ours
+        if self._last_changes.get(name) != ours.change:  # A spec may be large, so it is read only if need be.
+            latest = await self._head.store.read_deployment(name)
+        if latest is None:
             return None
         later = dropwhile(lambda each: each.id != ours.change, self._deploys)
         for deploy in list(later)[1:]:
@@ -306,6 +311,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         if stored is not None:
             await self._directory.claim_name(name, stored.current.program.class_name)
             self._commit(stored.current)
+            self._last_changes[name] = stored.change
         elif name in self._deployments:
             await self._remove(name)
         else:
@@ -319,6 +325,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
 
     async def _remove(self, name: str) -> None:
         self._specs.pop(name, None)
+        self._last_changes.pop(name, None)
         self._publish_routes()
         await self._deployments[name].remove()
         await actors.stop(self._deployments.pop(name))

@@ -121,6 +121,10 @@ class Course:
         if self.attempt is not None:
             self.attempt.progressed_at = now
 
+    def note_death(self, revision: str, exit: Exit, now: float) -> None:
+        if self._trial is not None and self.attempt is not None and self.attempt.on_trial:
+            self._trial.note_death(revision, str(exit.cause), now)
+
     def is_attempting(self, revision: str) -> bool:
         return self.attempt is not None and self.attempt.failure is None and revision in self.attempt.subjects
 

@@ -453,6 +453,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._course.refuse(state.revision, replica.config.wanted, exit)
         if not state.routed and self._course.is_attempting(state.revision):
             self._course.fail(Failure(exit))
+        self._course.note_death(state.revision, exit, trio.current_time())
 
 
 def _describe(versions: Versions) -> str:

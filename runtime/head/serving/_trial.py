@@ -28,6 +28,8 @@ _FEWEST_IN_ROUND = 10
 _FEWEST_OLD_IN_ROUND = 3
 _SHORTEST_ROUND_SECONDS = 0.45
 
+_MOST_DEATHS = 3
+
 _SHORTEST_SECONDS = 2.0
 _ENOUGH_REQUESTS = 100
 _USUAL_SECONDS = 10.0
@@ -102,6 +104,8 @@ class Trial:
         luck = min(old_lately.ok, round(3 + 2 * math.sqrt(old_lately.server_errors)))
         self._old_lately = Counts(old_lately.ok - luck, 0, old_lately.server_errors + luck)
         self._evidence = Evidence()
+        self._deaths: list[float] = []
+        self._has_old_died = False
         self.verdict: str | None = None
         """The evidence in words, once the new version has been found to be worse."""
 
@@ -123,12 +127,28 @@ class Trial:
                     f"{'had failed at most' if old_is_gone else 'failed'} {_show(old)}"
                 )
 
+    def note_death(self, version: str, cause: str, now: float) -> None:
+        """An idempotent request that kills a replica is retried on the old version, and so is no failure.
+
+        Once the old version has gone, it would be. So during a rollout, deaths are evidence too.
+        """
+        self._has_old_died |= version == self.old
+        if version == self.new and all(now - each >= 1 for each in self._deaths):
+            self._deaths.append(now)
+            if len(self._deaths) >= _MOST_DEATHS and not self._has_old_died and self.verdict is None:
+                self.verdict = (
+                    f"replicas of version {self.new} died {len(self._deaths)} times as they served, and none "
+                    f"of version {self.old} did; the last cause was: {cause}"
+                )
+
     def has_passed(self, now: float, last_request: float, ongoing: dict[str, int]) -> bool:
         """Whether a rollout has seen enough of the new version, or all that it can, to drain the old one."""
         new, old = self._since(self._at_start)
         seconds, idle = now - self._began, now - last_request
         if self.verdict is not None or seconds >= _LONGEST_SECONDS:
             return self.verdict is None
+        if self._deaths and now < self._deaths[-1] + _USUAL_SECONDS:
+            return False
         if ongoing.get(self.new) and _served(old) and not _served(new):
             return False  # Its requests may be hanging.
         if _failure_rate(new) > _TOLERATED_ODDS * _failure_rate(old) + 0.01:

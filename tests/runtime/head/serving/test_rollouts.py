@@ -52,8 +52,12 @@ class Model(actors.Actor, concurrency=8):
             actors.exit()
             await trio.sleep(1000)
 
+    @actors.idempotent
     async def ask(self, seconds: float = 0) -> tuple[str, int | None, int]:
         await trio.sleep(seconds)
+        if self.version == "deadly":
+            actors.exit(ValueError("the request was too much"))
+            await trio.sleep(1000)
         if self.world.failing.get(self.version, lambda _: False)(next(self.world.numbers)):
             raise ConnectionError("the database is gone")
         return self.version, self.most, self.id
@@ -259,6 +263,15 @@ async def test_a_rollout_whose_requests_fail_is_rolled_back_with_the_evidence(st
     await trio.sleep(1)
     assert await stage.serving() == {("1", None)}
     assert any("rolled back by itself" in each and " of " in each for each in await stage.events())
+
+
+@simulated
+async def test_a_version_that_dies_is_rolled_back_though_retries_hide_that_from_callers(stage):
+    await stage.deploy("1")
+    async with stage.traffic(5) as seen:
+        with pytest.raises(actors.SpawnFailed, match="died 3 times.*the request was too much"):
+            await stage.deploy("deadly")
+    assert set(seen) == {"1"}
 
 
 @simulated

@@ -4,11 +4,23 @@ Code finds its data, and writes its results, beside `__file__`. In the bundle's 
 was shipped, and what it wrote would be lost.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+
+
+class _Loader(SourceFileLoader):
+    def get_data(self, path: str) -> bytes:
+        """Refuse bytecode that is older than its source, so that it is compiled again.
+
+        Python compares only sizes and whole seconds, and so would run the old code after a quick edit.
+        """
+        if path.endswith(".pyc") and os.stat(path).st_mtime_ns < os.stat(self.path).st_mtime_ns:
+            raise FileNotFoundError(path)
+        return super().get_data(path)
 
 
 class Originals:
@@ -57,7 +69,7 @@ class Originals:
         spec = PathFinder.find_spec(name, path)
         if spec is not None and spec.origin is not None and type(spec.loader) is SourceFileLoader:
             spec.origin = str(self.of(Path(spec.origin)))
-            spec.loader = SourceFileLoader(name, spec.origin)
+            spec.loader = _Loader(name, spec.origin)
         return spec
 
 

@@ -1,7 +1,9 @@
 """Rollouts from the command line, application files and scripts, with real processes."""
 
 import json
+import os
 import re
+import time
 import urllib.error
 from collections import Counter
 
@@ -133,8 +135,12 @@ def answers(url, count, body=None):
 
 
 def test_canaries_over_http(succeed, command, tmp_path):
+    soon = time.time() + 3600
+
     def deploy(version, *options):
         (tmp_path / "app.py").write_text(APP.format(version=version))
+        # Every version has one size and one whole second, which is all that Python's bytecode records.
+        os.utime(tmp_path / "app.py", (soon, soon))
         return succeed("deploy", "app.py:Model", "--name", "m", *options)
 
     [url] = re.findall(r"http://\S+", deploy("one", "--route", "/x", "--user-config", '{"most": 1}'))

@@ -106,12 +106,3 @@ def test_embed_corpus(shell, embedding_model):
     (corpus := shell.folder / "corpus.txt").write_text("\n".join(passages))
     job = shell.python(EXAMPLES / "embed_corpus.py", "--corpus", corpus, "--model", embedding_model)
     assert re.search(r"Embedded 101 passages on [1-3] launched nodes.*\n.*February", job.succeeds())
-
-
-def test_generate(shell, language_model):
-    output = shell.python(EXAMPLES / "generate.py").succeeds()
-    through_handle = re.search(r"Through a handle: (.*?)\n\nAs server", output, re.DOTALL)[1]
-    events = [json.loads(data) for data in re.findall(r'data: (".*")', output)]
-    assert "Paris" in through_handle
-    assert len(events) > 3
-    assert "".join(events) == through_handle

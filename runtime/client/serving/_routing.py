@@ -3,9 +3,10 @@
 Callers use this from their own tasks. The `Router` actor keeps it up to date.
 """
 
+import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -117,17 +118,21 @@ class Routing:
         if not replica.answering or replica.retired:
             return
         group = self._canary if self._canary.has_version_of(replica) else self._main
-        self._serve(self._waiting_for(replica, group), replica)
-
-    def _waiting_for(self, replica: RoutedReplica, group: Group) -> Iterator[_Waiter]:
-        """Yield the waiters that `replica` might take, for as long as it has room."""
+        if group.model_chooser is not None:
+            # A request for a hot key may go to yet another replica.
+            self._serve(itertools.takewhile(lambda _: has_room(replica), self.queue))
+            return
+        served = []
         for waiter in self.queue if has_room(replica) else ():
-            if self._group_at(waiter.point) is not group:
+            if self._share and self._group_at(waiter.point) is not group:
                 continue
-            if waiter.key is None or group.model_chooser or self._owner_for(waiter) is replica:
-                yield waiter
-                if waiter.place is replica and not has_room(replica):
-                    return
+            if waiter.key is not None and self._owner_for(waiter) is not replica:
+                continue
+            if _can_take(replica, waiter):
+                served.append(_promise(replica, waiter))
+                if not has_room(replica):
+                    break
+        self._wake(served)
 
     def update(self, table: Table | None) -> None:
         """Apply the controller's table. It may be out of date, so a replica known to be dead stays out."""
@@ -210,8 +215,7 @@ class Routing:
     def _group_at(self, point: float) -> Group:
         return self._canary if point < self._share else self._main
 
-    def _serve(self, waiters: Iterable[_Waiter], freed: RoutedReplica | None = None) -> None:
-        """Give places to those of `waiters` that can have one. If given, only `freed` has gained room."""
+    def _serve(self, waiters: Iterable[_Waiter]) -> None:
         served = []
         full: set[Group | str] = set()
         for waiter in waiters:
@@ -223,8 +227,6 @@ class Routing:
                     full.add(key)
             elif key is not None:
                 replica = self._owner_for(waiter)
-            elif freed is not None:
-                replica = freed
             elif waiter.is_last_attempt:
                 replica = next((each for each in group.chooser.replicas if _can_take(each, waiter)), None)
             elif (replica := group.chooser.choose()) is None:

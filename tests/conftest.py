@@ -73,9 +73,5 @@ def embedding_model():
 @pytest.fixture(scope="session")
 def language_model():
     return download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "model.safetensors",
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "config.json", "tokenizer.json", "model.safetensors"
     )

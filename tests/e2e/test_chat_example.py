@@ -9,6 +9,7 @@ import openai
 import pytest
 
 import runtime
+from tests.conftest import download
 from tests.e2e.shell import EXAMPLES
 
 QUESTIONS = [
@@ -17,6 +18,13 @@ QUESTIONS = [
     "This is a long prompt, which takes more than one step to read. " * 4 + "What is 2 + 2?",
 ]
 STORY = "Write a very long story about a dragon."
+
+
+@pytest.fixture(scope="module")
+def language_model(language_model):
+    """The model's folder, with the file that holds its chat template."""
+    download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json")
+    return language_model
 
 
 def ask(client, model, question, **options):

@@ -144,6 +144,7 @@ class ChatModel(actors.Actor, loop="asyncio", concurrency=MAX_BATCH):
                 chat.unsent.put_nowait(token)
                 if token in self._end_tokens or len(chat.tokens) == len(chat.prompt) + chat.max_tokens:
                     self._stop(chat)
+            await asyncio.sleep(0)  # This lets a chat that has had enough leave before the next step.
 
     def _step(self, chats: list[Chat]) -> dict[Chat, int]:
         unread = {chat.context: chat.tokens[chat.context.length :][:PROMPT_TOKENS_PER_STEP] for chat in chats}

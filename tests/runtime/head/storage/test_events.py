@@ -55,8 +55,8 @@ async def test_deaths_restarts_and_rollouts_are_recorded(cluster):
     with pytest.raises(actors.ActorDied):
         await counter.exit(3)
     await counter.pid()
-    await cluster.deploy(Counter, name="rolled")
-    await cluster.undeploy("rolled")
+    await cluster.deploy(Counter, name="recorded")
+    await cluster.undeploy("recorded")
     events = await log.read(0, False)
 
     died, restarted = (each for each in events if each.subject == "Counter(mortal)")
@@ -65,7 +65,7 @@ async def test_deaths_restarts_and_rollouts_are_recorded(cluster):
         "Counter(mortal) (incarnation 1) died: process exited with code 3",
     )
     assert "has restarted" in restarted.text
-    assert [each.text.split()[2:4] for each in events if each.subject == "rolled"] == [
+    assert [each.text.split()[2:4] for each in events if each.subject == "recorded"] == [
         ["is", "rolling"],
         ["is", "serving"],
         ["was", "removed"],

@@ -17,6 +17,7 @@ PUBLIC = {
         Actor Actor.lifespan batched blocking idempotent shielded stream open_background
         register_type allow_pickle
         current current_incarnation exit tell stop kill wait_dead info ActorInfo
+        readonly set_timer cancel_timer post commits use_idempotency_key
         current_key current_request_id use_request_id count_unclaimed_errors
         open_supervisor Supervisor Supervisor.spawn Supervisor.children Supervisor.events
         ChildInfo SupervisorEvent Strategy Restart
@@ -39,10 +40,11 @@ PUBLIC = {
         Cluster Cluster.address Cluster.http_url Cluster.grpc_address Cluster.status Cluster.request_capacity
         Cluster.spawn Cluster.lookup Cluster.list_actors Cluster.open_supervisor Cluster.run Cluster.map
         Cluster.reserve Slot ReservationStatus
-        Cluster.deploy Cluster.undeploy
-        Cluster.keys Cluster.delete_key Cluster.open_pool
+        Cluster.deploy Cluster.promote Cluster.rollback Cluster.undeploy Cluster.open_pool
+        Cluster.keys Cluster.delete_key StoreUnavailable
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
-        Autoscale with_key endpoint asgi grpc_method current_request Request Request.headers HTTPError
+        Autoscale with_key multiplexed
+        endpoint asgi grpc_method current_request Request Request.headers HTTPError
         Status HeadStatus NodeStatus PendingNode FailedNode Demand DeploymentStatus ReplicaStatus
         RequestCounts
         Cluster.share SharedValueUnavailable
@@ -57,7 +59,7 @@ PUBLIC = {
 }
 COMMANDS = {
     *("start", "token", "stop", "status", "tree", "logs", "events", "dashboard", "inspect"),
-    *("serve", "deploy", "undeploy", "completion"),
+    *("serve", "deploy", "promote", "rollback", "undeploy", "completion"),
     *("job", "job submit", "job list", "job status", "job logs", "job stop"),
     *("keys", "store", "store backup", "store restore"),
 }

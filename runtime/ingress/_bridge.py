@@ -13,12 +13,15 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 import trio
 
 from actors import ActorError, wire
+from runtime.client.serving._choice import has_room
 from runtime.client.serving._handles import Handle
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
 _ITEMS_AHEAD = 8
+_LARGE_ITEM_BYTES = 512 * 1024
+"""Nothing is read ahead of such an item, which would hold too much for a client that does not read."""
 
 
 class PassThrough:
@@ -91,6 +94,36 @@ class Bridge:
         return future, scope
 
 
+def open_duplex(
+    handle: Handle, message: wire.CallerMethod, payload: bytes, *, lasting: bool = False
+) -> wire.DuplexCall:
+    """Prepare a duplex call to a replica. All of it runs in asyncio's tasks, retries included.
+
+    Calls that are `lasting` are spread evenly. They soon park, so the router does not see them as load.
+    """
+
+    async def choose(attempts: wire.CallAttempts) -> wire.CallChannel:
+        channel = None if attempts.count else handle.ready()
+        channel = channel or await handle.wait_for_place(attempts, asyncio.Event())
+        return _least_occupied(handle, channel) if lasting and handle.sent_key is None else channel
+
+    return wire.DuplexCall(handle, message, payload, choose)
+
+
+def _least_occupied(handle: Handle, chosen: wire.CallChannel) -> wire.CallChannel:
+    """Look only among the replicas of the chosen one's version, so that a canary keeps its share."""
+    others = (
+        each.channel
+        for each in handle.routing.replicas.values()
+        if each.answering and each.channel.version == chosen.version and has_room(each)
+    )
+    best = min([chosen, *others], key=lambda each: each.parked + each.busy)
+    if best is not chosen:
+        best.on_send = chosen.on_send
+        asyncio.get_running_loop().call_soon(handle.routing.dispatch)  # The chosen place is free again.
+    return best
+
+
 def _finish(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
@@ -120,6 +153,7 @@ class Items:
     def __init__(self) -> None:
         self._queue: asyncio.Queue[bytes | Exception] = asyncio.Queue(_ITEMS_AHEAD + 1)
         self._room = trio.Semaphore(_ITEMS_AHEAD)
+        self._taken = wire.ChangeNotifier()
 
     async def fill(self, target: wire.CallTarget, message: wire.CallerMethod, payload: bytes) -> None:
         try:
@@ -127,6 +161,8 @@ class Items:
                 async for item in stream:
                     await self._room.acquire()
                     self._queue.put_nowait(item)
+                    if len(item) > _LARGE_ITEM_BYTES:
+                        await self._taken.wait_until(self._queue.empty)
         except Exception as error:
             self._queue.put_nowait(error)
         else:
@@ -140,6 +176,8 @@ class Items:
         if isinstance(item, Exception):
             raise item
         self._room.release()
+        if len(item) > _LARGE_ITEM_BYTES:
+            self._taken.notify()
         return item
 
 

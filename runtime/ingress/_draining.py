@@ -30,6 +30,8 @@ logger = logging.getLogger("runtime.ingress")
 
 _LOOK_SECONDS = 0.05
 _HEAD_SECONDS = 1.0
+_LAST_WORD_SECONDS = 1.0
+"""How long a request that has been cut is waited for. A client that does not read cannot be told."""
 
 
 class Drain:
@@ -61,7 +63,9 @@ class Drain:
         async with actors.open_background() as nursery:
             nursery.start_soon(self._refuse_what_nothing_can_serve)
             await _until(lambda: monotonic() >= end_of_notice())
-            nursery.start_soon(self._release_workers)
+            if is_still_asked := monotonic() < traffic.last_arrival + quiet_seconds:
+                self.should_close.set()
+            nursery.start_soon(self._release_workers, is_still_asked)
             async with open_nursery() as cutting:
                 cutting.start_soon(self._cut_overdue_requests, cutting)
                 too_late = max(monotonic(), requests_end)
@@ -73,10 +77,10 @@ class Drain:
             self.workers_may_stop.set()
             self.finished.set()
 
-    async def _release_workers(self) -> None:
+    async def _release_workers(self, is_still_asked: bool) -> None:
         # With no other node, a request in flight may yet need any actor here, as in a pipeline.
-        if self._traffic.running and not await self._has_other_node():
-            await _until(lambda: not self._traffic.running)
+        if (is_still_asked or self._traffic.running) and not await self._has_other_node():
+            await _until(lambda: not self._traffic.running and (self._is_closed or not is_still_asked))
         self.workers_may_stop.set()
 
     async def _cut_overdue_requests(self, nursery: trio.Nursery) -> None:
@@ -85,7 +89,7 @@ class Drain:
         while running or not self._is_closed:
             now, cut = monotonic(), Counter[tuple[str, float]]()
             since = {caller: since.get(caller, now) for caller in running}
-            for caller, task in running.items():
+            for caller, task in list(running.items()):
                 assert caller.served is not None and task is not None
                 seconds = caller.served.drain_timeout
                 if caller.cut is None and now - since[caller] >= seconds:
@@ -94,6 +98,8 @@ class Drain:
                     )
                     task.cancel()
                     cut[caller.served.handle.label, seconds] += 1
+                elif now - since[caller] >= seconds + _LAST_WORD_SECONDS:
+                    del running[caller]
             for (name, seconds), count in cut.items():
                 nursery.start_soon(self._report_cut, name, seconds, count)
             await trio.sleep(_LOOK_SECONDS)

@@ -1,5 +1,6 @@
 """What an HTTP or gRPC client is told about each way in which a request can fail."""
 
+import json
 import logging
 import time
 from collections import Counter
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from http.client import responses
 
 from actors import ActorDied, ActorNotFound, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
-from runtime.model.serving._request import BadBody, HTTPError, RawHeaders
+from runtime.model.serving._request import BadBody, FormBody, HTTPError, RawHeaders
 
 logger = logging.getLogger("runtime.ingress")
 
@@ -20,6 +21,10 @@ class Failure(Exception):
     message: str
     field: str | None = None
     headers: RawHeaders = ()
+
+    def to_json(self, request_id: str) -> bytes:
+        report = {"error": self.message, "status": self.status, "request_id": request_id}
+        return json.dumps(report if self.field is None else {**report, "field": self.field}).encode()
 
 
 def unavailable(why: str) -> Failure:
@@ -79,7 +84,7 @@ def _expected(error: Exception) -> Failure | None:
     if isinstance(error, Failure):
         return error
     if isinstance(error, BadBody):
-        return Failure(422, str(error), error.path or None)
+        return Failure(415 if isinstance(error, FormBody) else 422, str(error), error.path or None)
     if isinstance(error, TimeoutError):
         return Failure(504, "the request took too long, and was cancelled")
     if isinstance(error, ActorNotFound | UnknownMethod):

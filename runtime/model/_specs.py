@@ -17,6 +17,9 @@ from runtime.model._needs import Grant, Labels, Needs
 from runtime.model._registered import Registered
 from runtime.model._snapshot import Snapshot
 
+MAX_PROGRAM_BYTES = 1_000_000_000
+"""The head stores a program in one row, and this is SQLite's limit for a row."""
+
 
 @dataclass(frozen=True)
 class Program:
@@ -36,6 +39,8 @@ class Program:
     stall_timeout: float | None = None
     """The class's option. None means that the cluster's setting applies."""
     creator: Creator = field(default_factory=Creator)
+    digests: dict[str, str | None] | None = None
+    """For a replica, digests of the code and the values above that are the same for equal values."""
 
     @property
     def needs_build(self) -> bool:
@@ -58,6 +63,7 @@ class ReplicaRole:
     """As in `Program`. The health checks need it, and after a head restart they know only the role."""
     place: int | None = None
     """See `Member.place`."""
+    in_pool: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,8 @@ class Exit:
     """Why no node could run the actor."""
     env_failure: str | None = None
     """Why the actor's code or environment could not be set up."""
+    was_cut: bool = False
+    """Whether the actor was asked to stop, and had not finished when its grace ended."""
 
     @property
     def details(self) -> str:

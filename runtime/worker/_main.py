@@ -84,6 +84,8 @@ async def serve_worker(
             session.shipper.inherited = spec.program.env
             agent = AgentService.at(endpoint, node.agent)
             exit = await _Incarnation(boot, session, agent, memory).run(fds)
+            if spec.replica is not None and isinstance(exit.cause, actors.Stopped):
+                endpoint.exit_cause = exit.cause  # Routers would otherwise log a death.
             last = wire.read_metrics(actor_host, (wire.metered_name(spec.label, spec.id), spec.id))
             if last.totals:
                 observer = ObserverService.at(endpoint, node.agent)
@@ -114,7 +116,7 @@ class _Incarnation:
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
             await start_service(supervisor, self._endpoint, Worker, actor)
             if self._spec.replica is not None:
-                await start_service(supervisor, self._endpoint, Replica, actor)
+                await start_service(supervisor, self._endpoint, Replica, actor, self._endpoint)
             nursery.start_soon(self._report_start, actor)
             nursery.start_soon(self._report_stopping_children, actor.actor_host)
             nursery.start_soon(self._update_pulse, actor, nursery)
@@ -122,7 +124,7 @@ class _Incarnation:
         if self._ready.is_set():
             # Report the start again, in case the actor ended before the first report was sent.
             await self._report_start(actor)
-            return Exit(cause)
+            return Exit(cause, was_cut=actor.was_cut)
         return Exit(cause, None if actor.error is None else wire.encode_error(actor.error, self._endpoint))
 
     async def _prepare(self, fds: list[int]) -> tuple[wire.RunningActor, Callable[[], actors.Actor]]:
@@ -178,15 +180,15 @@ class _Incarnation:
 
     async def _update_pulse(self, actor: wire.RunningActor, nursery: trio.Nursery) -> None:
         """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""
-        told_agent = False
+        told: Cause | None = None
         while True:
             self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
-            if actor.mailbox.refusing and not told_agent:
+            is_stalled_in_stop = isinstance(told, actors.Stopped) and isinstance(actor.cause, actors.Stalled)
+            if (actor.mailbox.refusing and told is None) or is_stalled_in_stop:
                 # The actor is ending, perhaps by itself. Tell the agent, which kills it if it hangs.
-                cause = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
-                halt = partial(self._agent.halt, self._boot.assignment.worker, cause)
+                told = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
+                halt = partial(self._agent.halt, self._boot.assignment.worker, told)
                 nursery.start_soon(partial(persistently, halt))
-                told_agent = True
             await trio.sleep(self._boot.node.settings.heartbeat_interval / 2)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.manual import PAGES, ROOT, examples
 
-WHOLE_PROGRAMS = "asyncio.md", "from-ray.md", "programs.md"
+WHOLE_PROGRAMS = "asgi.md", "asyncio.md", "from-ray.md", "models.md", "programs.md"
 """A block that begins with imports starts a program, and others add to it."""
 SNIPPETS = (
     "cluster.md",
@@ -26,9 +26,12 @@ RUN_ELSEWHERE = {
     "README.md": 1,
     "actors.md": 2,  # tests/actors/test_manual.py
     "testing.md": 3,  # The same.
+    "grpc.md": 1,  # tests/runtime/ingress/test_grpc_streams.py
     "guarantees.md": 1,  # tests/test_guarantees.py
     "jobs.md": 1,  # tests/runtime/cli/test_job.py
+    "keyed.md": 1,  # tests/runtime/worker/keyed/test_deployments.py
     "observing.md": 1,  # tests/runtime/client/observe/test_request_ids.py
+    "rollouts.md": 1,  # tests/runtime/cli/test_rollouts.py
     "store.md": 1,  # tests/runtime/store/test_commands.py
     "tutorial.md": 5,  # tests/e2e/test_tutorial.py
 }
@@ -95,9 +98,7 @@ def test_the_programs_run(page, run):
         run(program)
 
 
-def test_the_snippets_run(run, tmp_path):
-    protos = ROOT / "tests/runtime/ingress"
-    output_of("-m", "grpc_tools.protoc", f"-I{protos}", f"--python_out={tmp_path}", "greeter.proto")
+def test_the_snippets_run(run):
     script, functions = ast.parse(IMPORTS), []
     for page in SNIPPETS:
         functions.append(f"in_{page.removesuffix('.md')}")

@@ -43,6 +43,10 @@ class BadBody(EncodingError):
     """A request's body cannot be decoded. Other encoding errors are the server's fault."""
 
 
+class FormBody(BadBody):
+    """A request's body is a form, where JSON is due."""
+
+
 @public
 class Request:
     """The HTTP or gRPC request that an actor is handling, as `current_request()` returns it."""
@@ -121,7 +125,7 @@ def leave_request() -> None:
 
 
 def pack_request(id: str, headers: RawHeaders, body: bytes, scope: object = None) -> bytes:
-    """`scope` is the ASGI scope for an app, and the client's address for any other method."""
+    """`scope` is an `Opening`'s fields for an app, and the client's address for any other method."""
     if len(body) >= LARGE_BUFFER_BYTES:
         return MultipartPayload(pack_tree((id, headers, None, scope)), [body])
     return pack_tree((id, headers, body, scope))

@@ -13,6 +13,7 @@ from runtime.model.serving._protobuf import find_rpc
 from runtime.model.serving._request import APP_METHOD, GRPC_PREFIX, HTTP_PREFIX, BadBody, RawHeaders
 from runtime.model.serving.json._codec import JsonCodec
 from runtime.worker.serving._asgi import app_as_method
+from runtime.worker.serving._grpc_streams import as_duplex_handler
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 Read: TypeAlias = Callable[[bytes, RawHeaders], Arguments]
@@ -33,6 +34,8 @@ def ingress_methods(interface: ActorInterface) -> dict[str, CalleeMethod]:
     methods = {HTTP_PREFIX + name: _http_method(interface, name) for name in endpoints}
     for path, name in _decorators.grpc_methods(interface).items():
         method, rpc = interface.method(name), find_rpc(interface, name, path)
+        if rpc.takes_stream:
+            method = replace(method, handler=as_duplex_handler(method.handler, rpc), duplex=True)
         methods[GRPC_PREFIX + path] = replace(
             method, codec=_RequestCodec(method, rpc.read, rpc.write, is_grpc=True)
         )
@@ -113,7 +116,7 @@ class _RequestCodec:
             arguments = self._read(body, headers)
         except EncodingError as error:
             if _is_form(body, headers):
-                raise _request.HTTPError(415, _request.FORM_ADVICE) from None
+                raise _request.FormBody(_request.FORM_ADVICE) from None
             raise BadBody(error.problem, error.path) from None
         if self._enters:
             _request.enter_request(id, headers, client, self._is_grpc)

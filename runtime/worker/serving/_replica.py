@@ -1,12 +1,18 @@
 """The actor in each replica's process that answers routers' probes and the controller's health checks."""
 
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 
 import actors
-from actors.wire import RunningActor
-from runtime.services._serving import Health, ReplicaService
+from actors.wire import Endpoint, RunningActor
+from runtime.client.serving._model_cache import models_of
+from runtime.model.serving._spec import UserConfig
+from runtime.services._serving import Configured, Health, HeldModels, ReplicaService
+from runtime.worker.serving._configuration import Configuration
+from runtime.worker.serving._stalls import StallWatch
 
 _LONGEST_WAIT_SECONDS = 0.25
 
@@ -14,8 +20,17 @@ _LONGEST_WAIT_SECONDS = 0.25
 class Replica(ReplicaService, concurrency=65536, grace=0):
     """Requests go straight to the user's actor. This one shares its loop, but not its concurrency limit."""
 
-    def __init__(self, actor: RunningActor) -> None:
+    def __init__(self, actor: RunningActor, endpoint: Endpoint) -> None:
         self._actor = actor
+        self._configuration = Configuration(actor, endpoint)
+        self._stalls = StallWatch(actor)
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._actor.actor_host.on_stall = self._stalls.note
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._stalls.end_when_useless)
+            yield
 
     async def probe(self, wait_for_room: bool) -> int | actors.Cause:
         actor, mailbox = self._actor, self._actor.mailbox
@@ -28,9 +43,19 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
                 mailbox.callers_kept_out -= 1
         return (actor.cause or actors.Killed()) if mailbox.refusing else mailbox.load
 
+    async def watch_models(self, seen: int | None) -> HeldModels | None:
+        if self._actor.mailbox.refusing or not (models := models_of(self._actor.mailbox.instance)).capacity:
+            return None
+        await models.changes.wait_until(lambda: models.stamp != seen)
+        return models.describe()
+
     async def check(self) -> Health:
         mailbox = self._actor.mailbox
         check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
         if check_health is not None and await self._actor.call_own(check_health) is False:
             raise RuntimeError("check_health returned False")
-        return Health(len(mailbox.unanswered), mailbox.arrivals, time.process_time())
+        ongoing, stall = len(mailbox.unanswered), self._stalls.cause
+        return Health(ongoing, mailbox.arrivals, time.process_time(), stall, mailbox.parked)
+
+    async def configure(self, config: UserConfig | None) -> Configured:
+        return await self._configuration.change(config)

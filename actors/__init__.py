@@ -26,7 +26,8 @@ from actors._base.errors import (
 )
 from actors._calls.actor import Actor
 from actors._calls.any_loop import open_background
-from actors._calls.decorators import batched, blocking, idempotent, shielded, stream
+from actors._calls.decorators import batched, blocking, idempotent, readonly, shielded, stream
+from actors._calls.keyed import cancel_timer, commits, post, set_timer, use_idempotency_key
 from actors._calls.keys import current_key
 from actors._calls.trace import current_request_id, use_request_id
 from actors._local.host import count_unclaimed_errors
@@ -89,6 +90,8 @@ __all__ = [
     "allow_pickle",
     "batched",
     "blocking",
+    "cancel_timer",
+    "commits",
     "count_unclaimed_errors",
     "current",
     "current_incarnation",
@@ -100,12 +103,16 @@ __all__ = [
     "kill",
     "open_background",
     "open_supervisor",
+    "post",
+    "readonly",
     "register_type",
+    "set_timer",
     "shielded",
     "stop",
     "stream",
     "sync",
     "tell",
+    "use_idempotency_key",
     "use_request_id",
     "wait_dead",
     "wire",

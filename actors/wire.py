@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
 from actors._base.addresses import Address, Location, Service
-from actors._base.annotations import reduce_forward_ref, settle_annotations, signature_of
+from actors._base.annotations import annotations_of, reduce_forward_ref, settle_annotations, signature_of
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
@@ -34,6 +34,7 @@ from actors._base.meters import (
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
 from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file
+from actors._calls.actor import KEYED_CONCURRENCY
 from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio
 from actors._calls.calling import (
     MAX_RERUNS,
@@ -42,8 +43,9 @@ from actors._calls.calling import (
     StreamCall,
     call_target,
     note_call_failure,
+    tell,
 )
-from actors._calls.chains import CallChain, current_chain
+from actors._calls.chains import CallChain, current_chain, show_chain
 from actors._calls.decorators import handler_of, is_async
 from actors._calls.descriptions import Description
 from actors._calls.digests import digest_of_arguments, digest_of_pickle, digest_of_value
@@ -53,11 +55,14 @@ from actors._calls.interface import (
     ActorInterface,
     CalleeMethod,
     CallerMethod,
+    evaluate_annotation,
     function_codec,
     interface_of,
     split_factory,
     split_partial,
 )
+from actors._calls.keyed import MAX_IDEMPOTENCY_KEY, current_turn, idempotency_key
+from actors._calls.keys import KEY_END, handled_key
 from actors._calls.outgoing import CallChannel, OutgoingCall
 from actors._calls.refs import BoundMessage, make_ref, retarget, target_of
 from actors._calls.scope import CallScope
@@ -73,6 +78,7 @@ from actors._calls.unawaited import is_in_event_loop, marked_async, run_watched
 from actors._local.child import actor_label, current_lineage
 from actors._local.duplex import Duplex
 from actors._local.host import ActorHost, current_actor_host, use_actor_host
+from actors._local.incoming import Request
 from actors._local.inspection import (
     ActorActivity,
     ProcessSnapshot,
@@ -106,7 +112,7 @@ from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.packing import pack_tree
-from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size
+from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size, size_of
 from actors._values.pickled_names import PickledNames
 from actors._values.readable import as_readable
 from actors._values.references import RefContext
@@ -122,6 +128,7 @@ from actors._values.shared import (
     sending_by_name,
 )
 from actors._values.snapshots import EncodedValue, decode_segment
+from actors._values.stored import Document, StoredCodec, StoredContext, refuse_pickles
 
 
 def open_sync(make: Callable[[], AbstractAsyncContextManager[Any]]) -> AbstractContextManager[Any]:

@@ -8,6 +8,10 @@ from typing import Any, ClassVar, Literal
 from actors._values.references import ActorBase
 
 _NO_LIFESPAN = nullcontext()
+KEYED_CONCURRENCY = (
+    "a keyed actor has no `concurrency`: all its keys run at once, and each runs one turn at a time. "
+    "Mark a method @actors.readonly to let it run beside a turn"
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class ClassOptions:
     grace: float = 5.0
     loop: str = "trio"
     stall_timeout: float | None = None
+    keyed: bool = False
 
     def __post_init__(self) -> None:
         for name, value in ("concurrency", self.concurrency), ("mailbox", self.mailbox):
@@ -36,6 +41,10 @@ class ClassOptions:
             )
         if self.loop not in ("trio", "asyncio"):
             raise ValueError(f"loop must be 'trio' or 'asyncio', not {self.loop!r}")
+        if type(self.keyed) is not bool:
+            raise ValueError(f"keyed must be True or False, not {self.keyed!r}")
+        if self.keyed and self.concurrency != 1:
+            raise ValueError(KEYED_CONCURRENCY)
 
 
 class Actor(ActorBase):
@@ -56,6 +65,7 @@ class Actor(ActorBase):
     - `loop`: where its constructor, methods and lifespan run: "trio" (the default) or "asyncio".
     - `stall_timeout`: how many seconds it may block its loop, or run on after a cancellation, before it
       counts as stalled. The default is the cluster's setting, and `math.inf` turns the check off.
+    - `keyed`: if True, a deployment has one instance for each key, and stores its `state` (False).
     """
 
     __actor_options__: ClassVar[ClassOptions] = ClassOptions()
@@ -68,13 +78,14 @@ class Actor(ActorBase):
         grace: float | None = None,
         loop: Literal["trio", "asyncio"] | None = None,
         stall_timeout: float | None = None,
+        keyed: bool | None = None,
         **others: Any,
     ) -> None:
         super().__init_subclass__(**others)
         if inspect.iscoroutinefunction(vars(cls).get("__init__")):
             raise TypeError(f"{cls.__name__}.__init__ cannot be async; move what it awaits to `lifespan`")
         given: dict[str, Any] = {"concurrency": concurrency, "mailbox": mailbox, "grace": grace, "loop": loop}
-        given["stall_timeout"] = stall_timeout
+        given |= {"stall_timeout": stall_timeout, "keyed": keyed}
         changes = {name: value for name, value in given.items() if value is not None}
         cls.__actor_options__ = replace(cls.__actor_options__, **changes)
 

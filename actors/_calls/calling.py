@@ -47,6 +47,8 @@ class CallAttempts:
     """A target may set this, to bound its total wait over several attempts."""
     channel: CallChannel | None = None
     """Where the latest attempt went."""
+    lost: tuple[str, ...] = ()
+    """The `unique_id` of each attempt that may have run."""
 
 
 class CallTarget(ABC):
@@ -84,6 +86,14 @@ class CallTarget(ABC):
     def failed(self, channel: CallChannel, error: ActorError) -> bool:
         """Note that an attempt ended without reaching a result, and return whether a retry could help."""
         return isinstance(error, errors.ActorDied)
+
+    def key_for(self, attempts: CallAttempts | None) -> bytes | None:
+        """Return what an attempt carries in place of `sent_key`. `attempts` is None for most first ones."""
+        return self.sent_key
+
+    def commits_calls(self) -> bool:
+        """Whether callees store what became of each call, so that any call may be sent again after a loss."""
+        return False
 
     def may_rerun(self) -> bool:
         """Whether the retry budget allows an idempotent call that may have run to be sent again."""
@@ -124,7 +134,9 @@ async def call_target(
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(chain)
                 channel = await _find_room(target, channel, attempts)
-            sent = channel.send(CALL_REQUEST, message, chain, payload, trace, target.sent_key)
+            sent = channel.send(
+                CALL_REQUEST, message, chain, payload, trace, target.sent_key and target.key_for(attempts)
+            )
             try:
                 await sent.wait()
             except BaseException:
@@ -170,7 +182,9 @@ async def tell(
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(current_chain(), one_way=True)
                 channel = await _find_room(target, channel, attempts)
-            sent = channel.send(TELL_REQUEST, message, (), payload, trace, target.sent_key)
+            sent = channel.send(
+                TELL_REQUEST, message, (), payload, trace, target.sent_key and target.key_for(attempts)
+            )
             never_queued = sent.error is not None and not channel.usable
             await trio.lowlevel.cancel_shielded_checkpoint()
             if not never_queued:
@@ -278,7 +292,7 @@ class StreamCall:
 
     async def _send(self, channel: CallChannel | None) -> OutgoingCall:
         channel = channel or await self._target.choose(self._attempts)
-        chain, key = self._attempts.chain, self._target.sent_key
+        chain, key = self._attempts.chain, self._target.key_for(self._attempts)
         self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace, key)
         return self._sent
 
@@ -335,11 +349,11 @@ def retry_or_raise(
     attempts.count += 1
     attempts.error, attempts.channel = error, sent.channel
     if this_may_have_run:
-        attempts.loss = error
+        attempts.loss, attempts.lost = error, (*attempts.lost, sent.unique_id)
     if isinstance(error, errors.ActorDied | errors.ActorUnreachable):
         attempts.may_have_run += error.may_have_run
         error.may_have_run = attempts.may_have_run > 0
-    reruns_allowed = MAX_RERUNS if sent.message.idempotent else 0
+    reruns_allowed = MAX_RERUNS if sent.message.idempotent or target.commits_calls() else 0
     if not (repeatable and worth_retrying) or attempts.may_have_run > reruns_allowed:
         raise error
     if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun()):

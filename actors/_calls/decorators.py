@@ -32,6 +32,19 @@ def idempotent(method: F) -> F:
     return cast(F, _decorate(method, idempotent=True))
 
 
+def readonly(method: F) -> F:
+    """Mark a keyed actor's method as one that only reads `self.state`.
+
+    It runs at once, even during another method's turn, and sees the state that was last committed. It counts
+    as idempotent:
+
+        @actors.readonly
+        async def history(self) -> list[str]:
+            return self.state.lines
+    """
+    return cast(F, _decorate(method, readonly=True, idempotent=True))
+
+
 def shielded(method: F) -> F:
     """Let a method finish once it has started, even if its caller is cancelled."""
     return cast(F, _decorate(method, shielded=True))

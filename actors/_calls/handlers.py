@@ -38,6 +38,11 @@ class MethodHandler:
     stream: bool = False
     blocking: bool = False
     batching: Batching | None = None
+    readonly: bool = False
+
+    def __setstate__(self, fields: list[Any]) -> None:
+        """An earlier release stored fewer fields, and the later ones get their defaults."""
+        MethodHandler.__init__(self, *fields)
 
     @property
     def changes_calling(self) -> bool:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -47,6 +48,8 @@ class CallerMethod:
     idempotent: bool = False
     stream: bool = False
     shielded: bool = False
+    keyed: bool = False
+    """Whether it is a method of a keyed actor, as far as the caller knows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +68,8 @@ class CalleeMethod:
 class ActorInterface:
     """An actor class's messages. Each one's converters are built once, when it is first used."""
 
-    def __init__(self, cls: type[Actor]) -> None:
+    def __init__(self, cls: type[Actor], *, with_private: bool = False) -> None:
+        """`with_private` is for the calls that an actor arranges for itself, such as those of timers."""
         self.cls = cls
         self.options = cls.__actor_options__
         self.handlers: dict[str, MethodHandler] = {}
@@ -74,7 +78,11 @@ class ActorInterface:
         self._codecs: dict[str, SignatureCodec] = {}
         for name in dir(cls):
             member = inspect.getattr_static(cls, name)
-            if inspect.isfunction(member) and not name.startswith("_") and name not in RESERVED:
+            if (
+                inspect.isfunction(member)
+                and not name.startswith("__" if with_private else "_")
+                and name not in RESERVED
+            ):
                 handler = handler_of(member)
                 if _is_message(handler):
                     self.handlers[name] = handler.on_asyncio() if self.options.loop == "asyncio" else handler
@@ -93,13 +101,25 @@ class ActorInterface:
         members = (vars(base).get(name) for base in self.cls.__mro__ for name in CONSTRUCTORS)
         return any(hasattr(member, "__actor_blocking__") for member in members)
 
+    def check_unkeyed(self) -> None:
+        """Raise `TypeError` if the class cannot run as one ordinary instance."""
+        name = self.cls.__name__
+        if self.options.keyed:
+            raise TypeError(
+                f"{name} is keyed, so it runs only as a deployment: use cluster.deploy, and in a test "
+                "runtime.testing.open_simulated_cluster"
+            )
+        for method in (method for method, each in self.handlers.items() if each.readonly):
+            raise TypeError(f"{name}.{method}: @actors.readonly is for a class with keyed=True")
+
     def window(self, concurrency: int | None = None) -> int:
         """How many unfinished calls each calling process may have at one actor."""
         return self.options.mailbox + (concurrency or self.options.concurrency) * self.largest_batch
 
     def message(self, name: str) -> CallerMethod:
         handler = self._handler(name)
-        return CallerMethod(name, self._codec(name), handler.idempotent, handler.stream, handler.shielded)
+        traits = handler.idempotent, handler.stream, handler.shielded, self.options.keyed
+        return CallerMethod(name, self._codec(name), *traits)
 
     def method(self, name: str) -> CalleeMethod:
         return CalleeMethod(f"{self.cls.__name__}.{name}", self._handler(name), self._codec(name))
@@ -205,26 +225,32 @@ def _is_message(handler: MethodHandler) -> bool:
     return handler.blocking or is_async(handler.function)
 
 
+def evaluate_annotation(annotation: Any, owner: type) -> Any:
+    """Resolve an annotation from the body of a class."""
+    return _evaluate(annotation, getattr(sys.modules.get(owner.__module__), "__dict__", {}), owner, True)
+
+
+def _evaluate(annotation: Any, namespace: dict[str, Any], owner: type | None, for_json: bool) -> Any:
+    if annotation is inspect.Parameter.empty:
+        return Any
+    names: dict[str, Any] = {owner.__name__: owner} if owner else {}
+    if for_json:
+        names |= names_for_type_checkers(namespace, set(re.findall(r"\w+", str(annotation))))
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    try:
+        return typing.get_type_hints(holder, namespace, names)["value"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        # The name is imported only for type checking, or is local to a function. Skip the check.
+        note_unresolved_annotation(namespace)
+        return Any
+
+
 def _evaluated_signature(
     function: Callable[..., Any], owner: type | None, for_json: bool = False
 ) -> inspect.Signature:
     """The signature with its annotations resolved. For a method, pass its `owner` to drop `self`."""
     namespace = getattr(inspect.unwrap(function), "__globals__", {})
-
-    def evaluate(annotation: Any) -> Any:
-        if annotation is inspect.Parameter.empty:
-            return Any
-        names: dict[str, Any] = {owner.__name__: owner} if owner else {}
-        if for_json:
-            names |= names_for_type_checkers(namespace, set(re.findall(r"\w+", str(annotation))))
-        holder = types.SimpleNamespace(__annotations__={"value": annotation})
-        try:
-            return typing.get_type_hints(holder, namespace, names)["value"]
-        except (NameError, AttributeError, TypeError, SyntaxError):
-            # The name is imported only for type checking, or is local to a function. Skip the check.
-            note_unresolved_annotation(namespace)
-            return Any
-
+    evaluate = functools.partial(_evaluate, namespace=namespace, owner=owner, for_json=for_json)
     signature = signature_of(function)
     parameters = list(signature.parameters.values())
     if owner and parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:

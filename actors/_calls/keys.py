@@ -2,6 +2,9 @@
 
 from contextvars import ContextVar
 
+KEY_END = b"\xff"
+"""In a call's header, whatever else a keyed actor needs follows the key and this, which is never in UTF-8."""
+
 handled_key: ContextVar[bytes | None] = ContextVar("handled_key", default=None)
 """It stays as it travels, in UTF-8, until someone reads it."""
 
@@ -17,4 +20,4 @@ def current_key() -> str | None:
             return model.predict(x)
     """
     key = handled_key.get()
-    return None if key is None else key.decode(errors="surrogatepass")
+    return None if key is None else key.partition(KEY_END)[0].decode(errors="surrogatepass")

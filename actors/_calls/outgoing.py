@@ -45,6 +45,11 @@ class OutgoingCall:
     _task: Task | None = None
     _to_credit: int = 0
 
+    @property
+    def unique_id(self) -> str:
+        """The same as its `Request.unique_id` in the callee's process."""
+        return f"{self.channel.outgoing.link_name}/{self.id}"
+
     async def wait(self) -> None:
         """Wait for the next thing from the callee: an item, a `result` or an `error`."""
         if self.items or self.result is not None or self.error is not None:
@@ -192,7 +197,7 @@ class Outgoing:
         self.connected = True
         self._carrier = carrier
         self._scope = scope
-        self._link_name = link_name
+        self.link_name = link_name
         self.pending: dict[int, OutgoingCall] = {}
         self._last_id = 0
         self._last_id_that_may_have_left = 0
@@ -271,7 +276,7 @@ class Outgoing:
     def abandoned(self) -> list[tuple[int, int]]:
         """The `started_calls_key` and id of each cancelled call whose handler should have ended by now."""
         return [
-            (started_calls_key(self._link_name, each.channel.actor_id), each.id)
+            (started_calls_key(self.link_name, each.channel.actor_id), each.id)
             for each in self.pending.values()
             if not each.wanted and each.kind != messages.TELL_REQUEST and not each.message.shielded
         ]
@@ -290,7 +295,7 @@ class Outgoing:
             sent.error = ActorUnreachable(channel.label, may_have_run, close_reason)
         else:
             if may_have_run and close_reason.started is not None:
-                key = started_calls_key(self._link_name, channel.actor_id)
+                key = started_calls_key(self.link_name, channel.actor_id)
                 may_have_run = close_reason.started.may_include(key, sent.id)
             sent.error = ActorDied(channel.label, may_have_run, close_reason.cause)
         channel.end(sent)

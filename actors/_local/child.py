@@ -50,6 +50,7 @@ class LocalRecord(ActorRecord):
         self.ref = Ref(_LocalRoute(host, self), cls)
         self._host = host
         self._interface = interface_of(cls)
+        self._interface.check_unkeyed()
         self.cls: type = cls
         self.grace = self._interface.options.grace
         self._construct: Callable[[], Actor] | None = partial(cls, *args, **kwargs)

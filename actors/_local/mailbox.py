@@ -7,6 +7,8 @@ of its own, because each caller's `CallChannel` limits what it sends.
 import contextvars
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,7 +19,7 @@ from actors._base.changes import ChangeNotifier
 from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, UnknownMethod
 from actors._base.meters import Timing, metered_name, meters
 from actors._base.tracebacks import is_framework_code
-from actors._calls.chains import LIFESPAN_TURN, chains, is_in_lifespan_of, show_chain
+from actors._calls.chains import LIFESPAN_TURN, chains, extend_chain, is_in_lifespan_of, show_chain
 from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
 from actors._local.duplex import Duplex
@@ -44,6 +46,8 @@ class Mailbox:
     nursery: trio.Nursery
     parked = 0
     """How many of the unanswered requests are duplex calls that do not count against `max_ongoing`."""
+    dispatch: Callable[[Request], None] | None = None
+    _on_drain: Callable[[], None] | None = None
 
     def __init__(self, actor: "RunningActor", methods: dict[str, CalleeMethod]) -> None:
         self.actor = actor
@@ -117,6 +121,41 @@ class Mailbox:
         if not self._runners_starting:
             self._start_runners(1)
 
+    def take_over(
+        self,
+        methods: dict[str, CalleeMethod],
+        dispatch: Callable[[Request], None],
+        on_drain: Callable[[], None],
+    ) -> None:
+        """Give each request to `dispatch` and not to the queue. It calls `run_now` when the turn has come."""
+        self._methods, self.dispatch, self._on_drain = methods, dispatch, on_drain
+
+    @contextmanager
+    def holding_turn(self, request: Request, label: str) -> Iterator[None]:
+        """Mark the calls that this task makes in the block as ones that `request` waits for."""
+        task = trio.lowlevel.current_task()
+        chains[task] = extend_chain(request.chain, self.actor.id, next(_turn_numbers), label)
+        try:
+            yield
+        finally:
+            del chains[task]
+
+    def is_waited_for(self, request: Request, task: trio.lowlevel.Task) -> bool:
+        """Whether the turn that `task` runs is among those that wait for `request`."""
+        return any(tuple(step) in chains.get(task, ())[-1:] for step in request.chain)
+
+    async def run_now(self, request: Request) -> None:
+        """Run a request in this task, which must end afterwards."""
+        task, turn = trio.lowlevel.current_task(), next(_turn_numbers)
+        try:
+            if request.kind == STREAM_REQUEST:
+                self._free_turns -= 1  # The producer releases a turn.
+                await Producer(self, request, turn).run()
+            else:
+                await run_call(self, request, turn, task)
+        finally:
+            chains.pop(task, None)
+
     def start_task(self, function: object, *args: object) -> None:
         self._context.run(self.nursery.start_soon, function, *args)  # type: ignore[arg-type]
 
@@ -161,6 +200,8 @@ class Mailbox:
         self.refuse_waiting(ActorDied(self.actor.label, False, cause))
         if self._batches is not None:
             self._batches.flush()
+        if self._on_drain is not None:
+            self._on_drain()
         self.answers.notify()
 
     def halt(self, cause: Cause) -> None:
@@ -205,6 +246,8 @@ class Mailbox:
         )
 
     def _accept(self, request: Request) -> None:
+        if self.dispatch is not None:
+            return self.dispatch(request)
         batched = request.method.handler.batching is not None
         if batched and self._batches is None:
             self._batches = Batches(self)

@@ -13,6 +13,7 @@ from actors._calls import calling
 from actors._calls.actor import Actor
 from actors._calls.any_loop import is_task_of, on_trio
 from actors._calls.chains import current_chain
+from actors._calls.keyed import current_turn
 from actors._calls.refs import BoundMessage, target_of
 from actors._calls.unawaited import has_sync_form
 from actors._local.child import current_lineage
@@ -105,7 +106,10 @@ async def info(ref: Actor) -> ActorInfo:
 
 def current(self: A) -> A:
     """Return an actor's own ref, to pass to other actors. Call it as `actors.current(self)`."""
-    return cast(A, (running_actor_of(self) or _own_actor("current")).ref)
+    actor = running_actor_of(self) or _own_actor("current")
+    if actor.interface.options.keyed and (turn := current_turn.get()) is not None:
+        return cast(A, turn.own_ref())
+    return cast(A, actor.ref)
 
 
 def current_incarnation() -> int:

@@ -85,7 +85,7 @@ class RunningActor:
         """The actor's own event loop while it runs, if its class has `loop="asyncio"`."""
         self.cause: Cause | None = None
         """Why it is ending, once that is known."""
-        self._grace = interface.options.grace if grace is None else grace
+        self.grace = interface.options.grace if grace is None else grace
         self._running = False
         self._scope = trio.CancelScope()
         self._waiting_for_stop: trio.lowlevel.Task | None = None
@@ -142,7 +142,7 @@ class RunningActor:
                     if self.interface.options.loop == "asyncio":
                         await self._live_on_asyncio(construct, started, task)
                     else:
-                        await self._live(await self._construct(construct), started, task)
+                        await self._live(await self.construct(construct), started, task)
         except BaseException as error:
             self._absorb(error)
         else:
@@ -166,9 +166,9 @@ class RunningActor:
             return
         self.cause = cause
         if self._grace_pauses:
-            self._grace_left = self._grace
+            self._grace_left = self.grace
         else:
-            self._scope.deadline = trio.current_time() + self._grace
+            self._scope.deadline = trio.current_time() + self.grace
             for shield in self.child_shields:
                 shield(True)
             if self.child_shields and self._outside_grace is not None:
@@ -186,7 +186,7 @@ class RunningActor:
             if self._stopping is None:
                 self._stopping = trio.Event()
             await self._stopping.wait()
-        return self._grace
+        return self.grace
 
     @property
     def is_out_of_grace(self) -> bool:
@@ -254,13 +254,13 @@ class RunningActor:
 
     def _note_if_cut_short(self) -> None:
         ran_out = self._scope.cancelled_caught and self.is_out_of_grace
-        self.was_cut = ran_out and bool(self._grace or self.mailbox.unanswered)
-        if ran_out and self._grace and not is_framework_code(self.interface.cls):
+        self.was_cut = ran_out and bool(self.grace or self.mailbox.unanswered)
+        if ran_out and self.grace and not is_framework_code(self.interface.cls):
             logger.warning(
                 "%s did not stop within its grace of %g s, so its calls and its teardown were cancelled; "
                 "to give it longer, raise the class's `grace`, or a deployment's `drain_timeout`",
                 self.label,
-                self._grace,
+                self.grace,
             )
 
     async def _live_on_asyncio(
@@ -268,17 +268,17 @@ class RunningActor:
     ) -> None:
         report = partial(self.actor_host.report_unclaimed, f"an asyncio task or callback of {self.label}")
         try:
-            async with load_bridge().open_actor_loop(self._grace, report) as self.asyncio:
-                await self._live(await self._construct(construct), started, task)
+            async with load_bridge().open_actor_loop(self.grace, report) as self.asyncio:
+                await self._live(await self.construct(construct), started, task)
         finally:
             self.asyncio = None
 
-    async def _construct(self, construct: Callable[[], Actor]) -> Any:
+    async def construct(self, construct: Callable[[], Actor]) -> Any:
         if self.interface.has_blocking_constructor:
             return await self.run_blocking(partial(run_watched, construct))
         return construct() if self.asyncio is None else await self.call_own(construct)
 
-    def _lifespan_of(self, instance: Actor) -> AbstractAsyncContextManager[None]:
+    def lifespan_of(self, instance: Actor) -> AbstractAsyncContextManager[None]:
         if self.asyncio is not None:
             return self.asyncio.enter(partial(self._own_lifespan_of, instance))
         return self._own_lifespan_of(instance)
@@ -293,7 +293,7 @@ class RunningActor:
 
     async def _live(self, instance: Actor, started: Callable[[], None], task: trio.lowlevel.Task) -> None:
         vars(instance)["__running_actor__"] = self
-        async with self._lifespan_of(instance):
+        async with self.lifespan_of(instance):
             await trio.lowlevel.checkpoint_if_cancelled()
             chains[task] = ()
             try:

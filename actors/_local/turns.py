@@ -104,7 +104,11 @@ async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.l
 
 
 def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> None:
-    if request.kind == TELL_REQUEST:
+    if request.kind == TELL_REQUEST and mailbox.dispatch is not None:
+        # A keyed actor's turn has been undone, and the other keys have done no wrong.
+        mailbox.actor.actor_host.report_unclaimed(request.method.label, error)
+        request.finish()
+    elif request.kind == TELL_REQUEST:
         mailbox.actor.crash(error)
     else:
         request.raised(error)

@@ -1,16 +1,22 @@
 """A table of which calls have started. After a process dies, it proves which calls never ran there."""
 
+import functools
 import hashlib
+import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from actors._base.causes import Cause
 
 _SLOTS = 2048
-STARTED_CALLS_BYTES = 8 * (1 + 2 * _SLOTS)
+_SET_ASIDE_START = 1 + 2 * _SLOTS
+_SET_ASIDE_SLOTS = 2048
+STARTED_CALLS_BYTES = 8 * (_SET_ASIDE_START + 2 * _SET_ASIDE_SLOTS)
 
 
+@functools.lru_cache(maxsize=256)
 def started_calls_key(link: str, actor_id: str) -> int:
     """The non-zero key for one link's calls to one actor. Both ends of the link compute the same one."""
     return int.from_bytes(hashlib.blake2b(f"{link}/{actor_id}".encode(), digest_size=7).digest()) + 1
@@ -19,8 +25,9 @@ def started_calls_key(link: str, actor_id: str) -> int:
 class StartedCalls:
     """For each link and actor, the highest call id that has started.
 
-    The table is an overflow flag followed by pairs of key and id. A worker keeps it in memory that it shares
-    with its node agent, which reads it after the worker has died.
+    The table is an overflow flag followed by pairs of key and id. More such pairs then list the calls that
+    have not started although later ones may have. A worker keeps the table in memory that it shares with its
+    node agent, which reads it after the worker has died.
     """
 
     def __init__(self, memory: memoryview | None = None) -> None:
@@ -28,6 +35,24 @@ class StartedCalls:
         self.memory = memory[:STARTED_CALLS_BYTES]
         self._words = self.memory.cast("Q")
         self._slots: OrderedDict[tuple[str, str], int] = OrderedDict()
+        self._set_aside_end = _SET_ASIDE_START
+        self._free: list[int] = []
+
+    def set_aside(self, link: str, actor_id: str, call_id: int) -> Callable[[], None] | None:
+        """List a call as not started, and return what takes it off the list. Return None if that is full."""
+        if self._free:
+            slot = self._free.pop()
+        elif (slot := self._set_aside_end) < len(self._words):
+            self._set_aside_end += 2
+        else:
+            return None
+        self._words[slot + 1] = call_id
+        self._words[slot] = started_calls_key(link, actor_id)
+        return functools.partial(self._take_back, slot)
+
+    def _take_back(self, slot: int) -> None:
+        self._words[slot] = 0
+        self._free.append(slot)
 
     def started(self, link: str, actor_id: str, call_id: int, newest_received: int) -> None:
         words = self._words
@@ -60,15 +85,19 @@ class StartedCallsSnapshot:
 
     highest: dict[int, int]
     complete: bool = False
+    set_aside: frozenset[tuple[int, int]] = frozenset()
 
     @classmethod
     def read(cls, memory: memoryview) -> Self:
         words = memoryview(bytes(memory[:STARTED_CALLS_BYTES])).cast("Q").tolist()
-        highest = dict(zip(words[1::2], words[2::2], strict=True))
+        highest = dict(zip(words[1:_SET_ASIDE_START:2], words[2:_SET_ASIDE_START:2], strict=True))
         highest.pop(0, None)
-        return cls(highest, complete=not words[0])
+        keys, ids = words[_SET_ASIDE_START::2], words[_SET_ASIDE_START + 1 :: 2]
+        return cls(highest, not words[0], frozenset(itertools.compress(zip(keys, ids, strict=True), keys)))
 
     def may_include(self, key: int, call_id: int) -> bool:
+        if (key, call_id) in self.set_aside:
+            return False
         return call_id <= self.highest[key] if key in self.highest else not self.complete
 
 

@@ -136,7 +136,7 @@ class SignatureCodec:
 
     def __init__(self, label: str, signature: Signature, *, multipart: bool = False) -> None:
         self._multipart = multipart
-        self._label = label
+        self.label = label
         self.signature = signature
         self._slots = {name: Slot(each.annotation, label) for name, each in signature.parameters.items()}
         # Caching `Signature.bind` saves 15% of an in-process call that `_plain_calls` does not cover.
@@ -167,7 +167,7 @@ class SignatureCodec:
         try:
             return MultipartPayload(pack_tree(tree), buffers) if buffers else pack_tree(tree)
         except Exception as error:
-            raise _cannot_pack(error, self._label, "") from None
+            raise _cannot_pack(error, self.label, "") from None
 
     def decode_arguments(
         self, data: bytes | bytearray, context: RefContext | None
@@ -175,7 +175,7 @@ class SignatureCodec:
         try:
             tree = unpack_tree(data)
         except Exception as error:
-            raise _cannot_unpack(error, self._label, "") from None
+            raise _cannot_unpack(error, self.label, "") from None
         if type(tree) is list:
             step = self._plain_calls
             for argument in tree:
@@ -188,7 +188,7 @@ class SignatureCodec:
             kwargs = tree[1] if tag is Tag.KEYWORDS and len(tree) > 1 else None
             if type(kwargs) is dict and all(type(name) is str for name in kwargs):
                 return self._convert(tree[2:], kwargs, context, None, writing=False)
-        raise malformed("not a list of arguments").for_caller(self._label)
+        raise malformed("not a list of arguments").for_caller(self.label)
 
     def _convert(
         self,
@@ -220,7 +220,7 @@ class SignatureCodec:
             bound = self.signature.bind(*range(count), **{name: name for name in kwargs})
         except TypeError as error:
             names = ", ".join(self.signature.parameters)
-            problem = f"{error} (in {self._label}). Call it as {self._label}({names})."
+            problem = f"{error} (in {self.label}). Call it as {self.label}({names})."
             raise WrongArguments(printable(problem)) from None
         places: dict[int | str, tuple[str, Slot]] = {}
         for name, given in bound.arguments.items():

@@ -98,6 +98,14 @@ class Settings:
     """The most HTTP connections that one ingress serves at once. With 0, only descriptors limit it."""
     access_log: bool = True
     """Whether each ingress logs a line for every request."""
+    store_timeout: float = 10.0
+    """How long the turns of keyed actors wait for a store that is away or full, before they fail."""
+    max_state_size: int = 16 * 1024**2
+    """The largest encoded state of one key."""
+    key_idle_timeout: float = 300.0
+    """A key that has had no call for this long leaves its replica's memory."""
+    max_resident_keys: int = 100_000
+    """The most keys that one replica keeps in memory. The least recently used idle ones make room."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -180,6 +188,12 @@ def _to_count_or_zero(name: str, value: object) -> int:
     return value
 
 
+def _to_count(name: str, value: object) -> int:
+    if type(value) is not int or not 1 <= value <= _MAX_BYTES:
+        raise ConfigError(f"{name} is {value!r}; write a whole number of at least 1, with no quotes.")
+    return value
+
+
 def _to_networks(name: str, value: object) -> tuple[str, ...]:
     """Take a list, or uvicorn's form, which is one string with commas."""
     advice = 'write a list of IP addresses or networks, like ["10.0.0.7", "10.1.0.0/16"], or "*" for all'
@@ -199,6 +213,7 @@ def _to_networks(name: str, value: object) -> tuple[str, ...]:
 _OWN_CONVERSIONS: dict[str, Any] = {
     "trusted_proxies": _to_networks,
     "max_connections": _to_count_or_zero,
+    "max_resident_keys": _to_count,
     "worker_log_level": _to_log_level,
     "memory_threshold": _to_fraction,
     "worker_memory_limit": _to_bytes_or_zero,

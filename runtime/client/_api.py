@@ -7,6 +7,7 @@ from runtime.base._errors import EnvSetupFailed as EnvSetupFailed
 from runtime.base._errors import Infeasible as Infeasible
 from runtime.base._errors import NoCluster as NoCluster
 from runtime.base._errors import SharedValueUnavailable as SharedValueUnavailable
+from runtime.base._errors import StoreUnavailable as StoreUnavailable
 from runtime.base._settings import ConfigError as ConfigError
 from runtime.base._settings import Settings as Settings
 from runtime.base._tls import TlsFiles as TlsFiles

@@ -430,6 +430,7 @@ class Cluster:
         """
         session = self._session
         parts = wire.split_factory(cls, args)
+        wire.interface_of(parts[0]).check_unkeyed()
         name = f"{parts[0].__name__}-pool-{session.endpoint.actor_host.new_id()[:8]}"
         spec = await make_spec(session, parts, options, name=name)
         graceful = False

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import actors
-from actors.wire import digest_of_value, interface_of, shape_of
+from actors.wire import KEYED_CONCURRENCY, digest_of_value, interface_of, shape_of
 from runtime.base._checks import check_amount, check_count, check_name, is_number
+from runtime.client.keyed._classes import check_keyed
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession
 from runtime.model._env import WorkOptions
 from runtime.model._needs import Needs, check_needs
+from runtime.model.keyed._keys import SHARDS
 from runtime.model.serving._exposure import Exposure
 from runtime.model.serving._spec import MAX_REPLICAS, Autoscale, DeploymentSpec, UserConfig
 from runtime.model.serving._user_config import config_annotation, config_codec, takes_config
@@ -71,6 +73,11 @@ async def make_spec(
     concurrency = _or_default(options.get("concurrency"), interface.options.concurrency)
     # The factor of two lets the next batch gather while this one runs.
     max_ongoing = _or_default(options.get("max_ongoing"), max(8, 2 * concurrency * interface.largest_batch))
+    if interface.options.keyed:
+        _check_keyed_options(options)
+        check_keyed(parts[0], session.endpoint)
+        # The default is well above what one key may queue, so that a slow key does not fill its replica.
+        concurrency = max_ongoing = _or_default(options.get("max_ongoing"), 4 * interface.options.mailbox)
     check_count("max_unavailable", max_unavailable, 0)
     program = replace(
         await session.ship(*parts, options.get("env"), is_replica=True, uploads=uploads),
@@ -95,8 +102,21 @@ async def make_spec(
         version=version,
         exposure=exposure,
         console=session.console,
-        elastic=options.get("max_ongoing") is None,
+        elastic=options.get("max_ongoing") is None and not interface.options.keyed,
         user_config=user_config,
+        keyed=interface.options.keyed,
+    )
+
+
+def _check_keyed_options(options: ReplicaOptions) -> None:
+    if options.get("concurrency") not in (None, 1):
+        raise ValueError(KEYED_CONCURRENCY)
+    replicas = options.get("replicas", 1)
+    check_count(
+        "a keyed deployment's replicas",
+        replicas.max if isinstance(replicas, Autoscale) else replicas,
+        1,
+        SHARDS,
     )
 
 

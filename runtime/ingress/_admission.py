@@ -3,11 +3,20 @@
 import random
 from time import perf_counter, time
 
-from actors.wire import REQUEST_ID_PATTERN, current_trace, meters, tracing
+from actors.wire import (
+    MAX_IDEMPOTENCY_KEY,
+    REQUEST_ID_PATTERN,
+    current_trace,
+    idempotency_key,
+    meters,
+    tracing,
+)
 from runtime.ingress._access_log import Entry, access_log
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
 from runtime.ingress._trips import Trip
+from runtime.model.keyed._keys import MAX_KEY_BYTES, decode_key
+from runtime.model.serving._exposure import Exposure
 from runtime.model.serving._request import RawHeaders, header_text
 
 CLIENT_LEFT = 499
@@ -55,8 +64,24 @@ class Caller:
     def authorize(self, served: Served) -> None:
         """Check the bearer token, and remove it from the headers that the replica will get."""
         self.served, exposure = served, served.exposure
-        if exposure.token_hash is None:
-            return
+        if exposure.token_hash is not None:
+            self._check_token(exposure)
+        if exposure.keyed:
+            given = header_text(self.found.get(b"idempotency-key", b""))
+            if len(given) > MAX_IDEMPOTENCY_KEY:
+                raise Failure(422, f"an Idempotency-Key can be at most {MAX_IDEMPOTENCY_KEY} characters")
+            idempotency_key.set(given or None)
+
+    def use_key(self, key: bytes) -> None:
+        """Take the key in a keyed endpoint's path as the routing key."""
+        if len(key) > MAX_KEY_BYTES:
+            raise Failure(422, f"a key can be at most {MAX_KEY_BYTES:,} bytes")
+        try:
+            self.key = decode_key(key)
+        except UnicodeDecodeError:
+            raise Failure(422, "the key in the path is not UTF-8") from None
+
+    def _check_token(self, exposure: Exposure) -> None:
         if not exposure.admits(self._authorization):
             raise Failure(
                 401,

@@ -8,7 +8,8 @@ from time import monotonic
 import msgpack
 
 from actors import wire
-from runtime.ingress._bridge import PassThrough, open_duplex
+from runtime.client.serving._handles import PassThrough
+from runtime.ingress._bridge import open_duplex
 from runtime.ingress._exchange import HttpExchange
 from runtime.ingress._failures import Failure, explain
 from runtime.ingress._routes import Served

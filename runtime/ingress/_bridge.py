@@ -24,17 +24,6 @@ _LARGE_ITEM_BYTES = 512 * 1024
 """Nothing is read ahead of such an item, which would hold too much for a client that does not read."""
 
 
-class PassThrough:
-    """The codec of a call whose one argument, and whose result, are already bytes."""
-
-    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: object) -> bytes:
-        payload: bytes = args[0]
-        return payload
-
-    def decode_result(self, data: bytes, context: object) -> bytes:
-        return data
-
-
 class Bridge:
     """Runs Trio's functions for asyncio's tasks. Cancelling such a task cancels its function."""
 
@@ -60,7 +49,12 @@ class Bridge:
             wire.note_call_failure(handle, error)
             raise
         exchange = channel.send(
-            wire.CALL_REQUEST, message, (), payload, wire.trace_to_send(), handle.sent_key
+            wire.CALL_REQUEST,
+            message,
+            (),
+            payload,
+            wire.trace_to_send(),
+            handle.sent_key and handle.key_for(None),
         )
         try:
             if exchange.error is None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from http.client import responses
 
 from actors import ActorDied, ActorNotFound, ActorUnreachable, Overloaded, RemoteError, UnknownMethod
+from runtime.base._errors import StoreUnavailable
 from runtime.model.serving._request import BadBody, FormBody, HTTPError, RawHeaders
 
 logger = logging.getLogger("runtime.ingress")
@@ -83,6 +84,10 @@ def _expected(error: Exception) -> Failure | None:
         return None  # A handler's error can also be of any class below, such as `TimeoutError`.
     if isinstance(error, Failure):
         return error
+    if isinstance(error, StoreUnavailable):
+        if error.may_have_run:
+            return Failure(502, "the store was lost while it had this request, which may have taken effect")
+        return unavailable("the store is unavailable")
     if isinstance(error, BadBody):
         return Failure(415 if isinstance(error, FormBody) else 422, str(error), error.path or None)
     if isinstance(error, TimeoutError):

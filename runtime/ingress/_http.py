@@ -82,9 +82,12 @@ class HttpApp:
         path = exchange.scope["path"]
         if exchange.scope["method"] == "OPTIONS" and await self._preflight(exchange):
             return True
-        if (operation := self._routes.endpoints.get(path)) is not None:
+        operation, key = self._routes.operation_at(exchange.scope)
+        if operation is not None:
             self._admit(exchange, operation.served)
             _check_method(exchange, "POST")
+            if key is not None:
+                exchange.caller.use_key(key)
             await (self._stream if operation.message.stream else self._call)(exchange, operation)
         elif path in ("/-/healthz", "/-/ready"):
             _check_method(exchange, "GET", "HEAD")
@@ -133,7 +136,7 @@ class HttpApp:
     async def _preflight(self, exchange: HttpExchange) -> bool:
         """Answer a browser's preflight, which has no token. Return False to route it like any request."""
         path = exchange.scope["path"]
-        operation = self._routes.endpoints.get(path)
+        operation, _ = self._routes.operation_at(exchange.scope)
         served = self._routes.owner_of(path) if operation is None else operation.served
         if served is None or path.startswith("/-/") or not is_preflight(exchange.scope):
             return False

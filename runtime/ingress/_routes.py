@@ -3,16 +3,17 @@
 import contextlib
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+from urllib.parse import unquote_to_bytes
 
 import trio
 
 import actors
 from actors.wire import CallerMethod, ChangeNotifier, ValueCodec
 from runtime.base._waiting import first_of, persistently
-from runtime.client.serving._handles import Handle
+from runtime.client.serving._handles import Handle, PassThrough
 from runtime.client.serving._routing import Routing
 from runtime.client.session._session import ClusterSession
-from runtime.ingress._bridge import PassThrough
 from runtime.ingress._trips import IngressHandle
 from runtime.model.serving._exposure import Exposure, PublicMethod
 from runtime.model.serving._request import GRPC_PREFIX, HTTP_PREFIX
@@ -20,6 +21,7 @@ from runtime.model.serving._spec import Routes, Table
 from runtime.services._serving import IngressKeeperService
 
 _REFRESH_SECONDS = 1.0
+_KEY = "{key}"
 _COPY = ValueCodec(tuple[Routes, dict[str, Table | None]], "routes")
 
 
@@ -56,6 +58,7 @@ class RouteTable:
         self.rpcs: dict[str, Operation] = {}
         self.changes = ChangeNotifier()
         self._by_route: dict[str, Served] = {}
+        self._has_keyed = False
         self._session = session
         self._routes: Routes | None = None
         self.routings: dict[str, Routing] = {}
@@ -68,6 +71,18 @@ class RouteTable:
         """The deployment with the longest route that `path` is under."""
         owners = (served for route, served in self._by_route.items() if f"{path}/".startswith(f"{route}/"))
         return next(owners, None)
+
+    def operation_at(self, scope: dict[str, Any]) -> tuple[Operation | None, bytes | None]:
+        """Return the endpoint that a request names, if any, and the key in its path if that is keyed."""
+        operation = self.endpoints.get(scope["path"])
+        if (operation is not None and not operation.served.exposure.keyed) or not self._has_keyed:
+            return operation, None
+        # A key may have an escaped slash, so the path is split before it is decoded.
+        *route, key, method = map(unquote_to_bytes, [b"", *scope["raw_path"].split(b"/")])
+        path = b"/".join([*route[1:], _KEY.encode(), method]).decode(errors="replace")
+        return (
+            (self.endpoints.get(path), key) if key and not scope["path"].startswith("/-/") else (None, None)
+        )
 
     async def take_next_change(self) -> None:
         session = self._session
@@ -133,9 +148,11 @@ class RouteTable:
             if exposure.route is not None:
                 by_route[served.prefix] = served
             for method, public in exposure.methods.items():
-                self.endpoints[f"{served.prefix}/{method}"] = _operation(served, HTTP_PREFIX + method, public)
+                path = f"{served.prefix}/{_KEY}/{method}" if exposure.keyed else f"{served.prefix}/{method}"
+                self.endpoints[path] = _operation(served, HTTP_PREFIX + method, public)
             for path, public in exposure.grpc_methods.items():
                 self.rpcs[path] = _operation(served, GRPC_PREFIX + path, public)
+        self._has_keyed = any(each.keyed for each in routes.exposures.values())
         self._by_route = dict(sorted(by_route.items(), reverse=True))
         self.stamp = routes.stamp
         self.changes.notify()

@@ -160,6 +160,11 @@ class _Incarnation:
             incarnation=self._boot.assignment.incarnation,
         )
         construct = partial(cls, *fds, *args, **kwargs)
+        if role is not None and interface.options.keyed:
+            from runtime.worker.keyed._host import KeyedHost  # Other workers need none of this.
+
+            host = KeyedHost(self._session, role.deployment, actor, construct, ingress_methods(interface))
+            return actor, lambda: host
         return actor, partial(with_app, construct) if role else construct
 
     async def _report_start(self, actor: wire.RunningActor) -> None:

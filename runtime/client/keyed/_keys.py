@@ -3,12 +3,15 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing
 
+from actors import wire
 from runtime.base._checks import check_name
 from runtime.client.keyed._store import key_store_of
 from runtime.client.session._session import ClusterSession
+from runtime.model.keyed._envelope import DELETE_CODEC, DELETE_METHOD
 from runtime.model.keyed._keys import decode_key, encode_key
 
 _PAGE_KEYS = 1000
+_DELETE = wire.CallerMethod(DELETE_METHOD, DELETE_CODEC, idempotent=True)
 
 
 def open_keys(
@@ -29,4 +32,10 @@ async def _page_through(session: ClusterSession, name: str, prefix: bytes) -> As
 async def delete_key(session: ClusterSession, name: str, key: str) -> None:
     check_name(name)
     encoded = encode_key(key)
-    await (await key_store_of(session)).delete_key(name, encoded)
+    handle = session.routers.target(name, key)
+    await handle.learn_replicas()
+    if (table := handle.routing.table) is not None and table.keyed and table.members:
+        # The owner may have the key in memory, so the deletion takes its turn there like any other change.
+        await wire.call_target(handle, _DELETE, (), {})
+    else:
+        await (await key_store_of(session)).delete_key(name, encoded)

@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
+from runtime.model.serving._spec import Member
+
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class Candidate(Protocol):
-    place: bytes
-    """What keys are hashed on. A replacement has the place of the replica that it replaces."""
+class Placed(Protocol):
+    @property
+    def place(self) -> bytes:
+        """What keys are hashed on. A replacement has the place of the replica that it replaces."""
+
+
+class Candidate(Placed, Protocol):
     near: bool
     max_ongoing: int
 
@@ -23,6 +29,7 @@ class Candidate(Protocol):
 
 
 C = TypeVar("C", bound=Candidate)
+P = TypeVar("P", bound=Placed)
 
 
 class Chooser(Generic[C]):
@@ -58,7 +65,11 @@ class Chooser(Generic[C]):
         return (one, one_load) if one_load <= other_load else (other, other_load)
 
 
-def owner_of(key: str, replicas: Sequence[C]) -> C | None:
+def place_of(member: Member) -> bytes:
+    return (member.id if member.place is None else str(member.place)).encode()
+
+
+def owner_of(key: str, replicas: Sequence[P]) -> P | None:
     """Pick a key's replica by rendezvous hashing, so that a change of replicas moves few keys.
 
     In a rollout, two replicas may have one place. The later one, which is of the new version, gets its keys.

@@ -59,6 +59,7 @@ def expose(
         None if bearer_token is None else hash_token(bearer_token.encode()),
         float(request_timeout),
         origins,
+        interface.options.keyed,
         grpc_files,
     )
 

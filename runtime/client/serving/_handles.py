@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Awaitable
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -15,6 +15,7 @@ from runtime.base._waiting import Event
 from runtime.client.serving._counting import RequestReporter, outcome_of_error
 from runtime.client.serving._router import Router
 from runtime.client.serving._routing import Routing
+from runtime.model.keyed._envelope import Envelope
 from runtime.model.serving._counts import NO_VERSION
 from runtime.services._serving import ControllerService
 
@@ -23,6 +24,17 @@ A = TypeVar("A", bound=actors.Actor)
 _KIND = "deployment"
 _LONGEST_KEY_BYTES = 64 * 1024
 """A key travels in the header of each call, which has to fit in one frame."""
+
+
+class PassThrough:
+    """The codec of a call whose one argument, and whose result, are already bytes."""
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], context: object) -> bytes:
+        payload: bytes = args[0]
+        return payload
+
+    def decode_result(self, data: bytes, context: object) -> bytes:
+        return data
 
 
 class Routers:
@@ -69,7 +81,7 @@ class Handle(wire.CallTarget):
         super().__init__(routers.endpoint, f"{_KIND} {routing.name}", routing.name)
         self._routers = routers
         self.routing = routing
-        self._key = key
+        self.key = key
         self.sent_key = None if key is None else key.encode(errors="surrogatepass")
 
     def with_key(self, key: str | None) -> "Handle":
@@ -85,7 +97,7 @@ class Handle(wire.CallTarget):
             await self.routing.changes.wait_until(lambda: self.routing.table or not self.routing.has_router)
 
     def ready(self) -> wire.CallChannel | None:
-        return self.routing.pick(self._key)
+        return self.routing.pick(self.key)
 
     async def choose(self, attempts: wire.CallAttempts) -> wire.CallChannel:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -95,7 +107,7 @@ class Handle(wire.CallTarget):
         if self._routers.endpoint.closed:
             raise actors.ActorUnreachable(self.label, attempts.may_have_run > 0, wire.ENDPOINT_CLOSED)
         self.start_router()
-        return self.routing.wait_for_place(self._key, attempts, woken)
+        return self.routing.wait_for_place(self.key, attempts, woken)
 
     def failed(self, channel: wire.CallChannel, error: actors.ActorError) -> bool:
         if isinstance(error, actors.ActorDied):
@@ -111,12 +123,21 @@ class Handle(wire.CallTarget):
         )
         self._routers.reporter.count((self.label, version, "handle"), perf_counter() - began, outcome)
 
+    def key_for(self, attempts: wire.CallAttempts | None) -> bytes | None:
+        idempotency_key, lost = wire.idempotency_key.get(), attempts.lost if attempts else ()
+        if self.sent_key is None or not ((idempotency_key or lost) and self.commits_calls()):
+            return self.sent_key
+        return Envelope(self.sent_key, idempotency_key, lost).pack()
+
+    def commits_calls(self) -> bool:
+        return self.routing.table is not None and self.routing.table.keyed
+
     def may_rerun(self) -> bool:
         return self.routing.may_rerun()
 
     def describe(self, class_name: str, scope: wire.CallScope) -> wire.Description:
         home, via = self._routers.controller, self._routers.endpoint.via_for(self, scope)
-        return wire.Description(_KIND, self.id, self.label, class_name, home, via=via, key=self._key)
+        return wire.Description(_KIND, self.id, self.label, class_name, home, via=via, key=self.key)
 
 
 @public

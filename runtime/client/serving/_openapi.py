@@ -15,15 +15,23 @@ _ERROR = object_of(
     ["error", "status", "request_id"],
     others=True,
 )
+_KEY = {"name": "key", "in": "path", "required": True, "schema": _TEXT}
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "For 24 hours, a request that repeats this value gets the first one's reply",
+    "schema": _TEXT,
+}
 
 
 def describe_api(interface: ActorInterface, route: str, version: str | None, *, guarded: bool) -> str:
     cls, schemas = interface.cls, Schemas({"IngressError": _ERROR})
+    prefix = route.rstrip("/") + ("/{key}" if interface.options.keyed else "")
     document: dict[str, Any] = {
         "openapi": "3.1.0",
         "info": {"title": cls.__name__, "version": str(version or 0), **_description(cls)},
         "paths": {
-            f"{route.rstrip('/')}/{name}": {"post": _operation(interface, name, schemas)}
+            f"{prefix}/{name}": {"post": _operation(interface, name, schemas)}
             for name in public_methods(interface)
         },
         "components": {"schemas": schemas.components},
@@ -56,6 +64,11 @@ def _operation(interface: ActorInterface, name: str, schemas: Schemas) -> dict[s
     return {
         "operationId": name,
         **_description(handler.function),
+        **(
+            {"parameters": [_KEY] if handler.readonly else [_KEY, _IDEMPOTENCY_KEY]}
+            if interface.options.keyed
+            else {}
+        ),
         "requestBody": body,
         "responses": {"200": {"description": description, "content": content}, "default": failure},
     }

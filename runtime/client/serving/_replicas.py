@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 import trio
 
 from actors import RemoteError, wire
-from runtime.client.serving._choice import Chooser, has_room, owner_of
+from runtime.client.serving._choice import Chooser, has_room, owner_of, place_of
 from runtime.client.serving._model_choice import ModelChooser, ModelsView
-from runtime.model.serving._spec import Member
+from runtime.client.serving._shards import shard_owners
+from runtime.model.keyed._keys import shard_of
+from runtime.model.serving._spec import Member, Table
 
 if TYPE_CHECKING:
     from runtime.client.serving._routing import Routing
@@ -22,7 +24,7 @@ class RoutedReplica:
     def __init__(self, endpoint: wire.Endpoint, member: Member, routing: "Routing") -> None:
         self.id = member.id
         self.member = member
-        self.place = (member.id if member.place is None else str(member.place)).encode()
+        self.place = place_of(member)
         self.max_ongoing = member.max_ongoing
         self.near = member.location.node == endpoint.address.node
         self.channel = endpoint.open_channel(member.id, member.label, member.location)
@@ -109,3 +111,15 @@ class Group:
             if owner is not None and len(key) <= _LONGEST_KEY_REMEMBERED:
                 self._known_owners.put(key, owner)
         return owner
+
+
+class ShardGroup(Group):
+    """The replicas of a keyed deployment. A key waits for its shard's owner, and never goes to another."""
+
+    def __init__(self, replicas: list[RoutedReplica], table: Table, random: randomness.Random) -> None:
+        super().__init__(replicas, table.at_once, random)
+        by_id = {each.id: each for each in replicas}
+        self._owners = [by_id.get(each or "") for each in shard_owners(table)]
+
+    def owner_of(self, key: str) -> RoutedReplica | None:
+        return self._owners[shard_of(key.encode(errors="surrogatepass"))]

@@ -21,7 +21,7 @@ from runtime.client.serving._choice import (
     point_of_key,
     point_of_request,
 )
-from runtime.client.serving._replicas import Group, RoutedReplica
+from runtime.client.serving._replicas import Group, RoutedReplica, ShardGroup
 from runtime.model.serving._spec import Table
 
 logger = logging.getLogger("runtime.serve")
@@ -69,7 +69,11 @@ class Routing:
 
     @property
     def any_reachable(self) -> bool:
-        return any(each.answering and each.load() < math.inf for each in self.replicas.values())
+        """Whether a replica answers that the first queued request could go to."""
+        replicas: Iterable[RoutedReplica | None] = self.replicas.values()
+        if isinstance(self._main, ShardGroup) and self.queue and (first := next(iter(self.queue))).key:
+            replicas = [self._owner_for(first)]
+        return any(each and each.answering and each.load() < math.inf for each in replicas)
 
     def pick(self, key: str | None) -> wire.CallChannel | None:
         """Return the channel of a replica with room, unless requests are queued. This is the fast path."""
@@ -257,8 +261,11 @@ class Routing:
         ]
         usable = [each for each in listed if each.answering is not False]
         canaries = [each for each in usable if split and each.member.version == split.version]
+        if table is not None and table.keyed:
+            self._main = self._canary = ShardGroup([each for each in usable if each.answering], table, random)
+            self._share = 0.0
         # If one version has no replica, the other takes all the requests.
-        if split and 0 < len(canaries) < len(usable):
+        elif split and 0 < len(canaries) < len(usable):
             others = [each for each in usable if each.member.version != split.version]
             self._main, self._canary = Group(others, at_once, random), Group(canaries, at_once, random)
             self._share = split.share

@@ -101,6 +101,8 @@ class ClusterSession:
     ) -> Program:
         """Check and encode the constructor's arguments, and upload the code and the environment's files."""
         interface = wire.interface_of(cls)
+        if not (is_replica and interface.options.keyed):
+            interface.check_unkeyed()
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         self.check_program_size(len(arguments), cls.__name__)
         classes = {type(value) for value in (*args, *kwargs.values())}

@@ -46,6 +46,7 @@ _GAUGES = {
     "waiting": ("mailbox_depth", "actor", "Calls that have arrived and not started."),
     "running": ("running_calls", "actor", "Calls that have started and not ended."),
     "queued": ("queued_requests", "deployment", "Requests that wait for a replica with room."),
+    "keys": ("resident_keys", "deployment", "Keys of a keyed deployment that are in memory."),
     "replicas": ("replicas", "deployment state", "Replicas."),
     "target": ("target_replicas", "deployment", "How many replicas a deployment should have."),
     "nodes": ("nodes", "state", "Nodes."),

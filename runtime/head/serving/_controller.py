@@ -298,6 +298,12 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         for other in (*self._specs.values(), *self._rolling.values()):
             if other.name != spec.name:
                 check_no_clash(spec.exposure, other.name, other.exposure)
+            elif other.keyed != spec.keyed:
+                what = "keyed" if other.keyed else "not keyed"
+                raise actors.NameTaken(
+                    f"the deployment {spec.name!r} is {what}, and a new version must be the same; undeploy "
+                    "it first"
+                )
 
     async def _open(self, name: str) -> Deployment:
         self._head.requests.forget(name)

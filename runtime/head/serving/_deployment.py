@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,6 +12,7 @@ import trio
 import actors
 from actors import Cause, NodeLost
 from actors.wire import ChangeNotifier, Location
+from runtime.base._errors import StoreUnavailable
 from runtime.base._waiting import first_of
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
@@ -69,6 +70,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._course = Course(stored, self._rollout, trio.current_time())
             self._nursery.start_soon(self._reconcile_on_timer)
             self._nursery.start_soon(self._keep_observing)
+            self._nursery.start_soon(self._wake_for_timers)
             yield
 
     async def roll(self, versions: Versions, is_judged: bool) -> Failure | None:
@@ -286,7 +288,11 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 spec.concurrency * spec.batch_size,
                 first_replica_timeout,
                 self._course.split(),
+                spec.keyed,
             )
+        if table.keyed:
+            draining = (id for id, each in self._rollout.replicas.items() if each.state == "draining")
+            table = replace(table, draining=tuple(id for id in draining if not self._replicas[id].suspect))
         if table != self._table:
             self._table = replace(table, stamp=self._head.endpoint.actor_host.new_id())
 
@@ -302,6 +308,18 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             await trio.sleep(CHECK_INTERVAL_SECONDS)
             self._observe_demand()
             self._observe_requests()
+
+    async def _wake_for_timers(self) -> None:
+        """A keyed deployment that has scaled to zero has no replica to notice a timer or a post."""
+        while True:
+            await self._changes.wait_until(lambda: self._table.keyed and not self._replicas)
+            seconds = None
+            with suppress(StoreUnavailable):
+                seconds = await self._head.key_store.seconds_until_due(self._name)
+            if seconds is not None and seconds <= 0:
+                await self.report_queue("timers", 1)
+            longest = self._head.settings.silence_timeout
+            await trio.sleep(longest if seconds is None or seconds <= 0 else min(seconds, longest))
 
     def _observe_demand(self) -> None:
         before = self._course.goal()

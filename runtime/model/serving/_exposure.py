@@ -31,6 +31,8 @@ class Exposure:
     request_timeout: float = DEFAULT_REQUEST_TIMEOUT
     cors_origins: tuple[str, ...] = ()
     """The origins as browsers write them, or only "*"."""
+    keyed: bool = False
+    """Whether a key comes between the route and each method's name."""
     grpc_files: tuple[bytes, ...] = ()
     """The compiled .proto files of the gRPC methods, for reflection. Each comes after its imports."""
 

@@ -71,6 +71,7 @@ class DeploymentSpec:
     user_config: UserConfig | None = None
     given_revision: str | None = None
     """Set by the head, to keep the revision of running replicas that will do, or to get new ones."""
+    keyed: bool = False
 
     @cached_property
     def revision(self) -> str:
@@ -177,6 +178,9 @@ class Table:
     """Seconds to wait for a first replica. None means the usual wait for a restart."""
     canary: Split | None = None
     """None means that all members are alike, whatever their versions."""
+    keyed: bool = False
+    draining: tuple[str, ...] = ()
+    """If keyed, the replicas that are no longer members, and that may still be finishing turns."""
 
 
 @dataclass(frozen=True)

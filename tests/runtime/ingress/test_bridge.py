@@ -9,7 +9,8 @@ import actors
 from actors._calls.outgoing import Outgoing
 from actors._transport.messages import RAISED
 from actors.wire import CallChannel, CallerMethod, Limits, encode_error
-from runtime.ingress._bridge import Bridge, PassThrough
+from runtime.client.serving._handles import PassThrough
+from runtime.ingress._bridge import Bridge
 
 
 def test_an_error_is_reported_if_its_client_leaves_before_trio_has_looked_at_it():

@@ -1,0 +1,122 @@
+"""A keyed class as its replica uses it: its state, and its methods wrapped so that each call is a turn."""
+
+import inspect
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import actors
+from actors import EncodingError, wire
+from runtime.client.keyed._classes import state_of
+from runtime.worker.keyed._call import Call
+from runtime.worker.keyed._turn import StateAttribute
+
+
+class KeyedClass:
+    def __init__(self, cls: type[actors.Actor], endpoint: wire.Endpoint, max_state_size: int) -> None:
+        self.cls = cls
+        self.max_state_size = max_state_size
+        self.context = wire.StoredContext(endpoint)
+        self.refs = wire.StoredCodec(actors.Actor, "a post", "receiver", self.context)
+        self.own_interface = wire.ActorInterface(cls, with_private=True)
+        self.has_lifespan = cls.lifespan is not actors.Actor.lifespan
+        self._state = state_of(cls, self.context)
+        self.has_state = self._state is not None
+        given = inspect.getattr_static(cls, "state", self)
+        if not isinstance(given, StateAttribute):
+            cast(Any, cls).state = StateAttribute(() if given is self else (given,))
+
+    def open_state(self, stored: bytes | None) -> wire.Document:
+        if self._state is None:
+            raise AttributeError(
+                f"{self.cls.__name__} has no state; declare it in the class, as in `state: Cart`"
+            )
+        codec, first = self._state
+        return wire.Document(codec, first if stored is None else stored)
+
+    def check_size(self, state: bytes) -> None:
+        if len(state) > self.max_state_size:
+            raise EncodingError(
+                f"it is {len(state):,} bytes, and the limit is {self.max_state_size:,}; spread it over more "
+                "keys, or raise max_state_size",
+                "state",
+            )
+
+    def timer_message(self, method: Any, instance: object) -> wire.CallerMethod:
+        if not inspect.ismethod(method) or method.__self__ is not instance:
+            raise TypeError(
+                "a timer calls a method of its own actor, as in `set_timer(name, 60, self.expire)`, not "
+                f"{method!r}"
+            )
+        message = self.own_interface.message(method.__name__)
+        if message.stream:
+            raise TypeError(f"{message.name} is a stream, which a timer cannot call")
+        return message
+
+
+@dataclass(frozen=True)
+class KeyedMethod:
+    """Stands in for a method's codec. The turn encodes the results itself, since it has to store them."""
+
+    name: str
+    """The name by which callers ask for it."""
+    own: wire.CalleeMethod
+    signature: inspect.Signature
+
+    def for_mailbox(self) -> wire.CalleeMethod:
+        handler = self.own.handler
+        wrapper = replace(handler, function=self._stream if handler.stream else self._call, blocking=False)
+        return replace(self.own, handler=wrapper, codec=self)
+
+    def decode_arguments(self, data: bytes, context: wire.RefContext) -> tuple[Sequence[Any], dict[str, Any]]:
+        return self.own.codec.decode_arguments(data, context)
+
+    def encode_result(self, value: Any, context: wire.RefContext) -> bytes:
+        return b"" if value is None else cast(bytes, value)
+
+    def digest(self, args: Sequence[Any], kwargs: dict[str, Any], context: wire.RefContext) -> bytes:
+        """Return what tells a repeat of a call from another call, however its arguments were spelled."""
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bytes.fromhex(wire.digest_of_value(_ANY.encode([self.name, bound.arguments], context)))
+
+    async def _call(self, _: object, /, *args: Any, **kwargs: Any) -> bytes | None:
+        call = cast(Call, wire.current_turn.get())
+        if (results := call.earlier_results(args, kwargs)) is not None:
+            return results[0] if results else None
+        try:
+            value = await self.own.handler.call(call.key.instance, args, kwargs)
+        except Exception as error:
+            if await call.may_raise(error):
+                raise
+            return None
+        return await call.end_call(value)
+
+    async def _stream(self, _: object, /, *args: Any, **kwargs: Any) -> AsyncGenerator[bytes, None]:
+        call = cast(Call, wire.current_turn.get())
+        if (results := call.earlier_results(args, kwargs)) is not None:
+            for each in results:
+                yield each
+            return
+        generator = self.own.handler.iterate(call.key.instance, args, kwargs)
+        step = generator.asend(None)
+        while True:
+            try:
+                item = await step
+            except StopAsyncIteration:
+                break
+            except Exception as error:
+                if await call.may_raise(error):
+                    raise
+                return
+            try:
+                yield call.record(item)
+            except BaseException as interruption:
+                # The generator may be inside its own cancel scopes, and only it can unwind those.
+                step = generator.athrow(interruption)
+            else:
+                step = generator.asend(None)
+        await call.end_stream()
+
+
+_ANY = wire.ValueCodec(Any, "the arguments")

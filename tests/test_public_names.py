@@ -41,7 +41,7 @@ PUBLIC = {
         Cluster.spawn Cluster.lookup Cluster.list_actors Cluster.open_supervisor Cluster.run Cluster.map
         Cluster.reserve Slot ReservationStatus
         Cluster.deploy Cluster.promote Cluster.rollback Cluster.undeploy Cluster.open_pool
-        Cluster.keys Cluster.delete_key StoreUnavailable
+        Cluster.keys Cluster.delete_key StoreUnavailable BacklogStatus
         ClusterSupervisor ClusterSupervisor.spawn ClusterSupervisor.children ClusterSupervisor.events
         Autoscale with_key multiplexed
         endpoint asgi grpc_method current_request Request Request.headers HTTPError

@@ -19,5 +19,8 @@ def current_key() -> str | None:
             model = await self.load(actors.current_key())
             return model.predict(x)
     """
-    key = handled_key.get()
+    return text_of_key(handled_key.get())
+
+
+def text_of_key(key: bytes | None) -> str | None:
     return None if key is None else key.partition(KEY_END)[0].decode(errors="surrogatepass")

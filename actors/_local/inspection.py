@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from types import FrameType
 
@@ -14,6 +14,7 @@ from trio.lowlevel import Task
 
 from actors._base.tracebacks import is_framework_code, is_users_file
 from actors._calls.chains import LIFESPAN_TURN, chains
+from actors._calls.keys import text_of_key
 from actors._calls.trace import request_id_of
 from actors._local.host import ActorHost
 from actors._local.running_actor import RunningActor
@@ -41,6 +42,8 @@ class RunningCall:
     stack: list[StackFrame]
     blocks_loop: bool = False
     subtasks: list[list[StackFrame]] = field(default_factory=list)
+    key: str | None = None
+    """The call's routing key, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,10 @@ def _activity(actor: RunningActor, interrupted: list[StackFrame]) -> ActorActivi
         for task, chain in list(chains.items())
         if chain and tuple(chain[-1][:2]) == (actor.id, LIFESPAN_TURN)
     ] + [
-        describe(each.task, _name(each.method.label), request_id_of(each.trace), now - each.arrived)
+        replace(
+            describe(each.task, _name(each.method.label), request_id_of(each.trace), now - each.arrived),
+            key=text_of_key(each.key),
+        )
         for each in running[:_MAX_CALLS]
     ]
     by_method = dict(Counter(_name(request.method.label) for request in waiting))

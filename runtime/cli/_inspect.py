@@ -93,7 +93,8 @@ def _describe_work(found: Inspection) -> Iterator[str]:
 
 def _describe_call(call: RunningCall) -> Iterator[str]:
     age = "" if call.seconds is None else f", {call.seconds:.1f} s old, request {call.request_id}"
-    yield f"{call.method}{age}{', BLOCKING THE LOOP' if call.blocks_loop else ''}"
+    key = "" if call.key is None else f", key {call.key!r:.200}"
+    yield f"{call.method}{key}{age}{', BLOCKING THE LOOP' if call.blocks_loop else ''}"
     yield from _describe_stack(call.stack)
     for stack in call.subtasks:
         yield "  In a task of its own:"

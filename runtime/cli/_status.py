@@ -4,6 +4,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import astuple
 
 import click
 import trio
@@ -69,6 +70,7 @@ def describe_status(status: Status) -> list[str]:
         for each in deployment.replicas
     ]
     requests = [row for each in status.deployments for row in _request_rows(each)]
+    backlogs = [(each.name, *astuple(each.backlog)) for each in status.deployments if each.backlog]
     reservations = [
         (
             each.id[:6],
@@ -95,6 +97,7 @@ def describe_status(status: Status) -> list[str]:
         (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), deployments),
         (("REPLICA OF", "ID", "STATE", "VERSION", "PID", "NODE", "ONGOING"), replicas),
         (("REQUESTS TO", "VERSION", "OK", "CLIENT ERRORS", "SERVER ERRORS", "P50", "P99"), requests),
+        (("BACKLOG OF", "TIMERS", "POSTS", "OVERDUE", "FAILING"), backlogs),
         (("RESERVATION", "STATE", "SLOTS", "PLACEMENT", "NODES", "ACTORS"), reservations),
         (("WAITING FOR", "COUNT", "VERDICT", "NOTE"), demands),
     ):

@@ -20,6 +20,7 @@ from runtime.client.serving._multiplexed import multiplexed as multiplexed
 from runtime.model import _providers  # noqa: F401  # Messages can hold only classes that have been imported.
 from runtime.model._env import Env as Env
 from runtime.model._gangs import Slot as Slot
+from runtime.model._status import BacklogStatus as BacklogStatus
 from runtime.model._status import Demand as Demand
 from runtime.model._status import DeploymentStatus as DeploymentStatus
 from runtime.model._status import FailedNode as FailedNode

@@ -10,6 +10,7 @@ from runtime.base._resources import Resources
 from runtime.head.autoscaler._autoscaler import Autoscaler
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
+from runtime.head.serving._backlog import with_backlogs
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
@@ -57,7 +58,8 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
         ]
         living = [node for node in nodes if node.state != "dead"]
         serving = next((node for node in nodes if node.state == "alive"), None)
-        deployments, now = await self._controller.status(), trio.current_time()
+        deployments = await with_backlogs(await self._controller.status(), self._head.key_store)
+        now = trio.current_time()
         return Status(
             head=await self._head_status(),
             http_url=serving.http_url if serving else None,

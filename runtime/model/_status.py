@@ -141,6 +141,19 @@ class RequestCounts:
 
 @public
 @dataclass(frozen=True)
+class BacklogStatus:
+    """A keyed deployment's timers and unhandled posts. Each count stops at 10,000."""
+
+    timers: int = 0
+    posts: int = 0
+    overdue: int = 0
+    """How many of them have been due for more than 5 s."""
+    failing: int = 0
+    """How many have a handler that has failed. The deployment's `note` describes the oldest."""
+
+
+@public
+@dataclass(frozen=True)
 class DeploymentStatus:
     """One deployment. `version` is the one that it aims to run, and `route` is its HTTP path, if any."""
 
@@ -160,6 +173,8 @@ class DeploymentStatus:
     """The version of the canary that runs beside `version`, if there is one."""
     canary_share: float | None = None
     """The canary's part of the traffic, between 0 and 1."""
+    backlog: BacklogStatus | None = None
+    """None unless the deployment is keyed."""
 
 
 @public

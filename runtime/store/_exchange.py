@@ -141,7 +141,7 @@ class _Exchange:
         polled = None
         if batch.poll is not None:
             lost = [shard for shard, epoch in batch.poll.shards.items() if not self._is_at(shard, epoch)]
-            polled = _messages.poll(self._transaction, batch.deployment, batch.poll, lost, self._now, room)
+            polled = _messages.poll(self._transaction, batch, batch.poll, lost, self._now, room)
         return lambda: Outcome(verdicts, claimed, fill(), polled() if polled else None)
 
     def _each(self, each: ForEach, rows: Iterable[Row]) -> Rows:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from runtime.model.keyed._keys import SHARDS, shard_of
-from runtime.model.keyed._records import Pending, Poll, Polled
+from runtime.model.keyed._records import Batch, Pending, Poll, Polled
 from runtime.store._sql import ForEach, Row, Transaction, to_bytes, to_text
 
 Lane: TypeAlias = tuple[str, bytes, bytes]
@@ -60,6 +60,8 @@ _FIRST_OF_LANES = ForEach(
     {{end}}""",
 )
 _ARGUMENTS = ForEach("id bigint", "SELECT id, arguments FROM given JOIN keyed_pending USING (id)")
+_HELD_SECONDS = 0.1
+"""How soon a replica polls again while another holds one of its keys."""
 
 
 def lane_id(name: str) -> bytes:
@@ -98,9 +100,11 @@ def changing_lanes(transaction: Transaction, lanes: Iterable[Lane]) -> Iterator[
 
 
 def poll(
-    transaction: Transaction, deployment: str, asked: Poll, lost: list[int], now: float, room: int
+    transaction: Transaction, batch: Batch, asked: Poll, lost: list[int], now: float, room: int
 ) -> Callable[[], Polled]:
     """Return a function to call once the transaction has ended. Only the first message may exceed `room`."""
+    deployment = batch.deployment
+    holds = transaction.run("SELECT key, owner FROM keyed_holds WHERE deployment = ?", deployment)
     owned = asked.shards.keys() - lost
     mask = "".join("1" if shard in owned else "0" for shard in range(SHARDS))
     busy = {(key, lane_id(name)) for key, name in asked.busy_lanes}
@@ -108,6 +112,11 @@ def poll(
     later = transaction.run(_LATER_LANES, deployment, now, mask, 1)
     lanes = [(key, lane) for key, lane, _ in due() if (key, lane) not in busy][: asked.limit]
     times = [time for _, _, time in later()]
+    # The turn that holds a key may be handling one of its messages, or may cancel one.
+    held = {key for key, owner in holds() if owner in batch.living and shard_of(key) in owned}
+    if held:
+        lanes = [each for each in lanes if each[0] not in held]
+        times.append(now + _HELD_SECONDS)
     # Each lane gets an equal share. One more row tells when a key's next timer is due.
     share = asked.limit // max(1, len(lanes))
     queues: dict[tuple[bytes, bytes], list[Row]] = {lane: [] for lane in lanes}

@@ -22,7 +22,7 @@ from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
 from runtime.head.serving._rollout import Drain, Rollout
 from runtime.head.storage._events import record_event
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
-from runtime.model._status import DeploymentState, DeploymentStatus, ReplicaStatus
+from runtime.model._status import BacklogStatus, DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table, UserConfig
 from runtime.model.serving._versions import Failure, Versions, show_share
 from runtime.services._observing import Level
@@ -189,6 +189,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         note = self._advice(spec) if serving else self._problem
         route, count = spec.exposure.route if spec.exposure else None, sum(each.count for each in parts)
         status = DeploymentStatus(self._name, state, goal.revision, route, count, replicas, note)
+        if spec.keyed:
+            status = replace(status, backlog=BacklogStatus())
         if wanted.canary is None:
             return status
         return replace(status, canary_version=wanted.canary.revision, canary_share=wanted.share)

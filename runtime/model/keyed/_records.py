@@ -151,7 +151,10 @@ class Pending:
 @dataclass(slots=True)
 class Polled:
     due: list[Pending]
-    """The posts of each lane are in order, and none is given while an earlier one of its lane is put off."""
+    """The posts of each lane are in order, and none is given while an earlier one of its lane is put off.
+
+    Nothing is given for a key that one of the batch's `living` holds.
+    """
     next_seconds: float | None
     """How long until the next message that is not yet due, if there is one."""
     lost: list[int]

@@ -118,9 +118,10 @@ class Messages:
             if pending.receiver is not None:
                 await self._send_on(pending, pending.receiver, epoch)
             else:
-                if is_inherited or pending.attempts:
+                if is_inherited or pending.error:
                     # This message may be what killed the last owner. If it kills us, it must back off too.
-                    self._put_off(pending, pending.error or _UNFINISHED)
+                    # It counts as failing only from the second time that it is found unfinished.
+                    self._put_off(pending, pending.error or _UNFINISHED, counts=bool(pending.error))
                     await host.batches.flush()
                 await self._call_own_key(pending)
         except ActorError as error:
@@ -133,11 +134,11 @@ class Messages:
             return False
         return True
 
-    def _put_off(self, pending: Pending, error: str) -> None:
+    def _put_off(self, pending: Pending, error: str, *, counts: bool = True) -> None:
         seconds = min(_FIRST_RETRY_SECONDS * 2 ** min(pending.attempts, 20), _LONGEST_RETRY_SECONDS)
         seconds *= self._host.actor.actor_host.random.uniform(0.5, 1)
         text = repr(error[:_MAX_ERROR_LENGTH])[1:-1] if not error.isprintable() else error[:_MAX_ERROR_LENGTH]
-        self._host.batches.note_failure(Failure(pending.id, pending.attempts + 1, text, seconds))
+        self._host.batches.note_failure(Failure(pending.id, pending.attempts + counts, text, seconds))
 
     async def _call_own_key(self, pending: Pending) -> None:
         """The message goes through the mailbox like any call, so it is counted, traced and drained too."""

@@ -9,6 +9,7 @@ import trio
 import actors
 import runtime
 from runtime.client.session._session import current_session
+from tests.simulation.machines import current_process
 
 seen = []
 
@@ -87,6 +88,9 @@ class Room(actors.Actor, keyed=True, mailbox=50):
         seen.append(("ring", text, trio.current_time()))
         if text == "broken":
             raise ValueError("the bell is broken")
+        if text == "fatal":
+            current_process.get().kill()
+            await trio.sleep_forever()
         self.state.lines.append(text)
 
     async def pass_on(self, deployment: str, key: str, texts: list[str]) -> None:

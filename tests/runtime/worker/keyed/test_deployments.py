@@ -1,6 +1,9 @@
 """Keyed actors as deployments of real processes: each kind of method, and HTTP."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -14,6 +17,8 @@ import trio
 import actors
 import runtime
 from runtime import with_key
+from runtime.head.observe._collector import Collector
+from tests.manual import examples
 
 
 class Counter(actors.Actor, keyed=True):
@@ -134,6 +139,23 @@ async def test_http_takes_the_key_from_the_path(cluster, name):
         document = (await client.get("/openapi.json")).json()
     openapi_spec_validator.validate(document)
     assert "/counters/{key}/add" in document["paths"]
+
+
+async def test_inspect_and_metrics_know_of_keys(cluster, shared_cluster, name):
+    counter = with_key(await cluster.deploy(Counter, name=name), "the\x1bkey")
+    async with counter.watch() as counts:
+        await anext(counts)
+        command = [sys.executable, "-m", "runtime", "inspect", name]
+        environment = os.environ | {"RUNTIME_HOME": str(shared_cluster.home.path)}
+        shown = (await trio.run_process(command, env=environment, capture_stdout=True)).stdout.decode()
+        metrics = await Collector.at(cluster._session.endpoint, cluster._session.head).exposition()
+    assert "watch, key 'the\\x1bkey'" in shown
+    assert f'actors_resident_keys{{deployment="{name}"}} 1' in metrics
+
+
+def test_the_manuals_program(tmp_path, no_leaks):
+    (tmp_path / "app.py").write_text(*examples("keyed.md"))
+    assert subprocess.check_output([sys.executable, tmp_path / "app.py"], text=True) == "['hello']\n"
 
 
 async def test_a_synchronous_client(cluster, shared_cluster, name, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from runtime import Autoscale, with_key
+from runtime import Autoscale, BacklogStatus, with_key
 from tests.runtime.scripted import scripted
 from tests.runtime.worker.keyed.cast import Listener, Room, noted
 
@@ -47,6 +47,21 @@ async def test_a_failing_timer_backs_off_and_blocks_nothing(stage, cluster):
     times = [time for text, time in noted("ring") if text == "broken"]
     assert 5 <= len(times) <= 7 and times[-1] - times[-2] > 4
     assert await lobby.say("hi") == 2
+    [status] = (await cluster.status()).deployments
+    assert (status.state, status.backlog) == ("degraded", BacklogStatus(timers=1, failing=1))
+    assert "'a' at the key 'lobby'" in status.note and "the bell is broken" in status.note
+    await lobby.remind("a", None)
+    assert (await cluster.status()).deployments[0].state == "ready"
+
+
+@scripted
+async def test_a_timer_that_kills_its_replica_backs_off_too(stage, cluster):
+    lobby = with_key(await cluster.deploy(Room), "lobby")
+    await lobby.remind("a", 1, "fatal")
+    await trio.sleep(40)
+    assert 4 <= len(noted("ring")) <= 9
+    assert await lobby.say("hi") == 1
+    assert (await cluster.status()).deployments[0].backlog.failing == 1
 
 
 @pytest.mark.parametrize("deployment", ["rooms", "archive"])

@@ -1,6 +1,8 @@
 """python -m tests.simulation SEED, or FIRST:END for a range that stops before END."""
 
 import argparse
+import itertools
+import math
 import os
 import signal
 import sys
@@ -31,6 +33,7 @@ def count(text: str) -> int:
 def main() -> int:
     from tests.simulation.runner import run_seeds, warm_up
     from tests.simulation.sabotage import SABOTAGE
+    from tests.simulation.workload import ROLES
 
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("seeds", type=seed_range, help="17, or 0:10000")
@@ -38,19 +41,25 @@ def main() -> int:
     parser.add_argument("-x", "--first-failure", action="store_true", help="stop at the first failure")
     parser.add_argument("--digests", action="store_true", help="print a digest of each seed's history")
     parser.add_argument("--sabotage", choices=SABOTAGE, help="break this mechanism first")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no seed after this long")
+    parser.add_argument("--role", choices=ROLES, help="play only this role")
     options = parser.parse_args()
     is_replay = len(options.seeds) == 1
-    sabotage = f" --sabotage {options.sabotage}" if options.sabotage else ""
+    flags = "".join(
+        f" --{name} {value}" for name in ("sabotage", "role") if (value := getattr(options, name))
+    )
+    roles = [options.role] if options.role else ROLES
 
-    faults, failed, done, operations, began = Counter(), [], 0, 0, time.monotonic()
+    faults, failed, done, operations, turns, began = Counter(), [], 0, 0, 0, time.monotonic()
+    seeds = itertools.takewhile(lambda _: time.monotonic() - began < 60 * options.minutes, options.seeds)
     with TemporaryDirectory(dir=_MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None) as folder:
         warm_up(Path(folder))
         with (
             SABOTAGE[options.sabotage]() if options.sabotage else nullcontext(),
-            closing(run_seeds(options.seeds, options.processes, Path(folder))) as results,
+            closing(run_seeds(seeds, roles, options.processes, Path(folder))) as results,
         ):
             for result in results:
-                done, operations = done + 1, operations + result.operations
+                done, operations, turns = done + 1, operations + result.operations, turns + result.turns
                 faults += result.faults
                 if is_replay:
                     print(*result.history, sep="\n")
@@ -60,7 +69,7 @@ def main() -> int:
                     )
                 if result.breaches:
                     failed.append(result.seed)
-                    print(f"seed {result.seed} FAILED; replay it with: {parser.prog} {result.seed}{sabotage}")
+                    print(f"seed {result.seed} FAILED; replay it with: {parser.prog} {result.seed}{flags}")
                     for breach in result.breaches if is_replay else result.breaches[:3]:
                         lines = str(breach).splitlines()
                         print(" ", breach if is_replay or len(lines) == 1 else f"{lines[0]} ... {lines[-1]}")
@@ -74,8 +83,8 @@ def main() -> int:
     for kind, number in sorted(faults.items()):
         print(f"{number:8} {kind}")
     print(
-        f"{done} seeds, {operations} operations, {faults.total()} faults, "
-        f"{(times.children_user + times.children_system) / done:.2f} CPU seconds a seed"
+        f"{done} seeds, {operations} operations, {turns} keyed turns committed, {faults.total()} faults, "
+        f"{(times.children_user + times.children_system) / max(done, 1):.2f} CPU seconds a seed"
     )
     print(f"{len(failed)} failed:", *sorted(failed)) if failed else print("none failed")
     return int(bool(failed))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from actors._calls.calling import MAX_RERUNS
 from runtime.model._specs import split_worker_id
 from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Seated, Started
+from tests.simulation.keyed_checker import check_keyed
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Breach:
 
 def check(history: list[Event]) -> list[Breach]:
     """The history must end with a `Census`."""
-    breaches = _apply(_OF_OPERATIONS, history)
+    breaches = _apply(_OF_OPERATIONS, history) + [Breach(*each) for each in check_keyed(history)]
     censuses = _all(Census, history)
     if not censuses:
         return [*breaches, Breach("converged", "no census could be taken")]
@@ -73,7 +74,8 @@ def _untruthful(history) -> Iterator[str]:
     for ran in _all(Ran, history):
         runs[ran.op].add(ran.worker)
     for end in _all(Ended, history):
-        if not end.may_have_run and runs[end.op]:
+        # That error says only that the turn did not commit, which `check_keyed` checks.
+        if not end.may_have_run and runs[end.op] and not end.detail.startswith("StoreUnavailable"):
             yield f"{end.op} ran on {min(runs[end.op])}, and its caller was told: {end.detail}"
         if not set(end.workers) <= runs[end.op]:
             yield f"{end.op} has a result from {end.workers[0]}, where it never ran"
@@ -155,7 +157,7 @@ def _orphaned(history, census) -> Iterator[str]:
             yield f"{worker} has outlived its owner, {owner}"
     if census.reservations:
         yield f"{census.reservations} reservations have outlived their blocks"
-    deployed = {began.target for began in _all(Began, history) if began.kind == "deploy"}
+    deployed = {began.target for began in _all(Began, history) if began.kind in ("deploy", "deploy keyed")}
     yield from (
         f"the pool {name} has outlived its block" for name in census.deployments if name not in deployed
     )

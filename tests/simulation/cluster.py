@@ -41,6 +41,9 @@ def settings_for(beat: float) -> Settings:
         head_timeout=6 * beat,
         stall_timeout=6 * beat,
         start_timeout=12 * beat,
+        store_timeout=4 * beat,
+        key_idle_timeout=2 * beat,
+        max_resident_keys=3,
         scaling_events=False,
     )
 

@@ -65,7 +65,7 @@ class _CrashRecorder(logging.Handler):
 
     def emit(self, entry):
         error = entry.exc_info and entry.exc_info[1]
-        is_workloads = isinstance(error, ValueError) and str(error) == "asked to crash"
+        is_workloads = isinstance(error, ValueError) and str(error).startswith("asked to ")
         is_unclaimed = isinstance(error, actors.ActorError) and "no caller waiting" in entry.msg
         if error and not (is_workloads or is_unclaimed):
             record(MEMORY, Crash(f"{entry.getMessage()}: {''.join(traceback.format_exception(error))}"))

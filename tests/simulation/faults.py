@@ -28,8 +28,11 @@ KINDS = {
     "repeat_control_message": 2,
 }
 """With their weights."""
+KEYED_KINDS = {"kill_store": 5, "pause_store": 4, "kill_owner": 6, "pause_owner": 6, "isolate_owner": 4}
+"""These are added when the workload has keyed actors."""
 
 _CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
+_STORE_SERVICE = "key-store"
 _ROUTINE = ("heartbeat", "brief_heartbeat", "find_strays", "introduce")
 
 
@@ -45,6 +48,7 @@ class Faults:
         self._beat = cluster.settings.heartbeat_interval
         self._machines = [HEAD, *cluster.nodes, *(client.machine for client in clients)]
         self._eavesdroppers = []
+        self._store_watchers = []
         self._heard = ChangeNotifier()
 
     async def inject(self, kind: str, delay: float) -> None:
@@ -57,6 +61,11 @@ class Faults:
 
     def overhear(self, channel, kind, message, *rest) -> None:
         """Called with every message that any process sends."""
+        if self._store_watchers and kind == CALL_REQUEST and channel.actor_id == _STORE_SERVICE:
+            self._store_watchers, watchers = [], self._store_watchers
+            for senders in watchers:
+                senders.append(current_process.get())
+            self._heard.notify()
         if self._eavesdroppers and kind == CALL_REQUEST and channel.actor_id in _CONTROL_SERVICES:
             listeners, self._eavesdroppers = self._eavesdroppers, []
             unsatisfied = [each for each in listeners if not each(channel, message, *rest)]
@@ -120,6 +129,30 @@ class Faults:
         if head := self._pick("pause_head", [self._cluster.head]):
             await self._pause([head])
 
+    async def kill_store(self):
+        await self._next_user_of_store()
+        if store := self._pick("kill_store", filter(None, [self._cluster.keys.process])):
+            store.kill()
+
+    async def pause_store(self):
+        await self._next_user_of_store()
+        if store := self._pick("pause_store", filter(None, [self._cluster.keys.process])):
+            await self._pause([store])
+
+    async def kill_owner(self):
+        if owner := self._pick("kill_owner", await self._next_user_of_store()):
+            owner.kill()
+
+    async def pause_owner(self):
+        """Its agent freezes too, so that its keys move and nobody kills it."""
+        if owner := self._pick("pause_owner", await self._next_user_of_store()):
+            await self._pause([owner, self._cluster.nodes[owner.machine]])
+
+    async def isolate_owner(self):
+        """It loses the head and the store, and callers can still reach it."""
+        if owner := self._pick("isolate_owner", await self._next_user_of_store()):
+            await self._sever([owner.machine], [HEAD])
+
     async def partition(self):
         one, other = self._pick_pair("partition")
         await self._sever([one], [other])
@@ -179,6 +212,14 @@ class Faults:
             return
         if is_satisfied in self._eavesdroppers:
             self._eavesdroppers.remove(is_satisfied)
+
+    async def _next_user_of_store(self):
+        """Return a replica, if any, whose batch or its answer is now on the way."""
+        self._store_watchers.append(senders := [])
+        with trio.move_on_after(2 * self._beat):
+            await self._heard.wait_until(lambda: senders)
+        await self._mid_flight()
+        return [each for each in senders if each.worker]
 
     async def _mid_flight(self):
         await trio.sleep(self._random.choice((0, 0.5, 1, 1, 1.5, 3)) * self._links.default_delay)

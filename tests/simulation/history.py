@@ -1,6 +1,7 @@
 """What happened in a cluster, as one sequence of events. It knows nothing of how the cluster was run."""
 
 import json
+import zlib
 from dataclasses import asdict, dataclass, field
 
 
@@ -12,7 +13,7 @@ class Began:
     caller: str
     """The process."""
     kind: str
-    """`call`, `tell`, `stream` or `task`; or for one that runs no handler, its name, such as `deploy`."""
+    """`call`, `tell`, `stream`, `task` or `turn`; or, if it runs no handler, a name such as `deploy`."""
     target: str
     idempotent: bool = False
     lane: str | None = None
@@ -111,7 +112,70 @@ class Census:
     reservations: int = 0
 
 
-Event = Began | Ran | Ended | Started | Seated | Fault | Gone | GaveUp | Crash | Census
+@dataclass(frozen=True)
+class Plan:
+    """What a keyed turn does besides adding its entry to its key's log."""
+
+    seconds: float = 0.0
+    payments: list[tuple[str, int]] = field(default_factory=list)
+    """Each is posted to a key, whose log gets the entry "ENTRY payment NUMBER"."""
+    timers: dict[str, float | None] = field(default_factory=dict)
+    """The delay of each timer to set, or None to cancel it. Firing adds the entry "ENTRY timer NAME"."""
+    trouble: float = 0.0
+    """For this long, the handlers of its timers and its first payment raise."""
+    fails: bool = False
+    hangs: bool = False
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What an operation that has just begun asks of a key. It only reads if it has no entry."""
+
+    op: str
+    key: str
+    entry: str | None = None
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.plan, dict):  # It has been read from a file.
+            object.__setattr__(self, "plan", Plan(**self.plan))
+
+
+@dataclass(frozen=True)
+class Saw:
+    """A caller has been told of a key's state."""
+
+    op: str
+    length: int
+    digest: int
+    wrote: bool = False
+    """Whether this acknowledges the operation's entry, as the last of that state."""
+
+
+@dataclass(frozen=True)
+class Early:
+    """A timer's handler started before its time."""
+
+    entry: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A key's state in the store, once no timer or post is left."""
+
+    key: str
+    log: list[str] = field(default_factory=list)
+    finished: int = 0
+    balance: int = 0
+
+
+def digest_of(log: list[str], finished: int) -> int:
+    return zlib.crc32("\n".join(log).encode(), finished)
+
+
+_KeyedEvent = Asked | Saw | Early | Stored
+Event = Began | Ran | Ended | Started | Seated | Fault | Gone | GaveUp | Crash | Census | _KeyedEvent
 _KINDS = {kind.__name__: kind for kind in Event.__args__}
 
 MEMORY = ":memory:"

@@ -8,14 +8,14 @@ import shutil
 import signal
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import trio
 
 from tests.simulation.checker import Breach, check
-from tests.simulation.history import MEMORY, Began, Event, Fault, Started, read
+from tests.simulation.history import MEMORY, Began, Event, Fault, Started, Stored, read
 from tests.simulation.scenario import every_role, simulate, storm_and_calm
 
 _CPU_SECONDS_PER_SEED = 60
@@ -38,6 +38,11 @@ class Result:
         return sum(isinstance(event, Began) for event in self.history)
 
     @property
+    def turns(self) -> int:
+        """How many keyed turns committed, with those of timers and posts."""
+        return sum(len(event.log) for event in self.history if isinstance(event, Stored))
+
+    @property
     def digest(self) -> str:
         events = [replace(each, pid=0) if isinstance(each, Started) else each for each in self.history]
         return hashlib.sha256(repr((events, self.seconds)).encode()).hexdigest()[:12]
@@ -51,7 +56,7 @@ def warm_up(folder: Path) -> None:
     gc.freeze()
 
 
-def run_seeds(seeds: Iterable[int], processes: int, folder: Path) -> Iterator[Result]:
+def run_seeds(seeds: Iterable[int], roles: Sequence[str], processes: int, folder: Path) -> Iterator[Result]:
     """Results in the order in which they come."""
     running: dict[int, int] = {}
 
@@ -67,7 +72,7 @@ def run_seeds(seeds: Iterable[int], processes: int, folder: Path) -> Iterator[Re
     try:
         for seed in seeds:
             (folder / str(seed)).mkdir()
-            running[os.fork() or _run_and_exit(seed, folder / str(seed))] = seed
+            running[os.fork() or _run_and_exit(seed, roles, folder / str(seed))] = seed
             if len(running) == processes:
                 yield reap()
         while running:
@@ -78,9 +83,9 @@ def run_seeds(seeds: Iterable[int], processes: int, folder: Path) -> Iterator[Re
             os.waitpid(pid, 0)
 
 
-def _run_and_exit(seed: int, folder: Path):
+def _run_and_exit(seed: int, roles: Sequence[str], folder: Path):
     async def script(cluster):
-        await storm_and_calm(cluster)
+        await storm_and_calm(cluster, roles)
         history = read(MEMORY)
         result = Result(seed, check(history), history, trio.current_time())
         (folder / "result").write_bytes(pickle.dumps(result))

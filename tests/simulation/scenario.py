@@ -6,16 +6,19 @@ from pathlib import Path
 
 import trio
 
+from tests.simulation.caller import Pace
 from tests.simulation.cluster import SimulatedCluster, settings_for
 from tests.simulation.determinism import deterministic, overhearing
-from tests.simulation.faults import KINDS, Faults
+from tests.simulation.faults import KEYED_KINDS, KINDS, Faults
 from tests.simulation.history import MEMORY, Event, GaveUp, clear_memory, read, record
 from tests.simulation.machines import World
-from tests.simulation.workload import ROLES, Client, Pace, seats_on_each_of, take_census
+from tests.simulation.workload import ROLES, Client, seats_on_each_of, take_census
 
 _BEAT = 0.25
 PACE = Pace(_BEAT, patience=80 * _BEAT)
 _STORM_SECONDS = 5 * _BEAT
+_KEYED_SHARE = 0.5
+"""The share of runs that are mostly about keyed actors, which have the most ways to go wrong."""
 
 
 def simulate(seed: int, script, folder: Path) -> list[Event]:
@@ -36,7 +39,7 @@ def simulate(seed: int, script, folder: Path) -> list[Event]:
         return trio.run(main, clock=clock)
 
 
-async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=KINDS) -> None:
+async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=None) -> None:
     world, draw = cluster.world, cluster.world.random
     nodes = draw.choice((1, 2, 2, 2, 3))
     for number in range(nodes):
@@ -50,17 +53,21 @@ async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=KINDS) ->
             may_lose_lease = partial(faults.cut_off.__contains__, process.machine)
             await Client(connection, MEMORY, process.name, client_seed, PACE, calm, may_lose_lease).play(hand)
 
+    hands = _deal_roles(draw, roles)
+    is_keyed = any("keyed" in hand for hand in hands)
+    kinds = kinds or (KINDS | KEYED_KINDS if is_keyed else KINDS)
     clients = [
         world.start(f"client{number}", partial(be_a_client, hand, draw.getrandbits(32)))
-        for number, hand in enumerate(_deal_roles(draw, roles))
+        for number, hand in enumerate(hands)
     ]
     faults = Faults(cluster, clients)
     # A few kinds at a time, so that some runs have the same fault again and again.
     kinds = draw.choices(list(kinds), list(kinds.values()), k=draw.randint(2, 6))
+    seconds = _STORM_SECONDS * (2 if is_keyed else 1)
     with overhearing(faults.overhear):
         async with trio.open_nursery() as storm:
             for _ in range(draw.randint(3, 7)):
-                storm.start_soon(faults.inject, draw.choice(kinds), draw.uniform(0.1, _STORM_SECONDS))
+                storm.start_soon(faults.inject, draw.choice(kinds), draw.uniform(0.1, seconds))
     calm.set()
 
     with trio.move_on_after(2 * PACE.patience):
@@ -85,11 +92,17 @@ async def audit(cluster: SimulatedCluster) -> None:
                 lambda: [each.worker for each in world.workers()],
             )
 
-    with trio.move_on_after(2 * PACE.patience):
+    with trio.move_on_after(4 * PACE.patience):
         await world.start("auditor", main).wait()
 
 
 def _deal_roles(draw: random.Random, roles) -> list[list[str]]:
+    if "keyed" in roles and draw.random() < _KEYED_SHARE:
+        hand = [
+            "keyed",
+            *draw.sample([each for each in roles if each != "keyed"] or ["teller"], draw.random() < 0.3),
+        ]
+        return [hand, ["teller"]] if draw.random() < 0.5 else [hand]
     roles = draw.sample(roles, min(len(roles), draw.choice((1, 2, 2, 3))))
     if draw.random() < 0.6:
         return [roles]

@@ -1,11 +1,8 @@
 """What clients do while faults are injected, and the census afterwards. It runs on any cluster."""
 
-import itertools
 import math
-import random
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -13,11 +10,13 @@ import trio
 import actors
 import runtime
 from runtime.model._specs import worker_id
+from tests.simulation.caller import Pace
 from tests.simulation.cast import Parent, Scribe, chore
 from tests.simulation.checker import check_census
-from tests.simulation.history import Began, Census, Ended, GaveUp, Seated, read, record
+from tests.simulation.history import Census, GaveUp, Seated, read, record
+from tests.simulation.keyed_workload import KeyedCaller, read_the_books
 
-ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment", "pool", "gangs")
+ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment", "pool", "gangs", "keyed")
 CPUS = 0.25
 """What each actor and replica reserves. A task takes twice that."""
 _RESERVING = {"resources": {"CPU": CPUS}, "wait_for_node": True}
@@ -29,38 +28,11 @@ def seats_on_each_of(nodes: int) -> int:
     return 4 if nodes == 1 else 2
 
 
-@dataclass(frozen=True)
-class Pace:
-    beat: float
-    """About the time between one role's operations."""
-    patience: float
-    """How long after the last fault everything must work again."""
-
-
-class Client:
+class Client(KeyedCaller):
     """Plays roles until `calm` is set, and then requires each to work again.
 
     Only `may_lose_lease()` excuses the loss of a permanent actor that this client owns.
     """
-
-    def __init__(
-        self,
-        cluster: runtime.Cluster,
-        journal: str,
-        name: str,
-        seed: int,
-        pace: Pace,
-        calm: trio.Event,
-        may_lose_lease: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._cluster = cluster
-        self._journal = journal
-        self._name = name
-        self._random = random.Random(seed)
-        self._pace = pace
-        self._calm = calm
-        self._may_lose_lease = may_lose_lease
-        self._numbers = itertools.count(1)
 
     async def play(self, roles: Collection[str]) -> None:
         async with trio.open_nursery() as nursery:
@@ -296,75 +268,16 @@ class Client:
 
         await self._attempt("stream", target, consume, lane=lane, impatient=True, received=received)
 
-    async def _control(self, kind, target, operation, **options):
-        """The operation's result, or None."""
-        return (await self._attempt(kind, target, lambda _: operation(), **options))[1]
-
-    async def _attempt(
-        self,
-        kind,
-        target,
-        operation,
-        idempotent=False,
-        *,
-        lane=None,
-        version=None,
-        impatient=False,
-        received=(),
-    ):
-        """Record one operation, and return `(True, result)` or `(None, None)`. Some get a short deadline."""
-        op = f"{self._name}:{next(self._numbers)}"
-        hurried = impatient and not self._calm.is_set() and self._random.random() < 0.15
-
-        def end(outcome, answerers=(), **details):
-            workers = [*answerers, *(worker for _, worker in received)]
-            items = [item for item, _ in received]
-            record(self._journal, Ended(op, outcome, workers=workers, items=items, **details))
-
-        record(self._journal, Began(op, self._name, kind, target, idempotent, lane, version))
-        with trio.move_on_after(self._duration() if hurried else math.inf):
-            try:
-                result = await operation(op)
-            except trio.Cancelled:
-                end("cancelled")
-                raise
-            except Exception as error:
-                outcome = "error" if _is_typed(error) else "untyped"
-                end(outcome, may_have_run=_may_have_run(error), detail=repr(error))
-            except BaseExceptionGroup as group:
-                end("untyped", may_have_run=True, detail=repr(group))
-                raise
-            else:
-                end("ok", result if isinstance(result, list) else ())
-                return True, result
-        return None, None
-
-    def _duration(self):
-        return self._random.choice((0, 0.05, 0.3, 1)) * self._random.random() * self._pace.beat
-
-    async def _rest(self):
-        await trio.sleep(
-            self._random.choice((0.1, 0.5, 1.5)) * self._random.uniform(0.2, 1) * self._pace.beat
-        )
-
 
 async def _call(method, seconds, op):
     return [await method(op, seconds)]
-
-
-def _is_typed(error):
-    """No handler of the workload raises, so a `RemoteError` would be one of the runtime's own."""
-    return isinstance(error, actors.ActorError) and not isinstance(error, actors.RemoteError)
-
-
-def _may_have_run(error):
-    return getattr(error, "may_have_run", not isinstance(error, actors.Overloaded | actors.ActorNotFound))
 
 
 async def take_census(
     cluster: runtime.Cluster, journal: str, pace: Pace, nodes_up: int, running: Callable[[], list[str]]
 ) -> None:
     """Record the first clean census, or else the last. `running()` gives the ids of living workers."""
+    await read_the_books(cluster, journal, pace)
     census = None
     with trio.move_on_after(pace.patience):
         while True:

@@ -7,7 +7,8 @@ import trio
 
 import actors
 import runtime
-from tests.simulation.workload import Client, Pace
+from tests.simulation.caller import Pace
+from tests.simulation.workload import Client
 
 PACE = Pace(beat=1, patience=90)
 

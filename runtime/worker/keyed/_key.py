@@ -207,7 +207,7 @@ class Key:
         host, request = self.host, call.request
         if (old := self._predecessor) is not None:
             await old._changes.wait_until(
-                lambda: old.writer is None and (old._readers or not old._end_of_life)
+                lambda: old.writer is None and (old._readers or old._end_of_life is None)
             )
             self._predecessor = None
         if (epoch := await host.shards.wait_for(self.shard)) is None:

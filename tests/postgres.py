@@ -30,15 +30,16 @@ def free_port():
 
 
 class Postgres:
-    def __init__(self, folder):
+    def __init__(self, folder, syncs):
         self.folder = folder
         self.port = free_port()
         self._numbers = itertools.count()
         (folder / "password").write_text(PASSWORD)
         self._run("initdb", "--no-sync", "--auth=password", "--username=admin", "--pwfile=password")
         settings = f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
-        # These servers are killed, but their machine is not.
-        (folder / "data/postgresql.auto.conf").write_text(f"{settings}fsync = off\nshared_buffers = 32MB\n")
+        if not syncs:  # The tests kill their servers, but not their machine.
+            settings += "fsync = off\nshared_buffers = 32MB\n"
+        (folder / "data/postgresql.auto.conf").write_text(settings)
 
     def url(self, user="admin"):
         return f"postgresql://{user}:{PASSWORD}@127.0.0.1:{self.port}/postgres"
@@ -74,11 +75,11 @@ class Postgres:
 
 
 @contextmanager
-def open_postgres():
+def open_postgres(*, syncs=False):
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
         if AS_USER:
             shutil.chown(folder, **AS_USER)
-        server = Postgres(Path(folder))
+        server = Postgres(Path(folder), syncs)
         server.start()
         try:
             yield server

@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from tests.benchmarks.targets import OURS, is_met, measure_targets
+from tests.benchmarks.targets import LIMITS, OURS, is_met, measure_targets
 from tests.benchmarks.timing import MARK
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +49,14 @@ SUITES = {
         "Ray Serve, HAProxy": ("with_ray_serve", RAY_HAPROXY),
     },
     "embedding": {OURS: ("ours", {}), "Ray Serve, HAProxy": ("with_ray_serve", RAY_HAPROXY)},
+    "keyed": {
+        OURS: ("our_keyed", {}),
+        f"{OURS}, Postgres": ("our_keyed", {"BENCHMARK_STORE": "postgres"}),
+        "Restate": ("with_restate", {}),
+    },
+    "keys": {OURS: ("our_keyed", {})},
 }
+RESTATE = "@restatedev/restate-server-linux-x64"
 
 # A network with only loopback, so that nobody can look for anything outside; and its own process
 # ids, so that nothing outlives the run.
@@ -87,6 +94,10 @@ def fetch_inputs(suite, peers):
 
         _, tokenizer = (fetch(MODEL, file) for file in MODEL_FILES)
         return {"BENCHMARK_MODEL": str(Path(tokenizer).parent)}
+    if suite == "keyed":
+        npm = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", peers, f"{RESTATE}@1.8.1"]
+        subprocess.run(npm, check=True)
+        return {"BENCHMARK_RESTATE": str(peers / "node_modules" / RESTATE / "bin/restate-server")}
     return {}
 
 
@@ -151,6 +162,11 @@ def print_targets(results):
         aim = f"{'at least' if target.more_is_better else 'at most'} {target.multiple:.2g}x"
         verdict = "met" if is_met(target, ratio) else "**missed**"
         print(f"| {target.row} | {target.peer} | {aim} | {ratio:.3g}x | {verdict} |")
+    for row, by_name in results.get("keys", {}).items():
+        if row in LIMITS:
+            median = statistics.median(by_name[OURS])
+            verdict = "met" if median <= LIMITS[row] else "**missed**"
+            print(f"| {row} | | at most {LIMITS[row]:,} | {show(median)} | {verdict} |")
 
 
 def main():
@@ -165,7 +181,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)!r}")
-    peers_python = install_peers(options.peers.absolute())
+    only = ("restate", "granian", "matplotlib") if set(options.suites) <= {"keyed", "keys"} else ""
+    peers_python = install_peers(options.peers.absolute(), only)
     pythons = dict.fromkeys(options.suites, peers_python)
     if "environments" in pythons:
         # Ray copies the environment that it runs in, and should not have to copy the other peers.
@@ -178,7 +195,7 @@ def main():
     for round, suite in itertools.product(range(options.rounds), options.suites):
         for name, (module, variables) in SUITES[suite].items():
             print(turn := f"{suite}, round {round + 1}: {name}", file=sys.stderr)
-            command = [*ISOLATED, sys.executable if name == OURS else pythons[suite]]
+            command = [*ISOLATED, sys.executable if name.startswith(OURS) else pythons[suite]]
             try:
                 rows = run_contestant(command, suite, module, variables | inputs[suite], options.seconds)
             except (RuntimeError, subprocess.TimeoutExpired) as error:

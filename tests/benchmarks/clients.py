@@ -57,11 +57,12 @@ def post(url, body, content_type):
             time.sleep(1)
 
 
-def run_wrk(url, body, connections, durations, content_type=BYTES):
+def run_wrk(url, body, connections, durations, content_type=BYTES, more_script=""):
     """Requests per second, and the p50 and p99 in milliseconds, of the last of several runs."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "body")).write_bytes(body)
-        (script := Path(folder, "post.lua")).write_text(_SCRIPT.format(file=file, content_type=content_type))
+        script = Path(folder, "post.lua")
+        script.write_text(_SCRIPT.format(file=file, content_type=content_type) + more_script)
         for seconds in (max(1, round(each)) for each in durations):
             command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout=30", "-s", script, url]
             output = subprocess.run(command, check=True, capture_output=True, text=True).stdout

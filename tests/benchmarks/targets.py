@@ -59,7 +59,21 @@ TARGETS = [
         ]
         for peer in ("Ray Serve", "Ray Serve, tuned")
     ),
+    Target("keyed turns, per s", "Restate", 3),
+    Target("keyed turn, p50 ms", "Restate", 0.5),
+    *(
+        Target(f"{name} with a million stored keys, p50 ms", OURS, 1, f"{name} with no stored keys, p50 ms")
+        for name in ("start", "first call")
+    ),
 ]
+
+# The most that we allow in the rows that have no peer.
+LIMITS = {
+    "100,000 resident keys, replica's RSS MB": 250,
+    "100,000 resident keys, longest pause ms": 100,
+    "one of two replicas killed, ms until its keys answer": 1000,
+    "the only replica killed, ms until its keys answer": 1000,
+}
 
 
 def measure_targets(results):

@@ -134,10 +134,10 @@ async def measure_handle(setting, size_of, run_together):
     await measure_throughput(f"handle, max_ongoing {setting}", lambda: size_of(b""), 0, run_together)
 
 
-def measure_from_outside(*arguments):
+def measure_from_outside(*arguments, module="clients"):
     """The same clients, in a process of their own, for every server."""
     python = os.environ.get("BENCHMARK_PYTHON", sys.executable)
-    subprocess.run([python, "-m", "tests.benchmarks.clients", *arguments], check=True)
+    subprocess.run([python, "-m", f"tests.benchmarks.{module}", *arguments], check=True)
 
 
 async def measure_replacement(pid_of, run_together, sleep):

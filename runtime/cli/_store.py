@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from time import sleep
 
 import click
 
 from runtime.base._home import Home
+from runtime.base._settings import Settings
 from runtime.cli._failures import BAD_INPUT, CommandFailed
 from runtime.cli._interrupted import Interrupted
 from runtime.cli._options import address_option
@@ -20,6 +22,8 @@ from runtime.model._cluster_file import load_config
 from runtime.model._store_url import PostgresUrl
 from runtime.services._key_store import StoreKeeperService
 from runtime.store import _backup
+
+_NOTICE_MARGIN_SECONDS = 1.0
 
 _config_option = click.option(
     "--config",
@@ -52,7 +56,7 @@ def store(context: click.Context) -> None:
 @address_option
 def backup(file: str, config: str | None, address: str | None) -> None:
     """Write all keyed state, as it is at one moment, to FILE."""
-    place, home = _find_store(config, address), Home.default()
+    (place, _), home = _find_store(config, address), Home.default()
     if isinstance(place, Path) and not place.exists() and home.head_url() is None:
         raise CommandFailed(
             f"no cluster has run from {home.path}; set RUNTIME_HOME, or give --config", BAD_INPUT
@@ -73,38 +77,44 @@ def backup(file: str, config: str | None, address: str | None) -> None:
 @address_option
 def restore(file: str, replace: bool, config: str | None, address: str | None) -> None:
     """Put the keyed state of the backup FILE into the store, all of it or none."""
-    place = _find_store(config, address)
-    say(f"Restored {_show(_backup.restore(place, Path(file), replace=replace))} to {place}.")
+    place, settings = _find_store(config, address)
+    counts = _backup.restore(place, Path(file), replace=replace)
+    if settings is not None and counts[_backup.OWNED_SHARDS]:
+        # Each replica asks the store this often. Until it has, it reads old states and its commits fail.
+        sleep(settings.silence_timeout + _NOTICE_MARGIN_SECONDS)
+    say(f"Restored {_show(counts)} to {place}.")
 
 
-def _find_store(config: str | None, address: str | None) -> Path | PostgresUrl:
+def _find_store(config: str | None, address: str | None) -> tuple[Path | PostgresUrl, Settings | None]:
+    """Return the store, and the settings of any cluster that may be using it."""
     home = Home.default()
     if config is not None:
-        return load_config(config).store or home.key_store
+        found = load_config(config)
+        return found.store or home.key_store, found.settings
     if address is not None or home.running("head"):
-        if (url := _ask_head(address)) is not None:
-            return url
-        if not home.running("head") or address not in (None, home.head_url()):
+        url, settings = _ask_head(address)
+        if url is None and (not home.running("head") or address not in (None, home.head_url())):
             raise CommandFailed(
                 f"the store of {address} is a file on its head's machine; run this there, with its "
                 "RUNTIME_HOME and no address"
             )
-    elif last := home.postgres():
+        return url or home.key_store, settings
+    if last := home.postgres():
         raise CommandFailed(f"this cluster is stopped, and its store is {last}; give its --config", BAD_INPUT)
-    return home.key_store
+    return home.key_store, Settings() if home.running("node") else None
 
 
-def _ask_head(address: str | None) -> PostgresUrl | None:
-    place = None
+def _ask_head(address: str | None) -> tuple[PostgresUrl | None, Settings]:
+    answers = []
 
     async def ask() -> None:
-        nonlocal place
         async with connect(address):
             session = current_session()
             place = await StoreKeeperService.at(session.endpoint, session.head).peek()
+            answers.append((place if isinstance(place, PostgresUrl) else None, session.settings))
 
     run(ask)
-    return place if isinstance(place, PostgresUrl) else None
+    return answers[0]
 
 
 @contextmanager

@@ -24,6 +24,7 @@ _QUERIES = {
         error, arguments FROM keyed_pending ORDER BY id""",
     RECEIPTS: "SELECT deployment, key, id, expires, digest, result FROM keyed_receipts",
 }
+OWNED_SHARDS = "owned shards"
 _KINDS = _LAST_ID, *_QUERIES
 
 
@@ -52,7 +53,7 @@ def back_up(place: Path | PostgresUrl, file: Path) -> Counter[str]:
 
 
 def restore(place: Path | PostgresUrl, file: Path, *, replace: bool) -> Counter[str]:
-    """Make the store hold only what the backup does. Return how many rows of each kind that is."""
+    """Make the store hold only what the backup does. Count its rows by kind, and the `OWNED_SHARDS` taken."""
     # Check the whole file first, so that a bad one does not even pause the cluster's commits.
     counts: Counter[str] = Counter()
     for kind, rows in read_backup(file, _KINDS):
@@ -61,6 +62,7 @@ def restore(place: Path | PostgresUrl, file: Path, *, replace: bool) -> Counter[
         writing.exclude_writers(KEY_STORE.tables)
         if not replace:
             _check_has_no_keys(writing, place)
+        [(counts[OWNED_SHARDS],)] = writing.run("SELECT count(owner) FROM keyed_shards")()
         # No replica can now commit on top of a state that it remembers from before.
         writing.run("UPDATE keyed_shards SET epoch = epoch + 1, owner = NULL")
         for table in KEY_STORE.tables:

@@ -25,7 +25,7 @@ from runtime.model.keyed._keys import encode_key
 from runtime.model.keyed._records import Failure, Timer
 from runtime.store._opening import postgres_database
 from runtime.store._schema import KEY_STORE
-from tests.clusters import rig_in_thread
+from tests.clusters import open_rig, rig_in_thread
 from tests.e2e.conftest import shell
 from tests.manual import examples
 from tests.postgres import PASSWORD, free_port
@@ -63,6 +63,7 @@ async def list_on_asyncio():
 
 
 def test_keys_are_listed_shown_deleted_backed_up_and_restored(store_url, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("runtime.cli._store.sleep", lambda _: None)  # There are no replicas to wait for.
     monkeypatch.setattr(_keys, "_PAGE_KEYS", 2)
     monkeypatch.setenv("RUNTIME_HOME", str(tmp_path))
     with rig_in_thread(tmp_path, store=store_url):
@@ -179,3 +180,22 @@ async def test_a_ref_is_shown_by_its_label():
     async with open_endpoint("token") as endpoint, actors.open_supervisor() as supervisor:
         ref = await supervisor.spawn(actors.Actor, name="x")
         assert as_readable(encode([ref], endpoint)) == ["<ref to Actor(x)>"]
+
+
+class Counter(actors.Actor, keyed=True):
+    state: int
+
+    async def add(self) -> int:
+        self.state += 1
+        return self.state
+
+
+async def test_replicas_go_on_from_the_backup_as_soon_as_a_restore_returns(shell):
+    settings = {"heartbeat_interval": 0.3, "silence_timeout": 1}
+    async with open_rig(shell.home, {"CPU": 2}, **settings) as rig, rig.connect() as cluster:
+        counter = runtime.with_key(await cluster.deploy(Counter), "a")
+        assert await counter.add() == 1
+        await trio.to_thread.run_sync(shell.runtime("store", "backup", "file").succeeds)
+        assert await counter.add() == 2
+        await trio.to_thread.run_sync(shell.runtime("store", "restore", "file", "--replace").succeeds)
+        assert await counter.add() == 2

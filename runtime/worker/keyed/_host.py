@@ -1,6 +1,6 @@
 """What a keyed deployment's replica runs in place of one instance of the class."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
@@ -25,6 +25,7 @@ from runtime.model.keyed._envelope import (
 from runtime.model.keyed._keys import MAX_KEY_BYTES, decode_key
 from runtime.worker.keyed._batches import Batches
 from runtime.worker.keyed._call import Call
+from runtime.worker.keyed._garbage import MANY_KEYS, pace_full_collections
 from runtime.worker.keyed._key import Key
 from runtime.worker.keyed._keyed_class import KeyedClass, KeyedMethod
 from runtime.worker.keyed._messages import Messages
@@ -69,6 +70,8 @@ class KeyedHost(actors.Actor):
         """The least recently used comes first."""
         self._retiring: dict[bytes, Key] = {}
         self._unfinished: set[Key] = set()
+        self._moved: deque[Key] = deque()
+        """Idle keys of shards that have gone. They retire a few at a time, so as not to pause the others."""
         self._changes = wire.ChangeNotifier()
         self._gauge = wire.meters.gauge(lambda: len(self._keys), "keys", deployment)
         actor.mailbox.take_over(self._methods(ingress_methods), self._dispatch, self.shards.leave)
@@ -81,18 +84,20 @@ class KeyedHost(actors.Actor):
             self.nursery.start_soon(self.batches.run)
             # This starts the embedded store if it is not running, so that the first call need not wait.
             with trio.move_on_after(self.session.settings.store_timeout), suppress(ActorError):
-                await key_store_of(self.session)
+                await (await key_store_of(self.session)).seconds_until_due(self.deployment)
             for work in (
                 self.shards.follow_table,
                 self.shards.keep_claiming,
                 self.messages.run,
                 self._evict_idle_keys,
+                self._retire_moved_keys,
+                partial(pace_full_collections, self._keys.__len__, self._changes),
             ):
                 self.nursery.start_soon(work)
             yield
             self.shards.leave()
             await self.shards.wait_released()
-            await self._changes.wait_until(lambda: not self._unfinished)
+            await self._changes.wait_until(lambda: not self._unfinished and not self._moved)
 
     def start_in_background(self, function: Callable[..., Awaitable[None]], *args: Any) -> None:
         self._context.run(self.nursery.start_soon, function, *args)
@@ -155,11 +160,17 @@ class KeyedHost(actors.Actor):
             return request.finish()
         envelope = Envelope.unpack(request.key or b"")
         name = envelope.key
-        if (key := self._keys.get(name)) is not None:
+        key = self._keys.get(name)
+        if self._moved and key is not None and key.is_idle and key.epoch != self.shards.epochs.get(key.shard):
+            self.retire(key)
+            key = None
+        if key is not None:
             self._keys.move_to_end(name)
         elif 0 < len(name) <= MAX_KEY_BYTES:
             self._make_room()
             key = self._keys[name] = Key(self, name, self._retiring.get(name))
+            if len(self._keys) == MANY_KEYS:
+                self._changes.notify()
         else:
             too_long = f"a key can be at most {MAX_KEY_BYTES:,} bytes in UTF-8, and this is {len(name):,}"
             return request.fail(BadKey(too_long if name else _NO_KEY))
@@ -193,9 +204,23 @@ class KeyedHost(actors.Actor):
                 if self._keys and next_expiry() <= trio.current_time():
                     self._evict_oldest()
 
+    async def _retire_moved_keys(self) -> None:
+        while True:
+            await self._changes.wait_until(lambda: self._moved)
+            for _ in range(min(_EVICTIONS_AT_ONCE, len(self._moved))):
+                self.retire(self._moved.popleft())
+            self._changes.notify()
+            await trio.lowlevel.checkpoint()
+
     def _retire_shards(self, shards: Collection[int], may_hold: bool) -> dict[int, list[bytes]]:
         holds, held = defaultdict[int, list[bytes]](list), []
-        for key in [each for each in self._keys.values() if each.shard in shards]:
+        busy: list[Key] = []
+        # The ordered dict's own iterator looks each key up again, which takes several times as long.
+        for key in dict.values(self._keys):
+            if key.shard in shards:
+                (self._moved if key.is_idle else busy).append(key)
+        self._changes.notify()
+        for key in busy:
             if may_hold and key.writer is not None and key.writer.request.started:
                 key.is_held = True
                 holds[key.shard].append(key.name)

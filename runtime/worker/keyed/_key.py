@@ -183,6 +183,8 @@ class Key:
         finally:
             call.stop_waiting()
             call.is_open = False
+            # The call leads to its task, so this would be a cycle, and keep the commit's bytes in memory.
+            wire.current_turn.set(None)
 
     async def _prepare(self, call: Call) -> None:
         """Load and activate the key if need be, and look for the call's receipts."""

@@ -32,7 +32,6 @@ KEYED_KINDS = {"kill_store": 5, "pause_store": 4, "kill_owner": 6, "pause_owner"
 """These are added when the workload has keyed actors."""
 
 _CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
-_STORE_SERVICE = "key-store"
 _ROUTINE = ("heartbeat", "brief_heartbeat", "find_strays", "introduce")
 
 
@@ -48,7 +47,7 @@ class Faults:
         self._beat = cluster.settings.heartbeat_interval
         self._machines = [HEAD, *cluster.nodes, *(client.machine for client in clients)]
         self._eavesdroppers = []
-        self._store_watchers = []
+        self._owner_watchers = []
         self._heard = ChangeNotifier()
 
     async def inject(self, kind: str, delay: float) -> None:
@@ -61,11 +60,12 @@ class Faults:
 
     def overhear(self, channel, kind, message, *rest) -> None:
         """Called with every message that any process sends."""
-        if self._store_watchers and kind == CALL_REQUEST and channel.actor_id == _STORE_SERVICE:
-            self._store_watchers, watchers = [], self._store_watchers
-            for senders in watchers:
-                senders.append(current_process.get())
-            self._heard.notify()
+        if self._owner_watchers and kind == CALL_REQUEST:
+            workers = self._world.workers()
+            if message.name == "exchange":
+                self._note_owners("commit", [each for each in workers if each is current_process.get()])
+            elif message.name == "write":
+                self._note_owners("turn", [e for e in workers if e.worker.startswith(channel.actor_id)])
         if self._eavesdroppers and kind == CALL_REQUEST and channel.actor_id in _CONTROL_SERVICES:
             listeners, self._eavesdroppers = self._eavesdroppers, []
             unsatisfied = [each for each in listeners if not each(channel, message, *rest)]
@@ -130,27 +130,31 @@ class Faults:
             await self._pause([head])
 
     async def kill_store(self):
-        await self._next_user_of_store()
+        await self._next_owner()
         if store := self._pick("kill_store", filter(None, [self._cluster.keys.process])):
             store.kill()
 
     async def pause_store(self):
-        await self._next_user_of_store()
+        await self._next_owner()
         if store := self._pick("pause_store", filter(None, [self._cluster.keys.process])):
             await self._pause([store])
 
     async def kill_owner(self):
-        if owner := self._pick("kill_owner", await self._next_user_of_store()):
+        if owner := self._pick("kill_owner", await self._next_owner()):
             owner.kill()
 
     async def pause_owner(self):
-        """Its agent freezes too, so that its keys move and nobody kills it."""
-        if owner := self._pick("pause_owner", await self._next_user_of_store()):
-            await self._pause([owner, self._cluster.nodes[owner.machine]])
+        """Its agent freezes for longer, so that its keys move and it then runs beside their new owner."""
+        if owner := self._pick("pause_owner", await self._next_owner()):
+            for process in (paused := [owner, self._cluster.nodes[owner.machine]]):
+                process.pause()
+            for process, beats in zip(paused, (self._random.uniform(3, 8), 1), strict=True):
+                await trio.sleep(beats * self._beat)
+                process.resume()
 
     async def isolate_owner(self):
         """It loses the head and the store, and callers can still reach it."""
-        if owner := self._pick("isolate_owner", await self._next_user_of_store()):
+        if owner := self._pick("isolate_owner", await self._next_owner()):
             await self._sever([owner.machine], [HEAD])
 
     async def partition(self):
@@ -213,13 +217,20 @@ class Faults:
         if is_satisfied in self._eavesdroppers:
             self._eavesdroppers.remove(is_satisfied)
 
-    async def _next_user_of_store(self):
-        """Return a replica, if any, whose batch or its answer is now on the way."""
-        self._store_watchers.append(senders := [])
+    async def _next_owner(self):
+        """Return a replica, if any, that is just starting a turn, or has a batch on its way to the store."""
+        self._owner_watchers.append((self._random.choice(("turn", "commit")), owners := []))
         with trio.move_on_after(2 * self._beat):
-            await self._heard.wait_until(lambda: senders)
+            await self._heard.wait_until(lambda: owners)
         await self._mid_flight()
-        return [each for each in senders if each.worker]
+        return owners
+
+    def _note_owners(self, moment, found):
+        for wanted, owners in self._owner_watchers:
+            if wanted == moment:
+                owners += found
+        self._owner_watchers = [each for each in self._owner_watchers if not each[1]]
+        self._heard.notify()
 
     async def _mid_flight(self):
         await trio.sleep(self._random.choice((0, 0.5, 1, 1, 1.5, 3)) * self._links.default_delay)

@@ -69,9 +69,16 @@ class KeyedCaller(Caller):
         """Several tasks share a few keys until the calm. Then each key must take a turn."""
         keys = self._random.sample(KEYS, self._random.choice((1, 2, 4)))
 
+        async def operate(done):
+            await self._operate_on_key(handle, self._random.choice(keys))
+            done.set()
+
         async def keep_operating():
             while not self._calm.is_set():
-                await self._operate_on_key(handle, self._random.choice(keys))
+                # Calls that wait for a frozen owner must not keep all work from its successor.
+                nursery.start_soon(operate, done := trio.Event())
+                with trio.move_on_after(1.5 * self._pace.beat):
+                    await done.wait()
                 await trio.sleep(self._duration() + self._pace.beat / 10)
 
         async with trio.open_nursery() as nursery:

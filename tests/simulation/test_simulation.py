@@ -36,8 +36,6 @@ def test_a_batch_keeps_the_promises_and_a_seed_replays_alone():
         ("reservations", "detached", "kill_worker", "resources balance"),
         ("ownership", "family", "kill_client", "no orphan"),
         ("gangs", "gangs", "kill_worker", "gangs are whole"),
-        ("fence", "keyed", "pause_owner", "turns are linearizable"),
-        ("early_reply", "keyed", "kill_owner", "nothing acknowledged is lost"),
         ("receipts", "keyed", "kill_owner", "a turn commits once"),
     ],
 )

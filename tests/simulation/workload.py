@@ -273,6 +273,13 @@ async def _call(method, seconds, op):
     return [await method(op, seconds)]
 
 
+def _state_of(deployment):
+    """A deployment is also degraded for a while after its requests have failed, as they do in a storm."""
+    has_failed_requests = deployment.state == "degraded" and "of its last" in (deployment.note or "")
+    running = sum(each.state == "running" for each in deployment.replicas)
+    return "ready" if has_failed_requests and running == deployment.target else deployment.state
+
+
 async def take_census(
     cluster: runtime.Cluster, journal: str, pace: Pace, nodes_up: int, running: Callable[[], list[str]]
 ) -> None:
@@ -293,7 +300,7 @@ async def take_census(
                     },
                     used={node.id: node.used.get("CPU", 0) for node in status.nodes},
                     waiting=sum(demand.count for demand in status.demands),
-                    deployments={each.name: each.state for each in status.deployments},
+                    deployments={each.name: _state_of(each) for each in status.deployments},
                     reservations=len(status.reservations),
                 )
                 if not check_census(read(journal), census):

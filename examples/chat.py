@@ -22,7 +22,7 @@ try:
     import jinja2.sandbox
     import numpy as np
     import tokenizers
-    from fastapi import FastAPI, HTTPException, Request
+    from fastapi import BackgroundTasks, FastAPI, HTTPException, Request
     from fastapi.exceptions import RequestValidationError
     from fastapi.responses import JSONResponse, Response, StreamingResponse
     from llama import Array, Context, Llama
@@ -203,7 +203,10 @@ class ChatModel(actors.Actor, loop="asyncio", concurrency=MAX_BATCH):
         chat = await asyncio.to_thread(self._prepare, body)
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._name}
         if body.stream:
-            return StreamingResponse(self._events(chat, head), media_type="text/event-stream")
+            # After a disconnect, FastAPI may leave the generator open until the next garbage collection.
+            events, afterwards = self._events(chat, head), BackgroundTasks()
+            afterwards.add_task(close, events)
+            return StreamingResponse(events, media_type="text/event-stream", background=afterwards)
         content = ""
         async with aclosing(self._generate(chat)) as pieces:
             async for piece in pieces:
@@ -214,9 +217,7 @@ class ChatModel(actors.Actor, loop="asyncio", concurrency=MAX_BATCH):
         choice = {"index": 0, "message": message, "finish_reason": chat.finish_reason}
         return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": chat.usage()})
 
-    async def _events(self, chat: Chat, head: dict[str, Any]) -> AsyncIterator[str]:
-        """Yield server-sent events. FastAPI cancels this when the client disconnects."""
-
+    async def _events(self, chat: Chat, head: dict[str, Any]) -> AsyncGenerator[str, None]:
         def event(**fields: Any) -> str:
             return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n"
 
@@ -240,6 +241,10 @@ class ChatModel(actors.Actor, loop="asyncio", concurrency=MAX_BATCH):
         model = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "local"}
         app.get("/models")(lambda: {"object": "list", "data": [model]})
         return app
+
+
+async def close(events: AsyncGenerator[str, None]) -> None:
+    await events.aclose()
 
 
 async def refuse(request: Request, error: HTTPException | RequestValidationError) -> Response:

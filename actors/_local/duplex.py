@@ -50,6 +50,7 @@ class Duplex:
         self._wants_turn = self._is_parked = False
         self._waiters = 0
         self._burst = BurstTimer()
+        self._has_kept_loop = False
         self._patience = _PARK_AFTER_SECONDS
 
     async def receive(self, unless: Callable[[], object] = bool) -> bytes | None:
@@ -82,8 +83,19 @@ class Duplex:
         request.flush()  # The handler may go on to compute for a long time, without letting the link run.
         if request.credit <= 0 or (self._has_turn and self._mailbox.queue):
             await self._wait_for_caller(lambda: request.credit > 0 or request.cancelled or unless())
-        if self._burst.due():
-            await on_trio(self._mailbox.actor.actor_host, _let_others_run, self._burst)
+        if not self._burst.due():
+            return
+        host = self._mailbox.actor.actor_host
+        if self._has_kept_loop:
+            await on_trio(host, _let_others_run, self._burst)
+        else:
+            # A handler that waits between items is not suspended here as well. If it were cancelled here, a
+            # generator that it reads from would not see that, and would not clean up.
+            self._burst, self._has_kept_loop = BurstTimer(), True
+            host.portal.token.run_sync_soon(self._note_loop_ran)
+
+    def _note_loop_ran(self) -> None:
+        self._has_kept_loop = False
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """Wait, without giving up the turn. The condition is checked when the caller sends anything."""

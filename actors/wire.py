@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
 from actors._base.addresses import Address, Location, Service
-from actors._base.annotations import reduce_forward_ref, settle_annotations, signature_of
+from actors._base.annotations import annotations_of, reduce_forward_ref, settle_annotations, signature_of
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name

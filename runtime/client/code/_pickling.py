@@ -21,6 +21,7 @@ import actors
 from actors.wire import (
     SCRIPT_MODULE_NAME,
     PickledNames,
+    annotations_of,
     current_path,
     module_name_of,
     name_to_send,
@@ -235,7 +236,8 @@ def _publish(names: dict[str, Any], definitions: list[Any]) -> None:
 
 
 def _quoted_names(definition: Any) -> Iterator[str]:
-    pending = list(getattr(definition, "__annotations__", {}).values())
+    # Reading `__annotations__` would add it to a class that has none, whose next pickle would then differ.
+    pending = list(annotations_of(definition).values())
     while pending:
         hint = pending.pop()
         if isinstance(hint, str | ForwardRef):

@@ -110,6 +110,11 @@ def test_what_cannot_be_imported_says_what_to_do():
             capture(target)
 
 
+def test_capturing_a_class_with_no_file_does_not_change_its_next_capture(project):
+    code = "import shipping\nclass Plain: pass\nprint(len({shipping.capture(Plain)[0] for _ in range(2)}))"
+    assert project.python("-c", code) == "1"
+
+
 def test_a_function_with_no_file_takes_its_globals_and_own_modules_along(project):
     project.write({"early.py": "ONE = 1", "late.py": "TWO = 2"})
     code = """

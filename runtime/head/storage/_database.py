@@ -36,6 +36,8 @@ CREATE TABLE losses (actor TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (actor
 """
 _SCHEMA_3 = """
 CREATE TABLE reservations (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+"""
+_SCHEMA_4 = """
 -- The rest of a deployment's `Versions`, with its canary. `bundle` is the canary's.
 CREATE TABLE deployment_states (
     name TEXT PRIMARY KEY, depth INTEGER NOT NULL, bundle TEXT NOT NULL, state BLOB NOT NULL
@@ -44,7 +46,7 @@ CREATE TABLE earlier_versions (
     name TEXT NOT NULL, depth INTEGER NOT NULL, bundle TEXT, spec BLOB NOT NULL, PRIMARY KEY (name, depth)
 );
 """
-_MIGRATIONS = _SCHEMA_1, _SCHEMA_2, _SCHEMA_3
+_MIGRATIONS = _SCHEMA_1, _SCHEMA_2, _SCHEMA_3, _SCHEMA_4
 """Migration N upgrades a store from version N - 1 to version N."""
 SCHEMA_VERSION = len(_MIGRATIONS)
 

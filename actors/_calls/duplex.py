@@ -113,8 +113,8 @@ class DuplexCall:
     def send_nowait(self, item: bytes) -> None:
         """Send an item even if the window is full. It is dropped if no attempt is under way."""
         assert item, "an empty item would end the input"
-        self._forget_request()
         if (sent := self._sent) is not None and not self._input_ended:
+            self._forget_request()
             check_message_size(item, self._target.scope.limits.max_message_size, self._target.label)
             sent.input_credit -= cost_of(item)
             sent.channel.outgoing.send_input(sent, item)

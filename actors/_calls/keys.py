@@ -5,6 +5,9 @@ from contextvars import ContextVar
 handled_key: ContextVar[bytes | None] = ContextVar("handled_key", default=None)
 """It stays as it travels, in UTF-8, until someone reads it."""
 
+SEVERAL_KEYS = b"\xff several"
+"""The key of a batch whose calls have different ones. It is not UTF-8, so no call can have it."""
+
 
 def current_key() -> str | None:
     """Return the routing key of the call that this code is handling, or None if the call has none.
@@ -17,4 +20,9 @@ def current_key() -> str | None:
             return model.predict(x)
     """
     key = handled_key.get()
+    if key is SEVERAL_KEYS:
+        raise RuntimeError(
+            "this batch has calls with several routing keys; call current_key() in the batched method "
+            "itself, which then gets one batch for each key"
+        )
     return None if key is None else key.decode(errors="surrogatepass")

@@ -1,12 +1,14 @@
 """Gathering requests into batches, and running a batch in one turn."""
 
+import inspect
+from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import trio
 
 from actors._calls.chains import MAX_CHAIN, chains, extend_chain
 from actors._calls.handlers import MethodHandler
-from actors._calls.keys import handled_key
+from actors._calls.keys import SEVERAL_KEYS, handled_key
 from actors._calls.trace import current_trace, join_traces
 from actors._local.incoming import Request
 from actors._local.turns import Interruptible, deliver_error
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 _Group: TypeAlias = tuple[MethodHandler, bytes | None]
-"""What the requests of one batch have in common: their method, and their routing key."""
+"""What the requests of one batch have in common: their method, and their routing key if that matters."""
 
 
 class Batch:
@@ -26,7 +28,7 @@ class Batch:
         self.queued = False
         self._mailbox = mailbox
         self._group = group
-        self._handler, self._key = group
+        self._handler = group[0]
         self._joinable = joinable
         self._timer = trio.CancelScope()
 
@@ -71,7 +73,8 @@ class Batch:
         items = {request: item for request, item in items.items() if not request.answered}
         if items:
             token = current_trace.set(join_traces(request.trace for request in items))
-            key_token = handled_key.set(self._key)
+            keys = {request.key for request in items}
+            key_token = handled_key.set(keys.pop() if len(keys) == 1 else SEVERAL_KEYS)
             try:
                 await self._run(items, turn, task)
             finally:
@@ -127,7 +130,8 @@ class Batches:
     def add(self, request: Request) -> None:
         handler = request.method.handler
         assert handler.batching is not None
-        batch = self._joinable.get(group := (handler, request.key))
+        key = request.key if request.key is not None and self._needs_one_key(handler) else None
+        batch = self._joinable.get(group := (handler, key))
         if batch is None:
             batch = self._joinable[group] = Batch(self._mailbox, group, self._joinable)
             self._mailbox.start_task(batch.enqueue_after, handler.batching.max_wait)
@@ -138,6 +142,16 @@ class Batches:
             batch.seal()
             batch.enqueue()
 
+    def _needs_one_key(self, handler: MethodHandler) -> bool:
+        """Otherwise a key is only a sticky session, and batches by key would each have one call."""
+        code = getattr(inspect.unwrap(handler.function), "__code__", None)
+        return self._mailbox.keys_name_models or (code is not None and _names_current_key(code))
+
     def flush(self) -> None:
         for batch in list(self._joinable.values()):
             batch.enqueue()
+
+
+def _names_current_key(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return "current_key" in code.co_names or any(map(_names_current_key, inner))

@@ -44,6 +44,8 @@ class Mailbox:
     nursery: trio.Nursery
     parked = 0
     """How many of the unanswered requests are duplex calls that do not count against `max_ongoing`."""
+    keys_name_models = False
+    """Whether any handler may need its routing key, so that a batch must not mix keys."""
 
     def __init__(self, actor: "RunningActor", methods: dict[str, CalleeMethod]) -> None:
         self.actor = actor

@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors.wire import Endpoint, RunningActor
-from runtime.client.serving._model_cache import models_of
+from runtime.client.serving._model_cache import Models, models_of
 from runtime.model.serving._spec import UserConfig
 from runtime.services._serving import Configured, Health, HeldModels, ReplicaService
 from runtime.worker.serving._configuration import Configuration
@@ -24,6 +24,7 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
         self._actor = actor
         self._configuration = Configuration(actor, endpoint)
         self._stalls = StallWatch(actor)
+        actor.mailbox.keys_name_models = bool(Models(actor.interface.cls).capacity)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

@@ -4,14 +4,12 @@ import random
 from time import perf_counter, time
 
 from actors.wire import REQUEST_ID_PATTERN, current_trace, meters, tracing
+from runtime.client.serving._handles import LONGEST_KEY_BYTES
 from runtime.ingress._access_log import Entry, access_log
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
 from runtime.ingress._trips import Trip
 from runtime.model.serving._request import RawHeaders, header_text
-
-CLIENT_LEFT = 499
-"""The status that is counted for a request whose client did not wait for one."""
 
 
 class Caller:
@@ -53,8 +51,10 @@ class Caller:
             self._span.end_serving(f"{protocol} {deployment}".rstrip(), status)
 
     def authorize(self, served: Served) -> None:
-        """Check the bearer token, and remove it from the headers that the replica will get."""
+        """Check the key and the bearer token, and remove the token from the headers that the replica gets."""
         self.served, exposure = served, served.exposure
+        if self.key is not None and len(self.key.encode()) > LONGEST_KEY_BYTES:
+            raise Failure(431, "X-Routing-Key can be at most 64 KiB; use a hash of a longer key")
         if exposure.token_hash is None:
             return
         if not exposure.admits(self._authorization):

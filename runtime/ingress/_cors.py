@@ -67,7 +67,7 @@ def confine_preflight(exchange: HttpExchange, served: Served) -> None:
     asked = [
         each for each in exchange.scope["headers"] if each[0] in (b"host", b"origin") or _is_cors(each[0])
     ]
-    exchange.caller.headers = asked
+    exchange.caller.headers, exchange.caller.key = asked, None
     exchange.scope = exchange.scope | {"path": path, "raw_path": path.encode(), "query_string": b""}
 
     def send_only_cors(event: Event) -> Awaitable[None]:

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, TypeAlias
 
-from runtime.ingress._admission import CLIENT_LEFT, Caller
+from runtime.ingress._admission import Caller
 from runtime.ingress._budget import STALLED_SECONDS, BodyBudget
 from runtime.ingress._connections import Connection
 from runtime.ingress._failures import Failure, unavailable
+from runtime.ingress._trips import CLIENT_LEFT
 from runtime.model.serving._request import RawHeaders
 
 Event: TypeAlias = dict[str, Any]

@@ -17,13 +17,14 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from actors.wire import Tls
 from runtime.base._settings import Settings
 from runtime.client.serving._handles import Handle
-from runtime.ingress._admission import CLIENT_LEFT, Caller
+from runtime.ingress._admission import Caller
 from runtime.ingress._bridge import Bridge, open_duplex
 from runtime.ingress._failures import explain
 from runtime.ingress._grpc_streams import Context, Relay
 from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import Operation, RouteTable
 from runtime.ingress._traffic import Traffic
+from runtime.ingress._trips import CLIENT_LEFT
 from runtime.ingress._uvicorn import HANDSHAKE_SECONDS
 from runtime.model.serving._protobuf import GRPC_ADVICE
 from runtime.model.serving._request import RawHeaders, pack_request

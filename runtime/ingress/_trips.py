@@ -12,6 +12,9 @@ from runtime.client.serving._counting import RequestReporter
 from runtime.client.serving._handles import Handle, Routers
 from runtime.model.serving._counts import NO_VERSION, Outcome, outcome_of_status
 
+CLIENT_LEFT = 499
+"""The status that is counted for a request whose client did not wait for one."""
+
 
 class Trip:
     """One request's way to a replica. Create it in the request's task; tasks that it starts share it."""
@@ -37,6 +40,8 @@ class Trip:
         sent.on_waited = self._note_wait_in_mailbox
 
     def outcome(self, status: int) -> Outcome:
+        if status == CLIENT_LEFT:
+            return "abandoned"
         return "lost" if self.is_lost and status >= 500 else outcome_of_status(status)
 
     def _note_wait_in_mailbox(self, seconds: float) -> None:

@@ -9,13 +9,14 @@ import trio
 from uvicorn.protocols.utils import ClientDisconnected
 
 from actors import ActorDied, RemoteError, Stopped, wire
-from runtime.ingress._admission import CLIENT_LEFT, Caller
+from runtime.ingress._admission import Caller
 from runtime.ingress._apps import APP_MESSAGE, SCOPE_KEYS, leave_running
 from runtime.ingress._bridge import Bridge, open_duplex
 from runtime.ingress._exchange import JSON, Event, Receive, Send
 from runtime.ingress._failures import Failure, explain, unavailable
 from runtime.ingress._routes import RouteTable, Served
 from runtime.ingress._traffic import Traffic
+from runtime.ingress._trips import CLIENT_LEFT
 from runtime.model.serving._app_protocol import SERVER_ERROR, SERVICE_RESTART, SocketActivity
 from runtime.model.serving._request import pack_request
 

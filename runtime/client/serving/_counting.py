@@ -65,11 +65,9 @@ class RequestReporter:
 
 def _as_counts(timing: wire.Timing) -> Counts:
     outcomes = timing.outcomes
-    server_errors = outcomes["server_error"] + outcomes["lost"]
-    buckets = tuple(timing.buckets)
-    return Counts(
-        outcomes["ok"], outcomes["client_error"], server_errors, outcomes["lost"], timing.seconds, buckets
-    )
+    lost, abandoned = outcomes["lost"], outcomes["abandoned"]
+    errors = outcomes["client_error"] + abandoned, outcomes["server_error"] + lost
+    return Counts(outcomes["ok"], *errors, lost, timing.seconds, tuple(timing.buckets), abandoned)
 
 
 def outcome_of_error(error: BaseException, was_sent: bool) -> Outcome:
@@ -86,4 +84,4 @@ def outcome_of_error(error: BaseException, was_sent: bool) -> Outcome:
     if isinstance(error, actors.UnknownMethod | actors.ActorNotFound):
         return "client_error"
     # Any other exception is the caller's own, such as its cancellation.
-    return "server_error" if isinstance(error, actors.ActorError) else "client_error"
+    return "server_error" if isinstance(error, actors.ActorError) else "abandoned"

@@ -21,7 +21,7 @@ from runtime.services._serving import ControllerService
 A = TypeVar("A", bound=actors.Actor)
 
 _KIND = "deployment"
-_LONGEST_KEY_BYTES = 64 * 1024
+LONGEST_KEY_BYTES = 64 * 1024
 """A key travels in the header of each call, which has to fit in one frame."""
 
 
@@ -134,6 +134,6 @@ def with_key(handle: A, key: str) -> A:
     if not isinstance(key, str):
         raise TypeError(f"a routing key must be a string, not {key!r}")
     keyed = target.with_key(key)
-    if len(keyed.sent_key or b"") > _LONGEST_KEY_BYTES:
+    if len(keyed.sent_key or b"") > LONGEST_KEY_BYTES:
         raise ValueError("a routing key can be at most 64 KiB; use a hash of a longer one")
     return wire.retarget(handle, keyed)

@@ -6,8 +6,9 @@ from typing import Literal, TypeAlias
 
 from actors.wire import TIMING_BUCKET_SECONDS
 
-Outcome: TypeAlias = Literal["ok", "client_error", "server_error", "lost"]
-"""A lost request is a server error in which the replica died or could not be reached."""
+Outcome: TypeAlias = Literal["ok", "client_error", "server_error", "lost", "abandoned"]
+"""A lost request is a server error in which the replica died or could not be reached. An abandoned one is a
+client error in which the caller left before any answer."""
 
 NO_VERSION = ""
 """The version under which a request is counted if it reached no replica."""
@@ -28,6 +29,8 @@ class Counts:
     seconds: float = 0.0
     buckets: tuple[int, ...] = (0,) * (len(TIMING_BUCKET_SECONDS) + 1)
     """A histogram of latency, queues included. `TIMING_BUCKET_SECONDS` has the buckets' upper bounds."""
+    abandoned: int = 0
+    """How many of `client_errors` were callers that left before any answer."""
 
     @property
     def total(self) -> int:
@@ -41,6 +44,7 @@ class Counts:
             self.lost + other.lost,
             self.seconds + other.seconds,
             tuple(map(operator.add, self.buckets, other.buckets)),
+            self.abandoned + other.abandoned,
         )
 
     def __sub__(self, other: "Counts") -> "Counts":
@@ -51,6 +55,7 @@ class Counts:
             self.lost - other.lost,
             self.seconds - other.seconds,
             tuple(map(operator.sub, self.buckets, other.buckets)),
+            self.abandoned - other.abandoned,
         )
 
     def quantile(self, fraction: float) -> float | None:

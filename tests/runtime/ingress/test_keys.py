@@ -14,6 +14,7 @@ import runtime
 from tests.benchmarks import echo_proto
 from tests.runtime.client.serving.stage import gather
 from tests.runtime.ingress.support import async_client_for
+from tests.runtime.scripted import scripted
 
 
 class Tenants(actors.Actor, concurrency=8):
@@ -101,3 +102,37 @@ async def test_the_key_reaches_every_kind_of_handler_and_goes_no_further(cluster
             assert (await http.request(method, path, headers={"X-Routing-Key": "a"})).json() == model
             missing = await http.request(method, path)
             assert (missing.status_code, "X-Routing-Key" in missing.text) == (400, True)
+        for key, status in (b"k" * 65536, 200), (b"\xe9" * 900_000, 431):
+            assert (await http.post("/predict", headers={b"X-Routing-Key": key})).status_code == status
+
+
+class Sessions(actors.Actor):
+    @actors.batched(max_size=3, max_wait=5)
+    async def together(self, items: list[str]) -> list[int]:
+        return [len(items)] * len(items)
+
+    @actors.batched(max_size=3, max_wait=0.01)
+    async def apart(self, items: list[str]) -> list[str | None]:
+        return [actors.current_key()] * len(items)
+
+    @actors.batched(max_size=3, max_wait=5)
+    async def indirect(self, items: list[str]) -> list[str | None]:
+        return [await self.key()] * len(items)
+
+    async def key(self) -> str | None:
+        try:
+            return actors.current_key()
+        except RuntimeError as error:
+            return str(error)
+
+
+@scripted
+async def test_sticky_sessions_share_a_batch_unless_it_needs_their_key(stage, cluster):
+    def call(method, keys):
+        return gather(*(partial(getattr(runtime.with_key(handle, key), method), key) for key in keys))
+
+    handle = await cluster.deploy(Sessions)
+    assert await call("together", "abc") == [3, 3, 3]
+    assert await call("apart", "abc") == [*"abc"]
+    assert await call("indirect", "aaa") == [*"aaa"]
+    assert all("several routing keys" in each for each in await call("indirect", "abc"))

@@ -15,7 +15,7 @@ from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside, tag_o
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload
 from actors._values.references import RefContext
 from actors._values.shapes import plain_types, shape_of
-from actors._values.shared import NotFetched, name_texts, shared_text_ids
+from actors._values.shared import BorrowedBuffers, NotFetched, name_texts, shared_text_ids
 from actors._values.walk import Hook, walk
 
 _MAX_REMEMBERED_CALLS = 64
@@ -168,6 +168,13 @@ class SignatureCodec:
             return MultipartPayload(pack_tree(tree), buffers) if buffers else pack_tree(tree)
         except Exception as error:
             raise _cannot_pack(error, self._label, "") from None
+
+    def size_of_buffers(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], context: RefContext | None
+    ) -> int:
+        """Return how many bytes the arguments' large buffers would add, without copying them."""
+        self._convert(args, kwargs, context, buffers := BorrowedBuffers(), writing=True)
+        return sum(map(len, buffers))
 
     def decode_arguments(
         self, data: bytes | bytearray, context: RefContext | None

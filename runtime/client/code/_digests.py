@@ -28,11 +28,14 @@ def digest_parts(program: Program, bundle: Bundle | None, constructor: Signature
         (each.name, _digest_code(each.functions), each.subclasses, each.replaces_another)
         for each in (registered.types if registered else ())
     ]
+    libraries = program.creator.preferences.libraries
+    settings = sorted((group, *each) for group, changed in libraries.items() for each in changed.items())
     return {
         "code": code,
         "arguments": digest_of_arguments(program.arguments, constructor) if program.arguments else None,
         "globals": digest_of_data(values, sorted(snapshot.variables.items()) if snapshot else []),
         "registered types": digest_of_data(types, registered.pickled) if registered else None,
+        "libraries' settings": digest_of_data(settings) if settings else None,
     }
 
 

@@ -101,6 +101,9 @@ class ClusterSession:
     ) -> Program:
         """Check and encode the constructor's arguments, and upload the code and the environment's files."""
         interface = wire.interface_of(cls)
+        if is_replica:  # Copying a gigabyte, only to refuse it, would take many seconds.
+            at_least = interface.constructor.size_of_buffers(args, kwargs, self.endpoint)
+            self.check_program_size(at_least, cls.__name__)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         self.check_program_size(len(arguments), cls.__name__)
         classes = {type(value) for value in (*args, *kwargs.values())}

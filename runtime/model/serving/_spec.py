@@ -90,6 +90,7 @@ class DeploymentSpec:
             "arguments": hashlib.sha256(arguments).hexdigest(),
             "globals": snapshot.digest if snapshot and has_snapshot else None,
             "registered types": program.registered.digest if program.registered else None,
+            "libraries' settings": None,
         }
         return {
             "class": f"{program.code.module}:{program.code.qualname}",

@@ -117,13 +117,16 @@ class Course:
         self._rollout.reset_backoff()
         self._forget_old_trial()
 
-    def note_progress(self, now: float) -> None:
-        if self.attempt is not None:
+    def note_progress(self, revision: str, now: float) -> None:
+        if self.attempt is not None and revision in self.attempt.subjects:
             self.attempt.progressed_at = now
 
     def note_death(self, revision: str, exit: Exit, now: float) -> None:
         if self._trial is not None and self.attempt is not None and self.attempt.on_trial:
             self._trial.note_death(revision, str(exit.cause), now)
+
+    def spec_of(self, revision: str) -> DeploymentSpec:
+        return _by_revision(self.stored, self.wanted)[revision]
 
     def is_attempting(self, revision: str) -> bool:
         return self.attempt is not None and self.attempt.failure is None and revision in self.attempt.subjects
@@ -155,6 +158,7 @@ class Course:
             probation=is_new and stored is not None,
             on_trial=attempt is not None and is_attempt and attempt.on_trial,
             rejected=frozenset(self._rejected - self.revisions),
+            outgoing=stored.current.revision if is_new and stored is not None else None,
         )
         if (canary := wanted.canary) is None:
             return goal
@@ -225,6 +229,10 @@ class Course:
         if (rivals := self.rivals) is None:
             return
         new, old = rivals
+        # A socket is counted when it ends, so a version whose sockets stay open would show no success.
+        totals = dict(totals)
+        for version, health in loads:
+            totals[version] = totals.get(version, Counts()) + Counts(ok=health.latest.parked)
         if self._trial is None and self._rollout.count_routed(new):
             self._trial = Trial(new, old, totals, attempt.old_lately if attempt else Counts(), now)
         if (trial := self._trial) is None:

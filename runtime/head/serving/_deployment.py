@@ -256,10 +256,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         for step in steps:
             if isinstance(step, Drain):
                 self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
-            elif wanted is not None:
-                spec = wanted.newest if step.is_canary else wanted.current
-                for place in self._rollout.take_places(spec.revision, step.count):
-                    self._start_replica(spec, place)
+            else:
+                for place in self._rollout.take_places(step.revision, step.count):
+                    self._start_replica(self._course.spec_of(step.revision), place)
         self._timer.deadline = self._rollout.next_change(now)
         self._changes.notify()
 
@@ -354,6 +353,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 partial(self._serve, id, service, to_create is None),
                 partial(self._keep_configured, id, service),
                 partial(self._watch_node, replica, str(found.node)),
+                partial(self._move_when_node_stops, id, str(found.node)),
             )
         self._unlocated_survivors.discard(id)
         self._changes.notify()
@@ -369,6 +369,17 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             replica.suspect = not replica.suspect
             self._reconcile()
 
+    async def _move_when_node_stops(self, id: str, node: str) -> None:
+        """Start the replacement at once, as the drain may be long. The node itself stops this replica."""
+        await self._head.membership.wait_replaceable(node)
+        state = self._rollout.replicas[id]
+        await self._changes.wait_until(lambda: state.state != "starting")
+        if not await self._head.membership.is_lost(node):
+            self._note_failure(id, Exit(NodeLost(node, drained=True)))
+            self._rollout.retire(id)
+            self._reconcile()
+        await trio.sleep_forever()
+
     async def _serve(self, id: str, service: ReplicaService, is_survivor: bool) -> None:
         """Offer the replica for routing once it has its configuration, and then watch its health."""
         replica, state = self._replicas[id], self._rollout.replicas[id]
@@ -379,7 +390,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         # A replica that was serving before the head restarted needs no probation.
         self._rollout.ready(id, replica.location.node, -math.inf if is_survivor else trio.current_time())
         state.routed = is_survivor and state.state == "running"
-        self._course.note_progress(trio.current_time())
+        self._course.note_progress(state.revision, trio.current_time())
         self._reconcile()
         stall_timeout = replica.role.stall_timeout or self._head.settings.stall_timeout
         cause = await replica.health.wait_unhealthy(
@@ -395,7 +406,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
         def report(config: UserConfig | None, refusal: Exit | None) -> bool:
             if refusal is None:
-                self._course.note_progress(trio.current_time())
+                self._course.note_progress(state.revision, trio.current_time())
             elif not self._course.refuse(replica.role.version, config, refusal):
                 problems.append(refusal)
             self._reconcile()

@@ -41,12 +41,14 @@ class Goal:
     canary: "Goal | None" = None
     rejected: frozenset[str] = frozenset()
     """Revisions that are to stop serving at once, provided that any other replica serves."""
+    outgoing: str | None = None
+    """The revision that is being replaced. While its replicas are needed, one that fails is replaced too."""
 
 
 @dataclass(frozen=True)
 class Start:
     count: int
-    is_canary: bool = False
+    revision: str
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Rollout:
         self._random = random
         self._failures = FailureCount()
         self._start_after = -math.inf
+        self._outgoing: str | None = None
         self._vacated: dict[str, list[int]] = {}
         """By revision, the places of the replicas that failed and have not yet been replaced."""
 
@@ -148,13 +151,21 @@ class Rollout:
                 each.routed |= each.past_probation if part.probation else each.state == "running"
             surplus += self._choose_to_drain(own, len(own) - part.count)
             if len(own) < part.count and now >= self._start_after:
-                starts.append(Start(part.count - len(own), part is goal.canary))
+                starts.append(Start(part.count - len(own), part.revision))
         revisions = goal.revision, goal.canary and goal.canary.revision
         outdated = {id: each for id, each in live.items() if each.revision not in revisions}
+        outgoing = {id: each for id, each in outdated.items() if each.revision == goal.outgoing}
+        if goal.outgoing != self._outgoing:
+            # What was failing before the rollout is not kept up, as it could take the new version's room.
+            self._outgoing, outgoing = goal.outgoing, {}
+            self._vacated.pop(goal.outgoing or "", None)
+        for each in outgoing.values():
+            each.routed |= each.state == "running"
         rejected = goal.rejected
         if not any(each.routed and each.revision not in rejected for each in live.values()):
             rejected = frozenset()
         still_serving = [id for id, each in outdated.items() if each.routed and each.revision not in rejected]
+        still_serving += [id for id, each in outgoing.items() if not each.routed]
         surplus += sorted(outdated.keys() - still_serving)
         ready = min(goal.count, self.count_routed(goal.revision))
         # Use `max_unavailable` only while new replicas may be waiting for the old ones' resources.
@@ -163,6 +174,10 @@ class Rollout:
             ready = 0
         succeeded = {each.place for each in live.values() if each.routed and each.revision == goal.revision}
         surplus += self._choose_to_drain(still_serving, len(still_serving) + ready - needed, succeeded)
+        if goal.outgoing is not None and now >= self._start_after:
+            failed = len(self._vacated.get(goal.outgoing, ()))
+            if (missing := min(failed, needed - ready - len(still_serving))) > 0:
+                starts.append(Start(missing, goal.outgoing))
         for id in surplus:
             self.withdraw(id)
         return [*map(Drain, surplus), *starts]

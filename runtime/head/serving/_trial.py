@@ -11,7 +11,7 @@ that a version which turns bad late is not excused by its past.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runtime.model.serving._counts import Counts
 
@@ -161,8 +161,24 @@ class Trial:
         return totals.get(self.new, Counts()), totals.get(self.old, Counts())
 
     def _since(self, then: tuple[Counts, Counts]) -> tuple[Counts, Counts]:
-        return self._latest[0] - then[0], self._latest[1] - then[1]
+        # An open socket is a success for now, and may yet end in a failure.
+        new, old = (now - before for now, before in zip(self._latest, then, strict=True))
+        new, old = replace(new, ok=max(0, new.ok)), replace(old, ok=max(0, old.ok))
+        if not _is_hanging(new, old):
+            return replace(new, abandoned=0), replace(old, abandoned=0)
+        return _blame_abandoned(new), _blame_abandoned(old)
+
+
+def _is_hanging(new: Counts, old: Counts) -> bool:
+    """Whether the new version answered nothing, though its callers waited longer than the old one needs."""
+    usual = old.quantile(0.9) if new.abandoned and not new.ok and old.ok else None
+    return usual is not None and new.seconds > usual * new.total
+
+
+def _blame_abandoned(counts: Counts) -> Counts:
+    return counts + Counts(client_errors=-counts.abandoned, server_errors=counts.abandoned)
 
 
 def _show(counts: Counts) -> str:
-    return f"{counts.server_errors} of {_served(counts)} requests ({_failure_rate(counts):.0%})"
+    hung = f"; {counts.abandoned} hung until their callers gave up" if counts.abandoned else ""
+    return f"{counts.server_errors} of {_served(counts)} requests ({_failure_rate(counts):.0%}{hung})"

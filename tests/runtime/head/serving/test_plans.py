@@ -83,11 +83,11 @@ def test_replicas_that_fail_at_once_are_replaced_with_backoff_and_others_at_once
         rollout.added(id, "v")
         rollout.died(id, 0)
     assert rollout.plan(goal, 0) == []
-    assert rollout.plan(goal, rollout.next_change(0)) == [Start(1)]
+    assert rollout.plan(goal, rollout.next_change(0)) == [Start(1, goal.revision)]
     rollout.added("d", "v")
     rollout.ready("d", "n", 1)
     rollout.died("d", 2)
-    assert rollout.plan(goal, 2) == [Start(1)]
+    assert rollout.plan(goal, 2) == [Start(1, goal.revision)]
 
 
 def fail_rounds(rollout, count, rounds, *, get_ready=False):

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from functools import partial
 
+import numpy
 import pytest
 import trio
 
@@ -133,3 +134,59 @@ async def test_no_key_goes_back_in_a_rollout_and_keys_end_up_as_they_were_groupe
         is_new = [each not in history[0] for each in visits]
         assert is_new == sorted(is_new)
         assert canary_first or len(set(visits)) == 2
+
+
+@scripted
+async def test_an_old_replica_that_dies_while_the_new_version_starts_is_replaced(stage, cluster):
+    handle = await cluster.deploy(Transcriber)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(cluster.deploy, Transcriber, START_SECONDS)
+        await trio.sleep(1)
+        await handle.leave()
+        await trio.sleep(1)
+        with trio.fail_after(2):
+            stand_in = await handle.work()
+    assert await handle.work() != stand_in
+    assert len(await replicas_of(cluster)) == 1
+
+
+@scripted
+async def test_a_stopping_nodes_only_replica_is_replaced_while_it_drains(stage, cluster):
+    handle = await cluster.deploy(Transcriber)
+    old, [replica] = await handle.work(), await replicas_of(cluster)
+
+    async def call_during_the_drain():
+        await trio.sleep(1)
+        [machine] = [each for each in "ab" if f"{replica.id}.1" in stage.workers(each)]
+        stage.simulated.stop_requests[machine].set()
+        await trio.sleep(1)
+        with trio.fail_after(2):
+            return await handle.work()
+
+    patient, later = await gather(partial(handle.work, 20), call_during_the_drain)
+    assert patient == old != later
+    await trio.sleep(1)
+    assert [each.state for each in await replicas_of(cluster)] == ["running"]
+
+
+@scripted
+async def test_an_old_replica_that_is_stuck_starting_gives_its_room_to_the_new_version(stage, cluster):
+    stage.simulated.add_node("c", 1, seat=1)
+    await trio.sleep(1)
+    handle = await cluster.deploy(Transcriber, START_SECONDS, resources={"seat": 1})
+    await handle.leave()
+    await trio.sleep(2)
+    with trio.fail_after(10):
+        await cluster.deploy(Transcriber, resources={"seat": 1})
+
+
+class Weights(actors.Actor):
+    def __init__(self, weights: object): ...
+
+
+@pytest.mark.parametrize("make", [bytes, lambda size: {"layer": numpy.zeros(size, "uint8")}])
+@scripted
+async def test_arguments_that_are_too_large_are_refused_before_they_are_copied(stage, cluster, make):
+    # The size is that of the buffer alone. Its pages are never touched, so it takes no memory.
+    with pytest.raises(actors.EncodingError, match="is 1,100,000,000 bytes"):
+        await cluster.deploy(Weights, make(1_100_000_000))

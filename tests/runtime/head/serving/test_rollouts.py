@@ -1,11 +1,13 @@
 """Canaries, rollbacks and user_config, on a whole simulated cluster and a mock clock."""
 
 import itertools
+import math
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
+import numpy
 import pytest
 import trio
 
@@ -23,6 +25,7 @@ class World:
     def __init__(self):
         self.failing = set()
         """The versions whose requests fail."""
+        self.hanging = set()
         self.numbers = itertools.count()
         self.refusers = set()
         self.offers = []
@@ -54,7 +57,7 @@ class Model(actors.Actor, concurrency=8):
 
     @actors.idempotent
     async def ask(self, seconds: float = 0) -> tuple[str, int | None, int]:
-        await trio.sleep(seconds)
+        await trio.sleep(1000 if self.version in self.world.hanging else seconds)
         if self.version == "deadly":
             actors.exit(ValueError("the request was too much"))
             await trio.sleep(1000)
@@ -96,12 +99,13 @@ class Stage:
         await trio.sleep(2)
 
     @asynccontextmanager
-    async def traffic(self, rate=30, seconds=0.0):
+    async def traffic(self, rate=30, seconds=0.0, patience=math.inf):
         seen = Counter()
 
         async def ask():
             try:
-                seen[(await self.model.ask(seconds))[0]] += 1
+                with trio.move_on_after(patience):
+                    seen[(await self.model.ask(seconds))[0]] += 1
             except (actors.RemoteError, actors.ActorUnreachable):
                 seen["failed"] += 1
 
@@ -405,3 +409,41 @@ async def test_deploys_say_when_they_change_nothing_or_overlap(stage):
     replaced, second = warnings
     assert f"asks for version {(await stage.status()).version}" in replaced
     assert "came first" in second
+
+
+@cases((None,), (0.3,))
+@simulated
+async def test_a_version_that_only_hangs_is_rolled_back_though_its_callers_give_up_first(stage, canary):
+    stage.world.hanging = {"2"}
+    await stage.deploy("1")
+    async with stage.traffic(10, patience=0.6):
+        with suppress(actors.SpawnFailed):
+            await stage.deploy("2", canary=canary)
+        await trio.sleep(8)
+    [event] = [each for each in await stage.events() if "by itself" in each]
+    assert "callers gave up" in event
+    assert await stage.serving() == {("1", None)}
+
+
+@simulated
+async def test_callers_that_give_up_on_both_versions_or_at_once_count_against_neither(stage):
+    await stage.deploy("1")
+    await stage.deploy("2", canary=0.5)
+    keys = {version: str(key) for key, (version, *_) in enumerate(await stage.by_key(10))}
+    async with stage.traffic(10, seconds=5, patience=0.6):
+        await trio.sleep(4)
+    for _ in range(40):
+        await runtime.with_key(stage.model, keys["1"]).ask(0.1)
+        with trio.move_on_after(0.02):
+            await runtime.with_key(stage.model, keys["2"]).ask(0.1)
+    await trio.sleep(1)
+    assert (await stage.status()).canary_version
+
+
+@simulated
+async def test_a_librarys_setting_is_part_of_the_version(stage):
+    await stage.deploy("1")
+    old = await stage.replicas()
+    with numpy.errstate(divide="raise"):
+        await stage.deploy("1")
+    assert await stage.replicas() != old

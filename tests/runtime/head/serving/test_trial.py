@@ -6,8 +6,14 @@ import random
 import pytest
 from scipy.stats import nchypergeom_fisher
 
+from runtime.head.serving._course import Course
+from runtime.head.serving._health import HealthWatch
+from runtime.head.serving._rollout import Rollout
 from runtime.head.serving._trial import Evidence, Trial, weigh
 from runtime.model.serving._counts import Counts
+from runtime.model.serving._versions import Versions
+from runtime.services._serving import Health
+from tests.runtime.head.serving.test_versions import spec_of
 
 
 def draw(rng, requests, rate):
@@ -101,3 +107,17 @@ def test_a_trial_goes_on_while_few_requests_look_bad():
         == "version new failed 15 of 15 requests (100%), while version old failed 0 of 15 requests (0%)"
     )
     assert seconds == 7.5
+
+
+def test_a_canary_that_fails_its_sockets_is_found_though_the_old_versions_never_end():
+    versions = Versions(spec_of("old"), spec_of("new"), 0.5)
+    old, new = (each.revision for each in versions.specs)
+    rollout, health = Rollout(random.Random(0)), HealthWatch()
+    for revision in old, new:
+        rollout.added(revision, revision)
+        rollout.replicas[revision].routed = True
+    course = Course(versions, rollout, 0)
+    for tick in range(8):
+        health.latest = Health(10 * tick, 10 * tick, 0.0, parked=10 * tick)
+        course.judge({new: Counts(server_errors=10 * tick)}, [(old, health)], tick / 2)
+    assert course.failing_canary

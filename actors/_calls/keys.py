@@ -8,6 +8,9 @@ KEY_END = b"\xff"
 handled_key: ContextVar[bytes | None] = ContextVar("handled_key", default=None)
 """It stays as it travels, in UTF-8, until someone reads it."""
 
+SEVERAL_KEYS = b"\xff several"
+"""The key of a batch whose calls have different ones. It is not UTF-8, so no call can have it."""
+
 
 def current_key() -> str | None:
     """Return the routing key of the call that this code is handling, or None if the call has none.
@@ -19,7 +22,13 @@ def current_key() -> str | None:
             model = await self.load(actors.current_key())
             return model.predict(x)
     """
-    return text_of_key(handled_key.get())
+    key = handled_key.get()
+    if key is SEVERAL_KEYS:
+        raise RuntimeError(
+            "this batch has calls with several routing keys; call current_key() in the batched method "
+            "itself, which then gets one batch for each key"
+        )
+    return text_of_key(key)
 
 
 def text_of_key(key: bytes | None) -> str | None:

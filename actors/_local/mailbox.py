@@ -48,6 +48,8 @@ class Mailbox:
     """How many of the unanswered requests are duplex calls that do not count against `max_ongoing`."""
     dispatch: Callable[[Request], None] | None = None
     _on_drain: Callable[[], None] | None = None
+    keys_name_models = False
+    """Whether any handler may need its routing key, so that a batch must not mix keys."""
 
     def __init__(self, actor: "RunningActor", methods: dict[str, CalleeMethod]) -> None:
         self.actor = actor

@@ -11,6 +11,7 @@ from actors.wire import (
     meters,
     tracing,
 )
+from runtime.client.serving._handles import LONGEST_KEY_BYTES
 from runtime.ingress._access_log import Entry, access_log
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
@@ -18,9 +19,6 @@ from runtime.ingress._trips import Trip
 from runtime.model.keyed._keys import MAX_KEY_BYTES, decode_key
 from runtime.model.serving._exposure import Exposure
 from runtime.model.serving._request import RawHeaders, header_text
-
-CLIENT_LEFT = 499
-"""The status that is counted for a request whose client did not wait for one."""
 
 
 class Caller:
@@ -62,8 +60,10 @@ class Caller:
             self._span.end_serving(f"{protocol} {deployment}".rstrip(), status)
 
     def authorize(self, served: Served) -> None:
-        """Check the bearer token, and remove it from the headers that the replica will get."""
+        """Check the key and the bearer token, and remove the token from the headers that the replica gets."""
         self.served, exposure = served, served.exposure
+        if self.key is not None and len(self.key.encode()) > LONGEST_KEY_BYTES:
+            raise Failure(431, "X-Routing-Key can be at most 64 KiB; use a hash of a longer key")
         if exposure.token_hash is not None:
             self._check_token(exposure)
         if exposure.keyed:

@@ -47,7 +47,7 @@ from actors._calls.calling import (
 )
 from actors._calls.chains import CallChain, current_chain, show_chain
 from actors._calls.decorators import handler_of, is_async
-from actors._calls.descriptions import Description
+from actors._calls.descriptions import DESCRIPTION_CODEC, Description
 from actors._calls.digests import digest_of_arguments, digest_of_pickle, digest_of_value
 from actors._calls.duplex import DuplexCall
 from actors._calls.handlers import MethodHandler

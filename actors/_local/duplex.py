@@ -114,9 +114,7 @@ class Duplex:
         """Stop counting against `max_ongoing`, both here and in the caller's router."""
         if not self._is_parked and not self._request.answered:
             self._is_parked, self._patience = True, math.inf
-            self._mailbox.parked += 1
-            self._mailbox.answers.notify()
-            self._request.send_notice(messages.PARKED, 0)
+            self._request.park()
 
     def cancel_after(self, seconds: float, unless: Callable[[], object]) -> None:
         """Cancel the handler after `seconds`, unless it has ended or `unless()` has become true."""

@@ -136,6 +136,13 @@ class Request:
         if self.mailbox is not None and not self.answered:
             self._incoming.send_ahead((kind, self.id, self.mailbox.load, number))
 
+    def park(self) -> None:
+        """Stop counting against `max_ongoing`, here and in the router. Lower `mailbox.parked` at the end."""
+        assert self.mailbox is not None
+        self.mailbox.parked += 1
+        self.mailbox.answers.notify()
+        self.send_notice(messages.PARKED, 0)
+
     def flush(self) -> None:
         self._incoming.flush()
 

@@ -6,6 +6,7 @@ of its own, because each caller's `CallChannel` limits what it sends.
 
 import contextvars
 import itertools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ class Mailbox:
     instance: object
     nursery: trio.Nursery
     parked = 0
-    """How many of the unanswered requests are duplex calls that do not count against `max_ongoing`."""
+    """How many of the unanswered requests do not count against `max_ongoing`, as they mostly wait."""
     dispatch: Callable[[Request], None] | None = None
     _on_drain: Callable[[], None] | None = None
     keys_name_models = False
@@ -131,12 +132,13 @@ class Mailbox:
     ) -> None:
         """Give each request to `dispatch` and not to the queue. It calls `run_now` when the turn has come."""
         self._methods, self.dispatch, self._on_drain = methods, dispatch, on_drain
+        self._free_turns = sys.maxsize  # Streams still take these, and parked ones have no limit.
 
     @contextmanager
     def holding_turn(self, request: Request, label: str) -> Iterator[None]:
-        """Mark the calls that this task makes in the block as ones that `request` waits for."""
+        """Mark the block as a set-up that `request` waits for. `label` must tell it from any other."""
         task = trio.lowlevel.current_task()
-        chains[task] = extend_chain(request.chain, self.actor.id, next(_turn_numbers), label)
+        chains[task] = extend_chain(request.chain, self.actor.id, LIFESPAN_TURN, label)
         try:
             yield
         finally:
@@ -151,7 +153,6 @@ class Mailbox:
         task, turn = trio.lowlevel.current_task(), next(_turn_numbers)
         try:
             if request.kind == STREAM_REQUEST:
-                self._free_turns -= 1  # The producer releases a turn.
                 await Producer(self, request, turn).run()
             else:
                 await run_call(self, request, turn, task)

@@ -16,6 +16,7 @@ from actors._calls.scope import CallScope
 from actors._local.routes import Route
 from actors._remote.registry import ActorRegistry, unwrap_actor_errors
 from actors._transport.messages import CALL_REQUEST
+from actors._values.stored import StoredContext
 
 if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
@@ -96,7 +97,8 @@ class RemoteRoute(Route):
                 barrier.abandon()
 
     def describe(self, class_name: str, scope: CallScope) -> Description:
-        hint = self.location if self.ready() else self.hint
+        # A stored value would seem to change whenever the actor moved.
+        hint = None if isinstance(scope, StoredContext) else self.location if self.ready() else self.hint
         via = self._endpoint.via_for(self, scope)
         return Description("actor", self.id, self.label, class_name, self._home, hint, via)
 

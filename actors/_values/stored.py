@@ -56,11 +56,25 @@ def _has_pickle(tree: Any) -> bool:
     return tree is Tag.PICKLE or any(map(_has_pickle, members))
 
 
+def _runs_checks(shape: TypeShape, seen: list[object]) -> bool:
+    if shape.kind in ("alias", "record", "typed_dict"):
+        if (name := shape.details[0] if shape.kind == "alias" else shape.cls) in seen:
+            return any(_runs_checks(each, seen) for each in shape.arguments)
+        seen.append(name)
+        if hasattr(shape.cls, "__post_init__") or hasattr(shape.cls, "__attrs_attrs__"):
+            return True
+        members = [shape.target] if shape.kind == "alias" else [each.shape for each in shape.fields]
+        return any(_runs_checks(each, seen) for each in members)
+    return shape.kind != "array" and any(_runs_checks(each, seen) for each in shape.arguments)
+
+
 class StoredCodec:
     """Reads and writes the stored values of one annotation. Paths in its errors start with `path`."""
 
     def __init__(self, annotation: Any, label: str, path: str, context: StoredContext | None) -> None:
         self.shape = shape_of(annotation)
+        self.runs_checks = _runs_checks(self.shape, [])
+        """Whether reading a value runs the program's own checks, which a change in place has skipped."""
         self._codec = ValueCodec(annotation, label, path)
         self._path = path
         self._context = context
@@ -101,6 +115,8 @@ class Document:
         encoded = self._codec.encode(self.value)
         if encoded == self._unchanged:
             return None
+        if self._codec.runs_checks:
+            self._codec.decode(encoded)  # What cannot be read again must not be stored.
         self._unchanged = encoded
         if self._unknown is None:
             return encoded

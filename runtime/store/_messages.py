@@ -48,8 +48,8 @@ _DROP_EMPTY_LANES = ForEach(
     "DELETE FROM keyed_lanes WHERE (deployment, key, lane) IN (SELECT * FROM given) AND (due + 0) IS NULL",
 )
 _LANES_IN_SHARDS = """SELECT key, lane, due FROM keyed_lanes
-    WHERE deployment = ? AND due {} ? AND substr(?, shard + 1, 1) = '1' ORDER BY due LIMIT ?"""
-_DUE_LANES, _LATER_LANES = _LANES_IN_SHARDS.format("<="), _LANES_IN_SHARDS.format(">")
+    WHERE deployment = ? AND due {} ? AND substr(?, shard + 1, 1) = '1'{} ORDER BY due LIMIT ?"""
+_LATER_LANES = _LANES_IN_SHARDS.format(">", "")
 _FIRST_OF_LANES = ForEach(
     "of_deployment text, of_key bytea, of_lane bytea",
     f"""SELECT lane, place, length(arguments), {COLUMNS},
@@ -108,7 +108,10 @@ def poll(
     owned = asked.shards.keys() - lost
     mask = "".join("1" if shard in owned else "0" for shard in range(SHARDS))
     busy = {(key, lane_id(name)) for key, name in asked.busy_lanes}
-    due = transaction.run(_DUE_LANES, deployment, now, mask, asked.limit + len(busy))
+    crowded = *asked.crowded_keys, *map(lane_id, asked.crowded_lanes)
+    others = " AND key <> ?" * len(asked.crowded_keys) + " AND lane <> ?" * len(asked.crowded_lanes)
+    query = _LANES_IN_SHARDS.format("<=", others)
+    due = transaction.run(query, deployment, now, mask, *crowded, asked.limit + len(busy))
     later = transaction.run(_LATER_LANES, deployment, now, mask, 1)
     lanes = [(key, lane) for key, lane, _ in due() if (key, lane) not in busy][: asked.limit]
     times = [time for _, _, time in later()]

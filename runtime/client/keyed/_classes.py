@@ -2,6 +2,7 @@
 
 import inspect
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import actors
@@ -12,8 +13,10 @@ from runtime.model.serving._protobuf import find_rpc
 _UNSET = object()
 
 
-def state_of(cls: type[actors.Actor], context: wire.StoredContext) -> tuple[wire.StoredCodec, bytes] | None:
-    """Return the codec of a class's `state` and its first value, or None if it declares none."""
+def state_of(
+    cls: type[actors.Actor], context: wire.StoredContext
+) -> tuple[wire.StoredCodec, Callable[[], bytes]] | None:
+    """Return the codec of a class's `state` and what makes its first value, or None if it declares none."""
     declarer = next((each for each in cls.__mro__ if "state" in wire.annotations_of(each)), None)
     given = inspect.getattr_static(cls, "state", _UNSET)
     default = getattr(given, "class_default", () if given is _UNSET else (given,))
@@ -23,7 +26,7 @@ def state_of(cls: type[actors.Actor], context: wire.StoredContext) -> tuple[wire
         return None
     annotation = wire.evaluate_annotation(wire.annotations_of(declarer)["state"], declarer)
     codec = wire.StoredCodec(annotation, cls.__name__, "state", context)
-    return codec, codec.encode(default[0] if default else _first_value(cls, annotation))
+    return codec, lambda: codec.encode(default[0] if default else _first_value(cls, annotation))
 
 
 def _first_value(cls: type, annotation: Any) -> Any:
@@ -40,7 +43,8 @@ def _first_value(cls: type, annotation: Any) -> Any:
 def check_keyed(cls: type[actors.Actor], endpoint: wire.Endpoint) -> None:
     """Raise `TypeError` for what a keyed class cannot have."""
     interface = wire.interface_of(cls)
-    state_of(cls, wire.StoredContext(endpoint))
+    if (state := state_of(cls, wire.StoredContext(endpoint))) is not None:
+        state[1]()
     if (app := app_method(interface)) is not None:
         raise TypeError(
             f"{cls.__name__}.{app}: a keyed actor cannot have an ASGI app; call it from another "

@@ -128,6 +128,10 @@ class Poll:
     busy_lanes: list[tuple[bytes, str]]
     """The keys and lanes to leave out. A key's timers have the empty lane."""
     limit: int
+    crowded_keys: list[bytes] = field(default_factory=list)
+    """The keys whose lanes are all to be left out."""
+    crowded_lanes: list[str] = field(default_factory=list)
+    """The lanes to leave out under every key."""
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from trio.lowlevel import Abort, Task
 import actors
 from actors import wire
 from runtime.base._errors import StoreUnavailable
+from runtime.base._settings import Settings
 from runtime.model.keyed._records import (
     Batch,
     Commit,
@@ -38,6 +39,7 @@ T = TypeVar("T")
 
 _BATCH_BYTES = 16 * 1024**2
 _BATCH_ITEMS = 2048
+_ITEM_OVERHEAD_BYTES = 256
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 
@@ -58,16 +60,17 @@ class _Ticket(Generic[T]):
 
 
 class Batches:
-    """Its async methods cannot be cancelled. `run` ends each wait, at the latest after twice `patience`."""
+    """Its async methods cannot be cancelled. `run` ends each wait within twice `store_timeout`."""
 
     def __init__(
-        self, deployment: str, owner: str, store: Callable[[], Awaitable[KeyStoreService]], patience: float
+        self, deployment: str, owner: str, store: Callable[[], Awaitable[KeyStoreService]], settings: Settings
     ) -> None:
         self.living: list[str] = []
         self._deployment = deployment
         self._owner = owner
         self._store = store
-        self._patience = patience
+        self._patience = settings.store_timeout
+        self._message_bytes = settings.max_message_size
         self._commits: list[_Ticket[Commit]] = []
         self._loads: list[_Ticket[Load]] = []
         self._claims: list[_Ticket[tuple[list[int], list[int]]]] = []
@@ -82,6 +85,16 @@ class Batches:
         self._logged: str | None = None
 
     def commit(self, commit: Commit, size: int = 0) -> Awaitable[Verdict]:
+        """`size` is that of its state, results and arguments."""
+        size += len(commit.key) + _ITEM_OVERHEAD_BYTES * (1 + len(commit.timers) + len(commit.posts))
+        for post in commit.posts:
+            size += len(post.key) + len(post.lane) + len(post.receiver or b"")
+        if size > (limit := self._message_bytes * 3 // 4):
+            # Its batch could never be sent, and every other key's commits would wait behind it.
+            raise actors.EncodingError(
+                f"this turn would store {size:,} bytes, and the limit is {limit:,}; store less, or raise "
+                "max_message_size"
+            )
         return self._ask(self._commits, commit, size)
 
     def load(self, load: Load) -> Awaitable[Loaded]:
@@ -174,7 +187,7 @@ class Batches:
     def _gather(self) -> Batch:
         batch, size = Batch(self._deployment, self._owner, self.living), 0
         for ticket in self._commits[:_BATCH_ITEMS]:
-            if size and size + ticket.size > _BATCH_BYTES:
+            if size and size + ticket.size > min(_BATCH_BYTES, self._message_bytes // 2):
                 break
             batch.commits.append(ticket.item)
             size += ticket.size

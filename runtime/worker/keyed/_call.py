@@ -26,6 +26,7 @@ class Call(Turn):
     __slots__ = (
         "_digest",
         "_found",
+        "_is_parked",
         "_items",
         "_items_size",
         "_take_back",
@@ -40,7 +41,7 @@ class Call(Turn):
         self.request = request
         self.method = method
         self.envelope = envelope
-        self.has_committed = False
+        self.has_committed = self._is_parked = False
         self._found: Receipt | None = None
         self._digest: bytes | None = None
         self._items: list[bytes] = []
@@ -52,6 +53,18 @@ class Call(Turn):
         if self._take_back is not None:
             self._take_back()
             self._take_back = None
+
+    def park(self) -> None:
+        handler = self.method.own.handler
+        # A blocking watcher has a thread, so `max_ongoing` must still bound those.
+        if handler.stream and not (handler.blocking or self._is_parked or self.request.answered):
+            self._is_parked = True
+            self.request.park()
+
+    def end_reading(self) -> None:
+        """Call this after a read-only call, however it ended."""
+        self.key.host.actor.mailbox.parked -= self._is_parked
+        self.drop_changes()
 
     def receipt_ids(self) -> list[bytes]:
         """The receipts that would show that this call has committed before, the most telling first."""
@@ -121,7 +134,7 @@ class Call(Turn):
             return False
         if self.commit is None or self.request.cancelled or self.request.answered:
             return True
-        return await self._send(Commit(self.key.name, self.key.epoch), 0)
+        return await self._send(Commit(self.key.name, self.key.epoch))
 
     def fail(self, error: ActorError) -> None:
         if isinstance(error, StoreUnavailable) and self.envelope.lost_attempts:
@@ -132,13 +145,20 @@ class Call(Turn):
         commit, key, request = self.commit, self.key, self.request
         self.is_open = False
         if commit is None:
-            return self.check_unchanged()
+            self.check_unchanged()
+            if self.envelope.pending is not None:
+                await self._send(
+                    Commit(key.name, key.epoch, [self._receipt()], handles=self.envelope.pending)
+                )
+            return None
         if request.answered or (request.cancelled and not self.method.own.handler.shielded):
             return None
         # An attribute of the instance may lead to the state, so a turn can change it without looking it up.
         document = self.document or key.document
         try:
             commit.state = None if document is None else document.take_change()
+            if commit.state is None and self.document is not None and not commit.deletes:
+                commit.state = key.unsaved_state
             key.host.keyed_class.check_size(commit.state or b"")
         except EncodingError as error:
             return self.fail(error)
@@ -152,9 +172,10 @@ class Call(Turn):
             or commit.handles is not None
             or self._digest
         ):
-            result = b"" if results is None else wire.pack_tree(list(map(_split, results)))
-            id = b"call " + (request.unique_id or key.host.actor.actor_host.new_id()).encode()
-            commit.receipts.append(Receipt(id, b"" if self._digest else result))
+            # A huge result would hold up the commits of every other key.
+            if results is not None and sum(map(wire.size_of, results)) <= self._longest_result():
+                result = wire.pack_tree(list(map(_split, results)))
+            commit.receipts.append(self._receipt(b"" if self._digest else result))
             if self._digest:
                 commit.receipts.append(Receipt(self._idempotency_id(), result, self._digest))
         if await self._send(commit, len(commit.state or b"") + len(result) + self.size):
@@ -162,10 +183,21 @@ class Call(Turn):
             key.note_commit(commit, document)
         return None
 
-    async def _send(self, commit: Commit, size: int) -> bool:
+    def _longest_result(self) -> int:
+        host = self.key.host
+        return min(host.keyed_class.max_state_size, host.session.settings.max_message_size // 4)
+
+    def _receipt(self, result: bytes = b"") -> Receipt:
+        id = self.request.unique_id or self.key.host.actor.actor_host.new_id()
+        return Receipt(b"call " + id.encode(), result)
+
+    async def _send(self, commit: Commit, size: int = 0) -> bool:
         key, host = self.key, self.key.host
         try:
             verdict = await host.batches.commit(commit, size)
+        except EncodingError as error:
+            self.fail(error)
+            return False
         except StoreUnavailable as error:
             self.fail(error)
             if error.may_have_run:

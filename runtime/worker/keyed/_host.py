@@ -53,10 +53,8 @@ class KeyedHost(actors.Actor):
         self.actor = actor
         self.make_instance = make_instance
         self.handle = session.routers.target(deployment)
-        self.keyed_class = KeyedClass(actor.interface.cls, session.endpoint, session.settings.max_state_size)
-        self.batches = Batches(
-            deployment, actor.id, partial(key_store_of, session), session.settings.store_timeout
-        )
+        self.keyed_class = KeyedClass(actor.interface.cls, session)
+        self.batches = Batches(deployment, actor.id, partial(key_store_of, session), session.settings)
         self.messages = Messages(self)
         self.shards = Shards(
             session,

@@ -27,7 +27,7 @@ class Key:
     __slots__ = (
         *("_changes", "_end_of_life", "_predecessor", "_queue", "_readers", "_starter", "_stored", "_view"),
         *("document", "epoch", "host", "instance", "is_held", "is_retired", "name", "shard", "used_at"),
-        *("version", "writer"),
+        *("unsaved_state", "version", "writer"),
     )
 
     def __init__(self, host: "KeyedHost", name: bytes, predecessor: "Key | None") -> None:
@@ -44,8 +44,10 @@ class Key:
         self.used_at = 0.0
         self.is_retired = False
         self.is_held = False
-        self._stored: bytes | None = None
-        self._view: wire.Document | None = None
+        self.unsaved_state: bytes | None = None
+        """A first state that may not come out the same again. The first turn that sees it stores it."""
+        self._stored = b""
+        self._view: tuple[bytes, wire.Document] | None = None
         self._queue: deque[Call] | None = None
         self._readers = 0
         self._starter: trio.lowlevel.Task | None = None
@@ -102,9 +104,11 @@ class Key:
         return self.document
 
     def committed_view(self) -> wire.Document:
-        if self._view is None:
-            self._view = self.host.keyed_class.open_state(self._stored)
-        return self._view
+        # This may run on a thread while a turn commits, so a view is kept with the bytes that it came from.
+        stored, view = self._stored, self._view
+        if view is None or view[0] is not stored:
+            view = self._view = stored, self.host.keyed_class.open_state(stored)
+        return view[1]
 
     def drop_view(self) -> None:
         self._view = None
@@ -112,7 +116,9 @@ class Key:
     def note_commit(self, commit: Commit, document: wire.Document | None) -> None:
         self.document = document
         if commit.state is not None or commit.deletes:
-            self._stored, self._view = commit.state, None
+            self._note_stored(commit.state)
+            if commit.state is None:
+                self.document = None
             self.version += 1
             self._changes.notify()
         if commit.timers or commit.posts or commit.deletes:
@@ -123,14 +129,25 @@ class Key:
         if self.version == seen:
             raise KeyMoved(self.host.deployment, True, "the key has moved to another replica; call again")
 
+    def _note_stored(self, state: bytes | None) -> None:
+        keyed_class = self.host.keyed_class
+        self._view = self.unsaved_state = None
+        if state is None:
+            state = self._stored = keyed_class.usual_first_state
+            if (first := keyed_class.first_state()) != state:
+                state = self.unsaved_state = first
+        self._stored = state
+
     def _enqueue(self, call: Call) -> None:
         queue, limit = self._queue or deque(), self.host.actor.interface.options.mailbox
-        if len(queue) >= limit:
+        # A refused tell would be lost, and a refused repeat would seem never to have run.
+        may_refuse = call.request.kind != wire.TELL_REQUEST and not call.envelope.lost_attempts
+        if may_refuse and len(queue) >= limit:
             for each in queue:
                 if each.request.answered:
                     each.stop_waiting()
             queue = deque(each for each in queue if not each.request.answered)
-        if len(queue) < limit:
+        if len(queue) < limit or not may_refuse:
             queue.append(call)
         else:
             self._refuse(
@@ -147,6 +164,7 @@ class Key:
         try:
             await self._run(call)
         finally:
+            call.end_reading()
             self._readers -= 1
             self._settle()
 
@@ -207,11 +225,9 @@ class Key:
 
     async def _start(self, call: Call) -> None:
         host, request = self.host, call.request
-        if (old := self._predecessor) is not None:
-            await old._changes.wait_until(
-                lambda: old.writer is None and (old._readers or old._end_of_life is None)
-            )
-            self._predecessor = None
+        while (old := self._predecessor) is not None:
+            await old._changes.wait_until(old._has_ended)
+            self._predecessor = old._predecessor  # It may itself have been waiting for an older one.
         if (epoch := await host.shards.wait_for(self.shard)) is None:
             return host.retire(self)
         self.epoch = epoch
@@ -222,8 +238,13 @@ class Key:
             # A state that cannot be read fails the call before any of the user's code has run.
             self.committed_view() if call.commit is None else self.working_copy()
         wire.handled_key.set(self.name)
+        # In the constructor, `actors.current` must know the key, and `self.state` must raise.
+        wire.current_turn.set(constructing := Turn(self, None))
+        constructing.is_open = False
         try:
-            with host.actor.mailbox.holding_turn(request, f"{host.deployment} starting a key"):
+            with host.actor.mailbox.holding_turn(
+                request, f"{host.deployment} starting {decode_key(self.name)!r}"
+            ):
                 self.instance = await host.actor.construct(host.make_instance)
                 vars(self.instance)["__running_actor__"] = host.actor
                 if host.keyed_class.has_lifespan:
@@ -232,6 +253,9 @@ class Key:
             self.instance = None
             request.raised(error)
         return None
+
+    def _has_ended(self) -> bool:
+        return self.writer is None and (self._readers > 0 or self._end_of_life is None)
 
     async def _load(self, call: Call, *, wants_state: bool) -> None:
         load = Load(self.name, self.epoch, wants_state, call.receipt_ids())
@@ -244,7 +268,8 @@ class Key:
             self.host.retire(self)
             return
         if wants_state:
-            self._stored, self.document, self._view = loaded.state, None, None
+            self.document = None
+            self._note_stored(loaded.state)
         call.note_receipts(loaded.receipts)
 
     async def _live(self, instance: actors.Actor, task_status: trio.TaskStatus[None]) -> None:

@@ -8,31 +8,54 @@ from typing import Any, cast
 import actors
 from actors import EncodingError, wire
 from runtime.client.keyed._classes import state_of
+from runtime.client.session._session import ClusterSession
+from runtime.services._directory import DirectoryService
 from runtime.worker.keyed._call import Call
 from runtime.worker.keyed._turn import StateAttribute
 
 
+class _ClusterContext(wire.StoredContext):
+    """A stored ref names the head, which may have been started at another address since."""
+
+    def __init__(self, session: ClusterSession) -> None:
+        super().__init__(session.endpoint)
+        self._directory = wire.Service(session.head, DirectoryService.published_as)
+
+    def restore(self, description: list[Any]) -> Any:
+        found = wire.DESCRIPTION_CODEC.decode(description[0])
+        if found.home is not None and found.home.name == self._directory.name:
+            description = [wire.DESCRIPTION_CODEC.encode(replace(found, home=self._directory))]
+        return super().restore(description)
+
+
 class KeyedClass:
-    def __init__(self, cls: type[actors.Actor], endpoint: wire.Endpoint, max_state_size: int) -> None:
+    def __init__(self, cls: type[actors.Actor], session: ClusterSession) -> None:
         self.cls = cls
-        self.max_state_size = max_state_size
-        self.context = wire.StoredContext(endpoint)
+        self.max_state_size = session.settings.max_state_size
+        self.context = _ClusterContext(session)
         self.refs = wire.StoredCodec(actors.Actor, "a post", "receiver", self.context)
         self.own_interface = wire.ActorInterface(cls, with_private=True)
         self.has_lifespan = cls.lifespan is not actors.Actor.lifespan
         self._state = state_of(cls, self.context)
         self.has_state = self._state is not None
+        self.usual_first_state = self.first_state()
         given = inspect.getattr_static(cls, "state", self)
         if not isinstance(given, StateAttribute):
             cast(Any, cls).state = StateAttribute(() if given is self else (given,))
 
-    def open_state(self, stored: bytes | None) -> wire.Document:
+    def first_state(self) -> bytes:
+        """Make a new key's state. A default factory, such as `uuid4`, may give each key its own."""
+        try:
+            return b"" if self._state is None else self._state[1]()
+        except TypeError as error:
+            raise EncodingError(str(error)) from None
+
+    def open_state(self, stored: bytes) -> wire.Document:
         if self._state is None:
             raise AttributeError(
                 f"{self.cls.__name__} has no state; declare it in the class, as in `state: Cart`"
             )
-        codec, first = self._state
-        return wire.Document(codec, first if stored is None else stored)
+        return wire.Document(self._state[0], stored)
 
     def check_size(self, state: bytes) -> None:
         if len(state) > self.max_state_size:
@@ -76,9 +99,12 @@ class KeyedMethod:
 
     def digest(self, args: Sequence[Any], kwargs: dict[str, Any], context: wire.RefContext) -> bytes:
         """Return what tells a repeat of a call from another call, however its arguments were spelled."""
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bytes.fromhex(wire.digest_of_value(_ANY.encode([self.name, bound.arguments], context)))
+        # Defaults are left out, since one may be unsendable, and another version may have added one.
+        parameters, arguments = self.signature.parameters, self.signature.bind(*args, **kwargs).arguments
+        given = {
+            name: each for name, each in arguments.items() if not _is_same(each, parameters[name].default)
+        }
+        return bytes.fromhex(wire.digest_of_value(_ANY.encode([self.name, given], context)))
 
     async def _call(self, _: object, /, *args: Any, **kwargs: Any) -> bytes | None:
         call = cast(Call, wire.current_turn.get())
@@ -117,6 +143,13 @@ class KeyedMethod:
             else:
                 step = generator.asend(None)
         await call.end_stream()
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    is_plain = isinstance(value, int | float | str | bytes) or (
+        type(value) in (tuple, list, dict) and not value
+    )
+    return value is default or (is_plain and type(value) is type(default) and value == default)
 
 
 _ANY = wire.ValueCodec(Any, "the arguments")

@@ -1,6 +1,7 @@
 """Timers and posts: fetching those that are due for this replica's keys, and handling each."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from runtime.worker.keyed._host import KeyedHost
 
 _MAX_LANES = 1024
+_LANES_OF_A_KEY, _LANES_OF_A_RECEIVER = 32, 256
+"""With no such limits, many senders' posts to one slow receiver would take every lane."""
 _MAX_IN_HAND = 4096
 _POLL_LIMIT, _SMALL_POLL_LIMIT = 256, 16
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 300.0
@@ -41,6 +44,9 @@ class Messages:
     def __init__(self, host: "KeyedHost") -> None:
         self._host = host
         self._lanes: dict[tuple[bytes, str], list[Pending]] = {}
+        self._crowds = Counter[bytes | str]()
+        """How many lanes wait for each of our keys, and for each receiver that is not keyed."""
+        self._next_search = -math.inf
         self._in_hand: set[int] = set()
         self._polled: Epochs = {}
         self._waking: set[tuple[str, int]] = set()
@@ -82,10 +88,21 @@ class Messages:
     async def _poll(self) -> None:
         host, epochs = self._host, dict(self._host.shards.epochs)
         limit = _POLL_LIMIT if len(self._in_hand) < _MAX_IN_HAND else _SMALL_POLL_LIMIT
-        polled = await host.batches.poll(Poll(epochs, list(self._lanes), limit))
+        crowded = [each for each, count in self._crowds.items() if 2 * count >= _most_lanes(each)]
+        began = trio.current_time()
+        if crowded and began < self._next_search:
+            return self.poll_within(self._next_search - began)
+        keys, lanes = [k for k in crowded if isinstance(k, bytes)], [k for k in crowded if isinstance(k, str)]
+        polled = await host.batches.poll(Poll(epochs, list(self._lanes), limit, keys, lanes))
+        if crowded:
+            # Looking past a crowd takes longer the larger it is, so do that for half of the time at most.
+            self._next_search = 2 * trio.current_time() - began
         host.shards.note_lost({shard: epochs[shard] for shard in polled.lost})
         for pending in polled.due:
             if (lane := self._lanes.get((pending.key, pending.lane))) is None:
+                if self._crowds[receiver := _receiver_of(pending)] >= _most_lanes(receiver):
+                    continue
+                self._crowds[receiver] += 1
                 lane = self._lanes[pending.key, pending.lane] = []
                 shard = shard_of(pending.key)
                 host.start_in_background(
@@ -94,7 +111,7 @@ class Messages:
             lane.append(pending)
             self._in_hand.add(pending.id)
         self._polled = epochs
-        self.poll_within(
+        return self.poll_within(
             0 if polled.due else math.inf if polled.next_seconds is None else polled.next_seconds
         )
 
@@ -109,6 +126,9 @@ class Messages:
         finally:
             self._in_hand.difference_update(each.id for each in lane)
             del self._lanes[first.key, first.lane]
+            self._crowds[receiver := _receiver_of(first)] -= 1
+            if not self._crowds[receiver]:
+                del self._crowds[receiver]
             self.poll_within(0)
 
     async def _handle(self, pending: Pending, epoch: int, is_inherited: bool) -> bool:
@@ -174,3 +194,11 @@ class Messages:
                 await wire.tell(handle, _WAKE, (b"",), {})
         finally:
             self._waking.discard((deployment, shard_of(key)))
+
+
+def _receiver_of(pending: Pending) -> bytes | str:
+    return pending.key if pending.receiver is None else pending.lane
+
+
+def _most_lanes(receiver: bytes | str) -> int:
+    return _LANES_OF_A_KEY if isinstance(receiver, bytes) else _LANES_OF_A_RECEIVER

@@ -47,7 +47,8 @@ class Turn:
         commit = self.effects("del self.state")
         commit.deletes = True
         commit.timers.clear()
-        self.document = self.key.host.keyed_class.open_state(None)
+        keyed_class = self.key.host.keyed_class
+        self.document = keyed_class.open_state(keyed_class.first_state())
 
     def effects(self, action: str) -> Commit:
         if not self.is_open:
@@ -56,10 +57,19 @@ class Turn:
             raise RuntimeError(f"{action} cannot be used in a read-only method or in `lifespan`")
         return self.commit
 
-    def check_unchanged(self) -> None:
-        """Raise if a read-only turn has changed the state in place, since nothing would store that."""
-        if self.document is not None and self.document.is_changed():
+    def drop_changes(self) -> bool:
+        """Return whether a read-only turn has changed the state in place. Later ones do not see that."""
+        document, self.document = self.document, None
+        try:
+            is_changed = document is not None and document.is_changed()
+        except EncodingError:
+            is_changed = True
+        if is_changed:
             self.key.drop_view()
+        return is_changed
+
+    def check_unchanged(self) -> None:
+        if self.drop_changes():
             raise RuntimeError(
                 "a read-only method or `lifespan` changed self.state, and the change is dropped"
             )
@@ -90,6 +100,9 @@ class Turn:
             lane = f"to {target.id} {(target.sent_key or b'')[:256].hex()}"
             post = Post(host.deployment, self.key.name, lane, message.name, arguments, receiver)
         commit.posts.append(post)
+
+    def park(self) -> None:
+        """Note that the turn waits for commits, which it may do for as long as its reader stays."""
 
     def commits(self) -> "_Commits":
         if self.commit is not None:
@@ -143,6 +156,7 @@ class _Commits:
     async def _step(self) -> None:
         turn, key = self._turn, self._turn.key
         turn.check_unchanged()
+        turn.park()
         await key.wait_for_version_after(self._seen)
         self._seen, turn.document = key.version, None
         if key.host.keyed_class.has_state:

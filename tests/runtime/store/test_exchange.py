@@ -7,7 +7,7 @@ import trio
 
 from runtime.model.keyed._contents import Backlog, KeyContents
 from runtime.model.keyed._keys import encode_key, shard_of
-from runtime.model.keyed._records import Commit, Failure, Load, Loaded, Receipt, Release, Timer
+from runtime.model.keyed._records import Commit, Failure, Load, Loaded, Poll, Receipt, Release, Timer
 from tests.runtime.store.conftest import NAME, Owner, post, run_sql
 
 SHARD = shard_of(b"a")
@@ -139,6 +139,12 @@ async def test_a_long_backlog_shares_a_poll_with_other_lanes(me):
     await me.commit(b"s", posts=[post(b"a", b"%d" % n) for n in range(50)])
     await me.commit(b"s", posts=[post(b"b", b"other")])
     assert arguments_of(await me.poll(limit=4)) == [b"0", b"1", b"other"]
+
+
+async def test_a_poll_looks_past_crowded_keys_and_lanes(me):
+    await me.commit(b"s", posts=[post(b"a", b"0"), post(b"b", b"1", "slow"), post(b"c", b"2")])
+    outcome = await me.send(poll=Poll(me.epochs, [], 1, [b"a"], ["slow"]))
+    assert arguments_of(outcome.polled) == [b"2"]
 
 
 async def test_a_reply_stops_before_it_grows_large(me):

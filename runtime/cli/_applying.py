@@ -204,7 +204,8 @@ async def _report(cluster: Cluster, spec: DeploymentSpec, outcome: Outcome, verb
     status, urls = await cluster.status(), []
     if (exposure := spec.exposure) is not None:
         base = f"{status.http_url}{(exposure.route or '').rstrip('/')}"
-        urls += [f"  POST {base}/{method}" for method in exposure.methods]
+        key = "/{key}" if spec.keyed else ""
+        urls += [f"  POST {base}{key}/{method}" for method in exposure.methods]
         urls += [f"  ASGI {base}/"] if exposure.has_app else []
         urls += [f"  gRPC {status.grpc_address} {path[1:]}" for path in exposure.grpc_methods]
     say(*urls or ["  It has no route to any @runtime.endpoint, so it is reached only through handles."])

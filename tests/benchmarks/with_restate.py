@@ -19,7 +19,7 @@ SETTINGS = {
     "DO_NOT_TRACK": "1",
     "RESTATE_BIND_IP": "127.0.0.1",
     "RESTATE_LOG_FILTER": "error",
-    # It is faster with these than with its defaults, and as durable.
+    # These spare it work on a small machine, and leave it as durable.
     "RESTATE_DEFAULT_NUM_PARTITIONS": "1",
     "RESTATE_DEFAULT_JOURNAL_RETENTION": "0s",
 }

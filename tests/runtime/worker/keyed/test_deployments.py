@@ -18,7 +18,11 @@ import actors
 import runtime
 from runtime import with_key
 from runtime.head.observe._collector import Collector
+from tests.e2e.shell import EXAMPLES, post
 from tests.manual import examples
+from tests.runtime.cli.conftest import command, shared_home
+
+__all__ = ["command", "shared_home"]
 
 
 class Counter(actors.Actor, keyed=True):
@@ -151,6 +155,15 @@ async def test_inspect_and_metrics_know_of_keys(cluster, shared_cluster, name):
         metrics = await Collector.at(cluster._session.endpoint, cluster._session.head).exposition()
     assert "watch, key 'the\\x1bkey'" in shown
     assert f'actors_resident_keys{{deployment="{name}"}} 1' in metrics
+
+
+def test_deploy_prints_urls_that_have_a_place_for_the_key(command, shared_home, name):
+    code, output, _ = command(
+        "deploy", f"{EXAMPLES / 'agents.py'}:Agent", "--name", name, "--route", "/agents"
+    )
+    [url] = [each for each in output.split() if each.endswith("/send")]
+    assert (code, post(url.replace("{key}", "ada"), {"text": "Remind me to rest."})) == (0, 0)
+    assert command("undeploy", name)[0] == 0
 
 
 def test_the_manuals_program(tmp_path, no_leaks):

@@ -47,6 +47,8 @@ class CallAttempts:
     """A target may set this, to bound its total wait over several attempts."""
     channel: CallChannel | None = None
     """Where the latest attempt went."""
+    queued_for: str = ""
+    """If the call had to wait for an actor of one version in a group, that version."""
 
 
 class CallTarget(ABC):
@@ -89,7 +91,13 @@ class CallTarget(ABC):
         """Whether the retry budget allows an idempotent call that may have run to be sent again."""
         return True
 
-    def note_outcome(self, began: float, sent: OutgoingCall | None, error: BaseException | None) -> None:
+    def note_outcome(
+        self,
+        began: float,
+        sent: OutgoingCall | None,
+        attempts: CallAttempts | None,
+        error: BaseException | None,
+    ) -> None:
         """Note how a call, tell or stream ended for its caller. `sent` is its last attempt, if it made one.
 
         `began` is a time from `perf_counter`.
@@ -143,13 +151,13 @@ async def call_target(
             channel = None
     except BaseException as error:
         if began is not None:
-            target.note_outcome(began, sent, error)
+            target.note_outcome(began, sent, attempts, error)
         if isinstance(error, ActorError):
             raise_loss_if_refused(target, error, attempts)
             note_call_failure(target, error)
         raise
     if began is not None:
-        target.note_outcome(began, sent, None)
+        target.note_outcome(began, sent, attempts, None)
     return result
 
 
@@ -159,12 +167,11 @@ async def tell(
     await checkpoint_if_cancelled()
     if message.stream:
         raise errors.UnknownMethod(f"{target.label}.{message.name} is a stream, and cannot be told")
-    sent = None
+    attempts, sent = None, None
     began = perf_counter() if target.notes_outcomes else None
     try:
         payload = _encode(target, message, args, kwargs)
         trace = trace_to_send()
-        attempts = None
         channel = target.ready()
         while True:
             if channel is None or channel.full:
@@ -180,12 +187,12 @@ async def tell(
             channel = None
     except BaseException as error:
         if began is not None:
-            target.note_outcome(began, sent, error)
+            target.note_outcome(began, sent, attempts, error)
         if isinstance(error, ActorError):
             note_call_failure(target, error)
         raise
     if began is not None:
-        target.note_outcome(began, sent, None)
+        target.note_outcome(began, sent, attempts, None)
 
 
 class StreamCall:
@@ -202,7 +209,8 @@ class StreamCall:
         try:
             self._payload = _encode(target, message, args, kwargs)
         except Exception as error:
-            self._note_outcome(error)
+            if self._began is not None:
+                target.note_outcome(self._began, None, None, error)
             raise
         self._open = False
         self._yielded = False
@@ -285,7 +293,7 @@ class StreamCall:
     def _note_outcome(self, error: BaseException | None) -> None:
         if (began := self._began) is not None:
             self._began = None
-            self._target.note_outcome(began, self._sent, error)
+            self._target.note_outcome(began, self._sent, self._attempts, error)
 
     def _usage(self) -> str:
         label, name = self._target.label, self._message.name

@@ -19,12 +19,13 @@ CLIENT_LEFT = 499
 class Trip:
     """One request's way to a replica. Create it in the request's task; tasks that it starts share it."""
 
-    __slots__ = ("arrived", "channel", "is_lost", "seconds_queued")
+    __slots__ = ("arrived", "attempts", "channel", "is_lost", "seconds_queued")
 
     def __init__(self) -> None:
         self.arrived = perf_counter()
         self.channel: wire.CallChannel | None = None
         """The channel to the replica that had the request last."""
+        self.attempts: wire.CallAttempts | None = None
         self.is_lost = False
         self.seconds_queued = 0.0
         """How long after its arrival the request started in that replica. It is infinite while it waits."""
@@ -32,7 +33,9 @@ class Trip:
 
     @property
     def version(self) -> str:
-        return NO_VERSION if self.channel is None else self.channel.version
+        if self.channel is not None:
+            return self.channel.version
+        return NO_VERSION if self.attempts is None else self.attempts.queued_for
 
     def note_attempt(self, sent: wire.OutgoingCall) -> None:
         self.channel, self.is_lost = sent.channel, False
@@ -77,6 +80,7 @@ class IngressHandle(Handle):
         return channel
 
     async def wait_for_place(self, attempts: wire.CallAttempts, woken: Event) -> wire.CallChannel:
+        _current.get().attempts = attempts
         channel = await super().wait_for_place(attempts, woken)
         channel.on_send = _note_attempt
         return channel

@@ -103,12 +103,19 @@ class Handle(wire.CallTarget):
             self.routing.mark_dead(channel.actor_id, error, f"a request that it {progress}")
         return True
 
-    def note_outcome(self, began: float, sent: wire.OutgoingCall | None, error: BaseException | None) -> None:
+    def note_outcome(
+        self,
+        began: float,
+        sent: wire.OutgoingCall | None,
+        attempts: wire.CallAttempts | None,
+        error: BaseException | None,
+    ) -> None:
         outcome = "ok" if error is None else outcome_of_error(error, sent is not None)
         # A replica that had no room for a request is not the reason for what became of it.
-        version = (
-            NO_VERSION if sent is None or type(sent.error) is actors.Overloaded else sent.channel.version
-        )
+        if sent is None or type(sent.error) is actors.Overloaded:
+            version = NO_VERSION if attempts is None else attempts.queued_for
+        else:
+            version = sent.channel.version
         self._routers.reporter.count((self.label, version, "handle"), perf_counter() - began, outcome)
 
     def may_rerun(self) -> bool:

@@ -97,6 +97,9 @@ class Routing:
                     raise self._overloaded(self.table)
                 if len(self.queue) == 1:
                     self.changes.notify()
+                if self._share:
+                    # A version that hangs is soon full, and its requests then fail here.
+                    attempts.queued_for = self._group_at(waiter.point).replicas[0].member.version
                 replica = await waiter.wait()
         except BaseException:
             self.queue.pop(waiter, None)

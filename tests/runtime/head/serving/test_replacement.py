@@ -140,7 +140,7 @@ async def test_no_key_goes_back_in_a_rollout_and_keys_end_up_as_they_were_groupe
 async def test_an_old_replica_that_dies_while_the_new_version_starts_is_replaced(stage, cluster):
     handle = await cluster.deploy(Transcriber)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(cluster.deploy, Transcriber, START_SECONDS)
+        nursery.start_soon(cluster.deploy, Transcriber, 6)
         await trio.sleep(1)
         await handle.leave()
         await trio.sleep(1)
@@ -173,7 +173,7 @@ async def test_a_stopping_nodes_only_replica_is_replaced_while_it_drains(stage, 
 async def test_an_old_replica_that_is_stuck_starting_gives_its_room_to_the_new_version(stage, cluster):
     stage.simulated.add_node("c", 1, seat=1)
     await trio.sleep(1)
-    handle = await cluster.deploy(Transcriber, START_SECONDS, resources={"seat": 1})
+    handle = await cluster.deploy(Transcriber, 10, resources={"seat": 1})
     await handle.leave()
     await trio.sleep(2)
     with trio.fail_after(10):

@@ -416,10 +416,11 @@ async def test_deploys_say_when_they_change_nothing_or_overlap(stage):
 async def test_a_version_that_only_hangs_is_rolled_back_though_its_callers_give_up_first(stage, canary):
     stage.world.hanging = {"2"}
     await stage.deploy("1")
-    async with stage.traffic(10, patience=0.6):
+    # A patient caller soon has the new version's only place, so the others give up in the router's queue.
+    async with stage.traffic(10, patience=0.6), stage.traffic(4):
         with suppress(actors.SpawnFailed):
-            await stage.deploy("2", canary=canary)
-        await trio.sleep(8)
+            await stage.deploy("2", canary=canary, max_ongoing=1, drain_timeout=1)
+        await trio.sleep(8 if canary else 0)
     [event] = [each for each in await stage.events() if "by itself" in each]
     assert "callers gave up" in event
     assert await stage.serving() == {("1", None)}

@@ -44,6 +44,8 @@ class RunningActor:
     """One for each supervisor in its lifespan. True shields the children from this actor's cancellation."""
     was_cut = False
     """Whether its grace ended while it still had work."""
+    teardown_grace = 0.0
+    """If set, the end of the grace cancels only the calls, and `lifespan` has this much longer to finish."""
     _grace_pauses = 0
     _grace_left = math.inf
     _was_killed = False
@@ -145,8 +147,9 @@ class RunningActor:
                         await self._live(await self._construct(construct), started, task)
         except BaseException as error:
             self._absorb(error)
+            self._note_if_cut_short(self.is_out_of_grace)
         else:
-            self._note_if_cut_short()
+            self._note_if_cut_short(self._scope.cancelled_caught and self.is_out_of_grace)
         finally:
             chains.pop(task, None)
             current_trace.reset(trace_token)
@@ -165,10 +168,11 @@ class RunningActor:
         if self.cause is not None:
             return
         self.cause = cause
+        seconds = self._grace + (self.teardown_grace if self._running else 0)
         if self._grace_pauses:
-            self._grace_left = self._grace
+            self._grace_left = seconds
         else:
-            self._scope.deadline = trio.current_time() + self._grace
+            self._scope.deadline = trio.current_time() + seconds
             for shield in self.child_shields:
                 shield(True)
             if self.child_shields and self._outside_grace is not None:
@@ -252,9 +256,9 @@ class RunningActor:
             if self.child_shields:
                 self.kill(Killed())
 
-    def _note_if_cut_short(self) -> None:
-        ran_out = self._scope.cancelled_caught and self.is_out_of_grace
-        self.was_cut = ran_out and bool(self._grace or self.mailbox.unanswered)
+    def _note_if_cut_short(self, ran_out: bool) -> None:
+        if ran_out and (self._grace or self.mailbox.unanswered):
+            self.was_cut = True
         if ran_out and self._grace and not is_framework_code(self.interface.cls):
             logger.warning(
                 "%s did not stop within its grace of %g s, so its calls and its teardown were cancelled; "
@@ -303,11 +307,24 @@ class RunningActor:
                     started()
                     try:
                         await self._wait_for_stop()
+                        if self.teardown_grace:
+                            handlers.cancel_scope.relative_deadline = self._grace
                         await self.mailbox.wait_until_answered()
                     finally:
                         self.mailbox.halt(self.cause or Killed())
+                if handlers.cancel_scope.cancelled_caught:
+                    self._fail_cut_calls()
             finally:
                 chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")
+
+    def _fail_cut_calls(self) -> None:
+        self.was_cut = True
+        self.mailbox.close(self.cause or Killed())
+        logger.warning(
+            "%s still ran calls after its drain_timeout of %g s, so they were cancelled",
+            self.label,
+            self._grace,
+        )
 
     def _wait_for_stop(self) -> Awaitable[object]:
         """Sleep until `stop`. A `trio.Event` would add 730 bytes, or 8%, to an idle actor."""

@@ -20,6 +20,8 @@ from runtime.model._snapshot import Snapshot
 MAX_PROGRAM_BYTES = 1_000_000_000
 """The head stores a program in one row, and this is SQLite's limit for a row."""
 
+_MOST_TEARDOWN_SECONDS = 5.0
+
 
 @dataclass(frozen=True)
 class Program:
@@ -92,6 +94,11 @@ class ActorSpec:
     """The names of the actor classes that a spawned actor's class inherits from."""
     slot: Slot | None = None
     """The reserved slot that the actor runs in. `needs` then has the slot's resources."""
+
+    @property
+    def teardown_grace(self) -> float:
+        """A replica's time for its teardown after `drain_timeout`, which an endless stream always uses up."""
+        return 0.0 if self.replica is None else min(self.program.grace / 4, _MOST_TEARDOWN_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -86,8 +86,8 @@ class WorkerProcess:
             self._kill_scope.deadline = max(self._kill_scope.deadline, self._end_of_grace())
 
     def _end_of_grace(self) -> float:
-        start = max(trio.current_time(), self._children_stop_by)
-        return start + self.assignment.spec.program.grace + _CANCEL_SECONDS
+        start, spec = max(trio.current_time(), self._children_stop_by), self.assignment.spec
+        return start + spec.program.grace + spec.teardown_grace + _CANCEL_SECONDS
 
     def kill(self, cause: Cause) -> None:
         """Kill the process at once, without giving the actor time to clean up."""

@@ -159,6 +159,7 @@ class _Incarnation:
             grace=spec.program.grace,
             incarnation=self._boot.assignment.incarnation,
         )
+        actor.teardown_grace = spec.teardown_grace
         construct = partial(cls, *fds, *args, **kwargs)
         return actor, partial(with_app, construct) if role else construct
 

@@ -137,7 +137,7 @@ class ClusterActor(ActorRecord):
     def _record_cut(self, deployment: str) -> None:
         text = (
             f"replica {self.label} outlasted its drain_timeout of {self.spec.program.grace:g} s, so the "
-            "requests and the teardown that it still ran were cut"
+            "work that it still ran was cut"
         )
         record_event("deployment", deployment, text, level="warning")
 

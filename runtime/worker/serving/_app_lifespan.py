@@ -49,6 +49,9 @@ class AppLifespan:
         try:
             await self._actor.call_own(self._app, scope, receive, send)
         except Exception as error:
+            if self._answers and self._answers[-1].endswith(".failed"):
+                # Starlette reports a lifespan that we have cancelled as one that failed.
+                await trio.lowlevel.checkpoint_if_cancelled()
             if self._answers or self._actor.explain(error) is not error:
                 raise
             # By ASGI's rules, this is how an app says that it has no lifespan.

@@ -88,7 +88,7 @@ class _HostedApp:
             self._sockets.remove(socket)
 
     async def close_sockets_at_stop(self) -> None:
-        """Let busy sockets run through most of a drain, and leave time for all clean-up."""
+        """Let busy sockets run through most of a drain, and leave time for their handlers' clean-up."""
         grace = await self._actor.wait_until_stopping()
         began, spare = trio.current_time(), min(grace / 4, _MOST_SECONDS_TO_CLOSE)
         while True:

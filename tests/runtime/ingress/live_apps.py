@@ -74,6 +74,15 @@ class Live(actors.Actor):
 
             return StreamingResponse(pieces())
 
+        @app.get("/feed")
+        async def feed():
+            async def events():
+                while True:
+                    yield "data: tick\n\n"
+                    await anyio.sleep(0.05)
+
+            return StreamingResponse(events(), media_type="text/event-stream")
+
         @app.websocket("/echo")
         async def echo(websocket: WebSocket, tag: str = "echo"):
             await websocket.accept()

@@ -13,6 +13,7 @@ from actors import wire
 from runtime.model.serving._app_protocol import Event, Opening
 from runtime.model.serving._decorators import app_method
 from runtime.model.serving._request import enter_request, unpack_request
+from runtime.worker.serving._app_checks import check_app
 from runtime.worker.serving._app_lifespan import App, AppLifespan
 from runtime.worker.serving._http_cycle import HttpCycle
 from runtime.worker.serving._refusals import watch_django
@@ -42,7 +43,7 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
         async with own_lifespan():
             app, actor = getattr(instance, name)(), wire.running_actor_of(instance)
             assert actor is not None
-            _check_app(app, actor, name)
+            check_app(app, actor, name)
             watch_django()
             vars(instance)[_APP_ATTRIBUTE] = hosted = _HostedApp(app, actor)
             async with AppLifespan(app, actor).open(hosted.close_sockets_at_stop) as hosted.state:
@@ -50,17 +51,6 @@ def with_app(construct: Callable[[], actors.Actor]) -> actors.Actor:
 
     vars(instance)["lifespan"] = lifespan
     return instance
-
-
-def _check_app(app: object, actor: wire.RunningActor, method: str) -> None:
-    name = actor.interface.cls.__name__
-    if not callable(app):
-        raise TypeError(f"{name}.{method} must return an ASGI app, not {app!r}")
-    is_django = any(each.__module__.startswith(("django.", "channels.")) for each in type(app).__mro__)
-    if is_django and actor.asyncio is None:
-        raise TypeError(
-            f'Django needs asyncio. Declare the actor as `class {name}(actors.Actor, loop="asyncio")`'
-        )
 
 
 class _HostedApp:

@@ -169,3 +169,21 @@ class DjangoOnTrio(actors.Actor):
         from django.core.handlers.asgi import ASGIHandler
 
         return ASGIHandler.__new__(ASGIHandler)
+
+
+class Wsgi(actors.Actor):
+    @runtime.asgi
+    def app(self):
+        return lambda environ, start_response: []
+
+
+class RoutesInItsBody(actors.Actor):
+    api = FastAPI()
+
+    @api.get("/hello")
+    async def hello(self):
+        return "hello"
+
+    @runtime.asgi
+    def app(self):
+        return self.api

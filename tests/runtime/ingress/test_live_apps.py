@@ -16,7 +16,15 @@ from websockets.sync.client import connect
 
 import actors
 import runtime
-from tests.runtime.ingress.live_apps import MEGABYTE, DjangoOnTrio, Live, LiveOnAsyncio, StartsOnAsyncio
+from tests.runtime.ingress.live_apps import (
+    MEGABYTE,
+    DjangoOnTrio,
+    Live,
+    LiveOnAsyncio,
+    RoutesInItsBody,
+    StartsOnAsyncio,
+    Wsgi,
+)
 from tests.runtime.ingress.support import client_for, ingress_log, on_cluster, serving, until
 
 both_loops = pytest.mark.parametrize("route", ["/trio", "/asyncio"])
@@ -240,4 +248,10 @@ def test_a_route_that_needs_asyncio_logs_the_remedy(site, shared_cluster):
 @pytest.mark.parametrize("cls", [DjangoOnTrio, StartsOnAsyncio])
 def test_an_app_that_plainly_needs_asyncio_fails_its_deploy_with_the_remedy(site, shared_cluster, cls):
     with pytest.raises(actors.SpawnFailed, match='loop="asyncio"'):
+        on_cluster(shared_cluster, lambda cluster: cluster.deploy(cls, route="/wrong"))
+
+
+@pytest.mark.parametrize(("cls", "remedy"), [(Wsgi, "WsgiToAsgi"), (RoutesInItsBody, r"\(self.hello\)")])
+def test_an_app_that_could_not_answer_fails_its_deploy_with_the_remedy(site, shared_cluster, cls, remedy):
+    with pytest.raises(actors.SpawnFailed, match=remedy):
         on_cluster(shared_cluster, lambda cluster: cluster.deploy(cls, route="/wrong"))

@@ -1,5 +1,6 @@
 """Deployments as a command line or an application file asks for them, before the cluster is consulted."""
 
+import inspect
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +48,11 @@ class Plan:
 def import_actor(target: str) -> type[actors.Actor]:
     cls = import_target(target)
     if not (isinstance(cls, type) and issubclass(cls, actors.Actor)):
-        raise ValueError(f"{target} is not a subclass of actors.Actor")
+        is_app = callable(cls) and not (isinstance(cls, type) or inspect.isroutine(cls))
+        remedy = (
+            "; to serve an ASGI app, return it from such a class's @runtime.asgi method" if is_app else ""
+        )
+        raise ValueError(f"{target} is not a subclass of actors.Actor{remedy}")
     return cls
 
 

@@ -56,6 +56,7 @@ def describe_status(status: Status) -> list[str]:
     lines = table(
         ("Head", f"{status.head.address} (pid {status.head.pid})"),
         ("HTTP", status.http_url),
+        *([("gRPC", status.grpc_address)] if status.grpc_address else []),
         ("In use", _show_usage(status.used, status.resources) or "no resources"),
     )
     nodes = [_node_row(each) for each in status.nodes]

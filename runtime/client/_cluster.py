@@ -376,6 +376,7 @@ class Cluster:
             await cluster.deploy(ModelV2, name="model", canary=0.1)
             await cluster.promote("model")
         """
+        check_name(name)
         session, id = self._session, self._session.endpoint.actor_host.new_id()
         log_outcome(name, await change_deployment(session, name, session.controller.promote, name, id))
 
@@ -388,6 +389,7 @@ class Cluster:
 
             await cluster.rollback("model")
         """
+        check_name(name)
         session, id = self._session, self._session.endpoint.actor_host.new_id()
         log_outcome(name, await change_deployment(session, name, session.controller.rollback, name, id))
 

@@ -38,6 +38,11 @@ def test_without_a_cluster(shell, arguments, expected):
     assert expected in shell.runtime(*arguments).fails()
 
 
+def test_an_app_in_place_of_a_class(shell):
+    (shell.folder / "site_app.py").write_text("import starlette.routing\napp = starlette.routing.Router()\n")
+    assert "@runtime.asgi" in shell.runtime("deploy", "site_app:app").fails()
+
+
 def test_a_module_that_fails_to_import(shell):
     (shell.folder / "faulty.py").write_text("\nimport something_missing\n")
     line = shell.runtime("serve", "faulty.py:Model", "--http-port", "0").fails()

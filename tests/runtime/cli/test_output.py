@@ -68,10 +68,12 @@ def test_status_shows_waiting_work_and_spells_out_control_characters():
         [],
         [runtime.Demand({"GPU": 1}, 2, "busy")],
         [runtime.DeploymentStatus("model", "degraded", "v1", "/m", 2, [replica], "bad\x1b[2J\nand more")],
+        grpc_address="head:9000",
     )
     rows = [line.split() for line in describe_status(status)]
     assert ["model", "degraded", "0/2", "/m", r"bad\x1b[2J"] in rows
     assert ["model", "abcdef", "starting", "v1", "0"] in rows
+    assert ["gRPC", "head:9000"] in rows
     assert ["1", "GPU", "2", "busy"] in rows
 
 

@@ -159,6 +159,7 @@ class _Incarnation:
             grace=spec.program.grace,
             incarnation=self._boot.assignment.incarnation,
         )
+        actor.teardown_grace = spec.teardown_grace
         construct = partial(cls, *fds, *args, **kwargs)
         if role is not None and interface.options.keyed:
             from runtime.worker.keyed._host import KeyedHost  # Other workers need none of this.

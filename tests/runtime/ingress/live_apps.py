@@ -74,6 +74,15 @@ class Live(actors.Actor):
 
             return StreamingResponse(pieces())
 
+        @app.get("/feed")
+        async def feed():
+            async def events():
+                while True:
+                    yield "data: tick\n\n"
+                    await anyio.sleep(0.05)
+
+            return StreamingResponse(events(), media_type="text/event-stream")
+
         @app.websocket("/echo")
         async def echo(websocket: WebSocket, tag: str = "echo"):
             await websocket.accept()
@@ -160,3 +169,21 @@ class DjangoOnTrio(actors.Actor):
         from django.core.handlers.asgi import ASGIHandler
 
         return ASGIHandler.__new__(ASGIHandler)
+
+
+class Wsgi(actors.Actor):
+    @runtime.asgi
+    def app(self):
+        return lambda environ, start_response: []
+
+
+class RoutesInItsBody(actors.Actor):
+    api = FastAPI()
+
+    @api.get("/hello")
+    async def hello(self):
+        return "hello"
+
+    @runtime.asgi
+    def app(self):
+        return self.api

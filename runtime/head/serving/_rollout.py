@@ -193,9 +193,6 @@ class Rollout:
     def count_routed(self, revision: str) -> int:
         return sum(each.routed and each.revision == revision for each in self.replicas.values())
 
-    def has_only(self, revision: str) -> bool:
-        return all(each.revision == revision for each in self.replicas.values())
-
     def _choose_to_drain(
         self, ids: list[str], count: int, succeeded: Container[int | None] = ()
     ) -> list[str]:

@@ -121,7 +121,9 @@ def after_rollback(before: Versions, earlier: DeploymentSpec | None) -> Versions
         )
     if "replicas" in before.adjusted:
         earlier = replace(earlier, replicas=current.replicas)
-    if "bearer_token" in before.adjusted and earlier.exposure and current.exposure:
+    # A rollback is made in a hurry, and must not leave a guarded route open.
+    keeps_token = "bearer_token" in before.adjusted or _token_of(earlier) is None
+    if keeps_token and earlier.exposure and current.exposure:
         earlier = replace(earlier, exposure=replace(earlier.exposure, token_hash=_token_of(current)))
     earlier = _reusing_replicas(earlier, [current], current)
     return Versions(earlier, depth=before.depth - 1, adjusted=before.adjusted)

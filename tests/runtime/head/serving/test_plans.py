@@ -43,7 +43,8 @@ class World:
         for _ in range(2000):
             self.step(goal)
             assert self.available() >= least_available
-            if self.rollout.is_serving(goal) and self.rollout.has_only(goal.revision):
+            revisions = {each.revision for each in self.rollout.replicas.values()}
+            if self.rollout.is_serving(goal) and revisions <= {goal.revision}:
                 return
         pytest.fail("it did not converge")
 

@@ -63,6 +63,7 @@ def test_a_rollback_does_not_revive_a_token_that_has_since_been_replaced():
     assert describe_differences(second, rotated) == ("bearer_token",)
     assert after_rollback(second, first).current == first
     assert after_rollback(rotated, first).current == spec_of("1", "rotated")
+    assert after_rollback(second, spec_of("1")).current == spec_of("1", "came with 2")
 
 
 class Plain(actors.Actor):

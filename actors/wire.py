@@ -33,6 +33,7 @@ from actors._base.meters import (
 )
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
+from actors._base.simulation import new_random, next_tick, tick
 from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file
 from actors._calls.actor import KEYED_CONCURRENCY
 from actors._calls.any_loop import for_any_loop, from_any_loop, on_trio

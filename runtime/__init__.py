@@ -12,6 +12,7 @@ _check_actors_is_ours()
 
 if TYPE_CHECKING:
     from runtime import sync as sync
+    from runtime import testing as testing
     from runtime.client._api import *  # noqa: F403
     from runtime.launch._private_cluster import open_cluster as open_cluster
 else:
@@ -23,6 +24,7 @@ else:
         "open_cluster": "runtime.launch._private_cluster",
         **dict.fromkeys(("asgi", "endpoint", "grpc_method"), "runtime.model.serving._decorators"),
         "sync": "runtime.sync",
+        "testing": "runtime.testing",
         "autoscaler": "runtime.autoscaler.providers",
     }
 

@@ -45,8 +45,9 @@ def test_runtime_uses_only_the_public_names_of_actors():
     used = {(module, name) for module, name in imports_of("runtime") if module.partition(".")[0] == "actors"}
     public = {("actors", name) for name in (None, *actors.__all__)}
     public |= {("actors.wire", name) for name in (None, *exports_of_the_wire())}
+    for_testing = {each for each in imports_of("runtime/testing") if each[0].startswith("actors.testing.")}
     assert used
-    assert used - public == set()
+    assert used - public - for_testing == set()
 
 
 def test_the_wire_exports_nothing_that_goes_unused():

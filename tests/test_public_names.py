@@ -8,7 +8,6 @@ import re
 
 import pytest
 
-import actors.testing.fixtures
 from tests.manual import prose
 from tests.runtime.cli.test_manners import all_commands
 
@@ -51,6 +50,11 @@ PUBLIC = {
         Infeasible EnvSetupFailed NoCluster ConfigError
     """,
     "runtime.sync": "connect open_cluster current_cluster Cluster Cluster.close Cluster.submit",
+    "runtime.testing": """
+        open_simulated_cluster SimulatedCluster SimulatedCluster.nodes SimulatedCluster.node_of
+        SimulatedCluster.kill SimulatedCluster.restart SimulatedCluster.pause SimulatedCluster.resume
+        SimulatedCluster.partition SimulatedCluster.heal SimulatedCluster.random_faults
+    """,
     "runtime.autoscaler.providers": """
         Provider Provider.keys Provider.node_type_keys Provider.path_keys
         Provider.open Provider.launch Provider.terminate Provider.instances
@@ -79,7 +83,8 @@ def exported_by(module_name):
         if not inspect.ismodule(value := getattr(module, name)):
             found[name] = value
         for base in getattr(value, "__mro__", ()) if inspect.isclass(value) else ():
-            if base.__module__.partition(".")[0] in ("actors", "runtime"):
+            is_listed_elsewhere = (module_name, base.__module__) == ("runtime.testing", "runtime")
+            if base.__module__.partition(".")[0] in ("actors", "runtime") and not is_listed_elsewhere:
                 members = {each for each in vars(base) if not each.startswith("_")} - fields_of(value)
                 found |= {f"{name}.{each}": getattr(value, each) for each in members}
     return found
@@ -121,10 +126,17 @@ def test_the_synchronous_cluster_declares_every_member_of_the_cluster():
     }
 
 
-def test_the_fixtures_are_exactly_these():
-    values = vars(actors.testing.fixtures).items()
-    ours = {name for name, value in values if getattr(value, "__module__", "") == "actors.testing.fixtures"}
-    assert ours - {"__annotate__"} == {"supervisor", "network", "no_leaks"}
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("actors.testing.fixtures", {"supervisor", "network", "no_leaks"}),
+        ("runtime.testing.fixtures", {"simulated_cluster", "cluster_seed"}),
+    ],
+)
+def test_the_fixtures_are_exactly_these(module, names):
+    values = vars(importlib.import_module(module)).items()
+    ours = {name for name, value in values if getattr(value, "__module__", "") == module}
+    assert {name for name in ours if not name.startswith("_")} == names
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -15,6 +15,7 @@ import attrs
 import trio
 
 from actors._base.errors import ActorError
+from actors._base.simulation import waiting_for_loop
 from actors._base.tracebacks import hide_own_frames
 from actors._bridge.caller import Block, Caller, Items
 from actors._bridge.send_order import after_submitted
@@ -60,7 +61,9 @@ class _ThreadWaker:
 
     def _wait(self) -> bool:
         # Wait in short slices, because a signal that reaches another thread does not interrupt this one.
-        if woken := self._woken.wait(POLL_SECONDS):
+        with waiting_for_loop(self._woken):
+            woken = self._woken.wait(POLL_SECONDS)
+        if woken:
             self._woken.clear()
         return woken
 

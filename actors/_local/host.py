@@ -18,6 +18,7 @@ from actors._base.changes import ChangeNotifier
 from actors._base.errors import EncodingError
 from actors._base.failures import announce_failure, failure_listeners
 from actors._base.limits import Limits
+from actors._base.simulation import new_random
 from actors._base.tracebacks import format_error
 from actors._calls.any_loop import load_bridge
 from actors._calls.calling import CallTarget
@@ -76,7 +77,7 @@ class Loopback:
 class ActorHost:
     node: str | None = None
     limits: Limits = field(default_factory=Limits)
-    random: Random = field(default_factory=Random)
+    random: Random = field(default_factory=new_random)
     on_stall: Callable[[Stalled], None] | None = None
     on_handler_error: Callable[[str, str, RequestTrace, BaseException], None] | None = None
     """Given the actor's id, the method's label, the trace and each error that a handler's caller is sent."""

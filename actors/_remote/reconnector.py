@@ -8,6 +8,7 @@ from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
 from actors._base.errors import ActorError, Unauthorized
 from actors._base.nurseries import open_trio_background
+from actors._base.simulation import tick
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import ENDPOINT_CLOSED
@@ -57,7 +58,7 @@ class Reconnector:
         seconds_silent = 0.0
         while True:
             limits = self._endpoint.limits
-            await trio.sleep(limits.heartbeat_interval)
+            await tick(limits.heartbeat_interval)
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
             websocket = link.websocket
@@ -88,7 +89,7 @@ class Reconnector:
                 await link.changes.wait_until(lambda: link.websocket is None)
                 self._raise_suspicion()
                 delay = max(delay, 0.1)
-            await trio.sleep(delay)
+            await (tick if delay else trio.sleep)(delay)
             if link.websocket is not None:
                 await link.changes.wait_until(lambda: link.websocket is None)
                 delay = 0.0
@@ -153,7 +154,7 @@ class Reconnector:
             try:
                 status = await reporter.process_status(link.peer, link.outgoing.abandoned())
             except ActorError:
-                await trio.sleep(self._endpoint.limits.heartbeat_interval)
+                await tick(self._endpoint.limits.heartbeat_interval)
                 continue
             if isinstance(status, DeathNotice):
                 link.close(status)

@@ -9,7 +9,7 @@ import outcome
 import trio
 
 from actors import ActorDied, ActorError, ActorUnreachable
-from actors.wire import ChangeNotifier, open_nursery
+from actors.wire import ChangeNotifier, open_nursery, tick
 
 if TYPE_CHECKING:
     import asyncio
@@ -60,7 +60,7 @@ async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R
         try:
             return await call(*args)
         except (ActorDied, ActorUnreachable):
-            await trio.sleep(0.2)
+            await tick(0.2)
 
 
 async def forward_changes(

@@ -22,7 +22,13 @@ from runtime.base._waiting import persistently
 from runtime.client._cluster import Cluster
 from runtime.client._console import Console
 from runtime.client.code._guard import check_not_loading_script
-from runtime.client.session._session import ClusterSession, open_session, reach_head, worker_session
+from runtime.client.session._session import (
+    ClusterSession,
+    open_session,
+    reach_head,
+    simulated_session,
+    worker_session,
+)
 from runtime.model._jobs import ATTEMPT_VARIABLE
 from runtime.services._base import start_service
 from runtime.services._cluster_info import ClusterInfoService
@@ -45,6 +51,13 @@ async def connect(
             counter = await cluster.spawn(Counter)
     """
     check_not_loading_script()
+    if (session := simulated_session()) is not None and address in (None, session.head.url):
+        endpoint = session.endpoint
+        async with open_client(
+            session.head, token or endpoint.token, "simulated", endpoint.network
+        ) as cluster:
+            yield cluster
+        return
     head = Address(_find_address(address))
     loaded = load_tls(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
     try:

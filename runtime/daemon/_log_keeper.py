@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import BoundedDict
+from actors.wire import BoundedDict, tick
 from runtime.base._platform import process_start
 from runtime.base._settings import Settings
 from runtime.base.logs._files import Header, open_log, rotate_in_place
@@ -86,7 +86,7 @@ class LogKeeper(LogKeeperService, concurrency=16, grace=0):
 
     async def _sweep_forever(self) -> None:
         while True:
-            await trio.sleep(SWEEP_SECONDS)
+            await tick(SWEEP_SECONDS)
             with contextlib.suppress(OSError):
                 folder = os.open(self._folder, os.O_RDONLY)
                 try:

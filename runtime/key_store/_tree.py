@@ -21,9 +21,11 @@ async def open_key_store(
     host: str = "127.0.0.1",
     tls: Tls | None = None,
     network: Network | None = None,
+    threads: bool = True,
 ) -> AsyncIterator[Address]:
     # A state must still load after the cluster's limit has been lowered.
-    with use_actor_host(ActorHost(limits=replace(limits_of(settings), max_message_size=sys.maxsize))):
+    limits = replace(limits_of(settings), max_message_size=sys.maxsize)
+    with use_actor_host(ActorHost(limits=limits, threads=threads)):
         async with (
             open_endpoint(token, host=host, tls=tls, network=network) as endpoint,
             actors.open_supervisor() as supervisor,

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import trio
 
 import actors
-from actors.wire import Endpoint
+from actors.wire import Endpoint, tick
 from runtime.base._waiting import persistently
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent
@@ -67,7 +67,7 @@ class HeadClient(actors.Actor):
                     for stray in strays:
                         await self._agent.halt(stray, actors.Killed(), epoch)
                     checked = epoch, workers
-            await trio.sleep(self._interval)
+            await tick(self._interval)
         self._expelled.set()
 
     async def _heartbeat(self) -> bool:

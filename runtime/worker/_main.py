@@ -17,6 +17,7 @@ from runtime.base._tls import inherited_tls
 from runtime.base._waiting import forward_changes, persistently
 from runtime.client.code._load import load
 from runtime.client.code._registrations import inherit_registrations
+from runtime.client.code._unshipped import code_table_of, is_simulated
 from runtime.client.session._session import ClusterSession, open_session
 from runtime.model._specs import Exit
 from runtime.services._agent import AgentService
@@ -31,6 +32,7 @@ from runtime.worker._setup import (
     share_variables,
 )
 from runtime.worker.serving._asgi import with_app
+from runtime.worker.serving._errors import log_handlers_errors
 from runtime.worker.serving._ingress_methods import ingress_methods
 from runtime.worker.serving._replica import Replica
 
@@ -111,7 +113,11 @@ class _Incarnation:
             actor, construct = await self._prepare(fds)
         except (Exception, SystemExit) as error:
             return Exit(actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint))
-        set_up_telemetry(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
+        if not is_simulated(self._endpoint):  # Such a worker shares the test's process.
+            set_up_telemetry(self._spec, self._endpoint.actor_host.node, self._boot.node.settings)
+        # A pool's owner is its caller, and would be shown each error twice.
+        if self._spec.replica is not None and not self._spec.replica.in_pool:
+            log_handlers_errors(self._endpoint.actor_host, self._spec.id)
         self._endpoint.actor_host.on_stall = actor.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
             await start_service(supervisor, self._endpoint, Worker, actor)
@@ -131,8 +137,9 @@ class _Incarnation:
         spec, folder = self._spec, self._boot.code_folder
         if spec.program.registered is not None:
             inherit_registrations(spec.program.registered)
-        cls = load(
-            spec.program.code,
+        table, code = code_table_of(self._endpoint), spec.program.code
+        cls = (table and table.find(code.module, code.qualname)) or load(
+            code,
             Path(folder) if folder else None,
             self._boot.env_folders.importable,
             spec.program.snapshot,
@@ -195,7 +202,7 @@ class _Incarnation:
                 told = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
                 halt = partial(self._agent.halt, self._boot.assignment.worker, told)
                 nursery.start_soon(partial(persistently, halt))
-            await trio.sleep(self._boot.node.settings.heartbeat_interval / 2)
+            await wire.tick(self._boot.node.settings.heartbeat_interval / 2)
 
 
 class Worker(WorkerService, grace=0):

@@ -19,7 +19,6 @@ from actors.wire import (
     SCRIPT_MODULE_NAME,
     ActorHost,
     advisers,
-    current_actor_host,
     metered_name,
     take_snapshot,
 )
@@ -34,7 +33,6 @@ from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec
 from runtime.services._worker import SNAPSHOT_OFFSET, snapshot_codec
 from runtime.worker._advice import advise
-from runtime.worker.serving._errors import log_handlers_errors
 
 logger = logging.getLogger("runtime")
 
@@ -114,9 +112,6 @@ def imitate_creator(spec: ActorSpec, code: str | None, fixed_variables: set[str]
 def set_up_telemetry(spec: ActorSpec, node: str | None, settings: Settings) -> None:
     """Call this after importing the user's modules, which may set up logging and tracing themselves."""
     set_up_worker_logging(spec.label, node, as_json=settings.json_logs, level=settings.worker_log_level)
-    # A pool's owner is its caller, and would be shown each error twice.
-    if spec.replica is not None and not spec.replica.in_pool:
-        log_handlers_errors(current_actor_host(), spec.id)
     follower.start(spec.program.creator.preferences)
     if settings.tracing:
         try:

@@ -25,7 +25,7 @@ SNIPPETS = (
 RUN_ELSEWHERE = {
     "README.md": 1,
     "actors.md": 2,  # tests/actors/test_manual.py
-    "testing.md": 3,  # The same.
+    "testing.md": 4,  # The same, and tests/runtime/testing/test_simulated_cluster.py
     "grpc.md": 1,  # tests/runtime/ingress/test_grpc_streams.py
     "guarantees.md": 1,  # tests/test_guarantees.py
     "jobs.md": 1,  # tests/runtime/cli/test_job.py

@@ -9,9 +9,9 @@ import trio
 import actors
 import runtime
 from runtime.client.session._session import current_session
-from tests.simulation.cluster import HEAD
+from runtime.testing._daemons import HEAD
+from runtime.testing._machines import Process
 from tests.simulation.history import Crash
-from tests.simulation.machines import Process
 from tests.simulation.scenario import simulate
 
 reached = []
@@ -111,11 +111,9 @@ class Stage:
                 "cut from head": [HEAD],
                 "cut from client": ["client"],
             }
-            pairs = [frozenset((machine, other)) for other in others[kind]]
-            self.world.links.severed.update(pairs)
+            pairs = self.world.links.sever([machine], others[kind])
             yield
-            self.world.links.severed.subtract(pairs)
-            self.world.links.healed.notify()
+            self.world.links.heal(pairs)
 
 
 async def node_states(cluster):

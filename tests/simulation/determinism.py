@@ -1,11 +1,10 @@
-"""Taking from one process everything that could make two runs of a seed differ.
+"""What a run of the simulation does to its whole process, for speed and to notice crashes.
 
 The hash seed is fixed before Python starts, by `tests.simulation.__main__`.
 """
 
 import gc
 import logging
-import random
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,37 +12,23 @@ from functools import partialmethod
 from unittest.mock import patch
 
 import trio
-from trio._core import _run
 
 import actors
 from actors.wire import ActorHost, CallChannel
-from runtime.client.code import _sources
 from tests.simulation.history import MEMORY, Crash, record
 from tests.simulation.shortcuts import JumpingClock, shortcuts
 
 
 @contextmanager
-def deterministic(seed: int) -> Iterator[trio.abc.Clock]:
+def in_isolation() -> Iterator[trio.abc.Clock]:
     """Give the clock to one `trio.run` in the block."""
     clock = JumpingClock()
-    seeds = random.Random(seed)
-    seed_with = random.Random.seed
-
-    def seed_from_ours(generator, value=None, version=2):
-        seed_with(generator, seeds.getrandbits(64) if value is None else value, version)
-
-    root = logging.getLogger()
     with ExitStack() as stack:
         for owner, name, value in [
-            # Trio then sorts each batch of tasks before it shuffles them, as it does for Hypothesis.
-            (_run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
-            (_run, "_r", random.Random(seed)),
-            (random.Random, "seed", seed_from_ours),
+            # That clock cannot wait for a thread.
             (ActorHost, "__init__", partialmethod(ActorHost.__init__, threads=False)),
             (trio.to_thread, "run_sync", _run_here),
-            # All workers share this process's modules, so none needs code shipped to it.
-            (_sources, "_ON_EVERY_WORKER", {*_sources._ON_EVERY_WORKER, "tests"}),
-            (root, "handlers", [_CrashRecorder(logging.ERROR)]),
+            (logging.getLogger(), "handlers", [_CrashRecorder(logging.ERROR)]),
             *shortcuts(clock),
         ]:
             stack.enter_context(patch.object(owner, name, value))

@@ -4,9 +4,9 @@ import trio
 
 from actors._transport.messages import CALL_REQUEST
 from actors.wire import ChangeNotifier
-from tests.simulation.cluster import HEAD, SimulatedCluster
+from runtime.testing._daemons import HEAD, Daemons
+from runtime.testing._machines import Process, current_process
 from tests.simulation.history import MEMORY, Fault, Gone, record
-from tests.simulation.machines import Process, current_process
 
 KINDS = {
     "kill_worker": 3,
@@ -36,7 +36,7 @@ _ROUTINE = ("heartbeat", "brief_heartbeat", "find_strays", "introduce")
 
 
 class Faults:
-    def __init__(self, cluster: SimulatedCluster, clients: list[Process]) -> None:
+    def __init__(self, cluster: Daemons, clients: list[Process]) -> None:
         self.cut_off: set[str] = set()
         """The machines that have had no way to the head at some time."""
         self._cluster = cluster
@@ -269,11 +269,9 @@ class Faults:
             process.resume()
 
     async def _sever(self, side, other_side, then=lambda: None):
-        pairs = [frozenset((one, other)) for one in side for other in other_side if one != other]
-        self._links.severed.update(pairs)
+        pairs = self._links.sever(side, other_side)
         for pair in pairs:
             self._note_cut_off(pair)
         then()
         await self._a_while()
-        self._links.severed.subtract(pairs)
-        self._links.healed.notify()
+        self._links.heal(pairs)

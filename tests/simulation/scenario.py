@@ -1,21 +1,40 @@
 """One seed's run: a cluster, a workload and faults, all drawn from the seed."""
 
 import random
+import traceback
 from functools import partial
 from pathlib import Path
 
 import trio
 
+from runtime import Settings
+from runtime.testing._daemons import Daemons
+from runtime.testing._world import open_world
 from tests.simulation.caller import Pace
-from tests.simulation.cluster import SimulatedCluster, settings_for
-from tests.simulation.determinism import deterministic, overhearing
+from tests.simulation.determinism import in_isolation, overhearing
 from tests.simulation.faults import KEYED_KINDS, KINDS, Faults
-from tests.simulation.history import MEMORY, Event, GaveUp, clear_memory, read, record
-from tests.simulation.machines import World
+from tests.simulation.history import MEMORY, Crash, Event, GaveUp, clear_memory, read, record
 from tests.simulation.workload import ROLES, Client, seats_on_each_of, take_census
 
 _BEAT = 0.25
 PACE = Pace(_BEAT, patience=80 * _BEAT)
+_SETTINGS = Settings(
+    heartbeat_interval=_BEAT,
+    silence_timeout=2 * _BEAT,
+    handshake_timeout=2 * _BEAT,
+    node_timeout=3 * _BEAT,
+    unreachable_timeout=4 * _BEAT,
+    lease_timeout=5 * _BEAT,
+    restart_timeout=6 * _BEAT,
+    head_timeout=6 * _BEAT,
+    stall_timeout=6 * _BEAT,
+    start_timeout=12 * _BEAT,
+    store_timeout=4 * _BEAT,
+    key_idle_timeout=2 * _BEAT,
+    max_resident_keys=3,
+    scaling_events=False,
+)
+"""The limits in about their usual order, and each only a few heartbeats long."""
 _STORM_SECONDS = 5 * _BEAT
 _KEYED_SHARE = 0.5
 """The share of runs that are mostly about keyed actors, which have the most ways to go wrong."""
@@ -25,21 +44,21 @@ def simulate(seed: int, script, folder: Path) -> list[Event]:
     """The history of `script(cluster)`, which gets a cluster that has a head and no nodes."""
 
     async def main():
-        draw = random.Random(seed)
-        async with trio.open_nursery() as nursery:
-            world = World(nursery, draw, latency=draw.choice((0.001, 0.003, 0.01)))
-            try:
-                await script(SimulatedCluster(world, settings_for(_BEAT), folder))
-                return read(MEMORY)
-            finally:
-                world.end()
+        async with open_world(seed, _record_crash) as world:
+            world.links.default_delay = world.random.choice((0.001, 0.003, 0.01))
+            await script(Daemons(world, _SETTINGS, folder))
+            return read(MEMORY)
 
     clear_memory()
-    with deterministic(seed) as clock:
+    with in_isolation() as clock:
         return trio.run(main, clock=clock)
 
 
-async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=None) -> None:
+def _record_crash(process, error):
+    record(MEMORY, Crash(f"{process.name} exited: {''.join(traceback.format_exception(error))}"))
+
+
+async def storm_and_calm(cluster: Daemons, roles=ROLES, kinds=None) -> None:
     world, draw = cluster.world, cluster.world.random
     nodes = draw.choice((1, 2, 2, 2, 3))
     for number in range(nodes):
@@ -79,7 +98,7 @@ async def storm_and_calm(cluster: SimulatedCluster, roles=ROLES, kinds=None) -> 
     await audit(cluster)
 
 
-async def audit(cluster: SimulatedCluster) -> None:
+async def audit(cluster: Daemons) -> None:
     world = cluster.world
 
     async def main(process):
@@ -110,7 +129,7 @@ def _deal_roles(draw: random.Random, roles) -> list[list[str]]:
     return [list(dict.fromkeys([roles[0], *shared])), roles[1:] or shared]
 
 
-async def every_role(cluster: SimulatedCluster) -> None:
+async def every_role(cluster: Daemons) -> None:
     """All that the workload does, briefly and with no faults."""
     cluster.add_node("node0", 4, seat=seats_on_each_of(1))
     calm = trio.Event()

@@ -20,9 +20,11 @@ class Packed(NamedTuple):
 
 
 class Shipper:
-    def __init__(self, store: StoreService) -> None:
+    def __init__(self, store: StoreService, ignores_envs: bool = False) -> None:
         self.inherited: EnvSpec | None = None
         """This process's environment, which the work that it starts inherits."""
+        self.ignores_envs = ignores_envs
+        """The workers of a simulated cluster all have the environment of the test's process."""
         self._store = store
         self._packed: dict[int, Packed] = {}
         self._packing = trio.Lock()
@@ -34,6 +36,8 @@ class Shipper:
             return Packed(self.inherited)
         if not isinstance(env, Env):
             raise TypeError(f"env must be a runtime.Env(...), not {type(env).__name__}")
+        if self.ignores_envs:
+            return Packed(None)
         if id(env) not in self._packed:
             async with self._packing:
                 if id(env) not in self._packed:

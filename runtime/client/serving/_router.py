@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors import ActorDied, ActorNotFound, ActorUnreachable
-from actors.wire import Endpoint
+from actors.wire import Endpoint, next_tick
 from runtime.base._waiting import persistently
 from runtime.client.serving._choice import has_room
 from runtime.client.serving._replicas import RoutedReplica
@@ -130,7 +130,7 @@ class Router(actors.Actor, grace=0):
         quiet_periods = 0
         while quiet_periods < _QUIET_PERIODS_BETWEEN_PROBES:
             replies, requests = replica.replies, routing.requests
-            with trio.move_on_after(self._period):
+            with next_tick(self._period):
                 await routing.changes.wait_until(lambda: replica.retired or self._others_fill(replica))
                 return
             in_use = replica.channel.busy or routing.queue or routing.requests != requests

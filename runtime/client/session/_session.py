@@ -21,6 +21,7 @@ from runtime.client.code._digests import digest_parts
 from runtime.client.code._registrations import current_registrations
 from runtime.client.code._script import is_interactive
 from runtime.client.code._snapshots import take_snapshot, with_classes
+from runtime.client.code._unshipped import code_table_of, is_simulated
 from runtime.client.envs._shipping import Shipper
 from runtime.client.serving._handles import Routers
 from runtime.client.session._lender import Lender
@@ -71,7 +72,7 @@ class ClusterSession:
         """The `Tasks` of this process. It is made on first use, because most workers run no tasks."""
         self.owns_actors = False
         self._context = copy_context()
-        self.shipper = Shipper(StoreService.at(endpoint, head))
+        self.shipper = Shipper(StoreService.at(endpoint, head), is_simulated(endpoint))
         node = None if self.owner_client else endpoint.address.witness
         self.sharer = Sharer(endpoint, self.settings, node, self.start_in_background)
 
@@ -108,6 +109,11 @@ class ClusterSession:
             self.check_program_size(at_least, cls.__name__)
         arguments = interface.constructor.encode_arguments(args, kwargs, self.endpoint)
         self.check_program_size(len(arguments), cls.__name__)
+        grace, stall_timeout = float(interface.options.grace), interface.options.stall_timeout
+        if (table := code_table_of(self.endpoint)) is not None:
+            program = Program(wire.qualified_name(cls), table.path_of(cls), arguments, grace)
+            digests = digest_parts(program, None, interface.constructor.signature) if is_replica else None
+            return replace(program, stall_timeout=stall_timeout, digests=digests)
         classes = {type(value) for value in (*args, *kwargs.values())}
         snapshot, modules = take_snapshot(cls, by_value=False)
         if not is_interactive():  # A notebook's classes are in the bundle.
@@ -119,9 +125,8 @@ class ClusterSession:
         if registered := current_registrations():
             modules |= set(registered.modules)
         path, bundle = capture(cls, classes, modules)
-        grace = float(interface.options.grace)
         program = Program(wire.qualified_name(cls), path, arguments, grace, snapshot=snapshot)
-        program = replace(program, stall_timeout=interface.options.stall_timeout, registered=registered)
+        program = replace(program, stall_timeout=stall_timeout, registered=registered)
         program = replace(program, creator=describe_creator(path, bundle, cls if is_replica else None))
         if is_replica:
             program = replace(program, digests=digest_parts(program, bundle, interface.constructor.signature))
@@ -282,6 +287,12 @@ def current_session() -> ClusterSession:
             "there is no current cluster outside a worker or a connection; use runtime.connect()"
         )
     return session.in_this_process()
+
+
+def simulated_session() -> ClusterSession | None:
+    """Return the current session if it is with a simulated cluster."""
+    session = _current.get()
+    return session if session is not None and is_simulated(session.endpoint) else None
 
 
 def worker_session() -> ClusterSession | None:

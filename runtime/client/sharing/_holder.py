@@ -15,6 +15,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.wire import tick
 from runtime.base import _platform
 from runtime.base._errors import SharedValueUnavailable
 from runtime.base._settings import Settings
@@ -190,7 +191,7 @@ class Holder:
         # This polls, because nothing tells us when a program drops a list or a dict.
         while True:
             await self._changes.wait_until(lambda: self._copies)
-            await trio.sleep(_SWEEP_SECONDS)
+            await tick(_SWEEP_SECONDS)
             wire.forget_unused_values()
             self._sweeps.notify()
 

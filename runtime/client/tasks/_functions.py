@@ -18,6 +18,7 @@ from runtime.client.code._snapshots import (
     what_is_called,
     with_classes,
 )
+from runtime.client.code._unshipped import CodeTable, code_table_of
 from runtime.model._bundle import Bundle, CodePath
 from runtime.model._registered import Registered
 from runtime.model._snapshot import Snapshot
@@ -69,6 +70,16 @@ class Function:
         return code
 
 
+class _UnshippedFunction(Function):
+    def __init__(self, function: Callable[..., Any], table: CodeTable) -> None:
+        self.codec = wire.function_codec(what_is_called(function))
+        self._snapshot = None
+        self._path = table.path_of(function)
+
+    def code_for(self, classes: frozenset[type]) -> Code:
+        return Code(self._path, None, None, None)
+
+
 class Functions:
     """Remembers the functions that are the same at every `run`."""
 
@@ -82,6 +93,8 @@ class Functions:
             return kept[0]
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"expected a function, or a functools.partial of one, not {function!r}")
+        if (table := code_table_of(self._endpoint)) is not None:
+            return _UnshippedFunction(function, table)
         by_value = not is_importable(function)
         known = Function(function, by_value, many, self._endpoint)
         if not by_value and (uses := uses_of([function])).are_as_imported():

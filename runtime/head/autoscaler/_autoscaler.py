@@ -1,6 +1,5 @@
 """The actor that looks at the cluster, makes a plan and carries it out."""
 
-import random
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import Address
+from actors.wire import Address, new_random, tick
 from runtime.head.autoscaler._announcer import Announcer, Situation
 from runtime.head.autoscaler._driver import Driver
 from runtime.head.autoscaler._expected_nodes import ExpectedNodes
@@ -68,7 +67,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         self._head = head
         self._scaling = scaling
         self._policy = scaling.policy
-        self._fleet = Fleet(scaling.policy, random.Random())
+        self._fleet = Fleet(scaling.policy, new_random())
         now = trio.current_time()
         self._expected_nodes = ExpectedNodes(scaling.expected_nodes_file, now, head.settings.node_timeout)
         self._announcer = Announcer()
@@ -117,13 +116,13 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             began = trio.current_time()
             report = await self._step()
             # However large the cluster, most of the head's time is left for others.
-            await trio.sleep(max(_TICK_SECONDS, 3 * (trio.current_time() - began)))
+            await tick(max(_TICK_SECONDS, 3 * (trio.current_time() - began)))
             if not (report.demands or report.pending):
                 await self._rest_until(began + _REST_SECONDS_PER_NODE * len(self._state.nodes))
 
     async def _rest_until(self, deadline: float) -> None:
-        while trio.current_time() < deadline and not (self._requests or await self._head.scheduler.waiting()):  # noqa: ASYNC110
-            await trio.sleep(_TICK_SECONDS)
+        while trio.current_time() < deadline and not (self._requests or await self._head.scheduler.waiting()):
+            await tick(_TICK_SECONDS)
 
     async def _step(self) -> Report:
         async with self._stepping:

@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import trio
-
 import actors
 from actors import wire
 from runtime.base._settings import Settings
@@ -56,7 +54,7 @@ class ClientLeases(wire.DeathReporter):
         tick = self._settings.heartbeat_interval / 2
         refusals, seconds_absent = 0, 0.0
         while refusals < _REFUSALS_THAT_MEAN_DEATH and seconds_absent <= self._settings.lease_timeout:
-            await trio.sleep(tick)
+            await wire.tick(tick)
             reach = self._endpoint.reach(client)
             refusals = refusals + 1 if reach == "refused" else 0
             seconds_absent = seconds_absent + tick if reach == "unknown" else 0

@@ -9,6 +9,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.wire import tick
 from runtime.base._settings import Settings
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import record_event
@@ -202,7 +203,7 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         # Up to two ticks can pass between the heartbeats of a healthy node.
         seconds_to_suspicion = max(self._settings.silence_timeout, 2.5 * self._settings.heartbeat_interval)
         while True:
-            await trio.sleep(self._settings.heartbeat_interval)
+            await tick(self._settings.heartbeat_interval)
             for id, member in list(self._members.items()):
                 member.seconds_silent += self._settings.heartbeat_interval
                 was_refused = member.refused

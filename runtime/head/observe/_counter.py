@@ -7,6 +7,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.wire import tick
 from runtime.base._waiting import persistently
 from runtime.head.observe._ledger import RequestLedger
 from runtime.head.storage._events import record_event
@@ -52,7 +53,7 @@ class RequestCounter(RequestCounterService, grace=0):
     async def _keep_sweeping(self) -> None:
         while True:
             await self._reported.wait()
-            await trio.sleep(_SWEEP_SECONDS)
+            await tick(_SWEEP_SECONDS)
             self._reported = trio.Event()
             deployed = {each.name for each in await persistently(self._controller.status)}
             self._ledger.sweep(deployed, trio.current_time())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import trio
 
 import actors
-from actors.wire import Address, ChangeNotifier
+from actors.wire import Address, ChangeNotifier, tick
 from runtime.base._resources import Resources
 from runtime.head.scheduling._capacity import Capacity, Room
 from runtime.head.scheduling._placement import Placement, slot_key
@@ -249,7 +249,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
     async def _share_time(self) -> None:
         """Ask for task leases back when they block other work, so that a long queue starves nobody."""
         while True:
-            await trio.sleep(TIME_SLICE_SECONDS / 2)
+            await tick(TIME_SLICE_SECONDS / 2)
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
             self._end_turns()
             making_room: list[tuple[Shape, str]] = list(self._placement.nodes_making_room.items())

@@ -13,6 +13,7 @@ import actors
 from actors import ActorNotFound
 from actors.wire import ChangeNotifier, unwrap_actor_errors
 from runtime.base._waiting import first_of
+from runtime.client.code._unshipped import is_simulated
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory
 from runtime.head.serving._deployment import Deployment
@@ -288,6 +289,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
 
     async def _wait_for_ingresses(self) -> None:
         """Wait until every ingress has the current routes. A late ingress is not waited for again."""
+        if is_simulated(self._head.endpoint):  # It has none.
+            return
         stamps = self._ingress_stamps
         with trio.move_on_after(_INGRESS_SECONDS):
             await self._changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})

@@ -211,6 +211,16 @@ class Course:
         self._scaler.report_queue(router, math.ceil(queued * (1 - share)), now)
         self._canary_scaler.report_queue(router, round(queued * share), now)
 
+    def is_changing_with_time(self) -> bool:
+        """Whether the goal may change with no event: it is being tried, or autoscaled above its minimum."""
+        specs = zip(
+            self.wanted.specs if self.wanted else (), (self._scaler, self._canary_scaler), strict=False
+        )
+        return self.attempt is not None or any(
+            isinstance(spec.replicas, Autoscale) and scaler.count(spec.replicas) > spec.replicas.min
+            for spec, scaler in specs
+        )
+
     def observe_demand(self, loads: Loads, now: float) -> bool:
         """Take a sample for each version that scales by itself, and return whether there is any."""
         if (wanted := self.wanted) is None:

@@ -11,7 +11,7 @@ import trio
 
 import actors
 from actors import Cause, NodeLost
-from actors.wire import ChangeNotifier, Location
+from actors.wire import ChangeNotifier, Location, next_tick, tick
 from runtime.base._errors import StoreUnavailable
 from runtime.base._waiting import first_of
 from runtime.head.directory._context import HeadContext
@@ -306,7 +306,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def _keep_observing(self) -> None:
         while True:
-            await trio.sleep(CHECK_INTERVAL_SECONDS)
+            # Scaling down and the end of a trial must be on time, even if nothing else is happening.
+            await (trio.sleep if self._course.is_changing_with_time() else tick)(CHECK_INTERVAL_SECONDS)
             self._observe_demand()
             self._observe_requests()
 
@@ -319,8 +320,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 seconds = await self._head.key_store.seconds_until_due(self._name)
             if seconds is not None and seconds <= 0:
                 await self.report_queue("timers", 1)
-            longest = self._head.settings.silence_timeout
-            await trio.sleep(longest if seconds is None or seconds <= 0 else min(seconds, longest))
+            with next_tick(self._head.settings.silence_timeout):
+                await trio.sleep(math.inf if seconds is None or seconds <= 0 else seconds)
 
     def _observe_demand(self) -> None:
         before = self._course.goal()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 import actors
+from actors.wire import tick
 from runtime.base._failure_count import FailureCount
 from runtime.services._serving import Health, ReplicaService
 
@@ -38,7 +39,7 @@ class HealthWatch:
     async def _count_silence(self, stall_timeout: float, scope: trio.CancelScope) -> None:
         # Time is counted in ticks, so that a pause of the head does not count against the replica.
         while self._seconds_unanswered <= stall_timeout + CHECK_INTERVAL_SECONDS:
-            await trio.sleep(CHECK_INTERVAL_SECONDS)
+            await tick(CHECK_INTERVAL_SECONDS)
             self._seconds_unanswered += CHECK_INTERVAL_SECONDS
         scope.cancel()
 
@@ -61,7 +62,7 @@ class HealthWatch:
                     return actors.Crashed(error.type_name, message, error.remote_traceback)
             except (actors.ActorDied, actors.ActorUnreachable):
                 pass  # The directory reports a death, and the silence is being counted.
-            await trio.sleep(CHECK_INTERVAL_SECONDS)
+            await tick(CHECK_INTERVAL_SECONDS)
 
     def _note(self, health: Health) -> None:
         cpu_share = (health.cpu_seconds - self.latest.cpu_seconds) / CHECK_INTERVAL_SECONDS

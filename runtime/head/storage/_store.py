@@ -12,7 +12,7 @@ import trio
 
 import actors
 from actors import Cause
-from actors.wire import ValueCodec
+from actors.wire import ValueCodec, tick
 from runtime.base._platform import return_free_memory
 from runtime.head.storage._database import open_database
 from runtime.model._bundle import Bundle
@@ -300,7 +300,7 @@ class Store(StoreService):
     async def _keep_memory_low(self) -> None:
         """Return memory to the OS after a bundle's upload or download, whose copies would bloat the head."""
         while True:
-            await trio.sleep(_TRIM_SECONDS)
+            await tick(_TRIM_SECONDS)
             if self._has_moved_code:
                 self._has_moved_code = False
                 return_free_memory()

@@ -167,6 +167,7 @@ class KeyedHost(actors.Actor):
         elif 0 < len(name) <= MAX_KEY_BYTES:
             self._make_room()
             key = self._keys[name] = Key(self, name, self._retiring.get(name))
+            self._changes.notify()
             if len(self._keys) == MANY_KEYS:
                 self._changes.notify()
         else:
@@ -197,6 +198,7 @@ class KeyedHost(actors.Actor):
             return (next(iter(self._keys.values())).used_at if self._keys else trio.current_time()) + seconds
 
         while True:
+            await self._changes.wait_until(lambda: self._keys)
             await trio.sleep_until(next_expiry())
             for _ in range(_EVICTIONS_AT_ONCE):
                 if self._keys and next_expiry() <= trio.current_time():

@@ -81,8 +81,7 @@ class Messages:
                 with suppress(StoreUnavailable):
                     await self._poll()
             # Senders wake us, so this only covers a sender that died, and a store that was restored.
-            self.poll_within(host.session.settings.silence_timeout)
-            with self._next_poll:
+            with self._next_poll, wire.next_tick(host.session.settings.silence_timeout):
                 await trio.sleep_forever()
 
     async def _poll(self) -> None:

@@ -83,7 +83,7 @@ class Shards:
                         self._apply(table)
                     seen = table.stamp
                 self._apply(None)
-                await trio.sleep(self._session.settings.silence_timeout)
+                await wire.tick(self._session.settings.silence_timeout)
 
     async def keep_claiming(self) -> None:
         while True:

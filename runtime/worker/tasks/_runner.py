@@ -21,12 +21,14 @@ from actors.wire import (
     function_codec,
     meters,
     running_actor_of,
+    tick,
     tracing,
 )
 from runtime.base._errors import SharedValueUnavailable
 from runtime.client.code._following import follower
 from runtime.client.code._load import load
 from runtime.client.code._snapshots import restore_function, restore_globals, what_is_called
+from runtime.client.code._unshipped import code_table_of
 from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
 from runtime.model._gangs import Slot
@@ -45,6 +47,7 @@ _set_on_import: dict[ContextVar[Any], Any] = {}
 class TaskRunner(TaskRunnerService):
     def __init__(self) -> None:
         self._session = current_session()
+        self._code_table = code_table_of(self._session.endpoint)
         self._begun = 0
         self._thread: TaskThread | None = None
         self._restored: BoundedDict[str, Callable[[], Any]] = BoundedDict(_SNAPSHOTS_KEPT)
@@ -74,7 +77,9 @@ class TaskRunner(TaskRunnerService):
             with _keeping_context():
                 follower.follow(preferences)
         endpoint = self._session.endpoint
-        if snapshot is None:
+        if self._code_table is not None:
+            function, is_async, codec = _describe(self._code_table.find(module, name))
+        elif snapshot is None:
             function, is_async, codec = _find(module, name)
         else:
             try:
@@ -121,9 +126,13 @@ class TaskRunner(TaskRunnerService):
         return _describe(use())
 
     async def _on_thread(self, bound: Callable[[], Any]) -> Any:
-        if self._thread is None or self._thread.scope.cancel_called:
-            self._thread = TaskThread(self._nursery)
-        result = await self._thread.run(bound)
+        if self._code_table is not None:
+            # A simulation stops its clock while a thread runs, which a `TaskThread` seems always to do.
+            result = await trio.to_thread.run_sync(bound)
+        else:
+            if self._thread is None or self._thread.scope.cancel_called:
+                self._thread = TaskThread(self._nursery)
+            result = await self._thread.run(bound)
         # An async function with a plain decorator looks plain, but returns an awaitable.
         return await result if hasattr(result, "__await__") else result
 
@@ -132,7 +141,7 @@ class TaskRunner(TaskRunnerService):
         assert actor is not None
         while True:
             begun = self._begun
-            await trio.sleep(RECALL_AFTER_SECONDS)
+            await tick(RECALL_AFTER_SECONDS)
             if begun == self._begun and any(request.started for request in actor.mailbox.unanswered):
                 actor.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
 

@@ -7,10 +7,10 @@ import actors
 import runtime
 from runtime.node._agent import Agent
 from runtime.services._agent import Superseded
+from runtime.testing._daemons import HEAD
 from tests.clusters import open_rig
 from tests.runtime.cast import Counter
 from tests.runtime.scripted import Tally, node_states, scripted
-from tests.simulation.cluster import HEAD
 
 
 async def agents_of(cluster):

@@ -10,9 +10,9 @@ import actors
 from runtime import Settings
 from runtime.head._jobs import Jobs
 from runtime.services._worker import WorkerService
+from runtime.testing._machines import current_process
 from tests.runtime.scripted import Tally, node_states, reached, scripted
 from tests.simulation.determinism import overhearing
-from tests.simulation.machines import current_process
 
 
 class Ballast(Tally):

@@ -166,13 +166,13 @@ async def test_a_later_head_learns_that_a_node_is_draining(stage, cluster):
 async def test_http_url_follows_a_living_node_and_an_orderly_exit_is_no_warning(stage, cluster):
     await cluster.spawn(Tally, restart="permanent")
     await cluster.deploy(Tally, replicas=2)
-    assert cluster.http_url == "http://a"
+    assert cluster.http_url == "http://a.invalid"
     await stage.restart_head()
     await trio.sleep(3)
-    assert cluster.http_url == "http://a"
+    assert cluster.http_url == "http://a.invalid"
     stage.simulated.stop_requests["a"].set()
     await trio.sleep(3)
-    assert cluster.http_url == "http://b"
+    assert cluster.http_url == "http://b.invalid"
 
     session = cluster._session
     events = await EventLogService.at(session.endpoint, session.head).read(0, False)
@@ -185,4 +185,4 @@ async def test_http_url_follows_a_living_node_and_an_orderly_exit_is_no_warning(
         cluster.http_url  # noqa: B018
     stage.simulated.start_node("a")
     await trio.sleep(1)
-    assert cluster.http_url == "http://a"
+    assert cluster.http_url == "http://a.invalid"

@@ -9,7 +9,7 @@ import trio
 import actors
 import runtime
 from runtime.client.session._session import current_session
-from tests.simulation.machines import current_process
+from runtime.testing._machines import current_process
 
 seen = []
 

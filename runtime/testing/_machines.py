@@ -4,35 +4,51 @@ import itertools
 import math
 import random
 import signal
-import traceback
 from collections import Counter
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextvars import ContextVar, copy_context
 
 import trio
 
-from actors.testing._fabric import Fabric, HostNetwork
-from actors.testing._pausing import PauseSwitch
+from actors.testing.wire import Fabric, HostNetwork, PauseSwitch
+from runtime.client.code._unshipped import CodeTable
 from runtime.services._worker import BOOT
 from runtime.worker._main import serve_worker
-from tests.simulation.history import MEMORY, Crash, record
 
 current_process: ContextVar["Process | None"] = ContextVar("current_process", default=None)
+
+Main = Callable[["Process"], Awaitable[object]]
 
 
 class Links(Fabric):
     """Faults are between machines. A process's host name is its machine's, a hyphen, and more."""
 
-    def __init__(self, latency: float) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.default_delay = latency
-        self.severed = Counter()
+        self.severed = Counter[frozenset[str]]()
         """How many faults keep each pair of machines apart."""
 
-    def delay_between(self, one, other):
+    def delay_between(self, one: str, other: str) -> float:
         pair = frozenset((one.partition("-")[0], other.partition("-")[0]))
         if len(pair) == 1:
             return 0.0
         return math.inf if self.severed.get(pair) else self.delays.get(pair, self.default_delay)
+
+    def sever(self, side: Iterable[str], other_side: Sequence[str]) -> list[frozenset[str]]:
+        """Discard all that passes between two groups of machines. Return the pairs to `heal`."""
+        pairs = [frozenset((one, other)) for one in side for other in other_side if one != other]
+        self.severed.update(pairs)
+        return pairs
+
+    def heal(self, pairs: list[frozenset[str]]) -> None:
+        self.severed.subtract(pairs)
+        self.healed.notify()
+
+
+class _Network(HostNetwork):
+    def __init__(self, world: "World", host: str) -> None:
+        super().__init__(world.links, host)
+        self.code_table = world.code_table
 
 
 class Process:
@@ -44,7 +60,7 @@ class Process:
         self.name = name
         self.machine = name.partition("-")[0]
         self.pid = next(world.numbers)
-        self.network = HostNetwork(world.links, name)
+        self.network = _Network(world, name)
         self.memory = memoryview(bytearray(memory_size))
         self.worker: str | None = None
         self.children: list[Process] = []
@@ -53,14 +69,14 @@ class Process:
         self.scope = trio.CancelScope()
         self._exited = trio.Event()
         self.stdout = self.stderr = _Silence(self._exited)
-        self._links = world.links
+        self._world = world
         self._pauses = 0
 
     @property
     def alive(self) -> bool:
         return self.code is None
 
-    async def wait(self) -> int:
+    async def wait(self) -> int | None:
         await self._exited.wait()
         return self.code
 
@@ -68,7 +84,8 @@ class Process:
         if self.alive:
             self.code = code
             self.pause()
-            self._links.kill(self.name)
+            self._world.links.kill(self.name)
+            self._world.on_change()
             self._exited.set()
             for child in self.children:
                 child.kill()
@@ -96,21 +113,33 @@ class _Silence(trio.abc.ReceiveStream):
     def __init__(self, ended: trio.Event) -> None:
         self._ended = ended
 
-    async def receive_some(self, max_bytes=None):
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
         await self._ended.wait()
         return b""
 
-    async def aclose(self):
+    async def aclose(self) -> None:
         await trio.lowlevel.checkpoint()
 
 
 class World:
-    def __init__(self, nursery: trio.Nursery, random: random.Random, latency: float) -> None:
+    """`on_change` is called whenever a process starts or ends."""
+
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        random: random.Random,
+        on_crash: Callable[[Process, Exception], None],
+        on_change: Callable[[], None],
+    ) -> None:
         self.random = random
-        self.links = Links(latency)
+        self.links = Links()
+        self.code_table = CodeTable()
         self.numbers = itertools.count(1)
         self.processes: list[Process] = []
+        self.on_change = on_change
         self._nursery = nursery
+        self._on_crash = on_crash
+        self._context = copy_context()
 
     def living(self, machine: str | None = None) -> list[Process]:
         return [each for each in self.processes if each.alive and machine in (None, each.machine)]
@@ -118,47 +147,57 @@ class World:
     def workers(self) -> list[Process]:
         return [each for each in self.living() if each.worker]
 
-    def start(self, name: str, main, memory_size: int = 0) -> Process:
+    def start(self, name: str, main: Main, memory_size: int = 0) -> Process:
         """Run `main(process)`. A name can be used again once its process is dead."""
+
+        def spawn() -> None:
+            with process.switch.governing():
+                self._nursery.start_soon(self._run, process, main, name=name)
+
         self.links.dead.discard(name)
         self.processes.append(process := Process(self, name, memory_size))
-        with process.switch.governing():
-            self._nursery.start_soon(self._run, process, main, name=name)
+        self.on_change()
+        # A process inherits no context from whoever starts it.
+        self._context.copy().run(spawn)
         return process
 
     def end(self) -> None:
         """Let every task unwind, the dead ones' included. Nothing that they do now counts."""
+        self._on_crash = lambda process, error: None
         for process in self.processes:
             process.kill()
         for process in self.processes:
             process.switch.resume()
         self._nursery.cancel_scope.cancel()
 
-    async def _run(self, process: Process, main) -> None:
+    async def _run(self, process: Process, main: Main) -> None:
         current_process.set(process)
         try:
             with process.scope:
                 await main(process)
         except Exception as error:
-            record(MEMORY, Crash(f"{process.name} exited: {''.join(traceback.format_exception(error))}"))
+            self._on_crash(process, error)
             process.exit(1)
         else:
             process.exit(0)
 
 
 class Launcher:
+    """Starts a node's workers, which takes about as long as a few messages do."""
+
     def __init__(self, world: World, agent: Process) -> None:
         self._world = world
         self._agent = agent
 
-    async def launch(self, argument, *, memory_size, fds=()):
+    async def launch(self, argument: bytes, *, memory_size: int, fds: Sequence[int] = ()) -> Process:
         world, boot = self._world, BOOT.decode(argument)
+        takes_time = bool(world.links.default_delay)
 
-        async def main(process):
-            await trio.sleep(world.random.uniform(0, 0.05))
+        async def main(process: Process) -> None:
+            await trio.sleep(takes_time * world.random.uniform(0, 0.05))
             await serve_worker(boot, process.memory, [], process.network)
 
-        await trio.sleep(world.random.uniform(0, 0.01))
+        await trio.sleep(takes_time * world.random.uniform(0, 0.01))
         process = world.start(f"{self._agent.machine}-worker{next(world.numbers)}", main, memory_size)
         process.worker = boot.assignment.worker
         self._agent.children.append(process)

@@ -3,14 +3,16 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any, cast
 
 import trio
 
 import actors
-import runtime
-from actors.wire import ActorHost, Address, open_endpoint, use_actor_host
-from runtime.base._settings import Settings, limits_of
+from actors.wire import ActorHost, Address, ChangeNotifier, open_endpoint, tick, use_actor_host
+from runtime.base._errors import NoCluster
+from runtime.base._settings import ConfigError, Settings, limits_of
 from runtime.base._waiting import first_of
+from runtime.client._cluster import Cluster
 from runtime.client._connect import open_client
 from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
@@ -20,7 +22,7 @@ from runtime.model._daemons import NodeSpec
 from runtime.node._tree import Machine, run_node
 from runtime.services._key_store import StoreProcess
 from runtime.store._actors import SqliteSetup
-from tests.simulation.machines import Launcher, Process, World
+from runtime.testing._machines import Launcher, Process, World
 
 HEAD = "head"
 _PORT = 7000
@@ -28,27 +30,7 @@ _URL = f"ws://{HEAD}:{_PORT}"
 _TOKEN = "simulated"
 
 
-def settings_for(beat: float) -> Settings:
-    """The limits in about their usual order, and each only a few heartbeats long."""
-    return Settings(
-        heartbeat_interval=beat,
-        silence_timeout=2 * beat,
-        handshake_timeout=2 * beat,
-        node_timeout=3 * beat,
-        unreachable_timeout=4 * beat,
-        lease_timeout=5 * beat,
-        restart_timeout=6 * beat,
-        head_timeout=6 * beat,
-        stall_timeout=6 * beat,
-        start_timeout=12 * beat,
-        store_timeout=4 * beat,
-        key_idle_timeout=2 * beat,
-        max_resident_keys=3,
-        scaling_events=False,
-    )
-
-
-class SimulatedStoreLauncher:
+class _StoreLauncher:
     """Runs the key store on the head's machine, with a clock that follows Trio's."""
 
     def __init__(self, world: World, settings: Settings, path: Path) -> None:
@@ -63,9 +45,9 @@ class SimulatedStoreLauncher:
         return self._found if self.process is not None and self.process.alive else None
 
     async def launch(self) -> StoreProcess:
-        async def main(process):
+        async def main(process: Process) -> None:
             async with open_key_store(
-                self._setup, self._settings, _TOKEN, network=process.network
+                self._setup, self._settings, _TOKEN, network=process.network, threads=False
             ) as address:
                 self._found = StoreProcess(address, process.pid)
                 self._settled.set()
@@ -76,14 +58,17 @@ class SimulatedStoreLauncher:
             self.process = self._world.start(f"{HEAD}-store{next(self._world.numbers)}", main)
         await first_of(self._settled.wait, self.process.wait)
         if (found := self.find()) is None:
-            raise runtime.ConfigError("its process ended.")
+            raise ConfigError("its process ended.")
         return found
 
     async def wait_ended(self, process: StoreProcess) -> None:
-        await self.process.wait()
+        if self.process is not None:
+            await self.process.wait()
 
 
-class SimulatedCluster:
+class Daemons:
+    """Starts with a head and no nodes."""
+
     def __init__(self, world: World, settings: Settings, folder: Path) -> None:
         self.world = world
         self.settings = settings
@@ -92,17 +77,22 @@ class SimulatedCluster:
         self.stop_requests: dict[str, trio.Event] = {}
         self._folder = folder
         self._resources: dict[str, dict[str, float]] = {}
-        self.keys = SimulatedStoreLauncher(world, settings, folder / "keys.db")
+        self.keys = _StoreLauncher(world, settings, folder / "keys.db")
+        self.joins = 0
+        self.changes = ChangeNotifier()
+        self.head_started = trio.Event()
         self.start_head()
 
     def start_head(self) -> None:
-        async def main(process):
-            with use_actor_host(ActorHost(limits=limits_of(self.settings))):
+        async def main(process: Process) -> None:
+            # Its only blocking methods are those of its store, which are quicker without a thread.
+            with use_actor_host(ActorHost(limits=limits_of(self.settings), threads=False)):
                 scaling = AutoscalerSetup(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
                 async with (
                     open_endpoint(_TOKEN, port=_PORT, network=process.network) as endpoint,
                     open_head(endpoint, self.settings, self._folder / "store.db", scaling, self.keys),
                 ):
+                    self.head_started.set()
                     await trio.sleep_forever()
 
         self.head = self.world.start(HEAD, main)
@@ -125,18 +115,32 @@ class SimulatedCluster:
         )
         self.stop_requests[machine] = stop = trio.Event()
 
-        async def main(process):
-            hardware = Machine(Launcher(self.world, process), f"http://{machine}", network=process.network)
+        async def main(process: Process) -> None:
+            launcher = cast(Any, Launcher(self.world, process))
+            hardware = Machine(launcher, f"http://{machine}.invalid", network=process.network)
             while not stop.is_set():
                 # As a service manager would, start it again if it finds no head.
-                with suppress(runtime.NoCluster):
-                    await run_node(spec, hardware, stop, lambda: None)
-                await trio.sleep(self.settings.heartbeat_interval)
+                with suppress(NoCluster):
+                    await run_node(spec, hardware, stop, self._note_join)
+                    return
+                await tick(self.settings.heartbeat_interval)
 
         self.nodes[machine] = self.world.start(f"{machine}-agent{next(self.world.numbers)}", main)
 
+    async def stop(self) -> None:
+        """Drain the nodes as `runtime stop` does, so that every actor's teardown runs."""
+        for request in self.stop_requests.values():
+            request.set()
+        with trio.move_on_after(self.settings.head_timeout):
+            for agent in self.nodes.values():
+                await agent.wait()
+
+    def _note_join(self) -> None:
+        self.joins += 1
+        self.changes.notify()
+
     @asynccontextmanager
-    async def connect(self, process: Process) -> AsyncIterator[runtime.Cluster]:
+    async def connect(self, process: Process) -> AsyncIterator[Cluster]:
         """As `runtime.connect`, but it tries until the head answers."""
         connected = False
         with use_actor_host(ActorHost(limits=limits_of(self.settings))):

@@ -108,7 +108,7 @@ async def audit(cluster: Daemons) -> None:
                 MEMORY,
                 PACE,
                 len(cluster.nodes),
-                lambda: [each.worker for each in world.workers()],
+                lambda _: [each.worker for each in world.workers()],
             )
 
     with trio.move_on_after(4 * PACE.patience):

@@ -281,9 +281,13 @@ def _state_of(deployment):
 
 
 async def take_census(
-    cluster: runtime.Cluster, journal: str, pace: Pace, nodes_up: int, running: Callable[[], list[str]]
+    cluster: runtime.Cluster,
+    journal: str,
+    pace: Pace,
+    nodes_up: int,
+    running: Callable[[runtime.Status], list[str]],
 ) -> None:
-    """Record the first clean census, or else the last. `running()` gives the ids of living workers."""
+    """Record the first clean census, or else the last. `running(status)` gives living workers' ids."""
     await read_the_books(cluster, journal, pace)
     census = None
     with trio.move_on_after(pace.patience):
@@ -293,7 +297,7 @@ async def take_census(
                 overview = await cluster._session.directory.overview()
                 census = Census(
                     nodes_up,
-                    running(),
+                    running(status),
                     nodes_alive=sum(node.state == "alive" for node in status.nodes),
                     listed={
                         worker_id(each.summary.id, each.summary.incarnation): each.owner for each in overview

@@ -85,7 +85,9 @@ class RealCluster:
         return (self._head_home.logs / "head.log").read_text().count(text)
 
     def crashes(self):
-        logs = [home.logs / f"{role}.log" for home in self.homes.values() for role in ("head", "node")]
+        logs = [
+            home.logs / f"{role}.log" for home in self.homes.values() for role in ("head", "node", "store")
+        ]
         return [line for log in logs if log.exists() for line in _CRASH.findall(log.read_text())]
 
     async def kill_all(self):
@@ -137,11 +139,12 @@ def family_of(pid):
     return []
 
 
-def workers_of(agent):
-    """The children of its fork server, but for its ingress."""
+def workers_of(agent, names=None):
+    """The children of its fork server, but for its ingress. Or only those of some classes."""
     workers = []
     for process in family_of(agent)[1:]:
         with suppress(psutil.NoSuchProcess):
-            if process.name() not in ("fork-server", "Ingress") and process.status() != psutil.STATUS_ZOMBIE:
+            is_wanted = process.name() in names if names else process.name() not in ("fork-server", "Ingress")
+            if is_wanted and process.status() != psutil.STATUS_ZOMBIE:
                 workers.append(process)
     return workers

@@ -18,6 +18,9 @@ SIGNALS = (
     "kill_node",
     "pause_head",
     "kill_head",
+    "kill_owner",
+    "pause_store",
+    "kill_store",
 )
 PARTITIONS = ("partition", "isolate_until_lost", "cut_from_head_until_lost")
 
@@ -60,6 +63,21 @@ class Faults:
 
     async def kill_head(self):
         await self._kill_and_restart(self._head_host, "head")
+
+    async def kill_owner(self):
+        """A replica of the keyed deployment."""
+        worker = await self._pick_worker("kill_owner", ("Ledger", "SlowLedger"))
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
+
+    async def pause_store(self):
+        async with _paused([await self._pick_store("pause_store")]):
+            await self._a_while()
+
+    async def kill_store(self):
+        """The head starts it again."""
+        (store := await self._pick_store("kill_store")).kill()
+        await wait_gone(store.pid)
 
     async def partition(self):
         one, other = self._random.sample(self._cluster.hosts, 2)
@@ -111,10 +129,16 @@ class Faults:
             while self._cluster.count_in_head_log(text) == count:  # noqa: ASYNC110
                 await trio.sleep(0.25)
 
-    async def _pick_worker(self, kind):
+    async def _pick_worker(self, kind, names=None):
         agents = [self._cluster.daemon(host, "node").pid for host in self._cluster.hosts]
-        workers = await eventually(lambda: [each for agent in agents for each in workers_of(agent)], 90)
+        workers = await eventually(
+            lambda: [each for agent in agents for each in workers_of(agent, names)], 90
+        )
         return self._pick(kind, workers)
+
+    async def _pick_store(self, kind):
+        stores = await eventually(lambda: self._cluster.homes[self._head_host].running("store"), 90)
+        return self._pick(kind, [psutil.Process(each.pid) for each in stores])
 
     def _pick_agent(self, kind, hosts):
         return self._cluster.daemon(self._pick(kind, hosts), "node")

@@ -13,7 +13,7 @@ import trio
 
 import actors
 from tests.simulation.checker import check
-from tests.simulation.history import Ended, Fault, Started
+from tests.simulation.history import Ended, Fault, Started, Stored
 from tests.storms.cluster import open_real_cluster
 from tests.storms.faults import PARTITIONS, SIGNALS
 from tests.storms.hosts import loopback_hosts, open_namespaces, why_no_namespaces
@@ -45,6 +45,7 @@ async def soak(hosts, folder, seed, seconds):
     print("Faults:", dict(Counter(event.kind for event in history if isinstance(event, Fault))))
     print("Operations:", dict(Counter(event.outcome for event in history if isinstance(event, Ended))))
     print("Incarnations:", sum(isinstance(event, Started) for event in history))
+    print("Keyed turns committed:", sum(len(event.log) for event in history if isinstance(event, Stored)))
     levels = gauge.levels()
     print(*sorted(map(str, levels)), sep="\n")
     return [

@@ -17,6 +17,7 @@ async def weather(cluster, seed, kinds, *, longest_lull=0.5):
     draw = random.Random(seed)
     for number, host in enumerate(cluster.hosts[-2:]):
         roles = {"detached": None, **dict.fromkeys(ROLES[number::2])}
+        roles |= {} if "keyed" in roles else {"teller": None}
         await cluster.add_client(host, f"client{number}", draw.getrandbits(32), *roles)
     await eventually(lambda: _is_under_way(cluster), PACE.patience)
 
@@ -50,4 +51,4 @@ async def _is_under_way(cluster):
     history = read(cluster.journal)
     done = {event.op for event in history if isinstance(event, Ended) and event.outcome == "ok"}
     kinds = {event.kind for event in history if isinstance(event, Began) and event.op in done}
-    return kinds >= {"spawn", "call", "task", "deploy"}
+    return kinds >= {"spawn", "call", "task", "deploy", "turn"}

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import pytest
 
 from tests.simulation.checker import check
-from tests.simulation.history import Fault, Ran, Started
+from tests.simulation.history import Fault, Ran, Saw, Started, Stored
 from tests.storms.cluster import open_real_cluster
 from tests.storms.hosts import loopback_hosts, open_namespaces, why_no_namespaces
 from tests.storms.levels import Gauge
@@ -19,7 +19,10 @@ pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(400)]
 
 PARTITIONS = "partition", "cut_from_head_until_lost"
 # The daemons are killed last, so that a wait for a node's loss cannot be ended by an earlier one's.
-SIGNALS = "kill_worker", "pause_worker", "pause_node_until_lost", "pause_head", "kill_node", "kill_head"
+SIGNALS = (
+    *("kill_worker", "kill_owner", "pause_worker", "kill_store"),
+    *("pause_node_until_lost", "pause_head", "kill_node", "kill_head"),
+)
 
 TOUR = """
 import json, os, trio, actors, runtime
@@ -80,7 +83,8 @@ async def test_real_hosts_join_ship_code_and_keep_the_promises_under_signals_and
     assert cluster.count_in_head_log("it has been silent") >= sum("until_lost" in kind for kind in kinds)
     faults = [index for index, event in enumerate(history) if isinstance(event, Fault)]
     assert Started in map(type, history[faults[0] :])
-    assert Ran in map(type, history[faults[-1] :])
+    assert {Ran, Saw} <= set(map(type, history[faults[-1] :]))
+    assert sum(len(event.log) for event in history if isinstance(event, Stored)) > len(kinds)
     if obstacle:
         pytest.skip(f"the signals passed on loopback, but {obstacle}")
     assert not any(os.path.exists(f"/run/netns/{host.namespace}") for host in hosts)

@@ -1,5 +1,6 @@
 """What a simulated cluster decides for the code that runs in it: its ticks, its randomness, its threads."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from random import Random
@@ -13,6 +14,8 @@ class Simulation(Protocol):
     def next_tick(self, seconds: float) -> trio.CancelScope: ...
     def new_random(self) -> Random: ...
     def waiting_for_loop(self, woken: Event) -> AbstractContextManager[None]: ...
+    def note_executor_job(self, is_done: Callable[[], bool], fd: int) -> None:
+        """An asyncio loop has given a thread some work. `fd` becomes readable when the loop has news."""
 
 
 current_simulation: ContextVar[Simulation | None] = ContextVar("current_simulation", default=None)

@@ -14,6 +14,7 @@ from typing import Any
 import sniffio
 import trio
 
+from actors._base.simulation import current_simulation
 from actors._base.trio_internals import private_of_trio, unsupported_trio
 from actors._calls.portal import Portal
 
@@ -79,6 +80,12 @@ class HostedLoop(asyncio.SelectorEventLoop):
         if not self._stepping:
             self._wake()
         return super().call_at(*args, **kwargs)
+
+    def run_in_executor(self, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+        future = super().run_in_executor(*args)
+        if (simulation := current_simulation.get()) is not None:
+            simulation.note_executor_job(future.done, self._steps.fileno())
+        return future
 
     def call_now(self, callback: Callable[[], object]) -> None:
         """Run `callback` at once, from a Trio task. A handler that never waits ends before this returns."""

@@ -3,8 +3,8 @@
 import logging
 import math
 import random
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +25,7 @@ from runtime.model._specs import split_worker_id
 from runtime.model.keyed._keys import encode_key, shard_of
 from runtime.testing._daemons import HEAD, Daemons
 from runtime.testing._machines import Process
-from runtime.testing._ticks import Ticks
+from runtime.testing._ticks import Ticks, cluster_nurseries
 from runtime.testing._world import open_world
 
 logger = logging.getLogger("runtime.testing")
@@ -231,16 +231,16 @@ async def open_simulated_cluster(
     settings = replace(settings or Settings(), json_logs=False, tracing=False)
     ticks, crashes = Ticks(_PATIENCE_HEARTBEATS * max(1, settings.heartbeat_interval)), list[Exception]()
     outer = set((task := trio.lowlevel.current_task()).child_nurseries)
-    with TemporaryDirectory(prefix="trio-actors-simulation-") as folder:
+    with TemporaryDirectory(prefix="trio-actors-simulation-") as folder, _letting_time_pass() as latency:
         async with open_world(seed, lambda process, error: crashes.append(error), ticks) as world:
-            world.links.default_delay = _LATENCY_SECONDS if _passes_by_itself() else 0
+            world.links.default_delay = latency
             daemons = Daemons(world, settings, Path(folder))
             await daemons.head_started.wait()
             for number in range(nodes):
                 daemons.add_node(f"node{number}", offered.get("CPU", 0), **offered)
             await daemons.changes.wait_until(lambda: daemons.joins >= nodes)
             async with daemons.connect(Process(world, _CLIENT)) as connected:
-                ticks.nurseries = set(task.child_nurseries) - outer
+                cluster_nurseries.update(set(task.child_nurseries) - outer)
                 cluster = SimulatedCluster(connected._session, daemons, ticks, seed)
                 try:
                     yield cluster
@@ -251,14 +251,18 @@ async def open_simulated_cluster(
         raise RuntimeError("one of the simulated cluster's own processes crashed") from crashes[0]
 
 
-def _passes_by_itself() -> bool:
-    """Whether time does. On a clock that only the test moves, a message that took time would never arrive."""
+@contextmanager
+def _letting_time_pass() -> Iterator[float]:
+    """Yield how long a message takes. A clock that only the test moves must still end short pauses."""
     clock = trio.lowlevel.current_clock()
-    return (
-        not isinstance(clock, trio.testing.MockClock)
-        or bool(clock.rate)
-        or clock.autojump_threshold < math.inf
-    )
+    if not isinstance(clock, trio.testing.MockClock) or clock.rate or clock.autojump_threshold < math.inf:
+        yield _LATENCY_SECONDS
+        return
+    clock.autojump_threshold = 0
+    try:
+        yield 0  # So `wait_all_tasks_blocked`, which comes before a jump, also waits for messages.
+    finally:
+        clock.autojump_threshold = math.inf
 
 
 wire.set_public_module("runtime.testing", [SimulatedCluster, open_simulated_cluster])

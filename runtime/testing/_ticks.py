@@ -6,20 +6,21 @@ when all machines are frozen at once. Calls, timers and the user's own sleeps ar
 """
 
 import math
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import trio
 from trio.lowlevel import Task
 
 _LONGEST_DELAY_SECONDS = 1e7
 
+cluster_nurseries = WeakSet[trio.Nursery]()
+"""Those of every simulated cluster and its client. Any other task is the test's."""
+
 
 class Ticks(trio.abc.Instrument):
     """Ticks are on time for `patience` seconds after the test last ran, and then at doubling intervals."""
 
     def __init__(self, patience: float) -> None:
-        self.nurseries: set[trio.Nursery] = set()
-        """Those of the cluster and its client. Every other task is the test's."""
         self._patience = patience
         self._on_time_until = trio.current_time() + patience
         self._delayed = WeakKeyDictionary[trio.CancelScope, float]()
@@ -47,7 +48,7 @@ class Ticks(trio.abc.Instrument):
             return
         ancestor: Task | None = task
         while ancestor is not None and (nursery := ancestor.parent_nursery) is not None:
-            if nursery in self.nurseries:
+            if nursery in cluster_nurseries:
                 self._ours.add(task)
                 return
             ancestor = nursery.parent_task

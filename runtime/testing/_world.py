@@ -33,13 +33,18 @@ class _Hooks:
     def waiting_for_loop(self, woken: Event) -> AbstractContextManager[None]:
         return nullcontext() if self._lockstep is None else self._lockstep.waiting_for_loop(woken)
 
+    def note_executor_job(self, is_done: Callable[[], bool], fd: int) -> None:
+        if self._lockstep is not None:
+            self._lockstep.note_executor_job(is_done, fd)
+
 
 @asynccontextmanager
 async def open_world(
     seed: int, on_crash: Callable[[Process, Exception], None], ticks: Ticks | None = None
 ) -> AsyncIterator[World]:
     """Without `ticks`, periodic work is always on time. `on_crash` hears of each process that raises."""
-    lockstep = Lockstep() if isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock) else None
+    stir = ticks.stir if ticks else lambda: None
+    lockstep = Lockstep(stir) if isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock) else None
     with ExitStack() as stack:
         stack.enter_context(_seeded_scheduler(seed))
         stack.callback(current_simulation.reset, current_simulation.set(_Hooks(seed, ticks, lockstep)))
@@ -47,7 +52,7 @@ async def open_world(
             trio.lowlevel.add_instrument(instrument)
             stack.callback(trio.lowlevel.remove_instrument, instrument)
         async with wire.open_shielded_nursery() as nursery:
-            world = World(nursery, random.Random(seed), on_crash, ticks.stir if ticks else lambda: None)
+            world = World(nursery, random.Random(seed), on_crash, stir)
             try:
                 yield world
             finally:

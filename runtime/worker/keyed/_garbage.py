@@ -9,8 +9,6 @@ import gc
 import sys
 from collections.abc import Callable
 
-import trio
-
 from actors import wire
 
 MANY_KEYS = 5000
@@ -38,6 +36,6 @@ async def pace_full_collections(count_keys: Callable[[], int], changes: wire.Cha
                 if blocks_per_key() > 2 * needed:
                     gc.collect()
                     needed = blocks_per_key()
-                await trio.sleep(_CHECK_SECONDS)
+                await wire.tick(_CHECK_SECONDS)
         finally:
             gc.set_threshold(*thresholds)

@@ -1,5 +1,6 @@
 """`runtime.testing`, as a user's tests use it."""
 
+import asyncio
 import logging
 import os
 import subprocess
@@ -124,6 +125,40 @@ async def test_code_that_is_defined_in_the_test_runs_as_every_kind_of_work(simul
             assert [each async for each in counts] == [2]
         async with runtime.current_cluster().map(lambda number: number * offset, range(3)) as results:
             assert [each async for each in results] == [0, 10, 20]
+
+
+async def test_a_thread_takes_no_time_unless_it_waits_for_the_test(simulated_cluster, autojump_clock):
+    class Legacy(actors.Actor, loop="asyncio"):
+        async def work(self) -> None:
+            await asyncio.sleep(100)
+            await asyncio.to_thread(time.sleep, 0.05)
+
+    with trio.fail_after(101):
+        await (await simulated_cluster.spawn(Legacy)).work()
+    released = threading.Event()
+    with trio.fail_after(1):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(simulated_cluster.run, lambda: released.wait())
+            await trio.sleep(0.2)
+            released.set()
+
+
+async def test_two_clusters_are_apart_and_both_rest(autojump_clock):
+    async with open_simulated_cluster() as one, open_simulated_cluster() as other:
+        tallies = [await cluster.spawn(Tally, name="tally") for cluster in (one, other)]
+        await trio.sleep(DAY)
+        assert [await tally.add() for tally in tallies] == [1, 1]
+
+
+async def test_a_clock_that_the_test_moves_fires_a_timer(simulated_cluster, mock_clock):
+    ann = runtime.with_key(await simulated_cluster.deploy(Account, replicas=2), "a")
+    await ann.remind(DAY)
+    for seconds, rang in (DAY - 1, []), (2, [pytest.approx(trio.current_time() + DAY + 1, abs=0.1)]):
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(seconds)
+        await trio.testing.wait_all_tasks_blocked()
+        assert await ann.read() == rang
+    simulated_cluster.kill(await simulated_cluster.node_of(ann))
 
 
 async def test_a_class_that_is_defined_again_is_a_new_version(simulated_cluster, autojump_clock):
@@ -281,4 +316,4 @@ async def test_an_error_leaves_the_block_as_it_is_whatever_faults_are_in_place(a
 def test_a_synchronous_test_gets_the_synchronous_form(simulated_cluster):
     tally = simulated_cluster.spawn(Tally)
     assert tally.add() == 1
-    assert simulated_cluster.kill() in simulated_cluster.nodes
+    assert simulated_cluster.pause() in simulated_cluster.nodes

@@ -248,11 +248,17 @@ class Key:
                 self.instance = await host.actor.construct(host.make_instance)
                 vars(self.instance)["__running_actor__"] = host.actor
                 if host.keyed_class.has_lifespan:
-                    await host.nursery.start(self._live, self.instance)
+                    await self._start_lifespan(self.instance)
         except Exception as error:
             self.instance = None
             request.raised(error)
         return None
+
+    async def _start_lifespan(self, instance: actors.Actor) -> None:
+        with trio.move_on_after(seconds := self.host.session.settings.start_timeout):
+            await self.host.nursery.start(self._live, instance)
+            return
+        raise TimeoutError(f"the lifespan of {self.label} did not yield within start_timeout, {seconds:g} s")
 
     def _has_ended(self) -> bool:
         return self.writer is None and (self._readers > 0 or self._end_of_life is None)

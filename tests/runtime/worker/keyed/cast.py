@@ -25,6 +25,8 @@ class Room(actors.Actor, keyed=True, mailbox=50):
     @asynccontextmanager
     async def lifespan(self):
         seen.append(("up", actors.current_key(), len(self.state.lines)))
+        if actors.current_key() == "hangs at first" and len(noted("up")) == 1:
+            await trio.sleep_forever()
         yield
         seen.append(("down", actors.current_key(), len(self.state.lines)))
 

@@ -137,6 +137,15 @@ async def test_a_flooded_key_is_refused_and_holds_up_no_other(stage, cluster):
             assert await with_key(lobby, "another").say("hi") == 1
 
 
+@pytest.mark.parametrize("settings", [Settings(start_timeout=5)])
+@scripted
+async def test_a_lifespan_that_hangs_does_not_block_its_key_for_ever(stage, cluster, settings):
+    room = with_key(await cluster.deploy(Room), "hangs at first")
+    with pytest.raises(TimeoutError, match="start_timeout"):
+        await room.say("lost")
+    assert await room.say("hi") == 1
+
+
 class Batched(actors.Actor, keyed=True):
     @actors.batched()
     async def add(self, numbers: list[int]) -> list[int]:

@@ -112,6 +112,7 @@ class ClusterSession:
         grace, stall_timeout = float(interface.options.grace), interface.options.stall_timeout
         if (table := code_table_of(self.endpoint)) is not None:
             program = Program(wire.qualified_name(cls), table.path_of(cls), arguments, grace)
+            program = replace(program, creator=describe_creator(program.code, None))
             digests = digest_parts(program, None, interface.constructor.signature) if is_replica else None
             return replace(program, stall_timeout=stall_timeout, digests=digests)
         classes = {type(value) for value in (*args, *kwargs.values())}

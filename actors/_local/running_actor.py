@@ -312,7 +312,9 @@ class RunningActor:
                         await self.mailbox.wait_until_answered()
                     finally:
                         self.mailbox.halt(self.cause or Killed())
-                if handlers.cancel_scope.cancelled_caught:
+                # The nursery also catches an outer cancellation that a shield hid while the handlers ended.
+                scope = handlers.cancel_scope
+                if scope.cancelled_caught and scope.deadline <= trio.current_time():
                     self._fail_cut_calls()
             finally:
                 chains[task] = extend_chain((), self.id, LIFESPAN_TURN, f"{self.label} stopping")

@@ -171,7 +171,7 @@ class Home:
                 file.unlink(missing_ok=True)
         return [each for each in daemons if role in (None, each.role)]
 
-    def lock_head(self) -> BinaryIO:
+    def lock_head(self, *, has_sqlite: bool = True) -> BinaryIO:
         """Take the lock that only one head of this home can hold. Use the result in a `with` block."""
         if lock := self._try_lock("head.lock"):
             return lock

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
@@ -319,6 +320,10 @@ async def _wait_rejoined(node: DaemonRecord, url: str, token: str, tls: TlsFiles
     raise CommandFailed(f"the node (pid {node.pid}) did not rejoin; run `runtime stop` and start again")
 
 
+async def _wait_ended(daemon: StartedDaemon) -> None:
+    await daemon.process.wait()
+
+
 async def _detach_or_block(request: _Request, started: Sequence[StartedDaemon], summary: list[str]) -> None:
     """Report the start. Then detach the daemons, or with --block, wait for a signal or for one to end."""
     for each in started:
@@ -328,9 +333,10 @@ async def _detach_or_block(request: _Request, started: Sequence[StartedDaemon], 
     how_to_stop = "Ctrl-C" if request.block else "`runtime stop`"
     say(f"Started {what}. Stop with {how_to_stop}.", *summary)
     if request.block:
-        await first_of(wait_for_signal, *(each.process.wait for each in started))
+        received = await first_of(wait_for_signal, *(partial(_wait_ended, each) for each in started))
         for each in started:
-            if each.role == "head":
+            # SIGTERM may be an eviction or a restart, after which the next head adopts the provider's nodes.
+            if each.role == "head" and received == signal.SIGINT:
                 each.process.send_signal(STOP_SCALING)
             # An exit code of zero means that the daemon was asked to stop, as by `runtime stop`.
             if code := each.process.returncode:

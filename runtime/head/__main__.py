@@ -16,6 +16,7 @@ from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.dashboard._server import open_dashboard
+from runtime.head.storage._events import record_event
 from runtime.head.storage._key_store_keeper import StoreLauncher
 from runtime.head.storage._key_store_launcher import open_store_launcher
 from runtime.model._cluster_file import parse_scaling
@@ -32,7 +33,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
     home = Home(spec.home)
     policy, provider = parse_scaling(spec.scaling)
     async with _watch_for_stop() as stopping, AsyncExitStack() as stack:
-        stack.enter_context(home.lock_head())
+        stack.enter_context(home.lock_head(has_sqlite=spec.store is None))
         stack.enter_context(home.register("head"))
         stack.enter_context(use_actor_host(ActorHost(limits=limits_of(spec.settings))))
         token = home.ensure_token()
@@ -50,7 +51,10 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
             home.set_tls_files(tls)
         home.set_postgres(str(spec.store) if spec.store else None)
         home.set_head_url(url)
-        daemon.report(Ready(url))
+        if spec.restarts:
+            text = f"the head at {url} died ({spec.last_exit}), and has been restarted"
+            record_event("head", "head", text, level="warning")
+        daemon.report(Ready(url, listening.getsockname()[1]))
         await daemon.stop_requested.wait()
         stopping.set()
         if provider is not None:

@@ -30,6 +30,10 @@ class DaemonSpec:
     host: str
     ports: tuple[int, ...]
     """The ports to try, in order of preference: for the head's endpoint, or for a node's ingress."""
+    restarts: int = 0
+    """How often the supervisor has started this daemon again. If it has, nobody is waiting for an error."""
+    last_exit: str = ""
+    """How the daemon died before this restart, such as "signal 9"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +66,10 @@ class KeyStoreSpec(DaemonSpec):
 class Ready:
     url: str
     """The head's address, or a node's HTTP URL."""
+    second_port: int = 0
+    """The port of the head's dashboard, or a node's gRPC port. A restart keeps it."""
+    wants_restart: bool = True
+    """A node's `restart_daemons`, which it has learnt from the head."""
 
 
 def frame(value: object) -> bytes:

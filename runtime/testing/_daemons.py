@@ -116,8 +116,7 @@ class Daemons:
         self.stop_requests[machine] = stop = trio.Event()
 
         async def main(process: Process) -> None:
-            launcher = cast(Any, Launcher(self.world, process))
-            hardware = Machine(launcher, f"http://{machine}.invalid", network=process.network)
+            hardware = self.hardware_of(process)
             while not stop.is_set():
                 # As a service manager would, start it again if it finds no head.
                 with suppress(NoCluster):
@@ -126,6 +125,10 @@ class Daemons:
                 await tick(self.settings.heartbeat_interval)
 
         self.nodes[machine] = self.world.start(f"{machine}-agent{next(self.world.numbers)}", main)
+
+    def hardware_of(self, agent: Process) -> Machine:
+        launcher = cast(Any, Launcher(self.world, agent))
+        return Machine(launcher, f"http://{agent.machine}.invalid", network=agent.network)
 
     async def stop(self) -> None:
         """Drain the nodes as `runtime stop` does, so that every actor's teardown runs."""

@@ -12,7 +12,7 @@ import trio
 
 from actors.testing.wire import Fabric, HostNetwork, PauseSwitch
 from runtime.client.code._unshipped import CodeTable
-from runtime.services._worker import BOOT
+from runtime.services._worker import BOOT, WorkerBoot
 from runtime.worker._main import serve_worker
 
 current_process: ContextVar["Process | None"] = ContextVar("current_process", default=None)
@@ -64,6 +64,7 @@ class Process:
         self.memory = memoryview(bytearray(memory_size))
         self.worker: str | None = None
         self.children: list[Process] = []
+        self.on_exit: list[Callable[[], object]] = []
         self.code: int | None = None
         self.switch = PauseSwitch()
         self.scope = trio.CancelScope()
@@ -87,6 +88,8 @@ class Process:
             self._world.links.kill(self.name)
             self._world.on_change()
             self._exited.set()
+            for callback in self.on_exit:
+                callback()
             for child in self.children:
                 child.kill()
 
@@ -195,10 +198,13 @@ class Launcher:
 
         async def main(process: Process) -> None:
             await trio.sleep(takes_time * world.random.uniform(0, 0.05))
-            await serve_worker(boot, process.memory, [], process.network)
+            await self.serve(boot, list(fds), process)
 
         await trio.sleep(takes_time * world.random.uniform(0, 0.01))
         process = world.start(f"{self._agent.machine}-worker{next(world.numbers)}", main, memory_size)
         process.worker = boot.assignment.worker
         self._agent.children.append(process)
         return process
+
+    async def serve(self, boot: WorkerBoot, fds: list[int], process: Process) -> None:
+        await serve_worker(boot, process.memory, fds, process.network)

@@ -33,7 +33,7 @@ def count(text: str) -> int:
 def main() -> int:
     from tests.simulation.runner import run_seeds, warm_up
     from tests.simulation.sabotage import SABOTAGE
-    from tests.simulation.workload import ROLES
+    from tests.simulation.site_workload import ALL_ROLES
 
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("seeds", type=seed_range, help="17, or 0:10000")
@@ -42,13 +42,13 @@ def main() -> int:
     parser.add_argument("--digests", action="store_true", help="print a digest of each seed's history")
     parser.add_argument("--sabotage", choices=SABOTAGE, help="break this mechanism first")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no seed after this long")
-    parser.add_argument("--role", choices=ROLES, help="play only this role")
+    parser.add_argument("--role", choices=ALL_ROLES, help="play only this role")
     options = parser.parse_args()
     is_replay = len(options.seeds) == 1
     flags = "".join(
         f" --{name} {value}" for name in ("sabotage", "role") if (value := getattr(options, name))
     )
-    roles = [options.role] if options.role else ROLES
+    roles = [options.role] if options.role else ALL_ROLES
 
     faults, failed, done, operations, turns, began = Counter(), [], 0, 0, 0, time.monotonic()
     seeds = itertools.takewhile(lambda _: time.monotonic() - began < 60 * options.minutes, options.seeds)

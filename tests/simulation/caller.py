@@ -56,6 +56,7 @@ class Caller:
         version=None,
         impatient=False,
         received=(),
+        retries=0,
     ):
         """Record one operation, and return `(True, result)` or `(None, None)`. Some get a short deadline."""
         op = f"{self._name}:{next(self._numbers)}"
@@ -66,7 +67,7 @@ class Caller:
             items = [item for item, _ in received]
             record(self._journal, Ended(op, outcome, workers=workers, items=items, **details))
 
-        record(self._journal, Began(op, self._name, kind, target, idempotent, lane, version))
+        record(self._journal, Began(op, self._name, kind, target, idempotent, lane, version, retries))
         with trio.move_on_after(self._duration() if hurried else math.inf):
             try:
                 result = await operation(op)

@@ -9,7 +9,8 @@ import trio
 import actors
 import runtime
 from runtime.client.session._session import current_session
-from tests.simulation.history import Ran, Started, record
+from runtime.testing._machines import current_process
+from tests.simulation.history import ABORT_CODE, Ran, Started, TornDown, record
 
 
 def _note_run(journal: str, op: str) -> str:
@@ -26,6 +27,12 @@ class Scribe(actors.Actor, grace=0.5):
         record(journal, Started(session.owner, target, node, os.getpid(), cpus, version))
         if version is not None and version.startswith("broken"):
             raise ValueError("this version cannot start")
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        yield
+        await trio.sleep(0.01)
+        record(self.journal, TornDown(current_session().owner))
 
     async def reconfigure(self, config: str) -> None:
         await trio.sleep(0.01)
@@ -50,6 +57,31 @@ class Scribe(actors.Actor, grace=0.5):
         _note_run(self.journal, op)
         actors.exit(ValueError("asked to crash"))
 
+    async def note(self, op: str) -> str:
+        return await fatal_chore(self.journal, op, False)
+
+    async def abort(self, op: str) -> str:
+        return await fatal_chore(self.journal, op, True)
+
+
+class Front(Scribe):
+    @runtime.endpoint
+    async def post(self, op: str, seconds: float) -> str:
+        return await self.write(op, seconds)
+
+    @runtime.endpoint
+    @actors.idempotent
+    async def fetch(self, op: str, seconds: float) -> str:
+        return await self.write(op, seconds)
+
+    @runtime.endpoint
+    @actors.stream
+    async def follow(self, op: str, seconds: float) -> AsyncIterator[tuple[int, str]]:
+        worker = _note_run(self.journal, op)
+        for item in range(2):
+            await trio.sleep(seconds)
+            yield item, worker
+
 
 class Parent(Scribe):
     """Each incarnation owns a child, which must go with it."""
@@ -59,11 +91,21 @@ class Parent(Scribe):
         self._child = await runtime.current_cluster().spawn(
             Scribe, self.journal, "child", 0, restart="permanent", max_restarts=1000, wait_for_node=True
         )
-        yield
+        async with super().lifespan():
+            yield
 
     @actors.idempotent
     async def child(self) -> Scribe:
         return self._child
+
+
+async def fatal_chore(journal: str, op: str, is_fatal: bool) -> str:
+    """Return with no pause, or else end the simulated process as `os._exit` would."""
+    worker = _note_run(journal, op)
+    if is_fatal:
+        current_process.get().exit(ABORT_CODE)
+        await trio.sleep_forever()
+    return worker
 
 
 async def chore(journal: str, op: str, seconds: float) -> str:

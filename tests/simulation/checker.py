@@ -8,6 +8,7 @@ from actors._calls.calling import MAX_RERUNS
 from runtime.model._specs import split_worker_id
 from tests.simulation.history import Began, Census, Crash, Ended, Event, GaveUp, Gone, Ran, Seated, Started
 from tests.simulation.keyed_checker import check_keyed
+from tests.simulation.site_checker import check_site
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Breach:
 def check(history: list[Event]) -> list[Breach]:
     """The history must end with a `Census`."""
     breaches = _apply(_OF_OPERATIONS, history) + [Breach(*each) for each in check_keyed(history)]
+    breaches += [Breach(*each) for each in check_site(history)]
     censuses = _all(Census, history)
     if not censuses:
         return [*breaches, Breach("converged", "no census could be taken")]
@@ -58,7 +60,7 @@ def _unended(history) -> Iterator[str]:
 def _repeated(history) -> Iterator[str]:
     began = _by_op(Began, history)
     for op, runs in Counter(ran.op for ran in _all(Ran, history)).items():
-        if runs > 1 + (MAX_RERUNS if began[op].idempotent else 0):
+        if runs > 1 + (MAX_RERUNS if began[op].idempotent else began[op].retries):
             yield f"{op} ran {runs} times"
     for end in _all(Ended, history):
         if end.items != list(range(len(end.items))) or len(set(end.workers)) > 1:
@@ -118,6 +120,13 @@ def _renumbered(history) -> Iterator[str]:
         actor, incarnation = split_worker_id(start.worker)
         if start.target in names and holders.setdefault((start.target, incarnation), actor) != actor:
             yield f"two actors named {start.target} have had the number {incarnation}"
+
+
+def _usurped(history) -> Iterator[str]:
+    began = _by_op(Began, history)
+    for end in _all(Ended, history):
+        if began[end.op].kind == "usurp" and end.outcome == "ok":
+            yield f"an actor was given the name of the deployment {began[end.op].target}"
 
 
 def _split_gangs(history) -> Iterator[str]:
@@ -200,6 +209,7 @@ _OF_OPERATIONS = {
     "order": _disordered,
     "one current incarnation": _unfenced,
     "numbers are not reused": _renumbered,
+    "a name has one holder": _usurped,
     "gangs are whole": _split_gangs,
     "converged": _given_up,
     "the runtime does not crash": _crashed,

@@ -15,6 +15,8 @@ import trio
 
 import actors
 from actors.wire import ActorHost, CallChannel
+from runtime.testing._machines import current_process
+from tests.simulation import ports, subprocesses
 from tests.simulation.history import MEMORY, Crash, record
 from tests.simulation.shortcuts import JumpingClock, shortcuts
 
@@ -30,6 +32,8 @@ def in_isolation() -> Iterator[trio.abc.Clock]:
             (trio.to_thread, "run_sync", _run_here),
             (logging.getLogger(), "handlers", [_CrashRecorder(logging.ERROR)]),
             *shortcuts(clock),
+            *ports.stand_ins(clock),
+            *subprocesses.stand_ins(),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         logging.disable(logging.WARNING)
@@ -52,7 +56,11 @@ class _CrashRecorder(logging.Handler):
         error = entry.exc_info and entry.exc_info[1]
         is_workloads = isinstance(error, ValueError) and str(error).startswith("asked to ")
         is_unclaimed = isinstance(error, actors.ActorError) and "no caller waiting" in entry.msg
-        if error and not (is_workloads or is_unclaimed):
+        # When a fault kills one actor of a process, those that are waiting for it crash too.
+        follows_a_fault = isinstance(error, actors.ActorDied) and hasattr(
+            current_process.get(), "lost_an_actor"
+        )
+        if error and not (is_workloads or is_unclaimed or follows_a_fault):
             record(MEMORY, Crash(f"{entry.getMessage()}: {''.join(traceback.format_exception(error))}"))
 
 

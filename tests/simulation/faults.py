@@ -1,12 +1,17 @@
 """The faults. Each is a method that does its harm, waits, and repairs what an operator would."""
 
+from functools import partial
+
 import trio
 
+import actors
+from actors._remote.endpoint import open_endpoints
 from actors._transport.messages import CALL_REQUEST
-from actors.wire import ChangeNotifier
-from runtime.testing._daemons import HEAD, Daemons
+from actors.wire import ChangeNotifier, parse_url
+from runtime.testing._daemons import HEAD
 from runtime.testing._machines import Process, current_process
-from tests.simulation.history import MEMORY, Fault, Gone, record
+from tests.simulation.history import MEMORY, Fault, Gone, Harmed, record
+from tests.simulation.site import Site
 
 KINDS = {
     "kill_worker": 3,
@@ -26,17 +31,27 @@ KINDS = {
     "cut_connections": 2,
     "lose_control_message": 3,
     "repeat_control_message": 2,
+    "crash_head_actor": 3,
+    "crash_agent_actor": 2,
+    "take_client_port": 1,
+    "sicken_node": 2,
 }
 """With their weights."""
-KEYED_KINDS = {"kill_store": 5, "pause_store": 4, "kill_owner": 6, "pause_owner": 6, "isolate_owner": 4}
-"""These are added when the workload has keyed actors."""
+KINDS_BY_ROLE = {
+    "keyed": {"kill_store": 5, "pause_store": 4, "kill_owner": 6, "pause_owner": 6, "isolate_owner": 4},
+    "http": {"kill_own_worker": 4, "drain_node": 10},
+    "envs": {"kill_own_worker": 6, "trouble_installer": 10},
+    "gpu": {"crash_head_actor": 15},
+}
+"""These are added when the workload has that role."""
 
 _CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
+_CORE = ("Store", "Scheduler", "Membership", "ClientLeases", "Directory", "Controller")
 _ROUTINE = ("heartbeat", "brief_heartbeat", "find_strays", "introduce")
 
 
 class Faults:
-    def __init__(self, cluster: Daemons, clients: list[Process]) -> None:
+    def __init__(self, cluster: Site, clients: list[Process]) -> None:
         self.cut_off: set[str] = set()
         """The machines that have had no way to the head at some time."""
         self._cluster = cluster
@@ -73,37 +88,89 @@ class Faults:
             self._heard.notify()
 
     async def kill_worker(self):
-        if worker := self._pick("kill_worker", self._world.workers()):
+        if worker := self._pick("kill_worker", self._world.workers(), "killed"):
             worker.kill()
 
+    async def kill_own_worker(self):
+        """The ingress, or the environment agent."""
+        if worker := self._pick("kill_own_worker", self._cluster.own_workers, "killed"):
+            worker.kill()
+
+    async def crash_agent_actor(self):
+        """The agent's process lives on. Half of the time the head is down, and hears of it only later."""
+        if agent := self._pick("crash_agent_actor", self._unhurt(self._cluster.nodes.values()), "killed"):
+            async with trio.open_nursery() as nursery:
+                if self._random.random() < 0.5:
+                    nursery.start_soon(self.restart_head)
+                    await self._mid_flight()
+                self._kill_actor(agent, "Agent")
+
+    async def crash_head_actor(self):
+        """The head's core restarts in its process, and reads its store slowly."""
+        if head := self._pick("crash_head_actor", self._unhurt([self._cluster.head])):
+            self._cluster.disk_seconds = self._random.choice((0.1, 0.5, 1)) * self._beat
+            self._kill_actor(head, self._random.choice(_CORE))
+            await trio.sleep(10 * self._cluster.disk_seconds)
+            self._cluster.disk_seconds = 0
+
+    async def sicken_node(self):
+        if agent := self._pick("sicken_node", self._cluster.nodes.values(), "killed"):
+            await self._afflict(self._cluster.sickness, agent.machine, "cannot fork", "exits")
+
+    async def trouble_installer(self):
+        if agent := self._pick("trouble_installer", self._cluster.nodes.values()):
+            await self._afflict(self._cluster.installers, agent.machine, "slow", "failing", "killed")
+
     async def kill_node(self):
-        if agent := self._pick("kill_node", self._cluster.nodes.values()):
+        if agent := self._pick("kill_node", self._cluster.nodes.values(), "killed"):
             agent.kill()
             await self._a_while()
             self._replace(agent)
 
     async def power_off_node(self):
         """Unlike a killed process, a machine with no power closes no socket and refuses nobody."""
-        if agent := self._pick("power_off_node", self._cluster.nodes.values()):
+        if agent := self._pick("power_off_node", self._cluster.nodes.values(), "killed"):
             await self._sever([agent.machine], self._machines, agent.kill)
             self._replace(agent)
 
     async def drain_node(self):
-        if agent := self._pick("drain_node", self._cluster.nodes.values()):
+        if agent := self._pick("drain_node", self._cluster.nodes.values(), "drained"):
             self._cluster.stop_requests[agent.machine].set()
-            with trio.move_on_after(10 * self._beat):
+            # An ingress gives its balancers several seconds of notice.
+            with trio.move_on_after((40 if self._cluster.has_ingresses else 10) * self._beat):
                 await agent.wait()
-            agent.kill()
+            if agent.alive:
+                _note_harm("killed", agent)
+                agent.kill()
             self._replace(agent)
 
     async def kill_client(self):
-        if client := self._pick("kill_client", self._clients):
+        if client := self._pick("kill_client", self._clients, "killed"):
             client.kill()
             record(MEMORY, Gone(client.name))
 
+    async def take_client_port(self):
+        """A client dies, and a program that speaks another protocol has its port before the head looks."""
+
+        async def stranger(port, greeting, process):
+            listener, _ = await process.network.listen(process.name, port)
+            while True:
+                async with await listener.accept() as stream:
+                    await stream.send_all(greeting)
+                    await trio.sleep(self._beat / 10)
+
+        listening = [each for each in self._clients if any(each.name in at for at in self._links.listeners)]
+        if client := self._pick("take_client_port", listening, "killed"):
+            [port] = [port for host, port in self._links.listeners if host == client.name]
+            client.kill()
+            record(MEMORY, Gone(client.name))
+            self._world.start(
+                client.name, partial(stranger, port, self._random.choice((b"", b"SSH-2.0\r\n")))
+            )
+
     async def interrupt_client(self):
         """As Ctrl-C: it is cancelled wherever it stands, and cleans up."""
-        if client := self._pick("interrupt_client", self._clients):
+        if client := self._pick("interrupt_client", self._clients, "killed"):
             client.scope.cancel()
 
     async def restart_head(self):
@@ -113,12 +180,12 @@ class Faults:
             self._cluster.start_head()
 
     async def pause_worker(self):
-        if worker := self._pick("pause_worker", self._world.workers()):
+        if worker := self._pick("pause_worker", self._world.workers(), "cut off"):
             await self._pause([worker])
 
     async def pause_node(self):
         """Either the whole machine freezes, or only its agent."""
-        if agent := self._pick("pause_node", self._cluster.nodes.values()):
+        if agent := self._pick("pause_node", self._cluster.nodes.values(), "cut off"):
             await self._pause(self._random.choice(([agent], self._world.living(agent.machine))))
 
     async def pause_client(self):
@@ -140,13 +207,14 @@ class Faults:
             await self._pause([store])
 
     async def kill_owner(self):
-        if owner := self._pick("kill_owner", await self._next_owner()):
+        if owner := self._pick("kill_owner", await self._next_owner(), "killed"):
             owner.kill()
 
     async def pause_owner(self):
         """Its agent freezes for longer, so that its keys move and it then runs beside their new owner."""
         if owner := self._pick("pause_owner", await self._next_owner()):
             for process in (paused := [owner, self._cluster.nodes[owner.machine]]):
+                _note_harm("cut off", process)
                 process.pause()
             for process, beats in zip(paused, (self._random.uniform(3, 8), 1), strict=True):
                 await trio.sleep(beats * self._beat)
@@ -170,6 +238,7 @@ class Faults:
     async def slow_link(self):
         pair = frozenset(self._pick_pair("slow_link"))
         self._links.delays[pair] = delay = self._random.choice((0.1, 0.3, 1, 3)) * self._beat
+        self._note_troubled(pair)
         if delay >= self._beat:
             self._note_cut_off(pair)
         await self._a_while()
@@ -179,6 +248,7 @@ class Faults:
     async def cut_connections(self):
         """Reset every connection of one process. The frames that were not acknowledged are sent again."""
         if process := self._pick("cut_connections", self._world.living()):
+            record(MEMORY, Harmed(process.machine, "troubled"))
             for other in self._world.living():
                 self._links.cut(process.name, other.name)
 
@@ -197,6 +267,8 @@ class Faults:
         for sender, link, name in found:
             if not sender.switch.paused:
                 record(MEMORY, Fault("lose_control_message", f"{name} from {sender.name}"))
+                for machine in sender.machine, parse_url(link.peer.url)[0].partition("-")[0]:
+                    record(MEMORY, Harmed(machine, "troubled"))
                 link.close("the simulation lost a message")
 
     async def repeat_control_message(self):
@@ -240,13 +312,32 @@ class Faults:
         [beats] = self._random.choices(((0, 1), (1, 4), (3, 6), (6, 9)), (3, 3, 3, 1))
         await trio.sleep(self._random.uniform(*beats) * self._beat)
 
-    def _pick(self, kind, processes):
+    def _pick(self, kind, processes, how="troubled"):
         living = [each for each in processes if each.alive]
         if not living:
             return None
         process = self._random.choice(living)
         record(MEMORY, Fault(kind, f"{process.name} {process.worker or ''}".strip()))
+        _note_harm(how, process)
         return process
+
+    def _unhurt(self, processes):
+        """A supervisor rightly gives up after a few crashes, so each process gets only one."""
+        return [each for each in processes if not hasattr(each, "lost_an_actor") and not each.switch.paused]
+
+    def _kill_actor(self, process, class_name):
+        process.lost_an_actor = True
+        for endpoint in open_endpoints:
+            if endpoint.network is process.network:
+                for actor in endpoint.actor_host.running_actors.values():
+                    if actor.interface.cls.__name__ == class_name and actor.mailbox.instance is not None:
+                        actor.kill(actors.Killed())
+
+    async def _afflict(self, afflictions, machine, *kinds):
+        if machine not in afflictions:
+            afflictions[machine] = self._random.choice(kinds)
+            await self._a_while()
+            del afflictions[machine]
 
     def _pick_pair(self, kind):
         pair = self._random.sample(self._machines, 2)
@@ -256,6 +347,10 @@ class Faults:
     def _replace(self, agent):
         if self._cluster.nodes[agent.machine] is agent:
             self._cluster.start_node(agent.machine)
+
+    def _note_troubled(self, pair):
+        for machine in sorted(pair):
+            record(MEMORY, Harmed(machine, "cut off" if HEAD in pair else "troubled"))
 
     def _note_cut_off(self, pair):
         if HEAD in pair:
@@ -271,7 +366,12 @@ class Faults:
     async def _sever(self, side, other_side, then=lambda: None):
         pairs = self._links.sever(side, other_side)
         for pair in pairs:
+            self._note_troubled(pair)
             self._note_cut_off(pair)
         then()
         await self._a_while()
         self._links.heal(pairs)
+
+
+def _note_harm(how: str, process: Process) -> None:
+    record(MEMORY, Harmed(process.worker or process.machine, how))

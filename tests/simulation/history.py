@@ -4,6 +4,11 @@ import json
 import zlib
 from dataclasses import asdict, dataclass, field
 
+ABORT_CODE = 3
+"""The exit code of a worker that one of its own calls has ended."""
+GPU_HOLDER, GPU_TASK = "gpu holder", "gpu task"
+"""The targets of the actor that has a cluster's only GPU, and of the tasks that want it."""
+
 
 @dataclass(frozen=True)
 class Began:
@@ -20,6 +25,8 @@ class Began:
     """Operations of one lane come from one task and go to one ref, so they must start in order."""
     version: str | None = None
     """What a `deploy` asks for."""
+    retries: int = 0
+    """How many more attempts a job may have."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,56 @@ class Started:
     pid: int
     cpus: float
     version: str | None = None
+
+
+@dataclass(frozen=True)
+class TornDown:
+    """An incarnation has run the end of its lifespan."""
+
+    worker: str
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A worker has a process. Only a simulation records this and the next four."""
+
+    worker: str
+    machine: str
+    wanted: list[str] = field(default_factory=list)
+    """The packages that it asked for, and next those that its environment has."""
+    installed: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Exited:
+    worker: str
+
+
+@dataclass(frozen=True)
+class Harmed:
+    """A fault has struck a machine or a worker."""
+
+    subject: str
+    how: str
+    """`killed`, `drained`, `cut off` from the head, or `troubled` in a way that is no reason to end it."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A job's command has run to its end."""
+
+    op: str
+    worker: str
+    code: int
+
+
+@dataclass(frozen=True)
+class JobEnded:
+    op: str
+    state: str
+    was_asked_to_stop: bool = False
+    has_whole_output: bool = True
+    """Whether its output ends with all that its last attempt printed, and has no line twice."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +232,10 @@ def digest_of(log: list[str], finished: int) -> int:
 
 
 _KeyedEvent = Asked | Saw | Early | Stored
-Event = Began | Ran | Ended | Started | Seated | Fault | Gone | GaveUp | Crash | Census | _KeyedEvent
+_SiteEvent = TornDown | Launched | Exited | Harmed | Finished | JobEnded
+Event = (
+    Began | Ran | Ended | Started | Seated | Fault | Gone | GaveUp | Crash | Census | _KeyedEvent | _SiteEvent
+)
 _KINDS = {kind.__name__: kind for kind in Event.__args__}
 
 MEMORY = ":memory:"

@@ -4,17 +4,19 @@ import random
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import trio
 
 from runtime import Settings
-from runtime.testing._daemons import Daemons
 from runtime.testing._world import open_world
 from tests.simulation.caller import Pace
 from tests.simulation.determinism import in_isolation, overhearing
-from tests.simulation.faults import KEYED_KINDS, KINDS, Faults
+from tests.simulation.faults import KINDS, KINDS_BY_ROLE, Faults
 from tests.simulation.history import MEMORY, Crash, Event, GaveUp, clear_memory, read, record
-from tests.simulation.workload import ROLES, Client, seats_on_each_of, take_census
+from tests.simulation.site import Site
+from tests.simulation.site_workload import ALL_ROLES, SiteClient
+from tests.simulation.workload import seats_on_each_of, take_census
 
 _BEAT = 0.25
 PACE = Pace(_BEAT, patience=80 * _BEAT)
@@ -32,11 +34,14 @@ _SETTINGS = Settings(
     store_timeout=4 * _BEAT,
     key_idle_timeout=2 * _BEAT,
     max_resident_keys=3,
+    env_retry_timeout=6 * _BEAT,
+    env_build_timeout=8 * _BEAT,
     scaling_events=False,
+    access_log=False,
 )
 """The limits in about their usual order, and each only a few heartbeats long."""
 _STORM_SECONDS = 5 * _BEAT
-_KEYED_SHARE = 0.5
+_KEYED_SHARE = 0.35
 """The share of runs that are mostly about keyed actors, which have the most ways to go wrong."""
 
 
@@ -46,7 +51,9 @@ def simulate(seed: int, script, folder: Path) -> list[Event]:
     async def main():
         async with open_world(seed, _record_crash) as world:
             world.links.default_delay = world.random.choice((0.001, 0.003, 0.01))
-            await script(Daemons(world, _SETTINGS, folder))
+            cluster = Site(world, _SETTINGS, folder)
+            with patch.object(*cluster.slow_disks()):
+                await script(cluster)
             return read(MEMORY)
 
     clear_memory()
@@ -58,23 +65,25 @@ def _record_crash(process, error):
     record(MEMORY, Crash(f"{process.name} exited: {''.join(traceback.format_exception(error))}"))
 
 
-async def storm_and_calm(cluster: Daemons, roles=ROLES, kinds=None) -> None:
+async def storm_and_calm(cluster: Site, roles=ALL_ROLES, kinds=None) -> None:
     world, draw = cluster.world, cluster.world.random
+    hands = _deal_roles(draw, roles)
+    dealt = [role for hand in hands for role in hand]
+    cluster.has_ingresses = "http" in dealt
     nodes = draw.choice((1, 2, 2, 2, 3))
     for number in range(nodes):
         # Room for the most that a workload holds at once, though not on any one of several nodes.
-        cluster.add_node(f"node{number}", 3 / nodes, seat=seats_on_each_of(nodes))
+        cluster.add_node(f"node{number}", 3 / nodes, seat=seats_on_each_of(nodes), GPU=int(number == 0))
 
     calm = trio.Event()
 
     async def be_a_client(hand, client_seed, process):
         async with cluster.connect(process) as connection:
             may_lose_lease = partial(faults.cut_off.__contains__, process.machine)
-            await Client(connection, MEMORY, process.name, client_seed, PACE, calm, may_lose_lease).play(hand)
+            arguments = connection, MEMORY, process.name, client_seed, PACE, calm, may_lose_lease
+            await SiteClient(cluster, *arguments).play(hand)
 
-    hands = _deal_roles(draw, roles)
-    is_keyed = any("keyed" in hand for hand in hands)
-    kinds = kinds or (KINDS | KEYED_KINDS if is_keyed else KINDS)
+    kinds = kinds or KINDS | {kind: n for role in dealt for kind, n in KINDS_BY_ROLE.get(role, {}).items()}
     clients = [
         world.start(f"client{number}", partial(be_a_client, hand, draw.getrandbits(32)))
         for number, hand in enumerate(hands)
@@ -82,7 +91,7 @@ async def storm_and_calm(cluster: Daemons, roles=ROLES, kinds=None) -> None:
     faults = Faults(cluster, clients)
     # A few kinds at a time, so that some runs have the same fault again and again.
     kinds = draw.choices(list(kinds), list(kinds.values()), k=draw.randint(2, 6))
-    seconds = _STORM_SECONDS * (2 if is_keyed else 1)
+    seconds = _STORM_SECONDS * (2 if {"keyed", "http", "envs"} & {*dealt} else 1)
     with overhearing(faults.overhear):
         async with trio.open_nursery() as storm:
             for _ in range(draw.randint(3, 7)):
@@ -98,18 +107,12 @@ async def storm_and_calm(cluster: Daemons, roles=ROLES, kinds=None) -> None:
     await audit(cluster)
 
 
-async def audit(cluster: Daemons) -> None:
+async def audit(cluster: Site) -> None:
     world = cluster.world
 
     async def main(process):
         async with cluster.connect(process) as connection:
-            await take_census(
-                connection,
-                MEMORY,
-                PACE,
-                len(cluster.nodes),
-                lambda _: [each.worker for each in world.workers()],
-            )
+            await take_census(connection, MEMORY, PACE, len(cluster.nodes), lambda _: cluster.running())
 
     with trio.move_on_after(4 * PACE.patience):
         await world.start("auditor", main).wait()
@@ -129,14 +132,15 @@ def _deal_roles(draw: random.Random, roles) -> list[list[str]]:
     return [list(dict.fromkeys([roles[0], *shared])), roles[1:] or shared]
 
 
-async def every_role(cluster: Daemons) -> None:
+async def every_role(cluster: Site) -> None:
     """All that the workload does, briefly and with no faults."""
-    cluster.add_node("node0", 4, seat=seats_on_each_of(1))
+    cluster.has_ingresses = True
+    cluster.add_node("node0", 8, seat=seats_on_each_of(1), GPU=1)
     calm = trio.Event()
 
     async def main(process):
         async with cluster.connect(process) as connection:
-            await Client(connection, MEMORY, process.name, 0, PACE, calm).play(ROLES)
+            await SiteClient(cluster, connection, MEMORY, process.name, 0, PACE, calm).play(ALL_ROLES)
 
     client = cluster.world.start("client0", main)
     await trio.sleep(3 * _BEAT)

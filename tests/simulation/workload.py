@@ -19,8 +19,8 @@ from tests.simulation.keyed_workload import KeyedCaller, read_the_books
 ROLES = ("named", "detached", "supervised", "family", "tasks", "deployment", "pool", "gangs", "keyed")
 CPUS = 0.25
 """What each actor and replica reserves. A task takes twice that."""
-_RESERVING = {"resources": {"CPU": CPUS}, "wait_for_node": True}
-_PERMANENT = {"restart": "permanent", "max_restarts": 1000, **_RESERVING}
+RESERVING = {"resources": {"CPU": CPUS}, "wait_for_node": True}
+PERMANENT = {"restart": "permanent", "max_restarts": 1000, **RESERVING}
 
 
 def seats_on_each_of(nodes: int) -> int:
@@ -55,7 +55,7 @@ class Client(KeyedCaller):
 
     async def _named(self):
         name = f"{self._name}-named"
-        spawn = partial(self._cluster.spawn, Scribe, self._journal, name, CPUS, name=name, **_PERMANENT)
+        spawn = partial(self._cluster.spawn, Scribe, self._journal, name, CPUS, name=name, **PERMANENT)
         ref = await self._control("spawn", name, spawn, impatient=True)
         if ref is None:
             return False
@@ -77,7 +77,7 @@ class Client(KeyedCaller):
 
     async def _detached(self):
         """Every client with this role shares one actor."""
-        options = {"name": "shared", "detached": True, "get_existing": True, **_PERMANENT}
+        options = {"name": "shared", "detached": True, "get_existing": True, **PERMANENT}
         spawn = partial(self._cluster.spawn, Scribe, self._journal, "shared", CPUS, **options)
         ref = await self._control("spawn", "shared", spawn, impatient=True)
         return ref is not None and await self._use(ref, "shared", lambda: False)
@@ -88,7 +88,7 @@ class Client(KeyedCaller):
 
         async def supervise():
             async with self._cluster.open_supervisor(strategy, max_restarts=6, within=1000) as supervisor:
-                spawn = partial(supervisor.spawn, Scribe, self._journal, name, CPUS, **_RESERVING)
+                spawn = partial(supervisor.spawn, Scribe, self._journal, name, CPUS, **RESERVING)
                 refs = [await spawn() for _ in range(self._random.choice((1, 2)))]
                 return await self._use(self._random.choice(refs), name, self._may_lose_lease)
 
@@ -97,7 +97,7 @@ class Client(KeyedCaller):
     async def _family(self):
         """The child's ref arrives in a message, with a hint of where it was."""
         name = f"{self._name}-parent"
-        spawn = partial(self._cluster.spawn, Parent, self._journal, name, CPUS, **_PERMANENT)
+        spawn = partial(self._cluster.spawn, Parent, self._journal, name, CPUS, **PERMANENT)
         parent = await self._control("spawn unnamed", name, spawn, impatient=True)
         while parent is not None:
             child = await self._control("child", name, parent.child)
@@ -135,7 +135,7 @@ class Client(KeyedCaller):
             options = {"replicas": self._random.choice((1, 2)), "drain_timeout": 2 * self._pace.beat}
             options |= {"canary": canary, "user_config": version}
             arguments = Scribe, self._journal, name, CPUS, version
-            start = partial(self._cluster.deploy, *arguments, name=name, **options, **_RESERVING)
+            start = partial(self._cluster.deploy, *arguments, name=name, **options, **RESERVING)
             return await self._control(
                 "canary" if canary else "deploy", name, start, version=version, **attempt
             )
@@ -168,13 +168,21 @@ class Client(KeyedCaller):
             return False
         async with trio.open_nursery() as nursery:
             nursery.start_soon(update)
+            nursery.start_soon(self._covet, name)
             return await self._use(handle, name, lambda: False, is_handle=True)
+
+    async def _covet(self, name):
+        """Keep asking for a name that a deployment has."""
+        while not self._calm.is_set():
+            spawn = partial(self._cluster.spawn, Scribe, self._journal, "usurper", 0, name=name)
+            await self._control("usurp", name, spawn)
+            await trio.sleep(self._pace.beat)
 
     async def _pool(self):
         name = f"{self._name}-pool"
 
         async def use_a_pool():
-            options = {"drain_timeout": 2 * self._pace.beat, **_RESERVING}
+            options = {"drain_timeout": 2 * self._pace.beat, **RESERVING}
             async with self._cluster.open_pool(Scribe, self._journal, name, CPUS, **options) as pool:
                 return await self._use(pool, name, self._may_lose_lease, operations=5, is_handle=True)
 
@@ -251,7 +259,7 @@ class Client(KeyedCaller):
             with trio.move_on_after(self._random.uniform(0, self._pace.beat)):
                 await attempt("call", target, partial(_call, ref.write, 1e6))
         elif kind == "crash":
-            await attempt("call", target, ref.crash)
+            await attempt("crash", target, ref.crash)
         elif lane is not None:
             await self._control("kill", target, partial(actors.kill, ref))
 

@@ -114,7 +114,8 @@ class ClusterSession:
             program = Program(wire.qualified_name(cls), table.path_of(cls), arguments, grace)
             program = replace(program, creator=describe_creator(program.code, None))
             digests = digest_parts(program, None, interface.constructor.signature) if is_replica else None
-            return replace(program, stall_timeout=stall_timeout, digests=digests)
+            packed = await self.shipper.pack(env)
+            return replace(program, stall_timeout=stall_timeout, digests=digests, env=packed.spec)
         classes = {type(value) for value in (*args, *kwargs.values())}
         snapshot, modules = take_snapshot(cls, by_value=False)
         if not is_interactive():  # A notebook's classes are in the bundle.

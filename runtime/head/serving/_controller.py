@@ -289,9 +289,9 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
 
     async def _wait_for_ingresses(self) -> None:
         """Wait until every ingress has the current routes. A late ingress is not waited for again."""
-        if is_simulated(self._head.endpoint):  # It has none.
-            return
         stamps = self._ingress_stamps
+        if not stamps and is_simulated(self._head.endpoint):  # Most have none.
+            return
         with trio.move_on_after(_INGRESS_SECONDS):
             await self._changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})
         for ingress in [ingress for ingress, stamp in stamps.items() if stamp != self._routes.stamp]:

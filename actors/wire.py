@@ -13,7 +13,7 @@ from actors._base.annotations import annotations_of, reduce_forward_ref, settle_
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
-from actors._base.errors import hiding_own_frames
+from actors._base.errors import WrongRelease, hiding_own_frames
 from actors._base.forks import close_in_children
 from actors._base.library_settings import (
     LibrarySettings,
@@ -33,6 +33,7 @@ from actors._base.meters import (
 )
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
+from actors._base.release import EARLIER_RELEASES, RELEASE
 from actors._base.simulation import new_random, next_tick, tick
 from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file
 from actors._calls.actor import KEYED_CONCURRENCY

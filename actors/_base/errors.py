@@ -102,7 +102,11 @@ class NameTaken(ActorError):
 
 
 class Unauthorized(ActorError):
-    """The two ends of a connection hold different tokens, or do not agree about TLS."""
+    """The two ends of a connection hold different tokens, disagree about TLS, or run releases that differ."""
+
+
+class WrongRelease(Unauthorized):
+    """The peer runs a release that cannot work with this one. Trying again would not help."""
 
 
 def hiding_own_frames(function: F) -> F:

@@ -15,7 +15,7 @@ import trio
 from actors._base.addresses import Address, Location, Service
 from actors._base.bounded_dict import BoundedDict
 from actors._base.causes import Cause, NodeLost, ProcessExited
-from actors._base.errors import ActorUnreachable, EncodingError
+from actors._base.errors import ActorUnreachable, EncodingError, WrongRelease
 from actors._base.forks import close_in_children, forks
 from actors._base.limits import Limits
 from actors._base.nurseries import open_nursery, open_shielded_nursery
@@ -43,6 +43,8 @@ from actors._transport.websocket import open_websocket
 from actors._values.references import RefBase
 
 logger = logging.getLogger("actors")
+
+_SECONDS_BETWEEN_REFUSALS_LOGGED = 600
 
 A = TypeVar("A", bound=Actor)
 
@@ -94,6 +96,7 @@ class Endpoint:
         self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
         self._services = weakref.WeakValueDictionary[Service, ServiceTarget]()
         self._handshakes = PendingHandshakes()
+        self._refusals_logged: BoundedDict[str, float] = BoundedDict(1024)
 
     site = property(lambda self: self.actor_host)  # For stored notebook code, as in `ActorHost`.
 
@@ -259,6 +262,12 @@ class Endpoint:
                     await handshake.answer(Welcome(self.address, link.session if link else None))
                     if link is not None:
                         await link.carry(websocket, we_dialled=False)
+        except WrongRelease as error:
+            # A node of the first release dials again ten times a second.
+            now, last = trio.current_time(), self._refusals_logged.get(str(error))
+            if last is None or now - last >= _SECONDS_BETWEEN_REFUSALS_LOGGED:
+                self._refusals_logged.put(str(error), now)
+                logger.warning("refused a connection: %s", error)
         except Exception as error:
             # Any error that a peer's bytes cause must end only that connection.
             level = logging.DEBUG if isinstance(error, ConnectionBroken) else logging.WARNING

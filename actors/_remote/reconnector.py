@@ -6,7 +6,7 @@ import trio
 
 from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
-from actors._base.errors import ActorError, Unauthorized
+from actors._base.errors import ActorError, Unauthorized, WrongRelease
 from actors._base.nurseries import open_trio_background
 from actors._base.simulation import tick
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter
@@ -120,6 +120,9 @@ class Reconnector:
                     await link.carry(websocket, we_dialled=True)
         except ConnectionBroken as error:
             self._trouble = str(error)
+        except WrongRelease as error:
+            self._dial_reach = "refused"
+            link.close(str(error))
         except (ConnectionRefusedError, Unauthorized) as error:
             self._dial_reach, self._trouble = "refused", str(error)
         except (OSError, ValueError, trio.TooSlowError) as error:

@@ -13,12 +13,14 @@ from wsproto.utilities import ProtocolError
 
 from actors._base.errors import Unauthorized
 from actors._base.nurseries import open_trio_background
+from actors._base.release import RELEASE
 from actors._transport.frames import ConnectionBroken, Frames, read_some
 from actors._transport.tls import Tls, check_scheme
 
 MAX_UNAUTHENTICATED_BYTES = 16 * 1024
 """The most that is read from a peer until it has proved the token."""
 
+_RELEASE_HEADER = b"trio-actors-release"
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 
 _TRANSPORT_ERRORS = (
@@ -83,8 +85,11 @@ class WebSocket:
         """Cancel it, or give it a deadline, to drop the connection."""
         self.fingerprint = b""
         """The fingerprint of the server's certificate, if TLS is on."""
+        self.client_release: bytes | None = None
+        """For a server, the release that the client named in its upgrade. The first release names none."""
         self.upgraded = False
         self.is_local = _stays_on_this_machine(stream)
+        self.peer_host = _peer_host(stream)
         self._stream = stream
         self._bytes_read = 0
 
@@ -109,11 +114,13 @@ class WebSocket:
         upgrade = _Upgrade(self._stream, tls is not None)
         async with open_trio_background() as nursery:
             if url is None:
-                await _accept(await trio_websocket.wrap_server_stream(nursery, upgrade))
+                request = await trio_websocket.wrap_server_stream(nursery, upgrade)
+                self.client_release = dict(request.headers).get(_RELEASE_HEADER)
+                await _accept(request)
             else:
                 # Always send "localhost" as the Host, since a listener refuses every other name.
-                stream = cast(trio.SocketStream, upgrade)
-                await trio_websocket.wrap_client_stream(nursery, stream, "localhost", "/")
+                stream, headers = cast(trio.SocketStream, upgrade), [(_RELEASE_HEADER, RELEASE.encode())]
+                await trio_websocket.wrap_client_stream(nursery, stream, "localhost", "/", extra_headers=headers)
         self.upgraded = True
         self._bytes_read = len(upgrade.received)
         self.frames = Frames(self._stream, we_dialled=url is not None)
@@ -127,6 +134,13 @@ async def _accept(request: trio_websocket.WebSocketRequest) -> None:
         await request.reject(403)
         raise ConnectionBroken("it is a browser")
     await request.accept()
+
+
+def _peer_host(stream: trio.abc.Stream) -> str:
+    if isinstance(stream, trio.SocketStream) and stream.socket.family != trio.socket.AF_UNIX:
+        with suppress(OSError):
+            return str(stream.socket.getpeername()[0])
+    return "a peer"
 
 
 def _stays_on_this_machine(stream: trio.abc.Stream) -> bool:

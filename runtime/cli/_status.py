@@ -92,7 +92,7 @@ def describe_status(status: Status) -> list[str]:
         for each in status.failed_nodes
     ]
     for header, rows in (
-        (("NODE", "STATE", "PID", "HTTP", "IN USE", "TYPE", "LABELS", "NOTE"), nodes),
+        (("NODE", "STATE", "PID", "RELEASE", "HTTP", "IN USE", "TYPE", "LABELS", "NOTE"), nodes),
         (("PENDING NODE", "TYPE", "LAUNCHED"), pending),
         (("FAILED NODE", "TYPE", "WHEN", "REASON"), failed),
         (("DEPLOYMENT", "STATE", "REPLICAS", "ROUTE", "NOTE"), deployments),
@@ -109,7 +109,8 @@ def describe_status(status: Status) -> list[str]:
 
 def _node_row(node: NodeStatus) -> tuple[object, ...]:
     used, node_type = _show_usage(node.used, node.resources), node.labels.get(NODE_TYPE_LABEL)
-    return node.id, node.state, node.pid, node.http_url, used, node_type, _show_labels(node.labels), node.note
+    labels = _show_labels(node.labels)
+    return node.id, node.state, node.pid, node.release, node.http_url, used, node_type, labels, node.note
 
 
 def _show_usage(used: Resources, totals: Resources) -> str:

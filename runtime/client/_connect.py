@@ -91,8 +91,8 @@ async def open_client(
     ) as endpoint:
         try:
             await reach_head(endpoint, head)
-        except actors.Unauthorized:
-            if token is None:
+        except actors.Unauthorized as error:
+            if token is None and not isinstance(error, wire.WrongRelease):
                 raise missing_token(head.url) from None
             raise
         introduction = await ClusterInfoService.at(endpoint, head).introduce(endpoint.address)

@@ -53,6 +53,7 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
                 grpc_address=info.grpc_address,
                 labels=info.labels,
                 note=notes.get(info.id, ""),
+                release=info.release,
             )
             for info, state in await self._head.membership.nodes()
         ]

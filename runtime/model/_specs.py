@@ -6,7 +6,7 @@
 from dataclasses import dataclass, field
 
 from actors import Cause, Restart, SpawnFailed
-from actors.wire import Address, CallChain, RefContext, decode_error
+from actors.wire import RELEASE, Address, CallChain, RefContext, decode_error
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources
 from runtime.model._bundle import CodePath
@@ -160,6 +160,7 @@ class NodeInfo:
     beside_head: bool
     grpc_address: str | None = None
     labels: Labels = field(default_factory=dict)
+    release: str = RELEASE
 
     @property
     def id(self) -> str:

@@ -43,6 +43,8 @@ class NodeStatus:
     labels: Labels = field(default_factory=dict)
     note: str = ""
     """What keeps the node from being idle, how long it has been idle, or why it is dead."""
+    release: str = ""
+    """The version of trio-actors that the node runs."""
 
 
 @public

@@ -122,7 +122,7 @@ async def _hello_to_listener(body):
         url = endpoint.address.url
         with suppress(ConnectionBroken):
             async with open_websocket(await network.connect(url), url, math.inf) as websocket:
-                nonces = (await websocket.receive_message())[1:] + bytes(32)
+                nonces = (await websocket.receive_message())[1:33] + bytes(32)
                 await websocket.send_message(_VERSION + bytes(32) + _sign(_TOKEN, b"client" + nonces, body))
                 await websocket.receive_message()
         await trio.sleep(_LIMITS.unreachable_timeout + 0.5)  # in which it dials the address that it was told

@@ -14,13 +14,15 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from venv import EnvBuilder
 
 import trio
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from uv import find_uv_bin
 
-from actors.wire import open_nursery
+from actors.wire import EARLIER_RELEASES, open_nursery
 from runtime.base._errors import EnvSetupFailed, InstallerKilled
 from runtime.base._pip_settings import plan_installation
 from runtime.base._secrets import VARIABLE, credentials_in, redact
@@ -31,6 +33,7 @@ from runtime.node.envs._protocol import FRAMEWORK_FOLDER, Request, node_distribu
 from runtime.node.fork._protocol import kill_group
 
 _FRAMEWORK = "trio-actors"
+_FRAMEWORK_PIN = re.compile(r"(?i)^(trio[-_.]actors\s*(?:\[.*?\])?\s*)([=<>!~][^;]*?)(?=\s*(;| --|$))")
 _EXPLANATION_LINES = 60
 _SUMMARY_LENGTH = 500
 _NOISE = re.compile(r"Using Python .* environment at|\s*$")
@@ -58,9 +61,11 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
 
     await trio.to_thread.run_sync(_create, venv)
     stubs = await trio.to_thread.run_sync(_add_stubs, packages_of(venv))
+    version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2] if _FRAMEWORK in stubs else ""
     install: list[str | Path] = ["pip", "install", "--python", python_of(venv)]
     for option, lines in ("--requirements", plan.lines), ("--constraints", packages.constraints):
         if lines:
+            lines = [_accept_release(line, version) for line in lines] if version else lines
             (file := draft / f"flattened-{option[2:]}.txt").write_text("\n".join(lines), "utf-8")
             copies[file.name] = lines
             install += [option, file]
@@ -68,8 +73,7 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
     left = await trio.to_thread.run_sync(_still_stubs, stubs)
     # The framework's requirements can be unmet only if uv replaced one of the node's packages.
     # Naming them from the start would make every build ask the index about each.
-    if _FRAMEWORK in stubs and left != stubs:
-        version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2]
+    if version and left != stubs:
         try:
             # The framework has no hash. The hashes that are given are still checked.
             await run_uv({"UV_REQUIRE_HASHES": "0"}, *install, f"{_FRAMEWORK}=={version}")
@@ -80,6 +84,15 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
     await trio.to_thread.run_sync(_set_aside, list(left.values()), draft / "stubs")
     await trio.to_thread.run_sync(_expose_node_packages, venv)
     return venv
+
+
+def _accept_release(line: str, version: str) -> str:
+    """Move a pin of an earlier release of the framework to the node's, so that it outlives an upgrade."""
+    if pin := _FRAMEWORK_PIN.match(line):
+        with suppress(InvalidSpecifier):
+            if any(release in SpecifierSet(pin[2]) for release in EARLIER_RELEASES):
+                return f"{pin[1]}=={version}{line[pin.end() :]}"
+    return line
 
 
 async def _run_uv(

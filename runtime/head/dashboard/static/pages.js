@@ -95,7 +95,7 @@ function deployments({ status, history, now }) {
 function nodes({ status, shapes }) {
   const node = (each) => [
     each.id, each.state === "dead" ? h("code", each.id) : logsLink(each.id, h("code", each.id)),
-    badge(each.state), h("code", each.address),
+    badge(each.state), h("code", each.address), each.release,
     each.state !== "dead" && usages(each), pairs(each.labels), each.note,
   ];
   const demand = (each, n) => [n, shapes[n], each.count, badge(each.verdict), each.note];
@@ -105,7 +105,7 @@ function nodes({ status, shapes }) {
   ];
   const instances = [...status.pending_nodes, ...status.failed_nodes];
   return [
-    section("Nodes", table(["Node", "State", "Address", "Reserved", "Labels", "Note"], status.nodes.map(node))),
+    section("Nodes", table(["Node", "State", "Address", "Release", "Reserved", "Labels", "Note"], status.nodes.map(node))),
     section("Waiting for a place", status.demands.length
       ? table(["Needs", "Count", "Verdict", "Why"], status.demands.map(demand))
       : empty("Nothing is waiting.")),

@@ -1,9 +1,11 @@
 """Builds by the real uv, with no cluster."""
 
 import importlib.metadata
+import shutil
 
 import pytest
 
+import actors
 from runtime import EnvSetupFailed
 from tests.runtime.node.envs.packages import PASSWORD, make_wheel
 
@@ -24,6 +26,14 @@ async def test_a_layer_over_the_nodes_packages_needs_no_index(builder, tmp_path,
     installed = {each.name.partition("-")[0] for each in builder.venv.glob("lib/*/*/*.dist-info")}
     assert installed == {"tool", "extra", "iniconfig"}
     assert importlib.metadata.version("iniconfig") != "99"
+
+
+async def test_a_pin_of_an_earlier_release_gets_the_nodes_and_a_later_one_fails(builder):
+    await builder.build("--no-index", "trio_actors[testing] == 0.1.0 ; python_version > '3'")
+    assert builder.python("import actors; print(actors.__file__)") == actors.__file__
+    shutil.rmtree(builder.folder / "draft")
+    with pytest.raises(EnvSetupFailed, match="trio-actors"):
+        await builder.build("--no-index", "trio-actors>=99")
 
 
 async def test_a_pin_that_the_framework_cannot_run_with(builder, tmp_path):

@@ -120,7 +120,9 @@ class WebSocket:
             else:
                 # Always send "localhost" as the Host, since a listener refuses every other name.
                 stream, headers = cast(trio.SocketStream, upgrade), [(_RELEASE_HEADER, RELEASE.encode())]
-                await trio_websocket.wrap_client_stream(nursery, stream, "localhost", "/", extra_headers=headers)
+                await trio_websocket.wrap_client_stream(
+                    nursery, stream, "localhost", "/", extra_headers=headers
+                )
         self.upgraded = True
         self._bytes_read = len(upgrade.received)
         self.frames = Frames(self._stream, we_dialled=url is not None)

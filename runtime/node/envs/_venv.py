@@ -61,7 +61,9 @@ async def build_venv(request: Request, draft: Path, say: Callable[[str], None]) 
 
     await trio.to_thread.run_sync(_create, venv)
     stubs = await trio.to_thread.run_sync(_add_stubs, packages_of(venv))
-    version = stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2] if _FRAMEWORK in stubs else ""
+    version = (
+        stubs[_FRAMEWORK].name.removesuffix(".dist-info").partition("-")[2] if _FRAMEWORK in stubs else ""
+    )
     install: list[str | Path] = ["pip", "install", "--python", python_of(venv)]
     for option, lines in ("--requirements", plan.lines), ("--constraints", packages.constraints):
         if lines:

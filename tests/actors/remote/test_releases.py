@@ -5,6 +5,7 @@ import hmac
 import msgpack
 import pytest
 import trio
+import trio.testing
 
 import actors
 from actors._transport import handshake, websocket
@@ -17,7 +18,9 @@ FIRST_UPGRADE = (
     b"Sec-WebSocket-Key: PuG1nW3qoB/CZZWMT/bp0Q==\r\nSec-WebSocket-Version: 13\r\n\r\n"
 )
 FIRST_HELLO = (
-    b"\x82\xfe\x00\xe7\x00\x00\x00\x00\x01" + bytes(32) + b"\xb3\xcf\x07\x8eQq\xe3\x03\x17\r\x8b\xcd\x8bK\xd11"
+    b"\x82\xfe\x00\xe7\x00\x00\x00\x00\x01"
+    + bytes(32)
+    + b"\xb3\xcf\x07\x8eQq\xe3\x03\x17\r\x8b\xcd\x8bK\xd11"
     b"\x1b\x00\x1c'X\xdd}\xb8\xc6\ne-\x02\x08\xec\xb1\x93\xc7\x00\x0b\xbcactors.wire._handshake:Hello\x84"
     b"\xa6sender\x93\xc7\x00\x0b\xbeactors.wire._addresses:Address\x84\xa3url\xb4ws://127.0.0.1:39985\xa2id"
     b"\xb0dac8bc73fc997cab\xa4node\xc0\xa7witness\xc0\xa9recipient\xc0\xa7session\x00\xa7resumes\xc0"
@@ -34,6 +37,7 @@ def dial_as_first_release(network, host, monkeypatch):
         async with await network.endpoint.network.connect(host.endpoint.address.url) as stream:
             await stream.send_all(FIRST_UPGRADE + FIRST_HELLO)
             received = b"".join([data async for data in stream])
+        await trio.testing.wait_all_tasks_blocked()  # It logs after it has hung up.
         frames = received.partition(b"\r\n\r\n")[2]
         assert frames.startswith(FIRST_CHALLENGE), "it would hang up on any other"
         return frames.removeprefix(FIRST_CHALLENGE)
@@ -82,7 +86,10 @@ async def test_a_server_of_another_release_is_refused_at_once(network, clock, ch
     listener, url = await network.endpoint.network.listen("other", 1)
     message = f"{url} runs trio-actors {named}, which cannot work with the {RELEASE}"
     async with listener, trio.open_nursery() as nursery:
-        for address, error in (Address(url), actors.Unauthorized), (Address(url, "id"), actors.ActorUnreachable):
+        for address, error in (
+            (Address(url), actors.Unauthorized),
+            (Address(url, "id"), actors.ActorUnreachable),
+        ):
             nursery.start_soon(answer)
             with trio.fail_after(0.5), pytest.raises(error, match=message):
                 await network.endpoint.service(Subject, Service(address, "subject")).add()

@@ -42,4 +42,8 @@ class IncarnationsByName:
 
     def note(self, name: str | None, incarnation: int) -> None:
         if name is not None:
-            self._highest_forgotten = max(self._highest_forgotten, self._last.put(name, incarnation) or 0)
+            self.raise_floor(self._last.put(name, incarnation) or 0)
+
+    def raise_floor(self, incarnation: int) -> None:
+        """Note that a name which is not known here may have reached this number."""
+        self._highest_forgotten = max(self._highest_forgotten, incarnation)

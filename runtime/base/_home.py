@@ -115,6 +115,13 @@ class Home:
         _keep_private(self.path / "token.json")
         return token
 
+    def store_keys(self) -> list[str]:
+        """Return the keys with which this home's tokens have encrypted the head's store."""
+        return _read(self.path / "store-keys.json", list[str], key="keys") or []
+
+    def set_store_keys(self, keys: list[str]) -> None:
+        _write(self._make_folder() / "store-keys.json", keys=keys)
+
     def tls_files(self) -> TlsFiles | None:
         """Return the files that the most recent head with TLS was given."""
         return _read(self.path / "tls.json", TlsFiles)

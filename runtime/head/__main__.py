@@ -16,6 +16,7 @@ from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.autoscaler._driver import terminate_all
 from runtime.head.dashboard._server import open_dashboard
+from runtime.head.storage._connection import StoreSetup
 from runtime.head.storage._events import record_event
 from runtime.head.storage._key_store_keeper import StoreLauncher
 from runtime.head.storage._key_store_launcher import open_store_launcher
@@ -25,6 +26,7 @@ from runtime.model._providers import Invitation, Provider
 from runtime.model._store_url import PostgresUrl
 from runtime.store._opening import open_database
 from runtime.store._schema import KEY_STORE
+from runtime.store._secrets import keyring_of
 
 logger = logging.getLogger("runtime")
 
@@ -44,8 +46,9 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         keys = await stack.enter_async_context(_open_key_store(spec))
         if provider is not None:
             await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
-        scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", stopping)
-        await stack.enter_async_context(open_head(endpoint, spec.settings, home.store, scaling, keys))
+        scaling = AutoscalerSetup(policy, provider, stopping)
+        store = StoreSetup(spec.store or home.store, keyring_of(home, token), syncs=not spec.temporary_home)
+        await stack.enter_async_context(open_head(endpoint, spec.settings, store, home.logs, scaling, keys))
         await stack.enter_async_context(open_dashboard(endpoint, spec.settings, listening))
         if tls is not None:
             home.set_tls_files(tls)

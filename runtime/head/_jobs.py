@@ -153,7 +153,7 @@ class Jobs(JobsService, concurrency=1_000_000, grace=0):
                 yield self._job_run_by(runner)
 
     async def _save(self, job: _Job, record: JobRecord) -> None:
-        await self._head.store.put_job(record)
+        await self._head.store.put_job(record, is_new=record.status.id not in self._jobs)
         before, job.record = job.record, record
         if record.status.state != before.status.state:
             _record_state_change(record.status)

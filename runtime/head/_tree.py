@@ -37,6 +37,7 @@ from runtime.head.observe._counter import RequestCounter
 from runtime.head.observe._ledger import RequestLedger
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.serving._controller import Controller
+from runtime.head.storage._connection import StoreSetup
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
 from runtime.head.storage._key_store_keeper import StoreKeeper, StoreLauncher
 from runtime.head.storage._store import Store
@@ -52,15 +53,17 @@ Args = TypeVarTuple("Args")
 async def open_head(
     endpoint: Endpoint,
     settings: Settings,
-    store_path: Path,
+    store_setup: StoreSetup,
+    log_folder: Path,
     scaling: AutoscalerSetup,
     keys: StoreLauncher | PostgresUrl,
+    epoch: int | None = None,
 ) -> AsyncIterator[None]:
+    """Run a head. `epoch` is from `raise_epoch`, and without one the head raises the store's epoch itself."""
     # Recovery reads whole tables in one call, so only the links to other processes keep the size limit.
     endpoint.actor_host.limits = replace(endpoint.actor_host.limits, max_message_size=sys.maxsize)
     if settings.json_logs:
         log_as_json("head", None)
-    log_folder = store_path.with_name("logs")
     requests = RequestLedger()
     with use_journal(Journal(log_folder, settings.max_log_file_size)) as journal:
         record_event("head", "head", f"the head has started at {endpoint.address.url}")
@@ -74,7 +77,8 @@ async def open_head(
             key_store = reach_key_store(
                 endpoint, endpoint.address, lambda task: context.run(nursery.start_soon, task)
             )
-            await _start_core(core, endpoint, settings, store_path, scaling, requests, key_store)
+            store = await _spawn(core, Store, store_setup, epoch, journal)
+            await _start_core(core, endpoint, settings, store, scaling, requests, key_store)
             await start_service(observers, endpoint, LogKeeper, log_folder, settings)
             await start_service(observers, endpoint, EventLog, journal)
             await start_service(observers, endpoint, RequestCounter, endpoint, requests)
@@ -86,13 +90,12 @@ async def _start_core(
     core: Supervisor,
     endpoint: Endpoint,
     settings: Settings,
-    store_path: Path,
+    store: Store,
     scaling: AutoscalerSetup,
     requests: RequestLedger,
     key_store: KeyStoreService,
 ) -> None:
     published = trio.Event()
-    store = await _spawn(core, Store, store_path)
     epoch = await store.begin_epoch()
     scheduler = await _spawn(core, Scheduler)
     membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)

@@ -1,4 +1,4 @@
-"""The SQL of the key store, written once for SQLite and Postgres, and the actors that run it.
+"""The key store and the tables of the head's store, written once for SQLite and Postgres, and backups.
 
-Start with `_schema.py`, then `_sql.py` and `_exchange.py`.
+Start with `_sql.py`. Then read `_schema.py` and `_exchange.py` for keys, or `_head_schema.py` for the head.
 """

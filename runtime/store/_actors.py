@@ -20,7 +20,7 @@ from runtime.store import _operating
 from runtime.store._exchange import exchange
 from runtime.store._pool import PostgresPool
 from runtime.store._schema import KEY_STORE
-from runtime.store._sql import Purpose, Transaction
+from runtime.store._sql import Purpose, Refused, Transaction
 from runtime.store._sqlite import SqliteDatabase
 
 logger = logging.getLogger("runtime")
@@ -77,7 +77,10 @@ class PostgresKeyStore(SqlKeyStore):
             yield
 
     async def _transact(self, purpose: Purpose, work: Callable[[Transaction], T]) -> T:
-        return await self._pool.transact(purpose, work)
+        try:
+            return await self._pool.transact(purpose, work)
+        except Refused as error:
+            raise StoreUnavailable(error.reason) from None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Running transactions on Postgres from Trio, each on a thread and each within a bound."""
+"""Running transactions on Postgres from Trio, each on a thread. All but the long ones have a bound."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -34,7 +35,7 @@ class PostgresPool:
 
     async def transact(self, purpose: Purpose, work: Callable[[Transaction], T]) -> T:
         has_begun = False
-        with trio.move_on_after(TRANSACTION_SECONDS):
+        with trio.move_on_after(math.inf if purpose.startswith("long") else TRANSACTION_SECONDS):
             async with self._slots:
                 connection = self._idle.pop() if self._idle else _Connection(self._url, self._format)
                 has_begun = True

@@ -5,6 +5,7 @@ A statement marks its parameters with `?`, and what differs between the two with
 - `{for_update}` and `{for_share}` lock the rows that are read, and `{unless_locked}` skips locked ones.
 - `{among} SELECT ... {end}` is `IN (SELECT ...)`, run as a look-up for each row that the subquery gives.
 - `{bytes}` and `{serial}` are the types of bytes and of an id, and `{empty}` is no bytes.
+- `{greatest}` is the function that returns its highest argument.
 - `{row}` is the hidden column that has a row's address.
 """
 
@@ -62,6 +63,10 @@ class WorthRepeating(StoreUnavailable):
     """Nothing was written, and the cause has probably passed, as when an idle connection had been cut."""
 
 
+class Refused(StoreUnavailable):
+    """Postgres is there, and turned the transaction down, as when its disk is full. Nothing was written."""
+
+
 class Transaction(ABC):
     @abstractmethod
     def run(self, statement: str, *values: object) -> Rows: ...
@@ -85,6 +90,10 @@ class Transaction(ABC):
     @abstractmethod
     def exclude_writers(self, tables: Sequence[str]) -> None:
         """Keep every other transaction from changing these tables, until this one ends."""
+
+    @abstractmethod
+    def end_paused_lockers(self, table: str) -> None:
+        """Roll back the other transactions that have locked a row of `table` and wait for their client."""
 
     @abstractmethod
     def skip_ids(self, table: str, used: int) -> int:

@@ -23,13 +23,20 @@ _DIALECT = {
     "bytes": "BLOB",
     "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
     "empty": "x''",
+    "greatest": "max",
     "row": "rowid",
 }
 
 
 class SqliteDatabase(Database):
     def __init__(
-        self, path: Path, format: Format, clock: Callable[[], float] = time.time, *, syncs: bool = True
+        self,
+        path: Path,
+        format: Format,
+        clock: Callable[[], float] = time.time,
+        *,
+        syncs: bool = True,
+        cache_kib: int = _CACHE_KIB,
     ) -> None:
         """Open, create or upgrade the file. Raises `ConfigError`, with nothing written, if it is unusable."""
         self._path = path
@@ -43,7 +50,7 @@ class SqliteDatabase(Database):
                 self._connection = connection = on_failure.enter_context(closing(_connect(path, "rw")))
                 connection.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'OFF'}")
                 connection.execute("PRAGMA journal_mode = WAL")
-                connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+                connection.execute(f"PRAGMA cache_size = -{cache_kib}")
                 connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
                 connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}")
                 if not is_current:
@@ -78,7 +85,7 @@ class _SqliteTransaction(Transaction):
         self._clock = clock
 
     def run(self, statement: str, *values: object) -> Rows:
-        return self._connection.execute(_translate(statement), values).fetchall().copy
+        return self._connection.execute(translate(statement), values).fetchall().copy
 
     def run_each(self, each: ForEach, given: Sequence[Row], *values: object) -> Rows:
         found: list[Row] = []
@@ -91,7 +98,7 @@ class _SqliteTransaction(Transaction):
         return found.copy
 
     def stream(self, statement: str) -> Generator[Row, None, None]:
-        yield from self._connection.execute(_translate(statement))
+        yield from self._connection.execute(translate(statement))
 
     def now(self) -> Callable[[], float]:
         now = self._clock()
@@ -103,6 +110,9 @@ class _SqliteTransaction(Transaction):
     def exclude_writers(self, tables: Sequence[str]) -> None:
         """SQLite has one writer at a time."""
 
+    def end_paused_lockers(self, table: str) -> None:
+        """No other transaction has a lock while this one may write."""
+
     def skip_ids(self, table: str, used: int) -> int:
         [(own,)] = self.run("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?", table)()
         if used > own:
@@ -112,7 +122,7 @@ class _SqliteTransaction(Transaction):
 
 
 @functools.cache
-def _translate(statement: str) -> str:
+def translate(statement: str) -> str:
     return statement.format_map(_DIALECT)
 
 
@@ -120,7 +130,7 @@ def _translate(statement: str) -> str:
 def _translate_each(each: ForEach) -> str:
     names = [name for name, _ in each.names_and_types]
     given = f"WITH given ({', '.join(names)}) AS (VALUES ({', '.join('?' * len(names))}))"
-    return f"{given} {_translate(each.statement)}"
+    return f"{given} {translate(each.statement)}"
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
@@ -160,7 +170,7 @@ def _upgrade(connection: sqlite3.Connection, format: Format) -> None:
         [version] = connection.execute("PRAGMA user_version").fetchone()
         for migration in format.migrations[version:]:
             for statement in migration:
-                connection.execute(_translate(statement))
+                connection.execute(translate(statement))
         connection.execute(f"PRAGMA application_id = {format.application_id}")
         connection.execute(f"PRAGMA user_version = {len(format.migrations)}")
 
@@ -169,11 +179,17 @@ def _code_of(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
+def is_damage(error: Exception) -> bool:
+    """Whether the fault is in what the file holds, and not in its disk or its permissions."""
+    kinds = sqlite3.DatabaseError, sqlite3.IntegrityError
+    return type(error) in kinds or _code_of(error) == sqlite3.SQLITE_ERROR
+
+
 def _explain(path: Path, error: Exception) -> str:
     if _code_of(error) == sqlite3.SQLITE_FULL:
         return f"the disk of {path} is full; make room on it"
     if _code_of(error) == sqlite3.SQLITE_BUSY:
         return f"another process is writing to {path}, as a restore does"
-    if type(error) is sqlite3.DatabaseError or _code_of(error) == sqlite3.SQLITE_ERROR:
+    if is_damage(error):
         return f"{path} is damaged ({error}); move it and its -wal file away, and restore a backup"
     return f"cannot use {path} ({error}); check its disk and its permissions"

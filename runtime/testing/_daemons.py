@@ -16,12 +16,14 @@ from runtime.client._cluster import Cluster
 from runtime.client._connect import open_client
 from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
+from runtime.head.storage._connection import StoreSetup
 from runtime.key_store._tree import open_key_store
 from runtime.model._cluster_file import parse_scaling
 from runtime.model._daemons import NodeSpec
 from runtime.node._tree import Machine, run_node
 from runtime.services._key_store import StoreProcess
 from runtime.store._actors import SqliteSetup
+from runtime.store._secrets import Keyring, key_from
 from runtime.testing._machines import Launcher, Process, World
 
 HEAD = "head"
@@ -87,10 +89,11 @@ class Daemons:
         async def main(process: Process) -> None:
             # Its only blocking methods are those of its store, which are quicker without a thread.
             with use_actor_host(ActorHost(limits=limits_of(self.settings), threads=False)):
-                scaling = AutoscalerSetup(*parse_scaling({}), self._folder / "nodes.json", trio.Event())
+                scaling = AutoscalerSetup(*parse_scaling({}), trio.Event())
+                store = StoreSetup(self._folder / "store.db", Keyring(key_from(_TOKEN)), syncs=False)
                 async with (
                     open_endpoint(_TOKEN, port=_PORT, network=process.network) as endpoint,
-                    open_head(endpoint, self.settings, self._folder / "store.db", scaling, self.keys),
+                    open_head(endpoint, self.settings, store, self._folder / "logs", scaling, self.keys),
                 ):
                     self.head_started.set()
                     await trio.sleep_forever()

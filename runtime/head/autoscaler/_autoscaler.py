@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import trio
 
@@ -48,7 +47,6 @@ class AutoscalerSetup:
     policy: Policy
     provider: Provider | None
     """The provider, which is already open, or None if all nodes are started by hand."""
-    expected_nodes_file: Path
     stopping: trio.Event
     """Once this event is set, nothing is launched, terminated or refused."""
 
@@ -68,8 +66,6 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         self._scaling = scaling
         self._policy = scaling.policy
         self._fleet = Fleet(scaling.policy, new_random())
-        now = trio.current_time()
-        self._expected_nodes = ExpectedNodes(scaling.expected_nodes_file, now, head.settings.node_timeout)
         self._announcer = Announcer()
         self._driver: Driver | None = None
         self._state = State()
@@ -80,7 +76,10 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        stored, timeout = await self._head.store.read_expected_nodes(), self._head.settings.node_timeout
+        self._expected_nodes = ExpectedNodes(stored, trio.current_time(), timeout)
         async with actors.open_background() as nursery:
+            nursery.start_soon(self._expected_nodes.keep_saving, self._head.store)
             if self._scaling.provider is not None:
                 self._driver = Driver(self._scaling.provider, self._fleet, nursery)
             nursery.start_soon(self._keep_stepping)

@@ -16,13 +16,13 @@ from runtime.base._waiting import first_of, forward_changes, persistently
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._reservation import Reservation, Use, slot_has_ended
 from runtime.head.storage._events import record_event
-from runtime.head.storage._store import EndedActor, StoredActor
 from runtime.model._gangs import Slot
 from runtime.model._needs import Grant, Needs
 from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.services._agent import AgentService, Superseded
 from runtime.services._observing import Level
 from runtime.services._scheduling import PlacementRequest, Refusal
+from runtime.store._head_records import EndedActor, StoredActor
 
 logger = logging.getLogger("runtime")
 

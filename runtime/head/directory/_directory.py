@@ -42,6 +42,7 @@ class Directory(ActorRegistry, DirectoryService):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         store = self._head.store
+        self._incarnations.raise_floor(await store.read_floor())
         for name, incarnation in await store.read_names():
             self._incarnations.note(name, incarnation)
         for ended in await store.read_ended_actors():

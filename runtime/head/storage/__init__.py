@@ -1,4 +1,4 @@
-"""In the head: what it writes to disk, which is its SQLite store and the log of events.
+"""In the head: its store, the journal of events, and the keeper of the key store.
 
 Start with `_store.py`.
 """

@@ -1,18 +1,18 @@
-"""The cluster's recent events. They are also written to a log file, so they survive a head restart."""
+"""The cluster's recent events. The store keeps them for the next head, and a log file has a copy."""
 
 import contextlib
-import json
 import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 from actors.wire import ChangeNotifier
-from runtime.base.logs._files import LogWriter, open_log
+from runtime.base.logs._files import LogWriter
 from runtime.services._observing import EVENTS_KEPT, Event, EventKind, EventLogService, Level
+from runtime.store._head_records import encode_event
 
 logger = logging.getLogger("runtime")
 
@@ -22,28 +22,63 @@ _MAX_DETAIL = 4000
 
 
 class Journal:
+    """Adding an event never waits. The store's actor loads the earlier ones, and saves the new ones."""
+
     def __init__(self, folder: Path, max_file_size: int) -> None:
         self.events: list[Event] = []
-        self._counts: Counter[str] = Counter()
+        self.settled = 0
+        """The last event that readers may see. A later one is not stored yet, so a successor could reuse its
+        number. Events that the store refuses are shown all the same, since they say what is wrong with it."""
         self.changes = ChangeNotifier()
+        self._counts: Counter[str] = Counter()
+        self._saved: set[int] = set()
+        self._is_loaded = False
         self._file = LogWriter(folder, "events", "", max_file_size)
-        with contextlib.suppress(OSError), open_log(self._file.path) as log:
-            offset = log.offset_of_last(EVENTS_KEPT)
-            written = log.read(offset, log.end - offset)
-            for line in written.splitlines():
-                with contextlib.suppress(ValueError, TypeError):
-                    self._keep(Event(**json.loads(line)))
-            if written and not written.endswith(b"\n"):
-                self._file.write(b"\n")
 
     @property
     def latest(self) -> int:
         return self.events[-1].number if self.events else 0
 
     def add(self, level: Level, kind: EventKind, subject: str, text: str, detail: str) -> None:
-        number, now = self.latest + 1, round(time.time(), 3)
-        self._keep(Event(number, now, level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:]))
-        self._file.write_line(json.dumps(asdict(self.events[-1])))
+        self._add(
+            Event(0, round(time.time(), 3), level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:])
+        )
+
+    def load(self, stored: list[Event]) -> None:
+        """Put the stored events before those that were added while the store opened."""
+        self._saved = {each.number for each in stored}
+        self.settled = max([self.settled, *self._saved])
+        if not self._is_loaded:
+            early, self.events, self._counts, self._is_loaded = self.events, [], Counter(), True
+            for event in stored:
+                self._keep(event)
+            for event in early:
+                self._add(event)
+        self.changes.notify()
+
+    async def wait_for_unsaved(self) -> tuple[list[Event], set[int]]:
+        """Return the events that the store lacks, and the numbers of those that it can drop."""
+        await self.changes.wait_until(lambda: self.events and self.latest not in self._saved)
+        new = [each for each in self.events if each.number not in self._saved]
+        return new, self._saved - {each.number for each in self.events}
+
+    def note_saved(self, new: list[Event], forgotten: set[int]) -> None:
+        self._saved = self._saved - forgotten | {each.number for each in new}
+        self.settled = max(self.settled, new[-1].number)
+        self.changes.notify()
+
+    def note_unsavable(self) -> None:
+        self.settled = self.latest
+        self.changes.notify()
+
+    async def wait_until_settled(self) -> None:
+        latest = self.latest
+        await self.changes.wait_until(lambda: self.settled >= latest)
+
+    def _add(self, event: Event) -> None:
+        self._keep(replace(event, number=self.latest + 1))
+        if self._is_loaded:
+            self._file.write_line(encode_event(self.events[-1]).decode())
         self.changes.notify()
 
     def _keep(self, event: Event) -> None:
@@ -90,7 +125,8 @@ class EventLog(EventLogService, concurrency=1_000_000, grace=0):
 
     async def read(self, after: int, wait: bool) -> list[Event]:
         journal = self._journal
+        await journal.wait_until_settled()
         if after > journal.latest:
             after = 0  # The reader's position is from a log that this head has lost.
-        await journal.changes.wait_until(lambda: journal.latest > after or not wait)
-        return [event for event in journal.events if event.number > after]
+        await journal.changes.wait_until(lambda: journal.settled > after or not wait)
+        return [event for event in journal.events if after < event.number <= journal.settled]

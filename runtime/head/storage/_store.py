@@ -1,137 +1,134 @@
-"""The actor that keeps the head's durable state in SQLite."""
+"""The actor that keeps the head's durable state, in SQLite or in Postgres."""
 
-import sqlite3
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, fields
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 
 import actors
-from actors import Cause
+from actors import ActorError, Cause
 from actors.wire import ValueCodec, tick
+from runtime.base._errors import StoreUnavailable
 from runtime.base._platform import return_free_memory
-from runtime.head.storage._database import open_database
+from runtime.base._settings import ConfigError
+from runtime.head.storage._connection import StoreSetup, check_version, open_postgres, open_sqlite
+from runtime.head.storage._events import Journal
+from runtime.head.storage._transactions import LARGE_BYTES, Transact, Transactions
 from runtime.model._bundle import Bundle
 from runtime.model._gangs import ReservationSpec
 from runtime.model._jobs import JobRecord, Output
 from runtime.model._needs import Grant
-from runtime.model._specs import ActorSpec, Exit
+from runtime.model._specs import ActorSpec
 from runtime.model.serving._spec import DeploymentSpec
 from runtime.model.serving._versions import Versions
 from runtime.services._store import StoreService
+from runtime.store import _head_records as records
+from runtime.store._head_records import EndedActor, StoredActor, StoredReservation, bundles_of
+from runtime.store._head_schema import key_of, raise_epoch
+from runtime.store._sql import Row, Transaction, to_bytes, to_text
+
+Statement: TypeAlias = tuple[str, *tuple[object, ...]]
+"""Some SQL, and then its values."""
 
 _UNUSED_BUNDLES_KEPT = 32
 _KEPT_AFTER_ASKING_SECONDS = 60.0
 _TRIM_SECONDS = 1.0
 _NAMES_KEPT = 8192
-_ROWS_KEPT = {"ended_actors": 1024, "dead_nodes": 4096, "losses": 65536}
+_SAVES_PER_TRIM = 256
+_ROWS_KEPT = {"head_ended_actors": 1024, "head_dead_nodes": 4096, "head_losses": 65536}
 _MAX_LOSSES_READ = 16
 _EARLIER_VERSIONS_KEPT = 5
+_EVENT_RETRY_SECONDS = 1.0
+_LAST_EVENTS_SECONDS = 0.5
 
-_ACTOR = ValueCodec(ActorSpec, "actor")
-_DEPLOYMENT = ValueCodec(DeploymentSpec, "deployment")
-_STATE = ValueCodec(dict[str, DeploymentSpec | tuple[str, ...] | str | int | float | None], "deployment")
-_JOB = ValueCodec(JobRecord, "job")
-_PLACE = ValueCodec(Grant | None, "place")
-_CAUSE = ValueCodec(Cause | None, "cause")
-_FILES = ValueCodec(dict[str, bytes], "files")
-
-
-@dataclass(frozen=True)
-class StoredActor:
-    spec: ActorSpec
-    incarnation: int
-    grant: Grant | None
-    """Where the latest incarnation was placed, or None if it is known to be dead."""
-    has_run: bool
-    death: Cause | None = None
-    """Why the latest incarnation died. While `grant` is set, this is about the incarnation before it."""
-    ending: Cause | None = None
-    """Why the actor must not be started again."""
+_ACTORS = """SELECT record, incarnation, place, has_run, death, ending
+    FROM head_actors LEFT JOIN head_specs USING (key) ORDER BY id"""
+_DEPLOYMENTS = "SELECT record, state FROM head_deployments"
+_BUNDLES_IN_USE = " UNION ALL ".join(
+    [f"SELECT bundles FROM head_{each}" for each in ("actors", "deployments", "earlier_versions", "jobs")]
+    + ["SELECT canary_bundles FROM head_deployments"]
+)
 
 
-@dataclass(frozen=True)
-class EndedActor:
-    """An actor that has ended for good. This class is stored, so any new field needs a default."""
+class Store(StoreService, concurrency=4096, grace=1):
+    """A write is on disk when its call returns. One that a later head's epoch has fenced never returns.
 
-    spec: ActorSpec
-    incarnation: int
-    has_run: bool
-    ending: Cause
-    exit: Exit | None
+    While Postgres is away, every call waits. If the database refuses writes, as a full one does, those that
+    begin something new raise `ActorError`, and the others wait.
+    """
 
-
-@dataclass(frozen=True)
-class StoredReservation:
-    """This class is stored, so any new field needs a default."""
-
-    spec: ReservationSpec
-    grants: list[Grant] | None
-    """Where each slot is, or None while the reservation waits."""
-    has_been_held: bool
-
-
-_ENDED = ValueCodec(EndedActor, "ended actor")
-_RESERVATION = ValueCodec(StoredReservation, "reservation")
-
-
-class Store(StoreService):
-    """A write has reached the operating system when its call returns, so it survives SIGKILL."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, setup: StoreSetup, epoch: int | None = None, journal: Journal | None = None) -> None:
+        """`epoch` is from `raise_epoch`. Without one, `begin_epoch` raises it."""
+        self._setup = setup
+        self._keyring = setup.keyring
+        self._given_epoch = epoch
+        self._journal = journal
         self._asked_at: dict[str, float] = {}
         self._has_moved_code = False
+        self._saves_of_names = 0
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        await self._open()
-        try:
-            async with actors.open_background() as nursery:
-                nursery.start_soon(self._keep_memory_low)
+        async with self._connect() as self._transact, actors.open_background() as nursery:
+            self._transactions = Transactions(self._transact, await self._find_epoch())
+            nursery.start_soon(self._transactions.run)
+            nursery.start_soon(self._keep_memory_low)
+            await self._prepare()
+            if (journal := self._journal) is None:
                 yield
-        finally:
-            with trio.move_on_after(5, shield=True):
-                await self._close()
+                return
+            stored = await self._select("SELECT record FROM head_events ORDER BY number")
+            journal.load(records.decode_events(record for (record,) in stored))
+            nursery.start_soon(self._keep_saving_events, journal)
+            yield
+            with trio.move_on_after(_LAST_EVENTS_SECONDS):
+                await journal.wait_until_settled()
 
-    @actors.blocking
-    def begin_epoch(self) -> int:
-        """Return a number above any earlier head's. It uses the clock, in case the store was replaced."""
-        self._write("UPDATE epoch SET number = max(number + 1, ?)", int(time.time()))
-        return int(self._db.execute("SELECT number FROM epoch").fetchone()[0])
+    async def begin_epoch(self) -> int:
+        """Return the head's epoch, which is above any earlier head's."""
+        if self._given_epoch is None:
+            self._transactions.epoch = await self._transact_at_start(raise_epoch)
+        return self._transactions.epoch
 
-    @actors.blocking
-    def add_dead_node(self, id: str) -> None:
-        with self._db:
-            self._append("dead_nodes", id)
+    async def add_dead_node(self, id: str) -> None:
+        await self._write(*_append("head_dead_nodes", node=to_bytes(id)))
 
-    @actors.blocking
-    def read_dead_nodes(self) -> list[str]:
-        return [id for (id,) in self._db.execute("SELECT id FROM dead_nodes ORDER BY rowid")]
+    async def read_dead_nodes(self) -> list[str]:
+        return [to_text(id) for (id,) in await self._select("SELECT node FROM head_dead_nodes ORDER BY id")]
 
-    @actors.blocking
-    def add_loss(self, actor: str, node: str) -> None:
-        with self._db:
-            self._append("losses", actor, node)
+    async def put_expected_nodes(self, record: bytes) -> None:
+        insert = "INSERT INTO head_expected_nodes VALUES (?)", record
+        await self._write(("DELETE FROM head_expected_nodes",), insert, may_fail=True)
 
-    @actors.blocking
-    def read_losses(self, actor: str) -> list[str]:
-        query = "SELECT node FROM losses WHERE actor = ? ORDER BY rowid DESC LIMIT ?"
-        return [node for (node,) in self._db.execute(query, (actor, _MAX_LOSSES_READ))]
+    async def read_expected_nodes(self) -> bytes:
+        return b"".join(record for (record,) in await self._select("SELECT record FROM head_expected_nodes"))
 
-    @actors.blocking
-    def add_actor(self, spec: ActorSpec) -> None:
-        bundles = " ".join(spec.program.bundles)
-        with self._db:
-            self._db.execute("INSERT INTO actors VALUES (?, ?, 0, NULL, 0, NULL, NULL)", (spec.id, bundles))
-            self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.id, _ACTOR.encode(spec)))
+    async def add_loss(self, actor: str, node: str) -> None:
+        await self._write(
+            ("DELETE FROM head_losses WHERE key = ? AND node = ?", key_of(actor), to_bytes(node)),
+            *_append("head_losses", key=key_of(actor), node=to_bytes(node)),
+        )
 
-    @actors.blocking
-    def update_actor(
+    async def read_losses(self, actor: str) -> list[str]:
+        query = "SELECT node FROM head_losses WHERE key = ? ORDER BY id DESC LIMIT ?"
+        return [to_text(node) for (node,) in await self._select(query, key_of(actor), _MAX_LOSSES_READ)]
+
+    async def add_actor(self, spec: ActorSpec) -> None:
+        key, name = key_of(spec.id), None if spec.name is None else key_of(spec.name)
+        record = self._keyring.protect(records.ACTOR.encode(spec), spec.program)
+        await self._write(
+            _upsert(
+                "head_actors", key, name=name, bundles=bundles_of(spec.program), incarnation=0, has_run=0
+            ),
+            _upsert("head_specs", key, record=record),
+            may_fail=True,
+        )
+
+    async def update_actor(
         self,
         id: str,
         name: str | None,
@@ -140,162 +137,213 @@ class Store(StoreService):
         has_run: bool,
         death: Cause | None,
     ) -> None:
-        with self._db:
-            self._db.execute(
-                "UPDATE actors SET incarnation = ?, place = ?, has_run = ?, death = ? WHERE id = ?",
-                (incarnation, _PLACE.encode(grant), has_run, _CAUSE.encode(death), id),
-            )
-            if name is not None:
-                self._db.execute("REPLACE INTO names VALUES (?, ?)", (name, incarnation))
-                # Keep the old name with the highest incarnation, as a lower bound for the deleted names.
-                self._db.execute(
-                    "DELETE FROM names WHERE rowid IN (SELECT rowid FROM names "
-                    "WHERE rowid < last_insert_rowid() - ? ORDER BY incarnation DESC LIMIT -1 OFFSET 1)",
-                    (_NAMES_KEPT,),
-                )
+        update = "UPDATE head_actors SET incarnation = ?, place = ?, has_run = ?, death = ? WHERE key = ?"
+        values = incarnation, records.PLACE.encode(grant), int(has_run), records.CAUSE.encode(death)
+        await self._write((update, *values, key_of(id)), *self._save_name(name, incarnation))
 
-    @actors.blocking
-    def end_actor(self, id: str, cause: Cause) -> None:
-        self._write("UPDATE actors SET ending = coalesce(ending, ?) WHERE id = ?", _CAUSE.encode(cause), id)
+    async def end_actor(self, id: str, cause: Cause) -> None:
+        update = "UPDATE head_actors SET ending = coalesce(ending, ?) WHERE key = ?"
+        await self._write((update, records.CAUSE.encode(cause), key_of(id)), may_fail=True)
 
-    @actors.blocking
-    def remove_actor(self, ended: EndedActor) -> None:
-        with self._db:
-            self._db.execute("DELETE FROM actors WHERE id = ?", (ended.spec.id,))
-            self._db.execute("DELETE FROM specs WHERE id = ?", (ended.spec.id,))
-            self._append("ended_actors", _ENDED.encode(ended))
-
-    @actors.blocking
-    def read_actors(self) -> list[StoredActor]:
-        return _read_actors(self._db)
-
-    @actors.blocking
-    def read_ended_actors(self) -> list[EndedActor]:
-        return _read_column(self._db, "ended_actors", "record", _ENDED)
-
-    @actors.blocking
-    def read_names(self) -> list[tuple[str, int]]:
-        return self._db.execute("SELECT name, incarnation FROM names ORDER BY rowid").fetchall()
-
-    @actors.blocking
-    def put_reservation(self, spec: ReservationSpec, grants: list[Grant] | None, has_been_held: bool) -> None:
-        record = _RESERVATION.encode(StoredReservation(spec, grants, has_been_held))
-        upsert = (
-            "INSERT INTO reservations VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
+    async def remove_actor(self, ended: EndedActor) -> None:
+        await self._write(
+            *_delete(ended.spec.id, "head_actors", "head_specs"),
+            *_append("head_ended_actors", record=records.encode_ended(ended)),
         )
-        self._write(upsert, spec.id, record)
 
-    @actors.blocking
-    def remove_reservation(self, id: str) -> None:
-        self._write("DELETE FROM reservations WHERE id = ?", id)
+    async def read_actors(self) -> list[StoredActor]:
+        return [self._to_actor(row) for row in await self._select(_ACTORS)]
 
-    @actors.blocking
-    def read_reservations(self) -> list[StoredReservation]:
-        return _read_column(self._db, "reservations", "record", _RESERVATION)
+    async def read_ended_actors(self) -> list[EndedActor]:
+        return await self._read_records("head_ended_actors", records.ENDED)
 
-    @actors.blocking
-    def put_deployment(self, versions: Versions) -> None:
+    async def read_names(self) -> list[tuple[str, int]]:
+        """Return the last incarnation under each recent name, oldest first."""
+        rows = await self._select("SELECT name, incarnation FROM head_names ORDER BY id")
+        return [(to_text(name), incarnation) for name, incarnation in rows]
+
+    async def read_floor(self) -> int:
+        """Return the highest incarnation under any name that is no longer in `read_names`."""
+        return int((await self._select("SELECT floor FROM head_state"))[0][0])
+
+    async def put_reservation(
+        self, spec: ReservationSpec, grants: list[Grant] | None, has_been_held: bool
+    ) -> None:
+        record = records.RESERVATION.encode(StoredReservation(spec, grants, has_been_held))
+        await self._write(_upsert("head_reservations", key_of(spec.id), record=record))
+
+    async def remove_reservation(self, id: str) -> None:
+        await self._write(*_delete(id, "head_reservations"))
+
+    async def read_reservations(self) -> list[StoredReservation]:
+        return await self._read_records("head_reservations", records.RESERVATION)
+
+    async def put_deployment(self, versions: Versions) -> None:
         """Store a deployment. If its depth has risen, the version that was current becomes an earlier one."""
-        spec, name = versions.current, versions.current.name
+        spec, key, depth = versions.current, key_of(versions.current.name), versions.depth
+        canary = versions.canary.program if versions.canary else None
         state = {
             each.name: getattr(versions, each.name) for each in fields(versions) if each.name != "current"
         }
-        bundles = " ".join(versions.canary.program.bundles if versions.canary else ())
-        with self._db:
-            self._db.execute(
-                "INSERT OR IGNORE INTO earlier_versions SELECT name, ?1 - 1, deployments.bundle, spec "
-                "FROM deployments LEFT JOIN deployment_states USING (name) "
-                "WHERE name = ?2 AND coalesce(depth, 0) < ?1",
-                (versions.depth, name),
-            )
-            self._db.execute(
-                "DELETE FROM earlier_versions WHERE name = ? AND depth NOT BETWEEN ? AND ?",
-                (name, versions.depth - _EARLIER_VERSIONS_KEPT, versions.depth - 1),
-            )
-            row = name, " ".join(spec.program.bundles), _DEPLOYMENT.encode(spec)
-            self._db.execute("REPLACE INTO deployments VALUES (?, ?, ?)", row)
-            state_row = name, versions.depth, bundles, _STATE.encode(state)
-            self._db.execute("REPLACE INTO deployment_states VALUES (?, ?, ?, ?)", state_row)
+        keep_current = """INSERT INTO head_earlier_versions SELECT key, ?, bundles, record
+            FROM head_deployments WHERE key = ? AND depth < ? ON CONFLICT DO NOTHING"""
+        trim = "DELETE FROM head_earlier_versions WHERE key = ? AND depth NOT BETWEEN ? AND ?"
+        await self._write(
+            (keep_current, depth - 1, key, depth),
+            (trim, key, depth - _EARLIER_VERSIONS_KEPT, depth - 1),
+            _upsert(
+                "head_deployments",
+                key,
+                depth=depth,
+                bundles=bundles_of(spec.program),
+                canary_bundles=bundles_of(canary),
+                state=self._keyring.protect(records.STATE.encode(state), canary),
+                record=self._keyring.protect(records.DEPLOYMENT.encode(spec), spec.program),
+            ),
+            may_fail=True,
+        )
 
-    @actors.blocking
-    def remove_deployment(self, name: str) -> None:
-        with self._db:
-            for table in "deployments", "deployment_states", "earlier_versions":
-                self._db.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+    async def remove_deployment(self, name: str) -> None:
+        await self._write(*_delete(name, "head_deployments", "head_earlier_versions"), may_fail=True)
 
-    @actors.blocking
-    def read_deployments(self) -> list[Versions]:
-        return _read_deployments(self._db, None)
+    async def read_deployments(self) -> list[Versions]:
+        return [self._to_versions(row) for row in await self._select(f"{_DEPLOYMENTS} ORDER BY id")]
 
-    @actors.blocking
-    def read_deployment(self, name: str) -> Versions | None:
-        return next(iter(_read_deployments(self._db, name)), None)
+    async def read_deployment(self, name: str) -> Versions | None:
+        rows = await self._select(f"{_DEPLOYMENTS} WHERE key = ?", key_of(name))
+        return self._to_versions(rows[0]) if rows else None
 
-    @actors.blocking
-    def read_earlier(self, name: str, depth: int) -> DeploymentSpec | None:
-        query = "SELECT spec FROM earlier_versions WHERE name = ? AND depth = ?"
-        row = self._db.execute(query, (name, depth)).fetchone()
-        return None if row is None else _DEPLOYMENT.decode(row[0])
+    async def read_earlier(self, name: str, depth: int) -> DeploymentSpec | None:
+        query = "SELECT record FROM head_earlier_versions WHERE key = ? AND depth = ?"
+        rows = await self._select(query, key_of(name), depth)
+        return self._decode(records.DEPLOYMENT, rows[0][0]) if rows else None
 
-    @actors.blocking
-    def put_job(self, record: JobRecord) -> None:
-        upsert = "INSERT INTO jobs VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record"
-        self._write(upsert, record.status.id, _JOB.encode(record))
+    async def put_job(self, record: JobRecord, is_new: bool = False) -> None:
+        encoded = self._keyring.protect(records.JOB.encode(record), record.runner)
+        row = _upsert(
+            "head_jobs", key_of(record.status.id), bundles=bundles_of(record.runner), record=encoded
+        )
+        await self._write(row, may_fail=is_new)
 
-    @actors.blocking
-    def remove_job(self, id: str) -> None:
-        with self._db:
-            self._db.execute("DELETE FROM jobs WHERE id = ?", (id,))
-            self._db.execute("DELETE FROM job_output WHERE job = ?", (id,))
+    async def remove_job(self, id: str) -> None:
+        await self._write(*_delete(id, "head_jobs", "head_job_output"))
 
-    @actors.blocking
-    def read_jobs(self) -> list[tuple[JobRecord, int]]:
+    async def read_jobs(self) -> list[tuple[JobRecord, int]]:
         """Return the jobs, oldest first, each with the size of its output."""
-        query = "SELECT record, (SELECT max(stop) FROM job_output WHERE job = id) FROM jobs ORDER BY rowid"
-        return [(_JOB.decode(record), size or 0) for record, size in self._db.execute(query)]
+        size = "SELECT max(stop) FROM head_job_output WHERE key = head_jobs.key"
+        rows = await self._select(f"SELECT record, ({size}) FROM head_jobs ORDER BY id")
+        return [(self._decode(records.JOB, record), size or 0) for record, size in rows]
 
-    @actors.blocking
-    def add_job_output(self, id: str, output: Output, bytes_kept: int) -> None:
-        stop = output.offset + len(output.data)
-        with self._db:
-            self._db.execute("REPLACE INTO job_output VALUES (?, ?, ?)", (id, stop, output.data))
-            self._db.execute("DELETE FROM job_output WHERE job = ? AND stop <= ?", (id, stop - bytes_kept))
+    async def add_job_output(self, id: str, output: Output, bytes_kept: int) -> None:
+        key, stop = key_of(id), output.offset + len(output.data)
+        insert = """INSERT INTO head_job_output VALUES (?, ?, ?)
+            ON CONFLICT (key, stop) DO UPDATE SET data = excluded.data"""
+        trim = "DELETE FROM head_job_output WHERE key = ? AND stop <= ?"
+        await self._write((insert, key, stop, output.data), (trim, key, stop - bytes_kept))
 
-    @actors.blocking
-    def read_job_output(self, id: str, offset: int, bytes_wanted: int) -> Output:
+    async def read_job_output(self, id: str, offset: int, bytes_wanted: int) -> Output:
         """Read from `offset`, or from the next byte that is still kept, and stop at any gap."""
-        found = bytearray()
-        query = "SELECT stop, data FROM job_output WHERE job = ? AND stop > ? ORDER BY stop"
-        with closing(self._db.execute(query, (id, offset))) as rows:
-            for stop, data in rows:
-                start = stop - len(data)
-                if not found:
-                    offset = max(offset, start)
-                elif start > offset + len(found) or len(found) >= bytes_wanted:
+        key, after = key_of(id), "FROM head_job_output WHERE key = ? AND stop > ?"
+
+        def read(transaction: Transaction) -> Output:
+            first = transaction.run(
+                f"SELECT stop - length(data) {after} ORDER BY stop LIMIT 1", key, offset
+            )()
+            start, found = max(offset, first[0][0] if first else 0), bytearray()
+            last = f"coalesce((SELECT min(stop) {after}), stop)"
+            query = f"SELECT stop, data {after} AND stop <= {last} ORDER BY stop"
+            for stop, data in transaction.run(query, key, start, key, start + bytes_wanted - 1)():
+                if (overlap := start + len(found) - (stop - len(data))) < 0:
                     break
-                found += data[offset + len(found) - start :]
-        return Output(offset, bytes(found))
+                found += data[overlap:]
+            return Output(start, bytes(found))
 
-    @actors.blocking
-    def has_code(self, digest: str) -> bool:
+        return await self._transactions.read(read)
+
+    async def has_code(self, digest: str) -> bool:
         self._asked_at[digest] = time.monotonic()
-        return self._db.execute("SELECT 1 FROM code WHERE digest = ?", (digest,)).fetchone() is not None
+        return bool(await self._select("SELECT 1 FROM head_code WHERE key = ?", key_of(digest)))
 
-    @actors.blocking
-    def put_code(self, bundle: Bundle) -> None:
+    async def put_code(self, bundle: Bundle) -> None:
         self._has_moved_code = True
-        with self._db:
-            self._db.execute("REPLACE INTO code VALUES (?, ?)", (bundle.digest, _FILES.encode(bundle.files)))
-            in_use = self._code_in_use()
-            newest_first = self._db.execute("SELECT digest FROM code ORDER BY rowid DESC")
-            unused = [row for row in newest_first if row[0] not in in_use]
-            self._db.executemany("DELETE FROM code WHERE digest = ?", unused[_UNUSED_BUNDLES_KEPT:])
+        since = time.monotonic() - _KEPT_AFTER_ASKING_SECONDS
+        self._asked_at = {digest: when for digest, when in self._asked_at.items() if when > since}
+        key, files = key_of(bundle.digest), records.FILES.encode(bundle.files)
 
-    @actors.blocking
-    def read_code(self, digest: str) -> Bundle | None:
+        def put(transaction: Transaction) -> None:
+            transaction.run("DELETE FROM head_code WHERE key = ?", key)
+            transaction.run("INSERT INTO head_code (key, files) VALUES (?, ?)", key, files)
+            used, stored = map(
+                transaction.run, (_BUNDLES_IN_USE, "SELECT key FROM head_code ORDER BY id DESC")
+            )
+            digests = [*self._asked_at.copy(), *(each for (row,) in used() for each in row.split())]
+            kept = set(map(key_of, digests))
+            for unused in [each for (each,) in stored() if each not in kept][_UNUSED_BUNDLES_KEPT:]:
+                transaction.run("DELETE FROM head_code WHERE key = ?", unused)
+
+        await self._transactions.write(put, len(files), may_fail=True)
         self._has_moved_code = True
-        row = self._db.execute("SELECT files FROM code WHERE digest = ?", (digest,)).fetchone()
-        return None if row is None else Bundle(digest, _FILES.decode(row[0]))
+
+    async def read_code(self, digest: str) -> Bundle | None:
+        rows = await self._select("SELECT files FROM head_code WHERE key = ?", key_of(digest))
+        self._has_moved_code = True
+        return Bundle(digest, records.FILES.decode(rows[0][0])) if rows else None
+
+    @asynccontextmanager
+    async def _connect(self) -> AsyncIterator[Transact]:
+        if isinstance(place := self._setup.place, Path):
+            opening = open_sqlite(place, self._setup, self._read_all, self._run_blocking)
+        else:
+            opening = open_postgres(place, is_prepared=self._given_epoch is not None)
+        async with opening as transact:
+            yield transact
+
+    async def _find_epoch(self) -> int:
+        """A store that starts again inside one head goes on with that head's epoch."""
+        if self._given_epoch is not None:
+            return self._given_epoch
+        return await self._transact_at_start(lambda each: each.run("SELECT epoch FROM head_state")()[0][0])
+
+    async def _transact_at_start(self, work: Callable[[Transaction], int]) -> int:
+        try:
+            return int(await self._transact("write", work))
+        except StoreUnavailable as error:
+            raise ConfigError(f"The head cannot write to its store: {error.reason}.") from None
+
+    async def _prepare(self) -> None:
+        """Being a write, this also waits for any write that this store left in doubt before it restarted."""
+        refusals: list[ConfigError] = []
+
+        def prepare(transaction: Transaction) -> None:
+            try:
+                if not isinstance(self._setup.place, Path):
+                    check_version(transaction, self._setup.place)
+                self._keyring.encrypt_again(transaction)
+            except ConfigError as error:
+                refusals.append(error)
+
+        try:
+            await self._transactions.write(prepare, LARGE_BYTES, may_fail=True)
+        except ActorError as error:
+            raise ConfigError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
+        for refusal in refusals:
+            raise refusal
+
+    async def _keep_saving_events(self, journal: Journal) -> None:
+        while True:
+            new, forgotten = await journal.wait_for_unsaved()
+            insert = "INSERT INTO head_events VALUES (?, ?) ON CONFLICT DO NOTHING"
+            try:
+                await self._write(
+                    *((insert, each.number, records.encode_event(each)) for each in new),
+                    *(("DELETE FROM head_events WHERE number = ?", number) for number in forgotten),
+                    may_fail=True,
+                )
+            except ActorError:
+                journal.note_unsavable()
+                await trio.sleep(_EVENT_RETRY_SECONDS)
+            else:
+                journal.note_saved(new, forgotten)
 
     async def _keep_memory_low(self) -> None:
         """Return memory to the OS after a bundle's upload or download, whose copies would bloat the head."""
@@ -305,69 +353,84 @@ class Store(StoreService):
                 self._has_moved_code = False
                 return_free_memory()
 
-    def _code_in_use(self) -> set[str]:
-        since = time.monotonic() - _KEPT_AFTER_ASKING_SECONDS
-        self._asked_at = {digest: when for digest, when in self._asked_at.items() if when > since}
-        tables = "actors", "deployments", "deployment_states", "earlier_versions"
-        rows = self._db.execute(" UNION ".join(f"SELECT bundle FROM {table}" for table in tables))
-        runners = [job.runner for job in _read_column(self._db, "jobs", "record", _JOB)]
-        return {
-            *self._asked_at,
-            *(digest for (digests,) in rows for digest in (digests or "").split()),
-            *(digest for runner in runners if runner for digest in runner.bundles),
-        }
+    def _save_name(self, name: str | None, incarnation: int) -> list[Statement]:
+        if name is None:
+            return []
+        insert = "INSERT INTO head_names (key, name, incarnation) VALUES (?, ?, ?)"
+        statements = [*_delete(name, "head_names"), (insert, key_of(name), to_bytes(name), incarnation)]
+        self._saves_of_names += 1
+        if self._saves_of_names % _SAVES_PER_TRIM == 1:
+            old = "FROM head_names WHERE id <= (SELECT id FROM head_names ORDER BY id DESC LIMIT 1 OFFSET ?)"
+            highest = f"(SELECT coalesce(max(incarnation), 0) {old})"
+            statements.append((f"UPDATE head_state SET floor = {{greatest}}(floor, {highest})", _NAMES_KEPT))
+            statements.append((f"DELETE {old}", _NAMES_KEPT))
+        return statements
 
-    def _write(self, statement: str, *values: object) -> None:
-        with self._db:
-            self._db.execute(statement, values)
+    async def _write(self, *statements: Statement, may_fail: bool = False) -> None:
+        def run(transaction: Transaction) -> None:
+            for statement in statements:
+                transaction.run(*statement)
 
-    def _append(self, table: str, *row: object) -> None:
-        self._db.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
-        self._db.execute(f"DELETE FROM {table} WHERE rowid <= last_insert_rowid() - ?", (_ROWS_KEPT[table],))
+        size = sum(len(value) for each in statements for value in each if isinstance(value, bytes))
+        await self._transactions.write(run, size, may_fail=may_fail)
+
+    async def _select(self, query: str, *values: object) -> list[Row]:
+        return await self._transactions.read(lambda transaction: transaction.run(query, *values)())
+
+    async def _read_records(self, table: str, codec: ValueCodec) -> list[Any]:
+        return [
+            codec.decode(each) for (each,) in await self._select(f"SELECT record FROM {table} ORDER BY id")
+        ]
+
+    def _decode(self, codec: ValueCodec, record: bytes) -> Any:
+        return codec.decode(self._keyring.reveal(record))
+
+    def _to_actor(self, row: Row) -> StoredActor:
+        spec, incarnation, place, has_run, death, ending = row
+        grant = place and records.PLACE.decode(place)
+        death, ending = death and records.CAUSE.decode(death), ending and records.CAUSE.decode(ending)
+        return StoredActor(
+            self._decode(records.ACTOR, spec), incarnation, grant, bool(has_run), death, ending
+        )
+
+    def _to_versions(self, row: Row) -> Versions:
+        """A deployment that the first release stored has no state."""
+        state = self._decode(records.STATE, row[1]) if row[1] else {}
+        return Versions(self._decode(records.DEPLOYMENT, row[0]), **state)
+
+    def _read_all(self, transaction: Transaction) -> None:
+        """Read all that a head reads at start-up, to find damage that SQLite's own check cannot see."""
+        for row in transaction.stream(_ACTORS):
+            self._to_actor(row)
+        for row in transaction.stream(_DEPLOYMENTS):
+            self._to_versions(row)
+        for table, codec in (
+            ("head_ended_actors", records.ENDED),
+            ("head_jobs", records.JOB),
+            ("head_reservations", records.RESERVATION),
+        ):
+            for (record,) in transaction.stream(f"SELECT record FROM {table}"):
+                self._decode(codec, record)
+        if len(transaction.run("SELECT epoch FROM head_state")()) != 1:
+            raise ValueError("it has no epoch")
 
     @actors.blocking
-    def _open(self) -> None:
-        self._db = open_database(self._path, _read_all)
-
-    @actors.blocking
-    def _close(self) -> None:
-        self._db.close()
+    def _run_blocking(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
-def _read_actors(db: sqlite3.Connection) -> list[StoredActor]:
-    found = []
-    for spec, incarnation, place, has_run, death, ending in db.execute(
-        "SELECT spec, incarnation, place, has_run, death, ending FROM actors LEFT JOIN specs USING (id) "
-        "ORDER BY actors.rowid"
-    ):
-        grant = place and _PLACE.decode(place)
-        death, ending = death and _CAUSE.decode(death), ending and _CAUSE.decode(ending)
-        found.append(StoredActor(_ACTOR.decode(spec), incarnation, grant, bool(has_run), death, ending))
-    return found
+def _upsert(table: str, key: bytes, **row: object) -> Statement:
+    changes = ", ".join(f"{column} = excluded.{column}" for column in row)
+    insert = f"INSERT INTO {table} (key, {', '.join(row)}) VALUES (?{', ?' * len(row)})"
+    return f"{insert} ON CONFLICT (key) DO UPDATE SET {changes}", *(key, *row.values())
 
 
-def _read_deployments(db: sqlite3.Connection, name: str | None) -> list[Versions]:
-    """Read one deployment, or all of them. One that an earlier release stored has no state."""
-    query = "SELECT spec, state FROM deployments LEFT JOIN deployment_states USING (name) "
-    if name is None:
-        rows = db.execute(query + "ORDER BY deployments.rowid")
-    else:
-        rows = db.execute(query + "WHERE name = ?", (name,))
+def _delete(name: str, *tables: str) -> Sequence[Statement]:
+    return [(f"DELETE FROM {table} WHERE key = ?", key_of(name)) for table in tables]
+
+
+def _append(table: str, **row: object) -> Sequence[Statement]:
     return [
-        Versions(_DEPLOYMENT.decode(spec), **_STATE.decode(state) if state else {}) for spec, state in rows
+        (f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values()),
+        (f"DELETE FROM {table} WHERE id <= (SELECT max(id) FROM {table}) - ?", _ROWS_KEPT[table]),
     ]
-
-
-def _read_column(db: sqlite3.Connection, table: str, column: str, codec: ValueCodec) -> list[Any]:
-    return [codec.decode(value) for (value,) in db.execute(f"SELECT {column} FROM {table} ORDER BY rowid")]
-
-
-def _read_all(db: sqlite3.Connection) -> None:
-    """Read all that a head reads at start-up, to find damage that SQLite's own check cannot see."""
-    _read_actors(db)
-    _read_column(db, "ended_actors", "record", _ENDED)
-    _read_deployments(db, None)
-    _read_column(db, "jobs", "record", _JOB)
-    _read_column(db, "reservations", "record", _RESERVATION)
-    for table in "names", "code", "epoch", "dead_nodes", "losses", "job_output", "earlier_versions":
-        db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall()

@@ -201,7 +201,7 @@ async def test_a_notebooks_asyncio_actor_runs(cluster, same_python):
 async def test_the_upgraded_store_keeps_reservations(reopened, cluster):
     def stored():
         with closing(sqlite3.connect(f"file:{reopened.home}/head.sqlite?mode=ro", uri=True)) as store:
-            return [id for (id,) in store.execute("SELECT id FROM reservations")]
+            return [id.decode() for (id,) in store.execute("SELECT key FROM head_reservations")]
 
     async with cluster.reserve([{"CPU": 0.01}] * 2) as slots:
         assert stored() == [slots[0].reservation]

@@ -9,10 +9,10 @@ import trio
 import actors
 from actors.wire import unwrap_actor_errors
 from runtime.head import _jobs
-from runtime.head.storage._store import Store
 from runtime.model._bundle import CodePath
 from runtime.model._jobs import JobRecord, JobStatus, Output
 from runtime.model._specs import Exit, Program
+from tests.runtime.head.storage.stores import spawn_store
 
 RUNNER = Program("Runner", CodePath("module", "Runner", None), None, 1.0)
 
@@ -39,7 +39,7 @@ class FakeDirectory:
 
 @pytest.fixture
 async def store(supervisor, tmp_path):
-    return await supervisor.spawn(Store, tmp_path / "store")
+    return await spawn_store(supervisor, tmp_path / "store")
 
 
 async def start(supervisor, store):

@@ -27,11 +27,11 @@ CLIENT = Address("ws://client:1")
 
 
 class World(Provider):
-    """The cloud, the head's membership and a client's console."""
+    """The cloud, the head's membership and store, and a client's console."""
 
-    def __init__(self, nursery, expected_nodes_file):
+    def __init__(self, nursery):
         self.nursery = nursery
-        self.expected_nodes_file = expected_nodes_file
+        self.expected_nodes = b""
         self.stopping = trio.Event()
         self.machines, self.members, self.answers = {}, {}, {}
         self.launches, self.terminations, self.events = [], [], []
@@ -81,6 +81,12 @@ class World(Provider):
     async def nodes(self):
         return [(each, "alive") for each in self.members.values()]
 
+    async def read_expected_nodes(self):
+        return self.expected_nodes
+
+    async def put_expected_nodes(self, record):
+        self.expected_nodes = record
+
     async def show(self, label, lines):
         self.events += [each.text for each in lines]
 
@@ -88,13 +94,13 @@ class World(Provider):
     async def open_head(self, *types, own=None, events=True, scheduler=Scheduler, **options):
         self.members.clear()
         policy = Policy({each.name: each for each in types}, **options)
-        scaling = AutoscalerSetup(policy, self if types else None, self.expected_nodes_file, self.stopping)
+        scaling = AutoscalerSetup(policy, self if types else None, self.stopping)
         async with actors.open_supervisor(max_restarts=0) as supervisor:
             self.scheduler = await supervisor.spawn(scheduler)
             endpoint = SimpleNamespace(service=lambda *_: self)
             settings = Settings(scaling_events=events)
             head = SimpleNamespace(
-                endpoint=endpoint, settings=settings, scheduler=self.scheduler, membership=self
+                endpoint=endpoint, settings=settings, scheduler=self.scheduler, membership=self, store=self
             )
             self.autoscaler = await supervisor.spawn(Autoscaler, head, scaling)
             await self.join("own", own or {}, {})
@@ -125,8 +131,8 @@ class World(Provider):
 
 
 @pytest.fixture
-async def world(autojump_clock, nursery, tmp_path):
-    return World(nursery, tmp_path / "nodes.json")
+async def world(autojump_clock, nursery):
+    return World(nursery)
 
 
 async def test_a_full_node_names_its_holders_once(autojump_clock, world):

@@ -16,8 +16,8 @@ WITH_GPUS = NodeType("gpu", {"CPU": 4, "GPU": 2}, max=2)
 
 
 @pytest.fixture
-async def world(autojump_clock, nursery, tmp_path):
-    return World(nursery, tmp_path / "nodes.json")
+async def world(autojump_clock, nursery):
+    return World(nursery)
 
 
 def ask_for_gang(world, slots, placement="spread", key="gang"):

@@ -4,9 +4,9 @@ import trio
 
 import actors
 from runtime.head.directory._cluster_actor import ClusterActor
-from runtime.head.storage._store import StoredActor
 from runtime.model._bundle import CodePath
 from runtime.model._specs import ActorSpec, Program
+from runtime.store._head_records import StoredActor
 
 
 async def test_a_death_from_before_the_heads_restart_is_still_reported(autojump_clock):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import actors
-from runtime.head.storage._store import Store
 from runtime.model._bundle import CodePath, bundle_of
 from runtime.model._env_spec import EnvSpec
 from runtime.model._specs import Program
@@ -20,6 +19,7 @@ from runtime.model.serving._versions import (
     describe_differences,
 )
 from tests.runtime.head.storage import test_store
+from tests.runtime.head.storage.stores import spawn_store
 
 
 def spec_of(code, token=None, env=None):
@@ -31,12 +31,12 @@ async def test_the_files_of_a_canary_and_of_the_last_five_versions_are_kept(supe
     bundles = [bundle_of({"file": b"%d" % number}) for number in range(60)]
     digests = [each.digest for each in bundles]
     specs = [spec_of(digests[2 * n], env=EnvSpec(working_dir=digests[2 * n + 1])) for n in range(8)]
-    store, versions = await supervisor.spawn(Store, tmp_path / "store"), None
+    store, versions = await spawn_store(supervisor, tmp_path / "store"), None
     for spec in specs:
         versions = after_deploy(versions, Deploy("id", spec, 0.5 if spec is specs[-1] else None))
         await store.put_deployment(versions)
     await actors.stop(store)
-    store = await supervisor.spawn(Store, tmp_path / "store")
+    store = await spawn_store(supervisor, tmp_path / "store")
     assert await store.read_deployment("name") == Versions(specs[6], specs[7], 0.5, depth=6)
     assert [await store.read_earlier("name", depth) for depth in range(7)] == [None, *specs[1:6], None]
     for bundle in bundles:
@@ -46,7 +46,7 @@ async def test_the_files_of_a_canary_and_of_the_last_five_versions_are_kept(supe
 
 async def test_what_an_earlier_release_stored_keeps_its_replicas_and_can_be_returned_to(supervisor, tmp_path):
     test_store.write(tmp_path / "store", Path(test_store.__file__).with_name("schema_1.sql").read_text())
-    store = await supervisor.spawn(Store, tmp_path / "store")
+    store = await spawn_store(supervisor, tmp_path / "store")
     [before] = await store.read_deployments()
     old = before.current
     again = replace(old, program=replace(old.program, digests={"code": "digested in the new way"}))

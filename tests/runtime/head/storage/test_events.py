@@ -9,21 +9,30 @@ from runtime.head.storage import _events
 from runtime.head.storage._events import EventLog, Journal, record_event, use_journal
 from runtime.services._observing import EventLogService
 from tests.runtime.cast import Counter
+from tests.runtime.head.storage.stores import run_sql, spawn_store
 
 
-def test_the_latest_events_outlive_the_head_and_a_torn_line(tmp_path, monkeypatch):
+async def test_the_latest_events_and_their_numbers_pass_to_a_head_on_another_machine(
+    place, supervisor, tmp_path, monkeypatch
+):
     monkeypatch.setattr(_events, "EVENTS_KEPT", 4)
     with use_journal(Journal(tmp_path, 1000)) as first:
+        store = await spawn_store(supervisor, place, journal=first)
+        log = await supervisor.spawn(EventLog, first)
         for number in range(20):
-            record_event("node", "n", f"line\nbreak {number}", detail="\ud800")
-    with (tmp_path / "events.log").open("a") as file:
-        file.write('{"number": 21, "ti')
-    with use_journal(Journal(tmp_path, 1000)):
+            record_event("node", "n", f"line\nbreak\0 {number}", detail="\ud800")
+            if number % 7 == 0:
+                assert (await log.read(0, False))[-1].number == number + 1
+        await actors.stop(store)
+    (tmp_path / "other").mkdir()
+    with use_journal(Journal(tmp_path / "other", 1000)) as second:
         record_event("head", "head", "back")
-    *before, last = Journal(tmp_path, 1000).events
+        await spawn_store(supervisor, place, journal=second)
+    *before, last = await (await supervisor.spawn(EventLog, second)).read(0, False)
     assert [each.number for each in first.events] == [17, 18, 19, 20]
-    assert before == list(first.events)[-2:]
+    assert before == first.events[1:]
     assert (last.number, last.text) == (21, "back")
+    assert run_sql(place, "SELECT count(*) FROM head_events") == [(4,)]
 
 
 def test_a_crash_loop_pushes_out_only_its_own_events(tmp_path, monkeypatch):
@@ -42,6 +51,7 @@ async def test_a_follower_waits_and_copes_with_a_head_that_has_forgotten(tmp_pat
 
     with use_journal(Journal(tmp_path, 1000)) as journal:
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
+            await spawn_store(supervisor, tmp_path / "store", journal=journal)
             log = await supervisor.spawn(EventLog, journal)
             nursery.start_soon(record_later)
             assert [each.text for each in await log.read(500, True)] == ["up"]

@@ -1,117 +1,112 @@
-"""The head's store: what earlier releases wrote opens whole, and what cannot be read is left alone."""
+"""The head's store, on both databases."""
 
-import errno
-import shutil
-import sqlite3
-import time
-from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
+import trio
 
 import actors
-import runtime
-from runtime.head.storage._database import SCHEMA_VERSION
+from runtime.head.storage import _store
 from runtime.head.storage._store import Store
+from runtime.model._bundle import CodePath, bundle_of
+from runtime.model._env_spec import EnvSpec
 from runtime.model._jobs import JobRecord, JobStatus, Output
-from runtime.model._needs import Grant, Needs
+from runtime.model._needs import Grant
+from runtime.model._specs import ActorSpec, Program
+from runtime.model.serving._spec import DeploymentSpec
+from runtime.model.serving._versions import Versions
+from runtime.store._head_records import EndedActor, StoredActor
+from tests.clusters import eventually
+from tests.runtime.head.storage.stores import SECRET, contents_of, fill, read_everything, setup_of, spawn_store, take_over
+
+PROGRAM = Program("Class", CodePath("module", "Class", None), b"", 1.0)
 
 
-def write(path, script):
-    with closing(sqlite3.connect(path)) as database:
-        database.executescript(script)
+@pytest.mark.parametrize("name", ["nul\0 %s ? {x} '\ud800", "".join(str(n**7) for n in range(2000))], ids=["odd", "long"])
+async def test_any_text_is_a_name(place, supervisor, name):
+    store = await spawn_store(supervisor, place)
+    spec, versions = ActorSpec("id", name, PROGRAM, name=name), Versions(DeploymentSpec(name, PROGRAM, 1, 1, 1, 1))
+    await store.add_actor(spec)
+    await store.update_actor("id", name, 3, Grant("node", ()), True, None)
+    await store.end_actor("id", actors.Killed())
+    await store.end_actor("id", actors.Stopped())
+    for node in "one", "two", "one":
+        await store.add_loss(name, node)
+    await store.put_deployment(versions)
+    assert await store.read_actors() == [StoredActor(spec, 3, Grant("node", ()), True, None, actors.Killed())]
+    assert await store.read_names() == [(name, 3)]
+    assert await store.read_losses(name) == ["one", "two"]
+    assert await store.read_deployment(name) == versions
+    assert await store.read_deployment(name[:-1]) is None
+    await store.remove_actor(ended := EndedActor(spec, 3, True, actors.Killed(), None))
+    assert (await store.read_actors(), await store.read_ended_actors()) == ([], [ended])
 
 
-async def test_schema_1_opens_whole(supervisor, tmp_path):
-    write(tmp_path / "store", Path(__file__).with_name("schema_1.sql").read_text())
-    store = await supervisor.spawn(Store, tmp_path / "store")
-    [actor] = await store.read_actors()
-    assert (actor.spec.name, actor.spec.restart, actor.incarnation) == ("counter", "permanent", 2)
-    assert actor.spec.needs == Needs({"GPU": 1}, {"zone": "a"})
-    assert actor.grant == Grant("node", (1,))
-    assert await store.read_names() == [("counter", 2)]
-    [deployment] = [each.current for each in await store.read_deployments()]
-    assert (deployment.name, deployment.replicas) == ("model", runtime.Autoscale(0, 3, 2))
-    assert deployment.exposure.route == "/model"
-    # Or an upgrade would restart every replica.
-    assert deployment.revision == "0d2b815d"
-    assert (await store.read_code(deployment.program.code.bundle)).files == {"app.py": b"pass\n"}
+async def test_large_values_go_in_and_come_out(place, supervisor):
+    store = await spawn_store(supervisor, place)
+    bundle = bundle_of({"big": bytes(range(256)) * 2**16})
+    await store.put_code(bundle)
+    assert await store.read_code(bundle.digest) == bundle
+    for start in range(0, 2**20, 2**18):
+        await store.add_job_output("job", Output(start, bundle.files["big"][: 2**18]), 2**24)
+    assert await store.read_job_output("job", 1, 2**18) == Output(1, bundle.files["big"][1 : 2**19])
 
 
-def overwrite(path, offset):
-    data = path.read_bytes()
-    path.write_bytes(data[:offset] + b"x" * 100 + data[offset + 100 :])
+async def test_the_numbers_of_dropped_names_stay_as_a_floor(place, supervisor, monkeypatch):
+    monkeypatch.setattr(_store, "_NAMES_KEPT", 2)
+    monkeypatch.setattr(_store, "_SAVES_PER_TRIM", 2)
+    store = await spawn_store(supervisor, place)
+    await store.update_actor("id", "ended", 7, None, True, None)
+    for incarnation in range(1, 6):
+        await store.update_actor("id", "busy", incarnation, None, True, None)
+    assert (await store.read_names(), await store.read_floor()) == ([("ended", 7), ("busy", 5)], 0)
+    for name in "abc":
+        await store.update_actor("id", name, 1, None, True, None)
+    assert (await store.read_names(), await store.read_floor()) == ([("b", 1), ("c", 1)], 7)
 
 
-def write_and_die(path, script):
-    """As a killed head does, leave the write in the log."""
-    with closing(sqlite3.connect(path)) as database:
-        database.executescript(f"PRAGMA journal_mode = WAL; {script}")
-        files = {file: file.read_bytes() for file in path.parent.iterdir()}
-    for file, data in files.items():
-        file.write_bytes(data)
+async def test_a_write_of_an_earlier_epoch_changes_nothing_and_never_returns(place, supervisor, caplog):
+    old = await spawn_store(supervisor, place, first := take_over(place))
+    assert await old.begin_epoch() == first
+    await old.add_dead_node("before")
+    new = await spawn_store(supervisor, place, second := take_over(place))
+    assert second > first
+
+    async def write():
+        await old.add_dead_node("after")
+        raise AssertionError("it was acknowledged")
+
+    async with actors.open_background() as nursery:
+        nursery.start_soon(write)
+        await eventually(lambda: "a later head has taken over" in caplog.text)
+        await new.add_dead_node("new")
+        assert await new.read_dead_nodes() == ["before", "new"]
+    await actors.kill(old)
 
 
-NEWER = f"PRAGMA user_version = {SCHEMA_VERSION + 1}"
-HARMS = {
-    "newer": lambda path: write(path, NEWER),
-    "newer, in its log": lambda path: write_and_die(path, NEWER),
-    "header": lambda path: overwrite(path, 0),
-    "page": lambda path: overwrite(path, 4096),
-    "truncated": lambda path: path.write_bytes(path.read_bytes()[:6000]),
-    "emptied, beside its log": lambda path: (write_and_die(path, "DELETE FROM names"), path.write_bytes(b"")),
-    "row": lambda path: write(path, "UPDATE specs SET spec = x'c1'"),
-    "row, in its log": lambda path: write_and_die(path, "UPDATE deployments SET spec = 'text'"),
-    "lost row": lambda path: write(path, "DELETE FROM specs"),
-    "lost table": lambda path: write(path, "DROP TABLE code"),
-    "another program's": lambda path: (path.unlink(), write(path, "CREATE TABLE theirs (x)")),
-}
-
-
-@pytest.mark.parametrize("harm", HARMS)
-async def test_a_store_that_cannot_be_read_is_refused_and_untouched(supervisor, tmp_path, harm):
-    path = tmp_path / "store"
-    write(path, Path(__file__).with_name("schema_1.sql").read_text())
-    HARMS[harm](path)
-    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    with pytest.raises(actors.SpawnFailed, match="upgrade" if "newer" in harm else "damaged.*move it away"):
-        await supervisor.spawn(Store, path)
-    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
-
-
-async def test_a_full_disk_is_not_blamed_on_the_store(supervisor, tmp_path, monkeypatch):
-    def copy(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    await actors.stop(await supervisor.spawn(Store, tmp_path / "store"))
-    monkeypatch.setattr(shutil, "copyfile", copy)
-    with pytest.raises(actors.SpawnFailed, match="its disk is full; make room"):
-        await supervisor.spawn(Store, tmp_path / "store")
-
-
-async def test_each_epoch_is_above_the_last_even_if_the_clock_is_set_back(supervisor, tmp_path, monkeypatch):
-    store = await supervisor.spawn(Store, tmp_path / "store")
-    first = await store.begin_epoch()
-    monkeypatch.setattr(time, "time", lambda: first + 10)
-    assert await (await supervisor.spawn(Store, tmp_path / "afresh")).begin_epoch() > first
-    monkeypatch.setattr(time, "time", lambda: 0)
-    assert await store.begin_epoch() == first + 1
-
-
-async def test_schema_1_gains_the_tables_for_jobs_once(supervisor, tmp_path):
-    write(tmp_path / "store", Path(__file__).with_name("schema_1.sql").read_text())
-    record = JobRecord(JobStatus("a", ["true"], 1.0), None)
-    store = await supervisor.spawn(Store, tmp_path / "store")
-    await store.put_job(record)
-    await store.add_job_output("a", Output(0, b"hello"), 100)
+async def test_env_vars_are_encrypted_and_follow_a_change_of_token(place, supervisor):
+    store = await supervisor.spawn(Store, setup_of(place, "first"))
+    await fill(store)
+    before = await read_everything(store)
+    assert SECRET.encode() not in contents_of(place)
     await actors.stop(store)
-    store = await supervisor.spawn(Store, tmp_path / "store")
-    assert await store.read_jobs() == [(record, 5)]
-    assert len(await store.read_actors()) == 1
+    with pytest.raises(actors.SpawnFailed, match="another token; .* set RUNTIME_PREVIOUS_TOKEN"):
+        await supervisor.spawn(Store, setup_of(place, "second"))
+    await actors.stop(await supervisor.spawn(Store, setup_of(place, "second", "first")))
+    after = await read_everything(await supervisor.spawn(Store, setup_of(place, "second")))
+    assert after == before
+    assert after["earlier"].program.env.variables == {"KEY": SECRET}
 
 
-async def test_a_jobs_output_is_read_up_to_a_gap_and_loses_its_start(supervisor, tmp_path):
-    store = await supervisor.spawn(Store, tmp_path / "store")
+async def test_a_store_without_env_vars_opens_with_any_token(place, supervisor):
+    store = await supervisor.spawn(Store, setup_of(place, "first"))
+    await store.put_job(job := JobRecord(JobStatus("job", ["true"], 0.0), replace(PROGRAM, env=EnvSpec())))
+    await actors.stop(store)
+    assert await (await supervisor.spawn(Store, setup_of(place, "second"))).read_jobs() == [(job, 0)]
+
+
+async def test_a_jobs_output_is_read_up_to_a_gap_and_loses_its_start(place, supervisor):
+    store = await spawn_store(supervisor, place)
     for offset, data in (0, b"old"), (3, b"abc"), (6, b"def"), (12, b"xyz"):
         await store.add_job_output("a", Output(offset, data), 12)
     assert await store.read_job_output("a", 0, 100) == Output(3, b"abcdef")

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import trio.testing
 
 import actors
-from runtime.head.storage._store import Store
 from runtime.model._bundle import CodePath, bundle_of
 from runtime.model._env_spec import EnvSpec, Packages
 from runtime.model._jobs import JobRecord, JobStatus
@@ -17,6 +16,7 @@ from runtime.model.serving._spec import DeploymentSpec
 from runtime.model.serving._versions import Versions
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
+from tests.runtime.head.storage.stores import spawn_store
 
 
 def fill(folder, keys):
@@ -94,12 +94,12 @@ async def test_the_store_keeps_files_in_use_through_pruning_and_a_restart(tmp_pa
         env = EnvSpec(Packages(("a",), wheels=wheels), {}, working_dir, modules)
         return Program("m:A", CodePath("m", "A", code), None, 1.0, env=env)
 
-    store = await supervisor.spawn(Store, tmp_path / "store")
+    store = await spawn_store(supervisor, tmp_path / "store")
     await store.add_actor(ActorSpec("id", "label", program(0)))
     await store.put_deployment(Versions(DeploymentSpec("name", program(4), 1, 1, 1, 1)))
     await store.put_job(JobRecord(JobStatus("id", ["true"], 0.0), program(8)))
     await actors.stop(store)
-    store = await supervisor.spawn(Store, tmp_path / "store")
+    store = await spawn_store(supervisor, tmp_path / "store")
     assert not await store.has_code(digests[12])
     for bundle in bundles:
         await store.put_code(bundle)

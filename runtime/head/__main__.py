@@ -47,7 +47,9 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         if provider is not None:
             await stack.enter_async_context(_open_provider(provider, Invitation(url, token)))
         scaling = AutoscalerSetup(policy, provider, stopping)
-        store = StoreSetup(spec.store or home.store, keyring_of(home, token), syncs=not spec.temporary_home)
+        # A private cluster has no next head, so only its keyed state is in Postgres.
+        place = home.store if spec.store is None or spec.temporary_home else spec.store
+        store = StoreSetup(place, keyring_of(home, token), syncs=not spec.temporary_home)
         await stack.enter_async_context(open_head(endpoint, spec.settings, store, home.logs, scaling, keys))
         await stack.enter_async_context(open_dashboard(endpoint, spec.settings, listening))
         if tls is not None:

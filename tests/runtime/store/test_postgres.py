@@ -176,7 +176,8 @@ async def test_a_full_server_stores_no_part_of_a_commit(postgres, postgres_url):
         assert await me.commit(b"a", state=b"one") == "committed"
 
 
-async def test_it_works_through_pgbouncer_in_transaction_mode(postgres, postgres_url):
+@asynccontextmanager
+async def open_pgbouncer(postgres, postgres_url):
     port, user = free_port(), postgres_url.split("/")[2].partition(":")[0]
     (config := postgres.folder / "pgbouncer.ini").write_text(
         f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user={user} password={PASSWORD}\n"
@@ -188,18 +189,21 @@ async def test_it_works_through_pgbouncer_in_transaction_mode(postgres, postgres
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
+    with subprocess.Popen([find_program("pgbouncer"), "-q", config], **AS_USER) as bouncer:
+        try:
+            await eventually(listens)
+            yield PostgresUrl(postgres_url.replace(str(postgres.port), str(port)))
+        finally:
+            bouncer.kill()
+
+
+async def test_it_works_through_pgbouncer_in_transaction_mode(postgres, postgres_url):
     async def work(owner):
         for number in range(7):
             assert await owner.commit(owner.id.encode(), state=b"%d" % number) == "committed"
             assert (await owner.load(owner.id.encode())).state == b"%d" % number
 
-    with subprocess.Popen([find_program("pgbouncer"), "-q", config], **AS_USER) as bouncer:
-        try:
-            await eventually(listens)
-            url = PostgresUrl(postgres_url.replace(str(postgres.port), str(port)))
-            async with open_store(url) as store, trio.open_nursery() as nursery:
-                for id in "abc":
-                    await (owner := Owner(store, id)).send(claims=[shard_of(id.encode())])
-                    nursery.start_soon(work, owner)
-        finally:
-            bouncer.kill()
+    async with open_pgbouncer(postgres, postgres_url) as url, open_store(url) as store, trio.open_nursery() as nursery:
+        for id in "abc":
+            await (owner := Owner(store, id)).send(claims=[shard_of(id.encode())])
+            nursery.start_soon(work, owner)

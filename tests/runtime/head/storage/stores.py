@@ -5,7 +5,7 @@ from pathlib import Path
 import actors
 from runtime.model._bundle import CodePath, bundle_of
 from runtime.model._env_spec import EnvSpec
-from runtime.model._gangs import ReservationSpec
+from runtime.model._gangs import GangShape, ReservationSpec
 from runtime.model._jobs import JobRecord, JobStatus, Output
 from runtime.model._needs import Grant
 from runtime.model._specs import ActorSpec, Program
@@ -65,7 +65,7 @@ async def fill(store):
         await store.put_deployment(Versions(replace(deployment, replicas=depth + 1), deployment, 0.1, depth))
     await store.put_job(JobRecord(JobStatus("job", ["true"], 0.0), program))
     await store.add_job_output("job", Output(0, b"hello"), 100)
-    await store.put_reservation(RESERVATION, None, False)
+    await store.put_reservation(ReservationSpec("gang", GangShape((), "pack"), "owner"), None, False)
     await store.add_dead_node("dead")
     await store.add_loss("named", "dead")
     await store.put_expected_nodes(b"nodes")

@@ -9,8 +9,8 @@ import actors
 from runtime.model._jobs import JobRecord, JobStatus
 from runtime.model._store_url import PostgresUrl
 from tests.clusters import eventually
-from tests.runtime.head.storage.stores import spawn_store, take_over
-from tests.runtime.store.test_postgres import open_proxy
+from tests.runtime.head.storage.stores import fill, read_everything, spawn_store, take_over
+from tests.runtime.store.test_postgres import open_pgbouncer, open_proxy
 
 
 async def test_a_write_whose_answer_is_lost_is_applied_once(postgres, postgres_url, supervisor):
@@ -75,6 +75,14 @@ async def test_a_server_that_refuses_writes_fails_new_work_and_delays_the_rest(
         assert await store.read_dead_nodes() == []
         postgres.sql("GRANT UPDATE ON head_state TO CURRENT_USER", postgres_url)
     assert (await store.read_dead_nodes(), await store.read_jobs()) == (["node"], [])
+
+
+async def test_through_pgbouncer_it_keeps_what_sqlite_keeps(postgres, postgres_url, supervisor, tmp_path):
+    async with open_pgbouncer(postgres, postgres_url) as url:
+        stores = [await spawn_store(supervisor, place, take_over(place)) for place in (url, tmp_path / "file")]
+        for store in stores:
+            await fill(store)
+        assert await read_everything(stores[0]) == await read_everything(stores[1])
 
 
 async def test_a_standby_refuses_tables_that_a_newer_head_has_upgraded(postgres, postgres_url, supervisor):

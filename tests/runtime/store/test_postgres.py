@@ -203,7 +203,11 @@ async def test_it_works_through_pgbouncer_in_transaction_mode(postgres, postgres
             assert await owner.commit(owner.id.encode(), state=b"%d" % number) == "committed"
             assert (await owner.load(owner.id.encode())).state == b"%d" % number
 
-    async with open_pgbouncer(postgres, postgres_url) as url, open_store(url) as store, trio.open_nursery() as nursery:
+    async with (
+        open_pgbouncer(postgres, postgres_url) as url,
+        open_store(url) as store,
+        trio.open_nursery() as nursery,
+    ):
         for id in "abc":
             await (owner := Owner(store, id)).send(claims=[shard_of(id.encode())])
             nursery.start_soon(work, owner)

@@ -3,6 +3,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import actors
+from runtime.head.storage._connection import StoreSetup
+from runtime.head.storage._store import Store
 from runtime.model._bundle import CodePath, bundle_of
 from runtime.model._env_spec import EnvSpec
 from runtime.model._gangs import GangShape, ReservationSpec
@@ -12,9 +14,6 @@ from runtime.model._specs import ActorSpec, Program
 from runtime.model.serving._spec import DeploymentSpec
 from runtime.model.serving._versions import Versions
 from runtime.store._head_records import EndedActor
-
-from runtime.head.storage._connection import StoreSetup
-from runtime.head.storage._store import Store
 from runtime.store._head_schema import HEAD_STORE, raise_epoch
 from runtime.store._opening import open_database
 from runtime.store._secrets import Keyring, key_from

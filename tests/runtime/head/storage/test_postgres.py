@@ -70,7 +70,9 @@ async def test_a_server_that_refuses_writes_fails_new_work_and_delays_the_rest(
     postgres.sql("REVOKE UPDATE ON head_state FROM CURRENT_USER", postgres_url)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(store.add_dead_node, "node")
-        with pytest.raises(actors.RemoteError, match="cannot write to its store: Postgres .*permission denied"):
+        with pytest.raises(
+            actors.RemoteError, match="cannot write to its store: Postgres .*permission denied"
+        ):
             await store.put_job(JobRecord(JobStatus("job", ["true"], 0.0), None), True)
         assert await store.read_dead_nodes() == []
         postgres.sql("GRANT UPDATE ON head_state TO CURRENT_USER", postgres_url)
@@ -79,7 +81,9 @@ async def test_a_server_that_refuses_writes_fails_new_work_and_delays_the_rest(
 
 async def test_through_pgbouncer_it_keeps_what_sqlite_keeps(postgres, postgres_url, supervisor, tmp_path):
     async with open_pgbouncer(postgres, postgres_url) as url:
-        stores = [await spawn_store(supervisor, place, take_over(place)) for place in (url, tmp_path / "file")]
+        stores = [
+            await spawn_store(supervisor, place, take_over(place)) for place in (url, tmp_path / "file")
+        ]
         for store in stores:
             await fill(store)
         assert await read_everything(stores[0]) == await read_everything(stores[1])

@@ -8,12 +8,12 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from runtime.store._head_schema import HEAD_STORE
 
 import actors
 import runtime
 from runtime.model._jobs import JobRecord, JobStatus, Output
 from runtime.model._needs import Grant, Needs
+from runtime.store._head_schema import HEAD_STORE
 from tests.runtime.head.storage.stores import spawn_store
 
 

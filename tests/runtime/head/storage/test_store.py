@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import trio
 
 import actors
 from runtime.head.storage import _store
@@ -17,15 +16,28 @@ from runtime.model.serving._spec import DeploymentSpec
 from runtime.model.serving._versions import Versions
 from runtime.store._head_records import EndedActor, StoredActor
 from tests.clusters import eventually
-from tests.runtime.head.storage.stores import SECRET, contents_of, fill, read_everything, setup_of, spawn_store, take_over
+from tests.runtime.head.storage.stores import (
+    SECRET,
+    contents_of,
+    fill,
+    read_everything,
+    setup_of,
+    spawn_store,
+    take_over,
+)
 
 PROGRAM = Program("Class", CodePath("module", "Class", None), b"", 1.0)
 
 
-@pytest.mark.parametrize("name", ["nul\0 %s ? {x} '\ud800", "".join(str(n**7) for n in range(2000))], ids=["odd", "long"])
+@pytest.mark.parametrize(
+    "name", ["nul\0 %s ? {x} '\ud800", "".join(str(n**7) for n in range(2000))], ids=["odd", "long"]
+)
 async def test_any_text_is_a_name(place, supervisor, name):
     store = await spawn_store(supervisor, place)
-    spec, versions = ActorSpec("id", name, PROGRAM, name=name), Versions(DeploymentSpec(name, PROGRAM, 1, 1, 1, 1))
+    spec, versions = (
+        ActorSpec("id", name, PROGRAM, name=name),
+        Versions(DeploymentSpec(name, PROGRAM, 1, 1, 1, 1)),
+    )
     await store.add_actor(spec)
     await store.update_actor("id", name, 3, Grant("node", ()), True, None)
     await store.end_actor("id", actors.Killed())

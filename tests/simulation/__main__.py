@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -30,9 +31,38 @@ def count(text: str) -> int:
     return int(text)
 
 
+class Totals:
+    def __init__(self) -> None:
+        self.seeds = self.operations = self.turns = self.breaches = 0
+        self.faults = Counter()
+        self.failed: list[int] = []
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def add(self, result) -> None:
+        self.seeds += 1
+        self.operations += result.operations
+        self.turns += result.turns
+        self.breaches += len(result.breaches)
+        self.faults += result.faults
+        if result.breaches:
+            self.failed.append(result.seed)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.seeds} seeds, {self.operations} operations, {self.turns} keyed turns committed, "
+            f"{self.faults.total()} faults, {self.breaches} breaches, in {self.seconds:.0f} s"
+        )
+
+
 def main() -> int:
+    from tests.simulation.faults import ALL_KINDS
     from tests.simulation.runner import run_seeds, warm_up
     from tests.simulation.sabotage import SABOTAGE
+    from tests.simulation.scenario import storm_and_calm
     from tests.simulation.site_workload import ALL_ROLES
 
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
@@ -43,56 +73,58 @@ def main() -> int:
     parser.add_argument("--sabotage", choices=SABOTAGE, help="break this mechanism first")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no seed after this long")
     parser.add_argument("--role", choices=ALL_ROLES, help="play only this role")
+    parser.add_argument("--fault", choices=ALL_KINDS, help="inject only this kind of fault")
     options = parser.parse_args()
     is_replay = len(options.seeds) == 1
     flags = "".join(
-        f" --{name} {value}" for name in ("sabotage", "role") if (value := getattr(options, name))
+        f" --{name} {value}" for name in ("sabotage", "role", "fault") if (value := getattr(options, name))
     )
     roles = [options.role] if options.role else ALL_ROLES
+    script = partial(storm_and_calm, roles=roles, kinds=options.fault and {options.fault: 1})
 
-    faults, failed, done, operations, turns, began = Counter(), [], 0, 0, 0, time.monotonic()
-    seeds = itertools.takewhile(lambda _: time.monotonic() - began < 60 * options.minutes, options.seeds)
-    with TemporaryDirectory(dir=_MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None) as folder:
-        warm_up(Path(folder))
-        with (
-            SABOTAGE[options.sabotage]() if options.sabotage else nullcontext(),
-            closing(run_seeds(seeds, roles, options.processes, Path(folder))) as results,
-        ):
-            for result in results:
-                done, operations, turns = done + 1, operations + result.operations, turns + result.turns
-                faults += result.faults
-                if is_replay:
-                    print(*result.history, sep="\n")
-                if is_replay or options.digests:
-                    print(
-                        f"seed {result.seed}: digest {result.digest}, {result.seconds:.2f} simulated seconds"
-                    )
-                if result.breaches:
-                    failed.append(result.seed)
-                    print(f"seed {result.seed} FAILED; replay it with: {parser.prog} {result.seed}{flags}")
-                    for breach in result.breaches if is_replay else result.breaches[:3]:
-                        lines = str(breach).splitlines()
-                        print(" ", breach if is_replay or len(lines) == 1 else f"{lines[0]} ... {lines[-1]}")
-                    if options.first_failure:
+    def show(result) -> None:
+        if is_replay:
+            print(*result.history, sep="\n")
+        if is_replay or options.digests:
+            print(f"seed {result.seed}: digest {result.digest}, {result.seconds:.2f} simulated seconds")
+        if result.breaches:
+            print(f"seed {result.seed} FAILED; replay it with: {parser.prog} {result.seed}{flags}")
+        for breach in result.breaches if is_replay else result.breaches[:3]:
+            lines = str(breach).splitlines()
+            print(" ", breach if is_replay or len(lines) == 1 else f"{lines[0]} ... {lines[-1]}")
+
+    totals, was_interrupted = Totals(), False
+    seeds = itertools.takewhile(lambda _: totals.seconds < 60 * options.minutes, options.seeds)
+    try:
+        with TemporaryDirectory(dir=_MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None) as folder:
+            warm_up(Path(folder))
+            with (
+                SABOTAGE[options.sabotage]() if options.sabotage else nullcontext(),
+                closing(run_seeds(seeds, script, options.processes, Path(folder))) as results,
+            ):
+                for result in results:
+                    totals.add(result)
+                    show(result)
+                    if result.breaches and options.first_failure:
                         break
-                if done % _PROGRESS_EVERY == 0:
-                    seconds = time.monotonic() - began
-                    print(f"{done} of {len(options.seeds)} seeds in {seconds:.0f} s, {len(failed)} failed")
+                    if totals.seeds % _PROGRESS_EVERY == 0:
+                        print("so far:", totals)
+    except* KeyboardInterrupt:
+        was_interrupted = True
 
-    times = os.times()
-    for kind, number in sorted(faults.items()):
+    for kind, number in sorted(totals.faults.items()):
         print(f"{number:8} {kind}")
-    print(
-        f"{done} seeds, {operations} operations, {turns} keyed turns committed, {faults.total()} faults, "
-        f"{(times.children_user + times.children_system) / max(done, 1):.2f} CPU seconds a seed"
-    )
-    print(f"{len(failed)} failed:", *sorted(failed)) if failed else print("none failed")
-    return int(bool(failed))
+    times = os.times()
+    print(f"{(times.children_user + times.children_system) / max(totals.seeds, 1):.2f} CPU seconds a seed")
+    print(f"interrupted after {totals}" if was_interrupted else totals)
+    print(f"{len(totals.failed)} failed:", *sorted(totals.failed)) if totals.failed else print("none failed")
+    return 1 if totals.failed else 130 * was_interrupted
 
 
 if __name__ == "__main__":
     if os.environ.get("PYTHONHASHSEED") != "0":
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)
     sys.exit(main())

@@ -15,6 +15,7 @@ import trio
 
 import actors
 from actors.wire import ActorHost, CallChannel
+from runtime.client import _console
 from runtime.testing._machines import current_process
 from tests.simulation import ports, subprocesses
 from tests.simulation.history import MEMORY, Crash, record
@@ -31,11 +32,12 @@ def in_isolation() -> Iterator[trio.abc.Clock]:
             (ActorHost, "__init__", partialmethod(ActorHost.__init__, threads=False)),
             (trio.to_thread, "run_sync", _run_here),
             (logging.getLogger(), "handlers", [_CrashRecorder(logging.ERROR)]),
+            (_console, "print", lambda *_, **__: None),
             *shortcuts(clock),
             *ports.stand_ins(clock),
             *subprocesses.stand_ins(),
         ]:
-            stack.enter_context(patch.object(owner, name, value))
+            stack.enter_context(patch.object(owner, name, value, create=name == "print"))
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)
         # Otherwise weak tables would lose their entries at different moments.

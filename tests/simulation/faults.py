@@ -1,5 +1,6 @@
 """The faults. Each is a method that does its harm, waits, and repairs what an operator would."""
 
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -44,6 +45,7 @@ KINDS_BY_ROLE = {
     "gpu": {"crash_head_actor": 15},
 }
 """These are added when the workload has that role."""
+ALL_KINDS = sorted({*KINDS, *(kind for each in KINDS_BY_ROLE.values() for kind in each)})
 
 _CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
 _CORE = ("Store", "Scheduler", "Membership", "ClientLeases", "Directory", "Controller")
@@ -103,13 +105,13 @@ class Faults:
                 if self._random.random() < 0.5:
                     nursery.start_soon(self.restart_head)
                     await self._mid_flight()
-                self._kill_actor(agent, "Agent")
+                crash_actor(agent, "Agent")
 
     async def crash_head_actor(self):
         """The head's core restarts in its process, and reads its store slowly."""
         if head := self._pick("crash_head_actor", self._unhurt([self._cluster.head])):
             self._cluster.disk_seconds = self._random.choice((0.1, 0.5, 1)) * self._beat
-            self._kill_actor(head, self._random.choice(_CORE))
+            crash_actor(head, self._random.choice(_CORE))
             await trio.sleep(10 * self._cluster.disk_seconds)
             self._cluster.disk_seconds = 0
 
@@ -151,21 +153,13 @@ class Faults:
 
     async def take_client_port(self):
         """A client dies, and a program that speaks another protocol has its port before the head looks."""
-
-        async def stranger(port, greeting, process):
-            listener, _ = await process.network.listen(process.name, port)
-            while True:
-                async with await listener.accept() as stream:
-                    await stream.send_all(greeting)
-                    await trio.sleep(self._beat / 10)
-
         listening = [each for each in self._clients if any(each.name in at for at in self._links.listeners)]
         if client := self._pick("take_client_port", listening, "killed"):
             [port] = [port for host, port in self._links.listeners if host == client.name]
             client.kill()
             record(MEMORY, Gone(client.name))
             self._world.start(
-                client.name, partial(stranger, port, self._random.choice((b"", b"SSH-2.0\r\n")))
+                client.name, partial(be_a_stranger, port, self._random.choice((b"", b"SSH-2.0\r\n")))
             )
 
     async def interrupt_client(self):
@@ -325,14 +319,6 @@ class Faults:
         """A supervisor rightly gives up after a few crashes, so each process gets only one."""
         return [each for each in processes if not hasattr(each, "lost_an_actor") and not each.switch.paused]
 
-    def _kill_actor(self, process, class_name):
-        process.lost_an_actor = True
-        for endpoint in open_endpoints:
-            if endpoint.network is process.network:
-                for actor in endpoint.actor_host.running_actors.values():
-                    if actor.interface.cls.__name__ == class_name and actor.mailbox.instance is not None:
-                        actor.kill(actors.Killed())
-
     async def _afflict(self, afflictions, machine, *kinds):
         if machine not in afflictions:
             afflictions[machine] = self._random.choice(kinds)
@@ -375,3 +361,24 @@ class Faults:
 
 def _note_harm(how: str, process: Process) -> None:
     record(MEMORY, Harmed(process.worker or process.machine, how))
+
+
+def crash_actor(process: Process, class_name: str) -> None:
+    """Kill one of the runtime's own actors, and leave its process running."""
+    process.lost_an_actor = True
+    for endpoint in open_endpoints:
+        if endpoint.network is process.network:
+            for actor in endpoint.actor_host.running_actors.values():
+                if actor.interface.cls.__name__ == class_name and actor.mailbox.instance is not None:
+                    actor.kill(actors.Killed())
+
+
+async def be_a_stranger(port: int, greeting: bytes | None, process: Process) -> None:
+    """Greet each connection and hang up. With no greeting, accept none, as a frozen process does."""
+    listener, _ = await process.network.listen(process.name, port)
+    while greeting is not None:
+        async with await listener.accept() as stream:
+            with suppress(trio.BrokenResourceError):
+                await stream.send_all(greeting)
+            await trio.sleep(0.025)
+    await trio.sleep_forever()

@@ -9,6 +9,7 @@ import signal
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def warm_up(folder: Path) -> None:
     gc.freeze()
 
 
-def run_seeds(seeds: Iterable[int], roles: Sequence[str], processes: int, folder: Path) -> Iterator[Result]:
+def run_seeds(seeds: Iterable[int], script, processes: int, folder: Path) -> Iterator[Result]:
     """Results in the order in which they come."""
     running: dict[int, int] = {}
 
@@ -72,20 +73,21 @@ def run_seeds(seeds: Iterable[int], roles: Sequence[str], processes: int, folder
     try:
         for seed in seeds:
             (folder / str(seed)).mkdir()
-            running[os.fork() or _run_and_exit(seed, roles, folder / str(seed))] = seed
+            running[os.fork() or _run_and_exit(seed, script, folder / str(seed))] = seed
             if len(running) == processes:
                 yield reap()
         while running:
             yield reap()
     finally:
         for pid in running:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            with suppress(ProcessLookupError):  # An interrupt can come just after `os.wait`.
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
-def _run_and_exit(seed: int, roles: Sequence[str], folder: Path):
-    async def script(cluster):
-        await storm_and_calm(cluster, roles)
+def _run_and_exit(seed: int, script, folder: Path):
+    async def run_and_report(cluster):
+        await script(cluster)
         history = read(MEMORY)
         result = Result(seed, check(history), history, trio.current_time())
         (folder / "result").write_bytes(pickle.dumps(result))
@@ -93,9 +95,12 @@ def _run_and_exit(seed: int, roles: Sequence[str], folder: Path):
         os._exit(0)
 
     try:
+        # The parent ends this process, so that an interrupted seed does not count as a failed one.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
         # A loop that never lets the mock clock advance is ended by this.
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_SEED)
-        simulate(seed, script, folder)
+        simulate(seed, run_and_report, folder)
     except Exception:
         traceback.print_exc()
     finally:

@@ -162,6 +162,7 @@ class SiteClient(Client):
         async with actors.open_background() as nursery:
             nursery.start_soon(keep_asking)
             await self._calm.wait()
+            await trio.sleep(4 * self._pace.beat)  # A task that was wrongly given the GPU gets to start.
         return await self._use(ref, GPU_HOLDER, self._may_lose_lease)
 
     async def _neighbours(self):

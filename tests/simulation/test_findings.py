@@ -8,7 +8,8 @@ import trio
 
 import actors
 from tests.simulation.cast import Scribe, chore
-from tests.simulation.history import MEMORY, Crash, Ran, read
+from tests.simulation.faults import be_a_stranger, crash_actor
+from tests.simulation.history import MEMORY, Crash, Ran, Started, read
 from tests.simulation.scenario import simulate
 
 
@@ -22,7 +23,7 @@ def play(tmp_path):
                 async with cluster.connect(process) as connection:
                     await script(cluster, connection)
 
-            cluster.add_node("node0", 4)
+            cluster.add_node("node0", 4, GPU=1)
             with trio.fail_after(30):
                 await cluster.world.start("client0", main).wait()
 
@@ -89,5 +90,73 @@ def test_a_task_whose_retry_never_starts_may_still_have_run(play):
             with pytest.raises(actors.ActorUnreachable) as caught:
                 await connection.run(chore, MEMORY, "op", 1, retries=1)
         assert caught.value.may_have_run
+
+    play(script)
+
+
+@pytest.mark.parametrize("crashed", ["Store", "Scheduler", "Directory"])
+def test_a_head_whose_tree_restarts_gives_away_no_gpu_and_no_name(play, crashed):
+    async def script(cluster, connection):
+        await connection.spawn(Scribe, MEMORY, "holder", 0, resources={"GPU": 1})
+        await connection.deploy(Scribe, MEMORY, "model", 0, name="model")
+
+        async def covet_the_name():
+            while True:
+                with pytest.raises((actors.NameTaken, actors.ActorUnreachable)):
+                    await connection.spawn(Scribe, MEMORY, "usurper", 0, name="model")
+
+        async def covet_the_gpu():
+            while True:
+                with suppress(actors.ActorUnreachable):
+                    await connection.run(chore, MEMORY, "op", 0, resources={"GPU": 1}, wait_for_node=True)
+
+        async with actors.open_background() as nursery:
+            nursery.start_soon(covet_the_name)
+            nursery.start_soon(covet_the_gpu)
+            await trio.sleep(0.1)
+            cluster.disk_seconds = 0.3
+            crash_actor(cluster.head, crashed)
+            await trio.sleep(4)
+            cluster.disk_seconds = 0
+            await trio.sleep(1)
+        assert [each.state for each in (await connection.status()).deployments] == ["ready"]
+        assert not any(isinstance(event, Ran) for event in read(MEMORY))
+
+    play(script)
+
+
+def test_an_agent_that_crashes_while_the_head_is_down_starts_no_incarnation_twice(play):
+    async def script(cluster, connection):
+        ref = await connection.spawn(Scribe, MEMORY, "scribe", 0, restart="permanent")
+        cluster.head.kill()
+        crash_actor(cluster.nodes["node0"], "Agent")
+        await trio.sleep(0.5)
+        cluster.start_head()
+        await until(lambda: cluster.world.workers())
+        await ref.read("op", 0)
+        assert [each.worker[-2:] for each in read(MEMORY) if isinstance(each, Started)] == [".1", ".2"]
+
+    play(script)
+
+
+@pytest.mark.parametrize(("greeting", "after"), [(b"", 0), (b"SSH-2.0\r\n", 0), (None, 0.2)])
+def test_a_dead_client_loses_its_lease_though_another_program_takes_its_port(play, greeting, after):
+    async def script(cluster, connection):
+        async def own_an_actor(process):
+            async with cluster.connect(process) as other:
+                await other.spawn(Scribe, MEMORY, "scribe", 0)
+                spawned.set()
+                await trio.sleep_forever()
+
+        world, spawned = cluster.world, trio.Event()
+        client = world.start("client1", own_an_actor)
+        await spawned.wait()
+        await trio.sleep(1)
+        [port] = [port for host, port in world.links.listeners if host == client.name]
+        client.kill()
+        await trio.sleep(after)
+        world.start(client.name, partial(be_a_stranger, port, greeting))
+        await trio.sleep(2 * cluster.settings.lease_timeout)
+        assert world.workers() == []
 
     play(script)

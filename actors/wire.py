@@ -103,10 +103,12 @@ from actors._local.running_actor import RunningActor, running_actor_of
 from actors._local.supervisor import BaseSupervisor
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
+from actors._remote.leaders import NoLeader
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
+from actors._remote.tickets import fingerprint_of
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
-from actors._transport.network import Network, format_url, listening_socket, parse_url
+from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls
 from actors._transport.started_calls import STARTED_CALLS_BYTES, DeathNotice, StartedCallsSnapshot
 from actors._transport.tls import Tls, TlsError
 from actors._values.classes import name_to_send

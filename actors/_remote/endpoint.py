@@ -28,6 +28,7 @@ from actors._calls.scope import CallScope, current_actor
 from actors._local.host import ActorHost, Loopback, current_actor_host
 from actors._local.running_actor import RunningActor
 from actors._local.supervisor import open_supervisor
+from actors._remote.leaders import Leaders
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.reconnector import Reachability, Reconnector
 from actors._remote.registry import REGISTRY_SERVICE, Registry
@@ -89,7 +90,7 @@ class Endpoint:
         self._sessions = itertools.count(1)
         self._departed: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
         self._lost_nodes: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
-        self._identities: BoundedDict[str, Address] = BoundedDict(64)
+        self.leaders = Leaders(self)
         self._published: dict[str, str] = {}
         self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
         self._services = weakref.WeakValueDictionary[Service, ServiceTarget]()
@@ -151,14 +152,21 @@ class Endpoint:
         self.outgoing_to(peer)
         return self._reconnectors[peer.id].reach if peer.id in self._reconnectors else "refused"
 
-    async def identify(self, url: str) -> Address:
-        """Find out which process answers at `url`. Raises ActorUnreachable or Unauthorized.
+    def reconnector_of(self, peer: Address) -> Reconnector | None:
+        return self._reconnectors.get(peer.id)
 
-        ActorUnreachable has a `__cause__` only if something at `url` accepted the connection.
+    def links(self) -> list[Link]:
+        return [reconnector.link for reconnector in self._reconnectors.values()]
+
+    async def identify(self, url: str) -> Address:
+        """Find the process that answers at `url`, or that leads its group. `url` may be a list with commas.
+
+        Raises ActorUnreachable or Unauthorized.
         """
-        known = self.address if url == self.address.url else self._identities.get(url)
-        if known is not None and (known is self.address or known.id in self._reconnectors):
-            return known
+        return await self.leaders.find(url)
+
+    async def greet(self, url: str) -> Welcome:
+        """Ask who is at `url`. ActorUnreachable has a `__cause__` only if the connection was accepted."""
         deadline = trio.current_time() + self.limits.handshake_timeout
         try:
             with trio.fail_at(deadline):
@@ -170,8 +178,7 @@ class Endpoint:
         except (OSError, trio.TooSlowError) as error:
             reason = "nothing is listening" if isinstance(error, ConnectionRefusedError) else str(error)
             raise ActorUnreachable(url, False, reason or "connecting timed out") from None
-        self._identities.put(url, address := replace(welcome.sender, url=url))
-        return address
+        return welcome
 
     async def flush(self) -> None:
         """Wait a bounded time for the tells sent so far to arrive."""
@@ -226,10 +233,10 @@ class Endpoint:
 
     def _add_link(self, peer: Address) -> Link:
         reconnector = self._reconnectors[peer.id] = Reconnector(self, Link(self, peer, next(self._sessions)))
-        self._start_task(reconnector.run)
+        self.start_task(reconnector.run)
         return reconnector.link
 
-    def _start_task(self, function: Callable[..., Any], *args: object) -> None:
+    def start_task(self, function: Callable[..., Any], *args: object) -> None:
         self._context.run(self._nursery.start_soon, function, *args)
 
     async def _serve(self, listener: trio.abc.Listener[trio.abc.Stream]) -> None:
@@ -239,7 +246,7 @@ class Endpoint:
                 while True:
                     await self._handshakes.make_room()
                     try:
-                        self._start_task(self._answer, await listener.accept(), self._handshakes.enter())
+                        self.start_task(self._answer, await listener.accept(), self._handshakes.enter())
                     except OSError as error:
                         logger.error("cannot accept a connection: %s", error)
                         await trio.sleep(0.1)
@@ -256,7 +263,8 @@ class Endpoint:
                     handshake = ServerHandshake(websocket, self.token)
                     link = self._link_for(await handshake.receive())
                     self._handshakes.leave(scope)
-                    await handshake.answer(Welcome(self.address, link.session if link else None))
+                    session = link.session if link else None
+                    await handshake.answer(Welcome(self.address, session, self.leaders.view()))
                     if link is not None:
                         await link.carry(websocket, we_dialled=False)
         except Exception as error:
@@ -286,7 +294,7 @@ class Endpoint:
 
     async def _say_goodbye(self) -> None:
         self.closed = True
-        links = [reconnector.link for reconnector in self._reconnectors.values()]
+        links = self.links()
         for link in links:
             link.incoming.close()
         notice = DeathNotice(self.exit_cause, StartedCallsSnapshot.read(self.started_calls.memory))
@@ -330,7 +338,7 @@ async def open_endpoint(
                 nursery, network, address, token, limits, StartedCalls(started_calls), tls, reopen
             )
             actor_host.endpoints[id] = endpoint
-            endpoint._start_task(endpoint._serve, listener)
+            endpoint.start_task(endpoint._serve, listener)
             open_endpoints.append(endpoint)
             try:
                 yield endpoint

@@ -29,6 +29,7 @@ logger = logging.getLogger("actors")
 GAVE_UP = "it gave up on this process, which was out of reach for too long"
 
 _NOTICE = ValueCodec(DeathNotice, "goodbye")
+_MEMBERS = ValueCodec(list[str], "members")
 _WORTH_A_FRAME = 32
 """Send a frame as soon as it has this many messages, so that the peer can work while we make more."""
 
@@ -91,6 +92,9 @@ class Link:
     def send_heartbeat(self) -> None:
         self._session.request_heartbeat()
         self._wake_writer()
+
+    def send_members(self, members: list[str]) -> None:
+        self.send((messages.MEMBERS, 0, _MEMBERS.encode(members)), None)
 
     def pair_with(self, peer_session: int) -> None:
         self.peer_session = peer_session
@@ -188,6 +192,8 @@ class Link:
         elif kind in (messages.INPUT_CREDIT, messages.PARKED, messages.WAITED) and type(message[3]) is int:
             if self.outgoing.close_reason is None:
                 self.outgoing.receive(message)
+        elif kind == messages.MEMBERS:
+            self._endpoint.leaders.hear_members(self.peer, _MEMBERS.decode(message[2]))
         else:
             raise ProtocolError(f"unknown kind of message {kind!r}")
 

@@ -30,6 +30,8 @@ class Reconnector:
 
     def __init__(self, endpoint: "Endpoint", link: Link) -> None:
         self.link = link
+        self.is_watched = False
+        """Whether the peer is a leader, and a task is ready to look for its successor."""
         self._endpoint = endpoint
         self._dial_reach: Reachability = "unknown"
         self._trouble = "it does not answer"
@@ -39,6 +41,11 @@ class Reconnector:
     @property
     def reach(self) -> Reachability:
         return self._dial_reach if self.link.websocket is None else "connected"
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the peer has hung up or missed a heartbeat. The link's `changes` tell of it."""
+        return self._seconds_down > 0 or (self._suspect and self.link.websocket is None)
 
     async def run(self) -> None:
         link = self.link
@@ -61,6 +68,8 @@ class Reconnector:
             await tick(limits.heartbeat_interval)
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
+            if self.is_watched:
+                link.changes.notify()
             websocket = link.websocket
             # A connection that keeps being made but never carries anything counts as down.
             silent = websocket is None or not websocket.frames.heard
@@ -117,6 +126,8 @@ class Reconnector:
                     link.close(GAVE_UP)
                 else:
                     link.pair_with(welcome.session)
+                    if welcome.group is not None:
+                        endpoint.leaders.hear_members(peer, welcome.group.members)
                     await link.carry(websocket, we_dialled=True)
         except ConnectionBroken as error:
             self._trouble = str(error)

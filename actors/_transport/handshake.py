@@ -40,12 +40,24 @@ class Hello:
 
 
 @dataclass(frozen=True)
+class GroupView:
+    """What a process knows of a group in which one member leads. See `actors._remote.leaders`."""
+
+    members: tuple[str, ...]
+    term: int
+    """Above zero if this process is the leader."""
+    why_standing_by: str
+    """Empty unless this process is a member that does not lead."""
+
+
+@dataclass(frozen=True)
 class Welcome:
     """The server's half of the handshake."""
 
     sender: Address
     session: int | None
     """The number of the server's link. None if it is the wrong process, or has given up on that link."""
+    group: GroupView | None = None
 
 
 _HELLO = ValueCodec(Hello, "hello")

@@ -38,6 +38,8 @@ INPUT_CREDIT = 16
 PARKED = 17
 # Callee to caller, for a method that has `reports_wait`: the microseconds that the request waited to start.
 WAITED = 18
+# From the leader of a group, when its members change: their URLs.
+MEMBERS = 19
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""

@@ -61,3 +61,13 @@ def parse_url(url: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise ValueError(f"{url!r} is not an address; write it as ws://HOST:PORT, or with TLS wss://HOST:PORT")
+
+
+def split_urls(text: str) -> list[str]:
+    """Check and split an address that may be a list with commas."""
+    urls = [each.strip() for each in text.split(",")]
+    for url in urls:
+        parse_url(url)
+    if len({urlsplit(url).scheme for url in urls}) > 1:
+        raise ValueError(f"{text!r} mixes ws:// and wss://; all of a cluster's heads use the same one")
+    return urls

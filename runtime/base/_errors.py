@@ -52,6 +52,13 @@ class NoAnswer(NoCluster):
         )
 
 
+class NoLeadingHead(NoCluster):
+    """A standby head answered, and no leader did."""
+
+    def __str__(self) -> str:
+        return f"no head that leads the cluster can be reached: {self.reason}"
+
+
 class HeadDown(NoCluster):
     """Nothing answers for the head, though a node is running on this machine."""
 

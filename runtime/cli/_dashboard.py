@@ -18,7 +18,8 @@ from runtime.services._observing import TICKET_SECONDS, DashboardService
 async def dashboard(session: ClusterSession, no_browser: bool) -> None:
     """Print a link that signs in to the dashboard, and open it in a browser."""
     service = DashboardService.at(session.endpoint, session.head)
-    sign_in = await service.admit(parse_url(session.head.url)[0])
+    leader = await session.endpoint.identify(session.head.url)
+    sign_in = await service.admit(parse_url(leader.url)[0])
     # The ticket goes after the #, because a browser never sends that part to a server.
     link = f"{sign_in.url}/#ticket={sign_in.ticket}"
     say(link)

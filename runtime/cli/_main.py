@@ -17,6 +17,7 @@ _MODULES = {
     "start": "_start",
     "token": "_start",
     "stop": "_stop",
+    "handover": "_handover",
     "status": "_status",
     "tree": "_inspect",
     "logs": "_logs",

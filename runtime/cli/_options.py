@@ -10,7 +10,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from actors.wire import parse_url
+from actors.wire import split_urls
 from runtime.base._resources import check_resources
 from runtime.model._env import Env
 from runtime.model._needs import check_labels
@@ -88,7 +88,7 @@ def _parse_variable(text: str) -> tuple[str, str]:
 
 
 def _check_address(text: str) -> None:
-    parse_url(text)
+    split_urls(text)
 
 
 def _check_host(text: str) -> None:

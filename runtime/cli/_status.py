@@ -58,6 +58,7 @@ def describe_status(status: Status) -> list[str]:
     store = f"{head.store} (pid {head.store_pid})" if head.store_pid else head.store
     lines = table(
         ("Head", f"{status.head.address} (pid {status.head.pid})"),
+        *(("Standby", each) for each in head.standbys),
         ("HTTP", status.http_url),
         *([("Store", store)] if store else []),
         *([("gRPC", status.grpc_address)] if status.grpc_address else []),

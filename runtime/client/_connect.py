@@ -42,10 +42,10 @@ async def connect(
 ) -> AsyncIterator[Cluster]:
     """Connect to a running cluster for the length of an `async with` block.
 
-    `address` defaults to RUNTIME_ADDRESS, and then to the cluster that was started from RUNTIME_HOME. `token`
-    and `tls` default to RUNTIME_TOKEN and RUNTIME_TLS_CA, and then to those in RUNTIME_HOME. Raises
-    `NoCluster` if no head answers, and `actors.Unauthorized` if the token is wrong or missing. Actors that
-    are spawned in the block end with it, unless they are detached.
+    `address` is a head's URL, or several with commas. It defaults to RUNTIME_ADDRESS, and then to the cluster
+    that was started from RUNTIME_HOME. `token` and `tls` default to RUNTIME_TOKEN and RUNTIME_TLS_CA, and
+    then to those in RUNTIME_HOME. Raises `NoCluster` if no head answers, and `actors.Unauthorized` if the
+    token is wrong or missing. Actors that are spawned in the block end with it, unless they are detached.
 
         async with runtime.connect() as cluster:
             counter = await cluster.spawn(Counter)
@@ -126,11 +126,11 @@ def missing_token(url: str) -> actors.Unauthorized:
 
 
 def _find_address(address: str | None) -> str:
-    inherited = session.head.url if (session := worker_session()) else None
+    inherited = session.all_heads if (session := worker_session()) else None
     found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or Home.default().head_url()
     if found is None:
         raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
-    wire.parse_url(found)
+    wire.split_urls(found)
     return found
 
 

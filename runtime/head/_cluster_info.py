@@ -1,6 +1,7 @@
 """The actor that answers questions about the cluster as a whole, such as its status."""
 
 import os
+from dataclasses import replace
 
 import trio
 
@@ -14,6 +15,7 @@ from runtime.head.serving._backlog import with_backlogs
 from runtime.head.serving._controller import Controller
 from runtime.model._status import HeadStatus, NodeStatus, Status
 from runtime.services._cluster_info import ClusterInfoService, Introduction
+from runtime.services._election import ElectionService
 from runtime.services._key_store import StoreKeeperService, StoreProcess, StoreTrouble
 
 
@@ -75,14 +77,16 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
         )
 
     async def _head_status(self) -> HeadStatus:
-        address = self._head.endpoint.address
-        match await StoreKeeperService.at(self._head.endpoint, address).peek():
+        endpoint, address = self._head.endpoint, self._head.endpoint.address
+        standbys = await ElectionService.at(endpoint, address).standbys() if endpoint.leaders.members else []
+        head = HeadStatus(os.getpid(), address.url, epoch=self._head.epoch, standbys=standbys)
+        match await StoreKeeperService.at(endpoint, address).peek():
             case StoreProcess(pid=pid):
-                return HeadStatus(os.getpid(), address.url, "SQLite", pid)
+                return replace(head, store="SQLite", store_pid=pid)
             case StoreTrouble(reason):
-                return HeadStatus(os.getpid(), address.url, f"cannot start: {reason}")
+                return replace(head, store=f"cannot start: {reason}")
             case url:
-                return HeadStatus(os.getpid(), address.url, str(url) if url else None)
+                return replace(head, store=str(url) if url else None)
 
     async def clients(self) -> list[Address]:
         return await self._head.leases.clients()

@@ -25,6 +25,10 @@ class HeadStatus:
     """Where keyed state is, or what is wrong with that store. It is None until an SQLite one is needed."""
     store_pid: int | None = None
     """The process that has the SQLite store."""
+    epoch: int = 0
+    """A number that rises each time a head starts to lead."""
+    standbys: list[str] = field(default_factory=list)
+    """The addresses of the heads that stand by."""
 
 
 @public

@@ -9,7 +9,7 @@ import trio
 import actors
 import runtime
 from runtime.client.session._session import current_session
-from runtime.testing._daemons import HEAD
+from runtime.testing._daemons import HEAD, Daemons
 from runtime.testing._machines import Process
 from tests.simulation.history import Crash
 from tests.simulation.scenario import simulate
@@ -48,7 +48,7 @@ class Tally(actors.Actor):
         await runtime.current_cluster().spawn(Tally)
 
 
-def scripted(script):
+def scripted(script, daemons=Daemons):
     """Makes a test of `async def script(stage, cluster, ...)`. It starts with the nodes `a` and `b`."""
 
     def test(tmp_path, **parameters):
@@ -64,7 +64,7 @@ def scripted(script):
                     await script(stage, cluster, **parameters)
 
         reached.clear()
-        history = simulate(0, main, tmp_path)
+        history = simulate(0, main, tmp_path, daemons)
         assert not [event for event in history if isinstance(event, Crash)]
 
     folder = inspect.Parameter("tmp_path", inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -40,13 +40,13 @@ _KEYED_SHARE = 0.5
 """The share of runs that are mostly about keyed actors, which have the most ways to go wrong."""
 
 
-def simulate(seed: int, script, folder: Path) -> list[Event]:
+def simulate(seed: int, script, folder: Path, daemons=Daemons) -> list[Event]:
     """The history of `script(cluster)`, which gets a cluster that has a head and no nodes."""
 
     async def main():
         async with open_world(seed, _record_crash) as world:
             world.links.default_delay = world.random.choice((0.001, 0.003, 0.01))
-            await script(Daemons(world, _SETTINGS, folder))
+            await script(daemons(world, _SETTINGS, folder))
             return read(MEMORY)
 
     clear_memory()

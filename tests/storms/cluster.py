@@ -35,26 +35,30 @@ _CRASH = re.compile(
 
 
 class RealCluster:
-    """The first host has the head. Every host has a node."""
+    """Every host has a node. The first has the head, and with a `store` the second has a standby."""
 
-    def __init__(self, hosts, folder):
+    def __init__(self, hosts, folder, store=None):
         self.hosts = hosts
+        self.head_hosts = hosts[: 2 if store else 1]
         self.folder = folder
         self.journal = str(folder / "history.jsonl")
         self.homes = {host: Home(folder / host.name) for host in hosts}
         self.clients = {}
-        self._head_port = _find_port_that_stays_free()
+        self.witness = None
+        self._ports = {host: _find_port_that_stays_free() for host in hosts}
+        self._http_ports = {host: _find_port_that_stays_free() for host in hosts}
         self._head_home = self.homes[hosts[0]]
-        (folder / "cluster.toml").write_text(_CONFIG)
+        (folder / "cluster.toml").write_text(_CONFIG + (f'[store]\nurl = "{store}"\n' if store else ""))
         (folder / "history.jsonl").touch()
 
     async def start(self, host):
         """Whatever is missing there."""
-        if host == self.hosts[0]:
-            ports = "--port", self._head_port, "--http-port", 0
-            options = "--host", host.address, *ports, "--config", self.folder / "cluster.toml"
+        options = ["--http-port", self._http_ports[host]]
+        if host in self.head_hosts:
+            options += ["--host", host.address, "--port", self._ports[host], "--dashboard-port", 0]
+            options += ["--config", self.folder / "cluster.toml"]
         else:
-            options = "--address", self._head_home.head_url()
+            options += ["--address", self._head_home.head_url()]
         seats = json.dumps({"seat": seats_on_each_of(len(self.hosts))})
         await self.run(host, RUNTIME, "start", "--cpus", 4 / len(self.hosts), "--resources", seats, *options)
 
@@ -77,12 +81,38 @@ class RealCluster:
                 stderr=log,
             )
 
+    async def add_witness(self, host):
+        command = host.command(sys.executable, "-m", "tests.storms.witness")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.witness = await trio.lowlevel.open_process(
+            command, cwd=CHECKOUT, env=self._variables(host), **pipes
+        )
+        return await self.ask_witness()
+
+    async def ask_witness(self):
+        """Waits until the cluster has taken new work."""
+        await self.witness.stdin.send_all(b"\n")
+        with trio.fail_after(90):
+            return json.loads(await self.witness.stdout.receive_some())
+
+    async def dismiss_witness(self):
+        await self.witness.stdin.aclose()
+        with trio.fail_after(90):
+            assert await self.witness.wait() == 0
+
+    async def leader(self):
+        if len(self.head_hosts) == 1:
+            return self.hosts[0]
+        url = (await self.ask_witness())["leader"]
+        [host] = [each for each in self.head_hosts if self.homes[each].head_url() == url]
+        return host
+
     def daemon(self, host, role):
         [pid] = [each.pid for each in self.homes[host].running() if each.role == role]
         return psutil.Process(pid)
 
     def count_in_head_log(self, text):
-        return (self._head_home.logs / "head.log").read_text().count(text)
+        return sum((self.homes[host].logs / "head.log").read_text().count(text) for host in self.head_hosts)
 
     def crashes(self):
         logs = [
@@ -95,24 +125,26 @@ class RealCluster:
         doomed = [each.pid for daemon in daemons for each in family_of(daemon.pid)]
         for daemon in daemons:
             daemon.signal(signal.SIGKILL)
-        for client in self.clients.values():
+        for client in filter(None, [*self.clients.values(), self.witness]):
             client.kill()
             await client.wait()
-            await client.stdin.aclose()
+            for pipe in filter(None, (client.stdin, client.stdout)):
+                await pipe.aclose()
         await wait_gone(*doomed)
 
     def _variables(self, host):
         variables = {name: value for name, value in os.environ.items() if not name.startswith("RUNTIME_")}
         variables["RUNTIME_HOME"] = str(self.homes[host].path)
         if host != self.hosts[0]:
-            variables["RUNTIME_ADDRESS"] = self._head_home.head_url()
             variables["RUNTIME_TOKEN"] = self._head_home.read_token()
+        if host not in self.head_hosts:
+            variables["RUNTIME_ADDRESS"] = self._head_home.head_url()
         return variables
 
 
 @asynccontextmanager
-async def open_real_cluster(hosts, folder):
-    cluster = RealCluster(hosts, folder)
+async def open_real_cluster(hosts, folder, store=None):
+    cluster = RealCluster(hosts, folder, store)
     try:
         await cluster.start(hosts[0])
         async with trio.open_nursery() as nursery:

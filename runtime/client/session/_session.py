@@ -12,7 +12,7 @@ import trio
 
 import actors
 from actors import wire
-from runtime.base._errors import NoAnswer, NoCluster
+from runtime.base._errors import NoAnswer, NoCluster, NoLeadingHead
 from runtime.base._settings import Settings, limits_of
 from runtime.base._waiting import persistently
 from runtime.client.code._capture import capture
@@ -79,6 +79,11 @@ class ClusterSession:
     def in_this_process(self) -> "ClusterSession":
         """Return this session, or in a forked child, the child's own session with the same cluster."""
         return _child_sessions[wire.reconnect_endpoint(self.endpoint)] if self.endpoint.is_inherited else self
+
+    @property
+    def all_heads(self) -> str:
+        """The address for a process that starts now, which has the standby heads too."""
+        return self.endpoint.leaders.all_urls(self.head.url)
 
     @property
     def owner(self) -> str:
@@ -225,11 +230,12 @@ async def open_session(
     endpoint.service_timeout = settings.head_timeout
     async with wire.open_shielded_nursery() as nursery:
         session = ClusterSession(endpoint, head, settings, http_url, console, nursery)
-        if (outer := worker_session()) is not None and outer.head.url == head.url:
+        if (outer := worker_session()) is not None and outer.endpoint.token == endpoint.token:
             session.shipper.inherited = outer.shipper.inherited
         if session.owner_client is not None and (attempt := attempt_of(session.owner)):
             session.shipper.inherited = await session.jobs.env_of(attempt)
-        endpoint.reopen = partial(_open_in_child, endpoint.reopen, head, settings, http_url, console)
+        heads = endpoint.leaders.members
+        endpoint.reopen = partial(_open_in_child, endpoint.reopen, head, heads, settings, http_url, console)
         nursery.start_soon(session.routers.run)
         nursery.start_soon(session.routers.reporter.run)
         nursery.start_soon(session.lender.run)
@@ -248,6 +254,7 @@ _child_sessions: dict[wire.Endpoint, ClusterSession] = {}
 async def _open_in_child(
     reopen: Callable[..., Any],
     head: wire.Address,
+    heads: list[str],
     settings: Settings,
     http_url: str | None,
     console: wire.Address | None,
@@ -258,6 +265,7 @@ async def _open_in_child(
         reopen(token, witness=head, limits=limits_of(settings)) as endpoint,
         open_session(endpoint, head, settings, http_url, console) as session,
     ):
+        endpoint.leaders.set_members(heads)
         _child_sessions[endpoint] = session
         yield endpoint
         await session.stop_owned_actors()
@@ -274,6 +282,8 @@ async def reach_head(endpoint: wire.Endpoint, head: wire.Address) -> None:
     """Raise at once, without the usual retries, if there is no head or it has another token."""
     try:
         await endpoint.identify(head.url)
+    except wire.NoLeader as error:
+        raise NoLeadingHead(head.url, False, error.reason) from None
     except actors.ActorUnreachable as error:
         raise (NoAnswer if error.__cause__ else NoCluster)(head.url, False, error.reason) from None
 

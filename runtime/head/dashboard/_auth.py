@@ -1,6 +1,7 @@
 """Who may ask the dashboard for what. No I/O and no clock."""
 
 import hashlib
+import hmac
 import ipaddress
 import secrets
 from collections.abc import Iterable
@@ -65,7 +66,7 @@ class DashboardAuth:
         self._own_names = {"localhost", *(name.lower() for name in names)}
         self._learned_names: BoundedDict[str, bool] = BoundedDict(64)
         self._tickets = _Secrets(TICKET_SECONDS)
-        self._keys = _Secrets(KEY_SECONDS)
+        self._signing_key = hmac.digest(token.encode(errors="surrogateescape"), b"dashboard keys", "sha256")
 
     def issue_ticket(self, name: str, now: float) -> str:
         """Issue a ticket, and accept `name` as a host name, since the caller's browser will use it."""
@@ -73,7 +74,8 @@ class DashboardAuth:
         return self._tickets.issue(now)
 
     def issue_key(self, now: float) -> str:
-        return self._keys.issue(now)
+        """A key is its expiry, signed. So it also works at another head, or after a restart of this one."""
+        return self._sign(str(int(now + KEY_SECONDS)))
 
     def check(self, request: Request, needs: Credential, now: float) -> None:
         host = request.headers.get("host", "")
@@ -87,12 +89,19 @@ class DashboardAuth:
         secret = secret.strip() if kind.lower() == "bearer" else ""
         if needs == "token" and _digest(secret) not in self._tokens:
             raise Refused(401, "Send what `runtime token --metrics` prints as a bearer token.")
-        if needs == "key" and not self._keys.holds(secret, now):
+        if needs == "key" and not self._is_key(secret, now):
             raise Refused(401, "Run `runtime dashboard` to sign in.")
         if needs == "ticket":
             if not self._tickets.holds(secret, now):
                 raise Refused(401, "This link has expired, or has been used. Run `runtime dashboard` again.")
             self._tickets.revoke(secret)
+
+    def _sign(self, expiry: str) -> str:
+        return f"{expiry}-{hmac.digest(self._signing_key, _digest(expiry), 'sha256').hex()}"
+
+    def _is_key(self, secret: str, now: float) -> bool:
+        expiry = secret.partition("-")[0]
+        return hmac.compare_digest(_digest(secret), _digest(self._sign(expiry))) and now < int(expiry)
 
     def _is_ours(self, host: str, local_address: str) -> bool:
         """Whether a Host header names the head. Any port is accepted, so that tunnels work."""

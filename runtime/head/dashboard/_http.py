@@ -14,14 +14,12 @@ _REQUEST_SECONDS = 10.0
 _SEND_SECONDS = 30.0
 
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src {}; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
 _HEADERS = [
-    ("Content-Security-Policy", _POLICY),
     ("X-Content-Type-Options", "nosniff"),
     ("Referrer-Policy", "no-referrer"),
-    ("Cross-Origin-Resource-Policy", "same-origin"),
     ("Cache-Control", "no-store"),
 ]
 
@@ -32,6 +30,10 @@ class Response:
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
     headers: tuple[tuple[str, str], ...] = ()
+    image_sources: tuple[str, ...] = ()
+    """The other origins from which this page may load images."""
+    is_public: bool = False
+    """Whether the pages of other origins may load it."""
 
 
 async def serve_connection(
@@ -70,7 +72,12 @@ async def _next_event(connection: h11.Connection, stream: trio.abc.Stream) -> ob
 
 def _encode(connection: h11.Connection, response: Response, with_body: bool) -> bytes:
     headers = [("Content-Type", response.content_type), ("Content-Length", str(len(response.body)))]
-    headers += [*_HEADERS, *response.headers]
+    headers += [
+        ("Content-Security-Policy", _POLICY.format(" ".join(["'self'", *response.image_sources]))),
+        ("Cross-Origin-Resource-Policy", "cross-origin" if response.is_public else "same-origin"),
+        *_HEADERS,
+        *response.headers,
+    ]
     reason = HTTPStatus(response.status).phrase
     data = connection.send(h11.Response(status_code=response.status, headers=headers, reason=reason))
     try:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
@@ -35,7 +36,7 @@ class Routes:
         self._views = views
         # The static files need no credential, because they hold nothing about this cluster.
         self._routes = {
-            "/" + file.name.removesuffix("index.html"): _Route("none", partial(_send_file, file.name))
+            "/" + file.name.removesuffix("index.html"): _Route("none", partial(self._send_file, file.name))
             for file in (files(__package__) / "static").iterdir()
         }
         self._routes["/metrics"] = _Route("token", self._send_metrics)
@@ -48,7 +49,7 @@ class Routes:
         route = self._routes.get(path)
         try:
             needs = route.needs if route and request.method in route.methods else "none"
-            self.auth.check(request, needs, trio.current_time())
+            self.auth.check(request, needs, time.time())
             if route is None:
                 return _refusal(404, "There is no such page.")
             if request.method not in route.methods:
@@ -65,15 +66,17 @@ class Routes:
             return _refusal(500, "The dashboard failed; `runtime logs head` has the traceback.")
 
     async def _send_key(self, query: Query) -> Response:
-        return Response(200, self.auth.issue_key(trio.current_time()).encode())
+        return Response(200, self.auth.issue_key(time.time()).encode())
 
     async def _send_metrics(self, query: Query) -> Response:
         return Response(200, await self._views.metrics(), CONTENT_TYPE)
 
-
-async def _send_file(name: str, query: Query) -> Response:
-    content = (files(__package__) / "static" / name).read_bytes()
-    return Response(200, content, f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8")
+    async def _send_file(self, name: str, query: Query) -> Response:
+        content = (files(__package__) / "static" / name).read_bytes()
+        content_type = f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
+        # When its own head stops answering, the page loads the others' icons to find one that is up.
+        others = tuple(self._views.other_dashboards())
+        return Response(200, content, content_type, image_sources=others, is_public=name == "icon.svg")
 
 
 async def _send_json(view: Callable[[Query], Awaitable[object]], query: Query) -> Response:

@@ -3,7 +3,7 @@
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import trio
 
 import actors
-from actors.wire import Endpoint, format_url
+from actors.wire import Address, Endpoint, format_url
 from runtime.base._settings import Settings
 from runtime.head.dashboard._history import History, Point
 from runtime.head.observe._collector import Collector
@@ -31,14 +31,22 @@ _UNWATCHED_SAMPLE_SECONDS = 30.0
 
 @asynccontextmanager
 async def open_dashboard(
-    endpoint: Endpoint, settings: Settings, listening: socket.socket
+    endpoint: Endpoint, settings: Settings, listening: socket.socket, others: Callable[[], list[str]] = list
 ) -> AsyncIterator["Dashboard"]:
+    """`others` returns the URLs of the other heads' dashboards."""
     async with open_unlimited_supervisor() as supervisor:
-        yield await start_service(supervisor, endpoint, Dashboard, endpoint, settings, listening)
+        yield await start_service(supervisor, endpoint, Dashboard, endpoint, settings, listening, others)
 
 
 class Dashboard(DashboardService, grace=0):
-    def __init__(self, endpoint: Endpoint, settings: Settings, listening: socket.socket) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        listening: socket.socket,
+        others: Callable[[], list[str]],
+    ) -> None:
+        self._others = others
         self._endpoint = endpoint
         self._settings = settings
         self._listening = listening
@@ -59,7 +67,7 @@ class Dashboard(DashboardService, grace=0):
     async def admit(self, host: str) -> SignInLink:
         url = format_url(self._scheme, host, self._listening.getsockname()[1])
         name = urlsplit(url).hostname or host
-        return SignInLink(url, self._load().auth.issue_ticket(name, trio.current_time()))
+        return SignInLink(url, self._load().auth.issue_ticket(name, time.time()))
 
     def _load(self) -> "Routes":
         if self._routes is None:
@@ -68,7 +76,7 @@ class Dashboard(DashboardService, grace=0):
             from runtime.head.dashboard._views import Views
 
             names = socket.gethostname(), urlsplit(self._endpoint.address.url).hostname or "localhost"
-            views = Views(self._endpoint, self._settings, self._show_history, self._nursery)
+            views = Views(self._endpoint, self._settings, self._show_history, self._others, self._nursery)
             self._routes = Routes(DashboardAuth(self._endpoint.token, names), views)
         return self._routes
 
@@ -78,7 +86,7 @@ class Dashboard(DashboardService, grace=0):
 
     async def _keep_sampling(self) -> None:
         """Sample the traffic even while nobody looks, as a visitor wants to see how a problem began."""
-        collector = Collector.at(self._endpoint, self._endpoint.address)
+        collector = Collector.at(self._endpoint, Address(self._endpoint.address.url))
         while True:
             await trio.sleep(_SAMPLE_SECONDS)
             with trio.move_on_after(_UNWATCHED_SAMPLE_SECONDS - _SAMPLE_SECONDS):
@@ -86,6 +94,8 @@ class Dashboard(DashboardService, grace=0):
             self._watched = trio.Event()
             try:
                 self._history.add(await collector.traffic(), time.time())
+            except actors.ActorUnreachable:
+                pass  # No head leads, and the log already says why.
             except Exception:
                 logger.exception("the dashboard's charts have missed a sample")
 

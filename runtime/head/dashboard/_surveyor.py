@@ -6,7 +6,7 @@ import math
 import trio
 
 import actors
-from actors.wire import ActorHost, ChangeNotifier, Endpoint, open_endpoint, parse_url, use_actor_host
+from actors.wire import ActorHost, Address, ChangeNotifier, Endpoint, open_endpoint, parse_url, use_actor_host
 from runtime.base._settings import Settings
 from runtime.client.observe._survey import Branch, survey
 from runtime.client.session._session import ClusterSession
@@ -54,7 +54,7 @@ class Surveyor:
                 open_endpoint(head.token, host=parse_url(head.address.url)[0], tls=head.tls) as endpoint,
                 actors.open_background() as nursery,
             ):
-                session = ClusterSession(endpoint, head.address, self._settings, None, None, nursery)
+                session = ClusterSession(endpoint, Address(head.address.url), self._settings, None, None, nursery)
                 while self._wanted:
                     began = trio.current_time()
                     tree = await survey(session)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import trio
 
 import actors
-from actors.wire import Endpoint
+from actors.wire import Address, Endpoint
 from runtime.base._settings import Settings
 from runtime.base._text import first_line, for_terminal
 from runtime.base.logs._lines import LineSplitter
@@ -33,9 +33,15 @@ _MOST_LOGS = 10
 
 class Views:
     def __init__(
-        self, endpoint: Endpoint, settings: Settings, history: Callable[[], Charts], nursery: trio.Nursery
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        history: Callable[[], Charts],
+        other_dashboards: Callable[[], list[str]],
+        nursery: trio.Nursery,
     ) -> None:
-        head = endpoint.address
+        self._head = head = Address(endpoint.address.url)  # On a standby, this stands for the leader.
+        self.other_dashboards = other_dashboards
         self._endpoint = endpoint
         self._history = history
         self._cluster_info = ClusterInfoService.at(endpoint, head)
@@ -57,6 +63,7 @@ class Views:
         return {
             "now": now,
             "status": status,
+            "other_dashboards": self.other_dashboards(),
             "shapes": [str(shape_of_demand(each)) for each in status.demands],
             "troubles": find_troubles(status, events, history, now),
             "history": history if "charts" in query else {},
@@ -72,7 +79,7 @@ class Views:
 
     async def logs(self, query: Query) -> object:
         subject = query.get("of", "")
-        reader = LogReader(self._endpoint, self._endpoint.address, subject, _LINES_PER_LOG, _MOST_LOGS)
+        reader = LogReader(self._endpoint, self._head, subject, _LINES_PER_LOG, _MOST_LOGS)
         lines: dict[str, list[str]] = {}
         for each in await reader.read_to_end():
             lines.setdefault(each.label, []).extend(each.lines)

@@ -147,6 +147,10 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         """Return those of the nodes that are draining or dead."""
         return [id for id in ids if (member := self._member(id)) is None or member.draining]
 
+    async def is_superseded(self) -> bool:
+        """Whether a node has said that it obeys a later head."""
+        return self._latest_epoch > self._epoch
+
     async def first_alive(self) -> NodeInfo | None:
         """Return the first node that `nodes` would list as alive."""
         return min(self._alive(), key=lambda info: not info.beside_head, default=None)

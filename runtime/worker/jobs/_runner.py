@@ -95,7 +95,7 @@ class JobRunner(actors.Actor):
             **os.environ,
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),
             "PWD": os.getcwd(),
-            "RUNTIME_ADDRESS": self._session.head.url,
+            "RUNTIME_ADDRESS": self._session.all_heads,
             "RUNTIME_TOKEN": self._session.endpoint.token,
             "RUNTIME_JOB_ID": status.id,
             ATTEMPT_VARIABLE: self._id,

@@ -6,6 +6,7 @@ import { clock, empty, hrefOf, plural } from "./parts.js";
 
 const REFRESH_MS = 2000;
 const TYPING_MS = 250;
+const PATIENCE_MS = 8000;
 const GIVE_UP_MS = 30000;
 
 class SignedOut extends Error {}
@@ -28,6 +29,30 @@ async function ask(view, parameters = {}) {
   return (await send(`${view}?${new URLSearchParams(parameters)}`, localStorage.getItem("key"))).json();
 }
 
+async function acceptKey() {
+  const [, key, place] = location.hash.match(/^#key=([\w-]+)(\/.*)$/) ?? [];
+  if (!key) return;
+  history.replaceState(null, "", `#${place}`);
+  // The server checks a key before it looks at the cluster, so only a refusal counts against it.
+  const earlier = localStorage.getItem("key");
+  localStorage.setItem("key", key);
+  await send("events", key).catch((error) => {
+    if (error instanceof SignedOut && earlier) localStorage.setItem("key", earlier);
+  });
+}
+
+function linkTo(dashboard) {
+  return `${dashboard}/#key=${localStorage.getItem("key")}${location.hash.slice(1) || "/overview"}`;
+}
+
+function moveToAnotherHead() {
+  for (const dashboard of cluster?.other_dashboards ?? []) {
+    const icon = new Image();
+    icon.onload = () => problem && location.replace(linkTo(dashboard));
+    icon.src = `${dashboard}/icon.svg?${round}`;
+  }
+}
+
 async function redeemTicket() {
   const ticket = location.hash.match(/^#ticket=([\w-]+)$/)?.[1];
   if (!ticket) return;
@@ -48,7 +73,14 @@ function currentPlace() {
 async function refresh() {
   clearTimeout(timer);
   const thisRound = ++round;
+  const patience = setTimeout(() => {
+    if (thisRound !== round || !cluster?.other_dashboards.length) return;
+    problem = new DOMException();
+    draw();
+    moveToAnotherHead();
+  }, PATIENCE_MS);
   try {
+    await acceptKey();
     await redeemTicket();
     const [name, parameters] = currentPlace();
     const page = PAGES.get(name);
@@ -61,16 +93,25 @@ async function refresh() {
   } catch (error) {
     if (thisRound !== round) return;
     problem = error;
+    if (!isFromHead(problem)) moveToAnotherHead();
+  } finally {
+    clearTimeout(patience);
   }
   draw();
   // A tab that is out of sight costs the head nothing.
   if (!paused && !document.hidden && !(problem instanceof SignedOut)) timer = setTimeout(refresh, REFRESH_MS);
 }
 
+function isFromHead(error) {
+  return error instanceof SignedOut || error.constructor === Error;
+}
+
 function banner() {
-  const isOwn = problem instanceof SignedOut || problem.constructor === Error;
+  const isOwn = isFromHead(problem);
+  const others = isOwn ? [] : cluster?.other_dashboards ?? [];
   const age = cluster && ` What you see is from ${clock(cluster.now)}.`;
-  return h("p.banner", { role: "alert" }, isOwn ? problem.message.trim() : "The head is not answering.", age);
+  return h("p.banner", { role: "alert" }, isOwn ? problem.message.trim() : "The head is not answering.", age,
+    others.map((dashboard) => [" Try ", h("a", { href: linkTo(dashboard) }, dashboard), "."]));
 }
 
 function draw() {

@@ -1,0 +1,161 @@
+"""Standby heads in a simulated cluster, with the default settings."""
+
+import itertools
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import trio
+
+import actors
+import runtime
+from runtime.services._election import ElectionService
+from runtime.services._observing import EventLogService
+from runtime.testing._daemons import HEAD
+from tests.runtime.scripted import Tally, node_states, scripted
+from tests.simulation.standby import DATABASE, StandbyDaemons
+
+with_standby = partial(scripted, daemons=StandbyDaemons)
+
+
+class Unhurried(Tally):
+    async def reconfigure(self, config: int) -> None:
+        await trio.sleep(1)
+
+
+async def add_standby(stage, cluster, machine="standby"):
+    stage.simulated.start_head(machine)
+    await trio.sleep(1)
+    assert f"ws://{machine}:7000" in (await cluster.status()).head.standbys
+
+
+async def hand_over(cluster):
+    session = cluster._session
+    epoch = (await cluster.status()).head.epoch
+    return await ElectionService.at(session.endpoint, session.head).hand_over(epoch)
+
+
+async def events_of(cluster, level):
+    session = cluster._session
+    events = await EventLogService.at(session.endpoint, session.head).read(0, False)
+    return [each.text for each in events if each.level == level]
+
+
+@contextmanager
+def losing(stage, machine, fault):
+    daemons, links = stage.simulated, stage.world.links
+    everything = [DATABASE, "client", "a", "b", *daemons.heads]
+    pairs = links.sever([machine], {"cut from database": [DATABASE], "machine lost": everything}.get(fault, []))
+    head = daemons.heads[machine]
+    if fault == "frozen":
+        head.pause()
+    elif fault != "cut from database":
+        head.kill()
+    yield
+    links.heal(pairs)
+    if fault == "frozen":
+        head.resume()
+    elif not head.alive:
+        daemons.start_head(machine)
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen", "cut from database", "machine lost"])
+@with_standby
+async def test_a_standby_takes_new_work_within_five_seconds_and_restarts_nothing(stage, cluster, fault):
+    parent = await cluster.spawn(Tally, name="parent")
+    model = await cluster.deploy(Tally, name="model", replicas=2)
+    await add_standby(stage, cluster)  # Nobody who is running has been given its address.
+    for number, (old, new) in enumerate(itertools.pairwise([HEAD, "standby", HEAD, "standby"]), start=1):
+        workers = stage.workers()
+        with losing(stage, old, fault):
+            with trio.fail_after(5):
+                await trio.sleep(2.6 if fault == "cut from database" else 0)
+                await parent.spawn_child()
+                await cluster.deploy(Tally, name=f"model-{number}")
+            assert (await cluster.status()).head.address == f"ws://{new}:7000"
+        await trio.sleep(2.3)
+        assert stage.simulated.leaders() == [new]
+        assert (await cluster.status()).head.standbys == [f"ws://{old}:7000"]
+        assert workers < stage.workers()
+        assert await parent.add() == number
+        await model.add()
+    await trio.sleep(stage.simulated.settings.lease_timeout + 1)
+    assert (await actors.info(parent)).incarnation == 1
+    assert await node_states(cluster) == ["alive", "alive"]
+    assert await events_of(cluster, "error") == []
+    assert sum("has taken over" in each for each in await events_of(cluster, "info")) == 3
+
+
+@with_standby
+async def test_a_handover_takes_under_a_second_and_fails_no_operation(stage, cluster):
+    assert not await hand_over(cluster)
+    await add_standby(stage, cluster)
+    await cluster.deploy(Unhurried, name="model", replicas=3, user_config=1)
+    watched = await cluster.spawn(Tally)
+
+    async def keep_spawning():
+        while True:
+            await actors.stop(await cluster.spawn(Tally))
+
+    async def roll_out():
+        await cluster.deploy(Unhurried, name="model", replicas=3, user_config=1, resources={"CPU": 0.1})
+
+    async with actors.open_background() as background, trio.open_nursery() as nursery:
+        background.start_soon(keep_spawning)
+        nursery.start_soon(roll_out)
+        nursery.start_soon(actors.wait_dead, watched)
+        await trio.sleep(1.5)
+        for new in ["standby", HEAD] * 3:
+            with trio.fail_after(1):
+                assert await hand_over(cluster)
+                await cluster.spawn(Tally)
+                assert (await cluster.status()).head.address == f"ws://{new}:7000"
+            await trio.sleep(3)
+        await actors.stop(watched)
+    status = await cluster.status()
+    assert ([each.state for each in status.deployments], status.used["CPU"]) == (["ready"], 0.3)
+
+    stage.simulated.heads["standby"].kill()
+    assert not await hand_over(cluster)
+    assert (await cluster.status()).head.epoch == status.head.epoch
+
+
+@with_standby
+async def test_calls_go_on_while_the_database_is_down_and_nobody_is_blamed_afterwards(stage, cluster):
+    await add_standby(stage, cluster)
+    ref, model = await cluster.spawn(Tally), await cluster.deploy(Tally, name="model")
+    workers = stage.workers()
+    stage.simulated.is_database_up = False
+    for number in range(1, 4):
+        await trio.sleep(4)
+        assert [await ref.add(), await model.add(), stage.simulated.leaders()] == [number, number, []]
+    with pytest.raises(actors.ActorUnreachable, match=r"cannot use the database \(it is down\)"):
+        await cluster.status()
+
+    stage.simulated.is_database_up = True
+    with trio.fail_after(2):
+        await actors.stop(await cluster.spawn(Tally))
+    await trio.sleep(stage.simulated.settings.lease_timeout + 1)
+    assert (stage.workers(), await node_states(cluster)) == (workers, ["alive", "alive"])
+    assert await events_of(cluster, "error") == []
+
+
+@with_standby
+async def test_a_head_that_was_away_when_the_last_one_died_is_still_found(stage, cluster):
+    daemons, ref = stage.simulated, await cluster.spawn(Tally)
+    await add_standby(stage, cluster)
+    daemons.heads["standby"].kill()
+    await trio.sleep(5)
+    assert (await cluster.status()).head.standbys == []
+    daemons.heads[HEAD].kill()
+    daemons.start_head("standby")
+    with trio.fail_after(5):
+        await ref.spawn_child()
+
+
+@with_standby
+async def test_a_head_that_restarts_does_not_wait_for_its_own_lease(stage, cluster):
+    stage.simulated.heads[HEAD].kill()
+    stage.simulated.start_head()
+    with trio.fail_after(runtime.Settings().leader_timeout / 2):
+        await cluster.spawn(Tally)

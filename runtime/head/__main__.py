@@ -38,7 +38,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
         stack.enter_context(home.lock_head(has_sqlite=spec.store is None))
         stack.enter_context(home.register("head"))
         tls = tls_from_environment()
-        scaling = AutoscalerSetup(policy, provider, home.path / "nodes.json", trio.Event())
+        scaling = AutoscalerSetup(policy, provider, trio.Event())
         process = HeadProcess(
             spec,
             home.ensure_token(),

@@ -22,6 +22,8 @@ from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.dashboard._server import open_dashboard
 from runtime.head.leading._candidate import Candidate
 from runtime.head.membership._membership import Membership
+from runtime.head.storage._connection import StoreSetup
+from runtime.store._secrets import keyring_of
 from runtime.head.storage._events import record_event
 from runtime.head.storage._key_store_keeper import StoreLauncher
 from runtime.head.storage._key_store_launcher import open_store_launcher
@@ -90,10 +92,11 @@ class _OnlyHead:
 @asynccontextmanager
 async def open_only_head(process: HeadProcess) -> AsyncIterator[RunningHead]:
     spec, home = process.spec, Home(process.spec.home)
+    store = StoreSetup(home.store, keyring_of(home, process.token), syncs=not spec.temporary_home)
     async with (
         process.listen() as endpoint,
         _open_key_store(spec) as keys,
-        open_head(endpoint, spec.settings, home.store, process.scaling, keys),
+        open_head(endpoint, spec.settings, store, home.logs, process.scaling, keys),
         open_dashboard(endpoint, spec.settings, process.dashboard),
     ):
         process.record_restart()
@@ -118,8 +121,9 @@ async def _prepare(store: PostgresUrl, *formats: Format) -> None:
 @asynccontextmanager
 async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
     """The block starts once this head leads or stands by."""
-    spec, store = process.spec, process.spec.store
+    spec, store, home = process.spec, process.spec.store, Home(process.spec.home)
     assert store is not None
+    setup = StoreSetup(store, keyring_of(home, process.token))
 
     @asynccontextmanager
     async def listen() -> AsyncIterator[wire.Endpoint]:
@@ -131,7 +135,7 @@ async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
 
     @asynccontextmanager
     async def lead(endpoint: wire.Endpoint, epoch: int) -> AsyncIterator[None]:
-        async with open_head(endpoint, spec.settings, store, process.scaling, store, epoch):
+        async with open_head(endpoint, spec.settings, setup, home.logs, process.scaling, store, epoch):
             process.record_restart()
             yield
 

@@ -106,8 +106,8 @@ from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter,
 from actors._remote.endpoint import Endpoint, open_endpoint
 from actors._remote.leaders import NoLeader
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
-from actors._remote.tickets import fingerprint_of
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
+from actors._remote.tickets import fingerprint_of
 from actors._transport.handshake import PROTOCOL_VERSION
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls

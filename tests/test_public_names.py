@@ -62,7 +62,7 @@ PUBLIC = {
     """,
 }
 COMMANDS = {
-    *("start", "token", "stop", "status", "tree", "logs", "events", "dashboard", "inspect"),
+    *("start", "token", "stop", "handover", "status", "tree", "logs", "events", "dashboard", "inspect"),
     *("serve", "deploy", "promote", "rollback", "undeploy", "completion"),
     *("job", "job submit", "job list", "job status", "job logs", "job stop"),
     *("keys", "store", "store backup", "store restore"),

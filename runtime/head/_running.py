@@ -3,10 +3,9 @@
 import hashlib
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Protocol
 
 import trio
@@ -23,7 +22,6 @@ from runtime.head.dashboard._server import open_dashboard
 from runtime.head.leading._candidate import Candidate
 from runtime.head.membership._membership import Membership
 from runtime.head.storage._connection import StoreSetup
-from runtime.store._secrets import keyring_of
 from runtime.head.storage._events import record_event
 from runtime.head.storage._key_store_keeper import StoreLauncher
 from runtime.head.storage._key_store_launcher import open_store_launcher
@@ -34,6 +32,7 @@ from runtime.store._lease import HEAD_LEASE, HeadRecord
 from runtime.store._opening import open_database
 from runtime.store._pool import PostgresPool
 from runtime.store._schema import KEY_STORE
+from runtime.store._secrets import keyring_of
 from runtime.store._sql import Format
 
 

@@ -54,7 +54,9 @@ class Surveyor:
                 open_endpoint(head.token, host=parse_url(head.address.url)[0], tls=head.tls) as endpoint,
                 actors.open_background() as nursery,
             ):
-                session = ClusterSession(endpoint, Address(head.address.url), self._settings, None, None, nursery)
+                session = ClusterSession(
+                    endpoint, Address(head.address.url), self._settings, None, None, nursery
+                )
                 while self._wanted:
                     began = trio.current_time()
                     tree = await survey(session)

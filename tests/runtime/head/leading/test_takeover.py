@@ -45,7 +45,9 @@ async def events_of(cluster, level):
 def losing(stage, machine, fault):
     daemons, links = stage.simulated, stage.world.links
     everything = [DATABASE, "client", "a", "b", *daemons.heads]
-    pairs = links.sever([machine], {"cut from database": [DATABASE], "machine lost": everything}.get(fault, []))
+    pairs = links.sever(
+        [machine], {"cut from database": [DATABASE], "machine lost": everything}.get(fault, [])
+    )
     head = daemons.heads[machine]
     if fault == "frozen":
         head.pause()

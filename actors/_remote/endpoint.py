@@ -301,11 +301,15 @@ class Endpoint:
         link.pair_with(hello.session)
         return link
 
-    async def _say_goodbye(self) -> None:
+    def stop_serving(self) -> None:
+        """Answer nothing more. The callers hear of this process's end when the endpoint's block ends."""
         self.closed = True
-        links = self.links()
-        for link in links:
+        for link in self.links():
             link.incoming.close()
+
+    async def _say_goodbye(self) -> None:
+        self.stop_serving()
+        links = self.links()
         notice = DeathNotice(self.exit_cause, StartedCallsSnapshot.read(self.started_calls.memory))
         # A link keeps flushing for as long as its peer reads, so a slow peer needs this overall bound.
         with trio.move_on_after(self.limits.restart_timeout, shield=True):

@@ -25,7 +25,7 @@ async def handover(session: ClusterSession) -> None:
     began = trio.current_time()
     if not await ElectionService.at(session.endpoint, session.head).hand_over(old.epoch):
         raise CommandFailed(f"no standby answers ({', '.join(old.standbys)}), so {old.address} still leads")
-    while (new := (await session.cluster_info.status()).head).epoch == old.epoch:
+    while (new := (await session.cluster_info.status()).head).epoch == old.epoch:  # noqa: ASYNC110
         await trio.sleep(_POLL_SECONDS)
     if new.address == old.address:
         raise CommandFailed(f"no standby took over, so {old.address} leads again; read head.log on a standby")

@@ -77,7 +77,7 @@ class HeadProcess:
 
 class RunningHead(Protocol):
     async def stays_until_the_end(self) -> bool:
-        """This machine is being stopped. Pass the lead on if possible, and otherwise say if this head has it."""
+        """This machine is being stopped. Hand over if possible, and say whether this head still leads."""
 
 
 @dataclass

@@ -7,6 +7,7 @@ import math
 import trio
 from trio.lowlevel import Abort
 
+from actors._base.release import RELEASE
 from actors._transport.frames import Frames
 from actors._transport.websocket import WebSocket
 from actors.testing._pipes import Pipe
@@ -57,6 +58,7 @@ class JumpingClock(trio.abc.Clock):
 
 async def _skip_upgrade(websocket, url, tls):
     websocket.upgraded = True
+    websocket.client_release = RELEASE.encode()
     websocket.frames = Frames(websocket._stream, we_dialled=url is not None)
 
 

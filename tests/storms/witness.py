@@ -56,7 +56,7 @@ class Witness:
                 return True
 
         began = trio.current_time()
-        while not await persistently(try_new_work):
+        while not await persistently(try_new_work):  # noqa: ASYNC110
             await trio.sleep(_PAUSE_SECONDS)
         seconds = trio.current_time() - began
         status = await persistently(self.cluster.status)

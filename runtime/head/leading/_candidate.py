@@ -202,14 +202,21 @@ class Candidate:
         self._term = trio.CancelScope(deadline=self._deadline_from(asked))
         self.epoch, self._trouble = epoch, ""
         self._endpoint.leaders.lead(epoch)
-        try:
+
+        async def renew_until_the_term_ends() -> None:
             with self._term:
-                async with actors.open_background() as nursery:
-                    nursery.start_soon(self._keep_renewing, epoch)
-                    async with lead(self._endpoint, epoch):
-                        self._record_takeover(earlier)
-                        self._settle()
-                        await self._record_standbys()
+                await self._keep_renewing(epoch)
+            # Otherwise callers would be told of the errors that our actors get as the others are cancelled.
+            self._endpoint.stop_serving()
+            nursery.cancel_scope.cancel()
+
+        try:
+            async with actors.open_background() as nursery:
+                nursery.start_soon(renew_until_the_term_ends)
+                async with lead(self._endpoint, epoch):
+                    self._record_takeover(earlier)
+                    self._settle()
+                    await self._record_standbys()
         finally:
             self.epoch = 0
             self._endpoint.leaders.stand_by("has stepped down")
@@ -237,7 +244,6 @@ class Candidate:
                 continue
             if outlook.lease.epoch != epoch:
                 logger.error("this head is stepping down, as %s has taken over", outlook.lease.url)
-                self._term.cancel()
                 return
             self._term.deadline, pause = self._deadline_from(asked), self._renewal_seconds
             self._note_heads(outlook, self._own.id)

@@ -13,8 +13,10 @@ from runtime.head.leading._candidate import Candidate
 from runtime.head.storage._connection import StoreSetup
 from runtime.model._cluster_file import parse_scaling
 from runtime.store._head_file import open_head_file
+from runtime.store._head_schema import HEAD_STORE
 from runtime.store._lease import HEAD_LEASE, HeadRecord
 from runtime.store._secrets import Keyring, key_from
+from runtime.store._sqlite import SqliteDatabase
 from runtime.testing._daemons import _PORT, _TOKEN, HEAD, Daemons
 
 DATABASE = "database"
@@ -29,7 +31,8 @@ class StandbyDaemons(Daemons):
         self.candidates = {}
         self.is_database_up = True
         self._store = StoreSetup(folder / "store.db", Keyring(key_from(_TOKEN)), syncs=False)
-        with closing(self._open_database()) as database, database.transaction("write") as transaction:
+        database = open_head_file(self._store.place, self._store.keyring, lambda _: None, syncs=False)
+        with closing(database), database.transaction("write") as transaction:
             for statement in HEAD_LEASE.migrations[0]:
                 transaction.run(statement)
         super().__init__(world, settings, folder)
@@ -39,6 +42,8 @@ class StandbyDaemons(Daemons):
         return [name for name, each in self.candidates.items() if each.epoch and self.heads[name].alive]
 
     def start_head(self, machine=HEAD):
+        database = None
+
         async def main(process):
             @asynccontextmanager
             async def listen():
@@ -51,14 +56,18 @@ class StandbyDaemons(Daemons):
                 logs = self._folder / f"{machine}-logs"
                 return open_head(endpoint, self.settings, self._store, logs, scaling, self.keys, epoch)
 
-            async with candidate.running(listen, lead):
-                await trio.sleep_forever()
+            nonlocal database
+            with closing(
+                database := SqliteDatabase(self._store.place, HEAD_STORE, trio.current_time, syncs=False)
+            ):
+                async with candidate.running(listen, lead):
+                    await trio.sleep_forever()
 
         async def transact(purpose, work):
             await travel()
             if not self.is_database_up:
                 raise StoreUnavailable("the database (it is down)")
-            with closing(self._open_database()) as database, database.transaction(purpose) as transaction:
+            with database.transaction(purpose) as transaction:
                 result = work(transaction)
             await travel()
             return result
@@ -72,6 +81,3 @@ class StandbyDaemons(Daemons):
         own = HeadRecord(f"{machine}.{next(self.world.numbers)}", machine, url, "", "", "", 0)
         self.candidates[machine] = candidate = Candidate(own, transact, self.settings.leader_timeout)
         self.heads[machine] = self.world.start(machine, main)
-
-    def _open_database(self):
-        return open_head_file(self._store.place, self._store.keyring, lambda _: None, syncs=False)

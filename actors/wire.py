@@ -10,6 +10,7 @@ from typing import Any
 
 from actors._base.addresses import Address, Location, Service
 from actors._base.annotations import annotations_of, reduce_forward_ref, settle_annotations, signature_of
+from actors._base.any_loop_changes import AnyLoopNotifier
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
@@ -105,9 +106,10 @@ from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter,
 from actors._remote.endpoint import Endpoint, open_endpoint
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
+from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url
-from actors._transport.started_calls import STARTED_CALLS_BYTES, DeathNotice, StartedCallsSnapshot
+from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
 from actors._transport.tls import Tls, TlsError
 from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec

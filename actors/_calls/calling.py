@@ -49,8 +49,15 @@ class CallAttempts:
     """Where the latest attempt went."""
     lost: tuple[str, ...] = ()
     """The `unique_id` of each attempt that may have run."""
+    pause: float = 0.0
+    """A target may set this to the seconds for which its next `choose` should wait."""
     queued_for: str = ""
     """If the call had to wait for an actor of one version in a group, that version."""
+
+    def isolate_if_last(self, channel: CallChannel) -> None:
+        """Call this just before sending. The call may have died twice only because another ran beside it."""
+        if self.may_have_run == MAX_RERUNS:
+            channel.outgoing.ask_to_run_next_alone()
 
 
 class CallTarget(ABC):
@@ -97,8 +104,8 @@ class CallTarget(ABC):
         """Whether callees store what became of each call, so that any call may be sent again after a loss."""
         return False
 
-    def may_rerun(self) -> bool:
-        """Whether the retry budget allows an idempotent call that may have run to be sent again."""
+    def may_rerun(self, attempts: CallAttempts) -> bool:
+        """Whether the retry budget allows a call that may have run to be sent again, after `attempts.pause`."""
         return True
 
     def note_outcome(
@@ -142,6 +149,7 @@ async def call_target(
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(chain)
                 channel = await _find_room(target, channel, attempts)
+                attempts.isolate_if_last(channel)
             sent = channel.send(
                 CALL_REQUEST, message, chain, payload, trace, target.sent_key and target.key_for(attempts)
             )
@@ -301,6 +309,7 @@ class StreamCall:
     async def _send(self, channel: CallChannel | None) -> OutgoingCall:
         channel = channel or await self._target.choose(self._attempts)
         chain, key = self._attempts.chain, self._target.key_for(self._attempts)
+        self._attempts.isolate_if_last(channel)
         self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace, key)
         return self._sent
 
@@ -364,7 +373,7 @@ def retry_or_raise(
     reruns_allowed = MAX_RERUNS if sent.message.idempotent or target.commits_calls() else 0
     if not (repeatable and worth_retrying) or attempts.may_have_run > reruns_allowed:
         raise error
-    if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun()):
+    if attempts.count >= _MAX_ATTEMPTS or (this_may_have_run and not target.may_rerun(attempts)):
         raise error
     _count("retries", target, error)
 

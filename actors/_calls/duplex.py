@@ -163,6 +163,7 @@ class DuplexCall:
         sent.changes = self._changes
         channel.add_stream(sent)
         channel.busy += 1
+        attempts.isolate_if_last(channel)
         channel.outgoing.send(sent, (), self._payload, trace_to_send(), target.sent_key)
         self._sent = sent
         if self._input_ended:

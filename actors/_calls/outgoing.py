@@ -15,6 +15,7 @@ from actors._calls.interface import CallerMethod
 from actors._calls.scope import CallScope
 from actors._calls.trace import RequestTrace, Span, tracing
 from actors._transport import messages
+from actors._transport.kept_replies import KeptReply
 from actors._transport.messages import Carrier, WireMessage
 from actors._transport.started_calls import DeathNotice, started_calls_key
 from actors._values.remote_errors import decode_error, decode_own_error
@@ -42,6 +43,7 @@ class OutgoingCall:
     """Given the seconds that the request waited in the mailbox, if its method reports a notable wait."""
     places: int = 1
     """How much it adds to its channel's `busy`. A parked duplex call adds nothing."""
+    items_received: int = 0
     _task: Task | None = None
     _to_credit: int = 0
 
@@ -218,6 +220,10 @@ class Outgoing:
         else:
             self._fail(sent, self.close_reason)
 
+    def ask_to_run_next_alone(self) -> None:
+        if self.close_reason is None:
+            self._carrier.send((messages.ALONE, self._last_id + 1), None)
+
     def grant(self, sent: OutgoingCall, items: int) -> None:
         if sent.id in self.pending:
             self._carrier.send((messages.CREDIT, sent.id, items), None)
@@ -241,6 +247,7 @@ class Outgoing:
         sent = self.pending[id]
         channel = sent.channel
         if kind == messages.ITEM:
+            sent.items_received += 1
             sent.add_item(payload)
             return
         if kind > messages.FAILED:
@@ -281,6 +288,18 @@ class Outgoing:
             if not each.wanted and each.kind != messages.TELL_REQUEST and not each.message.shielded
         ]
 
+    def may_have_replies(self, notice: DeathNotice) -> dict[int, int]:
+        """Return the calls that a dead peer may have answered, with how many items each has had."""
+        pending = self.pending.values()
+        return {each.id: each.items_received for each in pending if each.wanted and self._may_have_run(each, notice)}
+
+    def receive_kept(self, replies: list[KeptReply]) -> None:
+        """Take the replies that a dead peer left. After a gap in a call's items, the rest are useless."""
+        for reply in sorted(replies, key=lambda each: (each.id, each.number)):
+            sent = self.pending.get(reply.id)
+            if sent is not None and sent.items_received == reply.number:
+                self.receive((reply.kind, reply.id, 0, reply.payload()))
+
     def close(self, close_reason: DeathNotice | str) -> None:
         self.set_connected(False)
         self.close_reason = close_reason
@@ -290,15 +309,19 @@ class Outgoing:
 
     def _fail(self, sent: OutgoingCall, close_reason: DeathNotice | str) -> None:
         channel = sent.channel
-        may_have_run = sent.id <= self._last_id_that_may_have_left
+        may_have_run = self._may_have_run(sent, close_reason)
         if isinstance(close_reason, str):
             sent.error = ActorUnreachable(channel.label, may_have_run, close_reason)
         else:
-            if may_have_run and close_reason.started is not None:
-                key = started_calls_key(self.link_name, channel.actor_id)
-                may_have_run = close_reason.started.may_include(key, sent.id)
             sent.error = ActorDied(channel.label, may_have_run, close_reason.cause)
         channel.end(sent)
+
+    def _may_have_run(self, sent: OutgoingCall, close_reason: DeathNotice | str) -> bool:
+        if sent.id > self._last_id_that_may_have_left:
+            return False
+        if isinstance(close_reason, str) or close_reason.started is None:
+            return True
+        return close_reason.started.may_include(started_calls_key(self.link_name, sent.channel.actor_id), sent.id)
 
     def _report_unwanted(self, sent: OutgoingCall, *, raised: bool) -> None:
         label = f"{sent.channel.label}.{sent.message.name}"

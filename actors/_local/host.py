@@ -29,7 +29,7 @@ from actors._calls.refs import Ref, target_of
 from actors._calls.scope import CallScope, current_actor
 from actors._calls.trace import RequestTrace
 from actors._local.incoming import Incoming
-from actors._transport.messages import INPUT, ITEM, WireMessage
+from actors._transport.messages import ALONE, INPUT, ITEM, WireMessage
 
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
@@ -56,6 +56,9 @@ class HostEndpoint(Protocol):
     def registry(self) -> Service: ...
 
 
+_TO_CALLEE = frozenset({*range(ITEM), INPUT, ALONE})
+
+
 class Loopback:
     """Carries calls within one process. They take the same path as any other call, but skip the link."""
 
@@ -64,10 +67,16 @@ class Loopback:
         self._incoming = Incoming(self, scope)
 
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
-        (self._incoming if message[0] < ITEM or message[0] == INPUT else self.outgoing).receive(message)
+        (self._incoming if message[0] in _TO_CALLEE else self.outgoing).receive(message)
 
     def flush(self) -> None:
         pass
+
+    def is_waiting(self, lane: Hashable) -> bool:
+        return False
+
+    def when_delivered(self, callback: Callable[[], None], lane: Hashable | None) -> None:
+        callback()
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         return False

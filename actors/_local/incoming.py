@@ -15,8 +15,9 @@ from actors._calls.chains import CallChain
 from actors._calls.interface import CalleeMethod
 from actors._calls.trace import RequestTrace, Span, tracing
 from actors._transport import messages
+from actors._transport.kept_replies import SMALL_REPLY_BYTES, ReplyKeeper
 from actors._transport.messages import Carrier, ProtocolError, WireMessage
-from actors._transport.started_calls import StartedCalls
+from actors._transport.started_calls import StartedCalls, link_key
 from actors._values.payloads import MultipartPayload, check_message_size
 from actors._values.remote_errors import encode_error
 from actors._values.shared import NotFetched, fetch_named
@@ -55,6 +56,10 @@ class Request:
     inbox: deque[bytes] | None = None
     """The input of a duplex call that its handler has not taken yet."""
     mailbox: "Mailbox | None" = None
+    runs_alone: bool = False
+    """Whether this is the last attempt of a call that has been lost in crashes."""
+    _items_sent: int = 0
+    _take_back: Callable[[], None] | None = None
     method: CalleeMethod = field(init=False)
     task: Task = field(init=False)
     """The task of its handler, once that has started."""
@@ -73,12 +78,18 @@ class Request:
         table = self._incoming.started_calls
         return None if table is None else table.set_aside(self._incoming.link_name, self.actor_id, self.id)
 
+    def set_aside(self) -> None:
+        """Like `note_set_aside`, until the request starts or is answered."""
+        self._take_back = self._take_back or self.note_set_aside()
+
     def start(self, task: Task, may_wait: bool = True) -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None.
 
         It also returns None if the arguments name a shared value that is not here. See `fetch_and_start`.
         """
         incoming = self._incoming
+        if incoming.reply_keeper is not None and incoming.reply_keeper.put_off:
+            incoming.reply_keeper.catch_up()
         payload, self.payload = self.payload, b""
         try:
             arguments = self.method.codec.decode_arguments(payload, incoming.scope)
@@ -102,6 +113,8 @@ class Request:
                 actor.interface.cls, actor.label, self.method, self.trace, self.arrived, is_tell
             )
         if incoming.started_calls is not None:
+            if self._take_back is not None:
+                self._end_set_aside(self._take_back)
             incoming.started_calls.started(incoming.link_name, self.actor_id, self.id, incoming.newest_id)
         return arguments
 
@@ -109,6 +122,7 @@ class Request:
         """Call this if `start` returned None. The request keeps its turn, so that none overtakes it."""
         if self.answered:
             return None
+        self.set_aside()
         drop = self.on_cancel
 
         def cancel(request: Request) -> None:
@@ -129,7 +143,8 @@ class Request:
         if not self.cancelled and not self.answered:
             payload = self._encode(value)
             self.credit -= cost_of(payload)
-            self._incoming.send((messages.ITEM, self.id, 0, payload))
+            self._incoming.reply(self, messages.ITEM, 0, payload)
+            self._items_sent += 1
 
     def send_notice(self, kind: int, number: int) -> None:
         """Send one of the messages that have a number in place of a payload."""
@@ -185,6 +200,10 @@ class Request:
             if self.on_cancel is not None:
                 self.on_cancel(self)
 
+    def _end_set_aside(self, take_back: Callable[[], None]) -> None:
+        self._take_back = None
+        take_back()
+
     def _report_wait(self) -> None:
         if (seconds := perf_counter() - self.arrived) >= _NOTABLE_WAIT_SECONDS:
             self.send_notice(messages.WAITED, int(seconds * 1e6))
@@ -208,7 +227,9 @@ class Request:
         if self.span is not None:
             self.span.end(outcome, error)
         del self._incoming.requests[self.id]
-        self._incoming.send((kind, self.id, load, payload))
+        self._incoming.reply(self, kind, load, payload)
+        if self._take_back is not None:
+            self._end_set_aside(self._take_back)
 
 
 def _is_step(step: Any) -> bool:
@@ -218,11 +239,18 @@ def _is_step(step: Any) -> bool:
 
 class Incoming:
     def __init__(
-        self, carrier: Carrier, scope: "HostScope", started_calls: StartedCalls | None = None
+        self,
+        carrier: Carrier,
+        scope: "HostScope",
+        started_calls: StartedCalls | None = None,
+        reply_keeper: ReplyKeeper | None = None,
     ) -> None:
         self.scope = scope
         self.started_calls = started_calls
+        self.reply_keeper = reply_keeper
         self.link_name = ""
+        self._link_key = 0
+        self._to_run_alone: set[int] = set()
         self.newest_id = 0
         self.requests: dict[int, Request] = {}
         self._carrier: Carrier | None = carrier
@@ -231,9 +259,24 @@ class Incoming:
     def is_closed(self) -> bool:
         return self._carrier is None
 
-    def send(self, message: WireMessage) -> None:
-        if self._carrier is not None:
-            self._carrier.send(message, message[1])
+    def name_link(self, name: str) -> None:
+        self.link_name, self._link_key = name, link_key(name)
+
+    def reply(self, request: Request, kind: int, load: int, payload: bytes) -> None:
+        """Send an item or an answer, and keep a copy in case this process dies before it arrives."""
+        if (carrier := self._carrier) is None:
+            return
+        id, number, keeper = request.id, request._items_sent, self.reply_keeper
+        carrier.send((kind, id, load, payload), id)
+        if keeper is None:
+            return
+        is_small = len(payload) <= SMALL_REPLY_BYTES and type(payload) is not MultipartPayload
+        if is_small and not (number and carrier.is_waiting(id)):
+            keeper.keep_small(carrier, self._link_key, id, number, kind, payload)
+        else:
+            keeper.keep_large(carrier, self._link_key, id, number, kind, payload)
+            if request.mailbox is not None and request.mailbox.unanswered:
+                keeper.catch_up()
 
     def send_ahead(self, message: WireMessage) -> None:
         """Send a message that may overtake large ones."""
@@ -251,6 +294,7 @@ class Incoming:
         kind, id, _, _, chain, trace, payload = message
         if (
             type(id) is not int
+            or id < 0
             or id in self.requests
             or kind not in (messages.CALL_REQUEST, messages.TELL_REQUEST, messages.STREAM_REQUEST)
             or type(chain) is not list
@@ -274,12 +318,17 @@ class Incoming:
                 self.newest_id = id
             arrived = Request(self, kind, id, actor_id, chain, trace, payload, perf_counter(), key)
             self.requests[id] = arrived
+            if id in self._to_run_alone:
+                self._to_run_alone.remove(id)
+                arrived.runs_alone = True
             actor = self.scope.find_running_actor(actor_id)
             if actor is None:
                 # The cause is a guess. The caller asks the actor's registry next, and learns the real one.
                 arrived.fail(ActorDied(actor_id, False, Stopped("supervisor")))
             else:
                 actor.mailbox.submit(arrived, method)
+        elif kind == messages.ALONE:
+            self._to_run_alone.add(message[1])
         elif (request := self.requests.get(message[1])) is None:
             pass  # The request was answered while this message was on its way.
         elif kind == messages.CANCEL:

@@ -25,6 +25,7 @@ from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
 from actors._local.duplex import Duplex
 from actors._local.incoming import Request
+from actors._local.isolation import Isolation
 from actors._local.streams import Producer
 from actors._local.turns import BurstTimer, run_call
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
@@ -49,6 +50,7 @@ class Mailbox:
     """How many of the unanswered requests do not count against `max_ongoing`, as they mostly wait."""
     dispatch: Callable[[Request], None] | None = None
     _on_drain: Callable[[], None] | None = None
+    _isolation: Isolation | None = None
     keys_name_models = False
     """Whether any handler may need its routing key, so that a batch must not mix keys."""
 
@@ -115,9 +117,11 @@ class Mailbox:
         if held > actor.max_ongoing and not (actor.pace and actor.pace.covers(held, trio.current_time())):
             return request.fail(Overloaded(f"{actor.label} already has {held - 1} calls"))
         request.on_cancel = self._drop
-        if self._early is None:
-            return self._accept(request)
-        return self._early.append(request)
+        if self._early is not None:
+            return self._early.append(request)
+        if (request.runs_alone or self._isolation is not None) and self._holds_back(request):
+            return None
+        return self._accept(request)
 
     def enqueue(self, work: Request | Work) -> None:
         self.queue[work] = None
@@ -248,6 +252,16 @@ class Mailbox:
             "earlier ones hold. Call the method on `self`, use actors.tell, or raise `concurrency`."
         )
 
+    def _holds_back(self, request: Request) -> bool:
+        if self._isolation is None:
+            interface = self.actor.interface
+            overlap = self.dispatch is not None or self.actor.concurrency * interface.largest_batch > 1
+            # Our own actors' calls wait for each other, and none of them kills its process.
+            if not overlap or is_framework_code(interface.cls):
+                return False
+            self._isolation = Isolation(self, self._accept)
+        return self._isolation.holds(request)
+
     def _accept(self, request: Request) -> None:
         if self.dispatch is not None:
             return self.dispatch(request)
@@ -255,6 +269,7 @@ class Mailbox:
         if batched and self._batches is None:
             self._batches = Batches(self)
         if self._batches is not None:
+            request.set_aside()  # Batches start their calls out of order.
             self._batches.keep_order(request, one_way=request.kind != CALL_REQUEST)
             if batched:
                 return self._batches.add(request)

@@ -1,5 +1,6 @@
 """The base of actors that can say whether a process has died, such as a node agent for its workers."""
 
+from collections.abc import AsyncIterator
 from typing import Literal, TypeAlias
 
 import trio
@@ -7,8 +8,9 @@ import trio
 from actors._base.addresses import Address
 from actors._base.changes import ChangeNotifier
 from actors._calls.actor import Actor
-from actors._calls.decorators import idempotent
+from actors._calls.decorators import idempotent, stream
 from actors._local.host import current_actor_host
+from actors._transport.kept_replies import KeptReplies, KeptReply
 from actors._transport.started_calls import DeathNotice
 
 DEATH_REPORTER_SERVICE = "witness"
@@ -31,6 +33,17 @@ class DeathReporter(Actor, concurrency=65536, grace=0):
     def changes_of(self, process: Address) -> ChangeNotifier:
         """Override this if there are many processes, so that a death wakes only those who asked about it."""
         return self._changes
+
+    def replies_of(self, process: Address) -> KeptReplies:
+        """Override this if processes share memory with the reporter."""
+        return KeptReplies()
+
+    @idempotent
+    @stream
+    async def missed_replies(self, process: Address, link: int, received: dict[int, int]) -> AsyncIterator[KeptReply]:
+        """Yield what a dead process had replied to these calls, beyond the items that they have received."""
+        for reply in self.replies_of(process).missed(link, received):
+            yield reply
 
     @idempotent
     async def process_status(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:

@@ -35,6 +35,7 @@ from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, ServiceTarget
 from actors._remote.tickets import Opener
 from actors._transport.frames import ConnectionBroken, HostLoop
 from actors._transport.handshake import Hello, ServerHandshake, Welcome, client_handshake
+from actors._transport.kept_replies import ReplyKeeper
 from actors._transport.network import Network, TcpNetwork
 from actors._transport.pending_handshakes import PendingHandshakes
 from actors._transport.started_calls import DeathNotice, StartedCalls, StartedCallsSnapshot
@@ -60,6 +61,7 @@ class Endpoint:
     token: str
     limits: Limits
     started_calls: StartedCalls
+    reply_keeper: ReplyKeeper | None
     tls: Tls | None
     reopen: Opener
     """How a child process opens an endpoint of its own, to use the refs of this one."""
@@ -312,8 +314,9 @@ async def open_endpoint(
 ) -> AsyncIterator[Endpoint]:
     """Listen for other processes that hold `token`. Links keep working while the block is cancelled.
 
-    `witness` is the process that reports this one's death, and `started_calls` is memory that is shared with
-    it. With `tls`, the endpoint neither accepts nor makes a connection in plain text.
+    `witness` is the process that reports this one's death, and `started_calls` is the `WITNESSED_BYTES` of
+    memory that are shared with it. With `tls`, the endpoint neither accepts nor makes a connection in plain
+    text.
     """
     if not token:
         raise ValueError("the token must not be empty")
@@ -326,9 +329,9 @@ async def open_endpoint(
         async with open_shielded_nursery() as nursery:
             address = Address(url if tls is None else tls.secure_url(url), id, actor_host.node, witness)
             reopen = partial(open_endpoint, host=host, limits=limits, tls=tls)
-            endpoint = Endpoint(
-                nursery, network, address, token, limits, StartedCalls(started_calls), tls, reopen
-            )
+            table = StartedCalls(started_calls)
+            keeper = None if started_calls is None else ReplyKeeper(started_calls)
+            endpoint = Endpoint(nursery, network, address, token, limits, table, keeper, tls, reopen)
             actor_host.endpoints[id] = endpoint
             endpoint._start_task(endpoint._serve, listener)
             open_endpoints.append(endpoint)

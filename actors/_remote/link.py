@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,7 @@ class Link:
         """Set whenever a whole frame arrives."""
         self.we_dialled = True
         self._endpoint = endpoint
-        self.incoming = Incoming(self, endpoint, endpoint.started_calls)
+        self.incoming = Incoming(self, endpoint, endpoint.started_calls, endpoint.reply_keeper)
         self._session = LinkSession()
         self._idle_writer: trio.lowlevel.Task | None = None
         self._flush_is_due = False
@@ -81,6 +81,15 @@ class Link:
             if frames.unsent or self._session.has_frame:
                 self._wake_writer()
 
+    def is_waiting(self, lane: Hashable) -> bool:
+        return self._session.is_waiting(lane)
+
+    def when_delivered(self, callback: Callable[[], None], lane: Hashable | None) -> None:
+        if self.closed:
+            callback()
+        else:
+            self._session.when_delivered(callback, lane)
+
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         withdrawn = self._session.withdraw(call_id, lane)
         self._wake_writer()
@@ -89,12 +98,14 @@ class Link:
         return withdrawn
 
     def send_heartbeat(self) -> None:
+        if self._endpoint.reply_keeper is not None:
+            self._endpoint.reply_keeper.give_back_pages()
         self._session.request_heartbeat()
         self._wake_writer()
 
     def pair_with(self, peer_session: int) -> None:
         self.peer_session = peer_session
-        self.incoming.link_name = f"{self.peer.id}/{peer_session}"
+        self.incoming.name_link(f"{self.peer.id}/{peer_session}")
 
     async def carry(self, websocket: WebSocket, *, we_dialled: bool) -> None:
         """Use `websocket` as the link's connection, until it breaks or another replaces it."""
@@ -183,7 +194,7 @@ class Link:
                 self.outgoing.receive(message)
         elif kind == messages.GOODBYE:
             self.close(_NOTICE.decode(message[2]))
-        elif kind == messages.INPUT and isinstance(message[2], bytes):
+        elif (kind == messages.INPUT and isinstance(message[2], bytes)) or kind == messages.ALONE:
             self.incoming.receive(message)
         elif kind in (messages.INPUT_CREDIT, messages.PARKED, messages.WAITED) and type(message[3]) is int:
             if self.outgoing.close_reason is None:

@@ -1,5 +1,6 @@
 """Keeping a link connected, and finding out why when it cannot be."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import trio
@@ -14,7 +15,7 @@ from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import ENDPOINT_CLOSED
 from actors._transport.frames import ConnectionBroken
 from actors._transport.handshake import Hello, client_handshake
-from actors._transport.started_calls import DeathNotice
+from actors._transport.started_calls import DeathNotice, link_key
 from actors._transport.websocket import open_websocket
 
 if TYPE_CHECKING:
@@ -157,7 +158,20 @@ class Reconnector:
                 await tick(self._endpoint.limits.heartbeat_interval)
                 continue
             if isinstance(status, DeathNotice):
-                link.close(status)
+                await self._close_with_missed_replies(reporter, status)
             elif status == "stalled":
                 # A stalled process is slow, not unreachable. Its callers decide how long to wait.
                 self._seconds_down = 0
+
+    async def _close_with_missed_replies(self, reporter: DeathReporter, notice: DeathNotice) -> None:
+        link, outgoing = self.link, self.link.outgoing
+        replies = []
+        if notice.started is not None and (received := outgoing.may_have_replies(notice)):
+            key = link_key(outgoing.link_name)
+            with suppress(ActorError):
+                async with reporter.missed_replies(link.peer, key, received) as missed:
+                    async for reply in missed:
+                        self._seconds_down = 0
+                        replies.append(reply)
+        outgoing.receive_kept(replies)
+        link.close(notice)

@@ -1,6 +1,6 @@
 """The kinds of message on a link. A message is a list: its kind, a call id, then its fields."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from actors._values.payloads import size_of
@@ -38,6 +38,8 @@ INPUT_CREDIT = 16
 PARKED = 17
 # Callee to caller, for a method that has `reports_wait`: the microseconds that the request waited to start.
 WAITED = 18
+# Caller to callee, ahead of a request with the same id: it is a last attempt, and should run alone.
+ALONE = 19
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""
@@ -61,6 +63,12 @@ class Carrier(Protocol):
 
     def flush(self) -> None:
         """Send what is queued now, as far as that needs no waiting."""
+
+    def is_waiting(self, lane: Hashable) -> bool:
+        """Whether the lane has a large message that is not sent yet, which later ones wait behind."""
+
+    def when_delivered(self, callback: Callable[[], None], lane: Hashable | None) -> None:
+        """Call back once the peer has what is queued now, in this lane or in none, or is gone."""
 
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         """Take back a request that has not been sent yet, and return whether there was one."""

@@ -6,7 +6,7 @@ bare acknowledgement, which is also the heartbeat.
 """
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import msgpack
@@ -19,6 +19,8 @@ MAX_FRAME_SIZE = 5 * CHUNK_SIZE
 _ACKNOWLEDGE_AFTER_BYTES = 1024**2
 # A cancellation waits behind whatever is queued in the sockets, so keep that amount small.
 _MAX_UNACKNOWLEDGED_BYTES = 4 * 1024**2
+_RECEIPT = 255
+"""The kind of a marker that waits in a lane like a message, and is never sent."""
 
 
 class LinkSession:
@@ -36,8 +38,12 @@ class LinkSession:
         self._outgoing_transfers = OutgoingTransfers(self._emit)
         self._lanes = self._outgoing_transfers.lanes
         self._incoming_transfers = IncomingTransfers(self._emit)
-        self._unacknowledged: deque[tuple[bytes, int]] = deque()
-        """The frames that may need resending, each with the ring's `written` count when it was sent."""
+        self._unacknowledged: deque[tuple[bytes, int, int]] = deque()
+        """The frames that may need resending, each with the ring's `written` and our `_framed` after it."""
+        self._framed = 0
+        """How many messages have been put in frames."""
+        self._receipts: deque[tuple[int, Callable[[], None]]] = deque()
+        """What to call once the peer has acknowledged so many messages."""
         self._unacknowledged_bytes = 0
         self._to_resend: deque[bytes] = deque()
         self._received = 0
@@ -64,6 +70,17 @@ class LinkSession:
         else:
             self.ready.append(self._pack(message))
 
+    def is_waiting(self, lane: Hashable) -> bool:
+        return lane in self._lanes
+
+    def when_delivered(self, callback: Callable[[], None], lane: Hashable | None) -> None:
+        if lane in self._lanes:
+            self._outgoing_transfers.put((_RECEIPT, 0, callback, b""), lane)
+        elif self.ready or self._unacknowledged:
+            self._receipts.append((self._framed + len(self.ready), callback))
+        else:
+            callback()
+
     def withdraw(self, call_id: int, lane: Hashable) -> bool:
         return self._outgoing_transfers.withdraw(call_id, lane)
 
@@ -73,7 +90,7 @@ class LinkSession:
 
     def rewind(self, *, may_share: bool = False) -> None:
         """Resend unacknowledged frames on a new connection. `may_share` allows it to use shared memory."""
-        self._to_resend = deque(frame for frame, _ in self._unacknowledged)
+        self._to_resend = deque(frame for frame, *_ in self._unacknowledged)
         self._heartbeat_due = True
         self._outgoing_transfers.may_share = may_share
 
@@ -94,7 +111,8 @@ class LinkSession:
         if parts:
             ring = self._outgoing_transfers.ring
             # If messages are still waiting, they may refer to the ring, so this frame must free none of it.
-            self._unacknowledged.append((frame, ring.written if ring and not self.ready else 0))
+            written = ring.written if ring and not self.ready else 0
+            self._unacknowledged.append((frame, written, self._framed))
             self._unacknowledged_bytes += len(frame)
         return frame
 
@@ -104,11 +122,13 @@ class LinkSession:
         if acknowledged > self.acknowledged + len(self._unacknowledged) or number > self._received + 1:
             raise ProtocolError("a frame is out of sequence")
         while self.acknowledged < acknowledged:
-            sent, written = self._unacknowledged.popleft()
+            sent, written, framed = self._unacknowledged.popleft()
             self._unacknowledged_bytes -= len(sent)
             self.acknowledged += 1
             if written and (ring := self._outgoing_transfers.ring):
                 ring.free_up_to(written)
+            while self._receipts and self._receipts[0][0] <= framed:
+                self._receipts.popleft()[1]()
         if number <= self._received:
             return []
         whole = []
@@ -124,6 +144,9 @@ class LinkSession:
         return whole
 
     def close(self) -> None:
+        markers = [each for lane in self._lanes.values() for each in lane.messages if each[0] == _RECEIPT]
+        for callback in [*(each[1] for each in self._receipts), *(each[2] for each in markers)]:
+            callback()
         self._outgoing_transfers.close()
         self._incoming_transfers.close()
 
@@ -139,7 +162,10 @@ class LinkSession:
         return None
 
     def _emit(self, message: WireMessage) -> None:
-        self.ready.append(self._pack(message))
+        if message[0] == _RECEIPT:
+            self._receipts.append((self._framed + len(self.ready), message[2]))
+        else:
+            self.ready.append(self._pack(message))
 
     def _take_ready(self) -> list[bytes]:
         ready = self.ready
@@ -148,6 +174,7 @@ class LinkSession:
         while ready and size < CHUNK_SIZE:
             parts.append(part := ready.popleft())
             size += len(part)
+        self._framed += len(parts)
         return parts
 
     def _may_send_chunk(self) -> bool:

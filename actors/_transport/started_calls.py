@@ -22,6 +22,10 @@ def started_calls_key(link: str, actor_id: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{link}/{actor_id}".encode(), digest_size=7).digest()) + 1
 
 
+def link_key(link: str) -> int:
+    return started_calls_key(link, "")
+
+
 class StartedCalls:
     """For each link and actor, the highest call id that has started.
 

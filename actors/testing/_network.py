@@ -20,6 +20,7 @@ from actors._calls.refs import make_ref, target_of
 from actors._local.host import ActorHost, use_actor_host
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
+from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
 from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
 from actors._values.references import RefBase
 from actors.testing._fabric import Fabric, HostNetwork
@@ -89,6 +90,8 @@ class MemoryNetwork:
         self._nursery = nursery
         self._fabric = Fabric()
         self._notices: dict[str | None, DeathNotice] = {}
+        self._memories: dict[str | None, memoryview] = {}
+        self._replies: dict[str | None, KeptReplies] = {}
         self._deaths = ChangeNotifier()
         self._hosts: dict[str, tuple[Host, trio.CancelScope]] = {}
 
@@ -155,6 +158,7 @@ class MemoryNetwork:
 
     def _report_death(self, endpoint: Endpoint, cause: ProcessExited) -> None:
         started = StartedCallsSnapshot.read(endpoint.started_calls.memory)
+        self._replies.setdefault(endpoint.address.id, KeptReplies.read(self._memories[endpoint.address.node]))
         self._notices.setdefault(endpoint.address.id, DeathNotice(cause, started))
         self._deaths.notify()
 
@@ -163,7 +167,8 @@ class MemoryNetwork:
 
     def _open_endpoint(self, name: str, witness: Address | None) -> AbstractAsyncContextManager[Endpoint]:
         network = HostNetwork(self._fabric, name)
-        return open_endpoint(_TOKEN, network=network, witness=witness, limits=self._limits)
+        self._memories[name] = memory = memoryview(PrivateMemory(WITNESSED_BYTES))
+        return open_endpoint(_TOKEN, network=network, witness=witness, limits=self._limits, started_calls=memory)
 
     async def _run_host(
         self, name: str, switch: PauseSwitch, supervise: _OpenSupervisor, task_status: trio.TaskStatus[Host]
@@ -183,7 +188,7 @@ class MemoryNetwork:
     async def _run_observer(self, ready: trio.Event) -> None:
         with use_actor_host(self._new_actor_host(_OBSERVER)):
             async with self._open_endpoint(_OBSERVER, None) as endpoint, open_supervisor() as supervisor:
-                observer = await supervisor.spawn(_Observer, self._notices, self._deaths)
+                observer = await supervisor.spawn(_Observer, self._notices, self._replies, self._deaths)
                 endpoint.publish(DEATH_REPORTER_SERVICE, observer)
                 self._observer = endpoint.address
                 ready.set()
@@ -193,9 +198,13 @@ class MemoryNetwork:
 class _Observer(DeathReporter):
     """Reports deaths, as node agents do in a cluster. No partition cuts it off."""
 
-    def __init__(self, notices: dict[str | None, DeathNotice], deaths: ChangeNotifier) -> None:
+    def __init__(self, notices: dict[str | None, DeathNotice], replies: dict[str | None, KeptReplies], deaths: ChangeNotifier) -> None:
         super().__init__(deaths)
         self._notices = notices
+        self._replies = replies
+
+    def replies_of(self, process: Address) -> KeptReplies:
+        return self._replies[process.id]
 
     def status_of(self, process: Address, abandoned: list[tuple[int, int]]) -> ProcessStatus:
         return self._notices.get(process.id)

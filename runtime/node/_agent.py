@@ -5,6 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
+import trio
+
 import actors
 from actors import Cause, NodeLost, Stopped, wire
 from actors.wire import Endpoint, Location
@@ -39,6 +41,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
         self._ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
+        self._replies: dict[str, wire.KeptReplies] = {}
         self._draining = False
         self._epoch = 0
 
@@ -140,6 +143,15 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         ended = self._ended.get(id)
         return ended[0] if ended else wire.DeathNotice(actors.ProcessExited())
 
+    def replies_of(self, process: wire.Address) -> wire.KeptReplies:
+        worker = self._workers.get(id := str(process.id))
+        return worker.replies if worker else self._replies.get(id, wire.KeptReplies())
+
+    async def _forget_replies(self, id: str) -> None:
+        """A caller that has not asked by now has given up its link, unless it is paused."""
+        await trio.sleep(2 * self._config.settings.unreachable_timeout)
+        del self._replies[id]
+
     async def _check_epoch(self, epoch: int) -> None:
         if (latest := await self.follow(epoch)) > epoch:
             raise Superseded(f"node {self._config.agent.id} obeys the head of epoch {latest}, not {epoch}")
@@ -178,6 +190,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
             worker.finish(Exit(actors.Killed()))
             assert worker.notice is not None and worker.exit is not None
             self._ended.put(worker.id, (worker.notice, worker.exit))
+            if worker.replies.blocks:
+                self._replies[worker.id] = worker.replies
+                self._nursery.start_soon(self._forget_replies, worker.id)
             del self._workers[worker.id]
             self._deaths.notify()
 

@@ -36,6 +36,7 @@ class WorkerProcess:
         self.location: Location | None = None
         self.notice: wire.DeathNotice | None = None
         """Set as soon as the process is dead."""
+        self.replies = wire.KeptReplies()
         self.exit: Exit | None = None
         """Set once the process is dead and its output has been forwarded."""
         self.changes = wire.ChangeNotifier()
@@ -145,6 +146,7 @@ class WorkerProcess:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
                     cause = await self._wait_dead(process)
+                    self.replies = wire.KeptReplies.read(process.memory)
                     self.notice = wire.DeathNotice(cause, wire.StartedCallsSnapshot.read(process.memory))
                     self.changes.notify()
                     # A subprocess of the worker may still hold the pipes open.

@@ -6,7 +6,7 @@ from functools import cache
 
 import actors
 from actors import Cause
-from actors.wire import STARTED_CALLS_BYTES, Address, ProcessSnapshot, ValueCodec
+from actors.wire import WITNESSED_BYTES, Address, ProcessSnapshot, ValueCodec
 from runtime.base._settings import Settings
 from runtime.model._env_layout import Folders
 from runtime.model._specs import Assignment
@@ -14,9 +14,9 @@ from runtime.services._base import SystemService
 
 WORKER_ENTRY = "runtime.worker._rehearsal:main"
 
-# The table of started calls, then one byte that the worker's loop keeps changing, then room for the
-# snapshot of a stuck worker.
-PULSE_OFFSET = STARTED_CALLS_BYTES
+# The started calls and kept replies, then one byte that the worker's loop keeps changing, then room for
+# the snapshot of a stuck worker.
+PULSE_OFFSET = WITNESSED_BYTES
 SNAPSHOT_OFFSET = PULSE_OFFSET + 1
 MEMORY_SIZE = SNAPSHOT_OFFSET + 32 * 1024
 

@@ -11,6 +11,7 @@ from contextvars import ContextVar, copy_context
 import trio
 
 from actors.testing.wire import Fabric, HostNetwork, PauseSwitch
+from actors.wire import PrivateMemory
 from runtime.client.code._unshipped import CodeTable
 from runtime.services._worker import BOOT
 from runtime.worker._main import serve_worker
@@ -61,7 +62,7 @@ class Process:
         self.machine = name.partition("-")[0]
         self.pid = next(world.numbers)
         self.network = _Network(world, name)
-        self.memory = memoryview(bytearray(memory_size))
+        self.memory = memoryview(PrivateMemory(memory_size))
         self.worker: str | None = None
         self.children: list[Process] = []
         self.code: int | None = None

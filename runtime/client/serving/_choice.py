@@ -109,11 +109,15 @@ class RetryBudget:
         self._requests = 0
         self._time = now
 
-    def spend(self, requests: int, burst: int, now: float) -> bool:
-        """Take one rerun if the budget allows. `requests` is the total so far, and `burst` the capacity."""
+    def spend(self, requests: int, burst: int, now: float, longest: float) -> float | None:
+        """Take one rerun, and return the seconds that it must wait. Return None if that is over `longest`.
+
+        It waits and does not fail, because another request's crashes may have used up the budget. `requests`
+        is the total so far, and `burst` the capacity.
+        """
         earned = (requests - self._requests) * self.PER_REQUEST + (now - self._time) * self.PER_SECOND
         self._owed, self._requests, self._time = max(0.0, self._owed - earned), requests, now
-        if self._owed + 1 > burst:
-            return False
+        if (pause := max(0.0, self._owed + 1 - burst) / self.PER_SECOND) > longest:
+            return None
         self._owed += 1
-        return True
+        return pause

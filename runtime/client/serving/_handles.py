@@ -139,8 +139,8 @@ class Handle(wire.CallTarget):
     def commits_calls(self) -> bool:
         return self.routing.table is not None and self.routing.table.keyed
 
-    def may_rerun(self) -> bool:
-        return self.routing.may_rerun()
+    def may_rerun(self, attempts: wire.CallAttempts) -> bool:
+        return self.routing.may_rerun(attempts)
 
     def describe(self, class_name: str, scope: wire.CallScope) -> wire.Description:
         home, via = self._routers.controller, self._routers.endpoint.via_for(self, scope)

@@ -87,6 +87,9 @@ class Routing:
     async def wait_for_place(
         self, key: str | None, attempts: wire.CallAttempts, woken: Event
     ) -> wire.CallChannel:
+        if pause := attempts.pause:
+            attempts.pause = 0.0
+            await wire.AnyLoopNotifier().wait(pause)
         is_last_attempt = attempts.may_have_run == wire.MAX_RERUNS
         waiter = _Waiter(woken, key=key, point=self._point_of(key, attempts), is_last_attempt=is_last_attempt)
         self.queue.add(waiter, is_retry=attempts.count > 0)
@@ -179,11 +182,14 @@ class Routing:
             self.last_death = death
             logger.warning("replica %s is out of routing: %s, seen by %s", death.actor, death.cause, how)
 
-    def may_rerun(self) -> bool:
+    def may_rerun(self, attempts: wire.CallAttempts) -> bool:
         # The burst is enough for every replica to die twice while it is full.
         members = self.table.members if self.table else []
         capacity = sum(max(each.max_ongoing, self.most_held) for each in members)
-        return self._budget.spend(self.requests, max(_MIN_RETRY_BURST, 2 * capacity), trio.current_time())
+        burst, longest = max(_MIN_RETRY_BURST, 2 * capacity), self._endpoint.limits.restart_timeout
+        pause = self._budget.spend(self.requests, burst, trio.current_time(), longest)
+        attempts.pause = pause or 0.0
+        return pause is not None
 
     def _queue_limit(self, table: Table) -> int:
         # Requests that only wait for a replica to start or to answer its first probe do not count.

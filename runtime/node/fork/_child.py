@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from runtime.base import _platform
-from runtime.node.fork._protocol import Report, send_report
+from runtime.node.fork._protocol import FileMemory, Report, send_report
 
 EntryFunction = Callable[[bytes, memoryview, list[int]], int]
 
@@ -85,9 +85,8 @@ def _call_entry(entry: EntryFunction, launch: Launch) -> int:
     _redirect_output(stdout_fd, stderr_fd)
     faulthandler.enable(file=2)
     faulthandler.register(_platform.STACK_DUMP_SIGNAL, file=2, all_threads=True)
-    memory = memoryview(mmap.mmap(memory_fd, 0))[: launch.memory_size]
-    os.close(memory_fd)
-    for fd in passed_fds:
+    memory = memoryview(FileMemory(memory_fd, 0))[: launch.memory_size]
+    for fd in memory_fd, *passed_fds:
         os.set_inheritable(fd, False)
     del sys.argv[1:]
 

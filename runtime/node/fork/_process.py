@@ -11,7 +11,7 @@ import trio
 
 from runtime.base import _platform
 from runtime.base._pipes import open_pipe
-from runtime.node.fork._protocol import DUMP_STACK, REPORT, Report, kill_group
+from runtime.node.fork._protocol import DUMP_STACK, REPORT, FileMemory, Report, kill_group
 
 _DEATH_SECONDS = 5.0
 _ORPHAN_POLL_SECONDS = 0.002
@@ -36,8 +36,10 @@ class ForkedProcess:
 
             # An empty file cannot be mapped.
             memory_fd = _platform.open_anonymous_file(max(memory_size, 1))
-            theirs.callback(os.close, memory_fd)
-            mapping = mmap.mmap(memory_fd, 0)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(os.close, memory_fd)
+                mapping = FileMemory(memory_fd, 0)
+                on_failure.pop_all()
             self.memory = memoryview(mapping)[:memory_size]
             """Bytes shared with the worker, zeroed at first. They outlast the worker, until `aclose`."""
             ours.callback(_unmap, self.memory, mapping)
@@ -135,7 +137,8 @@ def _close_socket(sock: socket.socket) -> None:
     sock.close()
 
 
-def _unmap(view: memoryview, mapping: mmap.mmap) -> None:
+def _unmap(view: memoryview, mapping: FileMemory) -> None:
+    mapping.file.close()
     # If someone still holds a view of the memory, it is unmapped when that view is released.
     with contextlib.suppress(BufferError):
         view.release()

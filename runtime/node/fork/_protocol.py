@@ -8,6 +8,7 @@ Only the server signals a worker, because only a parent knows that a pid has not
 
 import contextlib
 import enum
+import mmap
 import os
 import signal
 import socket
@@ -40,3 +41,10 @@ def kill_group(leader: int) -> None:
     # The group may be empty by now, or hold only processes of another user.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+class FileMemory(mmap.mmap):
+    """The memory that a worker shares with its node agent. Large replies are kept further on in its `file`."""
+
+    def __init__(self, fd: int, length: int) -> None:
+        self.file = open(fd, "r+b", buffering=0)  # noqa: SIM115  # It takes over the descriptor.

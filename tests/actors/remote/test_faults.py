@@ -151,15 +151,13 @@ async def test_kill_proves_which_calls_never_started(network, host, far, probe, 
     assert await probe.notes() == ["call started"]
 
 
-async def test_call_whose_reply_died_with_the_process_may_have_run(network, host, far, begin, clock):
+async def test_reply_that_died_with_the_process_comes_from_its_death_reporter(network, host, far, begin, clock):
     network.delay(0.1)
     call = await begin(far.add)
     await trio.sleep(0.15)
     network.cut(host)
     network.kill(host)
-    with pytest.raises(actors.ActorDied) as caught:
-        await call.result()
-    assert caught.value.may_have_run
+    assert await call.result() == 1
 
 
 async def test_tell_to_a_process_known_to_be_dead_raises(network, host, far, clock):

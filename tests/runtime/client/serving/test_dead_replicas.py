@@ -122,21 +122,23 @@ async def test_a_request_that_kills_every_replica_fails_alone(autojump_clock):
         assert len(routed(handle)) == 2
 
 
-async def test_reruns_stop_when_the_routers_budget_is_spent(autojump_clock):
+async def test_reruns_wait_when_the_routers_budget_is_spent(autojump_clock):
     async def replace(name, successor):
         await trio.sleep(0.1)
         await stage.add(successor, listed=False)
         stage.list(successor)
         stage.kill(name)
 
-    failures = []
+    waits = []
     async with open_stage("a", concurrency=50, max_ongoing=50) as stage:
         handle = await stage.warm_handle()
         for pair in itertools.pairwise("abcde"):
+            began = trio.current_time()
             results = await gather(*[partial(handle.safe, "", 0.2)] * 50, partial(replace, *pair))
-            failures.append(sum(isinstance(result, actors.ActorDied) for result in results))
-    # A burst of 100; then each round earns 10 reruns with its requests and 3 with its time.
-    assert failures == [0, 0, pytest.approx(24, abs=1), pytest.approx(37, abs=1)]
+            assert not any(isinstance(result, Exception) for result in results)
+            waits.append(trio.current_time() - began - 0.3)
+    # A burst of 100; then each round earns 10 reruns with its requests, and ten with each second.
+    assert waits == pytest.approx([0, 0, 2.4, 3.7], abs=0.15)
 
 
 async def test_a_stream_moves_only_before_its_first_item(autojump_clock):

@@ -291,7 +291,11 @@ class Outgoing:
     def may_have_replies(self, notice: DeathNotice) -> dict[int, int]:
         """Return the calls that a dead peer may have answered, with how many items each has had."""
         pending = self.pending.values()
-        return {each.id: each.items_received for each in pending if each.wanted and self._may_have_run(each, notice)}
+        return {
+            each.id: each.items_received
+            for each in pending
+            if each.wanted and self._may_have_run(each, notice)
+        }
 
     def receive_kept(self, replies: list[KeptReply]) -> None:
         """Take the replies that a dead peer left. After a gap in a call's items, the rest are useless."""
@@ -321,7 +325,9 @@ class Outgoing:
             return False
         if isinstance(close_reason, str) or close_reason.started is None:
             return True
-        return close_reason.started.may_include(started_calls_key(self.link_name, sent.channel.actor_id), sent.id)
+        return close_reason.started.may_include(
+            started_calls_key(self.link_name, sent.channel.actor_id), sent.id
+        )
 
     def _report_unwanted(self, sent: OutgoingCall, *, raised: bool) -> None:
         label = f"{sent.channel.label}.{sent.message.name}"

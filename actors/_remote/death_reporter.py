@@ -40,7 +40,9 @@ class DeathReporter(Actor, concurrency=65536, grace=0):
 
     @idempotent
     @stream
-    async def missed_replies(self, process: Address, link: int, received: dict[int, int]) -> AsyncIterator[KeptReply]:
+    async def missed_replies(
+        self, process: Address, link: int, received: dict[int, int]
+    ) -> AsyncIterator[KeptReply]:
         """Yield what a dead process had replied to these calls, beyond the items that they have received."""
         for reply in self.replies_of(process).missed(link, received):
             yield reply

@@ -72,7 +72,9 @@ class ReplyKeeper:
         self._extents: list[tuple[int, int]] = []
         self._free_slots: list[int] = []
 
-    def keep_small(self, carrier: Carrier, link: int, id: int, number: int, kind: int, payload: bytes) -> None:
+    def keep_small(
+        self, carrier: Carrier, link: int, id: int, number: int, kind: int, payload: bytes
+    ) -> None:
         size = len(payload)
         if self._end + size > WITNESSED_BYTES - _HEADER_BYTES:
             self._empty_log()
@@ -82,7 +84,9 @@ class ReplyKeeper:
         self._words[0] = self._end = start + size
         self._in_log.add(carrier)
 
-    def keep_large(self, carrier: Carrier, link: int, id: int, number: int, kind: int, payload: bytes) -> None:
+    def keep_large(
+        self, carrier: Carrier, link: int, id: int, number: int, kind: int, payload: bytes
+    ) -> None:
         """Call this after sending. The copy is made by `catch_up`, unless the reply has arrived by then."""
         if size_of(payload) > _MAX_BLOCK_BYTES:
             return

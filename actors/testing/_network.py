@@ -168,7 +168,9 @@ class MemoryNetwork:
     def _open_endpoint(self, name: str, witness: Address | None) -> AbstractAsyncContextManager[Endpoint]:
         network = HostNetwork(self._fabric, name)
         self._memories[name] = memory = memoryview(PrivateMemory(WITNESSED_BYTES))
-        return open_endpoint(_TOKEN, network=network, witness=witness, limits=self._limits, started_calls=memory)
+        return open_endpoint(
+            _TOKEN, network=network, witness=witness, limits=self._limits, started_calls=memory
+        )
 
     async def _run_host(
         self, name: str, switch: PauseSwitch, supervise: _OpenSupervisor, task_status: trio.TaskStatus[Host]
@@ -198,7 +200,12 @@ class MemoryNetwork:
 class _Observer(DeathReporter):
     """Reports deaths, as node agents do in a cluster. No partition cuts it off."""
 
-    def __init__(self, notices: dict[str | None, DeathNotice], replies: dict[str | None, KeptReplies], deaths: ChangeNotifier) -> None:
+    def __init__(
+        self,
+        notices: dict[str | None, DeathNotice],
+        replies: dict[str | None, KeptReplies],
+        deaths: ChangeNotifier,
+    ) -> None:
         super().__init__(deaths)
         self._notices = notices
         self._replies = replies

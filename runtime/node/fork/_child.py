@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import faulthandler
 import logging
-import mmap
 import os
 import signal
 import socket

@@ -1,7 +1,6 @@
 """The client's handle on one forked worker."""
 
 import contextlib
-import mmap
 import os
 import signal
 import socket

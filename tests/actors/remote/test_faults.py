@@ -151,7 +151,9 @@ async def test_kill_proves_which_calls_never_started(network, host, far, probe, 
     assert await probe.notes() == ["call started"]
 
 
-async def test_reply_that_died_with_the_process_comes_from_its_death_reporter(network, host, far, begin, clock):
+async def test_reply_that_died_with_the_process_comes_from_its_death_reporter(
+    network, host, far, begin, clock
+):
     network.delay(0.1)
     call = await begin(far.add)
     await trio.sleep(0.15)

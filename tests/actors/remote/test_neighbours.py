@@ -74,7 +74,9 @@ def may_have_run(result):
 
 
 @pytest.mark.parametrize(
-    "sizes", [[0, 2] * 25, [8000] * 50, [20_000, 2, 3_000_001, 6_000_000, 2]], ids=["small", "full log", "large"]
+    "sizes",
+    [[0, 2] * 25, [8000] * 50, [20_000, 2, 3_000_001, 6_000_000, 2]],
+    ids=["small", "full log", "large"],
 )
 async def test_a_crash_fails_only_the_call_that_was_running(fragile, sizes, clock):
     calls = [partial(fragile.zeros, size) for size in sizes]
@@ -99,10 +101,10 @@ async def test_a_lone_large_reply_is_kept_once_another_call_arrives(fragile, beg
 
 async def read_until_death(stream):
     sizes = []
-    with pytest.raises(actors.ActorDied):  # noqa: PT012
+    with pytest.raises(actors.ActorDied):
         async with stream as items:
             async for item in items:
-                sizes.append(len(item))  # noqa: PERF401
+                sizes.append(len(item))
     return sizes
 
 

@@ -105,7 +105,7 @@ class CallTarget(ABC):
         return False
 
     def may_rerun(self, attempts: CallAttempts) -> bool:
-        """Whether the retry budget allows a call that may have run to be sent again, after `attempts.pause`."""
+        """Whether the retry budget lets a call that may have run be sent again, after `attempts.pause`."""
         return True
 
     def note_outcome(

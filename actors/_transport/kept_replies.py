@@ -1,12 +1,13 @@
 """Copies of a process's replies that outlive it, so that a crash fails only the calls that were running.
 
-A reply can wait in its link for company, for the socket or for a new connection, and meanwhile the next handler
-may kill the process. Writing each reply to the socket first would double the cost of calls in bulk. A worker
-instead copies it to memory that it shares with its node agent, and callers ask the agent for what they missed.
+A reply can wait in its link for company, for the socket or for a new connection, and meanwhile the next
+handler may kill the process. Writing each reply to the socket first would double the cost of calls in bulk. A
+worker instead copies it to memory that it shares with its node agent, and callers ask the agent for what they
+missed.
 
 The memory holds the end of the log, a table of blocks, and the log of the latest small replies. A block is a
-larger reply, or a log that filled up. It is in the file behind the memory until its callers acknowledge it. The
-process may die between any two writes, so data is always written before the word that points to it.
+larger reply, or a log that filled up. It is in the file behind the memory until its callers acknowledge it.
+The process may die between any two writes, so data is always written before the word that points to it.
 """
 
 import bisect

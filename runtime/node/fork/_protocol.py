@@ -44,7 +44,7 @@ def kill_group(leader: int) -> None:
 
 
 class FileMemory(mmap.mmap):
-    """The memory that a worker shares with its node agent. Large replies are kept further on in its `file`."""
+    """Memory that a worker shares with its node agent. Large replies are kept further on in its `file`."""
 
     def __init__(self, fd: int, length: int) -> None:
         self.file = open(fd, "r+b", buffering=0)  # noqa: SIM115  # It takes over the descriptor.

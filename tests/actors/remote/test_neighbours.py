@@ -48,7 +48,7 @@ class Fragile(actors.Actor):
             yield bytes(size)
         await self.crash()
 
-    @actors.batch(max_size=8, max_wait=1)
+    @actors.batched(max_size=8, max_wait=1)
     async def double(self, numbers: list[int]) -> list[int]:
         if -1 in numbers:
             await self.crash()

@@ -113,7 +113,7 @@ assert signal.set_wakeup_fd(-1) == -1
 assert not os.get_inheritable(fds[0])
 paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd") if int(fd) not in (0, 1, 2, *fds)]
 others = [os.readlink(path) for path in paths if os.path.lexists(path)]
-assert len(others) == 1 and "(deleted)" in others[0], others  # the shared memory
+assert others == [others[0]] * 2 and "(deleted)" in others[0], others  # the shared memory, and its mapping
 os.write(fds[0], b"passed")
 print("\\udc80")
 """

@@ -14,7 +14,7 @@ from actors._base.any_loop_changes import AnyLoopNotifier
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
-from actors._base.errors import hiding_own_frames
+from actors._base.errors import WrongRelease, hiding_own_frames
 from actors._base.forks import close_in_children
 from actors._base.library_settings import (
     LibrarySettings,
@@ -34,6 +34,7 @@ from actors._base.meters import (
 )
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
+from actors._base.release import EARLIER_RELEASES, RELEASE
 from actors._base.simulation import new_random, next_tick, tick
 from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file
 from actors._calls.actor import KEYED_CONCURRENCY
@@ -106,6 +107,7 @@ from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter,
 from actors._remote.endpoint import Endpoint, open_endpoint
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
+from actors._transport.handshake import PROTOCOL_VERSION
 from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url

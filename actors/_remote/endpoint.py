@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -28,6 +28,7 @@ from actors._calls.scope import CallScope, current_actor
 from actors._local.host import ActorHost, Loopback, current_actor_host
 from actors._local.running_actor import RunningActor
 from actors._local.supervisor import open_supervisor
+from actors._remote.leaders import Leaders
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.reconnector import Reachability, Reconnector
 from actors._remote.registry import REGISTRY_SERVICE, Registry
@@ -35,6 +36,7 @@ from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, ServiceTarget
 from actors._remote.tickets import Opener
 from actors._transport.frames import ConnectionBroken, HostLoop
 from actors._transport.handshake import Hello, ServerHandshake, Welcome, client_handshake
+from actors._transport.kept_replies import ReplyKeeper
 from actors._transport.network import Network, TcpNetwork
 from actors._transport.pending_handshakes import PendingHandshakes
 from actors._transport.started_calls import DeathNotice, StartedCalls, StartedCallsSnapshot
@@ -62,6 +64,7 @@ class Endpoint:
     token: str
     limits: Limits
     started_calls: StartedCalls
+    reply_keeper: ReplyKeeper | None
     tls: Tls | None
     reopen: Opener
     """How a child process opens an endpoint of its own, to use the refs of this one."""
@@ -91,7 +94,7 @@ class Endpoint:
         self._sessions = itertools.count(1)
         self._departed: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
         self._lost_nodes: BoundedDict[str | None, DeathNotice] = BoundedDict(4096)
-        self._identities: BoundedDict[str, Address] = BoundedDict(64)
+        self.leaders = Leaders(self)
         self._published: dict[str, str] = {}
         self._routes = weakref.WeakValueDictionary[str, RemoteRoute]()
         self._services = weakref.WeakValueDictionary[Service, ServiceTarget]()
@@ -111,6 +114,10 @@ class Endpoint:
     def publish(self, name: str, ref: Actor) -> None:
         """Let other processes reach an actor of this one as `Service(address, name)`."""
         self._published[name] = target_of(ref).id
+
+    def withdraw(self, name: str) -> None:
+        """Undo `publish`. Callers wait for the service as they do before it is first published."""
+        del self._published[name]
 
     def service(self, cls: type[A], service: Service) -> A:
         """A ref to whatever is published as `service`."""
@@ -154,14 +161,21 @@ class Endpoint:
         self.outgoing_to(peer)
         return self._reconnectors[peer.id].reach if peer.id in self._reconnectors else "refused"
 
-    async def identify(self, url: str) -> Address:
-        """Find out which process answers at `url`. Raises ActorUnreachable or Unauthorized.
+    def reconnector_of(self, peer: Address) -> Reconnector | None:
+        return self._reconnectors.get(peer.id)
 
-        ActorUnreachable has a `__cause__` only if something at `url` accepted the connection.
+    def links(self) -> list[Link]:
+        return [reconnector.link for reconnector in self._reconnectors.values()]
+
+    async def identify(self, url: str) -> Address:
+        """Find the process that answers at `url`, or that leads its group. `url` may be a list with commas.
+
+        Raises ActorUnreachable or Unauthorized.
         """
-        known = self.address if url == self.address.url else self._identities.get(url)
-        if known is not None and (known is self.address or known.id in self._reconnectors):
-            return known
+        return await self.leaders.find(url)
+
+    async def greet(self, url: str) -> Welcome:
+        """Ask who is at `url`. ActorUnreachable has a `__cause__` only if the connection was accepted."""
         deadline = trio.current_time() + self.limits.handshake_timeout
         try:
             with trio.fail_at(deadline):
@@ -173,8 +187,7 @@ class Endpoint:
         except (OSError, trio.TooSlowError) as error:
             reason = "nothing is listening" if isinstance(error, ConnectionRefusedError) else str(error)
             raise ActorUnreachable(url, False, reason or "connecting timed out") from None
-        self._identities.put(url, address := replace(welcome.sender, url=url))
-        return address
+        return welcome
 
     async def flush(self) -> None:
         """Wait a bounded time for the tells sent so far to arrive."""
@@ -229,10 +242,10 @@ class Endpoint:
 
     def _add_link(self, peer: Address) -> Link:
         reconnector = self._reconnectors[peer.id] = Reconnector(self, Link(self, peer, next(self._sessions)))
-        self._start_task(reconnector.run)
+        self.start_task(reconnector.run)
         return reconnector.link
 
-    def _start_task(self, function: Callable[..., Any], *args: object) -> None:
+    def start_task(self, function: Callable[..., Any], *args: object) -> None:
         self._context.run(self._nursery.start_soon, function, *args)
 
     async def _serve(self, listener: trio.abc.Listener[trio.abc.Stream]) -> None:
@@ -242,7 +255,7 @@ class Endpoint:
                 while True:
                     await self._handshakes.make_room()
                     try:
-                        self._start_task(self._answer, await listener.accept(), self._handshakes.enter())
+                        self.start_task(self._answer, await listener.accept(), self._handshakes.enter())
                     except OSError as error:
                         logger.error("cannot accept a connection: %s", error)
                         await trio.sleep(0.1)
@@ -259,7 +272,8 @@ class Endpoint:
                     handshake = ServerHandshake(websocket, self.token)
                     link = self._link_for(await handshake.receive())
                     self._handshakes.leave(scope)
-                    await handshake.answer(Welcome(self.address, link.session if link else None))
+                    session = link.session if link else None
+                    await handshake.answer(Welcome(self.address, session, self.leaders.view()))
                     if link is not None:
                         await link.carry(websocket, we_dialled=False)
         except WrongRelease as error:
@@ -293,11 +307,15 @@ class Endpoint:
         link.pair_with(hello.session)
         return link
 
-    async def _say_goodbye(self) -> None:
+    def stop_serving(self) -> None:
+        """Answer nothing more. The callers hear of this process's end when the endpoint's block ends."""
         self.closed = True
-        links = [reconnector.link for reconnector in self._reconnectors.values()]
-        for link in links:
+        for link in self.links():
             link.incoming.close()
+
+    async def _say_goodbye(self) -> None:
+        self.stop_serving()
+        links = self.links()
         notice = DeathNotice(self.exit_cause, StartedCallsSnapshot.read(self.started_calls.memory))
         # A link keeps flushing for as long as its peer reads, so a slow peer needs this overall bound.
         with trio.move_on_after(self.limits.restart_timeout, shield=True):
@@ -321,8 +339,9 @@ async def open_endpoint(
 ) -> AsyncIterator[Endpoint]:
     """Listen for other processes that hold `token`. Links keep working while the block is cancelled.
 
-    `witness` is the process that reports this one's death, and `started_calls` is memory that is shared with
-    it. With `tls`, the endpoint neither accepts nor makes a connection in plain text.
+    `witness` is the process that reports this one's death, and `started_calls` is the `WITNESSED_BYTES` of
+    memory that are shared with it. With `tls`, the endpoint neither accepts nor makes a connection in plain
+    text.
     """
     if not token:
         raise ValueError("the token must not be empty")
@@ -335,11 +354,11 @@ async def open_endpoint(
         async with open_shielded_nursery() as nursery:
             address = Address(url if tls is None else tls.secure_url(url), id, actor_host.node, witness)
             reopen = partial(open_endpoint, host=host, limits=limits, tls=tls)
-            endpoint = Endpoint(
-                nursery, network, address, token, limits, StartedCalls(started_calls), tls, reopen
-            )
+            table = StartedCalls(started_calls)
+            keeper = None if started_calls is None else ReplyKeeper(started_calls)
+            endpoint = Endpoint(nursery, network, address, token, limits, table, keeper, tls, reopen)
             actor_host.endpoints[id] = endpoint
-            endpoint._start_task(endpoint._serve, listener)
+            endpoint.start_task(endpoint._serve, listener)
             open_endpoints.append(endpoint)
             try:
                 yield endpoint

@@ -1,5 +1,6 @@
 """Keeping a link connected, and finding out why when it cannot be."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import trio
@@ -14,7 +15,7 @@ from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import ENDPOINT_CLOSED
 from actors._transport.frames import ConnectionBroken
 from actors._transport.handshake import Hello, client_handshake
-from actors._transport.started_calls import DeathNotice
+from actors._transport.started_calls import DeathNotice, link_key
 from actors._transport.websocket import open_websocket
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 Reachability: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
 """How far the latest dial got. "mute": the peer accepted the connection and said nothing, as a stalled
-process does. "refused": its machine is up, and the process is not there."""
+process does. "refused": its machine is up, and the process is not there. "unknown" includes a port at which
+something answers or hangs up without proving the token, as another program that has taken the port does."""
 
 
 class Reconnector:
@@ -30,8 +32,12 @@ class Reconnector:
 
     def __init__(self, endpoint: "Endpoint", link: Link) -> None:
         self.link = link
+        self.is_watched = False
+        """Whether the peer is a leader, and a task is ready to look for its successor."""
         self._endpoint = endpoint
         self._dial_reach: Reachability = "unknown"
+        self._reach_if_accepted: Reachability = "mute"
+        """What it means if the next dial is accepted. A process never regains a port that was closed."""
         self._trouble = "it does not answer"
         self._suspect = False
         self._seconds_down = 0.0
@@ -39,6 +45,11 @@ class Reconnector:
     @property
     def reach(self) -> Reachability:
         return self._dial_reach if self.link.websocket is None else "connected"
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the peer has hung up or missed a heartbeat. The link's `changes` tell of it."""
+        return self._seconds_down > 0 or (self._suspect and self.link.websocket is None)
 
     async def run(self) -> None:
         link = self.link
@@ -61,6 +72,8 @@ class Reconnector:
             await tick(limits.heartbeat_interval)
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
+            if self.is_watched:
+                link.changes.notify()
             websocket = link.websocket
             # A connection that keeps being made but never carries anything counts as down.
             silent = websocket is None or not websocket.frames.heard
@@ -91,6 +104,7 @@ class Reconnector:
                 delay = max(delay, 0.1)
             await (tick if delay else trio.sleep)(delay)
             if link.websocket is not None:
+                self._reach_if_accepted = "mute"
                 await link.changes.wait_until(lambda: link.websocket is None)
                 delay = 0.0
                 continue
@@ -104,10 +118,11 @@ class Reconnector:
         endpoint, link = self._endpoint, self.link
         peer = link.peer
         deadline = trio.current_time() + endpoint.limits.handshake_timeout
+        welcome = None
         try:
             with trio.fail_at(deadline):
                 stream = await endpoint.network.connect(peer.url)
-            self._dial_reach = "mute"
+            self._dial_reach = self._reach_if_accepted
             async with open_websocket(stream, peer.url, deadline, endpoint.tls) as websocket:
                 hello = Hello(endpoint.address, peer.id, link.session, link.peer_session)
                 welcome = await client_handshake(websocket, endpoint.token, peer.url, hello)
@@ -116,15 +131,22 @@ class Reconnector:
                 elif welcome.session is None or link.peer_session not in (None, welcome.session):
                     link.close(GAVE_UP)
                 else:
+                    self._dial_reach = self._reach_if_accepted = "mute"
                     link.pair_with(welcome.session)
+                    if welcome.group is not None:
+                        endpoint.leaders.hear_members(peer, welcome.group.members)
                     await link.carry(websocket, we_dialled=True)
         except ConnectionBroken as error:
             self._trouble = str(error)
+            if welcome is None and self._reach_if_accepted != "refused":
+                is_silent = trio.current_time() >= deadline
+                self._dial_reach = self._reach_if_accepted = "mute" if is_silent else "unknown"
         except WrongRelease as error:
             self._dial_reach = "refused"
             link.close(str(error))
         except (ConnectionRefusedError, Unauthorized) as error:
-            self._dial_reach, self._trouble = "refused", str(error)
+            self._dial_reach = self._reach_if_accepted = "refused"
+            self._trouble = str(error)
         except (OSError, ValueError, trio.TooSlowError) as error:
             self._dial_reach, self._trouble = "unknown", str(error) or "connecting timed out"
 
@@ -160,7 +182,20 @@ class Reconnector:
                 await tick(self._endpoint.limits.heartbeat_interval)
                 continue
             if isinstance(status, DeathNotice):
-                link.close(status)
+                await self._close_with_missed_replies(reporter, status)
             elif status == "stalled":
                 # A stalled process is slow, not unreachable. Its callers decide how long to wait.
                 self._seconds_down = 0
+
+    async def _close_with_missed_replies(self, reporter: DeathReporter, notice: DeathNotice) -> None:
+        link, outgoing = self.link, self.link.outgoing
+        replies = []
+        if notice.started is not None and (received := outgoing.may_have_replies(notice)):
+            key = link_key(outgoing.link_name)
+            with suppress(ActorError):
+                async with reporter.missed_replies(link.peer, key, received) as missed:
+                    async for reply in missed:
+                        self._seconds_down = 0
+                        replies.append(reply)
+        outgoing.receive_kept(replies)
+        link.close(notice)

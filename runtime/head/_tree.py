@@ -10,13 +10,11 @@ one_for_all: store, scheduler, membership,      Each holds part of one picture o
 
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple, cast
-
-import trio
 
 import actors
 from actors import Supervisor
@@ -95,24 +93,23 @@ async def _start_core(
     requests: RequestLedger,
     key_store: KeyStoreService,
 ) -> None:
-    published = trio.Event()
     epoch = await store.begin_epoch()
     scheduler = await _spawn(core, Scheduler)
-    membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch, published)
+    membership = await _spawn(core, Membership, endpoint, settings, store, scheduler, epoch)
     leases = await core.spawn(ClientLeases, endpoint, settings, name="leases")
     head = HeadContext(endpoint, settings, epoch, store, scheduler, membership, leases, requests, key_store)
     directory = await _spawn(core, Directory, head)
     controller = await _spawn(core, Controller, head, directory)
     await core.spawn(Dependents, head, directory, controller, scaling, name="dependents")
-    # Publish the core last, so that no other process sees a head that has only half recovered.
-    for child in core.children():
-        endpoint.publish(str(child.name), child.ref)
-    published.set()
 
 
 @dataclass(eq=False)
 class Dependents(actors.Actor):
-    """Supervises the actors that must restart when the core does, and that the core can do without."""
+    """Supervises the actors that must restart when the core does, and that the core can do without.
+
+    It starts after the core and stops before it, so it also publishes the core. No other process then sees a
+    head that has only half recovered, whether its process or only its tree has restarted.
+    """
 
     head: HeadContext
     directory: Directory
@@ -129,7 +126,20 @@ class Dependents(actors.Actor):
                 supervisor, endpoint, ClusterInfo, head, self.directory, self.controller, autoscaler
             )
             endpoint.publish(DEATH_REPORTER_SERVICE, info)
-            yield
+            core = {
+                Store.published_as: head.store,
+                Scheduler.published_as: head.scheduler,
+                Membership.published_as: head.membership,
+                "leases": head.leases,
+                Directory.published_as: self.directory,
+                Controller.published_as: self.controller,
+            }
+            with ExitStack() as stack:
+                for name, ref in core.items():
+                    endpoint.publish(name, ref)
+                    stack.callback(endpoint.withdraw, name)
+                await head.membership.expect_heartbeats()
+                yield
 
 
 async def _spawn(supervisor: Supervisor, cls: Callable[[*Args], S], *args: *Args) -> S:

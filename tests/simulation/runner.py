@@ -8,7 +8,7 @@ import shutil
 import signal
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ import trio
 
 from tests.simulation.checker import Breach, check
 from tests.simulation.history import MEMORY, Began, Event, Fault, Started, Stored, read
-from tests.simulation.scenario import every_role, simulate, storm_and_calm
+from tests.simulation.scenario import every_role, simulate
 
 _CPU_SECONDS_PER_SEED = 60
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import trio
 
 from runtime import Settings
+from runtime.head.storage import _store
 from runtime.testing._world import open_world
 from tests.simulation.caller import Pace
 from tests.simulation.determinism import in_isolation, overhearing
@@ -45,14 +46,14 @@ _KEYED_SHARE = 0.35
 """The share of runs that are mostly about keyed actors, which have the most ways to go wrong."""
 
 
-def simulate(seed: int, script, folder: Path) -> list[Event]:
+def simulate(seed: int, script, folder: Path, daemons=Site) -> list[Event]:
     """The history of `script(cluster)`, which gets a cluster that has a head and no nodes."""
 
     async def main():
         async with open_world(seed, _record_crash) as world:
             world.links.default_delay = world.random.choice((0.001, 0.003, 0.01))
-            cluster = Site(world, _SETTINGS, folder)
-            with patch.object(*cluster.slow_disks()):
+            cluster = daemons(world, _SETTINGS, folder)
+            with patch.object(_store, "open_sqlite", getattr(cluster, "open_store", _store.open_sqlite)):
                 await script(cluster)
             return read(MEMORY)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from actors.wire import RunningActor
+from runtime.head.storage._connection import open_sqlite
 from runtime.services._worker import BOOT
 from runtime.testing._daemons import Daemons
 from runtime.testing._machines import Launcher, Process, current_process
@@ -45,16 +45,15 @@ class Site(Daemons):
         """The ids of the living workers that the head asked for."""
         return [each.worker for each in self.world.workers() if each not in self.own_workers]
 
-    def slow_disks(self):
-        """An owner, the name of its attribute, and a stand-in that makes `disk_seconds` count."""
-        run_blocking = RunningActor.run_blocking
+    def open_store(self, path, setup, read_all, run):
+        """Stands in for `open_sqlite`."""
 
-        async def run_slowly(actor, *args):
-            if self.disk_seconds and actor.label == "Store(store)":
+        async def run_slowly(function):
+            if self.disk_seconds:
                 await trio.sleep(self.disk_seconds)
-            return await run_blocking(actor, *args)
+            return await run(function)
 
-        return RunningActor, "run_blocking", run_slowly
+        return open_sqlite(path, setup, read_all, run_slowly)
 
 
 class _Launcher(Launcher):

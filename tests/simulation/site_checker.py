@@ -130,7 +130,8 @@ def _failed_for_another(history) -> Iterator[str]:
             if not past.harm_to(began.caller, *workers):
                 yield f"{event.op} failed because another call ended its process: {event.detail}"
         elif began.kind == "request" and workers:
-            if not (past.harm_to_nodes() | past.harm_to(*past.machines)) - {"drained"}:
+            harm = past.harm_to_nodes() | past.harm_to(*past.machines)
+            if harm <= {"drained"}:
                 yield f"{event.op} was cut while it ran, though nothing had been harmed: {event.detail}"
 
 

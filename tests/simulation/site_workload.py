@@ -137,7 +137,7 @@ class SiteClient(Client):
             await read_output(session, id, output.extend, follow=True)
             status = await session.jobs.wait_ended(id)
             is_whole = output.endswith(output_of(op, status.attempt, _LINES))
-            is_whole &= len(lines := output.splitlines()) == len(set(lines))
+            is_whole &= len(lines := bytes(output).splitlines()) == len(set(lines))
             record(self._journal, JobEnded(op, status.state, is_stopped, is_whole))
             return status.state
 

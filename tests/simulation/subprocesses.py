@@ -114,6 +114,10 @@ def _signal_descendants(number: signal.Signals) -> None:
         child.exit(-number)
 
 
+async def _reap_nothing(command: int) -> None:
+    await trio.sleep_forever()
+
+
 def stand_ins():
     """Each as an owner, the name of its attribute, and the stand-in."""
     return [
@@ -123,5 +127,5 @@ def stand_ins():
         (_runner.JobRunner, "_variables", lambda _, status: {"attempt": str(status.attempt)}),
         (_runner, "_descendants", lambda: [each for each in current_process.get().children if each.alive]),
         (_runner, "_signal_descendants", _signal_descendants),
-        (_runner, "_reap_orphans", lambda _: trio.sleep_forever()),
+        (_runner, "_reap_orphans", _reap_nothing),
     ]

@@ -2,51 +2,23 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import secrets
-import tempfile
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Literal, Self, TypeVar
+from typing import BinaryIO, Self, TypeVar
 
-import cattrs
-
-from runtime.base._platform import process_start
+from runtime.base._daemon_records import DaemonRecord, OwnRecord, Role, read_daemons
+from runtime.base._platform import machine_name
+from runtime.base._records import draft_record, read_record, write_record
 from runtime.base._settings import ConfigError
-from runtime.base._tables import converter
 from runtime.base._tls import TlsFiles
 
 T = TypeVar("T")
-Role = Literal["head", "node", "store"]
 
-_FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class DaemonRecord:
-    """A head, a node or a key store that was started from a home."""
-
-    role: Role
-    pid: int
-    details: dict[str, str] = field(hash=False)
-    started: str = field(repr=False)
-    """The process's start stamp, which distinguishes it from a later process with the same pid."""
-
-    @property
-    def is_beside_head(self) -> bool:
-        """Whether this is the node that was started together with the head."""
-        return self.details.get("beside_head") == "True"
-
-    def is_running(self) -> bool:
-        return process_start(self.pid) == self.started
-
-    def signal(self, sig: int) -> None:
-        """Send a signal to the daemon, unless it has ended."""
-        if self.is_running():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, sig)
+_IDLE_MACHINES_KEPT = 16
 
 
 @dataclass(frozen=True)
@@ -55,10 +27,16 @@ class Listening:
 
     host: str
     http_port: int
+    options: dict[str, str] = field(default_factory=dict)
+    """The options that the head and its node were started with, so that a later start can compare its own."""
 
 
 class Home:
-    """A `RUNTIME_HOME` folder. Reading a record from it never creates it."""
+    """A `RUNTIME_HOME` folder. Reading a record from it never creates it.
+
+    Machines may share one. What a start records is therefore kept in that machine's own folder, and again at
+    the top, for the machines that have started nothing.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -100,13 +78,13 @@ class Home:
         return self._make_folder() / "keys.sqlite"
 
     def read_token(self) -> str | None:
-        return _read(self.path / "token.json", str, key="token")
+        return read_record(self.path / "token.json", str, key="token")
 
     def ensure_token(self, proposal: str = "") -> str:
         """Return the token, first storing `proposal` or a random one if there is none. This is race-free."""
         while (token := self.read_token()) is None:
             file = self._make_folder() / "token.json"
-            with _temporary_record(file, token=proposal or secrets.token_hex(32)) as draft:
+            with draft_record(file, token=proposal or secrets.token_hex(32)) as draft:
                 try:
                     os.link(draft, file)  # unlike a rename, this never replaces
                 except FileExistsError:
@@ -115,87 +93,110 @@ class Home:
         _keep_private(self.path / "token.json")
         return token
 
+    @property
+    def agents(self) -> Path:
+        """The folder in which this machine's node agents leave their addresses for their successors."""
+        return self._make_machine_folder("agents")
+
     def tls_files(self) -> TlsFiles | None:
         """Return the files that the most recent head with TLS was given."""
-        return _read(self.path / "tls.json", TlsFiles)
+        return self._read_for_client("tls.json", TlsFiles)
 
     def set_tls_files(self, files: TlsFiles) -> None:
-        _write(self._make_folder() / "tls.json", **asdict(files))
+        self._write_both("tls.json", **asdict(files))
 
     def head_url(self) -> str | None:
-        """Return the URL at which the head last listened. It may have stopped since."""
-        return _read(self.path / "head.json", str, key="url")
+        """Return the URL of the head that runs here, or else of the last one to start. It may have stopped."""
+        return self._read_for_client("head.json", str, key="url")
+
+    def own_head_url(self) -> str | None:
+        """Return the URL at which this machine's head last listened."""
+        return self._read_own("head.json", str, key="url")
 
     def set_head_url(self, url: str) -> None:
-        _write(self._make_folder() / "head.json", url=url)
+        self._write_both("head.json", url=url)
 
     def postgres(self) -> str | None:
         """Describe the Postgres server that the last head used, if it used one. This has no password."""
-        return _read(self.path / "store.json", str, key="postgres")
+        return read_record(self.path / "store.json", str, key="postgres")
 
     def set_postgres(self, description: str | None) -> None:
         if description is None:
             (self.path / "store.json").unlink(missing_ok=True)
         else:
-            _write(self._make_folder() / "store.json", postgres=description)
+            write_record(self._make_folder() / "store.json", postgres=description)
 
     def listening(self) -> Listening | None:
-        return _read(self.path / "listening.json", Listening)
+        return self._read_own("listening.json", Listening)
 
     def set_listening(self, listening: Listening) -> None:
-        _write(self._make_folder() / "listening.json", **asdict(listening))
+        self._write_both("listening.json", **asdict(listening))
+
+    def new_record(self, role: Role) -> OwnRecord:
+        return OwnRecord(self._make_folder("daemons"), role)
 
     @contextlib.contextmanager
     def register(self, role: Role, **details: str) -> Iterator[None]:
         """List this process in `running` for the length of the block."""
-        pid = os.getpid()
-        # No file name is used twice, so deleting a stale record can never remove a new one.
-        file = self._make_folder("daemons") / f"{role}-{pid}-{secrets.token_hex(4)}.json"
-        _write(file, role=role, pid=pid, started=process_start(pid), details=details)
+        record = self.new_record(role)
+        record.write(details)
         try:
             yield
         finally:
-            file.unlink(missing_ok=True)
+            record.remove()
 
-    def running(self, role: str | None = None) -> list[DaemonRecord]:
-        """List the living daemons, heads first, or only those with `role`. Delete stale records."""
-        daemons = []
-        for file in sorted(self.path.glob("daemons/*.json")):
-            try:
-                daemon = _read(file, DaemonRecord)
-            except _DamagedRecord:
-                daemon = None
-            if daemon and daemon.is_running():
-                daemons.append(daemon)
-            else:
-                file.unlink(missing_ok=True)
-        return [each for each in daemons if role in (None, each.role)]
+    def running(self, role: Role | None = None) -> list[DaemonRecord]:
+        """List this machine's living daemons, heads first. Supervisors are listed only if asked for."""
+        roles = (role,) if role else ("head", "node", "store")
+        return [each for each in read_daemons(self.path / "daemons") if each.role in roles and each.is_running()]
 
     def lock_head(self, *, has_sqlite: bool = True) -> BinaryIO:
-        """Take the lock that only one head of this home can hold. Use the result in a `with` block."""
-        if lock := self._try_lock("head.lock"):
+        """Take the lock that keeps out a second head. Use the result in a `with` block.
+
+        A SQLite store is in the home, so it allows one head in all. Otherwise each machine may have one.
+        """
+        folder = self._make_folder() if has_sqlite else self._make_machine_folder()
+        if lock := _try_lock(folder / "head.lock"):
             return lock
-        pids = "".join(f" (pid {daemon.pid})" for daemon in self.running("head"))
+        where = "".join(
+            f" (pid {each.pid})" if each.is_running() else f" (on {each.machine or 'another machine'})"
+            for each in read_daemons(self.path / "daemons")
+            if each.role == "head"
+        )
         raise ConfigError(
-            f"Another head{pids} is already using {self.path}; end it with `runtime stop`, or "
+            f"Another head{where} is already using {self.path}; end it with `runtime stop`, or "
             "set RUNTIME_HOME to another folder."
         )
 
-    def lock_start(self) -> BinaryIO:
+    def try_lock_start(self) -> BinaryIO | None:
         """Take the lock that lets one command at a time see which daemons are missing and start them."""
-        if lock := self._try_lock("start.lock"):
-            return lock
-        raise ConfigError(f"Another `runtime start` is under way in {self.path}; let it finish.")
+        return _try_lock(self._make_machine_folder() / "start.lock")
 
-    def _try_lock(self, name: str) -> BinaryIO | None:
-        # The file is never deleted, or two processes could each lock a different file of the same name.
-        lock = (self._make_folder() / name).open("ab")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            return None
-        return lock
+    def _read_own(self, name: str, cls: type[T], *, key: str | None = None) -> T | None:
+        """Fall back on the shared record, for release 0.1.0 and for a container with a new host name."""
+        own = read_record(self.path / "machines" / machine_name() / name, cls, key=key)
+        return own or read_record(self.path / name, cls, key=key)
+
+    def _read_for_client(self, name: str, cls: type[T], *, key: str | None = None) -> T | None:
+        if any(each.role == "head" or each.is_beside_head for each in self.running()):
+            return self._read_own(name, cls, key=key)
+        return read_record(self.path / name, cls, key=key)
+
+    def _write_both(self, name: str, /, **fields: object) -> None:
+        for folder in self._make_machine_folder(), self.path:
+            write_record(folder / name, **fields)
+
+    def _make_machine_folder(self, name: str = "") -> Path:
+        machines = self._make_folder("machines")
+        if not (machines / machine_name()).exists():
+            # A container may have another name at each start.
+            busy = {each.machine for each in read_daemons(self.path / "daemons")}
+            with contextlib.suppress(OSError):
+                idle = [each for each in machines.iterdir() if each.name not in busy]
+                for folder in sorted(idle, key=os.path.getmtime)[:-_IDLE_MACHINES_KEPT]:
+                    shutil.rmtree(folder)
+        own = self._make_folder(f"machines/{machine_name()}")
+        return self._make_folder(f"machines/{machine_name()}/{name}") if name else own
 
     def _make_folder(self, name: str = "") -> Path:
         try:
@@ -213,9 +214,15 @@ class Home:
         return self.path / name
 
 
-class _DamagedRecord(ConfigError):
-    def __init__(self, file: Path) -> None:
-        super().__init__(f"{file} is damaged; stop the cluster and delete it, and a new one will be made.")
+def _try_lock(file: Path) -> BinaryIO | None:
+    # The file is never deleted, or two processes could each lock a different file of the same name.
+    lock = file.open("ab")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        return None
+    return lock
 
 
 def _keep_private(file: Path) -> None:
@@ -228,39 +235,3 @@ def _keep_private(file: Path) -> None:
             file.chmod(0o600)
         except OSError as error:
             raise ConfigError(f"Others can read {file} ({error.strerror}); make its mode 600.") from None
-
-
-def _read(file: Path, cls: type[T], *, key: str | None = None) -> T | None:
-    """Read the file's record, or one `key` of it, as a `cls`. Return None if there is no such file."""
-    try:
-        record = json.loads(file.read_bytes())
-        if converter.structure(record["version"], int) <= _FORMAT_VERSION:
-            return converter.structure(record if key is None else record[key], cls)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file} ({error.strerror}); check RUNTIME_HOME.") from error
-    except (ValueError, TypeError, KeyError, cattrs.ClassValidationError):
-        raise _DamagedRecord(file) from None
-    raise ConfigError(
-        f"{file} was written by a newer release; upgrade trio-actors, or set RUNTIME_HOME to another folder."
-    )
-
-
-def _write(file: Path, /, **fields: object) -> None:
-    with _temporary_record(file, **fields) as draft:
-        draft.replace(file)
-
-
-@contextlib.contextmanager
-def _temporary_record(file: Path, /, **fields: object) -> Iterator[Path]:
-    """Write a record to a private (0600) temporary file beside `file`, for the caller to move into place."""
-    fd, name = tempfile.mkstemp(dir=file.parent, prefix=f".{file.name}.", suffix=".draft")
-    try:
-        with open(fd, "w", encoding="utf-8") as draft:
-            draft.write(json.dumps({"version": _FORMAT_VERSION, **fields}) + "\n")
-            draft.flush()
-            os.fsync(fd)
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)

@@ -13,6 +13,7 @@ import struct
 import sys
 import tempfile
 import termios
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
@@ -196,6 +197,28 @@ def process_start(pid: int) -> str | None:
     fields = stat.rpartition(b")")[2].decode().split()
     state, start_ticks = fields[0], fields[19]
     return None if state in ("Z", "X") else f"{_boot_id()}+{start_ticks}"
+
+
+def is_of_this_boot(stamp: str) -> bool:
+    """Whether a stamp from `process_start` was made under the running kernel, as far as that is known."""
+    boot, plus, _ = stamp.rpartition("+")
+    return not plus or boot == _boot_id()
+
+
+@functools.cache
+def pid_namespace() -> str:
+    """Return what tells this container's pids from those of others under the same kernel."""
+    with contextlib.suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")
+    return ""
+
+
+@functools.cache
+def machine_name() -> str:
+    """Return a file name that stands for this machine, and that stays the same after a reboot."""
+    host = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
+    # Many machines are called localhost. The id itself is meant to stay private.
+    return f"{host}-{zlib.crc32(os.fsencode(_read(_ROOT / 'etc/machine-id'))):08x}"
 
 
 def oom_kill_count() -> int:

@@ -106,6 +106,8 @@ class Settings:
     """A key that has had no call for this long leaves its replica's memory."""
     max_resident_keys: int = 100_000
     """The most keys that one replica keeps in memory. The least recently used idle ones make room."""
+    restart_daemons: bool = True
+    """Whether a head or node agent that `runtime start` left in the background is restarted if it dies."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

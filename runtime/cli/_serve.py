@@ -175,7 +175,8 @@ class _Serving:
 
     async def wait_stopped(self) -> str:
         # While a node is left, the head may only have crashed, and the deployments still answer.
-        while Home.default().running():  # noqa: ASYNC110 (the records are files)
+        home = Home.default()
+        while home.running() or home.running("supervisor"):  # noqa: ASYNC110 (the records are files)
             await trio.sleep(_WATCH_SECONDS)
         names = list(self._deployed)
         self._deployed.clear()

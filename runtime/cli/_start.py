@@ -5,9 +5,8 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO, Literal
 
 import click
 import trio
@@ -17,7 +16,11 @@ from runtime.base import _tls
 from runtime.base._addresses import LOOPBACK, host_facing
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
-from runtime.base._home import DaemonRecord, Home, Listening
+from runtime.base._daemon_records import DaemonRecord, Role
+from runtime.base._settings import ConfigError
+from runtime.cli._start_request import Request
+from runtime.launch._supervised import find_restarted_join, find_supervisor, wait_settled
+from runtime.base._home import Home, Listening
 from runtime.base._resources import Resources
 from runtime.base._secrets import metrics_token
 from runtime.base._tls import TlsFiles
@@ -28,7 +31,7 @@ from runtime.cli._output import examples, say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
 from runtime.client._connect import connect, find_token, missing_token
-from runtime.launch._starter import START_SECONDS, StartedDaemon, open_daemon, open_head_and_node, show_exit
+from runtime.launch._starter import START_SECONDS, StartedDaemon, open_daemon, open_forked, show_exit, supervise
 from runtime.model._cluster_file import ClusterFile, load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import Labels
@@ -36,37 +39,7 @@ from runtime.model._store_url import PostgresUrl
 
 _POLL_SECONDS = 0.05
 _DASHBOARD_PORT = 7480
-
-
-@dataclass(frozen=True)
-class _Request:
-    """What `runtime start` was asked for. None stands for an option that was left out."""
-
-    home: Home
-    resources: Resources
-    tls: TlsFiles | None
-    address: str | None
-    labels: Labels
-    host: str | None
-    port: int | None
-    http_port: int | None
-    grpc_port: int
-    dashboard_port: int | None
-    block: bool
-
-    def spec_fields(self, host: str, ports: tuple[int, ...]) -> dict[str, Any]:
-        return {"home": str(self.home.path), "tethered": self.block, "host": host, "ports": ports}
-
-    def node_spec(self, host: str, ports: tuple[int, ...], head_url: str, token: str) -> NodeSpec:
-        return NodeSpec(
-            **self.spec_fields(host, ports),
-            head_url=head_url,
-            token=token,
-            resources=self.resources,
-            labels=self.labels,
-            beside_head=self.address is None,
-            grpc_port=self.grpc_port,
-        )
+_ROLES: tuple[Literal["head", "node"], ...] = "head", "node"
 
 
 def _file_option(flag: str, variable: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -127,11 +100,13 @@ def start(
 ) -> None:
     """Start a head and a node, or join a cluster as a node.
 
-    After a crash of either, the same command brings back the one that is missing.
+    Either is restarted if it dies, unless you give --block. If the same cluster is already running, this
+    succeeds, and if a part of it has been stopped, this starts that part.
     """
     offered = node_resources(cpus, resources)
     tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key)
-    request = _Request(Home.default(), offered, tls, **options)
+    named = (*(resources or ()), *(() if cpus is None else ("CPU",)))
+    request = Request(Home.default(), offered, named, tls, config is not None, **options)
     if request.address is None:
         run(_start_cluster, request, load_config(config))
     elif request.port is not None or config is not None:
@@ -154,27 +129,31 @@ def token(metrics: bool) -> None:
     say(metrics_token(found) if metrics else found)
 
 
-async def _start_cluster(request: _Request, config: ClusterFile) -> None:
+async def _start_cluster(request: Request, config: ClusterFile) -> None:
     home = request.home
     async with AsyncExitStack() as stack:
-        with home.lock_start():
-            old_head, old_node = _find_survivors(home)
+        with await _lock_start(home):
+            old_head = await _find_survivor(home, "head")
+            # A node that is being restarted waits for its head, so without one we cannot wait for the node.
+            old_node = await _find_survivor(home, "node", for_restart=old_head is not None)
+            has_node = bool(old_node or find_supervisor(home, "node"))
+            resuming = bool(old_head or has_node)
             token = _choose_token(home)
             last = home.listening()
-            host = request.host or (last.host if last and (old_head or old_node) else LOOPBACK)
-            url = home.head_url() or ""
-            tls = _choose_tls_files(request, url, resuming=bool(old_head or old_node))
+            options = dict(last.options) if last and resuming else {}
+            host = request.host or (last.host if last and resuming else LOOPBACK)
+            url = home.own_head_url() or ""
+            if old_head and has_node:
+                if request.block:
+                    raise CommandFailed(f"a cluster is already running at {url}; `runtime stop` ends it")
+                request.check_same(config, options, url)
+            tls = _choose_tls_files(request, url, resuming=resuming)
             if not old_head:
-                _check_same_store(home, config.store, resuming=old_node is not None)
-            head = node = None
-            if old_head:
-                node = await stack.enter_async_context(open_daemon("node", home, tls))
-            elif old_node:
-                head = await stack.enter_async_context(open_daemon("head", home, tls))
-            else:
-                head, node = await stack.enter_async_context(open_head_and_node(home, tls))
-            if head is not None:
-                ports = _head_ports(request, host, url, tls, node_is_waiting=old_node is not None)
+                _check_same_store(home, config.store, resuming=has_node)
+            missing = [role for role, is_there in zip(_ROLES, (old_head, has_node), strict=True) if not is_there]
+            started = await _open_daemons(stack, request, missing, tls)
+            if not old_head:
+                ports = _head_ports(request, host, url, tls, node_is_waiting=has_node)
                 spec = HeadSpec(
                     **request.spec_fields(host, ports),
                     settings=config.settings,
@@ -183,18 +162,22 @@ async def _start_cluster(request: _Request, config: ClusterFile) -> None:
                     dashboard_ports=_dashboard_ports(request),
                 )
                 async with progress("Starting the head"):
-                    url = await head.configure(spec)
-            if node is not None:
+                    url = await started[0].configure(spec)
+                options |= request.head_options(host, started[0].ready, tls, config)
+            if not has_node:
                 ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
                 async with progress("Starting the node"):
-                    http_url = await node.configure(request.node_spec(host, ports, url, token))
+                    http_url = await started[-1].configure(request.node_spec(host, ports, url, token))
+                options |= request.node_options(started[-1].ready)
             else:
-                assert old_node is not None
                 async with progress("Waiting for the node to rejoin"):
+                    old_node = old_node or await _find_survivor(home, "node")
                     http_url = await _wait_rejoined(old_node, url, token, tls)
-            home.set_listening(Listening(host, int(http_url.rpartition(":")[2])))
+            if not request.block:
+                await supervise(home, started)
+            options |= {f"{each.role} is supervised": str(each.is_supervised) for each in started}
+            home.set_listening(Listening(host, int(http_url.rpartition(":")[2]), options))
 
-        started = [each for each in (head, node) if each is not None]
         summary = table(
             ("  Address", url),
             ("  HTTP", http_url),
@@ -206,13 +189,20 @@ async def _start_cluster(request: _Request, config: ClusterFile) -> None:
         if tls is not None:
             summary.append("  A node that joins also needs --tls-ca, --tls-cert and --tls-key.")
         _warn_if_exposed(host, tls)
+        _warn_if_unsupervised(home, options)
         if host == LOOPBACK:
             summary.append("  It listens on loopback; for other machines to reach it, start it with --host.")
-        await _detach_or_block(request, started, summary)
+        if started:
+            await _report_and_block(request, started, summary)
+        else:
+            assert old_head is not None and old_node is not None
+            what = f"The head (pid {old_head.pid}) and the node (pid {old_node.pid})"
+            say(f"{what} are already running. Stop with `runtime stop`.", *summary)
 
 
-async def _join(request: _Request, address: str) -> None:
-    tls = _tls.choose_tls(address, request.tls, request.home.tls_files)
+async def _join(request: Request, address: str) -> None:
+    home = request.home
+    tls = _tls.choose_tls(address, request.tls, home.tls_files)
     _tls.check_node_tls(tls)
     try:
         facing = await host_facing(address)
@@ -220,22 +210,60 @@ async def _join(request: _Request, address: str) -> None:
         raise NoCluster(address, False, str(error)) from None
     if (token := find_token()) is None:
         raise missing_token(address)
-    async with open_daemon("node", request.home, tls) as node:
+    # A script that kills a node and repeats its command wants that node back, and not a second one.
+    if not request.block and (supervisor := find_restarted_join(home, request.join_digest())):
+        async with progress("Waiting for the node to rejoin"):
+            if restarted := await wait_settled(home, supervisor, "node"):
+                http_url = await _wait_rejoined(restarted, address, token, tls)
+        if restarted:
+            summary = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", home.logs))
+            say(f"The node (pid {restarted.pid}) has just been restarted. Stop with `runtime stop`.", *summary)
+            return
+    async with AsyncExitStack() as stack:
+        [node] = await _open_daemons(stack, request, ["node"], tls)
         host, ports = request.host or facing, (request.http_port or 0,)
         async with progress("Starting the node"):
             http_url = await node.configure(request.node_spec(host, ports, address, token))
-        summary = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", request.home.logs))
+        if not request.block:
+            await supervise(home, [node], request.join_digest())
+        summary = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", home.logs))
         _warn_if_exposed(host, tls)
-        await _detach_or_block(request, [node], summary)
+        await _report_and_block(request, [node], summary)
 
 
-def _find_survivors(home: Home) -> tuple[DaemonRecord | None, DaemonRecord | None]:
-    """Return the running head and the node that was started with it. Fail if both are running."""
-    head = next(iter(home.running("head")), None)
-    node = next((each for each in home.running("node") if each.is_beside_head), None)
-    if head and node:
-        raise CommandFailed(f"a cluster is already running at {home.head_url()}; `runtime stop` ends it")
-    return head, node
+async def _lock_start(home: Home) -> BinaryIO:
+    with trio.move_on_after(2 * START_SECONDS):
+        while (lock := home.try_lock_start()) is None:  # noqa: ASYNC110 (another process holds it)
+            await trio.sleep(_POLL_SECONDS)
+        return lock
+    raise ConfigError(f"Another `runtime start` is under way in {home.path}; let it finish.")
+
+
+async def _find_survivor(home: Home, role: Role, *, for_restart: bool = True) -> DaemonRecord | None:
+    """Return the running head, or the node that was started with it, once its supervisor is done with it."""
+    if supervisor := find_supervisor(home, role):
+        async with progress(f"Waiting for the {role}, which is restarting or stopping"):
+            if found := await wait_settled(home, supervisor, role, for_restart=for_restart):
+                return found
+    return next((each for each in home.running(role) if role == "head" or each.is_beside_head), None)
+
+
+async def _open_daemons(
+    stack: AsyncExitStack, request: Request, roles: Sequence[Literal["head", "node"]], tls: TlsFiles | None
+) -> list[StartedDaemon]:
+    if request.block and len(roles) == 1:  # It needs no parent, either to share imports or to restart it.
+        return [await stack.enter_async_context(open_daemon(roles[0], request.home, tls))]
+    return await stack.enter_async_context(open_forked(roles, request.home, tls)) if roles else []
+
+
+def _warn_if_unsupervised(home: Home, options: dict[str, str]) -> None:
+    lost = [r for r in _ROLES if options.get(f"{r} is supervised") == "True" and not find_supervisor(home, r)]
+    if lost:
+        say(
+            f"Warning: the supervisor is gone, so nothing restarts the {' or the '.join(lost)} after a crash. "
+            "`runtime stop` and `runtime start` bring it back.",
+            error=True,
+        )
 
 
 def _choose_token(home: Home) -> str:
@@ -249,7 +277,7 @@ def _choose_token(home: Home) -> str:
     return token
 
 
-def _choose_tls_files(request: _Request, last_url: str, *, resuming: bool) -> TlsFiles | None:
+def _choose_tls_files(request: Request, last_url: str, *, resuming: bool) -> TlsFiles | None:
     """Choose the TLS files. If part of the cluster still runs, that part decides whether to use TLS."""
     tls = request.tls
     if resuming and last_url:
@@ -281,7 +309,7 @@ def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:
 
 
 def _head_ports(
-    request: _Request, host: str, last_url: str, tls: TlsFiles | None, *, node_is_waiting: bool
+    request: Request, host: str, last_url: str, tls: TlsFiles | None, *, node_is_waiting: bool
 ) -> tuple[int, ...]:
     last_port = parse_url(last_url)[1] if last_url else None
     if not node_is_waiting or last_port is None:
@@ -294,7 +322,7 @@ def _head_ports(
     return (last_port,)
 
 
-def _dashboard_ports(request: _Request) -> tuple[int, ...]:
+def _dashboard_ports(request: Request) -> tuple[int, ...]:
     if request.dashboard_port is not None:
         return (request.dashboard_port,)
     leave_default = request.port == 0 or _DASHBOARD_PORT in (request.http_port, request.grpc_port)
@@ -308,26 +336,25 @@ def _choose_ports(asked: int | None, default: int, last: int | None) -> tuple[in
     return (default if asked is None else asked,)
 
 
-async def _wait_rejoined(node: DaemonRecord, url: str, token: str, tls: TlsFiles | None) -> str:
+async def _wait_rejoined(node: DaemonRecord | None, url: str, token: str, tls: TlsFiles | None) -> str:
     """Wait until a surviving node has joined the new head, and return the node's HTTP URL."""
     with trio.move_on_after(START_SECONDS):
         async with connect(url, token=token, tls=tls) as cluster:
-            while node.is_running():
+            while node and node.is_running():
                 for each in (await cluster.status()).nodes:
                     if each.pid == node.pid and each.state == "alive":
                         return each.http_url
                 await trio.sleep(_POLL_SECONDS)
-    raise CommandFailed(f"the node (pid {node.pid}) did not rejoin; run `runtime stop` and start again")
+    raise CommandFailed("the node did not rejoin; run `runtime stop` and start again")
 
 
 async def _wait_ended(daemon: StartedDaemon) -> None:
     await daemon.process.wait()
 
 
-async def _detach_or_block(request: _Request, started: Sequence[StartedDaemon], summary: list[str]) -> None:
-    """Report the start. Then detach the daemons, or with --block, wait for a signal or for one to end."""
+async def _report_and_block(request: Request, started: Sequence[StartedDaemon], summary: list[str]) -> None:
+    """Report the start. With --block, then wait for a signal or for one to end."""
     for each in started:
-        each.detached = not request.block
         each.drain_seconds = math.inf  # The work's own timeouts rule, or else a second signal.
     what = " and ".join(f"the {each.role} (pid {each.process.pid})" for each in started)
     how_to_stop = "Ctrl-C" if request.block else "`runtime stop`"

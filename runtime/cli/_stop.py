@@ -9,7 +9,8 @@ import click
 import psutil
 import trio
 
-from runtime.base._home import DaemonRecord, Home
+from runtime.base._daemon_records import DaemonRecord, Role
+from runtime.base._home import Home
 from runtime.base._platform import process_start
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
@@ -21,6 +22,7 @@ from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, STOP_SCALING
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 10.0
+_ORDER: tuple[Role, ...] = "head", "node", "store"
 
 
 @click.command(epilog=examples("runtime stop", "runtime stop --timeout 0  # kill running work at once"))
@@ -37,7 +39,7 @@ def stop(timeout: int) -> None:
     Deployments and restartable detached actors return at the next start.
     """
     home = Home.default()
-    if daemons := home.running():
+    if daemons := home.running() or home.running("supervisor"):
         run(_stop, home, timeout)
         say(f"Stopped {' and '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
     else:
@@ -46,15 +48,25 @@ def stop(timeout: int) -> None:
 
 async def _stop(home: Home, drain_seconds: float) -> None:
     deadline = trio.current_time() + drain_seconds
+    await _stop_supervisors(home)
     _signal(home.running("head"), STOP_SCALING)
     async with progress("Waiting for running work to finish; Ctrl-C kills it"):
         # Nodes stop first, because their actors may need the head while they drain. The last round is for
         # nodes that were still booting during the first.
         was_cut = await _stop_daemons(home.running("node"), deadline)
-        for role in "head", "node", "store":
+        for role in _ORDER:
             await _stop_daemons(home.running(role), deadline)
     if was_cut and drain_seconds:
         say("The drain was cut short, which killed whatever still ran. A longer --timeout lets it finish.")
+
+
+async def _stop_supervisors(home: Home) -> None:
+    """End them before their daemons, so that nothing is restarted, even if it has to be killed."""
+    supervisors = home.running("supervisor")
+    for number in signal.SIGTERM, signal.SIGKILL:
+        _signal(supervisors, number)
+        with trio.move_on_after(HURRY_SECONDS, shield=True):
+            await _wait_ended(supervisors)
 
 
 async def _stop_daemons(daemons: list[DaemonRecord], deadline: float) -> bool:

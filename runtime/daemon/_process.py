@@ -30,6 +30,9 @@ _ALLOCATIONS_PER_COLLECTION = 10_000
 
 S = TypeVar("S", bound=DaemonSpec)
 
+on_stop_signal: list[Callable[[], None]] = []
+"""A parent that has forked this daemon adds to this, to learn that the daemon's end is deliberate."""
+
 
 class DaemonControl:
     def __init__(self) -> None:
@@ -83,6 +86,8 @@ async def _run(spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable
 
                     async def stop_on_signal() -> None:
                         await anext(signals)
+                        for notify in on_stop_signal:
+                            notify()
                         daemon.stop_requested.set()
                         if daemon.reported:
                             await anext(signals)  # A second signal skips the graceful stop.

@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -17,20 +18,27 @@ from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
 from runtime.launch._pair_member import UNKNOWN_EXIT, PairMember
-from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, DaemonSpec, Ready, frame, receive_framed
+from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, DaemonSpec, HeadSpec, NodeSpec, Ready, Supervision, frame, receive_framed
 
 START_SECONDS = 60.0
+_POLL_SECONDS = 0.002
 
 
 class StartedDaemon:
     """A head or node process. It imports its modules, and then waits for `configure`."""
 
+    ready: Ready
+    """Its answer to `configure`."""
+
     def __init__(self, role: str, home: Home, process: trio.Process | PairMember) -> None:
         self.role = role
         self.process = process
         self.detached = False
+        self.is_supervised = False
+        self.restart_spec: HeadSpec | NodeSpec | None = None
+        """The spec that starts it again on the same ports, unless its settings say not to."""
         self.drain_seconds = DRAIN_SECONDS
-        self.log = _log_of(role, home)
+        self.log = log_of(role, home)
 
     async def configure(self, spec: DaemonSpec) -> str:
         """Send the spec, wait until the daemon is ready, and return its URL. Raises `ConfigError`."""
@@ -41,6 +49,7 @@ class StartedDaemon:
             await process.stdin.send_all(frame(spec))
             outcome = await receive_framed(process.stdout, Ready | str)
         if isinstance(outcome, Ready):
+            self.ready, self.restart_spec = outcome, _spec_for_restart(spec, outcome)
             return outcome.url
         if outcome:
             raise ConfigError(outcome)
@@ -54,36 +63,76 @@ async def open_daemon(
     role: Literal["head", "node"], home: Home, tls: TlsFiles | None = None
 ) -> AsyncIterator[StartedDaemon]:
     """Start a daemon, and stop it when the block ends unless it has been marked `detached`."""
-    with _log_of(role, home).open("ab") as log:
+    with log_of(role, home).open("ab") as log:
         process = await _run_module([f"runtime.{role}"], home, tls, stdout=subprocess.PIPE, stderr=log)
     async with _manage(role, home, process) as daemon:
         yield daemon
 
 
 @asynccontextmanager
-async def open_head_and_node(
-    home: Home, tls: TlsFiles | None = None
-) -> AsyncIterator[tuple[StartedDaemon, StartedDaemon]]:
-    """Like `open_daemon` for a head and then a node, but with one interpreter that forks both."""
+async def open_forked(
+    roles: Sequence[Literal["head", "node"]], home: Home, tls: TlsFiles | None = None
+) -> AsyncIterator[list[StartedDaemon]]:
+    """Like `open_daemon` for each role in turn, but with one interpreter that forks them all."""
     with contextlib.ExitStack() as ours:
         with contextlib.ExitStack() as theirs:
-            logs = [theirs.enter_context(_log_of(role, home).open("ab")) for role in ("head", "node")]
-            head, node = (PairMember(log.fileno(), ours, theirs) for log in logs)
-            program = ["runtime.launch._pair", *(",".join(map(str, each.far_ends)) for each in (head, node))]
-            fds = [*head.far_ends, *node.far_ends]
-            parent = await _run_module(program, home, tls, stdout=logs[0], stderr=logs[0], pass_fds=fds)
+            logs = {role: theirs.enter_context(log_of(role, home).open("ab")) for role in roles}
+            members = {role: PairMember(log.fileno(), ours, theirs) for role, log in logs.items()}
+            arguments = [",".join(map(str, (role, *each.far_ends))) for role, each in members.items()]
+            fds, log = [fd for each in members.values() for fd in each.far_ends], logs[roles[0]]
+            program = ["runtime.launch._pair", *arguments]
+            parent = await _run_module(program, home, tls, stdout=log, stderr=log, pass_fds=fds)
         assert parent.stdin is not None
         close_in_children(cast(trio.lowlevel.FdStream, parent.stdin))
-        head.parent = node.parent = parent
+        daemons: list[StartedDaemon] = []
         try:
-            async with _manage("head", home, head) as outer, _manage("node", home, node) as inner:
-                yield outer, inner
+            async with contextlib.AsyncExitStack() as stack:
+                for role, member in members.items():
+                    member.parent = parent
+                    daemons.append(await stack.enter_async_context(_manage(role, home, member)))
+                yield daemons
         finally:
-            await _end_now(parent)
+            if not any(each.is_supervised for each in daemons):
+                await _end_now(parent)
             await trio.aclose_forcefully(parent.stdin)
 
 
-def _log_of(role: str, home: Home) -> Path:
+def open_head_and_node(
+    home: Home, tls: TlsFiles | None = None
+) -> contextlib.AbstractAsyncContextManager[list[StartedDaemon]]:
+    return open_forked(("head", "node"), home, tls)
+
+
+async def supervise(home: Home, daemons: Sequence[StartedDaemon], options: str = "") -> None:
+    """Detach the daemons of one `open_forked`, and have their parent restart those whose settings say so."""
+    if wanted := [each for each in daemons if each.restart_spec is not None]:
+        member = wanted[0].process
+        assert isinstance(member, PairMember) and member.parent.stdin is not None
+        parent, specs = member.parent, {each.role: each.restart_spec for each in wanted if each.restart_spec}
+        with trio.move_on_after(START_SECONDS) as scope:
+            with contextlib.suppress(trio.BrokenResourceError):
+                await member.parent.stdin.send_all(frame(Supervision(specs, options)))
+            # `runtime stop` finds the supervisor by its record, so the start is not over until that is there.
+            while all(each.pid != parent.pid for each in home.running("supervisor")):
+                if parent.returncode is not None:
+                    scope.cancel()
+                await trio.sleep(_POLL_SECONDS)
+        if scope.cancelled_caught:
+            raise ConfigError(f"The supervisor did not start; see {daemons[0].log}.")
+    for each in daemons:
+        each.detached, each.is_supervised = True, each in wanted
+
+
+def _spec_for_restart(spec: DaemonSpec, ready: Ready) -> HeadSpec | NodeSpec | None:
+    ports = (int(ready.url.rpartition(":")[2]),)
+    if isinstance(spec, HeadSpec) and spec.settings.restart_daemons:
+        return replace(spec, ports=ports, dashboard_ports=(ready.second_port,))
+    if isinstance(spec, NodeSpec) and ready.wants_restart:
+        return replace(spec, ports=ports, grpc_port=ready.second_port)
+    return None
+
+
+def log_of(role: str, home: Home) -> Path:
     return home.logs / f"{role}.log"
 
 

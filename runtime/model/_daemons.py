@@ -72,16 +72,31 @@ class Ready:
     """A node's `restart_daemons`, which it has learnt from the head."""
 
 
+@dataclass(frozen=True)
+class Supervision:
+    """What a launcher leaves with the parent of its daemons, which then restarts them."""
+
+    specs: dict[str, HeadSpec | NodeSpec]
+    """By role. Each asks for exactly the ports that its daemon has."""
+    options: str = ""
+    """For a node that has joined, a digest of the options that it was started with."""
+
+
 def frame(value: object) -> bytes:
     body = ValueCodec(Any).encode(value)
     return _LENGTH.pack(len(body)) + body
 
 
+def unframe(data: bytes, annotation: Any) -> Any:
+    """Decode what `frame` has made. Return None if there is only a part of it."""
+    if len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
+        return None
+    return ValueCodec(annotation).decode(data[_LENGTH.size :])
+
+
 async def receive_framed(stream: trio.abc.ReceiveStream, annotation: Any) -> Any:
     """Receive the one value that is sent on `stream`. Return None if the stream ends first."""
     data = b""
-    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
-        if not (more := await stream.receive_some()):
-            return None
+    while (value := unframe(data, annotation)) is None and (more := await stream.receive_some()):
         data += more
-    return ValueCodec(annotation).decode(data[_LENGTH.size :])
+    return value

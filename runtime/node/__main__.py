@@ -10,6 +10,7 @@ from runtime.base._tls import is_secure
 from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
+from runtime.node._succession import Succession
 from runtime.node._tree import Machine, run_node
 from runtime.node.fork._client import Preforked, open_fork_server
 from runtime.services._worker import WORKER_ENTRY
@@ -28,8 +29,15 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
         async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
             ingress_fds = http.fileno(), grpc.fileno()
-            machine = Machine(launcher, http_url, grpc_address, ingress_fds, has_memory_gauge=True)
-            await run_node(spec, machine, daemon.stop_requested, lambda: daemon.report(Ready(http_url)))
+            succession = Succession(spec)
+            machine = Machine(
+                launcher, http_url, grpc_address, ingress_fds, has_memory_gauge=True, after_join=succession.report
+            )
+
+            def on_joined() -> None:
+                daemon.report(Ready(http_url, grpc.getsockname()[1], succession.wants_restart))
+
+            await run_node(spec, machine, daemon.stop_requested, on_joined)
 
 
 def _reserve_grpc(spec: NodeSpec) -> socket.socket:

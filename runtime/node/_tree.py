@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ import actors
 from actors import wire
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
-from runtime.base._settings import limits_of
+from runtime.base._settings import Settings, limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import first_of, persistently
 from runtime.base.logs._format import log_as_json
@@ -49,6 +49,7 @@ class Machine:
     """The HTTP and gRPC sockets. Without them the node runs no ingress."""
     network: wire.Network | None = None
     has_memory_gauge: bool = False
+    after_join: Callable[[wire.Endpoint, Settings], Awaitable[None]] | None = None
 
 
 async def run_node(
@@ -56,7 +57,8 @@ async def run_node(
 ) -> None:
     """Run a node until it is asked to stop. If the head declares it dead, it joins again under a new id."""
     head = wire.Address(spec.head_url)
-    is_first_join = True
+    # Nobody watches a restart, so it waits for a head that is away.
+    is_first_join = not spec.restarts
     while not stop_requested.is_set():
         host, tls = wire.ActorHost(), inherited_tls(head.url)
         host.node = host.new_id()[:12]
@@ -101,6 +103,8 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
         holder = Holder(endpoint, settings, address)
         await start_service(tree, endpoint, Sharing, holder)
         head_client = await tree.spawn(HeadClient, endpoint, config, info, agent, expelled, name="head")
+        if machine.after_join is not None:
+            await machine.after_join(endpoint, settings)
         ingress = None
         if fds:
             controller = ControllerService.at(endpoint, head)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 import actors
+from actors.wire import Address
 from runtime.model._specs import NodeInfo
 from runtime.model._status import NodeState
 from runtime.services._base import SystemService
@@ -38,6 +39,15 @@ class MembershipService(SystemService):
     @abstractmethod
     async def leave(self, id: str) -> None:
         """Remove this node from the cluster."""
+
+    @actors.idempotent
+    @actors.shielded
+    @abstractmethod
+    async def succeed(self, id: str, earlier: list[Address], last_exit: str) -> None:
+        """Declare dead those of the `earlier` agents of node `id`'s machine whose ports are closed.
+
+        If a supervisor has restarted the node's agent, `last_exit` says how the one before it died.
+        """
 
     @abstractmethod
     async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:

@@ -9,7 +9,8 @@ import trio
 import actors
 from runtime.autoscaler.providers import Instance, Invitation, NodeType, Provider
 from runtime.base._addresses import host_facing
-from runtime.base._home import DaemonRecord, Home
+from runtime.base._daemon_records import DaemonRecord
+from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import tls_from_environment
 from runtime.launch._starter import StartedDaemon, open_daemon, show_exit

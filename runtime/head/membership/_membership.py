@@ -22,6 +22,8 @@ from runtime.services._observing import Level
 logger = logging.getLogger("runtime")
 
 _DEAD_NODES_LISTED = 16
+_SUCCESSION_LOOKS = 50
+_SUCCESSION_LOOK_SECONDS = 0.01
 _LEFT = "it left"
 _CUT_SHORT = "it ended before it had drained, which cut whatever it still ran"
 
@@ -107,6 +109,14 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
 
     async def leave(self, id: str) -> None:
         await self._mark_dead(id, _LEFT, "info")
+
+    async def succeed(self, id: str, earlier: list[wire.Address], last_exit: str) -> None:
+        async with wire.open_nursery() as nursery:
+            for agent in earlier:
+                nursery.start_soon(self._mark_dead_if_refused, agent, f"node {id} has replaced it")
+        if last_exit:
+            text = f"a node's agent died ({last_exit}), and has been restarted as node {id}"
+            record_event("node", id, text, level="warning")
 
     async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
         text = (
@@ -214,6 +224,16 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
                     await self._mark_dead(id, f"it has been silent for {self._settings.node_timeout:g} s")
                 elif member.seconds_silent >= seconds_to_suspicion:
                     await self._set_suspect(id, member, True)
+
+    async def _mark_dead_if_refused(self, agent: wire.Address, reason: str) -> None:
+        """If the agent answers, or its machine is silent, leave it to `_watch`."""
+        id = str(agent.id)
+        for _ in range(_SUCCESSION_LOOKS):
+            if id not in self._members:
+                return
+            if self._endpoint.reach(agent) == "refused":
+                return await self._mark_dead(id, _CUT_SHORT if self._members[id].draining else reason)
+            await trio.sleep(_SUCCESSION_LOOK_SECONDS)
 
     async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:
         if member.suspect != suspect:

@@ -58,7 +58,8 @@ class HeadDown(NoCluster):
     def __str__(self) -> str:
         return (
             f"the head at {self.actor} is down ({self.reason}), but a node is still running here, with its "
-            "actors; `runtime start` on the head's machine brings the head back"
+            "actors; `runtime logs head` on the head's machine says why, and `runtime start` there brings "
+            "the head back"
         )
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+from contextlib import AsyncExitStack
 
 import click
 import trio
@@ -11,11 +13,14 @@ from runtime.base._text import first_line
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._connecting import complete_from_cluster, with_session
 from runtime.cli._failures import UNREACHABLE, CommandFailed
-from runtime.cli._options import follow_option, json_option, lines_option
+from runtime.cli._options import address_option, follow_option, json_option, lines_option
 from runtime.cli._output import examples, say, say_json, show_time
-from runtime.cli._signals import wait_for_signal
-from runtime.client.observe._log_reader import POLL_SECONDS, LogReader, Passage
-from runtime.client.session._session import ClusterSession
+from runtime.cli._signals import run, wait_for_signal
+from runtime.client.observe._log_reader import POLL_SECONDS, BaseLogReader, LocalLogReader, LogReader, Passage
+from runtime.client.session._session import ClusterSession, current_session
+from runtime.base._errors import HeadDown, NoCluster
+from runtime.base._home import Home
+from runtime.client._connect import connect
 from runtime.services._observing import Event, EventLogService
 
 
@@ -35,14 +40,36 @@ async def _list_names(session: ClusterSession) -> list[str]:
 @click.argument("actor", shell_complete=complete_from_cluster(_list_names))
 @follow_option
 @lines_option
-@with_session
-async def logs(session: ClusterSession, actor: str, follow: bool, lines: int | None) -> None:
+@address_option
+def logs(address: str | None, actor: str, follow: bool, lines: int | None) -> None:
     """Show what an actor has printed, on whichever node, also after its death.
 
     ACTOR is a name, a class, a label from `runtime tree`, the start of an id, or a deployment. It can also
-    be a node's id, `node` for every node's own log, `head`, or `access` for the access log.
+    be a node's id, `node` for every node's own log, `head`, or `access` for the access log. While the
+    head is down, this reads the logs of this machine.
     """
-    reader = LogReader(session.endpoint, session.head, actor, lines)
+    run(_find_logs, address, actor, follow, lines)
+
+
+async def _find_logs(address: str | None, actor: str, follow: bool, lines: int | None) -> None:
+    home = Home.default()
+    async with AsyncExitStack() as stack:
+        reader: BaseLogReader
+        try:
+            await stack.enter_async_context(connect(address))
+            reader = LogReader(current_session().endpoint, current_session().head, actor, lines)
+        except NoCluster as error:
+            named = address or os.environ.get("RUNTIME_ADDRESS")
+            is_ours = isinstance(error, HeadDown) or not named or named == home.head_url()
+            await (trial := LocalLogReader(home.path / "logs", actor, 0)).read()
+            if not (is_ours and trial.found):
+                raise
+            say(f"Warning: no head answers, so these are only the logs in {home.logs}.", error=True)
+            reader = LocalLogReader(home.logs, actor, lines)
+        await _show_logs(reader, actor, follow)
+
+
+async def _show_logs(reader: BaseLogReader, actor: str, follow: bool) -> None:
     warned: set[str] = set()
 
     def show(passages: list[Passage]) -> None:

@@ -78,7 +78,7 @@ class Supervisor:
 
     def run(self) -> str | None:
         """Supervise until there is nothing left to restart. In a forked child, return the role to run."""
-        set_process_name("supervisor")
+        set_process_name("runtime-restart")
         for number in RETRY_NOW, *STOP_SIGNALS:
             signal.signal(number, lambda number, _: self._signals.add(number))
         self._record.write(self._published)

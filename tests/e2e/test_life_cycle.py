@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from runtime.base._home import Home
 from tests.clusters import is_alive, sigkill
 from tests.e2e.shell import FREE_PORTS, live_nodes, post, replica_pids, wait_until
 
@@ -89,8 +90,9 @@ def test_deploy_serve_heal_join_and_stop(shell, other_shell):
     assert not any(map(is_alive, processes))
 
 
-def test_start_brings_back_only_what_has_crashed(shell):
-    shell.start()
+def test_without_restarts_start_brings_back_only_what_has_crashed(shell, other_shell):
+    (shell.folder / "cluster.toml").write_text("[settings]\nrestart_daemons = false\n")
+    shell.start("--config", "cluster.toml")
     shell.runtime("deploy", "app:Echo", "--name", "parrot", "--route", "/say").succeeds()
     first = shell.status()
     [node], url = first["nodes"], f"{first['http_url']}/say/echo"
@@ -99,7 +101,7 @@ def test_start_brings_back_only_what_has_crashed(shell):
     crash(first["head"]["pid"])
     assert post(url, {"text": "headless"}) == "headless"
     assert "a node is waiting for its head" in shell.runtime("start", "--host", "localhost").fails()
-    shell.start()
+    assert "Started the head" in shell.start("--config", "cluster.toml")
     second = shell.status()
     assert second["head"]["pid"] != first["head"]["pid"]
     assert second["head"]["address"] == first["head"]["address"]
@@ -107,9 +109,13 @@ def test_start_brings_back_only_what_has_crashed(shell):
     wait_until(lambda: replica_pids(shell.status(), "parrot") == replica_pids(first, "parrot"))
 
     crash(node["pid"])
-    shell.start()
+    assert "Started the node" in shell.start()
     assert shell.status()["head"] == second["head"]
     assert post(url, {"text": "on a new node"}) == "on a new node"
+
+    token = Home(shell.home).read_token()
+    other_shell.runtime("start", "--address", first["head"]["address"], RUNTIME_TOKEN=token).succeeds()
+    assert Home(shell.home).running("supervisor") == Home(other_shell.home).running("supervisor") == []
 
 
 def test_stop_drains_and_the_next_start_restores(shell):
@@ -156,10 +162,8 @@ def test_stop_kills_a_node_that_does_not_answer(shell):
     assert not any(map(is_alive, processes))
 
 
-def test_of_two_starts_at_once_one_wins(shell):
+def test_two_starts_at_once_make_one_cluster(shell):
     jobs = [shell.runtime("start", *FREE_PORTS, RUNTIME_TOKEN="chosen by the user") for _ in range(2)]
-    winner, loser = sorted(jobs, key=lambda job: job.wait())
-    winner.succeeds()
-    loser.fails()
+    assert sorted("already running" in job.succeeds() for job in jobs) == [False, True]
     assert len(shell.status()["nodes"]) == 1
     assert shell.runtime("token").succeeds() == "chosen by the user\n"

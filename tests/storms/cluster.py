@@ -22,6 +22,7 @@ NODE_TIMEOUT = 4
 # A node that a busy machine makes miss these is only one more fault. No client is cut off for its lease.
 _CONFIG = f"""
 [settings]
+restart_daemons = false
 heartbeat_interval = 0.5
 silence_timeout = 1.5
 node_timeout = {NODE_TIMEOUT}

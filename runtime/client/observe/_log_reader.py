@@ -1,5 +1,8 @@
 """Reading logs from wherever in the cluster they are."""
 
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TypeAlias
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,12 +12,16 @@ import actors
 from actors.wire import Address, Endpoint, open_nursery
 from runtime.base.logs._lines import LineSplitter
 from runtime.base.logs._query import ACCESS_LOG_LABEL, matches
+from runtime.client.observe._log_folder import LogFolder
 from runtime.services._membership import MembershipService
 from runtime.services._observing import Chunk, LogKeeperService
 
 POLL_SECONDS = 0.5
 _MAX_LOGS = 256
 _ANSWER_SECONDS = 10.0
+
+_Answer: TypeAlias = tuple[str, str | None, Chunk]
+"""A chunk, after the folder and the node that it came from."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class _Cursor:
         return [Passage(self.label, lines)] if lines else []
 
 
-class LogReader:
+class BaseLogReader(ABC):
     """Reads the logs that match `query`: an actor's name, class, label or id, a deployment, a node or "head".
 
     Each `read` continues where the last one ended, and includes logs that have appeared since. The first
@@ -45,17 +52,13 @@ class LogReader:
     the `most` logs that were written to last are read.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None, most: int = _MAX_LOGS
-    ) -> None:
+    def __init__(self, query: str, lines: int | None, most: int) -> None:
         self.more = True
         """Whether the last read left data unread."""
         self.has_backlog = True
         """Like `more`, but it ignores data written since a log was first seen, so reading catches up."""
         self.unanswered: list[str] = []
         """The log keepers that the last read could not reach."""
-        self._endpoint = endpoint
-        self._head = head
         self._query = query
         self._lines = lines
         self._most = most
@@ -68,30 +71,7 @@ class LogReader:
 
     async def read(self) -> list[Passage]:
         """Return the new whole lines of each log, ending with the log that was written to last."""
-        machines, query = await self._choose_daemons()
-        answers: list[tuple[str, str | None, Chunk]] = []
-        asked: set[str] = set()
-        self.unanswered = []
-
-        async def ask(daemons: list[Address]) -> None:
-            try:
-                with trio.fail_after(_ANSWER_SECONDS):
-                    keeper, folder = await self._find_keeper(daemons)
-                    if folder not in asked:
-                        asked.add(folder)
-                        cursors = self._cursors.get(folder)
-                        offsets = {file: cursor.offset for file, cursor in (cursors or {}).items()}
-                        lines = self._lines if cursors is None else None
-                        chunks = await keeper.read(query, offsets, lines, self._most)
-                        self._cursors.setdefault(folder, {})
-                        answers.extend((folder, daemons[0].node, chunk) for chunk in chunks)
-            except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
-                owner = f"node {daemons[0].node}" if daemons[0].node else "the head"
-                self.unanswered.append(f"the log keeper of {owner}")
-
-        async with open_nursery() as nursery:
-            for daemons in machines:
-                nursery.start_soon(ask, daemons)
+        answers = await self._collect()
         self.more = self.has_backlog = False
         answers.sort(key=lambda answer: answer[2].modified)
         return [passage for answer in answers for passage in self._take(*answer)]
@@ -106,6 +86,82 @@ class LogReader:
         while self.has_backlog:
             passages += await self.read()
         return passages + self.finish()
+
+    @abstractmethod
+    async def _collect(self) -> list[_Answer]: ...
+
+    async def _read_on(self, source: LogKeeperService | LogFolder, folder: str, query: str) -> list[Chunk]:
+        cursors = self._cursors.get(folder)
+        offsets = {file: cursor.offset for file, cursor in (cursors or {}).items()}
+        chunks = await source.read(query, offsets, self._lines if cursors is None else None, self._most)
+        self._cursors.setdefault(folder, {})
+        return chunks
+
+    def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
+        cursors = self._cursors[folder]
+        # Every machine has logs with these labels, so add something that tells them apart.
+        label = f"{chunk.label} {node}" if chunk.label == "node" and node else chunk.label
+        label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
+        label = f"access {chunk.id}" if label == ACCESS_LOG_LABEL else label
+        cursor = cursors.pop(chunk.file, None) or _Cursor(label, chunk.offset, chunk.end)
+        cursors[chunk.file] = cursor
+        # Forget the oldest log, because an actor in a crash loop makes new logs without end.
+        if len(cursors) > 4 * self._most:
+            del cursors[next(iter(cursors))]
+        lines = []
+        if chunk.offset > cursor.offset:
+            lost = f"... {chunk.offset - cursor.offset} bytes were rotated away before they could be read"
+            lines = [*cursor.splitter.finish(), lost]
+        cursor.offset = chunk.offset + len(chunk.data)
+        if chunk.data and cursor.offset < chunk.end:
+            self.more = True
+            self.has_backlog |= cursor.offset < cursor.first_end
+        return cursor.passages(lines + cursor.splitter.feed(chunk.data))
+
+
+class LocalLogReader(BaseLogReader):
+    """Reads one folder of this machine, and needs no cluster."""
+
+    def __init__(self, folder: Path, query: str, lines: int | None) -> None:
+        super().__init__(query, lines, _MAX_LOGS)
+        self._folder = LogFolder(folder)
+
+    async def _collect(self) -> list[_Answer]:
+        return [("", None, chunk) for chunk in await self._read_on(self._folder, "", self._query)]
+
+
+class LogReader(BaseLogReader):
+    """Reads from the log keepers of every machine."""
+
+    def __init__(
+        self, endpoint: Endpoint, head: Address, query: str, lines: int | None = None, most: int = _MAX_LOGS
+    ) -> None:
+        super().__init__(query, lines, most)
+        self._endpoint = endpoint
+        self._head = head
+
+    async def _collect(self) -> list[_Answer]:
+        machines, query = await self._choose_daemons()
+        answers: list[_Answer] = []
+        asked: set[str] = set()
+        self.unanswered = []
+
+        async def ask(daemons: list[Address]) -> None:
+            try:
+                with trio.fail_after(_ANSWER_SECONDS):
+                    keeper, folder = await self._find_keeper(daemons)
+                    if folder not in asked:
+                        asked.add(folder)
+                        chunks = await self._read_on(keeper, folder, query)
+                        answers.extend((folder, daemons[0].node, chunk) for chunk in chunks)
+            except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
+                owner = f"node {daemons[0].node}" if daemons[0].node else "the head"
+                self.unanswered.append(f"the log keeper of {owner}")
+
+        async with open_nursery() as nursery:
+            for daemons in machines:
+                nursery.start_soon(ask, daemons)
+        return answers
 
     async def _choose_daemons(self) -> tuple[list[list[Address]], str]:
         """Return the daemons to ask, in groups that are known to share a folder, and the query for them."""
@@ -132,24 +188,3 @@ class LogReader:
         if not found:
             raise actors.ActorUnreachable("the log keeper", False)
         return found[0]
-
-    def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
-        cursors = self._cursors[folder]
-        # Every machine has logs with these labels, so add something that tells them apart.
-        label = f"{chunk.label} {node}" if chunk.label == "node" else chunk.label
-        label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
-        label = f"access {chunk.id}" if label == ACCESS_LOG_LABEL else label
-        cursor = cursors.pop(chunk.file, None) or _Cursor(label, chunk.offset, chunk.end)
-        cursors[chunk.file] = cursor
-        # Forget the oldest log, because an actor in a crash loop makes new logs without end.
-        if len(cursors) > 4 * self._most:
-            del cursors[next(iter(cursors))]
-        lines = []
-        if chunk.offset > cursor.offset:
-            lost = f"... {chunk.offset - cursor.offset} bytes were rotated away before they could be read"
-            lines = [*cursor.splitter.finish(), lost]
-        cursor.offset = chunk.offset + len(chunk.data)
-        if chunk.data and cursor.offset < chunk.end:
-            self.more = True
-            self.has_backlog |= cursor.offset < cursor.first_end
-        return cursor.passages(lines + cursor.splitter.feed(chunk.data))

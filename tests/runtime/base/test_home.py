@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import os
@@ -11,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from actors.testing._leaks import check_process_leaks
-from runtime.base._home import Home
+from runtime.base import _daemon_records, _home, _platform
+from runtime.base._home import Home, Listening
+from runtime.base._platform import process_start
 from runtime.base._settings import ConfigError
 
 HEAD = """
@@ -84,7 +87,7 @@ def test_the_head_url_is_replaced_and_its_format_checked(home):
     home.set_head_url("ws://old")
     home.set_head_url("ws://new")
     assert home.head_url() == "ws://new"
-    [file] = home.path.iterdir()
+    [file] = home.path.glob("*.json")
     for content, expected in [
         ('{"version": 2}', "newer release"),
         ('{"version": 1}', "damaged"),
@@ -120,7 +123,7 @@ def test_entries_that_are_damaged_or_for_a_reused_pid_are_dropped(home):
     with home.register("node", id="a"):
         [entry] = (home.path / "daemons").iterdir()
         entry.with_name("reused.json").write_text(
-            json.dumps(json.loads(entry.read_text()) | {"started": "0"})
+            json.dumps(json.loads(entry.read_text()) | {"started": process_start(os.getpid()) + "0"})
         )
         entry.with_name("damaged.json").write_text("{")
         entry.with_name("mistyped.json").write_text(
@@ -129,6 +132,84 @@ def test_entries_that_are_damaged_or_for_a_reused_pid_are_dropped(home):
         assert [daemon.details for daemon in home.running()] == [{"id": "a"}]
         assert list(entry.parent.iterdir()) == [entry]
     assert home.running() == []
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """Act for a block as another machine, container or boot. None leaves that part as it is here."""
+
+    @contextlib.contextmanager
+    def act_as(name=None, boot=None, namespace=None):
+        with monkeypatch.context() as patch:
+            for module, function, value in [
+                (_home, "machine_name", name),
+                (_daemon_records, "machine_name", name),
+                (_platform, "_boot_id", boot),
+                (_daemon_records, "pid_namespace", namespace),
+            ]:
+                if value is not None:
+                    patch.setattr(module, function, lambda value=value: value)
+            yield
+
+    return act_as
+
+
+@pytest.mark.parametrize(
+    ("place", "is_kept_unlocked"),
+    [
+        ({"name": "other", "boot": "other"}, True),
+        ({"name": "container", "namespace": "other"}, False),
+        ({"boot": "other"}, False),
+    ],
+    ids=["machine", "container", "clone-or-reboot"],
+)
+def test_a_record_from_elsewhere_is_not_ours_and_stays_while_it_may_live(home, elsewhere, place, is_kept_unlocked):
+    with elsewhere(**place):
+        (record := home.new_record("node")).write({})
+    assert (home.running(), record.file.exists()) == ([], True)
+    with elsewhere(**place):
+        assert len(home.running()) == 1
+    record.close()
+    assert (home.running(), record.file.exists()) == ([], is_kept_unlocked)
+
+
+def test_a_record_of_the_first_release_is_read_here_and_kept_elsewhere(home, elsewhere):
+    record = {"version": 1, "role": "head", "pid": os.getpid(), "started": process_start(os.getpid()), "details": {}}
+    (home.path / "daemons").mkdir(parents=True)
+    (home.path / "daemons/head.json").write_text(json.dumps(record))
+    (home.path / "head.json").write_text('{"version": 1, "url": "ws://old"}')
+    with elsewhere("other", "other"):
+        assert home.running() == []
+    assert [each.pid for each in home.running()] == [os.getpid()]
+    assert home.head_url() == home.own_head_url() == "ws://old"
+
+
+def test_each_machine_has_its_own_addresses_and_locks_but_a_sqlite_store_has_one_head(home, elsewhere):
+    home.set_head_url("ws://here")
+    home.set_listening(Listening("here", 1))
+    with home.register("head"), home.lock_head(), home.lock_head(has_sqlite=False), home.try_lock_start():
+        assert home.try_lock_start() is None
+        with elsewhere("other", "other"), home.lock_head(has_sqlite=False), home.try_lock_start():
+            assert home.head_url() == "ws://here"
+            home.set_head_url("ws://there")
+            home.set_listening(Listening("there", 2))
+            with pytest.raises(ConfigError, match="Another head .on "):
+                home.lock_head()
+        assert (home.head_url(), home.listening()) == ("ws://here", Listening("here", 1))
+    assert (home.head_url(), home.own_head_url()) == ("ws://there", "ws://here")
+
+
+def test_machines_that_are_gone_do_not_pile_up(home, elsewhere, monkeypatch):
+    monkeypatch.setattr(_daemon_records, "_DOUBTFUL_RECORDS_KEPT", 3)
+    home.set_head_url("ws://here")
+    with home.register("head"):
+        for number in range(30):
+            with elsewhere(f"pod-{number}", f"boot-{number}"), home.try_lock_start():
+                (record := home.new_record("node")).write({})
+                record.close()
+        assert home.head_url() == "ws://here"
+        assert len(list(home.path.glob("daemons/*"))) == 4
+        assert len(list(home.path.glob("machines/*"))) <= 21
 
 
 def test_a_token_file_that_others_could_read_is_made_private_again(tmp_path):

@@ -13,6 +13,7 @@ from runtime.base._home import Home
 from runtime.base._tls import load_tls
 from runtime.cli import _start
 from runtime.client import _connect
+from runtime.model._daemons import Ready
 from tests.certificates import LAST_YEAR, issue
 
 
@@ -26,24 +27,20 @@ def start(monkeypatch):
     """Runs `runtime start` here, with daemons that listen nowhere. `start.given` lists their TLS files."""
 
     @asynccontextmanager
-    async def open_daemon(role, home, tls):
+    async def open_forked(roles, home, tls):
         async def configure(spec):
-            return "ws://127.0.0.1:1"
+            return ready.url
 
-        start.given.append(tls)
-        yield SimpleNamespace(role=role, process=SimpleNamespace(pid=0), configure=configure)
-
-    @asynccontextmanager
-    async def open_head_and_node(home, tls):
-        async with open_daemon("head", home, tls) as head, open_daemon("node", home, tls) as node:
-            yield head, node
+        ready = Ready("ws://127.0.0.1:1")
+        start.given += [tls] * len(roles)
+        common = {"process": SimpleNamespace(pid=0), "configure": configure, "ready": ready, "restart_spec": None}
+        yield [SimpleNamespace(role=role, **common) for role in roles]
 
     def start(*arguments, **variables):
         return CliRunner().invoke(_start.start, arguments, env=variables, catch_exceptions=False).stderr
 
     start.given = []
-    monkeypatch.setattr(_start, "open_daemon", open_daemon)
-    monkeypatch.setattr(_start, "open_head_and_node", open_head_and_node)
+    monkeypatch.setattr(_start, "open_forked", open_forked)
     monkeypatch.setattr(_start.signal, "signal", lambda *_: None)
     return start
 

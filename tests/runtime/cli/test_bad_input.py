@@ -82,8 +82,23 @@ def test_a_token_that_is_not_the_homes(shell):
 
 @pytest.mark.usefixtures("no_leaks")
 class TestWithACluster:
-    def test_starting_it_again(self, running):
-        assert "already running" in running.runtime(*START).fails()
+    @pytest.mark.parametrize(
+        ("options", "complaint"),
+        [
+            (["--block"], "`runtime stop` ends it"),
+            (["--cpus", "4", "--resources", '{"GPU": 2, "far": 1}'], "with 0 far and 3 CPU;"),
+            (["--host", "localhost"], "with --host 127.0.0.1;"),
+            (["--labels", '{"zone": "a"}'], "with --labels {};"),
+            *(([flag, "1"], f"with {flag} ") for flag in ("--port", "--http-port", "--grpc-port", "--dashboard-port")),
+            (["--config", "other.toml"], "with a different --config;"),
+        ],
+    )
+    def test_starting_it_again_differently(self, running, command, monkeypatch, options, complaint):
+        monkeypatch.setenv("RUNTIME_HOME", str(running.home))
+        monkeypatch.chdir(running.folder)
+        Path("other.toml").write_text("[settings]\nnode_timeout = 11\n")
+        code, _, errors = command("start", *options)
+        assert (code, "already running" in errors, complaint in errors) == (1, True, True), errors
 
     def test_a_wrong_or_missing_token(self, running, shell):
         address = "--address", running.status()["head"]["address"]

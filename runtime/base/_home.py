@@ -148,7 +148,9 @@ class Home:
     def running(self, role: Role | None = None) -> list[DaemonRecord]:
         """List this machine's living daemons, heads first. Supervisors are listed only if asked for."""
         roles = (role,) if role else ("head", "node", "store")
-        return [each for each in read_daemons(self.path / "daemons") if each.role in roles and each.is_running()]
+        return [
+            each for each in read_daemons(self.path / "daemons") if each.role in roles and each.is_running()
+        ]
 
     def lock_head(self, *, has_sqlite: bool = True) -> BinaryIO:
         """Take the lock that keeps out a second head. Use the result in a `with` block.

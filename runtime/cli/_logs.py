@@ -9,6 +9,8 @@ import click
 import trio
 
 import actors
+from runtime.base._errors import HeadDown, NoCluster
+from runtime.base._home import Home
 from runtime.base._text import first_line
 from runtime.base._waiting import first_of, persistently
 from runtime.cli._connecting import complete_from_cluster, with_session
@@ -16,11 +18,9 @@ from runtime.cli._failures import UNREACHABLE, CommandFailed
 from runtime.cli._options import address_option, follow_option, json_option, lines_option
 from runtime.cli._output import examples, say, say_json, show_time
 from runtime.cli._signals import run, wait_for_signal
+from runtime.client._connect import connect
 from runtime.client.observe._log_reader import POLL_SECONDS, BaseLogReader, LocalLogReader, LogReader, Passage
 from runtime.client.session._session import ClusterSession, current_session
-from runtime.base._errors import HeadDown, NoCluster
-from runtime.base._home import Home
-from runtime.client._connect import connect
 from runtime.services._observing import Event, EventLogService
 
 

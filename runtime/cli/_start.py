@@ -14,15 +14,12 @@ import trio
 from actors.wire import format_url, parse_url
 from runtime.base import _tls
 from runtime.base._addresses import LOOPBACK, host_facing
+from runtime.base._daemon_records import DaemonRecord, Role
 from runtime.base._errors import NoCluster
 from runtime.base._hardware import node_resources
-from runtime.base._daemon_records import DaemonRecord, Role
-from runtime.base._settings import ConfigError
-from runtime.cli._start_request import Request
-from runtime.launch._supervised import find_restarted_join, find_supervisor, wait_settled
 from runtime.base._home import Home, Listening
-from runtime.base._resources import Resources
 from runtime.base._secrets import metrics_token
+from runtime.base._settings import ConfigError
 from runtime.base._tls import TlsFiles
 from runtime.base._waiting import first_of
 from runtime.cli._failures import CommandFailed
@@ -30,11 +27,19 @@ from runtime.cli._options import ADDRESS, CPUS, DEFAULT_HTTP_PORT, DEFAULT_PORT,
 from runtime.cli._output import examples, say, table
 from runtime.cli._progress import progress
 from runtime.cli._signals import run, wait_for_signal
+from runtime.cli._start_request import Request
 from runtime.client._connect import connect, find_token, missing_token
-from runtime.launch._starter import START_SECONDS, StartedDaemon, open_daemon, open_forked, show_exit, supervise
+from runtime.launch._starter import (
+    START_SECONDS,
+    StartedDaemon,
+    open_daemon,
+    open_forked,
+    show_exit,
+    supervise,
+)
+from runtime.launch._supervised import find_restarted_join, find_supervisor, wait_settled
 from runtime.model._cluster_file import ClusterFile, load_config
-from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
-from runtime.model._needs import Labels
+from runtime.model._daemons import STOP_SCALING, HeadSpec
 from runtime.model._store_url import PostgresUrl
 
 _POLL_SECONDS = 0.05
@@ -150,7 +155,9 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
             tls = _choose_tls_files(request, url, resuming=resuming)
             if not old_head:
                 _check_same_store(home, config.store, resuming=has_node)
-            missing = [role for role, is_there in zip(_ROLES, (old_head, has_node), strict=True) if not is_there]
+            missing = [
+                role for role, is_there in zip(_ROLES, (old_head, has_node), strict=True) if not is_there
+            ]
             started = await _open_daemons(stack, request, missing, tls)
             if not old_head:
                 ports = _head_ports(request, host, url, tls, node_is_waiting=has_node)
@@ -217,7 +224,9 @@ async def _join(request: Request, address: str) -> None:
                 http_url = await _wait_rejoined(restarted, address, token, tls)
         if restarted:
             summary = table(("  Joined", address), ("  HTTP", http_url), ("  Logs", home.logs))
-            say(f"The node (pid {restarted.pid}) has just been restarted. Stop with `runtime stop`.", *summary)
+            say(
+                f"The node (pid {restarted.pid}) has just been restarted. Stop with `runtime stop`.", *summary
+            )
             return
     async with AsyncExitStack() as stack:
         [node] = await _open_daemons(stack, request, ["node"], tls)

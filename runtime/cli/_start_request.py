@@ -52,7 +52,9 @@ class Request:
         ports = self.http_port or 0, self.grpc_port
         return _digest(self.address, self.host, ports, self.resources, self.labels, self.tls)
 
-    def head_options(self, host: str, ready: Ready, tls: TlsFiles | None, config: ClusterFile) -> dict[str, str]:
+    def head_options(
+        self, host: str, ready: Ready, tls: TlsFiles | None, config: ClusterFile
+    ) -> dict[str, str]:
         """Describe a head that has just started, for `check_same`."""
         ports = {"--port": str(parse_url(ready.url)[1]), "--dashboard-port": str(ready.second_port)}
         return {"--host": host, **ports, "TLS files": _digest(tls), "--config": _config_digest(config)}

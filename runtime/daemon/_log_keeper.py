@@ -11,11 +11,10 @@ from pathlib import Path
 import trio
 
 import actors
-from actors.wire import BoundedDict, tick
+from actors.wire import tick
 from runtime.base._platform import process_start
 from runtime.base._settings import Settings
-from runtime.base.logs._files import Header, open_log, rotate_in_place
-from runtime.base.logs._query import matches
+from runtime.base.logs._files import rotate_in_place
 from runtime.client.observe._log_folder import LogFolder
 from runtime.services._observing import Chunk, LogKeeperService
 

@@ -18,7 +18,17 @@ from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables
 from runtime.launch._pair_member import UNKNOWN_EXIT, PairMember
-from runtime.model._daemons import DRAIN_SECONDS, HURRY_SECONDS, DaemonSpec, HeadSpec, NodeSpec, Ready, Supervision, frame, receive_framed
+from runtime.model._daemons import (
+    DRAIN_SECONDS,
+    HURRY_SECONDS,
+    DaemonSpec,
+    HeadSpec,
+    NodeSpec,
+    Ready,
+    Supervision,
+    frame,
+    receive_framed,
+)
 
 START_SECONDS = 60.0
 _POLL_SECONDS = 0.002

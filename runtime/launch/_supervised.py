@@ -70,7 +70,9 @@ async def wait_settled(
     failed_before = None
     with trio.move_on_after(START_SECONDS):
         while True:
-            latest = [each for each in home.running("supervisor") if supervisor and each.pid == supervisor.pid]
+            latest = [
+                each for each in home.running("supervisor") if supervisor and each.pid == supervisor.pid
+            ]
             if not latest or (state := _state_of(latest[0], role)) is None:
                 return None
             if not state.is_stopping:
@@ -81,7 +83,11 @@ async def wait_settled(
                     failed_before = state.failed_starts
                     latest[0].signal(RETRY_NOW)
                 # The first try after a death may find a port still held by the dying daemon's children.
-                if failed_before is not None and state.failed_starts > max(failed_before, 2) and state.problem:
+                if (
+                    failed_before is not None
+                    and state.failed_starts > max(failed_before, 2)
+                    and state.problem
+                ):
                     raise ConfigError(
                         f"The {role} has died, and cannot start again: {state.problem.rstrip('.')}. Its "
                         "supervisor keeps trying; to start it with other options, run `runtime stop` first."

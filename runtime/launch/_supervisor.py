@@ -62,7 +62,9 @@ class _Daemon:
         pid = self.child.pid if self.child and self.ready_at is not None else 0
         is_stopping = self.child is not None and self.child.was_told_to_stop
         is_joined = isinstance(self.spec, NodeSpec) and not self.spec.beside_head
-        return Supervised(pid, is_stopping, is_joined, self.restarts.failed_starts, self.problem, self.died_at)
+        return Supervised(
+            pid, is_stopping, is_joined, self.restarts.failed_starts, self.problem, self.died_at
+        )
 
 
 class Supervisor:

@@ -31,7 +31,12 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
             ingress_fds = http.fileno(), grpc.fileno()
             succession = Succession(spec)
             machine = Machine(
-                launcher, http_url, grpc_address, ingress_fds, has_memory_gauge=True, after_join=succession.report
+                launcher,
+                http_url,
+                grpc_address,
+                ingress_fds,
+                has_memory_gauge=True,
+                after_join=succession.report,
             )
 
             def on_joined() -> None:

@@ -40,7 +40,9 @@ def events_of(shell):
 
 def is_ready(url):
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/-/ready", timeout=30).close()
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"{url}/-/ready", timeout=30
+        ).close()
     except urllib.error.HTTPError as error:
         error.close()
         return False
@@ -79,14 +81,18 @@ def test_daemons_return_with_their_ports_and_settings_until_they_are_stopped(she
     supervisor, joined = pid_of(other_shell, "supervisor"), pid_of(other_shell, "node")
     os.kill(first_head := pid_of(shell, "head"), signal.SIGSTOP)
     os.kill(joined, signal.SIGTERM)
-    wait_until(lambda: '"is_stopping": true' in Home(other_shell.home).running("supervisor")[0].details["node"])
+    wait_until(
+        lambda: '"is_stopping": true' in Home(other_shell.home).running("supervisor")[0].details["node"]
+    )
     crash(other_shell, "node")
     wait_until(lambda: not is_alive(supervisor))
     assert Home(other_shell.home).running() == []
     os.kill(first_head, signal.SIGCONT)
 
     crash(shell, "node")
-    wait_until(lambda: f"restarted as node {live_nodes(shell.status())[0]['id']}" in "".join(events_of(shell)))
+    wait_until(
+        lambda: f"restarted as node {live_nodes(shell.status())[0]['id']}" in "".join(events_of(shell))
+    )
     assert post(url, {"text": "back"}) == "back"
     assert live_nodes(shell.status())[0]["grpc_address"] == node["grpc_address"]
 

@@ -1,10 +1,10 @@
 """Reading logs from wherever in the cluster they are."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
-from typing import TypeAlias
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
 
 import trio
 

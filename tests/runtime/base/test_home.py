@@ -163,7 +163,9 @@ def elsewhere(monkeypatch):
     ],
     ids=["machine", "container", "clone-or-reboot"],
 )
-def test_a_record_from_elsewhere_is_not_ours_and_stays_while_it_may_live(home, elsewhere, place, is_kept_unlocked):
+def test_a_record_from_elsewhere_is_not_ours_and_stays_while_it_may_live(
+    home, elsewhere, place, is_kept_unlocked
+):
     with elsewhere(**place):
         (record := home.new_record("node")).write({})
     assert (home.running(), record.file.exists()) == ([], True)
@@ -174,7 +176,13 @@ def test_a_record_from_elsewhere_is_not_ours_and_stays_while_it_may_live(home, e
 
 
 def test_a_record_of_the_first_release_is_read_here_and_kept_elsewhere(home, elsewhere):
-    record = {"version": 1, "role": "head", "pid": os.getpid(), "started": process_start(os.getpid()), "details": {}}
+    record = {
+        "version": 1,
+        "role": "head",
+        "pid": os.getpid(),
+        "started": process_start(os.getpid()),
+        "details": {},
+    }
     (home.path / "daemons").mkdir(parents=True)
     (home.path / "daemons/head.json").write_text(json.dumps(record))
     (home.path / "head.json").write_text('{"version": 1, "url": "ws://old"}')

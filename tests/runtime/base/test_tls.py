@@ -33,7 +33,12 @@ def start(monkeypatch):
 
         ready = Ready("ws://127.0.0.1:1")
         start.given += [tls] * len(roles)
-        common = {"process": SimpleNamespace(pid=0), "configure": configure, "ready": ready, "restart_spec": None}
+        common = {
+            "process": SimpleNamespace(pid=0),
+            "configure": configure,
+            "ready": ready,
+            "restart_spec": None,
+        }
         yield [SimpleNamespace(role=role, **common) for role in roles]
 
     def start(*arguments, **variables):

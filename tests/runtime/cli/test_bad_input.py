@@ -89,7 +89,10 @@ class TestWithACluster:
             (["--cpus", "4", "--resources", '{"GPU": 2, "far": 1}'], "with 0 far and 3 CPU;"),
             (["--host", "localhost"], "with --host 127.0.0.1;"),
             (["--labels", '{"zone": "a"}'], "with --labels {};"),
-            *(([flag, "1"], f"with {flag} ") for flag in ("--port", "--http-port", "--grpc-port", "--dashboard-port")),
+            *(
+                ([flag, "1"], f"with {flag} ")
+                for flag in ("--port", "--http-port", "--grpc-port", "--dashboard-port")
+            ),
             (["--config", "other.toml"], "with a different --config;"),
         ],
     )

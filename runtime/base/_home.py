@@ -106,7 +106,7 @@ class Home:
         self._write_both("tls.json", **asdict(files))
 
     def head_url(self) -> str | None:
-        """Return the URL of the head that runs here, or else of the last one to start. It may have stopped."""
+        """Return the URL of the head that runs here, or else of the last to start. It may have stopped."""
         return self._read_for_client("head.json", str, key="url")
 
     def own_head_url(self) -> str | None:

@@ -269,8 +269,8 @@ def _warn_if_unsupervised(home: Home, options: dict[str, str]) -> None:
     lost = [r for r in _ROLES if options.get(f"{r} is supervised") == "True" and not find_supervisor(home, r)]
     if lost:
         say(
-            f"Warning: the supervisor is gone, so nothing restarts the {' or the '.join(lost)} after a crash. "
-            "`runtime stop` and `runtime start` bring it back.",
+            f"Warning: the supervisor is gone, so nothing restarts the {' or the '.join(lost)} after a "
+            "crash. `runtime stop` and `runtime start` bring it back.",
             error=True,
         )
 

@@ -64,7 +64,7 @@ class Request:
         return {**ports, "--labels": _as_json(self.labels), "--resources": _as_json(self.resources)}
 
     def check_same(self, config: ClusterFile, running: dict[str, str], url: str) -> None:
-        """Fail if an option differs from the running cluster's. One that was left out, or port 0, fits any."""
+        """Fail if an option differs from the running cluster's. One that was left out, or port 0, fits."""
         shown = {
             "--host": self.host,
             "--port": self.port,
@@ -90,8 +90,8 @@ class Request:
             differences.append("a different --config")
         if differences:
             raise CommandFailed(
-                f"a cluster is already running at {url}, with {' and '.join(differences)}; to change that, run "
-                "`runtime stop` first"
+                f"a cluster is already running at {url}, with {' and '.join(differences)}; to change that, "
+                "run `runtime stop` first"
             )
 
 

@@ -1,8 +1,8 @@
 """A program that forks a head and a node, which then share one round of imports and most of its memory.
 
 Against two interpreters, that saves 10% of an idle cluster's memory and 6% of a cold start. The program stays
-as their parent and reports their exit codes. It exits when both have, or when its stdin closes. If the launcher
-sends it a `Supervision` instead, it becomes their supervisor. For that purpose it also forks just one of them.
+as their parent and reports their exit codes. It exits when both have, or when its stdin closes. If the
+launcher sends it a `Supervision` instead, it becomes their supervisor. It can also fork just one of them.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Restarting the daemons that `runtime start` has left in the background.
 
-A restart is a fork, so it imports nothing, and has the variables and the release of the first start. The specs
-have secrets, and stay in this process's memory. Its record in the home only says what state each daemon is in.
+A restart is a fork, so it imports nothing, and has the variables and the release of the first start. The
+specs have secrets, and stay in this process's memory. Its record in the home has only each daemon's state.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """A head or node agent that dies is started again, until someone stops it."""
 
+import contextlib
 import json
 import os
 import re
@@ -125,10 +126,15 @@ def test_a_head_that_cannot_start_again_is_explained_and_can_be_stopped(shell):
     shell.start()
     supervisor, address = pid_of(shell, "supervisor"), parse_url(Home(shell.home).head_url())
 
+    def take_port():
+        # A killed process keeps its files until its last thread has ended.
+        with contextlib.suppress(OSError):
+            return socket.create_server(address)
+
     def crash_and_take_port():
         os.kill(supervisor, signal.SIGSTOP)
         crash(shell, "head")
-        taken = socket.create_server(address)
+        taken = wait_until(take_port)
         os.kill(supervisor, signal.SIGCONT)
         return taken
 

@@ -230,9 +230,10 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         id = str(agent.id)
         for _ in range(_SUCCESSION_LOOKS):
             if id not in self._members:
-                return None
+                return
             if self._endpoint.reach(agent) == "refused":
-                return await self._mark_dead(id, _CUT_SHORT if self._members[id].draining else reason)
+                await self._mark_dead(id, _CUT_SHORT if self._members[id].draining else reason)
+                return
             await trio.sleep(_SUCCESSION_LOOK_SECONDS)
 
     async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:

@@ -98,6 +98,13 @@ class Home:
         """The folder in which this machine's node agents leave their addresses for their successors."""
         return self._make_machine_folder("agents")
 
+    def store_keys(self) -> list[str]:
+        """Return the keys with which this home's tokens have encrypted the head's store."""
+        return read_record(self.path / "store-keys.json", list[str], key="keys") or []
+
+    def set_store_keys(self, keys: list[str]) -> None:
+        write_record(self._make_folder() / "store-keys.json", keys=keys)
+
     def tls_files(self) -> TlsFiles | None:
         """Return the files that the most recent head with TLS was given."""
         return self._read_for_client("tls.json", TlsFiles)

@@ -10,10 +10,11 @@ from typing import Any
 
 from actors._base.addresses import Address, Location, Service
 from actors._base.annotations import annotations_of, reduce_forward_ref, settle_annotations, signature_of
+from actors._base.any_loop_changes import AnyLoopNotifier
 from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
-from actors._base.errors import hiding_own_frames
+from actors._base.errors import WrongRelease, hiding_own_frames
 from actors._base.forks import close_in_children
 from actors._base.library_settings import (
     LibrarySettings,
@@ -33,6 +34,7 @@ from actors._base.meters import (
 )
 from actors._base.nurseries import open_nursery, open_shielded_nursery
 from actors._base.old_paths import current_path, set_public_module
+from actors._base.release import EARLIER_RELEASES, RELEASE
 from actors._base.simulation import new_random, next_tick, tick
 from actors._base.tracebacks import advisers, format_error, is_framework_code, is_users_file
 from actors._calls.actor import KEYED_CONCURRENCY
@@ -103,11 +105,15 @@ from actors._local.running_actor import RunningActor, running_actor_of
 from actors._local.supervisor import BaseSupervisor
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
+from actors._remote.leaders import NoLeader
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
+from actors._remote.tickets import fingerprint_of
+from actors._transport.handshake import PROTOCOL_VERSION
+from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
-from actors._transport.network import Network, format_url, listening_socket, parse_url
-from actors._transport.started_calls import STARTED_CALLS_BYTES, DeathNotice, StartedCallsSnapshot
+from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls
+from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
 from actors._transport.tls import Tls, TlsError
 from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec

@@ -25,6 +25,10 @@ class HeadStatus:
     """Where keyed state is, or what is wrong with that store. It is None until an SQLite one is needed."""
     store_pid: int | None = None
     """The process that has the SQLite store."""
+    epoch: int = 0
+    """A number that rises each time a head starts to lead."""
+    standbys: list[str] = field(default_factory=list)
+    """The addresses of the heads that stand by."""
 
 
 @public
@@ -43,6 +47,8 @@ class NodeStatus:
     labels: Labels = field(default_factory=dict)
     note: str = ""
     """What keeps the node from being idle, how long it has been idle, or why it is dead."""
+    release: str = ""
+    """The version of trio-actors that the node runs."""
 
 
 @public

@@ -91,7 +91,8 @@ class Store(StoreService, concurrency=4096, grace=1):
     async def begin_epoch(self) -> int:
         """Return the head's epoch, which is above any earlier head's."""
         if self._given_epoch is None:
-            self._transactions.epoch = await self._transact_at_start(raise_epoch)
+            async with self._transactions.turn:
+                self._transactions.epoch = await self._transact_at_start(raise_epoch)
         return self._transactions.epoch
 
     async def add_dead_node(self, id: str) -> None:

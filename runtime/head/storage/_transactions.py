@@ -49,6 +49,8 @@ class Transactions:
 
     def __init__(self, transact: Transact, epoch: int) -> None:
         self.epoch = epoch
+        self.turn = trio.Lock()
+        """Whoever changes the epoch holds this, so that no transaction runs meanwhile."""
         self._transact = transact
         self._writes: dict[_Request, None] = {}
         self._reads: dict[_Request, None] = {}
@@ -71,10 +73,11 @@ class Transactions:
     async def run(self) -> NoReturn:
         while True:
             await self._arrivals.wait_until(lambda: self._writes or self._reads)
-            is_stuck = bool(self._writes) and not await self._write_some()
-            for request in list(self._reads):
-                if request in self._reads:
-                    await self._read(request)
+            async with self.turn:
+                is_stuck = bool(self._writes) and not await self._write_some()
+                for request in list(self._reads):
+                    if request in self._reads:
+                        await self._read(request)
             if is_stuck:
                 await self._wait_after_refusal()
 

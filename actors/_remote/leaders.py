@@ -101,6 +101,14 @@ class Leaders:
             self._is_searching = False
             self.changes.notify()
 
+    async def wait_leader_gone(self) -> None:
+        """Return once the leader that was last found has ended or been replaced. With no group, never."""
+        if self._leader is None:
+            await trio.sleep_forever()
+        elif reconnector := self._endpoint.reconnector_of(self._leader):
+            link = reconnector.link
+            await link.changes.wait_until(lambda: link.closed)
+
     def _known(self, url: str) -> Address | None:
         endpoint = self._endpoint
         if self.own_term or (url == endpoint.address.url and not self.members):

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
 import actors
 from actors.wire import Endpoint, tick
-from runtime.base._waiting import persistently
+from runtime.base._waiting import first_of, persistently
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent
 from runtime.services._agent import Superseded
@@ -30,6 +31,7 @@ class HeadClient(actors.Actor):
         self._membership = MembershipService.at(endpoint, config.head)
         self._directory = DirectoryService.at(endpoint, config.head)
         self._interval = config.settings.heartbeat_interval
+        self._leaders = endpoint.leaders
         self._info = info
         self._agent = agent
         self._expelled = expelled
@@ -67,7 +69,8 @@ class HeadClient(actors.Actor):
                     for stray in strays:
                         await self._agent.halt(stray, actors.Killed(), epoch)
                     checked = epoch, workers
-            await tick(self._interval)
+            # A new leader starts nothing until it has heard from the nodes.
+            await first_of(partial(tick, self._interval), self._leaders.wait_leader_gone)
         self._expelled.set()
 
     async def _heartbeat(self) -> bool:

@@ -35,11 +35,12 @@ _CRASH = re.compile(
 
 
 class RealCluster:
-    """Every host has a node. The first has the head, and with a `store` the second has a standby."""
+    """Every host has a node. The first has the head, and with a `database` the second has a standby."""
 
-    def __init__(self, hosts, folder, store=None):
+    def __init__(self, hosts, folder, database, config):
         self.hosts = hosts
-        self.head_hosts = hosts[: 2 if store else 1]
+        self.database = database
+        self.head_hosts = hosts[: 2 if database else 1]
         self.folder = folder
         self.journal = str(folder / "history.jsonl")
         self.homes = {host: Home(folder / host.name) for host in hosts}
@@ -48,7 +49,7 @@ class RealCluster:
         self._ports = {host: _find_port_that_stays_free() for host in hosts}
         self._http_ports = {host: _find_port_that_stays_free() for host in hosts}
         self._head_home = self.homes[hosts[0]]
-        (folder / "cluster.toml").write_text(_CONFIG + (f'[store]\nurl = "{store}"\n' if store else ""))
+        (folder / "cluster.toml").write_text(config + (f'[store]\nurl = "{database.url}"\n' if database else ""))
         (folder / "history.jsonl").touch()
 
     async def start(self, host):
@@ -103,7 +104,9 @@ class RealCluster:
     async def leader(self):
         if len(self.head_hosts) == 1:
             return self.hosts[0]
-        url = (await self.ask_witness())["leader"]
+        return self.host_at((await self.ask_witness())["leader"])
+
+    def host_at(self, url):
         [host] = [each for each in self.head_hosts if self.homes[each].head_url() == url]
         return host
 
@@ -143,8 +146,8 @@ class RealCluster:
 
 
 @asynccontextmanager
-async def open_real_cluster(hosts, folder, store=None):
-    cluster = RealCluster(hosts, folder, store)
+async def open_real_cluster(hosts, folder, database=None, config=_CONFIG):
+    cluster = RealCluster(hosts, folder, database, config)
     try:
         await cluster.start(hosts[0])
         async with trio.open_nursery() as nursery:

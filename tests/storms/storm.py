@@ -20,15 +20,20 @@ async def weather(cluster, seed, kinds, *, longest_lull=0.5):
         roles |= {} if "keyed" in roles else {"teller": None}
         await cluster.add_client(host, f"client{number}", draw.getrandbits(32), *roles)
     await eventually(lambda: _is_under_way(cluster), PACE.patience)
+    if cluster.database:
+        await cluster.add_witness(cluster.hosts[-1])
 
     faults = Faults(cluster, draw)
     for kind in kinds:
         await getattr(faults, kind)()
         await trio.sleep(draw.uniform(0, longest_lull))
+    return faults
 
 
 async def audit(cluster):
     """End the workload, and return the whole history."""
+    if cluster.witness:
+        await cluster.dismiss_witness()
     for client in cluster.clients.values():
         await client.stdin.aclose()
     with trio.move_on_after(2 * PACE.patience):

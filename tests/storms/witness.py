@@ -64,6 +64,7 @@ class Witness:
         return {
             "leader": status.head.address,
             "standbys": status.head.standbys,
+            "epoch": status.head.epoch,
             "seconds": seconds,
             "outcomes": self.outcomes,
             "pids": sorted(self.pids),

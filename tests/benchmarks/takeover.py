@@ -20,7 +20,12 @@ async def measure(hosts, database, folder):
         await cluster.add_witness(hosts[-1])
         faults = Faults(cluster, draw := random.Random(0))
         for _ in range(_ROUNDS):
-            for fault in faults.kill_leader, faults.pause_leader, faults.cut_leader_from_database, faults.hand_over:
+            for fault in (
+                faults.kill_leader,
+                faults.pause_leader,
+                faults.cut_leader_from_database,
+                faults.hand_over,
+            ):
                 await trio.sleep(draw.uniform(1, 2))  # so that faults fall anywhere between two renewals
                 await fault()
         print(*describe_takeovers(faults.takeovers), sep="\n")

@@ -49,7 +49,9 @@ class RealCluster:
         self._ports = {host: _find_port_that_stays_free() for host in hosts}
         self._http_ports = {host: _find_port_that_stays_free() for host in hosts}
         self._head_home = self.homes[hosts[0]]
-        (folder / "cluster.toml").write_text(config + (f'[store]\nurl = "{database.url}"\n' if database else ""))
+        (folder / "cluster.toml").write_text(
+            config + (f'[store]\nurl = "{database.url}"\n' if database else "")
+        )
         (folder / "history.jsonl").touch()
 
     async def start(self, host):

@@ -15,8 +15,8 @@ import actors
 from tests.simulation.checker import check
 from tests.simulation.history import Ended, Fault, Started, Stored
 from tests.storms.cluster import open_real_cluster
-from tests.storms.faults import describe_takeovers, kinds_for
 from tests.storms.database import open_database
+from tests.storms.faults import describe_takeovers, kinds_for
 from tests.storms.hosts import loopback_hosts, open_namespaces, why_no_namespaces
 from tests.storms.levels import Gauge
 from tests.storms.storm import audit, weather

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVarTuple
 
 import actors
@@ -13,16 +14,30 @@ logger = logging.getLogger("runtime")
 
 Args = TypeVarTuple("Args")
 
+_MOST_REPEATS = 3
+"""There is a limit, because the request may itself be what ends each head."""
+
 
 async def change_deployment(
     session: ClusterSession, name: str, request: Callable[[*Args], Awaitable[Outcome]], *args: *Args
 ) -> Outcome:
     """Make a request to the controller. Raises `SpawnFailed` if the change was rolled back."""
     with wire.unwrap_actor_errors(), session.lender.waiting():
-        outcome = await request(*args)
+        outcome = await _ask_head_after_head(partial(request, *args))
     if outcome.failure is not None:
         raise as_error(session, name, outcome.failure)
     return outcome
+
+
+async def _ask_head_after_head(request: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    """A long rollout can outlast more heads than one idempotent call does."""
+    for _ in range(_MOST_REPEATS):
+        try:
+            return await request()
+        except actors.ActorDied as error:
+            if not isinstance(error.cause, actors.ProcessExited):
+                raise
+    return await request()
 
 
 def as_error(session: ClusterSession, name: str, failure: Failure) -> actors.SpawnFailed:

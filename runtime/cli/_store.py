@@ -21,7 +21,8 @@ from runtime.client.session._session import current_session
 from runtime.model._cluster_file import load_config
 from runtime.model._store_url import PostgresUrl
 from runtime.services._key_store import StoreKeeperService
-from runtime.store import _backup
+from runtime.store import _backup, _head_backup
+from runtime.store._secrets import PREVIOUS_TOKEN_VARIABLE
 
 _NOTICE_MARGIN_SECONDS = 1.0
 
@@ -33,14 +34,14 @@ _config_option = click.option(
 
 
 @click.group(
-    epilog=examples("runtime store backup keys.backup", "runtime store restore keys.backup"),
+    epilog=examples("runtime store backup cluster.backup", "runtime store restore cluster.backup"),
     invoke_without_command=True,
 )
 @click.pass_context
 def store(context: click.Context) -> None:
-    """Back up and restore the state of keyed actors.
+    """Back up and restore keyed state and the head's store.
 
-    The cluster may be running or stopped. A backup of SQLite can be restored to Postgres, and the other way.
+    A backup of SQLite can be restored to Postgres, and the other way.
     """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
@@ -48,41 +49,60 @@ def store(context: click.Context) -> None:
 
 @store.command(
     epilog=examples(
-        "runtime store backup keys.backup", "runtime store backup keys.backup --config cluster.toml"
+        "runtime store backup cluster.backup", "runtime store backup cluster.backup --config cluster.toml"
     )
 )
 @click.argument("file")
 @_config_option
 @address_option
 def backup(file: str, config: str | None, address: str | None) -> None:
-    """Write all keyed state, as it is at one moment, to FILE."""
+    """Write keyed state, deployments, actors, jobs and events to FILE. The cluster may be running."""
     (place, _), home = _find_store(config, address), Home.default()
-    if isinstance(place, Path) and not place.exists() and home.head_url() is None:
+    if isinstance(place, Path) and not (place.exists() or home.store.exists() or home.head_url()):
         raise CommandFailed(
             f"no cluster has run from {home.path}; set RUNTIME_HOME, or give --config", BAD_INPUT
         )
     with _cleaning_up_on_sigterm():
-        say(f"Wrote {_show(_backup.back_up(place, Path(file)))} from {place} to {file}.")
+        counts = _backup.back_up(place, Path(file), home)
+    what = _show(counts, has_head=bool(counts[_head_backup.STATE]))
+    say(f"Wrote {what} from {home.path if isinstance(place, Path) else place} to {file}.")
 
 
 @store.command(
     epilog=examples(
-        "runtime store restore keys.backup",
-        "runtime store restore keys.backup --replace --config cluster.toml",
+        "runtime store restore cluster.backup",
+        "runtime store restore cluster.backup --replace --config cluster.toml",
     )
 )
 @click.argument("file")
-@click.option("--replace", is_flag=True, help="Delete every key that the store has now.")
+@click.option("--replace", is_flag=True, help="Delete what the store has now.")
+@click.option("--keys-only", is_flag=True, help="Leave the head's store as it is.")
 @_config_option
 @address_option
-def restore(file: str, replace: bool, config: str | None, address: str | None) -> None:
-    """Put the keyed state of the backup FILE into the store, all of it or none."""
-    place, settings = _find_store(config, address)
-    counts = _backup.restore(place, Path(file), replace=replace)
-    if settings is not None and counts[_backup.OWNED_SHARDS]:
+def restore(file: str, replace: bool, keys_only: bool, config: str | None, address: str | None) -> None:
+    """Put the backup FILE into the store. While a head is running, this restores only keyed state."""
+    (place, settings), home = _find_store(config, address), Home.default()
+    has_asked_head = config is None and settings is not None
+    restored = _backup.restore(
+        place, Path(file), None if keys_only or has_asked_head else home, replace=replace
+    )
+    if settings is not None and restored.has_fenced_replicas:
         # Each replica asks the store this often. Until it has, it reads old states and its commits fail.
         sleep(settings.silence_timeout + _NOTICE_MARGIN_SECONDS)
-    say(f"Restored {_show(counts)} to {place}.")
+    what = _show(restored.counts, has_head=restored.has_head)
+    say(f"Restored {what} to {home.path if isinstance(place, Path) else place}.")
+    if restored.counts[_head_backup.STATE] and not (restored.has_head or keys_only):
+        say(
+            "Warning: the cluster is running, so it keeps its own deployments, actors and jobs. To get the "
+            "backup's, stop every head and restore again with --replace.",
+            error=True,
+        )
+    if restored.lacks_token:
+        say(
+            "Warning: the backup's env_vars are encrypted with a token that this RUNTIME_HOME has not had. "
+            f"Give that token to the first `runtime start` as RUNTIME_TOKEN or {PREVIOUS_TOKEN_VARIABLE}.",
+            error=True,
+        )
 
 
 def _find_store(config: str | None, address: str | None) -> tuple[Path | PostgresUrl, Settings | None]:
@@ -129,6 +149,9 @@ def _cleaning_up_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _show(counts: Counter[str]) -> str:
-    states, messages = counts[_backup.STATES], counts[_backup.MESSAGES]
-    return f"{states:,} state{'s' * (states != 1)} and {messages:,} pending message{'s' * (messages != 1)}"
+def _show(counts: Counter[str], *, has_head: bool) -> str:
+    nouns = {_backup.STATES: "state", _backup.MESSAGES: "pending message"}
+    if has_head:
+        nouns = {_head_backup.DEPLOYMENTS: "deployment", _head_backup.JOBS: "job"} | nouns
+    *others, last = (f"{counts[kind]:,} {noun}{'s' * (counts[kind] != 1)}" for kind, noun in nouns.items())
+    return f"{', '.join(others)} and {last}"

@@ -1,20 +1,28 @@
-"""Copying the key store to a backup and back. Each is one transaction, so the cluster may be running.
+"""Copying the key store and the head's store to a backup and back.
 
 The rows here are the backup's format. If a table changes, convert its rows, and keep reading these.
 """
 
+import os
+import secrets
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.model._store_url import PostgresUrl
+from runtime.store import _head_backup, _lease
 from runtime.store._backup_file import read_backup, write_backup
 from runtime.store._exchange import PUT_RECEIPTS, PUT_STATES
+from runtime.store._head_file import open_head_file, open_unchanged
+from runtime.store._head_schema import HEAD_STORE
 from runtime.store._messages import ADD, changing_lanes
 from runtime.store._opening import open_database
 from runtime.store._schema import KEY_STORE
+from runtime.store._secrets import Keyring, keyring_of
 from runtime.store._sql import Row, Transaction
 
 STATES, MESSAGES, RECEIPTS, _LAST_ID = "key states", "key messages", "key receipts", "last message id"
@@ -24,12 +32,22 @@ _QUERIES = {
         error, arguments FROM keyed_pending ORDER BY id""",
     RECEIPTS: "SELECT deployment, key, id, expires, digest, result FROM keyed_receipts",
 }
-OWNED_SHARDS = "owned shards"
-_KINDS = _LAST_ID, *_QUERIES
+_KINDS = _LAST_ID, *_QUERIES, *_head_backup.QUERIES
 
 
-def back_up(place: Path | PostgresUrl, file: Path) -> Counter[str]:
-    """Return how many rows of each kind were written."""
+@dataclass
+class Restored:
+    counts: Counter[str] = field(default_factory=Counter)
+    """The backup's rows of each kind."""
+    has_fenced_replicas: bool = False
+    has_head: bool = False
+    """Whether the head's store was restored too."""
+    lacks_token: bool = False
+    """Whether the head's store now has env_vars that this home cannot decrypt."""
+
+
+def back_up(place: Path | PostgresUrl, file: Path, home: Home | None = None) -> Counter[str]:
+    """Return how many rows of each kind were written. Without the head's `home`, write only keyed state."""
     counts: Counter[str] = Counter()
 
     def counted(kind: str, rows: Iterable[Row]) -> Iterator[Row]:
@@ -38,40 +56,115 @@ def back_up(place: Path | PostgresUrl, file: Path) -> Counter[str]:
             yield row
 
     def parts() -> Generator[tuple[str, Iterable[Row]], None, None]:
-        with (
-            closing(open_database(place, KEY_STORE)) as database,
-            database.transaction("long read") as reading,
-        ):
+        with ExitStack() as stack:
+            database = stack.enter_context(closing(open_database(place, KEY_STORE)))
+            reading = stack.enter_context(database.transaction("long read"))
+            head = _begin_reading_head(stack, place, home, reading) if home else None
+            sources = [(reading, _QUERIES)]
+            if head is not None and _head_backup.has_been_used(head):
+                sources.append((head, _head_backup.QUERIES))
             yield _LAST_ID, [(reading.skip_ids("keyed_pending", 0),)]
-            for kind, query in _QUERIES.items():
-                with closing(reading.stream(query)) as rows:
-                    yield kind, counted(kind, rows)
+            for transaction, queries in sources:
+                for kind, query in queries.items():
+                    with closing(transaction.stream(query)) as rows:
+                        yield kind, counted(kind, rows)
 
     with closing(parts()) as source:
         write_backup(file, source)
     return counts
 
 
-def restore(place: Path | PostgresUrl, file: Path, *, replace: bool) -> Counter[str]:
-    """Make the store hold only what the backup does. Count its rows by kind, and the `OWNED_SHARDS` taken."""
+def restore(place: Path | PostgresUrl, file: Path, home: Home | None = None, *, replace: bool) -> Restored:
+    """Make the store hold only what the backup does.
+
+    The head's store is left alone without a `home`, if the backup has none, and if a head is using it.
+    """
     # Check the whole file first, so that a bad one does not even pause the cluster's commits.
-    counts: Counter[str] = Counter()
+    restored = Restored()
     for kind, rows in read_backup(file, _KINDS):
-        counts[kind] += len(rows)
-    with closing(open_database(place, KEY_STORE)) as database, database.transaction("long write") as writing:
-        writing.exclude_writers(KEY_STORE.tables)
+        restored.counts[kind] += len(rows)
+    if not restored.counts[_head_backup.STATE]:
+        home = None
+    with ExitStack() as stack:
+        database = stack.enter_context(closing(open_database(place, KEY_STORE)))
+        keys = stack.enter_context(database.transaction("long write"))
+        head = _begin_writing_head(stack, place, home, keys) if home else None
+        keys.exclude_writers(KEY_STORE.tables)
         if not replace:
-            _check_has_no_keys(writing, place)
-        [(counts[OWNED_SHARDS],)] = writing.run("SELECT count(owner) FROM keyed_shards")()
-        # No replica can now commit on top of a state that it remembers from before.
-        writing.run("UPDATE keyed_shards SET epoch = epoch + 1, owner = NULL")
-        for table in KEY_STORE.tables:
-            if table != "keyed_shards":
-                writing.run(f"DELETE FROM {table}")
+            _check_has_no_keys(keys, place)
+        if home is not None and head is not None:
+            if not replace:
+                _check_has_no_work(head, home.store if isinstance(place, Path) else place)
+            _restore_head(head, file)
+            restored.has_head, restored.lacks_token = True, not _keyring(home).can_read(head)
+        restored.has_fenced_replicas = _restore_keys(keys, file)
+    return restored
+
+
+def _begin_reading_head(
+    stack: ExitStack, place: Path | PostgresUrl, home: Home, keys: Transaction
+) -> Transaction | None:
+    if isinstance(place, PostgresUrl):
+        open_database(place, HEAD_STORE).close()
+        return keys
+    if not home.store.exists():
+        return None
+    database = stack.enter_context(open_unchanged(home.store, _keyring(home)))
+    return stack.enter_context(database.transaction("long read"))
+
+
+def _begin_writing_head(
+    stack: ExitStack, place: Path | PostgresUrl, home: Home, keys: Transaction
+) -> Transaction | None:
+    """Keep any head from starting until `stack` ends. Return None if one is running."""
+    if isinstance(place, PostgresUrl):
+        open_database(place, HEAD_STORE).close()
+        with closing(open_database(place, _lease.HEAD_LEASE)) as database:
+            if _lease.is_in_use(database):
+                return None
+        return keys if _lease.keep_free(keys) else None
+    if home.running() or home.running("supervisor"):
+        return None
+    stack.enter_context(home.lock_head())
+    database = stack.enter_context(closing(open_head_file(home.store, _keyring(home), lambda _: None)))
+    return stack.enter_context(database.transaction("long write"))
+
+
+def _keyring(home: Home) -> Keyring:
+    """A home with no token is not given one, since its first start may bring its own."""
+    token = home.read_token() or os.environ.get("RUNTIME_TOKEN", "").strip() or secrets.token_hex(32)
+    return keyring_of(home, token)
+
+
+def _restore_head(transaction: Transaction, file: Path) -> None:
+    with _head_backup.replacing_rows(transaction) as add:
         for kind, rows in read_backup(file, _KINDS):
-            _add(writing, kind, rows)
-            writing.now()()  # Waiting for Postgres to answer keeps memory flat.
-    return counts
+            if kind in _head_backup.QUERIES:
+                add(kind, rows)
+                transaction.now()()  # Waiting for Postgres to answer keeps memory flat.
+
+
+def _restore_keys(transaction: Transaction, file: Path) -> bool:
+    """Return whether any replica owned a shard."""
+    [(owned,)] = transaction.run("SELECT count(owner) FROM keyed_shards")()
+    # No replica can now commit on top of a state that it remembers from before.
+    transaction.run("UPDATE keyed_shards SET epoch = epoch + 1, owner = NULL")
+    for table in KEY_STORE.tables:
+        if table != "keyed_shards":
+            transaction.run(f"DELETE FROM {table}")
+    for kind, rows in read_backup(file, _KINDS):
+        if kind not in _head_backup.QUERIES:
+            _add(transaction, kind, rows)
+            transaction.now()()
+    return bool(owned)
+
+
+def _check_has_no_work(transaction: Transaction, place: Path | PostgresUrl) -> None:
+    if kinds := _head_backup.kinds_of_work(transaction):
+        raise ConfigError(
+            f"{place} already has {' and '.join(kinds)}; give --replace to keep only the backup's, or "
+            "--keys-only to restore only keyed state."
+        )
 
 
 def _check_has_no_keys(transaction: Transaction, place: Path | PostgresUrl) -> None:

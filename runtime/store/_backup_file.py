@@ -19,7 +19,8 @@ import msgpack
 from runtime.base._settings import ConfigError
 from runtime.store._sql import Row
 
-_VERSION = 1
+_VERSION = 2
+"""Version 1 had only keyed state, and its rows are still valid."""
 _FIRST_LINE = re.compile(rb"trio-actors backup (\d{1,9})\n")
 _HEADER = struct.Struct("!QI")
 _FRAME_BYTES = 1024**2

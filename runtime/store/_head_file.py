@@ -5,8 +5,9 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import actors
 from runtime.base._errors import StoreUnavailable
@@ -15,7 +16,7 @@ from runtime.store._head_schema import HEAD_STORE
 from runtime.store._head_upgrade import LAST_OLD_VERSION, upgrade_old_store
 from runtime.store._secrets import Keyring
 from runtime.store._sql import Transaction
-from runtime.store._sqlite import SqliteDatabase, is_damage
+from runtime.store._sqlite import SqliteDatabase, connect, is_damage
 
 _CACHE_KIB = 256  # The operating system caches the file anyway.
 
@@ -28,6 +29,22 @@ def open_head_file(
         if path.exists() and _try_on_a_copy(path, keyring, read_all):
             _upgrade_if_old(path, path, keyring)
     return _open(path, syncs)
+
+
+@contextmanager
+def open_unchanged(path: Path, keyring: Keyring) -> Iterator[SqliteDatabase]:
+    """Open the file for reading. If it is old, upgrade a copy, so that its own release can still use it."""
+    with ExitStack() as stack:
+        with _explaining(path), closing(connect(path, "ro")) as original:
+            [version] = original.execute("PRAGMA user_version").fetchone()
+            if version <= LAST_OLD_VERSION:
+                folder = stack.enter_context(TemporaryDirectory(prefix=f"{path.name}.", dir=path.parent))
+                with closing(sqlite3.connect(copy := Path(folder, path.name))) as target:
+                    original.backup(target)
+                _check(copy, path)
+                _upgrade_if_old(copy, path, keyring)
+                path = copy
+        yield stack.enter_context(closing(_open(path, True)))
 
 
 def _open(path: Path, syncs: bool) -> SqliteDatabase:

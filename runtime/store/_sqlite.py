@@ -47,7 +47,7 @@ class SqliteDatabase(Database):
                 # Opening the file only to make it would drop the locks of this process's other connections.
                 if not path.exists():
                     os.close(os.open(path, os.O_CREAT, 0o600))
-                self._connection = connection = on_failure.enter_context(closing(_connect(path, "rw")))
+                self._connection = connection = on_failure.enter_context(closing(connect(path, "rw")))
                 connection.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'OFF'}")
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute(f"PRAGMA cache_size = -{cache_kib}")
@@ -133,7 +133,7 @@ def _translate_each(each: ForEach) -> str:
     return f"{given} {translate(each.statement)}"
 
 
-def _connect(path: Path, mode: str) -> sqlite3.Connection:
+def connect(path: Path, mode: str) -> sqlite3.Connection:
     address = f"{path.absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(
         address, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False, uri=True
@@ -148,7 +148,7 @@ def _check(path: Path, format: Format) -> bool:
             raise sqlite3.DatabaseError("it is missing or empty, and its log is not")
         return False
     # A connection that can write would copy the log of a killed process into the file, even if it only read.
-    with closing(_connect(path, "ro")) as connection:
+    with closing(connect(path, "ro")) as connection:
         connection.execute("BEGIN")
         [application] = connection.execute("PRAGMA application_id").fetchone()
         [version] = connection.execute("PRAGMA user_version").fetchone()

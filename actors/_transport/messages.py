@@ -40,6 +40,8 @@ PARKED = 17
 WAITED = 18
 # Caller to callee, ahead of a request with the same id: it is a last attempt, and should run alone.
 ALONE = 19
+# From the leader of a group, when its members change: their URLs.
+MEMBERS = 20
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""

@@ -118,16 +118,25 @@ def _begin_writing_head(
 ) -> Transaction | None:
     """Keep any head from starting until `stack` ends. Return None if one is running."""
     if isinstance(place, PostgresUrl):
-        open_database(place, HEAD_STORE).close()
-        with closing(open_database(place, _lease.HEAD_LEASE)) as database:
-            if _lease.is_in_use(database):
-                return None
-        return keys if _lease.keep_free(keys) else None
-    if home.running() or home.running("supervisor"):
+        for format in HEAD_STORE, _lease.HEAD_LEASE:
+            open_database(place, format).close()
+        # Look before locking, as the lock would keep a leader from renewing its lease.
+        if _has_heads(keys):
+            return None
+        keys.exclude_writers(_lease.HEAD_LEASE.tables)
+        if _has_heads(keys):
+            raise ConfigError(f"A head has just started on {place}; stop it, and restore again.")
+        return keys
+    if home.running():
         return None
     stack.enter_context(home.lock_head())
     database = stack.enter_context(closing(open_head_file(home.store, _keyring(home), lambda _: None)))
     return stack.enter_context(database.transaction("long write"))
+
+
+def _has_heads(transaction: Transaction) -> bool:
+    outlook = _lease.look(transaction)
+    return bool(outlook.heads) or not outlook.lease.has_expired
 
 
 def _keyring(home: Home) -> Keyring:

@@ -46,6 +46,7 @@ def kinds_of_work(transaction: Transaction) -> list[str]:
 @contextmanager
 def replacing_rows(transaction: Transaction) -> Iterator[Callable[[str, list[Row]], None]]:
     """Empty the store, and yield what adds a backup's rows. The epoch and fencing numbers do not fall."""
+    raise_epoch(transaction)  # A head that is only frozen must not write on top of the backup.
     [(floor,)] = transaction.run("SELECT floor FROM head_state")()
     names = transaction.run("SELECT key, name, incarnation FROM head_names ORDER BY id")()
     for table in HEAD_STORE.tables:
@@ -53,7 +54,6 @@ def replacing_rows(transaction: Transaction) -> Iterator[Callable[[str, list[Row
             transaction.run(f"DELETE FROM {table}")
     yield lambda kind, rows: _add(transaction, kind, rows)
     _keep_incarnations(transaction, floor, names)
-    raise_epoch(transaction)
 
 
 def _add(transaction: Transaction, kind: str, rows: list[Row]) -> None:

@@ -57,10 +57,15 @@ CAUSE = ValueCodec(Cause | None, "cause")
 FILES = ValueCodec(dict[str, bytes], "files")
 
 
+def without_contents(spec: ActorSpec) -> ActorSpec:
+    """Drop what only a start needs. It may be of any size, and may have secrets."""
+    program = replace(spec.program, arguments=None, env=None, snapshot=None, registered=None, digests=None)
+    return replace(spec, program=program)
+
+
 def encode_ended(ended: EndedActor) -> bytes:
-    """The actor never starts again, so its variables are dropped, and the record needs no encryption."""
-    program = replace(ended.spec.program, env=None, snapshot=None)
-    return ENDED.encode(replace(ended, spec=replace(ended.spec, program=program)))
+    """The record has no variables, so it needs no encryption."""
+    return ENDED.encode(replace(ended, spec=without_contents(ended.spec)))
 
 
 def encode_event(event: Event) -> bytes:

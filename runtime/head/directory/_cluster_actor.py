@@ -22,7 +22,7 @@ from runtime.model._specs import ActorSpec, Assignment, Exit, worker_id
 from runtime.services._agent import AgentService, Superseded
 from runtime.services._observing import Level
 from runtime.services._scheduling import PlacementRequest, Refusal
-from runtime.store._head_records import EndedActor, StoredActor
+from runtime.store._head_records import EndedActor, StoredActor, without_contents
 
 logger = logging.getLogger("runtime")
 
@@ -279,7 +279,7 @@ class ClusterActor(ActorRecord):
         )
 
     async def _remove_from_store(self, cause: Cause) -> None:
-        self.spec = replace(self.spec, program=replace(self.spec.program, arguments=None))
+        self.spec = without_contents(self.spec)
         if self._is_stored:
             exit = self.last_exit and replace(self.last_exit, error=None, stderr="")
             ended = EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)

@@ -57,6 +57,11 @@ class Listening:
     http_port: int
 
 
+@dataclass(frozen=True)
+class _PostgresRecord:
+    has_head: bool = False
+
+
 class Home:
     """A `RUNTIME_HOME` folder. Reading a record from it never creates it."""
 
@@ -140,11 +145,15 @@ class Home:
         """Describe the Postgres server that the last head used, if it used one. This has no password."""
         return _read(self.path / "store.json", str, key="postgres")
 
+    def has_head_in_postgres(self) -> bool:
+        """Whether that server has the head's store too. In an earlier release, it had only keyed state."""
+        return _read(self.path / "store.json", _PostgresRecord) == _PostgresRecord(has_head=True)
+
     def set_postgres(self, description: str | None) -> None:
         if description is None:
             (self.path / "store.json").unlink(missing_ok=True)
         else:
-            _write(self._make_folder() / "store.json", postgres=description)
+            _write(self._make_folder() / "store.json", postgres=description, has_head=True)
 
     def listening(self) -> Listening | None:
         return _read(self.path / "listening.json", Listening)

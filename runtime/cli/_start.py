@@ -265,11 +265,12 @@ def _choose_tls_files(request: _Request, last_url: str, *, resuming: bool) -> Tl
 
 
 def _check_same_store(home: Home, store: PostgresUrl | None, *, resuming: bool) -> None:
-    """With another store, every key would seem to have lost its state."""
+    """With another store, every deployment and every key's state would seem to be lost."""
     last, wanted = home.postgres(), str(store) if store else None
-    if last == wanted or not (last or home.key_store.exists()):
+    files = " and ".join(str(each) for each in (home.store, home.key_store) if each.exists())
+    if last == wanted or not (last or files):
         return
-    change = f"keyed state is in {last or home.key_store}, and this start would use {wanted or 'SQLite'}"
+    change = f"this cluster's state is in {last or files}, and this start would use {wanted or 'SQLite'}"
     if resuming:
         raise CommandFailed(f"{change}; give the same --config as before, or run `runtime stop` first")
     say(f"Warning: {change}. `runtime store backup` and `restore` move it.", error=True)

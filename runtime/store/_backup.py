@@ -101,12 +101,35 @@ def restore(place: Path | PostgresUrl, file: Path, home: Home | None = None, *, 
     return restored
 
 
+def bring_head_to_postgres(url: PostgresUrl, home: Home) -> None:
+    """Copy in the head's store that an earlier release kept in `home`, while its keys were at `url`."""
+    if not _has_head_beside(url, home):
+        return
+    with (
+        open_unchanged(home.store, _keyring(home)) as file,
+        file.transaction("long read") as reading,
+        closing(open_database(url, HEAD_STORE)) as database,
+        database.transaction("long write") as writing,
+    ):
+        writing.exclude_writers(["head_state"])
+        if not _head_backup.has_been_used(writing):
+            with _head_backup.replacing_rows(writing) as add:
+                for kind, query in _head_backup.QUERIES.items():
+                    for row in reading.stream(query):
+                        add(kind, [row])
+
+
+def _has_head_beside(url: PostgresUrl, home: Home) -> bool:
+    return home.postgres() == str(url) and not home.has_head_in_postgres() and home.store.exists()
+
+
 def _begin_reading_head(
     stack: ExitStack, place: Path | PostgresUrl, home: Home, keys: Transaction
 ) -> Transaction | None:
     if isinstance(place, PostgresUrl):
         open_database(place, HEAD_STORE).close()
-        return keys
+        if _head_backup.has_been_used(keys) or not _has_head_beside(place, home):
+            return keys
     if not home.store.exists():
         return None
     database = stack.enter_context(open_unchanged(home.store, _keyring(home)))

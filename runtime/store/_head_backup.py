@@ -29,7 +29,8 @@ _TABLES = {
     "head expected nodes": ("head_expected_nodes", "record", "record"),
 }
 QUERIES = {STATE: "SELECT epoch, floor FROM head_state"} | {
-    kind: f"SELECT {columns} FROM {table} ORDER BY {order}" for kind, (table, columns, order) in _TABLES.items()
+    kind: f"SELECT {columns} FROM {table} ORDER BY {order}"
+    for kind, (table, columns, order) in _TABLES.items()
 }
 
 
@@ -74,6 +75,7 @@ def _keep_incarnations(transaction: Transaction, floor: int, names: list[Row]) -
         for key, name, incarnation in transaction.run(query)():
             if incarnation < (highest := reached.get(name, floor)):
                 transaction.run(f"UPDATE {table} SET incarnation = ? WHERE key = ?", highest, key)
-    insert = "INSERT INTO head_names (key, name, incarnation) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+    insert = """INSERT INTO head_names (key, name, incarnation)
+        VALUES (?, ?, {greatest}(?, (SELECT floor FROM head_state))) ON CONFLICT DO NOTHING"""
     for row in names:
         transaction.run(insert, *row)

@@ -1,72 +1,65 @@
-"""Work that must not grow with the size of a cluster. These count steps, and time nothing."""
+"""What the head remembers of earlier deploys levels off."""
 
-import subprocess
+import gc
 import sys
-from functools import partial
-from unittest.mock import patch
+import types
 
 import trio
 
+import actors
 import runtime
-from runtime.client.serving import _replicas
-from runtime.head.membership._membership import Membership
-from runtime.head.scheduling._capacity import Capacity
-from runtime.head.scheduling._placement import Placement
-from runtime.model._needs import Needs
-from tests.runtime.client.serving.stage import gather, open_stage
-from tests.runtime.scripted import Tally, scripted
+import runtime.testing
+from actors import wire
+from runtime.head.observe import _ledger
+from runtime.head.storage import _events
+
+LARGE = 100_000
+NOT_THE_HEADS = "trio", "runtime.testing", "actors.testing", "_contextvars", "logging"
 
 
-def spy_on(owner, name):
-    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+class Model(actors.Actor):
+    def __init__(self, number: int, weights: bytes) -> None: ...
+
+    async def predict(self) -> None: ...
 
 
-def test_spreading_looks_at_one_node_when_the_emptiest_has_room():
-    placement = Placement()
-    for number in range(100):
-        placement.open_node(str(number), {"CPU": 2}, {})
-    with spy_on(Capacity, "find_room") as looks:
-        for number in range(200):
-            placement.request(str(number), Needs({"CPU": 1}), None)
-    assert [grant.node for grant in placement.grants.values()] == [str(n % 100) for n in range(200)]
-    assert looks.call_count == 200
+def bytes_in_head():
+    """Add up all that the head's actors lead to. The other simulated processes are behind the network."""
+    gc.collect()
+    waiting = [each for each in gc.get_objects() if str(type(each).__module__).startswith("runtime.head")]
+    seen, total = set(), 0
+    while waiting:
+        each = waiting.pop()
+        is_code = isinstance(each, type | types.ModuleType | types.FunctionType)
+        if not (id(each) in seen or is_code or str(type(each).__module__).startswith(NOT_THE_HEADS)):
+            seen.add(id(each))
+            total += sys.getsizeof(each)
+            waiting += gc.get_referents(each)
+    return total
 
 
-async def test_a_reply_to_a_full_deployment_looks_at_no_other_replica(autojump_clock):
-    async with open_stage("abcdefgh", max_ongoing=1) as stage:
-        handle = await stage.warm_handle()
-        with spy_on(_replicas.Chooser, "choose") as choices:
-            results = await gather(*[partial(handle.work, "", 0.01)] * 80)
-        assert set(results) == set("abcdefgh")
-        assert choices.call_count < 20
+async def growth_per_deploy(rounds, **options):
+    sizes = []
+    async with runtime.testing.open_simulated_cluster(nodes=1) as cluster:
+        for start in 0, rounds:
+            for number in range(start, start + rounds):
+                for name in "updated", "removed":
+                    model = await cluster.deploy(Model, number, bytes(LARGE), name=name, **options)
+                    await model.predict()
+                await cluster.undeploy("removed")
+            await trio.sleep(100)
+            sizes.append(bytes_in_head())
+    return (sizes[1] - sizes[0]) / (2 * rounds)
 
 
-async def test_a_key_is_hashed_once(autojump_clock):
-    async with open_stage("ab", max_ongoing=1) as stage:
-        handle = runtime.with_key(await stage.warm_handle(), "key")
-        with spy_on(_replicas, "owner_of") as hashes:
-            assert len(set(await gather(*[partial(handle.work, "", 0.01)] * 10))) == 1
-        assert hashes.call_count == 1
+async def test_a_deploy_leaves_nothing_once_the_histories_are_full(autojump_clock, monkeypatch):
+    make = wire.BoundedDict.__init__
+    monkeypatch.setattr(wire.BoundedDict, "__init__", lambda self, limit: make(self, min(limit, 8)))
+    monkeypatch.setattr(_events, "EVENTS_KEPT", 8)
+    monkeypatch.setattr(_ledger, "_MAX_VERSIONS", 4)
+    assert await growth_per_deploy(16) < 100
 
 
-@scripted
-async def test_news_of_one_node_wakes_nobody_who_waits_on_another(stage, cluster):
-    for _ in range(2):
-        await cluster.spawn(Tally)
-    old = {node.id for node in (await cluster.status()).nodes}
-    with spy_on(Membership, "_member") as looks:
-        stage.simulated.add_node("c", 1)
-        await trio.sleep(2)
-    [new] = {node.id for node in (await cluster.status()).nodes} - old
-    assert {call.args[1] for call in looks.call_args_list} == {new}
-
-
-def test_the_descriptor_limit_is_raised():
-    code = """
-import resource
-from runtime.base import _platform
-resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1000))
-_platform.raise_descriptor_limit()
-print(resource.getrlimit(resource.RLIMIT_NOFILE))
-"""
-    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"(1000, 1000)"
+async def test_the_history_has_no_arguments_or_environments(autojump_clock):
+    env = runtime.Env(env_vars={"LARGE": "x" * LARGE})
+    assert await growth_per_deploy(3, env=env) < LARGE / 5

@@ -89,7 +89,7 @@ async def test_a_backup_is_of_one_moment(place, store, tmp_path, monkeypatch):
 def test_a_bad_file_changes_nothing(tmp_path):
     whole, file, place = (PINNED / "backup").read_bytes(), tmp_path / "backup", tmp_path / "keys"
     write_backup(file, [("a later kind", [(1,)])])
-    cases = [(file.read_bytes(), "newer release"), (whole.replace(b" 1\n", b" 2\n", 1), "newer release")]
+    cases = [(file.read_bytes(), "newer release"), (whole.replace(b" 1\n", b" 3\n", 1), "newer release")]
     cases += [((PINNED / "keys.sqlite").read_bytes(), "not a backup"), (whole + whole, "damaged")]
     for at in range(0, len(whole), 5):
         flipped = whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :]

@@ -93,7 +93,9 @@ def test_keys_are_listed_shown_deleted_backed_up_and_restored(store_url, tmp_pat
 
         code, _, error = command("store", "restore", tmp_path / "backup")
         assert (code, "--replace" in error) == (3, True)
-        assert command("store", "restore", tmp_path / "backup", "--replace")[0] == 0
+        code, _, error = command("store", "restore", tmp_path / "backup", "--replace")
+        assert (code, "keeps its own deployments" in error) == (0, True)
+        assert command("store", "restore", tmp_path / "backup", "--replace", "--keys-only")[::2] == (0, "")
         assert json.loads(command("keys", "rooms", "--json")[1]) == KEYS
         assert ("Postgres at 127.0.0.1" if store_url else "SQLite (pid") in command("status")[1]
         assert store_url or "keys.sqlite at ws://" in command("logs", "store")[1]

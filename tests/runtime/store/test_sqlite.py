@@ -21,14 +21,14 @@ from tests.runtime.store.conftest import NAME, Owner, open_store, post
 @pytest.fixture
 def connections(monkeypatch):
     """The connections that the test opens. The store's first is the one that writes."""
-    opened, connect = [], _sqlite._connect
+    opened, connect = [], _sqlite.connect
 
     def noting(path, mode):
         connection = connect(path, mode)
         opened.extend([connection] * (mode == "rw"))
         return connection
 
-    monkeypatch.setattr(_sqlite, "_connect", noting)
+    monkeypatch.setattr(_sqlite, "connect", noting)
     return opened
 
 

@@ -39,6 +39,10 @@ def run_sql(place, query):
     return transact(place, lambda transaction: transaction.run(query)())
 
 
+def change(place, statement, *values):
+    transact(place, lambda transaction: transaction.run(statement, *values))
+
+
 def take_over(place):
     return transact(place, raise_epoch)
 

@@ -5,16 +5,23 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import trio
 
 import actors
 import runtime
+from runtime.head.storage._store import Store
+from runtime.model._bundle import bundle_of
 from runtime.model._jobs import JobRecord, JobStatus, Output
 from runtime.model._needs import Grant, Needs
 from runtime.store._head_schema import HEAD_STORE
-from tests.runtime.head.storage.stores import spawn_store
+from tests.runtime.head.storage.stores import setup_of, spawn_store
+from tests.runtime.store.test_sqlite import connections
+
+__all__ = ["connections"]
 
 
 def write(path, script):
@@ -87,6 +94,20 @@ async def test_a_full_disk_is_not_blamed_on_the_store(supervisor, tmp_path, monk
     monkeypatch.setattr(shutil, "copyfile", copy)
     with pytest.raises(actors.SpawnFailed, match="its disk is full; make room"):
         await spawn_store(supervisor, tmp_path / "store")
+
+
+async def test_a_full_disk_fails_new_work_and_delays_the_rest(supervisor, tmp_path, connections):
+    store = await supervisor.spawn(Store, replace(setup_of(tmp_path / "store"), syncs=True))
+    assert connections[-1].execute("PRAGMA synchronous").fetchone() == (2,), "each commit is synced"
+    connections[-1].execute("PRAGMA max_page_count = 1")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(store.add_job_output, "job", output := Output(0, bytes(100_000)), 2**20)
+        with pytest.raises(actors.RemoteError, match="cannot write to its store: the disk .* is full; make"):
+            await store.put_code(bundle_of({"big": bytes(100_000)}))
+        assert await store.read_job_output("job", 0, 1) == Output(0, b"")
+        assert nursery.child_tasks, "it was acknowledged"
+        connections[-1].execute("PRAGMA max_page_count = 100000")
+    assert await store.read_job_output("job", 0, 1) == output
 
 
 async def test_each_epoch_is_above_the_last_even_if_the_clock_is_set_back(supervisor, tmp_path, monkeypatch):

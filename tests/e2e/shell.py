@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -80,6 +81,16 @@ def post(url, body):
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with without_proxy.open(url, json.dumps(body).encode(), timeout=PATIENCE_SECONDS) as response:
         return json.load(response)
+
+
+def is_ready(url):
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        without_proxy.open(f"{url}/-/ready", timeout=PATIENCE_SECONDS).close()
+    except urllib.error.HTTPError as error:
+        error.close()
+        return False
+    return True
 
 
 class Job:

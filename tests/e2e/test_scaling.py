@@ -7,6 +7,7 @@ import pytest
 import trio
 
 import runtime
+from runtime.base._home import Home
 from tests.clusters import eventually, is_alive, sigkill, wait_gone
 from tests.e2e.shell import FREE_PORTS, live_nodes, wait_until
 from tests.runtime.cast import Counter
@@ -109,6 +110,22 @@ def test_nodes_outlive_a_head_crash_are_replaced_and_end_with_stop(shell):
     shell.runtime("stop").succeeds()
     assert not is_alive(second)
     assert (shell.home / "logs/head.log").read_text().count("launching instance") == 2
+
+
+def test_in_the_foreground_sigterm_leaves_the_launched_nodes_and_ctrl_c_ends_them(shell):
+    (shell.folder / "cluster.toml").write_text(CONFIG.format(idle=60, least=1))
+    start = "start", *FREE_PORTS, "--cpus", "0", "--config", "cluster.toml", "--block"
+    (job := shell.runtime(*start)).wait_for("Started")
+    [launched] = wait_until(lambda: launched_pids(shell.status()))
+    job.process.terminate()
+    job.succeeds()
+    assert [each.pid for each in Home(shell.home).running()] == [launched]
+
+    (job := shell.runtime(*start)).wait_for("Started")
+    assert wait_until(lambda: launched_pids(shell.status())) == {launched}
+    job.ctrl_c()
+    job.succeeds()
+    assert not is_alive(launched)
 
 
 def test_a_bad_file_starts_nothing(shell):

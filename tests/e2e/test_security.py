@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import shutil
+import signal
 import ssl
 import subprocess
 from contextlib import closing, suppress
@@ -20,7 +21,6 @@ import runtime
 from actors.wire import Tls, open_endpoint
 from runtime.base._home import Home
 from tests.certificates import issue
-from tests.clusters import is_alive, sigkill
 from tests.e2e.shell import CHECKOUT, FREE_PORTS, wait_until
 from tests.e2e.under_tls import Service
 
@@ -126,10 +126,13 @@ def test_a_cluster_under_tls(shell):
     assert token not in job.output
     check_token_is_hidden(home)
 
-    [head] = [each.pid for each in home.running() if each.role == "head"]
-    sigkill(head)
-    wait_until(lambda: not is_alive(head))
-    assert "wss://127.0.0.1:" in shell.runtime(*start).succeeds(), "it keeps TLS without being told again"
+    # The head keeps TLS without being told again, whether its supervisor or the command starts it.
+    for number, outcome in (signal.SIGKILL, "already running"), (signal.SIGTERM, "Started the head"):
+        [head] = home.running("head")
+        head.signal(number)
+        wait_until(lambda head=head: not head.is_running())
+        output = shell.runtime(*start).succeeds()
+        assert outcome in output and "wss://127.0.0.1:" in output
 
     renewed = issue(shell.folder, "renewed")
     with open_https(http_url, ca) as connection:

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import socket
-import urllib.request
 
 import psutil
 import trio
@@ -16,7 +15,7 @@ import runtime
 from actors.wire import parse_url
 from runtime.base._home import Home
 from tests.clusters import is_alive, sigkill
-from tests.e2e.shell import live_nodes, post, replica_pids, wait_until
+from tests.e2e.shell import is_ready, live_nodes, post, replica_pids, wait_until
 from tests.runtime.cast import Counter
 
 
@@ -37,17 +36,6 @@ def ports_of(pid):
 def events_of(shell):
     lines = (shell.home / "logs/events.log").read_text().splitlines()[1:]
     return [json.loads(line)["text"] for line in lines]
-
-
-def is_ready(url):
-    try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"{url}/-/ready", timeout=30
-        ).close()
-    except urllib.error.HTTPError as error:
-        error.close()
-        return False
-    return True
 
 
 def test_daemons_return_with_their_ports_and_settings_until_they_are_stopped(shell, other_shell):

@@ -9,7 +9,6 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing, nullcontext
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -59,10 +58,9 @@ class Totals:
 
 
 def main() -> int:
-    from tests.simulation.faults import ALL_KINDS
     from tests.simulation.runner import run_seeds, warm_up
     from tests.simulation.sabotage import SABOTAGE
-    from tests.simulation.scenario import storm_and_calm
+    from tests.simulation.scenario import ALL_KINDS
     from tests.simulation.site_workload import ALL_ROLES
 
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
@@ -80,7 +78,6 @@ def main() -> int:
         f" --{name} {value}" for name in ("sabotage", "role", "fault") if (value := getattr(options, name))
     )
     roles = [options.role] if options.role else ALL_ROLES
-    script = partial(storm_and_calm, roles=roles, kinds=options.fault and {options.fault: 1})
 
     def show(result) -> None:
         if is_replay:
@@ -100,7 +97,7 @@ def main() -> int:
             warm_up(Path(folder))
             with (
                 SABOTAGE[options.sabotage]() if options.sabotage else nullcontext(),
-                closing(run_seeds(seeds, script, options.processes, Path(folder))) as results,
+                closing(run_seeds(seeds, roles, options.fault, options.processes, Path(folder))) as results,
             ):
                 for result in results:
                     totals.add(result)

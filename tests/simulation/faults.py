@@ -9,7 +9,6 @@ import actors
 from actors._remote.endpoint import open_endpoints
 from actors._transport.messages import CALL_REQUEST
 from actors.wire import ChangeNotifier, parse_url
-from runtime.testing._daemons import HEAD
 from runtime.testing._machines import Process, current_process
 from tests.simulation.history import MEMORY, Fault, Gone, Harmed, record
 from tests.simulation.site import Site
@@ -45,7 +44,6 @@ KINDS_BY_ROLE = {
     "gpu": {"crash_head_actor": 15},
 }
 """These are added when the workload has that role."""
-ALL_KINDS = sorted({*KINDS, *(kind for each in KINDS_BY_ROLE.values() for kind in each)})
 
 _CONTROL_SERVICES = ("agent", "controller", "directory", "head", "membership", "scheduler", "worker")
 _CORE = ("Store", "Scheduler", "Membership", "ClientLeases", "Directory", "Controller")
@@ -55,14 +53,14 @@ _ROUTINE = ("heartbeat", "brief_heartbeat", "find_strays", "introduce")
 class Faults:
     def __init__(self, cluster: Site, clients: list[Process]) -> None:
         self.cut_off: set[str] = set()
-        """The machines that have had no way to the head at some time."""
+        """The machines that have had no way to a head at some time."""
         self._cluster = cluster
         self._clients = clients
         self._world = cluster.world
         self._links = cluster.world.links
         self._random = cluster.world.random
         self._beat = cluster.settings.heartbeat_interval
-        self._machines = [HEAD, *cluster.nodes, *(client.machine for client in clients)]
+        self._machines = [*cluster.head_machines, *cluster.nodes, *(client.machine for client in clients)]
         self._eavesdroppers = []
         self._owner_watchers = []
         self._heard = ChangeNotifier()
@@ -169,9 +167,7 @@ class Faults:
 
     async def restart_head(self):
         if head := self._pick("restart_head", [self._cluster.head]):
-            head.kill()
-            await self._a_while()
-            self._cluster.start_head()
+            await self._restart(head)
 
     async def pause_worker(self):
         if worker := self._pick("pause_worker", self._world.workers(), "cut off"):
@@ -217,7 +213,7 @@ class Faults:
     async def isolate_owner(self):
         """It loses the head and the store, and callers can still reach it."""
         if owner := self._pick("isolate_owner", await self._next_owner()):
-            await self._sever([owner.machine], [HEAD])
+            await self._sever([owner.machine], self._cluster.head_machines)
 
     async def partition(self):
         one, other = self._pick_pair("partition")
@@ -330,17 +326,25 @@ class Faults:
         record(MEMORY, Fault(kind, " ".join(pair)))
         return pair
 
+    async def _restart(self, head):
+        head.kill()
+        await self._a_while()
+        self._cluster.replace_head(head)
+
     def _replace(self, agent):
         if self._cluster.nodes[agent.machine] is agent:
             self._cluster.start_node(agent.machine)
 
     def _note_troubled(self, pair):
         for machine in sorted(pair):
-            record(MEMORY, Harmed(machine, "cut off" if HEAD in pair else "troubled"))
+            record(MEMORY, Harmed(machine, "cut off" if self._has_a_head(pair) else "troubled"))
 
     def _note_cut_off(self, pair):
-        if HEAD in pair:
+        if self._has_a_head(pair):
             self.cut_off |= pair
+
+    def _has_a_head(self, pair):
+        return not pair.isdisjoint(self._cluster.head_machines)
 
     async def _pause(self, processes):
         for process in processes:

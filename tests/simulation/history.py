@@ -72,7 +72,7 @@ class TornDown:
 
 @dataclass(frozen=True)
 class Launched:
-    """A worker has a process. Only a simulation records this and the next four."""
+    """A worker has a process. Only a simulation records this and the next six."""
 
     worker: str
     machine: str
@@ -93,6 +93,24 @@ class Harmed:
     subject: str
     how: str
     """`killed`, `drained`, `cut off` from the head, or `troubled` in a way that is no reason to end it."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A node agent's process has joined. It does so again only if a head has declared it dead."""
+
+    agent: str
+    machine: str
+
+
+@dataclass(frozen=True)
+class Wrote:
+    """A head's write has been taken by a store that several heads share."""
+
+    head: str
+    epoch: int
+    latest: int
+    """The epoch of the latest head to have taken the lease."""
 
 
 @dataclass(frozen=True)
@@ -232,7 +250,7 @@ def digest_of(log: list[str], finished: int) -> int:
 
 
 _KeyedEvent = Asked | Saw | Early | Stored
-_SiteEvent = TornDown | Launched | Exited | Harmed | Finished | JobEnded
+_SiteEvent = TornDown | Launched | Exited | Harmed | Joined | Wrote | Finished | JobEnded
 Event = (
     Began | Ran | Ended | Started | Seated | Fault | Gone | GaveUp | Crash | Census | _KeyedEvent | _SiteEvent
 )

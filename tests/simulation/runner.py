@@ -8,7 +8,7 @@ import shutil
 import signal
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +17,8 @@ import trio
 
 from tests.simulation.checker import Breach, check
 from tests.simulation.history import MEMORY, Began, Event, Fault, Started, Stored, read
-from tests.simulation.scenario import every_role, simulate
+from tests.simulation.scenario import every_role, simulate, site_for, storm_and_calm
+from tests.simulation.standby_site import StandbySite
 
 _CPU_SECONDS_PER_SEED = 60
 
@@ -52,12 +53,14 @@ class Result:
 def warm_up(folder: Path) -> None:
     """Do the imports and build the codecs that each fork would otherwise pay for."""
     (folder / "warm").mkdir()
-    simulate(0, every_role, folder / "warm")
+    simulate(0, every_role, folder / "warm", StandbySite)
     gc.collect()
     gc.freeze()
 
 
-def run_seeds(seeds: Iterable[int], script, processes: int, folder: Path) -> Iterator[Result]:
+def run_seeds(
+    seeds: Iterable[int], roles: Sequence[str], fault: str | None, processes: int, folder: Path
+) -> Iterator[Result]:
     """Results in the order in which they come."""
     running: dict[int, int] = {}
 
@@ -73,7 +76,7 @@ def run_seeds(seeds: Iterable[int], script, processes: int, folder: Path) -> Ite
     try:
         for seed in seeds:
             (folder / str(seed)).mkdir()
-            running[os.fork() or _run_and_exit(seed, script, folder / str(seed))] = seed
+            running[os.fork() or _run_and_exit(seed, roles, fault, folder / str(seed))] = seed
             if len(running) == processes:
                 yield reap()
         while running:
@@ -85,9 +88,9 @@ def run_seeds(seeds: Iterable[int], script, processes: int, folder: Path) -> Ite
                 os.waitpid(pid, 0)
 
 
-def _run_and_exit(seed: int, script, folder: Path):
+def _run_and_exit(seed: int, roles: Sequence[str], fault: str | None, folder: Path):
     async def run_and_report(cluster):
-        await script(cluster)
+        await storm_and_calm(cluster, roles, fault and {fault: 1})
         history = read(MEMORY)
         result = Result(seed, check(history), history, trio.current_time())
         (folder / "result").write_bytes(pickle.dumps(result))
@@ -100,7 +103,7 @@ def _run_and_exit(seed: int, script, folder: Path):
             signal.signal(number, signal.SIG_IGN)
         # A loop that never lets the mock clock advance is ended by this.
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_SEED)
-        simulate(seed, run_and_report, folder)
+        simulate(seed, run_and_report, folder, site_for(seed, fault))
     except Exception:
         traceback.print_exc()
     finally:

@@ -1,14 +1,24 @@
 """Real mechanisms, broken on purpose, to show that the simulation notices."""
 
 from contextlib import suppress
-from unittest.mock import patch
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import ANY, patch
+
+import trio
 
 from actors._transport.started_calls import StartedCallsSnapshot
-from actors.wire import current_turn
+from actors.wire import Endpoint, KeptReplies, current_turn
 from runtime import StoreUnavailable
+from runtime.head.directory._cluster_actor import ClusterActor
 from runtime.head.directory._directory import Directory
+from runtime.head.membership._membership import Membership
 from runtime.head.scheduling._capacity import Capacity, Room
 from runtime.head.scheduling._scheduler import Scheduler
+from runtime.head.storage._transactions import Transactions
+from runtime.model import _jobs
+from runtime.node._process import WorkerProcess
+from runtime.node.envs import _launchers
 from runtime.store._exchange import _Exchange
 from runtime.worker.keyed._batches import Batches
 from runtime.worker.keyed._call import Call
@@ -63,7 +73,72 @@ def _receipts():
     return patch.object(Call, "receipt_ids", lambda _: [])
 
 
+def _adoption():
+    """A new head does not take over the workers that run, and starts their actors afresh."""
+    recover = ClusterActor.recover
+    return patch.object(
+        ClusterActor, "recover", lambda stored, head: recover(replace(stored, grant=None), head)
+    )
+
+
+def _grace():
+    """A node kills a worker as soon as it has asked it to stop."""
+    return patch.object(WorkerProcess, "_end_of_grace", lambda _: trio.current_time())
+
+
+def _kept_replies():
+    """A node does not hand over the replies that a dead worker had yet to send."""
+    return patch.object(KeptReplies, "read", lambda _: KeptReplies())
+
+
+def _withdrawal():
+    """The head goes on serving while its tree restarts."""
+    return patch.object(Endpoint, "withdraw", lambda *_: None)
+
+
+def _environments():
+    """A node starts every worker that has an environment from one fork server."""
+    return patch.object(_launchers, "digest_of", lambda *_: "same")
+
+
+def _exit_codes():
+    """The head takes every exit of a job's command for a success."""
+    note_exit = _jobs.note_exit
+    return patch.object(_jobs, "note_exit", lambda record, _: note_exit(record, 0))
+
+
+def _epoch():
+    """The head's store takes a write of any epoch."""
+    commit = Transactions._commit
+
+    def commit_unfenced(transactions, *args):
+        return commit(SimpleNamespace(epoch=ANY, _transact=transactions._transact), *args)
+
+    return patch.object(Transactions, "_commit", commit_unfenced)
+
+
+def _silence():
+    """A new leader counts the time in which there was no leader against the nodes."""
+    watch = Membership._watch
+
+    async def blame_and_watch(membership):
+        await membership._published.wait()
+        for id in [id for id, member in membership._members.items() if member.info is None]:
+            await membership._mark_dead(id, "it has been silent")
+        await watch(membership)
+
+    return patch.object(Membership, "_watch", blame_and_watch)
+
+
 SABOTAGE = {
+    "adoption": _adoption,
+    "grace": _grace,
+    "kept_replies": _kept_replies,
+    "withdrawal": _withdrawal,
+    "environments": _environments,
+    "exit_codes": _exit_codes,
+    "epoch": _epoch,
+    "silence": _silence,
     "fence": _fence,
     "early_reply": _early_reply,
     "receipts": _receipts,

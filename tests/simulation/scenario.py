@@ -17,6 +17,8 @@ from tests.simulation.faults import KINDS, KINDS_BY_ROLE, Faults
 from tests.simulation.history import MEMORY, Crash, Event, GaveUp, clear_memory, read, record
 from tests.simulation.site import Site
 from tests.simulation.site_workload import ALL_ROLES, SiteClient
+from tests.simulation.standby_faults import STANDBY_KINDS, StandbyFaults
+from tests.simulation.standby_site import StandbySite
 from tests.simulation.workload import seats_on_each_of, take_census
 
 _BEAT = 0.25
@@ -44,6 +46,12 @@ _SETTINGS = Settings(
 _STORM_SECONDS = 5 * _BEAT
 _KEYED_SHARE = 0.35
 """The share of runs that are mostly about keyed actors, which have the most ways to go wrong."""
+ALL_KINDS = sorted({*KINDS, *STANDBY_KINDS, *(kind for each in KINDS_BY_ROLE.values() for kind in each)})
+
+
+def site_for(seed: int, fault: str | None = None) -> type[Site]:
+    """Every third seed has standby heads, and so has a run whose only kind of fault needs them."""
+    return StandbySite if seed % 3 == 2 or fault in STANDBY_KINDS else Site
 
 
 def simulate(seed: int, script, folder: Path, daemons=Site) -> list[Event]:
@@ -84,15 +92,20 @@ async def storm_and_calm(cluster: Site, roles=ALL_ROLES, kinds=None) -> None:
             arguments = connection, MEMORY, process.name, client_seed, PACE, calm, may_lose_lease
             await SiteClient(cluster, *arguments).play(hand)
 
-    kinds = kinds or KINDS | {kind: n for role in dealt for kind, n in KINDS_BY_ROLE.get(role, {}).items()}
+    has_standbys = isinstance(cluster, StandbySite)
+    usual = KINDS | {kind: n for role in dealt for kind, n in KINDS_BY_ROLE.get(role, {}).items()}
+    if has_standbys:
+        # With no other faults, the checker excuses no restart and no death.
+        usual = draw.choice((STANDBY_KINDS, STANDBY_KINDS | usual))
+    kinds = kinds or usual
     clients = [
         world.start(f"client{number}", partial(be_a_client, hand, draw.getrandbits(32)))
         for number, hand in enumerate(hands)
     ]
-    faults = Faults(cluster, clients)
+    faults = (StandbyFaults if has_standbys else Faults)(cluster, clients)
     # A few kinds at a time, so that some runs have the same fault again and again.
     kinds = draw.choices(list(kinds), list(kinds.values()), k=draw.randint(2, 6))
-    seconds = _STORM_SECONDS * (2 if {"keyed", "http", "envs"} & {*dealt} else 1)
+    seconds = _STORM_SECONDS * (2 if has_standbys or {"keyed", "http", "envs"} & {*dealt} else 1)
     with overhearing(faults.overhear):
         async with trio.open_nursery() as storm:
             for _ in range(draw.randint(3, 7)):

@@ -9,9 +9,9 @@ import trio
 
 from runtime.head.storage._connection import open_sqlite
 from runtime.services._worker import BOOT
-from runtime.testing._daemons import Daemons
+from runtime.testing._daemons import HEAD, Daemons
 from runtime.testing._machines import Launcher, Process, current_process
-from tests.simulation.history import MEMORY, Exited, Launched, record
+from tests.simulation.history import MEMORY, Exited, Joined, Launched, record
 from tests.simulation.ports import Port, run_with_a_loop
 from tests.simulation.subprocesses import installed_in
 
@@ -20,6 +20,7 @@ _OWN_WORKERS = ("Ingress", "EnvAgent")
 
 class Site(Daemons):
     def __init__(self, *args) -> None:
+        self.head_machines = [HEAD]
         self.has_ingresses = False
         self.ports: dict[str, Port] = {}
         self.sickness: dict[str, str] = {}
@@ -49,11 +50,22 @@ class Site(Daemons):
         """Stands in for `open_sqlite`."""
 
         async def run_slowly(function):
-            if self.disk_seconds:
-                await trio.sleep(self.disk_seconds)
+            await self.wait_for_the_disk()
             return await run(function)
 
         return open_sqlite(path, setup, read_all, run_slowly)
+
+    async def wait_for_the_disk(self) -> None:
+        if self.disk_seconds:
+            await trio.sleep(self.disk_seconds)
+
+    def replace_head(self, dead: Process) -> None:
+        self.start_head()
+
+    def _note_join(self) -> None:
+        agent = current_process.get()
+        record(MEMORY, Joined(agent.name, agent.machine))
+        super()._note_join()
 
 
 class _Launcher(Launcher):

@@ -15,10 +15,12 @@ from tests.simulation.history import (
     Finished,
     Harmed,
     JobEnded,
+    Joined,
     Launched,
     Ran,
     Started,
     TornDown,
+    Wrote,
 )
 
 _FATAL = ("killed", "cut off")
@@ -170,7 +172,24 @@ def _misreported_jobs(history) -> Iterator[str]:
                 yield f"the job {event.op} was stopped, and nobody asked for that"
 
 
+def _blamed(history) -> Iterator[str]:
+    past, joined = Past(), set()
+    for event in past.replay(history):
+        if isinstance(event, Joined):
+            if event.agent in joined and not past.harm_to(event.machine) & {*_FATAL}:
+                yield f"{event.agent} was declared dead, though nothing had harmed it or cut it off"
+            joined.add(event.agent)
+
+
+def _written_too_late(history) -> Iterator[str]:
+    for event in history:
+        if isinstance(event, Wrote) and event.epoch != event.latest:
+            yield f"{event.head} wrote in epoch {event.epoch}, after epoch {event.latest} had begun"
+
+
 _OF_THE_SITE = {
+    "nobody is blamed": _blamed,
+    "a replaced leader writes nothing": _written_too_late,
     "no needless restart": _restarted_needlessly,
     "teardowns run": _skipped_teardowns,
     "a call fails alone": _failed_for_another,
@@ -182,5 +201,5 @@ _OF_THE_SITE = {
 
 def check_site(history: list[Event]) -> Iterator[tuple[str, str]]:
     """Yield the promise and the detail of each breach. A real cluster's history has too little for these."""
-    checks = _OF_THE_SITE if any(isinstance(event, Launched) for event in history) else {}
+    checks = _OF_THE_SITE if any(isinstance(event, Joined) for event in history) else {}
     return ((promise, detail) for promise, find in checks.items() for detail in find(history))

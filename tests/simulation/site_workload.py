@@ -67,7 +67,8 @@ class SiteClient(Client):
         method, received = self._random.choice(("post", "post", "fetch", "follow")), []
 
         async def ask(op):
-            body = json.dumps({"op": op, "seconds": self._duration() / 3}).encode()
+            seconds = 2 * self._pace.beat if self._random.random() < 0.3 else self._duration() / 3
+            body = json.dumps({"op": op, "seconds": seconds}).encode()
             # A balancer finds out by itself that a node is leaving, though not at once.
             if self._random.random() < 0.8 and (await self._send(machine, "GET", "/-/ready")).status != 200:
                 raise RequestFailed(f"{machine} is not ready", False)

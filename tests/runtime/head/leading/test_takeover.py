@@ -13,7 +13,8 @@ from runtime.services._election import ElectionService
 from runtime.services._observing import EventLogService
 from runtime.testing._daemons import HEAD
 from tests.runtime.scripted import Tally, node_states, scripted
-from tests.simulation.standby import DATABASE, StandbyDaemons
+from tests.simulation.database import DATABASE
+from tests.simulation.standby import StandbyDaemons
 
 with_standby = partial(scripted, daemons=StandbyDaemons)
 
@@ -128,14 +129,14 @@ async def test_calls_go_on_while_the_database_is_down_and_nobody_is_blamed_after
     await add_standby(stage, cluster)
     ref, model = await cluster.spawn(Tally), await cluster.deploy(Tally, name="model")
     workers = stage.workers()
-    stage.simulated.is_database_up = False
+    stage.simulated.database.outages = 1
     for number in range(1, 4):
         await trio.sleep(4)
         assert [await ref.add(), await model.add(), stage.simulated.leaders()] == [number, number, []]
     with pytest.raises(actors.ActorUnreachable, match=r"cannot use the database \(it is down\)"):
         await cluster.status()
 
-    stage.simulated.is_database_up = True
+    stage.simulated.database.outages = 0
     with trio.fail_after(2):
         await actors.stop(await cluster.spawn(Tally))
     await trio.sleep(stage.simulated.settings.lease_timeout + 1)

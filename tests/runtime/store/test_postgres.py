@@ -178,23 +178,8 @@ async def test_a_full_server_stores_no_part_of_a_commit(postgres, postgres_url):
 
 @asynccontextmanager
 async def open_pgbouncer(postgres, postgres_url):
-    port, user = free_port(), postgres_url.split("/")[2].partition(":")[0]
-    (config := postgres.folder / "pgbouncer.ini").write_text(
-        f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user={user} password={PASSWORD}\n"
-        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-        "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
-    )
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([find_program("pgbouncer"), "-q", config], **AS_USER) as bouncer:
-        try:
-            await eventually(listens)
-            yield PostgresUrl(postgres_url.replace(str(postgres.port), str(port)))
-        finally:
-            bouncer.kill()
+    with postgres.open_bouncer(postgres_url.split("/")[2].partition(":")[0], pool_size=2) as url:
+        yield PostgresUrl(url)
 
 
 async def test_it_works_through_pgbouncer_in_transaction_mode(postgres, postgres_url):

@@ -1,0 +1,49 @@
+"""Two machines with a head each, as their operator and a browser see them."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from runtime.base._home import Home
+from tests.clusters import is_alive
+from tests.e2e.shell import FREE_PORTS, live_nodes, wait_until
+from tests.e2e.test_scaling import CONFIG, launched_pids
+from tests.runtime.head.dashboard.browser import open_browser
+
+
+@pytest.mark.timeout(300)
+def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_head(
+    postgres_url, shell, other_shell, tmp_path
+):
+    config = tmp_path / "cluster.toml"
+    config.write_text(CONFIG.format(idle=600, least=1) + f'[store]\nurl = "{postgres_url}"\n')
+    shell.start("--cpus", "0", "--config", config)
+    [launched] = wait_until(lambda: launched_pids(shell.status()))
+    assert "has no standby" in shell.runtime("handover").fails()
+
+    second = "start", *FREE_PORTS, "--cpus", "0", "--config", config
+    assert "has another token; set RUNTIME_TOKEN" in other_shell.runtime(*second).fails()
+    said = other_shell.runtime(*second, RUNTIME_TOKEN=Home(shell.home).read_token()).succeeds()
+    old, new = (Home(each.home).head_url() for each in (shell, other_shell))
+    assert f"stands by for {old}" in said
+    wait_until(lambda: shell.status()["head"]["standbys"] == [new])
+
+    with open_browser(tmp_path / "profile") as browser:
+
+        def shown():
+            return browser.execute_script("return document.body.innerText")
+
+        link = re.search(r"http\S+", shell.runtime("dashboard", "--no-browser").succeeds())[0]
+        browser.get(link)
+        wait_until(lambda: "Latency" in shown())
+        os.kill(departing := shell.status()["head"]["pid"], signal.SIGTERM)
+        wait_until(lambda: not is_alive(departing))
+        wait_until(lambda: not browser.current_url.startswith(link.partition("#")[0]))
+        wait_until(lambda: "Latency" in shown() and "not answering" not in shown())
+        assert "key=" not in browser.current_url
+
+    # The first machine's own head is down, but its node has recorded the other.
+    assert re.search(f"^Head +{new} ", shell.runtime("status").succeeds())
+    wait_until(lambda: launched in [each["pid"] for each in live_nodes(other_shell.status())])

@@ -5,7 +5,7 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self, TypeVar
@@ -93,6 +93,9 @@ class Home:
         _keep_private(self.path / "token.json")
         return token
 
+    def forget_token(self) -> None:
+        (self.path / "token.json").unlink(missing_ok=True)
+
     @property
     def agents(self) -> Path:
         """The folder in which this machine's node agents leave their addresses for their successors."""
@@ -122,6 +125,14 @@ class Home:
 
     def set_head_url(self, url: str) -> None:
         self._write_both("head.json", url=url)
+
+    def heads_beside(self, urls: Sequence[str]) -> list[str]:
+        """Return the heads that a node here last knew of, if they include any of `urls`."""
+        known = read_record(self.path / "heads.json", list[str], key="urls") or []
+        return known if set(known) & set(urls) else []
+
+    def set_heads(self, urls: Sequence[str]) -> None:
+        write_record(self._make_folder() / "heads.json", urls=list(urls))
 
     def postgres(self) -> str | None:
         """Describe the Postgres server that the last head used, if it used one. This has no password."""

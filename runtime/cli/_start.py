@@ -143,7 +143,7 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
             old_node = await _find_survivor(home, "node", for_restart=old_head is not None)
             has_node = bool(old_node or find_supervisor(home, "node"))
             resuming = bool(old_head or has_node)
-            token = _choose_token(home)
+            had_token, token = home.read_token() is not None, _choose_token(home)
             last = home.listening()
             options = dict(last.options) if last and resuming else {}
             host = request.host or (last.host if last and resuming else LOOPBACK)
@@ -168,8 +168,14 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
                     store=config.store,
                     dashboard_ports=_dashboard_ports(request),
                 )
-                async with progress("Starting the head"):
-                    url = await started[0].configure(spec)
+                try:
+                    async with progress("Starting the head"):
+                        url = await started[0].configure(spec)
+                except Exception:
+                    # The other heads may have refused it, and it must not stand in the way of theirs.
+                    if config.store is not None and not had_token:
+                        home.forget_token()
+                    raise
                 options |= request.head_options(host, started[0].ready, tls, config)
             if not has_node:
                 ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
@@ -193,6 +199,8 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
             ("  To join", f"runtime start --address {url}"),
             ("", "with RUNTIME_TOKEN set to what `runtime token` prints here"),
         )
+        for leader in filter(None, (each.ready.leader for each in started)):
+            summary.append(f"  This head stands by for {leader}.")
         if tls is not None:
             summary.append("  A node that joins also needs --tls-ca, --tls-cert and --tls-key.")
         _warn_if_exposed(host, tls)

@@ -127,17 +127,25 @@ def missing_token(url: str) -> actors.Unauthorized:
 
 def _find_address(address: str | None) -> str:
     inherited = session.all_heads if (session := worker_session()) else None
-    found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or Home.default().head_url()
+    found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or _heads_of(Home.default())
     if found is None:
         raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
     wire.split_urls(found)
     return found
 
 
+def _heads_of(home: Home) -> str | None:
+    url = home.head_url()
+    return url and ",".join(dict.fromkeys([url, *home.heads_beside([url])]))
+
+
 def _has_local_nodes(head_url: str) -> bool:
     """Whether nodes of this head run here. If this home never had a head, its nodes may belong to any."""
     home = Home.default()
-    return any(each.role == "node" for each in home.running()) and home.head_url() in (head_url, None)
+    return any(each.role == "node" for each in home.running()) and home.head_url() in (
+        *head_url.split(","),
+        None,
+    )
 
 
 async def _follow_ingress(session: ClusterSession, node: str | None) -> None:

@@ -56,7 +56,7 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
             home.set_tls_files(tls)
         home.set_postgres(str(spec.store) if spec.store else None)
         home.set_head_url(process.url)
-        daemon.report(Ready(process.url, process.dashboard.getsockname()[1]))
+        daemon.report(Ready(process.url, process.dashboard.getsockname()[1], leader=head.other_leader()))
         await first_of(daemon.stop_requested.wait, stop.is_deliberate.wait)
         scaling.stopping.set()
         if stop.is_deliberate.is_set():

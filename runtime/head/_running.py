@@ -76,6 +76,9 @@ class HeadProcess:
 
 
 class RunningHead(Protocol):
+    def other_leader(self) -> str:
+        """Return the URL of the head that leads, or nothing if that is this one."""
+
     async def stays_until_the_end(self) -> bool:
         """This machine is being stopped. Hand over if possible, and say whether this head still leads."""
 
@@ -83,6 +86,9 @@ class RunningHead(Protocol):
 @dataclass
 class _OnlyHead:
     endpoint: wire.Endpoint
+
+    def other_leader(self) -> str:
+        return ""
 
     async def stays_until_the_end(self) -> bool:
         return not await Membership.at(self.endpoint, self.endpoint.address).is_superseded()

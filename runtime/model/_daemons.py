@@ -70,6 +70,8 @@ class Ready:
     """The port of the head's dashboard, or a node's gRPC port. A restart keeps it."""
     wants_restart: bool = True
     """A node's `restart_daemons`, which it has learnt from the head."""
+    leader: str = ""
+    """For a head that stands by, the address of the one that leads."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 
@@ -12,9 +13,9 @@ import actors
 from actors import wire
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home
-from runtime.base._settings import Settings, limits_of
+from runtime.base._settings import ConfigError, Settings, limits_of
 from runtime.base._tls import inherited_tls
-from runtime.base._waiting import first_of, persistently
+from runtime.base._waiting import first_of, forward_changes, persistently
 from runtime.base.logs._format import log_as_json
 from runtime.client.session._session import reach_head
 from runtime.client.sharing._holder import Holder, Sharing
@@ -66,17 +67,33 @@ async def run_node(
             async with wire.open_endpoint(
                 spec.token, host=spec.host, network=machine.network, id=host.node, witness=head, tls=tls
             ) as endpoint:
+                # The head that this node was given may have been replaced since, and be down.
+                endpoint.leaders.set_members(Home(spec.home).heads_beside(wire.split_urls(head.url)))
                 if is_first_join:
                     await reach_head(endpoint, head)
                     is_first_join = False
                 async with _open_tree(endpoint, spec, machine) as expelled:
                     on_joined()
-                    await first_of(stop_requested.wait, expelled.wait)
+                    await first_of(stop_requested.wait, expelled.wait, partial(_record_heads, endpoint, spec))
                     if expelled.is_set():
                         logger.error(
                             "the head has declared this node dead; ending its workers and joining afresh"
                         )
                         life.cancel()
+
+
+async def _record_heads(endpoint: wire.Endpoint, spec: NodeSpec) -> None:
+    """Keep the list of heads in the home, for this machine's commands and for this node's successors."""
+    home, leaders = Home(spec.home), endpoint.leaders
+
+    async def record(urls: list[str]) -> None:
+        try:
+            if urls != home.heads_beside(urls or wire.split_urls(spec.head_url)):
+                home.set_heads(urls)
+        except (OSError, ConfigError) as error:
+            logger.warning("cannot record the cluster's heads: %s", error)
+
+    await forward_changes(leaders.changes, leaders.members.copy, record)
 
 
 @asynccontextmanager

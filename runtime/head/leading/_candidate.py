@@ -83,6 +83,9 @@ class Candidate:
                 self._term.cancel()
             self.changes.notify()
 
+    def other_leader(self) -> str:
+        return "" if self.heads[0] == self._own else self.heads[0].url
+
     def other_dashboards(self) -> list[str]:
         return [each.dashboard for each in self.heads if each.id != self._own.id]
 

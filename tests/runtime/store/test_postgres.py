@@ -1,7 +1,5 @@
 """What can go wrong between a replica and Postgres."""
 
-import socket
-import subprocess
 import threading
 from contextlib import asynccontextmanager, closing, suppress
 
@@ -18,7 +16,7 @@ from runtime.store._exchange import lock_shards
 from runtime.store._opening import open_database
 from runtime.store._schema import KEY_STORE
 from tests.clusters import eventually
-from tests.postgres import AS_USER, PASSWORD, find_program, free_port
+from tests.postgres import PASSWORD
 from tests.runtime.store.conftest import NAME, Owner, open_store, post
 
 

@@ -37,11 +37,11 @@ def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_he
 
         link = re.search(r"http\S+", shell.runtime("dashboard", "--no-browser").succeeds())[0]
         browser.get(link)
-        wait_until(lambda: "Latency" in shown())
+        wait_until(lambda: old in shown())
         os.kill(departing := shell.status()["head"]["pid"], signal.SIGTERM)
         wait_until(lambda: not is_alive(departing))
         wait_until(lambda: not browser.current_url.startswith(link.partition("#")[0]))
-        wait_until(lambda: "Latency" in shown() and "not answering" not in shown())
+        wait_until(lambda: new in shown() and "not answering" not in shown())
         assert "key=" not in browser.current_url
 
     # The first machine's own head is down, but its node has recorded the other.

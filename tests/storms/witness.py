@@ -84,13 +84,14 @@ async def main():
         ref = await cluster.spawn(Mirror, restart="permanent", max_restarts=1000)
         job = await _jobs.submit(session, ["sleep", "100000"], needs=Needs())
         urls = [each.http_url for each in (await cluster.status()).nodes]
-        async with actors.open_background() as nursery, trio.lowlevel.FdStream(os.dup(0)) as stdin:
+        stdin, stdout = (trio.lowlevel.FdStream(os.dup(fd)) for fd in (0, 1))
+        async with actors.open_background() as nursery, stdin, stdout:
             nursery.start_soon(witness.keep_asking, "ref", ref.reflect)
             nursery.start_soon(witness.keep_asking, "handle", handle.reflect)
             for url in urls:
                 nursery.start_soon(witness.keep_asking, "HTTP", partial(post, http, url))
             async for _ in stdin:
-                print(json.dumps(await witness.report(job)), flush=True)
+                await stdout.send_all(json.dumps(await witness.report(job)).encode() + b"\n")
         await session.jobs.request_stop(job)
         await session.jobs.wait_ended(job)
         await cluster.undeploy("mirror")

@@ -96,7 +96,7 @@ class Candidate:
         try:
             while not self._is_finishing:
                 async with listen() as self._endpoint, open_unlimited_supervisor() as supervisor:
-                    self._stand_by_because("has just started")
+                    self._stand_by_because("is asking who leads", logging.INFO)
                     await start_service(supervisor, self._endpoint, Election, self)
                     wait_finishing = partial(self.changes.wait_until, lambda: self._is_finishing)
                     if (won := await first_of(self._stand_by, wait_finishing)) is not None:
@@ -177,15 +177,17 @@ class Candidate:
     def _note_standing_by(self, outlook: Outlook) -> None:
         lease = outlook.lease
         self._note_heads(outlook, lease.holder)
-        self._stand_by_because("stands by" if lease.has_expired else f"stands by for {lease.url}")
+        self._stand_by_because(
+            "stands by" if lease.has_expired else f"stands by for {lease.url}", logging.INFO
+        )
         self._settle()
 
-    def _stand_by_because(self, reason: str) -> None:
+    def _stand_by_because(self, reason: str, level: int = logging.WARNING) -> None:
         self._endpoint.leaders.set_members(self.urls)
         self._endpoint.leaders.stand_by(reason)
         if reason != self._trouble:
             self._trouble = reason
-            logger.log(logging.WARNING if "stands by" not in reason else logging.INFO, "this head %s", reason)
+            logger.log(level, "this head %s", reason)
 
     def _note_heads(self, outlook: Outlook, leader: str) -> None:
         heads = [self._own, *(each for each in outlook.heads if each.id != self._own.id)]

@@ -57,13 +57,16 @@ def back_up(place: Path | PostgresUrl, file: Path, home: Home | None = None) -> 
 
     def parts() -> Generator[tuple[str, Iterable[Row]], None, None]:
         with ExitStack() as stack:
-            database = stack.enter_context(closing(open_database(place, KEY_STORE)))
-            reading = stack.enter_context(database.transaction("long read"))
-            head = _begin_reading_head(stack, place, home, reading) if home else None
-            sources = [(reading, _QUERIES)]
+            sources, keys = [], None
+            if isinstance(place, PostgresUrl) or place.exists():
+                database = stack.enter_context(closing(open_database(place, KEY_STORE)))
+                keys = stack.enter_context(database.transaction("long read"))
+                sources.append((keys, _QUERIES))
+            head = _begin_reading_head(stack, place, home, keys) if home else None
             if head is not None and _head_backup.has_been_used(head):
                 sources.append((head, _head_backup.QUERIES))
-            yield _LAST_ID, [(reading.skip_ids("keyed_pending", 0),)]
+            if keys is not None:
+                yield _LAST_ID, [(keys.skip_ids("keyed_pending", 0),)]
             for transaction, queries in sources:
                 for kind, query in queries.items():
                     with closing(transaction.stream(query)) as rows:
@@ -124,9 +127,9 @@ def _has_head_beside(url: PostgresUrl, home: Home) -> bool:
 
 
 def _begin_reading_head(
-    stack: ExitStack, place: Path | PostgresUrl, home: Home, keys: Transaction
+    stack: ExitStack, place: Path | PostgresUrl, home: Home, keys: Transaction | None
 ) -> Transaction | None:
-    if isinstance(place, PostgresUrl):
+    if isinstance(place, PostgresUrl) and keys is not None:
         open_database(place, HEAD_STORE).close()
         if _head_backup.has_been_used(keys) or not _has_head_beside(place, home):
             return keys

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import actors
+import runtime.testing
 from runtime.head.storage import _store
 from runtime.head.storage._store import Store
 from runtime.model._bundle import CodePath, bundle_of
@@ -27,6 +28,9 @@ from tests.runtime.head.storage.stores import (
 )
 
 PROGRAM = Program("Class", CodePath("module", "Class", None), b"", 1.0)
+
+
+class Named(actors.Actor): ...
 
 
 @pytest.mark.parametrize(
@@ -125,3 +129,19 @@ async def test_a_jobs_output_is_read_up_to_a_gap_and_loses_its_start(place, supe
     assert await store.read_job_output("a", 4, 1) == Output(4, b"bc")
     assert await store.read_job_output("a", 9, 100) == Output(12, b"xyz")
     assert await store.read_job_output("a", 15, 100) == Output(15, b"")
+
+
+async def test_a_dropped_name_goes_on_from_its_number_under_the_next_head(autojump_clock, monkeypatch):
+    monkeypatch.setattr(_store, "_NAMES_KEPT", 2)
+    monkeypatch.setattr(_store, "_SAVES_PER_TRIM", 2)
+
+    async def run_once(name):
+        ref = await cluster.spawn(Named, name=name)
+        incarnation = (await actors.info(ref)).incarnation
+        await actors.stop(ref)
+        return incarnation
+
+    async with runtime.testing.open_simulated_cluster(nodes=1) as cluster:
+        assert [await run_once(name) for name in "aaabcd"] == [1, 2, 3, 1, 1, 1]
+        cluster.restart("head")
+        assert await run_once("a") == 4

@@ -351,7 +351,9 @@ async def _wait_rejoined(node: DaemonRecord | None, url: str, token: str, tls: T
         async with connect(url, token=token, tls=tls) as cluster:
             while node and node.is_running():
                 for each in (await cluster.status()).nodes:
-                    if each.pid == node.pid and each.state == "alive":
+                    # Agents in containers often have the same pid.
+                    is_here = each.http_url == node.details.get("http_url", each.http_url)
+                    if is_here and each.pid == node.pid and each.state == "alive":
                         return each.http_url
                 await trio.sleep(_POLL_SECONDS)
     raise CommandFailed("the node did not rejoin; run `runtime stop` and start again")

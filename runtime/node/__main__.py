@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from contextlib import ExitStack
 from functools import partial
 
 from actors.wire import format_url, listening_socket
@@ -18,14 +19,15 @@ from runtime.services._worker import WORKER_ENTRY
 
 async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonControl) -> None:
     instance, node_type = spec.labels.get(INSTANCE_LABEL, ""), spec.labels.get(NODE_TYPE_LABEL, "")
-    home = Home(spec.home)
-    with (
-        home.register("node", beside_head=str(spec.beside_head), instance=instance, node_type=node_type),
-        bind_first_free(spec.host, spec.ports, "--http-port") as http,
-        _reserve_grpc(spec) as grpc,
-    ):
+    details = {"beside_head": str(spec.beside_head), "instance": instance, "node_type": node_type}
+    with ExitStack() as stack:
+        # The record outlasts the ports, so a start that finds no record also finds them free.
+        stack.callback((record := Home(spec.home).new_record("node")).remove)
+        http = stack.enter_context(bind_first_free(spec.host, spec.ports, "--http-port"))
+        grpc = stack.enter_context(_reserve_grpc(spec))
         scheme = "https" if is_secure(spec.head_url) else "http"
         http_url = format_url(scheme, spec.host, http.getsockname()[1])
+        record.write({**details, "http_url": http_url})
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
         async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
             ingress_fds = http.fileno(), grpc.fileno()

@@ -182,8 +182,8 @@ class Home:
             if each.role == "head"
         )
         raise ConfigError(
-            f"Another head{where} is already using {self.path}; end it with `runtime stop`, or "
-            "set RUNTIME_HOME to another folder."
+            f"Another head{where} is already using {self.path}; end it with `runtime stop` on its "
+            "machine, or set RUNTIME_HOME to another folder."
         )
 
     def try_lock_start(self) -> BinaryIO | None:

@@ -6,8 +6,8 @@ import actors
 from actors.wire import Address
 from runtime import Settings
 from runtime.base.logs._files import LogWriter
+from runtime.client.observe import _log_folder
 from runtime.client.observe._log_reader import LogReader
-from runtime.daemon import _log_keeper as _keeper
 from tests.clusters import eventually
 from tests.runtime.cast import Counter, Diarist
 
@@ -40,7 +40,7 @@ async def test_a_failed_start_leaves_its_traceback(cluster, tmp_path):
 
 
 async def test_a_log_that_grows_faster_than_it_is_read_still_has_an_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(_keeper, "_BYTES_PER_READ", 8)
+    monkeypatch.setattr(_log_folder, "_BYTES_PER_READ", 8)
     log = LogWriter(tmp_path, "Chatty(a)", "abcdef", 10_000)
     log.write(b"old\n" * 6)
     growth = [b"new\n" * 3] * 20

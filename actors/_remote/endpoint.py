@@ -115,6 +115,10 @@ class Endpoint:
         """Let other processes reach an actor of this one as `Service(address, name)`."""
         self._published[name] = target_of(ref).id
 
+    def withdraw(self, name: str) -> None:
+        """Undo `publish`. Callers wait for the service as they do before it is first published."""
+        del self._published[name]
+
     def service(self, cls: type[A], service: Service) -> A:
         """A ref to whatever is published as `service`."""
         return make_ref(cls, self._service_target(service))

@@ -28,9 +28,25 @@ from runtime.services._store import StoreService
 from runtime.services._worker import NodeConfig, WorkerBoot
 
 
+class AgentMemory:
+    """What an agent must still know after it has crashed and been restarted in the same process."""
+
+    def __init__(self) -> None:
+        self.ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
+        """A head that has yet to hear of these ends would otherwise launch the same incarnations again."""
+        self.is_draining = False
+        self.epoch = 0
+
+
 class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     def __init__(
-        self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
+        self,
+        endpoint: Endpoint,
+        config: NodeConfig,
+        home: Home,
+        launcher: Launcher,
+        ingress_fds: list[int],
+        memory: AgentMemory,
     ) -> None:
         self._deaths = wire.ChangeNotifier()
         super().__init__(self._deaths)
@@ -40,10 +56,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._launcher = launcher
         self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
-        self._ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
+        self._memory = memory
+        self._ended = memory.ended
         self._replies: dict[str, wire.KeptReplies] = {}
-        self._draining = False
-        self._epoch = 0
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -61,8 +76,8 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     @actors.idempotent
     async def follow(self, epoch: int) -> int:
         """Refuse commands from heads older than `epoch` from now on. Return the latest known epoch."""
-        self._epoch = max(self._epoch, epoch)
-        return self._epoch
+        self._memory.epoch = max(self._memory.epoch, epoch)
+        return self._memory.epoch
 
     async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         await self._check_epoch(epoch)
@@ -78,7 +93,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         ended = self._ended.get(id)
         exit = (worker and worker.exit) or (ended[1] if ended else Exit(actors.ProcessExited()))
         # Report a drain as a lost node, so that the head starts the actor again on another one.
-        drained = self._draining and exit.cause == Stopped("supervisor")
+        drained = self._memory.is_draining and exit.cause == Stopped("supervisor")
         return replace(exit, cause=NodeLost(str(self._config.agent.id), drained=True)) if drained else exit
 
     async def halt(self, id: str, cause: Cause, epoch: int | None = None) -> None:
@@ -98,7 +113,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
 
     async def drain(self, *, spare_own: bool) -> None:
         """Stop the workers gracefully, and start no more. The node's own workers include its ingress."""
-        self._draining = True
+        self._memory.is_draining = True
         stopping = {id for id, worker in self._workers.items() if not (spare_own and worker.is_own)}
         for id in stopping:
             self._workers[id].halt(Stopped("supervisor"))
@@ -161,7 +176,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         if id not in self._workers:
             if self._ended.get(id) is not None:
                 return await self.wait_exit(id)
-            if self._draining:
+            if self._memory.is_draining:
                 return Exit(NodeLost(str(self._config.agent.id), drained=True))
             self._workers[id] = WorkerProcess(assignment, self._endpoint, self._config.settings, is_own)
             self._nursery.start_soon(self._run, self._workers[id], fds)

@@ -20,7 +20,7 @@ from runtime.client.session._session import reach_head
 from runtime.client.sharing._holder import Holder, Sharing
 from runtime.model._daemons import NodeSpec
 from runtime.model._specs import NodeInfo
-from runtime.node._agent import Agent
+from runtime.node._agent import Agent, AgentMemory
 from runtime.node._head_client import HeadClient
 from runtime.node._memory import MemoryGuard
 from runtime.node._own_workers import EnvAgentKeeper, IngressKeeper
@@ -96,7 +96,9 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
     info = NodeInfo(address, pid, spec.resources, http_url, spec.beside_head, grpc_address, spec.labels)
     expelled = trio.Event()
     async with actors.open_supervisor("rest_for_one") as tree:
-        agent = await start_service(tree, endpoint, Agent, endpoint, config, home, machine.launcher, fds)
+        agent = await start_service(
+            tree, endpoint, Agent, endpoint, config, home, machine.launcher, fds, AgentMemory()
+        )
         endpoint.publish(wire.DEATH_REPORTER_SERVICE, agent)
         keeper = await tree.spawn(EnvAgentKeeper, endpoint, agent, home.envs, settings, name="env-agent")
         await start_service(tree, endpoint, EnvClient, endpoint, keeper, settings)

@@ -31,6 +31,11 @@ class Listening:
     """The options that the head and its node were started with, so that a later start can compare its own."""
 
 
+@dataclass(frozen=True)
+class _PostgresRecord:
+    has_head: bool = False
+
+
 class Home:
     """A `RUNTIME_HOME` folder. Reading a record from it never creates it.
 
@@ -138,11 +143,15 @@ class Home:
         """Describe the Postgres server that the last head used, if it used one. This has no password."""
         return read_record(self.path / "store.json", str, key="postgres")
 
+    def has_head_in_postgres(self) -> bool:
+        """Whether that server has the head's store too. In an earlier release, it had only keyed state."""
+        return read_record(self.path / "store.json", _PostgresRecord) == _PostgresRecord(has_head=True)
+
     def set_postgres(self, description: str | None) -> None:
         if description is None:
             (self.path / "store.json").unlink(missing_ok=True)
         else:
-            write_record(self._make_folder() / "store.json", postgres=description)
+            write_record(self._make_folder() / "store.json", postgres=description, has_head=True)
 
     def listening(self) -> Listening | None:
         return self._read_own("listening.json", Listening)
@@ -184,8 +193,8 @@ class Home:
             if each.role == "head"
         )
         raise ConfigError(
-            f"Another head{where} is already using {self.path}; end it with `runtime stop`, or "
-            "set RUNTIME_HOME to another folder."
+            f"Another head{where} is already using {self.path}; end it with `runtime stop` on its "
+            "machine, or set RUNTIME_HOME to another folder."
         )
 
     def try_lock_start(self) -> BinaryIO | None:

@@ -41,7 +41,9 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
 
     async def status(self) -> Status:
         report = await self._autoscaler.report()
-        notes = report.notes | await self._head.membership.reasons_for_deaths()
+        set_aside = await self._head.membership.reasons_for_setting_aside()
+        notes = report.notes | {id: f"set aside, because {reason}" for id, reason in set_aside.items()}
+        notes |= await self._head.membership.reasons_for_deaths()
         usage = {load.id: load.used for load in await self._head.scheduler.loads()}
         nodes = [
             NodeStatus(
@@ -56,6 +58,7 @@ class ClusterInfo(ClusterInfoService, concurrency=1_000_000, grace=0):
                 labels=info.labels,
                 note=notes.get(info.id, ""),
                 release=info.release,
+                set_aside=set_aside.get(info.id),
             )
             for info, state in await self._head.membership.nodes()
         ]

@@ -21,6 +21,7 @@ MAX_PROGRAM_BYTES = 1_000_000_000
 """The head stores a program in one row, and this is SQLite's limit for a row."""
 
 _MOST_TEARDOWN_SECONDS = 5.0
+_SET_ASIDE = "Its node is set aside, because "
 
 
 @dataclass(frozen=True)
@@ -132,12 +133,22 @@ class Exit:
     """Why the actor's code or environment could not be set up."""
     was_cut: bool = False
     """Whether the actor was asked to stop, and had not finished when its grace ended."""
+    failed_early: bool = False
+    """Whether the start failed before any of the user's code had run."""
+    node_failure: str | None = None
+    """If the start failed because of the node, what is wrong with that."""
 
     @property
     def details(self) -> str:
         return getattr(self.cause, "traceback", "") or getattr(self.cause, "stack", "") or self.stderr
 
     def as_spawn_error(self, label: str, context: RefContext) -> SpawnFailed:
+        error = self._spawn_error(label, context)
+        if self.node_failure is not None:
+            error.add_note(f"{_SET_ASIDE}{self.node_failure}. `runtime status` shows it.")
+        return error
+
+    def _spawn_error(self, label: str, context: RefContext) -> SpawnFailed:
         if self.infeasible is not None:
             return Infeasible(f"{label} cannot start: {self.infeasible}")
         if self.env_failure is not None:
@@ -165,6 +176,11 @@ class NodeInfo:
     @property
     def id(self) -> str:
         return str(self.address.id)
+
+
+def is_nodes_fault(error: Exception) -> bool:
+    """Whether `Exit.as_spawn_error` made this error for a start that failed because of the node."""
+    return any(note.startswith(_SET_ASIDE) for note in getattr(error, "__notes__", ()))
 
 
 def worker_id(actor: str, incarnation: int) -> str:

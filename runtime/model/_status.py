@@ -49,6 +49,8 @@ class NodeStatus:
     """What keeps the node from being idle, how long it has been idle, or why it is dead."""
     release: str = ""
     """The version of trio-actors that the node runs."""
+    set_aside: str | None = None
+    """Why the node gets no new work, if it cannot start workers. What it already runs goes on."""
 
 
 @public

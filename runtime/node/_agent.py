@@ -18,6 +18,7 @@ from runtime.model._env_layout import Folders, start_variables
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
+from runtime.node._start_probe import StartProbe
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
 from runtime.node.envs._launchers import Launchers
@@ -42,6 +43,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._workers: dict[str, WorkerProcess] = {}
         self._ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
         self._replies: dict[str, wire.KeptReplies] = {}
+        self._probe = StartProbe(self, partial(self._launch, fds=(), is_own=True), home.code)
         self._draining = False
         self._epoch = 0
 
@@ -66,7 +68,16 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
 
     async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         await self._check_epoch(epoch)
-        return await self._launch(assignment, (), is_own=False)
+        outcome = await self._launch(assignment, (), is_own=False)
+        if isinstance(outcome, Exit) and outcome.failed_early and (problem := await self.probe()):
+            # The incarnation has not run, so the head may place it again, and even here.
+            await self._deaths.wait_until(lambda: assignment.worker not in self._workers)
+            self._ended.discard(assignment.worker)
+            return replace(outcome, node_failure=problem)
+        return outcome
+
+    async def probe(self) -> str | None:
+        return await self._probe.find_problem()
 
     async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
         """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
@@ -183,9 +194,11 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                     boot = WorkerBoot(self._config, worker.assignment, code, folders)
                     await worker.run(launcher, boot, self._home.logs, fds)
         except EnvSetupFailed as error:
-            worker.finish(Exit(actors.Crashed("EnvSetupFailed", str(error)), env_failure=str(error)))
+            cause = actors.Crashed("EnvSetupFailed", str(error))
+            worker.finish(Exit(cause, env_failure=str(error), failed_early=not worker.pulsed))
         except (OSError, actors.ActorError) as error:
-            worker.finish(Exit(actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint)))
+            cause, encoded = actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint)
+            worker.finish(Exit(cause, encoded, failed_early=not worker.pulsed))
         finally:
             worker.finish(Exit(actors.Killed()))
             assert worker.notice is not None and worker.exit is not None

@@ -49,6 +49,8 @@ class WorkerProcess:
         self.process: ForkedProcess | None = None
         self.output: Output | None = None
         self.halting: Cause | None = None
+        self.pulsed = False
+        """Once the process is dead, whether it had got as far as the user's code."""
         self._reported: Exit | None = None
         self._pulse = (-1, 0.0)
         self._children_stop_by = -math.inf
@@ -146,6 +148,7 @@ class WorkerProcess:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
                     cause = await self._wait_dead(process)
+                    self.pulsed = bool(process.memory[PULSE_OFFSET])
                     self.replies = wire.KeptReplies.read(process.memory)
                     self.notice = wire.DeathNotice(cause, wire.StartedCallsSnapshot.read(process.memory))
                     self.changes.notify()
@@ -166,8 +169,10 @@ class WorkerProcess:
                 with trio.move_on_after(1):
                     await output.wait_forwarded()
             exit = self._reported or Exit(cause, was_cut=was_killed)
-            self.finish(Exit(cause, exit.error, "\n".join(output.last_errors), was_cut=exit.was_cut))
+            exit = Exit(cause, exit.error, "\n".join(output.last_errors), was_cut=exit.was_cut)
+            self.finish(replace(exit, failed_early=not (self.pulsed or self.halting)))
         finally:
+            self.pulsed |= self.notice is None
             self.process = None
             await process.aclose()
 

@@ -25,6 +25,11 @@ class AgentService(SystemService):
 
     @actors.idempotent
     @abstractmethod
+    async def probe(self) -> str | None:
+        """Try to start a worker, and return what is wrong with the node if that fails."""
+
+    @actors.idempotent
+    @abstractmethod
     async def wait_exit(self, id: str) -> Exit:
         """Wait until a worker has ended, and say how."""
 

@@ -109,6 +109,7 @@ class _Incarnation:
         self._ready = trio.Event()
 
     async def run(self, fds: list[int]) -> Exit:
+        self._memory[PULSE_OFFSET] = 1  # The pulse is zero only until the user's code may run.
         try:
             actor, construct = await self._prepare(fds)
         except (Exception, SystemExit) as error:
@@ -195,7 +196,7 @@ class _Incarnation:
         """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""
         told: Cause | None = None
         while True:
-            self._memory[PULSE_OFFSET] = (self._memory[PULSE_OFFSET] + 1) % 256
+            self._memory[PULSE_OFFSET] = self._memory[PULSE_OFFSET] % 255 + 1
             is_stalled_in_stop = isinstance(told, actors.Stopped) and isinstance(actor.cause, actors.Stalled)
             if (actor.mailbox.refusing and told is None) or is_stalled_in_stop:
                 # The actor is ending, perhaps by itself. Tell the agent, which kills it if it hangs.
@@ -203,6 +204,10 @@ class _Incarnation:
                 halt = partial(self._agent.halt, self._boot.assignment.worker, told)
                 nursery.start_soon(partial(persistently, halt))
             await wire.tick(self._boot.node.settings.heartbeat_interval / 2)
+
+
+class Probe(actors.Actor):
+    """Does nothing. A node starts it to see whether it can start workers at all."""
 
 
 class Worker(WorkerService, grace=0):

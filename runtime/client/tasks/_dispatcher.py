@@ -21,7 +21,7 @@ from runtime.client.tasks._queue import Slot, TaskQueue
 from runtime.model import _gangs
 from runtime.model._bundle import Bundle
 from runtime.model._needs import Grant, Needs
-from runtime.model._specs import ActorSpec, Program
+from runtime.model._specs import ActorSpec, Program, is_nodes_fault
 from runtime.services._scheduling import PlacementRequest, Refusal
 from runtime.services._tasks import TaskRunnerService
 
@@ -66,6 +66,7 @@ class Dispatcher(actors.Actor, grace=0):
         self._parked: dict[Grant, list[_Worker]] = {}
         self._starting = 0
         self._start_failures = FailureCount()
+        self._failed_nodes: set[str] = set()
         self._forget = forget
         self._leases = 0
         self._last_under_way = -math.inf
@@ -185,17 +186,24 @@ class Dispatcher(actors.Actor, grace=0):
 
     async def _find_worker(self, lease: str, grant: Grant) -> _Worker | None:
         parked, failures_before = self._parked.get(grant), self._start_failures.count
+        # The head sends us back to a node that is set aside only if there is no other.
+        is_last_resort = grant.node in self._failed_nodes
         try:
             worker = parked.pop() if parked else await self._start_worker(grant)
         except actors.ActorError as error:
+            if is_nodes_fault(error) and not is_last_resort:
+                self._failed_nodes.add(grant.node)
+                return None
             # Starts that fail together, as when their node dies, count once.
             self._start_failures.add(failures_before)
             is_final = error.__cause__ is not None or isinstance(error, EnvSetupFailed)
             if is_final or self._start_failures.count >= _MAX_START_FAILURES:
                 self._start_failures.reset()
+                self._failed_nodes.clear()
                 self._queue.fail_waiters(partial(_copy_of, error))
             return None
         self._start_failures.reset()
+        self._failed_nodes.clear()
         worker.reused.set()
         route = self._session.route(worker.id, worker.label)
         route.move_to(worker.location)

@@ -94,10 +94,10 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
     async def check_feasible(self, shape: ResourceShape) -> str | None:
         while not types_for(self._policy, shape):
             await actors.current(self).report()  # This refreshes `_state`.
-            if any(shape.fits(node.resources, node.labels) for node in self._state.nodes):
+            if any(shape.fits(node.resources, node.labels) for node in self._state.all_nodes):
                 break
-            if not self._is_too_early_for(shape, self._state.nodes):
-                return why_infeasible(self._policy, self._state.nodes, shape)
+            if not self._is_too_early_for(shape, self._state.all_nodes):
+                return why_infeasible(self._policy, self._state.all_nodes, shape)
             await trio.sleep(_TICK_SECONDS)
         return None
 
@@ -117,7 +117,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             # However large the cluster, most of the head's time is left for others.
             await tick(max(_TICK_SECONDS, 3 * (trio.current_time() - began)))
             if not (report.demands or report.pending):
-                await self._rest_until(began + _REST_SECONDS_PER_NODE * len(self._state.nodes))
+                await self._rest_until(began + _REST_SECONDS_PER_NODE * len(self._state.all_nodes))
 
     async def _rest_until(self, deadline: float) -> None:
         while trio.current_time() < deadline and not (self._requests or await self._head.scheduler.waiting()):
@@ -141,13 +141,16 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             singles = {each.shape: each.count for each in waiting if isinstance(each.shape, ResourceShape)}
             state = self._build_state(loads, singles, now)
             gangs = {
-                gang: count for gang, count in gangs.items() if not self._is_too_early_for(gang, state.nodes)
+                gang: count
+                for gang, count in gangs.items()
+                if not self._is_too_early_for(gang, state.all_nodes)
             }
             self._state = replace(state, gangs=gangs, rooms=rooms, rooms_after_tasks=rooms_after_tasks)
             plan = make_plan(self._policy, self._state, now)
             launched = await self._apply(plan, now)
             launching = frozenset(shape for shape, verdict in plan.verdicts.items() if verdict == "launching")
             await self._head.scheduler.expect_nodes(launching)
+            await self._head.scheduler.allow_last_resorts(plan.last_resorts)
 
             situations = [self._explain(each, plan.verdicts.get(each.shape), loads, plan) for each in waiting]
             for shape, verdict in plan.unmet_requests.items():
@@ -157,7 +160,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             if not self._scaling.stopping.is_set():
                 for each in waiting:
                     if each.impatient and plan.verdicts.get(each.shape) == "infeasible":
-                        reason = why_infeasible(self._policy, self._state.nodes, each.shape)
+                        reason = why_infeasible(self._policy, self._state.all_nodes, each.shape)
                         await self._head.scheduler.refuse(each.shape, reason)
                 if self._head.settings.scaling_events:
                     news = self._announcer.update(situations, launched, joined, fleet.count("booting"), now)
@@ -168,21 +171,29 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
 
     def _build_state(self, loads: list[NodeLoad], demands: dict[ResourceShape, int], now: float) -> State:
         fleet = self._fleet
-        emptied = {node.id: node.empty_since for node in self._state.nodes if node.empty_since is not None}
-        nodes = []
+        emptied = {
+            node.id: node.empty_since for node in self._state.all_nodes if node.empty_since is not None
+        }
+        nodes, set_aside = list[Node](), list[Node]()
         for load in loads:
             member = fleet.members.get(load.labels.get(INSTANCE_LABEL, ""))
             if load.open:
                 node_type = member.node_type if member and member.phase == "joined" else None
                 since = None if load.holders else emptied.get(load.id, now)
-                nodes.append(Node(load.id, load.resources, load.labels, load.used, node_type, since))
+                node = Node(load.id, load.resources, load.labels, load.used, node_type, since)
+                (set_aside if load.is_set_aside else nodes).append(node)
         draining = fleet.count("joined") - Counter(node.node_type for node in nodes if node.node_type)
         demands, requests = (
-            {shape: count for shape, count in each.items() if not self._is_too_early_for(shape, nodes)}
+            {
+                shape: count
+                for shape, count in each.items()
+                if not self._is_too_early_for(shape, nodes + set_aside)
+            }
             for each in (demands, self._requests)
         )
         leaving = fleet.count("leaving") + draining
-        return State(nodes, fleet.count("booting"), leaving, demands, requests, fleet.backing_off(now))
+        state = State(nodes, fleet.count("booting"), leaving, demands, requests, fleet.backing_off(now))
+        return replace(state, set_aside=set_aside)
 
     def _is_too_early_for(self, shape: Shape, nodes: Sequence[Node]) -> bool:
         has_nothing_to_judge_by = not nodes and not self._policy.node_types
@@ -200,7 +211,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         for name in plan.launch.elements():
             self._driver.launch(self._policy.node_types[name], now)
         idle = set(plan.terminate)
-        for node in self._state.nodes:
+        for node in self._state.all_nodes:
             if node.id in idle and await self._head.scheduler.close_if_empty(node.id):
                 self._fleet.members[node.labels[INSTANCE_LABEL]].phase = "leaving"
         self._driver.terminate_leaving()
@@ -216,7 +227,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             booting = fleet.count("booting")
             detail, is_stuck = f"waiting for {show_nodes(booting)}" if booting else "", False
         elif verdict == "infeasible":
-            detail = why_infeasible(self._policy, self._state.nodes, shape, is_waiting=True)
+            detail = why_infeasible(self._policy, self._state.all_nodes, shape, is_waiting=True)
         elif verdict == "provider_failing":
             types = {
                 each.name: None for piece in _pieces_of(shape) for each in types_for(self._policy, piece)
@@ -234,17 +245,21 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
             if holders:
                 reasons.append(f"what it needs is held by {holders}, and nothing can be launched")
             has_a_node = all(
-                any(each.fits(node.resources, node.labels) for node in self._state.nodes)
+                any(each.fits(node.resources, node.labels) for node in self._state.all_nodes)
                 for each in _pieces_of(shape)
             )
             # A node that is leaving makes room under the maximum, and so will one that has only tasks.
             with_actors = {load.id for load in loads if load.has_actors}
             room_is_coming = self._state.leaving or any(
                 node.node_type and node.id not in with_actors and node.id not in plan.kept
-                for node in self._state.nodes
+                for node in self._state.all_nodes
             )
             is_stuck = bool(holders or not has_a_node) and not (verdict == "capped" and room_is_coming)
             detail = "; ".join(reasons)
+        pieces = _pieces_of(shape)
+        unused = [x.id for x in self._state.set_aside if any(y.fits(x.resources, x.labels) for y in pieces)]
+        if unused and verdict != "launching":
+            detail = "; ".join(filter(None, [detail, f"no worker can start on node {some_of(unused)}"]))
         return Situation(work, verdict, detail, is_stuck)
 
     def _describe_nodes(
@@ -256,7 +271,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
                 notes[info.id] = "being terminated"
             else:
                 notes[info.id] = "started with the head" if info.beside_head else "joined by hand"
-        for node in self._state.nodes:
+        for node in self._state.all_nodes:
             if node.node_type is not None and node.empty_since is not None:
                 idle = f"idle for {now - node.empty_since:.0f} of {self._policy.idle_timeout:g} s"
                 notes[node.id] = f"kept for {plan.kept[node.id]}" if node.id in plan.kept else idle

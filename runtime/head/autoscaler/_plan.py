@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runtime.head.autoscaler._gangs import Fit, fit_gang, room_of
 from runtime.head.scheduling._arrangement import difficulty
@@ -14,6 +14,7 @@ from runtime.model._providers import NodeType, labels_of
 from runtime.model._status import Verdict
 
 _ONE_GPU = units_of([("GPU", 1)])["GPU"]
+_BROKEN_NODES = 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class State:
     """The gangs that are waiting. The two fields below describe each node, and are empty if none is."""
     rooms: Mapping[str, Room] = field(default_factory=dict)
     rooms_after_tasks: Mapping[str, Room] = field(default_factory=dict)
+    set_aside: Sequence[Node] = ()
+    """The nodes that cannot start workers. They are not in `nodes`, and the provider's are in `leaving`."""
+
+    @property
+    def all_nodes(self) -> list[Node]:
+        return [*self.nodes, *self.set_aside]
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class Plan:
     unmet_requests: dict[ResourceShape, Verdict]
     kept: dict[str, str]
     """For each empty node of the provider's that must stay, the reason why."""
+    last_resorts: frozenset[Shape] = frozenset()
+    """The shapes that only nodes which are set aside can hold. Such work tries them, and does not wait."""
 
 
 def make_plan(policy: Policy, state: State, now: float) -> Plan:
@@ -88,7 +97,28 @@ def make_plan(policy: Policy, state: State, now: float) -> Plan:
                 terminate.append(id)
     verdicts |= {shape: unplaced.get(shape, "busy") for shape in state.demands}
     kept = {id: reason for id, reason in kept.items() if id not in for_gangs.coming}
-    return Plan(launches.added, terminate, verdicts, unmet, kept)
+    terminate += [
+        node.id
+        for node in state.set_aside
+        if node.node_type and node.empty_since is not None and now - node.empty_since >= policy.idle_timeout
+    ]
+    last_resorts = frozenset(
+        shape
+        for shape, verdict in (verdicts.items() if state.set_aside else ())
+        if verdict != "launching"
+        and not _could_hold(state.nodes, shape)
+        and _could_hold(state.all_nodes, shape)
+    )
+    verdicts |= {shape: "busy" for shape in last_resorts if verdicts[shape] == "infeasible"}
+    return Plan(launches.added, terminate, verdicts, unmet, kept, last_resorts)
+
+
+def _could_hold(nodes: Sequence[Node], shape: Shape) -> bool:
+    if isinstance(shape, GangShape):
+        return bool(
+            fit_gang(shape, {node.id: Room.of(node.resources, node.labels) for node in nodes}, [], None)
+        )
+    return any(shape.fits(node.resources, node.labels) for node in nodes)
 
 
 def types_for(policy: Policy, shape: ResourceShape) -> list[NodeType]:
@@ -142,9 +172,12 @@ class _Launches:
 
     def __init__(self, policy: Policy, state: State) -> None:
         self.policy = policy
-        self.state = state
         self.added: Counter[str] = Counter()
         useful = Counter(node.node_type for node in state.nodes if node.node_type) + Counter(state.booting)
+        # If a type's nodes keep turning out unable to start workers, more of them would be no better.
+        useless = Counter(node.node_type for node in state.set_aside if node.node_type)
+        broken = {name for name, count in useless.items() if count >= max(_BROKEN_NODES, useful[name])}
+        self.state = state = replace(state, backing_off={*state.backing_off, *broken})
         self._counts = useful + Counter(state.leaving)
         for name, each in policy.node_types.items():
             if name not in state.backing_off:

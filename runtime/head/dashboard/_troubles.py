@@ -66,6 +66,12 @@ def find_troubles(
         elif each.note and each.state == "ready":
             troubles.append(Trouble("warning", "deployment", each.name, f"{title} is slow", each.note))
     troubles += _stuck_demands(status)
+    for node in status.nodes:
+        if node.state != "dead":
+            recent.pop(("node", node.id), None)  # These are not of its loss.
+        if node.set_aside is not None:
+            title, why = f"Node {node.id} is set aside", f"It gets no new work, because {node.set_aside}."
+            troubles.append(Trouble("error", "node", node.id, title, why))
 
     for (kind, subject), group in sorted(recent.items(), key=lambda item: -item[1][-1].number):
         last = group[-1]

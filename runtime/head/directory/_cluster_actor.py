@@ -27,6 +27,7 @@ from runtime.store._head_records import EndedActor, StoredActor
 logger = logging.getLogger("runtime")
 
 _WRITE_SECONDS = 30.0
+_LAST_RESORT_PAUSE_SECONDS = 2.0
 
 
 class ClusterActor(ActorRecord):
@@ -178,6 +179,26 @@ class ClusterActor(ActorRecord):
         return delay if self._failures.count <= self.spec.max_restarts else None
 
     async def _run_incarnation(self) -> Exit:
+        """A start that fails because of its node costs nothing: the same incarnation is placed again."""
+        failed_on: set[str] = set()
+        while True:
+            exit, was_set_aside = await self._place_and_run()
+            # A task's worker has the node of its lease, so its owner must ask for another.
+            if exit.node_failure is None or self.grant is None or self.spec.leased is not None:
+                return exit
+            is_last_resort = was_set_aside and self.grant.node in failed_on
+            if is_last_resort and not (self.has_run or self.spec.needs.wait_for_node):
+                return exit
+            failed_on.add(self.grant.node)
+            self.grant = None
+            with trio.move_on_after(_LAST_RESORT_PAUSE_SECONDS if is_last_resort else 0):
+                await self.changes.wait_until(lambda: self._halting)
+            if self._halting is not None:
+                return Exit(self.ending or self._evicted_by or self._halting)
+
+    async def _place_and_run(self) -> tuple[Exit, bool]:
+        """Also return whether the start failed on a node that was already set aside."""
+        was_set_aside = False
         is_adopted = self.grant is not None
         outcome = self.grant or await self._find_place()
         if isinstance(outcome, Grant):
@@ -186,13 +207,19 @@ class ClusterActor(ActorRecord):
             outcome = await first_of(run, partial(self._wait_lost, node))
             if isinstance(outcome.cause, NodeLost) and await self._head.membership.is_lost(node):
                 await self._head.store.add_loss(self.spec.name or self.id, node)
+            if outcome.node_failure is not None:
+                was_set_aside = await self._head.membership.report_failed_start(node, outcome.node_failure)
+                # The next head must not claim what is about to be released.
+                grant, self.grant = self.grant, None
+                await self._save()
+                self.grant = grant
         self.location = None
         await self._head.scheduler.release(self.worker)
         if self.reservation is not None and self._use is not None:
             self.reservation.leave(self._use)
         if self._evicted_by is not None and self.ending is None and outcome.cause == Stopped("supervisor"):
-            return replace(outcome, cause=self._evicted_by)
-        return outcome
+            outcome = replace(outcome, cause=self._evicted_by)
+        return outcome, was_set_aside
 
     def _evict(self, cause: NodeLost) -> None:
         """Stop this incarnation as a drain would: gracefully, and at no cost to the restart budget."""

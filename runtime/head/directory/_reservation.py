@@ -22,6 +22,8 @@ from runtime.model._needs import Grant, Needs
 from runtime.model._status import ReservationState, ReservationStatus
 from runtime.services._scheduling import PlacementRequest, Refusal
 
+_FAILING_STARTS_SECONDS = 2.0
+"""How long a move from a node that is set aside waits for the other starts there to fail."""
 _TASK_GRACE_SECONDS = 30.0
 """How long running tasks may keep other work waiting, once their gang has to give up its slots."""
 
@@ -68,6 +70,8 @@ class Reservation:
         self._uses: dict[int, deque[Use]] = {}
         """For each slot, the work that wants it, oldest first. Only the first can be in `_running`."""
         self._running: dict[Use, None] = {}
+        self._to_leave: dict[str, None] = {}
+        """The nodes that are set aside, and whose slots work is waiting for."""
 
     async def recover(self, grants: list[Grant] | None, has_been_held: bool) -> None:
         self.grants, self.has_been_held, self._is_stored = grants, has_been_held, True
@@ -117,18 +121,26 @@ class Reservation:
         slot = use.slot
         (uses := self._uses.setdefault(slot.index, deque())).append(use)
         self.changes.notify()
+        has_asked_to_move = False
         while True:
             await self.changes.wait_until(
-                lambda: self.refusal_for(slot, use.tenant) or (self.grants and uses[0] is use)
+                lambda: (
+                    self.refusal_for(slot, use.tenant)
+                    or (self.grants and uses[0] is use and self.grants[slot.index].node not in self._to_leave)
+                )
             )
             if refusal := self.refusal_for(slot, use.tenant):
                 return refusal
             grants = self.grants
             assert grants is not None
+            node, membership = grants[slot.index].node, self._head.membership
+            if not has_asked_to_move and node in await membership.reasons_for_setting_aside():
+                has_asked_to_move, self._to_leave[node] = True, None
+                self.changes.notify()
             # A restart can get here before `run` has heard that the node is gone.
-            if await self._head.membership.find_replaceable([grants[slot.index].node]):
+            elif await membership.find_replaceable([node]):
                 await self.changes.wait_until(lambda: self.grants is not grants or self.ending)  # noqa: B023
-            elif self.grants is grants and self.ending is None:
+            elif self.grants is grants and self.ending is None and node not in self._to_leave:
                 self._running[use] = None
                 return grants[slot.index]
 
@@ -174,10 +186,12 @@ class Reservation:
         """Wait for the end, or until a node is dead or draining. Then move its slots, or give all up."""
         membership, scheduler = self._head.membership, self._head.scheduler
         nodes = list(dict.fromkeys(each.node for each in grants))
-        await first_of(self._wait_ending, *(partial(membership.wait_replaceable, each) for each in nodes))
+        wait_asked = partial(self.changes.wait_until, lambda: self.ending or self._to_leave)
+        await first_of(wait_asked, *(partial(membership.wait_replaceable, each) for each in nodes))
         if self.ending is not None:
-            return
-        lost = await membership.find_replaceable(nodes)
+            return None
+        if not (lost := await membership.find_replaceable(nodes)):
+            return await self._leave_if_unused(next(iter(self._to_leave)), grants)
         cause = await membership.describe_loss(lost[0])
         moved = await scheduler.move_slots(self.spec.id, lost)
         outcome = "has moved its slots from there" if moved else "gives up its other slots, and waits for all"
@@ -196,6 +210,23 @@ class Reservation:
             await first_of(wait_empty, partial(self._end_tasks_in_the_way, lost[0]))
             await self._head.store.put_reservation(self.spec, None, True)
             await scheduler.release(self.spec.id)
+
+    async def _leave_if_unused(self, node: str, grants: list[Grant]) -> None:
+        """Move the slots from a node that cannot start workers, unless work runs there or there is no room."""
+
+        def is_unused() -> bool:
+            return all(grants[use.slot.index].node != node for use in self._running)
+
+        with trio.move_on_after(_FAILING_STARTS_SECONDS):
+            await self.changes.wait_until(is_unused)
+        is_ours = any(each.node == node for each in grants)
+        if is_ours and is_unused() and (moved := await self._head.scheduler.move_slots(self.spec.id, [node])):
+            record_event(
+                "node", node, f"{self.label} has moved its slots from node {node}, which is set aside"
+            )
+            await self._hold(moved)
+        del self._to_leave[node]
+        self.changes.notify()
 
     async def _end_tasks_in_the_way(self, lost: str) -> None:
         """A running task may be waiting for work in another slot, which is waiting for that task to leave."""

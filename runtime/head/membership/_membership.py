@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
@@ -11,11 +12,14 @@ import actors
 from actors import wire
 from actors.wire import tick
 from runtime.base._settings import Settings
+from runtime.base._waiting import first_of, persistently
+from runtime.head.membership._node_health import NodeHealth
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._events import record_event
 from runtime.head.storage._store import Store
 from runtime.model._specs import NodeInfo
 from runtime.model._status import NodeState
+from runtime.services._agent import AgentService
 from runtime.services._membership import MembershipService
 from runtime.services._observing import Level
 
@@ -36,6 +40,7 @@ class _Member:
     refused: bool = False
     is_being_removed: bool = False
     why_dead: str = ""
+    health: NodeHealth = field(default_factory=NodeHealth)
     changes: wire.ChangeNotifier = field(default_factory=wire.ChangeNotifier)
 
 
@@ -66,6 +71,7 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         for id in await self._store.read_dead_nodes():
             self._dead.put(id, _Member())
         async with actors.open_background() as nursery:
+            self._nursery = nursery
             nursery.start_soon(self._watch)
             try:
                 yield
@@ -114,6 +120,24 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
             f"its drain_timeout of {drain_timeout:g} s"
         )
         record_event("deployment", deployment, text, level="warning")
+
+    async def report_failed_start(self, id: str, problem: str) -> bool:
+        """Set a node aside until it can start workers again. Return whether it already was."""
+        member = self._members.get(id)
+        if member is None or member.info is None:
+            return False
+        is_news = member.health.start_failed(problem, trio.current_time())
+        if is_news:
+            record_event("node", id, f"node {id} is set aside, because {problem}", level="warning")
+            probe = partial(self._probe_until_well, member.info, member.health)
+            self._nursery.start_soon(first_of, probe, partial(self.wait_lost, id))
+        await self._scheduler.set_aside(id, True)
+        return not is_news
+
+    @actors.idempotent
+    async def reasons_for_setting_aside(self) -> dict[str, str]:
+        """Return what is wrong with each node that is set aside."""
+        return {id: each.health.problem for id, each in self._members.items() if each.health.problem}
 
     async def wait_joined(self, id: str) -> wire.Address | None:
         """Wait until the node has reported, and return its agent's address. Return None if it is dead."""
@@ -218,6 +242,15 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
                     await self._mark_dead(id, f"it has been silent for {self._settings.node_timeout:g} s")
                 elif member.seconds_silent >= seconds_to_suspicion:
                     await self._set_suspect(id, member, True)
+
+    async def _probe_until_well(self, node: NodeInfo, health: NodeHealth) -> None:
+        agent = AgentService.at(self._endpoint, node.address)
+        while True:
+            await trio.sleep_until(health.next_probe)
+            if health.probed(await persistently(agent.probe), trio.current_time()):
+                break
+        record_event("node", node.id, f"node {node.id} can start workers again, and is taken back")
+        await self._scheduler.set_aside(node.id, False)
 
     async def _set_suspect(self, id: str, member: _Member, suspect: bool) -> None:
         if member.suspect != suspect:

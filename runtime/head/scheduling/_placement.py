@@ -60,7 +60,10 @@ class Placement:
         """The same for gangs, which can need room on several nodes."""
         self.overtaken_gangs: list[str] = []
         """The gangs that would fit but for work that overtook them. New actors and gangs wait for these."""
+        self.nodes_set_aside: set[str] = set()
+        """The nodes that cannot start workers. They get only work that has nowhere else to go."""
         self._expecting: frozenset[Shape] = frozenset()
+        self._last_resorts: frozenset[Shape] = frozenset()
         self._shapes: dict[str, Shape] = {}
         self._ages = itertools.count()
         self._node_ages: dict[str, int] = {}
@@ -82,6 +85,25 @@ class Placement:
         if id in self.nodes:
             self.nodes[id].suspect = suspect
         return self._place_waiting()
+
+    def set_aside(self, id: str, is_set_aside: bool) -> list[str]:
+        self.nodes_set_aside.discard(id)
+        if is_set_aside and id in self.nodes:
+            self.nodes_set_aside.add(id)
+        return self._place_waiting()
+
+    def allow_last_resorts(self, shapes: frozenset[Shape]) -> list[str]:
+        """Let these shapes go to nodes that are set aside."""
+        changed, self._last_resorts = shapes != self._last_resorts, shapes
+        return self._place_waiting() if changed else []
+
+    def would_spread(self, needs: Needs, group: str, source: str) -> bool:
+        """Whether a new member of the group would go at once to a node with two fewer than `source` has."""
+        if needs.pack or source not in self.nodes or self.nodes_making_room or self.nodes_clearing_tasks:
+            return False
+        request, units = _Request("", needs, group, False, 0), units_of(needs.shape.resources)
+        found = self._choose(request, needs.shape, units, self.nodes_set_aside)
+        return found is not None and self.nodes[found[0]].groups[group] + 1 < self.nodes[source].groups[group]
 
     def request(self, key: str, needs: Needs, group: str | None, *, is_lease: bool = False) -> list[str]:
         """Queue a request. Members of a group go to different nodes if possible, unless they ask to pack."""
@@ -106,7 +128,9 @@ class Placement:
         moving = [index for index, grant in enumerate(old) if grant.node in lost]
         part = GangShape(tuple(gang.slots[index] for index in moving), gang.placement)
         staying = [grant.node for grant in old if grant.node not in lost]
-        if (new := arrange(part, self._rooms_for(part, lost), beside=staying)) is None:
+        if (
+            new := arrange(part, self._rooms_for(part, {*lost, *self.nodes_set_aside}), beside=staying)
+        ) is None:
             return False
         for index, grant in zip(moving, new, strict=True):
             self._free(slot_key(key, index))
@@ -164,7 +188,8 @@ class Placement:
             _, shape = heapq.heappop(firsts)
             request = self._first(shape)
             units = units_of((shape.total if isinstance(shape, GangShape) else shape).resources)
-            barred = held_back.nodes_barred_to(request, units)
+            unusable = set() if shape in self._last_resorts else self.nodes_set_aside
+            barred = held_back.nodes_barred_to(request, units) | unusable
             if (
                 self._place_gang(request, shape, barred)
                 if isinstance(shape, GangShape)
@@ -176,32 +201,37 @@ class Placement:
             elif shape in self._expecting:
                 continue
             elif isinstance(shape, GangShape):
-                self._make_room_for_gang(request, shape, held_back)
-            elif id := self._nearest_to_room(shape, units):
+                self._make_room_for_gang(request, shape, held_back, unusable)
+            elif id := self._nearest_to_room(shape, units, unusable):
                 self.nodes_making_room[shape] = id
                 # A task that lends its CPU is waiting for younger work, so that work must not be held back.
                 if not self.nodes[id].lenders:
                     held_back.from_all.setdefault(id, set()).update(units)
         return placed
 
-    def _place(
+    def _choose(
         self, request: _Request, shape: ResourceShape, units: dict[str, int], barred: set[str]
-    ) -> bool:
-        best: tuple[tuple[bool, int], str, tuple[int, ...]] | None = None
+    ) -> tuple[str, tuple[int, ...]] | None:
+        best: tuple[tuple[bool, bool, int], str, tuple[int, ...]] | None = None
         for count, _, id in self._emptiest_first:
             node = self.nodes[id]
             wastes_gpus = "GPU" in node.resources and "GPU" not in units
             group_size = node.groups[request.group] if request.group else 0
-            drawbacks = wastes_gpus, -count if request.needs.pack else group_size
+            drawbacks = id in self.nodes_set_aside, wastes_gpus, -count if request.needs.pack else group_size
             if id in barred or (best is not None and drawbacks >= best[0]):
                 continue
             if (gpus := node.find_room(shape, units)) is not None:
                 best = drawbacks, id, gpus
                 if not (request.needs.pack or any(drawbacks)):
                     break
-        if best is None:
+        return None if best is None else best[1:]
+
+    def _place(
+        self, request: _Request, shape: ResourceShape, units: dict[str, int], barred: set[str]
+    ) -> bool:
+        if (found := self._choose(request, shape, units, barred)) is None:
             return False
-        _, id, gpus = best
+        id, gpus = found
         self._stop_waiting(request.key)
         self.grants[request.key] = Grant(id, gpus, request.needs.resources.get("CPU", 0.0))
         with self._changing(id) as node:
@@ -217,14 +247,16 @@ class Placement:
             self._hold_slot(request.key, index, grant, request.age)
         return True
 
-    def _make_room_for_gang(self, request: _Request, gang: GangShape, held_back: _HeldBack) -> None:
+    def _make_room_for_gang(
+        self, request: _Request, gang: GangShape, held_back: _HeldBack, unusable: set[str]
+    ) -> None:
         """Keep younger work from starving a gang. One that waits for older actors holds nothing back."""
         grants = arrange(
-            gang, self._rooms_for(gang, (), after_tasks=True, younger_than=request.overtaken_since)
+            gang, self._rooms_for(gang, unusable, after_tasks=True, younger_than=request.overtaken_since)
         )
         if grants is None:
             return
-        if after_tasks := arrange(gang, self._rooms_for(gang, (), after_tasks=True)):
+        if after_tasks := arrange(gang, self._rooms_for(gang, unusable, after_tasks=True)):
             grants, table = after_tasks, held_back.from_all
             self.nodes_clearing_tasks[gang] = list(dict.fromkeys(each.node for each in grants))
         else:
@@ -243,7 +275,7 @@ class Placement:
         """Return the room on each node that takes work, with the nodes that the gang prefers first."""
         order = reversed(self._emptiest_first) if gang.placement == "pack" else self._emptiest_first
         nodes = [(id, self.nodes[id]) for *_, id in order if id not in barred]
-        nodes.sort(key=lambda each: "GPU" in each[1].resources)
+        nodes.sort(key=lambda each: (each[0] in self.nodes_set_aside, "GPU" in each[1].resources))
         return {
             id: node.room(after_tasks, younger_than) for id, node in nodes if node.open and not node.suspect
         }
@@ -258,9 +290,11 @@ class Placement:
         with self._changing(self.grants.pop(key).node) as node:
             node.release(key)
 
-    def _nearest_to_room(self, shape: ResourceShape, units: dict[str, int]) -> str | None:
+    def _nearest_to_room(self, shape: ResourceShape, units: dict[str, int], unusable: set[str]) -> str | None:
         """Pick the node that is closest to having room, among those where only tasks are in the way."""
-        candidates = [id for id, node in self.nodes.items() if node.could_make_room(shape, units)]
+        candidates = [
+            id for id, node in self.nodes.items() if id not in unusable and node.could_make_room(shape, units)
+        ]
         return min(candidates, key=lambda id: self.nodes[id].shortfall(units), default=None)
 
     def _first(self, shape: Shape) -> _Request:
@@ -285,6 +319,7 @@ class Placement:
             bisect.insort(order, (len(node.holdings), self._node_ages[id], id))
         else:
             del self.nodes[id], self._node_ages[id]
+            self.nodes_set_aside.discard(id)
 
 
 def slot_key(gang: str, index: int) -> str:

@@ -46,6 +46,7 @@ class NodeLoad:
     holders: list[Holder]
     """The first few holders. The list is empty only if nothing at all is placed on the node."""
     has_actors: bool = False
+    is_set_aside: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,16 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._wake(self._placement.set_suspect(id, suspect))
         if suspect:
             self._want_all_back(id)
+
+    async def set_aside(self, id: str, is_set_aside: bool) -> None:
+        self._wake(self._placement.set_aside(id, is_set_aside))
+
+    async def allow_last_resorts(self, shapes: frozenset[Shape]) -> None:
+        """Let work of these shapes try the nodes that are set aside, as no other node can ever hold it."""
+        self._wake(self._placement.allow_last_resorts(shapes))
+
+    async def would_spread(self, needs: Needs, group: str, source: str) -> bool:
+        return self._placement.would_spread(needs, group, source)
 
     async def close_if_empty(self, id: str) -> bool:
         """Close the node if it is empty. This is one call, so that no work can arrive after the check."""
@@ -207,7 +218,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         holders = [Holder(each.label, each.needs.resources, is_lease) for each, is_lease in listed]
         has_tasks = any(is_lease for _, is_lease in work)
         has_actors = any(not (is_lease or each.runs_tasks) for each, is_lease in work)
-        return NodeLoad(id, node.open, node.resources, node.labels, node.used, has_tasks, holders, has_actors)
+        load = NodeLoad(id, node.open, node.resources, node.labels, node.used, has_tasks, holders, has_actors)
+        return replace(load, is_set_aside=True) if id in self._placement.nodes_set_aside else load
 
     def _add_gang(self, key: str, request: PlacementRequest, gang: GangShape) -> _Work:
         self._work[key] = work = _Work(request, trio.current_time(), slots=len(gang.slots))

@@ -30,6 +30,8 @@ from runtime.services._serving import UNKNOWN_CONFIG, ReplicaService
 
 logger = logging.getLogger("runtime")
 
+_SPREAD_SECONDS = 2.0
+
 
 @dataclass
 class _Replica:
@@ -71,6 +73,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._nursery.start_soon(self._reconcile_on_timer)
             self._nursery.start_soon(self._keep_observing)
             self._nursery.start_soon(self._wake_for_timers)
+            self._nursery.start_soon(self._keep_spreading)
             yield
 
     async def roll(self, versions: Versions, is_judged: bool) -> Failure | None:
@@ -258,7 +261,10 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
         self._publish(wanted.current if wanted else None)
         for step in steps:
-            if isinstance(step, Drain):
+            if isinstance(step, Drain) and self._has_moved(step.id):
+                self._rollout.moving = None
+                self._nursery.start_soon(self._end_once_idle, step.id)
+            elif isinstance(step, Drain):
                 self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
             else:
                 for place in self._rollout.take_places(step.revision, step.count):
@@ -310,6 +316,54 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             await (trio.sleep if self._course.is_changing_with_time() else tick)(CHECK_INTERVAL_SECONDS)
             self._observe_demand()
             self._observe_requests()
+
+    async def _keep_spreading(self) -> None:
+        """Move displaced replicas, one at a time, once there is a node that has fewer of them."""
+        rollout = self._rollout
+        while True:
+            await self._changes.wait_until(lambda: rollout.displaced or rollout.moving)
+            await tick(_SPREAD_SECONDS)
+            if (moving := rollout.moving) is None:
+                await self._move_one()
+                continue
+            starting = rollout.on_their_way(rollout.replicas[moving].revision)
+            if self._course.attempt is not None or not await self._directory.is_any_placed(starting):
+                rollout.moving = None  # The room has gone to other work, or there is more urgent work.
+                self._reconcile()
+
+    async def _move_one(self) -> None:
+        def may_move() -> list[str]:
+            return [] if self._course.attempt else self._rollout.may_move(self._course.goal())
+
+        states = self._rollout.replicas
+        for (node, revision), id in {(states[x].node, states[x].revision): x for x in may_move()}.items():
+            needs = self._course.spec_of(revision).needs
+            would_spread = await self._head.scheduler.would_spread(needs, self._name, str(node))
+            if id not in may_move():
+                return None
+            if would_spread:
+                self._record(f"is moving {self._replicas[id].label} from node {node}, to spread its replicas")
+                self._rollout.move(id)
+                self._reconcile()
+                return
+
+    def _has_moved(self, id: str) -> bool:
+        return id == self._rollout.moving and self._replicas[id].role.version in self._course.revisions
+
+    async def _end_once_idle(self, id: str) -> None:
+        """Nobody asked for a move, so it cuts no request, however long. But keys must move at once."""
+        versions = self._course.wanted
+
+        def must_end() -> bool:
+            return self._table.keyed or id not in self._replicas or self._course.wanted is not versions
+
+        while True:
+            with next_tick(2 * CHECK_INTERVAL_SECONDS):
+                await self._changes.wait_until(must_end)
+                break
+            if must_end() or not self._replicas[id].health.latest.ongoing:
+                break
+        await self._directory.request_end(id, self._removal)
 
     async def _wake_for_timers(self) -> None:
         """A keyed deployment that has scaled to zero has no replica to notice a timer or a post."""
@@ -369,6 +423,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             if to_create is None and replica.role.place is None:
                 replica.config.held = None  # It is from a release that had no user_config.
             self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
+            if to_create is not None and await self._head.membership.reasons_for_setting_aside():
+                self._rollout.displaced.add(replica.role.place)
             await first_of(
                 partial(self._directory.wait_dead, id, None),
                 partial(self._serve, id, service, to_create is None),
@@ -480,6 +536,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         level = logging.INFO if isinstance(exit.cause, NodeLost) else logging.WARNING
         logger.log(level, "replacing replica %s", self._problem)
         if isinstance(exit.cause, NodeLost):
+            self._rollout.displaced.add(state.place)
             return
         if not replica.config.is_settled:
             self._course.refuse(state.revision, replica.config.wanted, exit)

@@ -68,6 +68,10 @@ class Rollout:
         self._failures = FailureCount()
         self._start_after = -math.inf
         self._outgoing: str | None = None
+        self.displaced: set[int | None] = set()
+        """The places whose replicas were started while a node was lost or set aside. Each may move once."""
+        self.moving: str | None = None
+        """The replica that serves only until its successor on another node does."""
         self._vacated: dict[str, list[int]] = {}
         """By revision, the places of the replicas that failed and have not yet been replaced."""
 
@@ -79,8 +83,8 @@ class Rollout:
         """Choose places for new replicas: first those of failed replicas, and then the lowest free ones."""
         taken = {
             each.place
-            for each in self.replicas.values()
-            if each.revision == revision and each.state != "draining"
+            for id, each in self.replicas.items()
+            if each.revision == revision and each.state != "draining" and id != self.moving
         }
         candidates = dict.fromkeys([*self._vacated.pop(revision, []), *range(len(taken) + count)])
         return [place for place in candidates if place not in taken][:count]
@@ -108,6 +112,26 @@ class Rollout:
         self.vacate(id)
         self.replicas[id].state = "draining"
 
+    def may_move(self, goal: Goal) -> list[str]:
+        """Return the displaced replicas, newest first, provided that the deployment is whole and at rest."""
+        parts = list(filter(None, (goal, goal.canary)))
+        is_at_rest = all(
+            each.routed and each.past_probation for each in self.replicas.values() if each.state != "draining"
+        )
+        if self.moving or not is_at_rest or not all(map(self.is_serving, parts)):
+            return []
+        revisions = {each.revision for each in parts}
+        return [
+            id
+            for id, each in reversed(self.replicas.items())
+            if each.place in self.displaced and each.state == "running" and each.revision in revisions
+        ]
+
+    def move(self, id: str) -> None:
+        self.moving = id
+        self.displaced.discard(self.replicas[id].place)
+        self.vacate(id)
+
     def on_their_way(self, revision: str) -> list[str]:
         """Return the replicas of a revision that have been started, and do not serve yet."""
         own = {id: each for id, each in self.replicas.items() if each.revision == revision}
@@ -123,7 +147,9 @@ class Rollout:
         self.vacate(id)
         replica = self.replicas.pop(id)
         if replica.state == "draining":
+            self.moving = None if id == self.moving else self.moving
             return
+        self.moving = None  # If its successor has failed, it stays.
         if now - replica.ready_at >= _SHORT_LIFE_SECONDS:
             self._failures.reset()
         else:
@@ -149,6 +175,10 @@ class Rollout:
             own = [id for id, each in live.items() if each.revision == part.revision]
             for each in map(live.__getitem__, own):
                 each.routed |= each.past_probation if part.probation else each.state == "running"
+            if self.moving in own:
+                own.remove(self.moving)
+                if sum(live[id].routed for id in own) >= part.count:
+                    surplus.append(self.moving)
             surplus += self._choose_to_drain(own, len(own) - part.count)
             if len(own) < part.count and now >= self._start_after:
                 starts.append(Start(part.count - len(own), part.revision))

@@ -189,9 +189,10 @@ class Reservation:
         wait_asked = partial(self.changes.wait_until, lambda: self.ending or self._to_leave)
         await first_of(wait_asked, *(partial(membership.wait_replaceable, each) for each in nodes))
         if self.ending is not None:
-            return None
+            return
         if not (lost := await membership.find_replaceable(nodes)):
-            return await self._leave_if_unused(next(iter(self._to_leave)), grants)
+            await self._leave_if_unused(next(iter(self._to_leave)), grants)
+            return
         cause = await membership.describe_loss(lost[0])
         moved = await scheduler.move_slots(self.spec.id, lost)
         outcome = "has moved its slots from there" if moved else "gives up its other slots, and waits for all"
@@ -212,7 +213,7 @@ class Reservation:
             await scheduler.release(self.spec.id)
 
     async def _leave_if_unused(self, node: str, grants: list[Grant]) -> None:
-        """Move the slots from a node that cannot start workers, unless work runs there or there is no room."""
+        """Move the slots from a node that is set aside, if no work runs there and others have room."""
 
         def is_unused() -> bool:
             return all(grants[use.slot.index].node != node for use in self._running)

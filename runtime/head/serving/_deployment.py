@@ -340,7 +340,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             needs = self._course.spec_of(revision).needs
             would_spread = await self._head.scheduler.would_spread(needs, self._name, str(node))
             if id not in may_move():
-                return None
+                return
             if would_spread:
                 self._record(f"is moving {self._replicas[id].label} from node {node}, to spread its replicas")
                 self._rollout.move(id)

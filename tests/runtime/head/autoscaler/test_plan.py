@@ -165,3 +165,15 @@ def test_only_the_providers_nodes_go_and_not_below_the_minimum():
 )
 def test_why_it_is_infeasible(wanted, words):
     assert words in why_infeasible(policy_of(SMALL, LARGE, GPU), [], wanted)
+
+
+def test_a_node_that_is_set_aside_is_replaced_and_terminated_or_else_is_the_last_resort():
+    def plan_with(count, most):
+        nodes = [Node(str(i), SMALL.resources, node_type="small", empty_since=0) for i in range(count)]
+        state = State(set_aside=nodes, leaving={"small": count}, demands={shape(CPU=1): 1})
+        plan = make_plan(policy_of(replace(SMALL, max=most), idle_timeout=60), state, 60)
+        return plan.launch.total(), len(plan.terminate), plan.verdicts[shape(CPU=1)], bool(plan.last_resorts)
+
+    assert plan_with(1, most=10) == (1, 1, "launching", False)
+    assert plan_with(1, most=1) == (0, 1, "capped", True)
+    assert plan_with(3, most=10) == (0, 3, "provider_failing", True)

@@ -97,13 +97,13 @@ class Placement:
         changed, self._last_resorts = shapes != self._last_resorts, shapes
         return self._place_waiting() if changed else []
 
-    def would_spread(self, needs: Needs, group: str, source: str) -> bool:
-        """Whether a new member of the group would go at once to a node with two fewer than `source` has."""
-        if needs.pack or source not in self.nodes or self.nodes_making_room or self.nodes_clearing_tasks:
-            return False
+    def next_node_for(self, needs: Needs, group: str) -> str | None:
+        """Return where a new member of the group would go at once, unless other work is waiting for room."""
+        if self.nodes_making_room or self.nodes_clearing_tasks or self.overtaken_gangs:
+            return None
         request, units = _Request("", needs, group, False, 0), units_of(needs.shape.resources)
         found = self._choose(request, needs.shape, units, self.nodes_set_aside)
-        return found is not None and self.nodes[found[0]].groups[group] + 1 < self.nodes[source].groups[group]
+        return None if found is None else found[0]
 
     def request(self, key: str, needs: Needs, group: str | None, *, is_lease: bool = False) -> list[str]:
         """Queue a request. Members of a group go to different nodes if possible, unless they ask to pack."""

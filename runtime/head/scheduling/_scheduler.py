@@ -104,8 +104,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         """Let work of these shapes try the nodes that are set aside, as no other node can ever hold it."""
         self._wake(self._placement.allow_last_resorts(shapes))
 
-    async def would_spread(self, needs: Needs, group: str, source: str) -> bool:
-        return self._placement.would_spread(needs, group, source)
+    async def next_node_for(self, needs: Needs, group: str) -> str | None:
+        return self._placement.next_node_for(needs, group)
 
     async def close_if_empty(self, id: str) -> bool:
         """Close the node if it is empty. This is one call, so that no work can arrive after the check."""

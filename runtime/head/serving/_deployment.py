@@ -332,20 +332,15 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 self._reconcile()
 
     async def _move_one(self) -> None:
-        def may_move() -> list[str]:
-            return [] if self._course.attempt else self._rollout.may_move(self._course.goal())
-
-        states = self._rollout.replicas
-        for (node, revision), id in {(states[x].node, states[x].revision): x for x in may_move()}.items():
-            needs = self._course.spec_of(revision).needs
-            would_spread = await self._head.scheduler.would_spread(needs, self._name, str(node))
-            if id not in may_move():
-                return
-            if would_spread:
-                self._record(f"is moving {self._replicas[id].label} from node {node}, to spread its replicas")
+        course, versions = self._course, self._course.wanted
+        for spec in versions.specs if versions else ():
+            node = await self._head.scheduler.next_node_for(spec.needs, self._name)
+            if node is None or spec.needs.pack or course.attempt or course.wanted is not versions:
+                continue
+            if id := self._rollout.choose_to_move(course.goal(), spec.revision, node):
+                self._record(f"is moving {self._replicas[id].label} to node {node}, to spread its replicas")
                 self._rollout.move(id)
                 self._reconcile()
-                return
 
     def _has_moved(self, id: str) -> bool:
         return id == self._rollout.moving and self._replicas[id].role.version in self._course.revisions

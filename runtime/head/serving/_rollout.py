@@ -112,20 +112,20 @@ class Rollout:
         self.vacate(id)
         self.replicas[id].state = "draining"
 
-    def may_move(self, goal: Goal) -> list[str]:
-        """Return the displaced replicas, newest first, provided that the deployment is whole and at rest."""
-        parts = list(filter(None, (goal, goal.canary)))
-        is_at_rest = all(
-            each.routed and each.past_probation for each in self.replicas.values() if each.state != "draining"
-        )
-        if self.moving or not is_at_rest or not all(map(self.is_serving, parts)):
-            return []
-        revisions = {each.revision for each in parts}
-        return [
-            id
-            for id, each in reversed(self.replicas.items())
-            if each.place in self.displaced and each.state == "running" and each.revision in revisions
-        ]
+    def choose_to_move(self, goal: Goal, revision: str, destination: str) -> str | None:
+        """Pick a displaced replica whose node has two more than `destination`, if all else is at rest."""
+        live = {id: each for id, each in self.replicas.items() if each.state != "draining"}
+        is_whole = all(map(self.is_serving, filter(None, (goal, goal.canary))))
+        if self.moving or not (is_whole and all(each.past_probation for each in live.values())):
+            return None
+        crowding = Counter(each.node for each in live.values())
+        movable = {
+            id: crowding[each.node]
+            for id, each in live.items()
+            if each.place in self.displaced and each.revision == revision
+        }
+        id = max(movable, key=movable.__getitem__, default=None)
+        return id if id is not None and movable[id] > crowding[destination] + 1 else None
 
     def move(self, id: str) -> None:
         self.moving = id

@@ -81,11 +81,11 @@ async def test_actors_go_elsewhere_at_no_cost_until_the_node_is_taken_back(autoj
             refs = [await cluster.spawn(Worker) for _ in range(4)]
             assert [await each.machine() for each in refs] == ["node0"] * 4
             assert [(await actors.info(each)).incarnation for each in refs] == [1] * 4
-            await trio.sleep(100)
+            await trio.sleep(2)
             [reason] = await reasons(cluster)
             assert ("Cannot allocate memory" if way == "cannot fork" else "code 1") in reason
             assert f"set aside, because {reason}" in "\n".join(describe_status(await cluster.status()))
-        await trio.sleep(21)
+        await trio.sleep(5)
         assert await (await cluster.spawn(Worker)).machine() == "node1"
         assert not await reasons(cluster)
         aside, back = await events(cluster, "start workers")
@@ -122,7 +122,7 @@ async def test_with_no_other_node_new_work_fails_with_the_reason_and_a_restart_w
             for start, work in [(cluster.spawn, Worker), (cluster.run, machine), (cluster.deploy, Worker)]:
                 with trio.fail_after(3), pytest.raises(actors.SpawnFailed, match=r"set aside, .* allocate"):
                     await start(work)
-            await trio.sleep(60)
+            await trio.sleep(5)
         assert (await ref.machine(), (await actors.info(ref)).incarnation) == ("node0", 2)
 
 
@@ -151,21 +151,21 @@ async def test_a_users_failing_start_is_not_held_against_the_node(autojump_clock
 async def test_replicas_spread_again_and_lose_no_request(autojump_clock, sick, trouble):
     async def keep_calling():
         while True:
-            await handle.machine(0.3)
+            await handle.machine(0.5)
 
     async with open_simulated_cluster(nodes=2) as cluster, actors.open_background() as nursery:
         with sick(*["node1"][: trouble == "set aside"]):
             handle = await cluster.deploy(Worker, replicas=4, drain_timeout=1)
             if trouble == "lost":
                 cluster.kill("node1")
-            await trio.sleep(20)
+            await trio.sleep(4)
             assert await spread(cluster) == [4]
         nursery.start_soon(keep_calling)
         if trouble == "lost":
             cluster.restart("node1")
         async with trio.open_nursery() as long_calls:
             for key in range(16):
-                long_calls.start_soon(runtime.with_key(handle, str(key)).machine, 45)
+                long_calls.start_soon(runtime.with_key(handle, str(key)).machine, 25)
         await trio.sleep(5)
         assert await spread(cluster) == [2, 2]
         assert len(await events(cluster, "is moving")) == 2
@@ -182,11 +182,11 @@ async def test_a_replica_stays_if_its_successor_fails(autojump_clock):
     async with open_simulated_cluster(nodes=2) as cluster:
         await cluster.deploy(Fussy, replicas=2)
         cluster.kill("node1")
-        await trio.sleep(20)
+        await trio.sleep(6)
         [before] = (await cluster.status()).deployments
         Fussy.refused = {"node1"}
         cluster.restart("node1")
-        await trio.sleep(20)
+        await trio.sleep(10)
         [after] = (await cluster.status()).deployments
         assert (after.state, after.replicas) == ("ready", before.replicas)
         assert len(await events(cluster, "is moving")) == 1

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 Reachability: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
 """How far the latest dial got. "mute": the peer accepted the connection and said nothing, as a stalled
-process does. "refused": its machine is up, and the process is not there."""
+process does. "refused": its machine is up, and the process is not there. "unknown" includes a port at which
+something answers or hangs up without proving the token, as another program that has taken the port does."""
 
 
 class Reconnector:
@@ -35,6 +36,8 @@ class Reconnector:
         """Whether the peer is a leader, and a task is ready to look for its successor."""
         self._endpoint = endpoint
         self._dial_reach: Reachability = "unknown"
+        self._reach_if_accepted: Reachability = "mute"
+        """What it means if the next dial is accepted. A process never regains a port that was closed."""
         self._trouble = "it does not answer"
         self._suspect = False
         self._seconds_down = 0.0
@@ -101,6 +104,7 @@ class Reconnector:
                 delay = max(delay, 0.1)
             await (tick if delay else trio.sleep)(delay)
             if link.websocket is not None:
+                self._reach_if_accepted = "mute"
                 await link.changes.wait_until(lambda: link.websocket is None)
                 delay = 0.0
                 continue
@@ -114,10 +118,11 @@ class Reconnector:
         endpoint, link = self._endpoint, self.link
         peer = link.peer
         deadline = trio.current_time() + endpoint.limits.handshake_timeout
+        welcome = None
         try:
             with trio.fail_at(deadline):
                 stream = await endpoint.network.connect(peer.url)
-            self._dial_reach = "mute"
+            self._dial_reach = self._reach_if_accepted
             async with open_websocket(stream, peer.url, deadline, endpoint.tls) as websocket:
                 hello = Hello(endpoint.address, peer.id, link.session, link.peer_session)
                 welcome = await client_handshake(websocket, endpoint.token, peer.url, hello)
@@ -126,17 +131,22 @@ class Reconnector:
                 elif welcome.session is None or link.peer_session not in (None, welcome.session):
                     link.close(GAVE_UP)
                 else:
+                    self._dial_reach = self._reach_if_accepted = "mute"
                     link.pair_with(welcome.session)
                     if welcome.group is not None:
                         endpoint.leaders.hear_members(peer, welcome.group.members)
                     await link.carry(websocket, we_dialled=True)
         except ConnectionBroken as error:
             self._trouble = str(error)
+            if welcome is None and self._reach_if_accepted != "refused":
+                is_silent = trio.current_time() >= deadline
+                self._dial_reach = self._reach_if_accepted = "mute" if is_silent else "unknown"
         except WrongRelease as error:
             self._dial_reach = "refused"
             link.close(str(error))
         except (ConnectionRefusedError, Unauthorized) as error:
-            self._dial_reach, self._trouble = "refused", str(error)
+            self._dial_reach = self._reach_if_accepted = "refused"
+            self._trouble = str(error)
         except (OSError, ValueError, trio.TooSlowError) as error:
             self._dial_reach, self._trouble = "unknown", str(error) or "connecting timed out"
 

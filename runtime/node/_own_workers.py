@@ -82,6 +82,10 @@ class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SE
             nursery.start_soon(self._wait_for_routes)
             nursery.start_soon(self._run_once_needed)
             yield
+        # A crashed agent has ended the ingress itself, and is not restarted until this actor has stopped.
+        await first_of(self._stop_ingress, partial(actors.wait_dead, self._agent))
+
+    async def _stop_ingress(self) -> None:
         await self._agent.halt(self._worker.assignment.worker, actors.Stopped("supervisor"))
         await self._agent.wait_exit(self._worker.assignment.worker)
 

@@ -54,7 +54,6 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         store: Store,
         scheduler: Scheduler,
         epoch: int,
-        published: trio.Event,
     ) -> None:
         self._joins = wire.ChangeNotifier()
         super().__init__(self._joins)
@@ -64,7 +63,7 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         self._scheduler = scheduler
         self._epoch = epoch
         self._latest_epoch = epoch
-        self._published = published
+        self._published = trio.Event()
         self._members: dict[str, _Member] = {}
         self._dead: wire.BoundedDict[str, _Member] = wire.BoundedDict(4096)
 
@@ -79,6 +78,10 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
                 yield
             finally:
                 self._record_cut_drains()
+
+    async def expect_heartbeats(self) -> None:
+        """Count the nodes' silence from now on. None is heard until the head publishes its services."""
+        self._published.set()
 
     async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
         if epoch > self._latest_epoch:
@@ -235,7 +238,6 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         await self._changes_of(id).wait_until(lambda: condition(self._member(id)))
 
     async def _watch(self) -> None:
-        # No heartbeat can arrive until the head has recovered and published its services.
         await self._published.wait()
         # Silence is counted in ticks, so that a pause of the head does not count against the nodes.
         # Up to two ticks can pass between the heartbeats of a healthy node.

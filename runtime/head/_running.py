@@ -1,5 +1,6 @@
 """The two ways in which a head's process runs: as the only head, or as one of several on Postgres."""
 
+import gc
 import hashlib
 import secrets
 import socket
@@ -133,6 +134,7 @@ async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
 
     @asynccontextmanager
     async def listen() -> AsyncIterator[wire.Endpoint]:
+        gc.collect()  # The last term left cycles, and a standby allocates too little to collect them.
         async with (
             process.listen() as endpoint,
             open_dashboard(endpoint, spec.settings, process.dashboard, candidate.other_dashboards),

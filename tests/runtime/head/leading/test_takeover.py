@@ -1,6 +1,8 @@
 """Standby heads in a simulated cluster, with the default settings."""
 
+import gc
 import itertools
+from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,6 +11,8 @@ import trio
 
 import actors
 import runtime
+from actors.wire import Endpoint
+from runtime.head.directory._directory import Directory
 from runtime.services._election import ElectionService
 from runtime.services._observing import EventLogService
 from runtime.testing._daemons import HEAD
@@ -162,3 +166,20 @@ async def test_a_head_that_restarts_does_not_wait_for_its_own_lease(stage, clust
     stage.simulated.start_head()
     with trio.fail_after(runtime.Settings().leader_timeout / 2):
         await cluster.spawn(Tally)
+
+
+@with_standby
+async def test_a_term_that_has_ended_leaves_nothing_in_memory(stage, cluster):
+    def count():
+        gc.collect()
+        return Counter(type(each) for each in gc.get_objects() if type(each) in (Endpoint, Directory))
+
+    await add_standby(stage, cluster)
+    await cluster.deploy(Tally, name="model")
+    counts = []
+    for _ in range(2):
+        for _ in range(2):
+            assert await hand_over(cluster)
+            await trio.sleep(3.1)
+        counts.append(count())
+    assert counts[1] <= counts[0]

@@ -36,3 +36,5 @@ class Location:
     """How many unfinished calls each calling process may have at this actor."""
     lost_nodes: tuple[str, ...] = ()
     """Nodes that were declared dead, on which earlier incarnations of the actor may still be running."""
+    at_once: int = 1
+    """How many calls the actor is sure to run at the same time, if they wait for each other."""

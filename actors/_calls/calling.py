@@ -21,7 +21,7 @@ from actors._calls.outgoing import CallChannel, OutgoingCall
 from actors._calls.scope import CallScope, current_actor
 from actors._calls.trace import trace_to_send
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
-from actors._values.payloads import check_message_size
+from actors._values.payloads import check_message_size, large_size_of
 from actors._values.shared import NotFetched, decode_fetching
 
 MAX_RERUNS = 2
@@ -148,7 +148,7 @@ async def call_target(
         while True:
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(chain)
-                channel = await _find_room(target, channel, attempts)
+                channel = await _find_room(target, channel, attempts, payload)
                 attempts.isolate_if_last(channel)
             sent = channel.send(
                 CALL_REQUEST, message, chain, payload, trace, target.sent_key and target.key_for(attempts)
@@ -196,7 +196,7 @@ async def tell(
         while True:
             if channel is None or channel.full:
                 attempts = attempts or CallAttempts(current_chain(), one_way=True)
-                channel = await _find_room(target, channel, attempts)
+                channel = await _find_room(target, channel, attempts, payload)
             sent = channel.send(
                 TELL_REQUEST, message, (), payload, trace, target.sent_key and target.key_for(attempts)
             )
@@ -309,6 +309,9 @@ class StreamCall:
     async def _send(self, channel: CallChannel | None) -> OutgoingCall:
         channel = channel or await self._target.choose(self._attempts)
         chain, key = self._attempts.chain, self._target.key_for(self._attempts)
+        if channel.is_heavy and large_size_of(self._payload) and not _is_waited_for(channel, chain):
+            # An earlier stream may hold the turn until this task reads it.
+            await channel.wait_for_room(may_be_awaited=True, needs_place=False)
         self._attempts.isolate_if_last(channel)
         self._sent = channel.send(STREAM_REQUEST, self._message, chain, self._payload, self._trace, key)
         return self._sent
@@ -331,21 +334,31 @@ def _encode(
     return check_message_size(payload, scope.limits.max_message_size, target.label)
 
 
-async def _find_room(target: CallTarget, channel: CallChannel | None, attempts: CallAttempts) -> CallChannel:
+def _is_waited_for(channel: CallChannel, chain: CallChain) -> bool:
+    return any(actor_id == channel.actor_id for actor_id, _, _ in chain)
+
+
+async def _find_room(
+    target: CallTarget, channel: CallChannel | None, attempts: CallAttempts, payload: bytes
+) -> CallChannel:
     while True:
         channel = channel or await target.choose(attempts)
-        if not channel.full:
+        is_keyed = target.commits_calls()
+        # One key's large calls must not hold up the small calls to other keys.
+        if not channel.full or (is_keyed and channel.has_place and not large_size_of(payload)):
             return channel
-        waits_for_itself = any(actor_id == channel.actor_id for actor_id, _, _ in attempts.chain)
-        actor = current_actor.get()
+        waits_for_itself, actor = _is_waited_for(channel, attempts.chain), current_actor.get()
         if attempts.one_way and (waits_for_itself or (actor is not None and actor.id == channel.actor_id)):
+            if channel.has_place:
+                return channel
             raise errors.Overloaded(
                 f"{target.label} told itself more than its mailbox holds; send less or raise `mailbox`"
             )
         if waits_for_itself:
             # Waiting for room could deadlock. Send the call, and let the callee detect a cycle.
             return channel
-        await channel.wait_for_room()
+        # Two actors may be telling each other, and a call to one key could start before those to another.
+        await channel.wait_for_room(may_be_awaited=is_keyed or (attempts.one_way and actor is not None))
         if not channel.usable:
             channel = None
 

@@ -1,5 +1,6 @@
 """The caller's half of a conversation with one process: the calls that await replies."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,9 +19,12 @@ from actors._transport import messages
 from actors._transport.kept_replies import KeptReply
 from actors._transport.messages import Carrier, WireMessage
 from actors._transport.started_calls import DeathNotice, started_calls_key
+from actors._values.payloads import large_size_of
 from actors._values.remote_errors import decode_error, decode_own_error
 
 MAX_STREAMS = 10_000
+_STUCK_SECONDS = 2.0
+"""After this long with no answer, a sender that the actor may be waiting for gets more bytes."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -44,6 +48,8 @@ class OutgoingCall:
     places: int = 1
     """How much it adds to its channel's `busy`. A parked duplex call adds nothing."""
     items_received: int = 0
+    size: int = 0
+    """The bytes of a large request, for as long as it may be in the actor's mailbox."""
     _task: Task | None = None
     _to_credit: int = 0
 
@@ -100,12 +106,17 @@ class OutgoingCall:
 
 @dataclass(slots=True, eq=False, repr=False)
 class CallChannel:
-    """This process's calls to one actor. It allows `window` at a time, which bounds the actor's mailbox."""
+    """This process's calls to one actor. It allows `window` at a time, which bounds the actor's mailbox.
+
+    It also limits the bytes of large requests, but only once there are more of them than the actor runs
+    `at_once`. A call that waits here could therefore not have started anyway.
+    """
 
     outgoing: "Outgoing"
     actor_id: str
     label: str
     window: int
+    at_once: float = math.inf
     busy: int = 0
     """How many calls, tells and streams of this process are unfinished."""
     load: int = 0
@@ -118,6 +129,16 @@ class CallChannel:
     on_send: Callable[[OutgoingCall], None] | None = None
     """Called in the caller's task, with each attempt."""
     on_end: Callable[[OutgoingCall], None] | None = None
+    waiting: int = 0
+    """How many senders are in `wait_for_room`."""
+    is_heavy: bool = False
+    """Whether the limit on bytes has been reached."""
+    on_give_up: Callable[[], None] | None = None
+    """Called when one of the `waiting` is cancelled."""
+    _large: int = 0
+    _bytes: int = 0
+    _extra_bytes: int = 0
+    _reliefs: int = 0
     _streams: int = 0
     _room: trio.lowlevel.ParkingLot | None = None
 
@@ -127,18 +148,59 @@ class CallChannel:
 
     @property
     def full(self) -> bool:
-        return self.busy - self._streams >= self.window
+        return self.is_heavy or self.busy - self._streams >= self.window
 
-    async def wait_for_room(self) -> None:
+    @property
+    def has_place(self) -> bool:
+        return self.busy - self._streams < self.window
+
+    async def wait_for_room(self, *, may_be_awaited: bool = False, needs_place: bool = True) -> None:
+        """`may_be_awaited` says that the actor may be waiting for the sender, which could deadlock."""
         if self._room is None:
             self._room = trio.lowlevel.ParkingLot()
-        while self.full and self.usable:
-            await self._room.park()
+        self.waiting += 1
         try:
+            while (self.full if needs_place else self.is_heavy) and self.usable:
+                await (self._park_or_make_room(self._room) if may_be_awaited else self._room.park())
             await checkpoint_if_cancelled()
         except BaseException:
-            self._room.unpark()
+            self.waiting -= 1
+            self._wake_next()
+            if self.on_give_up is not None:
+                self.on_give_up()
             raise
+        self.waiting -= 1
+        if not needs_place:
+            self._wake_next()
+
+    async def _park_or_make_room(self, room: trio.lowlevel.ParkingLot) -> None:
+        reliefs = self._reliefs
+        with trio.move_on_after(_STUCK_SECONDS if self._large else math.inf) as patience:
+            await room.park()
+        if patience.cancelled_caught and self.is_heavy and reliefs == self._reliefs:
+            self._reliefs += 1
+            self._extra_bytes += messages.MAX_QUEUED_BYTES
+            self._weigh()
+
+    def _wake_next(self) -> None:
+        # A sender that is woken in vain would lose its place in the line.
+        if self._room and not self.usable:
+            self._room.unpark_all()
+        elif self._room and not self.is_heavy:
+            self._room.unpark()
+
+    def _weigh(self) -> None:
+        is_over = self._bytes >= messages.MAX_QUEUED_BYTES + self._extra_bytes
+        self.is_heavy = is_over and self._large > self.at_once
+
+    def release_bytes(self, sent: OutgoingCall) -> None:
+        self._large -= 1
+        self._bytes -= sent.size
+        self._reliefs += 1
+        sent.size = self._extra_bytes = 0
+        self._weigh()
+        if sent.items_received:
+            self._wake_next()
 
     def send(
         self,
@@ -153,6 +215,11 @@ class CallChannel:
         if kind == messages.STREAM_REQUEST:
             self.add_stream(sent)
         self.busy += 1
+        if size := large_size_of(payload):
+            sent.size = size
+            self._large += 1
+            self._bytes += size
+            self._weigh()
         self.outgoing.send(sent, chain, payload, trace, key)
         return sent
 
@@ -171,6 +238,8 @@ class CallChannel:
             self.on_end(sent)  # For a router, this frees a place just as an answer does.
 
     def end(self, sent: OutgoingCall) -> None:
+        if sent.size:
+            self.release_bytes(sent)
         self.busy -= sent.places
         if sent.kind == messages.STREAM_REQUEST:
             self._streams -= sent.places
@@ -187,7 +256,7 @@ class CallChannel:
         if sent.on_end is not None:
             sent.on_end()
         if self._room:
-            self._room.unpark(count=1 if self.usable else len(self._room))
+            self._wake_next()
         if self.on_end is not None:
             self.on_end(sent)
 
@@ -248,6 +317,8 @@ class Outgoing:
         channel = sent.channel
         if kind == messages.ITEM:
             sent.items_received += 1
+            if sent.size:
+                channel.release_bytes(sent)
             sent.add_item(payload)
             return
         if kind > messages.FAILED:

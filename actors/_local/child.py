@@ -116,7 +116,9 @@ class _LocalRoute(Route):
         return None if actor is None or actor.mailbox.refusing else super().ready()
 
     def open_channel(self, location: Location) -> CallChannel:
-        return CallChannel(self.scope.actor_host.loopback.outgoing, self.id, self.label, location.window)
+        return CallChannel(
+            self.scope.actor_host.loopback.outgoing, self.id, self.label, location.window, location.at_once
+        )
 
     async def locate(self, after: int) -> Location | Cause:
         actor = self.scope.find_running_actor(self.id)

@@ -18,7 +18,7 @@ from actors._transport import messages
 from actors._transport.kept_replies import SMALL_REPLY_BYTES, ReplyKeeper
 from actors._transport.messages import Carrier, ProtocolError, WireMessage
 from actors._transport.started_calls import StartedCalls, link_key
-from actors._values.payloads import MultipartPayload, check_message_size
+from actors._values.payloads import MultipartPayload, check_message_size, large_size_of
 from actors._values.remote_errors import encode_error
 from actors._values.shared import NotFetched, fetch_named
 
@@ -63,6 +63,10 @@ class Request:
     method: CalleeMethod = field(init=False)
     task: Task = field(init=False)
     """The task of its handler, once that has started."""
+
+    @property
+    def caller(self) -> "Incoming":
+        return self._incoming
 
     @property
     def caller_is_lost(self) -> bool:
@@ -268,9 +272,11 @@ class Incoming:
             return
         id, number, keeper = request.id, request._items_sent, self.reply_keeper
         carrier.send((kind, id, load, payload), id)
+        is_small = len(payload) <= SMALL_REPLY_BYTES and type(payload) is not MultipartPayload
+        if not is_small and kind != messages.ITEM and request.mailbox and (size := large_size_of(payload)):
+            carrier.when_delivered(request.mailbox.count_reply(self, size), id)
         if keeper is None:
             return
-        is_small = len(payload) <= SMALL_REPLY_BYTES and type(payload) is not MultipartPayload
         if is_small and not (number and carrier.is_waiting(id)):
             keeper.keep_small(carrier, self._link_key, id, number, kind, payload)
         else:

@@ -24,8 +24,9 @@ from actors._calls.chains import LIFESPAN_TURN, chains, extend_chain, is_in_life
 from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
 from actors._local.duplex import Duplex
-from actors._local.incoming import Request
+from actors._local.incoming import Incoming, Request
 from actors._local.isolation import Isolation
+from actors._local.reply_backlog import ReplyBacklogs
 from actors._local.streams import Producer
 from actors._local.turns import BurstTimer, run_call
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
@@ -51,6 +52,7 @@ class Mailbox:
     dispatch: Callable[[Request], None] | None = None
     _on_drain: Callable[[], None] | None = None
     _isolation: Isolation | None = None
+    _backlogs: ReplyBacklogs | None = None
     keys_name_models = False
     """Whether any handler may need its routing key, so that a batch must not mix keys."""
 
@@ -192,6 +194,11 @@ class Mailbox:
         self.answers.notify()
         return len(self.unanswered) - self.parked + self.callers_kept_out
 
+    def count_reply(self, caller: Incoming, size: int) -> Callable[[], None]:
+        """Count a large reply until the result is called."""
+        self._backlogs = self._backlogs or ReplyBacklogs(self._put_back)
+        return self._backlogs.add(caller, size)
+
     async def wait_until_answered(self) -> None:
         await self.answers.wait_until(lambda: not self.unanswered)
 
@@ -275,6 +282,18 @@ class Mailbox:
                 return self._batches.add(request)
         return self.enqueue(request)
 
+    def _puts_off(self, backlogs: ReplyBacklogs, request: Request) -> bool:
+        # A batch could overtake the request, and the cluster's own requests must not wait for a download.
+        may_wait = self._batches is None and not is_framework_code(self.actor.interface.cls)
+        return may_wait and backlogs.puts_off(request)
+
+    def _put_back(self, requests: list[Request]) -> None:
+        for request in reversed(requests):
+            if not (request.answered or self.halted):
+                self.queue[request] = None
+                self.queue.move_to_end(request, last=False)
+        self._start_runners(1)
+
     def _drop(self, request: Request) -> None:
         self.queue.pop(request, None)
         request.finish()
@@ -308,7 +327,7 @@ class Mailbox:
                 held_turns.add(turn := next(_turn_numbers))
                 if not isinstance(work, Request):
                     kept = await work.take_turn(turn)
-                elif work.answered:
+                elif work.answered or (self._backlogs is not None and self._puts_off(self._backlogs, work)):
                     pass
                 elif work.kind == STREAM_REQUEST:
                     kept = False

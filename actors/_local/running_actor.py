@@ -124,7 +124,9 @@ class RunningActor:
 
     def location(self, incarnation: int) -> Location:
         window = self.interface.window(self.concurrency)
-        return Location(None, incarnation, os.getpid(), self.actor_host.node, window)
+        # All the calls to a keyed actor may be for one key.
+        at_once = 1 if self.interface.options.keyed else self.concurrency * self.interface.largest_batch
+        return Location(None, incarnation, os.getpid(), self.actor_host.node, window, at_once=at_once)
 
     async def run(
         self, construct: Callable[[], Actor], started: Callable[[], None], chain: CallChain = ()

@@ -135,7 +135,7 @@ class Endpoint:
         peer = location.address or self.address
         notice = self._lost_nodes.get(peer.node)
         outgoing = self.outgoing_to(peer) if notice is None else self._closed_outgoing(peer, notice)
-        return CallChannel(outgoing, id, label, location.window)
+        return CallChannel(outgoing, id, label, location.window, location.at_once)
 
     def block_nodes(self, nodes: tuple[str, ...]) -> None:
         """Fail the calls pending on these dead nodes, and never call them again, even if they answer."""

@@ -45,6 +45,8 @@ MEMBERS = 20
 
 STREAM_CREDIT = 32
 """How many items a producer may be ahead of its consumer."""
+MAX_QUEUED_BYTES = 64 * 1024**2
+"""How much one process's large requests may hold in an actor's mailbox, and likewise the replies to them."""
 
 
 def credit_for(item: bytes) -> int:

@@ -14,6 +14,7 @@ import msgpack
 from actors._transport.messages import CHUNK, GOODBYE, RING_ANSWER, RING_OFFER, ProtocolError, WireMessage
 from actors._transport.transfers import CHUNK_SIZE, IncomingTransfers, OutgoingTransfers, is_large
 from actors._values.packing import unpack_tree
+from actors._values.payloads import size_of
 
 MAX_FRAME_SIZE = 5 * CHUNK_SIZE
 _ACKNOWLEDGE_AFTER_BYTES = 1024**2
@@ -137,6 +138,8 @@ class LinkSession:
                 whole.append(message)
             elif (assembled := self._take_in(message, max_size)) is not None:
                 whole.append(assembled)
+                # The sender may be waiting to hear of it, and the last chunk is often too small to count.
+                self._heartbeat_due |= size_of(assembled[-1]) >= _ACKNOWLEDGE_AFTER_BYTES
         self._received = number
         self._bytes_to_acknowledge += len(frame)
         if self._bytes_to_acknowledge + self._incoming_transfers.shared_bytes >= _ACKNOWLEDGE_AFTER_BYTES:

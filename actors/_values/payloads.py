@@ -26,6 +26,11 @@ def size_of(payload: bytes) -> int:
     return len(payload) + (sum(map(len, payload.buffers)) if type(payload) is MultipartPayload else 0)
 
 
+def large_size_of(payload: bytes) -> int:
+    """Return zero for a small payload. The limits on numbers of messages are enough for those."""
+    return size_of(payload) if len(payload) >= LARGE_BUFFER_BYTES or type(payload) is MultipartPayload else 0
+
+
 def check_message_size(payload: bytes, limit: int, label: str) -> bytes:
     if (size := size_of(payload)) > limit:
         raise EncodingError(

@@ -32,6 +32,7 @@ class RoutedReplica:
         """Carries final retries one at a time, so a request that kills the replica cannot fail another."""
         self.channel.version = self.last_attempts.version = member.version
         self.channel.on_end = self.last_attempts.on_end = self._note_reply
+        self.channel.on_give_up = routing.dispatch
         self.answering: bool | None = None
         """None until the first probe is answered, and False while a probe is overdue."""
         self.replies = 0
@@ -45,7 +46,8 @@ class RoutedReplica:
 
     def load(self) -> float:
         channel = self.channel
-        return channel.busy + channel.load + self.promised if channel.outgoing.connected else math.inf
+        ours = channel.busy + channel.waiting + self.promised
+        return ours + channel.load if channel.outgoing.connected else math.inf
 
     def has_free_turn(self) -> bool:
         table = self._routing.table

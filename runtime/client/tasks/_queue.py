@@ -28,10 +28,11 @@ class Slot:
         self.changes = wire.ChangeNotifier()
         self._queue = queue
         channel.on_end = self._note_reply
+        channel.on_give_up = self._refill
 
     @property
     def load(self) -> int:
-        return self.channel.busy + self.promised
+        return self.channel.busy + self.channel.waiting + self.promised
 
     def _note_reply(self, sent: wire.OutgoingCall) -> None:
         now = trio.current_time()
@@ -39,6 +40,9 @@ class Slot:
         was_quick = now - self.last_active < _QUICK_TASK_SECONDS and not was_recalled
         self.depth = min(self.depth + 1, _MAX_SENT_AHEAD) if was_quick else 1
         self.last_active = now
+        self._refill()
+
+    def _refill(self) -> None:
         self._queue.fill(self)
         if not self.load:
             self.changes.notify()

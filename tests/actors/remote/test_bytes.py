@@ -123,7 +123,7 @@ async def test_waiting_senders_can_be_cancelled_and_follow_a_restart(host, begin
 
 async def test_a_slow_readers_replies_are_bounded_and_hold_up_nobody_else(network, host, begin, clock):
     sink, bystander = await host.spawn(Sink), await host.spawn(Sink)
-    await sink.report()
+    await gather(sink.report, bystander.report)
     network.delay(1)
     calls = await begin(gather, *[sink.give] * 30, sink.report)
     await begin(bystander.flood, sink)

@@ -1,5 +1,6 @@
 """The two ways in which a head's process runs: as the only head, or as one of several on Postgres."""
 
+import gc
 import hashlib
 import secrets
 import socket
@@ -77,6 +78,9 @@ class HeadProcess:
 
 
 class RunningHead(Protocol):
+    def other_leader(self) -> str:
+        """Return the URL of the head that leads, or nothing if that is this one."""
+
     async def stays_until_the_end(self) -> bool:
         """This machine is being stopped. Hand over if possible, and say whether this head still leads."""
 
@@ -84,6 +88,9 @@ class RunningHead(Protocol):
 @dataclass
 class _OnlyHead:
     endpoint: wire.Endpoint
+
+    def other_leader(self) -> str:
+        return ""
 
     async def stays_until_the_end(self) -> bool:
         return not await Membership.at(self.endpoint, self.endpoint.address).is_superseded()
@@ -127,6 +134,7 @@ async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
 
     @asynccontextmanager
     async def listen() -> AsyncIterator[wire.Endpoint]:
+        gc.collect()  # The last term left cycles, and a standby allocates too little to collect them.
         async with (
             process.listen() as endpoint,
             open_dashboard(endpoint, spec.settings, process.dashboard, candidate.other_dashboards),

@@ -1,9 +1,9 @@
 """Real mechanisms, broken on purpose, to show that the simulation notices."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import ANY, patch
+from unittest.mock import ANY, AsyncMock, patch
 
 import trio
 
@@ -17,6 +17,7 @@ from runtime.head.scheduling._capacity import Capacity, Room
 from runtime.head.scheduling._scheduler import Scheduler
 from runtime.head.storage._transactions import Transactions
 from runtime.model import _jobs
+from runtime.node._own_workers import IngressKeeper
 from runtime.node._process import WorkerProcess
 from runtime.node.envs import _launchers
 from runtime.store._exchange import _Exchange
@@ -86,6 +87,13 @@ def _grace():
     return patch.object(WorkerProcess, "_end_of_grace", lambda _: trio.current_time())
 
 
+@contextmanager
+def _drain():
+    """A node that stops gives no notice, and does not wait for its requests."""
+    with _grace(), patch.object(IngressKeeper, "_ask_until_done", AsyncMock()):
+        yield
+
+
 def _kept_replies():
     """A node does not hand over the replies that a dead worker had yet to send."""
     return patch.object(KeptReplies, "read", lambda _: KeptReplies())
@@ -133,6 +141,7 @@ def _silence():
 SABOTAGE = {
     "adoption": _adoption,
     "grace": _grace,
+    "drain": _drain,
     "kept_replies": _kept_replies,
     "withdrawal": _withdrawal,
     "environments": _environments,

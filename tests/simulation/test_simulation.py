@@ -53,7 +53,7 @@ def test_a_batch_keeps_the_promises_a_seed_replays_and_an_interrupted_run_gives_
         ("adoption", "gpu", "restart_head", "no needless restart"),
         ("adoption", "gpu", "hand_over", "no needless restart"),
         ("grace", "named", "pause_head", "teardowns run"),
-        ("grace", "http", "drain_node", "a call fails alone"),
+        ("drain", "http", "drain_node", "a call fails alone"),
         ("kept_replies", "neighbours", "pause_head", "a call fails alone"),
         ("withdrawal", "gpu", "crash_head_actor", "a GPU has one holder"),
         ("environments", "envs", "pause_head", "environments are whole"),
@@ -76,6 +76,5 @@ def test_a_broken_mechanism_is_found(mechanism, role, fault, promise, tmp_path):
             (folder := tmp_path / str(seed)).mkdir()
             history = simulate(seed, script, folder, site_for(0, fault))
             if promise in {breach.promise for breach in check(history)}:
-                print("SEED", mechanism, fault, seed)
                 return
     pytest.fail(f"no seed broke {promise!r}")

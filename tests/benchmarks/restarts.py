@@ -1,5 +1,6 @@
 """How long one machine's cluster takes to work again after a crash: `python -m tests.benchmarks.restarts`."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -32,7 +33,9 @@ async def seconds_to_new_work(home, role):
     async with runtime.connect(home.head_url(), token=home.read_token()) as cluster:
         await (await cluster.spawn(Counter)).add()
         began = kill(home, role)
-        await (await cluster.spawn(Counter)).add()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cluster.run, os.getpid)
+            await (await cluster.spawn(Counter)).add()
         return time.monotonic() - began
 
 
@@ -60,7 +63,7 @@ def measure(shell):
         for role, found in seconds.items():
             found.append(trio.run(seconds_to_new_work, Home(shell.home), role))
     for role, found in seconds.items():
-        show(f"SIGKILL of the {role}, until a new actor answers", found)
+        show(f"SIGKILL of the {role}, until a new actor and a task answer", found)
     url = shell.status()["http_url"]
     whole, after_ready = zip(*(seconds_after_reboot(shell, url) for _ in range(_ROUNDS)), strict=True)
     show("`runtime start` after a reboot, until a request is answered", whole)

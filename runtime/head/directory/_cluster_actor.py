@@ -217,8 +217,7 @@ class ClusterActor(ActorRecord):
         if isinstance(answer, Grant):
             await scheduler.claim(self.worker, self.placement_request, answer)
         elif self.spec.slot is None:
-            reserve = partial(scheduler.reserve, self.worker, self.placement_request)
-            answer = await first_of(reserve, partial(self.changes.wait_until, lambda: self._halting))
+            answer = await first_of(self._reserve, partial(self.changes.wait_until, lambda: self._halting))
         if isinstance(answer, Refusal):
             return Exit(actors.Crashed("Infeasible", answer.reason), infeasible=answer.reason)
         if answer is None:
@@ -226,6 +225,14 @@ class ClusterActor(ActorRecord):
         self.grant = answer
         await self._save()
         return answer
+
+    async def _reserve(self) -> Grant | Refusal:
+        """A dead agent is still a member for a moment, and a first start that was sent there would fail."""
+        while True:
+            answer = await self._head.scheduler.reserve(self.worker, self.placement_request)
+            if isinstance(answer, Refusal) or await self._head.membership.wait_connected(answer.node):
+                return answer
+            await self._head.scheduler.release(self.worker)
 
     async def _wait_lost(self, node: str) -> Exit:
         return Exit(await self._head.membership.wait_lost(node))

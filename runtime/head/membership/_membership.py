@@ -134,6 +134,15 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         member = self._member(id)
         return member.info.address if member and member.info else None
 
+    async def wait_connected(self, id: str) -> bool:
+        """Wait while the head's connection to the agent is down. Return false if the node is dead."""
+        member = self._member(id)
+        reconnector = self._endpoint.reconnector_of(member.info.address) if member and member.info else None
+        if reconnector is not None and (link := reconnector.link).websocket is None:
+            wait_back = partial(link.changes.wait_until, lambda: link.websocket is not None or link.closed)
+            await first_of(wait_back, partial(self.wait_lost, id))
+        return self._member(id) is not None
+
     async def is_lost(self, id: str) -> bool:
         return self._member(id) is None
 

@@ -1,6 +1,27 @@
-"""A new node agent's word that an earlier one is gone."""
+"""The moment between a node agent's death and the head's verdict on it."""
+
+import trio
 
 from runtime.services._membership import MembershipService
+from tests.runtime.scripted import Tally, node_states, scripted
+
+
+@scripted
+async def test_a_spawn_just_after_an_agents_death_goes_to_a_living_node(stage, cluster):
+    machines = []
+
+    async def spawn():
+        machines.append(await stage.machine_of(await cluster.spawn(Tally, resources={"CPU": 1})))
+
+    await trio.sleep(2)
+    stage.simulated.nodes["b"].kill()
+    await trio.sleep(0.05)
+    assert "dead" not in await node_states(cluster)
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(spawn)
+    assert machines == ["a"] * 4
+    assert (await cluster.status()).used["CPU"] == 4
 
 
 async def test_a_successor_cannot_have_a_living_agent_declared_dead(cluster):

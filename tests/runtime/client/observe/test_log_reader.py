@@ -8,6 +8,7 @@ from runtime import Settings
 from runtime.base.logs._files import LogWriter
 from runtime.client.observe import _log_folder
 from runtime.client.observe._log_reader import LogReader
+from runtime.daemon._log_keeper import LogKeeper
 from tests.clusters import eventually
 from tests.runtime.cast import Counter, Diarist
 
@@ -45,7 +46,7 @@ async def test_a_log_that_grows_faster_than_it_is_read_still_has_an_end(tmp_path
     log.write(b"old\n" * 6)
     growth = [b"new\n" * 3] * 20
 
-    class LoneHead(_keeper.LogKeeper):
+    class LoneHead(LogKeeper):
         def service(self, cls, service):
             return self
 

@@ -44,7 +44,11 @@ class _Upgrade(trio.abc.Stream):
         self._complete = False
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self._stream.send_all(data)
+        try:
+            await self._stream.send_all(data)
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            # trio-websocket would swallow the error, and then wait for an answer for ever.
+            raise ConnectionBroken("it closed the connection") from error
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()

@@ -69,8 +69,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 await self._open(spec.name)
                 self._commit(spec)
             for each in await self._directory.overview():
-                if each.replica is not None and each.replica.deployment not in self._specs:
-                    await self._directory.request_end(each.summary.id, actors.Killed())
+                if each.replica is not None and (name := each.replica.deployment) not in self._deployments:
+                    self._nursery.start_soon(self._remove_unless_deployed, name, await self._open(name))
             yield
 
     async def deploy(self, deploy: Deploy) -> Outcome:
@@ -339,6 +339,15 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         await self._deployments[name].remove()
         await actors.stop(self._deployments.pop(name))
         await self._directory.free_name(name)
+
+    async def _remove_unless_deployed(self, name: str, deployment: Deployment) -> None:
+        """The last head had started replicas, and had not stored a version."""
+        with suppress(actors.ActorDied):
+            await deployment.wait_until_released()
+        async with self._lock(name):
+            if name not in self._specs and self._deployments.get(name) is deployment:
+                await deployment.kill_instead_of_draining()
+                await self._remove(name)
 
     async def _remove_with_owner(self, spec: DeploymentSpec, owner: str) -> None:
         owner_gone = partial(self._directory.wait_owner_gone, owner, spec.owner_client)

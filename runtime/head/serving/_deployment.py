@@ -56,6 +56,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._table = Table(head.endpoint.actor_host.new_id(), [], 0, 1)
         self._removal: Cause = actors.Stopped()
         self._unlocated_survivors: set[str] = set()
+        self._is_on_hold = False
+        """Whether the last head may have left a rollout unfinished. Its caller is about to ask again."""
         self._problem: str | None = None
         self._changes = ChangeNotifier()
         self._timer = trio.CancelScope()
@@ -70,6 +72,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                     self._add(each.summary.id, survivor, None)
                     self._unlocated_survivors.add(each.summary.id)
             self._course = Course(stored, self._rollout, trio.current_time())
+            if any(each.role.version not in self._course.revisions for each in self._replicas.values()):
+                self._is_on_hold = True
+                self._nursery.start_soon(self._hold_for_caller)
             self._nursery.start_soon(self._reconcile_on_timer)
             self._nursery.start_soon(self._keep_observing)
             self._nursery.start_soon(self._wake_for_timers)
@@ -83,7 +88,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         """
         # Until it is found, a replica that outlived the last head looks idle, and would be drained at once.
         await self._wait_for_survivors()
-        course, now = self._course, trio.current_time()
+        course, now, self._is_on_hold = self._course, trio.current_time(), False
         old = course.stored.current.revision if course.stored else ""
         attempt = course.begin(versions, is_judged, self._head.requests.lately(self._name, old, now), now)
         subject, changes = _describe(versions), "; ".join(versions.differences)
@@ -116,7 +121,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def switch(self, versions: Versions) -> None:
         """Store `versions` and make them the goal, without waiting to see whether they serve."""
         await self._store(versions)
+        self._is_on_hold = False
         self._reconcile()
+
+    async def wait_until_released(self) -> None:
+        """Wait until an unfinished rollout has been taken up again, or its caller has had time to ask."""
+        await self._changes.wait_until(lambda: not self._is_on_hold)
 
     async def wait_until_settled(self, after_failure: bool) -> None:
         """Wait for the replicas that the last rollout replaced, or for those that a failed one touched."""
@@ -141,6 +151,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         """Remove the deployment from the store, and wait until every replica has drained."""
         await self._head.store.remove_deployment(self._name)
         self._course.store(None)
+        self._is_on_hold = False
         self._reconcile()
         await self._changes.wait_until(lambda: not self._replicas)
         self._record("was removed")
@@ -213,6 +224,13 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             await self._changes.wait_until(lambda: not self._unlocated_survivors)
         self._unlocated_survivors.clear()
 
+    async def _hold_for_caller(self) -> None:
+        await self._wait_for_survivors()
+        with trio.move_on_after(self._head.settings.silence_timeout):
+            await self.wait_until_released()
+        self._is_on_hold = False
+        self._reconcile()
+
     async def _store(self, versions: Versions) -> None:
         with trio.fail_after(self._head.settings.head_timeout, shield=True):
             await self._head.store.put_deployment(versions)
@@ -257,7 +275,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     def _reconcile(self) -> None:
         wanted, now = self._course.wanted, trio.current_time()
-        steps = self._rollout.plan(self._course.goal(), now)
+        steps = [] if self._is_on_hold else self._rollout.plan(self._course.goal(), now)
         self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
         self._publish(wanted.current if wanted else None)
         for step in steps:

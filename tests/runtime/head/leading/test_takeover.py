@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import pytest
@@ -20,11 +20,24 @@ from tests.runtime.scripted import Tally, node_states, scripted
 from tests.simulation.standby import DATABASE, StandbyDaemons
 
 with_standby = partial(scripted, daemons=StandbyDaemons)
+started = []
+"""The version behind each start of `SlowToStart`. Simulated workers share this process."""
 
 
 class Unhurried(Tally):
     async def reconfigure(self, config: int) -> None:
         await trio.sleep(1)
+
+
+class SlowToStart(Tally):
+    def __init__(self, version: int):
+        self.version = version
+
+    @asynccontextmanager
+    async def lifespan(self):
+        started.append(self.version)
+        await trio.sleep(3)
+        yield
 
 
 async def add_standby(stage, cluster, machine="standby"):
@@ -183,3 +196,32 @@ async def test_a_term_that_has_ended_leaves_nothing_in_memory(stage, cluster):
             await trio.sleep(3.1)
         counts.append(count())
     assert counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("delay", [1, 5, 8])
+@with_standby
+async def test_a_rollout_goes_on_under_a_new_leader_with_the_replicas_that_it_had_started(
+    stage, cluster, delay
+):
+    await add_standby(stage, cluster)
+    started.clear()
+    for version in 1, 2:
+        async with trio.open_nursery() as nursery:
+            # There is room for one more replica, so the second version comes one replica at a time.
+            options = {"name": "model", "replicas": 3, "resources": {"CPU": 2}}
+            nursery.start_soon(partial(cluster.deploy, SlowToStart, version, **options))
+            await trio.sleep(delay)
+            assert await hand_over(cluster)
+    assert started == [1, 1, 1, 2, 2, 2]
+    assert len(stage.workers()) == 3
+
+
+@with_standby
+async def test_a_first_deploy_whose_caller_left_with_the_leader_is_undone(stage, cluster):
+    await add_standby(stage, cluster)
+    async with actors.open_background() as nursery:
+        nursery.start_soon(partial(cluster.deploy, SlowToStart, 1, name="model"))
+        await trio.sleep(1)
+        stage.simulated.heads[HEAD].kill()
+    await trio.sleep(10)
+    assert (stage.workers(), (await cluster.status()).deployments) == (set(), [])

@@ -192,7 +192,7 @@ async def test_a_replica_stays_if_its_successor_fails(autojump_clock):
         assert len(await events(cluster, "is moving")) == 1
 
 
-async def test_real_nodes(tmp_path, no_leaks):
+async def test_a_real_node_is_set_aside_and_taken_back(tmp_path, no_leaks):
     async with open_rig(tmp_path, {"CPU": 2}, {"CPU": 2}) as rig, rig.connect() as cluster:
         for env in {"PYTHONHASHSEED": "no number"}, {"PYTHONHOME": "/nowhere"}:
             with pytest.raises(actors.SpawnFailed):

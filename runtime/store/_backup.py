@@ -195,9 +195,9 @@ def _restore_keys(transaction: Transaction, file: Path) -> bool:
 
 
 def _check_has_no_work(transaction: Transaction, place: Path | PostgresUrl) -> None:
-    if kinds := _head_backup.kinds_of_work(transaction):
+    if kind := _head_backup.find_work(transaction):
         raise ConfigError(
-            f"{place} already has {' and '.join(kinds)}; give --replace to keep only the backup's, or "
+            f"{place} already has {kind}; give --replace to keep only the backup's, or "
             "--keys-only to restore only keyed state."
         )
 

@@ -38,10 +38,10 @@ def has_been_used(transaction: Transaction) -> bool:
     return bool(transaction.run("SELECT 1 FROM head_state WHERE epoch > 0")())
 
 
-def kinds_of_work(transaction: Transaction) -> list[str]:
-    """Name what the store has that its user would miss."""
+def find_work(transaction: Transaction) -> str | None:
+    """Name something in the store that its user would miss."""
     kinds = "deployments", "actors", "jobs"
-    return [each for each in kinds if transaction.run(f"SELECT 1 FROM head_{each} LIMIT 1")()]
+    return next((each for each in kinds if transaction.run(f"SELECT 1 FROM head_{each} LIMIT 1")()), None)
 
 
 @contextmanager

@@ -90,7 +90,7 @@ async def test_a_restore_replaces_work_only_if_asked_and_lowers_no_number(side, 
     await store.remove_deployment("model")
     epoch, before = await store.begin_epoch(), side.rows()
     await actors.stop(store)
-    with pytest.raises(runtime.ConfigError, match="already has actors and jobs; give --replace"):
+    with pytest.raises(runtime.ConfigError, match="already has actors; give --replace"):
         side.restore(file)
     assert not side.restore(KEYS_ONLY).has_head
     assert side.rows() == before

@@ -38,13 +38,15 @@ def bytes_in_head():
     return total
 
 
-async def growth_per_deploy(rounds, **options):
+async def growth_per_deploy(rounds):
     sizes = []
     async with runtime.testing.open_simulated_cluster(nodes=1) as cluster:
+        cluster._session.shipper.ignores_envs = False
         for start in 0, rounds:
             for number in range(start, start + rounds):
                 for name in "updated", "removed":
-                    model = await cluster.deploy(Model, number, bytes(LARGE), name=name, **options)
+                    env = runtime.Env(env_vars={"LARGE": f"{name}{number}".ljust(LARGE, "x")})
+                    model = await cluster.deploy(Model, number, bytes(LARGE), name=name, env=env)
                     await model.predict()
                 await cluster.undeploy("removed")
             await trio.sleep(100)
@@ -61,5 +63,4 @@ async def test_a_deploy_leaves_nothing_once_the_histories_are_full(autojump_cloc
 
 
 async def test_the_history_has_no_arguments_or_environments(autojump_clock):
-    env = runtime.Env(env_vars={"LARGE": "x" * LARGE})
-    assert await growth_per_deploy(3, env=env) < LARGE / 5
+    assert await growth_per_deploy(3) < LARGE / 5

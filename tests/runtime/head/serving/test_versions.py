@@ -45,7 +45,9 @@ async def test_the_files_of_a_canary_and_of_the_last_five_versions_are_kept(supe
 
 
 async def test_what_an_earlier_release_stored_keeps_its_replicas_and_can_be_returned_to(supervisor, tmp_path):
-    test_sqlite_file.write(tmp_path / "store", Path(test_sqlite_file.__file__).with_name("schema_1.sql").read_text())
+    test_sqlite_file.write(
+        tmp_path / "store", Path(test_sqlite_file.__file__).with_name("schema_1.sql").read_text()
+    )
     store = await spawn_store(supervisor, tmp_path / "store")
     [before] = await store.read_deployments()
     old = before.current

@@ -55,7 +55,9 @@ async def test_any_text_is_a_name(place, supervisor, name):
     assert await store.read_deployment(name) == versions
     assert await store.read_deployment(name[:-1]) is None
     await store.remove_actor(EndedActor(spec, 3, True, actors.Killed(), None))
-    ended = EndedActor(replace(spec, program=replace(PROGRAM, arguments=None)), 3, True, actors.Killed(), None)
+    ended = EndedActor(
+        replace(spec, program=replace(PROGRAM, arguments=None)), 3, True, actors.Killed(), None
+    )
     assert (await store.read_actors(), await store.read_ended_actors()) == ([], [ended])
 
 

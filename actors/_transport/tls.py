@@ -1,6 +1,6 @@
 """TLS from certificate files.
 
-The dialling end checks the listener's certificate against the CA, but does not check its host names, because
+The dialling end checks the listener's certificate against the CA. It checks host names only if asked, because
 addresses are often bare IPs that were unknown when the certificate was made. Another holder of a certificate
 from the same CA still cannot pose as the listener: the token's proofs cover the certificate that was shown.
 """
@@ -18,6 +18,9 @@ import trio
 from actors._base.errors import Unauthorized
 
 logger = logging.getLogger("actors")
+
+_NAME_MISMATCHES = (62, 64)
+"""OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH."""
 
 
 class TlsError(ValueError):
@@ -38,21 +41,34 @@ class Tls:
     Without `cert` and `key`, it generates a certificate, whose fingerprint becomes part of its address.
     """
 
-    def __init__(self, ca: str, cert: str | None = None, key: str | None = None) -> None:
+    def __init__(self, ca: str, cert: str | None = None, key: str | None = None, check_names: bool = False) -> None:
         if (cert is None) != (key is None):
             raise TlsError("a TLS certificate and its key go together; give both or neither")
         self._ca = ca
+        self._check_names = check_names
         self._pair = (cert, key) if cert is not None and key is not None else None
         self._made_up = None if self._pair else _make_up_certificate()
         self._stamps = self._stamp_files()
         self._loaded = self._load()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Tls, (self._ca, *(self._pair or ()))
+        return Tls, (self._ca, *(self._pair or (None, None)), self._check_names)
 
     def secure_url(self, url: str) -> str:
-        """Turn the plain `url` of our own listener into its address under TLS."""
+        """Turn the plain `url` of our own listener into its address under TLS.
+
+        Raises Unauthorized if peers that check names would refuse our certificate at that address.
+        """
         url = url.replace("ws://", "wss://", 1)
+        if self._pair and self._check_names:
+            host = urlsplit(url).hostname
+            try:
+                _try_handshake(self._loaded.client, self._loaded.server, host)
+            except ssl.SSLError:
+                raise Unauthorized(
+                    f"names are checked, and the TLS certificate {self._pair[0]} does not name {host}; "
+                    "add that to its subjectAltName, or listen at a name that it has"
+                ) from None
         return url if self._pair else f"{url}/{self._loaded.fingerprint.hex()}"
 
     def server_context(self) -> ssl.SSLContext:
@@ -83,14 +99,15 @@ class Tls:
         """Return the encrypted stream and the peer's fingerprint. Raises Unauthorized or ConnectionError."""
         pinned = urlsplit(url).path.strip("/")
         context = _new_client_context(ssl.CERT_NONE) if pinned else self._latest().client
-        secured = trio.SSLStream(stream, context, https_compatible=True)
+        host = urlsplit(url).hostname if context.check_hostname else None
+        secured = trio.SSLStream(stream, context, server_hostname=host, https_compatible=True)
         try:
             await secured.do_handshake()
         except trio.BrokenResourceError as error:
             if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
-                raise Unauthorized(
-                    f"the certificate of {url} does not pass the CA in {self._ca}: {cause.verify_message}"
-                ) from None
+                is_name = cause.verify_code in _NAME_MISMATCHES
+                problem = "is for another host" if is_name else f"does not pass the CA in {self._ca}"
+                raise Unauthorized(f"the certificate of {url} {problem}: {cause.verify_message}") from None
             raise ConnectionError("it did not answer in TLS; was it started with a certificate?") from None
         fingerprint = _fingerprint(secured.getpeercert(binary_form=True))
         if pinned and pinned != fingerprint.hex():
@@ -121,6 +138,7 @@ class Tls:
         if self._pair is None:
             assert self._made_up is not None
             server, fingerprint = self._made_up
+            client.check_hostname = self._check_names
             return _Loaded(server, client, fingerprint, (b"", b""))
         cert, key = self._pair
         chain = _trust(_new_client_context(ssl.CERT_NONE), cert, "certificate")
@@ -133,6 +151,7 @@ class Tls:
             raise TlsError(
                 f"the TLS certificate {cert} does not pass the CA in {self._ca}: {reason}"
             ) from None
+        client.check_hostname = self._check_names
         return _Loaded(server, client, fingerprint, key_and_chain)
 
 
@@ -199,10 +218,10 @@ def _in_words(error: OSError) -> str:
     return str(getattr(error, "reason", None) or error).lower().replace("_", " ")
 
 
-def _try_handshake(client: ssl.SSLContext, server: ssl.SSLContext) -> bytes:
+def _try_handshake(client: ssl.SSLContext, server: ssl.SSLContext, host: str | None = None) -> bytes:
     """Do a handshake in memory, to find bad files before a peer does. Returns the server's fingerprint."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
-    dialler = client.wrap_bio(down, up)
+    dialler = client.wrap_bio(down, up, server_hostname=host)
     listener = server.wrap_bio(up, down, server_side=True)
     for end in (dialler, listener) * 3:
         with contextlib.suppress(ssl.SSLWantReadError):

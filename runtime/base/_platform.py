@@ -72,6 +72,11 @@ def memory_levels() -> list[tuple[int, int]]:
     return levels
 
 
+def oom_kills_whole_group() -> bool:
+    """Whether the kernel, out of memory, kills all of our cgroup. Kubernetes asks for that in each container."""
+    return "1" in _words(*(group / "memory.oom.group" for group in _cgroups("memory")))
+
+
 def memory_of_groups(groups: Collection[int]) -> Counter[int]:
     """Return the resident bytes of each process group, not counting mapped files and shared memory."""
     import psutil

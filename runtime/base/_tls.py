@@ -6,13 +6,16 @@ Daemons are given theirs in environment variables, so that workers and jobs inhe
 import ipaddress
 import os
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from actors.wire import Tls, TlsError
 from runtime.base._public import public
 from runtime.base._settings import ConfigError
 
-TLS_VARIABLES = ("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY")
+FILE_VARIABLES = ("RUNTIME_TLS_CA", "RUNTIME_TLS_CERT", "RUNTIME_TLS_KEY")
+_CHECK_NAMES_VARIABLE = "RUNTIME_TLS_CHECK_NAMES"
+TLS_VARIABLES = (*FILE_VARIABLES, _CHECK_NAMES_VARIABLE)
+_SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 @public
@@ -26,6 +29,8 @@ class TlsFiles:
     """This machine's certificate. A head or node needs it."""
     key: str | os.PathLike[str] | None = None
     """The private key of `cert`."""
+    check_names: bool = field(default=False, kw_only=True)
+    """Whether a peer's certificate must name the host that is dialled."""
 
     def __post_init__(self) -> None:
         # Processes in other folders read these later. Symlinks stay unresolved, as a renewal repoints them.
@@ -34,21 +39,36 @@ class TlsFiles:
                 object.__setattr__(self, name, os.path.abspath(os.path.expanduser(path)))
 
 
-def tls_from_paths(ca: str | None, cert: str | None, key: str | None) -> TlsFiles | None:
+def tls_from_paths(ca: str | None, cert: str | None, key: str | None, check_names: bool = False) -> TlsFiles | None:
     if ca:
-        return TlsFiles(ca, cert or None, key or None)
-    if cert or key:
+        return TlsFiles(ca, cert or None, key or None, check_names=check_names or _variable_asks_for_names())
+    if cert or key or check_names:
         raise ConfigError("TLS needs a CA too; name its file with --tls-ca or RUNTIME_TLS_CA.")
     return None
 
 
 def tls_from_environment() -> TlsFiles | None:
-    return tls_from_paths(*(os.environ.get(name) for name in TLS_VARIABLES))
+    ca, cert, key = map(os.environ.get, FILE_VARIABLES)
+    return tls_from_paths(ca, cert, key)
+
+
+def _variable_asks_for_names() -> bool:
+    value = os.environ.get(_CHECK_NAMES_VARIABLE, "")
+    if value.lower() not in _SWITCH:
+        raise ConfigError(f"{_CHECK_NAMES_VARIABLE} is {value!r}; set it to 1 or 0.")
+    return _SWITCH[value.lower()]
 
 
 def tls_variables(files: TlsFiles | None) -> dict[str, str]:
-    paths = astuple(files) if files else ()
-    return {name: path for name, path in zip(TLS_VARIABLES, paths, strict=False) if path}
+    values = (*astuple(files)[:3], "1" if files.check_names else None) if files else ()
+    return {name: value for name, value in zip(TLS_VARIABLES, values, strict=False) if value}
+
+
+def for_client(files: TlsFiles | None) -> TlsFiles | None:
+    """A client listens at an address that few certificates name. Without one, it is known by a fingerprint."""
+    if files is not None and (files.check_names or _variable_asks_for_names()):
+        return TlsFiles(files.ca, check_names=True)
+    return files
 
 
 def load_tls(files: TlsFiles | None) -> Tls | None:

@@ -115,6 +115,7 @@ def _file_option(flag: str, variable: str, help: str) -> Callable[[Callable[...,
 @_file_option("--tls-ca", "RUNTIME_TLS_CA", "Use TLS, and trust this CA.")
 @_file_option("--tls-cert", "RUNTIME_TLS_CERT", "This machine's certificate, for links, HTTP and gRPC.")
 @_file_option("--tls-key", "RUNTIME_TLS_KEY", "Its key.")
+@click.option("--tls-check-names", is_flag=True, help="Refuse a peer whose certificate does not name its host.")
 @click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
 def start(
     cpus: float | None,
@@ -123,6 +124,7 @@ def start(
     tls_ca: str | None,
     tls_cert: str | None,
     tls_key: str | None,
+    tls_check_names: bool,
     **options: Any,
 ) -> None:
     """Start a head and a node, or join a cluster as a node.
@@ -130,7 +132,7 @@ def start(
     After a crash of either, the same command brings back the one that is missing.
     """
     offered = node_resources(cpus, resources)
-    tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key)
+    tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key, tls_check_names)
     request = _Request(Home.default(), offered, tls, **options)
     if request.address is None:
         run(_start_cluster, request, load_config(config))

@@ -17,7 +17,7 @@ from runtime.base._home import Home
 from runtime.base._platform import raise_descriptor_limit
 from runtime.base._public import public
 from runtime.base._settings import limits_of
-from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, load_tls, tls_from_environment
+from runtime.base._tls import TlsFiles, choose_tls, exposure_warning, for_client, load_tls, tls_from_environment
 from runtime.base._waiting import persistently
 from runtime.client._cluster import Cluster
 from runtime.client._console import Console
@@ -59,7 +59,7 @@ async def connect(
             yield cluster
         return
     head = Address(_find_address(address))
-    loaded = load_tls(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
+    loaded = load_tls(for_client(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files)))
     try:
         host = await host_facing(head.url)
     except OSError as error:

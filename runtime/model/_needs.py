@@ -9,6 +9,9 @@ from runtime.base._resources import Resources, check_resources, show_resources
 
 Labels: TypeAlias = dict[str, str]
 
+DEDICATED_LABEL = "runtime/dedicated"
+"""A node with this label takes only the work that asks for it."""
+
 
 class NeedsOptions(TypedDict, total=False):
     resources: Mapping[str, float | str] | None
@@ -42,7 +45,13 @@ class ResourceShape:
 
     def fits(self, resources: Mapping[str, float], labels: Mapping[str, str]) -> bool:
         has_enough = all(resources.get(name, 0) >= amount for name, amount in self.resources)
-        return has_enough and all(labels.get(name) == value for name, value in self.labels)
+        return has_enough and self.suits(labels)
+
+    def suits(self, labels: Mapping[str, str]) -> bool:
+        """Whether the work may run on a node with these labels."""
+        if DEDICATED_LABEL in labels and (DEDICATED_LABEL, labels[DEDICATED_LABEL]) not in self.labels:
+            return False
+        return all(labels.get(name) == value for name, value in self.labels)
 
     def __str__(self) -> str:
         labels = ", ".join(f"{name}={value}" for name, value in self.labels)

@@ -56,6 +56,7 @@ class Invitation:
     def command(self, node_type: NodeType, key: str) -> list[str]:
         """Return the command that runs a node in the foreground, labelled for the autoscaler to find it."""
         others = {name: amount for name, amount in node_type.resources.items() if name != "CPU"}
+        others.setdefault("GPU", 0)  # The node would otherwise offer those that it can see.
         return [
             *("runtime", "start", "--address", self.head_url, "--block"),
             *("--cpus", str(node_type.resources.get("CPU", 0))),

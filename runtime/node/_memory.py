@@ -18,6 +18,9 @@ logger = logging.getLogger("runtime")
 _FASTEST_GROWTH_BYTES_PER_SECOND = 4 * 1024**3
 _SHORTEST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 1.0
+# Where the kernel would kill the whole node, the guard must get there first even when a worker grows quickly.
+_SHORTEST_PAUSE_IN_GROUP_SECONDS = 0.01
+_MARGIN_IN_GROUP_BYTES = 256 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class MemoryGuard(actors.Actor, grace=0):
         self._agent = agent
         self._settings = settings
         self._holder = holder
+        self._dies_as_group = _platform.oom_kills_whole_group()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -48,9 +52,10 @@ class MemoryGuard(actors.Actor, grace=0):
             yield
 
     async def _watch(self) -> None:
+        shortest = _SHORTEST_PAUSE_IN_GROUP_SECONDS if self._dies_as_group else _SHORTEST_PAUSE_SECONDS
         while True:
             seconds_to_fill = await self._enforce_limits() / _FASTEST_GROWTH_BYTES_PER_SECOND
-            await trio.sleep(min(max(seconds_to_fill, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
+            await trio.sleep(min(max(seconds_to_fill, shortest), _LONGEST_PAUSE_SECONDS))
 
     async def _enforce_limits(self) -> int:
         """Kill one worker if a limit is exceeded. Return the bytes to spare under the tightest limit."""
@@ -79,12 +84,15 @@ class MemoryGuard(actors.Actor, grace=0):
 
     def _read_levels(self) -> list[tuple[int, str]]:
         """Return, for each of the machine's limits, the bytes to spare and the reason to give for a kill."""
-        threshold = self._settings.memory_threshold
         return [
-            (int(size * threshold) - used, f"the node had used {used / size:.0%} of its {_in_mib(size)}")
+            (self._allowed_of(size) - used, f"the node had used {used / size:.0%} of its {_in_mib(size)}")
             for used, size in _platform.memory_levels()
-            if threshold < 1
+            if self._settings.memory_threshold < 1
         ]
+
+    def _allowed_of(self, size: int) -> int:
+        margin = min(_MARGIN_IN_GROUP_BYTES, size // 4) if self._dies_as_group else 0
+        return min(int(size * self._settings.memory_threshold), size - margin)
 
     async def _measure_workers(self) -> list[Footprint]:
         workers = await self._agent.list_processes()

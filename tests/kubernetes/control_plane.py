@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd on loopback, with RBAC on and the example's manifests applied."""
+"""A real kube-apiserver and etcd on loopback, with RBAC on and the manifests of deploy/ applied."""
 
 import base64
 import contextlib
@@ -12,9 +12,9 @@ import subprocess
 import httpx
 import yaml
 
-from tests.e2e.shell import EXAMPLES, wait_until
+from tests.e2e.shell import CHECKOUT, wait_until
 
-EXAMPLE = EXAMPLES / "kubernetes"
+MANIFESTS = CHECKOUT / "deploy/kubernetes"
 NAMESPACE = "/api/v1/namespaces/actors"
 PODS = f"{NAMESPACE}/pods"
 
@@ -57,14 +57,14 @@ class ControlPlane:
         path, patch = f"{PODS}/{name}/status", "application/merge-patch+json"
         self.request("PATCH", path, {"status": status}, content_type=patch).raise_for_status()
 
-    def write_kubeconfig(self, path, url):
+    def write_kubeconfig(self, path, url, user=None):
         config = {
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "c", "user": "u", "namespace": "actors"}}],
             "clusters": [
                 {"name": "c", "cluster": {"server": url, "certificate-authority": str(self.certificate)}}
             ],
-            "users": [{"name": "u", "user": {"token": self.head_token}}],
+            "users": [{"name": "u", "user": user or {"token": self.head_token}}],
         }
         path.write_text(json.dumps(config))
 
@@ -72,9 +72,9 @@ class ControlPlane:
         with contextlib.suppress(OSError, httpx.TransportError):
             return self.request("GET", "/readyz").is_success
 
-    def install_example(self):
+    def install_manifests(self):
         for name in "access.yaml", "head.yaml":
-            for manifest in yaml.safe_load_all((EXAMPLE / name).read_text()):
+            for manifest in yaml.safe_load_all((MANIFESTS / name).read_text()):
                 version, namespace = manifest["apiVersion"], manifest["metadata"].get("namespace")
                 group = "/api/v1" if version == "v1" else f"/apis/{version}"
                 scope = f"/namespaces/{namespace}" if namespace else ""
@@ -123,7 +123,7 @@ def open_control_plane(folder):
     ]
     with _run(etcd, folder) as check_etcd, _run(server, folder) as check_server:
         wait_until(lambda: check_etcd() and check_server() and plane.is_ready())
-        plane.install_example()
+        plane.install_manifests()
         yield plane
 
 

@@ -1,10 +1,11 @@
-"""The provider against a real API server, with only the rights of the example's Role."""
+"""The provider against a real API server, with only the rights of the manifests' Role."""
 
 import json
 import os
 import shutil
 import signal
 import socket
+import sys
 from functools import partial
 
 import lightkube
@@ -18,7 +19,7 @@ from runtime.autoscaler.providers._kubernetes import KubernetesProvider
 from runtime.base._home import Home
 from tests.clusters import eventually, is_alive, sigkill
 from tests.e2e.shell import FREE_PORTS, open_shell, wait_until
-from tests.kubernetes.control_plane import EXAMPLE, NAMESPACE, PODS, open_control_plane
+from tests.kubernetes.control_plane import MANIFESTS, NAMESPACE, PODS, open_control_plane
 from tests.kubernetes.kubelet import open_kubelet
 from tests.runtime.cast import Counter
 
@@ -43,7 +44,7 @@ def plane(control_plane, no_leaks):
 
 
 def make_provider(plane, head_url="ws://127.0.0.1:1", **changes):
-    options = {"cluster": "demo", "template": str(EXAMPLE / "node.yaml"), "kubeconfig": str(plane.kubeconfig)}
+    options = {"cluster": "demo", "template": str(MANIFESTS / "node.yaml"), "kubeconfig": str(plane.kubeconfig)}
     provider = KubernetesProvider({key: value for key, value in (options | changes).items() if value}, [GPU])
     return provider, provider.open(Invitation(head_url, plane.cluster_token))
 
@@ -59,9 +60,11 @@ async def test_a_key_makes_one_pod_that_holds_no_token(plane):
     assert pod["metadata"]["labels"] == {"runtime/cluster": "demo", "runtime/node-type": "gpu"}
     assert pod["spec"]["restartPolicy"] == "Never"
     assert container["resources"]["requests"] == {"cpu": "1500m", "memory": str(2**30), "nvidia.com/gpu": "1"}
-    assert "$$(HOME)" in container["command"][-1]
+    assert "$$(HOME)" in container["command"][container["command"].index("--labels") + 1]
+    assert container["command"][-4:] == ["--http-port", "8000", "--grpc-port", "9000"]
+    assert container["readinessProbe"]["httpGet"] == {"path": "/-/ready", "port": "http", "scheme": "HTTP"}
     assert plane.cluster_token not in json.dumps(pod)
-    assert "volumes" not in pod["spec"], "a node must not get credentials for the API"
+    assert [each["name"] for each in pod["spec"]["volumes"]] == ["shm"], "a node must not get credentials for the API"
 
 
 async def test_the_pods_of_a_head_with_tls_mount_its_secret(plane):
@@ -69,8 +72,9 @@ async def test_the_pods_of_a_head_with_tls_mount_its_secret(plane):
     async with opened:
         await provider.launch(GPU, "gpu-1")
     [pod] = plane.pods().values()
-    [volume], [container] = pod["spec"]["volumes"], pod["spec"]["containers"]
-    [mount] = container["volumeMounts"]
+    [_, volume], [container] = pod["spec"]["volumes"], pod["spec"]["containers"]
+    [_, mount] = container["volumeMounts"]
+    assert container["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
     assert (volume["name"], volume["secret"]["secretName"]) == (mount["name"], "certificates")
     assert {each["name"]: each["value"] for each in container["env"] if "value" in each} == {
         f"RUNTIME_TLS_{name}": f"{mount['mountPath']}/{key}"
@@ -156,6 +160,42 @@ async def test_in_a_pod_it_uses_the_service_account(plane, tmp_path, monkeypatch
     assert list(plane.pods()) == ["gpu-1"]
 
 
+PLUGIN = """#!{python}
+import json, os
+asked = json.loads(os.environ["KUBERNETES_EXEC_INFO"])
+assert asked["apiVersion"] == "client.authentication.k8s.io/{version}" and not asked["spec"]["interactive"]
+print(json.dumps(asked | {{"status": {{os.environ["FIELD"]: "{token}"}}}}))
+"""
+
+
+@pytest.mark.parametrize(("version", "field"), [("v1", "token"), ("v1beta1", "token"), ("v1", "clientKeyData")])
+async def test_credentials_can_come_from_an_exec_plugin(plane, tmp_path, version, field):
+    (tmp_path / "plugin").write_text(PLUGIN.format(python=sys.executable, version=version, token=plane.head_token))
+    (tmp_path / "plugin").chmod(0o700)
+    plugin = {
+        "apiVersion": f"client.authentication.k8s.io/{version}",
+        "command": "./plugin",
+        "interactiveMode": "Never",
+        "env": [{"name": "FIELD", "value": field}],
+    }
+    plane.write_kubeconfig(tmp_path / "config", plane.url, {"exec": plugin})
+    provider, opened = make_provider(plane, kubeconfig=str(tmp_path / "config"))
+    async with opened:
+        if field == "token":
+            assert await provider.instances() == []
+        else:
+            with pytest.raises(runtime.ConfigError, match="gave no token"):
+                await provider.instances()
+
+
+async def test_a_head_that_checks_names_refuses_a_shared_certificate(plane, monkeypatch):
+    monkeypatch.setenv("RUNTIME_TLS_CA", "ca.crt")
+    monkeypatch.setenv("RUNTIME_TLS_CHECK_NAMES", "1")
+    with pytest.raises(runtime.ConfigError, match="cannot name their addresses"):
+        async with make_provider(plane, "wss://127.0.0.1:1")[1]:
+            pass
+
+
 async def test_a_silent_server_is_given_up_on(plane, tmp_path, monkeypatch):
     monkeypatch.setattr(_kubernetes, "_CALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -205,7 +245,7 @@ def test_a_head_launches_adopts_replaces_and_deletes_pods(plane, tmp_path):
 
     with open_kubelet(plane, tmp_path) as kubelet, open_shell(tmp_path / "user") as shell:
         (shell.folder / "config").mkdir()
-        shutil.copy(EXAMPLE / "node.yaml", shell.folder / "config")
+        shutil.copy(MANIFESTS / "node.yaml", shell.folder / "config")
         (shell.folder / "config/cluster.toml").write_text(CONFIG.format(kubeconfig=plane.kubeconfig))
         start = "start", *FREE_PORTS, "--cpus", "0", "--config", "config/cluster.toml"
         shell.runtime(*start, RUNTIME_TOKEN=plane.cluster_token).succeeds()

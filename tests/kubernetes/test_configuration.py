@@ -8,9 +8,10 @@ import sys
 import pytest
 
 import runtime
+from runtime.autoscaler.providers import Invitation, NodeType
 from runtime.autoscaler.providers._pods import Template
 from runtime.model._cluster_file import load_config
-from tests.kubernetes.control_plane import EXAMPLE
+from tests.kubernetes.control_plane import MANIFESTS
 
 KUBECONFIG = {
     "current-context": "a",
@@ -18,11 +19,13 @@ KUBECONFIG = {
     "clusters": [{"name": "a", "cluster": {"server": "http://127.0.0.1:1"}}],
     "users": [{"name": "a", "user": {"token": "hunter2"}}],
 }
+PLUGIN = '"exec": {"apiVersion": "client.authentication.k8s.io/%s", "command": "%s"}'
 
 
 @pytest.fixture
-def folder(tmp_path):
-    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgresql://127.0.0.1:1/none")
+    shutil.copytree(MANIFESTS, tmp_path, dirs_exist_ok=True)
     (tmp_path / "kubeconfig").write_text(json.dumps(KUBECONFIG))
     replace(tmp_path / "cluster.toml", "[provider]", '[provider]\nkubeconfig = "kubeconfig"')
     return tmp_path
@@ -50,6 +53,11 @@ def test_the_example_loads_with_paths_relative_to_its_file(folder):
         ("cluster.toml", 'kubeconfig = "kubeconfig"', "", "kubeconfig is missing"),
         ("cluster.toml", "[provider]", '[provider]\ncontext = "b"', "Context 'b' not found"),
         ("kubeconfig", '"hunter2"', '"hunter2" [', "kubeconfig cannot be used"),
+        ("kubeconfig", '"token": "hunter2"', PLUGIN % ("v2", "sh"), "apiVersion must be"),
+        ("kubeconfig", '"token": "hunter2"', PLUGIN % ("v1", "./absent"), "absent is not installed"),
+        ("kubeconfig", '"current-context": "a",', "", "no current-context"),
+        ("node.yaml", "image:", "resources: {limits: {nvidia.com/gpu: 0}}\n      image:", "offers 1 GPU, but"),
+        ("node.yaml", "image:", "ports: [{name: a, containerPort: 9000}]\n      image:", "a port named grpc"),
         ("node.yaml", "kind: Pod", "kind: Job", "not a Pod"),
         ("node.yaml", "securityContext", "securityContex", r"no spec.containers\[0\].securityContex;"),
         ("node.yaml", ": 70", ": soon", "terminationGracePeriodSeconds"),
@@ -75,8 +83,38 @@ def test_the_templates_command_and_resources_are_kept(folder):
     replace(folder / "node.yaml", "image:", extra)
     pod = Template(folder / "node.yaml").fill("a", {}, ["runtime"], {"CPU": 2, "memory": 5}, "secret")
     [container] = pod.to_dict()["spec"]["containers"]
-    assert container["command"] == ["tini", "--", "runtime"]
+    assert container["command"][:3] == ["tini", "--", "runtime"]
     assert container["resources"] == {"limits": {"cpu": "1", "memory": "5"}}
+
+
+def test_the_templates_ports_and_probe_are_kept(folder):
+    extra = "ports: [{name: http, containerPort: 80}]\n      readinessProbe: {tcpSocket: {port: 80}}\n      image:"
+    replace(folder / "node.yaml", "image:", extra)
+    [container] = Template(folder / "node.yaml").fill("a", {}, [], {}, "secret").spec.containers
+    assert container.command == ["--http-port", "80", "--grpc-port", "9000"]
+    assert {each.name: each.containerPort for each in container.ports} == {"http": 80, "grpc": 9000}
+    assert container.readinessProbe.httpGet is None
+
+
+@pytest.mark.parametrize(
+    ("written", "gpus", "limits", "is_hidden"),
+    [
+        ("{}", 0, {}, True),
+        ("{}", 2, {"nvidia.com/gpu": "2"}, False),
+        ("{limits: {nvidia.com/mig-1g.5gb: 1}}", 1, {"nvidia.com/mig-1g.5gb": "1"}, False),
+        ("{limits: {amd.com/gpu: 1}}", 1, {"amd.com/gpu": "1"}, False),
+        ("{claims: [{name: gpu}]}", 1, {}, False),
+    ],
+)
+def test_a_pod_gets_only_its_own_gpus(folder, written, gpus, limits, is_hidden):
+    replace(folder / "node.yaml", "image:", f"resources: {written}\n      image:")
+    node_type = NodeType("a", {"GPU": gpus} if gpus else {})
+    command = Invitation("ws://127.0.0.1:1", "token").command(node_type, "a")
+    [container] = Template(folder / "node.yaml").fill("a", {}, command, node_type.resources, "t").spec.containers
+    assert (container.resources.limits or {}) == limits
+    assert json.loads(command[command.index("--resources") + 1]) == {"GPU": gpus}
+    variables = {each.name: each.value for each in container.env}
+    assert variables.get("NVIDIA_VISIBLE_DEVICES") == ("void" if is_hidden else None)
 
 
 def test_without_the_library_the_error_names_the_extra(folder):
@@ -90,5 +128,5 @@ def test_without_the_library_the_error_names_the_extra(folder):
 def test_a_template_that_names_its_own_tls_files_gets_no_secret_mounted(folder):
     replace(folder / "node.yaml", "image:", "env: [{name: RUNTIME_TLS_CA, value: /csi/ca.crt}]\n      image:")
     pod = Template(folder / "node.yaml").fill("a", {}, ["runtime"], {}, "token", "tls")
-    assert not pod.spec.volumes
-    assert [each.name for each in pod.spec.containers[0].env] == ["RUNTIME_TLS_CA", "RUNTIME_TOKEN"]
+    assert [each.name for each in pod.spec.volumes] == ["shm"]
+    assert [each.name for each in pod.spec.containers[0].env if "TLS" in each.name] == ["RUNTIME_TLS_CA"]

@@ -14,12 +14,13 @@ import trio
 from runtime.autoscaler.providers import NODE_TYPE_LABEL, Instance, Invitation, NodeType, Provider
 from runtime.base._settings import ConfigError
 from runtime.base._tables import read_table, within
-from runtime.base._tls import is_secure
+from runtime.base._tls import is_secure, tls_from_environment
 
 try:
     import lightkube
     from lightkube.resources.core_v1 import Pod
 
+    from runtime.autoscaler.providers._credentials import adapt_plugin
     from runtime.autoscaler.providers._pods import Template, failure_of
 except ImportError as error:
     raise ConfigError(
@@ -69,6 +70,12 @@ class KubernetesProvider(Provider):
             raise ConfigError(
                 "[provider] has a tls_secret, but the head has no TLS; start it with --tls-cert."
             )
+        tls = tls_from_environment()
+        if tls and tls.check_names and not all(each.names_tls_files for each in self._templates.values()):
+            raise ConfigError(
+                "The head checks names, but pods would share a certificate that cannot name their addresses; "
+                "have each template bring one for its pod, or leave out --tls-check-names."
+            )
         self.invitation = invitation
         # At its default level, the HTTP client logs every poll.
         logging.getLogger("httpx2").setLevel(logging.WARNING)
@@ -111,7 +118,12 @@ class KubernetesProvider(Provider):
     async def _call(self, call: Callable[[], T]) -> T:
         """Call the API in a thread, as lightkube's async client runs credential plugins with asyncio."""
         with trio.move_on_after(_CALL_SECONDS):
-            return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
+            try:
+                return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
+            except KeyError as error:
+                if error.args != ("token",):
+                    raise
+                raise ConfigError("the kubeconfig's exec plug-in gave no token; use one that does") from None
         raise TimeoutError(f"{self._client.config.cluster.server} did not answer in {_CALL_SECONDS:g} s")
 
 
@@ -130,7 +142,9 @@ def _template_of(node_type: NodeType, options: Mapping[str, Any]) -> Template:
             f'[node_types.{node_type.name}] has no template; write template = "node.yaml" there, '
             "or in [provider]."
         )
-    return Template(Path(path))
+    template = Template(Path(path))
+    template.check_gpus(node_type.name, node_type.resources.get("GPU", 0))
+    return template
 
 
 def _make_client(options: Mapping[str, Any]) -> lightkube.Client:
@@ -140,8 +154,12 @@ def _make_client(options: Mapping[str, Any]) -> lightkube.Client:
             config = lightkube.KubeConfig.from_service_account(_SERVICE_ACCOUNT)
         else:
             config = lightkube.KubeConfig.from_file(path)
+        chosen = config.get(options.get("context"))
+        if chosen is None:
+            raise lightkube.ConfigError("it has no current-context")
+        adapt_plugin(chosen)
         # The client's default timeout, 10 s for each step of a request, ends threads that `_call` abandons.
-        return lightkube.Client(config.get(options.get("context")), namespace=options.get("namespace"))
+        return lightkube.Client(chosen, namespace=options.get("namespace"))
     except Exception as error:
         # A malformed file can raise anything. It holds credentials, so only harmless errors are quoted.
         why = error if isinstance(error, lightkube.ConfigError | OSError) else type(error).__name__

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ from lightkube.resources.core_v1 import Pod
 
 from runtime.base._settings import ConfigError
 from runtime.base._text import one_line
-from runtime.base._tls import TLS_VARIABLES
+from runtime.base._tls import FILE_VARIABLES
 
 _NODE_CONTAINER = "node"
 _TOKEN_VARIABLE = "RUNTIME_TOKEN"
 _TLS_VOLUME = "runtime-tls"
 _TLS_FOLDER = "/var/run/secrets/runtime-tls"
+_PORTS = {"http": 8000, "grpc": 9000}
+_GPU_RESOURCE = re.compile(r"nvidia\.com/.+|.+/gpu")
+"""Whole GPUs, MIG slices and shared GPUs each have a resource name of their own."""
 # An unschedulable pod is not among these, since Kubernetes may be adding a machine for it.
 _FATAL_WAITING_REASONS = {
     "CreateContainerConfigError",
@@ -34,6 +38,19 @@ class Template:
             _check_node_pod(self._document)
         except ValueError as error:
             raise ConfigError(f"template {path}: {one_line(str(error))}") from None
+
+    @property
+    def names_tls_files(self) -> bool:
+        """Whether the template brings its own TLS files, such as a certificate for each pod."""
+        return any(each["name"] in FILE_VARIABLES for each in _node_container(self._document).get("env", ()))
+
+    def check_gpus(self, node_type: str, offered: float) -> None:
+        given = _gpus_of(_node_container(self._document))
+        if given is not None and given < offered:
+            raise ConfigError(
+                f"[node_types.{node_type}] offers {offered:g} GPU, but its template asks Kubernetes for "
+                f"{given:g}; make them the same."
+            )
 
     def fill(
         self,
@@ -53,11 +70,13 @@ class Template:
         container = _node_container(pod)
         # Kubernetes would expand $(NAME) in a label.
         container.setdefault("command", []).extend(word.replace("$", "$$") for word in command)
+        _open_ports(container, "HTTP" if tls_secret is None else "HTTPS")
         secret = {"secretKeyRef": {"name": token_secret, "key": "token"}}
         container.setdefault("env", []).append({"name": _TOKEN_VARIABLE, "valueFrom": secret})
-        if tls_secret is not None:
+        if tls_secret is not None and not self.names_tls_files:
             _mount_tls(pod, tls_secret)
-        _add_resource_requests(container.setdefault("resources", {}), resources)
+        _add_resource_requests(container, resources)
+        _hide_others_gpus(container)
         return Pod.from_dict(pod)
 
 
@@ -87,21 +106,34 @@ def _join_reasons(*parts: str | None) -> str:
     return one_line(": ".join(filter(None, parts)))[:500]
 
 
+def _open_ports(container: dict[str, Any], scheme: str) -> None:
+    """Serve on ports that a Service can name, and tell Kubernetes when to send requests there."""
+    ports = container.setdefault("ports", [])
+    for name, number in _PORTS.items():
+        if all(each.get("name") != name for each in ports):
+            ports.append({"name": name, "containerPort": number})
+        port = next(each for each in ports if each.get("name") == name)
+        container["command"] += [f"--{name}-port", str(port["containerPort"])]
+    request = {"path": "/-/ready", "port": "http", "scheme": scheme}
+    probe = {"httpGet": request, "periodSeconds": 2, "timeoutSeconds": 5, "failureThreshold": 2}
+    container.setdefault("readinessProbe", probe)
+
+
 def _mount_tls(pod: dict[str, Any], secret: str) -> None:
-    """Mount the TLS secret, unless the template names its own files, such as a certificate for each pod."""
     container = _node_container(pod)
-    if any(each["name"] in TLS_VARIABLES for each in container["env"]):
-        return
     pod["spec"].setdefault("volumes", []).append({"name": _TLS_VOLUME, "secret": {"secretName": secret}})
     mount = {"name": _TLS_VOLUME, "mountPath": _TLS_FOLDER, "readOnly": True}
     container.setdefault("volumeMounts", []).append(mount)
-    for variable, file in zip(TLS_VARIABLES, ("ca.crt", "tls.crt", "tls.key"), strict=True):
+    for variable, file in zip(FILE_VARIABLES, ("ca.crt", "tls.crt", "tls.key"), strict=True):
         container["env"].append({"name": variable, "value": f"{_TLS_FOLDER}/{file}"})
 
 
-def _add_resource_requests(written: dict[str, Any], resources: Mapping[str, float]) -> None:
+def _add_resource_requests(container: dict[str, Any], resources: Mapping[str, float]) -> None:
     """Ask Kubernetes for what the node will offer, where the template does not say."""
+    written = container.setdefault("resources", {})
     mentioned = {*written.get("requests", ()), *written.get("limits", ())}
+    if _gpus_of(container) is not None or written.get("claims"):
+        mentioned.add("nvidia.com/gpu")
     for ours, kind, theirs, scale, unit in (
         ("CPU", "requests", "cpu", 1000, "m"),
         ("memory", "limits", "memory", 1, ""),
@@ -109,6 +141,22 @@ def _add_resource_requests(written: dict[str, Any], resources: Mapping[str, floa
     ):
         if ours in resources and theirs not in mentioned:
             written.setdefault(kind, {})[theirs] = f"{math.ceil(round(resources[ours] * scale, 4))}{unit}"
+
+
+def _gpus_of(container: dict[str, Any]) -> int | None:
+    """Count the GPUs and slices that the container asks for. Return None if it mentions none."""
+    written = container.get("resources", {})
+    amounts = written.get("requests", {}) | written.get("limits", {})
+    counts = [int(each) for name, each in amounts.items() if _GPU_RESOURCE.fullmatch(name) and each.isdigit()]
+    return sum(counts) if counts else None
+
+
+def _hide_others_gpus(container: dict[str, Any]) -> None:
+    """NVIDIA's images set this variable to "all", which gives a pod that asked for no GPU all of the host's."""
+    name = "NVIDIA_VISIBLE_DEVICES"
+    has_own = _gpus_of(container) or container["resources"].get("claims")
+    if not has_own and all(each["name"] != name for each in container["env"]):
+        container["env"].append({"name": name, "value": "void"})
 
 
 def _read_pod(path: Path) -> dict[str, Any]:
@@ -141,6 +189,11 @@ def _check_node_pod(pod: dict[str, Any]) -> None:
         raise ValueError("the container has no image; name one with trio-actors installed.")
     if "args" in container:
         raise ValueError("`runtime start` is added to the container's command; remove args.")
+    ports = container.get("ports", ())
+    for name, number in _PORTS.items():
+        if all(each.get("name") != name for each in ports):
+            for other in (each for each in ports if each["containerPort"] == number and "name" in each):
+                raise ValueError(f"port {other['name']} takes {number}; add a port named {name} for the node.")
     if any(each["name"] == _TOKEN_VARIABLE for each in container.get("env", ())):
         raise ValueError(f"{_TOKEN_VARIABLE} comes from the Secret named by token_secret; remove it.")
 

@@ -1,6 +1,10 @@
 """OpenTelemetry spans for calls, tasks and requests. Imported only if the `tracing` setting is on."""
 
+import atexit
+import logging
 import os
+import threading
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from time import perf_counter
 
@@ -16,6 +20,7 @@ from runtime.services._tasks import TaskRunnerService
 
 _W3C = TraceContextTextMapPropagator()
 _HEADERS = ("traceparent", "tracestate")
+_LAST_EXPORT_SECONDS = 1.0
 
 
 def record_spans() -> None:
@@ -32,13 +37,23 @@ def export_spans(service: str, node: str | None) -> None:
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     ours = Resource.create({"service.name": service, "process.pid": os.getpid(), "actors.node": node or ""})
-    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
+    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
     for name in _exporter_names():
         found = entry_points(group="opentelemetry_traces_exporter", name=name)
         if not found:
             raise ImportError(f"no span exporter named {name!r} is installed")
         provider.add_span_processor(BatchSpanProcessor(found[name].load()()))
     trace.set_tracer_provider(provider)
+    atexit.register(_shut_down_in_time, provider.shutdown)
+
+
+def _shut_down_in_time(shut_down: Callable[[], None]) -> None:
+    """The SDK would wait for a silent collector, and retry, for as long as the exporter's timeout allows."""
+    thread = threading.Thread(target=shut_down, daemon=True)
+    thread.start()
+    thread.join(_LAST_EXPORT_SECONDS)
+    if thread.is_alive():
+        logging.getLogger("runtime").warning("the collector did not take this worker's last spans in time")
 
 
 def _exporter_names() -> list[str]:

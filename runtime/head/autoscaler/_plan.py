@@ -281,12 +281,12 @@ class _Packing:
         return {shape: verdict for shape, verdict in verdicts.items() if verdict is not None}
 
     def _pack(self, shape: ResourceShape, left: int) -> Verdict | None:
-        units, labels = units_of(shape.resources), dict(shape.labels).items()
+        units = units_of(shape.resources)
         launching = False
         for each in self._bins:
             if not left:
                 break
-            if (not labels or labels <= each.labels.items()) and (taken := each.take(units, left)):
+            if shape.suits(each.labels) and (taken := each.take(units, left)):
                 left -= taken
                 if each.node is None:
                     launching = True

@@ -9,7 +9,7 @@ from runtime.head.autoscaler._plan import Node, types_for
 from runtime.head.scheduling._scheduler import NodeLoad
 from runtime.model._cluster_file import Policy
 from runtime.model._gangs import GangShape, Shape
-from runtime.model._needs import ResourceShape
+from runtime.model._needs import DEDICATED_LABEL, ResourceShape
 from runtime.model._providers import labels_of
 
 _NAMES_SHOWN = 5
@@ -46,6 +46,8 @@ def why_infeasible(policy: Policy, nodes: Sequence[Node], shape: Shape, *, is_wa
             problems.append(f"no label {name}={value}")
             pairs = {f"{key}={text}" for each in candidates for key, text in each.labels.items()}
             guesses.append(_likely_meant(f"{name}={value}", pairs, cutoff=0.85))
+    if DEDICATED_LABEL in nearest.labels and DEDICATED_LABEL not in dict(shape.labels):
+        problems.append(f"the label {DEDICATED_LABEL}, which keeps away work that does not ask for it")
     if guess := next(filter(None, guesses), None):
         advice = f"did you mean {guess!r}?"
     else:

@@ -41,7 +41,7 @@ class Room:
         return cls(free, (_WHOLE,) * _count_devices(free), dict(labels))
 
     def has_labels(self, shape: ResourceShape) -> bool:
-        return all(self.labels.get(name) == value for name, value in shape.labels)
+        return shape.suits(self.labels)
 
     def how_many(self, units: dict[str, int], most: int) -> int:
         """Return how many such pieces of work fit, up to `most`."""

@@ -17,7 +17,7 @@ from actors._transport.messages import CALL_REQUEST, CHUNK, CHUNKS_END, RESULT, 
 from actors._transport.session import MAX_FRAME_SIZE
 from actors._transport.websocket import ConnectionBroken, open_websocket
 from actors.testing import Limits, check_leaks
-from actors.wire import ActorHost, Address, Service, open_endpoint, parse_url, use_actor_host
+from actors.wire import ActorHost, Address, Service, listening_socket, open_endpoint, parse_url, use_actor_host
 from tests.actors.calls.cast import Subject
 
 TOKEN = "a token that nobody could guess"
@@ -303,3 +303,15 @@ async def test_a_cancelled_connect_raises_a_plain_cancellation(server):
         with socket.create_connection(address), trio.move_on_after(0.05):
             result = await outcome.acapture(server.network.connect, f"ws://127.0.0.1:{address[1]}")
     assert type(result.error) is trio.Cancelled
+
+
+@pytest.mark.parametrize(("addresses", "bound"), [(["::1"], "::1"), (["::1", "127.0.0.1"], "127.0.0.1")])
+async def test_a_host_name_is_bound_in_a_family_that_it_has(monkeypatch, addresses, bound):
+    resolve = socket.getaddrinfo
+
+    def look_up(host, *arguments, **options):
+        return [each for address in addresses for each in resolve(address, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    with listening_socket("head.example", 0) as listening:
+        assert listening.getsockname()[0] == bound

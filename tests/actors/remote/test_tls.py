@@ -1,5 +1,6 @@
 """Links under TLS, on real loopback sockets."""
 
+import pickle
 import ssl
 from contextlib import asynccontextmanager
 from dataclasses import astuple, replace
@@ -162,3 +163,16 @@ def test_files_that_cannot_be_used_give_one_line(files, tmp_path):
         with pytest.raises(TlsError, match=complaint) as caught:
             Tls(*given)
         assert "\n" not in str(caught.value)
+
+
+async def test_names_are_checked_if_asked_for(probe, files, tls, tmp_path):
+    strict = pickle.loads(pickle.dumps(Tls(files.ca, check_names=True)))
+    async with open_server(probe, tls) as unnamed:
+        with pytest.raises(actors.Unauthorized, match="is for another host.*127.0.0.1"):
+            await identify(unnamed.address.url, strict)
+    named = Tls(*astuple(issue(tmp_path, "named", ca=CA)), check_names=True)
+    async with open_server(probe, named) as node, open_server(probe, strict) as client:
+        assert await identify(node.address.url, strict) == node.address
+        assert await identify(client.address.url, named) == client.address
+        with pytest.raises(actors.Unauthorized, match="is for another host.*localhost"):
+            await identify(node.address.url.replace("127.0.0.1", "localhost"), strict)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
+import actors
 import runtime
 from actors.wire import open_endpoint
 from runtime.base._home import Home
@@ -119,3 +120,29 @@ async def test_a_plain_address_for_a_head_under_tls_suggests_the_other_scheme(fi
         with pytest.raises(runtime.NoCluster, match="^something listens.*should begin with wss://"):
             async with runtime.connect(head.address.url.replace("wss:", "ws:"), token="token"):
                 pass
+
+
+def test_checking_names_is_turned_on_by_a_flag_or_a_variable(start, files):
+    start(*files.options, "--tls-check-names")
+    start(*files.options, RUNTIME_TLS_CHECK_NAMES="true")
+    assert set(start.given) == {runtime.TlsFiles(*astuple(files), check_names=True)}
+    with pytest.raises(runtime.ConfigError, match="set it to 1 or 0"):
+        start(*files.options, RUNTIME_TLS_CHECK_NAMES="please")
+    with pytest.raises(runtime.ConfigError, match="needs a CA too"):
+        start("--tls-check-names")
+
+
+async def test_a_cluster_that_checks_names(files, tmp_path, no_leaks):
+    unnamed = issue(tmp_path, "unnamed", host="elsewhere.example")
+    with pytest.raises(runtime.ConfigError, match="unnamed.pem does not name 127.0.0.1"):
+        async with runtime.open_cluster(tls=runtime.TlsFiles(*astuple(unnamed), check_names=True)):
+            pass
+    async with runtime.open_cluster(tls=runtime.TlsFiles(*astuple(files), check_names=True)) as cluster:
+        other_name = (await cluster.status()).head.address.replace("127.0.0.1", "localhost")
+        with pytest.raises(actors.RemoteError, match="is for another host"):
+            await cluster.run(connect_to, other_name)
+
+
+async def connect_to(url):
+    async with runtime.connect(url):
+        pass

@@ -125,6 +125,33 @@ async def test_nobody_is_killed_for_memory_that_was_freed_as_the_workers_were_me
     assert killed == victims
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
+@pytest.mark.parametrize("limit", [512 * MIB, 1024 * MIB, 4096 * MIB])
+@pytest.mark.parametrize("delay", [0, 0.03, 0.06, 0.09])
+async def test_in_a_pod_the_agent_is_quicker_than_the_kernel_which_would_kill_everything(
+    machine, monkeypatch, autojump_clock, limit, delay
+):
+    machine("0::/", {"memory.oom.group": 1})
+    killed = trio.Event()
+
+    def used():
+        return limit // 2 + int(max(0, trio.current_time() - delay) * 2048 * MIB)
+
+    class Agent:
+        async def list_processes(self):
+            await trio.sleep(0.03)
+            return [("hog", 1, 0)]
+
+        async def kill_now(self, id, cause):
+            killed.set()
+
+    monkeypatch.setattr(_platform, "memory_levels", lambda: [(used(), limit)])
+    monkeypatch.setattr(_platform, "memory_of_groups", lambda groups: {1: limit})
+    async with MemoryGuard(Agent(), runtime.Settings()).lifespan():
+        await killed.wait()
+        assert used() < limit
+
+
 async def test_a_worker_that_takes_too_much_is_killed_alone_and_the_cause_says_so(tmp_path, no_leaks):
     async with (
         open_rig(tmp_path / "home", {"CPU": 1}, worker_memory_limit="250 MiB") as rig,

@@ -1,10 +1,16 @@
 import http.server
 import json
+import os
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+import trio
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest, ExportTraceServiceResponse
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -113,3 +119,48 @@ async def test_a_cluster_with_tracing_and_json_logs(received, tmp_path, monkeypa
 
 def is_record(line):
     return line.endswith("}") and '"logger"' in line
+
+
+async def make_spans_and_stop(home, monkeypatch, port, protocol):
+    """Only a worker's last export can send these spans. Returns what the workers have logged."""
+    monkeypatch.setattr(tracing, "tracer", None)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600")
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    for name in "NO_PROXY", "no_proxy":
+        monkeypatch.setenv(name, "127.0.0.1")
+    async with open_rig(home, {"CPU": 1}, tracing=True) as rig, rig.connect() as cluster:
+        leaf = await cluster.spawn(Leaf)
+        await leaf.note()
+        await actors.stop(leaf)
+    return "".join([await trio.Path(log).read_text() for log in rig.home.logs.glob("*.log")])
+
+
+async def test_spans_can_go_by_grpc(tmp_path, monkeypatch, no_leaks):
+    if not os.environ.get("CI"):
+        pytest.importorskip("opentelemetry.exporter.otlp.proto.grpc")
+    names = []
+
+    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, batch, context):
+            scopes = [scope for each in batch.resource_spans for scope in each.scope_spans]
+            names.extend(span.name for scope in scopes for span in scope.spans)
+            return ExportTraceServiceResponse()
+
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool)
+        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            await make_spans_and_stop(tmp_path, monkeypatch, port, "grpc")
+        finally:
+            server.stop(None).wait()
+    assert "Leaf.note" in names
+
+
+async def test_a_stopping_worker_gives_up_on_a_silent_collector(tmp_path, monkeypatch, no_leaks):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        logs = await make_spans_and_stop(tmp_path, monkeypatch, silent.getsockname()[1], "http/protobuf")
+    assert "the collector did not take this worker's last spans" in logs

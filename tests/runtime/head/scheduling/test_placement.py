@@ -39,6 +39,15 @@ def test_labels_spreading_packing_and_groups():
     assert node_of(placement, "abcspgh") == "xxxyxyx"
 
 
+def test_a_dedicated_node_takes_only_work_that_asks_for_it():
+    placement, dedicated = Placement(), {"runtime/dedicated": "head"}
+    placement.open_node("h", {}, dedicated)
+    assert ask(placement, "a") == []
+    assert ask(placement, "b", labels=dedicated) == ["b"]
+    assert placement.open_node("n", {}, {}) == ["a"]
+    assert node_of(placement, "ab") == "nh"
+
+
 def test_gpu_nodes_are_a_last_resort_for_other_work():
     placement = with_nodes(g={"CPU": 4, "GPU": 1}, c={"CPU": 2})
     for key in "abc":

@@ -1,5 +1,6 @@
 """Keeping a link connected, and finding out why when it cannot be."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import trio
@@ -14,7 +15,7 @@ from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import ENDPOINT_CLOSED
 from actors._transport.frames import ConnectionBroken
 from actors._transport.handshake import Hello, client_handshake
-from actors._transport.started_calls import DeathNotice
+from actors._transport.started_calls import DeathNotice, link_key
 from actors._transport.websocket import open_websocket
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Reconnector:
 
     def __init__(self, endpoint: "Endpoint", link: Link) -> None:
         self.link = link
+        self.is_watched = False
+        """Whether the peer is a leader, and a task is ready to look for its successor."""
         self._endpoint = endpoint
         self._dial_reach: Reachability = "unknown"
         self._trouble = "it does not answer"
@@ -39,6 +42,11 @@ class Reconnector:
     @property
     def reach(self) -> Reachability:
         return self._dial_reach if self.link.websocket is None else "connected"
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the peer has hung up or missed a heartbeat. The link's `changes` tell of it."""
+        return self._seconds_down > 0 or (self._suspect and self.link.websocket is None)
 
     async def run(self) -> None:
         link = self.link
@@ -61,6 +69,8 @@ class Reconnector:
             await tick(limits.heartbeat_interval)
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
+            if self.is_watched:
+                link.changes.notify()
             websocket = link.websocket
             # A connection that keeps being made but never carries anything counts as down.
             silent = websocket is None or not websocket.frames.heard
@@ -117,6 +127,8 @@ class Reconnector:
                     link.close(GAVE_UP)
                 else:
                     link.pair_with(welcome.session)
+                    if welcome.group is not None:
+                        endpoint.leaders.hear_members(peer, welcome.group.members)
                     await link.carry(websocket, we_dialled=True)
         except ConnectionBroken as error:
             self._trouble = str(error)
@@ -160,7 +172,20 @@ class Reconnector:
                 await tick(self._endpoint.limits.heartbeat_interval)
                 continue
             if isinstance(status, DeathNotice):
-                link.close(status)
+                await self._close_with_missed_replies(reporter, status)
             elif status == "stalled":
                 # A stalled process is slow, not unreachable. Its callers decide how long to wait.
                 self._seconds_down = 0
+
+    async def _close_with_missed_replies(self, reporter: DeathReporter, notice: DeathNotice) -> None:
+        link, outgoing = self.link, self.link.outgoing
+        replies = []
+        if notice.started is not None and (received := outgoing.may_have_replies(notice)):
+            key = link_key(outgoing.link_name)
+            with suppress(ActorError):
+                async with reporter.missed_replies(link.peer, key, received) as missed:
+                    async for reply in missed:
+                        self._seconds_down = 0
+                        replies.append(reply)
+        outgoing.receive_kept(replies)
+        link.close(notice)

@@ -36,19 +36,30 @@ def gpu_devices(resources: Resources) -> tuple[str, ...]:
     return tuple(map(str, range(count)) if visible is None else visible[:count])
 
 
+def known_gpus(at_least: int) -> list[str]:
+    """Return CUDA's names for the GPUs that this process may use, or an empty list if it can find none."""
+    if (visible := _visible_devices()) is not None:
+        return visible
+    found = _count_gpus()
+    return [str(number) for number in range(max(found, at_least) if found else 0)]
+
+
 def _check_gpus(count: float) -> None:
     if not count.is_integer():
         raise ConfigError(f"A node offers a whole number of GPUs, not {count:g}; work can ask for fractions.")
     if (visible := _visible_devices()) is not None and count > len(visible):
+        variable = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "NVIDIA_VISIBLE_DEVICES"
         raise ConfigError(
-            f"The node is to offer {count:g} GPU, but CUDA_VISIBLE_DEVICES lists {len(visible)}; "
+            f"The node is to offer {count:g} GPU, but {variable} lists {len(visible)}; "
             "offer fewer, or change the variable."
         )
 
 
 def _visible_devices() -> list[str] | None:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return None
+        # Kubernetes names a container's own devices here. A privileged one can see the host's others too.
+        given = os.environ.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
+        return given if all(each.startswith(("GPU-", "MIG-")) for each in given) else None
     # CUDA stops at the first entry that is not a device, such as -1.
     return list(dict.fromkeys(itertools.takewhile(_DEVICE.fullmatch, map(str.strip, listed.split(",")))))
 

@@ -49,6 +49,8 @@ class Machine:
     """The HTTP and gRPC sockets. Without them the node runs no ingress."""
     network: wire.Network | None = None
     has_memory_gauge: bool = False
+    gpus: tuple[str, ...] | None = None
+    """The devices that the node has claimed. By default it numbers them from zero."""
 
 
 async def run_node(
@@ -89,7 +91,7 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
     if settings.json_logs:
         log_as_json("node", endpoint.actor_host.node)
     http_url, grpc_address, fds = machine.http_url, machine.grpc_address, list(machine.ingress_fds)
-    pid, gpus = os.getpid(), gpu_devices(spec.resources)
+    pid, gpus = os.getpid(), gpu_devices(spec.resources) if machine.gpus is None else machine.gpus
     config = NodeConfig(spec.token, spec.host, address, head, http_url, settings, grpc_address, gpus)
     info = NodeInfo(address, pid, spec.resources, http_url, spec.beside_head, grpc_address, spec.labels)
     expelled = trio.Event()

@@ -41,7 +41,9 @@ class Tls:
     Without `cert` and `key`, it generates a certificate, whose fingerprint becomes part of its address.
     """
 
-    def __init__(self, ca: str, cert: str | None = None, key: str | None = None, check_names: bool = False) -> None:
+    def __init__(
+        self, ca: str, cert: str | None = None, key: str | None = None, check_names: bool = False
+    ) -> None:
         if (cert is None) != (key is None):
             raise TlsError("a TLS certificate and its key go together; give both or neither")
         self._ca = ca

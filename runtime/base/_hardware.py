@@ -48,7 +48,9 @@ def _check_gpus(count: float) -> None:
     if not count.is_integer():
         raise ConfigError(f"A node offers a whole number of GPUs, not {count:g}; work can ask for fractions.")
     if (visible := _visible_devices()) is not None and count > len(visible):
-        variable = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "NVIDIA_VISIBLE_DEVICES"
+        variable = (
+            "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "NVIDIA_VISIBLE_DEVICES"
+        )
         raise ConfigError(
             f"The node is to offer {count:g} GPU, but {variable} lists {len(visible)}; "
             "offer fewer, or change the variable."

@@ -39,7 +39,9 @@ class TlsFiles:
                 object.__setattr__(self, name, os.path.abspath(os.path.expanduser(path)))
 
 
-def tls_from_paths(ca: str | None, cert: str | None, key: str | None, check_names: bool = False) -> TlsFiles | None:
+def tls_from_paths(
+    ca: str | None, cert: str | None, key: str | None, check_names: bool = False
+) -> TlsFiles | None:
     if ca:
         return TlsFiles(ca, cert or None, key or None, check_names=check_names or _variable_asks_for_names())
     if cert or key or check_names:
@@ -65,7 +67,7 @@ def tls_variables(files: TlsFiles | None) -> dict[str, str]:
 
 
 def for_client(files: TlsFiles | None) -> TlsFiles | None:
-    """A client listens at an address that few certificates name. Without one, it is known by a fingerprint."""
+    """Few certificates name a client's address. A client that has none is known by a fingerprint."""
     if files is not None and (files.check_names or _variable_asks_for_names()):
         return TlsFiles(files.ca, check_names=True)
     return files

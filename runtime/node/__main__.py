@@ -2,14 +2,18 @@
 
 import contextlib
 import socket
+from dataclasses import replace
 from functools import partial
 
 from actors.wire import format_url, listening_socket
 from runtime.base._home import Home
+from runtime.base._resources import check_resources
 from runtime.base._tls import is_secure
 from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
+from runtime.node._gpus import claim_gpus
+from runtime.node._succession import Succession
 from runtime.node._tree import Machine, run_node
 from runtime.node.fork._client import Preforked, open_fork_server
 from runtime.services._worker import WORKER_ENTRY
@@ -22,14 +26,29 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
         home.register("node", beside_head=str(spec.beside_head), instance=instance, node_type=node_type),
         bind_first_free(spec.host, spec.ports, "--http-port") as http,
         _reserve_grpc(spec) as grpc,
+        claim_gpus(home, spec) as gpus,
     ):
+        spec = replace(spec, resources=check_resources({**spec.resources, "GPU": len(gpus)}))
         scheme = "https" if is_secure(spec.head_url) else "http"
         http_url = format_url(scheme, spec.host, http.getsockname()[1])
         grpc_address = format_url("grpc", spec.host, grpc.getsockname()[1]).removeprefix("grpc://")
         async with open_fork_server(WORKER_ENTRY, preforked=fork_server) as launcher:
             ingress_fds = http.fileno(), grpc.fileno()
-            machine = Machine(launcher, http_url, grpc_address, ingress_fds, has_memory_gauge=True)
-            await run_node(spec, machine, daemon.stop_requested, lambda: daemon.report(Ready(http_url)))
+            succession = Succession(spec)
+            machine = Machine(
+                launcher,
+                http_url,
+                grpc_address,
+                ingress_fds,
+                has_memory_gauge=True,
+                gpus=gpus,
+                after_join=succession.report,
+            )
+
+            def on_joined() -> None:
+                daemon.report(Ready(http_url, grpc.getsockname()[1], succession.wants_restart))
+
+            await run_node(spec, machine, daemon.stop_requested, on_joined)
 
 
 def _reserve_grpc(spec: NodeSpec) -> socket.socket:

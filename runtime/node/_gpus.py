@@ -28,7 +28,7 @@ def claim_gpus(home: Home, spec: NodeSpec) -> Iterator[tuple[str, ...]]:
                 locks.enter_context(lock)
                 claimed.append(device)
         if len(claimed) < wanted and known:
-            problem = f"is to offer {wanted} GPU, but only {len(claimed)} of this machine's {len(known)} are free"
+            problem = f"wants {wanted} GPU, but only {len(claimed)} of this machine's {len(known)} are free"
             if is_launched:
                 raise ConfigError(
                     f"The node {problem}; lower its type's max, or start the head with "

@@ -1,6 +1,5 @@
 """A real kube-apiserver and etcd on loopback, with RBAC on and the manifests of deploy/ applied."""
 
-import base64
 import contextlib
 import json
 import os
@@ -46,8 +45,31 @@ class ControlPlane:
         return response.json()
 
     def pods(self):
-        listing = self.request("GET", PODS).raise_for_status().json()
-        return {pod["metadata"]["name"]: pod for pod in listing["items"]}
+        return {pod["metadata"]["name"]: pod for pod in self.get(PODS)["items"]}
+
+    def get(self, path):
+        return self.request("GET", path).raise_for_status().json()
+
+    def evict(self, name):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        return self.request("POST", f"{PODS}/{name}/eviction", eviction)
+
+    def create_secret(self, name, **values):
+        self.create(f"{NAMESPACE}/secrets", {"metadata": {"name": name}, "stringData": values})
+
+    @contextlib.contextmanager
+    def open_controllers(self, folder):
+        """Run the real controllers that act on head.yaml. They create the heads' pods."""
+        self.write_kubeconfig(folder / "admin", self.url, {"token": self.admin_token})
+        command = [
+            "kube-controller-manager",
+            f"--kubeconfig={folder / 'admin'}",
+            "--controllers=statefulset,disruption,endpointslice",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]
+        with _run(command, folder):
+            yield
 
     def bind(self, name):
         """A pod that is on a machine is deleted gracefully."""
@@ -79,8 +101,8 @@ class ControlPlane:
                 group = "/api/v1" if version == "v1" else f"/apis/{version}"
                 scope = f"/namespaces/{namespace}" if namespace else ""
                 self.create(f"{group}{scope}/{manifest['kind'].lower()}s", manifest)
-        data = {"token": base64.b64encode(self.cluster_token.encode()).decode()}
-        self.create(f"{NAMESPACE}/secrets", {"metadata": {"name": "runtime-token"}, "data": data})
+        self.create_secret("runtime-token", token=self.cluster_token)
+        self.create("/api/v1/nodes", {"metadata": {"name": "machine"}})
         self.head_token = self.create(f"{NAMESPACE}/serviceaccounts/head/token", {"spec": {}})["status"][
             "token"
         ]

@@ -1,7 +1,6 @@
 """The provider against a real API server, with only the rights of the manifests' Role."""
 
 import json
-import os
 import shutil
 import signal
 import socket
@@ -19,8 +18,8 @@ from runtime.autoscaler.providers._kubernetes import KubernetesProvider
 from runtime.base._home import Home
 from tests.clusters import eventually, is_alive, sigkill
 from tests.e2e.shell import FREE_PORTS, open_shell, wait_until
-from tests.kubernetes.control_plane import MANIFESTS, NAMESPACE, PODS, open_control_plane
-from tests.kubernetes.kubelet import open_kubelet
+from tests.kubernetes.control_plane import MANIFESTS, NAMESPACE
+from tests.kubernetes.kubelet import Kubelet, keep_syncing
 from tests.runtime.cast import Counter
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -28,23 +27,12 @@ pytestmark = pytest.mark.xdist_group("kubernetes")
 GPU = NodeType("gpu", {"CPU": 1.5, "GPU": 1, "memory": 2**30}, {"price": "$(HOME)"})
 
 
-@pytest.fixture(scope="module")
-def control_plane(tmp_path_factory):
-    if missing := [name for name in ("etcd", "kube-apiserver") if not shutil.which(name)]:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{' and '.join(missing)} must be on PATH; see docs/kubernetes.md")
-    with open_control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
-        yield plane
-
-
-@pytest.fixture
-def plane(control_plane, no_leaks):
-    yield control_plane
-    control_plane.request("DELETE", PODS, {"gracePeriodSeconds": 0}).raise_for_status()
-
-
 def make_provider(plane, head_url="ws://127.0.0.1:1", **changes):
-    options = {"cluster": "demo", "template": str(MANIFESTS / "node.yaml"), "kubeconfig": str(plane.kubeconfig)}
+    options = {
+        "cluster": "demo",
+        "template": str(MANIFESTS / "node.yaml"),
+        "kubeconfig": str(plane.kubeconfig),
+    }
     provider = KubernetesProvider({key: value for key, value in (options | changes).items() if value}, [GPU])
     return provider, provider.open(Invitation(head_url, plane.cluster_token))
 
@@ -64,7 +52,9 @@ async def test_a_key_makes_one_pod_that_holds_no_token(plane):
     assert container["command"][-4:] == ["--http-port", "8000", "--grpc-port", "9000"]
     assert container["readinessProbe"]["httpGet"] == {"path": "/-/ready", "port": "http", "scheme": "HTTP"}
     assert plane.cluster_token not in json.dumps(pod)
-    assert [each["name"] for each in pod["spec"]["volumes"]] == ["shm"], "a node must not get credentials for the API"
+    assert [each["name"] for each in pod["spec"]["volumes"]] == ["shm"], (
+        "a node must not get credentials for the API"
+    )
 
 
 async def test_the_pods_of_a_head_with_tls_mount_its_secret(plane):
@@ -168,9 +158,13 @@ print(json.dumps(asked | {{"status": {{os.environ["FIELD"]: "{token}"}}}}))
 """
 
 
-@pytest.mark.parametrize(("version", "field"), [("v1", "token"), ("v1beta1", "token"), ("v1", "clientKeyData")])
+@pytest.mark.parametrize(
+    ("version", "field"), [("v1", "token"), ("v1beta1", "token"), ("v1", "clientKeyData")]
+)
 async def test_credentials_can_come_from_an_exec_plugin(plane, tmp_path, version, field):
-    (tmp_path / "plugin").write_text(PLUGIN.format(python=sys.executable, version=version, token=plane.head_token))
+    (tmp_path / "plugin").write_text(
+        PLUGIN.format(python=sys.executable, version=version, token=plane.head_token)
+    )
     (tmp_path / "plugin").chmod(0o700)
     plugin = {
         "apiVersion": f"client.authentication.k8s.io/{version}",
@@ -243,7 +237,7 @@ def test_a_head_launches_adopts_replaces_and_deletes_pods(plane, tmp_path):
                 await actors.stop(held)
             return pid
 
-    with open_kubelet(plane, tmp_path) as kubelet, open_shell(tmp_path / "user") as shell:
+    with keep_syncing(Kubelet(plane, tmp_path)) as kubelet, open_shell(tmp_path / "user") as shell:
         (shell.folder / "config").mkdir()
         shutil.copy(MANIFESTS / "node.yaml", shell.folder / "config")
         (shell.folder / "config/cluster.toml").write_text(CONFIG.format(kubeconfig=plane.kubeconfig))

@@ -56,7 +56,12 @@ def test_the_example_loads_with_paths_relative_to_its_file(folder):
         ("kubeconfig", '"token": "hunter2"', PLUGIN % ("v2", "sh"), "apiVersion must be"),
         ("kubeconfig", '"token": "hunter2"', PLUGIN % ("v1", "./absent"), "absent is not installed"),
         ("kubeconfig", '"current-context": "a",', "", "no current-context"),
-        ("node.yaml", "image:", "resources: {limits: {nvidia.com/gpu: 0}}\n      image:", "offers 1 GPU, but"),
+        (
+            "node.yaml",
+            "image:",
+            "resources: {limits: {nvidia.com/gpu: 0}}\n      image:",
+            "offers 1 GPU, but",
+        ),
         ("node.yaml", "image:", "ports: [{name: a, containerPort: 9000}]\n      image:", "a port named grpc"),
         ("node.yaml", "kind: Pod", "kind: Job", "not a Pod"),
         ("node.yaml", "securityContext", "securityContex", r"no spec.containers\[0\].securityContex;"),
@@ -110,7 +115,9 @@ def test_a_pod_gets_only_its_own_gpus(folder, written, gpus, limits, is_hidden):
     replace(folder / "node.yaml", "image:", f"resources: {written}\n      image:")
     node_type = NodeType("a", {"GPU": gpus} if gpus else {})
     command = Invitation("ws://127.0.0.1:1", "token").command(node_type, "a")
-    [container] = Template(folder / "node.yaml").fill("a", {}, command, node_type.resources, "t").spec.containers
+    [container] = (
+        Template(folder / "node.yaml").fill("a", {}, command, node_type.resources, "t").spec.containers
+    )
     assert (container.resources.limits or {}) == limits
     assert json.loads(command[command.index("--resources") + 1]) == {"GPU": gpus}
     variables = {each.name: each.value for each in container.env}

@@ -152,7 +152,7 @@ def _gpus_of(container: dict[str, Any]) -> int | None:
 
 
 def _hide_others_gpus(container: dict[str, Any]) -> None:
-    """NVIDIA's images set this variable to "all", which gives a pod that asked for no GPU all of the host's."""
+    """NVIDIA's images set this variable to "all", which shows the host's GPUs to a pod that has none."""
     name = "NVIDIA_VISIBLE_DEVICES"
     has_own = _gpus_of(container) or container["resources"].get("claims")
     if not has_own and all(each["name"] != name for each in container["env"]):
@@ -193,7 +193,9 @@ def _check_node_pod(pod: dict[str, Any]) -> None:
     for name, number in _PORTS.items():
         if all(each.get("name") != name for each in ports):
             for other in (each for each in ports if each["containerPort"] == number and "name" in each):
-                raise ValueError(f"port {other['name']} takes {number}; add a port named {name} for the node.")
+                raise ValueError(
+                    f"port {other['name']} takes {number}; add a port named {name} for the node."
+                )
     if any(each["name"] == _TOKEN_VARIABLE for each in container.get("env", ())):
         raise ValueError(f"{_TOKEN_VARIABLE} comes from the Secret named by token_secret; remove it.")
 

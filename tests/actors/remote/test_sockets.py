@@ -17,7 +17,15 @@ from actors._transport.messages import CALL_REQUEST, CHUNK, CHUNKS_END, RESULT, 
 from actors._transport.session import MAX_FRAME_SIZE
 from actors._transport.websocket import ConnectionBroken, open_websocket
 from actors.testing import Limits, check_leaks
-from actors.wire import ActorHost, Address, Service, listening_socket, open_endpoint, parse_url, use_actor_host
+from actors.wire import (
+    ActorHost,
+    Address,
+    Service,
+    listening_socket,
+    open_endpoint,
+    parse_url,
+    use_actor_host,
+)
 from tests.actors.calls.cast import Subject
 
 TOKEN = "a token that nobody could guess"

@@ -45,7 +45,7 @@ def listening_socket(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     # Prefer IPv4 for a name that has both kinds of address, as "localhost" often does.
     family, _, _, _, (address, _, *scope) = min(found, key=lambda each: each[0] != socket.AF_INET)
-    return socket.create_server((address, port, *scope), family=family, backlog=4096)  # type: ignore[arg-type]
+    return socket.create_server((address, port, *scope), family=family, backlog=4096)
 
 
 def format_url(scheme: str, host: str, port: int) -> str:

@@ -93,9 +93,7 @@ def _file_option(flag: str, variable: str, help: str) -> Callable[[Callable[...,
 @_file_option("--tls-ca", "RUNTIME_TLS_CA", "Use TLS, and trust this CA.")
 @_file_option("--tls-cert", "RUNTIME_TLS_CERT", "This machine's certificate, for links, HTTP and gRPC.")
 @_file_option("--tls-key", "RUNTIME_TLS_KEY", "Its key.")
-@click.option(
-    "--tls-check-names", is_flag=True, help="Refuse a peer whose certificate does not name its host."
-)
+@click.option("--tls-check-names", is_flag=True, help="Check the host names in peers' certificates.")
 @click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
 def start(
     cpus: float | None,

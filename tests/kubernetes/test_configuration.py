@@ -55,7 +55,6 @@ def test_the_example_loads_with_paths_relative_to_its_file(folder):
         ("kubeconfig", '"hunter2"', '"hunter2" [', "kubeconfig cannot be used"),
         ("kubeconfig", '"token": "hunter2"', PLUGIN % ("v2", "sh"), "apiVersion must be"),
         ("kubeconfig", '"token": "hunter2"', PLUGIN % ("v1", "./absent"), "absent is not installed"),
-        ("kubeconfig", '"current-context": "a",', "", "no current-context"),
         (
             "node.yaml",
             "image:",

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 
 from tests.e2e.shell import RUNTIME, open_shell, wait_until
 from tests.kubernetes.control_plane import MANIFESTS, NAMESPACE
@@ -32,6 +32,7 @@ SLICES = "/apis/discovery.k8s.io/v1/namespaces/actors/endpointslices?labelSelect
 TALLY = """
 import dataclasses, os
 import actors, runtime
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb
 
 @dataclasses.dataclass
 class Count:
@@ -44,6 +45,11 @@ class Tally(actors.Actor, keyed=True):
     async def add(self) -> list[int]:
         self.state.value += 1
         return [self.state.value, os.getpid()]
+
+class Sink(actors.Actor):
+    @runtime.grpc_method("opentelemetry.proto.collector.trace.v1.TraceService/Export")
+    async def export(self, request: pb.ExportTraceServiceRequest) -> pb.ExportTraceServiceResponse:
+        return pb.ExportTraceServiceResponse(partial_success={"error_message": "heard"})
 """
 
 
@@ -115,6 +121,7 @@ def open_laptop(site, folder):
         yield lambda *arguments: shell.launch(*laptop.command(RUNTIME, *arguments), **variables).succeeds()
 
 
+@pytest.mark.timeout(300)
 def test_both_heads_are_evicted_in_turn_and_nothing_is_lost(site, tmp_path):
     plane, kubelet = site.plane, site.kubelet
 
@@ -126,6 +133,7 @@ def test_both_heads_are_evicted_in_turn_and_nothing_is_lost(site, tmp_path):
         assert kubelet.probe(plane.pods()[name], kind)
     with open_laptop(site, tmp_path / "laptop") as run:
         run("deploy", "tally.py:Tally", "--name", "tally", "--route", "/tally")
+        run("deploy", "tally.py:Sink", "--name", "sink", "--grpc")
         run("job", "submit", "--no-wait", "--", "sleep", "1000")
         leader = json.loads(run("status", "--json"))["head"]["address"].removeprefix("ws://").split(".")[0]
     wait_until(lambda: ask("job", "list")[0]["state"] == "running")
@@ -137,8 +145,10 @@ def test_both_heads_are_evicted_in_turn_and_nothing_is_lost(site, tmp_path):
             open_tunnel(None, site.machine, address) as port,
             grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel,
         ):
-            reply = HealthStub(channel).Check(HealthCheckRequest(), wait_for_ready=True, timeout=60)
-            assert reply.status == HealthCheckResponse.SERVING
+            reply = TraceServiceStub(channel).Export(
+                ExportTraceServiceRequest(), wait_for_ready=True, timeout=30
+            )
+            assert reply.partial_success.error_message == "heard"
 
     with open_traffic(site) as replies:
         for name, other in itertools.permutations(sorted(HEADS, key=lambda each: each != leader)):

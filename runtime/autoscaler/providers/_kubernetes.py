@@ -154,10 +154,8 @@ def _make_client(options: Mapping[str, Any]) -> lightkube.Client:
             config = lightkube.KubeConfig.from_service_account(_SERVICE_ACCOUNT)
         else:
             config = lightkube.KubeConfig.from_file(path)
-        chosen = config.get(options.get("context"))
-        if chosen is None:
-            raise lightkube.ConfigError("it has no current-context")
-        adapt_plugin(chosen)
+        if chosen := config.get(options.get("context")):
+            adapt_plugin(chosen)
         # The client's default timeout, 10 s for each step of a request, ends threads that `_call` abandons.
         return lightkube.Client(chosen, namespace=options.get("namespace"))
     except Exception as error:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self, TypeVar
@@ -29,6 +29,11 @@ class Listening:
     http_port: int
     options: dict[str, str] = field(default_factory=dict)
     """The options that the head and its node were started with, so that a later start can compare its own."""
+
+
+@dataclass(frozen=True)
+class _PostgresRecord:
+    has_head: bool = False
 
 
 class Home:
@@ -93,6 +98,9 @@ class Home:
         _keep_private(self.path / "token.json")
         return token
 
+    def forget_token(self) -> None:
+        (self.path / "token.json").unlink(missing_ok=True)
+
     @property
     def agents(self) -> Path:
         """The folder in which this machine's node agents leave their addresses for their successors."""
@@ -123,15 +131,27 @@ class Home:
     def set_head_url(self, url: str) -> None:
         self._write_both("head.json", url=url)
 
+    def heads_beside(self, urls: Sequence[str]) -> list[str]:
+        """Return the heads that a node here last knew of, if they include any of `urls`."""
+        known = read_record(self.path / "heads.json", list[str], key="urls") or []
+        return known if set(known) & set(urls) else []
+
+    def set_heads(self, urls: Sequence[str]) -> None:
+        write_record(self._make_folder() / "heads.json", urls=list(urls))
+
     def postgres(self) -> str | None:
         """Describe the Postgres server that the last head used, if it used one. This has no password."""
         return read_record(self.path / "store.json", str, key="postgres")
+
+    def has_head_in_postgres(self) -> bool:
+        """Whether that server has the head's store too. In an earlier release, it had only keyed state."""
+        return read_record(self.path / "store.json", _PostgresRecord) == _PostgresRecord(has_head=True)
 
     def set_postgres(self, description: str | None) -> None:
         if description is None:
             (self.path / "store.json").unlink(missing_ok=True)
         else:
-            write_record(self._make_folder() / "store.json", postgres=description)
+            write_record(self._make_folder() / "store.json", postgres=description, has_head=True)
 
     def listening(self) -> Listening | None:
         return self._read_own("listening.json", Listening)
@@ -173,8 +193,8 @@ class Home:
             if each.role == "head"
         )
         raise ConfigError(
-            f"Another head{where} is already using {self.path}; end it with `runtime stop`, or "
-            "set RUNTIME_HOME to another folder."
+            f"Another head{where} is already using {self.path}; end it with `runtime stop` on its "
+            "machine, or set RUNTIME_HOME to another folder."
         )
 
     def try_lock_gpu(self, device: str) -> BinaryIO | None:

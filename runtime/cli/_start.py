@@ -145,7 +145,7 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
             old_node = await _find_survivor(home, "node", for_restart=old_head is not None)
             has_node = bool(old_node or find_supervisor(home, "node"))
             resuming = bool(old_head or has_node)
-            token = _choose_token(home)
+            had_token, token = home.read_token() is not None, _choose_token(home)
             last = home.listening()
             options = dict(last.options) if last and resuming else {}
             host = request.host or (last.host if last and resuming else LOOPBACK)
@@ -170,8 +170,14 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
                     store=config.store,
                     dashboard_ports=_dashboard_ports(request),
                 )
-                async with progress("Starting the head"):
-                    url = await started[0].configure(spec)
+                try:
+                    async with progress("Starting the head"):
+                        url = await started[0].configure(spec)
+                except Exception:
+                    # The other heads may have refused it, and it must not stand in the way of theirs.
+                    if config.store is not None and not had_token:
+                        home.forget_token()
+                    raise
                 options |= request.head_options(host, started[0].ready, tls, config)
             if not has_node:
                 ports = _choose_ports(request.http_port, DEFAULT_HTTP_PORT, last.http_port if last else None)
@@ -195,6 +201,8 @@ async def _start_cluster(request: Request, config: ClusterFile) -> None:
             ("  To join", f"runtime start --address {url}"),
             ("", "with RUNTIME_TOKEN set to what `runtime token` prints here"),
         )
+        for leader in filter(None, (each.ready.leader for each in started)):
+            summary.append(f"  This head stands by for {leader}.")
         if tls is not None:
             summary.append("  A node that joins also needs --tls-ca, --tls-cert and --tls-key.")
         _warn_if_exposed(host, tls)
@@ -304,11 +312,12 @@ def _choose_tls_files(request: Request, last_url: str, *, resuming: bool) -> Tls
 
 
 def _check_same_store(home: Home, store: PostgresUrl | None, *, resuming: bool) -> None:
-    """With another store, every key would seem to have lost its state."""
+    """With another store, every deployment and every key's state would seem to be lost."""
     last, wanted = home.postgres(), str(store) if store else None
-    if last == wanted or not (last or home.key_store.exists()):
+    files = " and ".join(str(each) for each in (home.store, home.key_store) if each.exists())
+    if last == wanted or not (last or files):
         return
-    change = f"keyed state is in {last or home.key_store}, and this start would use {wanted or 'SQLite'}"
+    change = f"this cluster's state is in {last or files}, and this start would use {wanted or 'SQLite'}"
     if resuming:
         raise CommandFailed(f"{change}; give the same --config as before, or run `runtime stop` first")
     say(f"Warning: {change}. `runtime store backup` and `restore` move it.", error=True)
@@ -353,7 +362,9 @@ async def _wait_rejoined(node: DaemonRecord | None, url: str, token: str, tls: T
         async with connect(url, token=token, tls=tls) as cluster:
             while node and node.is_running():
                 for each in (await cluster.status()).nodes:
-                    if each.pid == node.pid and each.state == "alive":
+                    # Agents in containers often have the same pid.
+                    is_here = each.http_url == node.details.get("http_url", each.http_url)
+                    if is_here and each.pid == node.pid and each.state == "alive":
                         return each.http_url
                 await trio.sleep(_POLL_SECONDS)
     raise CommandFailed("the node did not rejoin; run `runtime stop` and start again")

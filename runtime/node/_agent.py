@@ -18,6 +18,7 @@ from runtime.model._env_layout import Folders, start_variables
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
+from runtime.node._start_probe import StartProbe
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
 from runtime.node.envs._launchers import Launchers
@@ -28,9 +29,25 @@ from runtime.services._store import StoreService
 from runtime.services._worker import NodeConfig, WorkerBoot
 
 
+class AgentMemory:
+    """What an agent must still know after it has crashed and been restarted in the same process."""
+
+    def __init__(self) -> None:
+        self.ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
+        """A head that has yet to hear of these ends would otherwise launch the same incarnations again."""
+        self.is_draining = False
+        self.epoch = 0
+
+
 class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     def __init__(
-        self, endpoint: Endpoint, config: NodeConfig, home: Home, launcher: Launcher, ingress_fds: list[int]
+        self,
+        endpoint: Endpoint,
+        config: NodeConfig,
+        home: Home,
+        launcher: Launcher,
+        ingress_fds: list[int],
+        memory: AgentMemory,
     ) -> None:
         self._deaths = wire.ChangeNotifier()
         super().__init__(self._deaths)
@@ -40,10 +57,10 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._launcher = launcher
         self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
-        self._ended: wire.BoundedDict[str, tuple[wire.DeathNotice, Exit]] = wire.BoundedDict(4096)
+        self._memory = memory
+        self._ended = memory.ended
         self._replies: dict[str, wire.KeptReplies] = {}
-        self._draining = False
-        self._epoch = 0
+        self._probe = StartProbe(self, partial(self._launch, fds=(), is_own=True), home.code)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -61,12 +78,21 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     @actors.idempotent
     async def follow(self, epoch: int) -> int:
         """Refuse commands from heads older than `epoch` from now on. Return the latest known epoch."""
-        self._epoch = max(self._epoch, epoch)
-        return self._epoch
+        self._memory.epoch = max(self._memory.epoch, epoch)
+        return self._memory.epoch
 
     async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         await self._check_epoch(epoch)
-        return await self._launch(assignment, (), is_own=False)
+        outcome = await self._launch(assignment, (), is_own=False)
+        if isinstance(outcome, Exit) and outcome.failed_early and (problem := await self.probe()):
+            # The incarnation has not run, so the head may place it again, and even here.
+            await self._deaths.wait_until(lambda: assignment.worker not in self._workers)
+            self._ended.discard(assignment.worker)
+            return replace(outcome, node_failure=problem)
+        return outcome
+
+    async def probe(self) -> str | None:
+        return await self._probe.find_problem()
 
     async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
         """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
@@ -78,7 +104,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         ended = self._ended.get(id)
         exit = (worker and worker.exit) or (ended[1] if ended else Exit(actors.ProcessExited()))
         # Report a drain as a lost node, so that the head starts the actor again on another one.
-        drained = self._draining and exit.cause == Stopped("supervisor")
+        drained = self._memory.is_draining and exit.cause == Stopped("supervisor")
         return replace(exit, cause=NodeLost(str(self._config.agent.id), drained=True)) if drained else exit
 
     async def halt(self, id: str, cause: Cause, epoch: int | None = None) -> None:
@@ -98,7 +124,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
 
     async def drain(self, *, spare_own: bool) -> None:
         """Stop the workers gracefully, and start no more. The node's own workers include its ingress."""
-        self._draining = True
+        self._memory.is_draining = True
         stopping = {id for id, worker in self._workers.items() if not (spare_own and worker.is_own)}
         for id in stopping:
             self._workers[id].halt(Stopped("supervisor"))
@@ -161,7 +187,7 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         if id not in self._workers:
             if self._ended.get(id) is not None:
                 return await self.wait_exit(id)
-            if self._draining:
+            if self._memory.is_draining:
                 return Exit(NodeLost(str(self._config.agent.id), drained=True))
             self._workers[id] = WorkerProcess(assignment, self._endpoint, self._config.settings, is_own)
             self._nursery.start_soon(self._run, self._workers[id], fds)
@@ -183,9 +209,11 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                     boot = WorkerBoot(self._config, worker.assignment, code, folders)
                     await worker.run(launcher, boot, self._home.logs, fds)
         except EnvSetupFailed as error:
-            worker.finish(Exit(actors.Crashed("EnvSetupFailed", str(error)), env_failure=str(error)))
+            cause = actors.Crashed("EnvSetupFailed", str(error))
+            worker.finish(Exit(cause, env_failure=str(error), failed_early=not worker.pulsed))
         except (OSError, actors.ActorError) as error:
-            worker.finish(Exit(actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint)))
+            cause, encoded = actors.Crashed.from_error(error), wire.encode_error(error, self._endpoint)
+            worker.finish(Exit(cause, encoded, failed_early=not worker.pulsed))
         finally:
             worker.finish(Exit(actors.Killed()))
             assert worker.notice is not None and worker.exit is not None

@@ -92,8 +92,8 @@ def test_the_templates_command_and_resources_are_kept(folder):
 
 
 def test_the_templates_ports_and_probe_are_kept(folder):
-    extra = "ports: [{name: http, containerPort: 80}]\n      readinessProbe: {tcpSocket: {port: 80}}\n      image:"
-    replace(folder / "node.yaml", "image:", extra)
+    for line in "ports: [{name: http, containerPort: 80}]", "readinessProbe: {tcpSocket: {port: 80}}":
+        replace(folder / "node.yaml", "image:", f"{line}\n      image:")
     [container] = Template(folder / "node.yaml").fill("a", {}, [], {}, "secret").spec.containers
     assert container.command == ["--http-port", "80", "--grpc-port", "9000"]
     assert {each.name: each.containerPort for each in container.ports} == {"http": 80, "grpc": 9000}

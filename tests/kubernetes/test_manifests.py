@@ -27,7 +27,7 @@ pytestmark = [
 
 HEADS = ["head-0", "head-1"]
 BUDGET = "/apis/policy/v1/namespaces/actors/poddisruptionbudgets/head"
-SLICES = "/apis/discovery.k8s.io/v1/namespaces/actors/endpointslices?labelSelector=kubernetes.io/service-name=serve"
+SLICES = "/apis/discovery.k8s.io/v1/namespaces/actors/endpointslices"
 
 TALLY = """
 import dataclasses, os
@@ -71,7 +71,7 @@ def endpoints(plane, port_name):
     """Where kube-proxy would send a connection to the Service."""
     return sorted(
         (endpoint["addresses"][0], port["port"])
-        for each in plane.get(SLICES)["items"]
+        for each in plane.get(f"{SLICES}?labelSelector=kubernetes.io/service-name=serve")["items"]
         for endpoint in each["endpoints"] or ()
         for port in each["ports"]
         if endpoint["conditions"]["ready"] and port["name"] == port_name

@@ -31,7 +31,9 @@ def test_every_library_that_is_imported_is_declared():
         }
     # These are imported only for values of their own types, so the user has installed them.
     of_values = {file.stem for file in (ROOT / "actors/_values/libraries").glob("*.py")}
-    assert undeclared - of_values - {"PIL", "pydantic_core"} <= {"annotationlib"}, "which came with Python 3.14"
+    assert undeclared - of_values - {"PIL", "pydantic_core"} <= {"annotationlib"}, (
+        "which came with Python 3.14"
+    )
 
 
 def test_every_dependency_has_a_lower_bound_and_allows_the_tested_version():

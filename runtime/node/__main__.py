@@ -3,14 +3,17 @@
 import contextlib
 import socket
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from actors.wire import format_url, listening_socket
 from runtime.base._home import Home
+from runtime.base._resources import check_resources
 from runtime.base._tls import is_secure
 from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
+from runtime.node._gpus import claim_gpus
 from runtime.node._succession import Succession
 from runtime.node._tree import Machine, run_node
 from runtime.node.fork._client import Preforked, open_fork_server
@@ -25,6 +28,8 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
         stack.callback((record := Home(spec.home).new_record("node")).remove)
         http = stack.enter_context(bind_first_free(spec.host, spec.ports, "--http-port"))
         grpc = stack.enter_context(_reserve_grpc(spec))
+        gpus = stack.enter_context(claim_gpus(Home(spec.home), spec))
+        spec = replace(spec, resources=check_resources({**spec.resources, "GPU": len(gpus)}))
         scheme = "https" if is_secure(spec.head_url) else "http"
         http_url = format_url(scheme, spec.host, http.getsockname()[1])
         record.write({**details, "http_url": http_url})
@@ -38,6 +43,7 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
                 grpc_address,
                 ingress_fds,
                 has_memory_gauge=True,
+                gpus=gpus,
                 after_join=succession.report,
             )
 

@@ -1,6 +1,5 @@
-"""A real kube-apiserver and etcd on loopback, with RBAC on and the example's manifests applied."""
+"""A real kube-apiserver and etcd on loopback, with RBAC on and the manifests of deploy/ applied."""
 
-import base64
 import contextlib
 import json
 import os
@@ -12,9 +11,9 @@ import subprocess
 import httpx
 import yaml
 
-from tests.e2e.shell import EXAMPLES, wait_until
+from tests.e2e.shell import CHECKOUT, wait_until
 
-EXAMPLE = EXAMPLES / "kubernetes"
+MANIFESTS = CHECKOUT / "deploy/kubernetes"
 NAMESPACE = "/api/v1/namespaces/actors"
 PODS = f"{NAMESPACE}/pods"
 
@@ -46,8 +45,31 @@ class ControlPlane:
         return response.json()
 
     def pods(self):
-        listing = self.request("GET", PODS).raise_for_status().json()
-        return {pod["metadata"]["name"]: pod for pod in listing["items"]}
+        return {pod["metadata"]["name"]: pod for pod in self.get(PODS)["items"]}
+
+    def get(self, path):
+        return self.request("GET", path).raise_for_status().json()
+
+    def evict(self, name):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        return self.request("POST", f"{PODS}/{name}/eviction", eviction)
+
+    def create_secret(self, name, **values):
+        self.create(f"{NAMESPACE}/secrets", {"metadata": {"name": name}, "stringData": values})
+
+    @contextlib.contextmanager
+    def open_controllers(self, folder):
+        """Run the real controllers that act on head.yaml. They create the heads' pods."""
+        self.write_kubeconfig(folder / "admin", self.url, {"token": self.admin_token})
+        command = [
+            "kube-controller-manager",
+            f"--kubeconfig={folder / 'admin'}",
+            "--controllers=statefulset,disruption,endpointslice",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]
+        with _run(command, folder):
+            yield
 
     def bind(self, name):
         """A pod that is on a machine is deleted gracefully."""
@@ -57,14 +79,14 @@ class ControlPlane:
         path, patch = f"{PODS}/{name}/status", "application/merge-patch+json"
         self.request("PATCH", path, {"status": status}, content_type=patch).raise_for_status()
 
-    def write_kubeconfig(self, path, url):
+    def write_kubeconfig(self, path, url, user=None):
         config = {
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "c", "user": "u", "namespace": "actors"}}],
             "clusters": [
                 {"name": "c", "cluster": {"server": url, "certificate-authority": str(self.certificate)}}
             ],
-            "users": [{"name": "u", "user": {"token": self.head_token}}],
+            "users": [{"name": "u", "user": user or {"token": self.head_token}}],
         }
         path.write_text(json.dumps(config))
 
@@ -72,15 +94,15 @@ class ControlPlane:
         with contextlib.suppress(OSError, httpx.TransportError):
             return self.request("GET", "/readyz").is_success
 
-    def install_example(self):
+    def install_manifests(self):
         for name in "access.yaml", "head.yaml":
-            for manifest in yaml.safe_load_all((EXAMPLE / name).read_text()):
+            for manifest in yaml.safe_load_all((MANIFESTS / name).read_text()):
                 version, namespace = manifest["apiVersion"], manifest["metadata"].get("namespace")
                 group = "/api/v1" if version == "v1" else f"/apis/{version}"
                 scope = f"/namespaces/{namespace}" if namespace else ""
                 self.create(f"{group}{scope}/{manifest['kind'].lower()}s", manifest)
-        data = {"token": base64.b64encode(self.cluster_token.encode()).decode()}
-        self.create(f"{NAMESPACE}/secrets", {"metadata": {"name": "runtime-token"}, "data": data})
+        self.create_secret("runtime-token", token=self.cluster_token)
+        self.create("/api/v1/nodes", {"metadata": {"name": "machine"}})
         self.head_token = self.create(f"{NAMESPACE}/serviceaccounts/head/token", {"spec": {}})["status"][
             "token"
         ]
@@ -123,7 +145,7 @@ def open_control_plane(folder):
     ]
     with _run(etcd, folder) as check_etcd, _run(server, folder) as check_server:
         wait_until(lambda: check_etcd() and check_server() and plane.is_ready())
-        plane.install_example()
+        plane.install_manifests()
         yield plane
 
 

@@ -22,6 +22,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("NVIDIA_VISIBLE_DEVICES", raising=False)
 
     def write(files):
         for name, text in files.items():
@@ -121,6 +122,15 @@ def test_only_gpus_with_a_device_file_count(machine):
 def test_nvidia_smi_is_the_fallback(machine, script, count):
     machine({"bin/nvidia-smi": f"#!/bin/sh\n{script}"})
     assert node_resources(None, None).get("GPU") == count
+
+
+@pytest.mark.parametrize(
+    ("given", "devices"), [("MIG-a,MIG-b", ("MIG-a", "MIG-b")), ("all", ("0",)), ("void", ("0",))]
+)
+def test_a_container_offers_the_devices_that_it_was_given_by_name(machine, monkeypatch, given, devices):
+    machine({"bin/nvidia-smi": "#!/bin/sh\necho 'GPU 0: A'"})
+    monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", given)
+    assert gpu_devices(node_resources(None, None)) == devices
 
 
 def test_a_hung_nvidia_smi_means_no_gpus(machine, monkeypatch):

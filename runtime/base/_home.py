@@ -197,6 +197,10 @@ class Home:
             "machine, or set RUNTIME_HOME to another folder."
         )
 
+    def try_lock_gpu(self, device: str) -> BinaryIO | None:
+        """Take the lock that a node holds on each of the GPUs that it offers."""
+        return _try_lock(self._make_machine_folder("gpus") / f"{device.replace('/', '-')}.lock")
+
     def try_lock_start(self) -> BinaryIO | None:
         """Take the lock that lets one command at a time see which daemons are missing and start them."""
         return _try_lock(self._make_machine_folder() / "start.lock")

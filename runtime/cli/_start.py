@@ -93,6 +93,7 @@ def _file_option(flag: str, variable: str, help: str) -> Callable[[Callable[...,
 @_file_option("--tls-ca", "RUNTIME_TLS_CA", "Use TLS, and trust this CA.")
 @_file_option("--tls-cert", "RUNTIME_TLS_CERT", "This machine's certificate, for links, HTTP and gRPC.")
 @_file_option("--tls-key", "RUNTIME_TLS_KEY", "Its key.")
+@click.option("--tls-check-names", is_flag=True, help="Check the host names in peers' certificates.")
 @click.option("--block", is_flag=True, help="Stay in the foreground, and stop on Ctrl-C or SIGTERM.")
 def start(
     cpus: float | None,
@@ -101,6 +102,7 @@ def start(
     tls_ca: str | None,
     tls_cert: str | None,
     tls_key: str | None,
+    tls_check_names: bool,
     **options: Any,
 ) -> None:
     """Start a head and a node, or join a cluster as a node.
@@ -109,7 +111,7 @@ def start(
     succeeds, and if a part of it has been stopped, this starts that part.
     """
     offered = node_resources(cpus, resources)
-    tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key)
+    tls = _tls.tls_from_paths(tls_ca, tls_cert, tls_key, tls_check_names)
     named = (*(resources or ()), *(() if cpus is None else ("CPU",)))
     request = Request(Home.default(), offered, named, tls, config is not None, **options)
     if request.address is None:

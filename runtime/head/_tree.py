@@ -138,7 +138,6 @@ class Dependents(actors.Actor):
                 for name, ref in core.items():
                     endpoint.publish(name, ref)
                     stack.callback(endpoint.withdraw, name)
-                await head.membership.expect_heartbeats()
                 yield
 
 

@@ -40,19 +40,23 @@ class LoopOnTrio(asyncio.BaseEventLoop):
         while True:
             while self._timers and self._timers[0][0] <= self.time():
                 self._due.append(heapq.heappop(self._timers)[2])
-            asyncio._set_running_loop(self)
-            try:
-                for _ in range(len(self._due)):
-                    if not (handle := self._due.popleft()).cancelled():
-                        handle._run()
-            finally:
-                asyncio._set_running_loop(None)
+            self._run_due()
             next_timer = self._timers[0][0] if self._timers else math.inf
             with trio.move_on_at(-math.inf if self._due else next_timer) as self._sleep:
                 await trio.sleep_forever()
 
     def drop_tasks(self) -> None:
         """End the coroutines now. The garbage collector would run their clean-up in some later test."""
-        for task in asyncio.all_tasks(self):
-            task._log_destroy_pending = False
-            task.cancel()
+        while tasks := asyncio.all_tasks(self):
+            for task in sorted(tasks, key=asyncio.Task.get_name):
+                task.cancel()
+            self._run_due()
+
+    def _run_due(self) -> None:
+        asyncio._set_running_loop(self)
+        try:
+            for _ in range(len(self._due)):
+                if not (handle := self._due.popleft()).cancelled():
+                    handle._run()
+        finally:
+            asyncio._set_running_loop(None)

@@ -51,6 +51,12 @@ async def _run_here(function, *args, **_):
     return function(*args)
 
 
+def follows_a_fault(process, error) -> bool:
+    """When a fault kills one actor of a process, whatever is waiting for that actor fails too."""
+    is_consequence = isinstance(error, actors.ActorDied | actors.ActorUnreachable | actors.SpawnFailed)
+    return is_consequence and hasattr(process, "lost_an_actor")
+
+
 class _CrashRecorder(logging.Handler):
     """A supervisor restarts an actor of the runtime's that crashes, which would hide the flaw."""
 
@@ -58,11 +64,7 @@ class _CrashRecorder(logging.Handler):
         error = entry.exc_info and entry.exc_info[1]
         is_workloads = isinstance(error, ValueError) and str(error).startswith("asked to ")
         is_unclaimed = isinstance(error, actors.ActorError) and "no caller waiting" in entry.msg
-        # When a fault kills one actor of a process, those that are waiting for it crash too.
-        follows_a_fault = isinstance(error, actors.ActorDied) and hasattr(
-            current_process.get(), "lost_an_actor"
-        )
-        if error and not (is_workloads or is_unclaimed or follows_a_fault):
+        if error and not (is_workloads or is_unclaimed or follows_a_fault(current_process.get(), error)):
             record(MEMORY, Crash(f"{entry.getMessage()}: {''.join(traceback.format_exception(error))}"))
 
 

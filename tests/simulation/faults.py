@@ -103,12 +103,14 @@ class Faults:
                 if self._random.random() < 0.5:
                     nursery.start_soon(self.restart_head)
                     await self._mid_flight()
+                _supervise(agent, self._replace)
                 crash_actor(agent, "Agent")
 
     async def crash_head_actor(self):
         """The head's core restarts in its process, and reads its store slowly."""
         if head := self._pick("crash_head_actor", self._unhurt([self._cluster.head])):
             self._cluster.disk_seconds = self._random.choice((0.1, 0.5, 1)) * self._beat
+            _supervise(head, self._cluster.replace_head)
             crash_actor(head, self._random.choice(_CORE))
             await trio.sleep(10 * self._cluster.disk_seconds)
             self._cluster.disk_seconds = 0
@@ -365,6 +367,11 @@ class Faults:
 
 def _note_harm(how: str, process: Process) -> None:
     record(MEMORY, Harmed(process.worker or process.machine, how))
+
+
+def _supervise(daemon: Process, replace) -> None:
+    """A daemon exits if one of its actors crashes while it starts or stops. It is then started again."""
+    daemon.on_exit.append(lambda: daemon.code == 1 and replace(daemon))
 
 
 def crash_actor(process: Process, class_name: str) -> None:

@@ -130,7 +130,8 @@ def _silence():
     watch = Membership._watch
 
     async def blame_and_watch(membership):
-        await membership._published.wait()
+        while not membership._endpoint.find_running_actor("membership"):  # noqa: ASYNC110
+            await trio.sleep(0.001)
         for id in [id for id, member in membership._members.items() if member.info is None]:
             await membership._mark_dead(id, "it has been silent")
         await watch(membership)

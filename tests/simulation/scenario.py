@@ -12,7 +12,7 @@ from runtime import Settings
 from runtime.head.storage import _store
 from runtime.testing._world import open_world
 from tests.simulation.caller import Pace
-from tests.simulation.determinism import in_isolation, overhearing
+from tests.simulation.determinism import follows_a_fault, in_isolation, overhearing
 from tests.simulation.faults import KINDS, KINDS_BY_ROLE, Faults
 from tests.simulation.history import MEMORY, Crash, Event, GaveUp, clear_memory, read, record
 from tests.simulation.site import Site
@@ -71,7 +71,8 @@ def simulate(seed: int, script, folder: Path, daemons=Site) -> list[Event]:
 
 
 def _record_crash(process, error):
-    record(MEMORY, Crash(f"{process.name} exited: {''.join(traceback.format_exception(error))}"))
+    if not follows_a_fault(process, error):
+        record(MEMORY, Crash(f"{process.name} exited: {''.join(traceback.format_exception(error))}"))
 
 
 async def storm_and_calm(cluster: Site, roles=ALL_ROLES, kinds=None) -> None:

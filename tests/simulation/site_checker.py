@@ -107,6 +107,7 @@ def _restarted_needlessly(history) -> Iterator[str]:
 
 def _skipped_teardowns(history) -> Iterator[str]:
     past, torn_down = Past(), {event.worker for event in history if isinstance(event, TornDown)}
+    cut_short = {event.op for event in history if isinstance(event, Ended) and event.outcome != "ok"}
     for event in past.replay(history):
         if not isinstance(event, Exited) or event.worker in torn_down or event.worker not in past.starts:
             continue
@@ -115,7 +116,7 @@ def _skipped_teardowns(history) -> Iterator[str]:
         # An actor that is still starting is killed, and so is one whose block or start was cut short.
         has_served = any(event.worker in workers for workers in past.runs.values())
         owning = [each for name in targets for each in past.operations_on(name, *_OWNING)]
-        was_abandoned = any(each.op in past.ended and not past.has_succeeded(each) for each in owning)
+        was_abandoned = any(each.op in cut_short for each in owning)
         callers = {each.caller for each in past.began.values() if each.target in targets}
         harm = past.harm_to(*callers, *(each for name in targets for each in past.workers_of(name)))
         if has_served and not (was_abandoned or harm - {"drained"} or any(map(past.was_attacked, targets))):

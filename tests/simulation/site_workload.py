@@ -8,6 +8,7 @@ import trio
 
 import actors
 import runtime
+from actors.wire import open_nursery
 from runtime.client._jobs import read_output, submit
 from runtime.model._needs import Needs
 from tests.simulation.cast import Front, Scribe, chore, fatal_chore
@@ -179,7 +180,7 @@ class SiteClient(Client):
                 results.append((await self._attempt(kind, name, operation))[0])
 
             calls = 6 * [("bystander", harmless)] + (not calm) * [("abort", fatal)]
-            async with trio.open_nursery() as nursery:
+            async with open_nursery() as nursery:
                 for each in calls:
                     nursery.start_soon(call, *each)
 

@@ -119,7 +119,8 @@ def test_a_head_whose_tree_restarts_gives_away_no_gpu_and_no_name(play, crashed)
             await trio.sleep(4)
             cluster.disk_seconds = 0
             await trio.sleep(1)
-        assert [each.state for each in (await connection.status()).deployments] == ["ready"]
+        status = await connection.status()
+        assert [each.state for each in (*status.deployments, *status.nodes)] == ["ready", "alive"]
         assert not any(isinstance(event, Ran) for event in read(MEMORY))
 
     play(script)

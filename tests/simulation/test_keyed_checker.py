@@ -8,7 +8,20 @@ import trio
 
 import actors
 from tests.simulation.checker import check
-from tests.simulation.history import MEMORY, Asked, Early, Ended, Plan, Ran, Saw, Stored, digest_of, read
+from tests.simulation.history import (
+    MEMORY,
+    Asked,
+    Early,
+    Ended,
+    Harmed,
+    Plan,
+    Ran,
+    Saw,
+    Stored,
+    digest_of,
+    read,
+    record,
+)
 from tests.simulation.keyed_checker import check_keyed
 from tests.simulation.keyed_workload import KeyedCaller
 from tests.simulation.ledger import NAME, Ledger
@@ -75,6 +88,7 @@ async def freeze_an_owner_in_mid_turn(cluster, write):
         await trio.sleep(0.1)
         owner = owner_in(cluster)
         agent = cluster.nodes[owner.machine]
+        record(MEMORY, Harmed(owner.machine, "cut off"))
         owner.pause()
         agent.pause()
         await trio.sleep(8 * PACE.beat)
@@ -92,6 +106,7 @@ async def kill_an_owner_whose_store_is_slow(cluster, write):
     for _ in range(2):
         with trio.move_on_after(PACE.beat / 2):
             await write(Plan())
+    record(MEMORY, Harmed(owner_in(cluster).worker, "killed"))
     owner_in(cluster).kill()
     cluster.keys.process.resume()
 

@@ -63,7 +63,6 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         self._scheduler = scheduler
         self._epoch = epoch
         self._latest_epoch = epoch
-        self._published = trio.Event()
         self._members: dict[str, _Member] = {}
         self._dead: wire.BoundedDict[str, _Member] = wire.BoundedDict(4096)
 
@@ -78,10 +77,6 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
                 yield
             finally:
                 self._record_cut_drains()
-
-    async def expect_heartbeats(self) -> None:
-        """Count the nodes' silence from now on. None is heard until the head publishes its services."""
-        self._published.set()
 
     async def heartbeat(self, info: NodeInfo, epoch: int, draining: bool) -> tuple[int, bool]:
         if epoch > self._latest_epoch:
@@ -247,12 +242,13 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         await self._changes_of(id).wait_until(lambda: condition(self._member(id)))
 
     async def _watch(self) -> None:
-        await self._published.wait()
         # Silence is counted in ticks, so that a pause of the head does not count against the nodes.
         # Up to two ticks can pass between the heartbeats of a healthy node.
         seconds_to_suspicion = max(self._settings.silence_timeout, 2.5 * self._settings.heartbeat_interval)
         while True:
             await tick(self._settings.heartbeat_interval)
+            if self._endpoint.find_running_actor(self.published_as) is None:
+                continue  # No heartbeat can arrive while the head's tree starts or stops.
             for id, member in list(self._members.items()):
                 member.seconds_silent += self._settings.heartbeat_interval
                 was_refused = member.refused

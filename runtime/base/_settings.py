@@ -58,8 +58,6 @@ class Settings:
     """How long an actor may take to start."""
     head_timeout: float = 30.0
     """How long an operation that needs the head waits for it."""
-    leader_timeout: float = 3.0
-    """A standby head takes over once the leader has not renewed its lease in Postgres for this long."""
     max_message_size: int = Limits.max_message_size
     """The largest encoded call or reply."""
     max_body_size: int = 64 * 1024**2
@@ -110,6 +108,8 @@ class Settings:
     """The most keys that one replica keeps in memory. The least recently used idle ones make room."""
     restart_daemons: bool = True
     """Whether a head or node agent that `runtime start` left in the background is restarted if it dies."""
+    leader_timeout: float = 3.0
+    """A standby head takes over once the leader has not renewed its lease in Postgres for this long."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -63,6 +63,8 @@ async def serve_head(spec: HeadSpec, daemon: DaemonControl) -> None:
             # `runtime stop` stops the node first, and its actors need whichever head goes on.
             stop.ends_cluster = await head.stays_until_the_end()
             await daemon.stop_requested.wait()
+            # Other heads may have come or gone while the node drained.
+            stop.ends_cluster = await head.stays_until_the_end()
         if provider is not None and stop.ends_cluster:
             # The head stays up meanwhile, because the actors on draining nodes may still need it.
             with trio.move_on_after(DRAIN_SECONDS):

@@ -148,7 +148,8 @@ async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
             yield
 
     async def invite_to(urls: list[str]) -> None:
-        if (provider := process.scaling.provider) is not None:
+        # A provider's own `open` may keep the invitation elsewhere.
+        if (provider := process.scaling.provider) is not None and hasattr(provider, "invitation"):
             provider.invitation = replace(provider.invitation, head_url=",".join(urls))
 
     # A restarted head has made its tables already, and must come up even while Postgres is down.

@@ -77,6 +77,11 @@ def look(transaction: Transaction) -> Outlook:
     return Outlook(Lease(epoch, holder, seat, url, expires <= now), living, absent[:_ABSENT_HEADS_KEPT])
 
 
+def free_locks(transaction: Transaction) -> None:
+    """A head that is lost in the middle of a transaction would otherwise keep its rows locked for hours."""
+    transaction.end_paused_writers(HEAD_LEASE.tables)
+
+
 def forget_predecessors(transaction: Transaction, head: HeadRecord) -> None:
     """A head has its home's lock and its port, so an earlier one in its seat has ended."""
     long_ago = transaction.now()() - _FORGOTTEN_AFTER_SECONDS
@@ -96,8 +101,11 @@ def sign_out(transaction: Transaction, head: HeadRecord) -> None:
 
 def take(transaction: Transaction, head: HeadRecord, seconds: float) -> int | None:
     """Take the lease if it is free, and return the new epoch. From then on, no earlier leader can write."""
-    held = transaction.run("SELECT holder, expires FROM head_lease {for_update}")
+    held = transaction.run("SELECT holder, expires FROM head_lease {unless_locked}")
     now = transaction.now()()
+    if not held():
+        free_locks(transaction)
+        return None
     [(holder, expires)] = held()
     if expires > now and holder != head.id:
         return None

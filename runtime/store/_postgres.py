@@ -69,9 +69,11 @@ _DIALECT = {
 _END_LOCKERS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE usename = current_user AND datname = current_database() AND wait_event_type = 'Client' AND pid IN (
         SELECT pid FROM pg_locks WHERE relation = ANY (%s::regclass[])
-        GROUP BY pid HAVING bool_or(mode = 'RowShareLock') AND NOT bool_or(mode = 'ExclusiveLock')
+        GROUP BY pid HAVING bool_or(mode = ANY (%s::text[])) AND NOT bool_or(mode = 'ExclusiveLock')
     )"""
 _END_PAUSED_CLIENTS = f"{_END_LOCKERS} AND xact_start < clock_timestamp() - interval '{PAUSE_SECONDS} s'"
+_ROW_LOCKS = ["RowShareLock"]
+_WRITE_LOCKS = ["RowShareLock", "RowExclusiveLock"]
 # The codes of a lost connection, a deadlock, a lock that was not given, and a time-out or a shutdown.
 _PASSING_STATES = "08", "40", "55P03", "57"
 
@@ -177,7 +179,8 @@ class PostgresDatabase(Database):
 
     def _end_paused_clients(self) -> bool:
         try:
-            return bool(self._connect().execute(_END_PAUSED_CLIENTS, [list(self._format.tables)]).fetchall())
+            values = list(self._format.tables), _ROW_LOCKS
+            return bool(self._connect().execute(_END_PAUSED_CLIENTS, values).fetchall())
         except psycopg.Error:
             self.close()
             return False
@@ -224,7 +227,10 @@ class _PostgresTransaction(Transaction):
         self.run(f"LOCK TABLE {', '.join(tables)} IN EXCLUSIVE MODE")
 
     def end_paused_lockers(self, table: str) -> None:
-        self._send(_END_LOCKERS, _END_LOCKERS, [[table]])
+        self._send(_END_LOCKERS, _END_LOCKERS, [[table], _ROW_LOCKS])
+
+    def end_paused_writers(self, tables: Sequence[str]) -> None:
+        self._send(_END_PAUSED_CLIENTS, _END_PAUSED_CLIENTS, [list(tables), _WRITE_LOCKS])
 
     def skip_ids(self, table: str, used: int) -> int:
         sequence = "pg_get_serial_sequence(?, 'id')::regclass"

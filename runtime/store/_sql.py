@@ -96,6 +96,10 @@ class Transaction(ABC):
         """Roll back the other transactions that have locked a row of `table` and wait for their client."""
 
     @abstractmethod
+    def end_paused_writers(self, tables: Sequence[str]) -> None:
+        """Roll back those that have changed or locked a row, and have waited too long for their client."""
+
+    @abstractmethod
     def skip_ids(self, table: str, used: int) -> int:
         """Make the table's new ids higher than `used`, and return the highest that it may have used."""
 

@@ -113,6 +113,9 @@ class _SqliteTransaction(Transaction):
     def end_paused_lockers(self, table: str) -> None:
         """No other transaction has a lock while this one may write."""
 
+    def end_paused_writers(self, tables: Sequence[str]) -> None:
+        """Likewise."""
+
     def skip_ids(self, table: str, used: int) -> int:
         [(own,)] = self.run("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?", table)()
         if used > own:

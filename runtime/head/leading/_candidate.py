@@ -66,7 +66,11 @@ class Candidate:
         self._lease_seconds = lease_seconds
         self._renewal_seconds = lease_seconds / _RENEWALS_PER_LEASE
         self._term = trio.CancelScope()
-        self._abstains_until = -math.inf
+        self._has_handed_over = False
+        """This lasts until a head leads again."""
+        self._is_leaving = False
+        self._is_vacant = False
+        """Whether no head leads, and one is about to."""
         self._is_new = True
         self._is_finishing = False
         self._trouble = ""
@@ -90,7 +94,12 @@ class Candidate:
         return [each.dashboard for each in self.heads if each.id != self._own.id]
 
     async def stays_until_the_end(self) -> bool:
-        return not await self.hand_over(for_good=True)
+        """If all the heads are stopped at once, none wants the lease, so one of them takes it in the end."""
+        self._is_leaving = True
+        await self.hand_over()
+        with trio.move_on_after(2 * self._lease_seconds):
+            await self.changes.wait_until(lambda: not self._is_vacant)
+        return bool(self.epoch) and not self._is_vacant
 
     async def _run(self, listen: Listen, lead: Lead) -> None:
         try:
@@ -105,12 +114,13 @@ class Candidate:
             with trio.move_on_after(_FAREWELL_SECONDS, shield=True), suppress(StoreUnavailable):
                 await self._transact("write", partial(_lease.sign_out, head=self._own))
 
-    async def hand_over(self, *, for_good: bool = False) -> bool:
+    async def hand_over(self) -> bool:
         """Step down if a standby answers. Return whether this head has stopped leading."""
         if (epoch := self.epoch) and not await self._has_standby() and self.epoch == epoch:
             return False
-        self._abstains_until = math.inf if for_good else trio.current_time() + self._lease_seconds
-        self._term.cancel()
+        if self.epoch:
+            self._has_handed_over = self._is_vacant = True
+            self._term.cancel()
         return True
 
     async def _has_standby(self) -> bool:
@@ -131,25 +141,32 @@ class Candidate:
     async def _stand_by(self) -> tuple[int, float, Lease]:
         """Wait for the lease. Return the epoch, when the lease was asked for, and the lease before it."""
         own, seconds = self._own, self._lease_seconds
-        next_sign_in, conflict_since = -math.inf, math.inf
+        next_sign_in, conflict_since, free_since = -math.inf, math.inf, math.inf
+        may_be_blocked = True
         while True:
             began = trio.current_time()
             try:
                 with trio.fail_after(seconds):
+                    if may_be_blocked:
+                        await self._transact("write", _lease.free_locks)
                     if self._is_new:
                         await self._transact("write", partial(_lease.forget_predecessors, head=own))
                         self._is_new = False
                     outlook = await self._transact("read", _lease.look)
+                    is_free = outlook.lease.has_expired or outlook.lease.holder == own.id
+                    free_since = min(free_since, began) if is_free else math.inf
+                    self._has_handed_over &= is_free
+                    self._set_vacant(is_free)
                     if conflict := find_conflict(own, outlook.heads):
                         # The record of a head that was killed lasts for one lease more.
                         conflict_since = min(conflict_since, began)
                         if began - conflict_since > seconds and not self.is_settled:
                             raise ConfigError(conflict)
                         self._stand_by_because(f"cannot lead: {conflict}")
-                    elif self._may_take(outlook.lease):
+                    elif began >= free_since + self._seconds_to_wait_for_others():
                         asked = trio.current_time()
                         take = partial(_lease.take, head=own, seconds=seconds)
-                        if (epoch := await self._transact("write", take)) and self._abstains_until <= asked:
+                        if epoch := await self._transact("write", take):
                             self._note_heads(outlook, own.id)
                             return epoch, asked, outlook.lease
                     else:
@@ -158,18 +175,26 @@ class Candidate:
                             await self._transact("write", self._show_presence)
                             next_sign_in = began + self._renewal_seconds
                         self._note_standing_by(outlook)
-            except StoreUnavailable as error:
-                self._stand_by_because(f"cannot use {error.reason}")
-            except trio.TooSlowError:
-                self._stand_by_because(f"had no answer from the store's database in {seconds:g} s")
+                may_be_blocked = False
+            except (StoreUnavailable, trio.TooSlowError) as error:
+                may_be_blocked, free_since = True, math.inf
+                self._set_vacant(False)
+                if isinstance(error, StoreUnavailable):
+                    self._stand_by_because(f"cannot use {error.reason}")
+                else:
+                    self._stand_by_because(f"had no answer from the store's database in {seconds:g} s")
             await trio.sleep(_POLL_SECONDS)
 
-    def _may_take(self, lease: Lease) -> bool:
-        is_free = lease.has_expired or lease.holder == self._own.id
-        return is_free and trio.current_time() >= self._abstains_until
+    def _seconds_to_wait_for_others(self) -> float:
+        return self._lease_seconds if self._has_handed_over or self._is_leaving else 0.0
+
+    def _set_vacant(self, is_vacant: bool) -> None:
+        if is_vacant != self._is_vacant:
+            self._is_vacant = is_vacant
+            self.changes.notify()
 
     def _show_presence(self, transaction: Transaction) -> None:
-        if self._abstains_until == math.inf:
+        if self._is_leaving:
             _lease.sign_out(transaction, self._own)
         else:
             _lease.sign_in(transaction, self._own, self._lease_seconds)
@@ -205,7 +230,8 @@ class Candidate:
 
     async def _lead(self, lead: Lead, epoch: int, asked: float, earlier: Lease) -> None:
         self._term = trio.CancelScope(deadline=self._deadline_from(asked))
-        self.epoch, self._trouble = epoch, ""
+        self.epoch, self._trouble, self._has_handed_over = epoch, "", False
+        self._set_vacant(False)
         self._endpoint.leaders.lead(epoch)
 
         async def renew_until_the_term_ends() -> None:

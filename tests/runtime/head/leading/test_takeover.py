@@ -142,6 +142,37 @@ async def test_a_handover_takes_under_a_second_and_fails_no_operation(stage, clu
 
 
 @with_standby
+async def test_a_head_that_has_just_handed_over_takes_the_lead_back_at_once(stage, cluster):
+    await add_standby(stage, cluster)
+    for new in ["standby", HEAD] * 2:
+        with trio.fail_after(1):
+            assert await hand_over(cluster)
+            assert (await cluster.status()).head.address == f"ws://{new}:7000"
+        await trio.sleep(0.6)  # The new leader hears of its standby as it renews the lease.
+
+
+@pytest.mark.parametrize("delays", [(0, 0), (0, 0.05), (0, 0.3), (0.3, 0), (0, 5), (5, 0)])
+@with_standby
+async def test_of_heads_that_are_all_stopped_exactly_one_stays_to_end_the_cluster(stage, cluster, delays):
+    daemons, stayed = stage.simulated, []
+
+    async def stop(machine, delay):
+        await trio.sleep(delay)
+        await daemons.candidates[machine].stays_until_the_end()
+        await trio.sleep(1)  # Its node drains.
+        if await daemons.candidates[machine].stays_until_the_end():
+            stayed.append(machine)
+            await trio.sleep(5)  # It terminates the provider's nodes.
+        daemons.heads[machine].kill()
+
+    await add_standby(stage, cluster)
+    async with trio.open_nursery() as nursery:
+        for machine, delay in zip([HEAD, "standby"], delays, strict=True):
+            nursery.start_soon(stop, machine, delay)
+    assert len(stayed) == 1
+
+
+@with_standby
 async def test_calls_go_on_while_the_database_is_down_and_nobody_is_blamed_afterwards(stage, cluster):
     await add_standby(stage, cluster)
     ref, model = await cluster.spawn(Tally), await cluster.deploy(Tally, name="model")

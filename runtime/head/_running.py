@@ -5,7 +5,7 @@ import hashlib
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -15,19 +15,19 @@ import actors
 from actors import wire
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
-from runtime.base._waiting import forward_changes
+from runtime.base._waiting import forward_changes, persistently
 from runtime.daemon._process import explain_bind_failure
 from runtime.head._tree import open_head
 from runtime.head.autoscaler._autoscaler import AutoscalerSetup
 from runtime.head.dashboard._server import open_dashboard
 from runtime.head.leading._candidate import Candidate
-from runtime.head.membership._membership import Membership
+from runtime.head.membership._membership import Membership, record_head_restart
 from runtime.head.storage._connection import StoreSetup
-from runtime.head.storage._events import record_event
 from runtime.head.storage._key_store_keeper import StoreLauncher
 from runtime.head.storage._key_store_launcher import open_store_launcher
 from runtime.model._daemons import HeadSpec
 from runtime.model._store_url import PostgresUrl
+from runtime.services._membership import MembershipService
 from runtime.store._backup import bring_head_to_postgres
 from runtime.store._head_schema import HEAD_STORE
 from runtime.store._lease import HEAD_LEASE, HeadRecord
@@ -73,8 +73,16 @@ class HeadProcess:
     def record_restart(self) -> None:
         if not self._has_reported_restart:
             self._has_reported_restart = True
-            text = f"the head at {self.url} died ({self.spec.last_exit}), and has been restarted"
-            record_event("head", "head", text, level="warning")
+            record_head_restart(self.url, self.spec.last_exit)
+
+    async def report_restart(self, endpoint: wire.Endpoint, candidate: Candidate) -> None:
+        """A standby has no events of its own, so it tells the leader."""
+        await candidate.changes.wait_until(candidate.other_leader)
+        if not self._has_reported_restart:
+            self._has_reported_restart = True
+            leader = MembershipService.at(endpoint, wire.Address(candidate.other_leader()))
+            with suppress(actors.ActorError):
+                await persistently(leader.report_head_restart, self.url, self.spec.last_exit)
 
 
 class RunningHead(Protocol):
@@ -138,7 +146,9 @@ async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
         async with (
             process.listen() as endpoint,
             open_dashboard(endpoint, spec.settings, process.dashboard, candidate.other_dashboards),
+            actors.open_background() as nursery,
         ):
+            nursery.start_soon(process.report_restart, endpoint, candidate)
             yield endpoint
 
     @asynccontextmanager

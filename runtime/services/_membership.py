@@ -41,6 +41,11 @@ class MembershipService(SystemService):
         """Remove this node from the cluster."""
 
     @actors.idempotent
+    @abstractmethod
+    async def report_head_restart(self, url: str, last_exit: str) -> None:
+        """Record that the standby head at `url` has been restarted."""
+
+    @actors.idempotent
     @actors.shielded
     @abstractmethod
     async def succeed(self, id: str, earlier: list[Address], last_exit: str) -> None:

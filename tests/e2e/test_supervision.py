@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import socket
+from functools import partial
 
 import psutil
 import trio
@@ -15,7 +16,7 @@ import runtime
 from actors.wire import parse_url
 from runtime.base._home import Home
 from tests.clusters import is_alive, sigkill
-from tests.e2e.shell import is_ready, live_nodes, post, replica_pids, wait_until
+from tests.e2e.shell import FREE_PORTS, is_ready, live_nodes, post, replica_pids, wait_until
 from tests.runtime.cast import Counter
 
 
@@ -108,6 +109,22 @@ def test_daemons_return_with_their_ports_and_settings_until_they_are_stopped(she
     shell.runtime("stop").succeeds()
     assert not any(map(is_alive, processes))
     assert not any(shell.home.glob("daemons/*"))
+
+
+def test_the_restart_of_a_standby_and_of_a_leader_are_each_one_event(postgres_url, shell, other_shell):
+    for each in shell, other_shell:
+        (each.folder / "cluster.toml").write_text(f'[store]\nurl = "{postgres_url}"\n')
+        start = "start", *FREE_PORTS, "--config", "cluster.toml"
+        each.runtime(*start, RUNTIME_TOKEN="shared by the two machines").succeeds()
+
+    def count_restarts(of):
+        text = f"the head at {Home(of.home).own_head_url()} died (signal 9), and has been restarted"
+        return shell.runtime("events").succeeds().count(text)
+
+    for each in other_shell, shell:
+        crash(each, "head")
+        wait_until(partial(count_restarts, each))
+    assert count_restarts(other_shell) == count_restarts(shell) == 1
 
 
 def test_a_head_that_cannot_start_again_is_explained_and_can_be_stopped(shell):

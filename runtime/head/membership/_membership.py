@@ -46,6 +46,11 @@ class _Member:
     changes: wire.ChangeNotifier = field(default_factory=wire.ChangeNotifier)
 
 
+def record_head_restart(url: str, last_exit: str) -> None:
+    text = f"the head at {url} died ({last_exit}), and has been restarted"
+    record_event("head", "head", text, level="warning")
+
+
 class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
     def __init__(
         self,
@@ -121,6 +126,9 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         if last_exit:
             text = f"a node's agent died ({last_exit}), and has been restarted as node {id}"
             record_event("node", id, text, level="warning")
+
+    async def report_head_restart(self, url: str, last_exit: str) -> None:
+        record_head_restart(url, last_exit)
 
     async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
         text = (

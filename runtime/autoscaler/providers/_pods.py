@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 from lightkube.models.core_v1 import ContainerStatus
 from lightkube.resources.core_v1 import Pod
@@ -36,7 +37,7 @@ class Template:
         try:
             self._document = _read_pod(path)
             _check_node_pod(self._document)
-        except ValueError as error:
+        except (ValueError, msgspec.ValidationError) as error:  # Early versions keep these apart.
             raise ConfigError(f"template {path}: {one_line(str(error))}") from None
 
     @property

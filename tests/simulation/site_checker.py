@@ -15,10 +15,12 @@ from tests.simulation.history import (
     Finished,
     Harmed,
     JobEnded,
+    Joined,
     Launched,
     Ran,
     Started,
     TornDown,
+    Wrote,
 )
 
 _FATAL = ("killed", "cut off")
@@ -105,6 +107,7 @@ def _restarted_needlessly(history) -> Iterator[str]:
 
 def _skipped_teardowns(history) -> Iterator[str]:
     past, torn_down = Past(), {event.worker for event in history if isinstance(event, TornDown)}
+    cut_short = {event.op for event in history if isinstance(event, Ended) and event.outcome != "ok"}
     for event in past.replay(history):
         if not isinstance(event, Exited) or event.worker in torn_down or event.worker not in past.starts:
             continue
@@ -113,7 +116,7 @@ def _skipped_teardowns(history) -> Iterator[str]:
         # An actor that is still starting is killed, and so is one whose block or start was cut short.
         has_served = any(event.worker in workers for workers in past.runs.values())
         owning = [each for name in targets for each in past.operations_on(name, *_OWNING)]
-        was_abandoned = any(each.op in past.ended and not past.has_succeeded(each) for each in owning)
+        was_abandoned = any(each.op in cut_short for each in owning)
         callers = {each.caller for each in past.began.values() if each.target in targets}
         harm = past.harm_to(*callers, *(each for name in targets for each in past.workers_of(name)))
         if has_served and not (was_abandoned or harm - {"drained"} or any(map(past.was_attacked, targets))):
@@ -170,7 +173,24 @@ def _misreported_jobs(history) -> Iterator[str]:
                 yield f"the job {event.op} was stopped, and nobody asked for that"
 
 
+def _blamed(history) -> Iterator[str]:
+    past, joined = Past(), set()
+    for event in past.replay(history):
+        if isinstance(event, Joined):
+            if event.agent in joined and not past.harm_to(event.machine) & {*_FATAL}:
+                yield f"{event.agent} was declared dead, though nothing had harmed it or cut it off"
+            joined.add(event.agent)
+
+
+def _written_too_late(history) -> Iterator[str]:
+    for event in history:
+        if isinstance(event, Wrote) and event.epoch != event.latest:
+            yield f"{event.head} wrote in epoch {event.epoch}, after epoch {event.latest} had begun"
+
+
 _OF_THE_SITE = {
+    "nobody is blamed": _blamed,
+    "a replaced leader writes nothing": _written_too_late,
     "no needless restart": _restarted_needlessly,
     "teardowns run": _skipped_teardowns,
     "a call fails alone": _failed_for_another,
@@ -182,5 +202,5 @@ _OF_THE_SITE = {
 
 def check_site(history: list[Event]) -> Iterator[tuple[str, str]]:
     """Yield the promise and the detail of each breach. A real cluster's history has too little for these."""
-    checks = _OF_THE_SITE if any(isinstance(event, Launched) for event in history) else {}
+    checks = _OF_THE_SITE if any(isinstance(event, Joined) for event in history) else {}
     return ((promise, detail) for promise, find in checks.items() for detail in find(history))

@@ -8,6 +8,7 @@ import trio
 
 import actors
 import runtime
+from actors.wire import open_nursery
 from runtime.client._jobs import read_output, submit
 from runtime.model._needs import Needs
 from tests.simulation.cast import Front, Scribe, chore, fatal_chore
@@ -67,7 +68,8 @@ class SiteClient(Client):
         method, received = self._random.choice(("post", "post", "fetch", "follow")), []
 
         async def ask(op):
-            body = json.dumps({"op": op, "seconds": self._duration() / 3}).encode()
+            seconds = 2 * self._pace.beat if self._random.random() < 0.3 else self._duration() / 3
+            body = json.dumps({"op": op, "seconds": seconds}).encode()
             # A balancer finds out by itself that a node is leaving, though not at once.
             if self._random.random() < 0.8 and (await self._send(machine, "GET", "/-/ready")).status != 200:
                 raise RequestFailed(f"{machine} is not ready", False)
@@ -178,7 +180,7 @@ class SiteClient(Client):
                 results.append((await self._attempt(kind, name, operation))[0])
 
             calls = 6 * [("bystander", harmless)] + (not calm) * [("abort", fatal)]
-            async with trio.open_nursery() as nursery:
+            async with open_nursery() as nursery:
                 for each in calls:
                     nursery.start_soon(call, *each)
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
+PREVIOUS_TOKEN_VARIABLE = "RUNTIME_PREVIOUS_TOKEN"
+
 # The match is greedy up to the host, because people leave an "@" in a password unescaped.
 _USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(://[^\s?]+\?)[^\s`'\")]+")

@@ -10,6 +10,7 @@ from time import sleep
 import click
 
 from runtime.base._home import Home
+from runtime.base._secrets import PREVIOUS_TOKEN_VARIABLE
 from runtime.base._settings import Settings
 from runtime.cli._failures import BAD_INPUT, CommandFailed
 from runtime.cli._interrupted import Interrupted
@@ -22,7 +23,6 @@ from runtime.model._cluster_file import load_config
 from runtime.model._store_url import PostgresUrl
 from runtime.services._key_store import StoreKeeperService
 from runtime.store import _backup, _head_backup
-from runtime.store._secrets import PREVIOUS_TOKEN_VARIABLE
 
 _NOTICE_MARGIN_SECONDS = 1.0
 

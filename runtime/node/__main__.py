@@ -1,6 +1,7 @@
 """The entry point of a node agent's process: it binds the node's ports and runs the node."""
 
 import contextlib
+import os
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,6 +10,7 @@ from functools import partial
 from actors.wire import format_url, listening_socket
 from runtime.base._home import Home
 from runtime.base._resources import check_resources
+from runtime.base._secrets import PREVIOUS_TOKEN_VARIABLE
 from runtime.base._tls import is_secure
 from runtime.daemon._process import DaemonControl, bind_first_free, explain_bind_failure, run_daemon
 from runtime.model._daemons import NodeSpec, Ready
@@ -70,6 +72,8 @@ def _reserve_grpc(spec: NodeSpec) -> socket.socket:
 
 
 def main() -> None:
+    # Only the head needs it. Workers inherit the variables, and may print them to a log.
+    os.environ.pop(PREVIOUS_TOKEN_VARIABLE, None)
     run_daemon("node", NodeSpec, partial(serve_node, Preforked(WORKER_ENTRY)))
 
 

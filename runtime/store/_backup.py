@@ -115,11 +115,21 @@ def bring_head_to_postgres(url: PostgresUrl, home: Home) -> None:
         database.transaction("long write") as writing,
     ):
         writing.exclude_writers(["head_state"])
-        if not _head_backup.has_been_used(writing):
+        is_in_use = _head_backup.has_been_used(writing) and (
+            _head_backup.find_work(writing) or _has_heads(writing)
+        )
+        if not is_in_use:
             with _head_backup.replacing_rows(writing) as add:
                 for kind, query in _head_backup.QUERIES.items():
                     for row in reading.stream(query):
                         add(kind, [row])
+        elif kind_left := _head_backup.find_work(reading):
+            raise ConfigError(
+                f"Another head has used {url} first, so the {kind_left} in {home.store} cannot move there; "
+                "stop the other heads and start this one first. If those have work of their own, move the "
+                "file away and deploy again."
+            )
+    home.set_postgres(str(url))
 
 
 def _has_head_beside(url: PostgresUrl, home: Home) -> bool:

@@ -13,14 +13,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from runtime.base._home import Home
+from runtime.base._secrets import PREVIOUS_TOKEN_VARIABLE
 from runtime.base._settings import ConfigError
 from runtime.model._specs import Program
 from runtime.store._sql import Transaction
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-PREVIOUS_TOKEN_VARIABLE = "RUNTIME_PREVIOUS_TOKEN"
 
 _MARK = b"\xc1"
 _PREFIX_BYTES = 9

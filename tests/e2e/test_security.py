@@ -107,7 +107,8 @@ def test_a_cluster_under_tls(shell):
     token, home, ca = secrets.token_hex(), Home(shell.home), str(shell.folder / "tls/ca.pem")
     (shell.folder / "cluster.toml").write_text(CONFIG)
     start = "start", *FREE_PORTS, "--config", "cluster.toml"
-    started = shell.runtime(*start, *make_certificates(shell.folder), RUNTIME_TOKEN=token)
+    tokens = {"RUNTIME_TOKEN": token, "RUNTIME_PREVIOUS_TOKEN": "an-earlier-token"}
+    started = shell.runtime(*start, *make_certificates(shell.folder), **tokens)
     assert "wss://127.0.0.1:" in started.succeeds()
     assert token not in started.output + started.errors
 
@@ -124,6 +125,7 @@ def test_a_cluster_under_tls(shell):
     job = shell.runtime("job", "submit", "--", "python", "-c", JOB)
     assert http_url in job.succeeds()
     assert token not in job.output
+    assert "an-earlier-token" not in shell.runtime("job", "submit", "--", "env").succeeds()
     check_token_is_hidden(home)
 
     # The head keeps TLS without being told again, whether its supervisor or the command starts it.

@@ -81,7 +81,7 @@ class Autoscaler(AutoscalerService, concurrency=1_000_000, grace=0):
         async with actors.open_background() as nursery:
             nursery.start_soon(self._expected_nodes.keep_saving, self._head.store)
             if self._scaling.provider is not None:
-                self._driver = Driver(self._scaling.provider, self._fleet, nursery)
+                self._driver = Driver(self._scaling.provider, self._fleet, self._head.store, nursery)
             nursery.start_soon(self._keep_stepping)
             nursery.start_soon(self._deliver_events)
             yield

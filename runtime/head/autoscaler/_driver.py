@@ -9,6 +9,7 @@ import trio
 from runtime.base._text import one_line
 from runtime.head.autoscaler._fleet import Fleet
 from runtime.head.storage._events import record_event
+from runtime.head.storage._store import Store
 from runtime.model._providers import NodeType, Provider
 
 logger = logging.getLogger("runtime")
@@ -21,8 +22,11 @@ _CALLS_AT_ONCE = 32
 
 
 class Driver:
-    def __init__(self, provider: Provider, fleet: Fleet, nursery: trio.Nursery) -> None:
+    """A provider knows no epochs, so the store is asked before each change whether this head still leads."""
+
+    def __init__(self, provider: Provider, fleet: Fleet, store: Store, nursery: trio.Nursery) -> None:
         self._provider = provider
+        self._store = store
         self._fleet = fleet
         self._nursery = nursery
         self._limiter = trio.CapacityLimiter(_CALLS_AT_ONCE)
@@ -53,6 +57,7 @@ class Driver:
 
     async def _launch(self, node_type: NodeType, key: str) -> None:
         with self._launching[key]:
+            await self._store.check_epoch()
             # A retry uses the same key, because the launch may have worked and only its reply been lost.
             for _ in range(_LAUNCH_ATTEMPTS):
                 async with self._limiter:
@@ -64,6 +69,7 @@ class Driver:
         del self._launching[key]
 
     async def _terminate(self, key: str) -> None:
+        await self._store.check_epoch()
         record_event("scaling", key, f"terminating instance {key}")
         await _terminate(self._provider, key, self._limiter)
         self._fleet.note_terminated(key)

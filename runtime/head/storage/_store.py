@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -94,6 +94,11 @@ class Store(StoreService, concurrency=4096, grace=1):
             async with self._transactions.turn:
                 self._transactions.epoch = await self._transact_at_start(raise_epoch)
         return self._transactions.epoch
+
+    async def check_epoch(self) -> None:
+        """Never return if a later head has taken over. A full disk does not hold this up."""
+        with suppress(ActorError):
+            await self._write(may_fail=True)
 
     async def add_dead_node(self, id: str) -> None:
         await self._write(*_append("head_dead_nodes", node=to_bytes(id)))

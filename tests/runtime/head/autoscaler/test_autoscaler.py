@@ -37,7 +37,7 @@ class World(Provider):
         self.launches, self.terminations, self.events = [], [], []
         self.boot_seconds, self.call_seconds, self.replies_to_lose = 5, 0, 0
         self.broken_types = set()
-        self.listing_works = True
+        self.listing_works = self.leads = True
         self._keys = map(str, itertools.count())
 
     async def launch(self, node_type, key):
@@ -80,6 +80,10 @@ class World(Provider):
 
     async def nodes(self):
         return [(each, "alive") for each in self.members.values()]
+
+    async def check_epoch(self):
+        if not self.leads:
+            await trio.sleep_forever()
 
     async def read_expected_nodes(self):
         return self.expected_nodes
@@ -191,6 +195,17 @@ async def test_a_boot_longer_than_the_idle_timeout_causes_no_churn_and_no_warnin
         assert (len(world.launches), world.terminations) == (3, [])
         assert world.events[:2] == ["Launching 3 nodes of type 'small' for work that needs 1 CPU.", TIP]
         assert all(each.startswith("Added") for each in world.events[2:]) and world.events[2:]
+
+
+async def test_a_head_that_has_been_replaced_neither_launches_nor_terminates(autojump_clock, world):
+    async with world.open_head(SMALL, NodeType("gpu", {"GPU": 1}), idle_timeout=1):
+        world.ask(CPU=1)
+        await trio.sleep(10)
+        world.leads = False
+        await world.release_all()
+        world.ask(GPU=1)
+        await trio.sleep(10)
+        assert (len(world.launches), world.terminations) == (1, [])
 
 
 async def test_work_that_lands_after_the_idle_check_keeps_its_node(autojump_clock, world):

@@ -136,6 +136,12 @@ async def test_a_head_that_was_a_file_beside_postgres_moves_in_once(postgres_url
 
     (new.home.path / "store.json").write_text(json.dumps({"version": 1, "postgres": str(new.head)}))
     assert back_up(new.keys, tmp_path / "backup", new.home)[_head_backup.DEPLOYMENTS] == 1
+    open_database(new.head, _lease.HEAD_LEASE).close()
+    other = _lease.HeadRecord("id", "seat", "url", "", "", "", 1)
+    transact(new.head, lambda each: _lease.take(each, other, 600))
+    with pytest.raises(runtime.ConfigError, match="the deployments in .* stop the other heads"):
+        bring_head_to_postgres(new.head, new.home)
+    transact(new.head, lambda each: _lease.sign_out(each, other))
     bring_head_to_postgres(new.head, new.home)
     assert new.rows() == old.rows()
     await (await new.open(supervisor)).remove_deployment("model")

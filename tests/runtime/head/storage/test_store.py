@@ -91,13 +91,15 @@ async def test_a_write_of_an_earlier_epoch_changes_nothing_and_never_returns(pla
     new = await spawn_store(supervisor, place, second := take_over(place))
     assert second > first
 
-    async def write():
-        await old.add_dead_node("after")
+    async def write(method, *args):
+        await method(*args)
         raise AssertionError("it was acknowledged")
 
     async with actors.open_background() as nursery:
-        nursery.start_soon(write)
+        nursery.start_soon(write, old.check_epoch)
+        nursery.start_soon(write, old.add_dead_node, "after")
         await eventually(lambda: "a later head has taken over" in caplog.text)
+        await new.check_epoch()
         await new.add_dead_node("new")
         assert await new.read_dead_nodes() == ["before", "new"]
     await actors.kill(old)

@@ -12,6 +12,9 @@ from tests.e2e.shell import open_shell
 HERE = Path(__file__).parent
 RELEASES = sorted(each.name for each in HERE.glob("v*_*"))
 
+# Scripts kill the head and then run `runtime start`. They must work though it restarts by itself.
+CORRECTED = {"exit code when the cluster is already running": "0"}
+
 pytestmark = pytest.mark.xdist_group("release-surface")
 
 
@@ -88,7 +91,7 @@ def today(tmp_path_factory):
 def test_nothing_public_has_been_removed_or_changed(release, today):
     released = parse((HERE / release / "surface.txt").read_text())
     assert released
-    assert breaches(released, today) == []
+    assert breaches(released | CORRECTED, today) == []
 
 
 @pytest.mark.parametrize(

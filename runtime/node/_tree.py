@@ -86,11 +86,13 @@ async def run_node(
 
 async def _record_heads(endpoint: wire.Endpoint, spec: NodeSpec) -> None:
     """Keep the list of heads in the home, for this machine's commands and for this node's successors."""
-    home, leaders = Home(spec.home), endpoint.leaders
+    home, leaders, given = Home(spec.home), endpoint.leaders, wire.split_urls(spec.head_url)
 
-    async def record(urls: list[str]) -> None:
+    async def record(members: list[str]) -> None:
+        # A successor finds the list by the address that it is given, which the heads may not list.
+        urls = list(dict.fromkeys([*members, *given])) if members else []
         try:
-            if urls != home.heads_beside(urls or wire.split_urls(spec.head_url)):
+            if urls != home.heads_beside(given):
                 home.set_heads(urls)
         except (OSError, ConfigError) as error:
             logger.warning("cannot record the cluster's heads: %s", error)

@@ -50,7 +50,6 @@ class HeadRecord:
 class Lease:
     epoch: int
     holder: str
-    seat: str
     url: str
     has_expired: bool
 
@@ -65,16 +64,16 @@ class Outlook:
 
 
 def look(transaction: Transaction) -> Outlook:
-    lease = transaction.run("SELECT epoch, holder, seat, url, expires FROM head_lease")
+    lease = transaction.run("SELECT epoch, holder, url, expires FROM head_lease")
     heads = transaction.run(
         "SELECT id, seat, url, dashboard, fingerprint, release, protocol, expires FROM head_candidates"
     )
     now = transaction.now()()
-    [(epoch, holder, seat, url, expires)] = lease()
+    [(epoch, holder, url, expires)] = lease()
     living = [HeadRecord(*row) for *row, until in sorted(heads()) if until > now]
     latest_first = dict.fromkeys(row[2] for row in sorted(heads(), key=lambda row: -row[-1]))
     absent = [each for each in latest_first if all(each != head.url for head in living)]
-    return Outlook(Lease(epoch, holder, seat, url, expires <= now), living, absent[:_ABSENT_HEADS_KEPT])
+    return Outlook(Lease(epoch, holder, url, expires <= now), living, absent[:_ABSENT_HEADS_KEPT])
 
 
 def free_locks(transaction: Transaction) -> None:

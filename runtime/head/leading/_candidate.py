@@ -66,8 +66,7 @@ class Candidate:
         self._lease_seconds = lease_seconds
         self._renewal_seconds = lease_seconds / _RENEWALS_PER_LEASE
         self._term = trio.CancelScope()
-        self._has_handed_over = False
-        """This lasts until a head leads again."""
+        self._epoch_handed_over: int | None = None
         self._is_leaving = False
         self._is_vacant = False
         """Whether no head leads, and one is about to."""
@@ -119,7 +118,7 @@ class Candidate:
         if (epoch := self.epoch) and not await self._has_standby() and self.epoch == epoch:
             return False
         if self.epoch:
-            self._has_handed_over = self._is_vacant = True
+            self._epoch_handed_over, self._is_vacant = self.epoch, True
             self._term.cancel()
         return True
 
@@ -155,7 +154,6 @@ class Candidate:
                     outlook = await self._transact("read", _lease.look)
                     is_free = outlook.lease.has_expired or outlook.lease.holder == own.id
                     free_since = min(free_since, began) if is_free else math.inf
-                    self._has_handed_over &= is_free
                     self._set_vacant(is_free)
                     if conflict := find_conflict(own, outlook.heads):
                         # The record of a head that was killed lasts for one lease more.
@@ -163,7 +161,7 @@ class Candidate:
                         if began - conflict_since > seconds and not self.is_settled:
                             raise ConfigError(conflict)
                         self._stand_by_because(f"cannot lead: {conflict}")
-                    elif began >= free_since + self._seconds_to_wait_for_others():
+                    elif began >= free_since + self._seconds_to_wait_for_others(outlook.lease):
                         asked = trio.current_time()
                         take = partial(_lease.take, head=own, seconds=seconds)
                         if epoch := await self._transact("write", take):
@@ -185,8 +183,8 @@ class Candidate:
                     self._stand_by_because(f"had no answer from the store's database in {seconds:g} s")
             await trio.sleep(_POLL_SECONDS)
 
-    def _seconds_to_wait_for_others(self) -> float:
-        return self._lease_seconds if self._has_handed_over or self._is_leaving else 0.0
+    def _seconds_to_wait_for_others(self, lease: Lease) -> float:
+        return self._lease_seconds if self._is_leaving or lease.epoch == self._epoch_handed_over else 0.0
 
     def _set_vacant(self, is_vacant: bool) -> None:
         if is_vacant != self._is_vacant:
@@ -230,7 +228,7 @@ class Candidate:
 
     async def _lead(self, lead: Lead, epoch: int, asked: float, earlier: Lease) -> None:
         self._term = trio.CancelScope(deadline=self._deadline_from(asked))
-        self.epoch, self._trouble, self._has_handed_over = epoch, "", False
+        self.epoch, self._trouble = epoch, ""
         self._set_vacant(False)
         self._endpoint.leaders.lead(epoch)
 

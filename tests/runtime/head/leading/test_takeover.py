@@ -148,7 +148,6 @@ async def test_a_head_that_has_just_handed_over_takes_the_lead_back_at_once(stag
         with trio.fail_after(1):
             assert await hand_over(cluster)
             assert (await cluster.status()).head.address == f"ws://{new}:7000"
-        await trio.sleep(0.6)  # The new leader hears of its standby as it renews the lease.
 
 
 @pytest.mark.parametrize("delays", [(0, 0), (0, 0.05), (0, 0.3), (0.3, 0), (0, 5), (5, 0)])
@@ -203,6 +202,22 @@ async def test_a_head_that_was_away_when_the_last_one_died_is_still_found(stage,
     daemons.start_head("standby")
     with trio.fail_after(5):
         await ref.spawn_child()
+
+
+@with_standby
+async def test_a_node_joins_afresh_though_the_heads_no_longer_list_the_address_that_it_was_given(
+    stage, cluster
+):
+    daemons = stage.simulated
+    for old, new in itertools.pairwise([HEAD, *(f"head{number}" for number in range(5))]):
+        await add_standby(stage, cluster, new)
+        daemons.heads[old].kill()
+        await trio.sleep(5)
+    pairs = stage.world.links.sever(["a"], list(daemons.heads))
+    await trio.sleep(daemons.settings.node_timeout + 2)
+    stage.world.links.heal(pairs)
+    await trio.sleep(10)
+    assert await node_states(cluster) == ["alive", "alive", "dead"]
 
 
 @with_standby

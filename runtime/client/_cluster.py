@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, cast, overload
 
 import trio
@@ -435,16 +436,18 @@ class Cluster:
         wire.interface_of(parts[0]).check_unkeyed()
         name = f"{parts[0].__name__}-pool-{session.endpoint.actor_host.new_id()[:8]}"
         spec = await make_spec(session, parts, options, name=name)
-        graceful = False
+        cleanup: Callable[[], Awaitable[None]] | None = partial(session.controller.abort, name)
         try:
             spec = replace(spec, owner=session.owner, owner_client=session.owner_client)
             yield cast(A, await self._deploy(parts[0], Deploy(name, spec)))
-            with trio.move_on_after(spec.program.grace + session.settings.head_timeout):
-                await persistently(session.controller.undeploy, name, True)
-                graceful = True
+            drain = partial(session.controller.undeploy, name, True)
+            with trio.move_on_after(spec.program.grace + session.settings.head_timeout) as patience:
+                await persistently(drain)
+            # If the head is down, the drain is asked for in the background until it is back.
+            cleanup = drain if patience.cancelled_caught else None
         finally:
-            if not graceful:
-                await session.finish_even_if_cancelled(session.controller.abort, name)
+            if cleanup is not None:
+                await session.finish_even_if_cancelled(cleanup)
 
     async def _deploy(self, cls: type[A], deploy: Deploy) -> A:
         session, name = self._session, deploy.spec.name

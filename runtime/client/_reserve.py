@@ -17,7 +17,7 @@ async def open_reservation(
     id, directory = session.endpoint.actor_host.new_id(), session.directory
     spec = ReservationSpec(id, gang, session.owner, session.owner_client, session.console, wait_for_node)
     session.owns_actors = True
-    graceful = False
+    graceful = has_ended = False
     try:
         with wire.unwrap_actor_errors(), session.lender.waiting():
             refusal = await directory.reserve(spec)
@@ -28,7 +28,8 @@ async def open_reservation(
         # If the head is down, the clean-up below goes on in the background until it is back.
         with suppress(actors.ActorDied, actors.ActorUnreachable):
             await directory.end_reservation(id, True)
-            graceful = True
+            has_ended = True
+        graceful = True
     finally:
-        if not graceful:
-            await session.finish_even_if_cancelled(directory.end_reservation, id, False)
+        if not has_ended:
+            await session.finish_even_if_cancelled(directory.end_reservation, id, graceful)

@@ -76,6 +76,8 @@ class _RemoteChild:
         self._spec = spec
         self._incarnation = spec.last_incarnation
         self._created = False
+        self._is_yet_to_stop = False
+        """Whether the head was down for the last stop. The actor then gets its teardown when it is back."""
         self._stop_wanted = trio.Event()
         self._stop_is_final = False
 
@@ -107,7 +109,10 @@ class _RemoteChild:
         self._stop_wanted.set()
 
     async def retire(self, cause: Cause) -> None:
-        if self._created:
+        if self._is_yet_to_stop:
+            stop = actors.Stopped("supervisor")
+            await self._session.finish_even_if_cancelled(self._directory.request_end, self._spec.id, stop)
+        elif self._created:
             await self._session.finish_even_if_cancelled(self._directory.retire, self._spec.id)
 
     async def _start(self) -> Location | Cause | None:
@@ -135,4 +140,5 @@ class _RemoteChild:
             # `watch` reports the death first, unless the head is down or the child is stopping children.
             await trio.sleep(self.grace + head_timeout)
             if not await self._session.head_answers():
+                self._is_yet_to_stop = self._stop_is_final
                 return actors.Stopped("supervisor")

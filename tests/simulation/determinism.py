@@ -53,7 +53,10 @@ async def _run_here(function, *args, **_):
 
 def follows_a_fault(process, error) -> bool:
     """When a fault kills one actor of a process, whatever is waiting for that actor fails too."""
-    is_consequence = isinstance(error, actors.ActorDied | actors.ActorUnreachable | actors.SpawnFailed)
+    kinds = actors.ActorDied | actors.ActorUnreachable | actors.SpawnFailed
+    while isinstance(error, actors.RemoteError):
+        error = error.__cause__
+    is_consequence = isinstance(error, kinds)
     return is_consequence and hasattr(process, "lost_an_actor")
 
 

@@ -380,7 +380,7 @@ def crash_actor(process: Process, class_name: str) -> None:
     for endpoint in open_endpoints:
         if endpoint.network is process.network:
             for actor in endpoint.actor_host.running_actors.values():
-                if actor.interface.cls.__name__ == class_name and actor.mailbox.instance is not None:
+                if actor.interface.cls.__name__ == class_name and getattr(actor.mailbox, "instance", None):
                     actor.kill(actors.Killed())
 
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import trio
 
 from runtime import Settings
+from runtime.base._waiting import persistently
 from runtime.head.storage import _store
 from runtime.testing._world import open_world
 from tests.simulation.caller import Pace
@@ -92,6 +93,8 @@ async def storm_and_calm(cluster: Site, roles=ALL_ROLES, kinds=None) -> None:
             may_lose_lease = partial(faults.cut_off.__contains__, process.machine)
             arguments = connection, MEMORY, process.name, client_seed, PACE, calm, may_lose_lease
             await SiteClient(cluster, *arguments).play(hand)
+            # A client that leaves while no head answers cannot have its actors stopped gracefully.
+            await persistently(connection.status)
 
     has_standbys = isinstance(cluster, StandbySite)
     usual = KINDS | {kind: n for role in dealt for kind, n in KINDS_BY_ROLE.get(role, {}).items()}

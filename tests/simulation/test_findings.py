@@ -1,6 +1,6 @@
 """Faults that the simulation has found, each as a script that does not depend on a seed's luck."""
 
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 import pytest
@@ -9,7 +9,7 @@ import trio
 import actors
 from tests.simulation.cast import Scribe, chore
 from tests.simulation.faults import be_a_stranger, crash_actor
-from tests.simulation.history import MEMORY, Crash, Ran, Started, read
+from tests.simulation.history import MEMORY, Crash, Ran, Started, TornDown, read
 from tests.simulation.scenario import simulate
 
 
@@ -159,5 +159,39 @@ def test_a_dead_client_loses_its_lease_though_another_program_takes_its_port(pla
         world.start(client.name, partial(be_a_stranger, port, greeting))
         await trio.sleep(2 * cluster.settings.lease_timeout)
         assert world.workers() == []
+
+    play(script)
+
+
+@pytest.mark.parametrize("block", ["pool", "reservation", "supervisor"])
+def test_a_block_that_ends_in_a_long_outage_of_the_head_still_runs_its_teardowns(play, block):
+    async def script(cluster, connection):
+        scribe = Scribe, MEMORY, "scribe", 0
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            if block == "pool":
+                await enter(connection.open_pool(*scribe, drain_timeout=0.5))
+            elif block == "reservation":
+                [slot] = await enter(connection.reserve([{"CPU": 1}]))
+                await connection.spawn(*scribe, slot=slot)
+            else:
+                await (await enter(connection.open_supervisor())).spawn(*scribe)
+            cluster.head.kill()
+        cluster.start_head()
+        await until(lambda: not cluster.world.workers())
+        assert any(isinstance(event, TornDown) for event in read(MEMORY))
+
+    play(script)
+
+
+def test_a_node_with_an_ingress_takes_work_again_at_once_after_its_agent_crashes(play):
+    async def script(cluster, connection):
+        cluster.has_ingresses = True
+        cluster.add_node("node1", 1, port=1)
+        options = {"resources": {"port": 1}, "wait_for_node": True}
+        await connection.run(chore, MEMORY, "op", 0, **options)
+        crash_actor(cluster.nodes["node1"], "Agent")
+        with trio.fail_after(cluster.settings.restart_timeout / 2):
+            await connection.spawn(Scribe, MEMORY, "scribe", 0, **options)
 
     play(script)

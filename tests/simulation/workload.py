@@ -197,8 +197,9 @@ class Client(KeyedCaller):
             size, placement = self._random.choice(choices)
             options = {"placement": placement, "wait_for_node": True}
             # A cluster of one node can never separate two slots.
-            with trio.move_on_after(8 * self._pace.beat if placement == "separate" else math.inf):
+            with trio.move_on_after(8 * self._pace.beat if placement == "separate" else math.inf) as waiting:
                 async with self._cluster.reserve([{"CPU": CPUS / 2, "seat": 1}] * size, **options) as slots:
+                    waiting.deadline = math.inf
                     await self._note_seats()
                     worked = await self._use_slots(slots, name)
                     await self._note_seats()

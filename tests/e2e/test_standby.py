@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,3 +48,41 @@ def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_he
     # The first machine's own head is down, but its node has recorded the other.
     assert re.search(f"^Head +{new} ", shell.runtime("status").succeeds())
     wait_until(lambda: launched in [each["pid"] for each in live_nodes(other_shell.status())])
+
+
+FOLDER_PROVIDER = """
+import contextlib, pathlib
+from runtime.autoscaler.providers import Instance, Provider
+
+CLOUD = pathlib.Path(__file__).with_name("instances")
+
+class Folder(Provider):
+    def open(self, invitation):
+        return contextlib.nullcontext()
+
+    async def launch(self, node_type, key):
+        (CLOUD / key).touch()
+
+    async def terminate(self, key):
+        (CLOUD / key).unlink(missing_ok=True)
+
+    async def instances(self):
+        return [Instance(each.name, "small") for each in CLOUD.iterdir()]
+"""
+
+
+@pytest.mark.timeout(300)
+def test_stopping_both_machines_at_once_leaves_no_instance(postgres_url, shell, other_shell, tmp_path):
+    (tmp_path / "cloud.py").write_text(FOLDER_PROVIDER)
+    (instances := tmp_path / "instances").mkdir()
+    (config := tmp_path / "cluster.toml").write_text(
+        f'[store]\nurl = "{postgres_url}"\n[provider]\ntype = "cloud:Folder"\n'
+        "[node_types.small]\nresources = {CPU = 1}\nmin = 1\nmax = 1\n"
+    )
+    start = "start", *FREE_PORTS, "--cpus", "0", "--config", config
+    for each in shell, other_shell:
+        each.runtime(*start, PYTHONPATH=str(tmp_path), RUNTIME_TOKEN="the-token-of-both").succeeds()
+    wait_until(lambda: shell.status()["head"]["standbys"] and list(instances.iterdir()))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda each: each.runtime("stop").succeeds(), [shell, other_shell]))
+    assert list(instances.iterdir()) == []

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import trio
 
 import actors
+from actors._local import duplex, incoming, mailbox
 from actors.wire import ActorHost, CallChannel
 from runtime.client import _console
 from runtime.testing._machines import current_process
@@ -33,6 +34,8 @@ def in_isolation() -> Iterator[trio.abc.Clock]:
             (trio.to_thread, "run_sync", _run_here),
             (logging.getLogger(), "handlers", [_CrashRecorder(logging.ERROR)]),
             (_console, "print", lambda *_, **__: None),
+            # A call that has waited for long reports it in a message of its own, so real time must not count.
+            *((each, "perf_counter", clock.current_time) for each in (incoming, mailbox, duplex)),
             *shortcuts(clock),
             *ports.stand_ins(clock),
             *subprocesses.stand_ins(),

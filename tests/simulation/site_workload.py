@@ -9,6 +9,7 @@ import trio
 import actors
 import runtime
 from actors.wire import open_nursery
+from runtime.base._waiting import persistently
 from runtime.client._jobs import read_output, submit
 from runtime.model._needs import Needs
 from tests.simulation.cast import Front, Scribe, chore, fatal_chore
@@ -135,9 +136,9 @@ class SiteClient(Client):
             id, output = await submit(session, command, needs=needs, retries=retries), bytearray()
             if is_stopped:
                 await self._rest()
-                await session.jobs.request_stop(id)
-            await read_output(session, id, output.extend, follow=True)
-            status = await session.jobs.wait_ended(id)
+                await persistently(session.jobs.request_stop, id)
+            await persistently(partial(read_output, session, id, output.extend, follow=True))
+            status = await persistently(session.jobs.wait_ended, id)
             is_whole = output.endswith(output_of(op, status.attempt, _LINES))
             is_whole &= len(lines := bytes(output).splitlines()) == len(set(lines))
             record(self._journal, JobEnded(op, status.state, is_stopped, is_whole))

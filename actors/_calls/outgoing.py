@@ -220,6 +220,9 @@ class CallChannel:
             self._large += 1
             self._bytes += size
             self._weigh()
+            # The end of one large call can make room for many. Each of them wakes the next.
+            if self._room and self.waiting == len(self._room) and not self.full:
+                self._room.unpark()
         self.outgoing.send(sent, chain, payload, trace, key)
         return sent
 

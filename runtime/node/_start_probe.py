@@ -59,6 +59,8 @@ class StartProbe:
             await off_loop(_write_a_file, self._code)
         except OSError as error:
             return f"it cannot unpack code in {self._code}: {error}"
+        except (RuntimeError, MemoryError) as error:  # The probe's worker may have had the last thread.
+            return f"it cannot unpack code: {actors.Crashed.from_error(error)}"
         return None
 
 

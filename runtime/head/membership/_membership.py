@@ -272,7 +272,11 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
         agent = AgentService.at(self._endpoint, node.address)
         while True:
             await trio.sleep_until(health.next_probe)
-            if health.probed(await persistently(agent.probe), trio.current_time()):
+            try:
+                problem = await persistently(agent.probe)
+            except actors.ActorError as error:  # A sick node must not take the head's tree down with it.
+                problem = f"its probe failed: {error}"
+            if health.probed(problem, trio.current_time()):
                 break
         record_event("node", node.id, f"node {node.id} can start workers again, and is taken back")
         await self._scheduler.set_aside(node.id, False)

@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import tempfile
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
 
@@ -124,6 +125,24 @@ async def test_with_no_other_node_new_work_fails_with_the_reason_and_a_restart_w
                     await start(work)
             await trio.sleep(5)
         assert (await ref.machine(), (await actors.info(ref)).incarnation) == ("node0", 2)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("can't start new thread"), LookupError("unforeseen")])
+async def test_a_probe_that_cannot_finish_counts_as_failed(autojump_clock, sick, monkeypatch, error):
+    def fail(*args, **kwargs):
+        raise error
+
+    async with open_simulated_cluster(nodes=2) as cluster:
+        with sick("node1"):
+            refs = [await cluster.spawn(Worker) for _ in range(2)]
+        with monkeypatch.context() as patch:
+            patch.setattr(tempfile, "TemporaryFile", fail)
+            await trio.sleep(5)
+            [reason] = await reasons(cluster)
+            assert str(error) in reason
+        await trio.sleep(20)
+        assert not await reasons(cluster)
+        assert [await each.machine() for each in refs] == ["node0"] * 2
 
 
 class Raises(actors.Actor):

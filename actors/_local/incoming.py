@@ -77,14 +77,11 @@ class Request:
         """Tells this attempt from every other in the cluster. It is None if the caller is in this process."""
         return f"{self._incoming.link_name}/{self.id}" if self._incoming.link_name else None
 
-    def note_set_aside(self) -> Callable[[], None] | None:
-        """Record that later calls may start before this one. Call the result before this one starts."""
-        table = self._incoming.started_calls
-        return None if table is None else table.set_aside(self._incoming.link_name, self.actor_id, self.id)
-
     def set_aside(self) -> None:
-        """Like `note_set_aside`, until the request starts or is answered."""
-        self._take_back = self._take_back or self.note_set_aside()
+        """Record that later calls may start before this one. That lasts until it starts or is answered."""
+        table = self._incoming.started_calls
+        if table is not None and self._take_back is None and not self.answered:
+            self._take_back = table.set_aside(self._incoming.link_name, self.actor_id, self.id)
 
     def start(self, task: Task, may_wait: bool = True) -> tuple[Any, dict[str, Any]] | None:
         """Decode the arguments and mark the request as started; or refuse it and return None.

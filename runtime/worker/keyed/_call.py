@@ -29,7 +29,6 @@ class Call(Turn):
         "_is_parked",
         "_items",
         "_items_size",
-        "_take_back",
         "envelope",
         "has_committed",
         "method",
@@ -46,13 +45,7 @@ class Call(Turn):
         self._digest: bytes | None = None
         self._items: list[bytes] = []
         self._items_size = 0
-        self._take_back = request.note_set_aside()
-
-    def stop_waiting(self) -> None:
-        """Call this before the request starts, and in any case once it is answered."""
-        if self._take_back is not None:
-            self._take_back()
-            self._take_back = None
+        request.set_aside()
 
     def park(self) -> None:
         handler = self.method.own.handler

@@ -73,12 +73,11 @@ class Key:
         ):
             advice = "Call the method on `self`, use actors.post, or mark the method @actors.readonly."
             chain = wire.show_chain(request.chain, request.method.label)
-            self._refuse(
-                call,
+            call.fail(
                 CallCycle(
                     f"{chain}: the last call needs the turn of {self.label}, which an earlier one holds. "
                     f"{advice}"
-                ),
+                )
             )
         elif call.commit is None:
             self._readers += 1
@@ -94,7 +93,6 @@ class Key:
         self.is_retired = True
         waiting, self._queue = self._queue or (), None
         for call in waiting:
-            call.stop_waiting()
             self.host.send_elsewhere(call)
         self._settle()
 
@@ -143,22 +141,14 @@ class Key:
         # A refused tell would be lost, and a refused repeat would seem never to have run.
         may_refuse = call.request.kind != wire.TELL_REQUEST and not call.envelope.lost_attempts
         if may_refuse and len(queue) >= limit:
-            for each in queue:
-                if each.request.answered:
-                    each.stop_waiting()
             queue = deque(each for each in queue if not each.request.answered)
         if len(queue) < limit or not may_refuse:
             queue.append(call)
         else:
-            self._refuse(
-                call,
-                KeyOverloaded(f"{limit} calls are waiting for {self.label}; send fewer, or raise `mailbox`"),
+            call.fail(
+                KeyOverloaded(f"{limit} calls are waiting for {self.label}; send fewer, or raise `mailbox`")
             )
         self._queue = queue
-
-    def _refuse(self, call: Call, error: ActorError) -> None:
-        call.stop_waiting()
-        call.fail(error)
 
     async def _read(self, call: Call) -> None:
         try:
@@ -190,7 +180,6 @@ class Key:
         try:
             if not request.answered:
                 await self._prepare(call)
-            call.stop_waiting()
             if self.is_retired:
                 self.host.send_elsewhere(call)
             elif not request.answered:
@@ -199,7 +188,6 @@ class Key:
         except ActorError as error:
             call.fail(error)
         finally:
-            call.stop_waiting()
             call.is_open = False
             # The call leads to its task, so this would be a cycle, and keep the commit's bytes in memory.
             wire.current_turn.set(None)

@@ -132,8 +132,12 @@ async def call_target(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     failed: OutgoingCall | None = None,
+    chosen: CallChannel | None = None,
 ) -> Any:
-    """Call a method, with retries where safe. `failed` is a first attempt that the caller already made."""
+    """Call a method, with retries where safe.
+
+    The caller may have begun: `failed` is a first attempt that it made, and `chosen` is a channel for one.
+    """
     await checkpoint_if_cancelled()
     attempts, sent = None, failed
     began = perf_counter() if target.notes_outcomes else None
@@ -141,7 +145,7 @@ async def call_target(
         payload = _encode(target, message, args, kwargs)
         chain, trace = current_chain(), trace_to_send()
         if failed is None:
-            channel = target.ready()
+            channel = chosen or target.ready()
         else:
             attempts, channel = CallAttempts(chain), None
             retry_or_raise(target, failed, attempts)

@@ -41,13 +41,19 @@ class Bridge:
         return result
 
     async def call(self, handle: Handle, message: wire.CallerMethod, payload: bytes) -> bytes:
-        """Call a replica. The first attempt runs in the asyncio task, and only retries need a Trio task."""
+        """Call a replica. The first attempt runs in the asyncio task, and only retries need a Trio task.
+
+        So does a call that has to wait because the replica holds too many bytes.
+        """
         try:
             wire.check_message_size(payload, handle.scope.limits.max_message_size, handle.label)
             channel = handle.ready() or await handle.wait_for_place(wire.CallAttempts(()), asyncio.Event())
         except ActorError as error:
             wire.note_call_failure(handle, error)
             raise
+        if channel.is_heavy:
+            channel.waiting += 1  # The router must not give the place away before the Trio task has begun.
+            return await self.run(_call_once_there_is_room, handle, message, payload, channel)
         exchange = channel.send(
             wire.CALL_REQUEST,
             message,
@@ -86,6 +92,14 @@ class Bridge:
         future, scope = self._loop.create_future(), trio.CancelScope()
         self._nursery.start_soon(_settle, future, scope, function, args)
         return future, scope
+
+
+async def _call_once_there_is_room(
+    handle: Handle, message: wire.CallerMethod, payload: bytes, channel: wire.CallChannel
+) -> bytes:
+    channel.waiting -= 1
+    result: bytes = await wire.call_target(handle, message, (payload,), {}, chosen=channel)
+    return result
 
 
 def open_duplex(

@@ -4,13 +4,18 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+import trio
 
 import actors
+from actors import wire
 from actors._calls.outgoing import Outgoing
+from actors._calls.scope import current_actor
+from actors._transport import messages
 from actors._transport.messages import RAISED
 from actors.wire import CallChannel, CallerMethod, Limits, encode_error
 from runtime.client.serving._handles import PassThrough
-from runtime.ingress._bridge import Bridge
+from runtime.ingress._bridge import Bridge, run_in_asyncio
+from runtime.worker._guest import run_as_guest
 
 
 def test_an_error_is_reported_if_its_client_leaves_before_trio_has_looked_at_it():
@@ -35,3 +40,26 @@ def test_an_error_is_reported_if_its_client_leaves_before_trio_has_looked_at_it(
     asyncio.run(main())
     [error] = reported
     assert isinstance(error, actors.RemoteError) and isinstance(error, KeyError)
+
+
+def test_a_replica_holds_only_so_many_bytes_of_requests(monkeypatch):
+    monkeypatch.setattr(messages, "MAX_QUEUED_BYTES", 500_000)
+    loads = []
+
+    class Sink(actors.Actor):
+        async def take(self, data: bytes) -> None:
+            await trio.lowlevel.checkpoint()
+            loads.append(current_actor.get().mailbox.load)
+
+    async def main():
+        async with actors.open_supervisor() as supervisor, trio.open_nursery() as nursery:
+            bridge, sink = Bridge(nursery), await supervisor.spawn(Sink)
+            await sink.take(b"")
+            target, codec = wire.target_of(sink), wire.interface_of(Sink).method("take").codec
+            payload = codec.encode_arguments((bytes(100_000),), {}, target.scope)
+            calls = [bridge.call(target, CallerMethod("take", PassThrough()), payload) for _ in range(30)]
+            await run_in_asyncio(asyncio.wait([asyncio.ensure_future(each) for each in calls]))
+            assert target.ready().waiting == 0
+
+    run_as_guest(main)
+    assert (len(loads), max(loads)) == (31, 5)

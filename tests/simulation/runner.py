@@ -21,6 +21,7 @@ from tests.simulation.scenario import every_role, simulate, site_for, storm_and_
 from tests.simulation.standby_site import StandbySite
 
 _CPU_SECONDS_PER_SEED = 60
+_INTERRUPTS = signal.SIGINT, signal.SIGTERM
 
 
 @dataclass
@@ -76,7 +77,11 @@ def run_seeds(
     try:
         for seed in seeds:
             (folder / str(seed)).mkdir()
+            # Python drops an interrupt that comes during a fork's hooks. The child keeps these blocked, so
+            # that an interrupted seed does not count as a failed one.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
             running[os.fork() or _run_and_exit(seed, roles, fault, folder / str(seed))] = seed
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
             if len(running) == processes:
                 yield reap()
         while running:
@@ -98,9 +103,6 @@ def _run_and_exit(seed: int, roles: Sequence[str], fault: str | None, folder: Pa
         os._exit(0)
 
     try:
-        # The parent ends this process, so that an interrupted seed does not count as a failed one.
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, signal.SIG_IGN)
         # A loop that never lets the mock clock advance is ended by this.
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_SEED)
         simulate(seed, run_and_report, folder, site_for(seed, fault))

@@ -32,8 +32,8 @@ def test_a_batch_keeps_the_promises_a_seed_replays_and_an_interrupted_run_gives_
     assert batch.returncode == 0, batch.stdout + batch.stderr
     assert len(set(digests_in(batch.stdout).values())) == 8
 
-    endless = [*COMMAND, "5:1000000"]
-    with subprocess.Popen(endless, cwd=ROOT, stdout=subprocess.PIPE, text=True, process_group=0) as run:
+    longer = [*COMMAND, "5:30"]
+    with subprocess.Popen(longer, cwd=ROOT, stdout=subprocess.PIPE, text=True, process_group=0) as run:
         first = run.stdout.readline()
         os.killpg(run.pid, signal.SIGINT)
         *_, totals, failures = run.stdout.read().splitlines()

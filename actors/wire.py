@@ -109,7 +109,7 @@ from actors._remote.leaders import NoLeader
 from actors._remote.registry import REGISTRY_SERVICE, ActorRegistry, Registry, unwrap_actor_errors
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
 from actors._remote.tickets import fingerprint_of
-from actors._transport.handshake import PROTOCOL_VERSION
+from actors._transport.handshake import PROTOCOL_VERSION, GroupView
 from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls

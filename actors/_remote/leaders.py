@@ -4,8 +4,12 @@ Usually that is whichever process answers at the address. But several processes 
 one leads for a numbered term while the others stand by, as a cluster's heads do. Every such address then
 stands for the group's leader, so a ref that names an earlier leader keeps working. The group's members decide
 who leads. Here they only say so, in each handshake.
+
+A process never leaves a group that it has followed. Whatever else appears at a member's address has other
+records, and would end all the work that it does not know.
 """
 
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -26,6 +30,12 @@ if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
     from actors._remote.reconnector import Reconnector
 
+logger = logging.getLogger("actors")
+
+_OUTSIDER = (
+    "the head there has another store than this cluster's; start it with the cluster's own, or else restart "
+    "this process to join it"
+)
 _SHORTEST_PAUSE_SECONDS = 0.03
 _LONGEST_PAUSE_SECONDS = 0.5
 
@@ -38,8 +48,9 @@ class Leaders:
     """What one endpoint knows of the group, and its own part in the group if it has one."""
 
     def __init__(self, endpoint: "Endpoint") -> None:
+        self.group_id = ""
         self.members: list[str] = []
-        """The group's URLs, with the leader's first. The list is changed in place."""
+        """The group's URLs, with the leader's first."""
         self.changes = ChangeNotifier()
         self.own_term = 0
         """Above zero while this process leads."""
@@ -49,10 +60,26 @@ class Leaders:
         self._leader: Address | None = None
         self._latest_term = 0
         self._is_searching = False
-        self._trouble = "it is not running"
+        self._outsiders: set[str] = set()
+        self._trouble = ActorUnreachable("", False, "it is not running")
 
     def view(self) -> GroupView | None:
-        return GroupView(tuple(self.members), self.own_term, self._why_standing_by) if self.members else None
+        view = GroupView(self.group_id, tuple(self.members), self.own_term, self._why_standing_by)
+        return view if self.members else None
+
+    def adopt(self, view: GroupView | None) -> None:
+        """Start with what another process knows, as the head that this one is given may be gone."""
+        if view is not None:
+            self.group_id = view.id
+            self.set_members(view.members)
+
+    def is_outsider(self, url: str, view: GroupView | None) -> bool:
+        if not self.group_id or (view is not None and view.id in ("", self.group_id)):
+            return False
+        if url not in self._outsiders:
+            self._outsiders.add(url)
+            logger.warning("not following %s: %s", url, _OUTSIDER)
+        return True
 
     def all_urls(self, url: str) -> str:
         """Return `url` with the group's other members added, for a process that knows nothing yet."""
@@ -60,7 +87,7 @@ class Leaders:
 
     def set_members(self, members: list[str] | tuple[str, ...]) -> None:
         if self.members != list(members):
-            self.members[:] = members
+            self.members = list(members)
             self.changes.notify()
             if self.own_term:
                 for link in self._endpoint.links():
@@ -74,10 +101,8 @@ class Leaders:
         self._follow(self._endpoint.address, term)
 
     def hear_members(self, sender: Address, members: list[str] | tuple[str, ...]) -> None:
-        """Believe the leader. Until there is one to ask, believe the process that started this one."""
-        is_witness = self._leader is None and sender == self._endpoint.address.witness
-        is_leader = self._leader is not None and sender.id == self._leader.id
-        if (is_leader or is_witness) and not self._why_standing_by:
+        """Believe only the leader."""
+        if self._leader is not None and sender.id == self._leader.id and not self._why_standing_by:
             self.set_members(members)
 
     async def find(self, url: str) -> Address:
@@ -90,12 +115,12 @@ class Leaders:
             await self.changes.wait_until(lambda: not self._is_searching or self._known(url))
             if (known := self._known(url)) is not None:
                 return known
-            raise ActorUnreachable(url, False, self._trouble)
+            raise type(self._trouble)(url, False, self._trouble.reason)
         self._is_searching = True
         try:
             return await self._search(url, self._latest_term)
         except ActorUnreachable as error:
-            self._trouble = error.reason
+            self._trouble = error
             raise
         finally:
             self._is_searching = False
@@ -126,6 +151,7 @@ class Leaders:
             self.set_members([])
             self._answering.put(url, found)
         elif view.term >= self._latest_term:
+            self.group_id = view.id
             self._follow(found, view.term)
             self.hear_members(found, view.members)
         return self._known(url) or found
@@ -194,13 +220,15 @@ class _Search:
         while True:
             try:
                 welcome = await self._endpoint.greet(url)
+                if self._endpoint.leaders.is_outsider(url, welcome.group):
+                    raise ActorUnreachable(url, False, _OUTSIDER)
             except ActorError as error:
                 self._outcomes[url] = error
             else:
                 view = self._outcomes[url] = welcome.group
                 if url in self._given if view is None else view.term >= self._lowest_term:
                     self._found = self._found or (replace(welcome.sender, url=url), view)
-                elif view is not None:
+                elif view is not None and view.id:
                     self._add(view.members)
             waited = trio.current_time() - self._began
             # While a member stands by, it or another is about to lead.

@@ -56,10 +56,12 @@ class Hello:
 class GroupView:
     """What a process knows of a group in which one member leads. See `actors._remote.leaders`."""
 
+    id: str
+    """Tells one group from another that has the same token. Empty if this process does not know it yet."""
     members: tuple[str, ...]
-    term: int
+    term: int = 0
     """Above zero if this process is the leader."""
-    why_standing_by: str
+    why_standing_by: str = ""
     """Empty unless this process is a member that does not lead."""
 
 

@@ -36,6 +36,16 @@ class _PostgresRecord:
     has_head: bool = False
 
 
+@dataclass(frozen=True)
+class KnownHeads:
+    cluster: str = ""
+    urls: list[str] = field(default_factory=list)
+
+    def beside(self, urls: Sequence[str]) -> "KnownHeads":
+        """Return these heads if they include any of `urls`, and otherwise none."""
+        return self if set(self.urls) & set(urls) else KnownHeads()
+
+
 class Home:
     """A `RUNTIME_HOME` folder. Reading a record from it never creates it.
 
@@ -131,13 +141,12 @@ class Home:
     def set_head_url(self, url: str) -> None:
         self._write_both("head.json", url=url)
 
-    def heads_beside(self, urls: Sequence[str]) -> list[str]:
-        """Return the heads that a node here last knew of, if they include any of `urls`."""
-        known = read_record(self.path / "heads.json", list[str], key="urls") or []
-        return known if set(known) & set(urls) else []
+    def heads(self) -> KnownHeads:
+        """Return what a node here last knew of its cluster's standby heads."""
+        return read_record(self.path / "heads.json", KnownHeads) or KnownHeads()
 
-    def set_heads(self, urls: Sequence[str]) -> None:
-        write_record(self._make_folder() / "heads.json", urls=list(urls))
+    def set_heads(self, heads: KnownHeads) -> None:
+        write_record(self._make_folder() / "heads.json", **asdict(heads))
 
     def postgres(self) -> str | None:
         """Describe the Postgres server that the last head used, if it used one. This has no password."""

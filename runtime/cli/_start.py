@@ -320,7 +320,7 @@ def _check_same_store(home: Home, store: PostgresUrl | None, *, resuming: bool) 
     change = f"this cluster's state is in {last or files}, and this start would use {wanted or 'SQLite'}"
     if resuming:
         raise CommandFailed(f"{change}; give the same --config as before, or run `runtime stop` first")
-    say(f"Warning: {change}. `runtime store backup` and `restore` move it.", error=True)
+    say(f"Warning: {change}. Unless you have moved it, use `runtime store backup` and `restore`.", error=True)
 
 
 def _warn_if_exposed(host: str, tls: TlsFiles | None) -> None:

@@ -12,7 +12,7 @@ import actors
 from actors import wire
 from actors.wire import Address, Network, Tls
 from runtime.base._addresses import host_facing
-from runtime.base._errors import HeadDown, NoCluster
+from runtime.base._errors import HeadDown, NoCluster, NoLeadingHead
 from runtime.base._home import Home
 from runtime.base._platform import raise_descriptor_limit
 from runtime.base._public import public
@@ -65,7 +65,7 @@ async def connect(
         ) as cluster:
             yield cluster
         return
-    head = Address(_find_address(address))
+    head, heads = _find_heads(address)
     loaded = load_tls(
         for_client(choose_tls(head.url, tls or tls_from_environment(), Home.default().tls_files))
     )
@@ -75,9 +75,10 @@ async def connect(
         raise NoCluster(head.url, False, str(error)) from None
     async with AsyncExitStack() as stack:
         try:
-            cluster = await stack.enter_async_context(open_client(head, find_token(token), host, tls=loaded))
+            opening = open_client(head, find_token(token), host, tls=loaded, heads=heads)
+            cluster = await stack.enter_async_context(opening)
         except NoCluster as error:
-            if _has_local_nodes(head.url):
+            if _has_local_nodes(head.url) and not isinstance(error, NoLeadingHead):
                 raise HeadDown(head.url, False, error.reason) from None
             raise
         # In a worker or a job, the node has already given this warning.
@@ -89,7 +90,12 @@ async def connect(
 
 @asynccontextmanager
 async def open_client(
-    head: Address, token: str | None, host: str, network: Network | None = None, tls: Tls | None = None
+    head: Address,
+    token: str | None,
+    host: str,
+    network: Network | None = None,
+    tls: Tls | None = None,
+    heads: wire.GroupView | None = None,
 ) -> AsyncIterator[Cluster]:
     raise_descriptor_limit()  # A client has a connection to each worker that it calls.
     attempt = os.environ.get(ATTEMPT_VARIABLE)
@@ -98,6 +104,7 @@ async def open_client(
     async with wire.open_endpoint(
         token or "none", host=host, network=network, id=id, witness=head, tls=tls
     ) as endpoint:
+        endpoint.leaders.adopt(heads)
         try:
             await reach_head(endpoint, head)
         except actors.Unauthorized as error:
@@ -134,18 +141,20 @@ def missing_token(url: str) -> actors.Unauthorized:
     )
 
 
-def _find_address(address: str | None) -> str:
-    inherited = session.all_heads if (session := worker_session()) else None
-    found = address or inherited or os.environ.get("RUNTIME_ADDRESS") or _heads_of(Home.default())
-    if found is None:
-        raise NoCluster(str(Home.default().path), False, "none was started from this RUNTIME_HOME")
-    wire.split_urls(found)
-    return found
-
-
-def _heads_of(home: Home) -> str | None:
-    url = home.head_url()
-    return url and ",".join(dict.fromkeys([url, *home.heads_beside([url])]))
+def _find_heads(address: str | None) -> tuple[Address, wire.GroupView | None]:
+    """Return the address to ask, and what this process or this machine knows of its standby heads."""
+    if not address and (session := worker_session()):
+        return Address(session.head.url), session.endpoint.leaders.view()
+    if named := address or os.environ.get("RUNTIME_ADDRESS"):
+        wire.split_urls(named)
+        return Address(named), None
+    home = Home.default()
+    url, known = home.head_url(), home.heads()
+    if url is None and not known.urls:
+        raise NoCluster(str(home.path), False, "none was started from this RUNTIME_HOME")
+    url = url or known.urls[0]  # Only nodes have run here.
+    known = known.beside(wire.split_urls(url))
+    return Address(url), wire.GroupView(known.cluster, tuple(known.urls))
 
 
 def _has_local_nodes(head_url: str) -> bool:

@@ -85,7 +85,7 @@ async def _run(spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable
                 async with actors.open_background() as nursery:
 
                     async def stop_on_signal() -> None:
-                        await anext(signals)
+                        logger.info("stopping, because of %s", signal.Signals(await anext(signals)).name)
                         for notify in on_stop_signal:
                             notify()
                         daemon.stop_requested.set()

@@ -206,7 +206,8 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                 else:
                     launcher, folders = prepared
                     code = self._bundles.folder(spec.program.code.bundle)
-                    boot = WorkerBoot(self._config, worker.assignment, code, folders)
+                    heads = self._endpoint.leaders.view()
+                    boot = WorkerBoot(self._config, worker.assignment, code, folders, heads)
                     await worker.run(launcher, boot, self._home.logs, fds)
         except EnvSetupFailed as error:
             cause = actors.Crashed("EnvSetupFailed", str(error))

@@ -12,7 +12,7 @@ import trio
 import actors
 from actors import wire
 from runtime.base._hardware import gpu_devices
-from runtime.base._home import Home
+from runtime.base._home import Home, KnownHeads
 from runtime.base._settings import ConfigError, Settings, limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import first_of, forward_changes, persistently
@@ -70,7 +70,11 @@ async def run_node(
                 spec.token, host=spec.host, network=machine.network, id=host.node, witness=head, tls=tls
             ) as endpoint:
                 # The head that this node was given may have been replaced since, and be down.
-                endpoint.leaders.set_members(Home(spec.home).heads_beside(wire.split_urls(head.url)))
+                # Only a person's start may take it to another cluster.
+                known = Home(spec.home).heads().beside(wire.split_urls(head.url))
+                endpoint.leaders.adopt(
+                    wire.GroupView("" if is_first_join else known.cluster, tuple(known.urls))
+                )
                 if is_first_join:
                     await reach_head(endpoint, head)
                     is_first_join = False
@@ -88,16 +92,19 @@ async def _record_heads(endpoint: wire.Endpoint, spec: NodeSpec) -> None:
     """Keep the list of heads in the home, for this machine's commands and for this node's successors."""
     home, leaders, given = Home(spec.home), endpoint.leaders, wire.split_urls(spec.head_url)
 
-    async def record(members: list[str]) -> None:
+    def read() -> KnownHeads:
         # A successor finds the list by the address that it is given, which the heads may not list.
-        urls = list(dict.fromkeys([*members, *given])) if members else []
+        urls = list(dict.fromkeys([*leaders.members, *given])) if leaders.members else []
+        return KnownHeads(leaders.group_id, urls)
+
+    async def record(heads: KnownHeads) -> None:
         try:
-            if urls != home.heads_beside(given):
-                home.set_heads(urls)
+            if heads != home.heads().beside(given):
+                home.set_heads(heads)
         except (OSError, ConfigError) as error:
             logger.warning("cannot record the cluster's heads: %s", error)
 
-    await forward_changes(leaders.changes, leaders.members.copy, record)
+    await forward_changes(leaders.changes, read, record)
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from functools import cache
 
 import actors
 from actors import Cause
-from actors.wire import WITNESSED_BYTES, Address, ProcessSnapshot, ValueCodec
+from actors.wire import WITNESSED_BYTES, Address, GroupView, ProcessSnapshot, ValueCodec
 from runtime.base._settings import Settings
 from runtime.model._env_layout import Folders
 from runtime.model._specs import Assignment
@@ -41,6 +41,7 @@ class WorkerBoot:
     assignment: Assignment
     code_folder: str | None
     env_folders: Folders = field(default_factory=Folders)
+    heads: GroupView | None = None
 
 
 BOOT = ValueCodec(WorkerBoot, "boot")

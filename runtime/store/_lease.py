@@ -11,9 +11,9 @@ from runtime.store._sql import Format, Transaction
 _VERSION_1 = (
     """CREATE TABLE head_lease (
         epoch BIGINT NOT NULL, holder TEXT NOT NULL, seat TEXT NOT NULL, url TEXT NOT NULL,
-        expires DOUBLE PRECISION NOT NULL
+        expires DOUBLE PRECISION NOT NULL, cluster TEXT NOT NULL
     )""",
-    "INSERT INTO head_lease VALUES (0, '', '', '', 0)",
+    "INSERT INTO head_lease VALUES (0, '', '', '', 0, '')",
     """CREATE TABLE head_candidates (
         id TEXT PRIMARY KEY, seat TEXT NOT NULL, url TEXT NOT NULL, dashboard TEXT NOT NULL,
         fingerprint TEXT NOT NULL, release TEXT NOT NULL, protocol INTEGER NOT NULL,
@@ -52,6 +52,8 @@ class Lease:
     holder: str
     url: str
     has_expired: bool
+    cluster: str
+    """The id of the first head to use this database. It tells the cluster from others."""
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,16 @@ class Outlook:
 
 
 def look(transaction: Transaction) -> Outlook:
-    lease = transaction.run("SELECT epoch, holder, url, expires FROM head_lease")
+    lease = transaction.run("SELECT epoch, holder, url, expires, cluster FROM head_lease")
     heads = transaction.run(
         "SELECT id, seat, url, dashboard, fingerprint, release, protocol, expires FROM head_candidates"
     )
     now = transaction.now()()
-    [(epoch, holder, url, expires)] = lease()
+    [(epoch, holder, url, expires, cluster)] = lease()
     living = [HeadRecord(*row) for *row, until in sorted(heads()) if until > now]
     latest_first = dict.fromkeys(row[2] for row in sorted(heads(), key=lambda row: -row[-1]))
     absent = [each for each in latest_first if all(each != head.url for head in living)]
-    return Outlook(Lease(epoch, holder, url, expires <= now), living, absent[:_ABSENT_HEADS_KEPT])
+    return Outlook(Lease(epoch, holder, url, expires <= now, cluster), living, absent[:_ABSENT_HEADS_KEPT])
 
 
 def free_locks(transaction: Transaction) -> None:
@@ -81,8 +83,9 @@ def free_locks(transaction: Transaction) -> None:
     transaction.end_paused_writers(HEAD_LEASE.tables)
 
 
-def forget_predecessors(transaction: Transaction, head: HeadRecord) -> None:
-    """A head has its home's lock and its port, so an earlier one in its seat has ended."""
+def arrive(transaction: Transaction, head: HeadRecord) -> None:
+    transaction.run("UPDATE head_lease SET cluster = ? WHERE cluster = ''", head.id)
+    # A head has its home's lock and its port, so an earlier one in its seat has ended.
     long_ago = transaction.now()() - _FORGOTTEN_AFTER_SECONDS
     transaction.run("DELETE FROM head_candidates WHERE seat = ? OR expires < ?", head.seat, long_ago)
     transaction.run("UPDATE head_lease SET expires = 0 WHERE seat = ?", head.seat)

@@ -82,6 +82,7 @@ async def serve_worker(
             ) as endpoint,
             open_session(endpoint, node.head, node.settings, node.http_url, spec.console) as session,
         ):
+            endpoint.leaders.adopt(boot.heads)
             session.grpc_address = node.grpc_address
             session.shipper.inherited = spec.program.env
             agent = AgentService.at(endpoint, node.agent)

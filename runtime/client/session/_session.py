@@ -235,7 +235,7 @@ async def open_session(
             session.shipper.inherited = outer.shipper.inherited
         if session.owner_client is not None and (attempt := attempt_of(session.owner)):
             session.shipper.inherited = await session.jobs.env_of(attempt)
-        heads = endpoint.leaders.members
+        heads = endpoint.leaders.view
         endpoint.reopen = partial(_open_in_child, endpoint.reopen, head, heads, settings, http_url, console)
         nursery.start_soon(session.routers.run)
         nursery.start_soon(session.routers.reporter.run)
@@ -255,7 +255,7 @@ _child_sessions: dict[wire.Endpoint, ClusterSession] = {}
 async def _open_in_child(
     reopen: Callable[..., Any],
     head: wire.Address,
-    heads: list[str],
+    heads: Callable[[], wire.GroupView | None],
     settings: Settings,
     http_url: str | None,
     console: wire.Address | None,
@@ -266,7 +266,7 @@ async def _open_in_child(
         reopen(token, witness=head, limits=limits_of(settings)) as endpoint,
         open_session(endpoint, head, settings, http_url, console) as session,
     ):
-        endpoint.leaders.set_members(heads)
+        endpoint.leaders.adopt(heads())
         _child_sessions[endpoint] = session
         yield endpoint
         await session.stop_owned_actors()

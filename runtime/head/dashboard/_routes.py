@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 import trio
 
 import actors
+from actors.wire import NoLeader
 from runtime.head.dashboard._auth import Credential, DashboardAuth, Refused, Request
 from runtime.head.dashboard._http import Response
 from runtime.head.dashboard._views import Query, Views
@@ -55,10 +56,14 @@ class Routes:
             if request.method not in route.methods:
                 return _refusal(405, "The dashboard only reads.", ("Allow", ", ".join(route.methods)))
             with trio.fail_after(_ANSWER_SECONDS):
+                if route.needs in ("key", "token"):
+                    await self._views.find_leader()
                 return await route.handle(dict(parse_qsl(query)))
         except Refused as refusal:
             challenge = [("WWW-Authenticate", "Bearer")] if refusal.status == 401 else []
             return _refusal(refusal.status, str(refusal), *challenge)
+        except NoLeader as error:
+            return _refusal(503, f"No head leads the cluster: {error.reason}.")
         except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
             return _refusal(503, "The cluster did not answer in time.")
         except Exception:

@@ -54,6 +54,10 @@ class Views:
     async def metrics(self) -> bytes:
         return (await self._collector.exposition()).encode()
 
+    async def find_leader(self) -> None:
+        """Raises within `handshake_timeout`, where a call would wait for longer than a scraper does."""
+        await self._endpoint.identify(self._head.url)
+
     async def cluster(self, query: Query) -> object:
         status = await self._cluster_info.status()
         events = await self._events.read(0, False)

@@ -18,9 +18,10 @@ from typing import Protocol, TypeVar
 import trio
 
 import actors
-from actors.wire import ChangeNotifier, Endpoint, open_nursery
+from actors.wire import ChangeNotifier, Endpoint, GroupView, open_nursery
 from runtime.base._errors import StoreUnavailable
 from runtime.base._settings import ConfigError
+from runtime.base._tls import is_secure
 from runtime.base._waiting import first_of
 from runtime.head.leading._conflicts import find_conflict
 from runtime.head.storage._events import record_event
@@ -71,6 +72,9 @@ class Candidate:
         self._is_vacant = False
         """Whether no head leads, and one is about to."""
         self._is_new = True
+        self._cluster = ""
+        self._outage = ""
+        """What has kept this head from the lease's database, since it last led or stood by for a leader."""
         self._is_finishing = False
         self._trouble = ""
 
@@ -149,7 +153,7 @@ class Candidate:
                     if may_be_blocked:
                         await self._transact("write", _lease.free_locks)
                     if self._is_new:
-                        await self._transact("write", partial(_lease.forget_predecessors, head=own))
+                        await self._transact("write", partial(_lease.arrive, head=own))
                         self._is_new = False
                     outlook = await self._transact("read", _lease.look)
                     is_free = outlook.lease.has_expired or outlook.lease.holder == own.id
@@ -177,10 +181,10 @@ class Candidate:
             except (StoreUnavailable, trio.TooSlowError) as error:
                 may_be_blocked, free_since = True, math.inf
                 self._set_vacant(False)
+                self._outage = f"had no answer from the store's database in {seconds:g} s"
                 if isinstance(error, StoreUnavailable):
-                    self._stand_by_because(f"cannot use {error.reason}")
-                else:
-                    self._stand_by_because(f"had no answer from the store's database in {seconds:g} s")
+                    self._outage = f"cannot use {error.reason}"
+                self._stand_by_because(self._outage)
             await trio.sleep(_POLL_SECONDS)
 
     def _seconds_to_wait_for_others(self, lease: Lease) -> float:
@@ -200,13 +204,14 @@ class Candidate:
     def _note_standing_by(self, outlook: Outlook) -> None:
         lease = outlook.lease
         self._note_heads(outlook, lease.holder)
+        self._outage = self._outage if lease.has_expired else ""
         self._stand_by_because(
             "stands by" if lease.has_expired else f"stands by for {lease.url}", logging.INFO
         )
         self._settle()
 
     def _stand_by_because(self, reason: str, level: int = logging.WARNING) -> None:
-        self._endpoint.leaders.set_members(self.urls)
+        self._endpoint.leaders.adopt(GroupView(self._cluster, tuple(self.urls)))
         self._endpoint.leaders.stand_by(reason)
         if reason != self._trouble:
             self._trouble = reason
@@ -215,7 +220,10 @@ class Candidate:
     def _note_heads(self, outlook: Outlook, leader: str) -> None:
         heads = [self._own, *(each for each in outlook.heads if each.id != self._own.id)]
         heads.sort(key=lambda each: (each.id != leader, each.url))
-        urls = list(dict.fromkeys([*(each.url for each in heads), *outlook.absent]))
+        # The cluster may have turned TLS on or off since a head left.
+        absent = [each for each in outlook.absent if is_secure(each) == is_secure(self._own.url)]
+        urls = list(dict.fromkeys([*(each.url for each in heads), *absent]))
+        self._cluster = self._endpoint.leaders.group_id = outlook.lease.cluster
         if (heads, urls) != (self.heads, self.urls):
             self.heads, self.urls = heads, urls
             self._endpoint.leaders.set_members(urls)
@@ -278,6 +286,10 @@ class Candidate:
             self._note_heads(outlook, self._own.id)
 
     def _record_takeover(self, earlier: Lease) -> None:
+        if outage := self._outage:
+            self._outage = ""
+            text = f"no head has led for a while; the last word from {self._own.url} was that it {outage}"
+            record_event("head", "head", text, level="warning")
         if earlier.url not in ("", self._own.url):
             record_event("head", "head", f"the head at {self._own.url} has taken over from {earlier.url}")
 

@@ -15,7 +15,7 @@ from actors.wire import Endpoint
 from runtime.head.directory._directory import Directory
 from runtime.services._election import ElectionService
 from runtime.services._observing import EventLogService
-from runtime.testing._daemons import HEAD
+from runtime.testing._daemons import HEAD, Daemons
 from tests.runtime.scripted import Tally, node_states, scripted
 from tests.simulation.database import DATABASE
 from tests.simulation.standby import StandbyDaemons
@@ -38,6 +38,13 @@ class SlowToStart(Tally):
     async def lifespan(self):
         started.append(self.version)
         await trio.sleep(3)
+        yield
+
+
+class Curious(Tally):
+    @asynccontextmanager
+    async def lifespan(self):
+        await runtime.current_cluster().status()
         yield
 
 
@@ -189,6 +196,10 @@ async def test_calls_go_on_while_the_database_is_down_and_nobody_is_blamed_after
     await trio.sleep(stage.simulated.settings.lease_timeout + 1)
     assert (stage.workers(), await node_states(cluster)) == (workers, ["alive", "alive"])
     assert await events_of(cluster, "error") == []
+    assert (
+        sum("cannot use the database (it is down)" in each for each in await events_of(cluster, "warning"))
+        == 1
+    )
 
 
 @with_standby
@@ -272,3 +283,31 @@ async def test_a_first_deploy_whose_caller_left_with_the_leader_is_undone(stage,
         stage.simulated.heads[HEAD].kill()
     await trio.sleep(10)
     assert (stage.workers(), (await cluster.status()).deployments) == (set(), [])
+
+
+@with_standby
+async def test_a_new_worker_finds_the_leader_though_its_nodes_first_head_is_gone(stage, cluster):
+    await add_standby(stage, cluster)
+    stage.simulated.heads[HEAD].kill()
+    with trio.fail_after(5):
+        await cluster.spawn(Curious)
+
+
+@pytest.mark.parametrize("stranger", [Daemons, StandbyDaemons])
+@with_standby
+async def test_nobody_follows_a_head_with_another_store_at_a_stopped_heads_address(stage, cluster, stranger):
+    daemons, ref = stage.simulated, await cluster.spawn(Tally)
+    await add_standby(stage, cluster)
+    daemons.heads[HEAD].kill()
+    await ref.spawn_child()
+    workers = stage.workers()
+    (folder := daemons._folder / "stranger").mkdir()
+    stranger(stage.world, daemons.settings, folder)
+
+    daemons.heads["standby"].kill()
+    await trio.sleep(5)
+    daemons.start_head("standby")
+    with trio.fail_after(2):
+        await cluster.spawn(Curious)
+    assert (await cluster.status()).head.address == "ws://standby:7000"
+    assert (workers < stage.workers(), await node_states(cluster)) == (True, ["alive", "alive"])

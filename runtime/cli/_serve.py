@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,21 +91,22 @@ async def _serve(
     opener = _choose_cluster(address, is_local, *ports)
     async with opener as cluster, aclosing(_Serving(cluster)) as serving:
         await serving.move_to(plans)
-        say("Stop with Ctrl-C." if watch is None else "Watching for edits. Stop with Ctrl-C.")
-        while True:
-            match await first_of(
-                wait_for_signal,
-                serving.wait_removed_by_others,
-                serving.wait_stopped if is_local else trio.sleep_forever,
-                watch.wait_changed if watch else trio.sleep_forever,
-            ):
-                case str(reason):
-                    raise CommandFailed(reason)
-                case list(changed) if watch:
-                    await _reload(serving, load, watch, changed)
-                case _:
-                    await serving.move_to([])
-                    return
+        await first_of(wait_for_signal, partial(_keep_serving, serving, load, watch, is_local))
+        await serving.move_to([])
+
+
+async def _keep_serving(serving: "_Serving", load: Planner, watch: Watch | None, is_local: bool) -> None:
+    say("Stop with Ctrl-C." if watch is None else "Watching for edits. Stop with Ctrl-C.")
+    while True:
+        match await first_of(
+            serving.wait_removed_by_others,
+            serving.wait_stopped if is_local else trio.sleep_forever,
+            watch.wait_changed if watch else trio.sleep_forever,
+        ):
+            case str(reason):
+                raise CommandFailed(reason)
+            case list(changed) if watch:
+                await _reload(serving, load, watch, changed)
 
 
 async def _reload(serving: "_Serving", load: Planner, watch: Watch, changed: list[Path]) -> None:

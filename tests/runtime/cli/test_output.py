@@ -42,7 +42,8 @@ def test_status_as_json_and_as_tables(running):
     assert status["demands"] == status["deployments"] == []
     text = running.runtime("status").succeeds()
     assert f"{status['head']['address']} (pid {status['head']['pid']})" in text
-    assert re.search(rf"{node['id']} +alive +{node['pid']} +{status['http_url']} +0/3 CPU, 0/2 GPU", text)
+    row = node["id"], "alive", node["pid"], node["release"], status["http_url"], "0/3 CPU, 0/2 GPU"
+    assert re.search(" +".join(map(str, row)), text)
 
 
 def test_tree_indents_children_and_survives_an_ascii_terminal(running):

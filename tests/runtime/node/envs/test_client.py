@@ -187,7 +187,8 @@ async def test_a_link_that_breaks_at_any_step(autojump_clock, node, nursery, ste
     assert node.installer.runs == 1
     assert node.lines.count("downloading") == 1
     if agent_dies and step != "write":
-        assert ("(NotFound" if step == "connect" else "(Disconnected") in caplog.text
+        # A reply that the agent had finished outlives it, so there is no need to ask again.
+        assert ("(NotFound" in caplog.text, "(Disconnected" in caplog.text) == (step == "connect", False)
 
 
 async def test_a_late_agent_is_awaited_without_flooding_the_log(autojump_clock, node, caplog):

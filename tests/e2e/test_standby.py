@@ -5,6 +5,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from runtime.base._home import Home
@@ -16,7 +17,7 @@ from tests.runtime.head.dashboard.browser import open_browser
 
 @pytest.mark.timeout(300)
 def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_head(
-    postgres_url, shell, other_shell, tmp_path
+    postgres, postgres_url, shell, other_shell, tmp_path
 ):
     config = tmp_path / "cluster.toml"
     config.write_text(CONFIG.format(idle=600, least=1) + f'[store]\nurl = "{postgres_url}"\n')
@@ -44,10 +45,25 @@ def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_he
         wait_until(lambda: not browser.current_url.startswith(link.partition("#")[0]))
         wait_until(lambda: new in shown() and "not answering" not in shown())
         assert "key=" not in browser.current_url
+        metrics = browser.current_url.partition("#")[0] + "metrics"
 
     # The first machine's own head is down, but its node has recorded the other.
     assert re.search(f"^Head +{new} ", shell.runtime("status").succeeds())
     wait_until(lambda: launched in [each["pid"] for each in live_nodes(other_shell.status())])
+
+    def scrape():
+        headers = {"Authorization": f"Bearer {Home(shell.home).read_token()}"}
+        return httpx.get(metrics, headers=headers, trust_env=False, timeout=60)
+
+    postgres.stop()
+    try:
+        wait_until(lambda: "stepped down" in (other_shell.home / "logs/head.log").read_text())
+        status = shell.runtime("status")
+        assert ((refusal := scrape()).status_code, "cannot use Postgres" in refusal.text) == (503, True)
+        assert re.search("no head that leads .* cannot use Postgres", status.fails())
+    finally:
+        postgres.start()
+    wait_until(lambda: scrape().is_success)
 
 
 FOLDER_PROVIDER = """

@@ -15,6 +15,7 @@ from actors.wire import Endpoint
 from runtime.head.directory._directory import Directory
 from runtime.services._election import ElectionService
 from runtime.services._observing import EventLogService
+from runtime.store._lease import HeadRecord, sign_in
 from runtime.testing._daemons import HEAD, Daemons
 from tests.runtime.scripted import Tally, node_states, scripted
 from tests.simulation.database import DATABASE
@@ -311,3 +312,12 @@ async def test_nobody_follows_a_head_with_another_store_at_a_stopped_heads_addre
         await cluster.spawn(Curious)
     assert (await cluster.status()).head.address == "ws://standby:7000"
     assert (workers < stage.workers(), await node_states(cluster)) == (True, ["alive", "alive"])
+
+
+@with_standby
+async def test_the_addresses_from_before_tls_was_turned_on_or_off_are_not_offered(stage, cluster):
+    for url in "wss://earlier:7000", "ws://away:7000":
+        gone = partial(sign_in, head=HeadRecord(url, url, url, "", "", "", 0), seconds=0)
+        await stage.simulated.database.transact(HEAD, "write", gone)
+    await trio.sleep(1)
+    assert cluster._session.all_heads == f"ws://{HEAD}:7000,ws://away:7000"

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import actors
-from tests.simulation.cast import Scribe, chore
+from tests.simulation.cast import Parent, Scribe, chore
 from tests.simulation.faults import be_a_stranger, crash_actor
 from tests.simulation.history import MEMORY, Crash, Ran, Started, TornDown, read
 from tests.simulation.scenario import simulate
@@ -193,5 +193,20 @@ def test_a_node_with_an_ingress_takes_work_again_at_once_after_its_agent_crashes
         crash_actor(cluster.nodes["node1"], "Agent")
         with trio.fail_after(cluster.settings.restart_timeout / 2):
             await connection.spawn(Scribe, MEMORY, "scribe", 0, **options)
+
+    play(script)
+
+
+def test_the_child_of_an_actor_whose_node_drains_runs_its_teardown(play):
+    async def script(cluster, connection):
+        cluster.add_node("node1", 1, port=1)
+        parent = await connection.spawn(
+            Parent, MEMORY, "parent", 0, resources={"port": 1}, wait_for_node=True
+        )
+        child = await (await parent.child()).read("op", 0)
+        assert [each.machine for each in cluster.world.workers() if each.worker == child] == ["node0"]
+        cluster.stop_requests["node1"].set()
+        await until(lambda: not cluster.world.workers())
+        assert TornDown(child) in read(MEMORY)
 
     play(script)

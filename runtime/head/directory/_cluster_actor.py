@@ -121,7 +121,7 @@ class ClusterActor(ActorRecord):
         while delay is not None and await self._begin_when_due(delay):
             self.last_exit = await self._run_incarnation()
             cause = self.last_exit.cause
-            await release_owner(self.worker, isinstance(cause, Stopped))
+            await release_owner(self.worker, isinstance(cause, Stopped) or _is_drain(cause))
             delay = self._delay_before_restart(cause)
             self.grant = None
             await (self._remove_from_store(cause) if delay is None else self._save(cause))
@@ -143,8 +143,7 @@ class ClusterActor(ActorRecord):
         record_event("deployment", deployment, text, level="warning")
 
     def _record_death(self, exit: Exit, *, is_final: bool) -> None:
-        was_drained = isinstance(exit.cause, NodeLost) and exit.cause.drained
-        text = f"{self.label} (incarnation {self.incarnation}) {'ended' if was_drained else 'died'}"
+        text = f"{self.label} (incarnation {self.incarnation}) {'ended' if _is_drain(exit.cause) else 'died'}"
         # These are not warnings, because a lost node has its own event and a kill was asked for.
         level: Level = "info" if isinstance(exit.cause, NodeLost | actors.Killed) else "warning"
         if is_final and self._failures.count > self.spec.max_restarts:
@@ -318,3 +317,7 @@ class ClusterActor(ActorRecord):
             exit = self.last_exit and replace(self.last_exit, error=None, stderr="")
             ended = EndedActor(self.spec, self.incarnation, self.has_run, self.ending or cause, exit)
             await self._head.store.remove_actor(ended)
+
+
+def _is_drain(cause: Cause) -> bool:
+    return isinstance(cause, NodeLost) and cause.drained

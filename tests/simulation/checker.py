@@ -181,25 +181,29 @@ def _unsettled(history, census) -> Iterator[str]:
         f"{worker} is listed, and does not run" for worker in census.listed if worker not in census.running
     )
     yield from (f"{name} is {state}" for name, state in census.deployments.items() if state != "ready")
-    for name, allowed in _versions_allowed(history).items():
+    for name, (allowed, canaries) in _versions_allowed(history).items():
         starts = (each for each in _all(Started, history) if each.target == name)
         versions = {start.version for start in starts if start.worker in census.running}
-        if len(versions) != 1 or not versions <= allowed:
+        current = versions - canaries or versions
+        if len(current) != 1 or not current <= allowed:
             yield f"{name} runs versions {sorted(versions)}, and should run one of {sorted(allowed)}"
 
 
-def _versions_allowed(history) -> dict[str, set[str]]:
-    """The last one that was acknowledged, and any whose `deploy` has no known outcome."""
+def _versions_allowed(history) -> dict[str, tuple[set[str], set[str]]]:
+    """The last one that was acknowledged and any with no known outcome, and then the canaries since."""
     ended = _by_op(Ended, history)
-    acknowledged, in_doubt = {}, defaultdict(set)
+    acknowledged, in_doubt, canaries = {}, defaultdict(set), defaultdict(set)
     for began in _all(Began, history):
-        if began.kind == "deploy":
+        if began.kind == "canary":
+            canaries[began.target].add(began.version)
+        elif began.kind == "deploy":
             if began.op in ended and ended[began.op].outcome == "ok":
                 acknowledged[began.target] = began.version
                 in_doubt[began.target].clear()
+                canaries[began.target].clear()
             else:
                 in_doubt[began.target].add(began.version)
-    return {name: {version, *in_doubt[name]} for name, version in acknowledged.items()}
+    return {name: ({version, *in_doubt[name]}, canaries[name]) for name, version in acknowledged.items()}
 
 
 _OF_OPERATIONS = {

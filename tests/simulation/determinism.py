@@ -59,6 +59,8 @@ def follows_a_fault(process, error) -> bool:
     kinds = actors.ActorDied | actors.ActorUnreachable | actors.SpawnFailed
     while isinstance(error, actors.RemoteError):
         error = error.__cause__
+    if isinstance(error, ExceptionGroup):
+        return all(follows_a_fault(process, each) for each in error.exceptions)
     is_consequence = isinstance(error, kinds)
     return is_consequence and hasattr(process, "lost_an_actor")
 

@@ -23,6 +23,12 @@ CENSUS = Census(1, ["a.2"], 1, {"a.2": None}, {"node": 1}, 0, {})
 START = Started("a.2", "a", "node", 1, 1, "v1")
 ONE, TWO = (Began(op, "client", "call", "a", lane="lane") for op in "12")
 DEPLOY = Began("1", "client", "deploy", "a", version="v2")
+FIRST = [Began("0", "client", "deploy", "a", version="v1"), Ended("0", "ok")]
+CANARY = [Began("3", "client", "canary", "a", version="v2"), Ended("3", "ok")]
+TWO_VERSIONS = [
+    Started("b.1", "a", "node", 2, 0, "v2"),
+    replace(CENSUS, running=["a.2", "b.1"], listed={"a.2": None, "b.1": None}),
+]
 
 
 def done(op, worker="a.2"):
@@ -66,6 +72,9 @@ def done(op, worker="a.2"):
         ("no orphan", [replace(CENSUS, deployments={"pool": "ready"})]),
         ("converged", [DEPLOY, Gone("client"), replace(CENSUS, deployments={"a": "degraded"})]),
         ("converged", [DEPLOY, Ended("1", "ok")]),
+        (None, [*FIRST, *CANARY, DEPLOY, Gone("client"), *TWO_VERSIONS]),
+        ("converged", [*FIRST, DEPLOY, Gone("client"), *TWO_VERSIONS]),
+        ("converged", [*FIRST, *CANARY, DEPLOY, Ended("1", "ok"), *TWO_VERSIONS]),
     ],
 )
 def test_a_history_in_a_file(promise, events, tmp_path):

@@ -201,7 +201,7 @@ def test_the_child_of_an_actor_whose_node_drains_runs_its_teardown(play):
     async def script(cluster, connection):
         cluster.add_node("node1", 1, port=1)
         parent = await connection.spawn(
-            Parent, MEMORY, "parent", 0, resources={"port": 1}, wait_for_node=True
+            Parent, MEMORY, "parent", 1, resources={"port": 1, "CPU": 1}, wait_for_node=True
         )
         child = await (await parent.child()).read("op", 0)
         assert [each.machine for each in cluster.world.workers() if each.worker == child] == ["node0"]

@@ -199,7 +199,7 @@ def test_a_node_with_an_ingress_takes_work_again_at_once_after_its_agent_crashes
 
 def test_the_child_of_an_actor_whose_node_drains_runs_its_teardown(play):
     async def script(cluster, connection):
-        cluster.add_node("node1", 1, port=1)
+        cluster.add_node("node1", 1, port=1, GPU=1)
         parent = await connection.spawn(
             Parent, MEMORY, "parent", 1, resources={"port": 1, "CPU": 1}, wait_for_node=True
         )
@@ -208,5 +208,27 @@ def test_the_child_of_an_actor_whose_node_drains_runs_its_teardown(play):
         cluster.stop_requests["node1"].set()
         await until(lambda: not cluster.world.workers())
         assert TornDown(child) in read(MEMORY)
+
+    play(script)
+
+
+def test_the_next_head_does_not_restart_an_actor_that_was_killed_with_its_owner(play):
+    async def script(cluster, connection):
+        async def own(process):
+            async with cluster.connect(process) as theirs:
+                await theirs.spawn(Scribe, MEMORY, "scribe", 0, restart="permanent")
+                has_spawned.set()
+                await trio.sleep_forever()
+
+        has_spawned = trio.Event()
+        owner = cluster.world.start("client1", own)
+        await has_spawned.wait()
+        [worker] = cluster.world.workers()
+        worker.on_exit.append(cluster.head.kill)
+        owner.kill()
+        await cluster.head.wait()
+        cluster.start_head()
+        await trio.sleep(cluster.settings.lease_timeout)
+        assert sum(isinstance(event, Started) for event in read(MEMORY)) == 1
 
     play(script)

@@ -100,6 +100,10 @@ class ClusterActor(ActorRecord):
             self._use = Use(self.spec.slot, self._evict, self)
             reservation.resume(self._use)
 
+    def restarts_after(self, cause: Cause) -> bool:
+        """Whether the head itself would restart it."""
+        return self.spec.restart is not None and wants_restart(self.spec.restart, cause)
+
     def halt(self, cause: Cause) -> None:
         if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):
             self._halting = cause

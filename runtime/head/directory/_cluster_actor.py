@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from actors import Cause, NodeLost, Stopped
 from actors.wire import ActorRecord, CallChain, Location, restart_backoff, wants_restart
 from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, forward_changes, persistently
-from runtime.head.directory._context import HeadContext
+from runtime.head.directory._context import HeadContext, finish_write
 from runtime.head.directory._reservation import Reservation, Use, slot_has_ended
 from runtime.head.storage._events import record_event
 from runtime.model._gangs import Slot
@@ -100,10 +101,6 @@ class ClusterActor(ActorRecord):
             self._use = Use(self.spec.slot, self._evict, self)
             reservation.resume(self._use)
 
-    def restarts_after(self, cause: Cause) -> bool:
-        """Whether the head itself would restart it."""
-        return self.spec.restart is not None and wants_restart(self.spec.restart, cause)
-
     def halt(self, cause: Cause) -> None:
         if self._halting is None or (isinstance(self._halting, Stopped) and not isinstance(cause, Stopped)):
             self._halting = cause
@@ -113,8 +110,7 @@ class ClusterActor(ActorRecord):
         """Store the request and then call `end`. Use this if nobody would repeat it to the next head."""
         await self.changes.wait_until(lambda: self._is_stored or self.ending)
         if self.ending is None:
-            with trio.fail_after(_WRITE_SECONDS, shield=True):
-                await self._head.store.end_actor(self.id, cause)
+            await finish_write(_WRITE_SECONDS, self._head.store.end_actor, self.id, cause)
         self.end(cause)
 
     async def run(self, release_owner: Callable[[str, bool], Awaitable[None]]) -> None:
@@ -277,7 +273,7 @@ class ClusterActor(ActorRecord):
         assignment = Assignment(self.spec, self.incarnation, self._chain, self.grant, tuple(lost_nodes))
         self._chain = ()
         async with actors.open_background() as nursery:
-            halt = partial(self._command, agent.halt, self.worker)
+            halt = partial(self._send_halt, agent)
             nursery.start_soon(forward_changes, self.changes, lambda: self._halting, halt)
             # After a restart of the head this finds the worker that is already there.
             outcome: Location | Exit = await self._command(agent.launch, assignment)
@@ -292,6 +288,13 @@ class ClusterActor(ActorRecord):
                     record_event("actor", self.label, text)
                 outcome = await persistently(agent.wait_exit, self.worker)
         return outcome
+
+    async def _send_halt(self, agent: AgentService, cause: Cause) -> None:
+        # The next head would take the worker's exit for a crash, unless it knows that the actor has ended.
+        if self.ending is not None and self.spec.restart and wants_restart(self.spec.restart, cause):
+            with suppress(actors.RemoteError):  # A full store must not keep it running.
+                await self._head.store.end_actor(self.id, self.ending)
+        await self._command(agent.halt, self.worker, cause)
 
     async def _command(self, command: Callable[..., Awaitable[Any]], *args: object) -> Any:
         try:

@@ -1,7 +1,7 @@
 """The directory: every cluster actor's record, its name and its owner, and every reservation."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -139,13 +139,8 @@ class Directory(ActorRegistry, DirectoryService):
     async def release(self, owner: str, gracefully: bool) -> None:
         while owned := self._owned.get(owner):
             ending = [next(reversed(owned))] if gracefully else list(owned)
-            cause = Stopped("supervisor") if gracefully else Killed()
-            async with trio.open_nursery() as nursery:
-                for actor in ending:
-                    if isinstance(actor, ClusterActor) and actor.restarts_after(cause):
-                        nursery.start_soon(_end_for_good, actor, cause)
-                    else:
-                        actor.end(cause)
+            for actor in ending:
+                actor.end(Stopped("supervisor") if gracefully else Killed())
             for actor in ending:
                 await actor.changes.wait_until(lambda: actor.retired)  # noqa: B023
 
@@ -332,13 +327,6 @@ class Directory(ActorRegistry, DirectoryService):
     async def _release_worker(self, worker: str, gracefully: bool) -> None:
         self._dead_workers.put(worker, True)
         await self.release(worker, gracefully)
-
-
-async def _end_for_good(actor: ClusterActor, cause: Cause) -> None:
-    """The next head would otherwise restart it, before it learnt that the owner is gone."""
-    with suppress(actors.ActorError, trio.TooSlowError):  # A full store must not keep it running.
-        await actor.end_durably(cause)
-    actor.end(cause)
 
 
 def _has_started(actor: ClusterActor, wanted: ActorSpec) -> bool:

@@ -14,7 +14,7 @@ from actors import Cause, NodeLost
 from actors.wire import ChangeNotifier, Location, next_tick, tick
 from runtime.base._errors import StoreUnavailable
 from runtime.base._waiting import first_of
-from runtime.head.directory._context import HeadContext
+from runtime.head.directory._context import HeadContext, finish_write
 from runtime.head.directory._directory import Directory
 from runtime.head.serving._configuring import ReplicaConfig
 from runtime.head.serving._course import Attempt, Course
@@ -232,8 +232,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._reconcile()
 
     async def _store(self, versions: Versions) -> None:
-        with trio.fail_after(self._head.settings.head_timeout, shield=True):
-            await self._head.store.put_deployment(versions)
+        await finish_write(self._head.settings.head_timeout, self._head.store.put_deployment, versions)
         self._course.store(versions)
 
     async def _wait_for_outcome(self, attempt: Attempt) -> None:

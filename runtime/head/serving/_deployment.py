@@ -169,6 +169,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             await self._directory.request_end(id, self._removal)
 
     async def watch(self, seen: str | None) -> Table:
+        # With no version, the table could not say how to route, not even whether the deployment is keyed.
+        await self._changes.wait_until(lambda: self._course.stored or not self._is_on_hold)
         if seen is not None:
             # Just after a restart of the head, a router knows more replicas than we do.
             await self._wait_for_survivors()

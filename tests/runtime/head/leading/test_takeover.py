@@ -49,6 +49,14 @@ class Curious(Tally):
         yield
 
 
+class Account(actors.Actor, keyed=True):
+    state: int
+
+    async def add(self) -> int:
+        self.state += 1
+        return self.state
+
+
 async def add_standby(stage, cluster, machine="standby"):
     stage.simulated.start_head(machine)
     await trio.sleep(1)
@@ -321,3 +329,25 @@ async def test_the_addresses_from_before_tls_was_turned_on_or_off_are_not_offere
         await stage.simulated.database.transact(HEAD, "write", gone)
     await trio.sleep(1)
     assert cluster._session.all_heads == f"ws://{HEAD}:7000,ws://away:7000"
+
+
+@with_standby
+async def test_a_handle_stays_keyed_while_a_first_deploy_awaits_its_caller(stage, cluster):
+    await add_standby(stage, cluster)
+    async with stage.connect("other") as other, actors.open_background() as nursery:
+        # There is room for only two of its replicas, so the deploy cannot finish.
+        options = {"name": "bank", "replicas": 3, "resources": {"CPU": 4}, "wait_for_node": True}
+        nursery.start_soon(partial(other.deploy, Account, **options))
+        await trio.sleep(1)
+        account = runtime.with_key(await cluster.lookup(Account, "bank"), "ann")
+        pairs = stage.world.links.sever(["other"], ["standby"])
+
+        async def let_the_caller_through():
+            await trio.sleep(0.5)
+            stage.world.links.heal(pairs)
+
+        assert await hand_over(cluster)
+        await trio.sleep(1)
+        nursery.start_soon(let_the_caller_through)
+        with actors.use_idempotency_key("once"):
+            assert [await account.add(), await account.add()] == [1, 1]

@@ -104,7 +104,7 @@ class SiteClient(Client):
 
         async def run_a_task(env):
             async def task(op):
-                return [await self._cluster.run(chore, self._journal, op, 0, env=env, wait_for_node=True)]
+                return [await self._cluster.run(chore, self._journal, op, 0, env=env, **RESERVING)]
 
             results.append((await self._attempt("task", "chore", task, impatient=True))[0])
 

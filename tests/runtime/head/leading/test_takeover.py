@@ -347,7 +347,7 @@ async def test_a_handle_stays_keyed_while_a_first_deploy_awaits_its_caller(stage
             stage.world.links.heal(pairs)
 
         assert await hand_over(cluster)
-        await trio.sleep(1)
+        await trio.sleep(stage.simulated.settings.node_timeout + 1)  # The head waits for the third replica.
         nursery.start_soon(let_the_caller_through)
         with actors.use_idempotency_key("once"):
             assert [await account.add(), await account.add()] == [1, 1]

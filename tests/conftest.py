@@ -9,8 +9,9 @@ from tests.postgres import open_postgres
 
 
 def pytest_collection_modifyitems(items):
-    """The storm is long and mostly waits, so others should be left to run beside it."""
-    items.sort(key=lambda item: not item.nodeid.startswith(("tests/actors/", "tests/storms/")))
+    """The storms are long and mostly wait, so others should be left to run beside them."""
+    early = "tests/actors/", "tests/kubernetes/", "tests/storms/"
+    items.sort(key=lambda item: not item.nodeid.startswith(early))
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import actors
 from actors import wire
 from runtime.base._errors import NoAnswer, NoCluster, NoLeadingHead
 from runtime.base._settings import Settings, limits_of
-from runtime.base._waiting import persistently
+from runtime.base._waiting import forward_changes, persistently
 from runtime.client.code._capture import capture
 from runtime.client.code._creator import describe_creator
 from runtime.client.code._digests import digest_parts
@@ -235,8 +235,17 @@ async def open_session(
             session.shipper.inherited = outer.shipper.inherited
         if session.owner_client is not None and (attempt := attempt_of(session.owner)):
             session.shipper.inherited = await session.jobs.env_of(attempt)
-        heads = endpoint.leaders.view
-        endpoint.reopen = partial(_open_in_child, endpoint.reopen, head, heads, settings, http_url, console)
+        reopen = partial(_open_in_child, endpoint.reopen, head, settings, http_url, console)
+
+        async def tell_children(heads: wire.GroupView) -> None:
+            endpoint.reopen = partial(reopen, heads)
+
+        # This is pickled with every ref, so it is plain data that a takeover does not change.
+        def known_heads() -> wire.GroupView:
+            return wire.GroupView(endpoint.leaders.group_id, tuple(sorted(endpoint.leaders.members)))
+
+        await tell_children(known_heads())
+        nursery.start_soon(forward_changes, endpoint.leaders.changes, known_heads, tell_children)
         nursery.start_soon(session.routers.run)
         nursery.start_soon(session.routers.reporter.run)
         nursery.start_soon(session.lender.run)
@@ -255,10 +264,10 @@ _child_sessions: dict[wire.Endpoint, ClusterSession] = {}
 async def _open_in_child(
     reopen: Callable[..., Any],
     head: wire.Address,
-    heads: Callable[[], wire.GroupView | None],
     settings: Settings,
     http_url: str | None,
     console: wire.Address | None,
+    heads: wire.GroupView,
     token: str,
 ) -> AsyncIterator[wire.Endpoint]:
     """Connect a child process as a client. It asks the head nothing, so it works while the head is down."""
@@ -266,7 +275,7 @@ async def _open_in_child(
         reopen(token, witness=head, limits=limits_of(settings)) as endpoint,
         open_session(endpoint, head, settings, http_url, console) as session,
     ):
-        endpoint.leaders.adopt(heads())
+        endpoint.leaders.adopt(heads)
         _child_sessions[endpoint] = session
         yield endpoint
         await session.stop_owned_actors()

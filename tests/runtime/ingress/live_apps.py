@@ -94,8 +94,12 @@ class Live(actors.Actor):
                         {"text": text, "label": self._label, "pid": os.getpid(), **seen}
                     )
             except WebSocketDisconnect as departure:
+                code = departure.code
+                # For a send that fails, Starlette says 1006 under any server. The real code is yet to come.
+                while websocket.client_state.name == "CONNECTED":
+                    code = (await websocket.receive()).get("code")
                 await anyio.sleep(0.001)
-                self._note(f"{tag} closed with {departure.code}")
+                self._note(f"{tag} closed with {code}")
 
         @app.websocket("/push")
         async def push(websocket: WebSocket, tag: str = "push"):

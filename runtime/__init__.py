@@ -1,6 +1,6 @@
 """A cluster for actors and model serving. Get one with `open_cluster` or `connect`.
 
-This file only exports the public names. docs/architecture.md is a tour of the folders behind it.
+This file only exports the public names. docs/reference/architecture.md is a tour of the folders behind it.
 """
 
 import importlib

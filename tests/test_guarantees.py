@@ -10,7 +10,7 @@ import pytest
 import actors
 
 TESTS = Path(__file__).parent
-PAGE = (TESTS.parent / "docs/guarantees.md").read_text()
+PAGE = (TESTS.parent / "docs/reference/guarantees.md").read_text()
 
 
 def test_every_guarantee_names_a_test_that_exists():

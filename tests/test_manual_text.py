@@ -1,5 +1,6 @@
 """What the manual points to exists: its pages, their headings, files of the source, and commands."""
 
+import os
 import re
 import shlex
 import tomllib
@@ -7,7 +8,7 @@ import tomllib
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from tests.manual import PAGES, ROOT, examples, prose
+from tests.manual import DOCS, PAGES, ROOT, examples, prose
 from tests.runtime.cli.test_manners import check_parses
 
 
@@ -26,16 +27,15 @@ def test_every_link_resolves(page):
         path, _, anchor = link.partition("#")
         target = PAGES[page].parent / path if path else PAGES[page]
         assert target.exists(), link
-        assert not anchor or anchor in anchors_in(target.name), link
+        assert not anchor or anchor in anchors_in(os.path.relpath(target, DOCS)), link
 
 
-def test_the_readme_lists_every_page():
-    table = prose("README.md").split("\n## Manual\n")[1]
-    assert {"README.md", *re.findall(r"\(docs/([\w-]+\.md)\)", table)} == set(PAGES)
+def test_the_index_lists_every_page():
+    assert {"../README.md", "README.md", *links_in("README.md")} == set(PAGES)
 
 
 def test_the_architecture_names_every_folder_and_only_files_that_exist():
-    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", prose("architecture.md")))
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", prose("reference/architecture.md")))
     for path in named:
         assert any((ROOT / folder / path).exists() for folder in ("", "actors", "runtime")), path
     packages = [file.parent for top in ("actors", "runtime") for file in (ROOT / top).glob("*/__init__.py")]
@@ -44,7 +44,7 @@ def test_the_architecture_names_every_folder_and_only_files_that_exist():
 
 def test_the_architecture_names_only_classes_that_exist():
     source = "".join(file.read_text() for top in ("actors", "runtime") for file in (ROOT / top).rglob("*.py"))
-    named = set(re.findall(r"`([A-Z][a-z]\w+)`", prose("architecture.md")))
+    named = set(re.findall(r"`([A-Z][a-z]\w+)`", prose("reference/architecture.md")))
     assert len(named) > 20
     assert named - set(re.findall(r"^class (\w+)", source, re.MULTILINE)) == set()
 

@@ -92,7 +92,7 @@ def exported_by(module_name):
 
 def entries_for(module_name):
     """Each name in the first column of the module's tables, with what the second column says."""
-    section = prose("reference.md").split(f"\n## `{module_name}`\n")[1].split("\n## ")[0]
+    section = prose("reference/api.md").split(f"\n## `{module_name}`\n")[1].split("\n## ")[0]
     for names, description in re.findall(r"^\| (`.*?) \| (.*) \|$", section, re.MULTILINE):
         for entry in ENTRY.finditer(names):
             yield entry, description

@@ -1,4 +1,4 @@
-"""Packing trees of plain data with msgpack, and unpacking them. docs/values.md describes the format."""
+"""Packing trees of plain data with msgpack, and unpacking them. docs/reference/values.md has the format."""
 
 import enum
 from collections.abc import Callable

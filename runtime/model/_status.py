@@ -82,7 +82,7 @@ class Demand:
     resources: Resources
     count: int
     verdict: Verdict
-    """Why the work is waiting, as docs/scaling.md explains."""
+    """Why the work is waiting, as docs/guides/scaling.md explains."""
     labels: Labels = field(default_factory=dict)
     note: str = field(default="", compare=False)
     """The verdict's reason, for people to read."""

@@ -83,6 +83,15 @@ def post(url, body):
         return json.load(response)
 
 
+def output_of(*arguments):
+    """What Python prints when it is run with these arguments."""
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=CHECKOUT, capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def is_ready(url):
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:

@@ -52,7 +52,9 @@ trio.run(main)
 def make_certificates(folder):
     """With the manual's commands, where they can run. Returns the options of `runtime start`."""
     if shutil.which("openssl") and subprocess.getoutput("openssl version").startswith("OpenSSL 3"):
-        commands = re.search(r"```sh\n(.*?)```", (CHECKOUT / "docs/security.md").read_text(), re.DOTALL)[1]
+        commands = re.search(
+            r"```sh\n(.*?)```", (CHECKOUT / "docs/guides/security.md").read_text(), re.DOTALL
+        )[1]
         subprocess.run(["sh", "-ec", commands], cwd=folder, check=True, capture_output=True)
     else:
         (folder / "tls").mkdir()

@@ -94,7 +94,7 @@ def test_every_option_of_deploy_has_a_key_that_the_manual_names():
     options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} - {"name", "bearer_token"}
     keys = {key for table in tomllib.loads(SAMPLE)["deployments"].values() for key in table}
     assert options | ReplicaOptions.__annotations__.keys() <= keys
-    assert keys <= set(re.findall(r"`(\w+)`", (CHECKOUT / "docs/applications.md").read_text()))
+    assert keys <= set(re.findall(r"`(\w+)`", (CHECKOUT / "docs/guides/applications.md").read_text()))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,9 @@ def test_an_option_beside_a_file_is_not_ignored(app, command):
 
 
 def test_the_manuals_file_is_applied_whole_or_not_at_all(shared_home, command, tmp_path):
-    sample = re.search(r"```toml\n(.*?)```", (CHECKOUT / "docs/applications.md").read_text(), re.DOTALL)[1]
+    sample = re.search(
+        r"```toml\n(.*?)```", (CHECKOUT / "docs/guides/applications.md").read_text(), re.DOTALL
+    )[1]
     shutil.copy(EXAMPLES / "pipeline.py", tmp_path)
     app = tmp_path / "app.toml"
     for fault, code in ("resources = { CPU = 99 }", 8), ("env.working_dir = 'nowhere'", 7):

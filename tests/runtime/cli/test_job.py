@@ -21,11 +21,11 @@ def test_a_waiting_submitter_gets_the_output_as_text_and_the_exit_code(shared_ho
     assert re.search(rf"{id} +failed +42 +1/1 ", views[0])
     assert re.search(r"Variables +SECRET\n", views[2])
     assert (status := json.loads(views[3])) in json.loads(views[1])
-    assert status.keys() <= set(re.findall(r"`(\w+)`", (CHECKOUT / "docs/jobs.md").read_text()))
+    assert status.keys() <= set(re.findall(r"`(\w+)`", (CHECKOUT / "docs/guides/jobs.md").read_text()))
 
 
 def test_the_manuals_job(shared_home, command, tmp_path):
-    example = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/jobs.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/guides/jobs.md").read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(example)
     code, id, _ = command("job", "submit", "--no-wait", "--", "python", tmp_path / "train.py")
     assert (code, command("job", "logs", "--follow", id.strip())[1]) == (0, "120\n")

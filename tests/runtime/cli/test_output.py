@@ -15,7 +15,7 @@ from runtime.model._cluster_file import load_config
 from tests.e2e.shell import CHECKOUT
 from tests.runtime.cli.test_manners import all_commands
 
-MANUAL = (CHECKOUT / "docs/commands.md").read_text()
+MANUAL = (CHECKOUT / "docs/reference/commands.md").read_text()
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -9,8 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.shell import post, wait_until
-from tests.e2e.test_manual import output_of
+from tests.e2e.shell import output_of, post, wait_until
 from tests.manual import ROOT, examples
 
 APP = """
@@ -219,5 +218,5 @@ def test_bad_options_are_explained(succeed, command, tmp_path, arguments, code, 
 
 
 def test_the_manuals_program_prints_what_the_manual_says(tmp_path, no_leaks):
-    (tmp_path / "app.py").write_text(*examples("rollouts.md"))
-    assert f"```text\n{output_of(tmp_path / 'app.py')}```" in (ROOT / "docs/rollouts.md").read_text()
+    (tmp_path / "app.py").write_text(*examples("guides/rollouts.md"))
+    assert f"```text\n{output_of(tmp_path / 'app.py')}```" in (ROOT / "docs/guides/rollouts.md").read_text()

@@ -214,9 +214,9 @@ def test_reflection_and_streams_with_grpcurl(grpcurl, shared_cluster, tmp_path):
 
 
 def test_the_manuals_example(grpcurl, shared_cluster, tmp_path):
-    page = (ROOT / "docs/grpc.md").read_text()
+    page = (ROOT / "docs/guides/grpc.md").read_text()
     proto = page.partition("```protobuf")[2].partition("```")[0]
-    deploy_another_project(shared_cluster, tmp_path, proto, *examples("grpc.md"), "Greeter")
+    deploy_another_project(shared_cluster, tmp_path, proto, *examples("guides/grpc.md"), "Greeter")
     output = grpcurl("demo.Greeter/Chat", options=["-d", '{"name": "Ada"} {"name": "Alan"}'])
     assert f"demo.Greeter/Chat\n{output}```" in page
 

@@ -54,7 +54,7 @@ def free_port():
 
 
 def from_the_manual(language, nodes, port):
-    [text] = examples("load-balancers.md", language)
+    [text] = examples("guides/load-balancers.md", language)
     for number, node in enumerate(nodes, start=1):
         text = text.replace(f"10.0.0.{number}:8000", node.http_url.removeprefix("http://"))
     return re.sub(r"(bind|listen) :?80\b", rf"\1 127.0.0.1:{port}", text)

@@ -41,7 +41,7 @@ def test_with_no_provider_there_is_nothing_to_launch_with():
 
 
 def test_the_manuals_sample_is_valid(tmp_path):
-    sample = re.search(r"```toml\n(.*?)```", (CHECKOUT / "docs/scaling.md").read_text(), re.DOTALL)[1]
+    sample = re.search(r"```toml\n(.*?)```", (CHECKOUT / "docs/guides/scaling.md").read_text(), re.DOTALL)[1]
     (tmp_path / "cluster.toml").write_text(sample)
     policy, _ = parse_scaling(load_config(tmp_path / "cluster.toml")[1])
     assert list(policy.node_types) == ["small", "gpu"]

@@ -65,7 +65,7 @@ async def states_of_nodes(cluster):
 
 @pytest.mark.timeout(120)
 def test_the_manuals_file_of_tests_passes(tmp_path):
-    (tmp_path / "test_baskets.py").write_text(examples("testing.md")[0])
+    (tmp_path / "test_baskets.py").write_text(examples("guides/testing.md")[0])
     command = [
         sys.executable,
         "-m",

@@ -10,7 +10,7 @@ import actors
 from runtime.base.logs._format import set_up_worker_logging
 from runtime.client.observe._log_reader import LogReader
 from tests.clusters import eventually
-from tests.e2e.test_manual import output_of
+from tests.e2e.shell import output_of
 from tests.manual import examples
 from tests.runtime.client.observe.cast import Front, Leaf, divide
 
@@ -158,5 +158,5 @@ async def test_so_has_a_tasks(cluster):
 
 def test_the_manuals_example(shared_cluster, tmp_path, monkeypatch, no_leaks):
     monkeypatch.setenv("RUNTIME_HOME", str(shared_cluster.home.path))
-    (tmp_path / "app.py").write_text(*examples("observing.md"))
+    (tmp_path / "app.py").write_text(*examples("guides/observing.md"))
     assert output_of(tmp_path / "app.py") == "4 words for order-17\n"

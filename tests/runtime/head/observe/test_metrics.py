@@ -13,7 +13,7 @@ from runtime.head.observe._collector import Collector
 from runtime.head.observe._exposition import DEFINITIONS, render
 from runtime.model._status import HeadStatus, Status
 from tests.clusters import eventually
-from tests.e2e.test_manual import ROOT
+from tests.manual import ROOT
 from tests.runtime.client.observe.cast import Shop, Slow
 
 NO_NODES = Status(HeadStatus(1, ""), None, [], [], [])
@@ -182,6 +182,6 @@ def test_series_of_the_dead_make_room_in_time(monkeypatch):
 
 
 def test_the_manual_lists_every_metric():
-    page = (ROOT / "docs/observing.md").read_text()
+    page = (ROOT / "docs/guides/observing.md").read_text()
     names = [each.name + "_total" * (each.type == "counter") for each in DEFINITIONS.values()]
     assert [name for name in names if f"`{name}`" not in page] == []

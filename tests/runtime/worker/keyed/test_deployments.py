@@ -167,7 +167,7 @@ def test_deploy_prints_urls_that_have_a_place_for_the_key(command, shared_home, 
 
 
 def test_the_manuals_program(tmp_path, no_leaks):
-    (tmp_path / "app.py").write_text(*examples("keyed.md"))
+    (tmp_path / "app.py").write_text(*examples("guides/keyed.md"))
     assert subprocess.check_output([sys.executable, tmp_path / "app.py"], text=True) == "['hello']\n"
 
 

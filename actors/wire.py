@@ -67,6 +67,7 @@ from actors._calls.interface import (
 from actors._calls.keyed import MAX_IDEMPOTENCY_KEY, current_turn, idempotency_key
 from actors._calls.keys import KEY_END, handled_key
 from actors._calls.outgoing import CallChannel, OutgoingCall
+from actors._calls.portal import in_context
 from actors._calls.refs import BoundMessage, make_ref, retarget, target_of
 from actors._calls.scope import CallScope
 from actors._calls.trace import (
@@ -103,6 +104,7 @@ from actors._local.records import ActorRecord, ActorSummary
 from actors._local.restart_policy import check_restart, restart_backoff, wants_restart
 from actors._local.running_actor import RunningActor, running_actor_of
 from actors._local.supervisor import BaseSupervisor
+from actors._local.turns import BurstTimer
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter, ProcessStatus
 from actors._remote.endpoint import Endpoint, open_endpoint
 from actors._remote.leaders import NoLeader
@@ -111,9 +113,9 @@ from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute
 from actors._remote.tickets import fingerprint_of
 from actors._transport.handshake import PROTOCOL_VERSION, GroupView
 from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
-from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
+from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls
-from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
+from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot, started_calls_key
 from actors._transport.tls import Tls, TlsError
 from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec
@@ -128,6 +130,7 @@ from actors._values.remote_errors import decode_error, encode_error
 from actors._values.segments import Segment
 from actors._values.shapes import TypeShape, shape_of, shape_of_class
 from actors._values.shared import (
+    NotFetched,
     decode_fetching,
     fetch_named,
     forget_unused_values,

@@ -108,7 +108,7 @@ class Job:
         task = trio.lowlevel.current_task()
         chains[task] = self._chain
         try:
-            await _in_context(self._context, self._call())
+            await in_context(self._context, self._call())
         except trio.Cancelled:
             self.end(RuntimeError(_RUN_IS_OVER))
             raise
@@ -127,14 +127,15 @@ class Job:
 
 
 @types.coroutine
-def _in_context(context: Context, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+def in_context(context: Context, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """Await `coroutine` with `context` in place of the current task's."""
     resume: Callable[[Any], Any] = coroutine.send
     value = None
     while True:
         try:
             request = context.run(resume, value)
-        except StopIteration:
-            return
+        except StopIteration as stop:
+            return stop.value
         try:
             resume, value = coroutine.send, (yield request)
         except BaseException as error:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
 import outcome
 import trio
@@ -15,9 +15,18 @@ if TYPE_CHECKING:
     import asyncio
 
 R = TypeVar("R")
-W = TypeVar("W", bound="Waiter[Any]")
+W = TypeVar("W", bound="Waiting[Any]")
 Args = TypeVarTuple("Args")
 Event: TypeAlias = "trio.Event | asyncio.Event"  # The ingress waits on asyncio's loop.
+
+
+class Waiting(Protocol[R]):
+    """What is in a `WaitQueue`. It is given a place or an error, and is then woken."""
+
+    place: R | None
+    error: ActorError | None
+
+    def wake(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +36,9 @@ class Waiter(Generic[R]):
     woken: Event
     place: R | None = None
     error: ActorError | None = None
+
+    def wake(self) -> None:
+        self.woken.set()
 
     async def wait(self) -> R:
         """Wait for a place. If cancelled, the caller must leave the queue, and give back any `place`."""
@@ -51,7 +63,7 @@ class WaitQueue(OrderedDict[W, None]):
         while len(self) > spare:
             waiter, _ = self.popitem()
             waiter.error = make_error()
-            waiter.woken.set()
+            waiter.wake()
 
 
 async def persistently(call: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:

@@ -29,8 +29,9 @@ from runtime.client.keyed._keys import delete_key, open_keys
 from runtime.client.serving._exposing import expose
 from runtime.client.session._session import ClusterSession, current_session
 from runtime.client.sharing._common import CommonValues
+from runtime.client.tasks._batches import BatchedMap
 from runtime.client.tasks._map import Map
-from runtime.client.tasks._tasks import TaskOptions, pickles_of, remote_function
+from runtime.client.tasks._tasks import RemoteFunction, TaskOptions, remote_function
 from runtime.model._env import SpawnOptions
 from runtime.model._gangs import GangPlacement, Slot, check_gang, check_needs_or_slot
 from runtime.model._needs import check_needs
@@ -314,11 +315,16 @@ class Cluster:
                 async for root in roots: ...
         """
         check_count("max_in_flight", max_in_flight, 1)
-        apply = remote_function(self._session, function, options, many=True)
+        session = self._session
+        apply = remote_function(session, function, options, many=True)
         _, args, kwargs = wire.split_partial(function, ())
-        fixed = *args, *kwargs.values(), *pickles_of(apply)
-        common = CommonValues(self._session.sharer, apply, fixed, items, max_in_flight)
-        return common.around(Map(common.apply, max_in_flight, ordered, return_errors).open(items))
+        pickles = apply.function.pickles if isinstance(apply, RemoteFunction) else []
+        common = CommonValues(session.sharer, (*args, *kwargs.values(), *pickles), items)
+        shape = max_in_flight, ordered, return_errors
+        # A span belongs to a call, so each item needs a call of its own while spans are recorded.
+        if isinstance(apply, RemoteFunction) and not session.settings.tracing:
+            return common.around(BatchedMap(session, apply, common, *shape).open(items))
+        return common.around(Map(partial(common.apply, apply), *shape, common).open(items))
 
     @wire.hiding_own_frames
     async def deploy(

@@ -1,6 +1,7 @@
 """What a client asks of a worker that runs its tasks."""
 
 from abc import abstractmethod
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import actors
@@ -11,6 +12,8 @@ from runtime.services._base import SystemService
 
 TASK_RUNNER = own_program("runtime.worker.tasks._runner:TaskRunner", grace=2.0)
 """The program of a worker for tasks. Its grace is longer than a cancelled task is given to finish."""
+BATCHED_TASKS = "", "batched tasks"
+"""The entry in a worker's table of started calls that has the number of its latest task from a batch."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,18 @@ class Unfetched:
 
     id: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A task of a batch raised this encoded error."""
+
+    error: bytes
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """The running task of a batch is slow, so the ones after it will not be started."""
 
 
 class TaskRunnerService(SystemService):
@@ -51,3 +66,24 @@ class TaskRunnerService(SystemService):
 
         `preferences` are the caller's encoded `Preferences`, if they differ from the worker's first ones.
         """
+
+    @actors.stream
+    @abstractmethod
+    async def run_batch(
+        self,
+        module: str,
+        name: str,
+        seconds: float | None,
+        snapshot: Snapshot | None,
+        preferences: bytes | None,
+        first_number: int,
+        needs_ids: bool,
+        *arguments: bytes,
+    ) -> AsyncIterator[bytes | Unsendable | Unfetched | Raised | Recalled]:
+        """Do as `run` for each of `arguments` in turn. If the stream ends early, the rest have not started.
+
+        Before a task starts, its number is recorded under `BATCHED_TASKS`, which outlives the worker. With
+        `needs_ids`, each task gets a request id of its own. The stream does not wait for credit.
+        """
+        raise NotImplementedError
+        yield

@@ -30,15 +30,17 @@ class Lender:
     def waiting(self) -> AbstractContextManager[None]:
         return self  # `@contextmanager` would cost each task several times as much.
 
-    def __enter__(self) -> None:
+    def begin_wait(self) -> None:
         self._waits += 1
         if self.lease is not None:
             self._changes.notify()
 
-    def __exit__(self, *_: object) -> None:
+    def end_wait(self, *_: object) -> None:
         self._waits -= 1
         if self.lease is not None:
             self._changes.notify()
+
+    __enter__, __exit__ = begin_wait, end_wait
 
     async def run(self) -> None:
         while True:

@@ -1,7 +1,13 @@
 """Sharing what the items of a `map` have in common: a `partial`'s arguments, and large objects that recur."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,64 +37,114 @@ class _Candidate:
     users: int = 0
     is_measured: bool = False
     next_check: float = 0.0
+    round: int = 0
+    """The round in which it was last checked. A round ends whenever the program may have changed it."""
     segment: wire.Segment | None = None
     sharing: trio.CancelScope | None = None
 
-    def pause_checks(self, start: float) -> None:
-        """Call this after reading the whole object, which began at `start`."""
-        now = trio.current_time()
-        self.next_check = now + _PAUSE_PER_CHECK_SECOND * (now - start)
+
+class Names:
+    """The objects that may be sent by name in one item."""
+
+    def __init__(
+        self, owner: "CommonValues", endpoint: wire.Endpoint, fixed: list[_Candidate], used: list[_Candidate]
+    ) -> None:
+        self._owner = owner
+        self._endpoint = endpoint
+        self._fixed = fixed
+        self._used = used
+        self._named: list[tuple[_Candidate, wire.Segment]] = []
+
+    def take_current(self) -> bool:
+        """Choose the objects that are still shared, for the next attempt. Return whether there are any."""
+        self._named = [(each, each.segment) for each in self._fixed + self._used if each.segment is not None]
+        return bool(self._named)
+
+    def sending(self) -> AbstractContextManager[None]:
+        return wire.sending_by_name([(each.value, segment) for each, segment in self._named], self._endpoint)
+
+    def stop_using(self, id: str) -> bool:
+        """Send copies of a value that a receiver could not fetch. Return False if it is none of these."""
+        for each, segment in self._named:
+            if segment.id.hex() == id:
+                each.segment = None
+                return True
+        return False
+
+    def release(self) -> None:
+        self._owner.release(self._used)
 
 
 class CommonValues:
-    """Wraps a map's function, so that it sends each large object that recurs as a shared value.
+    """Lets a map send each large object that recurs as a shared value.
 
     The program did not ask for this, so it must not be able to tell. A receiver never sends the name on, and
     an object that cannot be shared or fetched, or that the program changes, is sent with each item instead.
     """
 
-    def __init__(
-        self,
-        sharer: Sharer,
-        apply: Callable[[Any], Awaitable[Any]],
-        fixed: Iterable[object],
-        items: object,
-        max_in_flight: int,
-    ) -> None:
-        """`fixed` has the objects that `apply` sends with every item."""
+    def __init__(self, sharer: Sharer, fixed: Iterable[object], items: object) -> None:
+        """`fixed` has the objects that are sent with every item."""
         self._sharer = sharer
-        self._apply = apply
-        # With one item at a time, a program can rely on the next item seeing what it did with a result.
-        in_step = max_in_flight == 1
         # A generator may refill one buffer for each item that it yields.
-        self._always_check_items = in_step or not isinstance(items, list | tuple)
-        self._candidates = {id(each): _Candidate(each, in_step, 1) for each in fixed if _may_be_large(each)}
+        self._always_check_items = not isinstance(items, list | tuple)
+        self._candidates = {id(each): _Candidate(each, False, 1) for each in fixed if _may_be_large(each)}
         self._fixed = list(self._candidates.values())
         self._latest: list[_Candidate] = []
         self._in_order = trio.StrictFIFOLock()
+        self._round = 0
+        self.next_check = 0.0
+        """Until this time, another check of the shared values would take too much of the map's time."""
 
     @asynccontextmanager
     async def around(self, block: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
         async with actors.open_background() as self._nursery, block as value:
             yield value
 
-    async def apply(self, item: Any) -> Any:
-        if type(item) in _SCALARS and not self._fixed and not self._in_order.locked():
-            return await self._apply(item)
+    def expect_changes(self) -> None:
+        """Check each shared value before it is next used."""
+        self._round += 1
+
+    def may_concern(self, item: Any) -> bool:
+        return bool(self._fixed) or _may_be_large(item)
+
+    async def prepare(self, item: Any) -> Names:
+        """Share what is worth it. Call this for one item at a time, and `release` the result at its end."""
         used: list[_Candidate] = []
         try:
-            # An item that has to wait for a value to be shared must not be overtaken by the next one.
-            try:
-                self._in_order.acquire_nowait()
-            except trio.WouldBlock:
-                await self._in_order.acquire()
-            try:
-                await self._prepare(item, used)
-            finally:
-                self._in_order.release()
-            return await self._send(item, [*self._fixed, *used])
+            await self._prepare(item, used)
+        except BaseException:
+            self.release(used)
+            raise
+        return Names(self, self._sharer.endpoint, self._fixed, used)
+
+    def sending_fixed(self) -> AbstractContextManager[None]:
+        """In this block, the function's own pickles are sent by name if they are shared."""
+        names = [(each.value, each.segment) for each in self._fixed if each.segment is not None]
+        return wire.sending_by_name(names, self._sharer.endpoint) if names else nullcontext()
+
+    async def apply(self, function: Callable[[Any], Awaitable[Any]], item: Any) -> Any:
+        if not self.may_concern(item) and not self._in_order.locked():
+            return await function(item)
+        # An item that has to wait for a value to be shared must not be overtaken by the next one.
+        try:
+            self._in_order.acquire_nowait()
+        except trio.WouldBlock:
+            await self._in_order.acquire()
+        try:
+            names = await self.prepare(item)
         finally:
-            self._release(used)
+            self._in_order.release()
+        try:
+            while names.take_current():
+                try:
+                    with names.sending():
+                        return await function(item)
+                except SharedValueUnavailable as error:
+                    if not names.stop_using(error.id):
+                        raise
+            return await function(item)
+        finally:
+            names.release()
 
     async def _prepare(self, item: Any, used: list[_Candidate]) -> None:
         for fixed in self._fixed:
@@ -116,31 +172,24 @@ class CommonValues:
         for candidate in used:
             candidate.users += 1
         earlier, self._latest = self._latest, used
-        self._release(earlier)
-
-    async def _send(self, item: Any, candidates: list[_Candidate]) -> Any:
-        while shared := [(each, each.segment) for each in candidates if each.segment is not None]:
-            try:
-                names = [(each.value, segment) for each, segment in shared]
-                with wire.sending_by_name(names, self._sharer.endpoint):
-                    return await self._apply(item)
-            except SharedValueUnavailable as error:
-                failed = [each for each, segment in shared if segment.id.hex() == error.id]
-                if not failed:
-                    raise
-                failed[0].segment = None
-        return await self._apply(item)
+        self.release(earlier)
 
     def _stop_naming_if_changed(self, candidate: _Candidate) -> None:
-        """A check reads the whole object, so it is made only now and then unless `always_check` is set."""
+        """A check reads the whole object, so within a round it is made only now and then."""
         if candidate.segment is None or type(candidate.value) in (str, bytes):
             return
         start = trio.current_time()
-        if candidate.always_check or start >= candidate.next_check:
+        if candidate.always_check or candidate.round != self._round or start >= candidate.next_check:
             snapshot = self._snapshot(candidate.value)
             if snapshot is None or not snapshot.equals(candidate.segment):
                 candidate.segment = None
-            candidate.pause_checks(start)
+            self._note_check(candidate, start, self._round)
+
+    def _note_check(self, candidate: _Candidate, start: float, round: int) -> None:
+        """Call this after reading the whole object, which began at `start`."""
+        now = trio.current_time()
+        candidate.next_check, candidate.round = now + _PAUSE_PER_CHECK_SECOND * (now - start), round
+        self.next_check = max(self.next_check, candidate.next_check)
 
     def _snapshot(self, value: object) -> wire.EncodedValue | None:
         # If the value cannot be encoded, sending the item will say so, with the right path.
@@ -149,13 +198,13 @@ class CommonValues:
         return None
 
     async def _share_if_large(self, candidate: _Candidate) -> None:
-        candidate.is_measured, start = True, trio.current_time()
+        candidate.is_measured, start, round = True, trio.current_time(), self._round
         snapshot = self._snapshot(candidate.value)
         if snapshot and snapshot.data_bytes >= _WORTH_SHARING_BYTES and not snapshot.has_names:
             await self._nursery.start(
                 self._keep_shared, candidate, self._sharer.publish(snapshot, may_forward=False)
             )
-            candidate.pause_checks(start)
+            self._note_check(candidate, start, round)
 
     async def _keep_shared(
         self,
@@ -171,7 +220,7 @@ class CommonValues:
             except actors.ActorError:
                 task_status.started()
 
-    def _release(self, candidates: list[_Candidate]) -> None:
+    def release(self, candidates: list[_Candidate]) -> None:
         for candidate in candidates:
             candidate.users -= 1
             if not candidate.users:

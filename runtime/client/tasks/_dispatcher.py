@@ -1,6 +1,5 @@
 """The actor that leases workers for one queue of tasks. The head sees its leases, and none of its tasks."""
 
-import copy
 import logging
 import math
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +16,7 @@ from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._failure_count import FailureCount
 from runtime.base._waiting import first_of, persistently
 from runtime.client.session._session import ClusterSession
-from runtime.client.tasks._queue import Slot, TaskQueue
+from runtime.client.tasks._queue import Slot, TaskQueue, copy_of
 from runtime.model import _gangs
 from runtime.model._bundle import Bundle
 from runtime.model._needs import Grant, Needs
@@ -200,7 +199,7 @@ class Dispatcher(actors.Actor, grace=0):
             if is_final or self._start_failures.count >= _MAX_START_FAILURES:
                 self._start_failures.reset()
                 self._failed_nodes.clear()
-                self._queue.fail_waiters(partial(_copy_of, error))
+                self._queue.fail_waiters(partial(copy_of, error))
             return None
         self._start_failures.reset()
         self._failed_nodes.clear()
@@ -245,10 +244,3 @@ class Dispatcher(actors.Actor, grace=0):
 
     async def _dismiss(self, worker: _Worker) -> None:
         await persistently(self._session.directory.request_end, worker.id, actors.Stopped())
-
-
-def _copy_of(error: actors.ActorError) -> actors.ActorError:
-    """Each caller needs its own copy, since raising an exception changes it."""
-    twin = copy.copy(error)
-    twin.__cause__ = error.__cause__
-    return twin

@@ -10,7 +10,8 @@ from typing import Any
 import trio
 
 import actors
-from actors.wire import ChangeNotifier, hiding_own_frames
+from actors.wire import BurstTimer, ChangeNotifier, hiding_own_frames
+from runtime.client.sharing._common import CommonValues
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
@@ -24,25 +25,36 @@ def _describe(item: object) -> str:
 
 
 @dataclass(slots=True)
-class _Outcome:
+class Item:
+    index: int
+    value: Any
+    """The item, and once it is `done`, its result."""
     done: bool = False
-    value: Any = None
     error: Exception | None = None
 
 
 class Map:
-    """An iterator of results. At most `limit` items are taken ahead of the results that were read."""
+    """An iterator of results. At most `limit` items are taken ahead of the results that were read.
+
+    It runs each item in a Trio task. A subclass may run them in another way, by overriding `_start`.
+    """
 
     def __init__(
-        self, apply: Callable[[Any], Awaitable[Any]], limit: int, ordered: bool, return_errors: bool
+        self,
+        apply: Callable[[Any], Awaitable[Any]],
+        limit: int,
+        ordered: bool,
+        return_errors: bool,
+        common: CommonValues | None = None,
     ) -> None:
         self._apply = apply
         self._limit = limit
         self._ordered = ordered
         self._return_errors = return_errors
-        self._outcomes: deque[_Outcome] = deque()
-        self._unstarted: deque[tuple[Any, _Outcome]] = deque()
-        self._started = 0
+        self._common = common
+        self._outcomes: deque[Item] = deque()
+        self._unstarted: deque[Item] = deque()
+        self._taken = 0
         self._unread = 0
         self._exhausted = False
         self._closed = False
@@ -54,9 +66,13 @@ class Map:
     async def open(self, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[AsyncIterator[Any]]:
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         try:
-            async with actors.open_background() as nursery:
-                nursery.start_soon(self._feed, source, nursery)
-                yield self
+            async with actors.open_background() as self._nursery:
+                self._begin()
+                self._nursery.start_soon(self._feed, source)
+                try:
+                    yield self
+                finally:
+                    self._end()
         finally:
             self._closed = True
             self._progress.notify()
@@ -87,18 +103,24 @@ class Map:
             raise outcome.error
         return outcome.value if outcome.error is None else outcome.error
 
-    async def _feed(self, source: Any, nursery: trio.Nursery) -> None:
+    async def _feed(self, source: Any) -> None:
         is_async = isinstance(source, AsyncIterator)
         try:
             while True:
-                await self._room.wait_until(lambda: self._unread < self._limit)
-                item = await anext(source) if is_async else next(source)
-                self._unread += 1
-                outcome = _Outcome()
-                if self._ordered:
-                    self._outcomes.append(outcome)
-                self._unstarted.append((item, outcome))
-                nursery.start_soon(self._run_next)
+                await self._wait_for_room()
+                burst = BurstTimer()
+                for _ in range(self._limit - self._unread):
+                    if is_async:
+                        value = await anext(source)
+                        await trio.lowlevel.checkpoint_if_cancelled()
+                        self._note_pause()
+                    else:
+                        value = next(source)
+                    await self._take(value)
+                    if burst.due():
+                        await burst.let_others_run()
+                        await trio.lowlevel.checkpoint_if_cancelled()
+                        self._note_pause()
         except (StopIteration, StopAsyncIteration):
             self._exhausted = True
         except Exception as error:
@@ -108,16 +130,57 @@ class Map:
             if hasattr(source, "aclose"):
                 await trio.aclose_forcefully(source)
 
+    async def _wait_for_room(self) -> None:
+        await self._room.wait_until(lambda: self._unread < self._limit)
+        if self._common is not None:
+            # The program has read results, and may have changed a shared value. A check for that is slow, so
+            # while there is enough work in hand, wait for more room and make one check for more items.
+            if self._unread > self._limit // 2 and (deadline := self._common.next_check):
+                with trio.move_on_at(deadline):
+                    await self._room.wait_until(lambda: self._unread <= self._limit // 2)
+            self._common.expect_changes()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._note_pause()
+
+    async def _take(self, value: Any) -> None:
+        item = Item(self._taken, value)
+        self._taken += 1
+        self._unread += 1
+        if self._ordered:
+            self._outcomes.append(item)
+        try:
+            await self._start(item)
+        except Exception as error:
+            self._finish(item, None, error)
+
+    def _begin(self) -> None:
+        """Called as the block begins."""
+
+    def _end(self) -> None:
+        """Called as the block ends, before its tasks are cancelled."""
+
+    def _note_pause(self) -> None:
+        """Called before an item, if the program's other tasks may have run since the item before."""
+
+    async def _start(self, item: Item) -> None:
+        """Arrange for `_finish` to be called."""
+        self._unstarted.append(item)
+        self._nursery.start_soon(self._run_next)
+
     async def _run_next(self) -> None:
         # Trio starts tasks in any order, and the first item should not wait behind the last.
-        item, outcome = self._unstarted.popleft()
-        index, self._started = self._started, self._started + 1
+        item = self._unstarted.popleft()
         try:
-            outcome.value = await self._apply(item)
+            result = await self._apply(item.value)
         except Exception as error:
-            error.add_note(f"This was the map's item at index {index}: {_describe(item)}")
-            outcome.error = error
-        outcome.done = True
+            self._finish(item, None, error)
+        else:
+            self._finish(item, result, None)
+
+    def _finish(self, item: Item, result: Any, error: Exception | None) -> None:
+        if error is not None:
+            error.add_note(f"This was the map's item at index {item.index}: {_describe(item.value)}")
+        item.value, item.error, item.done = result, error, True
         if not self._ordered:
-            self._outcomes.append(outcome)
+            self._outcomes.append(item)
         self._progress.notify()

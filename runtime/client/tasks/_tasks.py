@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -59,8 +59,8 @@ def remote_function(
     if not isinstance(session.tasks, Tasks):
         session.tasks = Tasks(session)
         session.start_in_background(session.tasks.supervise)
-    return partial(
-        session.tasks.run, session.tasks.functions.of(function, many), kwargs, needs, options, *args
+    return RemoteFunction(
+        session, session.tasks, session.tasks.functions.of(function, many), args, kwargs, needs, options
     )
 
 
@@ -83,10 +83,61 @@ def refuse_ambiguous_options(
         )
 
 
-def pickles_of(remote: Callable[..., Awaitable[Any]]) -> list[bytes]:
-    """The pickles that each call of a `remote_function` carries."""
-    function = wire.split_partial(remote, ())[1][0]
-    return function.pickles if isinstance(function, Function) else []
+@dataclass(slots=True)
+class RemoteFunction:
+    """A function with its options, and the arguments of its `partial`. Each call runs it as a task."""
+
+    session: ClusterSession
+    tasks: "Tasks"
+    function: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    needs: Needs
+    options: TaskOptions
+
+    def code_for(self, args: tuple[Any, ...]) -> Code:
+        return self.function.code_for(frozenset(map(type, (*args, *self.kwargs.values()))))
+
+    def queue_for(self, code: Code, packed: Packed) -> tuple[TaskQueue, Preferences]:
+        return self.tasks.queue_for(code, packed, self.needs, self.options.get("slot"))
+
+    async def __call__(self, *args: Any) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        args, session, options, codec = self.args + args, self.session, self.options, self.function.codec
+        code = self.code_for(args)
+        arguments = codec.encode_arguments(args, self.kwargs, session.endpoint)
+        # This is the first wait. It follows the encoding, because `submit` then lets its caller go on.
+        packed = await session.shipper.pack(options.get("env"))
+        message = code.path.module, code.path.qualname, arguments, options.get("timeout"), code.snapshot
+        retries = options.get("retries", 0)
+        for attempts_left in range(retries, -1, -1):
+            try:
+                with session.lender.waiting():
+                    queue, first = self.queue_for(code, packed)
+                    # The queue's workers start with its first preferences, which rarely change.
+                    reply = await wire.call_target(queue, _RUN, (*message, preferences_since(first)), {})
+                break
+            except (actors.ActorDied, actors.ActorUnreachable) as error:
+                # `call_target` has already retried the attempts that never started, so this error is final.
+                if not error.may_have_run:
+                    error.may_have_run = attempts_left < retries
+                    raise
+                if not attempts_left:
+                    note_no_retries(error, code)
+                    raise
+        if (refusal := error_for(reply)) is not None:
+            raise refusal
+        return await wire.decode_fetching(codec.decode_result, reply, session.endpoint)
+
+
+def note_no_retries(error: actors.ActorError, code: Code) -> None:
+    error.add_note(f"This was the task {code.path.qualname}; for a task, pass retries=N.")
+
+
+def error_for(reply: bytes | Unsendable | Unfetched) -> actors.ActorError | None:
+    if type(reply) is Unsendable:
+        return actors.EncodingError(reply.problem, reply.path)
+    return SharedValueUnavailable(reply.id, reply.reason) if type(reply) is Unfetched else None
 
 
 async def _call_method(
@@ -112,38 +163,6 @@ class Tasks:
         self._to_start: deque[Callable[[], Dispatcher]] = deque()
         self._changes = wire.ChangeNotifier()
 
-    async def run(
-        self, function: Function, kwargs: dict[str, Any], needs: Needs, options: TaskOptions, *args: Any
-    ) -> Any:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        known = function.code_for(frozenset(map(type, (*args, *kwargs.values()))))
-        endpoint = self._session.endpoint
-        arguments = function.codec.encode_arguments(args, kwargs, endpoint)
-        # This is the first wait. It follows the encoding, because `submit` then lets its caller go on.
-        packed = await self._session.shipper.pack(options.get("env"))
-        message = known.path.module, known.path.qualname, arguments, options.get("timeout"), known.snapshot
-        retries = options.get("retries", 0)
-        for attempts_left in range(retries, -1, -1):
-            try:
-                with self._session.lender.waiting():
-                    queue, first = self._queue_for(known, packed, needs, options.get("slot"))
-                    # The queue's workers start with its first preferences, which rarely change.
-                    reply = await wire.call_target(queue, _RUN, (*message, preferences_since(first)), {})
-                break
-            except (actors.ActorDied, actors.ActorUnreachable) as error:
-                # `call_target` has already retried the attempts that never started, so this error is final.
-                if not error.may_have_run:
-                    error.may_have_run = attempts_left < retries
-                    raise
-                if not attempts_left:
-                    error.add_note(f"This was the task {known.path.qualname}; for a task, pass retries=N.")
-                    raise
-        if isinstance(reply, Unsendable):
-            raise actors.EncodingError(reply.problem, reply.path)
-        if isinstance(reply, Unfetched):
-            raise SharedValueUnavailable(reply.id, reply.reason)
-        return await wire.decode_fetching(function.codec.decode_result, reply, endpoint)
-
     async def supervise(self) -> None:
         try:
             async with actors.open_supervisor() as supervisor:
@@ -154,7 +173,7 @@ class Tasks:
             for queue, _ in self._queues.values():
                 queue.fail_waiters(partial(actors.ActorUnreachable, queue.label, False, wire.ENDPOINT_CLOSED))
 
-    def _queue_for(
+    def queue_for(
         self, function: Code, packed: Packed, needs: Needs, slot: Slot | None
     ) -> tuple[TaskQueue, Preferences]:
         path, env, registered, folder = function.path, packed.spec, function.registered, current_folder()

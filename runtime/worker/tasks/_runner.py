@@ -14,11 +14,16 @@ import trio
 import actors
 from actors.wire import (
     BoundedDict,
+    BurstTimer,
     PickledNames,
+    Request,
     SignatureCodec,
+    current_trace,
     decode_fetching,
+    encode_error,
     fetch_named,
     function_codec,
+    in_context,
     meters,
     running_actor_of,
     tick,
@@ -33,7 +38,7 @@ from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
 from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
-from runtime.services._tasks import TaskRunnerService, Unfetched, Unsendable
+from runtime.services._tasks import BATCHED_TASKS, Raised, Recalled, TaskRunnerService, Unfetched, Unsendable
 from runtime.worker.tasks._thread import TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
@@ -49,6 +54,9 @@ class TaskRunner(TaskRunnerService):
         self._session = current_session()
         self._code_table = code_table_of(self._session.endpoint)
         self._begun = 0
+        self._batch: Request | None = None
+        """The batch that is running, unless the rest of it has been recalled."""
+        self._is_in_batched_task = False
         self._thread: TaskThread | None = None
         self._restored: BoundedDict[str, Callable[[], Any]] = BoundedDict(_SNAPSHOTS_KEPT)
 
@@ -113,6 +121,59 @@ class TaskRunner(TaskRunnerService):
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
 
+    @actors.stream
+    async def run_batch(
+        self,
+        module: str,
+        name: str,
+        seconds: float | None,
+        snapshot: Snapshot | None,
+        preferences: bytes | None,
+        first_number: int,
+        needs_ids: bool,
+        *arguments: bytes,
+    ) -> AsyncIterator[bytes | Unsendable | Unfetched | Raised | Recalled]:
+        # This sends its items itself, because `yield` would give up its turn to the batches behind it.
+        request = self._running_request()
+        assert request is not None and request.mailbox is not None
+        mailbox, started, burst = request.mailbox, self._session.endpoint.started_calls, BurstTimer()
+        self._batch = request
+        try:
+            for number, each in enumerate(arguments, first_number):
+                if burst.due():
+                    await burst.let_others_run()
+                await trio.lowlevel.checkpoint_if_cancelled()
+                if self._batch is None or mailbox.refusing:
+                    return
+                started.started(*BATCHED_TASKS, number, number)
+                context = copy_context()
+                if needs_ids:
+                    context.run(current_trace.set, next(tracing.fresh_ids))
+                self._is_in_batched_task = True
+                try:
+                    reply = await in_context(
+                        context, self.run(module, name, each, seconds, snapshot, preferences)
+                    )
+                except Exception as error:
+                    if request.cancelled or request.answered:
+                        raise
+                    reply = Raised(encode_error(mailbox.actor.explain(error), self._session.endpoint))
+                finally:
+                    self._is_in_batched_task = False
+                try:
+                    request.send_item(reply)
+                except actors.EncodingError as error:
+                    request.send_item(Unsendable(error.problem, error.path))
+        finally:
+            self._batch = None
+        return
+        yield
+
+    def _running_request(self) -> Request | None:
+        actor = running_actor_of(self)
+        assert actor is not None
+        return next((request for request in actor.mailbox.unanswered if request.started), None)
+
     def _restore(self, module: str, name: str, snapshot: Snapshot) -> _Found:
         with _keeping_context():
             restore_globals(snapshot)
@@ -142,8 +203,11 @@ class TaskRunner(TaskRunnerService):
         while True:
             begun = self._begun
             await tick(RECALL_AFTER_SECONDS)
-            if begun == self._begun and any(request.started for request in actor.mailbox.unanswered):
+            if begun == self._begun and self._running_request() is not None:
                 actor.mailbox.refuse_waiting(actors.Overloaded("the task before it is slow"))
+                if self._batch is not None and self._is_in_batched_task:
+                    self._batch.send_item(Recalled())
+                    self._batch = None
 
 
 async def _within(seconds: float, name: str, running: Awaitable[Any]) -> Any:

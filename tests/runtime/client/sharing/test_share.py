@@ -309,16 +309,21 @@ async def test_map_sees_what_the_program_changes_between_items(cluster):
         assert seen == [0, 1, 2, 3]
 
 
-async def test_map_comes_to_see_a_change_when_several_items_are_in_flight(cluster):
-    weights = numpy.zeros(100_000)
-    with trio.fail_after(60):
-        async with cluster.map(
-            partial(cast.describe, weights), itertools.count(), max_in_flight=2
-        ) as results:
-            assert (await anext(results))[0] == 0
+@pytest.mark.parametrize("in_flight", [2, 8])
+async def test_map_sees_a_change_in_each_item_that_it_takes_afterwards(cluster, in_flight):
+    weights, keeper = numpy.zeros(1_000_000), await cluster.spawn(Keeper)
+    for function, items in [
+        (partial(cast.describe, weights), itertools.count()),
+        (cast.describe, [weights] * 40),
+        (keeper.describe, [weights] * 40),
+    ]:
+        weights[0] = 0
+        async with cluster.map(function, items, max_in_flight=in_flight) as results:
+            before = [await anext(results) for _ in range(4)]
             weights[0] = 1
-            while (await anext(results))[0] != 1:
-                pass
+            after = [(await anext(results))[0] for _ in range(in_flight + 4)]
+        assert before[-1][0] == 0 and before[-1][1] is not None
+        assert after[in_flight:] == [1] * 4
 
 
 async def test_map_shares_the_arguments_of_a_partial_of_an_actors_method(cluster):

@@ -152,10 +152,8 @@ async def test_tasks_that_had_not_started_on_a_dead_worker_cost_no_retry(cluster
     async with cluster.map(die_at, items, return_errors=True, **ALONE) as results:
         found = [each async for each in results]
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(300))
-    # So all ran, and once. Some that ran just before the death may have lost their replies with it.
     failed = {number: each for number, each in enumerate(found) if each != number}
-    assert 150 in failed
-    assert len(failed) <= 32
+    assert list(failed) == [150]
     assert {(type(each), each.may_have_run) for each in failed.values()} == {(actors.ActorDied, True)}
 
 

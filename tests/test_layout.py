@@ -11,6 +11,7 @@ from pathlib import Path
 import grimp
 
 import actors
+import actors.basics
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,6 +46,7 @@ def test_runtime_uses_only_the_public_names_of_actors():
     used = {(module, name) for module, name in imports_of("runtime") if module.partition(".")[0] == "actors"}
     public = {("actors", name) for name in (None, *actors.__all__)}
     public |= {("actors.wire", name) for name in (None, *exports_of_the_wire())}
+    public |= {("actors.basics", name) for name in actors.basics.__all__}
     for_testing = {each for each in imports_of("runtime/testing") if each[0].startswith("actors.testing.")}
     assert used
     assert used - public - for_testing == set()

@@ -1,6 +1,6 @@
 """The addresses of processes, services and actors. The head stores them, so do not rename their fields."""
 
-from dataclasses import dataclass
+from actors._base.quick_dataclass import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import signal as signals
 import traceback as tracebacks
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, Self, TypeAlias
 
 from actors._base.class_names import printable
+from actors._base.quick_dataclass import dataclass
 from actors._base.tracebacks import add_advice, format_error
 
 

@@ -9,9 +9,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
+
+from actors._base.quick_dataclass import dataclass
 
 T = TypeVar("T")
 

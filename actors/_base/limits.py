@@ -1,6 +1,6 @@
 """The limits that a process applies to its calls and links."""
 
-from dataclasses import dataclass
+from actors._base.quick_dataclass import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import inspect
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
+from actors._base.quick_dataclass import dataclass
 from actors._values.references import ActorBase
 
 _NO_LIFESPAN = nullcontext()

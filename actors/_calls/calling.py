@@ -1,7 +1,6 @@
 """Making calls, tells and streams, and deciding when a failed attempt may be retried."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from actors._base import errors
 from actors._base.errors import ActorError
 from actors._base.forks import forks
 from actors._base.meters import metered_name, meters
+from actors._base.quick_dataclass import dataclass
 from actors._base.tracebacks import hide_own_frames
 from actors._calls.any_loop import load_bridge
 from actors._calls.chains import CallChain, current_chain

@@ -1,8 +1,7 @@
 """The form in which a ref is sent in a message. The head stores it, so keep its names."""
 
-from dataclasses import dataclass
-
 from actors._base.addresses import Location, Service
+from actors._base.quick_dataclass import dataclass
 from actors._values.codec import ValueCodec
 
 

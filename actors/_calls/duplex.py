@@ -6,10 +6,11 @@ input, and can go to another actor. The handler's end is `actors/_local/duplex.p
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from actors._base.any_loop_changes import AnyLoopNotifier
 from actors._base.errors import ActorError, RemoteError
+from actors._base.quick_dataclass import dataclass
 from actors._calls.calling import (
     CallAttempts,
     CallTarget,

@@ -5,12 +5,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequ
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import Context, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, cast
 
 import trio
 
+from actors._base.quick_dataclass import dataclass
 from actors._calls.any_loop import is_task_of, on_trio
 from actors._calls.scope import Callee
 from actors._calls.unawaited import run_watched

@@ -9,11 +9,11 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from actors._base.annotations import signature_of
 from actors._base.errors import UnknownMethod
+from actors._base.quick_dataclass import dataclass
 from actors._base.source_imports import names_for_type_checkers, note_unresolved_annotation
 from actors._calls.actor import Actor
 from actors._calls.decorators import CONSTRUCTORS, handler_of, is_async, is_generator

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule
@@ -11,6 +10,7 @@ from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, re
 from actors._base.causes import Crashed
 from actors._base.errors import ActorDied, ActorError, ActorUnreachable, Overloaded, RemoteError
 from actors._base.failures import announce_failure, failure_listeners
+from actors._base.quick_dataclass import dataclass
 from actors._calls.chains import CallChain
 from actors._calls.interface import CallerMethod
 from actors._calls.scope import CallScope

@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import trio
 from trio.lowlevel import current_trio_token, in_trio_run
 
+from actors._base.quick_dataclass import dataclass
 from actors._calls.chains import CallChain, chains
 
 _RUN_IS_OVER = "the Trio program that this actor or cluster belonged to has ended"

@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -18,6 +18,7 @@ from actors._base.changes import ChangeNotifier
 from actors._base.errors import EncodingError
 from actors._base.failures import announce_failure, failure_listeners
 from actors._base.limits import Limits
+from actors._base.quick_dataclass import dataclass
 from actors._base.simulation import new_random
 from actors._base.tracebacks import format_error
 from actors._calls.any_loop import load_bridge

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from trio.lowlevel import Task
 
 from actors._base.causes import Stopped
 from actors._base.errors import ActorDied, ActorError, EncodingError
+from actors._base.quick_dataclass import dataclass
 from actors._calls.chains import CallChain
 from actors._calls.interface import CalleeMethod
 from actors._calls.trace import RequestTrace, Span, tracing

@@ -6,12 +6,13 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from time import perf_counter
 from types import FrameType
 
 from trio.lowlevel import Task
 
+from actors._base.quick_dataclass import dataclass
 from actors._base.tracebacks import is_framework_code, is_users_file
 from actors._calls.chains import LIFESPAN_TURN, chains
 from actors._calls.keys import text_of_key

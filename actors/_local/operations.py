@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, cast
 
 import trio
 
 from actors._base.causes import Cause, Stopped
 from actors._base.errors import ActorDied
+from actors._base.quick_dataclass import dataclass
 from actors._calls import calling
 from actors._calls.actor import Actor
 from actors._calls.any_loop import is_task_of, on_trio

@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeAlias
 
 from actors._base.class_names import printable
 from actors._base.meters import MAX_SERIES, MetricSeries, metered_name, meters
+from actors._base.quick_dataclass import dataclass
 from actors._base.tracebacks import is_framework_code
 from actors._local.host import ActorHost
 

@@ -1,12 +1,12 @@
 """What is known of one actor across its incarnations."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 from actors._base.addresses import Location
 from actors._base.causes import Cause, Killed, NodeLost, Stopped
 from actors._base.changes import ChangeNotifier
 from actors._base.meters import metered_name, meters
+from actors._base.quick_dataclass import dataclass
 
 _DEATHS_KEPT = 16
 

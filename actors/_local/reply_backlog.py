@@ -1,9 +1,10 @@
 """Putting off a caller's requests while the large replies to its earlier ones are still on their way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
+from actors._base.quick_dataclass import dataclass
 from actors._local.incoming import Incoming, Request
 from actors._transport.messages import MAX_QUEUED_BYTES
 

@@ -4,11 +4,11 @@ import enum
 import itertools
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass
 from random import Random
 from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 
 from actors._base.causes import Cause, NodeLost, Stopped
+from actors._base.quick_dataclass import dataclass
 
 Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
 """Which children restart when one dies: only that one, all of them, or it and those started after it."""

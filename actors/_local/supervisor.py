@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any, Literal, Protocol, Self, TypeVar, TypeVarTuple, cast
 
@@ -14,6 +14,7 @@ from actors._base.causes import Cause, Killed, Stopped
 from actors._base.changes import ChangeNotifier
 from actors._base.errors import NameTaken, Overloaded, SpawnFailed, TooManyRestarts, hiding_own_frames
 from actors._base.nurseries import open_nursery, raise_as_is
+from actors._base.quick_dataclass import dataclass
 from actors._base.tracebacks import is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import from_any_loop

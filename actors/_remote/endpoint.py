@@ -6,7 +6,6 @@ import logging
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -19,6 +18,7 @@ from actors._base.errors import ActorUnreachable, EncodingError, WrongRelease
 from actors._base.forks import close_in_children, forks
 from actors._base.limits import Limits
 from actors._base.nurseries import open_nursery, open_shielded_nursery
+from actors._base.quick_dataclass import dataclass
 from actors._calls.actor import Actor
 from actors._calls.calling import CallTarget
 from actors._calls.descriptions import Description

@@ -15,13 +15,13 @@ import hmac
 import re
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import cast
 
 import msgpack
 
 from actors._base.addresses import Address
 from actors._base.errors import EncodingError, Unauthorized, WrongRelease
+from actors._base.quick_dataclass import dataclass
 from actors._base.release import EARLIER_RELEASES, RELEASE
 from actors._transport.frames import ConnectionBroken
 from actors._transport.websocket import WebSocket

@@ -14,10 +14,11 @@ import bisect
 import io
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import BinaryIO, Self
 
+from actors._base.quick_dataclass import dataclass
 from actors._transport.messages import Carrier
 from actors._transport.started_calls import STARTED_CALLS_BYTES
 from actors._values.payloads import MultipartPayload, size_of

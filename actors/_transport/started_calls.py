@@ -5,10 +5,10 @@ import hashlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Self
 
 from actors._base.causes import Cause
+from actors._base.quick_dataclass import dataclass
 
 _SLOTS = 2048
 _SET_ASIDE_START = 1 + 2 * _SLOTS

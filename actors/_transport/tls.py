@@ -10,12 +10,12 @@ import hashlib
 import logging
 import os
 import ssl
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import trio
 
 from actors._base.errors import Unauthorized
+from actors._base.quick_dataclass import dataclass
 
 logger = logging.getLogger("actors")
 

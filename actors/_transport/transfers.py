@@ -4,9 +4,10 @@ import io
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from actors._base.quick_dataclass import dataclass
 from actors._transport import messages
 from actors._transport.messages import ProtocolError, WireMessage
 from actors._transport.ring import RingReader, RingWriter

@@ -2,7 +2,6 @@
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
@@ -11,6 +10,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from actors._base.quick_dataclass import dataclass
 from actors._values.mismatches import Mismatch
 from actors._values.packing import Tag
 

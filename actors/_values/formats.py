@@ -3,10 +3,10 @@
 import importlib
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from actors._base.quick_dataclass import dataclass
 from actors._values.mismatches import Mismatch, brief, malformed
 
 # The file in `libraries` for each top-level package. A message can cause these imports and no others.

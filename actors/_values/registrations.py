@@ -5,12 +5,13 @@ without importing the classes, or loading the functions, until a value needs the
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from actors._base.class_names import qualified_name
 from actors._base.old_paths import current_path
+from actors._base.quick_dataclass import dataclass
 from actors._values.packing import PLAIN_TYPES
 from actors._values.references import RefBase
 

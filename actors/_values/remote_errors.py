@@ -7,7 +7,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ import trio
 from actors._base.class_names import printable
 from actors._base.errors import ActorError, EncodingError, RemoteError
 from actors._base.nurseries import lone_member
+from actors._base.quick_dataclass import dataclass
 from actors._base.tracebacks import add_advice, format_error, users_frames
 from actors._values.classes import class_named, name_to_send
 from actors._values.codec import ValueCodec

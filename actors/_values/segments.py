@@ -13,9 +13,10 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from actors._base.quick_dataclass import dataclass
 from actors._values.packing import pack_tree, unpack_tree
 from actors._values.payloads import MultipartPayload
 

@@ -9,13 +9,13 @@ import types
 import typing
 from collections import abc
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import attrs
 
 from actors._base.annotations import annotations_of
+from actors._base.quick_dataclass import dataclass
 from actors._base.source_imports import note_unresolved_annotation
 from actors._values.packing import PLAIN_TYPES
 from actors._values.references import ActorBase

@@ -8,10 +8,11 @@ import contextlib
 import fcntl
 import os
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from actors.basics import dataclass
 from runtime.base._platform import is_of_this_boot, machine_name, pid_namespace, process_start
 from runtime.base._records import DamagedRecord, draft_record, read_record
 

@@ -1,6 +1,6 @@
 """Counting the consecutive failures of something that is tried again. No I/O and no clock."""
 
-from dataclasses import dataclass
+from actors.basics import dataclass
 
 _HEALTHY_AFTER_SECONDS = 10.0
 

@@ -6,10 +6,11 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from pathlib import Path
 from typing import BinaryIO, Self, TypeVar
 
+from actors.basics import dataclass
 from runtime.base._daemon_records import DaemonRecord, OwnRecord, Role, read_daemons
 from runtime.base._platform import machine_name
 from runtime.base._records import draft_record, read_record, write_record

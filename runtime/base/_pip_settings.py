@@ -7,10 +7,10 @@ import socket
 import ssl
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from actors.basics import dataclass
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._text import decode_text
 

@@ -4,11 +4,11 @@ import dataclasses
 import ipaddress
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Limits
 from runtime.base._checks import is_number
 from runtime.base._public import public

@@ -6,8 +6,9 @@ Daemons are given theirs in environment variables, so that workers and jobs inhe
 import ipaddress
 import os
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, field
 
+from actors.basics import dataclass
 from actors.wire import Tls, TlsError
 from runtime.base._public import public
 from runtime.base._settings import ConfigError

@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, TypeVarTuple
 
 import outcome
 import trio
 
 from actors import ActorDied, ActorError, ActorUnreachable
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier, open_nursery, tick
 
 if TYPE_CHECKING:

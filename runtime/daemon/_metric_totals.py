@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
 
 from actors import wire
+from actors.basics import dataclass
 
 MAX_SERIES_PER_METRIC = 2000
 _SERIES_KEPT_SECONDS = 900.0

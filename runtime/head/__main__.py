@@ -3,11 +3,12 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from runtime.base._home import Home
 from runtime.base._tls import load_tls, tls_from_environment
 from runtime.base._waiting import first_of

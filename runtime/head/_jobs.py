@@ -3,12 +3,13 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import trio
 
 import actors
 from actors import ActorNotFound, Overloaded
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier, restart_backoff
 from runtime.head.directory._context import HeadContext
 from runtime.head.directory._directory import Directory

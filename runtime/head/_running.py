@@ -6,13 +6,14 @@ import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._home import Home
 from runtime.base._settings import limits_of
 from runtime.base._waiting import forward_changes, persistently

@@ -12,12 +12,13 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from contextvars import copy_context
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple, cast
 
 import actors
 from actors import Supervisor
+from actors.basics import dataclass
 from actors.wire import DEATH_REPORTER_SERVICE, Endpoint
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json

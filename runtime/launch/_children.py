@@ -4,9 +4,9 @@ import contextlib
 import mmap
 import os
 import signal
-from dataclasses import dataclass
 from functools import partial
 
+from actors.basics import dataclass
 from runtime.daemon._process import on_stop_signal
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT

@@ -3,10 +3,11 @@
 import json
 import signal
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import trio
 
+from actors.basics import dataclass
 from runtime.base._daemon_records import DaemonRecord, Role
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError

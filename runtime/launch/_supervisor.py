@@ -10,8 +10,9 @@ import random
 import select
 import signal
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from actors.basics import dataclass
 from actors.wire import restart_backoff
 from runtime.base._failure_count import FailureCount
 from runtime.base._home import Home

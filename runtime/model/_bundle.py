@@ -4,10 +4,11 @@ import hashlib
 import shutil
 import tempfile
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 import actors
+from actors.basics import dataclass
 
 # A file in the bundle that lists modules to import besides the target's. Decoding a message never
 # imports, so the classes of a constructor's arguments must be there beforehand.

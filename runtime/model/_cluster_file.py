@@ -4,10 +4,11 @@ import os
 import pkgutil
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Required, TypedDict
 
+from actors.basics import dataclass
 from runtime.base._resources import check_resources
 from runtime.base._settings import SETTING_NAMES, ConfigError, Settings, to_seconds
 from runtime.base._tables import check_keys, read_table, within

@@ -3,8 +3,9 @@
 These records are stored in a `Program`, so a new field needs a default, and no field can be renamed.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from actors.wire import LibrarySettings
 
 

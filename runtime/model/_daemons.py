@@ -2,11 +2,12 @@
 
 import signal
 import struct
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import trio
 
+from actors.basics import dataclass
 from actors.wire import ValueCodec
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from actors.basics import dataclass
 from runtime.base._public import public
 from runtime.base._secrets import redact
 from runtime.model._gangs import Slot

@@ -3,8 +3,9 @@
 import os
 import sysconfig
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from actors.basics import dataclass
 
 NODE_PTH = "zz-node.pth"
 """The file in an environment that puts the node's packages on the path, after its own."""

@@ -4,8 +4,10 @@ These records are stored, so a new field needs a default, and no field can be re
 """
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
+
+from actors.basics import dataclass
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
+from actors.basics import dataclass
 from actors.wire import Address
 from runtime.base._public import public
 from runtime.base._resources import Resources, show_resources

@@ -3,10 +3,11 @@
 `JobRecord` and its parts are stored, so a new field needs a default, and no field can be renamed.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal, TypeAlias
 
 from actors import NodeLost, ProcessExited
+from actors.basics import dataclass
 from actors.wire import Address
 from runtime.base._resources import Resources
 from runtime.model._needs import Needs

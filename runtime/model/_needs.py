@@ -1,10 +1,11 @@
 """What a piece of work needs of a node, and what it is given there."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from actors.basics import dataclass
 from runtime.base._resources import Resources, check_resources, show_resources
 
 Labels: TypeAlias = dict[str, str]

@@ -4,8 +4,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
+
+from actors.basics import dataclass
 
 INSTANCE_LABEL = "runtime/instance"
 NODE_TYPE_LABEL = "runtime/node-type"

@@ -1,8 +1,10 @@
 """A client's `register_type` and `allow_pickle` calls, as they travel to the workers that it starts."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
+
+from actors.basics import dataclass
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """What a worker cannot get by importing the user's files, as the caller had it when it started the work."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from actors.basics import dataclass
 
 
 @dataclass(frozen=True)

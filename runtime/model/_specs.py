@@ -3,9 +3,10 @@
 `ActorSpec` and its parts are stored, so a new field needs a default, and no field can be renamed.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from actors import Cause, Restart, SpawnFailed
+from actors.basics import dataclass
 from actors.wire import RELEASE, Address, CallChain, RefContext, decode_error
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._resources import Resources

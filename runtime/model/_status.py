@@ -1,8 +1,9 @@
 """A cluster's state, as `cluster.status()` returns it and `runtime status --json` prints it."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
+from actors.basics import dataclass
 from runtime.base._public import public
 from runtime.base._resources import Resources
 from runtime.model._gangs import GangPlacement, Shape, gang_of

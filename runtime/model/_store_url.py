@@ -2,9 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypedDict
 
+from actors.basics import dataclass
 from runtime.base._settings import ConfigError
 from runtime.base._tables import read_table
 

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from runtime.base import _platform
 from runtime.base._settings import Settings
 from runtime.client.sharing._holder import Holder

@@ -6,9 +6,10 @@ checks that nothing answers at the address before it gives the agent's work to o
 
 import contextlib
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from actors.basics import dataclass
 from actors.wire import Address, Endpoint, parse_url
 from runtime.base._home import Home
 from runtime.base._platform import process_start

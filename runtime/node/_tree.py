@@ -4,13 +4,13 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._hardware import gpu_devices
 from runtime.base._home import Home, KnownHeads
 from runtime.base._settings import ConfigError, Settings, limits_of

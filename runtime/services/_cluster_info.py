@@ -1,9 +1,9 @@
 """The first thing that a client or a node asks of the head: the settings, and the state of the cluster."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address
 from runtime.base._settings import Settings
 from runtime.model._status import Status

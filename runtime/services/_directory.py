@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 import actors
 from actors import Cause
+from actors.basics import dataclass
 from actors.wire import ActorSummary, CallChain, Location
 from runtime.model._gangs import ReservationSpec, Slot
 from runtime.model._needs import Grant

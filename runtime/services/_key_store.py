@@ -1,9 +1,9 @@
 """The key store, which keeps the state of keyed actors. It is either SQLite or Postgres."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address
 from runtime.model._store_url import PostgresUrl
 from runtime.model.keyed._contents import Backlog, KeyContents

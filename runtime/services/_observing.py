@@ -1,10 +1,10 @@
 """The services behind `runtime events`, `logs`, `inspect` and `dashboard`, and behind the metrics."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import actors
+from actors.basics import dataclass
 from actors.wire import MetricsReading, ProcessSnapshot
 from runtime.services._base import SystemService
 

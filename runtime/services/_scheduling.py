@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address
 from runtime.model._needs import Grant, Needs, ResourceShape
 from runtime.services._base import SystemService

@@ -1,9 +1,9 @@
 """The services behind deployments: one in the head, one in each replica and one on each node."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 from runtime.model._specs import Exit
 from runtime.model._status import DeploymentStatus
 from runtime.model.serving._exposure import Exposure

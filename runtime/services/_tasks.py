@@ -1,9 +1,9 @@
 """What a client asks of a worker that runs its tasks."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
 from runtime.model._specs import own_program

@@ -1,11 +1,12 @@
 """What a node agent gives a worker process: its configuration, and the memory that they share."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 
 import actors
 from actors import Cause
+from actors.basics import dataclass
 from actors.wire import WITNESSED_BYTES, Address, GroupView, ProcessSnapshot, ValueCodec
 from runtime.base._settings import Settings
 from runtime.model._env_layout import Folders

@@ -4,13 +4,14 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from runtime.base._errors import StoreUnavailable
 from runtime.model._store_url import PostgresUrl
 from runtime.model.keyed._contents import Backlog, KeyContents

@@ -8,9 +8,10 @@ import secrets
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
+from actors.basics import dataclass
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.model._store_url import PostgresUrl

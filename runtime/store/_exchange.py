@@ -5,8 +5,9 @@ So a batch is two round trips to Postgres however large it is, and up to three m
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from runtime.model.keyed._keys import shard_of
 from runtime.model.keyed._records import (
     CALL_RECEIPT_SECONDS,

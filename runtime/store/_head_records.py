@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 from actors import Cause
+from actors.basics import dataclass
 from actors.wire import ValueCodec
 from runtime.model._gangs import ReservationSpec
 from runtime.model._jobs import JobRecord

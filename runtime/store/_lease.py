@@ -3,8 +3,9 @@
 The database is the only judge, so the heads need no consensus and never compare their clocks.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
+from actors.basics import dataclass
 from runtime.store._head_schema import raise_epoch
 from runtime.store._sql import Format, Transaction
 

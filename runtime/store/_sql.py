@@ -12,9 +12,9 @@ A statement marks its parameters with `?`, and what differs between the two with
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from actors.basics import dataclass
 from runtime.base._errors import StoreUnavailable
 
 Row: TypeAlias = tuple[Any, ...]

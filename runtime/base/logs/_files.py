@@ -10,11 +10,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import trio
+
+from actors.basics import dataclass
 
 _HEADER_PREFIX = b"# trio-actors log, version 1: "
 _MAX_HEADER = 16 * 1024

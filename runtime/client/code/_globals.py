@@ -12,10 +12,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from actors.basics import dataclass
 from actors.wire import module_name_of
 from runtime.client.code._outline import Call, NamePath, Write, outline_of
 from runtime.client.code._script import file_of

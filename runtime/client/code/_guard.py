@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 
 _NESTED_RUN = "run() from inside a run()"  # in the text of Trio's RuntimeError
 

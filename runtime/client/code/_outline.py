@@ -5,10 +5,11 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import ModuleType
 from typing import TypeAlias
 
+from actors.basics import dataclass
 from runtime.client.code._script import is_guard, syntax_of
 
 NamePath: TypeAlias = tuple[str, ...]

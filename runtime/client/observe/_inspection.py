@@ -1,8 +1,9 @@
 """Finding an actor anywhere in the cluster, and what it is doing."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import actors
+from actors.basics import dataclass
 from actors.wire import ActorActivity, ActorSummary, Address, RunningCall, ThreadStack
 from runtime.base.logs._query import matches
 from runtime.client.observe import _asking

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TypeAlias
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address, Endpoint, open_nursery
 from runtime.base.logs._lines import LineSplitter
 from runtime.base.logs._query import ACCESS_LOG_LABEL, matches

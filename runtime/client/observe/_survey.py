@@ -1,12 +1,13 @@
 """The cluster's whole supervision tree, gathered by asking each of its processes."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeVar
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import ActorSummary, Address, Location, open_nursery
 from runtime.client.observe._asking import pid_and_node, registry_at
 from runtime.client.session._session import ClusterSession

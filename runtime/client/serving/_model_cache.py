@@ -7,13 +7,13 @@ import logging
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import trio
 
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._waiting import first_of
 from runtime.services._serving import HeldModels
 

@@ -7,13 +7,13 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 
 import trio
 
 import actors
 from actors import ActorDied, Overloaded, wire
+from actors.basics import dataclass
 from runtime.base._waiting import Event, Waiter, WaitQueue
 from runtime.client.serving._choice import (
     RetryBudget,

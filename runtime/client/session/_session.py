@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVarTuple
 
@@ -12,6 +12,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._errors import NoAnswer, NoCluster, NoLeadingHead
 from runtime.base._settings import Settings, limits_of
 from runtime.base._waiting import forward_changes, persistently

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._errors import SharedValueUnavailable
 from runtime.client.sharing._sharer import Sharer
 

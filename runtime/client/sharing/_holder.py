@@ -9,12 +9,13 @@ with it. A process opens the file of another on its machine. Otherwise it copies
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from actors.wire import tick
 from runtime.base import _platform
 from runtime.base._errors import SharedValueUnavailable

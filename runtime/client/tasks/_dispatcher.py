@@ -5,13 +5,14 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 
 import trio
 
 import actors
 from actors import ActorDied, ActorUnreachable
+from actors.basics import dataclass
 from actors.wire import Location, current_lineage, make_ref
 from runtime.base._errors import EnvSetupFailed, Infeasible
 from runtime.base._failure_count import FailureCount

@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
 from actors import wire
+from actors.basics import dataclass
 from runtime.client.code._capture import gather
 from runtime.client.code._globals import is_importable
 from runtime.client.code._registrations import current_registrations

@@ -4,12 +4,12 @@ import reprlib
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier, hiding_own_frames
 
 _SHORT = reprlib.Repr()

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from actors.basics import dataclass
 from actors.wire import Address, BoundedDict
 from runtime.head.autoscaler._wording import show_nodes
 from runtime.head.scheduling._scheduler import Waiting

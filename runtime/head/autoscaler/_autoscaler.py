@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address, new_random, tick
 from runtime.head.autoscaler._announcer import Announcer, Situation
 from runtime.head.autoscaler._driver import Driver

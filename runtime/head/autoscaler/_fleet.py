@@ -3,9 +3,9 @@
 import random
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from actors.basics import dataclass
 from runtime.head.storage._events import record_event
 from runtime.model._cluster_file import Policy
 from runtime.model._providers import Instance

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from actors.basics import dataclass
 from runtime.head.autoscaler._gangs import Fit, fit_gang, room_of
 from runtime.head.scheduling._arrangement import difficulty
 from runtime.head.scheduling._capacity import Room, units_of

@@ -5,10 +5,10 @@ import hmac
 import ipaddress
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 from urllib.parse import urlsplit
 
+from actors.basics import dataclass
 from actors.wire import BoundedDict
 from runtime.base._secrets import metrics_token
 from runtime.services._observing import TICKET_SECONDS

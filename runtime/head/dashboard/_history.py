@@ -2,8 +2,8 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from actors.basics import dataclass
 from runtime.head.observe._collector import Traffic
 
 _SECONDS_KEPT = 30 * 60

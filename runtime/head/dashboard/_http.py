@@ -1,12 +1,12 @@
 """One HTTP/1.1 connection to the dashboard, through h11."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from http import HTTPStatus
 
 import h11
 import trio
 
+from actors.basics import dataclass
 from runtime.head.dashboard._auth import Request
 
 _REQUEST_SECONDS = 10.0

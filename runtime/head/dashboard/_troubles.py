@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
+from actors.basics import dataclass
 from runtime.head.dashboard._history import Point
 from runtime.model._status import Status, shape_of_demand
 from runtime.services._observing import Event, EventKind, Level

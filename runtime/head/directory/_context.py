@@ -1,12 +1,12 @@
 """The record that the directory, and each of the head's actors that starts after it, is given."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import TypeVarTuple
 
 import trio
 
 from actors import ActorDied, ActorUnreachable
+from actors.basics import dataclass
 from actors.wire import Endpoint
 from runtime.base._settings import Settings
 from runtime.head.membership._client_leases import ClientLeases

@@ -5,7 +5,6 @@ A reservation never holds some of its slots while it waits for others, so two of
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -13,6 +12,7 @@ import trio
 
 import actors
 from actors import Cause, NodeLost
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier
 from runtime.base._waiting import first_of
 from runtime.head.directory._context import HeadContext

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from actors.wire import tick
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of, persistently

@@ -1,11 +1,10 @@
 """The actor that gathers the whole cluster's metrics when they are asked for."""
 
-from dataclasses import dataclass
-
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from actors.wire import MetricValues
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels

@@ -5,8 +5,9 @@ Status, automatic rollback, the metrics and the dashboard all read these counts,
 
 from collections import deque
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier
 from runtime.model._status import DeploymentStatus, RequestCounts
 from runtime.model.serving._counts import NO_VERSION, CountedAs, Counts

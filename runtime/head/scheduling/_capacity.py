@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
+from actors.basics import dataclass
 from runtime.base._resources import SMALLEST_AMOUNT, Resources
 from runtime.model._needs import Labels, ResourceShape
 

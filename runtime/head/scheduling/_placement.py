@@ -6,8 +6,9 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from runtime.base._resources import Resources
 from runtime.head.scheduling._arrangement import arrange
 from runtime.head.scheduling._capacity import Capacity, Holding, Room, units_of

@@ -4,11 +4,12 @@ import itertools
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address, ChangeNotifier, tick
 from runtime.base._resources import Resources
 from runtime.head.scheduling._capacity import Capacity, Room

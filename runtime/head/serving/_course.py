@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import actors
+from actors.basics import dataclass
 from runtime.head.serving._configuring import ReplicaConfig
 from runtime.head.serving._health import HealthWatch
 from runtime.head.serving._rollout import Goal, Rollout

@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 
 import trio
 
 import actors
 from actors import Cause, NodeLost
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier, Location, next_tick, tick
 from runtime.base._errors import StoreUnavailable
 from runtime.base._waiting import first_of

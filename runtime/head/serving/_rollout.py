@@ -4,9 +4,9 @@ import math
 import random as randomness
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from actors.basics import dataclass
 from actors.wire import restart_backoff
 from runtime.base._failure_count import FailureCount
 

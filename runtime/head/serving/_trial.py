@@ -11,8 +11,9 @@ that a version which turns bad late is not excused by its past.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from actors.basics import dataclass
 from runtime.model.serving._counts import Counts
 
 FALSE_ALARM_CHANCE = 0.001

@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import trio
 
+from actors.basics import dataclass
 from runtime.base._errors import StoreUnavailable
 from runtime.base._settings import ConfigError
 from runtime.head.storage._transactions import Transact

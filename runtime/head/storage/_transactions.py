@@ -7,12 +7,13 @@ during one transaction share the next, and so share its sync.
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import trio
 
 from actors import ActorError
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier
 from runtime.base._errors import StoreUnavailable
 from runtime.head.storage._events import record_event

@@ -1,7 +1,8 @@
 """What the key store tells the head and the commands about what it holds."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from runtime.model.keyed._records import Pending
 
 MAX_COUNTED = 10_000

@@ -13,8 +13,10 @@ The store keeps, for each deployment:
 Times are in seconds from now, because only the store's own clock decides what is due.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
+
+from actors.basics import dataclass
 
 CALL_RECEIPT_SECONDS = 15 * 60
 IDEMPOTENCY_SECONDS = 24 * 3600

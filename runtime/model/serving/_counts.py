@@ -1,9 +1,9 @@
 """How a deployment's requests ended and how long they took, as their callers saw it."""
 
 import operator
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from actors.basics import dataclass
 from actors.wire import TIMING_BUCKET_SECONDS
 
 Outcome: TypeAlias = Literal["ok", "client_error", "server_error", "lost", "abandoned"]

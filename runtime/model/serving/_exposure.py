@@ -2,9 +2,10 @@
 
 import hashlib
 import hmac
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from actors import NameTaken
+from actors.basics import dataclass
 
 DEFAULT_REQUEST_TIMEOUT = 60.0
 

@@ -1,10 +1,10 @@
 """The messages of a gRPC method, as the user's generated module has registered them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from actors import EncodingError
+from actors.basics import dataclass
 from actors.wire import ActorInterface
 
 GRPC_ADVICE = "gRPC needs an extra; run pip install 'trio-actors[grpc]' on every node"

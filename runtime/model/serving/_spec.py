@@ -4,9 +4,10 @@
 """
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
+from actors.basics import dataclass
 from actors.wire import Address, Location
 from runtime.base._checks import check_amount, check_count
 from runtime.base._public import public

@@ -3,9 +3,10 @@
 The head stores `Versions`, so a new field needs a default, and no field can be renamed.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from actors import ActorNotFound
+from actors.basics import dataclass
 from runtime.model._env_spec import digest_of
 from runtime.model._specs import Exit
 from runtime.model.serving._exposure import Exposure

@@ -6,13 +6,14 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import islice
 from pathlib import Path
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier, current_actor_host, meters
 from runtime.base._errors import EnvSetupFailed, InstallerKilled
 from runtime.base._settings import Settings

@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import trio
 
+from actors.basics import dataclass
 from actors.wire import current_actor_host
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._platform import return_free_memory

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import math
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from typing import Protocol
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Endpoint, Service
 from runtime.base._settings import Settings
 from runtime.node.envs._agent import EnvAgent

@@ -10,12 +10,13 @@ import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import ChangeNotifier, Endpoint, open_nursery
 from runtime.base._errors import EnvSetupFailed
 from runtime.base._secrets import redact

@@ -2,11 +2,11 @@
 
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import actors
+from actors.basics import dataclass
 from runtime.base._settings import Settings
 from runtime.model._env_spec import Packages, digest_of
 

@@ -12,9 +12,9 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from actors.basics import dataclass
 from runtime.base import _platform
 from runtime.node.fork._protocol import FileMemory, Report, send_report
 

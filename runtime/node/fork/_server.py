@@ -14,9 +14,9 @@ import signal
 import socket
 import sys
 import time
-from dataclasses import dataclass
 from typing import NoReturn
 
+from actors.basics import dataclass
 from runtime.base import _platform
 from runtime.node.fork._child import EntryFunction, Launch, flush_stdio, reset_signals, run_child
 from runtime.node.fork._protocol import MAX_FDS, REQUEST, Report, kill_group, send_report

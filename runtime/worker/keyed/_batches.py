@@ -8,7 +8,6 @@ because the key must not be read again before its outcome is settled.
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -16,6 +15,7 @@ from trio.lowlevel import Abort, Task
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._errors import StoreUnavailable
 from runtime.base._settings import Settings
 from runtime.model.keyed._records import (

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import actors
 from actors import EncodingError, wire
+from actors.basics import dataclass
 from runtime.client.keyed._classes import state_of
 from runtime.client.session._session import ClusterSession
 from runtime.services._directory import DirectoryService

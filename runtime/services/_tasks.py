@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 import actors
+from actors.basics import dataclass
 from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
 from runtime.model._specs import own_program

@@ -8,13 +8,13 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._errors import SharedValueUnavailable
 from runtime.client.sharing._sharer import Sharer
 

@@ -7,13 +7,14 @@ next one. Whatever it does not start goes back to the front of the queue.
 
 from collections import deque
 from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._errors import SharedValueUnavailable
 from runtime.client.code._preferences import preferences_since
 from runtime.client.envs._shipping import Packed

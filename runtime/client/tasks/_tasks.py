@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import trio
 
 import actors
 from actors import wire
+from actors.basics import dataclass
 from runtime.base._checks import check_amount, check_count
 from runtime.base._errors import SharedValueUnavailable
 from runtime.client.code._creator import describe_creator

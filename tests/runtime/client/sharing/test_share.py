@@ -13,7 +13,6 @@ from functools import partial
 
 import numpy
 import pytest
-import trio
 
 import actors
 import runtime

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import trio
 
 from actors.wire import registrations
 from tests.clusters import rig_in_thread
@@ -41,6 +42,17 @@ def shared_cluster(tmp_path_factory):
     path = tmp_path_factory.mktemp("shared-cluster")
     with rig_in_thread(path, {"CPU": 4, "left": 100}, {"CPU": 4, "right": 100}) as rig:
         yield rig
+
+
+@pytest.fixture(scope="session")
+def running_store(shared_cluster):
+    """Starts the shared cluster's key store, whose process would otherwise look like a test's leak."""
+
+    async def list_keys():
+        async with shared_cluster.connect() as cluster, cluster.keys("none") as keys:
+            await anext(keys, None)
+
+    trio.run(list_keys)
 
 
 @pytest.fixture

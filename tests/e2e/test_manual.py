@@ -20,7 +20,7 @@ __all__ = ["command", "shared_home"]
 ONLY_LOOKING = tuple(f"runtime {each}" for each in ("events", "inspect", "keys", "logs", "status", "tree"))
 ONLY_OUR_PLUGINS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-    "PYTEST_PLUGINS": "pytest_trio.plugin,actors.testing.fixtures",
+    "PYTEST_PLUGINS": "pytest_trio.plugin,actors.testing.fixtures,runtime.testing.fixtures",
 }
 USUAL_INGRESS = re.compile(r"(http://)?(127\.0\.0\.1|localhost):8000")
 AROUND_FRAGMENTS = """
@@ -111,7 +111,7 @@ class Reader:
 
 
 @pytest.fixture
-def reader(shared_home, shell, command, monkeypatch):
+def reader(running_store, shared_home, shell, command, monkeypatch):
     monkeypatch.chdir(shell.folder)
     reader = Reader(shell, command, monkeypatch)
     yield reader

@@ -24,13 +24,6 @@ def test_a_waiting_submitter_gets_the_output_as_text_and_the_exit_code(shared_ho
     assert status.keys() <= set(re.findall(r"`(\w+)`", (CHECKOUT / "docs/guides/jobs.md").read_text()))
 
 
-def test_the_manuals_job(shared_home, command, tmp_path):
-    example = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/guides/jobs.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "train.py").write_text(example)
-    code, id, _ = command("job", "submit", "--no-wait", "--", "python", tmp_path / "train.py")
-    assert (code, command("job", "logs", "--follow", id.strip())[1]) == (0, "120\n")
-
-
 def test_it_outlives_its_submitter(shared_home, shell, command):
     script = "echo started; while [ ! -e go ]; do sleep 0.05; done; echo finished"
     submitter = shell.runtime("job", "submit", "sh", "-c", script, RUNTIME_HOME=str(shared_home))

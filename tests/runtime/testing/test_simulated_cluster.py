@@ -19,7 +19,6 @@ import trio.testing
 import actors
 import runtime
 from runtime.testing import open_simulated_cluster
-from tests.manual import examples
 
 DAY = 86400
 
@@ -61,23 +60,6 @@ class StepCounter(trio.abc.Instrument):
 
 async def states_of_nodes(cluster):
     return Counter(node.state for node in (await cluster.status()).nodes)
-
-
-@pytest.mark.timeout(120)
-def test_the_manuals_file_of_tests_passes(tmp_path):
-    (tmp_path / "test_baskets.py").write_text(examples("guides/testing.md")[0])
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-o",
-        "trio_mode=true",
-        "-o",
-        "actors_fail_on_crash=true",
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "4 passed" in done.stdout, done.stdout + done.stderr
 
 
 async def test_code_that_is_defined_in_the_test_runs_as_every_kind_of_work(simulated_cluster, autojump_clock):

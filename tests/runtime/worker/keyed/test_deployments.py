@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -19,7 +18,6 @@ import runtime
 from runtime import with_key
 from runtime.head.observe._collector import Collector
 from tests.e2e.shell import EXAMPLES, post
-from tests.manual import examples
 from tests.runtime.cli.conftest import command, shared_home
 
 __all__ = ["command", "shared_home"]
@@ -79,15 +77,7 @@ class OnAsyncio(Counter, loop="asyncio"):
         return await super().add(amount)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def running_store(shared_cluster):
-    """The store's process would otherwise look like the first test's leak."""
-
-    async def list_keys():
-        async with shared_cluster.connect() as cluster, cluster.keys("none") as keys:
-            await anext(keys, None)
-
-    trio.run(list_keys)
+pytestmark = pytest.mark.usefixtures("running_store")
 
 
 @pytest.fixture
@@ -164,11 +154,6 @@ def test_deploy_prints_urls_that_have_a_place_for_the_key(command, shared_home, 
     [url] = [each for each in output.split() if each.endswith("/send")]
     assert (code, post(url.replace("{key}", "ada"), {"text": "Remind me to rest."})) == (0, 0)
     assert command("undeploy", name)[0] == 0
-
-
-def test_the_manuals_program(tmp_path, no_leaks):
-    (tmp_path / "app.py").write_text(*examples("guides/keyed.md"))
-    assert subprocess.check_output([sys.executable, tmp_path / "app.py"], text=True) == "['hello']\n"
 
 
 async def test_a_synchronous_client(cluster, shared_cluster, name, monkeypatch):

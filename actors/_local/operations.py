@@ -43,7 +43,9 @@ class ActorInfo:
 async def tell(method: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
     """Send a call without waiting for it to run, as in `await actors.tell(counter.add, 1)`.
 
-    It waits only if the mailbox is full. The result is discarded, and an exception crashes the actor.
+    It waits only if the mailbox is full or the actor is restarting. The result is discarded, and an exception
+    in the method crashes the actor. If the call cannot be queued, this raises as a call would: for example
+    `EncodingError` for a wrong argument, or `ActorDied` if the actor is dead for good.
     """
     if not isinstance(method, BoundMessage):
         raise TypeError(f"expected a ref's method, as in `tell(ref.add, 1)`, not {method!r}")

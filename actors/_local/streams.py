@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Producer:
-    """Drives one generator from one task, holding a turn only while it computes an item."""
+    """Drives one generator from one task, with a turn from each resumption until the next `yield`."""
 
     def __init__(self, mailbox: "Mailbox", request: Request, turn: int) -> None:
         self._mailbox = mailbox

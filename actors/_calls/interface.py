@@ -195,7 +195,7 @@ def function_codec(function: Callable[..., Any]) -> SignatureCodec:
     except ValueError:
         # Many built-in functions do not say what they take.
         signature = ANY_SIGNATURE
-    return SignatureCodec(getattr(function, "__qualname__", repr(function)), signature)
+    return SignatureCodec(getattr(function, "__qualname__", repr(function)), signature, multipart=True)
 
 
 def split_partial(

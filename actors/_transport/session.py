@@ -38,7 +38,7 @@ class LinkSession:
         self._pack_array_header = packer.pack_array_header
         self._outgoing_transfers = OutgoingTransfers(self._emit)
         self._lanes = self._outgoing_transfers.lanes
-        self._incoming_transfers = IncomingTransfers(self._emit)
+        self._incoming_transfers = IncomingTransfers(self._emit, self._outgoing_transfers.note_array)
         self._unacknowledged: deque[tuple[bytes, int, int]] = deque()
         """The frames that may need resending, each with the ring's `written` and our `_framed` after it."""
         self._framed = 0

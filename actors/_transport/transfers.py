@@ -11,6 +11,7 @@ from actors._base.quick_dataclass import dataclass
 from actors._transport import messages
 from actors._transport.messages import ProtocolError, WireMessage
 from actors._transport.ring import RingReader, RingWriter
+from actors._values.buffers import BufferPool, allocate, keep_buffers
 from actors._values.payloads import MultipartPayload
 
 CHUNK_SIZE = 256 * 1024
@@ -48,6 +49,7 @@ class OutgoingTransfers:
         self._turns = 0
         self._offered = False
         self._idle_beats = 0
+        self._buffers: BufferPool | None = None
 
     @property
     def has_room(self) -> bool:
@@ -79,8 +81,14 @@ class OutgoingTransfers:
 
     def note_heartbeat(self) -> None:
         self._idle_beats += 1
-        if self.ring is not None and self._idle_beats >= _BEATS_UNTIL_IDLE:
-            self.ring.give_back_pages()
+        if self._idle_beats >= _BEATS_UNTIL_IDLE:
+            self._buffers = None
+            if self.ring is not None:
+                self.ring.give_back_pages()
+
+    def note_array(self) -> None:
+        """A writable buffer is passing, in either direction. More may follow, until the link is idle."""
+        self._idle_beats, self._buffers = 0, self._buffers or keep_buffers()
 
     def emit_chunks(self) -> None:
         """Emit one frame's worth of chunks from one message. The lanes take turns."""
@@ -110,6 +118,8 @@ class OutgoingTransfers:
                 chunk = rest[:CHUNK_SIZE]
                 inline_room -= (length := len(chunk))
             is_writable = [True] if isinstance(part, memoryview) else []
+            if is_writable:
+                self.note_array()
             self._emit((messages.CHUNK, lane.transfer, len(part), chunk, *is_writable))
             lane.offset += length
             if lane.offset == len(part):
@@ -119,6 +129,7 @@ class OutgoingTransfers:
         self._move_up(key, lane)
 
     def close(self) -> None:
+        self._buffers = None
         if self.ring is not None:
             self.ring.close()
             self.ring = None
@@ -144,12 +155,13 @@ class OutgoingTransfers:
 class _Arrival:
     parts: list[Any] = field(default_factory=list)
     size: int = 0
-    unfinished: io.BytesIO | bytearray | None = None
+    unfinished: io.BytesIO | memoryview | None = None
     missing: int = 0
 
 
 class IncomingTransfers:
-    def __init__(self, emit: Callable[[WireMessage], None]) -> None:
+    def __init__(self, emit: Callable[[WireMessage], None], note_array: Callable[[], None]) -> None:
+        self._note_array = note_array
         self.shared_bytes = 0
         """Bytes read from the ring. They count towards the next acknowledgement, as a frame's bytes do."""
         self._emit = emit
@@ -193,14 +205,19 @@ class IncomingTransfers:
             if not 0 < len(data) <= arrival.missing:
                 raise ProtocolError("a chunk does not fit its message")
             self.shared_bytes += len(data) * is_shared
-            arrival.missing -= len(data)
             if (part := arrival.unfinished) is None:
                 # The first part is the msgpack data. A `BytesIO` can become `bytes` with no further copy.
-                part = arrival.unfinished = bytearray() if is_writable and arrival.parts else io.BytesIO()
-            if isinstance(part, bytearray):
-                part += data
+                if is_writable and arrival.parts:
+                    self._note_array()
+                    part = arrival.unfinished = allocate(part_size)
+                else:
+                    part = arrival.unfinished = io.BytesIO()
+            if isinstance(part, memoryview):
+                start = len(part) - arrival.missing
+                part[start : start + len(data)] = data
             else:
                 part.write(data)
+            arrival.missing -= len(data)
         if not arrival.missing:
-            arrival.parts.append(memoryview(part) if isinstance(part, bytearray) else part.getvalue())
+            arrival.parts.append(part if isinstance(part, memoryview) else part.getvalue())
             arrival.unfinished = None

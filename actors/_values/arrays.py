@@ -4,6 +4,7 @@ import math
 import sys
 from typing import Any
 
+from actors._values.buffers import allocate, writable
 from actors._values.mismatches import Unsendable, WrongType, malformed
 from actors._values.payloads import LARGE_BUFFER_BYTES
 from actors._values.shapes import TypeShape
@@ -40,14 +41,13 @@ def split_array(value: Any) -> tuple[Any, list[int], Any]:
         data = array.tobytes()
     elif array.flags.c_contiguous:
         data = write_view(array.reshape(-1).view(numpy.uint8).data)
+    elif dtype.names is not None:
+        data = write_view(memoryview(array.tobytes()))  # Assigning would leave the padding unwritten.
     else:
-        data = write_view(memoryview(array.tobytes()))
+        snapshot = allocate(array.nbytes, is_snapshot=True)
+        numpy.ndarray(array.shape, dtype, snapshot)[...] = array
+        data = write_view(snapshot)
     return description, list(array.shape), data
-
-
-def writable(view: memoryview) -> memoryview:
-    """Return a received buffer itself if it may be written to, and otherwise a copy."""
-    return memoryview(bytearray(view)) if view.readonly else view
 
 
 def join_array(description: Any, dimensions: Any, data: Any) -> Any:

@@ -81,8 +81,8 @@ def allocate(size: int, *, is_snapshot: bool = False) -> memoryview:
 
 def snapshot_of(view: memoryview) -> memoryview:
     """Return the bytes of a view in C order, in a form that nothing can change."""
-    if view.c_contiguous and (type(view.obj) is bytes or _is_snapshot(view.obj)):
-        return view.cast("B")
+    if view.c_contiguous and _is_snapshot(view.obj):
+        return view.cast("B").toreadonly()
     if not view.c_contiguous:
         return memoryview(view.tobytes())
     copy = allocate(view.nbytes, is_snapshot=True)

@@ -10,7 +10,7 @@ import cloudpickle
 
 from actors._base.annotations import reduce_forward_ref, settle_annotations
 from actors._base.class_names import SCRIPT_MODULE_NAME
-from actors._values.arrays import writable
+from actors._values.buffers import writable
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

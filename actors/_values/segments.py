@@ -17,6 +17,7 @@ from dataclasses import field
 from typing import Any
 
 from actors._base.quick_dataclass import dataclass
+from actors._values.huge_pages import map_over, round_to_huge_pages, suits_huge_pages
 from actors._values.packing import pack_tree, unpack_tree
 from actors._values.payloads import MultipartPayload
 
@@ -59,6 +60,10 @@ class Segment:
     """Messages that go through one of these carry the value's name. All others carry a copy."""
     was_named: bool = False
     """Set whenever the name is put in a message, whose receiver may soon come for the value."""
+    names_held: int = 0
+    """Counts instead the names whose sender waits for the answer."""
+    was_mapped: bool = False
+    """Set at each decoding."""
     is_closed: bool = False
     fingerprint: bytes | None = None
     mappings: "weakref.WeakSet[PrivateMapping]" = field(default_factory=weakref.WeakSet)
@@ -67,7 +72,7 @@ class Segment:
 
     @property
     def is_in_use(self) -> bool:
-        return len(self.mappings) > self._is_latest_unused()
+        return self.names_held > 0 or len(self.mappings) > self._is_latest_unused()
 
     def close(self) -> None:
         """Stop naming the value. The mappings that are in use stay valid."""
@@ -87,18 +92,20 @@ class Segment:
     def unpack(self) -> tuple[Any, "PrivateMapping"]:
         """Return the value's tree, and the mapping that its buffers are views of, which nothing else uses."""
         mapping = self._map_whole()
-        view = memoryview(mapping)
+        self.was_mapped = True
+        view = memoryview(mapping)[: self.size]
         length = int.from_bytes(view[-_LENGTH_BYTES:])
         *buffers, head = (
             view[start : start + size] if is_view else mapping[start : start + size]
-            for start, size, is_view in unpack_tree(mapping[-_LENGTH_BYTES - length : -_LENGTH_BYTES])
+            for start, size, is_view in unpack_tree(bytes(view[-_LENGTH_BYTES - length : -_LENGTH_BYTES]))
         )
         return unpack_tree(MultipartPayload(head, buffers)), mapping  # type: ignore[arg-type]
 
     def view(self, start: int, length: int) -> memoryview:
         """A view of a new mapping of part of the segment."""
         skipped = start % _PAGE
-        return memoryview(PrivateMapping.of(self, start - skipped, skipped + length))[skipped:]
+        mapping = PrivateMapping.of(self, start - skipped, skipped + length)
+        return memoryview(mapping)[skipped : skipped + length]
 
 
 class PrivateMapping(mmap.mmap):
@@ -108,7 +115,11 @@ class PrivateMapping(mmap.mmap):
 
     @classmethod
     def of(cls, segment: Segment, offset: int, length: int) -> "PrivateMapping":
-        self = cls(segment.fd, length, access=mmap.ACCESS_COPY, offset=offset)
+        if offset or not suits_huge_pages(length):
+            self = cls(segment.fd, length, access=mmap.ACCESS_COPY, offset=offset)
+        else:
+            self = cls(-1, round_to_huge_pages(length), mmap.MAP_PRIVATE)
+            map_over(address_of(self), length, segment.fd, mmap.PROT_READ | mmap.PROT_WRITE)
         self.segment, self.offset = segment, offset
         self.address = address_of(self)
         segment.mappings.add(self)

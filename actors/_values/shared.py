@@ -24,6 +24,7 @@ import msgpack
 
 from actors._base.errors import EncodingError
 from actors._values import packing
+from actors._values.buffers import snapshot_of
 from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside
 from actors._values.payloads import LARGE_BUFFER_BYTES
 from actors._values.references import FetchingContext
@@ -61,6 +62,30 @@ class BorrowedBuffers(list[Any]):
 
     may_name = True
     has_names = False
+
+
+class HeldNames:
+    """Keeps in use, until `release`, the segments that are named in its `with` block.
+
+    It is for a sender that waits for the answer. Other senders keep a segment for a fixed time.
+    """
+
+    def __enter__(self) -> "HeldNames":
+        self.segments: list[Segment] = []
+        self._token = _held_names.set(self)
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        _held_names.reset(self._token)
+        if kind is not None:
+            self.release()
+
+    def release(self) -> None:
+        while self.segments:
+            self.segments.pop().names_held -= 1
+
+
+_held_names: ContextVar[HeldNames | None] = ContextVar("held_names", default=None)
 
 
 class _Decoded:
@@ -179,10 +204,9 @@ def write_view(view: memoryview) -> Any:
             return set_aside(flat, buffers)  # type: ignore[arg-type]
     # A copy, unless it cannot be changed before the message has left.
     is_whole = type(view.obj) is bytes and view.c_contiguous and len(view.obj) == view.nbytes
-    copy: Any = view.obj if is_whole else view.tobytes()
-    if buffers is None or len(copy) < LARGE_BUFFER_BYTES:
-        return copy
-    return set_aside(copy if is_whole else memoryview(copy), buffers)  # type: ignore[arg-type]
+    if buffers is None or view.nbytes < LARGE_BUFFER_BYTES:
+        return view.obj if is_whole else view.tobytes()
+    return set_aside(view.obj if is_whole else snapshot_of(view), buffers)  # type: ignore[arg-type]
 
 
 def _may_name(buffers: object) -> bool:
@@ -241,7 +265,11 @@ def _name_buffer(address: int, length: int) -> Any:
 
 
 def _name(segment: Segment, kind: int, start: int = 0, length: int = 0) -> Any:
-    segment.was_named = True
+    if (held := _held_names.get()) is None:
+        segment.was_named = True
+    else:
+        held.segments.append(segment)
+        segment.names_held += 1
     if type(walk.buffers) is BorrowedBuffers:
         walk.buffers.has_names = True
     return msgpack.ExtType(packing.SHARED_NAME, _NAME.pack(segment.id, kind, start, length) + segment.ticket)

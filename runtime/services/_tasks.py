@@ -2,9 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator
+from typing import TypeAlias
 
 import actors
 from actors.basics import dataclass
+from actors.wire import MultipartPayload
 from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
 from runtime.model._specs import own_program
@@ -14,6 +16,22 @@ TASK_RUNNER = own_program("runtime.worker.tasks._runner:TaskRunner", grace=2.0)
 """The program of a worker for tasks. Its grace is longer than a cancelled task is given to finish."""
 BATCHED_TASKS = "", "batched tasks"
 """The entry in a worker's table of started calls that has the number of its latest task from a batch."""
+
+Nested: TypeAlias = bytes | list[memoryview]
+"""A task's encoded arguments or result, as a value in a message. Its large buffers are not copied again."""
+
+
+def nest(payload: bytes) -> Nested:
+    if type(payload) is not MultipartPayload:
+        return payload
+    return [memoryview(bytes(payload)), *(memoryview(each) for each in payload.buffers)]
+
+
+def unnest(nested: Nested) -> bytes:
+    if isinstance(nested, bytes):
+        return nested
+    head, *buffers = (each.obj if type(each.obj) is bytes else each for each in nested)
+    return MultipartPayload(head, buffers)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -57,11 +75,11 @@ class TaskRunnerService(SystemService):
         self,
         module: str,
         name: str,
-        arguments: bytes,
+        arguments: Nested,
         seconds: float | None,
         snapshot: Snapshot | None,
         preferences: bytes | None,
-    ) -> bytes | Unsendable | Unfetched:
+    ) -> Nested | Unsendable | Unfetched:
         """Call a function with encoded arguments, for at most `seconds`, and return its encoded result.
 
         `preferences` are the caller's encoded `Preferences`, if they differ from the worker's first ones.
@@ -78,8 +96,8 @@ class TaskRunnerService(SystemService):
         preferences: bytes | None,
         first_number: int,
         needs_ids: bool,
-        *arguments: bytes,
-    ) -> AsyncIterator[bytes | Unsendable | Unfetched | Raised | Recalled]:
+        *arguments: Nested,
+    ) -> AsyncIterator[Nested | Unsendable | Unfetched | Raised | Recalled]:
         """Do as `run` for each of `arguments` in turn. If the stream ends early, the rest have not started.
 
         Before a task starts, its number is recorded under `BATCHED_TASKS`, which outlives the worker. With

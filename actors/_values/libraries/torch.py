@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from actors._values.arrays import writable
+from actors._values.buffers import writable
 from actors._values.formats import Format
 from actors._values.mismatches import Unsendable, malformed
 

@@ -26,7 +26,9 @@ from runtime.services._sharing import SharingService, Ticket
 _TICKET = wire.ValueCodec(Ticket, "ticket")
 _CHUNK_BYTES = 4 * 1024**2
 _PARALLEL_READS = 3
-_SWEEP_SECONDS = 0.25
+_SHORTEST_SWEEP_SECONDS, _LONGEST_SWEEP_SECONDS = 0.02, 0.25
+_SWEEPS_PER_AGE = 8
+"""A young value is looked at more often, so that a loop which shares one after another holds few at once."""
 _TRANSIT_SECONDS = 3.0
 """How long a process keeps a value after sending its name, since nobody waits for a result or a tell."""
 
@@ -60,6 +62,7 @@ class Holder:
         self._blocks: dict[bytes, trio.Event] = {}
         self._unwritten = 0
         """The bytes that have been found room for, but that do not show as used memory yet."""
+        self._latest_add = 0.0
         self._nursery: trio.Nursery | None = None
         self._changes = wire.ChangeNotifier()
         self._sweeps = wire.ChangeNotifier()
@@ -126,6 +129,8 @@ class Holder:
             yield copy.segment
         finally:
             copy.holds -= 1
+            if self._is_agent and not copy.holds:
+                self._sweeps.notify()
 
     def read(self, id: bytes, start: int, length: int) -> bytes:
         segment = copy.segment if (copy := self._copies.get(id)) else None
@@ -145,6 +150,7 @@ class Holder:
     def _add(self, ticket: Ticket, obtain: Callable[..., Awaitable[None]], *args: object) -> _Copy:
         assert self._nursery is not None
         self._copies[ticket.id] = copy = _Copy(ticket)
+        self._latest_add = trio.current_time()
         self._nursery.start_soon(self._keep, copy, obtain, args)
         self._changes.notify()
         return copy
@@ -176,7 +182,9 @@ class Holder:
         assert segment is not None
         if segment.was_named and copy.ticket.may_forward:
             segment.was_named, copy.keep_until = False, now + _TRANSIT_SECONDS
-        return not copy.holds and not segment.is_in_use and now >= copy.keep_until
+        # A worker may be between two tasks that use the value, so it waits for one quiet sweep.
+        was_mapped, segment.was_mapped = segment.was_mapped and self._agent is not None, False
+        return not was_mapped and not copy.holds and not segment.is_in_use and now >= copy.keep_until
 
     def _remove(self, copy: _Copy) -> None:
         id = copy.ticket.id
@@ -192,7 +200,8 @@ class Holder:
         # This polls, because nothing tells us when a program drops a list or a dict.
         while True:
             await self._changes.wait_until(lambda: self._copies)
-            await tick(_SWEEP_SECONDS)
+            seconds = (trio.current_time() - self._latest_add) / _SWEEPS_PER_AGE
+            await tick(min(max(seconds, _SHORTEST_SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS))
             wire.forget_unused_values()
             self._sweeps.notify()
 
@@ -202,6 +211,7 @@ class Holder:
         pieces = snapshots.pop().pieces
 
         def write_pieces() -> None:
+            wire.fill_with_huge_pages(fd, copy.ticket.size)
             for start, data in pieces:
                 _write_at(fd, start, data)
 
@@ -269,6 +279,8 @@ class Holder:
                 nursery.cancel_scope.cancel()
 
         with self._new_file(ticket, until_released) as fd:
+            if self._endpoint.actor_host.threads:
+                await trio.to_thread.run_sync(wire.fill_with_huge_pages, fd, ticket.size)
             async with wire.open_nursery() as nursery:
                 for _ in range(_PARALLEL_READS):
                     nursery.start_soon(copy_chunks, fd)

@@ -24,7 +24,7 @@ from runtime.client.tasks._functions import Code
 from runtime.client.tasks._map import Item, Map
 from runtime.client.tasks._queue import Slot, TaskQueue, copy_of
 from runtime.client.tasks._tasks import RemoteFunction, error_for, note_no_retries
-from runtime.services._tasks import BATCHED_TASKS, Raised, Recalled, TaskRunnerService
+from runtime.services._tasks import BATCHED_TASKS, Raised, Recalled, TaskRunnerService, nest, unnest
 
 _RUN_BATCH = wire.interface_of(TaskRunnerService).message("run_batch")
 _BATCH_BYTES = 32 * 1024
@@ -151,7 +151,7 @@ class BatchedMap(Map):
             self._fail(task, task.error)
             return
         task.place = None
-        batch, size = self._growing.get(slot), len(task.arguments)
+        batch, size = self._growing.get(slot), wire.size_of(task.arguments)
         is_alike = batch is not None and (batch.route is task.route or batch.route == task.route)
         if batch is None or not is_alike or batch.size + size > _BATCH_BYTES:
             self._growing[slot] = batch = _Batch(slot, task.route)
@@ -187,8 +187,9 @@ class BatchedMap(Map):
         endpoint, route, channel = self._session.endpoint, batch.route, batch.slot.channel
         batch.next_number = route.queue.number_tasks(len(batch.tasks))
         path, needs_ids = route.code.path, wire.current_trace.get() is None
+        arguments = (nest(task.arguments) for task in batch.tasks)
         head = path.module, path.qualname, self._function.options.get("timeout"), route.code.snapshot
-        args = *head, route.preferences, batch.next_number, needs_ids, *(t.arguments for t in batch.tasks)
+        args = *head, route.preferences, batch.next_number, needs_ids, *arguments
         with self._common.sending_fixed():
             payload = _RUN_BATCH.codec.encode_arguments(args, {}, endpoint)
         wire.check_message_size(payload, endpoint.limits.max_message_size, route.queue.label)
@@ -229,7 +230,7 @@ class BatchedMap(Map):
             self._fail(task, refusal)
         else:
             try:
-                result = self._codec.decode_result(reply, endpoint)
+                result = self._codec.decode_result(reply := unnest(reply), endpoint)
             except wire.NotFetched:
                 self._nursery.start_soon(self._fetch_result, task, reply)
             except Exception as error:

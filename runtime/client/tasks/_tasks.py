@@ -26,7 +26,15 @@ from runtime.model._creator import Preferences
 from runtime.model._env import SpawnOptions
 from runtime.model._gangs import Slot, check_needs_or_slot
 from runtime.model._needs import Needs
-from runtime.services._tasks import TASK_RUNNER, TaskRunnerService, Unfetched, Unsendable
+from runtime.services._tasks import (
+    TASK_RUNNER,
+    Nested,
+    TaskRunnerService,
+    Unfetched,
+    Unsendable,
+    nest,
+    unnest,
+)
 
 _RUN = wire.interface_of(TaskRunnerService).message("run")
 _OVERLOAD_PAUSE_SECONDS = 0.05
@@ -104,9 +112,17 @@ class RemoteFunction:
 
     async def __call__(self, *args: Any) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        args, session, options, codec = self.args + args, self.session, self.options, self.function.codec
+        args, session, codec = self.args + args, self.session, self.function.codec
         code = self.code_for(args)
-        arguments = codec.encode_arguments(args, self.kwargs, session.endpoint)
+        with wire.HeldNames() as names:
+            arguments = nest(codec.encode_arguments(args, self.kwargs, session.endpoint))
+        try:
+            return await self._send(code, arguments)
+        finally:
+            names.release()
+
+    async def _send(self, code: Code, arguments: Nested) -> Any:
+        session, options, codec = self.session, self.options, self.function.codec
         # This is the first wait. It follows the encoding, because `submit` then lets its caller go on.
         packed = await session.shipper.pack(options.get("env"))
         message = code.path.module, code.path.qualname, arguments, options.get("timeout"), code.snapshot
@@ -128,14 +144,14 @@ class RemoteFunction:
                     raise
         if (refusal := error_for(reply)) is not None:
             raise refusal
-        return await wire.decode_fetching(codec.decode_result, reply, session.endpoint)
+        return await wire.decode_fetching(codec.decode_result, unnest(reply), session.endpoint)
 
 
 def note_no_retries(error: actors.ActorError, code: Code) -> None:
     error.add_note(f"This was the task {code.path.qualname}; for a task, pass retries=N.")
 
 
-def error_for(reply: bytes | Unsendable | Unfetched) -> actors.ActorError | None:
+def error_for(reply: Nested | Unsendable | Unfetched) -> actors.ActorError | None:
     if type(reply) is Unsendable:
         return actors.EncodingError(reply.problem, reply.path)
     return SharedValueUnavailable(reply.id, reply.reason) if type(reply) is Unfetched else None

@@ -38,7 +38,17 @@ from runtime.client.session._session import current_session
 from runtime.model._bundle import CodePath
 from runtime.model._gangs import Slot
 from runtime.model._snapshot import Snapshot
-from runtime.services._tasks import BATCHED_TASKS, Raised, Recalled, TaskRunnerService, Unfetched, Unsendable
+from runtime.services._tasks import (
+    BATCHED_TASKS,
+    Nested,
+    Raised,
+    Recalled,
+    TaskRunnerService,
+    Unfetched,
+    Unsendable,
+    nest,
+    unnest,
+)
 from runtime.worker.tasks._thread import TaskThread
 
 RECALL_AFTER_SECONDS = 0.05
@@ -73,11 +83,11 @@ class TaskRunner(TaskRunnerService):
         self,
         module: str,
         name: str,
-        arguments: bytes,
+        arguments: Nested,
         seconds: float | None,
         snapshot: Snapshot | None,
         preferences: bytes | None,
-    ) -> bytes | Unsendable | Unfetched:
+    ) -> Nested | Unsendable | Unfetched:
         self._begun += 1
         for variable, value in _set_on_import.items():
             variable.set(value)
@@ -98,7 +108,7 @@ class TaskRunner(TaskRunnerService):
             with PickledNames(endpoint).in_use():
                 function, is_async, codec = self._restore(module, name, snapshot)
         try:
-            args, kwargs = await decode_fetching(codec.decode_arguments, arguments, endpoint)
+            args, kwargs = await decode_fetching(codec.decode_arguments, unnest(arguments), endpoint)
         except SharedValueUnavailable as error:
             return Unfetched(error.id, error.reason)
         except actors.EncodingError as error:
@@ -117,7 +127,7 @@ class TaskRunner(TaskRunnerService):
         finally:
             meters.timing("tasks", name).add(time.perf_counter() - began, outcome)
         try:
-            return codec.encode_result(result, endpoint)
+            return nest(codec.encode_result(result, endpoint))
         except actors.EncodingError as error:
             return Unsendable(error.problem, error.path)
 
@@ -131,8 +141,8 @@ class TaskRunner(TaskRunnerService):
         preferences: bytes | None,
         first_number: int,
         needs_ids: bool,
-        *arguments: bytes,
-    ) -> AsyncIterator[bytes | Unsendable | Unfetched | Raised | Recalled]:
+        *arguments: Nested,
+    ) -> AsyncIterator[Nested | Unsendable | Unfetched | Raised | Recalled]:
         # This sends its items itself, because `yield` would give up its turn to the batches behind it.
         request = self._running_request()
         assert request is not None and request.mailbox is not None

@@ -27,33 +27,21 @@ from actors._base.errors import (
 from actors._calls.actor import Actor
 from actors._calls.any_loop import open_background
 from actors._calls.decorators import batched, blocking, idempotent, readonly, shielded, stream
-from actors._calls.keyed import cancel_timer, commits, post, set_timer, use_idempotency_key
-from actors._calls.keys import current_key
-from actors._calls.trace import current_request_id, use_request_id
-from actors._local.host import count_unclaimed_errors
-from actors._local.operations import (
-    ActorInfo,
-    current,
-    current_incarnation,
-    exit,
-    info,
-    kill,
-    stop,
-    tell,
-    wait_dead,
-)
-from actors._local.restart_policy import Restart, Strategy
-from actors._local.supervisor import ChildInfo, Supervisor, SupervisorEvent, open_supervisor
-from actors._values.registrations import allow_pickle, register_type
 
 if TYPE_CHECKING:
     from actors import sync, wire
+    from actors._api import *  # noqa: F403
 else:
 
     def __getattr__(name):
-        if name not in ("sync", "wire"):
+        if name in ("sync", "wire"):
+            return importlib.import_module(f"actors.{name}")
+        if name not in __all__:
             raise AttributeError(f"module 'actors' has no attribute {name!r}")
-        return importlib.import_module(f"actors.{name}")
+        return getattr(importlib.import_module("actors._api"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
 
 
 _shadowing.explain_if_runtime_is_hidden()

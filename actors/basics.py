@@ -1,4 +1,4 @@
-"""The part of `actors.wire`'s job that is quick to import.
+"""Like `actors.wire`, an interface for the `runtime` package, with the names that are quick to import.
 
 A script imports only this until it has started its private cluster, and the rest while that cluster's
 processes import theirs. Applications need none of it, and it may change in any release.
@@ -9,5 +9,14 @@ from actors._base.limits import Limits
 from actors._base.old_paths import set_public_module
 from actors._base.quick_dataclass import dataclass
 from actors._calls.any_loop import from_any_loop
+from actors._transport.tls import Tls, TlsError
 
-__all__ = ["Limits", "close_in_children", "dataclass", "from_any_loop", "set_public_module"]
+__all__ = [
+    "Limits",
+    "Tls",
+    "TlsError",
+    "close_in_children",
+    "dataclass",
+    "from_any_loop",
+    "set_public_module",
+]

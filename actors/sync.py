@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, TypeVarTuple, cast
 
-import actors
+import actors._api
 from actors._bridge import futures
 from actors._bridge.send_order import after_submitted
 from actors._bridge.sync_caller import SyncCaller, sync_ref

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
+import actors._api
 from actors._base.addresses import Address, Location, Service
 from actors._base.annotations import annotations_of, reduce_forward_ref, settle_annotations, signature_of
 from actors._base.any_loop_changes import AnyLoopNotifier

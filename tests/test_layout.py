@@ -95,3 +95,18 @@ def test_modules_that_promise_no_io_and_no_clock_import_neither():
     for file in pure:
         imported = {module.partition(".")[0] for module, _ in imports_in(file)}
         assert not imported & {"asyncio", "os", "socket", "sqlite3", "subprocess", "time", "trio"}, file
+
+
+def test_a_script_starts_its_private_cluster_before_it_imports_what_is_slow():
+    uses = "actors.Actor, actors.stream, runtime.endpoint, runtime.Settings, runtime.open_cluster"
+    program = f"import sys, actors, runtime; {uses}; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "runtime.launch._starter" in modules
+    slow = {"actors._local", "actors._remote", "actors._values.codec", "runtime.services", "cattrs", "tomllib"}
+    assert modules & slow == set()
+
+
+def test_the_classes_that_are_imported_late_have_their_public_names_once_they_can_be_sent():
+    for first in "import actors.wire", "import actors.sync", "import actors.testing":
+        program = f"{first}; print(vars(actors)['ChildInfo'].__module__)"
+        assert subprocess.check_output([sys.executable, "-c", program], text=True) == "actors\n"

@@ -62,6 +62,7 @@ class Bridge(NamedTuple):
 
 @functools.cache
 def load_bridge() -> Bridge:
+    importlib.import_module("actors._api")  # A process that has only unpickled a ref may be sent its classes.
     return cast(Bridge, importlib.import_module("actors._bridge.backend").BRIDGE)
 
 

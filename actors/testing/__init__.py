@@ -3,6 +3,7 @@
 Everything here runs in the test's own process. Start with `_network.py`.
 """
 
+from actors import _api  # noqa: F401  # Messages can hold only classes that have been imported.
 from actors._base import old_paths as _old_paths
 from actors._base.limits import Limits
 from actors.testing._leaks import LeakError, check_leaks, check_process_leaks

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from actors.wire import set_public_module
+from actors.basics import set_public_module
 
 T = TypeVar("T", bound=Callable[..., Any])
 

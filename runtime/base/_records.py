@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import cattrs
-
 from runtime.base._settings import ConfigError
 from runtime.base._tables import converter
 
@@ -27,13 +25,13 @@ def read_record(file: Path, cls: type[T], *, key: str | None = None) -> T | None
     """Read the file's record, or one `key` of it, as a `cls`. Return None if there is no such file."""
     try:
         record = json.loads(file.read_bytes())
-        if converter.structure(record["version"], int) <= _FORMAT_VERSION:
-            return converter.structure(record if key is None else record[key], cls)
+        if converter().structure(record["version"], int) <= _FORMAT_VERSION:
+            return converter().structure(record if key is None else record[key], cls)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise ConfigError(f"Cannot read {file} ({error.strerror}); check RUNTIME_HOME.") from error
-    except (ValueError, TypeError, KeyError, cattrs.ClassValidationError):
+    except (ValueError, TypeError, KeyError, ExceptionGroup):
         raise DamagedRecord(file) from None
     raise ConfigError(
         f"{file} was written by a newer release; upgrade trio-actors, or set RUNTIME_HOME to another folder."

@@ -8,8 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 import actors
-from actors.basics import dataclass
-from actors.wire import Limits
+from actors.basics import Limits, dataclass
 from runtime.base._checks import is_number
 from runtime.base._public import public
 

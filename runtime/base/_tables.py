@@ -1,14 +1,16 @@
 """Checking a table, as read from TOML or JSON, against a dataclass or TypedDict that declares its keys."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from types import UnionType
-from typing import Annotated, Any, TypeVar, get_args, get_origin
-
-import cattrs
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 
 from runtime.base._settings import ConfigError
 from runtime.base._text import closest
+
+if TYPE_CHECKING:
+    import cattrs
 
 T = TypeVar("T")
 
@@ -27,9 +29,11 @@ def read_table(table: Mapping[str, Any], cls: type[T], also: Collection[str] = (
     follow the advice. The keys in `also` are allowed and not checked. Errors show values if `quote` is set.
     """
     check_keys(table, [*cls.__annotations__, *also])
+    from cattrs import ClassValidationError
+
     try:
-        return converter.structure(table, cls)
-    except cattrs.ClassValidationError as errors:
+        return converter().structure(table, cls)
+    except ClassValidationError as errors:
         from_keys, from_constructor = errors.group_exceptions()
     if from_constructor:
         raise from_constructor[0]
@@ -68,7 +72,12 @@ def _check_value(value: object, annotation: Any) -> object:
     return value
 
 
-converter = cattrs.Converter()
-converter.register_structure_hook_func(lambda each: get_origin(each) in {Annotated, UnionType}, _check_value)
-for _type in _ADVICE:
-    converter.register_structure_hook(_type, _check_value)
+@functools.cache
+def converter() -> "cattrs.Converter":
+    import cattrs  # A script starts its private cluster before it needs this.
+
+    made = cattrs.Converter()
+    made.register_structure_hook_func(lambda each: get_origin(each) in {Annotated, UnionType}, _check_value)
+    for each in _ADVICE:
+        made.register_structure_hook(each, _check_value)
+    return made

@@ -8,8 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import astuple, field
 
-from actors.basics import dataclass
-from actors.wire import Tls, TlsError
+from actors.basics import Tls, TlsError, dataclass
 from runtime.base._public import public
 from runtime.base._settings import ConfigError
 

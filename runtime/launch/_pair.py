@@ -5,14 +5,19 @@ as their parent and reports their exit codes. It exits when both have, or when i
 launcher sends it a `Supervision` instead, it becomes their supervisor. It can also fork just one of them.
 """
 
-import contextlib
 import gc
+
+if __name__ == "__main__":
+    gc.disable()  # Importing makes little garbage.
+
+import contextlib
 import importlib
 import os
 import select
 import sys
 
 from runtime.base._platform import set_process_name
+from runtime.base._tables import converter
 from runtime.launch._children import Child, Children
 from runtime.launch._pair_member import NUMBER, Descriptors
 from runtime.launch._supervisor import Supervisor
@@ -23,10 +28,10 @@ def main() -> None:
     set_process_name("runtime-pair")
     arguments = (each.split(",") for each in sys.argv[1:])
     given = {role: Descriptors(*map(int, fds)) for role, *fds in arguments}
-    gc.disable()  # Importing makes little garbage.
     if "node" in given:
         import runtime.worker._rehearsal  # noqa: F401  # Importing it after the fork would copy pages.
     mains = {role: importlib.import_module(f"runtime.{role}.__main__").main for role in given}
+    converter()
     gc.freeze()  # A collection would copy every page that holds an object.
     gc.enable()
     # This returns only in a child, which so runs its daemon outside all of the parent's frames.

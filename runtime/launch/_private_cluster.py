@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from actors.wire import Address, from_any_loop
-from runtime.base._addresses import LOOPBACK
+from actors.basics import from_any_loop
 from runtime.base._hardware import node_resources
 from runtime.base._home import Home
 from runtime.base._public import public
@@ -19,7 +18,6 @@ from runtime.base._settings import Settings
 from runtime.base._tls import TlsFiles, check_node_tls, load_tls
 from runtime.client.code._guard import check_not_loading_script
 from runtime.launch._starter import open_head_and_node
-from runtime.model._cluster_file import load_config
 from runtime.model._daemons import STOP_SCALING, HeadSpec, NodeSpec
 from runtime.model._needs import check_labels
 
@@ -58,18 +56,21 @@ async def open_cluster(
     Raises `ConfigError` if a file is invalid, a port is taken, or the head or node does not start.
     """
     check_not_loading_script()
-    from_file, scaling, store = load_config(config)
     check_node_tls(tls)
     node_labels = check_labels(labels)
-    offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
     home = Home(tempfile.mkdtemp(prefix="trio-actors-"))
     try:
-        token = home.ensure_token()
         async with open_head_and_node(home, tls) as (head, node):
             # Import after starting the daemons, so that their imports and ours run in parallel.
             import runtime.client._api  # noqa: F401  # Replies can hold only classes that have been imported.
+            from actors.wire import Address
+            from runtime.base._addresses import LOOPBACK
             from runtime.client._connect import open_client
+            from runtime.model._cluster_file import load_config
 
+            from_file, scaling, store = load_config(config)
+            offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
+            token = home.ensure_token()
             common: dict[str, Any] = {"home": str(home.path), "host": LOOPBACK}
             common |= {"tethered": True, "temporary_home": True}
             head_spec = HeadSpec(

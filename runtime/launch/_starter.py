@@ -13,7 +13,7 @@ from typing import Any, Literal, cast
 
 import trio
 
-from actors.wire import close_in_children
+from actors.basics import close_in_children
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
 from runtime.base._tls import TLS_VARIABLES, TlsFiles, tls_variables

@@ -39,7 +39,7 @@ def describe(state: Supervised) -> str:
 
 def _state_of(supervisor: DaemonRecord, role: Role) -> Supervised | None:
     text = supervisor.details.get(role)
-    return converter.structure(json.loads(text), Supervised) if text else None
+    return converter().structure(json.loads(text), Supervised) if text else None
 
 
 def find_supervisor(home: Home, role: Role) -> DaemonRecord | None:

@@ -74,9 +74,11 @@ def unpack(bundle: Bundle, cache: Path) -> Path:
     try:
         files = dict(bundle.files)
         executables = set(files.pop(EXECUTABLES_FILE, b"").decode().split("\0"))
+        for parent in {name.rpartition("/")[0] for name in files}:
+            (draft / parent).mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(content)
+            with open(f"{draft}/{name}", "wb") as file:
+                file.write(content)
             if name in executables:
                 (draft / name).chmod(0o755)
         draft.rename(folder)

@@ -7,8 +7,8 @@ from typing import Any
 
 import trio
 
+import actors
 from actors.basics import dataclass
-from actors.wire import ValueCodec
 from runtime.base._resources import Resources
 from runtime.base._settings import Settings
 from runtime.model._needs import Labels
@@ -86,7 +86,7 @@ class Supervision:
 
 
 def frame(value: object) -> bytes:
-    body = ValueCodec(Any).encode(value)
+    body = actors.wire.ValueCodec(Any).encode(value)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -94,7 +94,7 @@ def unframe(data: bytes, annotation: Any) -> Any:
     """Decode what `frame` has made. Return None if there is only a part of it."""
     if len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
         return None
-    return ValueCodec(annotation).decode(data[_LENGTH.size :])
+    return actors.wire.ValueCodec(annotation).decode(data[_LENGTH.size :])
 
 
 async def receive_framed(stream: trio.abc.ReceiveStream, annotation: Any) -> Any:

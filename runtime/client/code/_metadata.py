@@ -10,15 +10,14 @@ from urllib.parse import unquote, urlsplit
 _FILES = ("METADATA", "PKG-INFO", "entry_points.txt", "top_level.txt")
 
 
-def metadata_of(sources: list[Path]) -> dict[str, bytes]:
-    """Return the bundle's files for each distribution whose project folder has any of these sources."""
-    folders = {
-        parent for each in {path.parent for path in sources} for parent in (each / "_").resolve().parents
-    }
+def metadata_of(sources: set[str]) -> dict[str, bytes]:
+    """Return the bundle's files for each distribution whose project folder has any of these folders."""
+    distributions = [each for each in _editable_distributions() if not each[0].name.startswith("trio_actors")]
+    folders = {parent for each in sources if distributions for parent in Path(each, "_").resolve().parents}
     return {
         f"{info.name}/{name}": (info / name).read_bytes()
-        for info, project in _editable_distributions()
-        if project in folders and not info.name.startswith("trio_actors")
+        for info, project in distributions
+        if project in folders
         for name in _FILES
         if (info / name).is_file()
     }

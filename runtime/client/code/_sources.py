@@ -6,11 +6,13 @@ import importlib.machinery
 import importlib.util
 import os
 import re
+import stat
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import actors
 from actors.wire import SCRIPT_MODULE_NAME
@@ -21,15 +23,15 @@ MAX_BUNDLE_BYTES = 32 * MIB
 MAX_DATA_FILE_BYTES = 1 * MIB
 
 _ON_EVERY_WORKER = frozenset({"actors", "runtime"})
-_STDLIB = Path(sysconfig.get_path("stdlib")).resolve()
+_STDLIB = f"{os.path.realpath(sysconfig.get_path('stdlib'))}/"
 _CODE_SUFFIXES = (".py", *importlib.machinery.EXTENSION_SUFFIXES)
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
-# Matches every absolute import, and also some text that only looks like one.
-_IMPORT = re.compile(
-    rb"(?:^|[\r;:\xbf])[ \t\f]*(?=from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]|\\\s*)+))", re.MULTILINE
-)
-_DYNAMIC_IMPORT = re.compile(rb"""(?:import_module|__import__)\(\s*f?["'](\w+)[."']""")
+# `re` finds a plain word ten times as fast as a pattern that starts with a choice.
+_KEYWORDS = re.compile(rb"from"), re.compile(rb"import")
+_IMPORT = re.compile(rb"from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]+|\\\s*)+)")
+_BEFORE_A_STATEMENT = b"\n\r;:\xbf"
+_DYNAMIC_IMPORT = re.compile(rb"""import(?:_module|(?<=__import)__)\(\s*f?["'](\w+)[."']""")
 _NAME = re.compile(rb"[\w\x80-\xff]+")
 
 
@@ -37,9 +39,9 @@ def is_own(module_name: str, location: Path) -> bool:
     """Whether a worker would lack this module: it is not the standard library's, nor installed, nor ours."""
     return (
         module_name.partition(".")[0] not in _ON_EVERY_WORKER
-        and location.exists()
-        and not location.resolve().is_relative_to(_STDLIB)
         and not {"site-packages", "dist-packages"} & set(location.parts)
+        and location.exists()
+        and not f"{os.path.realpath(location)}/".startswith(_STDLIB)
     )
 
 
@@ -68,26 +70,49 @@ def locate(top_name: str) -> list[Path]:
     return [originals.copy_of(Path(file))] if file else []
 
 
+class _File(NamedTuple):
+    path: str
+    size: int
+
+    @classmethod
+    def at(cls, path: Path) -> "_File":
+        return cls(str(path), path.stat().st_size)
+
+    def read(self) -> bytes:
+        with open(self.path, "rb", buffering=0) as file:
+            return file.readall()
+
+
 def collect(seeds: dict[str, Path], packages: Iterable[str]) -> dict[str, bytes]:
     """Read `seeds`, the top-level `packages`, and every own package that any of their files imports.
 
     A package is taken whole, so relative imports need no following.
     """
-    paths = dict(seeds)
-    pending = {*packages, *_imported_by(seeds, set())}
-    visited = {"__main__", SCRIPT_MODULE_NAME}
-    while pending := pending - visited:
+
+    @functools.cache
+    def is_ours(name: str) -> bool:
+        return any(is_own(name, location) for location in locate(name))
+
+    found = {name: _File.at(path) for name, path in seeds.items()}
+    taken: dict[str, _File] = {}
+    files: dict[str, bytes] = {}
+    pending, visited = set(packages), {"__main__", SCRIPT_MODULE_NAME}
+    while True:
+        pending -= visited
         visited |= pending
-        found = {name: path for top in sorted(pending) for name, path in _files_of(top).items()}
-        paths = found | paths
-        _check_size(paths)
-        pending = _imported_by(found, visited)
-    _check_size(paths)
-    files = {name: paths[name].read_bytes() for name in sorted(paths)}
+        for top in sorted(pending):
+            found = _files_of(top) | found
+        if not (found := {name: file for name, file in found.items() if name not in taken}):
+            break
+        taken |= found
+        _check_size(taken)
+        files |= {name: file.read() for name, file in found.items()}
+        pending = _imported_by((files[name] for name in found if name.endswith(".py")), visited, is_ours)
+    files = dict(sorted(files.items()))
     if any(name.endswith(".py") and _asks_for_metadata(data) for name, data in files.items()):
         from runtime.client.code._metadata import metadata_of
 
-        files |= metadata_of(list(paths.values()))
+        files |= metadata_of({os.path.dirname(each.path) for each in taken.values()})
     return files
 
 
@@ -95,47 +120,52 @@ def _asks_for_metadata(source: bytes) -> bool:
     return (b"importlib" in source and b"metadata" in source) or b"pkg_resources" in source
 
 
-def _files_of(top_name: str) -> dict[str, Path]:
-    files: dict[str, Path] = {}
+def _files_of(top_name: str) -> dict[str, _File]:
+    files: dict[str, _File] = {}
     for location in locate(top_name):
         if not is_own(top_name, location):
             continue
         if location.is_dir():
-            portion = dict(_walk(location, top_name, frozenset()))
+            portion = dict(_walk(str(location), top_name, frozenset()))
             # Any folder can pass for a namespace package, so ship only those that contain code.
             if any(name.endswith(_CODE_SUFFIXES) for name in portion):
                 files = portion | files
         else:
             suffix = next((suffix for suffix in _CODE_SUFFIXES if location.name.endswith(suffix)), None)
-            files[top_name + (suffix or location.suffix)] = location
+            files[top_name + (suffix or location.suffix)] = _File.at(location)
     return files
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[tuple[str, Path]]:
-    real = folder.resolve()
-    if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):
+def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, _File]]:
+    status = os.stat(folder)
+    if (real := (status.st_dev, status.st_ino)) in ancestors or not os.access(folder, os.R_OK | os.X_OK):
         return
-    if any((folder / marker).exists() for marker in _ENVIRONMENT_MARKERS):
+    entries = list(os.scandir(folder))
+    if any(each.name in _ENVIRONMENT_MARKERS for each in entries):
         return
-    for path in folder.iterdir():
+    for entry in entries:
         # Unprintable names include those that are not valid UTF-8, which could not be sent.
-        if path.name.startswith(".") or path.name in _SKIPPED_FOLDERS or not path.name.isprintable():
+        if entry.name.startswith(".") or entry.name in _SKIPPED_FOLDERS or not entry.name.isprintable():
             continue
-        name = f"{prefix}/{path.name}"
-        if os.path.isdir(path):
-            yield from _walk(path, name, ancestors | {real})
-        elif _is_worth_shipping(path):
-            yield name, path
+        try:
+            status = entry.stat()
+        except OSError:  # It is a link to nothing, or has just been deleted.
+            continue
+        name = f"{prefix}/{entry.name}"
+        if stat.S_ISDIR(status.st_mode):
+            yield from _walk(entry.path, name, ancestors | {real})
+        elif _is_worth_shipping(entry.path, status):
+            yield name, _File(entry.path, status.st_size)
 
 
-def _is_worth_shipping(path: Path) -> bool:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK) or path.suffix == ".pyc":
+def _is_worth_shipping(path: str, status: os.stat_result) -> bool:
+    if not stat.S_ISREG(status.st_mode) or not os.access(path, os.R_OK) or path.endswith(".pyc"):
         return False
-    return path.name.endswith(_CODE_SUFFIXES) or path.stat().st_size <= MAX_DATA_FILE_BYTES
+    return path.endswith(_CODE_SUFFIXES) or status.st_size <= MAX_DATA_FILE_BYTES
 
 
-def _check_size(paths: dict[str, Path]) -> None:
-    sizes = sorted(((path.stat().st_size, name) for name, path in paths.items()), reverse=True)
+def _check_size(files: dict[str, _File]) -> None:
+    sizes = sorted(((file.size, name) for name, file in files.items()), reverse=True)
     total = sum(size for size, _ in sizes)
     if total > MAX_BUNDLE_BYTES:
         largest = ", ".join(f"{name} ({size / MIB:.2f} MiB)" for size, name in sizes[:5])
@@ -146,22 +176,25 @@ def _check_size(paths: dict[str, Path]) -> None:
         )
 
 
-def _imported_by(files: dict[str, Path], known: set[str]) -> set[str]:
-    """Return the project's packages that `files` import, beyond `known`. It may add other imported names."""
-
-    @functools.cache
-    def is_ours(name: str) -> bool:
-        return any(is_own(name, location) for location in locate(name))
-
+def _imported_by(sources: Iterable[bytes], known: set[str], is_ours: Callable[[str], bool]) -> set[str]:
+    """Return the project's packages that `sources` import, beyond `known`."""
     found: set[str] = set()
-    for source in (path.read_bytes() for name, path in files.items() if name.endswith(".py")):
+    for source in sources:
         # Parsing takes a second for each megabyte, so parse only the files in which a search finds a match.
-        words = {word for match in _IMPORT.finditer(source) for word in _NAME.findall(match[1] or match[2])}
-        words.update(_DYNAMIC_IMPORT.findall(source))
+        words = {*_NAME.findall(b" ".join(_import_texts(source))), *_DYNAMIC_IMPORT.findall(source)}
         names = {word.decode("latin-1") for word in words} - known - found
         if any(not name.isascii() or is_ours(name) for name in names):
-            found |= _imported_names(source)
+            found.update(filter(is_ours, _imported_names(source)))
     return found
+
+
+def _import_texts(source: bytes) -> Iterator[bytes]:
+    """Yield the names in every absolute import, and in some text that only looks like one."""
+    for keyword in _KEYWORDS:
+        for start in map(re.Match.start, keyword.finditer(source)):
+            before = source[max(0, start - 40) : start].rstrip(b" \t\f")[-1:]
+            if before in _BEFORE_A_STATEMENT and (match := _IMPORT.match(source, start)):
+                yield match[1] or match[2]
 
 
 @functools.lru_cache(maxsize=4096)

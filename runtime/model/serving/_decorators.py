@@ -3,10 +3,12 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from actors.wire import ActorInterface
 from runtime.base._public import public
+
+if TYPE_CHECKING:
+    from actors.wire import ActorInterface
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,11 +54,11 @@ def grpc_method(name: str) -> Callable[[F], F]:
     return lambda method: _mark(method, _GRPC, "/" + name.removeprefix("/"), "grpc_method")
 
 
-def public_methods(interface: ActorInterface) -> list[str]:
+def public_methods(interface: "ActorInterface") -> list[str]:
     return list(_marked_messages(interface, _ENDPOINT))
 
 
-def grpc_methods(interface: ActorInterface) -> dict[str, str]:
+def grpc_methods(interface: "ActorInterface") -> dict[str, str]:
     """Return the name of the actor's method for each gRPC path."""
     methods: dict[str, str] = {}
     for name, path in _marked_messages(interface, _GRPC).items():
@@ -65,7 +67,7 @@ def grpc_methods(interface: ActorInterface) -> dict[str, str]:
     return methods
 
 
-def app_method(interface: ActorInterface) -> str | None:
+def app_method(interface: "ActorInterface") -> str | None:
     names = list(_marked(interface, _ASGI))
     if len(names) > 1:
         raise ValueError(f"{' and '.join(names)} are all marked @runtime.asgi; mount the apps in one")
@@ -91,7 +93,7 @@ def _mark(method: F, mark: str, value: object, decorator: str) -> F:
     return method
 
 
-def _marked(interface: ActorInterface, mark: str) -> dict[str, Any]:
+def _marked(interface: "ActorInterface", mark: str) -> dict[str, Any]:
     members = {name: inspect.getattr_static(interface.cls, name) for name in dir(interface.cls)}
     return {
         name: vars(member)[mark]
@@ -100,7 +102,7 @@ def _marked(interface: ActorInterface, mark: str) -> dict[str, Any]:
     }
 
 
-def _marked_messages(interface: ActorInterface, mark: str) -> dict[str, Any]:
+def _marked_messages(interface: "ActorInterface", mark: str) -> dict[str, Any]:
     marked = _marked(interface, mark)
     for name in marked.keys() - interface.handlers.keys():
         interface.method(name)  # This raises an error that says how to make the method a message.

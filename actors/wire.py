@@ -16,7 +16,6 @@ from actors._base.bounded_dict import BoundedDict, IncarnationsByName
 from actors._base.changes import ChangeNotifier
 from actors._base.class_names import SCRIPT_MODULE_NAME, find_class, module_name_of, qualified_name
 from actors._base.errors import WrongRelease, hiding_own_frames
-from actors._base.forks import close_in_children
 from actors._base.library_settings import (
     LibrarySettings,
     apply_library_settings,
@@ -24,7 +23,6 @@ from actors._base.library_settings import (
     read_thread_settings,
     with_thread_settings,
 )
-from actors._base.limits import Limits
 from actors._base.meters import (
     TIMING_BUCKET_SECONDS,
     MetricSeries,
@@ -115,7 +113,7 @@ from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, Private
 from actors._transport.messages import CALL_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls
 from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot
-from actors._transport.tls import Tls, TlsError
+from actors._transport.tls import Tls
 from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.mismatches import MAX_VALUE_DEPTH

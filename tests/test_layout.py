@@ -102,7 +102,14 @@ def test_a_script_starts_its_private_cluster_before_it_imports_what_is_slow():
     program = f"import sys, actors, runtime; {uses}; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "runtime.launch._starter" in modules
-    slow = {"actors._local", "actors._remote", "actors._values.codec", "runtime.services", "cattrs", "tomllib"}
+    slow = {
+        "actors._local",
+        "actors._remote",
+        "actors._values.codec",
+        "runtime.services",
+        "cattrs",
+        "tomllib",
+    }
     assert modules & slow == set()
 
 

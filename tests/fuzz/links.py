@@ -31,12 +31,12 @@ from actors._transport.websocket import open_websocket
 from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside
 from actors._values.payloads import size_of
 from actors.testing._fabric import Fabric, HostNetwork
+from actors.basics import Limits
 from actors.wire import (
     ActorHost,
     Address,
     DeathNotice,
     Description,
-    Limits,
     Location,
     Service,
     StartedCallsSnapshot,

@@ -12,7 +12,8 @@ from actors._calls.outgoing import Outgoing
 from actors._calls.scope import current_actor
 from actors._transport import messages
 from actors._transport.messages import RAISED
-from actors.wire import CallChannel, CallerMethod, Limits, encode_error
+from actors.basics import Limits
+from actors.wire import CallChannel, CallerMethod, encode_error
 from runtime.client.serving._handles import PassThrough
 from runtime.ingress._bridge import Bridge, run_in_asyncio
 from runtime.worker._guest import run_as_guest

@@ -41,6 +41,6 @@ def test_a_path_outside_the_folder_is_refused(tmp_path, name):
 def test_a_wrong_digest_or_a_failed_write_leaves_nothing(tmp_path):
     with pytest.raises(actors.SpawnFailed, match="do not match"):
         unpack(Bundle("..", {"a.py": b""}), tmp_path)
-    with pytest.raises(FileExistsError):
+    with pytest.raises(IsADirectoryError):
         unpack(bundle_of({"a": b"", "a/b": b""}), tmp_path)
     assert not any(tmp_path.iterdir())

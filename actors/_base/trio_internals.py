@@ -1,6 +1,7 @@
 """Access to Trio's private names. Each is looked up on first use, so a change breaks only one feature."""
 
 import importlib
+from operator import attrgetter
 from typing import Any
 
 import trio
@@ -18,3 +19,10 @@ def unsupported_trio(feature: str) -> RuntimeError:
         f"{feature} relies on internals that Trio {trio.__version__} has changed; "
         "upgrade trio-actors, or install an earlier Trio"
     )
+
+
+innermost_scope_of = attrgetter("_cancel_status")
+"""Return an object that stands for the innermost cancel scope that a task is in.
+
+Its `effectively_cancelled` says whether the task's next checkpoint would raise.
+"""

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 import trio
-from trio.lowlevel import in_trio_task
+from trio.lowlevel import current_trio_token, in_trio_task
 
 from actors._base.errors import ActorError
 from actors._base.nurseries import open_trio_background
@@ -67,7 +67,7 @@ def load_bridge() -> Bridge:
 
 def is_task_of(host: CallHost | None) -> bool:
     """Whether the caller is a task of the Trio run of `host`. With no host, any Trio run will do."""
-    return in_trio_task() and (host is None or host.portal.is_here)
+    return in_trio_task() and (host is None or host.portal.token is current_trio_token())
 
 
 async def on_trio(host: CallHost | None, function: Callable[..., Awaitable[T]], /, *args: Any) -> T:

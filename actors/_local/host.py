@@ -28,8 +28,9 @@ from actors._calls.portal import Portal
 from actors._calls.refs import Ref, target_of
 from actors._calls.scope import CallScope, current_actor
 from actors._calls.trace import RequestTrace
+from actors._local.idle_runners import IdleRunners
 from actors._local.incoming import Incoming
-from actors._transport.messages import ALONE, INPUT, ITEM, WireMessage
+from actors._transport.messages import ALONE, CANCEL, CREDIT, INPUT, WireMessage
 
 if TYPE_CHECKING:
     from actors._local.child import LocalRecord
@@ -56,7 +57,7 @@ class HostEndpoint(Protocol):
     def registry(self) -> Service: ...
 
 
-_TO_CALLEE = frozenset({*range(ITEM), INPUT, ALONE})
+_TO_CALLEE = frozenset({CANCEL, CREDIT, INPUT, ALONE})
 
 
 class Loopback:
@@ -67,7 +68,10 @@ class Loopback:
         self._incoming = Incoming(self, scope)
 
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
-        (self._incoming if message[0] in _TO_CALLEE else self.outgoing).receive(message)
+        if message[0] < CANCEL:
+            self._incoming.receive_request(message, is_trusted=True)
+        else:
+            (self._incoming if message[0] in _TO_CALLEE else self.outgoing).receive(message)
 
     def flush(self) -> None:
         pass
@@ -99,6 +103,7 @@ class ActorHost:
         self.records: dict[str, LocalRecord] = {}
         self.retired: BoundedDict[str, LocalRecord] = BoundedDict(1024)
         self.endpoints: dict[str, HostEndpoint] = {}
+        self.idle_runners = IdleRunners()
         self.unclaimed_errors = 0
         self.children_stop_by: float | None = None
         """When the graces end of the children that this process's actors are waiting for."""

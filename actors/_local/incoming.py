@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from time import perf_counter
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from trio import CancelScope
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 _KEYED_LENGTH = 8
+_REQUEST_TYPES = set(product([int], [int], [list], [int, str], [bytes, NoneType], [bytes, MultipartPayload]))
+"""The types that a request's kind, id, chain, trace, key and payload may have."""
 _NOTABLE_WAIT_SECONDS = 0.002
 """A shorter wait is not reported, so that quick calls need no second message."""
 
@@ -290,47 +294,42 @@ class Incoming:
         if self._carrier is not None:
             self._carrier.flush()
 
-    def check_request(self, message: WireMessage) -> None:
-        """Refuse a malformed request now. Otherwise it would fail in the actor's turn, and crash it."""
-        if len(message) == _KEYED_LENGTH and type(message[-2]) is bytes:
-            message = (*message[:-2], message[-1])
-        kind, id, _, _, chain, trace, payload = message
-        if (
-            type(id) is not int
-            or id < 0
+    def receive_request(self, message: WireMessage, is_trusted: bool) -> None:
+        key = None
+        if len(message) == _KEYED_LENGTH:
+            kind, id, actor_id, method, chain, trace, key, payload = message
+        else:
+            kind, id, actor_id, method, chain, trace, payload = message
+        # Refuse a malformed request now. Otherwise it would fail in the actor's turn, and crash it.
+        if not is_trusted and (
+            (type(kind), type(id), type(chain), type(trace), type(key), type(payload)) not in _REQUEST_TYPES
+            or (kind | id) < 0
             or id in self.requests
-            or kind not in (messages.CALL_REQUEST, messages.TELL_REQUEST, messages.STREAM_REQUEST)
-            or type(chain) is not list
             or (chain and not all(map(_is_step, chain)))
-            or type(trace) not in (int, str)
-            or type(payload) not in (bytes, MultipartPayload)
         ):
             raise ProtocolError("a request is malformed")
+        if self._carrier is None:
+            return
+        if id > self.newest_id:
+            self.newest_id = id
+        arrived = Request(self, kind, id, actor_id, chain, trace, payload, perf_counter(), key)
+        self.requests[id] = arrived
+        if id in self._to_run_alone:
+            self._to_run_alone.remove(id)
+            arrived.runs_alone = True
+        actor = self.scope.find_running_actor(actor_id)
+        if actor is None:
+            # The cause is a guess. The caller asks the actor's registry next, and learns the real one.
+            arrived.fail(ActorDied(actor_id, False, Stopped("supervisor")))
+        else:
+            actor.mailbox.submit(arrived, method)
 
     def receive(self, message: WireMessage) -> None:
+        """Take a message about a request."""
         if self._carrier is None:
             return
         kind = message[0]
-        if kind < messages.CANCEL:
-            if len(message) == _KEYED_LENGTH:
-                _, id, actor_id, method, chain, trace, key, payload = message
-            else:
-                _, id, actor_id, method, chain, trace, payload = message
-                key = None
-            if id > self.newest_id:
-                self.newest_id = id
-            arrived = Request(self, kind, id, actor_id, chain, trace, payload, perf_counter(), key)
-            self.requests[id] = arrived
-            if id in self._to_run_alone:
-                self._to_run_alone.remove(id)
-                arrived.runs_alone = True
-            actor = self.scope.find_running_actor(actor_id)
-            if actor is None:
-                # The cause is a guess. The caller asks the actor's registry next, and learns the real one.
-                arrived.fail(ActorDied(actor_id, False, Stopped("supervisor")))
-            else:
-                actor.mailbox.submit(arrived, method)
-        elif kind == messages.ALONE:
+        if kind == messages.ALONE:
             self._to_run_alone.add(message[1])
         elif (request := self.requests.get(message[1])) is None:
             pass  # The request was answered while this message was on its way.

@@ -27,8 +27,9 @@ from actors._local.duplex import Duplex
 from actors._local.incoming import Incoming, Request
 from actors._local.isolation import Isolation
 from actors._local.reply_backlog import ReplyBacklogs
+from actors._local.runners import Runner
 from actors._local.streams import Producer
-from actors._local.turns import BurstTimer, run_call
+from actors._local.turns import BurstTimer
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
 
 if TYPE_CHECKING:
@@ -156,14 +157,14 @@ class Mailbox:
 
     async def run_now(self, request: Request) -> None:
         """Run a request in this task, which must end afterwards."""
-        task, turn = trio.lowlevel.current_task(), next(_turn_numbers)
+        turn = next(_turn_numbers)
+        if request.kind != STREAM_REQUEST:
+            runner = Runner(self)
+            return await runner.run(runner.run_call, request, turn)
         try:
-            if request.kind == STREAM_REQUEST:
-                await Producer(self, request, turn).run()
-            else:
-                await run_call(self, request, turn, task)
+            await Producer(self, request, turn).run()
         finally:
-            chains.pop(task, None)
+            chains.pop(trio.lowlevel.current_task(), None)
 
     def start_task(self, function: object, *args: object) -> None:
         self._context.run(self.nursery.start_soon, function, *args)  # type: ignore[arg-type]
@@ -178,7 +179,8 @@ class Mailbox:
     def release_turn(self, turn: int) -> None:
         self._held_turns.discard(turn)
         self._free_turns += 1
-        self._start_runners(1)
+        if self.queue:
+            self._start_runners(1)
 
     def renumber_turn(self, turn: int, number: int) -> None:
         self._held_turns.discard(turn)
@@ -223,6 +225,7 @@ class Mailbox:
         self._refusal = self._refusal or cause
         self.halted = True
         self.queue.clear()
+        self.actor.actor_host.idle_runners.dismiss(self)
         self.answers.notify()
         for request in list(self.unanswered):
             if request.on_credit is not None:
@@ -272,15 +275,12 @@ class Mailbox:
     def _accept(self, request: Request) -> None:
         if self.dispatch is not None:
             return self.dispatch(request)
-        batched = request.method.handler.batching is not None
-        if batched and self._batches is None:
-            self._batches = Batches(self)
-        if self._batches is not None:
-            request.set_aside()  # Batches start their calls out of order.
-            self._batches.keep_order(request, one_way=request.kind != CALL_REQUEST)
-            if batched:
-                return self._batches.add(request)
-        return self.enqueue(request)
+        if self._batches is None and request.method.handler.batching is None:
+            return self.enqueue(request)
+        self._batches = batches = self._batches or Batches(self)
+        request.set_aside()  # Batches start their calls out of order.
+        batches.keep_order(request, one_way=request.kind != CALL_REQUEST)
+        return self.enqueue(request) if request.method.handler.batching is None else batches.add(request)
 
     def _puts_off(self, backlogs: ReplyBacklogs, request: Request) -> bool:
         # A batch could overtake the request, and the cluster's own requests must not wait for a download.
@@ -299,59 +299,63 @@ class Mailbox:
         request.finish()
 
     def _start_runners(self, most: int) -> None:
-        if self.halted:
-            return
-        for _ in range(min(most, self._free_turns, len(self.queue) - self._runners_starting)):
+        while most and self._free_turns and len(self.queue) > self._runners_starting and not self.halted:
+            most -= 1
             self._free_turns -= 1
             self._runners_starting += 1
-            self.start_task(self._run)
+            if not self.actor.actor_host.idle_runners.wake_one(self):
+                self.start_task(self._start_runner)
 
-    async def _run(self) -> None:
-        """Run queued requests one after another. A task for each would double the cost of calls in bulk."""
-        self._runners_starting -= 1
-        task = trio.lowlevel.current_task()
-        burst = BurstTimer()
-        queue, held_turns = self.queue, self._held_turns
-        turn = 0
-        kept = True
+    async def _start_runner(self) -> None:
+        runner = Runner(self)
         try:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            while queue:
-                work = queue.popitem(last=False)[0]
-                if queue and self._free_turns and self._runners_starting < 2:
-                    # Start two more runners. Their number doubles in each round if handlers wait, and little
-                    # is wasted if they do not.
-                    self._start_runners(2)
-                # Number each turn afresh, so that a call which outlives its caller's turn is not mistaken for
-                # part of the next one.
-                held_turns.add(turn := next(_turn_numbers))
-                if not isinstance(work, Request):
-                    kept = await work.take_turn(turn)
-                elif work.answered or (self._backlogs is not None and self._puts_off(self._backlogs, work)):
-                    pass
-                elif work.kind == STREAM_REQUEST:
-                    kept = False
-                    await (Duplex if work.method.duplex else Producer)(self, work, turn).run()
-                else:
-                    await run_call(self, work, turn, task)
-                if not kept:
-                    return
-                held_turns.discard(turn)
-                if not queue or self._context_changed():
-                    return
-                if burst.due():
-                    await burst.let_others_run()
-                await trio.lowlevel.checkpoint_if_cancelled()
+            await runner.run(self._run_queue, runner)
         finally:
-            chains.pop(task, None)
-            if not self.unanswered and not queue:
+            if not self.unanswered and not self.queue:
                 # An emptied dict keeps its memory until it is cleared, which would be 4% of an idle actor.
                 self.unanswered.clear()
-                queue.clear()
-            if kept:
-                self.release_turn(turn)
+                self.queue.clear()
 
-    def _context_changed(self) -> bool:
-        """Whether a handler set a context variable, which the next one must not see."""
-        current, original = contextvars.copy_context(), self._context
-        return len(current) != len(original) or any(original.get(key) is not current[key] for key in current)
+    async def _run_queue(self, runner: Runner) -> None:
+        """Run queued requests one after another, with a turn that `_start_runners` has taken."""
+        queue, held_turns = self.queue, self._held_turns
+        while not runner.is_dismissed:
+            self._runners_starting -= 1
+            burst = BurstTimer() if len(queue) > 1 else None
+            turn, kept = 0, True
+            try:
+                while queue and not runner.own_scope.effectively_cancelled:
+                    work = queue.popitem(last=False)[0]
+                    if queue and self._free_turns and self._runners_starting < 2:
+                        # Start two more runners. Their number doubles in each round if handlers wait, and
+                        # little is wasted if they do not.
+                        self._start_runners(2)
+                    # Number each turn afresh, so that a call which outlives its caller's turn is not mistaken
+                    # for part of the next one.
+                    held_turns.add(turn := next(_turn_numbers))
+                    if type(work) is not Request:
+                        kept = await work.take_turn(turn)  # type: ignore[union-attr]
+                    elif work.answered or (self._backlogs and self._puts_off(self._backlogs, work)):
+                        pass
+                    elif work.kind == STREAM_REQUEST:
+                        kept = False
+                        await (Duplex if work.method.duplex else Producer)(self, work, turn).run()
+                        return
+                    else:
+                        await runner.run_call(work, turn)
+                    del work  # A runner that waits must not keep a batch's arguments alive.
+                    if not runner.can_go_on():
+                        return
+                    if not kept:
+                        break
+                    held_turns.discard(turn)
+                    if queue and burst is None:
+                        burst = BurstTimer()
+                    elif queue and burst is not None and burst.due():
+                        await burst.let_others_run()
+            finally:
+                if kept:
+                    self.release_turn(turn)
+            if (waiting := runner.wait_for_work()) is None:
+                return
+            await waiting

@@ -1,4 +1,4 @@
-"""Running one call or tell in its turn."""
+"""What calls, batches and streams all need while they hold a turn."""
 
 import logging
 import traceback
@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING
 import trio
 
 from actors._base.causes import Stalled
-from actors._calls.chains import chains, extend_chain
-from actors._calls.keys import handled_key
-from actors._calls.trace import current_trace
 from actors._local.incoming import Request
 from actors._transport.messages import TELL_REQUEST
 
@@ -76,31 +73,6 @@ class Interruptible:
             request.stalled |= request.started and request.task is self._task
         if host.on_stall is not None:
             host.on_stall(Stalled(stack))
-
-
-async def run_call(mailbox: "Mailbox", request: Request, turn: int, task: trio.lowlevel.Task) -> None:
-    arguments = request.start(task) or await request.fetch_and_start(task)
-    if arguments is None:
-        return
-    method = request.method
-    chains[task] = extend_chain(request.chain, mailbox.actor.id, turn, method.label)
-    running = Interruptible(mailbox, task)
-    request.on_cancel = running.interrupt
-    result = None
-    token = current_trace.set(request.trace)
-    key_token = None if request.key is None else handled_key.set(request.key)
-    try:
-        with running.scope:
-            result = await method.handler.call(mailbox.instance, *arguments)
-    except Exception as error:
-        deliver_error(mailbox, request, error)
-    else:
-        request.succeed(result)
-    finally:
-        running.end()
-        current_trace.reset(token)
-        if key_token is not None:
-            handled_key.reset(key_token)
 
 
 def deliver_error(mailbox: "Mailbox", request: Request, error: Exception) -> None:

@@ -34,7 +34,8 @@ from actors._remote.reconnector import Reachability, Reconnector
 from actors._remote.registry import REGISTRY_SERVICE, Registry
 from actors._remote.targets import ENDPOINT_CLOSED, RemoteRoute, ServiceTarget
 from actors._remote.tickets import Opener
-from actors._transport.frames import ConnectionBroken, HostLoop
+from actors._transport.frames import HostLoop
+from actors._transport.framing import ConnectionBroken
 from actors._transport.handshake import Hello, ServerHandshake, Welcome, client_handshake
 from actors._transport.kept_replies import ReplyKeeper
 from actors._transport.network import Network, TcpNetwork

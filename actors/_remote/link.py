@@ -69,7 +69,7 @@ class Link:
             is_alone = kind == messages.RESULT and not self.incoming.requests
         if is_alone or len(session.ready) == _WORTH_A_FRAME:
             self.flush()
-        else:
+        elif not self._flush_is_due:
             self._flush_soon()
 
     def flush(self) -> None:
@@ -176,8 +176,7 @@ class Link:
         while frames.messages and self.websocket is websocket and self.outgoing.close_reason is None:
             self.heard = True
             try:
-                for message in session.receive(frames.messages.popleft(), max_size):
-                    self._dispatch(message)
+                self._dispatch(session.receive(frames.messages.popleft(), max_size))
             except Exception as error:
                 # Resuming would only bring the same frame again.
                 logger.error("closing the link to %s after a bad frame", self.peer.url, exc_info=error)
@@ -185,17 +184,23 @@ class Link:
         if session.has_frame or frames.unsent:
             self.flush()
 
-    def _dispatch(self, message: list[Any]) -> None:
-        kind = message[0]
-        if kind < messages.ITEM:
+    def _dispatch(self, received: list[list[Any]]) -> None:
+        incoming, outgoing = self.incoming, self.outgoing
+        for message in received:
+            kind = message[0]
             if kind < messages.CANCEL:
-                self.incoming.check_request(message)
+                incoming.receive_request(message, is_trusted=False)
+            elif messages.ITEM <= kind < messages.CHUNK:
+                if not isinstance(message[3], bytes):
+                    raise ProtocolError("a reply is malformed")  # It would fail later, in the caller's task.
+                if outgoing.close_reason is None:
+                    outgoing.receive(message)
+            else:
+                self._dispatch_other(kind, message)
+
+    def _dispatch_other(self, kind: int, message: list[Any]) -> None:
+        if kind < messages.ITEM:
             self.incoming.receive(message)
-        elif kind < messages.CHUNK:
-            if not isinstance(message[3], bytes):
-                raise ProtocolError("a reply is malformed")  # It would fail later, in the caller's task.
-            if self.outgoing.close_reason is None:
-                self.outgoing.receive(message)
         elif kind == messages.GOODBYE:
             self.close(_NOTICE.decode(message[2]))
         elif (kind == messages.INPUT and isinstance(message[2], bytes)) or kind == messages.ALONE:
@@ -210,11 +215,10 @@ class Link:
 
     def _flush_soon(self) -> None:
         """Send after the other tasks of this scheduler round have added their messages."""
-        host_loop = self._endpoint.host_loop
-        if host_loop is None:
+        self._flush_is_due = True
+        if (host_loop := self._endpoint.host_loop) is None:
             self._wake_writer()
-        elif not self._flush_is_due:
-            self._flush_is_due = True
+        else:
             host_loop.call_soon(self.flush)
 
     def _put_frame(self, frames: Frames) -> None:
@@ -238,7 +242,7 @@ class Link:
             elif self._session.has_frame:
                 await trio.lowlevel.checkpoint()
             else:
-                self._idle_writer = trio.lowlevel.current_task()
+                self._idle_writer, self._flush_is_due = trio.lowlevel.current_task(), False
                 await trio.lowlevel.wait_task_rescheduled(self._stop_idling)
 
     def _wake_writer(self) -> None:

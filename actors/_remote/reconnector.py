@@ -13,7 +13,7 @@ from actors._base.simulation import tick
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import ENDPOINT_CLOSED
-from actors._transport.frames import ConnectionBroken
+from actors._transport.framing import ConnectionBroken
 from actors._transport.handshake import Hello, client_handshake
 from actors._transport.started_calls import DeathNotice, link_key
 from actors._transport.websocket import open_websocket

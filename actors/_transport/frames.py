@@ -1,27 +1,21 @@
-"""Reading and writing WebSocket frames after the upgrade, with the sans-I/O core of `websockets`.
+"""Reading and writing WebSocket frames after the upgrade.
 
 trio-websocket takes several scheduler turns for each message, which would be most of a call's time. Here a
-message is delivered in the turn that reads it, and on a plain socket any task can write one at once.
+message is delivered in the turn that reads it, and on a socket any task can write one at once.
 """
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import trio
-import websockets.protocol
-from websockets.frames import Frame, Opcode
 
-from actors._transport.session import MAX_FRAME_SIZE
+from actors._transport.framing import BINARY, ConnectionBroken, FrameParser, make_frame
+from actors._transport.tls_stream import TlsStream
 
 _READ_BYTES = 256 * 1024
-_BINARY, _CONT, _TEXT = Opcode.BINARY, Opcode.CONT, Opcode.TEXT
-
-
-class ConnectionBroken(Exception):
-    """The connection has ended, or could not be set up."""
+_BROKE = "the connection broke"
 
 
 class HostLoop(Protocol):
@@ -44,59 +38,46 @@ _scratch = _Scratch()
 
 class Frames:
     def __init__(self, stream: trio.abc.Stream, *, we_dialled: bool) -> None:
+        self._tls = stream if isinstance(stream, TlsStream) else None
+        self._stream = stream = stream if self._tls is None else self._tls.transport
+        self._we_dialled = we_dialled
+        self._parser = FrameParser(is_client=we_dialled)
+        self._draining = False
         self.heard = False
         """Set whenever bytes arrive, even in the middle of a message."""
-        self.messages: deque[bytes | bytearray] = deque()
-        """Whole messages that have arrived and have not been taken yet."""
+        self.messages = self._parser.messages
         self.unsent = b""
+        """Bytes for the socket, which under TLS are encrypted already."""
         self.fd = stream.socket.fileno() if isinstance(stream, trio.SocketStream) else None
-        """The socket's descriptor, for direct reads and writes. None under TLS and in memory."""
-        self._stream = stream
-        side = websockets.protocol.CLIENT if we_dialled else websockets.protocol.SERVER
-        self._core = websockets.protocol.Protocol(side, max_size=MAX_FRAME_SIZE)
-        self._core.debug = False  # It would log users' values.
-        self._fragments = bytearray()
-        self._over = False
-        self._draining = False
+        """The socket's descriptor, for direct reads and writes. None in memory."""
 
     def feed(self, data: bytes | bytearray | memoryview) -> None:
-        """Parse bytes that have arrived. Empty `data` means the end of the stream."""
-        self.heard = True
-        core = self._core
-        core.receive_data(data)  # type: ignore[arg-type]
-        for frame in core.events_received():
-            assert isinstance(frame, Frame)
-            if frame.opcode is _BINARY and frame.fin:
-                self.messages.append(frame.data)  # type: ignore[arg-type]
-            elif frame.opcode is _TEXT:
-                raise ConnectionBroken("it sent text")
-            elif frame.opcode is _BINARY or frame.opcode is _CONT:
-                self._fragments += frame.data
-                if frame.fin:
-                    self.messages.append(self._fragments)
-                    self._fragments = bytearray()
-        self._over = not data or core.state is not websockets.protocol.OPEN
-        if core.writes:
-            replies = core.data_to_send()
-            # Skip replies to pings once the buffer is full, so that it stays bounded if the peer never reads.
-            if len(self.unsent) < _READ_BYTES:
-                self.unsent = b"".join((self.unsent, *replies))
+        """Parse bytes that have arrived and are decrypted. Empty `data` means the end of the stream."""
+        parser = self._parser
+        if not data:
+            parser.failure = parser.failure or _BROKE
+        parser.feed(data)
+        # Skip replies to pings once the buffer is full, so that it stays bounded if the peer never reads.
+        if parser.reply and len(self.unsent) < _READ_BYTES:
+            reply, parser.reply = parser.reply, b""
+            self.unsent += reply if self._tls is None else self._encrypt(self._tls, reply)
 
     def check_open(self) -> None:
-        if self._over:
-            raise ConnectionBroken("the connection broke")
+        if self._parser.failure is not None:
+            raise ConnectionBroken(self._parser.failure)
 
     @property
     def is_backed_up(self) -> bool:
         return self._draining or bool(self.unsent)
 
     def put(self, message: bytes) -> None:
-        """Write as much as a plain socket takes without waiting, and leave the rest for `drain`."""
-        if self._over:
+        """Write as much as a socket takes without waiting, and leave the rest for `drain`."""
+        if self._parser.failure is not None:
             return
-        self._core.send_binary(message)
-        [data] = self._core.data_to_send()
-        if self.fd is not None and not self.is_backed_up:
+        data = make_frame(BINARY, message, self._we_dialled)
+        if self._tls is not None:
+            data = self._encrypt(self._tls, data)
+        if self.fd is not None and not self._draining and not self.unsent:
             try:  # noqa: SIM105  # `suppress` costs too much here.
                 data = data[os.write(self.fd, data) :]
             except OSError:
@@ -118,7 +99,7 @@ class Frames:
             await self._pump_on(host_loop, self.fd, deliver)
         while True:
             if self.fd is None:
-                self.feed(await read_some(self._stream, _READ_BYTES))
+                self._take_in(await read_some(self._stream, _READ_BYTES))
             else:
                 await trio.lowlevel.wait_readable(self.fd)
                 self._read_now(self.fd)
@@ -154,7 +135,24 @@ class Frames:
             return
         except OSError:
             count = 0
-        self.feed(buffers[0][:count])
+        self._take_in(buffers[0][:count])
+
+    def _take_in(self, data: bytes | bytearray | memoryview) -> None:
+        self.heard = True
+        if self._tls is not None and data:
+            try:
+                if not (data := self._tls.decrypt(data)):
+                    return
+            except trio.BrokenResourceError:
+                data = b""
+        self.feed(data)
+
+    def _encrypt(self, tls: TlsStream, data: bytes) -> bytes:
+        try:
+            return tls.encrypt(data)
+        except trio.BrokenResourceError:
+            self._parser.failure = _BROKE
+            return b""
 
 
 async def read_some(stream: trio.abc.Stream, most: int) -> bytes | bytearray:

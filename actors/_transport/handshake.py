@@ -23,7 +23,7 @@ import msgpack
 from actors._base.addresses import Address
 from actors._base.errors import EncodingError, Unauthorized, WrongRelease
 from actors._base.release import EARLIER_RELEASES, RELEASE
-from actors._transport.frames import ConnectionBroken
+from actors._transport.framing import ConnectionBroken
 from actors._transport.websocket import WebSocket
 from actors._values.codec import ValueCodec
 from actors._values.packing import TAG_MARKERS, Tag

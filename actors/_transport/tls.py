@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import trio
 
 from actors._base.errors import Unauthorized
+from actors._transport.tls_stream import TlsStream
 
 logger = logging.getLogger("actors")
 
@@ -90,9 +91,9 @@ class Tls:
     async def accept(self, stream: trio.abc.Stream) -> tuple[trio.abc.Stream, bytes]:
         """Return the encrypted stream and our certificate's fingerprint. Raises ConnectionError."""
         loaded = self._latest()
-        secured = trio.SSLStream(stream, loaded.server, server_side=True, https_compatible=True)
+        secured = TlsStream(stream, loaded.server, is_server=True)
         try:
-            await secured.do_handshake()
+            await secured.shake_hands()
         except trio.BrokenResourceError as error:
             raise ConnectionError(f"its TLS handshake failed ({error.__cause__})") from None
         return secured, loaded.fingerprint
@@ -102,16 +103,16 @@ class Tls:
         pinned = urlsplit(url).path.strip("/")
         context = _new_client_context(ssl.CERT_NONE) if pinned else self._latest().client
         host = urlsplit(url).hostname if context.check_hostname else None
-        secured = trio.SSLStream(stream, context, server_hostname=host, https_compatible=True)
+        secured = TlsStream(stream, context, is_server=False, host=host)
         try:
-            await secured.do_handshake()
+            await secured.shake_hands()
         except trio.BrokenResourceError as error:
             if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
                 is_name = cause.verify_code in _NAME_MISMATCHES
                 problem = "is for another host" if is_name else f"does not pass the CA in {self._ca}"
                 raise Unauthorized(f"the certificate of {url} {problem}: {cause.verify_message}") from None
             raise ConnectionError("it did not answer in TLS; was it started with a certificate?") from None
-        fingerprint = _fingerprint(secured.getpeercert(binary_form=True))
+        fingerprint = _fingerprint(secured.connection.getpeercert(binary_form=True))
         if pinned and pinned != fingerprint.hex():
             raise Unauthorized(f"{url} shows another certificate than the one in its address")
         return secured, fingerprint

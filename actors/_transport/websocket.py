@@ -14,7 +14,8 @@ from wsproto.utilities import ProtocolError
 from actors._base.errors import Unauthorized
 from actors._base.nurseries import open_trio_background
 from actors._base.release import RELEASE
-from actors._transport.frames import ConnectionBroken, Frames, read_some
+from actors._transport.frames import Frames, read_some
+from actors._transport.framing import ConnectionBroken
 from actors._transport.tls import Tls, check_scheme
 
 MAX_UNAUTHENTICATED_BYTES = 16 * 1024
@@ -102,6 +103,7 @@ class WebSocket:
             self.frames.check_open()
             data = await _read_unauthenticated(self._stream, self._bytes_read)
             self._bytes_read += len(data)
+            self.frames.heard = True
             self.frames.feed(data)
         return bytes(self.frames.messages.popleft())
 

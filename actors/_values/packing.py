@@ -99,27 +99,25 @@ def set_aside(buffer: bytes, buffers: list[bytes]) -> Any:
 
 
 def unpack_tree(data: bytes | bytearray, hook: Callable[[int, bytes], Any] | None = None) -> Any:
-    try:
-        return _unpack(data, _TRUSTED_ARRAY_LENGTH, hook)
-    except ValueError:
+    hook, longest = hook or _unpack_extension, _TRUSTED_ARRAY_LENGTH
+    while True:
+        if type(data) is MultipartPayload:
+            hook = partial(_unpack_multipart, dict(enumerate(data.buffers)))
+        try:
+            return msgpack.unpackb(data, ext_hook=hook, unicode_errors="surrogatepass", max_array_len=longest)
+        except ValueError:
+            if longest >= len(data):
+                raise
         # The data may hold a long array. msgpack allocates whatever length an array claims, at every level of
         # nesting, so first check that the items are really there. Skipping over them allocates nothing.
-        scanner = msgpack.Unpacker(max_buffer_size=len(data) + 1)
-        scanner.feed(data)
-        scanner.skip()
-    del scanner
-    return _unpack(data, len(data), hook)
+        _skip_over(data)
+        longest = len(data)
 
 
-def _unpack(data: bytes | bytearray, max_array_length: int, hook: Callable[[int, bytes], Any] | None) -> Any:
-    if type(data) is MultipartPayload:
-        hook = partial(_unpack_multipart, dict(enumerate(data.buffers)))
-    return msgpack.unpackb(
-        data,
-        ext_hook=hook or _unpack_extension,
-        unicode_errors="surrogatepass",
-        max_array_len=max_array_length,
-    )
+def _skip_over(data: bytes | bytearray) -> None:
+    scanner = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+    scanner.feed(data)
+    scanner.skip()
 
 
 def _unpack_multipart(unused: dict[int, bytes], code: int, data: bytes) -> Any:

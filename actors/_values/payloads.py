@@ -32,7 +32,7 @@ def large_size_of(payload: bytes) -> int:
 
 
 def check_message_size(payload: bytes, limit: int, label: str) -> bytes:
-    if (size := size_of(payload)) > limit:
+    if (size := size_of(payload) if type(payload) is MultipartPayload else len(payload)) > limit:
         raise EncodingError(
             f"a message for {label} is {size:,} bytes, and the limit is {limit:,}; "
             "send it in parts, or raise max_message_size"

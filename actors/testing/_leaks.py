@@ -12,6 +12,7 @@ import psutil
 import trio
 
 from actors._local.inspection import descendants
+from actors._local.runners import is_idle_runner
 
 _PATIENCE_SECONDS = 5.0
 _LOOK_INTERVAL_SECONDS = 0.01
@@ -43,7 +44,8 @@ async def check_leaks(*, patience: float = _PATIENCE_SECONDS) -> AsyncIterator[N
     with _watch_process() as find_process_leaks:
 
         def find_leaks() -> list[str]:
-            tasks = [f"task {task.name}" for task in descendants(root) if task not in tasks_before]
+            new = (task for task in descendants(root) if task not in tasks_before)
+            tasks = [f"task {task.name}" for task in new if not is_idle_runner(task)]
             return tasks + find_process_leaks()
 
         yield

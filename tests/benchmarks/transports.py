@@ -15,7 +15,8 @@ import trio
 import trio_websocket
 
 import actors
-from actors._transport.frames import ConnectionBroken, Frames
+from actors._transport.frames import Frames
+from actors._transport.framing import ConnectionBroken
 from tests.benchmarks.counts import TurnCounter
 from tests.benchmarks.timing import time_calls
 

@@ -15,7 +15,8 @@ from websockets.frames import BINARY, CLOSE, CONT, PING, Frame
 import actors
 from actors._calls.descriptions import DESCRIPTION_CODEC
 from actors._transport import messages as kinds
-from actors._transport.frames import ConnectionBroken, Frames
+from actors._transport.frames import Frames
+from actors._transport.framing import ConnectionBroken
 from actors._transport.handshake import (
     _HELLO,
     _VERSION,

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import actors
+from actors._local.runners import is_idle_runner
 from actors._calls.chains import chains
 from actors.testing import open_network
 from actors.wire import current_actor_host
@@ -79,7 +80,7 @@ def assert_idle(ref, actor_host):
     target = actors.wire.target_of(ref)
     mailbox = actor_host.running_actors[target.id].mailbox
     assert (target.ready().busy, mailbox.unanswered, len(mailbox.queue)) == (0, {}, 0)
-    assert not mailbox.nursery.child_tasks
+    assert all(map(is_idle_runner, mailbox.nursery.child_tasks))
 
 
 @pytest.mark.parametrize("strategy", ["one_for_one", "one_for_all"])

@@ -155,7 +155,7 @@ async def test_server_that_cannot_prove_the_token_is_refused():
 
 async def test_token_is_never_sent(server, monkeypatch):
     # With a mask of zeros, the client's frames can be read as they are.
-    monkeypatch.setattr("websockets.frames.secrets.token_bytes", bytes)
+    monkeypatch.setattr("actors._transport.framing._new_mask", bytes)
     relay = Relay(server.address.url)
     async with open_listener(relay) as url, open_client(Address(url)) as echo:
         await actors.tell(echo.keep, "in the clear")

@@ -50,7 +50,7 @@ async def identify(url, tls, token=TOKEN):
 
 
 async def test_calls_cross_and_nothing_can_be_read_on_the_way(probe, tls, monkeypatch):
-    monkeypatch.setattr("websockets.frames.secrets.token_bytes", bytes)  # Or the mask alone would hide it.
+    monkeypatch.setattr("actors._transport.framing._new_mask", bytes)  # Or the mask alone would hide it.
     async with open_server(probe, tls) as server, open_endpoint(TOKEN, tls=tls) as client:
         assert server.address.url.startswith("wss://127.0.0.1:")
         relay = Relay(server.address.url)

@@ -3,16 +3,21 @@
 import os
 import socket
 from contextlib import asynccontextmanager
+from itertools import pairwise
+from random import Random
 
 import pytest
 import trio
 import trio.testing
 import trio_websocket
+import websockets.protocol
+from websockets.frames import Opcode
 from wsproto.connection import Connection, ConnectionType
 from wsproto.events import BytesMessage
 
 import actors
-from actors._transport.frames import ConnectionBroken, Frames
+from actors._transport.frames import Frames
+from actors._transport.framing import ConnectionBroken, FrameParser, make_frame
 from actors._transport.session import MAX_FRAME_SIZE
 from actors._transport.websocket import open_websocket
 
@@ -93,3 +98,34 @@ def test_a_fragmented_message_that_arrives_byte_by_byte():
         assert not frames.messages
         frames.feed(data[index : index + 1])
     assert list(frames.messages) == [b"one message"]
+
+
+def read_with_websockets(data):
+    core = websockets.protocol.Protocol(websockets.protocol.SERVER, max_size=MAX_FRAME_SIZE)
+    core.receive_data(data)
+    whole, parts = [], b""
+    for frame in core.events_received():
+        if frame.opcode is Opcode.TEXT:
+            return whole, True
+        if frame.opcode in (Opcode.BINARY, Opcode.CONT):
+            parts += frame.data
+            if frame.fin:
+                whole, parts = [*whole, parts], b""
+    return whole, core.state is not websockets.protocol.OPEN
+
+
+def test_the_parser_agrees_with_websockets_however_the_bytes_are_cut():
+    random = Random(0)
+    first_bytes = [0x82] * 12 + [0x02, 0x00, 0x80, 0x80, 0x89, 0x8A] * 2 + [0x81, 0x09, 0xC2, 0x83, 0x8B]
+    endings = set()
+    for _ in range(500):
+        data = b"".join(
+            make_frame(first, random.randbytes(random.choice([0, 1, 125, 126, 300])), random.random() < 0.98)
+            for first in random.choices(first_bytes, k=4)
+        )
+        parser = FrameParser(is_client=False)
+        for start, end in pairwise([0, *sorted(random.choices(range(len(data)), k=5)), len(data)]):
+            parser.feed(memoryview(data)[start:end])
+        assert (list(parser.messages), parser.failure is not None) == read_with_websockets(data)
+        endings.add(parser.failure)
+    assert len(endings) == 4

@@ -4,7 +4,7 @@ import pytest
 import trio
 import trio.testing
 
-from actors._transport.frames import ConnectionBroken
+from actors._transport.framing import ConnectionBroken
 from actors._transport.websocket import open_websocket
 
 

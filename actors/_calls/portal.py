@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import trio
 from trio.lowlevel import current_trio_token, in_trio_run
 
+from actors._base.quick_dataclass import dataclass
 from actors._calls.chains import CallChain, chains
 
 _RUN_IS_OVER = "the Trio program that this actor or cluster belonged to has ended"
@@ -108,7 +109,7 @@ class Job:
         task = trio.lowlevel.current_task()
         chains[task] = self._chain
         try:
-            await _in_context(self._context, self._call())
+            await in_context(self._context, self._call())
         except trio.Cancelled:
             self.end(RuntimeError(_RUN_IS_OVER))
             raise
@@ -127,14 +128,15 @@ class Job:
 
 
 @types.coroutine
-def _in_context(context: Context, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+def in_context(context: Context, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """Await `coroutine` with `context` in place of the current task's."""
     resume: Callable[[Any], Any] = coroutine.send
     value = None
     while True:
         try:
             request = context.run(resume, value)
-        except StopIteration:
-            return
+        except StopIteration as stop:
+            return stop.value
         try:
             resume, value = coroutine.send, (yield request)
         except BaseException as error:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import product
 from time import perf_counter
 from types import NoneType
@@ -13,6 +13,7 @@ from trio.lowlevel import Task
 
 from actors._base.causes import Stopped
 from actors._base.errors import ActorDied, ActorError, EncodingError
+from actors._base.quick_dataclass import dataclass
 from actors._calls.chains import CallChain
 from actors._calls.interface import CalleeMethod
 from actors._calls.trace import RequestTrace, Span, tracing

@@ -17,7 +17,8 @@ It needs no list of pages. What it does with a block of code depends only on how
 
 In output, `...` stands for anything that varies.
 
-A guide must open with a program or a `console` block. Only the files that it needs may come earlier.
+A guide must open with a program, a `console` block or a block that another test runs. Only the files that it
+needs may come earlier.
 
 To save time, the pages share one running cluster, of two nodes with four CPUs each. It stands in for a bare
 `runtime.open_cluster()` or `runtime start`, and its ingress for `127.0.0.1:8000` or `localhost:8000`.
@@ -57,6 +58,11 @@ def blocks(page):
 
 def examples(page, language="python"):
     return [block.code for block in blocks(page) if block.language == language]
+
+
+def commands_in(session):
+    """Each command of a `console` block, with the output that is shown below it."""
+    return re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.MULTILINE)
 
 
 def prose(page):

@@ -18,9 +18,9 @@ def test_every_guarantee_names_a_test_that_exists():
     existing = set(re.findall(r"^(?:async )?def (test_\w+)", sources, re.MULTILINE))
     assert set(re.findall(r"`(test_\w+)`", PAGE)) - existing == set()
 
-    tables = re.findall(r"\| Held by \|\n.*\n((?:\|.*\n)+)", PAGE)
-    assert tables
-    assert [row for table in tables for row in table.splitlines() if "`test_" not in row] == []
+    guarantees = re.findall(r"^- \*\*.*\n(?:  .*\n)*", PAGE, re.MULTILINE)
+    assert len(guarantees) > 40
+    assert [each for each in guarantees if "`test_" not in each] == []
 
 
 async def test_the_example_fences_out_an_earlier_incarnation(supervisor, tmp_path):

@@ -3,7 +3,7 @@ apiVersion: v1
 kind: Pod
 spec:
   serviceAccountName: node
-  terminationGracePeriodSeconds: 70 # a node drains for up to 60
+  terminationGracePeriodSeconds: 70 # keep this at least 30 above your longest drain_timeout
   containers:
     - name: node
       image: your-image # built from deploy/Dockerfile, with your dependencies installed

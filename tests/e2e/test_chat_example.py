@@ -9,6 +9,7 @@ import openai
 import pytest
 
 import runtime
+from tests.manual import examples
 from tests.conftest import download
 from tests.e2e.shell import EXAMPLES
 
@@ -32,10 +33,15 @@ def ask(client, model, question, **options):
     return client.chat.completions.create(model=model, messages=messages, **{"temperature": 0} | options)
 
 
-def test_the_script_serves_openais_api(shell, language_model):
+def test_the_script_serves_openais_api(shell, language_model, capsys):
     job = shell.python(EXAMPLES / "chat.py", "--model", language_model)
     job.wait_for("create(")
     url = re.search('base_url="(.*?)"', job.output)[1]
+    [program], [shown] = (examples("guides/language-model.md", each) for each in ("python", "text"))
+    exec(program.replace("http://127.0.0.1:8000/v1", url), names := {})
+    names["client"].close()
+    assert capsys.readouterr().out == shown
+
     with openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client:
         [model] = [each.id for each in client.models.list()]
         reply = ask(client, model, QUESTIONS[0], max_tokens=20)

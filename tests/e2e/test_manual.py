@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.shell import FREE_PORTS, RUNTIME, wait_until
-from tests.manual import PAGES, ROOT, blocks, matches
+from tests.manual import PAGES, ROOT, blocks, commands_in, matches
 from tests.runtime.cli.conftest import command, shared_home
 
 __all__ = ["command", "shared_home"]
@@ -125,7 +125,7 @@ def test_following_a_page(page, reader):
         if kind == "fragment":
             fragments.append(block.code)
         elif kind == "commands":
-            for line, lines in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block.code, re.MULTILINE):
+            for line, lines in commands_in(block.code):
                 reader.check(line, lines)
         else:
             name = block.file_name or "app.py"
@@ -142,8 +142,10 @@ def test_following_a_page(page, reader):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("guides/")])
 def test_a_guide_opens_with_a_program_and_its_output(page):
-    first = next((kind for kind, _, _ in steps_of(page) if kind != "file"), None)
-    assert first in ("program", "commands")
+    kinds = {block: kind for kind, block, _ in steps_of(page)}
+    steps = ("run elsewhere" if block.run_by else kinds.get(block) for block in blocks(page))
+    first = next((kind for kind in steps if kind not in (None, "file")), None)
+    assert first in ("program", "commands", "run elsewhere")
 
 
 def test_a_block_that_is_run_elsewhere_names_a_test_that_reads_its_page():

@@ -20,6 +20,7 @@ import actors
 import runtime
 from actors.wire import Tls, open_endpoint
 from runtime.base._home import Home
+from tests.manual import commands_in, examples, matches
 from tests.certificates import issue
 from tests.e2e.shell import CHECKOUT, FREE_PORTS, wait_until
 from tests.e2e.under_tls import Service
@@ -52,9 +53,7 @@ trio.run(main)
 def make_certificates(folder):
     """With the manual's commands, where they can run. Returns the options of `runtime start`."""
     if shutil.which("openssl") and subprocess.getoutput("openssl version").startswith("OpenSSL 3"):
-        commands = re.search(
-            r"```sh\n(.*?)```", (CHECKOUT / "docs/guides/security.md").read_text(), re.DOTALL
-        )[1]
+        commands = examples("guides/security.md", "sh")[0]
         subprocess.run(["sh", "-ec", commands], cwd=folder, check=True, capture_output=True)
     else:
         (folder / "tls").mkdir()
@@ -111,7 +110,8 @@ def test_a_cluster_under_tls(shell):
     start = "start", *FREE_PORTS, "--config", "cluster.toml"
     tokens = {"RUNTIME_TOKEN": token, "RUNTIME_PREVIOUS_TOKEN": "an-earlier-token"}
     started = shell.runtime(*start, *make_certificates(shell.folder), **tokens)
-    assert "wss://127.0.0.1:" in started.succeeds()
+    [(_, shown)] = commands_in(*examples("guides/security.md", "console"))
+    assert matches(shown.replace("10.0.0.5", "127.0.0.1"), started.succeeds())
     assert token not in started.output + started.errors
 
     async def use_with_only_the_ca():

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from runtime.base._home import Home
+from tests.manual import commands_in, examples, matches
 from tests.clusters import is_alive
 from tests.e2e.shell import FREE_PORTS, live_nodes, wait_until
 from tests.e2e.test_scaling import CONFIG, launched_pids
@@ -91,14 +92,20 @@ class Folder(Provider):
 def test_stopping_both_machines_at_once_leaves_no_instance(postgres_url, shell, other_shell, tmp_path):
     (tmp_path / "cloud.py").write_text(FOLDER_PROVIDER)
     (instances := tmp_path / "instances").mkdir()
+    [store], [session] = (examples("guides/standby.md", each) for each in ("toml", "console"))
     (config := tmp_path / "cluster.toml").write_text(
-        f'[store]\nurl = "{postgres_url}"\n[provider]\ntype = "cloud:Folder"\n'
+        f'{store}[provider]\ntype = "cloud:Folder"\n'
         "[node_types.small]\nresources = {CPU = 1}\nmin = 1\nmax = 1\n"
     )
     start = "start", *FREE_PORTS, "--cpus", "0", "--config", config
-    for each in shell, other_shell:
-        each.runtime(*start, PYTHONPATH=str(tmp_path), RUNTIME_TOKEN="the-token-of-both").succeeds()
+    variables = dict(PYTHONPATH=str(tmp_path), RUNTIME_TOKEN="the-token-of-both", DATABASE_URL=postgres_url)
+    for each, address in (shell, "ws://10.0.0.5:7420"), (other_shell, "ws://10.0.0.6:7420"):
+        started = each.runtime(*start, **variables).succeeds()
+        session = session.replace(address, Home(each.home).head_url())
     wait_until(lambda: shell.status()["head"]["standbys"] and list(instances.iterdir()))
+    (_, shown_start), (_, shown_status) = commands_in(session)
+    assert matches(shown_start, started)
+    assert matches(shown_status, other_shell.runtime("status").succeeds())
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda each: each.runtime("stop").succeeds(), [shell, other_shell]))
     assert list(instances.iterdir()) == []

@@ -19,7 +19,7 @@ def control_plane(tmp_path_factory):
         name for name in ("etcd", "kube-apiserver", "kube-controller-manager") if not shutil.which(name)
     ]:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{' and '.join(missing)} must be on PATH; see docs/guides/kubernetes.md")
+        give_up(f"{' and '.join(missing)} must be on PATH; see docs/reference/pods.md")
     with open_control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
         yield plane
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 
+from tests.manual import commands_in, examples, matches
 from tests.e2e.shell import RUNTIME, open_shell, wait_until
 from tests.kubernetes.control_plane import MANIFESTS, NAMESPACE
 from tests.kubernetes.kubelet import keep_syncing
@@ -57,9 +59,13 @@ class Sink(actors.Actor):
 def site(plane, tmp_path):
     with ExitStack() as stack:
         machine, *hosts = stack.enter_context(open_namespaces(6))
-        plane.create_secret("runtime-store", url=stack.enter_context(open_postgres(host=machine)).url())
-        files = {name: (MANIFESTS / name).read_text() for name in ("cluster.toml", "node.yaml")}
-        plane.create(f"{NAMESPACE}/configmaps", {"metadata": {"name": "runtime-config"}, "data": files})
+        # There is no kubectl here, so this makes what the manual's commands would make.
+        commands = examples("guides/kubernetes.md", "sh")[1]
+        secret, key = re.search(r"DATABASE_URL.* secret generic (\S+) --from-file=(\w+)=", commands).groups()
+        plane.create_secret(secret, **{key: stack.enter_context(open_postgres(host=machine)).url()})
+        config, *names = re.search(r"create configmap (.*)", commands)[1].split(" --from-file=")
+        files = {name: (MANIFESTS / name).read_text() for name in names}
+        plane.create(f"{NAMESPACE}/configmaps", {"metadata": {"name": config}, "data": files})
         api = open_tunnel(machine, None, ("127.0.0.1", plane.port), listen_at=machine.address)
         kubelet = NetworkedKubelet(plane, tmp_path, machine, hosts, stack.enter_context(api))
         stack.enter_context(keep_syncing(kubelet))
@@ -129,6 +135,8 @@ def test_both_heads_are_evicted_in_turn_and_nothing_is_lost(site, tmp_path):
         return json.loads(kubelet.execute("head-0", "runtime", *arguments, "--json"))
 
     wait_for_both_heads(site)
+    [(line, shown)] = commands_in(*examples("guides/kubernetes.md", "console"))
+    wait_until(lambda: matches(shown, kubelet.execute("head-0", *line.partition(" -- ")[2].split())))
     for name, kind in itertools.product(HEADS, ["startupProbe", "livenessProbe"]):
         assert kubelet.probe(plane.pods()[name], kind)
     with open_laptop(site, tmp_path / "laptop") as run:

@@ -14,6 +14,7 @@ import runtime
 from runtime.cli._app_file import load_app
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.model.serving._exposure import hash_token
+from tests.manual import commands_in, examples, matches
 from tests.e2e.shell import CHECKOUT, EXAMPLES, post, wait_until
 
 SAMPLE = Path(__file__).with_name("app_1.toml").read_text()
@@ -154,9 +155,8 @@ def test_an_option_beside_a_file_is_not_ignored(app, command):
 
 
 def test_the_manuals_file_is_applied_whole_or_not_at_all(shared_home, command, tmp_path):
-    sample = re.search(
-        r"```toml\n(.*?)```", (CHECKOUT / "docs/guides/applications.md").read_text(), re.DOTALL
-    )[1]
+    [sample], [session] = (examples("guides/applications.md", each) for each in ("toml", "console"))
+    (_, deployed), (curl, answer), (_, undeployed) = commands_in(session)
     shutil.copy(EXAMPLES / "pipeline.py", tmp_path)
     app = tmp_path / "app.toml"
     for fault, code in ("resources = { CPU = 99 }", 8), ("env.working_dir = 'nowhere'", 7):
@@ -166,13 +166,14 @@ def test_the_manuals_file_is_applied_whole_or_not_at_all(shared_home, command, t
 
     app.write_text(sample)
     try:
-        url = re.search(r"POST (\S+/keywords/top)", command("deploy", app)[1])[1]
-        assert post(url, {"documents": ["b a b"], "count": 1}) == {"b": 2}
+        assert matches(deployed, output := command("deploy", app)[1])
+        url = re.search(r"POST (\S+/keywords/top)", output)[1]
+        assert post(url, json.loads(curl.split("'")[1])) == json.loads(answer) == {"b": 2}
         before = [each["replicas"][0]["pid"] for each in deployments(command).values()]
         assert command("deploy", app)[0] == 0
         assert [each["replicas"][0]["pid"] for each in deployments(command).values()] == before
     finally:
-        assert command("undeploy", app)[1] == "Undeployed keywords.\nUndeployed splitter.\n"
+        assert command("undeploy", app)[1] == undeployed
 
 
 def test_projects_may_use_the_same_module_names(shared_home, command, tmp_path):

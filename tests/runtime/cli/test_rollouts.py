@@ -215,8 +215,3 @@ def test_bad_options_are_explained(succeed, command, tmp_path, arguments, code, 
     found, _, errors = command("deploy", "app.py:Model", *arguments)
     assert (found, text in errors) == (code, True), errors
     assert not status(succeed)
-
-
-def test_the_manuals_program_prints_what_the_manual_says(tmp_path, no_leaks):
-    (tmp_path / "app.py").write_text(*examples("guides/rollouts.md"))
-    assert f"```text\n{output_of(tmp_path / 'app.py')}```" in (ROOT / "docs/guides/rollouts.md").read_text()

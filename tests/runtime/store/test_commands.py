@@ -85,7 +85,7 @@ def test_keys_are_listed_shown_deleted_backed_up_and_restored(store_url, tmp_pat
         assert [command("keys", "rooms", "--remove", failing["id"])[0] for _ in range(2)] == [0, 6]
         assert [command("keys", "rooms", "--delete", "--", "-x")[0] for _ in range(2)] == [0, 6]
         assert command("keys", "rooms", "--delete")[0] == 2
-        exec(examples("guides/store.md")[0].replace("test-", "%"), {})
+        exec(examples("guides/store.md")[-1].replace("test-", "%"), {})
         with runtime.sync.connect() as cluster:
             cluster.delete_key("rooms", "\0")
             with cluster.keys("rooms") as keys:

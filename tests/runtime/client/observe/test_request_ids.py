@@ -154,9 +154,3 @@ async def test_so_has_a_tasks(cluster):
         async with cluster.map(divide, [0]) as results:
             await anext(results)
     assert frames_printed(caught.value) == ["test_so_has_a_tasks", "divide"]
-
-
-def test_the_manuals_example(shared_cluster, tmp_path, monkeypatch, no_leaks):
-    monkeypatch.setenv("RUNTIME_HOME", str(shared_cluster.home.path))
-    (tmp_path / "app.py").write_text(*examples("guides/observing.md"))
-    assert output_of(tmp_path / "app.py") == "4 words for order-17\n"

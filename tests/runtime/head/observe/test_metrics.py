@@ -182,6 +182,6 @@ def test_series_of_the_dead_make_room_in_time(monkeypatch):
 
 
 def test_the_manual_lists_every_metric():
-    page = (ROOT / "docs/guides/observing.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     names = [each.name + "_total" * (each.type == "counter") for each in DEFINITIONS.values()]
     assert [name for name in names if f"`{name}`" not in page] == []

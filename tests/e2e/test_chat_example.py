@@ -9,9 +9,9 @@ import openai
 import pytest
 
 import runtime
-from tests.manual import examples
 from tests.conftest import download
 from tests.e2e.shell import EXAMPLES
+from tests.manual import examples
 
 QUESTIONS = [
     "What is the capital of France?",

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import re
 import secrets
 import shutil
 import signal
@@ -20,10 +19,10 @@ import actors
 import runtime
 from actors.wire import Tls, open_endpoint
 from runtime.base._home import Home
-from tests.manual import commands_in, examples, matches
 from tests.certificates import issue
-from tests.e2e.shell import CHECKOUT, FREE_PORTS, wait_until
+from tests.e2e.shell import FREE_PORTS, wait_until
 from tests.e2e.under_tls import Service
+from tests.manual import commands_in, examples, matches
 
 CONFIG = """
 [provider]

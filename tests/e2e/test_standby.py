@@ -9,10 +9,10 @@ import httpx
 import pytest
 
 from runtime.base._home import Home
-from tests.manual import commands_in, examples, matches
 from tests.clusters import is_alive
 from tests.e2e.shell import FREE_PORTS, live_nodes, wait_until
 from tests.e2e.test_scaling import CONFIG, launched_pids
+from tests.manual import commands_in, examples, matches
 from tests.runtime.head.dashboard.browser import open_browser
 
 
@@ -98,7 +98,7 @@ def test_stopping_both_machines_at_once_leaves_no_instance(postgres_url, shell, 
         "[node_types.small]\nresources = {CPU = 1}\nmin = 1\nmax = 1\n"
     )
     start = "start", *FREE_PORTS, "--cpus", "0", "--config", config
-    variables = dict(PYTHONPATH=str(tmp_path), RUNTIME_TOKEN="the-token-of-both", DATABASE_URL=postgres_url)
+    variables = {"PYTHONPATH": str(tmp_path), "RUNTIME_TOKEN": "the-token-of-both", "DATABASE_URL": postgres_url}
     for each, address in (shell, "ws://10.0.0.5:7420"), (other_shell, "ws://10.0.0.6:7420"):
         started = each.runtime(*start, **variables).succeeds()
         session = session.replace(address, Home(each.home).head_url())

@@ -13,12 +13,12 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 
-from tests.manual import commands_in, examples, matches
 from tests.e2e.shell import RUNTIME, open_shell, wait_until
 from tests.kubernetes.control_plane import MANIFESTS, NAMESPACE
 from tests.kubernetes.kubelet import keep_syncing
 from tests.kubernetes.networked_kubelet import NetworkedKubelet
 from tests.kubernetes.sockets import open_tunnel, request_from
+from tests.manual import commands_in, examples, matches
 from tests.postgres import open_postgres
 from tests.storms.hosts import open_namespaces, why_no_namespaces
 

@@ -14,8 +14,8 @@ import runtime
 from runtime.cli._app_file import load_app
 from runtime.client._deploy_options import ReplicaOptions
 from runtime.model.serving._exposure import hash_token
-from tests.manual import commands_in, examples, matches
 from tests.e2e.shell import CHECKOUT, EXAMPLES, post, wait_until
+from tests.manual import commands_in, examples, matches
 
 SAMPLE = Path(__file__).with_name("app_1.toml").read_text()
 MODELS = """
@@ -166,7 +166,8 @@ def test_the_manuals_file_is_applied_whole_or_not_at_all(shared_home, command, t
 
     app.write_text(sample)
     try:
-        assert matches(deployed, output := command("deploy", app)[1])
+        output = command("deploy", app)[1]
+        assert matches(deployed, output)
         url = re.search(r"POST (\S+/keywords/top)", output)[1]
         assert post(url, json.loads(curl.split("'")[1])) == json.loads(answer) == {"b": 2}
         before = [each["replicas"][0]["pid"] for each in deployments(command).values()]

@@ -10,7 +10,6 @@ from collections import Counter
 import pytest
 
 from tests.e2e.shell import output_of, post, wait_until
-from tests.manual import ROOT, examples
 
 APP = """
 import asyncio, threading, pydantic, actors, runtime

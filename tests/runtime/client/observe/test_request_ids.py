@@ -10,8 +10,6 @@ import actors
 from runtime.base.logs._format import set_up_worker_logging
 from runtime.client.observe._log_reader import LogReader
 from tests.clusters import eventually
-from tests.e2e.shell import output_of
-from tests.manual import examples
 from tests.runtime.client.observe.cast import Front, Leaf, divide
 
 

@@ -98,7 +98,11 @@ def test_stopping_both_machines_at_once_leaves_no_instance(postgres_url, shell, 
         "[node_types.small]\nresources = {CPU = 1}\nmin = 1\nmax = 1\n"
     )
     start = "start", *FREE_PORTS, "--cpus", "0", "--config", config
-    variables = {"PYTHONPATH": str(tmp_path), "RUNTIME_TOKEN": "the-token-of-both", "DATABASE_URL": postgres_url}
+    variables = {
+        "PYTHONPATH": str(tmp_path),
+        "RUNTIME_TOKEN": "the-token-of-both",
+        "DATABASE_URL": postgres_url,
+    }
     for each, address in (shell, "ws://10.0.0.5:7420"), (other_shell, "ws://10.0.0.6:7420"):
         started = each.runtime(*start, **variables).succeeds()
         session = session.replace(address, Home(each.home).head_url())

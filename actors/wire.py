@@ -114,8 +114,8 @@ from actors._transport.handshake import PROTOCOL_VERSION, GroupView
 from actors._transport.kept_replies import WITNESSED_BYTES, KeptReplies, PrivateMemory
 from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUEST
 from actors._transport.network import Network, format_url, listening_socket, parse_url, split_urls
-from actors._transport.tls import Tls
 from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot, started_calls_key
+from actors._transport.tls import Tls
 from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec
 from actors._values.mismatches import MAX_VALUE_DEPTH

@@ -31,8 +31,8 @@ from actors._transport.session import LinkSession
 from actors._transport.websocket import open_websocket
 from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside
 from actors._values.payloads import size_of
-from actors.testing._fabric import Fabric, HostNetwork
 from actors.basics import Limits
+from actors.testing._fabric import Fabric, HostNetwork
 from actors.wire import (
     ActorHost,
     Address,

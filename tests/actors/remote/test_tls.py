@@ -12,8 +12,8 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 import actors
-from actors.testing import check_leaks
 from actors.basics import TlsError
+from actors.testing import check_leaks
 from actors.wire import ActorHost, Address, Service, Tls, open_endpoint, parse_url, use_actor_host
 from tests.actors.calls.cast import Subject
 from tests.actors.remote.test_sockets import TOKEN, Relay, open_listener, read_until_dropped

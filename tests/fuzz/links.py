@@ -15,7 +15,8 @@ from websockets.frames import BINARY, CLOSE, CONT, PING, Frame
 import actors
 from actors._calls.descriptions import DESCRIPTION_CODEC
 from actors._transport import messages as kinds
-from actors._transport.frames import ConnectionBroken, Frames
+from actors._transport.frames import Frames
+from actors._transport.framing import ConnectionBroken
 from actors._transport.handshake import (
     _HELLO,
     _VERSION,
@@ -30,13 +31,13 @@ from actors._transport.session import LinkSession
 from actors._transport.websocket import open_websocket
 from actors._values.packing import TAG_MARKERS, Tag, pack_tree, set_aside
 from actors._values.payloads import size_of
+from actors.basics import Limits
 from actors.testing._fabric import Fabric, HostNetwork
 from actors.wire import (
     ActorHost,
     Address,
     DeathNotice,
     Description,
-    Limits,
     Location,
     Service,
     StartedCallsSnapshot,

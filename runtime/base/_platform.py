@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE = 1033, 2 | 4 | 8
+_F_ADD_SEALS, _SEAL_SIZE, _SEAL_WRITE = 1033, 2 | 4, 8
 _SO_ATTACH_FILTER = 26
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -152,10 +152,10 @@ def open_memory_file(name: str) -> int:
     return fd
 
 
-def seal_memory_file(fd: int) -> None:
-    """Forbid all changes. A process that had mapped the file would die of SIGBUS if it shrank."""
+def seal_memory_file(fd: int, *, may_write: bool) -> None:
+    """Forbid changes. A process that had mapped the file would die of SIGBUS if it shrank."""
     if hasattr(_libc, "memfd_create"):
-        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE if may_write else _SEAL_SIZE | _SEAL_WRITE)
 
 
 def reopen_memory_file(pid: int, fd: int, name: str) -> int | None:

@@ -20,6 +20,7 @@ from actors.wire import tick
 from runtime.base import _platform
 from runtime.base._errors import SharedValueUnavailable
 from runtime.base._settings import Settings
+from runtime.client.sharing._files import MemoryFiles, NewFile, open_file
 from runtime.services._base import open_unlimited_supervisor, start_service
 from runtime.services._sharing import SharingService, Ticket
 
@@ -62,6 +63,7 @@ class Holder:
         self._blocks: dict[bytes, trio.Event] = {}
         self._unwritten = 0
         """The bytes that have been found room for, but that do not show as used memory yet."""
+        self._files = MemoryFiles()
         self._latest_add = 0.0
         self._nursery: trio.Nursery | None = None
         self._changes = wire.ChangeNotifier()
@@ -86,6 +88,7 @@ class Holder:
                 yield
         finally:
             self._nursery = None
+            self._files.close_spares()
             wire.forget_unused_values()
 
     @asynccontextmanager
@@ -136,7 +139,7 @@ class Holder:
         segment = copy.segment if (copy := self._copies.get(id)) else None
         if segment is None:
             raise SharedValueUnavailable(id.hex(), _RELEASED)
-        return os.pread(segment.fd, min(length, _CHUNK_BYTES), start)
+        return os.pread(segment.fd, max(0, min(length, _CHUNK_BYTES, segment.size - start)), start)
 
     async def wait_for_end(self, id: bytes) -> None:
         if id in self._blocks:
@@ -176,6 +179,7 @@ class Holder:
             copy.failure = self._no_room(copy.ticket, error.strerror or str(error)).reason
         finally:
             self._remove(copy)
+            self._changes.notify()
 
     def _is_unused(self, copy: _Copy) -> bool:
         segment, now = copy.segment, trio.current_time()
@@ -199,10 +203,11 @@ class Holder:
     async def _release_unused(self) -> None:
         # This polls, because nothing tells us when a program drops a list or a dict.
         while True:
-            await self._changes.wait_until(lambda: self._copies)
+            await self._changes.wait_until(lambda: self._copies or self._files.spares)
             seconds = (trio.current_time() - self._latest_add) / _SWEEPS_PER_AGE
             await tick(min(max(seconds, _SHORTEST_SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS))
             wire.forget_unused_values()
+            self._files.close_spares(only_expired=True)
             self._sweeps.notify()
 
     async def _write(
@@ -211,16 +216,19 @@ class Holder:
         pieces = snapshots.pop().pieces
 
         def write_pieces() -> None:
-            wire.fill_with_huge_pages(fd, copy.ticket.size)
+            file.prepare()
+            end = 0
             for start, data in pieces:
-                _write_at(fd, start, data)
+                file.write(end, bytes(start - end))  # A file that is reused has an earlier value there.
+                file.write(start, data)
+                end = start + len(data)
 
-        with self._new_file(copy.ticket, until_released) as fd:
+        with self._new_file(copy.ticket, until_released) as file:
             if self._endpoint.actor_host.threads:
                 await trio.to_thread.run_sync(write_pieces)
             else:
                 write_pieces()
-        self._adopt(copy, fd)
+        self._adopt(copy, file.fd)
         if self._agent is not None:
             # The agent then serves the value even while this worker is busy, and counts its memory.
             with _reporting_loss(copy.ticket):
@@ -262,7 +270,7 @@ class Holder:
         pid, their_fd = await self._hold_at(source, ticket, holding)
         is_local = wire.parse_url(source.url)[0] == wire.parse_url(self._endpoint.address.url)[0]
         may_open = is_local and self._settings.shared_memory
-        if may_open and (fd := _platform.reopen_memory_file(pid, their_fd, _file_name(ticket))) is not None:
+        if may_open and (fd := open_file(pid, their_fd, ticket)) is not None:
             until_released.callback(os.close, fd)
             return fd
         service = SharingService.at(self._endpoint, source)
@@ -270,42 +278,42 @@ class Holder:
         starts = iter(range(0, ticket.size, step))
         errors: list[Exception] = []
 
-        async def copy_chunks(fd: int) -> None:
+        async def copy_chunks() -> None:
             try:
                 for start in starts:
-                    _write_at(fd, start, await service.read(ticket.id, start, step))
+                    file.write(start, await service.read(ticket.id, start, step))
             except (actors.ActorError, OSError) as error:
                 errors.append(error)
                 nursery.cancel_scope.cancel()
 
-        with self._new_file(ticket, until_released) as fd:
-            if self._endpoint.actor_host.threads:
-                await trio.to_thread.run_sync(wire.fill_with_huge_pages, fd, ticket.size)
+        with self._new_file(ticket, until_released) as file:
+            if self._endpoint.actor_host.threads and wire.suits_huge_pages(ticket.size):
+                await trio.to_thread.run_sync(file.prepare)
             async with wire.open_nursery() as nursery:
                 for _ in range(_PARALLEL_READS):
-                    nursery.start_soon(copy_chunks, fd)
+                    nursery.start_soon(copy_chunks)
             if errors:
                 raise errors[0]
-        return fd
+        return file.fd
 
     @contextmanager
-    def _new_file(self, ticket: Ticket, until_released: AsyncExitStack) -> Iterator[int]:
-        """Yield a file to fill with `write`. That fails if memory is short, where a mapping gets SIGBUS."""
-        threshold = self._settings.memory_threshold
-        for used, size in _platform.memory_levels():
-            if ticket.size > (spare := int(size * threshold) - used - self._unwritten):
-                raise self._no_room(ticket, f"only {max(spare, 0) / 1024**2:,.0f} MiB are free")
-        fd = _platform.open_memory_file(_file_name(ticket))
+    def _new_file(self, ticket: Ticket, until_released: AsyncExitStack) -> Iterator[NewFile]:
+        if (spare := self._files.take_spare(ticket)) is None and self._shortage(ticket):
+            self._files.close_spares()
+            if shortage := self._shortage(ticket):
+                raise self._no_room(ticket, shortage)
         self._unwritten += ticket.size
         try:
-            yield fd
-            _platform.seal_memory_file(fd)
-        except BaseException:
-            os.close(fd)
-            raise
+            with self._files.filling(ticket, spare, until_released) as file:
+                yield file
         finally:
             self._unwritten -= ticket.size
-        until_released.callback(os.close, fd)
+
+    def _shortage(self, ticket: Ticket) -> str | None:
+        for used, size in _platform.memory_levels():
+            if ticket.size > (free := int(size * self._settings.memory_threshold) - used - self._unwritten):
+                return f"only {max(free, 0) / 1024**2:,.0f} MiB are free"
+        return None
 
     def _adopt(self, copy: _Copy, fd: int) -> None:
         endpoint, ticket = self._endpoint, copy.ticket
@@ -368,14 +376,3 @@ def _summary(error: actors.ActorError) -> str:
     if isinstance(error, actors.ActorUnreachable):
         return f"{error.actor} is unreachable: {error.reason}"
     return _RELEASED if isinstance(error, SharedValueUnavailable) else str(error)
-
-
-def _file_name(ticket: Ticket) -> str:
-    return f"trio-actors-shared-{ticket.id.hex()}"
-
-
-def _write_at(fd: int, start: int, data: bytes | memoryview) -> None:
-    rest = memoryview(data)
-    while rest:
-        written = os.pwrite(fd, rest[: 1024**3], start)
-        start, rest = start + written, rest[written:]

@@ -1,5 +1,6 @@
 """Large bytes and arrays between real processes, through shared memory and without it."""
 
+import itertools
 import os
 import signal
 import sys
@@ -104,6 +105,23 @@ async def test_every_kind_of_message_arrives_whole_and_as_a_copy(cluster, shares
         nursery.start_soon(clear)
         [_, arrived], _ = await depot.echo(HUGE, buffer)
     assert identical(arrived, bytearray(LARGE))
+
+
+async def test_arrays_that_follow_one_another_keep_their_own_memory(cluster, shares):
+    depot, grid = await cluster.spawn(Depot), large_array()
+    records = numpy.zeros(60_000, numpy.dtype("i1,f8", align=True))[::2]
+    arrays = [grid + 1, grid.T + 2, grid[:, ::2], records, numpy.arange(2_200_000.0), grid + 3, grid[1:]]
+    kept = []
+    for array in arrays * 2:
+        await depot.echo(-grid)  # Its buffers are free for the next.
+        kept.append((await depot.echo(array))[0][0])
+    if shares:
+        kept += [await cluster.run(numpy.asarray, array) for array in arrays]
+        async with cluster.map(numpy.asarray, arrays) as results:
+            kept += [each async for each in results]
+        assert await cluster.run(max, [LARGE, b""]) == await cluster.run(bytes, LARGE) == LARGE
+    for array, arrived in zip(itertools.cycle(arrays), kept):
+        assert numpy.array_equal(array, arrived) and arrived.flags.writeable
 
 
 async def test_an_http_body_arrives_whole(cluster):

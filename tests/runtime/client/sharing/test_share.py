@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,8 @@ import pytest
 
 import actors
 import runtime
+from runtime.client.sharing._files import MemoryFiles, open_file
+from runtime.services._sharing import Ticket
 from tests.clusters import eventually
 from tests.runtime.client.sharing import cast
 from tests.runtime.client.sharing.cast import Keeper, Owner, Table, file_of, files_held_by, ramp
@@ -212,6 +214,50 @@ async def test_a_value_that_cannot_be_sent_is_refused(cluster):
     with pytest.raises(actors.EncodingError, match=r"value\[1\]: cannot send"):
         async with cluster.share([ramp(), object()]):
             pass
+
+
+async def test_large_values_that_follow_one_another_never_change_an_earlier_one(cluster):
+    length, keeper = 1_200_000, await cluster.spawn(Keeper, **LEFT)
+    async with cluster.share(ramp(length)) as shared:
+        await keeper.keep(shared)
+        kept_file = file_of(shared)
+    async with cluster.share(ramp(length) + 1) as ours:
+        pass
+    files = []
+
+    async def share_another():
+        value = ramp(length - len(files)) * len(files)
+        async with cluster.share(value) as shared:
+            files.append(file_of(shared))
+            assert await cluster.run(cast.describe, shared, **LEFT) == (value.sum(), files[-1])
+            assert equal(await cluster.run(cast.increment, shared, **LEFT), value + 1)
+            assert equal(shared, value)
+        return len(set(files)) < len(files) or not actors.wire.suits_huge_pages(value.nbytes)
+
+    del shared
+    await eventually(share_another)
+    assert await keeper.describe() == (ramp(length).sum(), kept_file)
+    assert equal(ours, ramp(length) + 1)
+    await eventually(lambda: not files_held_by(os.getpid()) & {*files})
+
+
+async def test_a_file_is_reused_only_once_its_last_mapping_is_gone():
+    here = actors.wire.Address("ws://127.0.0.1:1", "a")
+    first, second = (Ticket(bytes([n] * 8), 9_000_000, here, here, True) for n in (1, 2))
+    if not actors.wire.suits_huge_pages(first.size):
+        pytest.skip("this kernel's files are not reused")
+    files = MemoryFiles()
+    async with AsyncExitStack() as until_released:
+        with files.filling(first, None, until_released) as file:
+            file.write(0, b"first")
+        segment = actors.wire.Segment(first.id, open_file(os.getpid(), file.fd, first), first.size, b"")
+        view = segment.view(0, first.size)
+        os.close(segment.fd)
+    assert (files.take_spare(second), bytes(view[:5])) == (None, b"first")
+    del view
+    spare = files.take_spare(second)
+    assert open_file(os.getpid(), spare, first) is None
+    os.close(spare)
 
 
 async def test_an_actor_in_the_same_process_maps_it_too(cluster):

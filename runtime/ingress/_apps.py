@@ -16,13 +16,13 @@ from runtime.ingress._routes import Served
 from runtime.model.serving._request import APP_METHOD, pack_request
 
 APP_MESSAGE = wire.CallerMethod(APP_METHOD, PassThrough(), stream=True)
-SCOPE_KEYS = ("type", "http_version", "scheme", "path", "raw_path", "query_string", "client", "server")
 
 _SAFE_MESSAGE = wire.CallerMethod(APP_METHOD, PassThrough(), stream=True, idempotent=True)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")  # HTTP itself says that these are safe to repeat.
 _SMALL_BODY_BYTES = 1024 * 1024
 _GATHER_SECONDS = 0.05
 _BUFFER_BYTES = 64 * 1024
+_NO_CHUNK = msgpack.packb((b"", True))
 
 
 def leave_running(call: wire.DuplexCall, request_id: str, path: str) -> None:
@@ -40,37 +40,35 @@ class AppRequest:
         self._seconds = served.exposure.request_timeout
         self._moved_at = monotonic()
         self._is_reading = self._is_writing = False
-        self._failure: Failure | None = None
+        self._is_apps_delay = False
 
     async def run(self) -> None:
-        try:
-            async with asyncio.timeout(None) as self._scope:
-                self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check_progress)
-                await self._call()
-        except TimeoutError:
-            if self._failure is not None:
-                raise self._failure from None
-            raise
-        finally:
-            self._timer.cancel()
-
-    async def _call(self) -> None:
         exchange = self._exchange
-        caller, method = exchange.caller, exchange.scope["method"]
+        caller, method = exchange.caller, exchange.method
+        exchange.connection.alarm.set(self._seconds, self._check_progress)
         body, more = await self._gather(is_safe := method in _SAFE_METHODS)
-        scope = {key: exchange.scope[key] for key in SCOPE_KEYS}
-        scope["method"], scope["root_path"] = method, self._served.prefix
+        scope = {
+            "type": "http",
+            "http_version": exchange.http_version,
+            "scheme": exchange.scheme,
+            "path": exchange.path,
+            "raw_path": exchange.raw_path,
+            "query_string": exchange.query_string,
+            "client": exchange.client,
+            "server": exchange.connection.server,
+            "method": method,
+            "root_path": self._served.prefix,
+        }
         payload = pack_request(caller.request_id, caller.headers, body, (scope, more, self._seconds))
         call = open_duplex(
             self._served.target(caller.key), _SAFE_MESSAGE if is_safe else APP_MESSAGE, payload
         )
-        upload = asyncio.create_task(self._upload(call, more)) if more or len(body) > _BUFFER_BYTES else None
+        upload = asyncio.create_task(self._upload(call)) if more else None
         del body, payload
         try:
             await self._relay(call)
         except BaseException as error:
-            is_apps_delay = self._scope.expired() and self._failure is None
-            if is_apps_delay or not isinstance(error, asyncio.CancelledError):
+            if self._is_apps_delay or not isinstance(error, asyncio.CancelledError):
                 call.cancel()
             else:
                 call.end_input()
@@ -78,7 +76,7 @@ class AppRequest:
         finally:
             if upload is not None:
                 upload.cancel()
-            leave_running(call, caller.request_id, exchange.scope["path"])
+            leave_running(call, caller.request_id, exchange.path)
 
     async def _gather(self, is_safe: bool) -> tuple[bytes, bool]:
         """Read the body, if it is small and comes at once, so that it can travel with the request."""
@@ -90,6 +88,8 @@ class AppRequest:
         # Reading would send "100 Continue", and it is for the app to decide on that.
         if length > _SMALL_BODY_BYTES or b"expect" in found:
             return b"", True
+        if exchange.has_whole_body:
+            return await exchange.read_body(), False
         body, more = bytearray(), True
         with suppress(TimeoutError):
             # A request can be sent again only if its whole body went with it.
@@ -101,16 +101,15 @@ class AppRequest:
             await exchange.hold_upload(len(body), len(body))
         return bytes(body), more
 
-    async def _upload(self, call: wire.DuplexCall, more: bool) -> None:
+    async def _upload(self, call: wire.DuplexCall) -> None:
+        more = True
         try:
             while more:
                 await call.wait_until_wanted()
                 chunk, more = await self._read()
                 call.send_nowait(msgpack.packb((chunk, more)))
-            # uvicorn stops reading when its buffer fills, and would not notice the client leave.
-            await self._exchange.read_chunk()
         except Failure as failure:
-            self._interrupt(failure)
+            self._exchange.interrupt(failure)
 
     async def _read(self) -> tuple[bytes, bool]:
         self._is_reading = True
@@ -122,31 +121,25 @@ class AppRequest:
     async def _relay(self, call: wire.DuplexCall) -> None:
         exchange = self._exchange
         status, headers = msgpack.unpackb(await _next_part(call), use_list=False)
-        part = call.receive_nowait()
-        if part is not None and len(part) < _BUFFER_BYTES and exchange.scope["method"] != "HEAD":
-            exchange.connection.holds_next_write = True
-        await exchange.start(status, headers)
-        while True:
+        exchange.start(status, headers)
+        # The head leaves with the first part of the body if that is here, and otherwise alone.
+        part, more = call.receive_nowait() or _NO_CHUNK, True
+        while more:
             self._is_writing, self._moved_at = False, monotonic()
             chunk, more = msgpack.unpackb(part or await _next_part(call))
-            self._is_writing, part = True, None
-            if not more:
-                return await exchange.finish(chunk)
-            await exchange.write(chunk)
+            self._is_writing, part = True, b""
+            await exchange.write(chunk, is_last=not more)
 
     def _check_progress(self) -> None:
         # While a write waits, the connection itself drops a client that has stopped reading.
         left = self._seconds if self._is_writing else self._moved_at + self._seconds - monotonic()
         if left > 0:
-            self._timer = asyncio.get_running_loop().call_later(left, self._check_progress)
+            self._exchange.connection.alarm.set(left, self._check_progress)
+        elif self._is_reading:
+            self._exchange.interrupt(Failure(408, "the rest of the body did not arrive"))
         else:
-            self._interrupt(Failure(408, "the rest of the body did not arrive") if self._is_reading else None)
-
-    def _interrupt(self, failure: Failure | None) -> None:
-        """End the request with a failure that is the client's, or else with 504."""
-        if self._scope.when() is None:
-            self._failure = failure
-            self._scope.reschedule(0)
+            self._is_apps_delay = True
+            self._exchange.time_out()
 
 
 async def _next_part(call: wire.DuplexCall) -> bytes:

@@ -10,7 +10,11 @@ from collections.abc import Sized
 from time import monotonic
 from typing import Any
 
+from uvicorn.protocols.utils import get_local_addr, get_remote_addr, is_ssl
+from uvicorn.server import ServerState
+
 from runtime.base._platform import unsent_bytes
+from runtime.ingress._alarm import Alarm
 
 logger = logging.getLogger("runtime.ingress")
 
@@ -21,55 +25,75 @@ _LOG_SECONDS = 10.0
 
 
 class Connection:
-    """A wrapper of uvicorn's transport, which each request finds as `scope["state"]["connection"]`.
+    """A wrapper of a transport, which holds back both directions and drops a client that has stopped reading.
 
-    It tells a request of a disconnect without the second task that ASGI would need. It also joins a reply's
-    head and body into one system call, and drops a client that has stopped reading.
+    A WebSocket's protocol uses it as its transport.
     """
 
     __slots__ = (
-        "_held",
-        "_watch",
-        "holds_next_write",
-        "is_closing",
-        "is_surplus",
-        "lost",
-        "moved_at",
-        "patience",
-        "task",
-        "transport",
+        *("_is_reading", "_watch", "alarm", "client", "has_backlog", "is_closing", "is_surplus", "lost"),
+        *("moved_at", "patience", "room", "scheme", "server", "server_state", "task", "tasks", "transport"),
+        "write",
     )
 
-    def __init__(self, transport: asyncio.Transport, patience: float) -> None:
+    def __init__(self, transport: asyncio.Transport, patience: float, server_state: ServerState) -> None:
         self.transport = transport
+        self.server_state = server_state
+        self.tasks = server_state.tasks
+        """The tasks that the server waits for when it stops."""
+        self.client, self.server = get_remote_addr(transport), get_local_addr(transport)
+        self.scheme = "https" if is_ssl(transport) else "http"
         self.lost = False
         self.task: asyncio.Task[Any] | None = None
         """The task to cancel when the connection is lost."""
-        self.holds_next_write = False
-        """Whether to send the next write with the one after it, which must follow at once."""
+        self.alarm = Alarm()
+        """The time limit of the request that is running, or else of the wait for the next."""
         self.is_surplus = False
         """Whether it came past the limit, and is open only to be told so."""
+        self.has_backlog = False
+        """Whether pipelined requests are waiting, so that no more may be read."""
+        self.room: asyncio.Event | None = None
+        """What a writer must wait for, while the transport's buffer is full."""
         self.patience = patience
         """For how many seconds the client may read nothing of what waits for it."""
         self.moved_at = monotonic()
         """When the client last sent or read part of a large body."""
-        self.is_closing = transport.is_closing
-        self._held = b""
+        self.is_closing, self.write = transport.is_closing, transport.write
+        self._is_reading = True
         self._watch: asyncio.TimerHandle | None = None
 
-    def write(self, data: bytes) -> None:
-        data, self._held = self._held + data, b""
-        if self.holds_next_write:
-            self.holds_next_write, self._held = False, data
-        else:
-            self.transport.write(data)
-
     def close(self) -> None:
-        if self._held:
-            self.write(b"")
         if not self.is_closing() and self.transport.get_write_buffer_size():
             self.watch_reader()  # The transport would wait for ever to send the rest.
         self.transport.close()
+
+    def stop_reading(self) -> None:
+        if self._is_reading:
+            self._is_reading = False
+            self.transport.pause_reading()
+
+    def go_on_reading(self) -> None:
+        if not self._is_reading and not self.has_backlog:
+            self._is_reading = True
+            self.transport.resume_reading()
+
+    def note_full(self) -> None:
+        self.room = self.room or asyncio.Event()
+        self.watch_reader()
+
+    def note_room(self) -> None:
+        if self.room is not None:
+            self.room.set()
+            self.room = None
+        if self.lost or not self.is_closing():
+            self.stop_watching()
+
+    def note_loss(self) -> None:
+        self.lost = True
+        self.alarm.close()
+        if self.task is not None:
+            self.task.cancel()
+        self.note_room()
 
     def watch_reader(self) -> None:
         if self._watch is None:

@@ -1,8 +1,6 @@
 """CORS: the headers that let a web page from another origin call a route."""
 
-from collections.abc import Awaitable
-
-from runtime.ingress._exchange import Event, HttpExchange
+from runtime.ingress._exchange import HttpExchange
 from runtime.ingress._failures import Failure
 from runtime.ingress._routes import Served
 from runtime.model.serving._request import RawHeaders
@@ -14,36 +12,29 @@ _METHOD, _HEADERS = b"access-control-request-method", b"access-control-request-h
 _STAND_IN_PATH = "/-/preflight"
 
 
-def is_preflight(scope: Event) -> bool:
-    found = dict(scope["headers"])
+def is_preflight(exchange: HttpExchange) -> bool:
+    found = exchange.caller.found
     has_body = b"transfer-encoding" in found or int(found.get(b"content-length", 0))
-    return scope["method"] == "OPTIONS" and b"origin" in found and _METHOD in found and not has_body
+    return exchange.method == "OPTIONS" and b"origin" in found and _METHOD in found and not has_body
 
 
 def add_cors_headers(exchange: HttpExchange, origins: tuple[str, ...]) -> None:
     """Make the reply say whether the request's origin may read it, in place of what an app says of that."""
-    added = _permission(exchange.scope["headers"], origins)
+    added = _permission(exchange.headers, origins)
     added += [(b"vary", b"Origin"), _EXPOSED] if added else [(b"vary", b"Origin")]
-    send = exchange.send
 
-    def send_with_headers(event: Event) -> Awaitable[None]:
-        if event["type"] == "http.response.start":
-            kept = [
-                each
-                for each in event["headers"]
-                if each[0].lower() not in (_ALLOW_ORIGIN, _ALLOW_CREDENTIALS)
-            ]
-            event["headers"] = kept + added
-        return send(event)
+    def add(status: int, headers: RawHeaders) -> tuple[int, RawHeaders]:
+        kept = [each for each in headers if each[0] not in (_ALLOW_ORIGIN, _ALLOW_CREDENTIALS)]
+        return status, kept + added
 
-    exchange.send = send_with_headers
+    exchange.edit_head = add
 
 
 async def answer_preflight(exchange: HttpExchange, origins: tuple[str, ...]) -> None:
-    if not (permission := _permission(exchange.scope["headers"], origins)):
+    if not (permission := _permission(exchange.headers, origins)):
         problem = "this origin may not call this route; add it to the deployment's cors_origins"
         raise Failure(403, problem, headers=[(b"vary", b"Origin")])
-    found = dict(exchange.scope["headers"])
+    found = dict(exchange.headers)
     headers = [
         *permission,
         (b"access-control-allow-methods", found[_METHOD]),
@@ -53,8 +44,8 @@ async def answer_preflight(exchange: HttpExchange, origins: tuple[str, ...]) -> 
     ]
     if _HEADERS in found:
         headers.append((b"access-control-allow-headers", found[_HEADERS]))
-    await exchange.start(200, headers)
-    await exchange.finish()
+    exchange.start(200, headers)
+    await exchange.write(b"", is_last=True)
 
 
 def confine_preflight(exchange: HttpExchange, served: Served) -> None:
@@ -63,26 +54,18 @@ def confine_preflight(exchange: HttpExchange, served: Served) -> None:
     A view may run for any method, as Django's do. So the app gets a path that has no view, and the client
     gets only the CORS headers of the reply.
     """
-    path, send = served.prefix + _STAND_IN_PATH, exchange.send
-    asked = [
-        each for each in exchange.scope["headers"] if each[0] in (b"host", b"origin") or _is_cors(each[0])
-    ]
+    path = served.prefix + _STAND_IN_PATH
+    asked = [each for each in exchange.headers if each[0] in (b"host", b"origin") or _is_cors(each[0])]
     exchange.caller.headers, exchange.caller.key = asked, None
-    exchange.scope = exchange.scope | {"path": path, "raw_path": path.encode(), "query_string": b""}
+    exchange.path, exchange.raw_path, exchange.query_string = path, path.encode(), b""
 
-    def send_only_cors(event: Event) -> Awaitable[None]:
-        if event["type"] != "http.response.start":
-            return send(event | {"body": b""})
-        if event["status"] < 500 and not any(_is_cors(name) for name, _ in event["headers"]):
-            exchange.status = 403
-        kept = [
-            (name, value)
-            for name, value in event["headers"]
-            if _is_cors(name) or name.lower() in (b"vary", b"x-request-id")
-        ]
-        return send(event | {"status": exchange.status, "headers": [*kept, (b"content-length", b"0")]})
+    def keep_only_cors(status: int, headers: RawHeaders) -> tuple[int, RawHeaders]:
+        if status < 500 and not any(_is_cors(name) for name, _ in headers):
+            status = 403
+        kept = [each for each in headers if _is_cors(each[0]) or each[0] in (b"vary", b"x-request-id")]
+        return status, [*kept, (b"content-length", b"0")]
 
-    exchange.send = send_only_cors
+    exchange.edit_head, exchange.sends_body = keep_only_cors, False
 
 
 def _is_cors(name: bytes) -> bool:

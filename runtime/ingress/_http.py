@@ -1,7 +1,10 @@
-"""The ASGI app of the ingress, which takes each HTTP request to its deployment. It runs on asyncio."""
+"""The part of the ingress that takes each HTTP request to its deployment. It runs on asyncio."""
 
 import asyncio
 from time import monotonic
+from typing import Any, cast
+
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from runtime.base._settings import Settings
 from runtime.ingress._apps import AppRequest
@@ -9,7 +12,7 @@ from runtime.ingress._bridge import Bridge
 from runtime.ingress._budget import BodyBudget
 from runtime.ingress._cors import add_cors_headers, answer_preflight, confine_preflight, is_preflight
 from runtime.ingress._encodings import read_request
-from runtime.ingress._exchange import JSON, Event, HttpExchange, Receive, Send
+from runtime.ingress._exchange import JSON, HttpExchange
 from runtime.ingress._failures import Failure, explain, unavailable
 from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import Operation, RouteTable, Served
@@ -33,44 +36,51 @@ class HttpApp:
         self._traffic = traffic
         self._keep_alive_timeout = settings.keep_alive_timeout
         self._budget = BodyBudget(settings.max_body_size)
+        self._proxies = ProxyHeadersMiddleware(_do_nothing, list(settings.trusted_proxies))
         self.sockets = SocketApp(routes, bridge, traffic)
 
-    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":
-            return await self.sockets(scope, receive, send)
-        exchange = HttpExchange(scope, receive, send, self._budget)
-        connection = exchange.connection
+    async def answer(self, exchange: HttpExchange) -> None:
+        connection, path, task = exchange.connection, exchange.path, asyncio.current_task()
+        assert task is not None
         if connection.lost:
-            return None
-        connection.task = asyncio.current_task()
+            return connection.tasks.discard(task)
+        connection.task, caller = task, exchange.begin(self._budget)
         try:
             try:
-                await self._answer(exchange)
+                if b"x-forwarded-for" in caller.found or b"x-forwarded-proto" in caller.found:
+                    await self._look_behind_proxy(exchange)
+                if not await self._route(exchange):
+                    await self._route_afresh(exchange)
             except Exception as error:
-                await exchange.fail(explain(error, exchange.caller.request_id, scope["path"]))
+                await exchange.fail(explain(error, caller.request_id, path))
             except asyncio.CancelledError:
-                if exchange.caller.cut is None or connection.lost:
+                if caller.cut is None or connection.lost:
                     raise
-                await exchange.fail(exchange.caller.cut)
+                await exchange.fail(caller.cut)
         except asyncio.CancelledError:
             if not connection.lost:
                 raise
         finally:
-            self._traffic.running.pop(exchange.caller, None)
+            connection.tasks.discard(task)
+            self._traffic.running.pop(caller, None)
             exchange.release()
-            caller = exchange.caller
-            caller.record("http", exchange.status, scope["method"], scope["path"], caller.client)
+            caller.record("http", exchange.status, exchange.method, path, caller.client)
 
-    async def _answer(self, exchange: HttpExchange) -> None:
-        if await self._route(exchange):
-            return
+    async def _look_behind_proxy(self, exchange: HttpExchange) -> None:
+        scope: Any = {"type": "http", "headers": exchange.headers}
+        scope["client"], scope["scheme"] = exchange.client, exchange.scheme
+        await self._proxies(scope, cast(Any, None), cast(Any, None))
+        exchange.client, exchange.scheme = scope["client"], scope["scheme"]
+        exchange.caller.client = exchange.client and exchange.client[0]
+
+    async def _route_afresh(self, exchange: HttpExchange) -> None:
         await self._bridge.run(self._routes.refresh)
         if await self._route(exchange):
             return
         if self._routes.stamp is None:
             raise unavailable("this node has not yet learnt the routes")
         hint = ""
-        served = self._routes.owner_of(exchange.scope["path"])
+        served = self._routes.owner_of(exchange.path)
         if served is not None and served.exposure.methods:
             self._admit(exchange, served)
             paths = [path for path, each in self._routes.endpoints.items() if each.served is served]
@@ -79,10 +89,10 @@ class HttpApp:
 
     async def _route(self, exchange: HttpExchange) -> bool:
         """Answer the request. Return False, without answering, if no known route has its path."""
-        path = exchange.scope["path"]
-        if exchange.scope["method"] == "OPTIONS" and await self._preflight(exchange):
+        path = exchange.path
+        if exchange.method == "OPTIONS" and await self._preflight(exchange):
             return True
-        operation, key = self._routes.operation_at(exchange.scope)
+        operation, key = self._routes.operation_at(path, exchange.raw_path)
         if operation is not None:
             self._admit(exchange, operation.served)
             _check_method(exchange, "POST")
@@ -135,10 +145,10 @@ class HttpApp:
 
     async def _preflight(self, exchange: HttpExchange) -> bool:
         """Answer a browser's preflight, which has no token. Return False to route it like any request."""
-        path = exchange.scope["path"]
-        operation, _ = self._routes.operation_at(exchange.scope)
+        path = exchange.path
+        operation, _ = self._routes.operation_at(path, exchange.raw_path)
         served = self._routes.owner_of(path) if operation is None else operation.served
-        if served is None or path.startswith("/-/") or not is_preflight(exchange.scope):
+        if served is None or path.startswith("/-/") or not is_preflight(exchange):
             return False
         exposure = served.exposure
         if not exposure.cors_origins and exposure.token_hash is None:
@@ -154,28 +164,32 @@ class HttpApp:
 
     async def _call(self, exchange: HttpExchange, operation: Operation) -> None:
         served, caller = operation.served, exchange.caller
-        async with asyncio.timeout(served.exposure.request_timeout):
-            payload = await read_request(exchange)
-            result = await self._bridge.call(served.target(caller.key), operation.message, payload)
+        exchange.limit_time(served.exposure.request_timeout)
+        payload = await read_request(exchange)
+        result = await self._bridge.call(served.target(caller.key), operation.message, payload)
         await exchange.reply(200, b"application/octet-stream" if operation.raw_reply else JSON, result)
 
     async def _stream(self, exchange: HttpExchange, operation: Operation) -> None:
         served, caller = operation.served, exchange.caller
         seconds = served.exposure.request_timeout
-        async with asyncio.timeout(seconds) as timeout:
-            payload = await read_request(exchange)
-            with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
-                # Wait for the first item, so that an earlier failure can still get an error status.
+        exchange.limit_time(seconds)
+        payload = await read_request(exchange)
+        with self._bridge.open_stream(served.target(caller.key), operation.message, payload) as items:
+            # Wait for the first item, so that an earlier failure can still get an error status.
+            item = await anext(items, None)
+            exchange.events = True
+            exchange.start(200, _EVENT_HEADERS)
+            while item is not None:
+                exchange.limit_time(seconds)
+                await exchange.write(item)
                 item = await anext(items, None)
-                exchange.events = True
-                await exchange.start(200, _EVENT_HEADERS)
-                while item is not None:
-                    timeout.reschedule(asyncio.get_running_loop().time() + seconds)
-                    await exchange.write(item)
-                    item = await anext(items, None)
-                await exchange.finish()
+            await exchange.write(b"", is_last=True)
+
+
+async def _do_nothing(*_: object) -> None:
+    pass
 
 
 def _check_method(exchange: HttpExchange, *allowed: str) -> None:
-    if exchange.scope["method"] not in allowed:
+    if exchange.method not in allowed:
         raise Failure(405, f"use {allowed[0]} here", headers=[(b"allow", ", ".join(allowed).encode())])

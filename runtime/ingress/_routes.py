@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import trio
@@ -69,20 +68,23 @@ class RouteTable:
 
     def owner_of(self, path: str) -> Served | None:
         """The deployment with the longest route that `path` is under."""
-        owners = (served for route, served in self._by_route.items() if f"{path}/".startswith(f"{route}/"))
-        return next(owners, None)
+        path += "/"
+        for prefix, served in self._by_route.items():
+            if path.startswith(prefix):
+                return served
+        return None
 
-    def operation_at(self, scope: dict[str, Any]) -> tuple[Operation | None, bytes | None]:
+    def operation_at(self, path: str, raw_path: bytes) -> tuple[Operation | None, bytes | None]:
         """Return the endpoint that a request names, if any, and the key in its path if that is keyed."""
-        operation = self.endpoints.get(scope["path"])
+        operation = self.endpoints.get(path)
         if (operation is not None and not operation.served.exposure.keyed) or not self._has_keyed:
             return operation, None
         # A key may have an escaped slash, so the path is split before it is decoded.
-        *route, key, method = map(unquote_to_bytes, [b"", *scope["raw_path"].split(b"/")])
-        path = b"/".join([*route[1:], _KEY.encode(), method]).decode(errors="replace")
-        return (
-            (self.endpoints.get(path), key) if key and not scope["path"].startswith("/-/") else (None, None)
-        )
+        *route, key, method = b"", *raw_path.split(b"/")
+        if b"%" in raw_path:
+            *route, key, method = map(unquote_to_bytes, (*route, key, method))
+        pattern = b"/".join([*route[1:], _KEY.encode(), method]).decode(errors="replace")
+        return (self.endpoints.get(pattern), key) if key and not path.startswith("/-/") else (None, None)
 
     async def take_next_change(self) -> None:
         session = self._session
@@ -146,7 +148,7 @@ class RouteTable:
             served.handle.start_router()
             self.routings[name] = served.handle.routing
             if exposure.route is not None:
-                by_route[served.prefix] = served
+                by_route[f"{served.prefix}/"] = served
             for method, public in exposure.methods.items():
                 path = f"{served.prefix}/{_KEY}/{method}" if exposure.keyed else f"{served.prefix}/{method}"
                 self.endpoints[path] = _operation(served, HTTP_PREFIX + method, public)

@@ -60,7 +60,9 @@ class Ingress(IngressService):
             tls, settings = self._session.endpoint.tls, self._session.settings
             app = HttpApp(self._routes, self._bridge, self._readiness, self._traffic, settings)
             self._sockets = app.sockets
-            self._http = HttpServer(app, self._listener, settings, tls.server_context() if tls else None)
+            self._http = HttpServer(
+                app.answer, app.sockets, self._listener, settings, tls.server_context() if tls else None
+            )
             self._servers.start_soon(run_in_asyncio, self._http.serve_until_stopped())
             self._session.endpoint.publish(self.published_as, actors.current(self))
             yield

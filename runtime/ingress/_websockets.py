@@ -1,8 +1,10 @@
 """Takes a WebSocket to the ASGI app of a deployment, and relays its events both ways. It runs on asyncio."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
+from typing import TypeAlias
 
 import msgpack
 import trio
@@ -10,16 +12,23 @@ from uvicorn.protocols.utils import ClientDisconnected
 
 from actors import ActorDied, RemoteError, Stopped, wire
 from runtime.ingress._admission import Caller
-from runtime.ingress._apps import APP_MESSAGE, SCOPE_KEYS, leave_running
+from runtime.ingress._apps import APP_MESSAGE, leave_running
 from runtime.ingress._bridge import Bridge, open_duplex
-from runtime.ingress._exchange import JSON, Event, Receive, Send
+from runtime.ingress._exchange import JSON
 from runtime.ingress._failures import Failure, explain, unavailable
 from runtime.ingress._routes import RouteTable, Served
 from runtime.ingress._traffic import Traffic
 from runtime.ingress._trips import CLIENT_LEFT
-from runtime.model.serving._app_protocol import SERVER_ERROR, SERVICE_RESTART, SocketActivity
+from runtime.model.serving._app_protocol import SERVER_ERROR, SERVICE_RESTART, Event, SocketActivity
 from runtime.model.serving._request import pack_request
 
+Receive: TypeAlias = Callable[[], Awaitable[Event]]
+Send: TypeAlias = Callable[[Event], Awaitable[None]]
+
+_SCOPE_KEYS = (
+    *("type", "http_version", "scheme", "path", "raw_path", "query_string", "client", "server"),
+    *("subprotocols", "extensions"),
+)
 _ACCEPTED = 101
 _CLOSE_SECONDS = 1.0
 _LOOK_SECONDS = 0.25
@@ -97,7 +106,7 @@ class _Socket:
 
     async def relay(self, served: Served) -> None:
         caller, seconds = self.caller, served.exposure.request_timeout
-        scope = {key: self._scope[key] for key in (*SCOPE_KEYS, "subprotocols", "extensions")}
+        scope = {key: self._scope[key] for key in _SCOPE_KEYS}
         scope["root_path"] = served.prefix
         payload = pack_request(caller.request_id, caller.headers, b"", (scope, False, seconds))
         call = open_duplex(served.target(caller.key), APP_MESSAGE, payload, lasting=True)

@@ -1,4 +1,4 @@
-"""A stand-in for a node's HTTP port and for uvicorn. The rest of the ingress is the real one."""
+"""A stand-in for a node's HTTP port and for its listener. The rest of the ingress is the real one."""
 
 import asyncio
 from contextlib import nullcontext
@@ -6,10 +6,12 @@ from contextvars import copy_context
 from functools import partial
 from types import SimpleNamespace
 
+import httptools
 import trio
+from uvicorn.server import ServerState
 
 from actors.wire import ChangeNotifier
-from runtime.ingress import _connections, _draining, _exchange, _http, _server
+from runtime.ingress import _alarm, _connections, _draining, _exchange, _http, _protocol, _server
 from runtime.node import _own_workers
 from runtime.testing._machines import Process, current_process
 from tests.simulation.asyncio_loop import LoopOnTrio
@@ -23,37 +25,44 @@ class Request:
         self.reply = b""
         self.is_whole = False
         self.over = trio.Event()
-        self._body = body
-        self._connection = _connections.Connection(self, 0)
-        headers = [(b"content-type", b"application/json"), (b"x-request-id", id.encode())]
-        self.scope = {"type": "http", "method": method, "path": path, "raw_path": path.encode()}
-        self.scope |= {
-            "headers": headers,
-            "client": ("balancer", 1),
-            "state": {"connection": self._connection},
-        }
+        head = f"{method} {path} HTTP/1.1\r\nContent-Type: application/json\r\nX-Request-Id: {id}\r\n"
+        self._sent = f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body
+        self._parser = httptools.HttpResponseParser(self)
+        self._note_loss = lambda: None
 
-    async def receive(self):
-        return {"type": "http.request", "body": self._body, "more_body": False}
+    def connect(self, protocol, loop) -> None:
+        self._note_loss = partial(loop.call_soon, protocol.connection_lost, None)
+        protocol.connection_made(self)
+        protocol.data_received(self._sent)
+        if self.over.is_set():
+            self._note_loss()
 
-    async def send(self, event) -> None:
-        if event["type"] == "http.response.start":
-            self.status = event["status"]
-        elif not self.over.is_set():
-            self.reply += event["body"]
-            if not event.get("more_body"):
-                self.is_whole = True
-                self.over.set()
+    def get_extra_info(self, name: str):
+        return ("balancer", 1) if name == "peername" else None
+
+    def get_write_buffer_size(self) -> int:
+        return 0
+
+    def write(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, body: bytes) -> None:
+        self.reply += body
+
+    def on_message_complete(self) -> None:
+        self.is_whole = True
 
     def is_closing(self) -> bool:
         return self.over.is_set()
 
     def close(self) -> None:
         """Either end may do this."""
-        self.over.set()
-        self._connection.lost = True
-        if (task := self._connection.task) is not None:
-            task.get_loop().call_soon(task.cancel)
+        if not self.over.is_set():
+            self.over.set()
+            self._note_loss()
 
     abort = close
 
@@ -91,13 +100,15 @@ class Port:
 class _Server:
     """What `Ingress` expects of `HttpServer`."""
 
-    def __init__(self, app, listener, settings, tls) -> None:
+    def __init__(self, answer, socket_app, listener, settings, tls) -> None:
         process = current_process.get()
         self.loop = process.loop
         self.context = None
-        self._app = app
+        self._state = state = ServerState()
+        limit = _connections.ConnectionLimit(0, state.connections)
+        self._service = _protocol.Service(answer, None, state, limit, settings.keep_alive_timeout)
         self._port = process.port
-        self._requests: dict[Request, asyncio.Task] = {}
+        self._requests: list[Request] = []
         self._stopping = asyncio.Event()
         process.on_exit.append(self._hang_up)
 
@@ -106,15 +117,17 @@ class _Server:
         self.accept()
         await self._stopping.wait()
         self._port.server = None
-        for task in list(self._requests.values()):
+        for task in list(self._state.tasks):
             await task
 
     def accept(self) -> None:
         while self._port.server is self and self._port.backlog:
             request = self._port.backlog.pop(0)
-            task = self.loop.create_task(self._app(request.scope, request.receive, request.send))
-            task.add_done_callback(partial(self._note_done, request))
-            self._requests[request] = task
+            self._requests = [each for each in self._requests if not each.over.is_set()] + [request]
+            before = set(self._state.tasks)
+            request.connect(_protocol.HttpProtocol(self._service), self.loop)
+            for task in self._state.tasks - before:
+                task.add_done_callback(self._note_done)
 
     def retire_connections(self) -> None:
         """No connection is kept alive."""
@@ -127,9 +140,7 @@ class _Server:
     def stop(self) -> None:
         self._stopping.set()
 
-    def _note_done(self, request: Request, task: asyncio.Task) -> None:
-        del self._requests[request]
-        request.over.set()
+    def _note_done(self, task: asyncio.Task) -> None:
         if not task.cancelled():
             task.result()  # The loop logs an exception, and so it counts as a crash.
 
@@ -165,5 +176,8 @@ def stand_ins(clock: trio.abc.Clock):
         (asyncio, "get_running_loop", lambda: getattr(current_process.get(), "loop", None) or running_loop()),
         (trio.lowlevel, "wait_readable", _wait_for_a_request),
         (_own_workers, "stop_listening", lambda fd: current_process.get().port.close()),
-        *((each, "monotonic", clock.current_time) for each in (_connections, _draining, _exchange, _http)),
+        *(
+            (each, "monotonic", clock.current_time)
+            for each in (_alarm, _connections, _draining, _exchange, _http)
+        ),
     ]

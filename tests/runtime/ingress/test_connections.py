@@ -7,22 +7,23 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from runtime import Settings
-from runtime.ingress import _uvicorn
+from runtime.ingress import _protocol, _uvicorn
 
 IDLE_SECONDS = 0.2
 UNFINISHED = b"GET / HTTP/1.1\r\nHost: x\r\n"
 
 
-async def slow_app(scope, receive, send):
+async def answer_slowly(exchange):
     await asyncio.sleep(IDLE_SECONDS * 1.5)
-    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"4")]})
-    await send({"type": "http.response.body", "body": b"done"})
+    exchange.begin(None)
+    await exchange.reply(200, b"text/plain", b"done")
+    exchange.connection.tasks.discard(asyncio.current_task())
 
 
 @asynccontextmanager
 async def open_connection(**settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = _uvicorn.HttpServer(slow_app, listener, Settings(**settings))
+        server = _uvicorn.HttpServer(answer_slowly, answer_slowly, listener, Settings(**settings))
         async with asyncio.timeout(20), asyncio.TaskGroup() as tasks:
             tasks.create_task(server.serve_until_stopped())
             reader, writer = await asyncio.open_connection(*listener.getsockname())
@@ -52,7 +53,7 @@ def test_a_connection_without_a_request_is_closed(request_first, rest):
 
 
 def test_endless_headers_are_refused(monkeypatch):
-    monkeypatch.setattr(_uvicorn, "_MAX_HEADER_BYTES", 100)
+    monkeypatch.setattr(_protocol, "_MAX_HEADER_BYTES", 100)
 
     async def main():
         async with open_connection() as (reader, writer):

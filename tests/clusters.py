@@ -70,6 +70,7 @@ class Rig:
 @asynccontextmanager
 async def open_rig(path, *nodes, store=None, **settings):
     """A head, and a node for each mapping of resources. `store` is the URL of a Postgres database."""
+    settings.setdefault("ingress_processes", 1)  # The default depends on the machine.
     async with AsyncExitStack() as stack:
         rig = Rig(Home(path), runtime.Settings(**settings), stack, store)
         await rig.start_head()
@@ -91,7 +92,7 @@ def rig_in_thread(path, *nodes, **settings):
                     await knock(node.http_url)
 
                 async def every_ingress_runs():
-                    return len(await ingress_pids(connected)) == len(nodes)
+                    return len(await ingress_pids(connected)) == len(nodes) * rig.settings.ingress_processes
 
                 await eventually(every_ingress_runs)
             started.set_result(rig)

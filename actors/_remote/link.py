@@ -50,6 +50,7 @@ class Link:
         self._endpoint = endpoint
         self.incoming = Incoming(self, endpoint, endpoint.started_calls, endpoint.reply_keeper)
         self._session = LinkSession()
+        self._is_leaving = False
         self._idle_writer: trio.lowlevel.Task | None = None
         self._flush_is_due = False
 
@@ -156,7 +157,7 @@ class Link:
         session = self._session
         if self.websocket is None and session.delivered:
             return
-        said = False
+        said, self._is_leaving = False, True
         acknowledged = -1
         while not self.closed and session.acknowledged > acknowledged:
             acknowledged = session.acknowledged
@@ -219,7 +220,7 @@ class Link:
 
     def _put_frame(self, frames: Frames) -> None:
         session = self._session
-        had_large_messages = session.has_large_messages
+        had_large_messages = self._is_leaving and session.has_large_messages
         frames.put(session.next_frame())
         if had_large_messages and not session.has_large_messages:
             self.changes.notify()

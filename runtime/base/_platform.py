@@ -27,6 +27,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE = 1033, 2 | 4 | 8
 _SO_ATTACH_FILTER = 26
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 32 * 1024**2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 # A real-time signal leaves SIGUSR1 and SIGUSR2 to the user's code.
@@ -110,6 +112,13 @@ def return_free_memory() -> None:
     """Make glibc return freed memory. By itself it keeps any that lies below memory which is in use."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep some freed memory for reuse. By itself it keeps only twice the largest freed block."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def set_process_name(name: str) -> None:
@@ -314,3 +323,13 @@ def stop_listening(fd: int) -> None:
     """Refuse connections from now on, though other processes hold the listening socket too."""
     with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as listener:
         listener.shutdown(socket.SHUT_RD)
+
+
+def share_port(fd: int) -> socket.socket:
+    """Open another listener on the port of `fd`. The kernel gives each new connection to one of them."""
+    if not _LINUX:
+        raise OSError("only Linux spreads a port's connections over several listeners")
+    with socket.socket(fileno=os.dup(fd)) as first:
+        # The first was bound without this option, so that a port in use by another node was refused.
+        first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        return socket.create_server(first.getsockname(), family=first.family, backlog=4096, reuse_port=True)

@@ -95,7 +95,7 @@ class Settings:
     keep_alive_timeout: float = 75.0
     """How long an ingress keeps an HTTP connection that is idle, or whose client makes no progress."""
     max_connections: int = 0
-    """The most HTTP connections that one ingress serves at once. With 0, only descriptors limit it."""
+    """The most HTTP connections that one node serves at once. With 0, only descriptors limit it."""
     access_log: bool = True
     """Whether each ingress logs a line for every request."""
     store_timeout: float = 10.0
@@ -110,6 +110,8 @@ class Settings:
     """Whether a head or node agent that `runtime start` left in the background is restarted if it dies."""
     leader_timeout: float = 3.0
     """A standby head takes over once the leader has not renewed its lease in Postgres for this long."""
+    ingress_processes: int = 0
+    """How many ingress processes each node runs. With 0, it is one for every four CPUs, from 1 to 8."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -192,6 +194,12 @@ def _to_count_or_zero(name: str, value: object) -> int:
     return value
 
 
+def _to_process_count(name: str, value: object) -> int:
+    if type(value) is not int or not 0 <= value <= 64:
+        raise ConfigError(f"{name} is {value!r}; write a whole number up to 64, or 0 to go by the CPUs.")
+    return value
+
+
 def _to_count(name: str, value: object) -> int:
     if type(value) is not int or not 1 <= value <= _MAX_BYTES:
         raise ConfigError(f"{name} is {value!r}; write a whole number of at least 1, with no quotes.")
@@ -217,6 +225,7 @@ def _to_networks(name: str, value: object) -> tuple[str, ...]:
 _OWN_CONVERSIONS: dict[str, Any] = {
     "trusted_proxies": _to_networks,
     "max_connections": _to_count_or_zero,
+    "ingress_processes": _to_process_count,
     "max_resident_keys": _to_count,
     "worker_log_level": _to_log_level,
     "memory_threshold": _to_fraction,

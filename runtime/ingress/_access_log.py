@@ -61,14 +61,14 @@ class AccessLog:
         self._template, self._show_fields = _TEXT, _as_text
         self._changes = wire.ChangeNotifier()
 
-    def start(self, session: ClusterSession, nursery: trio.Nursery) -> None:
+    def start(self, session: ClusterSession, nursery: trio.Nursery, place: int) -> None:
         """Start the log, if the cluster's settings ask for one."""
         self.is_on = session.settings.access_log
         if session.settings.json_logs:
             source = f'"actor": "Ingress", "node": "{session.endpoint.address.node}", "pid": {os.getpid()}'
             self._template, self._show_fields = _JSON + source + "}\n", _as_json
         if self.is_on:
-            nursery.start_soon(self._keep_writing, session)
+            nursery.start_soon(self._keep_writing, session, place)
 
     def add(self, entry: Entry) -> None:
         # The replica has yet to hear that a request was abandoned, and to say if it ever started it.
@@ -84,13 +84,15 @@ class AccessLog:
     def _has_unwritten(self) -> object:
         return self._lines or self._entries or self._abandoned
 
-    async def _keep_writing(self, session: ClusterSession) -> None:
+    async def _keep_writing(self, session: ClusterSession, place: int) -> None:
         address = session.endpoint.address
         assert address.witness is not None
         folder = await persistently(LogKeeperService.at(session.endpoint, address.witness).folder)
         max_size = session.settings.max_log_file_size
         await self._changes.wait_until(self._has_unwritten)
-        log = LogWriter(Path(folder), ACCESS_LOG_LABEL, str(address.node), max_size)
+        # Each ingress of a node has its own file, so that none rotates a file under another.
+        id = f"{address.node}-{place + 1}" if place else str(address.node)
+        log = LogWriter(Path(folder), ACCESS_LOG_LABEL, id, max_size)
         try:
             while True:
                 await self._changes.wait_until(self._has_unwritten)

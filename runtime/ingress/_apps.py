@@ -45,6 +45,7 @@ class AppRequest:
     async def run(self) -> None:
         exchange = self._exchange
         caller, method = exchange.caller, exchange.method
+        exchange.read_ahead = _BUFFER_BYTES  # The app may be in no hurry to read.
         exchange.connection.alarm.set(self._seconds, self._check_progress)
         body, more = await self._gather(is_safe := method in _SAFE_METHODS)
         scope = {

@@ -17,9 +17,10 @@ class Holder(Protocol):
 
 
 class BodyBudget:
-    def __init__(self, max_body_size: int) -> None:
+    def __init__(self, max_body_size: int, ingresses: int = 1) -> None:
+        """The node's `ingresses` have equal shares, since each can drop only its own clients."""
         self.max_body_size = max_body_size
-        self._total = max(1024**3, 2 * max_body_size)
+        self._total = max(1024**3 // ingresses, 2 * max_body_size)
         self._room = self._total
         self._held: dict[Holder, int] = {}
         self._replies: dict[Holder, int] = {}

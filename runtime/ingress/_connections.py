@@ -1,4 +1,4 @@
-"""One HTTP connection's transport, and the limit on how many an ingress serves."""
+"""One HTTP connection's transport, and the limit on how many a node serves."""
 
 import asyncio
 import errno
@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import resource
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from time import monotonic
 from typing import Any
 
@@ -123,7 +123,9 @@ class Connection:
 class ConnectionLimit:
     """Keeps connections within `max_connections`, and leaves descriptors for the links to replicas."""
 
-    def __init__(self, most: int, connections: Sized) -> None:
+    def __init__(self, most: int, connections: Sized, count_on_node: Callable[[int], int] = int) -> None:
+        """`count_on_node` is given the number that this ingress serves, and adds those of the others."""
+        self._count_on_node = count_on_node
         self._most = most or math.inf
         self._connections = connections
         self._surplus: set[Connection] = set()
@@ -139,18 +141,23 @@ class ConnectionLimit:
         free = limit - socket.fileno() if socket else limit
         if free <= spare:
             self._log_no_descriptors()
-        elif len(self._connections) - len(self._surplus) > self._most:
+        elif self.recount() > self._most:
             self._log(f"refusing connections, as {self._most} are open; raise max_connections, or add nodes")
         else:
             return
         connection.is_surplus = True
         self._surplus.add(connection)
+        self.recount()
         if free <= spare / 2 or len(self._surplus) > _MOST_SURPLUS:
             connection.transport.abort()
 
     def forget(self, connection: Connection) -> None:
         connection.is_surplus = False
         self._surplus.discard(connection)
+        self.recount()
+
+    def recount(self) -> int:
+        return self._count_on_node(len(self._connections) - len(self._surplus))
 
     def check_descriptors(self) -> None:
         """With none left, the event loop closes each new connection and tells nobody."""

@@ -79,8 +79,8 @@ class Drain:
 
     async def _release_workers(self, is_still_asked: bool) -> None:
         # With no other node, a request in flight may yet need any actor here, as in a pipeline.
-        if (is_still_asked or self._traffic.running) and not await self._has_other_node():
-            await _until(lambda: not self._traffic.running and (self._is_closed or not is_still_asked))
+        if (is_still_asked or self._traffic.is_node_busy) and not await self._has_other_node():
+            await _until(lambda: not self._traffic.is_node_busy and (self._is_closed or not is_still_asked))
         self.workers_may_stop.set()
 
     async def _cut_overdue_requests(self, nursery: trio.Nursery) -> None:
@@ -99,7 +99,7 @@ class Drain:
                     task.cancel()
                     cut[caller.served.handle.label, seconds] += 1
                 elif now - since[caller] >= seconds + _LAST_WORD_SECONDS:
-                    del running[caller]
+                    self._traffic.end(caller)
             for (name, seconds), count in cut.items():
                 nursery.start_soon(self._report_cut, name, seconds, count)
             await trio.sleep(_LOOK_SECONDS)

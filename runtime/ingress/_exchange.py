@@ -43,6 +43,8 @@ class HttpExchange:
     edit_head: HeadEditor | None = None
     has_whole_body = False
     """Whether all of the request's body has arrived."""
+    read_ahead = 1024 * 1024
+    """How much of the body may wait for the task. A pause after every read would slow a large body."""
     _budget: BodyBudget
     _is_charged = False
     """Whether the budget knows of this exchange. Small bodies, which are most, never reach it."""
@@ -75,13 +77,13 @@ class HttpExchange:
         self.keep_alive = keep_alive
         self.sends_body = method != "HEAD"
         self._on_complete = on_complete
-        self._unread: list[bytes] = []
+        # Unlike a list of chunks, this becomes `bytes` with no second copy of the whole.
+        self._body = io.BytesIO()
 
     def add_body(self, chunk: bytes) -> None:
         if not self._is_complete:
-            self._unread.append(chunk)
-            self._bytes_arrived += len(chunk)
-            if self._bytes_arrived - self._bytes_read > _SMALL_BYTES:
+            self._bytes_arrived += self._body.write(chunk)
+            if self._bytes_arrived - self._bytes_read > self.read_ahead:
                 self.connection.stop_reading()
             self._wake_reader()
 
@@ -109,20 +111,18 @@ class HttpExchange:
 
     async def read_body(self) -> bytes:
         self.check_size(int(self.caller.length or 0))
-        if self.has_whole_body and self._bytes_arrived < _SMALL_BYTES:
-            return b"".join(self._take())
-        # Unlike a list of chunks, this becomes `bytes` with no second copy of the whole.
-        body, charged, is_whole = io.BytesIO(), 0, False
-        while not is_whole:
-            await self._wait_for_body()
-            body.writelines(self._take())
-            size, is_whole = self._bytes_read, self.has_whole_body
+        charged = 0
+        while True:
+            if not self.has_whole_body:
+                await self._wait_for_body()
+            size, is_whole = self._note_read(), self.has_whole_body
             # A trickle of a few bytes is not progress.
             if size - charged >= _SMALL_BYTES:
                 await self.hold_upload(size - charged, size)
                 charged, self._waits_for_client, self.connection.moved_at = size, True, monotonic()
-        self._waits_for_client = False
-        return body.getvalue()
+            if is_whole:
+                self._waits_for_client = False
+                return self._take()
 
     async def read_chunk(self) -> tuple[bytes, bool]:
         """Return the next part of a body that is not kept whole, and whether there is more."""
@@ -130,7 +130,8 @@ class HttpExchange:
             self._waits_for_client, self.connection.moved_at = True, monotonic()
         await self._wait_for_body()
         self._waits_for_client = False
-        return b"".join(self._take()), not self.has_whole_body
+        self._note_read()
+        return self._take(), not self.has_whole_body
 
     async def hold_upload(self, added: int, size: int) -> None:
         """Find room for `added` more bytes of a body that now has `size`, or raise a `Failure`."""
@@ -199,7 +200,7 @@ class HttpExchange:
         if is_last:
             # A client that disconnects from now on cancels nothing.
             self._is_complete, connection.task = True, None
-            self._unread.clear()
+            self._body.close()
             if not self.keep_alive:
                 connection.close()
             self._on_complete()
@@ -225,7 +226,7 @@ class HttpExchange:
 
     async def _wait_for_body(self) -> None:
         self._invite_body()
-        while not (self._unread or self.has_whole_body):
+        while self._bytes_read == self._bytes_arrived and not self.has_whole_body:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
 
@@ -236,11 +237,16 @@ class HttpExchange:
             if is_due and b"100-continue" in _options(self.headers, b"expect"):
                 self.connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def _take(self) -> list[bytes]:
-        chunks, self._unread, self._bytes_read = self._unread, [], self._bytes_arrived
-        self.check_size(self._bytes_read)
+    def _note_read(self) -> int:
+        """Check the size of the body so far, and make way for more."""
+        self._bytes_read = size = self._bytes_arrived
+        self.check_size(size)
         self.connection.go_on_reading()
-        return chunks
+        return size
+
+    def _take(self) -> bytes:
+        body, self._body = self._body, io.BytesIO()
+        return body.getvalue()
 
     async def _write_slices(self, body: bytes, is_last: bool) -> None:
         """Hand over a large body only as fast as the client reads, so that the budget knows what is held."""

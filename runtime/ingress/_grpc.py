@@ -167,7 +167,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         caller, status = self._caller_of(context), CLIENT_LEFT
         try:
             caller.authorize(operation.served)
-            self._traffic.begin(caller, monotonic())
+            self._traffic.begin(caller, asyncio.current_task(), monotonic())
             payload = pack_request(caller.request_id, caller.headers, body, caller.client)
             try:
                 yield operation.served.target(caller.key), payload
@@ -183,7 +183,7 @@ class GrpcServer(grpc.GenericRpcHandler):
             details = failure.message[:_MAX_DETAILS].encode(errors="backslashreplace").decode()
             await context.abort(_CODES.get(status, fallback), details)
         finally:
-            self._traffic.running.pop(caller, None)
+            self._traffic.end(caller)
             caller.record("grpc", status, "POST", path, caller.client)
 
     def _caller_of(self, context: Context) -> Caller:

@@ -28,19 +28,26 @@ _EVENT_HEADERS = [
 
 class HttpApp:
     def __init__(
-        self, routes: RouteTable, bridge: Bridge, readiness: Readiness, traffic: Traffic, settings: Settings
+        self,
+        routes: RouteTable,
+        bridge: Bridge,
+        readiness: Readiness,
+        traffic: Traffic,
+        settings: Settings,
+        budget: BodyBudget,
     ) -> None:
+        self._loop = asyncio.get_running_loop()
         self._routes = routes
         self._bridge = bridge
         self._readiness = readiness
         self._traffic = traffic
         self._keep_alive_timeout = settings.keep_alive_timeout
-        self._budget = BodyBudget(settings.max_body_size)
+        self._budget = budget
         self._proxies = ProxyHeadersMiddleware(_do_nothing, list(settings.trusted_proxies))
         self.sockets = SocketApp(routes, bridge, traffic)
 
     async def answer(self, exchange: HttpExchange) -> None:
-        connection, path, task = exchange.connection, exchange.path, asyncio.current_task()
+        connection, path, task = exchange.connection, exchange.path, asyncio.current_task(self._loop)
         assert task is not None
         if connection.lost:
             return connection.tasks.discard(task)
@@ -62,7 +69,7 @@ class HttpApp:
                 raise
         finally:
             connection.tasks.discard(task)
-            self._traffic.running.pop(caller, None)
+            self._traffic.end(caller)
             exchange.release()
             caller.record("http", exchange.status, exchange.method, path, caller.client)
 
@@ -124,7 +131,7 @@ class HttpApp:
         self._begin(exchange, served)
 
     def _begin(self, exchange: HttpExchange, served: Served) -> None:
-        self._traffic.begin(exchange.caller, monotonic())
+        self._traffic.begin(exchange.caller, exchange.connection.task, monotonic())
         exchange.connection.patience = min(served.exposure.request_timeout, self._keep_alive_timeout)
         if exchange.connection.is_surplus or self._budget.is_full_of_replies:
             self._check_room(exchange)

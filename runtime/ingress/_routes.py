@@ -50,7 +50,7 @@ class Operation:
 
 
 class RouteTable:
-    def __init__(self, session: ClusterSession) -> None:
+    def __init__(self, session: ClusterSession, keeper: IngressKeeperService) -> None:
         self.stamp: str | None = None
         """None until the controller has been heard from."""
         self.endpoints: dict[str, Operation] = {}
@@ -61,9 +61,7 @@ class RouteTable:
         self._session = session
         self._routes: Routes | None = None
         self.routings: dict[str, Routing] = {}
-        agent = session.endpoint.address.witness
-        assert agent is not None
-        self._keeper = IngressKeeperService.at(session.endpoint, agent)
+        self._keeper = keeper
         self._refreshes_wanted = self._refreshes_begun = self._refreshes_done = 0
 
     def owner_of(self, path: str) -> Served | None:

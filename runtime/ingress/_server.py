@@ -15,14 +15,17 @@ from actors.wire import open_nursery
 from runtime.client.session._session import current_session
 from runtime.ingress._access_log import access_log
 from runtime.ingress._bridge import Bridge, run_in_asyncio
+from runtime.ingress._budget import BodyBudget
 from runtime.ingress._draining import Drain
 from runtime.ingress._http import HttpApp
 from runtime.ingress._readiness import Readiness
 from runtime.ingress._routes import RouteTable
 from runtime.ingress._traffic import Traffic
 from runtime.ingress._uvicorn import HttpServer
+from runtime.model.serving._ingress_loads import IngressLoads
 from runtime.model.serving._protobuf import GRPC_ADVICE
-from runtime.services._ingress import IngressService
+from runtime.services._ingress import IngressService, Probe
+from runtime.services._serving import IngressKeeperService
 
 if TYPE_CHECKING:
     from runtime.ingress._grpc import GrpcServer
@@ -33,7 +36,7 @@ logger = logging.getLogger("runtime.ingress")
 class Ingress(IngressService):
     """Runs the HTTP and gRPC servers. They need asyncio, so Trio is a guest on their event loop."""
 
-    def __init__(self, listener_fd: int, grpc_reservation_fd: int) -> None:
+    def __init__(self, listener_fd: int, grpc_reservation_fd: int, loads_fd: int | None = None) -> None:
         self._listener = socket.socket(fileno=listener_fd)
         with socket.socket(fileno=grpc_reservation_fd) as reservation:
             host, port = reservation.getsockname()[:2]
@@ -41,35 +44,47 @@ class Ingress(IngressService):
         self._grpc: GrpcServer | None = None
         self._session = current_session()
         self._session.endpoint.host_loop = asyncio.get_running_loop()
-        self._routes = RouteTable(self._session)
+        agent = self._session.endpoint.address.witness
+        assert agent is not None
+        self._keeper = IngressKeeperService.at(self._session.endpoint, agent)
+        self._routes = RouteTable(self._session, self._keeper)
         self._readiness = Readiness(self._session, self._routes)
-        self._traffic = Traffic()
-        self._drain = Drain(self._session, self._routes, self._traffic, self._close_ports)
+        self._loads = IngressLoads.open(loads_fd)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        place = await self._keeper.place_of(self._session.owner)
+        self._traffic = traffic = Traffic(self._loads, place)
+        self._drain = Drain(self._session, self._routes, traffic, self._close_ports)
         async with actors.open_background() as background, open_nursery() as self._servers:
             self._background = background
             self._bridge = Bridge(background)
-            access_log.start(self._session, background)
+            access_log.start(self._session, background, place)
             await self._routes.resume()
             background.start_soon(self._follow_controller)
             background.start_soon(self._routes.keep_copy)
             background.start_soon(self._routes.serve_refreshes)
             background.start_soon(self._readiness.keep_looking)
             tls, settings = self._session.endpoint.tls, self._session.settings
-            app = HttpApp(self._routes, self._bridge, self._readiness, self._traffic, settings)
+            budget = BodyBudget(settings.max_body_size, self._loads.count)
+            app = HttpApp(self._routes, self._bridge, self._readiness, traffic, settings, budget)
             self._sockets = app.sockets
+            context = tls.server_context() if tls else None
             self._http = HttpServer(
-                app.answer, app.sockets, self._listener, settings, tls.server_context() if tls else None
+                app.answer, app.sockets, self._listener, settings, context, traffic.count_connections
             )
             self._servers.start_soon(run_in_asyncio, self._http.serve_until_stopped())
             self._session.endpoint.publish(self.published_as, actors.current(self))
             yield
             self._http.stop()
 
-    async def give_notice(self, quiet_seconds: float) -> bool:
+    async def recent_probes(self) -> list[Probe]:
+        return self._traffic.recent_probes()
+
+    async def give_notice(self, quiet_seconds: float, probes: list[Probe]) -> bool:
         if not self._readiness.is_stopping:
+            for probe in probes:
+                self._traffic.note_probe(*probe)
             self._readiness.is_stopping = True
             self._routes.changes.notify()
             self._http.retire_connections()

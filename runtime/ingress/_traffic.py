@@ -1,4 +1,4 @@
-"""What an ingress has been asked lately, from which it knows how long to go on when its node stops."""
+"""What a node has been asked lately, from which its ingresses know how long to go on when it stops."""
 
 import asyncio
 import math
@@ -6,6 +6,8 @@ from typing import Any
 
 from actors.wire import BoundedDict
 from runtime.ingress._admission import Caller
+from runtime.model.serving._ingress_loads import IngressLoads
+from runtime.services._ingress import Probe
 
 LONGEST_NOTICE_SECONDS = 5.0
 """A client that still sends requests after this long is not watching the node's readiness."""
@@ -16,24 +18,47 @@ _LONGEST_WAIT_FOR_PROBES_SECONDS = 20.0
 class Traffic:
     """Times are from `time.monotonic`."""
 
-    def __init__(self) -> None:
+    def __init__(self, loads: IngressLoads | None = None, place: int = 0) -> None:
         self.running: dict[Caller, asyncio.Task[Any] | None] = {}
-        """The HTTP and gRPC requests in flight to deployments."""
-        self.last_arrival = -math.inf
-        self._probes: BoundedDict[str | None, tuple[float, ...]] = BoundedDict(64)
+        """The HTTP and gRPC requests in flight from this ingress to deployments."""
+        self._loads = loads or IngressLoads.open(None)
+        self._place = place
+        self._probes: BoundedDict[str | None, tuple[Probe, ...]] = BoundedDict(64)
 
-    def begin(self, caller: Caller, now: float) -> None:
-        """Call this in the request's task, and remove the caller from `running` when it ends."""
-        self.running[caller] = asyncio.current_task()
-        self.last_arrival = now
+    @property
+    def last_arrival(self) -> float:
+        """When any ingress of the node last had a request."""
+        return max(self._loads.last_arrivals)
 
-    def note_probe(self, client: str | None, now: float) -> None:
-        self._probes.put(client, (*(self._probes.get(client) or ())[-2:], now))
+    @property
+    def is_node_busy(self) -> bool:
+        return any(self._loads.requests)
+
+    def begin(self, caller: Caller, task: asyncio.Task[Any] | None, now: float) -> None:
+        self.running[caller] = task
+        self._loads.requests[self._place] = len(self.running)
+        self._loads.last_arrivals[self._place] = now
+
+    def end(self, caller: Caller) -> None:
+        self.running.pop(caller, None)
+        self._loads.requests[self._place] = len(self.running)
+
+    def count_connections(self, own: int) -> int:
+        """Note how many connections this ingress serves, and return how many the node does."""
+        self._loads.connections[self._place] = own
+        return int(sum(self._loads.connections))
+
+    def note_probe(self, client: str | None, when: float) -> None:
+        self._probes.put(client, tuple(sorted({*(self._probes.get(client) or ()), (client, when)})[-3:]))
+
+    def recent_probes(self) -> list[Probe]:
+        return [each for probes in self._probes.values() for each in probes]
 
     def time_for_probes(self, now: float) -> float:
         """When every load balancer that probes this node will have given up on it, if it fails from `now`."""
         latest = -math.inf
-        for times in self._probes.values():
+        for probes in self._probes.values():
+            times = [when for _, when in probes]
             latest = max(latest, times[-1])
             if len(times) == 3:
                 shorter, longer = sorted((times[1] - times[0], times[2] - times[1]))

@@ -28,12 +28,15 @@ HANDSHAKE_SECONDS = 10
 class _SocketProtocol(WebSocketsSansIOProtocol):
     """uvicorn's protocol, which also completes `scope["state"]["lost"]` when the connection ends."""
 
+    limit: ConnectionLimit
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.app_state["lost"] = self.loop.create_future()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self.limit.recount()
         self.app_state["connection"].stop_watching()
         self.app_state["lost"].set_result(None)
 
@@ -46,6 +49,7 @@ class HttpServer(uvicorn.Server):
         listener: socket.socket,
         settings: Settings,
         tls: ssl.SSLContext | None = None,
+        count_on_node: Callable[[int], int] = int,
     ) -> None:
         config = uvicorn.Config(
             socket_app,
@@ -64,7 +68,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._listener = listener
         self._tls = tls
-        self._limit = ConnectionLimit(settings.max_connections, self.server_state.connections)
+        self._limit = ConnectionLimit(settings.max_connections, self.server_state.connections, count_on_node)
         self._service = Service(
             answer, self._make_socket_protocol, self.server_state, self._limit, settings.keep_alive_timeout
         )
@@ -87,7 +91,9 @@ class HttpServer(uvicorn.Server):
         return HttpProtocol(self._service)
 
     def _make_socket_protocol(self, connection: Connection) -> _SocketProtocol:
-        return _SocketProtocol(self.config, self.server_state, {"connection": connection})
+        protocol = _SocketProtocol(self.config, self.server_state, {"connection": connection})
+        protocol.limit = self._limit
+        return protocol
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:

@@ -47,7 +47,7 @@ class SocketApp:
         try:
             served = await self._find(scope["path"])
             caller.authorize(served)
-            self._traffic.begin(caller, monotonic())
+            self._traffic.begin(caller, asyncio.current_task(), monotonic())
             await socket.relay(served)
         except Exception as error:
             await socket.fail(explain(error, caller.request_id, scope["path"]), _close_code(error))
@@ -57,7 +57,7 @@ class SocketApp:
             await socket.fail(caller.cut, SERVICE_RESTART)
         finally:
             self._sockets.remove(socket)
-            self._traffic.running.pop(caller, None)
+            self._traffic.end(caller)
             caller.record("websocket", socket.status, "GET", scope["path"], caller.client)
 
     async def close_quiet_sockets(self) -> None:

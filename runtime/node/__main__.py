@@ -45,6 +45,7 @@ async def serve_node(fork_server: Preforked, spec: NodeSpec, daemon: DaemonContr
                 grpc_address,
                 ingress_fds,
                 has_memory_gauge=True,
+                can_share_port=True,
                 gpus=gpus,
                 after_join=succession.report,
             )

@@ -46,7 +46,6 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         config: NodeConfig,
         home: Home,
         launcher: Launcher,
-        ingress_fds: list[int],
         memory: AgentMemory,
     ) -> None:
         self._deaths = wire.ChangeNotifier()
@@ -55,7 +54,6 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._config = config
         self._home = home
         self._launcher = launcher
-        self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
         self._memory = memory
         self._ended = memory.ended
@@ -94,9 +92,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     async def probe(self) -> str | None:
         return await self._probe.find_problem()
 
-    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
-        """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
-        return await self._launch(assignment, self._ingress_fds if is_ingress else (), is_own=True)
+    async def launch_own(self, assignment: Assignment, fds: list[int]) -> Location | Exit:
+        """Like `launch`, for a worker that the node runs for itself. It gets the descriptors `fds`."""
+        return await self._launch(assignment, fds, is_own=True)
 
     async def wait_exit(self, id: str) -> Exit:
         if (worker := self._workers.get(id)) is not None:

@@ -1,8 +1,8 @@
-"""Keeping a node's own workers running, with or without a head: its ingress and its environment agent."""
+"""Keeping a node's own workers running, with or without a head: its ingresses and environment agent."""
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,11 @@ from runtime.base._platform import stop_listening
 from runtime.base._settings import Settings
 from runtime.base._waiting import first_of, persistently
 from runtime.model._specs import ActorSpec, Assignment, Program, own_program
+from runtime.model.serving._ingress_loads import IngressLoads
 from runtime.node._agent import Agent
+from runtime.node._ingress_ports import IngressFiles
 from runtime.node.envs._agent import EnvAgent
-from runtime.services._ingress import IngressService
+from runtime.services._ingress import IngressService, Probe
 from runtime.services._serving import ControllerService, IngressKeeperService
 
 logger = logging.getLogger("runtime")
@@ -28,6 +30,7 @@ _INGRESS_GRACE_SECONDS = 5.0
 """This only covers the last bytes of replies, since the requests have ended before it begins."""
 _INGRESS_START_SECONDS = 3.0
 _INGRESS_HUNG_SECONDS = 20.0
+_PROBES_SECONDS = 1.0
 
 
 class _OwnWorker:
@@ -40,16 +43,19 @@ class _OwnWorker:
         self.changes = wire.ChangeNotifier()
         self._agent = agent
 
-    async def keep_running(self, what: str, *, is_ingress: bool = False) -> None:
+    async def keep_running(
+        self, what: str, fds: Sequence[int] = (), on_exit: Callable[[], None] = lambda: None
+    ) -> None:
         """Run until the node drains. There is no restart limit, as the node is useful even without it."""
         failures = FailureCount()
         while True:
             began = trio.current_time()
-            exit = await self._agent.launch_own(self.assignment, is_ingress)
+            exit = await self._agent.launch_own(self.assignment, list(fds))
             if isinstance(exit, wire.Location):
                 self.location = exit
                 self.changes.notify()
                 exit = await self._agent.wait_exit(self.assignment.worker)
+            on_exit()
             self.location, self.last_death = None, exit.cause
             self.changes.notify()
             if isinstance(exit.cause, actors.NodeLost):
@@ -61,17 +67,18 @@ class _OwnWorker:
 
 
 class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SECONDS + 5):
-    """Runs the ingress. The node holds its socket, so connections queue there during a restart."""
+    """Runs the ingresses. The node holds the socket of each, so connections queue there during a restart."""
 
     def __init__(
-        self, endpoint: wire.Endpoint, agent: Agent, controller: ControllerService, listener_fd: int
+        self, endpoint: wire.Endpoint, agent: Agent, controller: ControllerService, files: IngressFiles
     ) -> None:
         self._endpoint = endpoint
         self._agent = agent
         self._controller = controller
-        self._listener_fd = listener_fd
+        self._files = files
+        self._loads = IngressLoads.open(files.loads)
         program = own_program("runtime.ingress._server:Ingress", grace=_INGRESS_GRACE_SECONDS)
-        self._worker = _OwnWorker(agent, "Ingress", program)
+        self._workers = [_OwnWorker(agent, "Ingress", program) for _ in files.listeners]
         self._needed = trio.Event()
         self._routes: bytes | None = None
         self._restarting = trio.CancelScope()
@@ -79,15 +86,14 @@ class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SE
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as nursery:
-            nursery.start_soon(self._wait_for_routes)
+            nursery.start_soon(self._for_each, self._wait_for_routes)
             nursery.start_soon(self._run_once_needed)
             yield
-        # A crashed agent has ended the ingress itself, and is not restarted until this actor has stopped.
-        await first_of(self._stop_ingress, partial(actors.wait_dead, self._agent))
+        # A crashed agent has ended the ingresses itself, and is not restarted until this actor has stopped.
+        await first_of(partial(self._for_each, self._stop), partial(actors.wait_dead, self._agent))
 
-    async def _stop_ingress(self) -> None:
-        await self._agent.halt(self._worker.assignment.worker, actors.Stopped("supervisor"))
-        await self._agent.wait_exit(self._worker.assignment.worker)
+    async def place_of(self, worker: str) -> int:
+        return [each.assignment.worker for each in self._workers].index(worker)
 
     async def keep_routes(self, routes: bytes) -> None:
         self._routes = routes
@@ -96,41 +102,72 @@ class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SE
         return self._routes
 
     async def give_notice(self, quiet_seconds: float) -> None:
-        """Have the ingress turn unready, and wait until the node's other workers may stop."""
-        worker = self._worker
+        """Have the ingresses turn unready, and wait until the node's other workers may stop."""
         if self._needed.is_set():
             # Clients may be waiting in the socket's queue for an ingress that is starting.
             with trio.move_on_after(_INGRESS_START_SECONDS):
-                await worker.changes.wait_until(lambda: worker.location)
+                for worker in self._workers:
+                    await worker.changes.wait_until(lambda: worker.location)  # noqa: B023
         self._restarting.cancel()
-        await self._ask_until_done(lambda ingress: ingress.give_notice(quiet_seconds))
+        # Each ingress has seen only some of a load balancer's probes, and so cannot tell their rhythm.
+        probes: list[Probe] = []
+        if len(self._workers) > 1:
+            with trio.move_on_after(_PROBES_SECONDS):
+                await self._for_each(partial(self._collect_probes, probes))
+        await self._for_each(partial(self._ask, lambda ingress: ingress.give_notice(quiet_seconds, probes)))
 
     async def finish(self) -> None:
-        """Have the ingress close its ports, and wait for its last requests."""
-        await self._ask_until_done(lambda ingress: ingress.finish())
+        """Have the ingresses close their ports, and wait for their last requests."""
+        await self._for_each(partial(self._ask, lambda ingress: ingress.finish()))
 
-    async def _ask_until_done(self, ask: Callable[[IngressService], Awaitable[bool]]) -> None:
-        if (location := self._worker.location) is not None and location.address is not None:
-            ingress = IngressService.at(self._endpoint, location.address)
+    async def _for_each(self, function: Callable[[int], Awaitable[None]]) -> None:
+        async with wire.open_nursery() as nursery:
+            for place in range(len(self._workers)):
+                nursery.start_soon(function, place)
+
+    def _service_at(self, place: int) -> IngressService | None:
+        location = self._workers[place].location
+        address = None if location is None else location.address
+        return None if address is None else IngressService.at(self._endpoint, address)
+
+    async def _collect_probes(self, probes: list[Probe], place: int) -> None:
+        if (ingress := self._service_at(place)) is not None:
+            with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable):
+                probes.extend(await ingress.recent_probes())
+
+    async def _ask(self, ask: Callable[[IngressService], Awaitable[bool]], place: int) -> None:
+        """Ask one ingress again and again, until it answers True."""
+        if (ingress := self._service_at(place)) is not None:
             with contextlib.suppress(actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
                 while True:
                     with trio.fail_after(_INGRESS_HUNG_SECONDS):
                         if await ask(ingress):
                             return
-        # Nothing will answer, so clients must be refused, and not left waiting in the socket's queue.
-        self._worker.location = None
-        stop_listening(self._listener_fd)
+        # Nothing will answer, so clients must go to another ingress or be refused, and not wait in the queue.
+        self._workers[place].location = None
+        self._loads.clear(place)
+        stop_listening(self._files.listeners[place])
+
+    async def _stop(self, place: int) -> None:
+        await self._agent.halt(self._workers[place].assignment.worker, actors.Stopped("supervisor"))
+        await self._agent.wait_exit(self._workers[place].assignment.worker)
 
     async def _run_once_needed(self) -> None:
-        """Start the ingress at the first route or connection, so that an unused one costs no process."""
+        """Start the ingresses at the first route or connection, so that unused ones cost no process."""
         with self._restarting:
-            await first_of(self._needed.wait, partial(trio.lowlevel.wait_readable, self._listener_fd))
+            connections = (partial(trio.lowlevel.wait_readable, each) for each in self._files.listeners)
+            await first_of(self._needed.wait, *connections)
             self._needed.set()
-            await self._worker.keep_running("the ingress", is_ingress=True)
+            await self._for_each(self._keep_running)
 
-    async def _wait_for_routes(self) -> None:
+    async def _keep_running(self, place: int) -> None:
+        fds, forget = self._files.given_to(place), partial(self._loads.clear, place)
+        forget()
+        await self._workers[place].keep_running("the ingress", fds, forget)
+
+    async def _wait_for_routes(self, place: int) -> None:
         """Ask the controller even if the ingress is running, as this call makes deploys wait for it."""
-        worker = self._worker
+        worker = self._workers[place]
         await first_of(
             partial(persistently, self._controller.wait_until_needed, worker.assignment.worker),
             partial(worker.changes.wait_until, lambda: worker.last_death),

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import trio
@@ -23,6 +23,7 @@ from runtime.model._daemons import NodeSpec
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent, AgentMemory
 from runtime.node._head_client import HeadClient
+from runtime.node._ingress_ports import open_ingress_files
 from runtime.node._memory import MemoryGuard
 from runtime.node._own_workers import EnvAgentKeeper, IngressKeeper
 from runtime.node.envs._client import EnvClient
@@ -53,6 +54,8 @@ class Machine:
     gpus: tuple[str, ...] | None = None
     """The devices that the node has claimed. By default it numbers them from zero."""
     after_join: Callable[[wire.Endpoint, Settings], Awaitable[None]] | None = None
+    can_share_port: bool = False
+    """Whether the HTTP socket is a real one, whose port several ingresses could share."""
 
 
 async def run_node(
@@ -118,14 +121,14 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
     endpoint.actor_host.limits = endpoint.limits = limits_of(settings)
     if settings.json_logs:
         log_as_json("node", endpoint.actor_host.node)
-    http_url, grpc_address, fds = machine.http_url, machine.grpc_address, list(machine.ingress_fds)
+    http_url, grpc_address = machine.http_url, machine.grpc_address
     pid, gpus = os.getpid(), gpu_devices(spec.resources) if machine.gpus is None else machine.gpus
     config = NodeConfig(spec.token, spec.host, address, head, http_url, settings, grpc_address, gpus)
     info = NodeInfo(address, pid, spec.resources, http_url, spec.beside_head, grpc_address, spec.labels)
     expelled = trio.Event()
-    async with actors.open_supervisor("rest_for_one") as tree:
+    async with AsyncExitStack() as after_tree, actors.open_supervisor("rest_for_one") as tree:
         agent = await start_service(
-            tree, endpoint, Agent, endpoint, config, home, machine.launcher, fds, AgentMemory()
+            tree, endpoint, Agent, endpoint, config, home, machine.launcher, AgentMemory()
         )
         endpoint.publish(wire.DEATH_REPORTER_SERVICE, agent)
         keeper = await tree.spawn(EnvAgentKeeper, endpoint, agent, home.envs, settings, name="env-agent")
@@ -136,9 +139,13 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
         if machine.after_join is not None:
             await machine.after_join(endpoint, settings)
         ingress = None
-        if fds:
+        if machine.ingress_fds:
+            http, grpc = machine.ingress_fds
+            files = after_tree.enter_context(
+                open_ingress_files(http, grpc, settings, can_share_port=machine.can_share_port)
+            )
             controller = ControllerService.at(endpoint, head)
-            ingress = await start_service(tree, endpoint, IngressKeeper, endpoint, agent, controller, fds[0])
+            ingress = await start_service(tree, endpoint, IngressKeeper, endpoint, agent, controller, files)
         if machine.has_memory_gauge:
             await tree.spawn(MemoryGuard, agent, settings, holder, name="memory")
         yield expelled

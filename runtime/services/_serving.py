@@ -159,6 +159,11 @@ class IngressKeeperService(SystemService):
 
     @actors.idempotent
     @abstractmethod
+    async def place_of(self, worker: str) -> int:
+        """Return which of the node's ingresses this worker is, counting from zero."""
+
+    @actors.idempotent
+    @abstractmethod
     async def keep_routes(self, routes: bytes) -> None:
         """Replace the copy."""
 

@@ -1,6 +1,7 @@
 """A worker process: it runs one incarnation of one actor."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ import trio
 
 import actors
 from actors import Cause, wire
-from runtime.base._platform import set_process_name
+from runtime.base._platform import keep_freed_memory, set_process_name
 from runtime.base._settings import limits_of
 from runtime.base._tls import inherited_tls
 from runtime.base._waiting import forward_changes, persistently
@@ -36,6 +37,9 @@ from runtime.worker.serving._errors import log_handlers_errors
 from runtime.worker.serving._ingress_methods import ingress_methods
 from runtime.worker.serving._replica import Replica
 
+_INGRESS_ALLOCATIONS_PER_COLLECTION = 10_000
+"""With Python's default, the objects of a hundred requests in flight would trigger several collections."""
+
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     """Run a worker in a process that the fork server has just forked, and return its exit code."""
@@ -53,6 +57,8 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     if fds:  # Only the ingress is given sockets, and its servers need asyncio.
         from runtime.worker._guest import run_as_guest
 
+        gc.set_threshold(_INGRESS_ALLOCATIONS_PER_COLLECTION)
+        keep_freed_memory()  # Otherwise page faults take a third of the time of a 1 MB request.
         run_as_guest(serve)
     else:
         trio.run(serve)

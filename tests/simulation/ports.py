@@ -100,12 +100,12 @@ class Port:
 class _Server:
     """What `Ingress` expects of `HttpServer`."""
 
-    def __init__(self, answer, socket_app, listener, settings, tls) -> None:
+    def __init__(self, answer, socket_app, listener, settings, tls, count_on_node) -> None:
         process = current_process.get()
         self.loop = process.loop
         self.context = None
         self._state = state = ServerState()
-        limit = _connections.ConnectionLimit(0, state.connections)
+        limit = _connections.ConnectionLimit(0, state.connections, count_on_node)
         self._service = _protocol.Service(answer, None, state, limit, settings.keep_alive_timeout)
         self._port = process.port
         self._requests: list[Request] = []

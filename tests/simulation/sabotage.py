@@ -90,7 +90,7 @@ def _grace():
 @contextmanager
 def _drain():
     """A node that stops gives no notice, and does not wait for its requests."""
-    with _grace(), patch.object(IngressKeeper, "_ask_until_done", AsyncMock()):
+    with _grace(), patch.object(IngressKeeper, "_ask", AsyncMock()):
         yield
 
 

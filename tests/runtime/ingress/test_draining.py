@@ -116,3 +116,13 @@ def test_a_stopping_node_waits_only_for_a_balancer_that_still_probes(probes, wai
     for time in probes:
         traffic.note_probe("10.0.0.100", time)
     assert max(0, traffic.time_for_probes(100) - 100) == wait
+
+
+def test_probes_that_went_to_several_ingresses_show_their_rhythm_together():
+    one, other = Traffic(), Traffic()
+    for traffic, time in (one, 90), (one, 92), (other, 94), (other, 96), (one, 98), (other, 100):
+        traffic.note_probe("10.0.0.100", time)
+    assert one.time_for_probes(100) < 100
+    for probe in [*one.recent_probes(), *other.recent_probes()]:
+        one.note_probe(*probe)
+    assert one.time_for_probes(100) == 106

@@ -175,7 +175,11 @@ async def test_two_nodes_cannot_share_a_grpc_port(cluster):
 
 
 async def test_an_ingress_starts_with_the_first_route(no_leaks):
-    async with runtime.open_cluster(cpus=1) as cluster, async_client_for(cluster.http_url) as http:
+    one = runtime.Settings(ingress_processes=1)
+    async with (
+        runtime.open_cluster(cpus=1, settings=one) as cluster,
+        async_client_for(cluster.http_url) as http,
+    ):
         await cluster.deploy(Shop, name="private")
         assert await ingress_pids(cluster) == []
         await cluster.deploy(Shop, route="/shop")

@@ -1,9 +1,8 @@
 """A node with several ingress processes behaves as one."""
 
-import socket
 import sys
 from collections import Counter
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import httpx
@@ -14,8 +13,10 @@ import trio
 import runtime
 from actors.wire import listening_socket
 from runtime.base import _platform
+from runtime.head.observe._collector import Collector
 from runtime.node import _ingress_ports
 from tests.clusters import eventually, ingress_pids, open_rig, sigkill
+from tests.runtime.head.observe.test_metrics import Scrape
 from tests.runtime.ingress.cast import Gate, Shop
 from tests.runtime.ingress.support import async_client_for
 from tests.runtime.ingress.test_access_log import read_log
@@ -29,7 +30,14 @@ MOST = 24
 
 @pytest.mark.parametrize(
     ("cpus", "setting", "is_linux", "expected"),
-    [(2, 0, True, 1), (7.5, 0, True, 1), (8, 0, True, 2), (96, 0, True, 8), (2, 3, True, 3), (96, 3, False, 1)],
+    [
+        (2, 0, True, 1),
+        (7.5, 0, True, 1),
+        (8, 0, True, 2),
+        (96, 0, True, 8),
+        (2, 3, True, 3),
+        (96, 3, False, 1),
+    ],
 )
 def test_how_many_a_node_runs(monkeypatch, cpus, setting, is_linux, expected):
     monkeypatch.setattr(_ingress_ports, "usable_cpus", lambda: cpus)
@@ -46,7 +54,7 @@ def test_how_many_a_node_runs(monkeypatch, cpus, setting, is_linux, expected):
 
 @pytest.mark.parametrize("value", [-1, 65, "2", True])
 def test_a_bad_number_is_refused(value):
-    with pytest.raises(ValueError, match="ingress_processes"):
+    with pytest.raises(runtime.ConfigError, match="ingress_processes"):
         runtime.Settings(ingress_processes=value)
 
 
@@ -86,7 +94,9 @@ async def test_two_ingresses_share_a_port_its_limit_and_its_stop(tmp_path, no_le
             lines = [each for each in await read_log(cluster, "access") if "deployment=Shop" in each]
             statuses = Counter(each.partition("status=")[2][:3] for each in lines)
             [shop] = [each for each in (await cluster.status()).deployments if each.name == "Shop"]
-            return statuses == {"200": MOST, "503": 1} and COUNTED == MOST
+            scrape = Scrape(await Collector.at(cluster._session.endpoint, cluster._session.head).exposition())
+            scraped = sum(scrape.values("actors_ingress_requests_total", deployment="Shop", status="200"))
+            return statuses == {"200": MOST, "503": 1} and shop.requests.ok == scraped == MOST
 
         await eventually(all_are_recorded)
 

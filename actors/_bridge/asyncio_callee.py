@@ -133,6 +133,10 @@ class _Task:
             self._result = await self._function()
         except BaseException as error:
             self._error = error
+        # Waiting for the callback would cost a round of the loop, which is 3% of a request to an app.
+        if not isinstance(self._error, GeneratorExit):
+            self._task.remove_done_callback(self._note_end)
+            self._note_end(self._task)
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
         del asyncio_chains[task]

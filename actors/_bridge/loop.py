@@ -88,9 +88,12 @@ class HostedLoop(asyncio.SelectorEventLoop):
         return future
 
     def call_now(self, callback: Callable[[], object]) -> None:
-        """Run `callback` at once, from a Trio task. A handler that never waits ends before this returns."""
-        super().call_soon(callback)
-        self._step(poll=False)
+        """Run `callback` and what it schedules, from a Trio task. A handler that never waits ends here."""
+        self._stepping = True  # What it schedules is about to run, and needs no wake-up.
+        try:
+            callback()
+        finally:
+            self._step(poll=False)
 
     async def drive(self) -> None:
         while True:

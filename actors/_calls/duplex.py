@@ -142,11 +142,13 @@ class DuplexCall:
             return
 
         def report_error() -> None:
+            sent.on_end = None  # It is in a cycle.
             if isinstance(sent.error, RemoteError):
                 report(sent.error)
 
         sent.items, sent.on_end = None, report_error
-        report_error()
+        if sent.error is not None or sent.result is not None:
+            report_error()
 
     def _is_wanted(self) -> bool:
         sent = self._sent

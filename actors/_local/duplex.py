@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
 
 _PARK_AFTER_SECONDS = 1.0
+_QUICK_SECONDS = 0.001
 
 
 class Duplex:
@@ -35,7 +36,8 @@ class Duplex:
         self.on_end: Callable[[], None] | None = None
         """Called when the input ends. If it is set, losing the caller's process ends the input, and does not
         cancel the handler."""
-        self.seconds_queued = perf_counter() - request.arrived
+        self._began = perf_counter()
+        self.seconds_queued = self._began - request.arrived
         self._mailbox = mailbox
         self._request = request
         self._task = trio.lowlevel.current_task()
@@ -156,6 +158,8 @@ class Duplex:
             self._running.end()
             self.leave_turns()
             self._changes.notify()
+            if mailbox.queue and perf_counter() - self._began < _QUICK_SECONDS:
+                mailbox.add_runner()
 
     async def take_turn(self, turn: int) -> bool:
         self._hold(turn)

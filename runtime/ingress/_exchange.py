@@ -13,7 +13,7 @@ import httptools
 from runtime.ingress._admission import Caller
 from runtime.ingress._budget import STALLED_SECONDS, BodyBudget
 from runtime.ingress._connections import Connection
-from runtime.ingress._failures import Failure, explain, unavailable
+from runtime.ingress._failures import Failure, timed_out, unavailable
 from runtime.ingress._trips import CLIENT_LEFT
 from runtime.model.serving._request import RawHeaders
 
@@ -101,7 +101,7 @@ class HttpExchange:
         self.connection.alarm.set(seconds, self.time_out)
 
     def time_out(self) -> None:
-        self.interrupt(explain(TimeoutError(), self.caller.request_id, self.path))
+        self.interrupt(timed_out())
 
     def interrupt(self, failure: Failure) -> None:
         """Cancel the request's task, which then answers with `failure`."""

@@ -32,6 +32,10 @@ def unavailable(why: str) -> Failure:
     return Failure(503, f"{why}; try again shortly", headers=[(b"retry-after", b"1")])
 
 
+def timed_out() -> Failure:
+    return Failure(504, "the request took too long, and was cancelled")
+
+
 class _Repeats:
     """Logs a few failures of each status a second. Overload and time-outs come in floods."""
 
@@ -91,7 +95,7 @@ def _expected(error: Exception) -> Failure | None:
     if isinstance(error, BadBody):
         return Failure(415 if isinstance(error, FormBody) else 422, str(error), error.path or None)
     if isinstance(error, TimeoutError):
-        return Failure(504, "the request took too long, and was cancelled")
+        return timed_out()
     if isinstance(error, ActorNotFound | UnknownMethod):
         return Failure(404, "this is no longer served")
     return None

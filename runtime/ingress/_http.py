@@ -63,7 +63,7 @@ class HttpApp:
             except asyncio.CancelledError:
                 if caller.cut is None or connection.lost:
                     raise
-                await exchange.fail(caller.cut)
+                await exchange.fail(explain(caller.cut, caller.request_id, path))
         except asyncio.CancelledError:
             if not connection.lost:
                 raise

@@ -37,8 +37,9 @@ from runtime.worker.serving._errors import log_handlers_errors
 from runtime.worker.serving._ingress_methods import ingress_methods
 from runtime.worker.serving._replica import Replica
 
-_INGRESS_ALLOCATIONS_PER_COLLECTION = 10_000
-"""With Python's default, the objects of a hundred requests in flight would trigger several collections."""
+_ALLOCATIONS_PER_COLLECTION = 10_000
+"""With Python's default, the objects of a hundred requests in flight trigger several collections, which
+cost an ingress or a keyed replica 8% of its time."""
 
 
 def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
@@ -57,7 +58,7 @@ def main(argument: bytes, memory: memoryview, fds: list[int]) -> int:
     if fds:  # Only the ingress is given sockets, and its servers need asyncio.
         from runtime.worker._guest import run_as_guest
 
-        gc.set_threshold(_INGRESS_ALLOCATIONS_PER_COLLECTION)
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         keep_freed_memory()  # Otherwise page faults take a third of the time of a 1 MB request.
         run_as_guest(serve)
     else:
@@ -179,6 +180,8 @@ class _Incarnation:
         if role is not None and interface.options.keyed:
             from runtime.worker.keyed._host import KeyedHost  # Other workers need none of this.
 
+            if not is_simulated(self._endpoint):
+                gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
             host = KeyedHost(self._session, role.deployment, actor, construct, ingress_methods(interface))
             return actor, lambda: host
         return actor, partial(with_app, construct) if role else construct

@@ -16,7 +16,8 @@ from runtime.base._platform import process_start
 from runtime.base._settings import Settings
 from runtime.base.logs._files import rotate_in_place
 from runtime.client.observe._log_folder import LogFolder
-from runtime.services._observing import Chunk, LogKeeperService
+from runtime.daemon._log_search import find_failures, search_logs
+from runtime.services._observing import Chunk, Excerpt, LogKeeperService
 
 MAX_FILES = 5000
 SWEEP_SECONDS = 30.0
@@ -45,6 +46,12 @@ class LogKeeper(LogKeeperService, concurrency=16, grace=0):
 
     async def read(self, query: str, offsets: dict[str, int], lines: int | None, most: int) -> list[Chunk]:
         return await self._logs.read(query, offsets, lines, most)
+
+    async def search(self, query: str, terms: list[str], lines: int) -> list[Excerpt]:
+        return await search_logs(await self._logs.find(query), terms, lines)
+
+    async def find_failure(self, query: str, lines: int) -> list[Excerpt]:
+        return await find_failures(await self._logs.find(query), lines)
 
     async def _sweep_forever(self) -> None:
         while True:

@@ -9,6 +9,7 @@ one_for_all: store, scheduler, membership,      Each holds part of one picture o
 """
 
 import sys
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from contextvars import copy_context
@@ -16,11 +17,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple, cast
 
+import trio
+
 import actors
 from actors import Supervisor
 from actors.wire import DEATH_REPORTER_SERVICE, Endpoint
 from runtime.base._settings import Settings
 from runtime.base.logs._format import log_as_json
+from runtime.client.code._unshipped import is_simulated
 from runtime.client.keyed._store import reach_key_store
 from runtime.daemon._log_keeper import LogKeeper
 from runtime.head._cluster_info import ClusterInfo
@@ -45,6 +49,8 @@ from runtime.services._key_store import KeyStoreService
 
 S = TypeVar("S", bound=SystemService)
 Args = TypeVarTuple("Args")
+
+_SIMULATED_DATE = 1e9
 
 
 @asynccontextmanager
@@ -76,10 +82,13 @@ async def open_head(
                 endpoint, endpoint.address, lambda task: context.run(nursery.start_soon, task)
             )
             store = await _spawn(core, Store, store_setup, epoch, journal)
+            # A canary's trial begins from the totals, so they must be there before the controller starts.
+            stored, now = await store.read_requests(), trio.current_time()
+            requests.load(*stored, now, _SIMULATED_DATE + now if is_simulated(endpoint) else time.time())
             await _start_core(core, endpoint, settings, store, scaling, requests, key_store)
             await start_service(observers, endpoint, LogKeeper, log_folder, settings)
             await start_service(observers, endpoint, EventLog, journal)
-            await start_service(observers, endpoint, RequestCounter, endpoint, requests)
+            await start_service(observers, endpoint, RequestCounter, endpoint, requests, store)
             await start_service(observers, endpoint, Collector, endpoint, requests)
             yield
 

@@ -90,6 +90,10 @@ class Demand:
     """If the work is a reservation, each slot's resources. `resources` is then their total."""
     placement: GangPlacement | None = None
     """If the work is a reservation, its placement."""
+    waiting: list[str] = field(default_factory=list, compare=False)
+    """What waits: the labels of the first 100 actors, replicas, reservations and queues of tasks."""
+    is_stuck: bool = field(default=False, compare=False)
+    """Whether the work will go on waiting until somebody ends an actor or adds a node."""
 
 
 def shape_of_demand(demand: Demand) -> Shape:
@@ -130,7 +134,7 @@ class ReplicaStatus:
 @public
 @dataclass(frozen=True)
 class RequestCounts:
-    """How requests have ended for their callers since the head started, by handle, HTTP and gRPC together.
+    """How requests have ended for their callers since the first deploy, by handle, HTTP and gRPC together.
 
     [deployment] = (await cluster.status()).deployments
     print(deployment.requests.server_errors, deployment.requests.p99)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 import actors
-from runtime.model.serving._counts import CountedAs, Counts
+from runtime.model.serving._counts import Report
 from runtime.services._base import SystemService
 
 
@@ -14,5 +14,8 @@ class RequestCounterService(SystemService):
 
     @actors.idempotent
     @abstractmethod
-    async def report(self, sender: str, number: int, counts: dict[CountedAs, Counts]) -> None:
-        """Add the requests since the sender's last report. A report that is repeated is added once."""
+    async def report(self, sender: str, reports: list[Report], wait: bool) -> None:
+        """Add the reports, each of them once however often it is sent.
+
+        With `wait`, return only when they are stored, so that the sender need not keep them for a next head.
+        """

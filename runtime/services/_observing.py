@@ -25,6 +25,8 @@ class Event:
     text: str
     detail: str = ""
     """A traceback, or the last lines of stderr."""
+    log: str = ""
+    """What to give `runtime logs` to learn more: an actor's id, a deployment's name, or nothing."""
 
 
 class EventLogService(SystemService):
@@ -51,6 +53,20 @@ class Chunk:
     """The offset of the log's end when it was read."""
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """The lines that a search found in one log."""
+
+    label: str
+    id: str
+    modified: float
+    lines: list[str]
+    matches: int
+    """How many lines matched. Only the last of them may be in `lines`."""
+    mark: int | None = None
+    """Which of `lines` begins the failure that was looked for."""
+
+
 class LogKeeperService(SystemService):
     """In the head and in each node agent: reads that machine's logs."""
 
@@ -74,6 +90,16 @@ class LogKeeperService(SystemService):
         Each log is read from its entry in `offsets`. One with no entry gives its last `lines`, or all of
         them.
         """
+
+    @actors.idempotent
+    @abstractmethod
+    async def search(self, query: str, terms: list[str], lines: int) -> list[Excerpt]:
+        """Search the whole of each log that matches `query` for the last `lines` lines with all `terms`."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def find_failure(self, query: str, lines: int) -> list[Excerpt]:
+        """Return `lines` lines around the last traceback or death in the latest logs that have one."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ _TABLES = {
     "head losses": ("head_losses", "key, node", "id"),
     "head events": ("head_events", "number, record", "number"),
     "head expected nodes": ("head_expected_nodes", "record", "record"),
+    "head requests": ("head_requests", "key, period, record", "key, period"),
+    "head request reports": ("head_request_reports", "record", "id"),
 }
 QUERIES = {STATE: "SELECT epoch, floor FROM head_state"} | {
     kind: f"SELECT {columns} FROM {table} ORDER BY {order}"

@@ -49,15 +49,25 @@ _VERSION_5 = (
     "CREATE TABLE head_expected_nodes (record {bytes} NOT NULL)",
 )
 
+_VERSION_6 = (
+    # A deployment's requests. `period` numbers a few seconds since 1970, and is 0 in the row of the totals.
+    """CREATE TABLE head_requests (
+        key {bytes} NOT NULL, period BIGINT NOT NULL, record {bytes} NOT NULL, PRIMARY KEY (key, period)
+    )""",
+    # Which callers' reports each of the latest writes to `head_requests` took in.
+    "CREATE TABLE head_request_reports (id {serial}, record {bytes} NOT NULL)",
+)
+
 HEAD_STORE = Format(
     "head's store",
     application_id=int.from_bytes(b"TAhs"),
     # Only SQLite had the first four versions, and `_head_file.py` upgrades those.
-    migrations=((), (), (), (), _VERSION_5),
+    migrations=((), (), (), (), _VERSION_5, _VERSION_6),
     tables=(
         *("head_state", "head_actors", "head_specs", "head_ended_actors", "head_names", "head_reservations"),
         *("head_deployments", "head_earlier_versions", "head_jobs", "head_job_output", "head_code"),
         *("head_dead_nodes", "head_losses", "head_events", "head_expected_nodes"),
+        *("head_requests", "head_request_reports"),
     ),
 )
 

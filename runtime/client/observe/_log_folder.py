@@ -21,7 +21,7 @@ class LogFolder:
         self._headers: BoundedDict[str, Header] = BoundedDict(_HEADERS_KEPT)
 
     async def read(self, query: str, offsets: dict[str, int], lines: int | None, most: int) -> list[Chunk]:
-        found = (await self._find(query))[-most:]
+        found = (await self.find(query))[-most:]
         chunks = []
         for modified, path in found:
             with contextlib.suppress(OSError), open_log(path) as log:
@@ -36,7 +36,8 @@ class LogFolder:
             await trio.lowlevel.checkpoint()
         return chunks
 
-    async def _find(self, query: str) -> list[tuple[float, Path]]:
+    async def find(self, query: str) -> list[tuple[float, Path]]:
+        """Return the matching logs, each after the time of its last write, and in that order."""
         found = []
         for name in self.list_names():
             with contextlib.suppress(OSError):

@@ -1,10 +1,11 @@
 """Reading logs from wherever in the cluster they are."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import trio
 
@@ -14,7 +15,9 @@ from runtime.base.logs._lines import LineSplitter
 from runtime.base.logs._query import ACCESS_LOG_LABEL, matches
 from runtime.client.observe._log_folder import LogFolder
 from runtime.services._membership import MembershipService
-from runtime.services._observing import Chunk, LogKeeperService
+from runtime.services._observing import Chunk, Excerpt, LogKeeperService
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.5
 _MAX_LOGS = 256
@@ -22,6 +25,8 @@ _ANSWER_SECONDS = 10.0
 
 _Answer: TypeAlias = tuple[str, str | None, Chunk]
 """A chunk, after the folder and the node that it came from."""
+_Question: TypeAlias = Callable[[LogKeeperService, str, str], Awaitable[list[T]]]
+"""Takes a keeper, its folder and the query."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +104,7 @@ class BaseLogReader(ABC):
 
     def _take(self, folder: str, node: str | None, chunk: Chunk) -> list[Passage]:
         cursors = self._cursors[folder]
-        # Every machine has logs with these labels, so add something that tells them apart.
-        label = f"{chunk.label} {node}" if chunk.label == "node" and node else chunk.label
-        label = f"Ingress({chunk.id[:6]})" if label == "Ingress" else label
-        label = f"access {chunk.id}" if label == ACCESS_LOG_LABEL else label
+        label = _distinct_label(chunk.label, chunk.id, node)
         cursor = cursors.pop(chunk.file, None) or _Cursor(label, chunk.offset, chunk.end)
         cursors[chunk.file] = cursor
         # Forget the oldest log, because an actor in a crash loop makes new logs without end.
@@ -140,9 +142,23 @@ class LogReader(BaseLogReader):
         self._endpoint = endpoint
         self._head = head
 
+    async def search(self, terms: list[str], lines: int) -> list[Excerpt]:
+        """Return the lines that have all the terms, ending with the log that was written to last."""
+        return await self._excerpts(lambda keeper, _, query: keeper.search(query, terms, lines))
+
+    async def find_failure(self, lines: int) -> list[Excerpt]:
+        return await self._excerpts(lambda keeper, _, query: keeper.find_failure(query, lines))
+
+    async def _excerpts(self, question: _Question[Excerpt]) -> list[Excerpt]:
+        answers = sorted(await self._ask_keepers(question), key=lambda answer: answer[2].modified)
+        return [replace(each, label=_distinct_label(each.label, each.id, node)) for _, node, each in answers]
+
     async def _collect(self) -> list[_Answer]:
+        return await self._ask_keepers(self._read_on)
+
+    async def _ask_keepers(self, question: _Question[T]) -> list[tuple[str, str | None, T]]:
         machines, query = await self._choose_daemons()
-        answers: list[_Answer] = []
+        answers: list[tuple[str, str | None, T]] = []
         asked: set[str] = set()
         self.unanswered = []
 
@@ -152,9 +168,10 @@ class LogReader(BaseLogReader):
                     keeper, folder = await self._find_keeper(daemons)
                     if folder not in asked:
                         asked.add(folder)
-                        chunks = await self._read_on(keeper, folder, query)
-                        answers.extend((folder, daemons[0].node, chunk) for chunk in chunks)
-            except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable):
+                        found = await question(keeper, folder, query)
+                        answers.extend((folder, daemons[0].node, each) for each in found)
+            # A node of an earlier release cannot search.
+            except (trio.TooSlowError, actors.ActorDied, actors.ActorUnreachable, actors.UnknownMethod):
                 owner = f"node {daemons[0].node}" if daemons[0].node else "the head"
                 self.unanswered.append(f"the log keeper of {owner}")
 
@@ -188,3 +205,10 @@ class LogReader(BaseLogReader):
         if not found:
             raise actors.ActorUnreachable("the log keeper", False)
         return found[0]
+
+
+def _distinct_label(label: str, id: str, node: str | None) -> str:
+    """Every machine has logs with some labels, so add something that tells those apart."""
+    if label == "node" and node:
+        return f"node {node}"
+    return {"Ingress": f"Ingress({id[:6]})", ACCESS_LOG_LABEL: f"access {id}"}.get(label, label)

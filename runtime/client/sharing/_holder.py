@@ -46,6 +46,7 @@ class _Copy:
     keep_until: float = 0.0
     settled: trio.Event = field(default_factory=trio.Event)
     """Set once there is a segment or a failure."""
+    gauge: object = None
 
 
 class Holder:
@@ -144,6 +145,10 @@ class Holder:
     def _add(self, ticket: Ticket, obtain: Callable[..., Awaitable[None]], *args: object) -> _Copy:
         assert self._nursery is not None
         self._copies[ticket.id] = copy = _Copy(ticket)
+        if self._agent is None:  # A worker's copy is its agent's file.
+            owner, place = ticket.owner, self._endpoint.address.node if self._is_agent else None
+            labels = ticket.id.hex(), str(owner.id), owner.node or "", place or ""
+            copy.gauge = wire.meters.gauge(lambda: ticket.size, "shared", *labels)
         self._nursery.start_soon(self._keep, copy, obtain, args)
         self._changes.notify()
         return copy
@@ -181,6 +186,7 @@ class Holder:
         id = copy.ticket.id
         if self._copies.get(id) is copy:
             del self._copies[id]
+        copy.gauge = None
         if copy.segment is not None:
             copy.segment.close()
             if wire.local_segments.get(id) is copy.segment:

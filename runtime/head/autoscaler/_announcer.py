@@ -27,6 +27,7 @@ class Situation:
         shape = self.work.shape
         total = shape.total if isinstance(shape, GangShape) else shape
         demand = Demand(dict(total.resources), self.work.count, self.verdict, dict(total.labels), self.detail)
+        demand = replace(demand, waiting=self.work.labels, is_stuck=self.is_stuck)
         if isinstance(shape, GangShape):
             return replace(
                 demand, slots=[dict(each.resources) for each in shape.slots], placement=shape.placement

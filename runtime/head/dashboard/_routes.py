@@ -42,7 +42,7 @@ class Routes:
         }
         self._routes["/metrics"] = _Route("token", self._send_metrics)
         self._routes["/api/key"] = _Route("ticket", self._send_key, ("POST",))
-        for view in views.cluster, views.tree, views.events, views.logs, views.job_output:
+        for view in views.cluster, views.tree, views.events, views.logs, views.job_output, views.keys:
             self._routes[f"/api/{view.__name__}"] = _Route("key", partial(_send_json, view))
 
     async def answer(self, request: Request) -> Response:

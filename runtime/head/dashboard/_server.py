@@ -11,10 +11,8 @@ from urllib.parse import urlsplit
 import trio
 
 import actors
-from actors.wire import Address, Endpoint, format_url
+from actors.wire import Endpoint, format_url
 from runtime.base._settings import Settings
-from runtime.head.dashboard._history import History, Point
-from runtime.head.observe._collector import Collector
 from runtime.services._base import open_unlimited_supervisor, start_service
 from runtime.services._observing import DashboardService, SignInLink
 
@@ -25,8 +23,6 @@ logger = logging.getLogger("runtime")
 
 _MAX_CONNECTIONS = 128
 _RETRY_SECONDS = 1.0
-_SAMPLE_SECONDS = 5.0
-_UNWATCHED_SAMPLE_SECONDS = 30.0
 
 
 @asynccontextmanager
@@ -52,8 +48,6 @@ class Dashboard(DashboardService, grace=0):
         self._listening = listening
         self._tls = None if endpoint.tls is None else endpoint.tls.server_context()
         self._scheme = "https" if self._tls else "http"
-        self._history = History()
-        self._watched = trio.Event()
         self._routes: Routes | None = None
 
     @asynccontextmanager
@@ -61,7 +55,6 @@ class Dashboard(DashboardService, grace=0):
         with trio.socket.from_stdlib_socket(self._listening.dup()) as listening:
             async with actors.open_background() as self._nursery:
                 self._nursery.start_soon(self._keep_accepting, trio.SocketListener(listening))
-                self._nursery.start_soon(self._keep_sampling)
                 yield
 
     async def admit(self, host: str) -> SignInLink:
@@ -76,28 +69,9 @@ class Dashboard(DashboardService, grace=0):
             from runtime.head.dashboard._views import Views
 
             names = socket.gethostname(), urlsplit(self._endpoint.address.url).hostname or "localhost"
-            views = Views(self._endpoint, self._settings, self._show_history, self._others, self._nursery)
+            views = Views(self._endpoint, self._settings, self._others, self._nursery)
             self._routes = Routes(DashboardAuth(self._endpoint.token, names), views)
         return self._routes
-
-    def _show_history(self) -> dict[str, list[Point]]:
-        self._watched.set()
-        return {name: list(points) for name, points in self._history.points.items()}
-
-    async def _keep_sampling(self) -> None:
-        """Sample the traffic even while nobody looks, as a visitor wants to see how a problem began."""
-        collector = Collector.at(self._endpoint, Address(self._endpoint.address.url))
-        while True:
-            await trio.sleep(_SAMPLE_SECONDS)
-            with trio.move_on_after(_UNWATCHED_SAMPLE_SECONDS - _SAMPLE_SECONDS):
-                await self._watched.wait()
-            self._watched = trio.Event()
-            try:
-                self._history.add(await collector.traffic(), time.time())
-            except actors.ActorUnreachable:
-                pass  # No head leads, and the log already says why.
-            except Exception:
-                logger.exception("the dashboard's charts have missed a sample")
 
     async def _keep_accepting(self, listener: trio.SocketListener) -> None:
         slots = trio.Semaphore(_MAX_CONNECTIONS)

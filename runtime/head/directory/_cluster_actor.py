@@ -149,7 +149,9 @@ class ClusterActor(ActorRecord):
         if is_final and self._failures.count > self.spec.max_restarts:
             level, text = "error", f"{text}, with no restarts left"
         subject = self.spec.replica.deployment if self.spec.replica else self.label
-        record_event("actor", subject, f"{text}: {exit.cause}", level=level, detail=exit.details)
+        has_log = not (exit.infeasible or exit.env_failure or isinstance(exit.cause, NodeLost))
+        log = self.spec.id if has_log else ""
+        record_event("actor", subject, f"{text}: {exit.cause}", level=level, detail=exit.details, log=log)
 
     async def _begin_when_due(self, delay: float) -> bool:
         """Begin the next incarnation when it is due, unless the actor is ended first."""

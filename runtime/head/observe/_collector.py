@@ -1,17 +1,21 @@
 """The actor that gathers the whole cluster's metrics when they are asked for."""
 
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
 import actors
 from actors import wire
 from actors.wire import MetricValues
+from runtime.base._waiting import first_of
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels
 from runtime.head.observe._ledger import RequestLedger
+from runtime.head.observe._observation import Observation, Sample, read_sample, traffic_of
 from runtime.model._status import Status
-from runtime.model.serving._counts import Counts
 from runtime.services._base import SystemService
 from runtime.services._cluster_info import ClusterInfoService
 from runtime.services._membership import MembershipService
@@ -21,16 +25,10 @@ from runtime.services._serving import ControllerService
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SCRIPT = "(script)"
-
-
-@dataclass
-class Traffic:
-    """A deployment's requests by handle, HTTP and gRPC."""
-
-    ended: Counts
-    queued: int = 0
-    """The requests that wait in callers' processes for a replica with room."""
-    ongoing: int = 0
+_WATCHED_SAMPLE_SECONDS = 3.0
+_UNWATCHED_SAMPLE_SECONDS = 30.0
+_SAMPLE_WAIT_SECONDS = 0.5
+_FRESH_SECONDS = _WATCHED_SAMPLE_SECONDS + NODE_SECONDS + 3
 
 
 class Collector(SystemService, concurrency=16, grace=0):
@@ -44,6 +42,16 @@ class Collector(SystemService, concurrency=16, grace=0):
         self._controller = ControllerService.at(endpoint, endpoint.address)
         self._metric_totals = MetricTotals()
         self._processes: dict[wire.Address, str] = {}
+        self._sample = Sample()
+        self._sampled_at = -math.inf
+        self._is_watched = False
+        self._changes = wire.ChangeNotifier()
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with actors.open_background() as nursery:
+            nursery.start_soon(self._keep_sampling)
+            yield
 
     @actors.idempotent
     async def exposition(self) -> str:
@@ -54,17 +62,46 @@ class Collector(SystemService, concurrency=16, grace=0):
         return await trio.to_thread.run_sync(_render, totals, levels, status)
 
     @actors.idempotent
-    async def traffic(self) -> dict[str, Traffic]:
-        names = [each.name for each in await self._controller.status()]
-        if not names:
-            return {}
-        levels = await self._gather(with_users=False)
-        found = {name: Traffic(self._requests.total(name)) for name in names}
-        for (kind, *labels), values in levels.items():
-            if labels and (traffic := found.get(labels[0])) is not None:
-                traffic.queued += int(values[0]) if kind == "queued" else 0
-                traffic.ongoing += int(values[0]) if kind in ("running", "waiting") else 0
-        return found
+    async def observe(self, names: list[str], with_points: bool) -> Observation:
+        """Return these deployments' traffic, and what the processes last said of themselves."""
+
+        def is_fresh() -> bool:
+            return trio.current_time() < self._sampled_at + _FRESH_SECONDS
+
+        self._is_watched = True
+        self._changes.notify()
+        with trio.move_on_after(_SAMPLE_WAIT_SECONDS):
+            await self._changes.wait_until(is_fresh)
+        ledger, now, date = self._requests, trio.current_time(), time.time()
+        return Observation(
+            {name: traffic_of(ledger, name, now) for name in names},
+            {name: ledger.points(name, now, date) for name in names if with_points},
+            self._sample if is_fresh() else None,
+        )
+
+    async def _keep_sampling(self) -> None:
+        """Sample while a page is open, and rarely while there are requests, to show how a queue began."""
+        while True:
+            await first_of(self._wait_until_watched, self._wait_after_requests)
+            self._is_watched = False
+            with suppress(actors.ActorDied, actors.ActorUnreachable):
+                names = [each.name for each in await self._controller.status()]
+                levels, now = await self._gather(with_users=False), trio.current_time()
+                seconds, self._sampled_at = now - self._sampled_at, now
+                before = self._sample if seconds < 2 * _UNWATCHED_SAMPLE_SECONDS else Sample()
+                self._sample = read_sample(levels, names, before, seconds)
+                for name, load in self._sample.loads.items():
+                    self._requests.note_queue(name, load.queued, load.ongoing, now)
+                self._changes.notify()
+            await trio.sleep(_WATCHED_SAMPLE_SECONDS)
+
+    async def _wait_until_watched(self) -> None:
+        await self._changes.wait_until(lambda: self._is_watched)
+
+    async def _wait_after_requests(self) -> None:
+        seen = self._requests.additions
+        await self._requests.changes.wait_until(lambda: self._requests.additions > seen)
+        await wire.tick(_UNWATCHED_SAMPLE_SECONDS)
 
     async def _gather(self, *, with_users: bool) -> MetricValues:
         """Bring the totals up to date, and return the gauges."""

@@ -25,6 +25,7 @@ FIRST_TURN_SECONDS = 2.0
 The turn must end, because the work in the gang's way may be waiting for the work that is held back. It must
 grow, so that it outlasts that work in the end.
 """
+_WAITERS_LISTED = 100
 _HOLDERS_LISTED = 32
 
 
@@ -57,6 +58,7 @@ class Waiting:
     impatient: bool
     """Whether any of this work should fail, and not wait, if no node can ever hold it."""
     consoles: list[Address]
+    labels: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -208,7 +210,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
             queue = [self._work[key] for key in keys]
             impatient = any(not each.request.needs.wait_for_node for each in queue)
             consoles = {each.request.console: None for each in queue if each.request.console}
-            found.append(Waiting(shape, sum(each.count for each in queue), impatient, list(consoles)))
+            labels = [each.request.label for each in queue[:_WAITERS_LISTED]]
+            found.append(Waiting(shape, sum(each.count for each in queue), impatient, list(consoles), labels))
         return found
 
     def _load_of(self, id: str, node: Capacity) -> NodeLoad:

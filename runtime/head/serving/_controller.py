@@ -183,6 +183,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         try:
             with unwrap_actor_errors():
                 await self._directory.claim_name(name, spec.program.class_name)
+            if name not in self._deployments:
+                self._head.requests.forget(name)
             deployment = self._deployments.get(name) or await self._open(name)
             if before is not None and not is_judged and before.current == spec and after.canary is None:
                 # Ending a canary must not depend on the health of the version that stays.
@@ -309,7 +311,6 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 )
 
     async def _open(self, name: str) -> Deployment:
-        self._head.requests.forget(name)
         deployment = await self._supervisor.spawn(Deployment, name, self._head, self._directory, name=name)
         self._deployments[name] = deployment
         self._nursery.start_soon(self._roll_back_failing_canaries, name, deployment)

@@ -39,10 +39,9 @@ class Journal:
     def latest(self) -> int:
         return self.events[-1].number if self.events else 0
 
-    def add(self, level: Level, kind: EventKind, subject: str, text: str, detail: str) -> None:
-        self._add(
-            Event(0, round(time.time(), 3), level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:])
-        )
+    def add(self, level: Level, kind: EventKind, subject: str, text: str, detail: str, log: str = "") -> None:
+        now = round(time.time(), 3)
+        self._add(Event(0, now, level, kind, subject, text[:_MAX_TEXT], detail[-_MAX_DETAIL:], log))
 
     def load(self, stored: list[Event]) -> None:
         """Put the stored events before those that were added while the store opened."""
@@ -111,12 +110,12 @@ def use_journal(journal: Journal) -> Iterator[Journal]:
 
 
 def record_event(
-    kind: EventKind, subject: str, text: str, *, level: Level = "info", detail: str = ""
+    kind: EventKind, subject: str, text: str, *, level: Level = "info", detail: str = "", log: str = ""
 ) -> None:
     """Add an event to the journal and to the head's log. `text` is shown alone, so it names the subject."""
     logger.log(logging.getLevelNamesMapping()[level.upper()], "%s", text)
     if (journal := _journal.get()) is not None:
-        journal.add(level, kind, subject, text, detail)
+        journal.add(level, kind, subject, text, detail, log)
 
 
 class EventLog(EventLogService, concurrency=1_000_000, grace=0):

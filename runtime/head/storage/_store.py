@@ -39,7 +39,12 @@ _KEPT_AFTER_ASKING_SECONDS = 60.0
 _TRIM_SECONDS = 1.0
 _NAMES_KEPT = 8192
 _SAVES_PER_TRIM = 256
-_ROWS_KEPT = {"head_ended_actors": 1024, "head_dead_nodes": 4096, "head_losses": 65536}
+_ROWS_KEPT = {
+    "head_ended_actors": 1024,
+    "head_dead_nodes": 4096,
+    "head_losses": 65536,
+    "head_request_reports": 256,
+}
 _MAX_LOSSES_READ = 16
 _EARLIER_VERSIONS_KEPT = 5
 _EVENT_RETRY_SECONDS = 1.0
@@ -265,6 +270,27 @@ class Store(StoreService, concurrency=4096, grace=1):
             return Output(start, bytes(found))
 
         return await self._transactions.read(read)
+
+    async def put_requests(
+        self, forgotten: list[str], changed: dict[str, dict[int, bytes]], oldest: int, reports: bytes
+    ) -> None:
+        """Store the changed periods of each deployment's requests, and drop its periods before `oldest`."""
+        statements = [each for name in forgotten for each in _delete(name, "head_requests")]
+        insert = """INSERT INTO head_requests VALUES (?, ?, ?)
+            ON CONFLICT (key, period) DO UPDATE SET record = excluded.record"""
+        trim = "DELETE FROM head_requests WHERE key = ? AND period > 0 AND period < ?"
+        for name, periods in changed.items():
+            statements += [(insert, key_of(name), *each) for each in periods.items()]
+            statements.append((trim, key_of(name), oldest))
+        await self._write(*statements, *_append("head_request_reports", record=reports), may_fail=True)
+
+    async def read_requests(self) -> tuple[list[dict[int, bytes]], list[bytes]]:
+        """Return the periods of each deployment, and the latest `reports`, oldest first."""
+        found: dict[bytes, dict[int, bytes]] = {}
+        for key, period, record in await self._select("SELECT key, period, record FROM head_requests"):
+            found.setdefault(key, {})[period] = record
+        reports = await self._select("SELECT record FROM head_request_reports ORDER BY id")
+        return list(found.values()), [record for (record,) in reports]
 
     async def has_code(self, digest: str) -> bool:
         self._asked_at[digest] = time.monotonic()

@@ -110,6 +110,5 @@ def test_the_head_starts_without_the_dashboards_routes():
     script = "import sys, runtime.head.__main__; print(*sorted(sys.modules))"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert [each for each in modules if each.startswith("runtime.head.dashboard.")] == [
-        "runtime.head.dashboard._history",
         "runtime.head.dashboard._server",
     ]

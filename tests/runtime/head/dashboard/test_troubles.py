@@ -1,9 +1,9 @@
 """The charts' points, and what is put before someone on call."""
 
 import pytest
+from runtime.head.dashboard._history import History, Point
 
 from actors.wire import TIMING_BUCKET_SECONDS
-from runtime.head.dashboard._history import History, Point
 from runtime.head.dashboard._troubles import RECENT_SECONDS, find_troubles, fold_repeats
 from runtime.head.observe._collector import Traffic
 from runtime.model._status import Demand, DeploymentStatus, HeadStatus, Status

@@ -134,7 +134,7 @@ async def test_each_request_is_counted_once_as_its_caller_saw_it(cluster, shared
     for outcome, count in zip(("ok", "client_error", "server_error"), seen, strict=True):
         assert sum(values("actors_requests_total", deployment="till", outcome=outcome)) == count
     assert sum(values("actors_request_seconds_count", deployment="till", protocol="http")) == 9
-    assert outcomes((await collector.traffic())["till"].ended) == tuple(seen)
+    assert outcomes((await collector.observe(["till"], False)).traffic["till"].last_minute) == tuple(seen)
 
 
 async def test_latency_includes_the_queue_and_a_failing_version_is_not_ready(cluster):
@@ -158,8 +158,8 @@ async def test_latency_includes_the_queue_and_a_failing_version_is_not_ready(clu
     collector = Collector.at(cluster._session.endpoint, cluster._session.head)
     seconds = Scrape(await collector.exposition()).values("actors_request_seconds_sum", deployment="till")
     assert sum(seconds) == pytest.approx(sum(latencies), rel=0.1)
-    # No bucket's upper bound is more than 2.5 times its lower.
-    assert 0.4 < status.requests.p50 / statistics.median_low(latencies) < 2.5
+    assert status.requests.p50 == pytest.approx(statistics.median_low(latencies), rel=0.1)
+    assert status.requests.p99 == pytest.approx(max(latencies), rel=0.1)
 
     for _ in range(20):
         with pytest.raises(ValueError, match="no change"):
@@ -199,12 +199,3 @@ def test_the_ledger_is_bounded():
         ledger.add(f"pool{number}", "v", "handle", Counts(ok=1), 0)
     ledger.sweep({"m"}, 3600)
     assert len(list(ledger.series())) == 16 and ledger.total("m").ok == 100
-
-
-async def test_a_report_that_is_sent_again_is_added_once(autojump_clock):
-    ledger = RequestLedger()
-    async with actors.testing.open_network() as network, actors.open_supervisor() as supervisor:
-        counter = await supervisor.spawn(RequestCounter, network.endpoint, ledger)
-        for sender, number in ("a", 1), ("a", 1), ("b", 1), ("a", 2):
-            await counter.report(sender, number, {("m", "v1", "http"): Counts(ok=1)})
-    assert ledger.totals("m") == {"v1": Counts(ok=3)}

@@ -44,6 +44,7 @@ class Side:
         await fill(store := await self.open(supervisor))
         change(self.head, "UPDATE head_state SET floor = 1")
         change(self.head, "INSERT INTO head_events VALUES (7, ?)", b"event")
+        await store.put_requests([], {"m": {0: b"totals"}}, 1, b"reports")
         return store
 
     def rows(self):

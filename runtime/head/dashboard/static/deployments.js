@@ -1,0 +1,98 @@
+// Deployments: their traffic as callers saw it, their versions and their replicas.
+
+import { chartNumbers, charts } from "./charts.js";
+import { h } from "./dom.js";
+import { stateOf } from "./health.js";
+import { backlogFacts } from "./keys.js";
+import {
+  badge, duration, empty, evidence, facts, firstLine, link, logsLink, nodeLink, own, percent, table, target, toneOf, whole,
+} from "./parts.js";
+
+const PROTOCOLS = { handle: "Handles", http: "HTTP", grpc: "gRPC", websocket: "WebSocket" };
+const NO_REQUESTS = { ok: 0, client_errors: 0, server_errors: 0, p50: null, p99: null };
+
+const total = (each) => each.ok + each.client_errors + each.server_errors;
+const latency = (seconds) => (seconds === null ? "–" : duration(seconds));
+const running = (replicas) => replicas.filter((each) => each.state === "running").length;
+
+function recentFacts(recent = NO_REQUESTS) {
+  const failed = total(recent) ? percent(recent.server_errors / total(recent)) : "–";
+  return [
+    ["Requests", whole(total(recent))], ["Failed", failed, recent.server_errors > 0 && "error"],
+    ["p50", latency(recent.p50)], ["p99", latency(recent.p99)],
+  ];
+}
+
+/** The current version and the canary, side by side. */
+function versions(each, traffic) {
+  const side = (role, version, share) =>
+    h(
+      "div.version",
+      { "data-key": role },
+      h("div.title", h("b", role), h("code", version),
+        h("span.muted", `${percent(share)} of the traffic, on ${running(each.replicas.filter((one) => one.version === version))} running`)),
+      facts(recentFacts(own(traffic.last_minute_by_version, version))),
+    );
+  return h("div.versions",
+    side("Current", each.version, 1 - each.canary_share), side("Canary", each.canary_version, each.canary_share));
+}
+
+/** With `more`, the card is on the Deployments page, where no list of problems is above it. */
+export function deploymentCard(cluster, each, more, isTarget) {
+  const { state, tone, trouble } = stateOf(cluster, "deployment", each.name, each.state);
+  const traffic = own(cluster.traffic, each.name);
+  const load = own(cluster.sample?.loads, each.name);
+  const ownLinks = [link("events", "events", { subject: each.name }), logsLink(each.name)];
+  return h(
+    "article.card",
+    { "data-key": each.name, ...target(isTarget) },
+    h(
+      "div.line",
+      h("span.title", h("h3", more ? each.name : link(each.name, "deployments", { name: each.name })), badge(state, tone),
+        h("span.muted", `${running(each.replicas)} of ${each.target} replicas`), each.route && h("code", each.route)),
+      h("span.aside", each.backlog && link("keys", "keys", { of: each.name }), ownLinks),
+    ),
+    trouble
+      ? more && h(`div.note.${tone}`, h("p.why", trouble.why), h("span.aside", evidence(trouble)))
+      : each.note && h(`p.note.${toneOf(each.state)}`, firstLine(each.note)),
+    h(
+      "div.groups",
+      facts(recentFacts(traffic.last_minute), "Last minute"),
+      facts([["Queued", whole(load?.queued)], ["At replicas", whole(load?.ongoing)]], "Now"),
+      each.backlog && facts(backlogFacts(each, load), "Keys"),
+    ),
+    each.canary_version && versions(each, traffic),
+    charts(own(cluster.history, each.name) ?? [], cluster.now),
+    more,
+  );
+}
+
+function totals(each, traffic) {
+  const row = (key, name, counts) => [key, name, ...["ok", "client_errors", "server_errors"].map((field) => whole(counts[field]))];
+  const version = ([id, counts]) => row(`version ${id}`, h("span", "Version ", h("code", id), id === each.canary_version && [" ", badge("canary")]), counts);
+  return table(["Since the first deploy", "OK", "Client errors", "Server errors"], [
+    row("all", "All", each.requests),
+    ...Object.entries(traffic.by_protocol).map(([protocol, counts]) => row(protocol, PROTOCOLS[protocol], counts)),
+    ...Object.entries(each.requests_by_version).map(version),
+  ]);
+}
+
+function replicas(each, sample) {
+  const row = (one) => [
+    one.id, logsLink(one.id, h("code", one.id.slice(0, 6))), badge(own(sample?.silent_actors, one.id) ? "not answering" : one.state),
+    h("code", one.version), nodeLink(one.node), one.pid, one.ongoing,
+  ];
+  return each.replicas.length > 0 && table(["Replica", "State", "Version", "Node", "PID", "Ongoing"], each.replicas.map(row));
+}
+
+export function deployments(cluster, { name }) {
+  if (!cluster.status.deployments.length) return empty("Nothing is deployed. Try: runtime deploy app.py:Class");
+  return cluster.status.deployments.map((each) => {
+    const more = [
+      chartNumbers(own(cluster.history, each.name) ?? []),
+      totals(each, own(cluster.traffic, each.name)),
+      replicas(each, cluster.sample),
+    ];
+    return deploymentCard(cluster, each, more, each.name === name);
+  });
+}

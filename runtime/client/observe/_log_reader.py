@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from actors.wire import Address, Endpoint, open_nursery
 from runtime.base.logs._lines import LineSplitter
 from runtime.base.logs._query import ACCESS_LOG_LABEL, matches

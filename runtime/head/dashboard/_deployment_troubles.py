@@ -1,8 +1,9 @@
 """What is wrong with one deployment at this moment. No I/O and no clock."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from runtime.head.dashboard._evidence import Link, to_failure
 from runtime.head.observe._observation import Load, Sample, Traffic
 from runtime.model._status import Demand, DeploymentStatus, shape_of_demand
@@ -91,9 +92,7 @@ def _of_requests(name: str, traffic: Traffic, load: Load) -> Iterator[Finding]:
         why = f"{recent.abandoned:,} of {recent.total:,} callers left before any answer in the last minute."
         yield Finding("warning" if recent.ok else "error", "slow", "is too slow for its callers", why, links)
     if load.waiting_seconds >= _STUCK_SECONDS and not recent.total:
-        why = (
-            f"Requests have waited for {load.waiting_seconds:.0f} s, and none ended in the last minute."
-        )
+        why = f"Requests have waited for {load.waiting_seconds:.0f} s, and none ended in the last minute."
         yield Finding("error", "stuck", "is not finishing its requests", why, links)
 
 

@@ -1,7 +1,8 @@
 """The links from a problem or an event to the pages that explain it. No I/O and no clock."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from runtime.services._observing import Event
 
 

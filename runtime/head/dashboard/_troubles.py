@@ -7,10 +7,11 @@ about that thing goes into the same problem, so that one cause is not listed twi
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import groupby
 from typing import TypeAlias
 
+from actors.basics import dataclass
 from runtime.head.dashboard._deployment_troubles import examine, waiting_replicas
 from runtime.head.dashboard._evidence import Link, links_of, to_events, to_output
 from runtime.head.observe._observation import Observation, Sample, Traffic

@@ -5,9 +5,9 @@ is the same whether or not anybody was looking. Times are in seconds since 1970.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from actors.basics import dataclass
 from actors.wire import ValueCodec
 from runtime.model.serving._counts import Counts
 

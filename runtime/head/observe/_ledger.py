@@ -8,9 +8,10 @@ them, and knows which of the reports that callers send again are new.
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TypeAlias, TypeVar
 
+from actors.basics import dataclass
 from actors.wire import BoundedDict, ChangeNotifier, ValueCodec
 from runtime.head.observe._history import PERIOD_SECONDS, History, Point, oldest_period
 from runtime.model._status import DeploymentStatus, RequestCounts

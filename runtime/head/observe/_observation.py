@@ -1,7 +1,8 @@
 """What the dashboard shows beyond the cluster's status. No I/O and no clock."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from actors.basics import dataclass
 from actors.wire import MetricValues
 from runtime.head.observe._history import Point
 from runtime.head.observe._ledger import RequestLedger

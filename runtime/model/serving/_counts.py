@@ -3,9 +3,10 @@
 import itertools
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
+from actors.basics import dataclass
 from actors.wire import TIMING_BUCKET_SECONDS
 
 Outcome: TypeAlias = Literal["ok", "client_error", "server_error", "lost", "abandoned"]

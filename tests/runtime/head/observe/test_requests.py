@@ -14,7 +14,6 @@ import trio
 import actors
 import runtime
 from runtime.head.observe._collector import Collector
-from runtime.head.observe._counter import RequestCounter
 from runtime.head.observe._ledger import RECENT_SECONDS, RequestLedger
 from runtime.model.serving._counts import Counts
 from tests.clusters import eventually

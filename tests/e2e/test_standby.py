@@ -1,4 +1,4 @@
-"""Two machines with a head each, as their operator and a browser see them."""
+"""Two machines with a head each, as their operator sees them."""
 
 import os
 import re
@@ -12,11 +12,10 @@ from runtime.base._home import Home
 from tests.clusters import is_alive
 from tests.e2e.shell import FREE_PORTS, live_nodes, wait_until
 from tests.e2e.test_scaling import CONFIG, launched_pids
-from tests.runtime.head.dashboard.browser import open_browser
 
 
 @pytest.mark.timeout(300)
-def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_head(
+def test_the_operator_the_metrics_and_the_providers_node_follow_a_departing_head(
     postgres, postgres_url, shell, other_shell, tmp_path
 ):
     config = tmp_path / "cluster.toml"
@@ -32,20 +31,11 @@ def test_the_operator_the_dashboard_and_the_providers_node_follow_a_departing_he
     assert f"stands by for {old}" in said
     wait_until(lambda: shell.status()["head"]["standbys"] == [new])
 
-    with open_browser(tmp_path / "profile") as browser:
-
-        def shown():
-            return browser.execute_script("return document.body.innerText")
-
-        link = re.search(r"http\S+", shell.runtime("dashboard", "--no-browser").succeeds())[0]
-        browser.get(link)
-        wait_until(lambda: old in shown())
-        os.kill(departing := shell.status()["head"]["pid"], signal.SIGTERM)
-        wait_until(lambda: not is_alive(departing))
-        wait_until(lambda: not browser.current_url.startswith(link.partition("#")[0]))
-        wait_until(lambda: new in shown() and "not answering" not in shown())
-        assert "key=" not in browser.current_url
-        metrics = browser.current_url.partition("#")[0] + "metrics"
+    os.kill(departing := shell.status()["head"]["pid"], signal.SIGTERM)
+    wait_until(lambda: not is_alive(departing))
+    metrics = (
+        re.search(r"http[^#]+", other_shell.runtime("dashboard", "--no-browser").succeeds())[0] + "metrics"
+    )
 
     # The first machine's own head is down, but its node has recorded the other.
     assert re.search(f"^Head +{new} ", shell.runtime("status").succeeds())

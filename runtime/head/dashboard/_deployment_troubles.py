@@ -86,7 +86,8 @@ def _of_requests(name: str, traffic: Traffic, load: Load) -> Iterator[Finding]:
         shown = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
         why = f"{failed:,} of {recent.total:,} ended in a server error in the last minute."
         level: Level = "error" if share >= 0.5 else "warning"
-        yield Finding(level, "failing", f"is failing {shown} of its requests", why, links)
+        state = "failing" if level == "error" else "some errors"
+        yield Finding(level, state, f"is failing {shown} of its requests", why, links)
     links = [Link("charts", "deployments", {"name": name})]
     if recent.abandoned >= max(_FEWEST_ABANDONED, recent.ok):
         why = f"{recent.abandoned:,} of {recent.total:,} callers left before any answer in the last minute."

@@ -5,7 +5,8 @@ import { h } from "./dom.js";
 import { stateOf } from "./health.js";
 import { backlogFacts } from "./keys.js";
 import {
-  badge, duration, empty, evidence, facts, firstLine, link, logsLink, nodeLink, own, percent, table, target, toneOf, whole,
+  badge, duration, empty, evidence, facts, firstLine, link, logsLink, nodeLink, own, percent, plural, table, target,
+  toneOf, whole,
 } from "./parts.js";
 
 const PROTOCOLS = { handle: "Handles", http: "HTTP", grpc: "gRPC", websocket: "WebSocket" };
@@ -25,14 +26,15 @@ function recentFacts(recent = NO_REQUESTS) {
 
 /** The current version and the canary, side by side. */
 function versions(each, traffic) {
-  const side = (role, version, share) =>
-    h(
+  const side = (role, version, share) => {
+    const replicas = plural(running(each.replicas.filter((one) => one.version === version)), "replica");
+    return h(
       "div.version",
       { "data-key": role },
-      h("div.title", h("b", role), h("code", version),
-        h("span.muted", `${percent(share)} of the traffic, on ${running(each.replicas.filter((one) => one.version === version))} running`)),
+      h("div.title", h("b", role), h("code", version), h("span.muted", `${percent(share)} of the traffic, ${replicas}`)),
       facts(recentFacts(own(traffic.last_minute_by_version, version))),
     );
+  };
   return h("div.versions",
     side("Current", each.version, 1 - each.canary_share), side("Canary", each.canary_version, each.canary_share));
 }

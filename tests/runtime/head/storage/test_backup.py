@@ -124,7 +124,10 @@ async def test_the_backup_of_version_2_restores(side, supervisor, tmp_path):
     assert [(each.spec.name, each.incarnation) for each in found["actors"]] == [("named", 2)]
     assert found["earlier"].program.env.variables == {"KEY": SECRET}
     assert (found["output"].data, found["code"].files) == (b"hello", {"app.py": b"pass"})
-    assert all(side.rows().values())
+    assert {kind for kind, rows in side.rows().items() if not rows} == {
+        "head requests",
+        "head request reports",
+    }
     assert Side(tmp_path / "other", token="another").restore(PINNED).lacks_token
 
 

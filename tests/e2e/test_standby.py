@@ -12,11 +12,7 @@ from runtime.base._home import Home
 from tests.clusters import is_alive
 from tests.e2e.shell import FREE_PORTS, live_nodes, wait_until
 from tests.e2e.test_scaling import CONFIG, launched_pids
-<<<<<<< HEAD
-=======
 from tests.manual import commands_in, examples, matches
-from tests.runtime.head.dashboard.browser import open_browser
->>>>>>> next
 
 
 @pytest.mark.timeout(300)

@@ -50,6 +50,8 @@ class Mailbox:
     parked = 0
     """How many of the unanswered requests do not count against `max_ongoing`, as they mostly wait."""
     dispatch: Callable[[Request], None] | None = None
+    on_refusal: Callable[[], None] | None = None
+    """Called when the mailbox starts to refuse requests, and perhaps again later."""
     _on_drain: Callable[[], None] | None = None
     _isolation: Isolation | None = None
     _backlogs: ReplyBacklogs | None = None
@@ -216,14 +218,14 @@ class Mailbox:
             self._batches.flush()
         if self._on_drain is not None:
             self._on_drain()
-        self.answers.notify()
+        self._note_refusal()
 
     def halt(self, cause: Cause) -> None:
         """Start nothing more, and wake the streams so that they see their cancellation."""
         self._refusal = self._refusal or cause
         self.halted = True
         self.queue.clear()
-        self.answers.notify()
+        self._note_refusal()
         for request in list(self.unanswered):
             if request.on_credit is not None:
                 request.on_credit()
@@ -233,6 +235,11 @@ class Mailbox:
         self._refusal = cause
         for request in list(self.unanswered):
             request.fail(ActorDied(self.actor.label, request.started, cause))
+
+    def _note_refusal(self) -> None:
+        self.answers.notify()
+        if self.on_refusal is not None:
+            self.on_refusal()
 
     def _look_up(self, name: str) -> CalleeMethod:
         self._methods[name] = method = self.actor.interface.method(name)

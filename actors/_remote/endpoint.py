@@ -149,12 +149,14 @@ class Endpoint:
     def outgoing_to(self, peer: Address) -> Outgoing:
         if peer.id == self.address.id:
             return self._loopback.outgoing
-        if peer.id in self._reconnectors:
-            return self._reconnectors[peer.id].link.outgoing
-        close_reason = ENDPOINT_CLOSED if self.closed else self._departed.get(peer.id)
-        if close_reason is not None:
-            return self._closed_outgoing(peer, close_reason)
-        return self._add_link(peer).outgoing
+        if peer.id not in self._reconnectors:
+            close_reason = ENDPOINT_CLOSED if self.closed else self._departed.get(peer.id)
+            if close_reason is not None:
+                return self._closed_outgoing(peer, close_reason)
+            self._add_link(peer)
+        reconnector = self._reconnectors[peer.id]
+        reconnector.use()
+        return reconnector.link.outgoing
 
     def reach(self, peer: Address) -> Reachability:
         """Return the state of the connection to `peer`. This opens a link if there is none."""

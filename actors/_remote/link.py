@@ -42,7 +42,7 @@ class Link:
         self.outgoing = Outgoing(self, endpoint, f"{endpoint.address.id}/{session}")
         self.outgoing.set_connected(False)
         self.changes = ChangeNotifier()
-        """Notified when a connection comes or goes, and when the link closes."""
+        """Notified when a connection comes or goes, and when the link wakes, falls silent or closes."""
         self.websocket: WebSocket | None = None
         self.heard = False
         """Set whenever a whole frame arrives."""
@@ -61,6 +61,8 @@ class Link:
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
         session = self._session
         session.put(message, lane)
+        if session.is_resting:
+            self.wake()
         kind = message[0]
         # Holding a message back pays only if others are likely to join it.
         if kind == messages.CALL_REQUEST:
@@ -97,6 +99,23 @@ class Link:
         if withdrawn:
             self.changes.notify()
         return withdrawn
+
+    @property
+    def is_idle(self) -> bool:
+        return self._session.is_idle
+
+    @property
+    def is_resting(self) -> bool:
+        return self._session.is_resting
+
+    def rest(self) -> None:
+        """Send a last heartbeat. Until a message passes, send more only when the peer asks for them."""
+        self._session.is_resting = True
+        self.send_heartbeat()
+
+    def wake(self) -> None:
+        self._session.is_resting = False
+        self.changes.notify()
 
     def send_heartbeat(self) -> None:
         if self._endpoint.reply_keeper is not None:
@@ -177,6 +196,8 @@ class Link:
             self.heard = True
             try:
                 for message in session.receive(frames.messages.popleft(), max_size):
+                    if session.is_resting:
+                        self.wake()
                     self._dispatch(message)
             except Exception as error:
                 # Resuming would only bring the same frame again.

@@ -1,4 +1,12 @@
-"""Keeping a link connected, and finding out why when it cannot be."""
+"""Keeping a link connected, and finding out why when it cannot be.
+
+Heartbeats find a peer that has fallen silent. An end of a link rests, and sends none, while no call waits on
+the link and silence would either not matter or be found in another way:
+
+- The peer is on our node. If it dies, the operating system closes the connection.
+- The peer's death reporter is on the peer's node. One link to the reporter then stands for the whole node.
+- We have never called the peer. A rare heartbeat is enough to free the link of one that has vanished.
+"""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -9,14 +17,14 @@ from actors._base.addresses import Address, Service
 from actors._base.causes import ProcessExited
 from actors._base.errors import ActorError, Unauthorized, WrongRelease
 from actors._base.nurseries import open_trio_background
-from actors._base.simulation import tick
+from actors._base.simulation import next_tick, tick
 from actors._remote.death_reporter import DEATH_REPORTER_SERVICE, DeathReporter
 from actors._remote.link import GAVE_UP, Link
 from actors._remote.targets import ENDPOINT_CLOSED
 from actors._transport.frames import ConnectionBroken
 from actors._transport.handshake import Hello, client_handshake
 from actors._transport.started_calls import DeathNotice, link_key
-from actors._transport.websocket import open_websocket
+from actors._transport.websocket import WebSocket, open_websocket
 
 if TYPE_CHECKING:
     from actors._remote.endpoint import Endpoint
@@ -26,6 +34,9 @@ Reachability: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
 process does. "refused": its machine is up, and the process is not there. "unknown" includes a port at which
 something answers or hangs up without proving the token, as another program that has taken the port does."""
 
+_TIMEOUTS_IN_A_REST = 4
+"""An end that has never called its peer rests for this many times `unreachable_timeout`."""
+
 
 class Reconnector:
     """Redials a link, sends its heartbeats, and asks the peer's death reporters while it is down."""
@@ -34,13 +45,16 @@ class Reconnector:
         self.link = link
         self.is_watched = False
         """Whether the peer is a leader, and a task is ready to look for its successor."""
+        self.is_used = False
+        """Whether this process has wanted to call the peer."""
         self._endpoint = endpoint
+        self._is_near = link.peer.node is not None and link.peer.node == endpoint.address.node
         self._dial_reach: Reachability = "unknown"
         self._reach_if_accepted: Reachability = "mute"
         """What it means if the next dial is accepted. A process never regains a port that was closed."""
         self._trouble = "it does not answer"
         self._suspect = False
-        self._seconds_down = 0.0
+        self._seconds_down = self._seconds_silent = 0.0
 
     @property
     def reach(self) -> Reachability:
@@ -50,6 +64,14 @@ class Reconnector:
     def is_silent(self) -> bool:
         """Whether the peer has hung up or missed a heartbeat. The link's `changes` tell of it."""
         return self._seconds_down > 0 or (self._suspect and self.link.websocket is None)
+
+    def use(self) -> None:
+        if not self.is_used:
+            self.is_used = True
+            self.link.wake()
+
+    async def wait_silent(self) -> None:
+        await self.link.changes.wait_until(lambda: self.is_silent or self.link.closed)
 
     async def run(self) -> None:
         link = self.link
@@ -66,13 +88,13 @@ class Reconnector:
     async def _keep_time(self) -> None:
         # Count ticks instead of reading the clock, so that a pause of this process is not blamed on the peer.
         link = self.link
-        seconds_silent = 0.0
         while True:
             limits = self._endpoint.limits
             await tick(limits.heartbeat_interval)
+            was_silent = self.is_silent
             self._seconds_down = 0 if link.heard else self._seconds_down + limits.heartbeat_interval
             link.heard = False
-            if self.is_watched:
+            if was_silent or self.is_silent:
                 link.changes.notify()
             websocket = link.websocket
             # A connection that keeps being made but never carries anything counts as down.
@@ -83,11 +105,47 @@ class Reconnector:
             if websocket is None:
                 self._raise_suspicion()
                 continue
-            seconds_silent = seconds_silent + limits.heartbeat_interval if silent else 0
+            self._seconds_silent = self._seconds_silent + limits.heartbeat_interval if silent else 0
             websocket.frames.heard = False
-            if seconds_silent >= limits.silence_timeout:
+            if self._seconds_silent >= limits.silence_timeout:
                 websocket.scope.cancel()
-            link.send_heartbeat()
+            if self._seconds_down or self._is_waited_on() or not await self._rest(websocket):
+                link.send_heartbeat()
+
+    def _is_waited_on(self) -> bool:
+        link, witness = self.link, self.link.peer.witness
+        # Only the peer's death reporter could tell its callers that it has stalled, so that one need not ask.
+        reports_peer = self._is_near and witness is not None and witness.id == self._endpoint.address.id
+        has_calls = link.outgoing.pending and not reports_peer
+        return bool(has_calls or (link.incoming.requests and not self._is_near) or not link.is_idle)
+
+    async def _rest(self, websocket: WebSocket) -> bool:
+        """Rest for as long as the link may. Return whether a message, or a new connection, has ended that."""
+        link, endpoint, witness = self.link, self._endpoint, self.link.peer.witness
+        stand_in = None
+        if self.is_used and not self._is_near:
+            if witness is None or witness.node is None or witness.node != link.peer.node:
+                return False
+            endpoint.outgoing_to(witness)
+            if (stand_in := endpoint.reconnector_of(witness)) is None or stand_in.is_silent:
+                return False
+        link.rest()
+        is_endless = self.is_used or self._is_near
+        seconds = _TIMEOUTS_IN_A_REST * endpoint.limits.unreachable_timeout
+        with trio.CancelScope() if is_endless else next_tick(seconds) as rest:
+            async with open_trio_background() as nursery:
+                if stand_in is not None:
+                    nursery.start_soon(self._end_when_silent, stand_in, rest)
+                await link.changes.wait_until(lambda: not link.is_resting or link.websocket is not websocket)
+        link.wake()
+        # The peer may be resting too, so its silence counts only from the first heartbeat that asks.
+        link.heard = websocket.frames.heard = not rest.cancelled_caught
+        return link.heard
+
+    async def _end_when_silent(self, stand_in: "Reconnector", rest: trio.CancelScope) -> None:
+        await stand_in.wait_silent()
+        self._seconds_down = self._seconds_silent = stand_in._seconds_down
+        rest.cancel()
 
     async def _keep_dialling(self) -> None:
         link = self.link
@@ -113,6 +171,8 @@ class Reconnector:
             self._raise_suspicion()
             longest = self._endpoint.limits.heartbeat_interval / 2
             delay = 0.0 if trio.current_time() - began > longest else min(longest, 2 * delay + 0.01)
+            if self._dial_reach == "refused" and link.peer.witness is not None:
+                delay = longest  # It has most likely died, and the notice is on its way.
 
     async def _dial(self) -> None:
         endpoint, link = self._endpoint, self.link
@@ -165,12 +225,23 @@ class Reconnector:
         while True:
             await link.changes.wait_until(lambda: self._suspect)
             async with open_trio_background() as nursery:
-                witness = link.peer.witness
-                while witness is not None:
-                    nursery.start_soon(self._ask, witness)
-                    witness = witness.witness
+                nursery.start_soon(self._ask_in_turn, nursery)
                 await link.changes.wait_until(lambda: link.websocket is not None)
             self._suspect = False
+
+    async def _ask_in_turn(self, nursery: trio.Nursery) -> None:
+        """Ask a reporter's own reporter only if the first falls silent or has no quick answer."""
+        endpoint, witness = self._endpoint, self.link.peer.witness
+        while witness is not None:
+            nursery.start_soon(self._ask, witness)
+            if witness.witness is not None:
+                endpoint.outgoing_to(witness)
+                with next_tick(endpoint.limits.silence_timeout):
+                    if witness.id == endpoint.address.id:
+                        await trio.sleep_forever()
+                    elif (reconnector := endpoint.reconnector_of(witness)) is not None:
+                        await reconnector.wait_silent()
+            witness = witness.witness
 
     async def _ask(self, address: Address) -> None:
         link = self.link

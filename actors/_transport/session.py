@@ -2,7 +2,7 @@
 
 A frame is the msgpack array `[number, acknowledged, messages]`. Frames with messages are numbered
 from 1 and kept until acknowledged, so that a new connection can send them again. Number 0 is a
-bare acknowledgement, which is also the heartbeat.
+bare acknowledgement, which is also the heartbeat. Number -1 is a heartbeat that a resting peer must answer.
 """
 
 from collections import deque
@@ -20,6 +20,7 @@ MAX_FRAME_SIZE = 5 * CHUNK_SIZE
 _ACKNOWLEDGE_AFTER_BYTES = 1024**2
 # A cancellation waits behind whatever is queued in the sockets, so keep that amount small.
 _MAX_UNACKNOWLEDGED_BYTES = 4 * 1024**2
+_ASKING = -1
 _RECEIPT = 255
 """The kind of a marker that waits in a lane like a message, and is never sent."""
 
@@ -32,6 +33,8 @@ class LinkSession:
         """The number of the last frame of ours that the peer has received."""
         self.ready: deque[bytes] = deque()
         """The messages for the next frame, packed."""
+        self.is_resting = False
+        """Whether this end sends heartbeats only when it is asked to."""
         # A packer's buffer grows as needed, and each link has one.
         packer = msgpack.Packer(buf_size=1024)
         self._pack = packer.pack
@@ -58,6 +61,10 @@ class LinkSession:
     @property
     def delivered(self) -> bool:
         return not (self.ready or self._lanes or self._unacknowledged)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.delivered and not self._outgoing_transfers.may_hold_pages
 
     @property
     def has_frame(self) -> bool:
@@ -102,7 +109,7 @@ class LinkSession:
         if self._lanes and not self.ready and self._may_send_chunk():
             self._outgoing_transfers.emit_chunks()
             parts += self._take_ready()
-        number = self.acknowledged + len(self._unacknowledged) + 1 if parts else 0
+        number = self.acknowledged + len(self._unacknowledged) + 1 if parts else 0 if self.is_resting else _ASKING
         pack = self._pack
         frame = b"".join(
             (b"\x93", pack(number), pack(self._received), self._pack_array_header(len(parts)), *parts)
@@ -131,6 +138,7 @@ class LinkSession:
             while self._receipts and self._receipts[0][0] <= framed:
                 self._receipts.popleft()[1]()
         if number <= self._received:
+            self._heartbeat_due |= self.is_resting and number == _ASKING
             return []
         whole = []
         for message in messages:

@@ -52,6 +52,10 @@ class OutgoingTransfers:
     def has_room(self) -> bool:
         return self.ring is None or self.ring.has_room
 
+    @property
+    def may_hold_pages(self) -> bool:
+        return self.ring is not None and self._idle_beats < _BEATS_UNTIL_IDLE
+
     def put(self, message: WireMessage, lane: Hashable) -> None:
         self.lanes.setdefault(lane, _Lane()).messages.append(message)
 

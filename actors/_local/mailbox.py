@@ -50,6 +50,7 @@ class Mailbox:
     parked = 0
     """How many of the unanswered requests do not count against `max_ongoing`, as they mostly wait."""
     dispatch: Callable[[Request], None] | None = None
+    on_next_arrival: Callable[[], None] | None = None
     on_refusal: Callable[[], None] | None = None
     """Called when the mailbox starts to refuse requests, and perhaps again later."""
     _on_drain: Callable[[], None] | None = None
@@ -116,6 +117,9 @@ class Mailbox:
             return request.fail(CallCycle(self._explain_cycle(request)))
         request.mailbox = self
         self.arrivals += 1
+        if self.on_next_arrival is not None:
+            self.on_next_arrival()
+            self.on_next_arrival = None
         self.unanswered[request] = None
         held = len(self.unanswered) - self.parked
         if held > actor.max_ongoing and not (actor.pace and actor.pace.covers(held, trio.current_time())):

@@ -163,6 +163,14 @@ class Endpoint:
         self.outgoing_to(peer)
         return self._reconnectors[peer.id].reach if peer.id in self._reconnectors else "refused"
 
+    async def wait_silent(self, peer: Address) -> None:
+        """Wait until `peer`, or its node, hangs up or misses a heartbeat. This opens a link if need be."""
+        self.outgoing_to(peer)
+        if peer.id == self.address.id:
+            await trio.sleep_forever()
+        elif (reconnector := self._reconnectors.get(peer.id)) is not None:
+            await reconnector.wait_silent()
+
     def reconnector_of(self, peer: Address) -> Reconnector | None:
         return self._reconnectors.get(peer.id)
 

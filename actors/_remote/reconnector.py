@@ -235,12 +235,8 @@ class Reconnector:
         while witness is not None:
             nursery.start_soon(self._ask, witness)
             if witness.witness is not None:
-                endpoint.outgoing_to(witness)
                 with next_tick(endpoint.limits.silence_timeout):
-                    if witness.id == endpoint.address.id:
-                        await trio.sleep_forever()
-                    elif (reconnector := endpoint.reconnector_of(witness)) is not None:
-                        await reconnector.wait_silent()
+                    await endpoint.wait_silent(witness)
             witness = witness.witness
 
     async def _ask(self, address: Address) -> None:

@@ -109,7 +109,9 @@ class LinkSession:
         if self._lanes and not self.ready and self._may_send_chunk():
             self._outgoing_transfers.emit_chunks()
             parts += self._take_ready()
-        number = self.acknowledged + len(self._unacknowledged) + 1 if parts else 0 if self.is_resting else _ASKING
+        number = (
+            self.acknowledged + len(self._unacknowledged) + 1 if parts else 0 if self.is_resting else _ASKING
+        )
         pack = self._pack
         frame = b"".join(
             (b"\x93", pack(number), pack(self._received), self._pack_array_header(len(parts)), *parts)

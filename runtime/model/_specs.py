@@ -62,8 +62,6 @@ class ReplicaRole:
     concurrency: int
     max_ongoing: int
     elastic: bool = False
-    stall_timeout: float | None = None
-    """As in `Program`. The health checks need it, and after a head restart they know only the role."""
     place: int | None = None
     """See `Member.place`."""
     in_pool: bool = False

@@ -18,6 +18,7 @@ from runtime.model._env_layout import Folders, start_variables
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
+from runtime.node._replica_watch import ReplicaWatch
 from runtime.node._start_probe import StartProbe
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
@@ -65,10 +66,11 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         endpoint, settings = self._endpoint, self._config.settings
-        # Nothing depends on these two, so their crashes must not end this actor and its workers.
+        # These three can start afresh, so their crashes must not end this actor and its workers.
         async with open_unlimited_supervisor() as supervisor, actors.open_background() as self._nursery:
             await start_service(supervisor, endpoint, LogKeeper, self._home.logs, settings)
             await start_service(supervisor, endpoint, Observer, endpoint, self._workers)
+            await start_service(supervisor, endpoint, ReplicaWatch, endpoint, settings, self._workers)
             code_cache = Cache(self._home.code, settings.code_cache_size)
             self._bundles = Bundles(StoreService.at(endpoint, self._config.head), code_cache, self._nursery)
             env_cache = Cache(self._home.envs, settings.env_cache_size)

@@ -4,13 +4,12 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
 import trio
 
 import actors
-from actors.wire import Endpoint, tick
-from runtime.base._waiting import first_of, persistently
+from actors.wire import Endpoint, next_tick
+from runtime.base._waiting import persistently
 from runtime.model._specs import NodeInfo
 from runtime.node._agent import Agent
 from runtime.services._agent import Superseded
@@ -70,7 +69,8 @@ class HeadClient(actors.Actor):
                         await self._agent.halt(stray, actors.Killed(), epoch)
                     checked = epoch, workers
             # A new leader starts nothing until it has heard from the nodes.
-            await first_of(partial(tick, self._interval), self._leaders.wait_leader_gone)
+            with next_tick(self._interval):
+                await self._leaders.wait_leader_gone()
         self._expelled.set()
 
     async def _heartbeat(self) -> bool:

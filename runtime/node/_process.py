@@ -20,7 +20,14 @@ from runtime.node._output import Output
 from runtime.node.fork._client import Launcher
 from runtime.node.fork._process import ForkedProcess
 from runtime.services._console import ConsoleService
-from runtime.services._worker import BOOT, MEMORY_SIZE, PULSE_OFFSET, WorkerBoot, WorkerService
+from runtime.services._worker import (
+    BOOT,
+    MEMORY_SIZE,
+    WorkerBoot,
+    WorkerService,
+    read_pulse,
+    stall_timeout_of,
+)
 
 _CANCEL_SECONDS = 1.0
 """How long a cancelled actor has to clean up before its process is killed."""
@@ -41,7 +48,7 @@ class WorkerProcess:
         """Set once the process is dead and its output has been forwarded."""
         self.changes = wire.ChangeNotifier()
         self._start_timeout = assignment.spec.program.start_timeout or settings.start_timeout
-        self._stall_timeout = assignment.spec.program.stall_timeout or settings.stall_timeout
+        self._stall_timeout = stall_timeout_of(assignment.spec, settings)
         self._kill_scope = trio.CancelScope()
         """When this is cancelled, the process is killed."""
         self._endpoint = endpoint
@@ -53,6 +60,7 @@ class WorkerProcess:
         """Once the process is dead, whether it had got as far as the user's code."""
         self._reported: Exit | None = None
         self._pulse = (-1, 0.0)
+        self._pulse_wanted = trio.Event()
         self._children_stop_by = -math.inf
 
     @property
@@ -119,7 +127,8 @@ class WorkerProcess:
         """Return whether the worker is dead or stalled. Halt it if it is stuck on an abandoned call."""
         if self.notice is not None or self.process is None:
             return self.notice
-        now, pulse = trio.current_time(), self.process.memory[PULSE_OFFSET]
+        now, pulse = trio.current_time(), read_pulse(self.process.memory)
+        self._pulse_wanted.set()
         if pulse != self._pulse[0]:
             self._pulse = pulse, now
         seconds_stalled = now - self._pulse[1]
@@ -142,13 +151,14 @@ class WorkerProcess:
         try:
             async with actors.open_background() as nursery:
                 nursery.start_soon(output.forward)
+                nursery.start_soon(self._ask_for_pulses)
                 ask = partial(self._ask_to_halt, nursery)
                 nursery.start_soon(forward_changes, self.changes, lambda: self.location and self.halting, ask)
                 async with wire.open_nursery() as readers:
                     readers.start_soon(output.read, process.stdout, False)
                     readers.start_soon(output.read, process.stderr, True)
                     cause = await self._wait_dead(process)
-                    self.pulsed = bool(process.memory[PULSE_OFFSET])
+                    self.pulsed = bool(read_pulse(process.memory))
                     self.replies = wire.KeptReplies.read(process.memory)
                     self.notice = wire.DeathNotice(cause, wire.StartedCallsSnapshot.read(process.memory))
                     self.changes.notify()
@@ -198,6 +208,16 @@ class WorkerProcess:
         if process.out_of_memory:
             return actors.OutOfMemory()
         return actors.ProcessExited(signal=-code) if code < 0 else actors.ProcessExited(code=code)
+
+    async def _ask_for_pulses(self) -> None:
+        while True:
+            await self._pulse_wanted.wait()
+            # Most questions are about a worker that has just died, and there is no use in calling that.
+            await wire.tick(self._settings.heartbeat_interval / 2)
+            await self.changes.wait_until(lambda: self.location and self.notice is None)
+            assert self.location is not None and self.location.address is not None
+            self._pulse_wanted = trio.Event()
+            await persistently(WorkerService.at(self._endpoint, self.location.address).pulse)
 
     async def _ask_to_halt(self, nursery: trio.Nursery, cause: Cause) -> None:
         assert self.process is not None and self.location is not None and self.location.address is not None

@@ -11,17 +11,27 @@ from runtime.model.serving._spec import Routes, Table, UserConfig
 from runtime.model.serving._versions import Deploy, Failure, Outcome, Versions
 from runtime.services._base import SystemService
 
+CHECK_INTERVAL_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class Health:
-    ongoing: int
-    arrivals: int
+    """What a replica's latest health check found."""
+
+    ongoing: int = 0
+    arrivals: int = 0
     """How many requests have ever reached the replica."""
-    cpu_seconds: float
+    served_lately: bool = False
+    """Whether a request has arrived since the check before."""
     stall: actors.Stalled | None = None
     """It is set once a handler has stalled. The replica still serves, but has to be replaced."""
     parked: int = 0
     """How many of `ongoing`, such as open WebSockets, wait for their clients and not for a turn."""
+    queues_while_idle: bool = False
+    """Whether requests queue at the replica although it uses little CPU."""
+    failures: int = 0
+    """How many times in a row the actor's own `check_health` has failed. `failure` is the latest."""
+    failure: actors.Crashed | None = None
 
 
 UNKNOWN_CONFIG = ""
@@ -130,7 +140,7 @@ class ControllerService(SystemService):
 
 
 class ReplicaService(SystemService):
-    """In each replica's process: answers routers and the controller about the user's actor."""
+    """In each replica's process: answers routers and the node about the user's actor."""
 
     published_as = "replica"
 
@@ -143,13 +153,37 @@ class ReplicaService(SystemService):
         """Wait for a report whose stamp is not `seen`. Return None if the actor has no multiplexed method."""
 
     @abstractmethod
-    async def check(self) -> Health:
-        """Return the replica's load. Raises whatever the actor's own `check_health` raises."""
+    async def check(self, last: Health, waits: bool) -> Health | actors.Stalled:
+        """Check the replica once or, if `waits`, keep checking until the result differs from `last`.
+
+        Return `Stalled` if the actor's own `check_health` hangs.
+        """
 
     @actors.idempotent
     @abstractmethod
     async def configure(self, config: UserConfig | None) -> Configured:
         """Pass `config` to the actor's `reconfigure`, unless it is None or the actor has it already."""
+
+
+class ReplicaWatchService(SystemService):
+    """In each node agent: stands between the head and the node's replicas. `id` names a worker."""
+
+    published_as = "replicas"
+
+    @actors.idempotent
+    @abstractmethod
+    async def check(self, id: str, last: Health, waits: bool) -> Health | actors.Stalled | None:
+        """Like `ReplicaService.check`. Return `Stalled` if its loop is blocked, and None if it is dead."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def configure(self, id: str, config: UserConfig | None) -> Configured | None:
+        """Like `ReplicaService.configure`. Return None if the replica is dead."""
+
+    @actors.idempotent
+    @abstractmethod
+    async def wait_until_not_idle(self, id: str) -> bool:
+        """Wait until a replica has requests, is dead or has missed a pulse. Return true for the last."""
 
 
 class IngressKeeperService(SystemService):

@@ -23,7 +23,14 @@ from runtime.model._specs import Exit
 from runtime.services._agent import AgentService
 from runtime.services._base import start_service
 from runtime.services._observing import ObserverService
-from runtime.services._worker import BOOT, PULSE_OFFSET, WorkerBoot, WorkerService
+from runtime.services._worker import (
+    BOOT,
+    WorkerBoot,
+    WorkerService,
+    change_pulse,
+    replica_pulse_seconds,
+    stall_timeout_of,
+)
 from runtime.worker._setup import (
     enter_environment,
     handle_dump_signal,
@@ -108,9 +115,13 @@ class _Incarnation:
         self._agent = agent
         self._memory = memory
         self._ready = trio.Event()
+        self._replica_pulse_seconds = replica_pulse_seconds(self._spec, boot.node.settings)
+        self._quick_pulse_seconds = min(
+            boot.node.settings.heartbeat_interval / 2, self._replica_pulse_seconds
+        )
 
     async def run(self, fds: list[int]) -> Exit:
-        self._memory[PULSE_OFFSET] = 1  # The pulse is zero only until the user's code may run.
+        change_pulse(self._memory)
         try:
             actor, construct = await self._prepare(fds)
         except (Exception, SystemExit) as error:
@@ -122,12 +133,13 @@ class _Incarnation:
             log_handlers_errors(self._endpoint.actor_host, self._spec.id)
         self._endpoint.actor_host.on_stall = actor.kill
         async with actors.open_supervisor() as supervisor, actors.open_background() as nursery:
-            await start_service(supervisor, self._endpoint, Worker, actor)
+            await start_service(supervisor, self._endpoint, Worker, actor, self._memory)
             if self._spec.replica is not None:
-                await start_service(supervisor, self._endpoint, Replica, actor, self._endpoint)
+                stall_timeout = stall_timeout_of(self._spec, self._boot.node.settings)
+                await start_service(supervisor, self._endpoint, Replica, actor, self._endpoint, stall_timeout)
             nursery.start_soon(self._report_start, actor)
             nursery.start_soon(self._report_stopping_children, actor.actor_host)
-            nursery.start_soon(self._update_pulse, actor, nursery)
+            nursery.start_soon(self._keep_pulse, actor)
             cause = await actor.run(construct, self._ready.set, self._boot.assignment.chain)
         if self._ready.is_set():
             # Report the start again, in case the actor ended before the first report was sent.
@@ -193,18 +205,37 @@ class _Incarnation:
 
         await forward_changes(host.children_stopping, lambda: host.children_stop_by, report)
 
-    async def _update_pulse(self, actor: wire.RunningActor, nursery: trio.Nursery) -> None:
-        """Keep changing a shared byte, from which the node agent can tell that this loop is not blocked."""
+    async def _keep_pulse(self, actor: wire.RunningActor) -> None:
+        """The node agent cannot ask for a pulse while the actor starts or ends, so keep one up then."""
+        mailbox, changes = actor.mailbox, wire.ChangeNotifier()
+        mailbox.on_refusal = changes.notify
+        while not mailbox.refusing:
+            change_pulse(self._memory, mailbox.load > 0)
+            if not self._ready.is_set():
+                pause = wire.next_tick(self._quick_pulse_seconds)
+            elif self._spec.replica is not None:
+                pause = wire.next_tick(self._replica_pulse_seconds)
+            else:
+                pause = trio.CancelScope()
+            with pause:
+                await changes.wait_until(lambda: mailbox.refusing)
+        change_pulse(self._memory, True)
+        await wire.tick(self._quick_pulse_seconds)  # Most actors have ended by then.
+        await self._report_ending(actor)
+
+    async def _report_ending(self, actor: wire.RunningActor) -> None:
+        """The actor is ending, perhaps by itself. Tell the agent, which kills it if it hangs."""
         told: Cause | None = None
-        while True:
-            self._memory[PULSE_OFFSET] = self._memory[PULSE_OFFSET] % 255 + 1
-            is_stalled_in_stop = isinstance(told, actors.Stopped) and isinstance(actor.cause, actors.Stalled)
-            if (actor.mailbox.refusing and told is None) or is_stalled_in_stop:
-                # The actor is ending, perhaps by itself. Tell the agent, which kills it if it hangs.
-                told = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
-                halt = partial(self._agent.halt, self._boot.assignment.worker, told)
-                nursery.start_soon(partial(persistently, halt))
-            await wire.tick(self._boot.node.settings.heartbeat_interval / 2)
+        async with actors.open_background() as nursery:
+            while True:
+                change_pulse(self._memory, True)
+                if told is None or (
+                    isinstance(told, actors.Stopped) and isinstance(actor.cause, actors.Stalled)
+                ):
+                    told = actor.cause or actors.Crashed("TimeoutError", "it crashed, and its clean-up hung")
+                    halt = partial(self._agent.halt, self._boot.assignment.worker, told)
+                    nursery.start_soon(partial(persistently, halt))
+                await wire.tick(self._quick_pulse_seconds)
 
 
 class Probe(actors.Actor):
@@ -214,8 +245,12 @@ class Probe(actors.Actor):
 class Worker(WorkerService, grace=0):
     """Passes the node agent's halts on to the actor in this process."""
 
-    def __init__(self, actor: wire.RunningActor) -> None:
+    def __init__(self, actor: wire.RunningActor, memory: memoryview) -> None:
         self._actor = actor
+        self._memory = memory
 
     async def halt(self, cause: Cause) -> None:
         self._actor.halt(cause)
+
+    async def pulse(self) -> None:
+        change_pulse(self._memory, self._actor.mailbox.load > 0)

@@ -8,12 +8,12 @@ import trio
 
 import actors
 from actors import ActorDied, ActorNotFound, ActorUnreachable
-from actors.wire import Endpoint, next_tick
-from runtime.base._waiting import persistently
+from actors.wire import Endpoint, next_tick, tick
+from runtime.base._waiting import first_of, persistently
 from runtime.client.serving._choice import has_room
 from runtime.client.serving._replicas import RoutedReplica
 from runtime.client.serving._routing import Routing
-from runtime.services._serving import ControllerService, ReplicaService
+from runtime.services._serving import ControllerService, ReplicaService, ReplicaWatchService
 
 _QUIET_PERIODS_BETWEEN_PROBES = 3
 _REPORT_INTERVAL_SECONDS = 0.5
@@ -31,6 +31,8 @@ class Router(actors.Actor, grace=0):
         """A replica in use that has not replied for this long is probed."""
         self._overdue_after = 2 * self._period
         """A replica whose probe takes this long gets no requests until it answers."""
+        self._idle_spell: trio.Event | None = None
+        """It is here while this process makes no requests, and is set when that ends."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -38,6 +40,9 @@ class Router(actors.Actor, grace=0):
             nursery.start_soon(self._follow_controller)
             nursery.start_soon(self._start_probers, nursery)
             nursery.start_soon(self._report_queue)
+            # Finding a silent node takes two heartbeats, which must be no slower than probing would be.
+            if self._endpoint.limits.heartbeat_interval <= 2 * self._period:
+                nursery.start_soon(self._find_idle_spells)
             nursery.start_soon(self._watch_queue)
             yield
 
@@ -91,21 +96,28 @@ class Router(actors.Actor, grace=0):
 
     async def _keep_probing(self, replica: RoutedReplica, service: ReplicaService, heard: trio.Event) -> None:
         routing = self._routing
+        has_rested = False
         while not replica.retired:
             try:
-                await self._probe(replica, service, heard)
+                # A rest may have ended because of a silence, which has then used up part of the time.
+                await self._probe(
+                    replica, service, heard, self._period if has_rested else self._overdue_after
+                )
             except ActorDied as death:
                 routing.mark_dead(replica.id, ActorDied(replica.member.label, False, death.cause), "a probe")
             except ActorUnreachable:
                 await trio.sleep(self._period)
                 routing.reconnect(replica)
-            await self._wait_until_stale(replica)
+            if not (has_rested := not has_rested and await self._rest(replica)):
+                await self._wait_until_stale(replica)
 
-    async def _probe(self, replica: RoutedReplica, service: ReplicaService, heard: trio.Event) -> None:
+    async def _probe(
+        self, replica: RoutedReplica, service: ReplicaService, heard: trio.Event, overdue_after: float
+    ) -> None:
         routing, channel = self._routing, replica.channel
         replies = replica.replies
         async with actors.open_background() as nursery:
-            nursery.start_soon(self._set_aside_when_overdue, replica)
+            nursery.start_soon(self._set_aside_after, overdue_after, replica)
             answer = await service.probe(self._others_fill(replica))
             if not heard.is_set():
                 await heard.wait()
@@ -120,9 +132,40 @@ class Router(actors.Actor, grace=0):
         routing.set_answering(replica, True)
         routing.dispatch()
 
-    async def _set_aside_when_overdue(self, replica: RoutedReplica) -> None:
-        await trio.sleep(self._overdue_after)
+    async def _set_aside_after(self, seconds: float, replica: RoutedReplica) -> None:
+        await trio.sleep(seconds)
         self._routing.set_answering(replica, False)
+
+    async def _find_idle_spells(self) -> None:
+        routing = self._routing
+        while True:
+            requests = routing.requests
+            await tick(_QUIET_PERIODS_BETWEEN_PROBES * self._period)
+            if routing.requests == requests and not routing.queue:
+                self._idle_spell, routing.next_request = trio.Event(), trio.Event()
+                await routing.next_request.wait()
+                await tick(self._period)  # The request should not have to wait for the probes.
+                self._idle_spell.set()
+                self._idle_spell = None
+
+    async def _rest(self, replica: RoutedReplica) -> bool:
+        """While all is idle, leave a replica to its node until there is news. Return whether it was left."""
+        spell, channel, address = self._idle_spell, replica.channel, replica.member.location.address
+        if spell is None or replica.retired or not replica.answering or channel.busy or channel.load:
+            return False
+        if address is None or address.witness is None or address.witness.node != address.node:
+            return False
+        node = ReplicaWatchService.at(self._endpoint, address.witness)
+        with suppress(ActorDied, ActorUnreachable):
+            is_late = await first_of(
+                partial(node.wait_until_not_idle, str(address.id)),
+                partial(self._endpoint.wait_silent, address),
+                partial(self._routing.changes.wait_until, lambda: replica.retired),
+                spell.wait,
+            )
+            if is_late:
+                self._routing.set_answering(replica, False)
+        return True
 
     async def _wait_until_stale(self, replica: RoutedReplica) -> None:
         """Wait until a probe is due. Replies make probes needless, and an idle replica is probed rarely."""

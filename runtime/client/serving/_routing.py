@@ -51,6 +51,8 @@ class Routing:
         self.table: Table | None = None
         self.has_router = False
         self.requests = 0
+        self.next_request: trio.Event | None = None
+        """The router puts an event here, to hear of the end of an idle spell."""
         self.most_held = 0
         """The highest value to which any replica's `max_ongoing` has stretched."""
         self.changes = wire.ChangeNotifier()
@@ -78,6 +80,9 @@ class Routing:
     def pick(self, key: str | None) -> wire.CallChannel | None:
         """Return the channel of a replica with room, unless requests are queued. This is the fast path."""
         self.requests += 1
+        if self.next_request is not None:
+            self.next_request.set()
+            self.next_request = None
         if self.queue:
             return None
         group = self._group_at(self._point_of(key)) if self._share else self._main

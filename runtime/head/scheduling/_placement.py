@@ -62,8 +62,8 @@ class Placement:
         """The gangs that would fit but for work that overtook them. New actors and gangs wait for these."""
         self.nodes_set_aside: set[str] = set()
         """The nodes that cannot start workers. They get only work that has nowhere else to go."""
-        self._expecting: frozenset[Shape] = frozenset()
-        self._last_resorts: frozenset[Shape] = frozenset()
+        self.expecting: frozenset[Shape] = frozenset()
+        self.last_resorts: frozenset[Shape] = frozenset()
         self._shapes: dict[str, Shape] = {}
         self._ages = itertools.count()
         self._node_ages: dict[str, int] = {}
@@ -94,8 +94,8 @@ class Placement:
 
     def allow_last_resorts(self, shapes: frozenset[Shape]) -> list[str]:
         """Let these shapes go to nodes that are set aside."""
-        changed, self._last_resorts = shapes != self._last_resorts, shapes
-        return self._place_waiting() if changed else []
+        self.last_resorts = shapes
+        return self._place_waiting()
 
     def next_node_for(self, needs: Needs, group: str) -> str | None:
         """Return where a new member of the group would go at once, unless other work is waiting for room."""
@@ -169,8 +169,8 @@ class Placement:
         return self._place_waiting()
 
     def expect_nodes(self, shapes: frozenset[Shape]) -> list[str]:
-        changed, self._expecting = shapes != self._expecting, shapes
-        return self._place_waiting() if changed else []
+        self.expecting = shapes
+        return self._place_waiting()
 
     def _enqueue(self, shape: Shape, request: _Request) -> list[str]:
         self._shapes[request.key] = shape
@@ -188,7 +188,7 @@ class Placement:
             _, shape = heapq.heappop(firsts)
             request = self._first(shape)
             units = units_of((shape.total if isinstance(shape, GangShape) else shape).resources)
-            unusable = set() if shape in self._last_resorts else self.nodes_set_aside
+            unusable = set() if shape in self.last_resorts else self.nodes_set_aside
             barred = held_back.nodes_barred_to(request, units) | unusable
             if (
                 self._place_gang(request, shape, barred)
@@ -198,7 +198,7 @@ class Placement:
                 placed.append(request.key)
                 if shape in self.waiting:
                     heapq.heappush(firsts, (self._first(shape).age, shape))
-            elif shape in self._expecting:
+            elif shape in self.expecting:
                 continue
             elif isinstance(shape, GangShape):
                 self._make_room_for_gang(request, shape, held_back, unusable)

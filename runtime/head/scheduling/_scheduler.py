@@ -78,6 +78,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._work: dict[str, _Work] = {}
         self._loans: Counter[str] = Counter()
         self._turn_ends: dict[str, float] = {}
+        self._change_count = 0
+        self._changes = ChangeNotifier()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -102,10 +104,16 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
 
     async def allow_last_resorts(self, shapes: frozenset[Shape]) -> None:
         """Let work of these shapes try the nodes that are set aside, as no other node can ever hold it."""
-        self._wake(self._placement.allow_last_resorts(shapes))
+        if shapes != self._placement.last_resorts:
+            self._wake(self._placement.allow_last_resorts(shapes))
 
     async def next_node_for(self, needs: Needs, group: str) -> str | None:
         return self._placement.next_node_for(needs, group)
+
+    async def wait_for_change(self, seen: int | None) -> int:
+        """Wait until `next_node_for` may answer differently than it did when this returned `seen`."""
+        await self._changes.wait_until(lambda: self._change_count != seen)
+        return self._change_count
 
     async def close_if_empty(self, id: str) -> bool:
         """Close the node if it is empty. This is one call, so that no work can arrive after the check."""
@@ -184,7 +192,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
 
     async def expect_nodes(self, shapes: frozenset[Shape]) -> None:
         """Note that nodes are launching for these shapes, so that no room is held back for them."""
-        self._wake(self._placement.expect_nodes(shapes))
+        if shapes != self._placement.expecting:
+            self._wake(self._placement.expect_nodes(shapes))
 
     async def refuse(self, shape: Shape, reason: str) -> None:
         """Refuse the waiting requests of this shape, except for those with `wait_for_node`."""
@@ -235,6 +244,9 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._wake(self._placement.release(key))
 
     def _wake(self, keys: list[str]) -> None:
+        """Call this after each change to the placement, with the work that it has decided."""
+        self._change_count += 1
+        self._changes.notify()
         for key in keys:
             self._work[key].changes.notify()
 
@@ -261,6 +273,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
     async def _share_time(self) -> None:
         """Ask for task leases back when they block other work, so that a long queue starves nobody."""
         while True:
+            await self._changes.wait_until(lambda: self._placement.waiting or self._turn_ends)
             await tick(TIME_SLICE_SECONDS / 2)
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
             self._end_turns()

@@ -10,7 +10,7 @@ from actors.wire import ChangeNotifier
 from runtime.base._waiting import first_of, persistently
 from runtime.model._specs import Exit
 from runtime.model.serving._spec import UserConfig
-from runtime.services._serving import UNKNOWN_CONFIG, Configured, ReplicaService
+from runtime.services._serving import UNKNOWN_CONFIG, Configured, ReplicaWatchService
 
 
 class ReplicaConfig:
@@ -34,7 +34,8 @@ class ReplicaConfig:
 
     async def keep(
         self,
-        replica: ReplicaService,
+        node: ReplicaWatchService,
+        worker: str,
         seconds: float,
         report: Callable[[UserConfig | None, Exit | None], bool],
     ) -> None:
@@ -46,7 +47,7 @@ class ReplicaConfig:
             answer: Configured | None = Configured(UNKNOWN_CONFIG, Exit(problem))
             with trio.move_on_after(seconds):
                 answer = await first_of(
-                    partial(persistently, replica.configure, config),
+                    partial(_configure, node, worker, config),
                     partial(self._changes.wait_until, lambda: self.wanted != config),  # noqa: B023
                 )
             if answer is not None:
@@ -55,3 +56,8 @@ class ReplicaConfig:
                     refusal = Exit(actors.Crashed("RuntimeError", "it has a user_config that was withdrawn"))
                 if not report(config, refusal):
                     return
+
+
+async def _configure(node: ReplicaWatchService, worker: str, config: UserConfig | None) -> Configured:
+    answer = await persistently(node.configure, worker, config)
+    return answer or await trio.sleep_forever()  # The directory reports a death.

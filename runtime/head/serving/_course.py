@@ -221,17 +221,21 @@ class Course:
             for spec, scaler in specs
         )
 
-    def observe_demand(self, loads: Loads, now: float) -> bool:
-        """Take a sample for each version that scales by itself, and return whether there is any."""
+    def needs_samples(self) -> bool:
+        """Whether a version scales by itself, or is being compared with another."""
+        specs = self.wanted.specs if self.wanted else ()
+        return self.rivals is not None or any(isinstance(each.replicas, Autoscale) for each in specs)
+
+    def observe_demand(self, loads: Loads, now: float) -> None:
+        """Take a sample for each version that scales by itself."""
         if (wanted := self.wanted) is None:
-            return False
+            return
         canary = wanted.canary and wanted.canary.revision
         for spec, scaler in zip(wanted.specs, (self._scaler, self._canary_scaler), strict=False):
             if isinstance(spec.replicas, Autoscale):
                 own = [health for version, health in loads if (version == canary) == (spec is wanted.canary)]
-                busy = self.attempt is not None or any(each.served_lately for each in own)
+                busy = self.attempt is not None or any(each.latest.served_lately for each in own)
                 scaler.observe(sum(each.latest.ongoing for each in own), busy, spec.replicas, now)
-        return any(isinstance(each.replicas, Autoscale) for each in wanted.specs)
 
     def judge(self, totals: dict[str, Counts], loads: Loads, now: float) -> None:
         """Compare the rivals' requests. Fail the attempt, or end its trial, if that shows enough."""

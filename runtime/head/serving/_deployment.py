@@ -18,19 +18,18 @@ from runtime.head.directory._context import HeadContext, finish_write
 from runtime.head.directory._directory import Directory
 from runtime.head.serving._configuring import ReplicaConfig
 from runtime.head.serving._course import Attempt, Course
-from runtime.head.serving._health import CHECK_INTERVAL_SECONDS, HealthWatch
+from runtime.head.serving._health import HealthWatch
 from runtime.head.serving._rollout import Drain, Rollout
+from runtime.head.serving._spreading import Spreader
 from runtime.head.storage._events import record_event
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
 from runtime.model._status import BacklogStatus, DeploymentState, DeploymentStatus, ReplicaStatus
 from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table, UserConfig
 from runtime.model.serving._versions import Failure, Versions, show_share
 from runtime.services._observing import Level
-from runtime.services._serving import UNKNOWN_CONFIG, ReplicaService
+from runtime.services._serving import CHECK_INTERVAL_SECONDS, UNKNOWN_CONFIG, ReplicaWatchService
 
 logger = logging.getLogger("runtime")
-
-_SPREAD_SECONDS = 2.0
 
 
 @dataclass
@@ -72,13 +71,14 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                     self._add(each.summary.id, survivor, None)
                     self._unlocated_survivors.add(each.summary.id)
             self._course = Course(stored, self._rollout, trio.current_time())
+            self._spreader = Spreader(self._name, self._head, self._directory, self._course, self._rollout)
             if any(each.role.version not in self._course.revisions for each in self._replicas.values()):
                 self._is_on_hold = True
                 self._nursery.start_soon(self._hold_for_caller)
             self._nursery.start_soon(self._reconcile_on_timer)
             self._nursery.start_soon(self._keep_observing)
             self._nursery.start_soon(self._wake_for_timers)
-            self._nursery.start_soon(self._keep_spreading)
+            self._nursery.start_soon(self._spreader.run, self._announce_move, self._reconcile)
             yield
 
     async def roll(self, versions: Versions, is_judged: bool) -> Failure | None:
@@ -216,7 +216,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         record_event("deployment", self._name, text, level=level, detail=exit.details if exit else "")
 
     def _advice(self, spec: DeploymentSpec) -> str | None:
-        has_idle_queue = any(each.health.queues_while_idle for each in self._replicas.values())
+        has_idle_queue = any(each.health.latest.queues_while_idle for each in self._replicas.values())
         if has_idle_queue and spec.concurrency == spec.batch_size == 1:
             return "requests queue because concurrency=1, while the handlers mostly wait; raise `concurrency`"
         return None
@@ -280,16 +280,21 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
         self._publish(wanted.current if wanted else None)
         for step in steps:
-            if isinstance(step, Drain) and self._has_moved(step.id):
+            if isinstance(step, Drain) and self._spreader.has_moved(step.id):
                 self._rollout.moving = None
-                self._nursery.start_soon(self._end_once_idle, step.id)
+                self._nursery.start_soon(self._end_after_move, step.id, self._replicas[step.id])
             elif isinstance(step, Drain):
                 self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
             else:
                 for place in self._rollout.take_places(step.revision, step.count):
                     self._start_replica(self._course.spec_of(step.revision), place)
         self._timer.deadline = self._rollout.next_change(now)
+        self._spreader.note_change()
         self._changes.notify()
+
+    def _reconcile_soon(self) -> None:
+        """Reconciling looks at every replica, so news of many replicas that comes together shares one."""
+        self._timer.cancel()
 
     def _publish(self, spec: DeploymentSpec | None) -> None:
         members = [
@@ -326,57 +331,23 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         while True:
             self._timer = trio.CancelScope()
             self._reconcile()
+            self._observe_requests()  # A trial begins as soon as a new replica gets requests.
             with self._timer:
                 await trio.sleep(math.inf)
 
     async def _keep_observing(self) -> None:
         while True:
+            await self._changes.wait_until(self._course.needs_samples)
             # Scaling down and the end of a trial must be on time, even if nothing else is happening.
             await (trio.sleep if self._course.is_changing_with_time() else tick)(CHECK_INTERVAL_SECONDS)
             self._observe_demand()
             self._observe_requests()
 
-    async def _keep_spreading(self) -> None:
-        """Move displaced replicas, one at a time, once there is a node that has fewer of them."""
-        rollout = self._rollout
-        while True:
-            await self._changes.wait_until(lambda: rollout.displaced or rollout.moving)
-            await tick(_SPREAD_SECONDS)
-            if (moving := rollout.moving) is None:
-                await self._move_one()
-                continue
-            starting = rollout.on_their_way(rollout.replicas[moving].revision)
-            if self._course.attempt is not None or not await self._directory.is_any_placed(starting):
-                rollout.moving = None  # The room has gone to other work, or there is more urgent work.
-                self._reconcile()
+    def _announce_move(self, id: str, node: str) -> None:
+        self._record(f"is moving {self._replicas[id].label} to node {node}, to spread its replicas")
 
-    async def _move_one(self) -> None:
-        course, versions = self._course, self._course.wanted
-        for spec in versions.specs if versions else ():
-            node = await self._head.scheduler.next_node_for(spec.needs, self._name)
-            if node is None or spec.needs.pack or course.attempt or course.wanted is not versions:
-                continue
-            if id := self._rollout.choose_to_move(course.goal(), spec.revision, node):
-                self._record(f"is moving {self._replicas[id].label} to node {node}, to spread its replicas")
-                self._rollout.move(id)
-                self._reconcile()
-
-    def _has_moved(self, id: str) -> bool:
-        return id == self._rollout.moving and self._replicas[id].role.version in self._course.revisions
-
-    async def _end_once_idle(self, id: str) -> None:
-        """Nobody asked for a move, so it cuts no request, however long. But keys must move at once."""
-        versions = self._course.wanted
-
-        def must_end() -> bool:
-            return self._table.keyed or id not in self._replicas or self._course.wanted is not versions
-
-        while True:
-            with next_tick(2 * CHECK_INTERVAL_SECONDS):
-                await self._changes.wait_until(must_end)
-                break
-            if must_end() or not self._replicas[id].health.latest.ongoing:
-                break
+    async def _end_after_move(self, id: str, replica: _Replica) -> None:
+        await self._spreader.wait_until_idle(id, replica.health)
         await self._directory.request_end(id, self._removal)
 
     async def _wake_for_timers(self) -> None:
@@ -394,8 +365,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _observe_demand(self) -> None:
         before = self._course.goal()
         loads = [(each.role.version, each.health) for each in self._replicas.values()]
-        if self._course.observe_demand(loads, trio.current_time()):
-            after = self._course.goal()
+        self._course.observe_demand(loads, trio.current_time())
+        if (after := self._course.goal()) != before:
             for what, old, new in ("", before, after), (" its canary", before.canary, after.canary):
                 if old and new and old.count != new.count:
                     self._record(f"is scaling{what} from {old.count} to {new.count} replicas")
@@ -410,9 +381,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _start_replica(self, spec: DeploymentSpec, place: int) -> None:
         id = self._head.endpoint.actor_host.new_id()
         role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
-        role = replace(
-            role, stall_timeout=spec.program.stall_timeout, place=place, in_pool=spec.owner is not None
-        )
+        role = replace(role, place=place, in_pool=spec.owner is not None)
         # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
         is_deploying = self._course.is_attempting(spec.revision)
         needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
@@ -432,8 +401,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 await self._directory.request_end(id, self._removal)
         found = await self._directory.locate(id, 0)
         if isinstance(found, Location):
-            assert found.address is not None
-            replica.location, service = found, ReplicaService.at(self._head.endpoint, found.address)
+            assert found.address is not None and found.address.witness is not None
+            replica.location, worker = found, str(found.address.id)
+            node = ReplicaWatchService.at(self._head.endpoint, found.address.witness)
             if to_create is None and replica.role.place is None:
                 replica.config.held = None  # It is from a release that had no user_config.
             self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
@@ -441,8 +411,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 self._rollout.displaced.add(replica.role.place)
             await first_of(
                 partial(self._directory.wait_dead, id, None),
-                partial(self._serve, id, service, to_create is None),
-                partial(self._keep_configured, id, service),
+                partial(self._serve, id, node, worker, to_create is None),
+                partial(self._keep_configured, id, node, worker),
                 partial(self._watch_node, replica, str(found.node)),
                 partial(self._move_when_node_stops, id, str(found.node)),
             )
@@ -471,7 +441,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._reconcile()
         await trio.sleep_forever()
 
-    async def _serve(self, id: str, service: ReplicaService, is_survivor: bool) -> None:
+    async def _serve(self, id: str, node: ReplicaWatchService, worker: str, is_survivor: bool) -> None:
         """Offer the replica for routing once it has its configuration, and then watch its health."""
         replica, state = self._replicas[id], self._rollout.replicas[id]
         config = replica.config
@@ -482,14 +452,11 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._rollout.ready(id, replica.location.node, -math.inf if is_survivor else trio.current_time())
         state.routed = is_survivor and state.state == "running"
         self._course.note_progress(state.revision, trio.current_time())
-        self._reconcile()
-        stall_timeout = replica.role.stall_timeout or self._head.settings.stall_timeout
-        cause = await replica.health.wait_unhealthy(
-            service, stall_timeout, partial(self._note_passed_check, id)
-        )
+        self._reconcile_soon()
+        cause = await replica.health.wait_unhealthy(node, worker, partial(self._note_passed_check, id))
         await self._replace(id, Exit(cause))
 
-    async def _keep_configured(self, id: str, service: ReplicaService) -> None:
+    async def _keep_configured(self, id: str, node: ReplicaWatchService, worker: str) -> None:
         replica, state = self._replicas[id], self._rollout.replicas[id]
         wanted = self._course.wanted
         seconds = (wanted and wanted.newest.program.start_timeout) or self._head.settings.start_timeout
@@ -503,7 +470,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._reconcile()
             return not problems and state.state != "draining"
 
-        await replica.config.keep(service, seconds, report)
+        await replica.config.keep(node, worker, seconds, report)
         if problems and state.state == "starting":
             # It ends as a failed start, so that the next start is delayed.
             await self._directory.request_end(id, problems[0].cause)
@@ -533,14 +500,16 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             if not await self._directory.is_any_placed(self._rollout.on_their_way(revision)):
                 return
 
-    def _note_passed_check(self, id: str) -> None:
-        now = trio.current_time()
+    def _note_passed_check(self, id: str) -> bool:
+        """Return whether the replica is past its probation, after which only news about it matters."""
+        now, state = trio.current_time(), self._rollout.replicas[id]
+        was_past_probation = state.past_probation
         self._rollout.passed_check(id, now)
-        if self._replicas[id].health.served_lately:
+        if self._replicas[id].health.latest.served_lately:
             self._course.last_request = now
-        if not self._rollout.replicas[id].routed:
-            self._reconcile()
-            self._observe_requests()
+        if state.past_probation and not was_past_probation:
+            self._reconcile_soon()
+        return state.past_probation
 
     def _note_failure(self, id: str, exit: Exit) -> None:
         replica, state = self._replicas[id], self._rollout.replicas[id]

@@ -1,6 +1,5 @@
 """The actor in each replica's process that answers routers' probes and the controller's health checks."""
 
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,6 +10,7 @@ from actors.wire import Endpoint, RunningActor
 from runtime.client.serving._model_cache import Models, models_of
 from runtime.model.serving._spec import UserConfig
 from runtime.services._serving import Configured, Health, HeldModels, ReplicaService
+from runtime.worker.serving._checks import HealthChecks
 from runtime.worker.serving._configuration import Configuration
 from runtime.worker.serving._stalls import StallWatch
 
@@ -20,7 +20,8 @@ _LONGEST_WAIT_SECONDS = 0.25
 class Replica(ReplicaService, concurrency=65536, grace=0):
     """Requests go straight to the user's actor. This one shares its loop, but not its concurrency limit."""
 
-    def __init__(self, actor: RunningActor, endpoint: Endpoint) -> None:
+    def __init__(self, actor: RunningActor, endpoint: Endpoint, stall_timeout: float) -> None:
+        self._stall_timeout = stall_timeout
         self._actor = actor
         self._configuration = Configuration(actor, endpoint)
         self._stalls = StallWatch(actor)
@@ -30,6 +31,7 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
     async def lifespan(self) -> AsyncIterator[None]:
         self._actor.actor_host.on_stall = self._stalls.note
         async with actors.open_background() as nursery:
+            self._checks = HealthChecks(self._actor, self._stalls, self._stall_timeout, nursery)
             nursery.start_soon(self._stalls.end_when_useless)
             yield
 
@@ -50,13 +52,8 @@ class Replica(ReplicaService, concurrency=65536, grace=0):
         await models.changes.wait_until(lambda: models.stamp != seen)
         return models.describe()
 
-    async def check(self) -> Health:
-        mailbox = self._actor.mailbox
-        check_health = None if mailbox.refusing else getattr(mailbox.instance, "check_health", None)
-        if check_health is not None and await self._actor.call_own(check_health) is False:
-            raise RuntimeError("check_health returned False")
-        ongoing, stall = len(mailbox.unanswered), self._stalls.cause
-        return Health(ongoing, mailbox.arrivals, time.process_time(), stall, mailbox.parked)
+    async def check(self, last: Health, waits: bool) -> Health | actors.Stalled:
+        return await (self._checks.wait_for_news if waits else self._checks.check)(last)
 
     async def configure(self, config: UserConfig | None) -> Configured:
         return await self._configuration.change(config)

@@ -112,7 +112,7 @@ class Stage:
         with use_actor_host(host.endpoint.actor_host):
             await host.supervisor.spawn(_Worker, actor, partial(cls, self, name))
             host.endpoint.publish(
-                ReplicaService.published_as, await host.supervisor.spawn(Replica, actor, host.endpoint)
+                ReplicaService.published_as, await host.supervisor.spawn(Replica, actor, host.endpoint, 30)
             )
         location = replace(actor.location(1), address=host.endpoint.address, node=node or name)
         self.members[name] = Member(name, name, location, self._max_ongoing, self._elastic, version, place)

@@ -118,6 +118,6 @@ def test_a_canary_that_fails_its_sockets_is_found_though_the_old_versions_never_
         rollout.replicas[revision].routed = True
     course = Course(versions, rollout, 0)
     for tick in range(8):
-        health.latest = Health(10 * tick, 10 * tick, 0.0, parked=10 * tick)
+        health.latest = Health(10 * tick, 10 * tick, parked=10 * tick)
         course.judge({new: Counts(server_errors=10 * tick)}, [(old, health)], tick / 2)
     assert course.failing_canary

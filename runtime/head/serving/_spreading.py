@@ -20,7 +20,7 @@ class Spreader:
         self, name: str, head: HeadContext, directory: Directory, course: Course, rollout: Rollout
     ) -> None:
         self._name = name
-        self._scheduler = head.scheduler
+        self._head = head
         self._directory = directory
         self._course = course
         self._rollout = rollout
@@ -44,14 +44,14 @@ class Spreader:
                     rollout.moving = None  # The room has gone to other work, or there is more urgent work.
                     reconcile()
                 continue
-            self._has_changed, seen = False, await self._scheduler.wait_for_change(None)
+            self._has_changed, seen = False, await self._head.scheduler.wait_for_change(None)
             if (move := await self._choose_move()) is not None:
                 announce(*move)
                 rollout.move(move[0])
                 reconcile()
             else:
                 wait_for_own_change = partial(self._changes.wait_until, lambda: self._has_changed)
-                await first_of(partial(self._scheduler.wait_for_change, seen), wait_for_own_change)
+                await first_of(partial(self._head.scheduler.wait_for_change, seen), wait_for_own_change)
 
     def has_moved(self, id: str) -> bool:
         """Whether the replica is to drain because its successor on another node now serves."""
@@ -76,7 +76,7 @@ class Spreader:
     async def _choose_move(self) -> tuple[str, str] | None:
         course, versions = self._course, self._course.wanted
         for spec in versions.specs if versions else ():
-            node = await self._scheduler.next_node_for(spec.needs, self._name)
+            node = await self._head.scheduler.next_node_for(spec.needs, self._name)
             if node is None or spec.needs.pack or course.attempt or course.wanted is not versions:
                 continue
             if id := self._rollout.choose_to_move(course.goal(), spec.revision, node):

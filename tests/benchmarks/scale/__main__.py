@@ -14,7 +14,7 @@ from pathlib import Path
 import trio
 
 from runtime import Settings
-from tests.benchmarks.scale import nodes, trials
+from tests.benchmarks.scale import head, nodes, trials
 from tests.benchmarks.scale.meter import Meter
 
 TRIALS = {
@@ -27,7 +27,18 @@ TRIALS = {
     "bytes": (trials.bytes_argument, "MiB of bytes in an argument", 100, 1_024),
     "array": (trials.array_argument, "MiB of array in an argument", 100, 1_024),
     "nodes": (nodes.nodes, "simulated nodes", 100, 1_000),
+    "head": (head.head, "simulated nodes with five replicas each", 100, 1_000),
 }
+TARGETS = [
+    ("workers", "an idle one, each second: workers CPU, ms", 0.3),
+    ("replicas", "an idle one, each second: workers CPU, ms", 0.3),
+    ("replicas", "an idle one, each second: head CPU, ms", 0.2),
+    ("head", "an idle replica, with its share of a node, each second: head CPU, ms", 0.2),
+]
+"""The most that a row of a trial should show at the larger size."""
+GROWTH_TARGETS = [
+    ("workers", f"kill one, all at once: {role} CPU, ms", 1.3) for role in ("client", "head", "node")
+]
 LIMITS = {
     "an idle one: KB": 10,
     "an idle one that has been called: KB": 10,
@@ -69,6 +80,17 @@ def table_lines(name, sizes, usual, large):
         yield f"| {row} | {show(figure)} | {show(large[row])} | {growth} |"
 
 
+def target_lines(figures):
+    """`figures` has the rows at both sizes, for each trial that ran."""
+    for targets, unit in (TARGETS, ""), (GROWTH_TARGETS, "x"):
+        for name, row, most in targets:
+            if name in figures:
+                usual, large = figures[name]
+                found = large[row] / usual[row] if unit else large[row]
+                verdict = "met" if found <= most else "missed"
+                yield f"| {name}: {row} | {show(found)}{unit} | {most:g}{unit} | {verdict} |"
+
+
 def over_limits(rows):
     return [row for row, figure in rows.items() if figure > LIMITS.get(row, figure)]
 
@@ -100,16 +122,18 @@ def main():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(_USUAL_DESCRIPTOR_LIMIT, hard), hard))
     print("| For each | Usual | Ten times | Growth |\n|---|---|---|---|")
-    failed = []
+    failed, found = [], {}
     for name in options.trials or _BY_DEFAULT:
         sizes = options.sizes or TRIALS[name][2:]
         try:
-            figures = [measure_apart(name, size, options.heartbeat) for size in sizes]
+            figures = found[name] = [measure_apart(name, size, options.heartbeat) for size in sizes]
         except subprocess.CalledProcessError:
             failed.append(name)
         else:
             print(*table_lines(name, sizes, *figures), sep="\n", flush=True)
             failed += [f"{name} ({row} is over {LIMITS[row]:g})" for row in over_limits(figures[1])]
+    if lines := list(target_lines(found)):
+        print("\n| Target | Found | At most | |\n|---|---|---|---|", *lines, sep="\n")
     if failed:
         sys.exit(f"these trials failed: {', '.join(failed)}")
 

@@ -16,7 +16,9 @@ _LONG_TIMEOUTS = {
     f"{name}_timeout": 300
     for name in ("silence", "handshake", "unreachable", "node", "restart", "head", "lease")
 }
-_IDLE_SECONDS = 6
+_SETTLING_SECONDS = 8
+_IDLE_SECONDS = 30
+"""Long enough to take in the rare work too, such as the samples for the dashboard's charts."""
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
 _ROLES = {
     "runtime-pair": "parent",
@@ -89,6 +91,6 @@ class Meter:
             self.rows[f"{work}: {role} CPU, {unit}"] = spent / count * _PER_SECOND[unit]
 
     async def idle(self, work, count, *roles):
-        await trio.sleep(2 * self._effort)
+        await trio.sleep(_SETTLING_SECONDS * self._effort)
         with self.cpu(work, count * _IDLE_SECONDS * self._effort, "ms", *roles):
             await trio.sleep(_IDLE_SECONDS * self._effort)

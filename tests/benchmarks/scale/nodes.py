@@ -33,6 +33,8 @@ _STATUSES = 5
 class Node:
     """What a `HeadClient` asks of its agent, without the cost of a call."""
 
+    services = (AgentService,)
+
     def __init__(self):
         self.workers = {}
         self.beats = []
@@ -52,6 +54,9 @@ class Node:
         self.beats.append(trio.current_time())
         return list(self.workers)
 
+    async def spawn_agent(self, supervisor, address):
+        return await supervisor.spawn(Agent, address, self.workers)
+
     async def run(self, rig, id, task_status):
         head = Address(rig.url)
         with use_actor_host(ActorHost(node=id, limits=limits_of(rig.settings))):
@@ -61,9 +66,9 @@ class Node:
             ):
                 address = endpoint.address
                 await ClusterInfoService.at(endpoint, head).introduce(None)
-                endpoint.publish(
-                    AgentService.published_as, await supervisor.spawn(Agent, address, self.workers)
-                )
+                agent = await self.spawn_agent(supervisor, address)
+                for service in self.services:
+                    endpoint.publish(service.published_as, agent)
                 facts = NodeConfig(rig.token, "127.0.0.1", address, head, "", rig.settings)
                 info = NodeInfo(address, os.getpid(), {"CPU": 1}, "", False)
                 await supervisor.spawn(HeadClient, endpoint, facts, info, self, trio.Event())

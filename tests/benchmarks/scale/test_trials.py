@@ -4,7 +4,14 @@ from contextlib import nullcontext
 
 import pytest
 
-from tests.benchmarks.scale.__main__ import TRIALS, over_limits, table_lines
+from tests.benchmarks.scale.__main__ import (
+    GROWTH_TARGETS,
+    TARGETS,
+    TRIALS,
+    over_limits,
+    table_lines,
+    target_lines,
+)
 from tests.benchmarks.scale.meter import Meter
 
 
@@ -13,11 +20,23 @@ async def test_trial(name, cluster):
     meter = Meter(0.002, lambda **settings: nullcontext(cluster))
     await TRIALS[name][0](meter, 2)
     assert any("CPU" in row and figure > 0 for row, figure in meter.rows.items())
+    assert {row for trial, row, _ in TARGETS + GROWTH_TARGETS if trial == name} <= meter.rows.keys()
 
 
 def test_limits():
     rows = {"an idle one: KB": 10.1, "an idle one that has been called: KB": 9.9, "other": 99}
     assert over_limits(rows) == ["an idle one: KB"]
+
+
+def test_targets():
+    usual = {row: 1.0 for _, row, _ in TARGETS + GROWTH_TARGETS}
+    large = usual | {"kill one, all at once: head CPU, ms": 1.4}
+    assert list(target_lines({"workers": (usual, large)})) == [
+        "| workers: an idle one, each second: workers CPU, ms | 1 | 0.3 | missed |",
+        "| workers: kill one, all at once: client CPU, ms | 1x | 1.3x | met |",
+        "| workers: kill one, all at once: head CPU, ms | 1.4x | 1.3x | missed |",
+        "| workers: kill one, all at once: node CPU, ms | 1x | 1.3x | met |",
+    ]
 
 
 def test_table():

@@ -1,0 +1,161 @@
+"""Idle workers and replicas are left alone, and their troubles are still found in time."""
+
+from collections import Counter
+
+import pytest
+import trio
+
+import actors
+from actors._remote.endpoint import open_endpoints
+from runtime import Settings
+from runtime.testing._machines import current_process
+from tests.runtime.scripted import Tally, scripted
+
+SETTINGS = Settings()
+SETTLING_SECONDS = 8
+
+
+class Sick(Tally):
+    async def fall_sick_after(self, seconds: float) -> None:
+        self.sick_at = trio.current_time() + seconds
+
+    def check_health(self) -> bool:
+        return trio.current_time() < getattr(self, "sick_at", float("inf"))
+
+
+class Steps(trio.abc.Instrument):
+    """Counts how often each process runs."""
+
+    def __init__(self):
+        self.counts = Counter()
+
+    def before_task_step(self, task):
+        self.counts[task.context.get(current_process)] += 1
+
+
+async def replica_ids(cluster):
+    [deployment] = (await cluster.status()).deployments
+    return {each.id for each in deployment.replicas if each.state == "running"}
+
+
+def process_of(stage, id):
+    [process] = [each for each in stage.world.workers() if each.worker.startswith(f"{id}.")]
+    return process
+
+
+@scripted
+async def test_an_idle_worker_does_not_run_and_a_replica_only_keeps_its_pulse(stage, cluster):
+    ref, handle = await cluster.spawn(Tally), await cluster.deploy(Tally)
+    assert await ref.add() == await handle.add() == 1
+    worker = process_of(stage, (await actors.info(ref)).id)
+    replica = process_of(stage, *await replica_ids(cluster))
+    await trio.sleep(SETTLING_SECONDS)
+    trio.lowlevel.add_instrument(steps := Steps())
+    await trio.sleep(30)
+    trio.lowlevel.remove_instrument(steps)
+    assert (steps.counts[worker], steps.counts[replica]) == (0, 20)
+    assert await ref.add() == await handle.add() == 2
+
+
+@pytest.mark.parametrize("fault", ["frozen", "cut off"])
+@scripted
+async def test_an_idle_caller_learns_of_a_lost_node_before_its_next_message(stage, cluster, fault):
+    ref = await cluster.spawn(Tally, restart="permanent")
+    await ref.add()
+    machine = await stage.machine_of(ref)
+    await trio.sleep(SETTLING_SECONDS)
+    with stage.fault(fault, machine):
+        await trio.sleep(SETTINGS.node_timeout + 2)
+        with trio.fail_after(0.5):
+            await actors.tell(ref.add)
+            assert await ref.add() == 2
+
+
+@scripted
+async def test_a_call_after_a_rest_waits_for_a_frozen_worker_but_not_for_an_unreachable_one(stage, cluster):
+    ref = await cluster.spawn(Tally)
+    await ref.add()
+    worker = process_of(stage, (await actors.info(ref)).id)
+    await trio.sleep(SETTLING_SECONDS)
+    worker.pause()
+    with trio.move_on_after(25):
+        await ref.node()
+        pytest.fail("it answered")
+    worker.resume()
+    assert await ref.add() == 2
+    await trio.sleep(SETTLING_SECONDS)
+    bound = SETTINGS.unreachable_timeout + 2
+    with (
+        stage.fault("cut from client", worker.machine),
+        trio.fail_after(bound),
+        pytest.raises(actors.ActorUnreachable),
+    ):
+        await ref.add()
+
+
+@pytest.mark.parametrize("fault", ["worker frozen", "cut from client"])
+@scripted
+async def test_an_idle_router_sets_a_silent_replica_aside(stage, cluster, fault):
+    handle = await cluster.deploy(Tally, replicas=2)
+    worker = process_of(stage, min(await replica_ids(cluster)))
+
+    async def check_that_one_answers():
+        await trio.sleep(SETTINGS.silence_timeout)
+        with trio.fail_after(0.1):
+            assert len({await handle.node() for _ in range(12)}) == 1
+
+    for phase in 0.1, 0.5, 0.9, 1.3:
+        await trio.sleep(SETTLING_SECONDS)
+        assert len({await handle.node() for _ in range(12)}) == 2
+        await trio.sleep(SETTLING_SECONDS + phase)
+        if fault == "worker frozen":
+            worker.pause()
+            await check_that_one_answers()
+            worker.resume()
+        else:
+            with stage.fault(fault, worker.machine):
+                await check_that_one_answers()
+
+
+@scripted
+async def test_an_idle_replica_that_freezes_is_replaced_after_its_stall_timeout(stage, cluster):
+    await cluster.deploy(Tally)
+    before = await replica_ids(cluster)
+    await trio.sleep(SETTLING_SECONDS)
+    process_of(stage, *before).pause()
+    await trio.sleep(SETTINGS.stall_timeout)
+    assert await replica_ids(cluster) == before
+    await trio.sleep(2.6)
+    assert not await replica_ids(cluster) & before
+
+
+@scripted
+async def test_an_idle_replica_still_reports_its_first_request_and_its_own_checks(stage, cluster):
+    handle = await cluster.deploy(Tally)
+    await trio.sleep(SETTLING_SECONDS)
+    async with actors.open_background() as nursery:
+        nursery.start_soon(handle.hang)
+        await trio.sleep(0.5)
+        assert (await cluster.status()).deployments[0].replicas[0].ongoing == 1
+    await cluster.undeploy("Tally")
+
+    await (await cluster.deploy(Sick)).fall_sick_after(20)
+    before = await replica_ids(cluster)
+    await trio.sleep(20.9)
+    assert await replica_ids(cluster) == before
+    await trio.sleep(0.7)
+    assert not await replica_ids(cluster) & before
+
+
+@scripted
+async def test_a_worker_frees_the_link_of_an_idle_caller_that_has_vanished(stage, cluster):
+    ref = await cluster.spawn(Tally, detached=True, name="t")
+    await ref.add()
+    machine, client = await stage.machine_of(ref), cluster._session.endpoint.address
+    id = (await actors.info(ref)).id
+    [endpoint] = [each for each in open_endpoints if each.address.id == f"{id}.1"]
+    await trio.sleep(SETTLING_SECONDS)
+    with stage.fault("cut from client", machine):
+        assert endpoint.reconnector_of(client) is not None
+        await trio.sleep(5 * SETTINGS.unreachable_timeout)
+        assert endpoint.reconnector_of(client) is None

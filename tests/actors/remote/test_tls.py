@@ -12,8 +12,9 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 import actors
+from actors.basics import TlsError
 from actors.testing import check_leaks
-from actors.wire import ActorHost, Address, Service, Tls, TlsError, open_endpoint, parse_url, use_actor_host
+from actors.wire import ActorHost, Address, Service, Tls, open_endpoint, parse_url, use_actor_host
 from tests.actors.calls.cast import Subject
 from tests.actors.remote.test_sockets import TOKEN, Relay, open_listener, read_until_dropped
 from tests.certificates import LAST_YEAR, issue
@@ -50,7 +51,7 @@ async def identify(url, tls, token=TOKEN):
 
 
 async def test_calls_cross_and_nothing_can_be_read_on_the_way(probe, tls, monkeypatch):
-    monkeypatch.setattr("websockets.frames.secrets.token_bytes", bytes)  # Or the mask alone would hide it.
+    monkeypatch.setattr("actors._transport.framing._new_mask", bytes)  # Or the mask alone would hide it.
     async with open_server(probe, tls) as server, open_endpoint(TOKEN, tls=tls) as client:
         assert server.address.url.startswith("wss://127.0.0.1:")
         relay = Relay(server.address.url)

@@ -150,17 +150,27 @@ class Endpoint:
     def outgoing_to(self, peer: Address) -> Outgoing:
         if peer.id == self.address.id:
             return self._loopback.outgoing
-        if peer.id in self._reconnectors:
-            return self._reconnectors[peer.id].link.outgoing
-        close_reason = ENDPOINT_CLOSED if self.closed else self._departed.get(peer.id)
-        if close_reason is not None:
-            return self._closed_outgoing(peer, close_reason)
-        return self._add_link(peer).outgoing
+        if peer.id not in self._reconnectors:
+            close_reason = ENDPOINT_CLOSED if self.closed else self._departed.get(peer.id)
+            if close_reason is not None:
+                return self._closed_outgoing(peer, close_reason)
+            self._add_link(peer)
+        reconnector = self._reconnectors[peer.id]
+        reconnector.use()
+        return reconnector.link.outgoing
 
     def reach(self, peer: Address) -> Reachability:
         """Return the state of the connection to `peer`. This opens a link if there is none."""
         self.outgoing_to(peer)
         return self._reconnectors[peer.id].reach if peer.id in self._reconnectors else "refused"
+
+    async def wait_silent(self, peer: Address) -> None:
+        """Wait until `peer`, or its node, hangs up or misses a heartbeat. This opens a link if need be."""
+        self.outgoing_to(peer)
+        if peer.id == self.address.id:
+            await trio.sleep_forever()
+        elif (reconnector := self._reconnectors.get(peer.id)) is not None:
+            await reconnector.wait_silent()
 
     def reconnector_of(self, peer: Address) -> Reconnector | None:
         return self._reconnectors.get(peer.id)

@@ -42,7 +42,7 @@ class Link:
         self.outgoing = Outgoing(self, endpoint, f"{endpoint.address.id}/{session}")
         self.outgoing.set_connected(False)
         self.changes = ChangeNotifier()
-        """Notified when a connection comes or goes, and when the link closes."""
+        """Notified when a connection comes or goes, and when the link wakes, falls silent or closes."""
         self.websocket: WebSocket | None = None
         self.heard = False
         """Set whenever a whole frame arrives."""
@@ -62,6 +62,8 @@ class Link:
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
         session = self._session
         session.put(message, lane)
+        if session.is_resting:
+            self.wake()
         kind = message[0]
         # Holding a message back pays only if others are likely to join it.
         if kind == messages.CALL_REQUEST:
@@ -98,6 +100,23 @@ class Link:
         if withdrawn:
             self.changes.notify()
         return withdrawn
+
+    @property
+    def is_idle(self) -> bool:
+        return self._session.is_idle
+
+    @property
+    def is_resting(self) -> bool:
+        return self._session.is_resting
+
+    def rest(self) -> None:
+        """Send a last heartbeat. Until a message passes, send more only when the peer asks for them."""
+        self._session.is_resting = True
+        self.send_heartbeat()
+
+    def wake(self) -> None:
+        self._session.is_resting = False
+        self.changes.notify()
 
     def send_heartbeat(self) -> None:
         if self._endpoint.reply_keeper is not None:
@@ -177,7 +196,10 @@ class Link:
         while frames.messages and self.websocket is websocket and self.outgoing.close_reason is None:
             self.heard = True
             try:
-                self._dispatch(session.receive(frames.messages.popleft(), max_size))
+                received = session.receive(frames.messages.popleft(), max_size)
+                if session.is_resting and received:
+                    self.wake()
+                self._dispatch(received)
             except Exception as error:
                 # Resuming would only bring the same frame again.
                 logger.error("closing the link to %s after a bad frame", self.peer.url, exc_info=error)

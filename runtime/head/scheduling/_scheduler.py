@@ -26,6 +26,7 @@ FIRST_TURN_SECONDS = 2.0
 The turn must end, because the work in the gang's way may be waiting for the work that is held back. It must
 grow, so that it outlasts that work in the end.
 """
+_WAITERS_LISTED = 100
 _HOLDERS_LISTED = 32
 
 
@@ -58,6 +59,7 @@ class Waiting:
     impatient: bool
     """Whether any of this work should fail, and not wait, if no node can ever hold it."""
     consoles: list[Address]
+    labels: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -79,6 +81,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._work: dict[str, _Work] = {}
         self._loans: Counter[str] = Counter()
         self._turn_ends: dict[str, float] = {}
+        self._change_count = 0
+        self._changes = ChangeNotifier()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -103,10 +107,16 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
 
     async def allow_last_resorts(self, shapes: frozenset[Shape]) -> None:
         """Let work of these shapes try the nodes that are set aside, as no other node can ever hold it."""
-        self._wake(self._placement.allow_last_resorts(shapes))
+        if shapes != self._placement.last_resorts:
+            self._wake(self._placement.allow_last_resorts(shapes))
 
     async def next_node_for(self, needs: Needs, group: str) -> str | None:
         return self._placement.next_node_for(needs, group)
+
+    async def wait_for_change(self, seen: int | None) -> int:
+        """Wait until `next_node_for` may answer differently than it did when this returned `seen`."""
+        await self._changes.wait_until(lambda: self._change_count != seen)
+        return self._change_count
 
     async def close_if_empty(self, id: str) -> bool:
         """Close the node if it is empty. This is one call, so that no work can arrive after the check."""
@@ -185,7 +195,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
 
     async def expect_nodes(self, shapes: frozenset[Shape]) -> None:
         """Note that nodes are launching for these shapes, so that no room is held back for them."""
-        self._wake(self._placement.expect_nodes(shapes))
+        if shapes != self._placement.expecting:
+            self._wake(self._placement.expect_nodes(shapes))
 
     async def refuse(self, shape: Shape, reason: str) -> None:
         """Refuse the waiting requests of this shape, except for those with `wait_for_node`."""
@@ -209,7 +220,8 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
             queue = [self._work[key] for key in keys]
             impatient = any(not each.request.needs.wait_for_node for each in queue)
             consoles = {each.request.console: None for each in queue if each.request.console}
-            found.append(Waiting(shape, sum(each.count for each in queue), impatient, list(consoles)))
+            labels = [each.request.label for each in queue[:_WAITERS_LISTED]]
+            found.append(Waiting(shape, sum(each.count for each in queue), impatient, list(consoles), labels))
         return found
 
     def _load_of(self, id: str, node: Capacity) -> NodeLoad:
@@ -236,6 +248,9 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._wake(self._placement.release(key))
 
     def _wake(self, keys: list[str]) -> None:
+        """Call this after each change to the placement, with the work that it has decided."""
+        self._change_count += 1
+        self._changes.notify()
         for key in keys:
             self._work[key].changes.notify()
 
@@ -262,6 +277,7 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
     async def _share_time(self) -> None:
         """Ask for task leases back when they block other work, so that a long queue starves nobody."""
         while True:
+            await self._changes.wait_until(lambda: self._placement.waiting or self._turn_ends)
             await tick(TIME_SLICE_SECONDS / 2)
             long_ago = trio.current_time() - TIME_SLICE_SECONDS
             self._end_turns()

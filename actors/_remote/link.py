@@ -42,7 +42,7 @@ class Link:
         self.outgoing = Outgoing(self, endpoint, f"{endpoint.address.id}/{session}")
         self.outgoing.set_connected(False)
         self.changes = ChangeNotifier()
-        """Notified when a connection comes or goes, and when the link closes."""
+        """Notified when a connection comes or goes, and when the link wakes, falls silent or closes."""
         self.websocket: WebSocket | None = None
         self.heard = False
         """Set whenever a whole frame arrives."""
@@ -50,6 +50,7 @@ class Link:
         self._endpoint = endpoint
         self.incoming = Incoming(self, endpoint, endpoint.started_calls, endpoint.reply_keeper)
         self._session = LinkSession()
+        self._is_leaving = False
         self._idle_writer: trio.lowlevel.Task | None = None
         self._flush_is_due = False
 
@@ -61,6 +62,8 @@ class Link:
     def send(self, message: WireMessage, lane: Hashable | None) -> None:
         session = self._session
         session.put(message, lane)
+        if session.is_resting:
+            self.wake()
         kind = message[0]
         # Holding a message back pays only if others are likely to join it.
         if kind == messages.CALL_REQUEST:
@@ -97,6 +100,23 @@ class Link:
         if withdrawn:
             self.changes.notify()
         return withdrawn
+
+    @property
+    def is_idle(self) -> bool:
+        return self._session.is_idle
+
+    @property
+    def is_resting(self) -> bool:
+        return self._session.is_resting
+
+    def rest(self) -> None:
+        """Send a last heartbeat. Until a message passes, send more only when the peer asks for them."""
+        self._session.is_resting = True
+        self.send_heartbeat()
+
+    def wake(self) -> None:
+        self._session.is_resting = False
+        self.changes.notify()
 
     def send_heartbeat(self) -> None:
         if self._endpoint.reply_keeper is not None:
@@ -156,7 +176,7 @@ class Link:
         session = self._session
         if self.websocket is None and session.delivered:
             return
-        said = False
+        said, self._is_leaving = False, True
         acknowledged = -1
         while not self.closed and session.acknowledged > acknowledged:
             acknowledged = session.acknowledged
@@ -176,7 +196,10 @@ class Link:
         while frames.messages and self.websocket is websocket and self.outgoing.close_reason is None:
             self.heard = True
             try:
-                self._dispatch(session.receive(frames.messages.popleft(), max_size))
+                received = session.receive(frames.messages.popleft(), max_size)
+                if session.is_resting and received:
+                    self.wake()
+                self._dispatch(received)
             except Exception as error:
                 # Resuming would only bring the same frame again.
                 logger.error("closing the link to %s after a bad frame", self.peer.url, exc_info=error)
@@ -223,7 +246,7 @@ class Link:
 
     def _put_frame(self, frames: Frames) -> None:
         session = self._session
-        had_large_messages = session.has_large_messages
+        had_large_messages = self._is_leaving and session.has_large_messages
         frames.put(session.next_frame())
         if had_large_messages and not session.has_large_messages:
             self.changes.notify()

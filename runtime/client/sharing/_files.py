@@ -20,7 +20,7 @@ from runtime.services._sharing import Ticket
 
 _NAME = "trio-actors-shared-value"
 _SPARE_SECONDS = 2.0
-_MAX_SPARES = 2
+_MAX_SPARES = 8
 
 
 class _Spare(NamedTuple):
@@ -34,16 +34,20 @@ class MemoryFiles:
         self.spares: list[_Spare] = []
 
     def take_spare(self, ticket: Ticket) -> int | None:
-        """Return a file of about the right size that no process reads any more."""
+        """Return a file of about the right size that no process reads any more.
+
+        Free files of other sizes are closed on the way, so that spares never add to the peak of memory.
+        """
         needed = _file_size(ticket)
-        for spare in self.spares:
-            if needed <= spare.size <= needed * 1.25:
-                with suppress(OSError):
-                    fcntl.flock(spare.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    os.pwrite(spare.fd, bytes(len(ticket.id)), spare.size - len(ticket.id))
-                    fcntl.flock(spare.fd, fcntl.LOCK_UN)
-                    self.spares.remove(spare)
+        for spare in self.spares[:]:
+            with suppress(OSError):
+                fcntl.flock(spare.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.pwrite(spare.fd, bytes(len(ticket.id)), spare.size - len(ticket.id))
+                fcntl.flock(spare.fd, fcntl.LOCK_UN)
+                self.spares.remove(spare)
+                if needed <= spare.size <= needed * 1.25:
                     return spare.fd
+                os.close(spare.fd)
         return None
 
     def close_spares(self, *, only_expired: bool = False) -> None:

@@ -50,6 +50,7 @@ class _Copy:
     keep_until: float = 0.0
     settled: trio.Event = field(default_factory=trio.Event)
     """Set once there is a segment or a failure."""
+    gauge: object = None
 
 
 class Holder:
@@ -154,6 +155,10 @@ class Holder:
         assert self._nursery is not None
         self._copies[ticket.id] = copy = _Copy(ticket)
         self._latest_add = trio.current_time()
+        if self._agent is None:  # A worker's copy is its agent's file.
+            owner, place = ticket.owner, self._endpoint.address.node if self._is_agent else None
+            labels = ticket.id.hex(), str(owner.id), owner.node or "", place or ""
+            copy.gauge = wire.meters.gauge(lambda: ticket.size, "shared", *labels)
         self._nursery.start_soon(self._keep, copy, obtain, args)
         self._changes.notify()
         return copy
@@ -194,6 +199,7 @@ class Holder:
         id = copy.ticket.id
         if self._copies.get(id) is copy:
             del self._copies[id]
+        copy.gauge = None
         if copy.segment is not None:
             copy.segment.close()
             if wire.local_segments.get(id) is copy.segment:
@@ -298,22 +304,17 @@ class Holder:
 
     @contextmanager
     def _new_file(self, ticket: Ticket, until_released: AsyncExitStack) -> Iterator[NewFile]:
-        if (spare := self._files.take_spare(ticket)) is None and self._shortage(ticket):
-            self._files.close_spares()
-            if shortage := self._shortage(ticket):
-                raise self._no_room(ticket, shortage)
+        if (spare := self._files.take_spare(ticket)) is None:
+            threshold = self._settings.memory_threshold
+            for used, size in _platform.memory_levels():
+                if ticket.size > (free := int(size * threshold) - used - self._unwritten):
+                    raise self._no_room(ticket, f"only {max(free, 0) / 1024**2:,.0f} MiB are free")
         self._unwritten += ticket.size
         try:
             with self._files.filling(ticket, spare, until_released) as file:
                 yield file
         finally:
             self._unwritten -= ticket.size
-
-    def _shortage(self, ticket: Ticket) -> str | None:
-        for used, size in _platform.memory_levels():
-            if ticket.size > (free := int(size * self._settings.memory_threshold) - used - self._unwritten):
-                return f"only {max(free, 0) / 1024**2:,.0f} MiB are free"
-        return None
 
     def _adopt(self, copy: _Copy, fd: int) -> None:
         endpoint, ticket = self._endpoint, copy.ticket

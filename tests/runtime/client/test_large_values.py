@@ -119,7 +119,7 @@ async def test_arrays_that_follow_one_another_keep_their_own_memory(cluster, sha
         kept += [await cluster.run(numpy.asarray, array) for array in arrays]
         async with cluster.map(numpy.asarray, arrays) as results:
             kept += [each async for each in results]
-        assert await cluster.run(max, [LARGE, b""]) == await cluster.run(bytes, LARGE) == LARGE
+        assert identical(await cluster.run(max, LARGE, b""), LARGE)
     for array, arrived in zip(itertools.cycle(arrays), kept):
         assert numpy.array_equal(array, arrived) and arrived.flags.writeable
 

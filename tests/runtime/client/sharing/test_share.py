@@ -216,11 +216,12 @@ async def test_a_value_that_cannot_be_sent_is_refused(cluster):
             pass
 
 
-async def test_large_values_that_follow_one_another_never_change_an_earlier_one(cluster):
+async def test_large_values_that_follow_one_another_never_change_an_earlier_one(cluster, shared_cluster):
     length, keeper = 1_200_000, await cluster.spawn(Keeper, **LEFT)
     async with cluster.share(ramp(length)) as shared:
         await keeper.keep(shared)
         kept_file = file_of(shared)
+        assert equal(await cluster.run(cast.increment, shared, **LEFT), ramp(length) + 1)
     async with cluster.share(ramp(length) + 1) as ours:
         pass
     files = []
@@ -230,8 +231,9 @@ async def test_large_values_that_follow_one_another_never_change_an_earlier_one(
         async with cluster.share(value) as shared:
             files.append(file_of(shared))
             assert await cluster.run(cast.describe, shared, **LEFT) == (value.sum(), files[-1])
-            assert equal(await cluster.run(cast.increment, shared, **LEFT), value + 1)
             assert equal(shared, value)
+        del shared
+        await eventually(lambda: files[-1] not in files_held_by(shared_cluster.nodes[0].pid))
         return len(set(files)) < len(files) or not actors.wire.suits_huge_pages(value.nbytes)
 
     del shared

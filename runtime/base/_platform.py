@@ -22,6 +22,7 @@ _LINUX = sys.platform == "linux"
 _ROOT = Path("/")
 _ENOUGH_DESCRIPTORS = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit says
 _PR_SET_PDEATHSIG = 1
+_M_ARENA_MAX = -8
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -110,6 +111,12 @@ def return_free_memory() -> None:
     """Make glibc return freed memory. By itself it keeps any that lies below memory which is in use."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def share_one_heap() -> None:
+    """Stop glibc from giving each thread a heap of its own, which `return_free_memory` cannot shrink."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def set_process_name(name: str) -> None:

@@ -32,7 +32,7 @@ def read_table(table: Mapping[str, Any], cls: type[T], also: Collection[str] = (
     from cattrs import ClassValidationError
 
     try:
-        return converter().structure(table, cls)
+        return _converter().structure(table, cls)
     except ClassValidationError as errors:
         from_keys, from_constructor = errors.group_exceptions()
     if from_constructor:
@@ -73,8 +73,8 @@ def _check_value(value: object, annotation: Any) -> object:
 
 
 @functools.cache
-def converter() -> "cattrs.Converter":
-    import cattrs  # A script starts its private cluster before it needs this.
+def _converter() -> "cattrs.Converter":
+    import cattrs  # Most processes read no table.
 
     made = cattrs.Converter()
     made.register_structure_hook_func(lambda each: get_origin(each) in {Annotated, UnionType}, _check_value)

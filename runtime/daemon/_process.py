@@ -19,7 +19,8 @@ import trio
 
 import actors
 from actors.wire import listening_socket
-from runtime.base._platform import raise_descriptor_limit, set_process_name
+from runtime.base._platform import raise_descriptor_limit, set_process_name, share_one_heap
+from runtime.base._records import skip_syncs
 from runtime.base._settings import ConfigError
 from runtime.model._daemons import DaemonSpec, Ready, frame, receive_framed
 
@@ -67,6 +68,7 @@ def bind_first_free(host: str, ports: Sequence[int], option: str) -> socket.sock
 def run_daemon(role: str, spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable[None]]) -> None:
     set_process_name(f"runtime-{role}")
     raise_descriptor_limit()
+    share_one_heap()
     log_format = f"%(asctime)s %(levelname)s {role} %(process)d: %(message)s"
     logging.basicConfig(level=logging.INFO, format=log_format)
     gc.freeze()  # Modules never become garbage, and looking through them slows collections and the exit.
@@ -80,6 +82,8 @@ async def _run(spec_type: type[S], serve: Callable[[S, DaemonControl], Awaitable
         spec: S | None = await receive_framed(stdin, spec_type)
         if spec is None:
             return 1
+        if spec.temporary_home:
+            skip_syncs()
         try:
             with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
                 async with actors.open_background() as nursery:

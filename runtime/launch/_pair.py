@@ -17,7 +17,6 @@ import select
 import sys
 
 from runtime.base._platform import set_process_name
-from runtime.base._tables import converter
 from runtime.launch._children import Child, Children
 from runtime.launch._pair_member import NUMBER, Descriptors
 from runtime.launch._supervisor import Supervisor
@@ -31,7 +30,6 @@ def main() -> None:
     if "node" in given:
         import runtime.worker._rehearsal  # noqa: F401  # Importing it after the fork would copy pages.
     mains = {role: importlib.import_module(f"runtime.{role}.__main__").main for role in given}
-    converter()
     gc.freeze()  # A collection would copy every page that holds an object.
     gc.enable()
     # This returns only in a child, which so runs its daemon outside all of the parent's frames.

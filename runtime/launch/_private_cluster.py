@@ -66,11 +66,13 @@ async def open_cluster(
             from actors.wire import Address
             from runtime.base._addresses import LOOPBACK
             from runtime.client._connect import open_client
+            from runtime.client.code._capture import study_script
             from runtime.model._cluster_file import load_config
 
             from_file, scaling, store = load_config(config)
             offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
             token = home.ensure_token()
+            study_script()
             common: dict[str, Any] = {"home": str(home.path), "host": LOOPBACK}
             common |= {"tethered": True, "temporary_home": True}
             head_spec = HeadSpec(

@@ -11,7 +11,7 @@ from actors.basics import dataclass
 from runtime.base._daemon_records import DaemonRecord, Role
 from runtime.base._home import Home
 from runtime.base._settings import ConfigError
-from runtime.base._tables import converter
+from runtime.base._records import structure
 from runtime.launch._starter import START_SECONDS, log_of
 
 RETRY_NOW = signal.SIGUSR1
@@ -39,7 +39,7 @@ def describe(state: Supervised) -> str:
 
 def _state_of(supervisor: DaemonRecord, role: Role) -> Supervised | None:
     text = supervisor.details.get(role)
-    return converter().structure(json.loads(text), Supervised) if text else None
+    return structure(json.loads(text), Supervised) if text else None
 
 
 def find_supervisor(home: Home, role: Role) -> DaemonRecord | None:

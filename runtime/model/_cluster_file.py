@@ -132,7 +132,7 @@ def _anchor_paths(tables: Mapping[str, Any], folder: Path) -> None:
 
 def _parse_policy(table: dict[str, Any], node_types: dict[str, NodeType]) -> Policy:
     with within("[autoscaler]"):
-        most = read_table(table, _AutoscalerTable).get("max_nodes")
+        most = read_table(table, _AutoscalerTable).get("max_nodes") if table else None
         least = sum(each.min for each in node_types.values())
         if most is not None and most < least:
             raise ConfigError(

@@ -208,7 +208,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                     code = self._bundles.folder(spec.program.code.bundle)
                     heads = self._endpoint.leaders.view()
                     boot = WorkerBoot(self._config, worker.assignment, code, folders, heads)
-                    await worker.run(launcher, boot, self._home.logs, fds)
+                    await worker.run(
+                        launcher, boot, self._home.logs, fds, partial(self._starts_alone, worker)
+                    )
         except EnvSetupFailed as error:
             cause = actors.Crashed("EnvSetupFailed", str(error))
             worker.finish(Exit(cause, env_failure=str(error), failed_early=not worker.pulsed))
@@ -224,6 +226,10 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                 self._nursery.start_soon(self._forget_replies, worker.id)
             del self._workers[worker.id]
             self._deaths.notify()
+
+    def _starts_alone(self, worker: WorkerProcess) -> bool:
+        others = (each for each in self._workers.values() if each is not worker)
+        return not worker.is_own and all(each.location or each.process is None for each in others)
 
     async def _prepare(self, spec: ActorSpec, stack: AsyncExitStack) -> tuple[Launcher, Folders]:
         """Fetch a worker's files and build its environment. They are kept until `stack` is closed."""

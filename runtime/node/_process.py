@@ -1,7 +1,7 @@
 """One worker process, as its node agent sees it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -129,7 +129,14 @@ class WorkerProcess:
                 self.halt(actors.Stalled())
         return "stalled" if seconds_stalled >= self._settings.heartbeat_interval else None
 
-    async def run(self, launcher: Launcher, boot: WorkerBoot, logs: Path, fds: Sequence[int]) -> None:
+    async def run(
+        self,
+        launcher: Launcher,
+        boot: WorkerBoot,
+        logs: Path,
+        fds: Sequence[int],
+        is_alone: Callable[[], bool],
+    ) -> None:
         spec = self.assignment.spec
         console = ConsoleService.at(self._endpoint, spec.console) if spec.console else None
         log = LogWriter(
@@ -137,6 +144,8 @@ class WorkerProcess:
         )
         self.output = output = Output(spec.label, log, console)
         self.process = process = await launcher.launch(BOOT.encode(boot), memory_size=MEMORY_SIZE, fds=fds)
+        if is_alone():  # When many start at once, a spare would only take their CPU time.
+            launcher.expect_another(MEMORY_SIZE)
         # The start timeout begins only now, so that building the environment does not count towards it.
         self._kill_scope.deadline = min(self._kill_scope.deadline, trio.current_time() + self._start_timeout)
         try:

@@ -14,6 +14,7 @@ from runtime.store._sql import Database, ForEach, Format, Purpose, Row, Rows, Tr
 
 _LOCK_SECONDS = 5.0
 _CACHE_KIB = 16 * 1024
+_CACHED_STATEMENTS = 128
 _LOG_BYTES = 64 * 1024**2
 _CHECKPOINT_PAGES = 4000
 _DIALECT = {
@@ -37,6 +38,7 @@ class SqliteDatabase(Database):
         *,
         syncs: bool = True,
         cache_kib: int = _CACHE_KIB,
+        cached_statements: int = _CACHED_STATEMENTS,
     ) -> None:
         """Open, create or upgrade the file. Raises `ConfigError`, with nothing written, if it is unusable."""
         self._path = path
@@ -47,7 +49,8 @@ class SqliteDatabase(Database):
                 # Opening the file only to make it would drop the locks of this process's other connections.
                 if not path.exists():
                     os.close(os.open(path, os.O_CREAT, 0o600))
-                self._connection = connection = on_failure.enter_context(closing(connect(path, "rw")))
+                self._connection = connection = connect(path, "rw", cached_statements)
+                on_failure.callback(connection.close)
                 connection.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'OFF'}")
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute(f"PRAGMA cache_size = -{cache_kib}")
@@ -136,10 +139,10 @@ def _translate_each(each: ForEach) -> str:
     return f"{given} {translate(each.statement)}"
 
 
-def connect(path: Path, mode: str) -> sqlite3.Connection:
+def connect(path: Path, mode: str, cached_statements: int = _CACHED_STATEMENTS) -> sqlite3.Connection:
     address = f"{path.absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(
-        address, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        address, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False, uri=True, cached_statements=cached_statements
     )
 
 

@@ -193,6 +193,9 @@ class Launcher:
         self._world = world
         self._agent = agent
 
+    def expect_another(self, memory_size: int) -> None:
+        pass
+
     async def launch(self, argument: bytes, *, memory_size: int, fds: Sequence[int] = ()) -> Process:
         world, boot = self._world, BOOT.decode(argument)
         takes_time = bool(world.links.default_delay)

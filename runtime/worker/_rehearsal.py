@@ -4,7 +4,9 @@ Filling the caches of converters and of Python itself would otherwise take a thi
 """
 
 import encodings.idna  # noqa: F401  # for binding and dialling
+import importlib
 import secrets
+from collections.abc import Iterator
 
 import trio
 
@@ -14,7 +16,9 @@ from actors import wire
 from runtime.base._settings import Settings
 from runtime.client.session._session import open_session
 from runtime.model._bundle import CodePath
+from runtime.model._creator import Creator, Preferences, WarningFilter
 from runtime.model._needs import Grant
+from runtime.model._snapshot import Snapshot
 from runtime.model._specs import ActorSpec, Assignment, Exit, Program, ReplicaRole
 from runtime.services._agent import AgentService
 from runtime.services._worker import BOOT, NodeConfig, WorkerBoot
@@ -26,15 +30,19 @@ from runtime.worker.tasks._runner import TaskRunner
 _LONGEST_SECONDS = 5.0
 
 
-def _rehearse() -> None:
+def warm_up() -> Iterator[None]:
+    """A spare worker does this again, since that makes its own copies of the pages that a start touches."""
     address = wire.Address("", witness=wire.Address(""))
-    program = Program("", CodePath("", "", None), None, 0.0)
+    creator = Creator((b"",), preferences=Preferences(warning_filters=(WarningFilter("", "", "", "", 0),)))
+    program = Program("", CodePath("", "", None), None, 0.0, snapshot=Snapshot(), creator=creator)
     spec = ActorSpec("", "", program, replica=ReplicaRole("", "", 1, 1))
     config = NodeConfig("", "", address, address, "", Settings())
     BOOT.decode(BOOT.encode(WorkerBoot(config, Assignment(spec, 1, grant=Grant("")), None)))
     for value in wire.Location(address, 1, 0, None, 1), Exit(actors.Stopped()):
         codec = wire.ValueCodec(type(value))
         codec.decode(codec.encode(value))
+    importlib.invalidate_caches()
+    yield
 
     for name in "report_started", "report_ended":
         wire.interface_of(AgentService).message(name)
@@ -45,6 +53,7 @@ def _rehearse() -> None:
     trio.run(_report_to_a_fake_agent)
     wire.meters.counts.clear()  # Otherwise every worker would report the fake agent's calls and its end.
     wire.meters.timings.clear()
+    yield
 
 
 class _FakeAgent(actors.Actor):
@@ -91,4 +100,5 @@ async def _report_to_a_fake_agent() -> None:
                     await agent.report_started("", wire.Location(worker.address, 1, 0, None, 1))
 
 
-_rehearse()
+for _ in warm_up():
+    pass

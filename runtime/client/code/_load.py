@@ -1,16 +1,20 @@
 """The worker's side: importing what a `CodePath` names."""
 
+import contextlib
 import functools
+import hashlib
 import importlib
 import importlib.util
+import marshal
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import actors
-from actors.wire import SCRIPT_MODULE_NAME, current_path
+from actors.wire import RELEASE, SCRIPT_MODULE_NAME, current_path
 from runtime.client.code._guard import importing_user_code
 from runtime.client.code._originals import originals
 from runtime.client.code._script import compile_for_worker
@@ -33,7 +37,9 @@ def load(
         if path.script is not None:
             package = path.script.rpartition("/")[0].replace("/", ".")
             with importing_user_code("The script" if path.script == "__main__.py" else path.script):
-                run_script(originals.of(_best_copy(path.script, folder, ahead)), package)
+                run_script(
+                    originals.of(_best_copy(path.script, folder, ahead)), package, folder / path.script
+                )
         if (folder / PRELOAD_FILE).exists():
             for name in (folder / PRELOAD_FILE).read_text("utf-8").splitlines():
                 _import(name)
@@ -72,11 +78,14 @@ def put_first_on_path(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
-def run_script(file: Path, package: str) -> ModuleType:
-    """Run `file` once as this process's `__main__`, but skip its `if __name__ == "__main__":` block."""
+def run_script(file: Path, package: str, shipped: Path | None = None) -> ModuleType:
+    """Run `file` once as this process's `__main__`, but skip its `if __name__ == "__main__":` block.
+
+    `shipped` is the script's copy in a bundle, beside which its compiled code is kept.
+    """
     if getattr(sys.modules["__main__"], "__file__", None) == str(file):
         return sys.modules["__main__"]
-    code, name = compile_for_worker(file.read_bytes(), str(file))
+    code, name = _compile_once(file, shipped) if shipped else compile_for_worker(file.read_bytes(), str(file))
     script = ModuleType(name)
     script.__file__ = str(file)
     if package:  # Set the module up as `python -m` would.
@@ -93,6 +102,21 @@ def run_script(file: Path, package: str) -> ModuleType:
         sys.modules.update(replaced)
         raise
     return script
+
+
+def _compile_once(file: Path, shipped: Path) -> tuple[CodeType, str]:
+    """Keep the compiled script for the next worker. Compiling it was a tenth of a worker's start."""
+    key = hashlib.sha256(repr((str(file), RELEASE, importlib.util.MAGIC_NUMBER, sys.flags.optimize)).encode())
+    kept = shipped.with_name("__pycache__") / f"{key.hexdigest()[:32]}.script"
+    with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
+        code, name = marshal.loads(kept.read_bytes())
+        return code, name
+    compiled = compile_for_worker(shipped.read_bytes(), str(file))
+    with contextlib.suppress(OSError):
+        kept.parent.mkdir(exist_ok=True)
+        (draft := kept.with_suffix(f".{os.urandom(8).hex()}")).write_bytes(marshal.dumps(compiled))
+        draft.replace(kept)
+    return compiled
 
 
 def _import(name: str) -> ModuleType:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import actors
-from actors.wire import SCRIPT_MODULE_NAME
+from actors.wire import SCRIPT_MODULE_NAME, BoundedDict
 from runtime.client.code._originals import originals
 
 MIB = 1024 * 1024
@@ -33,6 +33,8 @@ _IMPORT = re.compile(rb"from[\s\\]+([\w\x80-\xff]+)|import\b((?:[^\r\n\\#;]+|\\\
 _BEFORE_A_STATEMENT = b"\n\r;:\xbf"
 _DYNAMIC_IMPORT = re.compile(rb"""import(?:_module|(?<=__import)__)\(\s*f?["'](\w+)[."']""")
 _NAME = re.compile(rb"[\w\x80-\xff]+")
+
+_words_by_source: BoundedDict[int, tuple[str, ...]] = BoundedDict(4096)
 
 
 def is_own(module_name: str, location: Path) -> bool:
@@ -181,11 +183,18 @@ def _imported_by(sources: Iterable[bytes], known: set[str], is_ours: Callable[[s
     found: set[str] = set()
     for source in sources:
         # Parsing takes a second for each megabyte, so parse only the files in which a search finds a match.
-        words = {*_NAME.findall(b" ".join(_import_texts(source))), *_DYNAMIC_IMPORT.findall(source)}
-        names = {word.decode("latin-1") for word in words} - known - found
+        names = set(_words_of_imports(source)) - known - found
         if any(not name.isascii() or is_ours(name) for name in names):
             found.update(filter(is_ours, _imported_names(source)))
     return found
+
+
+def _words_of_imports(source: bytes) -> tuple[str, ...]:
+    key = hash(source)  # The source itself would be kept alive.
+    if (words := _words_by_source.get(key)) is None:
+        found = {*_NAME.findall(b" ".join(_import_texts(source))), *_DYNAMIC_IMPORT.findall(source)}
+        _words_by_source.put(key, words := tuple(sys.intern(each.decode("latin-1")) for each in found))
+    return words
 
 
 def _import_texts(source: bytes) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import trio
 
+from runtime.base._platform import return_free_memory
 from runtime.model._bundle import Bundle
 from runtime.model._env import Env
 from runtime.model._env_spec import EnvSpec
@@ -52,6 +53,7 @@ class Shipper:
                 async with self._uploading:
                     if not await self._store.has_code(bundle.digest):
                         await self._store.put_code(bundle)
+                        return_free_memory()
 
     async def _pack(self, env: Env) -> Packed:
         spec = self.inherited or EnvSpec()

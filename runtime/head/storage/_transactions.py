@@ -76,9 +76,7 @@ class Transactions:
             await self._arrivals.wait_until(lambda: self._writes or self._reads)
             async with self.turn:
                 is_stuck = bool(self._writes) and not await self._write_some()
-                for request in list(self._reads):
-                    if request in self._reads:
-                        await self._read(request)
+                await self._read_all()
             if is_stuck:
                 await self._wait_after_refusal()
 
@@ -99,6 +97,12 @@ class Transactions:
             await self._arrivals.wait_until(
                 lambda: self._reads or any(each.may_fail for each in self._writes)
             )
+
+    async def _read_all(self) -> None:
+        """This is apart from `run`, whose variables would keep the last result, which may be a bundle."""
+        for request in list(self._reads):
+            if request in self._reads:
+                await self._read(request)
 
     async def _read(self, request: _Request) -> None:
         while not request.done.is_set():

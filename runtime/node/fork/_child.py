@@ -5,20 +5,25 @@ import contextlib
 import faulthandler
 import logging
 import os
+import select
 import signal
 import socket
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 from actors.basics import dataclass
 from runtime.base import _platform
-from runtime.node.fork._protocol import FileMemory, Report, send_report
+from runtime.node.fork._protocol import ARGUMENT_SIZE, FileMemory, Report, send_report
 
-EntryFunction = Callable[[bytes, memoryview, list[int]], int]
+
+class Entry(NamedTuple):
+    main: Callable[[bytes, memoryview, list[int]], int]
+    warm_up: Callable[[], Iterable[None]]
+    """A spare goes through these steps until its argument comes."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,11 @@ class Launch:
     server_pid: int
     lifeline: socket.socket
     memory_size: int
-    argument_size: int
+    is_spare: bool
     fds: list[int]  # the descriptors of the request, without the lifeline
 
 
-def run_child(entry: EntryFunction, launch: Launch, close_server_fds: Callable[[], None]) -> NoReturn:
+def run_child(entry: Entry, launch: Launch, close_server_fds: Callable[[], None]) -> NoReturn:
     """Run the worker and exit. This must not return or raise, because its callers are the server's code."""
     code = 1
     try:
@@ -72,7 +77,7 @@ def flush_stdio() -> None:
             stream.flush()
 
 
-def _call_entry(entry: EntryFunction, launch: Launch) -> int:
+def _call_entry(entry: Entry, launch: Launch) -> int:
     os.setsid()
     _platform.die_with_parent()
     if os.getppid() != launch.server_pid:
@@ -91,10 +96,22 @@ def _call_entry(entry: EntryFunction, launch: Launch) -> int:
 
     with launch.lifeline:
         send_report(launch.lifeline, Report.STARTED, os.getpid())
+    if launch.is_spare:
+        _warm_up(entry, argument_fd)
     with open(argument_fd, "rb") as pipe:
-        # One byte follows the argument, so that even an empty one shows that the launch went through.
-        argument, go_ahead = pipe.read(launch.argument_size), pipe.read(1)
-    return entry(argument, memory, passed_fds) if go_ahead else 1
+        header, argument = pipe.read(ARGUMENT_SIZE.size), b""
+        if len(header) == ARGUMENT_SIZE.size:
+            argument = pipe.read(*ARGUMENT_SIZE.unpack(header))
+    return entry.main(argument, memory, passed_fds) if header == ARGUMENT_SIZE.pack(len(argument)) else 1
+
+
+def _warm_up(entry: Entry, argument_fd: int) -> None:
+    _platform.set_process_name("spare-worker")
+    argument = select.poll()
+    argument.register(argument_fd, select.POLLIN)
+    for _ in entry.warm_up():
+        if argument.poll(0):
+            return
 
 
 def _redirect_output(stdout_fd: int, stderr_fd: int) -> None:

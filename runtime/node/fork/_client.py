@@ -3,6 +3,7 @@
 import array
 import contextlib
 import errno
+import math
 import os
 import signal
 import socket
@@ -11,17 +12,21 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import field
 from functools import partial
 from typing import NoReturn, Self
 
 import trio
 
 import actors
+from actors.basics import dataclass
 from runtime.base import _platform
 from runtime.node.fork._process import ForkedProcess
 from runtime.node.fork._protocol import MAX_FDS, REQUEST
 from runtime.node.fork._server import serve
 
+SPARE_SECONDS = 2.0
+"""A launch that comes this soon after another leaves a spare, which waits this long for the next."""
 _STOP_SECONDS = 5.0
 _KILL_SECONDS = 2.0
 _POLL_SECONDS = 0.002
@@ -107,10 +112,10 @@ class _Server:
             on_failure.pop_all()
         return cls(process, control, output_fd)
 
-    async def request_fork(self, memory_size: int, argument_size: int, fds: list[int]) -> None:
+    async def request_fork(self, memory_size: int, is_spare: bool, fds: list[int]) -> None:
         if len(fds) > MAX_FDS:
             raise OSError(errno.EINVAL, f"A worker can be given {MAX_FDS} descriptors, not {len(fds)}")
-        request = REQUEST.pack(memory_size, argument_size, len(fds))
+        request = REQUEST.pack(memory_size, is_spare, len(fds))
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
         async with self._sending:
             if self._control.fileno() == -1:
@@ -145,6 +150,16 @@ class _Server:
             self._output_fd = None
 
 
+@dataclass(eq=False)
+class _Spare:
+    """A process that has been forked for the next launch. It knows nothing of what it will run."""
+
+    memory_size: int
+    process: ForkedProcess | None = None
+    """None until the fork is done."""
+    is_taken: trio.Event = field(default_factory=trio.Event)
+
+
 class Launcher:
     """Starts worker processes. A simulated cluster substitutes its own `launch` and its own processes."""
 
@@ -157,20 +172,34 @@ class Launcher:
         self._replacing = trio.Lock()
         self._processes: set[ForkedProcess] = set()
         self._stopped = False
+        self._launched_at = -math.inf
+        self._spare: _Spare | None = None
 
     async def launch(self, argument: bytes, *, memory_size: int, fds: Sequence[int] = ()) -> ForkedProcess:
         """Start a process, or raise `OSError`. Cancellation leaves no process behind.
 
         The child gets copies of `fds`; the caller still has to close its own.
         """
-        # A server that has just died still looks alive, so it takes a second try to be sure.
-        for _ in range(2):
-            server = await self._live_server()
-            try:
-                return await self._launch_from(server, argument, memory_size, fds)
-            except ConnectionError:
-                problem = await server.explain_dropped_request()
-        raise OSError(problem)
+        if not fds and (spare := self._take_spare(memory_size)):
+            async with _closing_on_error(spare):
+                if await spare.send_argument(argument):
+                    return spare
+            await spare.aclose()
+        process = await self._fork(memory_size, fds, is_spare=False)
+        async with _closing_on_error(process):
+            await process.send_argument(argument)
+        return process
+
+    def expect_another(self, memory_size: int) -> None:
+        """Call this after a launch. If launches come one after another, the next finds a process ready.
+
+        Forking, and copying the pages that a worker touches, is otherwise a third of the time to start one.
+        """
+        now = trio.current_time()
+        if now - self._launched_at < SPARE_SECONDS and self._spare is None and not self._stopped:
+            self._spare = _Spare(memory_size)
+            self._nursery.start_soon(self._keep_spare, self._spare)
+        self._launched_at = now
 
     async def stop(self) -> None:
         self._stopped = True
@@ -193,25 +222,57 @@ class Launcher:
             self._check_not_stopped()
             return self._server
 
-    async def _launch_from(
-        self, server: _Server, argument: bytes, memory_size: int, fds: Sequence[int]
-    ) -> ForkedProcess:
-        process = ForkedProcess(memory_size, on_close=self._processes.discard)
+    def _take_spare(self, memory_size: int) -> ForkedProcess | None:
+        spare = self._spare
+        if spare is None or spare.process is None or spare.memory_size != memory_size or self._stopped:
+            return None
+        self._spare = None
+        spare.is_taken.set()
+        return spare.process
+
+    async def _keep_spare(self, spare: _Spare) -> None:
         try:
-            await server.request_fork(memory_size, len(argument), [*process.child_fds, *fds])
-            await process.finish_launch(argument)
-            self._check_not_stopped()
-        except BaseException:
-            await process.aclose()
-            raise
-        self._processes.add(process)
-        # Always have a waiter, because that is what kills the worker's group if the server dies.
-        self._nursery.start_soon(process.wait, name=f"wait for worker {process.pid}")
-        return process
+            with contextlib.suppress(OSError):  # The next launch will meet the same error, and report it.
+                spare.process = await self._fork(spare.memory_size, (), is_spare=True)
+                with trio.move_on_after(SPARE_SECONDS):
+                    await spare.is_taken.wait()
+        finally:
+            if not spare.is_taken.is_set():
+                self._spare = None
+                if spare.process is not None:
+                    await spare.process.aclose()
+
+    async def _fork(self, memory_size: int, fds: Sequence[int], *, is_spare: bool) -> ForkedProcess:
+        # A server that has just died still looks alive, so it takes a second try to be sure.
+        for _ in range(2):
+            server = await self._live_server()
+            process = ForkedProcess(memory_size, on_close=self._processes.discard)
+            try:
+                async with _closing_on_error(process):
+                    await server.request_fork(memory_size, is_spare, [*process.child_fds, *fds])
+                    await process.wait_started()
+                    self._check_not_stopped()
+            except ConnectionError:
+                problem = await server.explain_dropped_request()
+            else:
+                self._processes.add(process)
+                # Always have a waiter, because that is what kills the worker's group if the server dies.
+                self._nursery.start_soon(process.wait, name=f"wait for worker {process.pid}")
+                return process
+        raise OSError(problem)
 
     def _check_not_stopped(self) -> None:
         if self._stopped:
             raise OSError("The fork server has been shut down")
+
+
+@asynccontextmanager
+async def _closing_on_error(process: ForkedProcess) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException:
+        await process.aclose()
+        raise
 
 
 @asynccontextmanager
@@ -225,9 +286,10 @@ async def open_fork_server(
     """Start a fork server, and yield a launcher whose processes each call `entry`.
 
     `entry` is "module:function". It takes `(argument: bytes, memory: memoryview, fds: list[int])` and returns
-    the exit code. Its module is imported once, in the background, and must not start threads. Leaving the
-    block kills every process that was launched, and their descendants. `preforked` is used as the first
-    server. `variables` replaces this process's environment variables.
+    the exit code. Its module is imported once, in the background, and must not start threads. A spare
+    runs the module's generator `warm_up`, if it has one. Leaving the block kills every process that was
+    launched, and their descendants. `preforked` is used as the first server. `variables` replaces this
+    process's environment variables.
     """
     start = partial(_Server.start, entry, python, variables)
     async with actors.open_background() as nursery:

@@ -10,7 +10,7 @@ import trio
 
 from runtime.base import _platform
 from runtime.base._pipes import open_pipe
-from runtime.node.fork._protocol import DUMP_STACK, REPORT, FileMemory, Report, kill_group
+from runtime.node.fork._protocol import ARGUMENT_SIZE, DUMP_STACK, REPORT, FileMemory, Report, kill_group
 
 _DEATH_SECONDS = 5.0
 _ORPHAN_POLL_SECONDS = 0.002
@@ -49,7 +49,7 @@ class ForkedProcess:
             self.child_fds = [far_lifeline.fileno(), argument_fd, memory_fd, stdout_fd, stderr_fd]
             self._our_ends, self._child_ends = ours.pop_all(), theirs.pop_all()
 
-    async def finish_launch(self, argument: bytes) -> None:
+    async def wait_started(self) -> None:
         """Call once the server has been sent `child_fds`. Raises `ConnectionError` if it drops them."""
         self._child_ends.close()
         match await self._read_report():
@@ -61,10 +61,16 @@ class ForkedProcess:
                 raise OSError(f"A worker ended with code {returncode} as soon as it was forked")
             case None:
                 raise ConnectionResetError("The fork server dropped the request")
-        # If the child is dead already, `wait` will say why.
-        with contextlib.suppress(trio.BrokenResourceError):
-            await self._argument_pipe.send_all(argument + b"!")
-        self._argument_pipe.close()
+
+    async def send_argument(self, argument: bytes) -> bool:
+        """Let the child run. Return False if it is dead already, in which case `wait` will say why."""
+        try:
+            await self._argument_pipe.send_all(ARGUMENT_SIZE.pack(len(argument)) + argument)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            return False
+        finally:
+            self._argument_pipe.close()
+        return True
 
     async def wait(self) -> int:
         """Return the exit code, or minus the signal. Any number of tasks may wait."""

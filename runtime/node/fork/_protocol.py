@@ -3,6 +3,7 @@
 A launch is one `REQUEST` on the control socket, with descriptors attached. The first of them is
 the worker's *lifeline*, a socket on which the client reads `REPORT`s and writes `DUMP_STACK`. The
 end of a lifeline's input means "kill this worker"; the end of the control socket's, "kill them all".
+A *spare* is forked before its argument is known, and warms up while it waits for that.
 Only the server signals a worker, because only a parent knows that a pid has not been reused.
 """
 
@@ -14,10 +15,13 @@ import signal
 import socket
 import struct
 
-# The memory's size, the argument's size and the number of descriptors. These are the lifeline, the
+# The memory's size, whether this is a spare, and the number of descriptors. These are the lifeline, the
 # pipe that carries the argument, the memory, stdout and stderr, and then the caller's.
-REQUEST = struct.Struct("!QQH")
+REQUEST = struct.Struct("!Q?H")
 MAX_FDS = 253  # the most that Linux passes in one message
+
+ARGUMENT_SIZE = struct.Struct("!Q")
+"""Comes before the argument, so that a child can tell a whole one from a launch that was given up."""
 
 REPORT = struct.Struct("!Bi")
 DUMP_STACK = b"d"

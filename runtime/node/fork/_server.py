@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from actors.basics import dataclass
 from runtime.base import _platform
-from runtime.node.fork._child import EntryFunction, Launch, flush_stdio, reset_signals, run_child
+from runtime.node.fork._child import Entry, Launch, flush_stdio, reset_signals, run_child
 from runtime.node.fork._protocol import MAX_FDS, REQUEST, Report, kill_group, send_report
 
 _CLIENT_CHECK_SECONDS = 1.0
@@ -34,7 +34,7 @@ class _Worker:
 
 
 class _Server:
-    def __init__(self, control: socket.socket, entry: EntryFunction, parent_pid: int) -> None:
+    def __init__(self, control: socket.socket, entry: Entry, parent_pid: int) -> None:
         self._control = control
         self._entry = entry
         self._parent_pid = parent_pid
@@ -78,8 +78,8 @@ class _Server:
             self._stop()
         if not fds:
             return
-        memory_size, argument_size, fd_count = REQUEST.unpack(request)
-        launch = Launch(os.getpid(), socket.socket(fileno=fds[0]), memory_size, argument_size, fds[1:])
+        memory_size, is_spare, fd_count = REQUEST.unpack(request)
+        launch = Launch(os.getpid(), socket.socket(fileno=fds[0]), memory_size, is_spare, fds[1:])
         try:
             if len(fds) < fd_count:  # the kernel drops those that we have no room for
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
@@ -176,7 +176,8 @@ def serve(entry_name: str, control: socket.socket) -> NoReturn:
 
     module, _, function = entry_name.partition(":")
     gc.disable()  # These imports make no garbage, and an environment's first worker waits for them.
-    entry = getattr(importlib.import_module(module), function)
+    imported = importlib.import_module(module)
+    entry = Entry(getattr(imported, function), getattr(imported, "warm_up", tuple))
     flush_stdio()  # Otherwise every child would write the buffered output again.
     gc.freeze()  # a collection in a child would otherwise copy every page that holds an object
     gc.enable()

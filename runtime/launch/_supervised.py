@@ -10,8 +10,8 @@ import trio
 from actors.basics import dataclass
 from runtime.base._daemon_records import DaemonRecord, Role
 from runtime.base._home import Home
-from runtime.base._settings import ConfigError
 from runtime.base._records import structure
+from runtime.base._settings import ConfigError
 from runtime.launch._starter import START_SECONDS, log_of
 
 RETRY_NOW = signal.SIGUSR1

@@ -49,7 +49,9 @@ def open_unchanged(path: Path, keyring: Keyring) -> Iterator[SqliteDatabase]:
 
 def _open(path: Path, syncs: bool) -> SqliteDatabase:
     # A cached statement would keep its last values, which may be a whole bundle.
-    return SqliteDatabase(path, HEAD_STORE, lambda: time.time(), syncs=syncs, cache_kib=_CACHE_KIB, cached_statements=0)
+    return SqliteDatabase(
+        path, HEAD_STORE, lambda: time.time(), syncs=syncs, cache_kib=_CACHE_KIB, cached_statements=0
+    )
 
 
 def _try_on_a_copy(path: Path, keyring: Keyring, read_all: Callable[[Transaction], object]) -> bool:

@@ -142,7 +142,12 @@ def _translate_each(each: ForEach) -> str:
 def connect(path: Path, mode: str, cached_statements: int = _CACHED_STATEMENTS) -> sqlite3.Connection:
     address = f"{path.absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(
-        address, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False, uri=True, cached_statements=cached_statements
+        address,
+        timeout=_LOCK_SECONDS,
+        isolation_level=None,
+        check_same_thread=False,
+        uri=True,
+        cached_statements=cached_statements,
     )
 
 

@@ -34,6 +34,8 @@ _CRASH = re.compile(
     r"^.* ERROR \w+ \d+: (?:\S+ crashed|\S+ failed while ending|cannot go on).*", re.MULTILINE
 )
 
+_NOT_WORKERS = ("fork-server", "spare-worker", "Ingress")
+
 
 class RealCluster:
     """Every host has a node. The first has the head, and with a `database` the second has a standby."""
@@ -182,7 +184,7 @@ def workers_of(agent, names=None):
     workers = []
     for process in family_of(agent)[1:]:
         with suppress(psutil.NoSuchProcess):
-            is_wanted = process.name() in names if names else process.name() not in ("fork-server", "Ingress")
+            is_wanted = process.name() in names if names else process.name() not in _NOT_WORKERS
             if is_wanted and process.status() != psutil.STATUS_ZOMBIE:
                 workers.append(process)
     return workers

@@ -95,14 +95,22 @@ def _call_entry(entry: Entry, launch: Launch) -> int:
     del sys.argv[1:]
 
     with launch.lifeline:
+        # A spare reports last, so that the client can fork another if this one has died while it waited.
+        if launch.is_spare:
+            _warm_up(entry, argument_fd)
+            argument = _read_argument(argument_fd)
         send_report(launch.lifeline, Report.STARTED, os.getpid())
-    if launch.is_spare:
-        _warm_up(entry, argument_fd)
+    if not launch.is_spare:
+        argument = _read_argument(argument_fd)
+    return 1 if argument is None else entry.main(argument, memory, passed_fds)
+
+
+def _read_argument(argument_fd: int) -> bytes | None:
     with open(argument_fd, "rb") as pipe:
         header, argument = pipe.read(ARGUMENT_SIZE.size), b""
         if len(header) == ARGUMENT_SIZE.size:
             argument = pipe.read(*ARGUMENT_SIZE.unpack(header))
-    return entry.main(argument, memory, passed_fds) if header == ARGUMENT_SIZE.pack(len(argument)) else 1
+    return argument if header == ARGUMENT_SIZE.pack(len(argument)) else None
 
 
 def _warm_up(entry: Entry, argument_fd: int) -> None:

@@ -152,11 +152,9 @@ class _Server:
 
 @dataclass(eq=False)
 class _Spare:
-    """A process that has been forked for the next launch. It knows nothing of what it will run."""
+    """A process that has been asked for ahead of the next launch. It knows nothing of what it will run."""
 
-    memory_size: int
-    process: ForkedProcess | None = None
-    """None until the fork is done."""
+    process: ForkedProcess
     is_taken: trio.Event = field(default_factory=trio.Event)
 
 
@@ -180,15 +178,24 @@ class Launcher:
 
         The child gets copies of `fds`; the caller still has to close its own.
         """
-        if not fds and (spare := self._take_spare(memory_size)):
-            async with _closing_on_error(spare):
-                if await spare.send_argument(argument):
-                    return spare
-            await spare.aclose()
-        process = await self._fork(memory_size, fds, is_spare=False)
-        async with _closing_on_error(process):
-            await process.send_argument(argument)
-        return process
+        if not fds and (process := self._take_spare(memory_size)):
+            with contextlib.suppress(OSError):  # It has died, or was never forked.
+                async with _closing_on_error(process):
+                    await process.send_argument(argument)
+                    await process.wait_started()
+                    return self._watch(process)
+        # A server that has just died still looks alive, so it takes a second try to be sure.
+        for _ in range(2):
+            server = await self._live_server()
+            try:
+                process = await self._request(server, memory_size, fds, is_spare=False)
+                async with _closing_on_error(process):
+                    await process.wait_started()
+                    await process.send_argument(argument)
+                    return self._watch(process)
+            except ConnectionError:
+                problem = await server.explain_dropped_request()
+        raise OSError(problem)
 
     def expect_another(self, memory_size: int) -> None:
         """Call this after a launch. If launches come one after another, the next finds a process ready.
@@ -196,9 +203,8 @@ class Launcher:
         Forking, and copying the pages that a worker touches, is otherwise a third of the time to start one.
         """
         now = trio.current_time()
-        if now - self._launched_at < SPARE_SECONDS and self._spare is None and not self._stopped:
-            self._spare = _Spare(memory_size)
-            self._nursery.start_soon(self._keep_spare, self._spare)
+        if now - self._launched_at < SPARE_SECONDS and not self._stopped:
+            self._nursery.start_soon(self._keep_spare, memory_size)
         self._launched_at = now
 
     async def stop(self) -> None:
@@ -224,42 +230,45 @@ class Launcher:
 
     def _take_spare(self, memory_size: int) -> ForkedProcess | None:
         spare = self._spare
-        if spare is None or spare.process is None or spare.memory_size != memory_size or self._stopped:
+        if spare is None or len(spare.process.memory) != memory_size:
             return None
         self._spare = None
         spare.is_taken.set()
         return spare.process
 
-    async def _keep_spare(self, spare: _Spare) -> None:
+    async def _keep_spare(self, memory_size: int) -> None:
+        if self._spare is not None:
+            return
         try:
-            with contextlib.suppress(OSError):  # The next launch will meet the same error, and report it.
-                spare.process = await self._fork(spare.memory_size, (), is_spare=True)
+            spare = _Spare(await self._request(self._server, memory_size, (), is_spare=True))
+        except OSError:
+            return  # The next launch will meet the same error, and report it.
+        try:
+            if self._spare is None:
+                self._spare = spare
                 with trio.move_on_after(SPARE_SECONDS):
                     await spare.is_taken.wait()
         finally:
-            if not spare.is_taken.is_set():
+            if self._spare is spare:
                 self._spare = None
-                if spare.process is not None:
-                    await spare.process.aclose()
+            if not spare.is_taken.is_set():
+                spare.process.close()
 
-    async def _fork(self, memory_size: int, fds: Sequence[int], *, is_spare: bool) -> ForkedProcess:
-        # A server that has just died still looks alive, so it takes a second try to be sure.
-        for _ in range(2):
-            server = await self._live_server()
-            process = ForkedProcess(memory_size, on_close=self._processes.discard)
-            try:
-                async with _closing_on_error(process):
-                    await server.request_fork(memory_size, is_spare, [*process.child_fds, *fds])
-                    await process.wait_started()
-                    self._check_not_stopped()
-            except ConnectionError:
-                problem = await server.explain_dropped_request()
-            else:
-                self._processes.add(process)
-                # Always have a waiter, because that is what kills the worker's group if the server dies.
-                self._nursery.start_soon(process.wait, name=f"wait for worker {process.pid}")
-                return process
-        raise OSError(problem)
+    async def _request(
+        self, server: _Server, memory_size: int, fds: Sequence[int], *, is_spare: bool
+    ) -> ForkedProcess:
+        process = ForkedProcess(memory_size, on_close=self._processes.discard)
+        async with _closing_on_error(process):
+            await server.request_fork(memory_size, is_spare, [*process.child_fds, *fds])
+        process.close_child_fds()
+        return process
+
+    def _watch(self, process: ForkedProcess) -> ForkedProcess:
+        self._check_not_stopped()
+        self._processes.add(process)
+        # Always have a waiter, because that is what kills the worker's group if the server dies.
+        self._nursery.start_soon(process.wait, name=f"wait for worker {process.pid}")
+        return process
 
     def _check_not_stopped(self) -> None:
         if self._stopped:

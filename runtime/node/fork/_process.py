@@ -49,9 +49,12 @@ class ForkedProcess:
             self.child_fds = [far_lifeline.fileno(), argument_fd, memory_fd, stdout_fd, stderr_fd]
             self._our_ends, self._child_ends = ours.pop_all(), theirs.pop_all()
 
-    async def wait_started(self) -> None:
-        """Call once the server has been sent `child_fds`. Raises `ConnectionError` if it drops them."""
+    def close_child_fds(self) -> None:
+        """Call once the server has been sent them."""
         self._child_ends.close()
+
+    async def wait_started(self) -> None:
+        """Raises `ConnectionError` if the server has dropped the request."""
         match await self._read_report():
             case (Report.STARTED, pid):
                 self.pid, self._start_stamp = pid, _platform.process_start(pid)
@@ -62,15 +65,11 @@ class ForkedProcess:
             case None:
                 raise ConnectionResetError("The fork server dropped the request")
 
-    async def send_argument(self, argument: bytes) -> bool:
-        """Let the child run. Return False if it is dead already, in which case `wait` will say why."""
-        try:
+    async def send_argument(self, argument: bytes) -> None:
+        # If the child is dead already, its next report will say why.
+        with contextlib.suppress(trio.BrokenResourceError):
             await self._argument_pipe.send_all(ARGUMENT_SIZE.pack(len(argument)) + argument)
-        except (trio.BrokenResourceError, trio.ClosedResourceError):
-            return False
-        finally:
-            self._argument_pipe.close()
-        return True
+        self._argument_pipe.close()
 
     async def wait(self) -> int:
         """Return the exit code, or minus the signal. Any number of tasks may wait."""

@@ -1,6 +1,8 @@
 """A head and a node that are forked from one interpreter."""
 
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -62,3 +64,19 @@ async def test_a_cluster_outlives_their_parent_and_still_ends_with_its_block():
         await wait_gone(parent)
         assert await (await cluster.spawn(Counter)).add() == 1
     assert not any(map(is_alive, daemons))
+
+
+def test_the_daemons_import_nothing_large_that_an_idle_cluster_does_not_use(tmp_path):
+    program = f"""
+import sys, runtime.launch._pair, runtime.worker._rehearsal, runtime.head.__main__, runtime.node.__main__
+from runtime.base._home import Home
+from runtime.model._cluster_file import parse_scaling
+home = Home({str(tmp_path)!r})
+with home.register("head"):
+    home.ensure_token(), home.running(), parse_scaling({{}})
+print(*sys.modules)
+"""
+    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "runtime.head._tree" in modules
+    large = {"asyncio", "cattrs", "click", "cloudpickle", "cryptography", "msgspec", "psutil", "uvicorn"}
+    assert modules & large == set()

@@ -128,3 +128,39 @@ def test_installed_code_loads_with_no_folder():
     assert load(CodePath("builtins", "dict", None), None) is dict
     with pytest.raises(ValueError, match="needs the folder"):
         load(CodePath("app", "App", "digest"), None)
+
+
+def test_a_script_is_compiled_once_for_its_workers_and_again_if_that_copy_is_damaged(project):
+    script = """
+        import os, pathlib
+        from shipping import ship
+        def inner():
+            return __name__
+        if __name__ == "__main__":
+            print(ship(inner))
+            [kept] = pathlib.Path(os.environ["CACHE"]).glob("*/__pycache__/*.script")
+            first = kept.stat().st_ino
+            print(ship(inner), kept.stat().st_ino == first)
+            kept.write_bytes(kept.read_bytes()[:50])
+            print(ship(inner))
+    """
+    project.write({"app.py": script})
+    assert project.python("app.py").split() == ["__main__", "__main__", "True", "__main__"]
+
+
+def test_studying_a_script_ahead_does_not_hide_a_later_edit(project):
+    script = """
+        import pathlib, actors
+        from runtime.client.code._capture import study_script
+        from shipping import ship
+        class Some(actors.Actor): ...
+        def inner():
+            import helper
+            return helper.WORD
+        if __name__ == "__main__":
+            study_script()
+            pathlib.Path("helper.py").write_text("from other import WORD")
+            print(ship(inner))
+    """
+    project.write({"app.py": script, "helper.py": "WORD = 'old'", "other.py": "WORD = 'new'"})
+    assert project.python("app.py") == "new"

@@ -18,3 +18,8 @@ def run(argument, memory, fds):
     names = {"memory": memory, "fds": fds, "code": 0}
     exec(PRELUDE + argument.decode(), names)
     return names["code"]
+
+
+def warm_up():
+    os.environ["WARMED_UP"] = "yes"
+    yield

@@ -319,3 +319,56 @@ async def test_a_server_that_cannot_start_says_why():
         with pytest.raises(FileNotFoundError):
             async with open_fork_server(ENTRY, python="/no/such/python"):
                 pass
+
+
+WHO = b"print(os.getpid(), os.environ.get('WARMED_UP'), len(fds))"
+
+
+def spares():
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [each.pid] if each.name() == "spare-worker" else []
+    return found
+
+
+async def make_spare(launcher):
+    for _ in range(3):
+        launcher.expect_another(0)
+    await until(spares)
+    [pid] = spares()
+    return pid
+
+
+async def test_launches_that_follow_each_other_leave_one_spare_for_the_next(monkeypatch):
+    monkeypatch.setattr(_fork_client, "SPARE_SECONDS", 60)
+    async with open_checked() as launcher:
+        launcher.expect_another(0)
+        assert (await run(launcher, WHO))[1].split()[1:] == ["None", "0"]
+        spare = await make_spare(launcher)
+        # A spare has no descriptors of the caller's.
+        assert (await run(launcher, WHO, fds=[0]))[1].split()[1:] == ["None", "1"]
+        assert await run(launcher, WHO + b"#" * 10**6) == (0, f"{spare} yes 0\n", "")
+        assert spares() == []
+        await make_spare(launcher)  # The leak check finds it if it outlives the launcher.
+
+
+async def test_a_spare_goes_when_launches_stop(monkeypatch):
+    async with open_checked() as launcher:
+        await run(launcher, b"")
+        monkeypatch.setattr(_fork_client, "SPARE_SECONDS", 1)
+        spare = await make_spare(launcher)
+        await until(lambda: all_dead(spare))
+        launcher.expect_another(0)
+        assert (await run(launcher, WHO))[1].split()[1] == "None"
+
+
+@pytest.mark.parametrize("victim", ["spare", "server"])
+async def test_a_launch_does_without_a_spare_that_has_been_killed(monkeypatch, victim):
+    monkeypatch.setattr(_fork_client, "SPARE_SECONDS", 60)
+    async with open_checked() as launcher:
+        spare = await make_spare(launcher)
+        os.kill(spare, signal.SIGSTOP)  # It must not win a race with its server's death.
+        os.kill(spare if victim == "spare" else psutil.Process(spare).ppid(), signal.SIGKILL)
+        code, stdout, _ = await run(launcher, WHO)
+        assert (code, stdout.split()[1]) == (0, "None")

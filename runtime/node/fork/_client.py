@@ -154,7 +154,8 @@ class _Server:
 class _Spare:
     """A process that has been asked for ahead of the next launch. It knows nothing of what it will run."""
 
-    process: ForkedProcess
+    process: ForkedProcess | None = None
+    """None until the request has been sent."""
     is_taken: trio.Event = field(default_factory=trio.Event)
 
 
@@ -203,8 +204,9 @@ class Launcher:
         Forking, and copying the pages that a worker touches, is otherwise a third of the time to start one.
         """
         now = trio.current_time()
-        if now - self._launched_at < SPARE_SECONDS and not self._stopped:
-            self._nursery.start_soon(self._keep_spare, memory_size)
+        if now - self._launched_at < SPARE_SECONDS and self._spare is None and not self._stopped:
+            self._spare = _Spare()
+            self._nursery.start_soon(self._keep_spare, self._spare, memory_size)
         self._launched_at = now
 
     async def stop(self) -> None:
@@ -230,29 +232,23 @@ class Launcher:
 
     def _take_spare(self, memory_size: int) -> ForkedProcess | None:
         spare = self._spare
-        if spare is None or len(spare.process.memory) != memory_size:
+        if spare is None or spare.process is None or len(spare.process.memory) != memory_size:
             return None
         self._spare = None
         spare.is_taken.set()
         return spare.process
 
-    async def _keep_spare(self, memory_size: int) -> None:
-        if self._spare is not None:
-            return
+    async def _keep_spare(self, spare: _Spare, memory_size: int) -> None:
         try:
-            spare = _Spare(await self._request(self._server, memory_size, (), is_spare=True))
-        except OSError:
-            return  # The next launch will meet the same error, and report it.
-        try:
-            if self._spare is None:
-                self._spare = spare
+            with contextlib.suppress(OSError):  # The next launch will meet the same error, and report it.
+                spare.process = await self._request(self._server, memory_size, (), is_spare=True)
                 with trio.move_on_after(SPARE_SECONDS):
                     await spare.is_taken.wait()
         finally:
-            if self._spare is spare:
-                self._spare = None
             if not spare.is_taken.is_set():
-                spare.process.close()
+                self._spare = None
+                if spare.process is not None:
+                    spare.process.close()
 
     async def _request(
         self, server: _Server, memory_size: int, fds: Sequence[int], *, is_spare: bool

@@ -283,6 +283,10 @@ def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
 
 def variables_at_start() -> dict[str, str]:
     """Return the environment that this process was started with."""
+    if not _LINUX:
+        import psutil
+
+        return psutil.Process().environ()
     with open("/proc/self/environ", "rb") as file:
         entries = [os.fsdecode(each).partition("=") for each in file.read().split(b"\0")]
     return {name: value for name, _, value in entries}

@@ -8,8 +8,8 @@ import pytest
 import trio
 
 import actors
-from actors._local.runners import is_idle_runner
 from actors._calls.chains import chains
+from actors._local.runners import is_idle_runner
 from actors.testing import open_network
 from actors.wire import current_actor_host
 from tests.actors.local.cast import Parent, Worker

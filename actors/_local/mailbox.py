@@ -35,6 +35,7 @@ from actors._transport.messages import CALL_REQUEST, STREAM_REQUEST, TELL_REQUES
 if TYPE_CHECKING:
     from actors._local.running_actor import RunningActor
 
+_MOST_RUNNERS_IN_A_ROUND = 16
 _turn_numbers = itertools.count(LIFESPAN_TURN + 1)
 
 
@@ -51,6 +52,9 @@ class Mailbox:
     parked = 0
     """How many of the unanswered requests do not count against `max_ongoing`, as they mostly wait."""
     dispatch: Callable[[Request], None] | None = None
+    on_next_arrival: Callable[[], None] | None = None
+    on_refusal: Callable[[], None] | None = None
+    """Called when the mailbox starts to refuse requests, and perhaps again later."""
     _on_drain: Callable[[], None] | None = None
     _isolation: Isolation | None = None
     _backlogs: ReplyBacklogs | None = None
@@ -115,6 +119,9 @@ class Mailbox:
             return request.fail(CallCycle(self._explain_cycle(request)))
         request.mailbox = self
         self.arrivals += 1
+        if self.on_next_arrival is not None:
+            self.on_next_arrival()
+            self.on_next_arrival = None
         self.unanswered[request] = None
         held = len(self.unanswered) - self.parked
         if held > actor.max_ongoing and not (actor.pace and actor.pace.covers(held, trio.current_time())):
@@ -182,6 +189,14 @@ class Mailbox:
         if self.queue:
             self._start_runners(1)
 
+    def add_runner(self) -> None:
+        """Start one more of the queue in the next scheduler round, since a duplex call was quick.
+
+        Each such call needs a task, and those of one round share a write. That buys an ASGI app 5%.
+        """
+        if self._runners_starting < _MOST_RUNNERS_IN_A_ROUND:
+            self._start_runners(1)
+
     def renumber_turn(self, turn: int, number: int) -> None:
         self._held_turns.discard(turn)
         self._held_turns.add(number)
@@ -218,7 +233,7 @@ class Mailbox:
             self._batches.flush()
         if self._on_drain is not None:
             self._on_drain()
-        self.answers.notify()
+        self._note_refusal()
 
     def halt(self, cause: Cause) -> None:
         """Start nothing more, and wake the streams so that they see their cancellation."""
@@ -226,7 +241,7 @@ class Mailbox:
         self.halted = True
         self.queue.clear()
         self.actor.actor_host.idle_runners.dismiss(self)
-        self.answers.notify()
+        self._note_refusal()
         for request in list(self.unanswered):
             if request.on_credit is not None:
                 request.on_credit()
@@ -236,6 +251,11 @@ class Mailbox:
         self._refusal = cause
         for request in list(self.unanswered):
             request.fail(ActorDied(self.actor.label, request.started, cause))
+
+    def _note_refusal(self) -> None:
+        self.answers.notify()
+        if self.on_refusal is not None:
+            self.on_refusal()
 
     def _look_up(self, name: str) -> CalleeMethod:
         self._methods[name] = method = self.actor.interface.method(name)

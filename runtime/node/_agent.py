@@ -18,6 +18,7 @@ from runtime.model._env_layout import Folders, start_variables
 from runtime.model._specs import ActorSpec, Assignment, Exit
 from runtime.node._observer import Observer
 from runtime.node._process import WorkerProcess
+from runtime.node._replica_watch import ReplicaWatch
 from runtime.node._start_probe import StartProbe
 from runtime.node.envs._bundles import Bundles
 from runtime.node.envs._cache import Cache
@@ -46,7 +47,6 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         config: NodeConfig,
         home: Home,
         launcher: Launcher,
-        ingress_fds: list[int],
         memory: AgentMemory,
     ) -> None:
         self._deaths = wire.ChangeNotifier()
@@ -55,7 +55,6 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._config = config
         self._home = home
         self._launcher = launcher
-        self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
         self._memory = memory
         self._ended = memory.ended
@@ -65,10 +64,11 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         endpoint, settings = self._endpoint, self._config.settings
-        # Nothing depends on these two, so their crashes must not end this actor and its workers.
+        # These three can start afresh, so their crashes must not end this actor and its workers.
         async with open_unlimited_supervisor() as supervisor, actors.open_background() as self._nursery:
             await start_service(supervisor, endpoint, LogKeeper, self._home.logs, settings)
             await start_service(supervisor, endpoint, Observer, endpoint, self._workers)
+            await start_service(supervisor, endpoint, ReplicaWatch, endpoint, settings, self._workers)
             code_cache = Cache(self._home.code, settings.code_cache_size)
             self._bundles = Bundles(StoreService.at(endpoint, self._config.head), code_cache, self._nursery)
             env_cache = Cache(self._home.envs, settings.env_cache_size)
@@ -94,9 +94,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     async def probe(self) -> str | None:
         return await self._probe.find_problem()
 
-    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
-        """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
-        return await self._launch(assignment, self._ingress_fds if is_ingress else (), is_own=True)
+    async def launch_own(self, assignment: Assignment, fds: list[int]) -> Location | Exit:
+        """Like `launch`, for a worker that the node runs for itself. It gets the descriptors `fds`."""
+        return await self._launch(assignment, fds, is_own=True)
 
     async def wait_exit(self, id: str) -> Exit:
         if (worker := self._workers.get(id)) is not None:

@@ -51,7 +51,7 @@ def _split_frame(frame: Any) -> tuple[Any, ...]:
 
 
 def _is_plain(values: Any) -> bool:
-    """Whether pandas takes this column as it is. A series for each would double the cost of a frame."""
+    """Whether pandas takes this column as it is. A series around each is half the time to rebuild a frame."""
     return type(values) is np.ndarray and values.dtype.kind in "biufcmM"
 
 

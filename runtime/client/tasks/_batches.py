@@ -90,8 +90,10 @@ class BatchedMap(Map):
         self._function = function
         self._codec = function.function.codec
         self._common: CommonValues = common
+        self._batch_bytes = min(_BATCH_BYTES, session.endpoint.limits.max_message_size // 4)
         self._packed: Packed | None = None
         self._routes: dict[type, _Route] = {}
+        """By the type of item. They depend on the state of the process, so they last until a pause."""
         self._unfinished: dict[_Task, None] = {}
         self._unsent: deque[_Batch] = deque()
         self._growing: dict[Slot, _Batch] = {}
@@ -126,7 +128,8 @@ class BatchedMap(Map):
         function, value, endpoint = self._function, task.item.value, self._session.endpoint
         args = (*function.args, value)
         try:
-            task.route = self._routes.get(type(value)) or self._find_route(args)
+            route = self._routes.get(type(value))
+            task.route = self._find_route(args) if route is None or route.queue.is_retired else route
             if task.names is not None and task.names.take_current():
                 with task.names.sending():
                     task.arguments = self._codec.encode_arguments(args, function.kwargs, endpoint)
@@ -153,7 +156,7 @@ class BatchedMap(Map):
         task.place = None
         batch, size = self._growing.get(slot), wire.size_of(task.arguments)
         is_alike = batch is not None and (batch.route is task.route or batch.route == task.route)
-        if batch is None or not is_alike or batch.size + size > _BATCH_BYTES:
+        if batch is None or not is_alike or batch.size + size > self._batch_bytes:
             self._growing[slot] = batch = _Batch(slot, task.route)
             self._unsent.append(batch)
             self._context.run(self._nursery.start_soon, self._run_next_batch)
@@ -283,7 +286,6 @@ class BatchedMap(Map):
         if task not in self._unfinished:
             return
         if isinstance(error, SharedValueUnavailable) and task.names and task.names.stop_using(error.id):
-            self._routes.clear()
             self._encode_and_queue(task, is_retry=True)
             return
         if isinstance(error, actors.ActorDied | actors.ActorUnreachable) and task.runs:

@@ -88,6 +88,7 @@ class Dispatcher(actors.Actor, grace=0):
                 await self._nursery.start(self._hold_lease)
             elif len(self._nursery.child_tasks) == 1:
                 # No lease, no worker and no task is left.
+                self._queue.is_retired = True
                 self._forget()
                 actors.exit()
                 return

@@ -69,6 +69,8 @@ class TaskQueue(wire.CallTarget):
         self.slots: dict[wire.CallChannel, Slot] = {}
         self.changes = wire.ChangeNotifier()
         """Notified when a backlog forms or clears."""
+        self.is_retired = False
+        """Set once it has been idle for so long that its dispatcher has ended."""
         self._endpoint = endpoint
         self._idle: dict[Slot, None] = {}
         self._is_holding = False

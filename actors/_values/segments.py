@@ -1,8 +1,8 @@
 """Segments: files in memory that each hold one encoded value, and the private mappings made of them.
 
 A segment has the value's large buffers, each at the start of a page, then the rest of its msgpack data, then
-a list of where those parts are. It never changes while anything can read it. Each decoding maps it copy-on-write, so
-all the arrays that come from it use the same memory until they are written to.
+a list of where those parts are. It never changes while anything can read it. Each decoding maps it copy-on-
+write, so all the arrays that come from it use the same memory until they are written to.
 """
 
 import bisect

@@ -18,26 +18,9 @@ _LINUX_FOLDERS = "/proc", "/sys", "/dev/shm", "/etc/machine-id"
 _LINUX_FUNCTIONS = "prctl", "memfd_create", "malloc_trim", "mallopt", "fallocate", "syscall"
 _LINUX_NAMES = {
     os: (
-        *(
-            "memfd_",
-            "MFD_",
-            "sched_getaffinity",
-            "sched_setaffinity",
-            "pidfd_",
-            "eventfd",
-            "timerfd",
-            "pipe2",
-        ),
-        *(
-            "splice",
-            "copy_file_range",
-            "posix_fallocate",
-            "posix_fadvise",
-            "fdatasync",
-            "getrandom",
-            "waitid",
-        ),
-        *("O_TMPFILE", "O_PATH", "O_DIRECT"),
+        *("memfd_", "MFD_", "sched_getaffinity", "sched_setaffinity", "pidfd_", "eventfd", "timerfd"),
+        *("splice", "copy_file_range", "posix_fallocate", "posix_fadvise", "fdatasync", "getrandom"),
+        *("pipe2", "waitid", "O_TMPFILE", "O_PATH", "O_DIRECT"),
     ),
     signal: ("SIGRTMIN", "SIGRTMAX", "SIGPWR", "pidfd_", "sigtimedwait", "sigwaitinfo"),
     mmap: ("MADV_REMOVE", "MADV_HUGEPAGE", "MADV_DONTFORK", "MAP_POPULATE"),

@@ -299,7 +299,12 @@ class StreamCall:
             raise_loss_if_refused(self._target, error, self._attempts)
             note_call_failure(self._target, error)
             raise
-        raise trio.ClosedResourceError(self._usage())
+        if self._sent is None:
+            raise trio.ClosedResourceError(self._usage())
+        raise trio.ClosedResourceError(
+            f"{self._target.label}.{self._message.name} was read after its `async with` block had ended. "
+            "To hand its items to other code, open it inside an async generator that yields them"
+        )
 
     async def _fetch_item(self, item: bytes) -> Any:
         try:

@@ -177,9 +177,6 @@ def _for_direct_calls(handler: MethodHandler) -> Callable[..., Any]:
         return must_be_awaited(call(self, *args, **kwargs), handler.function.__qualname__, remedy)
 
     async def call_with_one(self: object, item: Any, /) -> Any:
-        [result] = await handler.call_batch(self, [item])
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return await handler.call_with_one(self, item)
 
     return open_stream if handler.stream else call_with_one if handler.batching else call_blocking

@@ -29,8 +29,8 @@ class Batching:
 class MethodHandler:
     """A method's function as the user wrote it, and what its decorators said about it.
 
-    Stored notebook code holds these. Keep the order of the fields, and the methods `call`, `call_batch` and
-    `iterate`.
+    Stored notebook code holds these. Keep the order of the fields, and the methods `call`, `call_batch`,
+    `call_with_one` and `iterate`.
     """
 
     function: Callable[..., Any]
@@ -66,6 +66,17 @@ class MethodHandler:
         if len(results) != size:
             raise ValueError(f"{name} returned {len(results)} results for a batch of {size}")
         return list(results)
+
+    async def call_with_one(self, instance: object, item: Any) -> Any:
+        """Run a call on `self` to a batched method."""
+        actor: Callee | None = getattr(instance, "__running_actor__", None)
+        if actor is not None and actor.gathers_own_calls(instance):
+            result = await on_trio(actor.actor_host, actor.batch_own_call, self, item)
+        else:
+            [result] = await self.call_batch(instance, [item])
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def iterate(
         self, instance: object, args: Sequence[Any], kwargs: dict[str, Any]

@@ -39,6 +39,12 @@ class Callee(Protocol):
     def actor_host(self) -> CallHost: ...
     async def run_blocking(self, function: Callable[[], Any], thread: Executor | None = None) -> Any: ...
 
+    def gathers_own_calls(self, instance: object) -> bool:
+        """Whether other calls may be running, whose calls to a batched method on `self` can share a batch."""
+
+    async def batch_own_call(self, handler: Any, item: Any) -> Any:
+        """Return what the `MethodHandler` gave for `item` in such a batch, even if that is an exception."""
+
 
 current_actor: ContextVar[Callee | None] = ContextVar("current_actor", default=None)
 """The actor that the running code belongs to."""

@@ -11,6 +11,7 @@ from actors._calls.handlers import MethodHandler
 from actors._calls.keys import SEVERAL_KEYS, handled_key
 from actors._calls.trace import current_trace, join_traces
 from actors._local.incoming import Request
+from actors._local.own_batches import OwnBatch
 from actors._local.turns import Interruptible, deliver_error
 from actors._transport.messages import TELL_REQUEST
 
@@ -117,6 +118,7 @@ class Batches:
     def __init__(self, mailbox: "Mailbox") -> None:
         self._mailbox = mailbox
         self._joinable: dict[_Group, Batch] = {}
+        self._own: dict[_Group, OwnBatch] = {}
 
     def keep_order(self, arriving: Request, *, one_way: bool) -> None:
         """Stop `arriving` from overtaking a tell or a stream, whose sender did not wait for it to start."""
@@ -142,6 +144,19 @@ class Batches:
             batch.seal()
             batch.enqueue()
 
+    async def join_own(self, handler: MethodHandler, item: Any) -> Any:
+        """Add a call on `self` to a batch, and return what the method gave for it."""
+        group = handler, handled_key.get() if self._needs_one_key(handler) else None
+        batch = self._own.get(group)
+        if batch is None or not batch.is_joinable:
+            batch = self._own[group] = OwnBatch(self._mailbox, handler)
+            self._mailbox.start_task(batch.run)
+        try:
+            return await batch.join(item)
+        finally:
+            if self._own.get(group) is batch and not batch.is_joinable:
+                del self._own[group]
+
     def _needs_one_key(self, handler: MethodHandler) -> bool:
         """Otherwise a key is only a sticky session, and batches by key would each have one call."""
         code = getattr(inspect.unwrap(handler.function), "__code__", None)
@@ -150,6 +165,8 @@ class Batches:
     def flush(self) -> None:
         for batch in list(self._joinable.values()):
             batch.enqueue()
+        for own in self._own.values():
+            own.start_now()
 
 
 def _names_current_key(code: CodeType) -> bool:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 
@@ -21,6 +21,7 @@ from actors._base.errors import ActorDied, ActorError, CallCycle, Overloaded, Un
 from actors._base.meters import Timing, metered_name, meters
 from actors._base.tracebacks import is_framework_code
 from actors._calls.chains import LIFESPAN_TURN, chains, extend_chain, is_in_lifespan_of, show_chain
+from actors._calls.handlers import MethodHandler
 from actors._calls.interface import CalleeMethod
 from actors._local.batches import Batches
 from actors._local.duplex import Duplex
@@ -172,6 +173,10 @@ class Mailbox:
             await Producer(self, request, turn).run()
         finally:
             chains.pop(trio.lowlevel.current_task(), None)
+
+    async def batch_own_call(self, handler: MethodHandler, item: Any) -> Any:
+        self._batches = self._batches or Batches(self)
+        return await self._batches.join_own(handler, item)
 
     def start_task(self, function: object, *args: object) -> None:
         self._context.run(self.nursery.start_soon, function, *args)  # type: ignore[arg-type]

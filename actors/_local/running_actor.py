@@ -20,6 +20,7 @@ from actors._base.tracebacks import format_error, is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
 from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
+from actors._calls.handlers import MethodHandler
 from actors._calls.interface import ActorInterface, CalleeMethod
 from actors._calls.keys import handled_key
 from actors._calls.scope import current_actor
@@ -104,6 +105,18 @@ class RunningActor:
             return await self.threads.run(function, thread)
         await trio.lowlevel.checkpoint()
         return function()
+
+    def gathers_own_calls(self, instance: object) -> bool:
+        # The instances of a keyed class are not the mailbox's.
+        return self.concurrency > 1 and self.mailbox.is_open and self.mailbox.instance is instance
+
+    async def batch_own_call(self, handler: MethodHandler, item: Any) -> Any:
+        if self.mailbox.is_open:
+            return await self.mailbox.batch_own_call(handler, item)
+        # The mailbox closed while this call was crossing over from asyncio.
+        handler = handler if self.asyncio is None else handler.on_asyncio()
+        [result] = await handler.call_batch(self.mailbox.instance, [item])
+        return result
 
     def format_stacks(self) -> str:
         """Format the stacks of the actor's threads and asyncio tasks."""

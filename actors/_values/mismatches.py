@@ -2,6 +2,7 @@
 
 import inspect
 import reprlib
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
@@ -12,6 +13,13 @@ from actors._values.shapes import TypeShape, built_in_for
 
 MAX_VALUE_DEPTH = 100
 _MAX_DETAIL_LENGTH = 500
+
+_FUTURE, _COROUTINE, _GENERATOR = "a future", "a coroutine", "a generator"
+_ADVICE_FOR_UNFINISHED = {
+    _FUTURE: "Wait for it with result(), and send that.",
+    _COROUTINE: "Await it, and send its result.",
+    _GENERATOR: "Send a list, or yield the items from an actor's method that is marked @actors.stream.",
+}
 
 
 class Mismatch(Exception):
@@ -36,6 +44,7 @@ class WrongType(Mismatch):
     def for_caller(self, label: str, root: str = "") -> EncodingError:
         # The text is built only now, because a union raises and discards many of these.
         self.problem = f"expected {self.expected}, found {self.found}"
+        self.advice = _ADVICE_FOR_UNFINISHED.get(self.found, self.advice)
         return super().for_caller(label, root)
 
 
@@ -53,11 +62,24 @@ class Unsendable(Mismatch):
 def unsendable(value: object) -> Unsendable:
     """The error for a value of an unknown class, with a hint if it looks like a common mistake."""
     what = f"a value of type {type(value).__qualname__}"
+    if unfinished := _as_unfinished(value):
+        error = Unsendable(unfinished)
+        error.advice = _ADVICE_FOR_UNFINISHED[unfinished]  # Pickling or registering it could not help.
+        return error
     if isinstance(value, type) or inspect.isroutine(value):
         return Unsendable(what, "To give a function or a class to a task, use it in a lambda that you run. ")
     if isinstance(value, AbstractContextManager | AbstractAsyncContextManager):
         return Unsendable(what, "If it is a block such as `share`, send what `with` gives. ")
     return Unsendable(what)
+
+
+def _as_unfinished(value: object) -> str | None:
+    """Describe a value that stands for results that are still to come."""
+    if isinstance(value, Future):
+        return _FUTURE
+    if inspect.iscoroutine(value):
+        return _COROUTINE
+    return _GENERATOR if inspect.isgenerator(value) or inspect.isasyncgen(value) else None
 
 
 class TooDeep(Mismatch):
@@ -95,6 +117,8 @@ def describe(value: object) -> str:
     cls = type(value)
     if cls in PLAIN_TYPES:
         return f"{cls.__name__} {brief(value)}"
+    if unfinished := _as_unfinished(value):
+        return unfinished
     return f"numpy.{cls.__name__}" if built_in_for(cls) is not cls else cls.__name__
 
 

@@ -41,7 +41,8 @@ def stop(timeout: int) -> None:
     home = Home.default()
     if daemons := home.running() or home.running("supervisor"):
         run(_stop, home, timeout)
-        say(f"Stopped {' and '.join(f'the {each.role} (pid {each.pid})' for each in reversed(daemons))}.")
+        *others, last = (f"the {each.role} (pid {each.pid})" for each in reversed(daemons))
+        say(f"Stopped {', '.join(others)} and {last}." if others else f"Stopped {last}.")
     else:
         say(f"Nothing is running from {home.path}.")
 

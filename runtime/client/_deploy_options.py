@@ -44,7 +44,10 @@ class ReplicaOptions(WorkOptions, total=False):
 
 def check_options(options: ReplicaOptions) -> Needs:
     needs = check_needs(options, ReplicaOptions)
-    if not isinstance(replicas := options.get("replicas", 1), Autoscale):
+    replicas: object = options.get("replicas", 1)
+    if isinstance(replicas, dict) or replicas == "auto":
+        raise ValueError(f"to autoscale, pass replicas=runtime.Autoscale(min, max, target), not {replicas!r}")
+    if not isinstance(replicas, Autoscale):
         check_count("replicas", replicas, 1, MAX_REPLICAS)
     check_count("concurrency", _or_default(options.get("concurrency"), 1), 1)
     check_count("max_ongoing", _or_default(options.get("max_ongoing"), 1), 1)

@@ -76,17 +76,36 @@ def check_labels(labels: Mapping[str, str] | None) -> Labels:
     return dict(sorted((labels or {}).items()))
 
 
-_RESOURCE_FOR_OPTION = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
+_REMEDY_FOR_OPTION = {
+    "num_cpus": 'to reserve it, pass resources={"CPU": ...}',
+    "num_gpus": 'to reserve it, pass resources={"GPU": ...}',
+    "memory": 'to reserve it, pass resources={"memory": ...}',
+    "ray_actor_options": "pass resources, labels and env by themselves",
+    "runtime_env": "pass env=runtime.Env(...)",
+    "max_retries": "to run a task again if its worker dies, pass retries",
+    "retry_exceptions": "a task that raises is not retried, so catch the error and run it again",
+    "max_task_retries": "to have a call retried, mark its method @actors.idempotent",
+    "num_returns": "to give several results, return a tuple",
+    "lifetime": "to have an actor outlive its creator, pass detached=True",
+    "get_if_exists": "pass get_existing=True",
+    "max_concurrency": "set concurrency in the class statement",
+    "num_replicas": "pass replicas",
+    "autoscaling_config": "pass replicas=runtime.Autoscale(min, max, target)",
+    "max_ongoing_requests": "pass concurrency for the calls that run, or max_ongoing for those that are held",
+    "max_queued_requests": "pass max_queued",
+    "route_prefix": "pass route",
+}
 """Ray's options, which ported programs still pass."""
 
 
 def check_needs(options: NeedsOptions, known: Any = NeedsOptions, default: Resources | None = None) -> Needs:
     """Check `options` against the TypedDict `known`. Their resources override the `default` amounts."""
     if unknown := options.keys() - known.__annotations__.keys():
-        remedy = "to pass a keyword to your own code, use functools.partial"
-        if resource := _RESOURCE_FOR_OPTION.get(name := min(unknown)):
-            remedy = f'to reserve it, pass resources={{"{resource}": ...}}, and {remedy}'
-        raise TypeError(f"there is no option {name!r}; {remedy}")
+        name = min(unknown)
+        remedy = f"{_REMEDY_FOR_OPTION[name]}. To" if name in _REMEDY_FOR_OPTION else "to"
+        raise TypeError(
+            f"there is no option {name!r}; {remedy} pass a keyword to your own code, use functools.partial"
+        )
     asked = options.get("resources") or {}
     check_resources(asked)
     resources = check_resources({**(default or {}), **asked})

@@ -104,5 +104,5 @@ async def test_exception_returned_for_a_tell_crashes_the_actor_after_the_replies
     assert (await actors.wait_dead(batcher, incarnation)).type_name == "ValueError"
 
 
-async def test_call_on_self_is_a_batch_of_one(batcher, clock):
+async def test_with_one_turn_a_call_on_self_is_a_batch_of_one(batcher, clock):
     assert await batcher.own_batch() == (5, 1)

@@ -63,6 +63,8 @@ def test_a_keyword_that_could_be_the_functions_own_is_refused(script):
 def test_the_mistakes_of_a_newcomer_name_their_remedies(script):
     with pytest.raises(TypeError, match=r'resources=\{"CPU"'):
         script.submit(abs, 1, num_cpus=1)
+    with pytest.raises(TypeError, match="catch the error and run it again"):
+        script.submit(abs, 1, retry_exceptions=True)
     with pytest.raises(actors.EncodingError, match="send what `with` gives"):
         script.run(len, script.share([1]))
     with pytest.raises(TypeError, match="open it first"):

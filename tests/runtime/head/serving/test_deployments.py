@@ -350,6 +350,8 @@ async def test_a_handle_is_not_one_actor_and_names_are_shared_with_actors(cluste
         ({"replicas": 0}, ValueError, "replicas"),
         ({"replicas": 10**9}, ValueError, "replicas must be at most"),
         ({"replica": 2}, TypeError, "no option 'replica'"),
+        ({"num_replicas": 2}, TypeError, "pass replicas"),
+        ({"replicas": {"min_replicas": 1}}, ValueError, "runtime.Autoscale"),
         ({"max_ongoing": 0}, ValueError, "max_ongoing"),
         ({"route": "/x"}, ValueError, "@runtime.endpoint"),
         ({"resources": {"GPU": 1}}, runtime.Infeasible, "GPU"),

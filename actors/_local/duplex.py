@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from actors._base.any_loop_changes import AnyLoopNotifier
+from actors._base.trio_internals import innermost_scope_of
 from actors._calls.any_loop import on_trio
 from actors._calls.chains import chains, extend_chain
 from actors._calls.duplex import WINDOW_BYTES, cost_of
 from actors._calls.keys import handled_key
 from actors._calls.trace import current_trace
 from actors._local.incoming import Request
-from actors._local.turns import BurstTimer, Interruptible
+from actors._local.runners import Runner
+from actors._local.turns import BurstTimer
 from actors._transport import messages
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Duplex:
     second in all it is parked, so that slow callers cannot take all of the actor's `max_ongoing`.
     """
 
-    def __init__(self, mailbox: "Mailbox", request: Request, turn: int) -> None:
+    def __init__(self, mailbox: "Mailbox", request: Request, turn: int, runner: Runner) -> None:
         self.on_end: Callable[[], None] | None = None
         """Called when the input ends. If it is set, losing the caller's process ends the input, and does not
         cancel the handler."""
@@ -41,7 +43,8 @@ class Duplex:
         self._mailbox = mailbox
         self._request = request
         self._task = trio.lowlevel.current_task()
-        self._running = Interruptible(mailbox, self._task)
+        self._runner: Runner | None = runner
+        """None once the handler has ended, since the runner then takes other requests."""
         self._changes = AnyLoopNotifier()
         self._inbox = request.inbox = request.inbox or deque()
         self.input_ended = bool(self._inbox) and not self._inbox[-1]
@@ -123,39 +126,41 @@ class Duplex:
 
         async def cancel_later() -> None:
             with trio.move_on_after(seconds):
-                await self._changes.wait_until(lambda: self._request.answered or unless())
+                await self._changes.wait_until(lambda: self._runner is None or unless())
                 return
-            self._running.interrupt(self._request)
+            self._interrupt()
 
         if not self._mailbox.halted:
             self._mailbox.start_task(cancel_later)
 
     async def run(self) -> None:
         """Run the handler to its end. It starts with a turn, and releases that turn itself."""
-        request, mailbox = self._request, self._mailbox
+        request, mailbox, runner = self._request, self._mailbox, self._runner
+        assert runner is not None
         try:
             try:
                 arguments = request.start(self._task) or await request.fetch_and_start(self._task)
                 if arguments is None:
                     return
-                current_trace.set(request.trace)  # The task ends with the call.
-                handled_key.set(request.key)
+                runner.unfinished = request
+                trace_token, key_token = current_trace.set(request.trace), handled_key.set(request.key)
                 method, (args, kwargs) = request.method, arguments
                 chains[self._task] = extend_chain(request.chain, mailbox.actor.id, self._turn, method.label)
                 request.credit = WINDOW_BYTES
                 request.on_cancel, request.on_credit = self._cancel, self._note_message
-                with self._running.scope:
-                    await method.handler.call(mailbox.instance, (self, *args), kwargs)
+                await method.handler.call(mailbox.instance, (self, *args), kwargs)
+            except trio.Cancelled:
+                request.cancelled |= runner.scope.cancel_called
+                raise
             finally:
                 mailbox.parked -= self._is_parked
-        except Exception as error:
-            request.raised(error)
-        else:
-            request.cancelled |= self._running.scope.cancelled_caught
-            request.finish()
+            if innermost_scope_of(self._task) is runner.own_scope:  # Otherwise Trio is about to raise.
+                runner.unfinished = None
+                request.finish()
+                current_trace.reset(trace_token)
+                handled_key.reset(key_token)
         finally:
-            self.on_end = None
-            self._running.end()
+            self.on_end = self._runner = None
             self.leave_turns()
             self._changes.notify()
             if mailbox.queue and perf_counter() - self._began < _QUICK_SECONDS:
@@ -223,8 +228,12 @@ class Duplex:
         if self.on_end is not None and request.caller_is_lost:
             self._end_input()
         else:
-            self._running.interrupt(request)
+            self._interrupt()
         self._changes.notify()
+
+    def _interrupt(self) -> None:
+        if self._runner is not None:
+            self._runner.interrupt(self._request)
 
 
 async def _let_others_run(burst: BurstTimer) -> None:

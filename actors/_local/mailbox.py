@@ -359,8 +359,10 @@ class Mailbox:
                         pass
                     elif work.kind == STREAM_REQUEST:
                         kept = False
-                        await (Duplex if work.method.duplex else Producer)(self, work, turn).run()
-                        return
+                        if not work.method.duplex:
+                            await Producer(self, work, turn).run()
+                            return
+                        await Duplex(self, work, turn, runner).run()
                     else:
                         await runner.run_call(work, turn)
                     del work  # A runner that waits must not keep a batch's arguments alive.

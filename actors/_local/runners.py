@@ -1,4 +1,4 @@
-"""The tasks that run an actor's calls and tells.
+"""The tasks that run an actor's calls, tells and duplex calls.
 
 Starting a Trio task and entering a cancel scope cost as much as all the rest of a call in one process. So a
 runner takes one request after another inside one scope, and then waits for more.
@@ -24,12 +24,13 @@ if TYPE_CHECKING:
 class Runner(Interruptible):
     """The current task, as a runner. It ends with the first call that raises or is cancelled."""
 
-    __slots__ = ("_request", "_values", "is_dismissed", "own_scope")
+    __slots__ = ("_values", "is_dismissed", "own_scope", "unfinished")
 
     def __init__(self, mailbox: "Mailbox") -> None:
         super().__init__(mailbox, current_task())
         self.is_dismissed = False
-        self._request: Request | None = None
+        self.unfinished: Request | None = None
+        """The request whose handler is running. `run` answers it if that raises or is cancelled."""
         self._values = tuple(self._task.context.values())
 
     async def run(self, function: Callable[..., Awaitable[None]], *args: object) -> None:
@@ -39,12 +40,12 @@ class Runner(Interruptible):
                 self.own_scope = innermost_scope_of(self._task)
                 await function(*args)
         except Exception as error:
-            if self._request is None:
+            if self.unfinished is None:
                 raise
-            deliver_error(self._mailbox, self._request, error)
+            deliver_error(self._mailbox, self.unfinished, error)
         else:
-            if self._request is not None:
-                self._request.finish()
+            if self.unfinished is not None:
+                self.unfinished.finish()
         finally:
             self.end()
             chains.pop(self._task, None)
@@ -59,11 +60,11 @@ class Runner(Interruptible):
         request.on_cancel = self.interrupt
         token = current_trace.set(request.trace)
         key_token = None if request.key is None else handled_key.set(request.key)
-        self._request = request
+        self.unfinished = request
         result = await method.handler.call(mailbox.instance, *arguments)
         if innermost_scope_of(task) is not self.own_scope:
             return  # The handler left a scope open. Trio raises for that when `run` leaves its own.
-        self._request = None
+        self.unfinished = None
         request.succeed(result)
         current_trace.reset(token)
         if key_token is not None:
@@ -73,7 +74,9 @@ class Runner(Interruptible):
         """Whether the next request would find the task as a new one is. A handler may have set a variable."""
         context, values = self._task.context, self._values
         return (
-            self._request is None and len(context) == len(values) and all(map(is_, context.values(), values))
+            self.unfinished is None
+            and len(context) == len(values)
+            and all(map(is_, context.values(), values))
         )
 
     def wait_for_work(self) -> Awaitable[object] | None:

@@ -12,7 +12,7 @@ import actors
 from actors import wire
 from runtime.model.serving._app_protocol import Event, Opening
 from runtime.model.serving._decorators import app_method
-from runtime.model.serving._request import enter_request, unpack_request
+from runtime.model.serving._request import enter_request, leave_request, unpack_request
 from runtime.worker.serving._app_checks import check_app
 from runtime.worker.serving._app_lifespan import App, AppLifespan
 from runtime.worker.serving._http_cycle import HttpCycle
@@ -96,6 +96,9 @@ class _HostedApp:
             cycle.end(error)
         else:
             cycle.end(None)
+            # A task that is left as it was found can take the next request.
+            cycle.refusal.close()
+            leave_request()
 
 
 class _Codec:

@@ -13,7 +13,10 @@ class RefusalWatch:
     def __init__(self) -> None:
         self.reported: Exception | None = None
         """What Django reported. It answers 500 for an exception, and does not raise it again."""
-        _current.set(self)
+        self._token = _current.set(self)
+
+    def close(self) -> None:
+        _current.reset(self._token)
 
     def is_being_handled(self) -> bool:
         return (self.reported or _refusal_in(sys.exception())) is not None

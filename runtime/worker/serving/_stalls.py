@@ -1,5 +1,7 @@
 """What a replica does about a handler that runs on long after its caller has gone."""
 
+import trio
+
 import actors
 from actors import wire
 
@@ -13,20 +15,21 @@ class StallWatch:
     def __init__(self, actor: wire.RunningActor) -> None:
         self.cause: actors.Stalled | None = None
         self._actor = actor
+        self._has_stalled = trio.Event()
 
     def note(self, cause: actors.Stalled) -> None:
         self.cause = self.cause or cause
+        self._has_stalled.set()
         self._actor.mailbox.answers.notify()
 
     async def end_when_useless(self) -> None:
+        await self._has_stalled.wait()  # Until then, an answer need not wake this task.
         await self._actor.mailbox.answers.wait_until(self._is_useless)
         assert self.cause is not None
         self._actor.kill(self.cause)
 
     def _is_useless(self) -> bool:
         """Whether only stuck handlers are running, and the replica cannot or may not start any other."""
-        if self.cause is None:
-            return False
         mailbox = self._actor.mailbox
         running = [each for each in mailbox.unanswered if each.started]
         if not running or not all(each.stalled for each in running):

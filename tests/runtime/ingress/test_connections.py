@@ -16,7 +16,7 @@ UNFINISHED = b"GET / HTTP/1.1\r\nHost: x\r\n"
 async def answer_slowly(exchange):
     await asyncio.sleep(IDLE_SECONDS * 1.5)
     exchange.begin(None)
-    await exchange.reply(200, b"text/plain", b"done")
+    await exchange.reply(200, b"text/plain", b"%b done" % b",".join(dict(exchange.headers)))
     exchange.connection.tasks.discard(asyncio.current_task())
 
 
@@ -48,6 +48,15 @@ def test_a_connection_without_a_request_is_closed(request_first, rest):
             writer.write(rest)
             with suppress(ConnectionResetError):
                 assert await reader.read() == b""
+
+    asyncio.run(main())
+
+
+def test_a_trailer_does_not_become_a_header():
+    async def main():
+        async with open_connection() as (reader, writer):
+            writer.write(UNFINISHED + b"Transfer-Encoding: chunked\r\n\r\n0\r\nAuthorization: x\r\n\r\n")
+            assert (await reader.readuntil(b"done")).endswith(b"\r\nhost,transfer-encoding done")
 
     asyncio.run(main())
 

@@ -1,7 +1,6 @@
 """Reading the TOML files that users write, with errors that say where a mistake is and how to fix it."""
 
 import re
-import tomllib
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,8 @@ from runtime.base._text import decode_text
 
 def read_toml(path: Path, *, example: str, quote: bool = True) -> dict[str, Any]:
     """Parse a file. A syntax error ends with `example`, and shows the faulty line if `quote` is set."""
+    import tomllib  # The daemons check tables, but read no file.
+
     try:
         text = decode_text(path.read_bytes())
     except FileNotFoundError:

@@ -29,7 +29,6 @@ from runtime.head.storage._key_store_launcher import open_store_launcher
 from runtime.model._daemons import HeadSpec
 from runtime.model._store_url import PostgresUrl
 from runtime.services._membership import MembershipService
-from runtime.store._backup import bring_head_to_postgres
 from runtime.store._head_schema import HEAD_STORE
 from runtime.store._lease import HEAD_LEASE, HeadRecord
 from runtime.store._opening import open_database
@@ -165,6 +164,8 @@ async def open_candidate(process: HeadProcess) -> AsyncIterator[RunningHead]:
 
     # A restarted head has made its tables already, and must come up even while Postgres is down.
     if not spec.restarts:
+        from runtime.store._backup import bring_head_to_postgres  # Other heads need none of this.
+
         await _prepare(store, KEY_STORE, HEAD_STORE, HEAD_LEASE)
         await trio.to_thread.run_sync(bring_head_to_postgres, store, home, abandon_on_cancel=True)
     with closing(PostgresPool(store, HEAD_LEASE)) as pool:

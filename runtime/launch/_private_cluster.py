@@ -72,7 +72,7 @@ async def open_cluster(
             from_file, scaling, store = load_config(config)
             offered = await trio.to_thread.run_sync(node_resources, cpus, resources)
             token = home.ensure_token()
-            study_script()
+            study_script(home.code)
             common: dict[str, Any] = {"home": str(home.path), "host": LOOPBACK}
             common |= {"tethered": True, "temporary_home": True}
             head_spec = HeadSpec(

@@ -15,7 +15,7 @@ from runtime.client.code._globals import is_importable
 from runtime.client.code._outline import outline_of
 from runtime.client.code._script import file_of, is_interactive, script_name
 from runtime.client.code._sources import collect, is_own, is_provided
-from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
+from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of, unpack
 
 
 def capture(
@@ -41,21 +41,19 @@ def capture(
     return path, bundle
 
 
-@functools.cache
-def study_script() -> None:
-    """If the script defines an actor, search its project's source now, so that `capture` need not.
+def study_script(code_cache: Path) -> None:
+    """If the script defines an actor, do ahead some of the work of shipping it to a node on this machine.
 
-    A private cluster's start leaves this process idle for long enough, and this saves 5% of the time until
-    the first reply. What is kept depends only on each file's text, so `capture` still sees later edits.
+    A private cluster's start leaves this process idle for long enough, and this saves a tenth of the time to
+    the first reply. What is kept is found by the files' contents, so `capture` still sees later edits.
     """
     main = sys.modules["__main__"]
     classes = (each for each in list(vars(main).values()) if issubclass(type(each), type))
-    defines_actor = any(issubclass(each, actors.Actor) and each.__module__ == "__main__" for each in classes)
-    if defines_actor and (file := file_of(main)) is not None:
-        with contextlib.suppress(actors.SpawnFailed, OSError):  # `capture` will report it.
-            script = script_name(main, file)
-            collect({script: file}, script.split("/")[:-1][:1])
-            outline_of(main)
+    if any(issubclass(each, actors.Actor) and each.__module__ == "__main__" for each in classes):
+        with contextlib.suppress(actors.SpawnFailed, OSError):  # A spawn will report it.
+            if bundle := _gather.__wrapped__(frozenset({"__main__"}), frozenset(), None)[0]:
+                unpack(bundle, code_cache)
+                outline_of(main)
 
 
 def _is_interactive(target: object) -> bool:

@@ -79,4 +79,4 @@ print(*sys.modules)
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "runtime.head._tree" in modules
     large = {"asyncio", "cattrs", "click", "cloudpickle", "cryptography", "msgspec", "psutil", "uvicorn"}
-    assert modules & large == set()
+    assert modules & {*large, "tomllib", "runtime.store._backup"} == set()

@@ -150,7 +150,7 @@ def test_a_script_is_compiled_once_for_its_workers_and_again_if_that_copy_is_dam
 
 def test_studying_a_script_ahead_does_not_hide_a_later_edit(project):
     script = """
-        import pathlib, actors
+        import os, pathlib, actors
         from runtime.client.code._capture import study_script
         from shipping import ship
         class Some(actors.Actor): ...
@@ -158,7 +158,7 @@ def test_studying_a_script_ahead_does_not_hide_a_later_edit(project):
             import helper
             return helper.WORD
         if __name__ == "__main__":
-            study_script()
+            study_script(pathlib.Path(os.environ["CACHE"]))
             pathlib.Path("helper.py").write_text("from other import WORD")
             print(ship(inner))
     """

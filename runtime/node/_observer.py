@@ -31,7 +31,7 @@ class Observer(ObserverService, concurrency=64, grace=0):
         for each in workers:
             is_silent = each not in readings and bool(each.pid)
             add_metric_values(own.levels, ("unanswering", _name(each)), [float(is_silent)])
-            if is_silent:
+            if is_silent and not each.halting:
                 own.levels["silent", each.assignment.spec.id, each.assignment.spec.label] = [1.0]
         self._absorb({"node": own} | {worker.id: reading for worker, reading in readings.items()})
         totals = {key: each for key, each in self._totals.totals.items() if with_users or not is_users(key)}

@@ -10,7 +10,6 @@ import trio
 import actors
 from actors import wire
 from actors.wire import MetricValues
-from runtime.base._waiting import first_of
 from runtime.client.observe._asking import NODE_SECONDS, PROCESS_SECONDS, ask_all, registry_at
 from runtime.daemon._metric_totals import MetricTotals, add_up_levels
 from runtime.head.observe._ledger import RequestLedger
@@ -25,10 +24,9 @@ from runtime.services._serving import ControllerService
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SCRIPT = "(script)"
-_WATCHED_SAMPLE_SECONDS = 3.0
-_UNWATCHED_SAMPLE_SECONDS = 30.0
+_SAMPLE_SECONDS = 3.0
 _SAMPLE_WAIT_SECONDS = 0.5
-_FRESH_SECONDS = _WATCHED_SAMPLE_SECONDS + NODE_SECONDS + 3
+_FRESH_SECONDS = _SAMPLE_SECONDS + NODE_SECONDS + 3
 
 
 class Collector(SystemService, concurrency=16, grace=0):
@@ -80,28 +78,20 @@ class Collector(SystemService, concurrency=16, grace=0):
         )
 
     async def _keep_sampling(self) -> None:
-        """Sample while a page is open, and rarely while there are requests, to show how a queue began."""
+        """A sample wakes every worker, so none is taken while no page is open."""
         while True:
-            await first_of(self._wait_until_watched, self._wait_after_requests)
+            await self._changes.wait_until(lambda: self._is_watched)
             self._is_watched = False
             with suppress(actors.ActorDied, actors.ActorUnreachable):
                 names = [each.name for each in await self._controller.status()]
                 levels, now = await self._gather(with_users=False), trio.current_time()
                 seconds, self._sampled_at = now - self._sampled_at, now
-                before = self._sample if seconds < 2 * _UNWATCHED_SAMPLE_SECONDS else Sample()
+                before = self._sample if seconds < _FRESH_SECONDS else Sample()
                 self._sample = read_sample(levels, names, before, seconds)
                 for name, load in self._sample.loads.items():
                     self._requests.note_queue(name, load.queued, load.ongoing, now)
                 self._changes.notify()
-            await trio.sleep(_WATCHED_SAMPLE_SECONDS)
-
-    async def _wait_until_watched(self) -> None:
-        await self._changes.wait_until(lambda: self._is_watched)
-
-    async def _wait_after_requests(self) -> None:
-        seen = self._requests.additions
-        await self._requests.changes.wait_until(lambda: self._requests.additions > seen)
-        await wire.tick(_UNWATCHED_SAMPLE_SECONDS)
+            await trio.sleep(_SAMPLE_SECONDS)
 
     async def _gather(self, *, with_users: bool) -> MetricValues:
         """Bring the totals up to date, and return the gauges."""

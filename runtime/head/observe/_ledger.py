@@ -77,7 +77,6 @@ class _Deployment:
 class RequestLedger:
     def __init__(self) -> None:
         self.changes = ChangeNotifier()
-        self.additions = 0
         self._deployments: dict[str, _Deployment] = {}
         self._last_numbers: BoundedDict[str, int] = BoundedDict(_SENDERS_REMEMBERED)
         self._to_date = 0.0
@@ -109,7 +108,6 @@ class RequestLedger:
         deployment.history.add(version, counts, when + self._to_date)
         deployment.reported = max(deployment.reported, when)
         self._unsaved_names.add(name)
-        self.additions += 1
         self.changes.notify()
 
     def note_queue(self, name: str, queued: int, ongoing: int, now: float) -> None:

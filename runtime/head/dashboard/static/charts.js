@@ -5,8 +5,8 @@ import { clock, duration, number, table } from "./parts.js";
 
 const SHORTEST_SPAN = 120;
 const MOST_ROWS = 60;
-/** The queue is sampled this often while no page is open. */
-const LONGEST_SAMPLE_GAP = 45;
+/** A process that does not answer delays the samples of the queue by up to this many seconds. */
+const LONGEST_SAMPLE_GAP = 15;
 const perSecond = (value) => `${number(value)}/s`;
 
 const CHARTS = [

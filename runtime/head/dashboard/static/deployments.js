@@ -55,7 +55,7 @@ export function deploymentCard(cluster, each, more, isTarget) {
       h("span.aside", each.backlog && link("keys", "keys", { of: each.name }), ownLinks),
     ),
     trouble
-      ? more && h(`div.note.${tone}`, h("p.why", trouble.why), h("span.aside", evidence(trouble)))
+      ? more && h(`p.note.why.${tone}`, trouble.why, evidence(trouble))
       : each.note && h(`p.note.${toneOf(each.state)}`, firstLine(each.note)),
     h(
       "div.groups",
@@ -91,8 +91,7 @@ export function deployments(cluster, { name }) {
   if (!cluster.status.deployments.length) return empty("Nothing is deployed. Try: runtime deploy app.py:Class");
   return cluster.status.deployments.map((each) => {
     const more = [
-      chartNumbers(own(cluster.history, each.name) ?? []),
-      totals(each, own(cluster.traffic, each.name)),
+      h("div.numbers", chartNumbers(own(cluster.history, each.name) ?? []), totals(each, own(cluster.traffic, each.name))),
       replicas(each, cluster.sample),
     ];
     return deploymentCard(cluster, each, more, each.name === name);

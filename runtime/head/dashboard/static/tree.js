@@ -5,7 +5,7 @@ import { stateOf } from "./health.js";
 import { badge, contains, empty, field, firstLine, loaded, logsLink, nodeLink, own, toggle, toneOf } from "./parts.js";
 
 const MAX_ROWS = 2000;
-const IN_ANY_PROCESS = /^(Registry\(registry\)|Worker\(worker\)|Replica\(replica\)|Console\(console\)|Router\(\w+\))$/;
+const IN_ANY_PROCESS = /^(Registry\(registry\)|Worker\(worker\)|Replica\(replica\)|Console\(console\)|Sharing\(shared\)|\w+\(key-store\)|Router\(\w+\))$/;
 
 const isTroubled = (each) => each.restarts > 0 || each.last_death || ["error", "warning"].includes(each.tone);
 
@@ -28,7 +28,7 @@ function annotate(each, parent, cluster) {
   const { state, tone, trouble } = deployment
     ? stateOf(cluster, "deployment", deployment.name, deployment.state)
     : stateOf(cluster, "node", isDaemon && each.node, own(cluster.sample?.silent_actors, each.id) ? "not answering" : each.state);
-  Object.assign(branch, { state, tone: tone ?? toneOf(state), last_death: trouble?.why ?? each.last_death });
+  Object.assign(branch, { state, tone: tone ?? toneOf(state), last_death: trouble?.title ?? each.last_death });
   branch.children = each.children.map((child) => annotate(child, branch, cluster));
   return branch;
 }

@@ -22,6 +22,7 @@ from runtime.node._agent import Agent
 from runtime.node._ingress_ports import IngressFiles
 from runtime.node.envs._agent import EnvAgent
 from runtime.services._ingress import IngressService, Probe
+from runtime.services._membership import MembershipService
 from runtime.services._serving import ControllerService, IngressKeeperService
 
 logger = logging.getLogger("runtime")
@@ -70,11 +71,12 @@ class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SE
     """Runs the ingresses. The node holds the socket of each, so connections queue there during a restart."""
 
     def __init__(
-        self, endpoint: wire.Endpoint, agent: Agent, controller: ControllerService, files: IngressFiles
+        self, endpoint: wire.Endpoint, agent: Agent, head: wire.Address, files: IngressFiles
     ) -> None:
         self._endpoint = endpoint
         self._agent = agent
-        self._controller = controller
+        self._controller = ControllerService.at(endpoint, head)
+        self._membership = MembershipService.at(endpoint, head)
         self._files = files
         self._loads = IngressLoads.open(files.loads)
         program = own_program("runtime.ingress._server:Ingress", grace=_INGRESS_GRACE_SECONDS)
@@ -87,6 +89,7 @@ class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SE
     async def lifespan(self) -> AsyncIterator[None]:
         async with actors.open_background() as nursery:
             nursery.start_soon(self._for_each, self._wait_for_routes)
+            nursery.start_soon(self._for_each, self._report_deaths)
             nursery.start_soon(self._run_once_needed)
             yield
         # A crashed agent has ended the ingresses itself, and is not restarted until this actor has stopped.
@@ -151,6 +154,18 @@ class IngressKeeper(IngressKeeperService, concurrency=4, grace=_INGRESS_GRACE_SE
     async def _stop(self, place: int) -> None:
         await self._agent.halt(self._workers[place].assignment.worker, actors.Stopped("supervisor"))
         await self._agent.wait_exit(self._workers[place].assignment.worker)
+
+    async def _report_deaths(self, place: int) -> None:
+        """The requests that die with an ingress are in no count, so its death has to be an event."""
+        worker, node, cause = self._workers[place], str(self._endpoint.address.node), None
+        while True:
+            await worker.changes.wait_until(lambda: worker.last_death is not cause)
+            if not isinstance(cause := worker.last_death, actors.NodeLost | actors.Stopped):
+                with contextlib.suppress(
+                    actors.ActorError
+                ):  # A head of an earlier release has no such method.
+                    id = worker.assignment.spec.id
+                    await persistently(self._membership.report_ingress_death, node, id, str(cause))
 
     async def _run_once_needed(self) -> None:
         """Start the ingresses at the first route or connection, so that unused ones cost no process."""

@@ -30,7 +30,6 @@ from runtime.node.envs._client import EnvClient
 from runtime.node.fork._client import Launcher
 from runtime.services._base import start_service
 from runtime.services._cluster_info import ClusterInfoService
-from runtime.services._serving import ControllerService
 from runtime.services._worker import NodeConfig
 
 logger = logging.getLogger("runtime")
@@ -144,8 +143,7 @@ async def _open_tree(endpoint: wire.Endpoint, spec: NodeSpec, machine: Machine) 
             files = after_tree.enter_context(
                 open_ingress_files(http, grpc, settings, can_share_port=machine.can_share_port)
             )
-            controller = ControllerService.at(endpoint, head)
-            ingress = await start_service(tree, endpoint, IngressKeeper, endpoint, agent, controller, files)
+            ingress = await start_service(tree, endpoint, IngressKeeper, endpoint, agent, head, files)
         if machine.has_memory_gauge:
             await tree.spawn(MemoryGuard, agent, settings, holder, name="memory")
         yield expelled

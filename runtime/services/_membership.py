@@ -55,6 +55,10 @@ class MembershipService(SystemService):
         """
 
     @abstractmethod
+    async def report_ingress_death(self, id: str, ingress: str, cause: str) -> None:
+        """Record that one of a node's ingresses has died. `ingress` is its actor's id."""
+
+    @abstractmethod
     async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
         """Record that a stopping node's ingress has cut requests that outlasted their `drain_timeout`."""
 

@@ -137,7 +137,8 @@ def _of_deployments(status: Status, seen: Observation, recent: _Recent) -> Itera
                 and each.state != "degraded"
             ):
                 lines.append(f"Earlier: {past.why}")
-            detail, links = past.detail, [*links, *past.links[:-1]]
+            detail = past.detail
+            links += [link for link in past.links[:-1] if link.text not in {known.text for known in links}]
             levels.add(past.level)
         links = [*{link.text: link for link in links}.values(), to_events(each.name)]
         first, level = findings[0], _worst(levels)

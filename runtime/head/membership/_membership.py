@@ -131,6 +131,10 @@ class Membership(wire.DeathReporter, MembershipService, concurrency=1_000_000):
     async def report_head_restart(self, url: str, last_exit: str) -> None:
         record_head_restart(url, last_exit)
 
+    async def report_ingress_death(self, id: str, ingress: str, cause: str) -> None:
+        text = f"an ingress of node {id} died, and is being restarted: {cause}"
+        record_event("actor", "Ingress", text, level="warning", log=ingress)
+
     async def report_cut(self, id: str, deployment: str, drain_timeout: float, count: int) -> None:
         text = (
             f"node {id} stopped, and cut {count} of the requests to deployment {deployment}, which outlasted "

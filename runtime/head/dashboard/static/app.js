@@ -45,6 +45,7 @@ async function refresh() {
   if (isAsking) return;
   isAsking = true;
   clearTimeout(timer);
+  if (Date.now() - receivedAt > 2 * REFRESH_MS) draw(); // The computer may have been asleep.
   const warning = setTimeout(() => problem || noteProblem(new Error()), WARN_MS);
   const moving = setInterval(moveToAnotherHead, MOVE_MS);
   let hasCharts = true;
@@ -192,8 +193,7 @@ addEventListener("hashchange", () => {
   if (!isInHeader && !hasArrived) document.querySelector("main").focus({ preventScroll: true });
 });
 document.addEventListener("visibilitychange", () => {
-  draw();
   if (!document.hidden && !isPaused) refresh();
+  draw();
 });
 refresh();
-draw();

@@ -9,7 +9,7 @@ import { ago, detail, evidence, link, plural, section, usages } from "./parts.js
 const TROUBLES_UNFOLDED = 8;
 
 function attention({ troubles, now, isHealthy }) {
-  if (isHealthy) return h("p.card.fine.ok", "Nothing is failing or stuck, and nothing has died in the last 15 minutes.");
+  if (isHealthy) return h("p.card.fine.ok", "Nothing is failing or stuck, and no process has crashed in the last 15 minutes.");
   if (!troubles.length) return h("p.card.fine.info", "No problem is known, but the data is not up to date.");
   const item = (each) =>
     h(

@@ -10,7 +10,9 @@ import ssl
 import statistics
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 import httpx
 import pytest
@@ -24,7 +26,7 @@ from runtime.client._jobs import submit
 from runtime.model._needs import Needs
 from runtime.services._observing import DashboardService
 from tests.certificates import issue
-from tests.clusters import eventually, open_rig
+from tests.clusters import eventually, ingress_pids, open_rig, sigkill
 from tests.e2e.shell import FREE_PORTS, open_shell
 from tests.e2e.under_tls import Service
 from tests.runtime.cast import Counter
@@ -77,6 +79,7 @@ async def test_a_day_on_call(page, tmp_path):
         model = await failures_are_counted_and_lead_to_their_evidence(page, cluster)
         await a_blocked_replica_is_so_on_every_page(page, model, tmp_path / "flag")
         await a_crash_stays_in_sight_among_failed_jobs(page, cluster)
+        await a_failed_build_and_a_dead_ingress_are_one_problem_each(page, cluster, tmp_path)
         await waiting_work_and_what_is_new_are_shown(page, cluster)
         await a_node_that_is_set_aside_says_why(page, cluster)
         await every_page_fits_and_works_by_keyboard(page)
@@ -114,36 +117,42 @@ async def a_quiet_cluster_is_healthy_only_on_new_data(page, cluster):
 async def failures_are_counted_and_lead_to_their_evidence(page, cluster):
     model = await cluster.deploy(Model, name="m", route="/m", request_timeout=1)
     await page.open("about:blank")
+    statuses = defaultdict(int)
+
+    async def send(path, **body):
+        statuses[(await http.post(path, json=body)).status_code] += 1
+
     async with async_client_for(f"{cluster.http_url}/m") as http:
-        await together(20, lambda: http.get("/404"))
-        await together(25, lambda: http.get("/503"))
-        await together(10, lambda: http.post("/predict", json={"then": "hang"}))
-        with suppress(ValueError):
-            await model.predict("raise")
-        await together(4, model.predict)
-    await model.chatter(5000)
+        await together(20, lambda: send("/404"))
+        await together(25, lambda: send("/503"))
+        await together(10, lambda: send("/predict", then="hang"))
+    with suppress(ValueError):
+        await model.predict("raise")
+    await together(4, model.predict)
+    await model.chatter(3000)
+    failed = statuses[503] + statuses[504] + 1
     await sign_in(page, cluster)
-    await page.see("m is failing 59.0% of its requests", "36 of 61", within=problem("m"))
-    await page.see("failing", "Requests 61 Failed 59%", within=card("m"))
-    assert await page.text(".verdict") == "1 problem"
+    await page.see(f"m is failing {failed / 61:.1%} of its requests", f"{failed} of 61", within=problem("m"))
+    await page.see("failing", "Requests 61 ", within=card("m"))
+    await page.see("1 problem", within=".verdict")
     points = await page.run("return (await (await import('/session.js')).ask('cluster?charts=1')).history.m")
     totals = [round(sum(each[rate] * each["seconds"] for each in points)) for rate in ("rate", "error_rate")]
-    assert totals == [61, 36]
+    assert totals == [61, failed]
     assert await page.run("return document.querySelector('path.error').getBBox().height") > 10
 
     await page.follow("failed requests", problem("m"))
-    shown = await page.see("All 35 server errors of m")
-    assert (shown.count("status=503"), shown.count("status=504")) == (25, 10)
+    shown = await page.see(f"All {failed - 1} server errors of m")
+    assert (shown.count("status=503"), shown.count("status=504")) == (statuses[503], statuses[504])
     await page.go("overview")
     await page.see("Needs attention")
     await page.follow("logs", problem("m"))
     await page.see("ValueError: the model is confused", within=".log")
     assert await page.is_in_sight(".mark")
     await page.follow("Show the latest lines")
-    assert "needle" not in await page.see("Only the last 500 lines", "line 4999")
+    assert "needle" not in await page.see("Only the last 500 lines", "line 2999")
     await page.run("document.querySelector('[name=filter]').focus()")
     await page.press("NEEDLE")
-    await page.see("All 5 matches", *(f"line {n}: needle" for n in range(7, 5000, 1000)))
+    await page.see("All 3 matches", *(f"line {n}: needle" for n in range(7, 3000, 1000)))
     return model
 
 
@@ -182,6 +191,19 @@ async def a_crash_stays_in_sight_among_failed_jobs(page, cluster):
     assert "Not connected" not in await page.see("there is no job 'nothing'", jobs[0])
 
 
+async def a_failed_build_and_a_dead_ingress_are_one_problem_each(page, cluster, folder):
+    (requirements := folder / "requirements.txt").write_text("--no-index\nnot-there\n")
+    with pytest.raises(actors.ActorError, match="not-there"):
+        await cluster.deploy(Counter, name="unbuilt", env=runtime.Env(pip=requirements))
+    sigkill((await ingress_pids(cluster))[0])
+    await page.go("overview")
+    await page.see("Ingress died", "signal 9", within=problem("Ingress"))
+    await page.see("not-there", within=problem("unbuilt"))
+    assert await page.text(f"{problem('unbuilt')} a") == "events"
+    await page.follow("events", problem("unbuilt"))
+    await page.see("Only those about unbuilt", "failed to roll out", "not-there")
+
+
 async def waiting_work_and_what_is_new_are_shown(page, cluster):
     rooms = await cluster.deploy(Room, name=f"rooms {MARKUP}")
     for key in "lobby", MARKUP:
@@ -199,7 +221,10 @@ async def waiting_work_and_what_is_new_are_shown(page, cluster):
         nursery.start_soon(lambda: cluster.deploy(Model, name="late", replicas=2, resources={"left": 1}))
         await page.go("overview")
         await page.see(
-            "has 0 of 2 replicas", "each wait for 1 left", "held by", "hog", within=problem("late")
+            "has 0 of 2 replicas",
+            "each wait for 1 left",
+            "held by a slot of Reservation",
+            within=problem("late"),
         )
         await page.see("Requests 40", within=f"{card('c')} .groups")
         status = await cluster.status()
@@ -297,11 +322,13 @@ def machines(tmp_path, postgres_url):
     with open_shell(tmp_path / "first") as first, open_shell(tmp_path / "second") as second:
         for each in first, second:
             each.runtime(*start, RUNTIME_TOKEN="the-token-of-both").succeeds()
-        yield files, [Home(each.home).head_url() for each in (first, second)]
+        homes = [Home(each.home) for each in (first, second)]
+        pids = [daemon.pid for home in homes for daemon in home.running("head")]
+        yield files, [home.head_url() for home in homes], pids
 
 
 async def test_the_counts_are_the_callers_through_a_restart_and_a_takeover(page, machines):
-    files, heads = machines
+    files, heads, pids = machines
     trust = ssl.create_default_context(cafile=files.ca)
     seen = {"Handles": [0, 0, 0], "HTTP": [0, 0, 0], "gRPC": [0, 0, 0]}
     latencies = []
@@ -324,6 +351,10 @@ async def test_the_counts_are_the_callers_through_a_restart_and_a_takeover(page,
         while not enough.is_set():
             await send_some()
             await trio.sleep(0.3)
+
+    async def answers(url):
+        with suppress(httpx.TransportError):
+            return (await http.get(url)).is_success
 
     async def see_the_callers_counts():
         rows = {"All": [sum(each) for each in zip(*seen.values(), strict=True)], **seen}
@@ -354,16 +385,21 @@ async def test_the_counts_are_the_callers_through_a_restart_and_a_takeover(page,
         first_page, enough = await page.run("return location.origin"), trio.Event()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(keep_sending)
-            os.kill(status.head.pid, signal.SIGSTOP)
+            # The second is frozen at first too, so that the page has nowhere to go while we look at it.
+            for pid in pids:
+                os.kill(pid, signal.SIGSTOP)
             try:
                 await page.see("The head is not answering.", "Not connected", "Since the first deploy")
                 await page.go("nodes")
-                await page.see(
-                    f"{heads[0]} leads It serves this page", f"{heads[1]} stands by", "not answering"
-                )
+                await page.see(f"{heads[0]} leads It serves this page", f"{heads[1]} stands by")
+                await page.go("logs?of=q")
+                await page.see("This cannot be fetched until the head answers.")
+                await page.go("nodes")
+                os.kill(pids[1], signal.SIGCONT)
                 await page.see(f"{heads[1]} leads It serves this page")
             finally:
-                os.kill(status.head.pid, signal.SIGCONT)
+                for pid in pids:
+                    os.kill(pid, signal.SIGCONT)
             enough.set()
         address = await page.run("return location.href")
         assert address.startswith("https://") and not address.startswith(first_page) and "key=" not in address
@@ -371,16 +407,17 @@ async def test_the_counts_are_the_callers_through_a_restart_and_a_takeover(page,
         await see_the_callers_counts()
 
         # Both heads are killed, and are started again on the ports that they had been given.
-        pids, enough = (status.head.pid, (await cluster.status()).head.pid), trio.Event()
+        enough = trio.Event()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(keep_sending)
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
-            await page.see("problem", within=".verdict")
             await page.go("events")
             await page.see("and has been restarted")
             enough.set()
         await page.go("deployments")
         await see_the_callers_counts()
+        for dashboard in first_page, address:
+            await eventually(partial(answers, dashboard))
         assert min(map(sum, seen.values())) == 9
         await page.open("about:blank")

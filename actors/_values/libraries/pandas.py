@@ -50,13 +50,18 @@ def _split_frame(frame: Any) -> tuple[Any, ...]:
     return data, frame.index, frame.columns, frame.attrs, frame.flags.allows_duplicate_labels
 
 
+def _is_plain(values: Any) -> bool:
+    """Whether pandas takes this column as it is. A series around each is half the time to rebuild a frame."""
+    return type(values) is np.ndarray and values.dtype.kind in "biufcmM"
+
+
 def _join_frame(data: Any, index: Any, columns: Any, *metadata: Any) -> Any:
     if type(data) is tuple:
         by_column, array = data
         frame = pd.DataFrame(array.T if by_column else array, copy=False)
     else:
         rows = pd.RangeIndex(len(index))
-        series = {number: _series(values, rows) for number, values in enumerate(data)}
+        series = {n: each if _is_plain(each) else _series(each, rows) for n, each in enumerate(data)}
         frame = pd.DataFrame(series, index=rows, copy=len(data) > _MAX_BLOCKS)
     frame.index, frame.columns = index, columns
     return _with_metadata(frame, *metadata)

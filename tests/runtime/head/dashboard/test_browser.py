@@ -80,7 +80,9 @@ async def test_a_day_on_call(page, tmp_path):
         await a_blocked_replica_is_so_on_every_page(page, model, tmp_path / "flag")
         await a_crash_stays_in_sight_among_failed_jobs(page, cluster)
         await a_failed_build_and_a_dead_ingress_are_one_problem_each(page, cluster, tmp_path)
-        await waiting_work_and_what_is_new_are_shown(page, cluster)
+        await a_canary_a_reservation_and_a_shared_value_are_shown(page, cluster)
+        await page.see("No value is shared.", "There are no reservations.")
+        await keys_and_timers_are_shown(page, cluster)
         await a_node_that_is_set_aside_says_why(page, cluster)
         await every_page_fits_and_works_by_keyboard(page)
         complaints = [each["message"] for each in page.browser.get_log("browser")]
@@ -204,10 +206,7 @@ async def a_failed_build_and_a_dead_ingress_are_one_problem_each(page, cluster, 
     await page.see("Only those about unbuilt", "failed to roll out", "not-there")
 
 
-async def waiting_work_and_what_is_new_are_shown(page, cluster):
-    rooms = await cluster.deploy(Room, name=f"rooms {MARKUP}")
-    for key in "lobby", MARKUP:
-        await runtime.with_key(rooms, key).say()
+async def a_canary_a_reservation_and_a_shared_value_are_shown(page, cluster):
     await cluster.deploy(Model, name="c")
     model = await cluster.deploy(Model, 0.001, name="c", canary=0.25)
     await together(40, model.predict)
@@ -242,7 +241,12 @@ async def waiting_work_and_what_is_new_are_shown(page, cluster):
         [node] = status.reservations[0].nodes
         await page.see(f"{status.head.address} leads", "late(", f"held spread 2 left on {node}: Model(hog)")
         await page.see(f"1 MiB a script {node}")
-    await page.see("No value is shared.", "There are no reservations.")
+
+
+async def keys_and_timers_are_shown(page, cluster):
+    rooms = await cluster.deploy(Room, name=f"rooms {MARKUP}")
+    for key in "lobby", MARKUP:
+        await runtime.with_key(rooms, key).say()
     await page.go("keys")
     await page.see("In memory 2 Timers 2 Posts 0", "lobby", MARKUP)
     await page.follow(MARKUP)

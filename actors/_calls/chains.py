@@ -21,7 +21,8 @@ chains: dict[trio.lowlevel.Task, CallChain] = {}
 
 
 def extend_chain(chain: CallChain, actor_id: str, turn: int, label: str) -> CallChain:
-    return (*chain[1 - MAX_CHAIN :], (actor_id, turn, label))
+    step = actor_id, turn, label
+    return (*chain[1 - MAX_CHAIN :], step) if chain else (step,)
 
 
 def current_chain() -> CallChain:

@@ -334,7 +334,8 @@ class Outgoing:
                 sent.on_waited(payload / 1e6)
             return
         # Subtract our own calls from the load. That is exact, except for calls that have not arrived yet.
-        channel.load = max(0, load - channel.busy + sent.places)
+        others = load - channel.busy + sent.places
+        channel.load = others if others > 0 else 0
         del self.pending[id]
         if kind == messages.FAILED:
             sent.error = decode_own_error(payload, self._scope)

@@ -45,7 +45,8 @@ class HostScope(CallScope, Protocol):
 
     @property
     def actor_host(self) -> "ActorHost": ...
-    def find_running_actor(self, actor_id: str) -> "RunningActor | None": ...
+    @property
+    def find_running_actor(self) -> Callable[[str], "RunningActor | None"]: ...
 
 
 class HostEndpoint(Protocol):
@@ -100,7 +101,9 @@ class ActorHost:
     portal: Portal = field(default_factory=Portal)
 
     def __post_init__(self) -> None:
+        self.actor_host = self
         self.running_actors: dict[str, RunningActor] = {}
+        self.find_running_actor: Callable[[str], RunningActor | None] = self.running_actors.get
         self.records: dict[str, LocalRecord] = {}
         self.retired: BoundedDict[str, LocalRecord] = BoundedDict(1024)
         self.endpoints: dict[str, HostEndpoint] = {}
@@ -111,11 +114,8 @@ class ActorHost:
         self.children_stopping = ChangeNotifier()
         self.loopback = Loopback(self)
 
-    @property
-    def actor_host(self) -> "ActorHost":
-        return self
-
-    site = actor_host  # Stored notebook code from 0.1.0 has copies of `actors.sync` that use this name.
+    # Stored notebook code from 0.1.0 has copies of `actors.sync` that use this name.
+    site = property(lambda self: self)
 
     @property
     def fetch_shared(self) -> Callable[[list[bytes]], Awaitable[None]] | None:
@@ -123,9 +123,6 @@ class ActorHost:
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(64):016x}"
-
-    def find_running_actor(self, actor_id: str) -> "RunningActor | None":
-        return self.running_actors.get(actor_id)
 
     def find_record(self, actor_id: str) -> "LocalRecord | None":
         return self.records.get(actor_id) or self.retired.get(actor_id)

@@ -22,10 +22,11 @@ _LINUX = sys.platform == "linux"
 _ROOT = Path("/")
 _ENOUGH_DESCRIPTORS = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit says
 _PR_SET_PDEATHSIG = 1
+_M_ARENA_MAX = -8
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE = 1033, 2 | 4 | 8
+_F_ADD_SEALS, _SEAL_SIZE, _SEAL_WRITE = 1033, 2 | 4, 8
 _SO_ATTACH_FILTER = 26
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 * 1024**2
@@ -114,6 +115,12 @@ def return_free_memory() -> None:
         _libc.malloc_trim(ctypes.c_size_t(0))
 
 
+def share_one_heap() -> None:
+    """Stop glibc from giving each thread a heap of its own, which `return_free_memory` cannot shrink."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
 def keep_freed_memory() -> None:
     """Make glibc keep some freed memory for reuse. By itself it keeps only twice the largest freed block."""
     if hasattr(_libc, "mallopt"):
@@ -161,10 +168,10 @@ def open_memory_file(name: str) -> int:
     return fd
 
 
-def seal_memory_file(fd: int) -> None:
-    """Forbid all changes. A process that had mapped the file would die of SIGBUS if it shrank."""
+def seal_memory_file(fd: int, *, may_write: bool) -> None:
+    """Forbid changes. A process that had mapped the file would die of SIGBUS if it shrank."""
     if hasattr(_libc, "memfd_create"):
-        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_GROW_AND_WRITE)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE if may_write else _SEAL_SIZE | _SEAL_WRITE)
 
 
 def reopen_memory_file(pid: int, fd: int, name: str) -> int | None:
@@ -292,6 +299,10 @@ def _prctl(option: int, argument: ctypes.c_ulong | ctypes.c_char_p) -> None:
 
 def variables_at_start() -> dict[str, str]:
     """Return the environment that this process was started with."""
+    if not _LINUX:
+        import psutil
+
+        return psutil.Process().environ()
     with open("/proc/self/environ", "rb") as file:
         entries = [os.fsdecode(each).partition("=") for each in file.read().split(b"\0")]
     return {name: value for name, _, value in entries}

@@ -1,5 +1,6 @@
 """Gathering what a worker needs in order to import one of this process's classes or functions."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -11,9 +12,10 @@ from typing import Any
 import actors
 from actors.wire import module_name_of
 from runtime.client.code._globals import is_importable
+from runtime.client.code._outline import outline_of
 from runtime.client.code._script import file_of, is_interactive, script_name
 from runtime.client.code._sources import collect, is_own, is_provided
-from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of
+from runtime.model._bundle import DEFINITIONS_FILE, PRELOAD_FILE, Bundle, CodePath, bundle_of, unpack
 
 
 def capture(
@@ -37,6 +39,21 @@ def capture(
         bundle = bundle_of(files | {DEFINITIONS_FILE: definitions})
         path = replace(path, bundle=bundle.digest)
     return path, bundle
+
+
+def study_script(code_cache: Path) -> None:
+    """If the script defines an actor, do ahead some of the work of shipping it to a node on this machine.
+
+    A private cluster's start leaves this process idle for long enough, and this saves a tenth of the time to
+    the first reply. What is kept is found by the files' contents, so `capture` still sees later edits.
+    """
+    main = sys.modules["__main__"]
+    classes = (each for each in list(vars(main).values()) if issubclass(type(each), type))
+    if any(issubclass(each, actors.Actor) and each.__module__ == "__main__" for each in classes):
+        with contextlib.suppress(actors.SpawnFailed, OSError):  # A spawn will report it.
+            if bundle := _gather.__wrapped__(frozenset({"__main__"}), frozenset(), None)[0]:
+                unpack(bundle, code_cache)
+                outline_of(main)
 
 
 def _is_interactive(target: object) -> bool:

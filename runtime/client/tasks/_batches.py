@@ -24,7 +24,7 @@ from runtime.client.tasks._functions import Code
 from runtime.client.tasks._map import Item, Map
 from runtime.client.tasks._queue import Slot, TaskQueue, copy_of
 from runtime.client.tasks._tasks import RemoteFunction, error_for, note_no_retries
-from runtime.services._tasks import BATCHED_TASKS, Raised, Recalled, TaskRunnerService
+from runtime.services._tasks import BATCHED_TASKS, Raised, Recalled, TaskRunnerService, nest, unnest
 
 _RUN_BATCH = wire.interface_of(TaskRunnerService).message("run_batch")
 _BATCH_BYTES = 32 * 1024
@@ -90,8 +90,10 @@ class BatchedMap(Map):
         self._function = function
         self._codec = function.function.codec
         self._common: CommonValues = common
+        self._batch_bytes = min(_BATCH_BYTES, session.endpoint.limits.max_message_size // 4)
         self._packed: Packed | None = None
         self._routes: dict[type, _Route] = {}
+        """By the type of item. They depend on the state of the process, so they last until a pause."""
         self._unfinished: dict[_Task, None] = {}
         self._unsent: deque[_Batch] = deque()
         self._growing: dict[Slot, _Batch] = {}
@@ -126,7 +128,8 @@ class BatchedMap(Map):
         function, value, endpoint = self._function, task.item.value, self._session.endpoint
         args = (*function.args, value)
         try:
-            task.route = self._routes.get(type(value)) or self._find_route(args)
+            route = self._routes.get(type(value))
+            task.route = self._find_route(args) if route is None or route.queue.is_retired else route
             if task.names is not None and task.names.take_current():
                 with task.names.sending():
                     task.arguments = self._codec.encode_arguments(args, function.kwargs, endpoint)
@@ -151,9 +154,9 @@ class BatchedMap(Map):
             self._fail(task, task.error)
             return
         task.place = None
-        batch, size = self._growing.get(slot), len(task.arguments)
+        batch, size = self._growing.get(slot), wire.size_of(task.arguments)
         is_alike = batch is not None and (batch.route is task.route or batch.route == task.route)
-        if batch is None or not is_alike or batch.size + size > _BATCH_BYTES:
+        if batch is None or not is_alike or batch.size + size > self._batch_bytes:
             self._growing[slot] = batch = _Batch(slot, task.route)
             self._unsent.append(batch)
             self._context.run(self._nursery.start_soon, self._run_next_batch)
@@ -187,8 +190,9 @@ class BatchedMap(Map):
         endpoint, route, channel = self._session.endpoint, batch.route, batch.slot.channel
         batch.next_number = route.queue.number_tasks(len(batch.tasks))
         path, needs_ids = route.code.path, wire.current_trace.get() is None
+        arguments = (nest(task.arguments) for task in batch.tasks)
         head = path.module, path.qualname, self._function.options.get("timeout"), route.code.snapshot
-        args = *head, route.preferences, batch.next_number, needs_ids, *(t.arguments for t in batch.tasks)
+        args = *head, route.preferences, batch.next_number, needs_ids, *arguments
         with self._common.sending_fixed():
             payload = _RUN_BATCH.codec.encode_arguments(args, {}, endpoint)
         wire.check_message_size(payload, endpoint.limits.max_message_size, route.queue.label)
@@ -229,7 +233,7 @@ class BatchedMap(Map):
             self._fail(task, refusal)
         else:
             try:
-                result = self._codec.decode_result(reply, endpoint)
+                result = self._codec.decode_result(reply := unnest(reply), endpoint)
             except wire.NotFetched:
                 self._nursery.start_soon(self._fetch_result, task, reply)
             except Exception as error:
@@ -282,7 +286,6 @@ class BatchedMap(Map):
         if task not in self._unfinished:
             return
         if isinstance(error, SharedValueUnavailable) and task.names and task.names.stop_using(error.id):
-            self._routes.clear()
             self._encode_and_queue(task, is_retry=True)
             return
         if isinstance(error, actors.ActorDied | actors.ActorUnreachable) and task.runs:

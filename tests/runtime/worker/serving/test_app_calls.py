@@ -1,6 +1,7 @@
 """A replica's side of an ASGI app, called as the ingress calls it, on the in-memory network."""
 
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
 
 import msgpack
@@ -19,6 +20,7 @@ from runtime.worker.serving._ingress_methods import ingress_methods
 from tests.runtime.client.serving.stage import _Worker
 
 REQUEST_TIMEOUT, DRAIN_TIMEOUT = 60, 30
+_user = ContextVar("user", default="nobody")
 
 
 class Site(actors.Actor):
@@ -55,6 +57,15 @@ class Site(actors.Actor):
     async def _sleep(self, receive, send):
         await trio.sleep(10)
         await self._reply(receive, send)
+
+    async def _log_in(self, receive, send):
+        self._notes.append(_user.get())
+        _user.set("somebody")
+        await self._reply(receive, send)
+
+    async def _give_up(self, receive, send):
+        await receive()
+        await receive()
 
     async def _read_once(self, receive, send):
         self._notes.append((await receive())["body"][:5])
@@ -148,6 +159,20 @@ async def test_a_call_that_a_draining_replica_refuses_loses_none_of_its_input(au
         replica.actors[0].stop(actors.Stopped("supervisor"))
         await trio.sleep(1)
         assert replica.notes == ["sleep started", "read_once started", b"first"]
+
+
+async def test_a_request_is_not_touched_by_those_before_it(autojump_clock):
+    async with open_replica() as replica:
+        await replica.begin("log_in")
+        await replica.begin("log_in")
+        assert replica.notes == ["log_in started", "nobody"] * 2
+        # The client's departure starts a timer, which must not cancel the next request in the same task.
+        call, _ = await replica.begin("give_up")
+        call.end_input()
+        await trio.sleep(1)
+        await replica.begin("background")
+        await trio.sleep(11 * REQUEST_TIMEOUT)
+        assert replica.notes[4:] == ["give_up started", "background started", "background done"]
 
 
 async def test_losing_the_ingress_is_a_disconnect_and_spares_background_tasks(autojump_clock):

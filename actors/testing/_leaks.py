@@ -75,7 +75,7 @@ async def _let_tasks_run() -> None:
 @contextlib.contextmanager
 def _watch_process() -> Iterator[Callable[[], list[str]]]:
     """Yields a function that describes the processes, descriptors and threads that are new."""
-    pids_before = set(psutil.pids())
+    pids_before = _pids()
     fds_before = _open_fds()
     threads_before = set(threading.enumerate())
     collected = False
@@ -87,7 +87,7 @@ def _watch_process() -> Iterator[Callable[[], list[str]]]:
             gc.collect()  # a descriptor that only garbage holds is as good as closed
         threads = [each for each in threading.enumerate() if each not in threads_before]
         return [
-            *_describe_processes(set(psutil.pids()) - pids_before, marker),
+            *_describe_processes(_pids() - pids_before, marker),
             *(_describe_fd(fd) for fd, _, _ in sorted(_open_fds() - fds_before)),
             *(f"thread {thread.name}" for thread in threads if not _is_exempt(thread)),
         ]
@@ -100,6 +100,17 @@ def _watch_process() -> Iterator[Callable[[], list[str]]]:
         yield find_leaks
     finally:
         os.environ.pop(marker, None)
+
+
+def _pids() -> set[int]:
+    """A cluster's spare worker ends by itself, so it counts only from when an actor takes it."""
+    return {pid for pid in psutil.pids() if not _is_spare(pid)}
+
+
+def _is_spare(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb", buffering=0) as name:
+        return name.read(16) == b"spare-worker\n"
+    return False
 
 
 def _describe_processes(pids: set[int], marker: str) -> Iterator[str]:

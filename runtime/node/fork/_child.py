@@ -99,6 +99,7 @@ def _call_entry(entry: Entry, launch: Launch) -> int:
         if launch.is_spare:
             _warm_up(entry, argument_fd)
             argument = _read_argument(argument_fd)
+            _platform.set_process_name("worker")
         send_report(launch.lifeline, Report.STARTED, os.getpid())
     if not launch.is_spare:
         argument = _read_argument(argument_fd)

@@ -11,7 +11,7 @@ import pytest
 import trio
 import trio.testing
 
-from actors.testing._leaks import check_leaks
+from actors.testing._leaks import LeakError, check_leaks, check_process_leaks
 from runtime.base._platform import process_start
 from runtime.node.fork import _client as _fork_client
 from runtime.node.fork import _process as _fork_process
@@ -350,7 +350,18 @@ async def test_launches_that_follow_each_other_leave_one_spare_for_the_next(monk
         assert (await run(launcher, WHO, fds=[0]))[1].split()[1:] == ["None", "1"]
         assert await run(launcher, WHO + b"#" * 10**6) == (0, f"{spare} yes 0\n", "")
         assert spares() == []
-        await make_spare(launcher)  # The leak check finds it if it outlives the launcher.
+        last = await make_spare(launcher)
+    assert all_dead(last)
+
+
+async def test_a_leak_check_counts_a_spare_only_once_it_is_used(monkeypatch):
+    monkeypatch.setattr(_fork_client, "SPARE_SECONDS", 60)
+    async with open_checked() as launcher:
+        with pytest.raises(LeakError) as descriptors_only, check_process_leaks(patience=0):
+            spare = await make_spare(launcher)
+        assert f"process {spare}" not in str(descriptors_only.value)
+        with pytest.raises(LeakError, match=f"process {spare}"), check_process_leaks(patience=0):
+            await launcher.launch(SLEEP, memory_size=0)
 
 
 async def test_a_spare_goes_when_launches_stop(monkeypatch):

@@ -4,8 +4,8 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from actors.basics import dataclass
 
+from actors.basics import dataclass
 from runtime.base._platform import open_anonymous_file, share_port, usable_cpus
 from runtime.base._settings import Settings
 from runtime.model.serving._ingress_loads import IngressLoads

@@ -1,5 +1,6 @@
 """A turn is a transaction. These run on a simulated cluster."""
 
+import logging
 from functools import partial
 
 import pytest
@@ -104,6 +105,22 @@ async def test_a_repeated_idempotency_key_gets_the_first_result(stage, cluster):
     with actors.use_idempotency_key("m-1"):
         assert await with_key(lobby, "another").say("other") == 1
     assert await lobby.history() == ["hi", "a", "b"]
+
+
+@scripted
+async def test_a_reused_idempotency_key_is_not_logged_as_a_failure_of_the_replica(stage, cluster):
+    lobby = await lobby_of(cluster)
+    records = []
+    logger = logging.getLogger("runtime.serve")
+    logger.filters.insert(0, keep := lambda record: records.append(record.msg) or True)
+    try:
+        with actors.use_idempotency_key("m-1"):
+            await lobby.say("hi")
+            with pytest.raises(actors.EncodingError, match="idempotency key"):
+                await lobby.say("other")
+    finally:
+        logger.removeFilter(keep)
+    assert records == []
 
 
 @pytest.mark.parametrize("settings", [Settings(key_idle_timeout=10, max_resident_keys=3)])

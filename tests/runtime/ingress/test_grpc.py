@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import actors
@@ -198,17 +199,22 @@ def test_a_stream_whose_replica_is_killed_is_aborted(client, http):
     assert client.call("demo.Greeter/Greet", {"name": "again"}) == (["hello again"], "OK")
 
 
-async def test_the_port_survives_the_ingress_and_a_stop_ends_watches(client, greeter, tmp_path, no_leaks):
-    async with open_rig(tmp_path, {"CPU": 1}) as rig, rig.connect() as cluster:
+async def test_the_port_survives_the_ingresses_and_a_stop_ends_watches(client, greeter, tmp_path, no_leaks):
+    count = 2 if sys.platform == "linux" else 1
+    async with open_rig(tmp_path, {"CPU": 1}, ingress_processes=count) as rig, rig.connect() as cluster:
         await cluster.deploy(greeter.Vault, grpc=True)
 
         def opens():
             return client.call("demo.Vault/Open", {}, address=cluster.grpc_address) == (["gold"], "OK")
 
         assert opens()
-        [ingress] = await ingress_pids(cluster)
-        sigkill(ingress)
-        await wait_gone(ingress)
+        ingresses = await ingress_pids(cluster)
+        assert len(ingresses) == count
+        for ingress in ingresses:
+            ports = {each.laddr.port for each in psutil.Process(ingress).net_connections() if not each.raddr}
+            assert int(cluster.grpc_address.rpartition(":")[2]) in ports
+            sigkill(ingress)
+        await wait_gone(*ingresses)
         await eventually(opens)
 
         client.begin("grpc.health.v1.Health/Watch", {}, address=cluster.grpc_address)

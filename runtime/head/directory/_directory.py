@@ -18,7 +18,7 @@ from runtime.head.directory._reservation import Reservation, Use, slot_has_ended
 from runtime.head.scheduling._scheduler import TIME_SLICE_SECONDS
 from runtime.model._gangs import ReservationSpec, Slot
 from runtime.model._needs import Grant
-from runtime.model._specs import ActorSpec, Exit, split_worker_id
+from runtime.model._specs import ActorSpec, Exit, ReplicaRole, split_worker_id
 from runtime.model._status import ReservationStatus
 from runtime.services._directory import DirectoryService, Listing, Overview
 from runtime.services._scheduling import Refusal
@@ -30,6 +30,7 @@ class Directory(ActorRegistry, DirectoryService):
     def __init__(self, head: HeadContext) -> None:
         self._head = head
         self._actors: dict[str, ClusterActor] = {}
+        self._replicas: dict[str, dict[str, tuple[str, ReplicaRole]]] = {}
         self._retired: BoundedDict[str, ClusterActor] = BoundedDict(4096)
         self._names: dict[str, ClusterActor | Listing] = {}
         self._incarnations = IncarnationsByName()
@@ -48,9 +49,8 @@ class Directory(ActorRegistry, DirectoryService):
         for ended in await store.read_ended_actors():
             self._retired.put(ended.spec.id, ClusterActor.from_ended(ended, self._head))
         found = [ClusterActor.recover(stored, self._head) for stored in await store.read_actors()]
-        for actor in found:
-            if actor.grant is not None:
-                await self._head.scheduler.claim(actor.worker, actor.placement_request, actor.grant)
+        placed = [(each.worker, each.placement_request, each.grant) for each in found if each.grant]
+        await self._head.scheduler.claim_all(placed)
         reservations = []
         for stored in await store.read_reservations():
             reservations.append(reservation := Reservation(stored.spec, self._head))
@@ -232,6 +232,13 @@ class Directory(ActorRegistry, DirectoryService):
         living = self._actors.values()
         return [Overview(each.summarize(), each.spec.owner, each.spec.replica) for each in living]
 
+    async def replicas_of(self, deployment: str) -> dict[str, tuple[str, ReplicaRole]]:
+        """Return the label and the role of each of a deployment's replicas, by its id."""
+        return self._replicas.get(deployment, {})
+
+    async def deployments_with_replicas(self) -> list[str]:
+        return list(self._replicas)
+
     async def claim_name(self, name: str, class_name: str) -> None:
         """Reserve a name for a deployment. Actors cannot take it, so `lookup` is never ambiguous."""
         if isinstance(self._names.get(name), ClusterActor):
@@ -277,6 +284,8 @@ class Directory(ActorRegistry, DirectoryService):
     def _register(self, actor: ClusterActor) -> None:
         spec = actor.spec
         self._actors[spec.id] = actor
+        if spec.replica is not None:
+            self._replicas.setdefault(spec.replica.deployment, {})[spec.id] = spec.label, spec.replica
         if spec.name is not None:
             self._names[spec.name] = actor
         if spec.slot is not None and spec.slot.reservation in self._reservations:
@@ -313,6 +322,10 @@ class Directory(ActorRegistry, DirectoryService):
         await actor.run(self._release_worker)
         spec = actor.spec
         del self._actors[spec.id]
+        if spec.replica is not None:
+            del self._replicas[spec.replica.deployment][spec.id]
+            if not self._replicas[spec.replica.deployment]:
+                del self._replicas[spec.replica.deployment]
         if spec.name is not None:
             del self._names[spec.name]
             self._incarnations.note(spec.name, actor.incarnation)

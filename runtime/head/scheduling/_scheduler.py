@@ -141,6 +141,11 @@ class Scheduler(SchedulerService, concurrency=1_000_000, grace=0):
         self._work[key] = _Work(request, trio.current_time())
         self._placement.claim(key, request.needs.resources, request.group, grant)
 
+    async def claim_all(self, claims: list[tuple[str, PlacementRequest, Grant]]) -> None:
+        """One call for each would be slow while every node is trying to reach a head that recovers."""
+        for claim in claims:
+            await self.claim(*claim)
+
     async def reserve_gang(
         self, key: str, request: PlacementRequest, gang: GangShape
     ) -> list[Grant] | Refusal:

@@ -32,6 +32,9 @@ class ReplicaConfig:
             self.wanted = config
             self._changes.notify()
 
+    async def wait_until_usable(self) -> None:
+        await self._changes.wait_until(lambda: self.wanted is None or self.held)
+
     async def keep(
         self,
         node: ReplicaWatchService,
@@ -52,6 +55,7 @@ class ReplicaConfig:
                 )
             if answer is not None:
                 self.held, refusal = answer.held, answer.refusal
+                self._changes.notify()
                 if refusal is None and not self.holds(config):
                     refusal = Exit(actors.Crashed("RuntimeError", "it has a user_config that was withdrawn"))
                 if not report(config, refusal):

@@ -59,6 +59,9 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
         self._routes = Routes(head.endpoint.actor_host.new_id(), {}, {})
         self._ingress_stamps: dict[str, str | None] = {}
+        self._ingress_changes = ChangeNotifier()
+        self._route_changes = ChangeNotifier()
+        """Every node waits on this, so nothing but news of the routes may notify it."""
         self._changes = ChangeNotifier()
 
     @asynccontextmanager
@@ -68,8 +71,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
                 await self._directory.claim_name(spec.name, spec.program.class_name)
                 await self._open(spec.name)
                 self._commit(spec)
-            for each in await self._directory.overview():
-                if each.replica is not None and (name := each.replica.deployment) not in self._deployments:
+            for name in await self._directory.deployments_with_replicas():
+                if name not in self._deployments:
                     self._nursery.start_soon(self._remove_unless_deployed, name, await self._open(name))
             yield
 
@@ -179,7 +182,8 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         for each in after.specs:
             self._check_route(each)
         self._rolling[name] = after.newest
-        self._changes.notify()
+        if after.newest.exposure:
+            self._route_changes.notify()
         try:
             with unwrap_actor_errors():
                 await self._directory.claim_name(name, spec.program.class_name)
@@ -282,9 +286,9 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         self, ingress: str, seen: str | None, condition: Callable[[], object]
     ) -> None:
         self._ingress_stamps[ingress] = seen
-        self._changes.notify()
+        self._ingress_changes.notify()
         try:
-            await self._changes.wait_until(condition)
+            await self._route_changes.wait_until(condition)
         except trio.Cancelled:
             self._ingress_stamps.pop(ingress, None)
             raise
@@ -295,7 +299,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         if not stamps and is_simulated(self._head.endpoint):  # Most have none.
             return
         with trio.move_on_after(_INGRESS_SECONDS):
-            await self._changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})
+            await self._ingress_changes.wait_until(lambda: set(stamps.values()) == {self._routes.stamp})
         for ingress in [ingress for ingress, stamp in stamps.items() if stamp != self._routes.stamp]:
             del stamps[ingress]
 
@@ -361,6 +365,7 @@ class Controller(ControllerService, concurrency=1_000_000, grace=0):
         drain_timeouts = {name: self._specs[name].program.grace for name in exposures}
         if (exposures, drain_timeouts) != (self._routes.exposures, self._routes.drain_timeouts):
             self._routes = Routes(self._head.endpoint.actor_host.new_id(), exposures, drain_timeouts)
+            self._route_changes.notify()
         self._changes.notify()
 
 

@@ -32,6 +32,9 @@ from runtime.services._serving import CHECK_INTERVAL_SECONDS, UNKNOWN_CONFIG, Re
 
 logger = logging.getLogger("runtime")
 
+_PAUSE_FOR_100_REPLICAS_SECONDS = 0.005
+"""A large deployment gathers news between two reconciliations, or their cost would grow as a square."""
+
 
 @dataclass
 class _Replica:
@@ -61,16 +64,15 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._problem: str | None = None
         self._changes = ChangeNotifier()
         self._timer = trio.CancelScope()
+        self._reconciled = trio.Event()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         stored = await self._head.store.read_deployment(self._name)
         async with actors.open_background() as self._nursery:
-            for each in await self._directory.overview():
-                if each.replica and each.replica.deployment == self._name:
-                    survivor = _Replica(each.summary.label, each.replica, ReplicaConfig(UNKNOWN_CONFIG))
-                    self._add(each.summary.id, survivor, None)
-                    self._unlocated_survivors.add(each.summary.id)
+            for id, (label, role) in (await self._directory.replicas_of(self._name)).items():
+                self._add(id, _Replica(label, role, ReplicaConfig(UNKNOWN_CONFIG)), None)
+                self._unlocated_survivors.add(id)
             self._course = Course(stored, self._rollout, trio.current_time())
             self._spreader = Spreader(self._name, self._head, self._directory, self._course, self._rollout)
             if any(each.role.version not in self._course.revisions for each in self._replicas.values()):
@@ -290,6 +292,11 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 for place in self._rollout.take_places(step.revision, step.count):
                     self._start_replica(self._course.spec_of(step.revision), place)
         self._timer.deadline = self._rollout.next_change(now)
+        # A survivor counts as found only once it is in the table.
+        states = self._rollout.replicas
+        self._unlocated_survivors = {id for id in self._unlocated_survivors if states[id].ready_at == math.inf}
+        self._reconciled.set()
+        self._reconciled = trio.Event()
         self._spreader.note_change()
         self._changes.notify()
 
@@ -333,6 +340,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             self._timer = trio.CancelScope()
             self._reconcile()
             self._observe_requests()  # A trial begins as soon as a new replica gets requests.
+            await trio.sleep(len(self._replicas) // 100 * _PAUSE_FOR_100_REPLICAS_SECONDS)
             with self._timer:
                 await trio.sleep(math.inf)
 
@@ -407,7 +415,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             node = ReplicaWatchService.at(self._head.endpoint, found.address.witness)
             if to_create is None and replica.role.place is None:
                 replica.config.held = None  # It is from a release that had no user_config.
-            self._course.assign_configs([(each.role.version, each.config) for each in self._reachable()])
+            self._reconcile_soon()
+            await self._reconciled.wait()  # That has chosen its configuration.
             if to_create is not None and await self._head.membership.reasons_for_setting_aside():
                 self._rollout.displaced.add(replica.role.place)
             await first_of(
@@ -418,18 +427,18 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 partial(self._move_when_node_stops, id, str(found.node)),
             )
         self._unlocated_survivors.discard(id)
-        self._changes.notify()
+        self._reconcile_soon()
         exit = await self._directory.wait_exit(id)
         self._note_failure(id, exit)
         self._rollout.died(id, trio.current_time())
         del self._replicas[id]
-        self._reconcile()
+        self._reconcile_soon()
 
     async def _watch_node(self, replica: _Replica, node: str) -> None:
         while True:
             await self._head.membership.wait_suspect(node, not replica.suspect)
             replica.suspect = not replica.suspect
-            self._reconcile()
+            self._reconcile_soon()
 
     async def _move_when_node_stops(self, id: str, node: str) -> None:
         """Start the replacement at once, as the drain may be long. The node itself stops this replica."""
@@ -445,9 +454,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def _serve(self, id: str, node: ReplicaWatchService, worker: str, is_survivor: bool) -> None:
         """Offer the replica for routing once it has its configuration, and then watch its health."""
         replica, state = self._replicas[id], self._rollout.replicas[id]
-        config = replica.config
-        await self._changes.wait_until(lambda: config.wanted is None or config.held)
-        self._unlocated_survivors.discard(id)
+        await replica.config.wait_until_usable()
         assert replica.location is not None
         # A replica that was serving before the head restarted needs no probation.
         self._rollout.ready(id, replica.location.node, -math.inf if is_survivor else trio.current_time())
@@ -468,7 +475,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 self._course.note_progress(state.revision, trio.current_time())
             elif not self._course.refuse(replica.role.version, config, refusal):
                 problems.append(refusal)
-            self._reconcile()
+            self._reconcile_soon()
             return not problems and state.state != "draining"
 
         await replica.config.keep(node, worker, seconds, report)

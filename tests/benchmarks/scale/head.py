@@ -6,13 +6,15 @@ the replicas are in one deployment, and the rest are in deployments of five.
 
 import os
 import tempfile
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
 import trio
 
 import actors
-from actors.wire import Address, Location, MetricsReading
+from actors.wire import Address, Endpoint, Location, MetricsReading
+from runtime.base._waiting import persistently
 from runtime.client._deploy_options import make_spec
 from runtime.client.code._capture import capture
 from runtime.model._specs import Assignment, Exit
@@ -20,7 +22,7 @@ from runtime.model.serving._spec import UserConfig
 from runtime.model.serving._versions import Deploy
 from runtime.services._agent import AgentService
 from runtime.services._observing import ObserverService
-from runtime.services._serving import Configured, Health, ReplicaWatchService
+from runtime.services._serving import Configured, ControllerService, Health, ReplicaWatchService
 from tests.benchmarks.scale.cast import Unit
 from tests.benchmarks.scale.meter import check, cpu_seconds
 from tests.benchmarks.scale.nodes import Node, without_collections
@@ -42,8 +44,8 @@ class NodeWithReplicas(Node):
         self.watched = set()
         """The replicas that the head has found healthy, and of which it now waits for news."""
 
-    async def spawn_agent(self, supervisor, address):
-        return await supervisor.spawn(Agent, address, self)
+    async def spawn_agent(self, supervisor, endpoint):
+        return await supervisor.spawn(Agent, endpoint, self)
 
     async def halt(self, id, cause, epoch):
         self.halted.append(id)
@@ -52,9 +54,16 @@ class NodeWithReplicas(Node):
 class Agent(actors.Actor, concurrency=1000, grace=0):
     """Answers as a node does whose replicas are healthy and idle."""
 
-    def __init__(self, address: Address, node: NodeWithReplicas):
-        self._address = address
+    def __init__(self, endpoint: Endpoint, node: NodeWithReplicas):
+        self._address = endpoint.address
+        self._controller = ControllerService.at(endpoint, endpoint.address.witness)
         self._node = node
+
+    @asynccontextmanager
+    async def lifespan(self):
+        async with actors.open_background() as nursery:
+            nursery.start_soon(persistently, self._controller.wait_until_needed, self._address.id)
+            yield
 
     async def launch(self, assignment: Assignment, epoch: int) -> Location | Exit:
         self._node.workers[assignment.worker] = None

@@ -54,8 +54,8 @@ class Node:
         self.beats.append(trio.current_time())
         return list(self.workers)
 
-    async def spawn_agent(self, supervisor, address):
-        return await supervisor.spawn(Agent, address, self.workers)
+    async def spawn_agent(self, supervisor, endpoint):
+        return await supervisor.spawn(Agent, endpoint.address, self.workers)
 
     async def run(self, rig, id, task_status):
         head = Address(rig.url)
@@ -66,7 +66,7 @@ class Node:
             ):
                 address = endpoint.address
                 await ClusterInfoService.at(endpoint, head).introduce(None)
-                agent = await self.spawn_agent(supervisor, address)
+                agent = await self.spawn_agent(supervisor, endpoint)
                 for service in self.services:
                     endpoint.publish(service.published_as, agent)
                 facts = NodeConfig(rig.token, "127.0.0.1", address, head, "", rig.settings)

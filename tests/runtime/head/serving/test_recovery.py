@@ -15,9 +15,8 @@ class HeadWithAReplicaWaitingForRoom:
     async def read_deployment(self, name):
         return None
 
-    async def overview(self):
-        summary = SimpleNamespace(id="r", label="r")
-        return [SimpleNamespace(summary=summary, replica=ReplicaRole("model", "v", 1, 8))]
+    async def replicas_of(self, deployment):
+        return {"r": ("r", ReplicaRole("model", "v", 1, 8))}
 
     async def locate(self, id, after):
         await trio.sleep_forever()

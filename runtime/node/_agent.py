@@ -47,7 +47,6 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         config: NodeConfig,
         home: Home,
         launcher: Launcher,
-        ingress_fds: list[int],
         memory: AgentMemory,
     ) -> None:
         self._deaths = wire.ChangeNotifier()
@@ -56,7 +55,6 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
         self._config = config
         self._home = home
         self._launcher = launcher
-        self._ingress_fds = ingress_fds
         self._workers: dict[str, WorkerProcess] = {}
         self._memory = memory
         self._ended = memory.ended
@@ -96,9 +94,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
     async def probe(self) -> str | None:
         return await self._probe.find_problem()
 
-    async def launch_own(self, assignment: Assignment, is_ingress: bool) -> Location | Exit:
-        """Like `launch`, for a worker that the node runs for itself. The ingress gets the node's sockets."""
-        return await self._launch(assignment, self._ingress_fds if is_ingress else (), is_own=True)
+    async def launch_own(self, assignment: Assignment, fds: list[int]) -> Location | Exit:
+        """Like `launch`, for a worker that the node runs for itself. It gets the descriptors `fds`."""
+        return await self._launch(assignment, fds, is_own=True)
 
     async def wait_exit(self, id: str) -> Exit:
         if (worker := self._workers.get(id)) is not None:
@@ -210,7 +208,9 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                     code = self._bundles.folder(spec.program.code.bundle)
                     heads = self._endpoint.leaders.view()
                     boot = WorkerBoot(self._config, worker.assignment, code, folders, heads)
-                    await worker.run(launcher, boot, self._home.logs, fds)
+                    await worker.run(
+                        launcher, boot, self._home.logs, fds, partial(self._starts_alone, worker)
+                    )
         except EnvSetupFailed as error:
             cause = actors.Crashed("EnvSetupFailed", str(error))
             worker.finish(Exit(cause, env_failure=str(error), failed_early=not worker.pulsed))
@@ -226,6 +226,10 @@ class Agent(wire.DeathReporter, AgentService, concurrency=1_000_000):
                 self._nursery.start_soon(self._forget_replies, worker.id)
             del self._workers[worker.id]
             self._deaths.notify()
+
+    def _starts_alone(self, worker: WorkerProcess) -> bool:
+        others = (each for each in self._workers.values() if each is not worker)
+        return not worker.is_own and all(each.location or each.process is None for each in others)
 
     async def _prepare(self, spec: ActorSpec, stack: AsyncExitStack) -> tuple[Launcher, Folders]:
         """Fetch a worker's files and build its environment. They are kept until `stack` is closed."""

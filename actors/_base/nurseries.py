@@ -40,7 +40,10 @@ def raise_ungrouped(group: BaseExceptionGroup[BaseException]) -> NoReturn:
     # A failure takes priority over cancellation, as it does in a `finally` block. The cancelled scope
     # stays cancelled, and raises again at its next checkpoint.
     failures = [error for error in group.exceptions if not _is_cancellation(error)]
-    raise_as_is(group if len(failures) > 1 else failures.pop() if failures else _first_member(group))
+    try:
+        raise_as_is(group if len(failures) > 1 else failures.pop() if failures else _first_member(group))
+    finally:
+        del group, failures  # The traceback holds this frame, so they would make a cycle of garbage.
 
 
 class _NurseryBlock:
@@ -58,6 +61,7 @@ class _NurseryBlock:
         try:
             return await self._block.__aexit__(*outcome)
         except BaseExceptionGroup as group:
+            del outcome  # As in `raise_ungrouped`.
             raise_ungrouped(group)
 
 

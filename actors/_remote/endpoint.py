@@ -167,10 +167,10 @@ class Endpoint:
     async def wait_silent(self, peer: Address) -> None:
         """Wait until `peer`, or its node, hangs up or misses a heartbeat. This opens a link if need be."""
         self.outgoing_to(peer)
-        if peer.id == self.address.id:
-            await trio.sleep_forever()
-        elif (reconnector := self._reconnectors.get(peer.id)) is not None:
+        if (reconnector := self._reconnectors.get(peer.id)) is not None:
             await reconnector.wait_silent()
+        elif peer.id == self.address.id:
+            await trio.sleep_forever()
 
     def reconnector_of(self, peer: Address) -> Reconnector | None:
         return self._reconnectors.get(peer.id)

@@ -13,6 +13,7 @@ from actors._base.changes import ChangeNotifier
 from actors._base.nurseries import open_trio_background
 from actors._calls.outgoing import Outgoing
 from actors._local.incoming import Incoming
+from actors._remote.targets import ENDPOINT_CLOSED
 from actors._transport import messages
 from actors._transport.frames import Frames
 from actors._transport.messages import ProtocolError, WireMessage
@@ -188,6 +189,7 @@ class Link:
                     await self.changes.wait_until(lambda: self.closed or self.websocket is not None)
                 # The peer answers by hanging up.
                 await self.changes.wait_until(lambda: self.closed or self.websocket is None)
+                self.close(ENDPOINT_CLOSED)  # It would otherwise be dialled again while other links finish.
                 return
 
     def _deliver(self, websocket: WebSocket) -> None:

@@ -49,6 +49,10 @@ class Reconnector:
         """Whether this process has wanted to call the peer."""
         self._endpoint = endpoint
         self._is_near = link.peer.node is not None and link.peer.node == endpoint.address.node
+        witness = link.peer.witness
+        self._stand_in = witness if witness and witness.node and witness.node == link.peer.node else None
+        """The peer's death reporter, if that is on the peer's node."""
+        self._is_reported_alive = False
         self._dial_reach: Reachability = "unknown"
         self._reach_if_accepted: Reachability = "mute"
         """What it means if the next dial is accepted. A process never regains a port that was closed."""
@@ -63,7 +67,11 @@ class Reconnector:
     @property
     def is_silent(self) -> bool:
         """Whether the peer has hung up or missed a heartbeat. The link's `changes` tell of it."""
-        return self._seconds_down > 0 or (self._suspect and self.link.websocket is None)
+        return self._seconds_down > 0 or self._is_down
+
+    @property
+    def _is_down(self) -> bool:
+        return self._suspect and self.link.websocket is None
 
     def use(self) -> None:
         if not self.is_used:
@@ -113,18 +121,18 @@ class Reconnector:
                 link.send_heartbeat()
 
     def _is_waited_on(self) -> bool:
-        link, witness = self.link, self.link.peer.witness
+        link = self.link
         # Only the peer's death reporter could tell its callers that it has stalled, so that one need not ask.
-        reports_peer = self._is_near and witness is not None and witness.id == self._endpoint.address.id
+        reports_peer = self._stand_in is not None and self._stand_in.id == self._endpoint.address.id
         has_calls = link.outgoing.pending and not reports_peer
         return bool(has_calls or (link.incoming.requests and not self._is_near) or not link.is_idle)
 
     async def _rest(self, websocket: WebSocket) -> bool:
         """Rest for as long as the link may. Return whether a message, or a new connection, has ended that."""
-        link, endpoint, witness = self.link, self._endpoint, self.link.peer.witness
+        link, endpoint, witness = self.link, self._endpoint, self._stand_in
         stand_in = None
         if self.is_used and not self._is_near:
-            if witness is None or witness.node is None or witness.node != link.peer.node:
+            if witness is None:
                 return False
             endpoint.outgoing_to(witness)
             if (stand_in := endpoint.reconnector_of(witness)) is None or stand_in.is_silent:
@@ -171,8 +179,11 @@ class Reconnector:
             self._raise_suspicion()
             longest = self._endpoint.limits.heartbeat_interval / 2
             delay = 0.0 if trio.current_time() - began > longest else min(longest, 2 * delay + 0.01)
-            if self._dial_reach == "refused" and link.peer.witness is not None:
-                delay = longest  # It has most likely died, and the notice is on its way.
+            if self._dial_reach == "refused" and self._stand_in is not None:
+                # It has most likely died, and its notice may be in a queue with hundreds of others.
+                self._is_reported_alive = False
+                with next_tick(self._endpoint.limits.handshake_timeout):
+                    await link.changes.wait_until(lambda: self._is_reported_alive)
 
     async def _dial(self) -> None:
         endpoint, link = self._endpoint, self.link
@@ -230,14 +241,21 @@ class Reconnector:
             self._suspect = False
 
     async def _ask_in_turn(self, nursery: trio.Nursery) -> None:
-        """Ask a reporter's own reporter only if the first falls silent or has no quick answer."""
+        """Ask a reporter's own reporter only if the first is out of reach or has no quick answer."""
         endpoint, witness = self._endpoint, self.link.peer.witness
         while witness is not None:
             nursery.start_soon(self._ask, witness)
             if witness.witness is not None:
                 with next_tick(endpoint.limits.silence_timeout):
-                    await endpoint.wait_silent(witness)
+                    await self._wait_until_down(witness)
             witness = witness.witness
+
+    async def _wait_until_down(self, reporter: Address) -> None:
+        self._endpoint.outgoing_to(reporter)
+        if reporter.id == self._endpoint.address.id:
+            await trio.sleep_forever()
+        elif (other := self._endpoint.reconnector_of(reporter)) is not None:
+            await other.link.changes.wait_until(lambda: other.link.closed or other._is_down)
 
     async def _ask(self, address: Address) -> None:
         link = self.link
@@ -250,7 +268,10 @@ class Reconnector:
                 continue
             if isinstance(status, DeathNotice):
                 await self._close_with_missed_replies(reporter, status)
-            elif status == "stalled":
+                continue
+            self._is_reported_alive = True
+            link.changes.notify()
+            if status == "stalled":
                 # A stalled process is slow, not unreachable. Its callers decide how long to wait.
                 self._seconds_down = 0
 

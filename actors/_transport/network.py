@@ -1,6 +1,7 @@
 """The byte streams on which links run: TCP, or the in-memory network in tests."""
 
 import socket
+from copy import copy
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -31,13 +32,18 @@ class TcpNetwork:
         try:
             stream = await trio.open_tcp_stream(*parse_url(url))
         except OSError as error:
-            causes = getattr(error.__cause__, "exceptions", [error.__cause__])
-            raise (causes[0] if isinstance(causes[0], OSError) else error) from None
+            raise _first_cause(error) from None
         except BaseExceptionGroup as group:
             # Trio connects inside a nursery, and a caller's `except trio.Cancelled` would miss the group.
             raise_ungrouped(group)
         close_in_children(stream.socket)
         return stream
+
+
+def _first_cause(error: OSError) -> OSError:
+    """Return a copy, because raising the cause itself would make a cycle of garbage with `error`."""
+    cause = getattr(error.__cause__, "exceptions", [error.__cause__])[0]
+    return copy(cause if isinstance(cause, OSError) else error)
 
 
 def listening_socket(host: str, port: int) -> socket.socket:

@@ -294,7 +294,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._timer.deadline = self._rollout.next_change(now)
         # A survivor counts as found only once it is in the table.
         states = self._rollout.replicas
-        self._unlocated_survivors = {id for id in self._unlocated_survivors if states[id].ready_at == math.inf}
+        self._unlocated_survivors = {
+            id for id in self._unlocated_survivors if states[id].ready_at == math.inf
+        }
         self._reconciled.set()
         self._reconciled = trio.Event()
         self._spreader.note_change()

@@ -7,6 +7,7 @@ import trio
 
 import actors
 from actors._remote.endpoint import open_endpoints
+from actors.wire import target_of
 from runtime import Settings
 from runtime.testing._machines import current_process
 from tests.runtime.scripted import Tally, scripted
@@ -159,3 +160,16 @@ async def test_a_worker_frees_the_link_of_an_idle_caller_that_has_vanished(stage
         assert endpoint.reconnector_of(client) is not None
         await trio.sleep(5 * SETTINGS.unreachable_timeout)
         assert endpoint.reconnector_of(client) is None
+
+
+@pytest.mark.parametrize("seconds", [0, 0.05, 0.5, 30])
+@scripted
+async def test_a_link_that_is_cut_while_it_rests_delays_no_call(stage, cluster, seconds):
+    ref = await cluster.spawn(Tally)
+    await ref.add()
+    address = target_of(ref).location.address
+    await trio.sleep(SETTLING_SECONDS)
+    cluster._session.endpoint.reconnector_of(address).link.websocket.scope.cancel()
+    await trio.sleep(seconds)
+    with trio.fail_after(0.2):
+        assert await ref.add() == 2

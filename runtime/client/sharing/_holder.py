@@ -20,13 +20,16 @@ from actors.wire import tick
 from runtime.base import _platform
 from runtime.base._errors import SharedValueUnavailable
 from runtime.base._settings import Settings
+from runtime.client.sharing._files import MemoryFiles, NewFile, open_file
 from runtime.services._base import open_unlimited_supervisor, start_service
 from runtime.services._sharing import SharingService, Ticket
 
 _TICKET = wire.ValueCodec(Ticket, "ticket")
 _CHUNK_BYTES = 4 * 1024**2
 _PARALLEL_READS = 3
-_SWEEP_SECONDS = 0.25
+_SHORTEST_SWEEP_SECONDS, _LONGEST_SWEEP_SECONDS = 0.02, 0.25
+_SWEEPS_PER_AGE = 8
+"""A young value is looked at more often, so that a loop which shares one after another holds few at once."""
 _TRANSIT_SECONDS = 3.0
 """How long a process keeps a value after sending its name, since nobody waits for a result or a tell."""
 
@@ -61,6 +64,8 @@ class Holder:
         self._blocks: dict[bytes, trio.Event] = {}
         self._unwritten = 0
         """The bytes that have been found room for, but that do not show as used memory yet."""
+        self._files = MemoryFiles()
+        self._latest_add = 0.0
         self._nursery: trio.Nursery | None = None
         self._changes = wire.ChangeNotifier()
         self._sweeps = wire.ChangeNotifier()
@@ -84,6 +89,7 @@ class Holder:
                 yield
         finally:
             self._nursery = None
+            self._files.close_spares()
             wire.forget_unused_values()
 
     @asynccontextmanager
@@ -127,12 +133,14 @@ class Holder:
             yield copy.segment
         finally:
             copy.holds -= 1
+            if self._is_agent and not copy.holds:
+                self._sweeps.notify()
 
     def read(self, id: bytes, start: int, length: int) -> bytes:
         segment = copy.segment if (copy := self._copies.get(id)) else None
         if segment is None:
             raise SharedValueUnavailable(id.hex(), _RELEASED)
-        return os.pread(segment.fd, min(length, _CHUNK_BYTES), start)
+        return os.pread(segment.fd, max(0, min(length, _CHUNK_BYTES, segment.size - start)), start)
 
     async def wait_for_end(self, id: bytes) -> None:
         if id in self._blocks:
@@ -146,6 +154,7 @@ class Holder:
     def _add(self, ticket: Ticket, obtain: Callable[..., Awaitable[None]], *args: object) -> _Copy:
         assert self._nursery is not None
         self._copies[ticket.id] = copy = _Copy(ticket)
+        self._latest_add = trio.current_time()
         if self._agent is None:  # A worker's copy is its agent's file.
             owner, place = ticket.owner, self._endpoint.address.node if self._is_agent else None
             labels = ticket.id.hex(), str(owner.id), owner.node or "", place or ""
@@ -175,13 +184,16 @@ class Holder:
             copy.failure = self._no_room(copy.ticket, error.strerror or str(error)).reason
         finally:
             self._remove(copy)
+            self._changes.notify()
 
     def _is_unused(self, copy: _Copy) -> bool:
         segment, now = copy.segment, trio.current_time()
         assert segment is not None
         if segment.was_named and copy.ticket.may_forward:
             segment.was_named, copy.keep_until = False, now + _TRANSIT_SECONDS
-        return not copy.holds and not segment.is_in_use and now >= copy.keep_until
+        # A worker may be between two tasks that use the value, so it waits for one quiet sweep.
+        was_mapped, segment.was_mapped = segment.was_mapped and self._agent is not None, False
+        return not was_mapped and not copy.holds and not segment.is_in_use and now >= copy.keep_until
 
     def _remove(self, copy: _Copy) -> None:
         id = copy.ticket.id
@@ -197,9 +209,11 @@ class Holder:
     async def _release_unused(self) -> None:
         # This polls, because nothing tells us when a program drops a list or a dict.
         while True:
-            await self._changes.wait_until(lambda: self._copies)
-            await tick(_SWEEP_SECONDS)
+            await self._changes.wait_until(lambda: self._copies or self._files.spares)
+            seconds = (trio.current_time() - self._latest_add) / _SWEEPS_PER_AGE
+            await tick(min(max(seconds, _SHORTEST_SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS))
             wire.forget_unused_values()
+            self._files.close_spares(only_expired=True)
             self._sweeps.notify()
 
     async def _write(
@@ -208,15 +222,19 @@ class Holder:
         pieces = snapshots.pop().pieces
 
         def write_pieces() -> None:
+            file.prepare()
+            end = 0
             for start, data in pieces:
-                _write_at(fd, start, data)
+                file.write(end, bytes(start - end))  # A file that is reused has an earlier value there.
+                file.write(start, data)
+                end = start + len(data)
 
-        with self._new_file(copy.ticket, until_released) as fd:
+        with self._new_file(copy.ticket, until_released) as file:
             if self._endpoint.actor_host.threads:
                 await trio.to_thread.run_sync(write_pieces)
             else:
                 write_pieces()
-        self._adopt(copy, fd)
+        self._adopt(copy, file.fd)
         if self._agent is not None:
             # The agent then serves the value even while this worker is busy, and counts its memory.
             with _reporting_loss(copy.ticket):
@@ -258,7 +276,7 @@ class Holder:
         pid, their_fd = await self._hold_at(source, ticket, holding)
         is_local = wire.parse_url(source.url)[0] == wire.parse_url(self._endpoint.address.url)[0]
         may_open = is_local and self._settings.shared_memory
-        if may_open and (fd := _platform.reopen_memory_file(pid, their_fd, _file_name(ticket))) is not None:
+        if may_open and (fd := open_file(pid, their_fd, ticket)) is not None:
             until_released.callback(os.close, fd)
             return fd
         service = SharingService.at(self._endpoint, source)
@@ -266,40 +284,37 @@ class Holder:
         starts = iter(range(0, ticket.size, step))
         errors: list[Exception] = []
 
-        async def copy_chunks(fd: int) -> None:
+        async def copy_chunks() -> None:
             try:
                 for start in starts:
-                    _write_at(fd, start, await service.read(ticket.id, start, step))
+                    file.write(start, await service.read(ticket.id, start, step))
             except (actors.ActorError, OSError) as error:
                 errors.append(error)
                 nursery.cancel_scope.cancel()
 
-        with self._new_file(ticket, until_released) as fd:
+        with self._new_file(ticket, until_released) as file:
+            if self._endpoint.actor_host.threads and wire.suits_huge_pages(ticket.size):
+                await trio.to_thread.run_sync(file.prepare)
             async with wire.open_nursery() as nursery:
                 for _ in range(_PARALLEL_READS):
-                    nursery.start_soon(copy_chunks, fd)
+                    nursery.start_soon(copy_chunks)
             if errors:
                 raise errors[0]
-        return fd
+        return file.fd
 
     @contextmanager
-    def _new_file(self, ticket: Ticket, until_released: AsyncExitStack) -> Iterator[int]:
-        """Yield a file to fill with `write`. That fails if memory is short, where a mapping gets SIGBUS."""
-        threshold = self._settings.memory_threshold
-        for used, size in _platform.memory_levels():
-            if ticket.size > (spare := int(size * threshold) - used - self._unwritten):
-                raise self._no_room(ticket, f"only {max(spare, 0) / 1024**2:,.0f} MiB are free")
-        fd = _platform.open_memory_file(_file_name(ticket))
+    def _new_file(self, ticket: Ticket, until_released: AsyncExitStack) -> Iterator[NewFile]:
+        if (spare := self._files.take_spare(ticket)) is None:
+            threshold = self._settings.memory_threshold
+            for used, size in _platform.memory_levels():
+                if ticket.size > (free := int(size * threshold) - used - self._unwritten):
+                    raise self._no_room(ticket, f"only {max(free, 0) / 1024**2:,.0f} MiB are free")
         self._unwritten += ticket.size
         try:
-            yield fd
-            _platform.seal_memory_file(fd)
-        except BaseException:
-            os.close(fd)
-            raise
+            with self._files.filling(ticket, spare, until_released) as file:
+                yield file
         finally:
             self._unwritten -= ticket.size
-        until_released.callback(os.close, fd)
 
     def _adopt(self, copy: _Copy, fd: int) -> None:
         endpoint, ticket = self._endpoint, copy.ticket
@@ -362,14 +377,3 @@ def _summary(error: actors.ActorError) -> str:
     if isinstance(error, actors.ActorUnreachable):
         return f"{error.actor} is unreachable: {error.reason}"
     return _RELEASED if isinstance(error, SharedValueUnavailable) else str(error)
-
-
-def _file_name(ticket: Ticket) -> str:
-    return f"trio-actors-shared-{ticket.id.hex()}"
-
-
-def _write_at(fd: int, start: int, data: bytes | memoryview) -> None:
-    rest = memoryview(data)
-    while rest:
-        written = os.pwrite(fd, rest[: 1024**3], start)
-        start, rest = start + written, rest[written:]

@@ -8,7 +8,6 @@ the link and silence would either not matter or be found in another way:
 - We have never called the peer. A rare heartbeat is enough to free the link of one that has vanished.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -119,8 +118,6 @@ class Reconnector:
             if self._seconds_silent >= limits.silence_timeout:
                 websocket.scope.cancel()
             if self._seconds_down or self._is_waited_on() or not await self._rest(websocket):
-                if link.is_resting:
-                    link.wake()
                 link.send_heartbeat()
 
     def _is_waited_on(self) -> bool:
@@ -148,8 +145,7 @@ class Reconnector:
                 if stand_in is not None:
                     nursery.start_soon(self._end_when_silent, stand_in, rest)
                 await link.changes.wait_until(lambda: not link.is_resting or link.websocket is not websocket)
-        if link.websocket is not None or self._stand_in is None:
-            link.wake()  # Otherwise only a message makes it urgent to dial again.
+        link.wake()
         # The peer may be resting too, so its silence counts only from the first heartbeat that asks.
         link.heard = websocket.frames.heard = not rest.cancelled_caught
         return link.heard
@@ -173,9 +169,6 @@ class Reconnector:
                 self._raise_suspicion()
                 delay = max(delay, 0.1)
             await (tick if delay else trio.sleep)(delay)
-            if link.is_resting and link.websocket is None and self._stand_in is not None:
-                await self._wait_for_report(lambda: not link.is_resting or link.websocket)
-                link.wake()
             if link.websocket is not None:
                 self._reach_if_accepted = "mute"
                 await link.changes.wait_until(lambda: link.websocket is None)
@@ -187,14 +180,10 @@ class Reconnector:
             longest = self._endpoint.limits.heartbeat_interval / 2
             delay = 0.0 if trio.current_time() - began > longest else min(longest, 2 * delay + 0.01)
             if self._dial_reach == "refused" and self._stand_in is not None:
-                await self._wait_for_report(lambda: False)
-
-    async def _wait_for_report(self, is_urgent: Callable[[], object]) -> None:
-        """Put off dialling a peer that has most likely died. Its notice may be in a queue with hundreds."""
-        self._is_reported_alive = False
-        self._raise_suspicion()
-        with next_tick(self._endpoint.limits.handshake_timeout):
-            await self.link.changes.wait_until(lambda: self._is_reported_alive or is_urgent())
+                # It has most likely died, and its notice may be in a queue with hundreds of others.
+                self._is_reported_alive = False
+                with next_tick(self._endpoint.limits.handshake_timeout):
+                    await link.changes.wait_until(lambda: self._is_reported_alive)
 
     async def _dial(self) -> None:
         endpoint, link = self._endpoint, self.link

@@ -13,7 +13,7 @@ import psutil
 import trio
 
 import actors
-from actors.wire import Address, Endpoint, Location, MetricsReading
+from actors.wire import Address, Endpoint, Location
 from runtime.base._waiting import persistently
 from runtime.client._deploy_options import make_spec
 from runtime.client.code._capture import capture
@@ -21,7 +21,6 @@ from runtime.model._specs import Assignment, Exit
 from runtime.model.serving._spec import UserConfig
 from runtime.model.serving._versions import Deploy
 from runtime.services._agent import AgentService
-from runtime.services._observing import ObserverService
 from runtime.services._serving import Configured, ControllerService, Health, ReplicaWatchService
 from tests.benchmarks.scale.cast import Unit
 from tests.benchmarks.scale.meter import check, cpu_seconds
@@ -35,7 +34,7 @@ _PATIENCE_SECONDS = 120
 
 
 class NodeWithReplicas(Node):
-    services = AgentService, ReplicaWatchService, ObserverService
+    services = AgentService, ReplicaWatchService
 
     def __init__(self):
         super().__init__()
@@ -85,9 +84,6 @@ class Agent(actors.Actor, concurrency=1000, grace=0):
             self._node.watched.add(id)
             await trio.sleep_forever()
         return Health()
-
-    async def measure(self, with_users: bool) -> MetricsReading:
-        return MetricsReading(process=str(self._address.id))
 
 
 async def describe(cluster):

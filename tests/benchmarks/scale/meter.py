@@ -18,7 +18,7 @@ _LONG_TIMEOUTS = {
 }
 _SETTLING_SECONDS = 8
 _IDLE_SECONDS = 30
-"""Long enough to take in the rare work too, such as the samples for the dashboard's charts."""
+"""Long enough to take in the rare work too, such as a node's question about stray workers."""
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
 _ROLES = {
     "runtime-pair": "parent",

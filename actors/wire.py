@@ -26,7 +26,6 @@ from actors._base.library_settings import (
 from actors._base.meters import (
     TIMING_BUCKET_SECONDS,
     MetricSeries,
-    Timing,
     metered_name,
     meters,
     overflow_series,

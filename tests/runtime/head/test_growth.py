@@ -10,7 +10,7 @@ import actors
 import runtime
 import runtime.testing
 from actors import wire
-from runtime.head.observe import _ledger
+from runtime.head.observe import _history, _ledger
 from runtime.head.storage import _events
 
 LARGE = 100_000
@@ -59,6 +59,7 @@ async def test_a_deploy_leaves_nothing_once_the_histories_are_full(autojump_cloc
     monkeypatch.setattr(wire.BoundedDict, "__init__", lambda self, limit: make(self, min(limit, 8)))
     monkeypatch.setattr(_events, "EVENTS_KEPT", 8)
     monkeypatch.setattr(_ledger, "_MAX_VERSIONS", 4)
+    monkeypatch.setattr(_history, "_PERIODS_KEPT", 1)
     assert await growth_per_deploy(16) < 100
 
 

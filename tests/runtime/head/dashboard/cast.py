@@ -14,15 +14,15 @@ import runtime
 
 
 class Model(actors.Actor, concurrency=4):
-    def __init__(self, seconds: float = 0.0, error_share: float = 0.0):
-        self.seconds, self.error_share = seconds, error_share
+    def __init__(self, seconds: float = 0.0):
+        self.seconds = seconds
 
     @runtime.endpoint
     async def predict(self, then: str = "") -> int:
         await trio.sleep(self.seconds * random.lognormvariate(0, 0.4))
         if then == "hang":
             await trio.sleep_forever()
-        if then == "raise" or random.random() < self.error_share:
+        if then == "raise":
             raise ValueError("the model is confused")
         return 1
 

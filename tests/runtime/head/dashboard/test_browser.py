@@ -288,6 +288,10 @@ async def every_page_fits_and_works_by_keyboard(page):
             await page.resize(width)
             overflow = "return document.documentElement.scrollWidth - document.documentElement.clientWidth"
             assert (name, width, await page.run(overflow)) == (name, width, 0)
+        wrapped = (
+            "[...document.querySelectorAll('td code')].filter((each) => each.getClientRects().length > 1)"
+        )
+        assert name != "nodes" or await page.run(f"return {wrapped}.length") == 0
         await page.press(*[TAB] * (await page.run(watch) - 1))
         assert await page.run(missed) == []
         assert await page.run("return document.getElementById('injected')") is None

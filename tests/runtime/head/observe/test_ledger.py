@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import actors
-from actors.wire import TIMING_BUCKET_SECONDS, Timing
+from actors._base.meters import TIMING_BUCKET_SECONDS, Timing
 from runtime.client.serving._counting import _Tally
 from runtime.head.observe._collector import Collector
 from runtime.head.observe._ledger import RequestLedger

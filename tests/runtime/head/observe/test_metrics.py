@@ -72,7 +72,6 @@ async def test_one_scrape_covers_the_cluster(cluster, collector):
     assert not values("process_cpu_seconds_total") and not values(
         "actors_calls_total", actor="Replica(replica)"
     )
-    assert (await collector.traffic())["shops"].queued == 0
 
 
 async def test_counts_outlive_a_crash_that_no_scrape_came_before(cluster, collector):

@@ -170,6 +170,21 @@ async def test_latency_includes_the_queue_and_a_failing_version_is_not_ready(clu
     assert (await status_of(cluster, 60)).state == "ready"
 
 
+async def test_a_sample_has_the_requests_that_are_queued_and_at_replicas(cluster):
+    till = await cluster.deploy(Till, name="till", max_ongoing=2)
+    collector = Collector.at(cluster._session.endpoint, cluster._session.head)
+
+    async def is_sampled():
+        await trio.sleep(0.2)
+        sample = (await collector.observe(["till"], False)).sample
+        return sample and (load := sample.loads.get("till")) and (load.queued, load.ongoing) == (3, 2)
+
+    async with actors.open_background() as nursery:
+        for _ in range(5):
+            nursery.start_soon(till.pay, "", 600)
+        await eventually(is_sampled)
+
+
 @pytest.mark.parametrize(
     ("seconds", "failure"),
     [

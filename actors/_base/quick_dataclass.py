@@ -27,7 +27,9 @@ def _dataclass(
 ) -> Any:
     if cls is None:
         return partial(_dataclass, frozen=frozen, eq=eq, repr=repr, slots=slots, kw_only=kw_only)
-    if hasattr(cls, "__dataclass_params__"):  # The standard decorator checks a subclass against its bases.
+    # The standard decorator checks a subclass against its bases. In Python 3.14.1 it cannot add slots to a
+    # class that has no `__init__` yet.
+    if hasattr(cls, "__dataclass_params__") or (slots and sys.version_info[:3] == (3, 14, 1)):
         return dataclasses.dataclass(cls, frozen=frozen, eq=eq, repr=repr, slots=slots, kw_only=kw_only)
     cls.__doc__ = cls.__doc__ or cls.__name__  # Otherwise one is made from the signature, which is slow.
     cls = dataclasses.dataclass(cls, init=False, repr=False, eq=False, slots=slots, kw_only=kw_only)

@@ -11,7 +11,6 @@ from actors._calls.handlers import MethodHandler
 from actors._calls.keys import SEVERAL_KEYS, handled_key
 from actors._calls.trace import current_trace, join_traces
 from actors._local.incoming import Request
-from actors._local.own_batches import OwnBatch
 from actors._local.turns import Interruptible, deliver_error
 from actors._transport.messages import TELL_REQUEST
 
@@ -118,7 +117,6 @@ class Batches:
     def __init__(self, mailbox: "Mailbox") -> None:
         self._mailbox = mailbox
         self._joinable: dict[_Group, Batch] = {}
-        self._own: dict[_Group, OwnBatch] = {}
 
     def keep_order(self, arriving: Request, *, one_way: bool) -> None:
         """Stop `arriving` from overtaking a tell or a stream, whose sender did not wait for it to start."""
@@ -132,7 +130,7 @@ class Batches:
     def add(self, request: Request) -> None:
         handler = request.method.handler
         assert handler.batching is not None
-        key = request.key if request.key is not None and self._needs_one_key(handler) else None
+        key = request.key if request.key is not None and needs_one_key(self._mailbox, handler) else None
         batch = self._joinable.get(group := (handler, key))
         if batch is None:
             batch = self._joinable[group] = Batch(self._mailbox, group, self._joinable)
@@ -144,29 +142,15 @@ class Batches:
             batch.seal()
             batch.enqueue()
 
-    async def join_own(self, handler: MethodHandler, item: Any) -> Any:
-        """Add a call on `self` to a batch, and return what the method gave for it."""
-        group = handler, handled_key.get() if self._needs_one_key(handler) else None
-        batch = self._own.get(group)
-        if batch is None or not batch.is_joinable:
-            batch = self._own[group] = OwnBatch(self._mailbox, handler)
-            self._mailbox.start_task(batch.run)
-        try:
-            return await batch.join(item)
-        finally:
-            if self._own.get(group) is batch and not batch.is_joinable:
-                del self._own[group]
-
-    def _needs_one_key(self, handler: MethodHandler) -> bool:
-        """Otherwise a key is only a sticky session, and batches by key would each have one call."""
-        code = getattr(inspect.unwrap(handler.function), "__code__", None)
-        return self._mailbox.keys_name_models or (code is not None and _names_current_key(code))
-
     def flush(self) -> None:
         for batch in list(self._joinable.values()):
             batch.enqueue()
-        for own in self._own.values():
-            own.start_now()
+
+
+def needs_one_key(mailbox: "Mailbox", handler: MethodHandler) -> bool:
+    """Otherwise a key is only a sticky session, and batches by key would each have one call."""
+    code = getattr(inspect.unwrap(handler.function), "__code__", None)
+    return mailbox.keys_name_models or (code is not None and _names_current_key(code))
 
 
 def _names_current_key(code: CodeType) -> bool:

@@ -149,9 +149,6 @@ class Duplex:
                 request.credit = WINDOW_BYTES
                 request.on_cancel, request.on_credit = self._cancel, self._note_message
                 await method.handler.call(mailbox.instance, (self, *args), kwargs)
-            except trio.Cancelled:
-                request.cancelled |= runner.scope.cancel_called
-                raise
             finally:
                 mailbox.parked -= self._is_parked
             if innermost_scope_of(self._task) is runner.own_scope:  # Otherwise Trio is about to raise.

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from trio.lowlevel import enable_ki_protection
+
 if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
     from actors._local.runners import Runner
@@ -40,6 +42,7 @@ class IdleRunners:
             del self._waiting[mailbox]
         return True
 
+    @enable_ki_protection  # A runner that is neither listed nor woken could not be cancelled.
     def dismiss(self, mailbox: "Mailbox") -> None:
         for runner in self._waiting.pop(mailbox, ()):
             runner.is_dismissed = True

@@ -27,6 +27,7 @@ from actors._local.batches import Batches
 from actors._local.duplex import Duplex
 from actors._local.incoming import Incoming, Request
 from actors._local.isolation import Isolation
+from actors._local.own_batches import OwnBatches
 from actors._local.reply_backlog import ReplyBacklogs
 from actors._local.runners import Runner
 from actors._local.streams import Producer
@@ -59,6 +60,7 @@ class Mailbox:
     _on_drain: Callable[[], None] | None = None
     _isolation: Isolation | None = None
     _backlogs: ReplyBacklogs | None = None
+    _own_batches: OwnBatches | None = None
     keys_name_models = False
     """Whether any handler may need its routing key, so that a batch must not mix keys."""
 
@@ -175,8 +177,8 @@ class Mailbox:
             chains.pop(trio.lowlevel.current_task(), None)
 
     async def batch_own_call(self, handler: MethodHandler, item: Any) -> Any:
-        self._batches = self._batches or Batches(self)
-        return await self._batches.join_own(handler, item)
+        self._own_batches = self._own_batches or OwnBatches(self)
+        return await self._own_batches.join(handler, item)
 
     def start_task(self, function: object, *args: object) -> None:
         self._context.run(self.nursery.start_soon, function, *args)  # type: ignore[arg-type]
@@ -197,7 +199,7 @@ class Mailbox:
     def add_runner(self) -> None:
         """Start one more of the queue in the next scheduler round, since a duplex call was quick.
 
-        Each such call needs a task, and those of one round share a write. That buys an ASGI app 5%.
+        A runner takes one such call in a round, and those of one round share a write. That buys an ASGI app 5%.
         """
         if self._runners_starting < _MOST_RUNNERS_IN_A_ROUND:
             self._start_runners(1)
@@ -236,6 +238,8 @@ class Mailbox:
         self.refuse_waiting(ActorDied(self.actor.label, False, cause))
         if self._batches is not None:
             self._batches.flush()
+        if self._own_batches is not None:
+            self._own_batches.flush()
         if self._on_drain is not None:
             self._on_drain()
         self._note_refusal()
@@ -323,6 +327,7 @@ class Mailbox:
         self.queue.pop(request, None)
         request.finish()
 
+    @trio.lowlevel.enable_ki_protection  # Ctrl-C must not come between taking a runner and waking it.
     def _start_runners(self, most: int) -> None:
         while most and self._free_turns and len(self.queue) > self._runners_starting and not self.halted:
             most -= 1

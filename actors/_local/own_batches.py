@@ -11,6 +11,7 @@ from actors._calls.chains import MAX_CHAIN, CallChain, chains, current_chain
 from actors._calls.handlers import MethodHandler
 from actors._calls.keys import SEVERAL_KEYS, handled_key
 from actors._calls.trace import RequestTrace, current_trace, join_traces
+from actors._local.batches import needs_one_key
 
 if TYPE_CHECKING:
     from actors._local.mailbox import Mailbox
@@ -88,3 +89,29 @@ class OwnBatch:
         finally:
             del chains[task]
         self._results = dict(zip(callers, results, strict=True))
+
+
+class OwnBatches:
+    """They are apart from `Batches`, because they do not change the order in which requests start."""
+
+    def __init__(self, mailbox: "Mailbox") -> None:
+        self._mailbox = mailbox
+        self._newest: dict[tuple[MethodHandler, bytes | None], OwnBatch] = {}
+
+    async def join(self, handler: MethodHandler, item: Any) -> Any:
+        """Add a call on `self` to a batch, and return what the method gave for it."""
+        key = handled_key.get()
+        group = handler, key if key is not None and needs_one_key(self._mailbox, handler) else None
+        batch = self._newest.get(group)
+        if batch is None or not batch.is_joinable:
+            batch = self._newest[group] = OwnBatch(self._mailbox, handler)
+            self._mailbox.start_task(batch.run)
+        try:
+            return await batch.join(item)
+        finally:
+            if self._newest.get(group) is batch and not batch.is_joinable:
+                del self._newest[group]
+
+    def flush(self) -> None:
+        for batch in self._newest.values():
+            batch.start_now()

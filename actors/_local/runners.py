@@ -45,6 +45,7 @@ class Runner(Interruptible):
             deliver_error(self._mailbox, self.unfinished, error)
         else:
             if self.unfinished is not None:
+                self.unfinished.cancelled |= self.scope.cancelled_caught
                 self.unfinished.finish()
         finally:
             self.end()

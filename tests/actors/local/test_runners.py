@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import signal
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ import trio.testing
 
 import actors
 from actors._local.inspection import descendants
-from actors._local.runners import is_idle_runner
+from actors._local.runners import Runner, is_idle_runner
 
 colour = contextvars.ContextVar("colour", default="none")
 
@@ -89,3 +90,25 @@ async def test_only_a_few_actors_keep_a_task_however_many_were_called(autojump_c
             assert [await each.nap(0) for each in subjects] == [0] * 100
         await trio.testing.wait_all_tasks_blocked()
         assert 0 < sum(map(is_idle_runner, descendants(trio.lowlevel.current_task()))) <= 32
+
+
+def test_ctrl_c_while_a_waiting_task_is_woken_does_not_lose_it(monkeypatch):
+    def wake_after_ctrl_c(runner):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        runner.wake()
+
+    async def main():
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            async with actors.open_supervisor() as supervisor:
+                subject = await supervisor.spawn(Subject)
+                await subject.nap(0)
+                monkeypatch.setattr(Runner, "wake", wake_after_ctrl_c)
+                await subject.nap(1)
+        assert trio.current_time() < 1
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -134,3 +134,23 @@ async def test_a_slow_readers_replies_are_bounded_and_hold_up_nobody_else(networ
     *given, report = [each.unwrap() for each in await calls.result()]
     assert given == [LARGE] * 30
     assert report[1] == 30
+
+
+class Gatherer(Sink, concurrency=2):
+    async def warm_up(self) -> int:
+        return await self._same(1)
+
+    @actors.batched()
+    async def _same(self, numbers: list[int]) -> list[int]:
+        return numbers
+
+
+async def test_a_batch_on_self_does_not_lift_the_bound_on_replies(network, host, begin, clock):
+    gatherer = await host.spawn(Gatherer)
+    await gatherer.warm_up()
+    network.delay(1)
+    calls = await begin(gather, *[gatherer.give] * 30)
+    await trio.sleep(1.5)
+    running = host.endpoint.actor_host.running_actors.values()
+    assert [x.mailbox.instance._given for x in running if x.interface.cls is Gatherer] == [5]
+    assert [each.unwrap() for each in await calls.result()] == [LARGE] * 30

@@ -19,7 +19,7 @@ from actors._base.nurseries import lone_member, open_nursery, open_trio_backgrou
 from actors._base.tracebacks import format_error, is_framework_code
 from actors._calls.actor import Actor
 from actors._calls.any_loop import ActorLoop, load_bridge
-from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, extend_chain
+from actors._calls.chains import LIFESPAN_TURN, CallChain, chains, current_chain, extend_chain
 from actors._calls.handlers import MethodHandler
 from actors._calls.interface import ActorInterface, CalleeMethod
 from actors._calls.keys import handled_key
@@ -111,9 +111,10 @@ class RunningActor:
         return self.concurrency > 1 and self.mailbox.is_open and self.mailbox.instance is instance
 
     async def batch_own_call(self, handler: MethodHandler, item: Any) -> Any:
-        if self.mailbox.is_open:
+        # The mailbox may have closed while this call crossed over from asyncio. And a background task's call
+        # stays in that task, since a stop waits for the mailbox's tasks before it lets `lifespan` go on.
+        if self.mailbox.is_open and current_chain():
             return await self.mailbox.batch_own_call(handler, item)
-        # The mailbox closed while this call was crossing over from asyncio.
         handler = handler if self.asyncio is None else handler.on_asyncio()
         [result] = await handler.call_batch(self.mailbox.instance, [item])
         return result

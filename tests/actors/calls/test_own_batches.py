@@ -123,3 +123,20 @@ async def test_an_actor_that_ends_does_not_wait_for_the_batch_to_fill(front, end
         outcome = (await ask_all(front, "a"))["a"]
     assert outcome == ("a", 1) if end is actors.stop else isinstance(outcome, actors.ActorDied)
     assert trio.current_time() - began < 10
+
+
+@pytest.mark.parametrize("base", [Front, AsyncioFront])
+async def test_a_stop_does_not_wait_for_a_background_tasks_call(supervisor, base, log, autojump_clock):
+    class Busy(base, grace=5):
+        @asynccontextmanager
+        async def lifespan(self):
+            async with actors.open_background() as nursery:
+                nursery.start_soon(self._sizes, "slow")
+                yield
+            await self.sleep(1)
+            self.log.append("torn down")
+
+    busy = await supervisor.spawn(Busy, log)
+    await trio.sleep(20)
+    await actors.stop(busy)
+    assert log[1:] == ["ended", "torn down"]

@@ -54,6 +54,11 @@ class Site(actors.Actor):
         self._notes.append((await receive())["type"])
         await trio.sleep_forever()
 
+    async def _linger_in_a_nursery(self, receive, send):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            await self._linger(receive, send)
+
     async def _sleep(self, receive, send):
         await trio.sleep(10)
         await self._reply(receive, send)
@@ -225,3 +230,13 @@ async def test_a_drain_closes_a_socket_when_it_is_quiet_or_time_is_up(autojump_c
         await trio.sleep(DRAIN_TIMEOUT)
         assert items[-1] == (closed_at, {"type": "websocket.close", "code": 1012, "reason": ""})
         assert replica.notes == ["socket started"]
+
+
+async def test_a_request_that_is_cancelled_inside_a_nursery_is_counted_as_cancelled(autojump_clock):
+    async with open_replica() as replica:
+        call, _ = await replica.begin("linger_in_a_nursery")
+        [request] = replica.actors[0].mailbox.unanswered
+        call.end_input()
+        await trio.sleep(2 * REQUEST_TIMEOUT)
+        assert request.answered
+        assert request.cancelled

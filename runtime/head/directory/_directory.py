@@ -236,6 +236,9 @@ class Directory(ActorRegistry, DirectoryService):
         """Return the label and the role of each of a deployment's replicas, by its id."""
         return self._replicas.get(deployment, {})
 
+    async def count_actors(self) -> int:
+        return len(self._actors)
+
     async def deployments_with_replicas(self) -> list[str]:
         return list(self._replicas)
 

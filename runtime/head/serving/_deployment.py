@@ -34,6 +34,8 @@ logger = logging.getLogger("runtime")
 
 _PAUSE_FOR_100_REPLICAS_SECONDS = 0.005
 """A large deployment gathers news between two reconciliations, or their cost would grow as a square."""
+_SECONDS_TO_FIND_AN_ACTOR = 0.01
+"""A new head finds all its actors together, so with thousands it is slow to find any one of them."""
 
 
 @dataclass
@@ -225,7 +227,10 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         return None
 
     async def _wait_for_survivors(self) -> None:
-        with trio.move_on_after(self._head.settings.node_timeout):
+        if not self._unlocated_survivors:
+            return
+        backlog_seconds = _SECONDS_TO_FIND_AN_ACTOR * await self._directory.count_actors()
+        with trio.move_on_after(self._head.settings.node_timeout + backlog_seconds):
             await self._changes.wait_until(lambda: not self._unlocated_survivors)
         self._unlocated_survivors.clear()
 

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import trio
 
 import actors
@@ -15,6 +16,12 @@ class HeadWithAReplicaWaitingForRoom:
     async def read_deployment(self, name):
         return None
 
+    def __init__(self, actor_count):
+        self.actor_count = actor_count
+
+    async def count_actors(self):
+        return self.actor_count
+
     async def replicas_of(self, deployment):
         return {"r": ("r", ReplicaRole("model", "v", 1, 8))}
 
@@ -25,12 +32,15 @@ class HeadWithAReplicaWaitingForRoom:
         pass
 
 
-async def test_a_replica_that_does_not_turn_up_delays_routing_updates_only_once(autojump_clock):
-    head, settings = HeadWithAReplicaWaitingForRoom(), Settings()
+@pytest.mark.parametrize(("actor_count", "seconds"), [(1, 10), (5000, 60)])
+async def test_a_replica_that_does_not_turn_up_delays_routing_updates_only_once(
+    autojump_clock, actor_count, seconds
+):
+    head, settings = HeadWithAReplicaWaitingForRoom(actor_count), Settings()
     async with open_network() as network, actors.open_supervisor() as supervisor:
         services = SimpleNamespace(endpoint=network.endpoint, settings=settings, store=head)
         deployment = await supervisor.spawn(Deployment, "model", services, head)
         began = trio.current_time()
         for _ in range(3):
             await deployment.watch("an older stamp")
-        assert settings.node_timeout <= trio.current_time() - began < 2 * settings.node_timeout
+        assert seconds <= trio.current_time() - began < seconds + 1

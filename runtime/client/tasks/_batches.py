@@ -95,6 +95,7 @@ class BatchedMap(Map):
         self._routes: dict[type, _Route] = {}
         """By the type of item. They depend on the state of the process, so they last until a pause."""
         self._unfinished: dict[_Task, None] = {}
+        self._has_ended = False
         self._unsent: deque[_Batch] = deque()
         self._growing: dict[Slot, _Batch] = {}
 
@@ -107,10 +108,9 @@ class BatchedMap(Map):
     async def _start(self, item: Item) -> None:
         if self._packed is None:
             self._packed = await self._session.shipper.pack(self._function.options.get("env"))
-        names = None
-        if self._common.may_concern(item.value):
-            names = await self._common.prepare(item.value)
-        await trio.lowlevel.checkpoint_if_cancelled()  # The block may have ended during a wait.
+        names = await self._common.prepare(item.value) if self._common.may_concern(item.value) else None
+        if self._has_ended:
+            return
         task = _Task(self, item, names)
         if not self._unfinished:
             self._session.lender.begin_wait()
@@ -118,7 +118,7 @@ class BatchedMap(Map):
         self._encode_and_queue(task)
 
     def _end(self) -> None:
-        tasks, self._unfinished = self._unfinished, {}
+        tasks, self._unfinished, self._has_ended = self._unfinished, {}, True
         for task in tasks:
             task.route.queue.withdraw(task)
         if tasks:

@@ -47,12 +47,14 @@ class Slot:
     def release(self, count: int) -> None:
         """Give back places that were `promised`."""
         self.promised -= count
-        self._refill()
+        # Waiting for half of the places makes batches larger. Otherwise small ones only beget small ones.
+        if self.load <= self.depth // 2 or not self.promised:
+            self._refill()
 
     def _note_end(self, sent: wire.OutgoingCall) -> None:
         if sent.kind == wire.CALL_REQUEST or not sent.wanted:  # A batch notes its own replies.
             self.note_replies(1, was_recalled=type(sent.error) is actors.Overloaded)
-        self._refill()
+            self._refill()
 
     def _refill(self) -> None:
         self._queue.fill(self)

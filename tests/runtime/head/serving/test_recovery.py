@@ -43,4 +43,4 @@ async def test_a_replica_that_does_not_turn_up_delays_routing_updates_only_once(
         began = trio.current_time()
         for _ in range(3):
             await deployment.watch("an older stamp")
-        assert seconds <= trio.current_time() - began < seconds + 1
+        assert seconds <= trio.current_time() - began < seconds + settings.node_timeout

@@ -199,7 +199,7 @@ class Mailbox:
     def add_runner(self) -> None:
         """Start one more of the queue in the next scheduler round, since a duplex call was quick.
 
-        A runner takes one such call in a round, and those of one round share a write. That buys an ASGI app 5%.
+        A runner takes one such call a round, and those of a round share a write. That buys an ASGI app 5%.
         """
         if self._runners_starting < _MOST_RUNNERS_IN_A_ROUND:
             self._start_runners(1)

@@ -99,7 +99,7 @@ def test_ctrl_c_while_a_waiting_task_is_woken_does_not_lose_it(monkeypatch):
         runner.wake()
 
     async def main():
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        with pytest.raises(KeyboardInterrupt):
             async with actors.open_supervisor() as supervisor:
                 subject = await supervisor.spawn(Subject)
                 await subject.nap(0)

@@ -22,6 +22,21 @@ _FLAGS = (
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
 
+# The page watches itself for up to 10 s, which costs far less than asking it again and again.
+_WAIT_FOR_TEXTS = """
+const [texts, selector] = arguments;
+const read = () => [...document.querySelectorAll(selector)]
+  .map((each) => each.innerText).join(" ").replace(/\\s+/g, " ").trim();
+return new Promise((resolve) => {
+  const finish = () => { observer.disconnect(); resolve(read()); };
+  const look = () => { const shown = read(); if (texts.every((text) => shown.includes(text))) finish(); };
+  const observer = new MutationObserver(look);
+  observer.observe(document, { subtree: true, childList: true, characterData: true });
+  setTimeout(finish, 10000);
+  look();
+});
+"""
+
 
 @contextlib.contextmanager
 def open_browser(profile):
@@ -56,18 +71,18 @@ class Page:
     async def run(self, script, *arguments):
         return await trio.to_thread.run_sync(self.browser.execute_script, script, *arguments)
 
-    async def text(self, selector="body"):
-        """What is shown, with each run of white space as one space."""
-        script = "return [...document.querySelectorAll(arguments[0])].map((each) => each.innerText).join(' ')"
-        return " ".join((await self.run(script, selector)).split())
+    async def see(self, *texts, within="body"):
+        """Wait for the texts, and return all that is shown, with each run of white space as one space."""
+        from selenium.common import WebDriverException
 
-    async def see(self, *texts, within="body", seconds=60):
-        shown = await self.text(within)
-        with trio.move_on_after(seconds):
-            while not all(text in shown for text in texts):
-                await trio.sleep(0.25)
-                shown = await self.text(within)
-        assert all(text in shown for text in texts), (texts, shown)
+        shown = None
+        with trio.move_on_after(60):
+            while shown is None or not all(text in shown for text in texts):
+                try:
+                    shown = await self.run(_WAIT_FOR_TEXTS, texts, within)
+                except WebDriverException:
+                    await trio.sleep(0.2)  # The page has moved to another head in the middle of the script.
+        assert shown is not None and all(text in shown for text in texts), (texts, shown)
         return shown
 
     async def go(self, place):

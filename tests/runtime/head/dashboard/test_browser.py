@@ -201,7 +201,7 @@ async def a_failed_build_and_a_dead_ingress_are_one_problem_each(page, cluster, 
     await page.go("overview")
     await page.see("Ingress died", "signal 9", within=problem("Ingress"))
     await page.see("not-there", within=problem("unbuilt"))
-    assert await page.text(f"{problem('unbuilt')} a") == "events"
+    assert await page.see(within=f"{problem('unbuilt')} a") == "events"
     await page.follow("events", problem("unbuilt"))
     await page.see("Only those about unbuilt", "failed to roll out", "not-there")
 

@@ -87,8 +87,9 @@ class RequestReporter:
                     with trio.move_on_at(due + _REPORT_INTERVAL_SECONDS):
                         await self._changes.wait_until(lambda: self._is_closing)
                 self._make_report(due := trio.current_time())
-                with trio.move_on_after(_ATTEMPT_SECONDS) as self._attempt:
-                    await self._send(due)
+                with trio.CancelScope() as self._attempt:
+                    if not await self._send(due):
+                        await wire.tick(_RETRY_SECONDS)
 
     async def send_last_report(self) -> None:
         """Report at once, as this process is about to disconnect. A head that is down delays that little."""
@@ -107,18 +108,20 @@ class RequestReporter:
             counts = {key: tally.as_counts() for key, tally in tallies.items()}
             kept.append((now, Report(next(self._numbers), counts)))
 
-    async def _send(self, now: float) -> None:
+    async def _send(self, now: float) -> bool:
+        """Return whether a head answered."""
         reports = [replace(report, age=now - made) for made, report in self._kept[:_MOST_SENT_AT_ONCE]]
         try:
-            await self._counter.report(self._sender, reports, not self._is_closing)
-        except (actors.ActorDied, actors.ActorUnreachable):
-            await wire.tick(_RETRY_SECONDS)
-            return
+            with trio.fail_after(_ATTEMPT_SECONDS):
+                await self._counter.report(self._sender, reports, not self._is_closing)
+        except (actors.ActorDied, actors.ActorUnreachable, trio.TooSlowError):
+            return False
         except actors.ActorError as error:
             # The program's own calls report a head that refuses this process.
             logger.debug("the head did not take the counts of requests: %s", error)
         del self._kept[: len(reports)]
         self._changes.notify()
+        return True
 
 
 def outcome_of_error(error: BaseException, was_sent: bool) -> Outcome:

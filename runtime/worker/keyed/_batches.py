@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 _BATCH_BYTES = 16 * 1024**2
 _BATCH_ITEMS = 2048
+_WORTH_A_BATCH = 16
 _ITEM_OVERHEAD_BYTES = 256
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
@@ -127,6 +128,9 @@ class Batches:
             while True:
                 await self._changes.wait_until(self._has_work)
                 await self._send_until_answered()
+                # The store can work on these while the turns that have just been woken send their replies.
+                while len(self._commits) >= _WORTH_A_BATCH:
+                    await self._send_until_answered()
                 # Let the turns that have just been woken, and the calls that have just arrived, join in.
                 await trio.lowlevel.checkpoint()
         finally:

@@ -6,6 +6,8 @@ the link and silence would either not matter or be found in another way:
 - The peer is on our node. If it dies, the operating system closes the connection.
 - The peer's death reporter is on the peer's node. One link to the reporter then stands for the whole node.
 - We have never called the peer. A rare heartbeat is enough to free the link of one that has vanished.
+
+Only a rest within a node is endless, because a firewall may silently drop a connection that carries nothing.
 """
 
 from contextlib import suppress
@@ -34,8 +36,8 @@ Reachability: TypeAlias = Literal["connected", "mute", "refused", "unknown"]
 process does. "refused": its machine is up, and the process is not there. "unknown" includes a port at which
 something answers or hangs up without proving the token, as another program that has taken the port does."""
 
-_TIMEOUTS_IN_A_REST = 4
-"""An end that has never called its peer rests for this many times `unreachable_timeout`."""
+_HEARTBEATS_IN_A_REST = 30
+"""By default, that is half the minute for which proxies commonly keep an idle connection."""
 
 
 class Reconnector:
@@ -138,9 +140,8 @@ class Reconnector:
             if (stand_in := endpoint.reconnector_of(witness)) is None or stand_in.is_silent:
                 return False
         link.rest()
-        is_endless = self.is_used or self._is_near
-        seconds = _TIMEOUTS_IN_A_REST * endpoint.limits.unreachable_timeout
-        with trio.CancelScope() if is_endless else next_tick(seconds) as rest:
+        seconds = _HEARTBEATS_IN_A_REST * endpoint.limits.heartbeat_interval
+        with trio.CancelScope() if self._is_near else next_tick(seconds) as rest:
             async with open_trio_background() as nursery:
                 if stand_in is not None:
                     nursery.start_soon(self._end_when_silent, stand_in, rest)
@@ -180,10 +181,16 @@ class Reconnector:
             longest = self._endpoint.limits.heartbeat_interval / 2
             delay = 0.0 if trio.current_time() - began > longest else min(longest, 2 * delay + 0.01)
             if self._dial_reach == "refused" and self._stand_in is not None:
-                # It has most likely died, and its notice may be in a queue with hundreds of others.
-                self._is_reported_alive = False
-                with next_tick(self._endpoint.limits.handshake_timeout):
-                    await link.changes.wait_until(lambda: self._is_reported_alive)
+                await self._wait_for_notice()
+
+    async def _wait_for_notice(self) -> None:
+        """A peer that refuses has most likely died, and its notice may be queued with hundreds of others."""
+        self._is_reported_alive = False
+        # But the refusal may be a firewall's, so leave most of the link's time for dialling.
+        seconds = self._endpoint.limits.unreachable_timeout / 3 - self._seconds_down
+        if seconds > 0:
+            with next_tick(seconds):
+                await self.link.changes.wait_until(lambda: self._is_reported_alive)
 
     async def _dial(self) -> None:
         endpoint, link = self._endpoint, self.link

@@ -17,8 +17,8 @@ _LONG_TIMEOUTS = {
     for name in ("silence", "handshake", "unreachable", "node", "restart", "head", "lease")
 }
 _SETTLING_SECONDS = 8
-_IDLE_SECONDS = 30
-"""Long enough to take in the rare work too, such as a node's question about stray workers."""
+_IDLE_SECONDS = 31
+"""One whole round of the rarest work: the check of a resting link, and a node's question about strays."""
 _PER_SECOND = {"ms": 1e3, "µs": 1e6}
 _ROLES = {
     "runtime-pair": "parent",

@@ -1,12 +1,18 @@
 """Idle workers and replicas are left alone, and their troubles are still found in time."""
 
+import math
 from collections import Counter
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 import actors
 from actors._remote.endpoint import open_endpoints
+from actors._transport.network import parse_url
+from actors.testing._pipes import Pipe
+from actors.testing.wire import HostNetwork
 from actors.wire import target_of
 from runtime import Settings
 from runtime.testing._machines import current_process
@@ -22,6 +28,11 @@ class Sick(Tally):
 
     def check_health(self) -> bool:
         return trio.current_time() < getattr(self, "sick_at", float("inf"))
+
+
+class Peer(Tally):
+    async def greet(self, other: "Peer") -> int:
+        return await other.add()
 
 
 class Steps(trio.abc.Instrument):
@@ -52,9 +63,11 @@ async def test_an_idle_worker_does_not_run_and_a_replica_only_keeps_its_pulse(st
     replica = process_of(stage, *await replica_ids(cluster))
     await trio.sleep(SETTLING_SECONDS)
     trio.lowlevel.add_instrument(steps := Steps())
-    await trio.sleep(30)
+    await trio.sleep(18)
+    assert (steps.counts[worker], steps.counts[replica]) == (0, 12)
+    await trio.sleep(12)  # That takes in the check of its link.
     trio.lowlevel.remove_instrument(steps)
-    assert (steps.counts[worker], steps.counts[replica]) == (0, 20)
+    assert 0 < steps.counts[worker] < 20
     assert await ref.add() == await handle.add() == 2
 
 
@@ -158,7 +171,7 @@ async def test_a_worker_frees_the_link_of_an_idle_caller_that_has_vanished(stage
     await trio.sleep(SETTLING_SECONDS)
     with stage.fault("cut from client", machine):
         assert endpoint.reconnector_of(client) is not None
-        await trio.sleep(5 * SETTINGS.unreachable_timeout)
+        await trio.sleep(3 * SETTINGS.unreachable_timeout)
         assert endpoint.reconnector_of(client) is None
 
 
@@ -173,3 +186,63 @@ async def test_a_link_that_is_cut_while_it_rests_delays_no_call(stage, cluster, 
     await trio.sleep(seconds)
     with trio.fail_after(0.2):
         assert await ref.add() == 2
+
+
+@pytest.fixture
+def firewall(monkeypatch):
+    """Between machines, a connection that has been idle for `firewall.seconds` silently loses all."""
+    firewall, last_used, put = SimpleNamespace(seconds=math.inf), {}, Pipe.put
+
+    def put_unless_forgotten(pipe, data):
+        now = trio.current_time()
+        if not pipe._delay() or now - last_used.get(pipe, now) < firewall.seconds:
+            last_used[pipe] = now
+            put(pipe, data)
+
+    monkeypatch.setattr(Pipe, "put", put_unless_forgotten)
+    return firewall
+
+
+@scripted
+async def test_a_firewall_does_not_forget_a_resting_connection(stage, cluster, firewall):
+    firewall.seconds = 35
+    one, other = [await cluster.spawn(Peer, resources={"CPU": 3}) for _ in range(2)]
+    assert await one.greet(other) == await other.greet(one) == 1
+    await trio.sleep(70)
+    with trio.fail_after(0.1):
+        assert await one.greet(other) == await one.add() == 2
+
+
+@scripted
+async def test_a_caller_behind_a_forgetful_nat_keeps_its_link(stage, cluster, firewall, monkeypatch):
+    firewall.seconds, connect = 20, HostNetwork.connect
+
+    async def connect_unless_to_client(network, url):
+        return await (trio.sleep_forever() if "client" in url else connect(network, url))
+
+    monkeypatch.setattr(HostNetwork, "connect", connect_unless_to_client)
+    ref = await cluster.spawn(Tally)
+    await ref.add()
+    await trio.sleep(90)
+    with trio.fail_after(SETTINGS.silence_timeout + 2):
+        assert await ref.add() == 2
+
+
+@scripted
+async def test_a_link_outlasts_refusals_for_less_than_its_timeout(stage, cluster, monkeypatch):
+    one, other = [await cluster.spawn(Peer, resources={"CPU": 3}) for _ in range(2)]
+    await one.greet(other)
+    stage.simulated.head.kill()  # It would report that the peer is alive.
+    connect, heals_at = HostNetwork.connect, trio.current_time() + SETTINGS.unreachable_timeout - 0.8
+
+    async def connect_unless_refused(network, url):
+        ends = {host.partition("-")[0] for host in (network._host, parse_url(url)[0])}
+        if ends == {"a", "b"} and trio.current_time() < heals_at:
+            raise ConnectionRefusedError
+        return await connect(network, url)
+
+    monkeypatch.setattr(HostNetwork, "connect", connect_unless_refused)
+    for near, far in product(stage.world.living("a"), stage.world.living("b")):
+        stage.world.links.cut(near.name, far.name)
+    assert await one.greet(other) == 2
+    assert 0 <= trio.current_time() - heals_at < 0.6

@@ -18,7 +18,7 @@ CHUNK_SIZE = 256 * 1024
 _SHARED_CHUNK_SIZE = 2 * 1024**2
 _WORTH_SHARING_BYTES = 16 * 1024
 _MAX_TRANSFERS = 4
-_BEATS_UNTIL_IDLE = 5
+_BEATS_UNTIL_IDLE = 3
 
 
 def is_large(payload: bytes) -> bool:

@@ -218,7 +218,9 @@ async def test_a_caller_behind_a_forgetful_nat_keeps_its_link(stage, cluster, fi
     firewall.seconds, connect = 20, HostNetwork.connect
 
     async def connect_unless_to_client(network, url):
-        return await (trio.sleep_forever() if "client" in url else connect(network, url))
+        if "client" in url:
+            await trio.sleep_forever()
+        return await connect(network, url)
 
     monkeypatch.setattr(HostNetwork, "connect", connect_unless_to_client)
     ref = await cluster.spawn(Tally)

@@ -20,7 +20,14 @@ from runtime.client.session._session import ClusterSession
 from runtime.model._gangs import show_slots
 from runtime.model._needs import Labels
 from runtime.model._providers import INSTANCE_LABEL, NODE_TYPE_LABEL
-from runtime.model._status import DeploymentStatus, NodeStatus, RequestCounts, Status, shape_of_demand
+from runtime.model._status import (
+    DeploymentStatus,
+    NodeStatus,
+    ReplicaStatus,
+    RequestCounts,
+    Status,
+    shape_of_demand,
+)
 from runtime.model.serving._versions import show_share
 
 _WATCH_SECONDS = 1.0
@@ -67,7 +74,7 @@ def describe_status(status: Status) -> list[str]:
     nodes = [_node_row(each) for each in status.nodes]
     deployments = [_deployment_row(each) for each in status.deployments]
     replicas = [
-        (deployment.name, each.id[:6], each.state, each.version, each.pid, each.node, each.ongoing)
+        (deployment.name, each.id[:6], _replica_state(each), each.version, each.pid, each.node, each.ongoing)
         for deployment in status.deployments
         for each in deployment.replicas
     ]
@@ -112,6 +119,10 @@ def _node_row(node: NodeStatus) -> tuple[object, ...]:
     used, node_type = _show_usage(node.used, node.resources), node.labels.get(NODE_TYPE_LABEL)
     labels = _show_labels(node.labels)
     return node.id, node.state, node.pid, node.release, node.http_url, used, node_type, labels, node.note
+
+
+def _replica_state(replica: ReplicaStatus) -> str:
+    return replica.state if replica.is_answering else "not answering"
 
 
 def _show_usage(used: Resources, totals: Resources) -> str:

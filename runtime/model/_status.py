@@ -130,6 +130,8 @@ class ReplicaStatus:
     node: str | None
     ongoing: int
     """The number of requests that were running or waiting in the replica at its last health check."""
+    is_answering: bool = True
+    """False while its event loop has been blocked for a few seconds."""
 
 
 @public
@@ -188,6 +190,15 @@ class DeploymentStatus:
     """The canary's part of the traffic, between 0 and 1."""
     backlog: BacklogStatus | None = None
     """None unless the deployment is keyed."""
+
+
+def explain_silence(name: str, replicas: list[ReplicaStatus]) -> str | None:
+    """Return the note of a deployment that has a running replica which is not answering."""
+    ids = [each.id[:6] for each in replicas if each.state == "running" and not each.is_answering]
+    if not ids:
+        return None
+    who = f"{name}({ids[0]}) is" if len(ids) == 1 else f"{len(ids)} replicas are"
+    return f"{who} not answering; see `runtime inspect {ids[0]}`"
 
 
 @public

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import actors
@@ -18,6 +19,9 @@ from runtime.services._serving import (
     ReplicaWatchService,
 )
 from runtime.services._worker import read_pulse, replica_pulse_seconds, stall_timeout_of
+
+_BLOCKED_SECONDS = 2.0
+"""A replica is reported as not answering once its pulse is this late."""
 
 
 class _Watched:
@@ -80,10 +84,14 @@ class ReplicaWatch(ReplicaWatchService, concurrency=1_000_000, grace=0):
         if (replica := self._find(id)) is None:
             return None
         ask = partial(persistently, replica.service.check, last, waits)
-        found: Health | actors.Stalled | None = await first_of(
-            ask, partial(replica.wait_until, replica.is_stalled)
-        )
-        return found or (None if replica.is_dead else actors.Stalled())
+
+        def has_news() -> bool:
+            return replica.is_stalled() or (not last.is_blocked and replica.is_late(_BLOCKED_SECONDS))
+
+        found: Health | actors.Stalled | None = await first_of(ask, partial(replica.wait_until, has_news))
+        if found or replica.is_dead:
+            return found
+        return actors.Stalled() if replica.is_stalled() else replace(last, is_blocked=True)
 
     async def configure(self, id: str, config: UserConfig | None) -> Configured | None:
         if (replica := self._find(id)) is None:

@@ -32,6 +32,8 @@ class Health:
     failures: int = 0
     """How many times in a row the actor's own `check_health` has failed. `failure` is the latest."""
     failure: actors.Crashed | None = None
+    is_blocked: bool = False
+    """The node sets this while the replica's loop is blocked. The other fields are then from before that."""
 
 
 UNKNOWN_CONFIG = ""
@@ -173,7 +175,7 @@ class ReplicaWatchService(SystemService):
     @actors.idempotent
     @abstractmethod
     async def check(self, id: str, last: Health, waits: bool) -> Health | actors.Stalled | None:
-        """Like `ReplicaService.check`. Return `Stalled` if its loop is blocked, and None if it is dead."""
+        """Like `ReplicaService.check`. Return `Stalled` if its loop stays blocked, and None if dead."""
 
     @actors.idempotent
     @abstractmethod

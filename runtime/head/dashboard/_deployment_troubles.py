@@ -6,7 +6,7 @@ from dataclasses import field
 from actors.basics import dataclass
 from runtime.head.dashboard._evidence import Link, to_failure
 from runtime.head.observe._observation import Load, Sample, Traffic
-from runtime.model._status import Demand, DeploymentStatus, shape_of_demand
+from runtime.model._status import Demand, DeploymentStatus, explain_silence, shape_of_demand
 from runtime.model.keyed._contents import OVERDUE_SECONDS
 from runtime.services._observing import Level
 
@@ -35,7 +35,8 @@ def examine(
         *_of_backlog(deployment),
     ]
     note, is_short = deployment.note or "", _running(deployment) < deployment.target
-    if deployment.state == "degraded" and not is_short:
+    is_explained = note == explain_silence(deployment.name, deployment.replicas)
+    if deployment.state == "degraded" and not is_short and not is_explained:
         findings.append(Finding("error", "degraded", "is degraded", note))
     elif note and deployment.state == "ready":
         findings.append(Finding("warning", "slow", "is slow", note))
@@ -54,9 +55,11 @@ def _of_replicas(
     deployment: DeploymentStatus, demands: Sequence[Demand], sample: Sample
 ) -> Iterator[Finding]:
     running = _running(deployment)
-    silent = [each for each in deployment.replicas if each.id in sample.silent_actors]
+    silent = [
+        each for each in deployment.replicas if each.id in sample.silent_actors or not each.is_answering
+    ]
     if silent:
-        names = ", ".join(sample.silent_actors[each.id] for each in silent)
+        names = ", ".join(f"{deployment.name}({each.id[:6]})" for each in silent)
         why = f"{names} did not answer within 2 s. `runtime inspect {silent[0].id[:6]}` shows what blocks it."
         links = [Link("actors", "actors", {"filter": deployment.name})]
         level: Level = "error" if len(silent) >= running else "warning"

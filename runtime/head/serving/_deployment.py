@@ -24,7 +24,13 @@ from runtime.head.serving._rollout import Drain, Rollout
 from runtime.head.serving._spreading import Spreader
 from runtime.head.storage._events import record_event
 from runtime.model._specs import ActorSpec, Exit, ReplicaRole
-from runtime.model._status import BacklogStatus, DeploymentState, DeploymentStatus, ReplicaStatus
+from runtime.model._status import (
+    BacklogStatus,
+    DeploymentState,
+    DeploymentStatus,
+    ReplicaStatus,
+    explain_silence,
+)
 from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table, UserConfig
 from runtime.model.serving._versions import Failure, Versions, show_share
 from runtime.services._observing import Level
@@ -197,6 +203,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 pid=each.location.pid if each.location else None,
                 node=each.location.node if each.location else None,
                 ongoing=each.health.latest.ongoing,
+                is_answering=not each.health.latest.is_blocked,
             )
             for id, each in self._replicas.items()
         ]
@@ -208,6 +215,8 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         if attempt is not None and (attempt.versions.differences or not serving):
             state = "updating" if self._course.stored else "deploying"
         note = self._advice(spec) if serving else self._problem
+        if state == "ready" and (silence := explain_silence(self._name, replicas)):
+            state, note = "degraded", silence
         route, count = spec.exposure.route if spec.exposure else None, sum(each.count for each in parts)
         status = DeploymentStatus(self._name, state, goal.revision, route, count, replicas, note)
         if spec.keyed:

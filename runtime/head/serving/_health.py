@@ -26,6 +26,8 @@ class HealthWatch:
         only_news = False
         while isinstance(found := await persistently(node.check, worker, self.latest, only_news), Health):
             self.latest = found
+            if found.is_blocked:
+                continue
             if found.stall is not None:
                 return found.stall
             if found.failure is None:

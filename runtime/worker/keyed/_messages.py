@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 import actors
-from actors import ActorError, wire
+from actors import ActorError, RemoteError, wire
 from runtime.base._errors import StoreUnavailable
 from runtime.client.serving._handles import PassThrough
 from runtime.model.keyed._envelope import OWN_PREFIX, WAKE_METHOD, Envelope, KeyOverloaded
@@ -149,7 +149,9 @@ class Messages:
             ):
                 await trio.sleep(_PAUSE_SECONDS)
             else:
-                self._put_off(pending, f"{getattr(error, 'type_name', type(error).__name__)}: {error}")
+                # A remote error's text already begins with the name of its class.
+                name = "" if isinstance(error, RemoteError) else f"{type(error).__name__}: "
+                self._put_off(pending, f"{name}{error}")
             return False
         return True
 

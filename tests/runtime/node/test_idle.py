@@ -9,6 +9,7 @@ import actors
 from actors._remote.endpoint import open_endpoints
 from actors.wire import target_of
 from runtime import Settings
+from runtime.cli._status import describe_status
 from runtime.testing._machines import current_process
 from tests.runtime.scripted import Tally, scripted
 
@@ -128,6 +129,29 @@ async def test_an_idle_replica_that_freezes_is_replaced_after_its_stall_timeout(
     assert await replica_ids(cluster) == before
     await trio.sleep(2.6)
     assert not await replica_ids(cluster) & before
+
+
+@pytest.mark.parametrize("age", [0, SETTLING_SECONDS])
+@scripted
+async def test_the_status_shows_a_replica_as_not_answering_while_it_is_frozen(stage, cluster, age):
+    await cluster.deploy(Tally, name="m", replicas=2)
+    ids = await replica_ids(cluster)
+    await trio.sleep(age)
+    process = process_of(stage, id := min(ids))
+    for _ in range(2):
+        process.pause()
+        await trio.sleep(1.9)
+        assert (await cluster.status()).deployments[0].state == "ready"
+        await trio.sleep(3)
+        rows = [" ".join(line.split()) for line in describe_status(await cluster.status())]
+        assert f"m degraded 2/2 m({id[:6]}) is not answering; see `runtime inspect {id[:6]}`" in rows
+        assert [row.split()[1] for row in rows if " not answering " in row] == [id[:6]]
+        process.resume()
+        await trio.sleep(1)
+        [deployment] = (await cluster.status()).deployments
+        assert (deployment.state, deployment.note) == ("ready", None)
+    await trio.sleep(2 * SETTINGS.stall_timeout)
+    assert await replica_ids(cluster) == ids
 
 
 @scripted

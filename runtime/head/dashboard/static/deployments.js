@@ -15,6 +15,7 @@ const NO_REQUESTS = { ok: 0, client_errors: 0, server_errors: 0, p50: null, p99:
 const total = (each) => each.ok + each.client_errors + each.server_errors;
 const latency = (seconds) => (seconds === null ? "–" : duration(seconds));
 const running = (replicas) => replicas.filter((each) => each.state === "running").length;
+const isSilent = (replica, sample) => !replica.is_answering || Boolean(own(sample?.silent_actors, replica.id));
 
 function recentFacts(recent = NO_REQUESTS) {
   const failed = total(recent) ? percent(recent.server_errors / total(recent)) : "–";
@@ -44,6 +45,8 @@ export function deploymentCard(cluster, each, more, isTarget) {
   const { state, tone, trouble } = stateOf(cluster, "deployment", each.name, each.state);
   const traffic = own(cluster.traffic, each.name);
   const load = own(cluster.sample?.loads, each.name);
+  // A replica that is not answering cannot say what it has in hand.
+  const orMore = load && each.replicas.some((one) => isSilent(one, cluster.sample)) ? " or more" : "";
   const ownLinks = [link("events", "events", { subject: each.name }), logsLink(each.name)];
   return h(
     "article.card",
@@ -60,7 +63,7 @@ export function deploymentCard(cluster, each, more, isTarget) {
     h(
       "div.groups",
       facts(recentFacts(traffic.last_minute), "Last minute"),
-      facts([["Queued", whole(load?.queued)], ["At replicas", whole(load?.ongoing)]], "Now"),
+      facts([["Queued", whole(load?.queued)], ["At replicas", whole(load?.ongoing) + orMore]], "Now"),
       each.backlog && facts(backlogFacts(each, load), "Keys"),
     ),
     each.canary_version && versions(each, traffic),
@@ -70,18 +73,22 @@ export function deploymentCard(cluster, each, more, isTarget) {
 }
 
 function totals(each, traffic) {
-  const row = (key, name, counts) => [key, name, ...["ok", "client_errors", "server_errors"].map((field) => whole(counts[field]))];
+  const row = (key, name, counts, latencies = ["", ""]) =>
+    [key, name, ...["ok", "client_errors", "server_errors"].map((field) => whole(counts[field])), ...latencies];
+  // Only the protocols have percentiles for the whole time. How long a socket stayed open is not a latency.
+  const protocol = ([id, counts]) =>
+    row(id, PROTOCOLS[id], counts, id === "websocket" ? undefined : [counts.p50, counts.p99].map(latency));
   const version = ([id, counts]) => row(`version ${id}`, h("span", "Version ", h("code", id), id === each.canary_version && [" ", badge("canary")]), counts);
-  return table(["Since the first deploy", "OK", "Client errors", "Server errors"], [
+  return table(["Since the first deploy", "OK", "Client errors", "Server errors", "p50", "p99"], [
     row("all", "All", each.requests),
-    ...Object.entries(traffic.by_protocol).map(([protocol, counts]) => row(protocol, PROTOCOLS[protocol], counts)),
+    ...Object.entries(traffic.by_protocol).map(protocol),
     ...Object.entries(each.requests_by_version).map(version),
   ]);
 }
 
 function replicas(each, sample) {
   const row = (one) => [
-    one.id, logsLink(one.id, h("code", one.id.slice(0, 6))), badge(own(sample?.silent_actors, one.id) ? "not answering" : one.state),
+    one.id, logsLink(one.id, h("code", one.id.slice(0, 6))), badge(isSilent(one, sample) ? "not answering" : one.state),
     h("code", one.version), nodeLink(one.node), one.pid, one.ongoing,
   ];
   return each.replicas.length > 0 && table(["Replica", "State", "Version", "Node", "PID", "Ongoing"], each.replicas.map(row));

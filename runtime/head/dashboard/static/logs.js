@@ -25,12 +25,13 @@ function caption({ kind, found, passages, matches, is_cut }, { of, failed, at })
   const ends = link("Show the latest lines", "logs", { of });
   if (kind === "failures") return ["The lines around the last traceback or death. ", ends];
   if (kind === "ends") {
-    const part = is_cut ? "Only the last 500 lines of the 10 latest logs are shown. The filter searches all of them." : "";
+    const part = is_cut ? "Only the last 500 lines of the 10 latest logs are shown. The filter searches every log in full." : "";
     return `${at ? "These logs have no traceback. " : ""}${part}`;
   }
   const shown = passages.reduce((sum, each) => sum + each.lines.length, 0);
-  const what = failed ? `server errors of ${failed}` : "matches";
-  const part = shown < matches ? `The last ${whole(shown)} of ${whole(matches)}` : `All ${whole(matches)}`;
+  const [one, many] = failed ? [`server error of ${failed}`, `server errors of ${failed}`] : ["match", "matches"];
+  const what = matches === 1 ? one : many;
+  const part = shown < matches ? `The last ${whole(shown)} of ${whole(matches)}` : `${matches > 1 ? "All " : ""}${whole(matches)}`;
   return [`${part} ${what} in ${plural(found, "log")}. `, ends];
 }
 

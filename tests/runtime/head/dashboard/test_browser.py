@@ -17,6 +17,7 @@ from functools import partial
 import httpx
 import pytest
 import trio
+from google.protobuf.wrappers_pb2 import StringValue
 
 import actors
 import runtime
@@ -77,7 +78,7 @@ async def test_a_day_on_call(page, tmp_path):
     ):
         await a_quiet_cluster_is_healthy_only_on_new_data(page, cluster)
         model = await failures_are_counted_and_lead_to_their_evidence(page, cluster)
-        await a_blocked_replica_is_so_on_every_page(page, model, tmp_path / "flag")
+        await a_blocked_replica_is_so_on_every_page(page, cluster, model, tmp_path / "flag")
         await a_crash_stays_in_sight_among_failed_jobs(page, cluster)
         await a_failed_build_and_a_dead_ingress_are_one_problem_each(page, cluster, tmp_path)
         await a_canary_a_reservation_and_a_shared_value_are_shown(page, cluster)
@@ -158,12 +159,20 @@ async def failures_are_counted_and_lead_to_their_evidence(page, cluster):
     return model
 
 
-async def a_blocked_replica_is_so_on_every_page(page, model, flag):
+async def a_blocked_replica_is_so_on_every_page(page, cluster, model, flag):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(model.block_until, flag)
         for place, within in ("overview", card("m")), ("deployments", "td .badge"), ("actors", ".tree"):
             await page.go(place)
             assert "ready" not in await page.see("not answering", within=within)
+        await page.go("deployments")
+        await page.see("At replicas 0 or more", within=card("m"))
+
+        async def is_degraded():
+            [status] = (await cluster.status()).deployments
+            return status.state == "degraded" and "is not answering" in status.note
+
+        await eventually(is_degraded)
         flag.touch()
 
 
@@ -308,17 +317,34 @@ async def every_page_fits_and_works_by_keyboard(page):
 
 
 GRPC_CLIENT = """
-import pathlib, sys, grpc
+import concurrent.futures, json, pathlib, sys, time, grpc
+
+def call(body):
+    began = time.perf_counter()
+    return shout.future(body, timeout=60).code().name, time.perf_counter() - began
+
 credentials = grpc.ssl_channel_credentials(pathlib.Path(sys.argv[2]).read_bytes())
 with grpc.secure_channel(sys.argv[1], credentials, [("grpc.enable_http_proxy", 0)]) as channel:
     shout = channel.unary_unary("/test.Service/Shout")
-    print(*[shout.future(body, timeout=60).code().name for body in [b"\\n\\x02hi"] * 7 + [b"\\xff"] * 2])
+    with concurrent.futures.ThreadPoolExecutor(7) as threads:
+        print(json.dumps([*map(call, [b"\\xff"] * 2), *threads.map(call, [b"\\n\\x02hi"] * 7)]))
 """
 
 
 class Queue(Service):
+    @runtime.endpoint
     async def wait(self, seconds: float) -> None:
         await trio.sleep(seconds)
+
+    @runtime.grpc_method("test.Service/Shout")
+    async def shout(self, text: StringValue) -> StringValue:
+        await trio.sleep(1)
+        return text
+
+
+def percentiles(latencies):
+    """The p50 and the p99 of an odd number of latencies, which is below 100."""
+    return statistics.median(latencies), max(latencies)
 
 
 @pytest.fixture
@@ -339,13 +365,19 @@ async def test_the_counts_are_the_callers_through_a_restart_and_a_takeover(page,
     files, heads, pids = machines
     trust = ssl.create_default_context(cafile=files.ca)
     seen = {"Handles": [0, 0, 0], "HTTP": [0, 0, 0], "gRPC": [0, 0, 0]}
-    latencies = []
+    latencies = defaultdict(list)
 
     async def wait():
         began = time.perf_counter()
         await handle.wait(0.3)
-        latencies.append(time.perf_counter() - began)
+        latencies["Handles"].append(time.perf_counter() - began)
         seen["Handles"][0] += 1
+
+    async def wait_over_http():
+        began = time.perf_counter()
+        (await http.post(f"{status.http_url}/q/wait", json={"seconds": 1})).raise_for_status()
+        latencies["HTTP"].append(time.perf_counter() - began)
+        seen["HTTP"][0] += 1
 
     async def send_some():
         for node in status.nodes:
@@ -380,12 +412,23 @@ async def test_the_counts_are_the_callers_through_a_restart_and_a_takeover(page,
         await page.go("deployments")
         await together(21, wait)
         shown = await page.see("Requests 21 ", within=".groups")
-        for name, expected in ("p50", statistics.median(latencies)), ("p99", max(latencies)):
+        for name, expected in zip(("p50", "p99"), percentiles(latencies["Handles"]), strict=True):
             assert float(re.search(rf"{name} ([\d.]+) s", shown)[1]) == pytest.approx(expected, rel=0.05)
 
         command = sys.executable, "-c", GRPC_CLIENT, status.grpc_address, files.ca
-        codes = (await trio.run_process(command, capture_stdout=True)).stdout.decode().split()
+        calls = json.loads((await trio.run_process(command, capture_stdout=True)).stdout)
+        codes, latencies["gRPC"] = zip(*calls, strict=True)
         seen["gRPC"] = [codes.count("OK"), codes.count("INVALID_ARGUMENT"), 0]
+        await together(7, lambda: http.get(f"{status.http_url}/nothing"))  # The handshakes are not timed.
+        await together(7, wait_over_http)
+        await see_the_callers_counts()
+        table = await page.see(within=card("q"))
+        # Half or more of each latency is spent in the queue. The ingress cannot see the client's own delays.
+        for protocol, least in ("Handles", 0.95), ("HTTP", 0.85), ("gRPC", 0.85):
+            row = re.search(rf"{protocol} \d+ \d+ \d+ ([\d.]+) s ([\d.]+) s", table)
+            for shown, expected in zip(row.groups(), percentiles(latencies[protocol]), strict=True):
+                assert least <= float(shown) / expected <= 1.03, (protocol, shown, expected)
+
         await send_some()
         await see_the_callers_counts()
 

@@ -15,6 +15,7 @@ from runtime.model._status import (
     NodeStatus,
     ReplicaStatus,
     Status,
+    explain_silence,
 )
 from runtime.services._observing import Event
 
@@ -152,6 +153,13 @@ def test_what_goes_on_comes_first_and_failed_jobs_push_no_crash_out_of_sight():
         ("A(a) died 2 times", "two", {"of": "id3", "at": "failure"}),
         ("50 jobs failed", "", {"id": "j0"}),
     ]
+
+
+def test_a_replica_that_the_status_calls_silent_is_mentioned_once():
+    replicas = [replace(REPLICA, is_answering=False)]
+    blocked = replace(READY, state="degraded", replicas=replicas, note=explain_silence("m", replicas))
+    [trouble] = troubles(deployment=blocked)
+    assert (trouble.state, trouble.why.count("m(abcdef)")) == ("not answering", 1)
 
 
 def test_a_queue_is_timed_while_every_sample_finds_it():

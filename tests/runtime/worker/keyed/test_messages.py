@@ -49,7 +49,7 @@ async def test_a_failing_timer_backs_off_and_blocks_nothing(stage, cluster):
     assert await lobby.say("hi") == 2
     [status] = (await cluster.status()).deployments
     assert (status.state, status.backlog) == ("degraded", BacklogStatus(timers=1, failing=1))
-    assert "'a' at the key 'lobby'" in status.note and "the bell is broken" in status.note
+    assert "'a' at the key 'lobby' keeps failing: ValueError: the bell is broken;" in status.note
     await lobby.remind("a", None)
     assert (await cluster.status()).deployments[0].state == "ready"
 

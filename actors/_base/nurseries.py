@@ -74,8 +74,11 @@ def open_nursery() -> AbstractAsyncContextManager[trio.Nursery]:
 async def open_trio_background() -> AsyncIterator[trio.Nursery]:
     """A nursery that cancels its tasks when its block ends."""
     async with open_nursery() as nursery:
-        yield nursery
-        nursery.cancel_scope.cancel()
+        try:
+            yield nursery
+        finally:
+            # Trio would cancel after an error too, but in a way that leaves a large cycle of garbage.
+            nursery.cancel_scope.cancel()
 
 
 @asynccontextmanager

@@ -42,8 +42,10 @@ class TcpNetwork:
 
 def _first_cause(error: OSError) -> OSError:
     """Return a copy, because raising the cause itself would make a cycle of garbage with `error`."""
-    cause = getattr(error.__cause__, "exceptions", [error.__cause__])[0]
-    return copy(cause if isinstance(cause, OSError) else error)
+    causes = getattr(error.__cause__, "exceptions", [error.__cause__])
+    for cause in filter(None, causes):
+        cause.__traceback__ = None  # Trio's frame in it holds the list of causes, which is another cycle.
+    return copy(causes[0] if isinstance(causes[0], OSError) else error)
 
 
 def listening_socket(host: str, port: int) -> socket.socket:

@@ -117,7 +117,7 @@ from actors._transport.started_calls import DeathNotice, StartedCallsSnapshot, s
 from actors._transport.tls import Tls
 from actors._values.classes import name_to_send
 from actors._values.codec import SignatureCodec, ValueCodec
-from actors._values.huge_pages import fill_with_huge_pages, suits_huge_pages
+from actors._values.huge_pages import move_to_huge_pages, suits_huge_pages
 from actors._values.mismatches import MAX_VALUE_DEPTH
 from actors._values.packing import pack_tree
 from actors._values.payloads import LARGE_BUFFER_BYTES, MultipartPayload, check_message_size, size_of

@@ -10,7 +10,6 @@ import sys
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
 
 _LARGEST_REUSED_BYTES = 16 * 1024**2
 _POOL_BYTES = 32 * 1024**2
@@ -70,9 +69,7 @@ def allocate(size: int, *, is_snapshot: bool = False) -> memoryview:
     """Return a writable buffer. The caller must overwrite all of it."""
     block: _Block | _MappedBlock
     if size > _LARGEST_REUSED_BYTES:
-        block = _MappedBlock(-1, size, mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # Only Linux has these pages, which fill six times as fast.
-            block.madvise(mmap.MADV_HUGEPAGE)
+        block = _MappedBlock(-1, size, mmap.MAP_PRIVATE)  # A `bytearray` would first be filled with zeros.
     else:
         block = pool.take(size) if (pool := _pool()) else _Block(size)
     block.is_snapshot = is_snapshot

@@ -2,6 +2,9 @@
 
 With small pages, making, mapping and freeing 200 MB takes longer than reading it twenty times on two cores.
 Most systems do not give a memory file huge pages by themselves, but they do when asked with MADV_COLLAPSE.
+
+They pay only for memory that is used again. A virtual machine may give its free huge pages back to its host,
+and the first write to one then takes six times as long as with small pages.
 """
 
 import ctypes
@@ -41,8 +44,8 @@ def map_over(address: int, length: int, fd: int, protection: int) -> None:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
-def fill_with_huge_pages(fd: int, size: int) -> None:
-    """Give an empty memory file that will have `size` bytes as many huge pages as the kernel can spare."""
+def move_to_huge_pages(fd: int, size: int) -> None:
+    """Move the first `size` bytes of a memory file to huge pages, as far as the kernel can spare them."""
     if not suits_huge_pages(size):
         return
     size -= size % _HUGE_PAGE
@@ -50,11 +53,8 @@ def fill_with_huge_pages(fd: int, size: int) -> None:
         address = ctypes.addressof(ctypes.c_char.from_buffer(window))
         map_over(address, size, fd, mmap.PROT_READ)
         for start in range(0, size, _STEP):
-            end = min(start + _STEP, size)
-            for page_end in range(start + _HUGE_PAGE, end + 1, _HUGE_PAGE):
-                os.pwrite(fd, b"\0", page_end - 1)  # The kernel refuses a range that has no page at all.
             # `window.madvise` would hold the GIL.
-            if _libc().madvise(address + start, end - start, _MADV_COLLAPSE):
+            if _libc().madvise(address + start, min(_STEP, size - start), _MADV_COLLAPSE):
                 return
 
 

@@ -59,7 +59,9 @@ class MemoryFiles:
         self, ticket: Ticket, spare: int | None, until_released: AsyncExitStack
     ) -> Iterator["NewFile"]:
         """Yield a file to fill with `write`. That fails if memory is short, where a mapping gets SIGBUS."""
-        file = NewFile(_platform.open_memory_file(_NAME) if spare is None else spare, ticket, spare is None)
+        file = NewFile(
+            _platform.open_memory_file(_NAME) if spare is None else spare, ticket, spare is not None
+        )
         with ExitStack() as on_failure:
             on_failure.callback(os.close, writer := file.fd)
             yield file
@@ -80,16 +82,16 @@ class MemoryFiles:
 
 
 class NewFile:
-    def __init__(self, fd: int, ticket: Ticket, is_empty: bool) -> None:
+    def __init__(self, fd: int, ticket: Ticket, is_reused: bool) -> None:
         self.fd = fd
         """Once the file is filled, this is the descriptor to read it through."""
         self._ticket = ticket
-        self._is_empty = is_empty
+        self._is_reused = is_reused
 
     def prepare(self) -> None:
-        """This makes the writes quicker. It blocks."""
-        if self._is_empty:
-            wire.fill_with_huge_pages(self.fd, self._ticket.size)
+        """Give huge pages to a file that is reused, since more values are likely to follow. This blocks."""
+        if self._is_reused:
+            wire.move_to_huge_pages(self.fd, self._ticket.size)
 
     def write(self, start: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)

@@ -1,8 +1,8 @@
 """Sending the items of a `map` to workers in batches, so that an item needs no Trio task or call of its own.
 
 Each item still waits in the `TaskQueue` by itself. The items that a worker is given in one scheduler round
-make a batch, so nothing waits for a batch to fill. The worker sends each item's reply before it starts the
-next one. Whatever it does not start goes back to the front of the queue.
+make a batch, so nothing waits for a batch to fill. The worker queues each item's reply, and keeps a copy that
+outlives it, before it starts the next one. Whatever it does not start goes back to the front of the queue.
 """
 
 from collections import deque

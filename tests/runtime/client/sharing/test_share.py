@@ -262,6 +262,22 @@ async def test_a_file_is_reused_only_once_its_last_mapping_is_gone():
     os.close(spare)
 
 
+@pytest.mark.parametrize("is_reused", [False, True])
+async def test_only_a_file_that_is_reused_is_given_huge_pages(monkeypatch, is_reused):
+    here = actors.wire.Address("ws://127.0.0.1:1", "a")
+    ticket = Ticket(bytes([1] * 8), 9_000_000, here, here, True)
+    if not actors.wire.suits_huge_pages(ticket.size):
+        pytest.skip("this kernel's files are not reused")
+    files, sizes = MemoryFiles(), []
+    monkeypatch.setattr(actors.wire, "move_to_huge_pages", lambda _, size: sizes.append(size))
+    for _ in range(1 + is_reused):
+        async with AsyncExitStack() as until_released:
+            with files.filling(ticket, files.take_spare(ticket), until_released) as file:
+                file.prepare()
+    files.close_spares()
+    assert sizes == [ticket.size] * is_reused
+
+
 async def test_an_actor_in_the_same_process_maps_it_too(cluster):
     async with cluster.share(ramp()) as shared, actors.open_supervisor() as supervisor:
         keeper = await supervisor.spawn(Keeper)

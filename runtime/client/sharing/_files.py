@@ -59,9 +59,8 @@ class MemoryFiles:
         self, ticket: Ticket, spare: int | None, until_released: AsyncExitStack
     ) -> Iterator["NewFile"]:
         """Yield a file to fill with `write`. That fails if memory is short, where a mapping gets SIGBUS."""
-        file = NewFile(
-            _platform.open_memory_file(_NAME) if spare is None else spare, ticket, spare is not None
-        )
+        fd = _platform.open_memory_file(_NAME) if spare is None else spare
+        file = NewFile(fd, ticket, is_reused=spare is not None)
         with ExitStack() as on_failure:
             on_failure.callback(os.close, writer := file.fd)
             yield file
@@ -82,7 +81,7 @@ class MemoryFiles:
 
 
 class NewFile:
-    def __init__(self, fd: int, ticket: Ticket, is_reused: bool) -> None:
+    def __init__(self, fd: int, ticket: Ticket, *, is_reused: bool) -> None:
         self.fd = fd
         """Once the file is filled, this is the descriptor to read it through."""
         self._ticket = ticket

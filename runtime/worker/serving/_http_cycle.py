@@ -96,10 +96,12 @@ class HttpCycle:
         self._emit((int(status), headers))
         self._started = True
 
-    async def _send_body(self, body: bytes, more: bool) -> None:
+    async def _send_body(self, body: bytes | memoryview, more: bool) -> None:
+        if isinstance(body, memoryview):
+            body = body.tobytes()  # Its `len` counts items, which may be wider than a byte.
         if self._is_head:
             body = b""
-        elif not isinstance(body, bytes | bytearray | memoryview):
+        elif not isinstance(body, bytes | bytearray):
             raise TypeError(f"a response's body must be bytes, not {type(body).__name__}")
         elif self._bytes_due is not None:
             if len(body) > self._bytes_due:

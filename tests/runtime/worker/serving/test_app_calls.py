@@ -44,6 +44,10 @@ class Site(actors.Actor):
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body"})
 
+    async def _overrun(self, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"2")]})
+        await send({"type": "http.response.body", "body": memoryview(bytes(16)).cast("d")})
+
     async def _background(self, receive, send):
         await self._reply(receive, send)
         await trio.sleep(10 * REQUEST_TIMEOUT)
@@ -164,6 +168,12 @@ async def test_a_call_that_a_draining_replica_refuses_loses_none_of_its_input(au
         replica.actors[0].stop(actors.Stopped("supervisor"))
         await trio.sleep(1)
         assert replica.notes == ["sleep started", "read_once started", b"first"]
+
+
+async def test_a_body_of_wide_items_cannot_pass_its_content_length(autojump_clock):
+    async with open_replica() as replica:
+        _, items = await replica.begin("overrun")
+        assert "longer than its Content-Length" in str(items[-1])
 
 
 async def test_a_request_is_not_touched_by_those_before_it(autojump_clock):

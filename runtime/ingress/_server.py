@@ -66,12 +66,12 @@ class Ingress(IngressService):
             background.start_soon(self._routes.serve_refreshes)
             background.start_soon(self._readiness.keep_looking)
             tls, settings = self._session.endpoint.tls, self._session.settings
-            budget = BodyBudget(settings.max_body_size, self._loads.count)
+            budget = BodyBudget(settings.max_body_size, self._loads, place)
             app = HttpApp(self._routes, self._bridge, self._readiness, traffic, settings, budget)
             self._sockets = app.sockets
             context = tls.server_context() if tls else None
             self._http = HttpServer(
-                app.answer, app.sockets, self._listener, settings, context, traffic.count_connections
+                app.answer, app.sockets, self._listener, settings, context, traffic.count_connections, budget
             )
             self._servers.start_soon(run_in_asyncio, self._http.serve_until_stopped())
             self._session.endpoint.publish(self.published_as, actors.current(self))

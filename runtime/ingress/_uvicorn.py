@@ -15,6 +15,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from runtime.base._platform import ignore_new_connections, stop_listening
 from runtime.base._settings import Settings
+from runtime.ingress._budget import BodyBudget
 from runtime.ingress._connections import Connection, ConnectionLimit
 from runtime.ingress._exchange import HttpExchange
 from runtime.ingress._protocol import FIRST_REQUEST_SECONDS, HttpProtocol, Service
@@ -50,6 +51,7 @@ class HttpServer(uvicorn.Server):
         settings: Settings,
         tls: ssl.SSLContext | None = None,
         count_on_node: Callable[[int], int] = int,
+        budget: BodyBudget | None = None,
     ) -> None:
         config = uvicorn.Config(
             socket_app,
@@ -68,6 +70,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._listener = listener
         self._tls = tls
+        self._budget = budget
         self._limit = ConnectionLimit(settings.max_connections, self.server_state.connections, count_on_node)
         self._service = Service(
             answer, self._make_socket_protocol, self.server_state, self._limit, settings.keep_alive_timeout
@@ -96,6 +99,8 @@ class HttpServer(uvicorn.Server):
         return protocol
 
     async def on_tick(self, counter: int) -> bool:
+        if self._budget is not None:
+            self._budget.make_room(monotonic())
         if counter % 10 == 0:
             self._limit.check_descriptors()
         return await super().on_tick(counter)

@@ -4,7 +4,7 @@ import math
 import mmap
 from typing import Self
 
-_COLUMNS = 3
+_COLUMNS = 5
 _NUMBER_BYTES = 8
 
 
@@ -13,11 +13,13 @@ class IngressLoads:
 
     def __init__(self, memory: bytearray | mmap.mmap) -> None:
         numbers: memoryview[float] = memoryview(memory).cast("d")
-        self.count = count = len(numbers) // _COLUMNS
+        count = len(numbers) // _COLUMNS
         self.last_arrivals = numbers[:count]
         """When each had its latest request, by `time.monotonic`, which is the same in every process."""
         self.requests = numbers[count : 2 * count]
-        self.connections = numbers[2 * count :]
+        self.connections = numbers[2 * count : 3 * count]
+        self.upload_bytes = numbers[3 * count : 4 * count]
+        self.reply_bytes = numbers[4 * count :]
 
     @staticmethod
     def size_for(count: int) -> int:
@@ -34,4 +36,5 @@ class IngressLoads:
 
     def clear(self, place: int) -> None:
         """Forget what an ingress held, as it has ended."""
-        self.requests[place] = self.connections[place] = 0
+        for column in self.requests, self.connections, self.upload_bytes, self.reply_bytes:
+            column[place] = 0

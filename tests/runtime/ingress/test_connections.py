@@ -8,6 +8,7 @@ import pytest
 
 from runtime import Settings
 from runtime.ingress import _protocol, _uvicorn
+from runtime.ingress._budget import BodyBudget
 
 IDLE_SECONDS = 0.2
 UNFINISHED = b"GET / HTTP/1.1\r\nHost: x\r\n"
@@ -21,9 +22,11 @@ async def answer_slowly(exchange):
 
 
 @asynccontextmanager
-async def open_connection(**settings):
+async def open_connection(budget=None, **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = _uvicorn.HttpServer(answer_slowly, answer_slowly, listener, Settings(**settings))
+        server = _uvicorn.HttpServer(
+            answer_slowly, answer_slowly, listener, Settings(**settings), budget=budget
+        )
         async with asyncio.timeout(20), asyncio.TaskGroup() as tasks:
             tasks.create_task(server.serve_until_stopped())
             reader, writer = await asyncio.open_connection(*listener.getsockname())
@@ -57,6 +60,22 @@ def test_a_trailer_does_not_become_a_header():
         async with open_connection() as (reader, writer):
             writer.write(UNFINISHED + b"Transfer-Encoding: chunked\r\n\r\n0\r\nAuthorization: x\r\n\r\n")
             assert (await reader.readuntil(b"done")).endswith(b"\r\nhost,transfer-encoding done")
+
+    asyncio.run(main())
+
+
+def test_a_server_with_no_requests_still_drops_stalled_clients_when_the_node_is_short():
+    class Stalled(asyncio.Event):
+        drop = asyncio.Event.set
+
+        def stalled_since(self):
+            return 0.0
+
+    async def main():
+        (budget := BodyBudget(1)).add_upload(client := Stalled(), 2**30 + 1)
+        async with open_connection(budget):
+            await client.wait()
+        assert budget.make_room(0)
 
     asyncio.run(main())
 

@@ -16,6 +16,7 @@ import pytest
 import actors
 import runtime
 from runtime.ingress._budget import BodyBudget
+from runtime.model.serving._ingress_loads import IngressLoads
 from tests.clusters import ingress_pids, rig_in_thread
 from tests.runtime.ingress.support import client_for, ingress_log, on_cluster, serving, until
 
@@ -214,6 +215,25 @@ def test_a_short_budget_drops_the_longest_stalled_and_only_as_many_as_it_must():
     assert not budget.make_room(10) and not budget.is_full_of_replies
     budget.release(upload)
     assert budget.make_room(10)
+
+
+def test_the_ingresses_of_a_node_draw_on_one_budget():
+    loads = IngressLoads(bytearray(IngressLoads.size_for(8)))
+    one, other = (BodyBudget(2**26, loads, place) for place in range(2))
+    uploads = [Client(10) for _ in range(16)]
+    for each in uploads:
+        one.add_upload(each, 2**26)
+    assert one.make_room(10)
+    other.add_upload(Client(None), 1)
+    assert not other.make_room(12)
+    assert one.make_room(12) and other.make_room(12)
+    assert sum(each.dropped for each in uploads) == 1
+
+    for _ in range(5):
+        one.add_reply(Client(None), 2**28)
+    assert other.is_full_of_replies
+    loads.clear(0)  # It has died.
+    assert other.make_room(12) and not other.is_full_of_replies
 
 
 def test_many_replies_fill_the_budget_but_one_never_does():

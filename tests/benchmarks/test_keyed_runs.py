@@ -3,7 +3,7 @@
 import sys
 
 from tests.benchmarks.__main__ import run_contestant
-from tests.benchmarks.targets import LIMITS, OURS, TARGETS
+from tests.benchmarks.targets import LIMITS, TARGETS
 from tests.benchmarks.test_runs import needs_wrk
 
 
@@ -16,5 +16,5 @@ def test_keyed(no_leaks):
 
 def test_keys(no_leaks):
     rows = run_contestant([sys.executable], "keys", "our_keyed", {"BENCHMARK_SHARE_OF_KEYS": "0.002"}, 0.05)
-    own = [row for target in TARGETS if target.peer == OURS for row in (target.row, target.peer_row)]
+    own = [row for target in TARGETS if "stored keys" in target.row for row in (target.row, target.peer_row)]
     assert rows.keys() == {*own, *LIMITS}

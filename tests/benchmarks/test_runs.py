@@ -81,3 +81,10 @@ def test_endurance(no_leaks):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     assert "ran twice: 0" in done.stdout
+
+
+def test_floors(no_leaks):
+    command = [sys.executable, "-m", "tests.benchmarks.floors", "0.05"]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=100).splitlines()[2:]
+    assert len(lines) == 5
+    assert {line.split(" | ")[0].removeprefix("| ") for line in lines} < {target.row for target in TARGETS}

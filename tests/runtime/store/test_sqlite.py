@@ -23,8 +23,8 @@ def connections(monkeypatch):
     """The connections that the test opens. The store's first is the one that writes."""
     opened, connect = [], _sqlite.connect
 
-    def noting(path, mode):
-        connection = connect(path, mode)
+    def noting(path, mode, *options):
+        connection = connect(path, mode, *options)
         opened.extend([connection] * (mode == "rw"))
         return connection
 

@@ -73,13 +73,13 @@ ISOLATED = [
 ]
 
 
-def install_peers(folder, only=""):
-    """`only` is a prefix of the names that are wanted, or a tuple of them."""
+def install_peers(folder, only="", also=()):
+    """`only` is a prefix of the names that are wanted, or a tuple of them. `also` has further requirements."""
     if not (folder / "bin/python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     lines = Path(__file__).with_name("peers.txt").read_text().splitlines()
     wanted = [line for line in lines if line.startswith(only) and not line.startswith("#")]
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *wanted], check=True)
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *wanted, *also], check=True)
     return folder / "bin/python"
 
 
@@ -187,6 +187,10 @@ def main():
     if "environments" in pythons:
         # Ray copies the environment that it runs in, and should not have to copy the other peers.
         pythons["environments"] = install_peers(Path(f"{options.peers.absolute()}-ray"), ("ray", "uv"))
+    if "values" in pythons:
+        # xoscar imports torch if it can, which would count against its start and its memory.
+        folder = Path(f"{options.peers.absolute()}-torch")
+        pythons["values"] = install_peers(folder, ("ray", "pandas"), also=["torch", "psutil"])
     options.output.mkdir(parents=True, exist_ok=True)
     json_file = options.output.absolute() / "results.json"
     results = {suite: defaultdict(lambda: defaultdict(list)) for suite in options.suites}

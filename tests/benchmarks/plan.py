@@ -4,16 +4,17 @@ import random
 import statistics
 import time
 
-from runtime.autoscaler.providers import NodeType, labels_of
+from runtime.autoscaler.providers import NodeType
 from runtime.head.autoscaler._plan import Node, State, make_plan
 from runtime.model._cluster_file import Policy
 from runtime.model._needs import Needs
+from runtime.model._providers import labels_of
 
 NODES, DEMANDS, SHAPES = 2_000, 100_000, 100
 GIB = 1024**3
 
 
-def main():
+def main(repeats=7):
     chance = random.Random(0)
     types = [
         NodeType("small", {"CPU": 8, "memory": 32 * GIB}, max=NODES),
@@ -33,7 +34,7 @@ def main():
     policy, state = Policy({each.name: each for each in types}), State(nodes, demands=demands)
 
     times = []
-    for _ in range(7):
+    for _ in range(repeats):
         began = time.process_time()
         plan = make_plan(policy, state, 0)
         times.append(time.process_time() - began)

@@ -70,7 +70,7 @@ class Mailbox:
         self.unanswered: dict[Request, None] = {}
         self._methods = methods
         self._free_turns = actor.concurrency
-        self._held_turns: set[int] = set()
+        self._held_turns: dict[int, None] = {}  # An empty set takes three times the memory.
         self._runners_starting = 0
         self._early: list[Request] | None = []
         self._refusal: Cause | None = None
@@ -187,11 +187,11 @@ class Mailbox:
         if self.queue or not self._free_turns:
             return None
         self._free_turns -= 1
-        self._held_turns.add(turn := next(_turn_numbers))
+        self._held_turns[turn := next(_turn_numbers)] = None
         return turn
 
     def release_turn(self, turn: int) -> None:
-        self._held_turns.discard(turn)
+        self._held_turns.pop(turn, None)
         self._free_turns += 1
         if self.queue:
             self._start_runners(1)
@@ -205,8 +205,8 @@ class Mailbox:
             self._start_runners(1)
 
     def renumber_turn(self, turn: int, number: int) -> None:
-        self._held_turns.discard(turn)
-        self._held_turns.add(number)
+        self._held_turns.pop(turn, None)
+        self._held_turns[number] = None
 
     def note_answered(self, request: Request, outcome: str) -> int:
         """Record that a request was answered, and return the load to report with the answer."""
@@ -282,7 +282,7 @@ class Mailbox:
         id = self.actor.id
         if self._early is not None:
             return is_in_lifespan_of(id, request.chain)
-        held = {turn for actor_id, turn, _ in request.chain if actor_id == id} & self._held_turns
+        held = {turn for actor_id, turn, _ in request.chain if actor_id == id} & self._held_turns.keys()
         return len(held) >= self.actor.concurrency
 
     def _explain_cycle(self, request: Request) -> str:
@@ -342,9 +342,12 @@ class Mailbox:
             await runner.run(self._run_queue, runner)
         finally:
             if not self.unanswered and not self.queue:
-                # An emptied dict keeps its memory until it is cleared, which would be 4% of an idle actor.
+                # An emptied dict keeps its memory until it is cleared, which would be 6% of an idle actor.
                 self.unanswered.clear()
                 self.queue.clear()
+                self._timings.clear()
+                if not self._held_turns:
+                    self._held_turns.clear()
 
     async def _run_queue(self, runner: Runner) -> None:
         """Run queued requests one after another, with a turn that `_start_runners` has taken."""
@@ -362,7 +365,7 @@ class Mailbox:
                         self._start_runners(2)
                     # Number each turn afresh, so that a call which outlives its caller's turn is not mistaken
                     # for part of the next one.
-                    held_turns.add(turn := next(_turn_numbers))
+                    held_turns[turn := next(_turn_numbers)] = None
                     if type(work) is not Request:
                         kept = await work.take_turn(turn)  # type: ignore[union-attr]
                     elif work.answered or (self._backlogs and self._puts_off(self._backlogs, work)):
@@ -380,7 +383,7 @@ class Mailbox:
                         return
                     if not kept:
                         break
-                    held_turns.discard(turn)
+                    held_turns.pop(turn, None)
                     if queue and burst is None:
                         burst = BurstTimer()
                     elif queue and burst is not None and burst.due():

@@ -74,7 +74,7 @@ ISOLATED = [
 
 
 def install_peers(folder, only="", also=()):
-    """`only` is a prefix of the names that are wanted, or a tuple of them. `also` has further requirements."""
+    """`only` is a prefix of the names that are wanted, or a tuple of them. `also` has more packages."""
     if not (folder / "bin/python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     lines = Path(__file__).with_name("peers.txt").read_text().splitlines()

@@ -14,7 +14,7 @@ NODES, DEMANDS, SHAPES = 2_000, 100_000, 100
 GIB = 1024**3
 
 
-def main(repeats=7):
+def main():
     chance = random.Random(0)
     types = [
         NodeType("small", {"CPU": 8, "memory": 32 * GIB}, max=NODES),
@@ -34,7 +34,7 @@ def main(repeats=7):
     policy, state = Policy({each.name: each for each in types}), State(nodes, demands=demands)
 
     times = []
-    for _ in range(repeats):
+    for _ in range(7):
         began = time.process_time()
         plan = make_plan(policy, state, 0)
         times.append(time.process_time() - began)

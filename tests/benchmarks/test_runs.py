@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.benchmarks import counts, transports
+from tests.benchmarks import counts, plan, transports
 from tests.benchmarks.__main__ import ROOT, run_contestant
 from tests.benchmarks.targets import OURS, TARGETS, is_met, measure_targets
 from tests.libraries import needs_torch
@@ -88,3 +88,8 @@ def test_floors(no_leaks):
     lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=100).splitlines()[2:]
     assert len(lines) == 5
     assert {line.split(" | ")[0].removeprefix("| ") for line in lines} < {target.row for target in TARGETS}
+
+
+def test_plan(capsys):
+    plan.main()
+    assert "4000 launches" in capsys.readouterr().out

@@ -136,7 +136,11 @@ def translate(statement: str) -> str:
 def _translate_each(each: ForEach) -> str:
     names = [name for name, _ in each.names_and_types]
     given = f"WITH given ({', '.join(names)}) AS (VALUES ({', '.join('?' * len(names))}))"
-    return f"{given} {translate(each.statement)}"
+    # `given` has one row. For an IN with several columns, SQLite 3.40 uses only the first column of an index.
+    statement = each.statement.replace(
+        "IN (SELECT * FROM given)", f"= (SELECT {', '.join(names)} FROM given)"
+    )
+    return f"{given} {translate(statement)}"
 
 
 def connect(path: Path, mode: str, cached_statements: int = _CACHED_STATEMENTS) -> sqlite3.Connection:

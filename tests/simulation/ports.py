@@ -100,7 +100,7 @@ class Port:
 class _Server:
     """What `Ingress` expects of `HttpServer`."""
 
-    def __init__(self, answer, socket_app, listener, settings, tls, count_on_node) -> None:
+    def __init__(self, answer, socket_app, listener, settings, tls, count_on_node, budget) -> None:
         process = current_process.get()
         self.loop = process.loop
         self.context = None

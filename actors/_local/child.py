@@ -112,8 +112,8 @@ class _LocalRoute(Route):
         record = self._record
         if record.location is not self.location or record.ending is not None:
             return None
-        actor, channel = self.scope.find_running_actor(self.id), self._channel
-        return None if actor is None or actor.mailbox.refusing or channel is None or channel.dead else channel
+        actor = self.scope.find_running_actor(self.id)
+        return None if actor is None or actor.mailbox.refusing else super().ready()
 
     def open_channel(self, location: Location) -> CallChannel:
         return CallChannel(

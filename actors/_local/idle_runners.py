@@ -13,7 +13,7 @@ _MOST_FOR_AN_ACTOR = 8
 
 
 class IdleRunners:
-    """Only the actors that were called last keep any, since one would add a third to an idle actor."""
+    """Only the actors that were called last keep any, since an idle actor should hold no task for calls."""
 
     def __init__(self) -> None:
         self._waiting: dict[Mailbox, list[Runner]] = {}

@@ -1,7 +1,7 @@
 """The tasks that run an actor's calls, tells and duplex calls.
 
-Starting a Trio task and entering a cancel scope cost as much as all the rest of a call in one process. So a
-runner takes one request after another inside one scope, and then waits for more.
+A runner takes one request after another inside one cancel scope, and then waits for more. Against a new task
+and a new scope for each request, that saves about a third of a call in one process.
 """
 
 from collections.abc import Awaitable, Callable

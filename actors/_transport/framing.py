@@ -1,7 +1,7 @@
 """The frames of RFC 6455, as far as links use them: binary messages, pings and the close. No I/O.
 
-The parsers of the WebSocket libraries are generators that make several objects for each frame, which took a
-fifth of a call's time.
+The parsers of the WebSocket libraries are generators that make several objects for each frame, which took
+about a tenth of a call's time.
 """
 
 from collections import deque

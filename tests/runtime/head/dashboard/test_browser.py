@@ -275,8 +275,9 @@ async def a_node_that_is_set_aside_says_why(page, cluster):
 
 async def every_page_fits_and_works_by_keyboard(page):
     """Tab reaches each control that is shown, in order, and marks it."""
-    watch = """const all = [...document.querySelectorAll('a, button, input, summary, [tabindex="0"]')];
-        window.controls = all.filter((each) => each.checkVisibility() && each.getClientRects().length);
+    watch = """window.shown = () => [...document.querySelectorAll('a, button, input, summary, [tabindex="0"]')]
+            .filter((each) => each.checkVisibility() && each.getClientRects().length);
+        window.controls = shown();
         window.reached = new Set();
         window.note ??= ({ target }) =>
             getComputedStyle(target).outlineStyle != 'none' && reached.add(target);
@@ -284,7 +285,18 @@ async def every_page_fits_and_works_by_keyboard(page):
         controls[0].blur();
         controls[0].focus({ focusVisible: true });
         return controls.length"""
-    missed = "return controls.filter((each) => each.isConnected && !reached.has(each)).map(String)"
+    missed = """const now = shown();
+        const isSame = now.length == controls.length && now.every((each, n) => each == controls[n]);
+        return isSame ? controls.filter((each) => !reached.has(each)).map(String) : null"""
+
+    async def tab_through():
+        """Even a paused page fetches once when it is opened, and the answer may add controls."""
+        for _ in range(5):
+            await page.press(*[TAB] * (await page.run(watch) - 1))
+            if (unreached := await page.run(missed)) is not None:
+                return unreached
+        pytest.fail("the paused page keeps changing")
+
     await page.run("document.querySelector('[name=pause]').focus()")
     await page.press(ENTER)
     await page.see("Paused")
@@ -301,8 +313,7 @@ async def every_page_fits_and_works_by_keyboard(page):
             "[...document.querySelectorAll('td code')].filter((each) => each.getClientRects().length > 1)"
         )
         assert name != "nodes" or await page.run(f"return {wrapped}.length") == 0
-        await page.press(*[TAB] * (await page.run(watch) - 1))
-        assert await page.run(missed) == []
+        assert (name, await tab_through()) == (name, [])
         assert await page.run("return document.getElementById('injected')") is None
 
     # Skip to the events, filter them, and keep the focus while the page is drawn again.

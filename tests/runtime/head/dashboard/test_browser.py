@@ -275,7 +275,8 @@ async def a_node_that_is_set_aside_says_why(page, cluster):
 
 async def every_page_fits_and_works_by_keyboard(page):
     """Tab reaches each control that is shown, in order, and marks it."""
-    watch = """window.shown = () => [...document.querySelectorAll('a, button, input, summary, [tabindex="0"]')]
+    watch = """const selector = 'a, button, input, summary, [tabindex="0"]';
+        window.shown = () => [...document.querySelectorAll(selector)]
             .filter((each) => each.checkVisibility() && each.getClientRects().length);
         window.controls = shown();
         window.reached = new Set();

@@ -68,20 +68,22 @@ def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
         return lambda values: _build_model(cls, values)
     keywords = {field.name: field.keyword for field in shape.fields if field.keyword}
     can_construct = _takes_own_fields(cls, list(keywords.values()))
+    takes_names = all(field.keyword == field.name for field in shape.fields)
 
     def build(values: dict[str, Any]) -> Any:
         # Run the constructor if possible, since it may compute attributes that are not fields.
         record = None
         try:
-            if can_construct:
+            if can_construct and takes_names:
+                record = cls(**values)
+            elif can_construct:
                 record = cls(**{keywords[name]: value for name, value in values.items() if name in keywords})
         except ValueError:
             if not shape.validates_itself:  # A validator may reject its own output.
                 raise
         if not (is_constructed := record is not None):
             record = cls.__new__(cls)
-        for name, value in values.items():
-            object.__setattr__(record, name, value)
+        deque(map(object.__setattr__, repeat(record), values, values.values()), maxlen=0)
         if not is_constructed:
             _set_defaults(record, values)
         return record

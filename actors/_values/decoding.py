@@ -277,8 +277,12 @@ def _collection(shape: TypeShape) -> Hook:
     fixed = shape.kind == "tuple"
     plain = frozenset() if fixed else plain_types(shape.arguments[0])
     accepted = {tag: cls for tag, cls in _COLLECTIONS.items() if shape.admits(cls)}
+    takes_empty_list = None in accepted and not fixed
 
     def read(tree: Any) -> Any:
+        if type(tree) is list and not tree and takes_empty_list:
+            walk.depth = descend()
+            return tree
         tag = tag_of(tree)
         if type(tree) is not list or tag not in accepted:
             return _read_other_container(shape, tree)

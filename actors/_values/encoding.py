@@ -214,7 +214,9 @@ def _collection(shape: TypeShape) -> Hook:
             tree = write_any(value)  # first, so that an iterator is refused before it is used up
             write_items(value)
             return tree
-        if fixed or not value or type(next(iter(value))) not in plain:
+        if not value and not fixed:
+            walk.depth, items = descend(), []
+        elif fixed or type(next(iter(value))) not in plain:
             is_long = cls is list and len(value) >= MIN_COLUMN_LENGTH
             if is_long and (columns := _write_columns(shape.arguments[0], value)):
                 return columns

@@ -5,6 +5,7 @@ from 1 and kept until acknowledged, so that a new connection can send them again
 bare acknowledgement, which is also the heartbeat. Number -1 is a heartbeat that a resting peer must answer.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -25,6 +26,16 @@ _RECEIPT = 255
 """The kind of a marker that waits in a lane like a message, and is never sent."""
 
 
+class _Packing(threading.local):
+    """A thread's links share one packer. Its buffer never shrinks, and has 512 KiB after packing a chunk."""
+
+    def __init__(self) -> None:
+        self.packer = msgpack.Packer(buf_size=1024)
+
+
+_packing = _Packing()
+
+
 class LinkSession:
     """One end's state of delivery. It outlives connections, and its `Link` moves the frames."""
 
@@ -35,10 +46,8 @@ class LinkSession:
         """The messages for the next frame, packed."""
         self.is_resting = False
         """Whether this end sends heartbeats only when it is asked to."""
-        # A packer's buffer grows as needed, and each link has one.
-        packer = msgpack.Packer(buf_size=1024)
-        self._pack = packer.pack
-        self._pack_array_header = packer.pack_array_header
+        self._pack = _packing.packer.pack
+        self._pack_array_header = _packing.packer.pack_array_header
         self._outgoing_transfers = OutgoingTransfers(self._emit)
         self._lanes = self._outgoing_transfers.lanes
         self._incoming_transfers = IncomingTransfers(self._emit, self._outgoing_transfers.note_array)

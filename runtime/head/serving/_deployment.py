@@ -1,29 +1,23 @@
 """The actor that keeps one deployment's replicas as its versions ask."""
 
-import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import field, replace
-from functools import partial
+from dataclasses import replace
 
 import trio
 
 import actors
-from actors import Cause, NodeLost
-from actors.basics import dataclass
-from actors.wire import ChangeNotifier, Location, next_tick, tick
+from actors.wire import ChangeNotifier, next_tick, tick
 from runtime.base._errors import StoreUnavailable
-from runtime.base._waiting import first_of
 from runtime.head.directory._context import HeadContext, finish_write
 from runtime.head.directory._directory import Directory
-from runtime.head.serving._configuring import ReplicaConfig
 from runtime.head.serving._course import Attempt, Course
-from runtime.head.serving._health import HealthWatch
+from runtime.head.serving._lives import DeploymentHooks, Lives, Replica
 from runtime.head.serving._rollout import Drain, Rollout
 from runtime.head.serving._spreading import Spreader
 from runtime.head.storage._events import record_event
-from runtime.model._specs import ActorSpec, Exit, ReplicaRole
+from runtime.model._specs import Exit
 from runtime.model._status import (
     BacklogStatus,
     DeploymentState,
@@ -31,28 +25,15 @@ from runtime.model._status import (
     ReplicaStatus,
     explain_silence,
 )
-from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table, UserConfig
+from runtime.model.serving._spec import Autoscale, DeploymentSpec, Member, Table
 from runtime.model.serving._versions import Failure, Versions, show_share
 from runtime.services._observing import Level
-from runtime.services._serving import CHECK_INTERVAL_SECONDS, UNKNOWN_CONFIG, ReplicaWatchService
-
-logger = logging.getLogger("runtime")
+from runtime.services._serving import CHECK_INTERVAL_SECONDS
 
 _PAUSE_FOR_100_REPLICAS_SECONDS = 0.005
 """A large deployment gathers news between two reconciliations, or their cost would grow as a square."""
 _SECONDS_TO_FIND_AN_ACTOR = 0.01
 """A new head finds all its actors together, so with thousands it is slow to find any one of them."""
-
-
-@dataclass
-class _Replica:
-    label: str
-    role: ReplicaRole
-    config: ReplicaConfig
-    location: Location | None = None
-    health: HealthWatch = field(default_factory=HealthWatch)
-    suspect: bool = False
-    """Whether the replica's node has fallen silent."""
 
 
 class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
@@ -63,13 +44,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         self._head = head
         self._directory = directory
         self._rollout = Rollout(head.endpoint.actor_host.random)
-        self._replicas: dict[str, _Replica] = {}
         self._table = Table(head.endpoint.actor_host.new_id(), [], 0, 1)
-        self._removal: Cause = actors.Stopped()
-        self._unlocated_survivors: set[str] = set()
         self._is_on_hold = False
         """Whether the last head may have left a rollout unfinished. Its caller is about to ask again."""
-        self._problem: str | None = None
         self._changes = ChangeNotifier()
         self._timer = trio.CancelScope()
         self._reconciled = trio.Event()
@@ -78,11 +55,19 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     async def lifespan(self) -> AsyncIterator[None]:
         stored = await self._head.store.read_deployment(self._name)
         async with actors.open_background() as self._nursery:
-            for id, (label, role) in (await self._directory.replicas_of(self._name)).items():
-                self._add(id, _Replica(label, role, ReplicaConfig(UNKNOWN_CONFIG)), None)
-                self._unlocated_survivors.add(id)
+            survivors = await self._directory.replicas_of(self._name)
+            for id, (_, role) in survivors.items():
+                self._rollout.added(id, role.version, role.place)
             self._course = Course(stored, self._rollout, trio.current_time())
-            self._spreader = Spreader(self._name, self._head, self._directory, self._course, self._rollout)
+            shared = self._name, self._head, self._directory, self._course, self._rollout
+            hooks = DeploymentHooks(
+                self._reconcile, self._reconcile_soon, self._wait_reconciled, self._record
+            )
+            self._lives = Lives(*shared, self._changes, self._nursery, hooks)
+            self._replicas = self._lives.by_id
+            self._spreader = Spreader(*shared)
+            for id, (label, role) in survivors.items():
+                self._lives.adopt(id, label, role)
             if any(each.role.version not in self._course.revisions for each in self._replicas.values()):
                 self._is_on_hold = True
                 self._nursery.start_soon(self._hold_for_caller)
@@ -113,7 +98,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             if attempt.failure is None:
                 attempt.is_accepted = True
                 await self._store(versions)
-                is_stored, self._problem = True, None
+                is_stored, self._lives.problem = True, None
         finally:
             if is_stored:
                 if changes:
@@ -175,9 +160,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
 
     async def kill_instead_of_draining(self) -> None:
         """Kill the replicas that are draining, and from now on kill replicas instead of draining them."""
-        self._removal = actors.Killed()
+        self._lives.removal = actors.Killed()
         for id in [id for id, each in self._rollout.replicas.items() if each.state == "draining"]:
-            await self._directory.request_end(id, self._removal)
+            await self._directory.request_end(id, self._lives.removal)
 
     async def watch(self, seen: str | None) -> Table:
         # With no version, the table could not say how to route, not even whether the deployment is keyed.
@@ -214,7 +199,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         state: DeploymentState = "ready" if serving else "degraded"
         if attempt is not None and (attempt.versions.differences or not serving):
             state = "updating" if self._course.stored else "deploying"
-        note = self._advice(spec) if serving else self._problem
+        note = self._advice(spec) if serving else self._lives.problem
         if state == "ready" and (silence := explain_silence(self._name, replicas)):
             state, note = "degraded", silence
         route, count = spec.exposure.route if spec.exposure else None, sum(each.count for each in parts)
@@ -236,12 +221,12 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
         return None
 
     async def _wait_for_survivors(self) -> None:
-        if not self._unlocated_survivors:
+        if not self._lives.unlocated_survivors:
             return
         backlog_seconds = _SECONDS_TO_FIND_AN_ACTOR * await self._directory.count_actors()
         with trio.move_on_after(self._head.settings.node_timeout + backlog_seconds):
-            await self._changes.wait_until(lambda: not self._unlocated_survivors)
-        self._unlocated_survivors.clear()
+            await self._changes.wait_until(lambda: not self._lives.unlocated_survivors)
+        self._lives.unlocated_survivors.clear()
 
     async def _hold_for_caller(self) -> None:
         await self._wait_for_survivors()
@@ -280,7 +265,7 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _is_configured(self, revisions: frozenset[str]) -> bool:
         return all(each.config.is_settled for each in self._reachable() if each.role.version in revisions)
 
-    def _reachable(self) -> list[_Replica]:
+    def _reachable(self) -> list[Replica]:
         states = self._rollout.replicas
         return [
             each for id, each in self._replicas.items() if each.location and states[id].state != "draining"
@@ -301,15 +286,15 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
                 self._rollout.moving = None
                 self._nursery.start_soon(self._end_after_move, step.id, self._replicas[step.id])
             elif isinstance(step, Drain):
-                self._nursery.start_soon(self._directory.request_end, step.id, self._removal)
+                self._nursery.start_soon(self._directory.request_end, step.id, self._lives.removal)
             else:
                 for place in self._rollout.take_places(step.revision, step.count):
-                    self._start_replica(self._course.spec_of(step.revision), place)
+                    self._lives.start(self._course.spec_of(step.revision), place)
         self._timer.deadline = self._rollout.next_change(now)
         # A survivor counts as found only once it is in the table.
         states = self._rollout.replicas
-        self._unlocated_survivors = {
-            id for id in self._unlocated_survivors if states[id].ready_at == math.inf
+        self._lives.unlocated_survivors = {
+            id for id in self._lives.unlocated_survivors if states[id].ready_at == math.inf
         }
         self._reconciled.set()
         self._reconciled = trio.Event()
@@ -319,6 +304,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _reconcile_soon(self) -> None:
         """Reconciling looks at every replica, so news of many replicas that comes together shares one."""
         self._timer.cancel()
+
+    async def _wait_reconciled(self) -> None:
+        await self._reconciled.wait()
 
     def _publish(self, spec: DeploymentSpec | None) -> None:
         members = [
@@ -371,9 +359,9 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
     def _announce_move(self, id: str, node: str) -> None:
         self._record(f"is moving {self._replicas[id].label} to node {node}, to spread its replicas")
 
-    async def _end_after_move(self, id: str, replica: _Replica) -> None:
+    async def _end_after_move(self, id: str, replica: Replica) -> None:
         await self._spreader.wait_until_idle(id, replica.health)
-        await self._directory.request_end(id, self._removal)
+        await self._directory.request_end(id, self._lives.removal)
 
     async def _wake_for_timers(self) -> None:
         """A keyed deployment that has scaled to zero has no replica to notice a timer or a post."""
@@ -402,154 +390,6 @@ class Deployment(actors.Actor, concurrency=1_000_000, grace=0):
             loads = [(each.role.version, each.health) for each in self._replicas.values()]
             self._course.judge(self._head.requests.totals(self._name), loads, trio.current_time())
             self._reconcile()
-
-    def _start_replica(self, spec: DeploymentSpec, place: int) -> None:
-        id = self._head.endpoint.actor_host.new_id()
-        role = ReplicaRole(self._name, spec.revision, spec.concurrency, spec.max_ongoing, spec.elastic)
-        role = replace(role, place=place, in_pool=spec.owner is not None)
-        # During a deploy, `Infeasible` goes to the caller. Later there is no caller, so wait for a node.
-        is_deploying = self._course.is_attempting(spec.revision)
-        needs = spec.needs if is_deploying else replace(spec.needs, wait_for_node=True)
-        label = f"{self._name}({id[:6]})"
-        actor = ActorSpec(id, label, spec.program, needs, console=spec.console, replica=role)
-        self._add(id, _Replica(label, role, ReplicaConfig(None)), actor)
-
-    def _add(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
-        self._replicas[id] = replica
-        self._rollout.added(id, replica.role.version, replica.role.place)
-        self._nursery.start_soon(self._run_replica, id, replica, to_create)
-
-    async def _run_replica(self, id: str, replica: _Replica, to_create: ActorSpec | None) -> None:
-        if to_create is not None:
-            await self._directory.begin(to_create)
-            if self._rollout.replicas[id].state == "draining":
-                await self._directory.request_end(id, self._removal)
-        found = await self._directory.locate(id, 0)
-        if isinstance(found, Location):
-            assert found.address is not None and found.address.witness is not None
-            replica.location, worker = found, str(found.address.id)
-            node = ReplicaWatchService.at(self._head.endpoint, found.address.witness)
-            if to_create is None and replica.role.place is None:
-                replica.config.held = None  # It is from a release that had no user_config.
-            self._reconcile_soon()
-            await self._reconciled.wait()  # That has chosen its configuration.
-            if to_create is not None and await self._head.membership.reasons_for_setting_aside():
-                self._rollout.displaced.add(replica.role.place)
-            await first_of(
-                partial(self._directory.wait_dead, id, None),
-                partial(self._serve, id, node, worker, to_create is None),
-                partial(self._keep_configured, id, node, worker),
-                partial(self._watch_node, replica, str(found.node)),
-                partial(self._move_when_node_stops, id, str(found.node)),
-            )
-        self._unlocated_survivors.discard(id)
-        self._reconcile_soon()
-        exit = await self._directory.wait_exit(id)
-        self._note_failure(id, exit)
-        self._rollout.died(id, trio.current_time())
-        del self._replicas[id]
-        self._reconcile_soon()
-
-    async def _watch_node(self, replica: _Replica, node: str) -> None:
-        while True:
-            await self._head.membership.wait_suspect(node, not replica.suspect)
-            replica.suspect = not replica.suspect
-            self._reconcile_soon()
-
-    async def _move_when_node_stops(self, id: str, node: str) -> None:
-        """Start the replacement at once, as the drain may be long. The node itself stops this replica."""
-        await self._head.membership.wait_replaceable(node)
-        state = self._rollout.replicas[id]
-        await self._changes.wait_until(lambda: state.state != "starting")
-        if not await self._head.membership.is_lost(node):
-            self._note_failure(id, Exit(NodeLost(node, drained=True)))
-            self._rollout.retire(id)
-            self._reconcile()
-        await trio.sleep_forever()
-
-    async def _serve(self, id: str, node: ReplicaWatchService, worker: str, is_survivor: bool) -> None:
-        """Offer the replica for routing once it has its configuration, and then watch its health."""
-        replica, state = self._replicas[id], self._rollout.replicas[id]
-        await replica.config.wait_until_usable()
-        assert replica.location is not None
-        # A replica that was serving before the head restarted needs no probation.
-        self._rollout.ready(id, replica.location.node, -math.inf if is_survivor else trio.current_time())
-        state.routed = is_survivor and state.state == "running"
-        self._course.note_progress(state.revision, trio.current_time())
-        self._reconcile_soon()
-        cause = await replica.health.wait_unhealthy(node, worker, partial(self._note_passed_check, id))
-        await self._replace(id, Exit(cause))
-
-    async def _keep_configured(self, id: str, node: ReplicaWatchService, worker: str) -> None:
-        replica, state = self._replicas[id], self._rollout.replicas[id]
-        wanted = self._course.wanted
-        seconds = (wanted and wanted.newest.program.start_timeout) or self._head.settings.start_timeout
-        problems: list[Exit] = []
-
-        def report(config: UserConfig | None, refusal: Exit | None) -> bool:
-            if refusal is None:
-                self._course.note_progress(state.revision, trio.current_time())
-            elif not self._course.refuse(replica.role.version, config, refusal):
-                problems.append(refusal)
-            self._reconcile_soon()
-            return not problems and state.state != "draining"
-
-        await replica.config.keep(node, worker, seconds, report)
-        if problems and state.state == "starting":
-            # It ends as a failed start, so that the next start is delayed.
-            await self._directory.request_end(id, problems[0].cause)
-        elif problems:
-            await self._replace(id, problems[0])
-
-    async def _replace(self, id: str, exit: Exit) -> None:
-        cause = exit.cause
-        self._note_failure(id, exit)
-        self._record(f"is replacing {self._replicas[id].label}, which is unhealthy: {cause}", "warning", exit)
-        self._rollout.retire(id)
-        # A replica that reports a stall itself is still serving its other callers.
-        is_serving = cause is self._replicas[id].health.latest.stall
-        if is_serving:
-            self._reconcile()
-            await self._wait_for_replacements(self._replicas[id].role.version)
-        self._rollout.withdraw(id)
-        self._reconcile()
-        is_hung = isinstance(cause, actors.Stalled) and not is_serving
-        await self._directory.request_end(id, cause if is_hung else actors.Stopped())
-
-    async def _wait_for_replacements(self, revision: str) -> None:
-        """Wait while replicas are starting. Those with no node may need the old one's resources."""
-        while True:
-            with trio.move_on_after(CHECK_INTERVAL_SECONDS):
-                await self._changes.wait_until(lambda: not self._rollout.on_their_way(revision))
-            if not await self._directory.is_any_placed(self._rollout.on_their_way(revision)):
-                return
-
-    def _note_passed_check(self, id: str) -> bool:
-        """Return whether the replica is past its probation, after which only news about it matters."""
-        now, state = trio.current_time(), self._rollout.replicas[id]
-        was_past_probation = state.past_probation
-        self._rollout.passed_check(id, now)
-        if self._replicas[id].health.latest.served_lately:
-            self._course.last_request = now
-        if state.past_probation and not was_past_probation:
-            self._reconcile_soon()
-        return state.past_probation
-
-    def _note_failure(self, id: str, exit: Exit) -> None:
-        replica, state = self._replicas[id], self._rollout.replicas[id]
-        if state.state == "draining":
-            return
-        self._problem = f"{replica.label}: {exit.cause}"
-        level = logging.INFO if isinstance(exit.cause, NodeLost) else logging.WARNING
-        logger.log(level, "replacing replica %s", self._problem)
-        if isinstance(exit.cause, NodeLost):
-            self._rollout.displaced.add(state.place)
-            return
-        if not replica.config.is_settled:
-            self._course.refuse(state.revision, replica.config.wanted, exit)
-        if not state.routed and self._course.is_attempting(state.revision):
-            self._course.fail(Failure(exit))
-        self._course.note_death(state.revision, exit, trio.current_time())
 
 
 def _describe(versions: Versions) -> str:

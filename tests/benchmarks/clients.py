@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import aiohttp
@@ -132,7 +132,9 @@ async def measure_echoes(url):
         await measure_throughput("WebSocket echoes", echo, "hello", run_together)
 
 
-async def measure_grpc(setting, address):
+@asynccontextmanager
+async def open_grpc_callers(address):
+    """Yield a function that takes a payload's size, and returns an async function that sends one."""
     async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         method = channel.unary_unary(
             echo_proto.PATH, echo_proto.Payload.SerializeToString, echo_proto.Size.FromString
@@ -146,6 +148,11 @@ async def measure_grpc(setting, address):
 
             return call
 
+        yield caller
+
+
+async def measure_grpc(setting, address):
+    async with open_grpc_callers(address) as caller:
         for name, size in PAYLOADS.items() if setting == "default" else ():
             await measure_latency(f"gRPC, {name}", caller(size), size)
         await measure_throughput(f"gRPC, max_ongoing {setting}", caller(0), 0, run_together)

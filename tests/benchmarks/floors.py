@@ -8,15 +8,35 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgpack
+import psutil
 import trio
 
 from actors._transport.frames import Frames
 from actors._transport.framing import ConnectionBroken
+from runtime.base._platform import raise_descriptor_limit
+from tests.benchmarks.__main__ import show
 from tests.benchmarks.timing import IN_FLIGHT, check, time_calls, total
 from tests.benchmarks.transports import stream_of, tcp_pair
+
+_DEPENDENCIES = "trio, trio_websocket, msgpack, websockets.frames"
+_IDLE_PROCESSES = f"""
+import gc, os, sys, {_DEPENDENCIES}
+
+async def idle():
+    os.write(1, b"!")
+    await trio.lowlevel.wait_readable(0)
+
+gc.freeze()
+children = []
+while len(children) < int(sys.argv[1]) and (child := os.fork()):
+    children.append(child)
+trio.run(idle)
+for child in children if len(children) == int(sys.argv[1]) else ():
+    os.waitpid(child, 0)
+"""
 
 
 def sleep_until_woken():
@@ -129,7 +149,7 @@ def fork_and_answer():
 def import_in_series():
     """The caller imports Trio before it can start the daemons, which import all of our dependencies."""
     began = time.perf_counter()
-    for modules in "trio", "trio, trio_websocket, msgpack, websockets.frames":
+    for modules in "trio", _DEPENDENCIES:
         subprocess.run([sys.executable, "-c", f"import os, {modules}; os._exit(0)"], check=True)
     return 1000 * (time.perf_counter() - began)
 
@@ -153,6 +173,47 @@ def copy_and_total(size, repeats):
     return 1000 * statistics.median(durations[1:])
 
 
+def idle_memory():
+    """A caller, and an interpreter that forks into a head, a node and a worker. All only wait, in Trio."""
+    with ExitStack() as stack:
+        for forks in 0, 2:
+            command = [sys.executable, "-c", _IDLE_PROCESSES, str(forks)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            check(stack.enter_context(process).stdout.read(forks + 1), b"!" * (forks + 1))
+        return sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True)) / 1e6
+
+
+async def lose_connections(count):
+    """The CPU time for each of `count` connections that break together, if each has a task that reads it."""
+
+    async def read(sock, task_status):
+        async with stream_of(sock) as stream:
+            task_status.started()
+            check(await stream.receive_some(), b"")
+
+    async with trio.open_nursery() as nursery:
+        with ExitStack() as far_ends:
+            for near, far in (tcp_pair() for _ in range(count)):
+                far_ends.enter_context(far)
+                await nursery.start(read, near)
+        began = time.process_time()
+    return (time.process_time() - began) / count
+
+
+async def wake_for_a_pulse(seconds):
+    """An idle replica shows that its loop runs, as often as it does with the default settings."""
+    began, began_cpu = time.perf_counter(), time.process_time()
+    while time.perf_counter() < began + seconds:  # noqa: ASYNC110
+        await trio.sleep(min(seconds, 1.5))
+    return 1000 * (time.process_time() - began_cpu) / (time.perf_counter() - began)
+
+
+def print_floors(floors):
+    print("| Row | Floor |\n|---|---|")
+    for row, floor in floors.items():
+        print(f"| {row} | {show(floor)} |")
+
+
 def main(seconds):
     repeats = max(1, round(5 * seconds))
     floors = {
@@ -161,10 +222,14 @@ def main(seconds):
         "new actor to first reply, p50 ms": statistics.median(fork_and_answer() for _ in range(repeats)),
         "nothing running to first reply, ms": statistics.median(import_in_series() for _ in range(repeats)),
         "share 200 MB with 20 tasks, p50 ms": copy_and_total(25_000_000, repeats),
+        "idle cluster with one actor, PSS MB": idle_memory(),
+        "an idle replica, each second: CPU, ms": trio.run(wake_for_a_pulse, 5 * seconds),
     }
-    print("| Row | Floor |\n|---|---|")
-    for row, floor in floors.items():
-        print(f"| {row} | {floor:,.1f} |")
+    raise_descriptor_limit()
+    for count in 50, 500:
+        times = [trio.run(lose_connections, count) for _ in range(repeats)]
+        floors[f"kill one of {count}: client CPU, ms"] = 1000 * statistics.median(times)
+    print_floors(floors)
 
 
 if __name__ == "__main__":

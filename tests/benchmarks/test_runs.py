@@ -83,11 +83,22 @@ def test_endurance(no_leaks):
     assert "ran twice: 0" in done.stdout
 
 
-def test_floors(no_leaks):
-    command = [sys.executable, "-m", "tests.benchmarks.floors", "0.05"]
+def floors_of(module):
+    command = [sys.executable, "-m", f"tests.benchmarks.{module}", "0.05"]
     lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=100).splitlines()[2:]
-    assert len(lines) == 5
-    assert {line.split(" | ")[0].removeprefix("| ") for line in lines} < {target.row for target in TARGETS}
+    return [line.split(" | ")[0].removeprefix("| ") for line in lines]
+
+
+def test_floors(no_leaks):
+    *rows, idle, few_kills, many_kills = floors_of("floors")
+    assert len(rows) == 6 and set(rows) < {target.row for target in TARGETS}
+    assert "idle replica" in idle and "of 50:" in few_kills and "of 500:" in many_kills
+
+
+@needs_wrk
+def test_serving_floors(no_leaks):
+    rows = floors_of("serving_floors")
+    assert len(rows) == 5 and set(rows) < {target.row for target in TARGETS}
 
 
 def test_plan(capsys):

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,12 @@ def pytest_collection_modifyitems(items):
     """The storms are long and mostly wait, so others should be left to run beside them."""
     early = "tests/actors/", "tests/kubernetes/", "tests/storms/"
     items.sort(key=lambda item: not item.nodeid.startswith(early))
+
+
+def pytest_collection_finish():
+    """Looking through the tests and their libraries at every garbage collection took 3% of the run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -3,21 +3,16 @@
 Start with `_main.py`, which says which file holds each command.
 """
 
-import gc
 import os
 import signal
 
 __all__ = ["main"]
-
-_ALLOCATIONS_PER_COLLECTION = 100_000
-"""A command mostly imports, which makes little garbage. Python's default costs it 3 to 7% of its time."""
 
 
 def main() -> None:
     # The handler is set first, because a KeyboardInterrupt during an import is printed or lost.
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _exit_at_once)
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     from runtime.cli._main import run_command
 
     run_command()

@@ -30,9 +30,6 @@ T = TypeVar("T")
 
 _CLOSE_SECONDS = 5.0
 _REPLY_BYTES = 16 * 1024**2
-_QUICK_SECONDS = 0.02
-"""After a transaction this quick, the next runs on the event loop, which takes a fifth off a turn's latency.
-After a slower one it runs on a thread, so that a locked file or a slow disk holds up the loop only once."""
 
 
 class SqlKeyStore(KeyStoreService, concurrency=1024, grace=1):
@@ -112,7 +109,6 @@ class SqliteKeyStore(SqlKeyStore):
         self._writing = trio.Lock()
         self._reading = trio.Lock()
         self._trouble: str | None = None
-        self._was_quick = False
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -132,12 +128,7 @@ class SqliteKeyStore(SqlKeyStore):
         async with self._writing:
             if write in self._waiting:
                 writes, self._waiting = self._waiting, []
-                began = trio.current_time()
-                if self._was_quick:
-                    self._write(writes)
-                else:
-                    await self._write_on_thread(writes)
-                self._was_quick = trio.current_time() - began < _QUICK_SECONDS
+                await self._write(writes)
         if write.error is not None:
             raise write.error
         return cast(T, write.result)
@@ -148,9 +139,6 @@ class SqliteKeyStore(SqlKeyStore):
             return work(transaction)
 
     @actors.blocking
-    def _write_on_thread(self, writes: list[_Write]) -> None:
-        self._write(writes)
-
     def _write(self, writes: list[_Write]) -> None:
         # One that fails, such as a write to a full disk, must not fail the others, which may only read.
         if self._write_together(writes) and len(writes) > 1:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sqlite3
-import threading
 from contextlib import closing
 
 import pytest
@@ -53,23 +52,6 @@ async def test_commits_that_arrive_together_share_a_sync_and_reads_write_nothing
         )
         await Owner(store, "other", ["me"]).send(claims=[1], unholds=[b"1"])
         assert (tmp_path / "keys-wal").read_bytes() == log
-
-
-async def test_only_a_write_that_follows_a_quick_one_runs_on_the_loop(tmp_path, mock_clock):
-    ran_on_loop, seconds = [], 0
-
-    def clock():
-        ran_on_loop.append(threading.current_thread() is loop_thread)
-        mock_clock.jump(seconds)
-        return 0.0
-
-    loop_thread = threading.current_thread()
-    async with open_store(tmp_path / "keys.sqlite", clock=clock) as store:
-        me = await Owner(store).seize_all()
-        ran_on_loop.clear()
-        for seconds in 0, 1, 1, 0, 0:  # noqa: B007
-            await me.send()
-    assert ran_on_loop == [True, True, False, False, True]
 
 
 async def test_a_full_disk_fails_only_the_batches_that_need_room(tmp_path, connections):

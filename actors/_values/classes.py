@@ -83,7 +83,8 @@ def record_builder(shape: TypeShape) -> Callable[[dict[str, Any]], Any]:
                 raise
         if not (is_constructed := record is not None):
             record = cls.__new__(cls)
-        deque(map(object.__setattr__, repeat(record), values, values.values()), maxlen=0)
+        for name, value in values.items():
+            object.__setattr__(record, name, value)
         if not is_constructed:
             _set_defaults(record, values)
         return record

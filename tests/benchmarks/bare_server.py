@@ -1,4 +1,4 @@
-"""A server that does only what ours cannot avoid. `floors` measures it with the clients of the real rows.
+"""A server that does only what ours cannot avoid. `serving_floors` measures it with the usual clients.
 
 A front process reads HTTP and gRPC on uvloop, as an ingress does. It passes each request to a second process,
 which runs Trio, as a replica does. There are no routes, limits, retries, metrics or logs.
@@ -47,10 +47,19 @@ class Hop(asyncio.Protocol):
 
     def connection_made(self, transport):
         self.transport, self.waiting, self.unpacker = transport, deque(), msgpack.Unpacker()
+        self.unsent = []
 
     def call(self, path, body, on_reply):
         self.waiting.append(on_reply)
-        self.transport.write(msgpack.packb([path, body]))
+        self.unsent.append(msgpack.packb([path, body]))
+        if len(self.waiting) == 1:
+            self.flush()
+        elif len(self.unsent) == 1:
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self):
+        self.transport.write(b"".join(self.unsent))
+        self.unsent.clear()
 
     def data_received(self, data):
         self.unpacker.feed(data)

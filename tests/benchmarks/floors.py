@@ -184,7 +184,10 @@ def idle_memory():
 
 
 async def lose_connections(count):
-    """The CPU time for each of `count` connections that break together, if each has a task that reads it."""
+    """The CPU time for each of `count` connections that break together, if each has a task that reads it.
+
+    A kill also needs a request to the head, which this leaves out.
+    """
 
     async def read(sock, task_status):
         async with stream_of(sock) as stream:

@@ -6,6 +6,7 @@ The logic is written once, as coroutines. For a synchronous caller, they block i
 import functools
 import inspect
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, Token, copy_context
@@ -127,20 +128,33 @@ async def abandon(job: Job, waker: Waker, interruption: BaseException) -> None:
 
 
 class Items:
-    """Reads a Trio async iterator from outside Trio. A cancelled read loses no item."""
+    """Reads a Trio async iterator from outside Trio. A cancelled read loses no item.
+
+    Each trip to Trio and back is slow, so an iterator may have `__read_ready__`, which returns several items.
+    """
 
     def __init__(self, caller: Caller, source: AsyncIterator[Any]) -> None:
         self._caller = caller
         self._source = source
         self._unread: list[Job] = []
+        self._ready: deque[Any] = deque()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
+        with suppress(IndexError):  # Testing first would race with another thread that reads.
+            return self._ready.popleft()
         if self._unread:
-            return self._unread.pop(0).unwrap()
-        return await self._caller.run(self._source.__anext__, self._unread.append)
+            first, *others = self._unread.pop(0).unwrap()
+        else:
+            first, *others = await self._caller.run(self._read, self._unread.append)
+        self._ready += others
+        return first
+
+    async def _read(self) -> Any:
+        source = self._source
+        return await source.__read_ready__() if hasattr(source, "__read_ready__") else [await anext(source)]
 
 
 class Block:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import threading
 
 import aiohttp
@@ -96,3 +97,28 @@ def test_connecting_fails_as_it_does_on_trio():
         runtime.sync.connect(token="wrong")
     with pytest.raises(TypeError, match="runtime.sync"), runtime.connect():
         pass
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_synchronous_map_gives_every_outcome_and_keeps_its_limit(ordered):
+    texts, taken, outcomes = [str(n) if n % 37 else "bad" for n in range(200)], [], []
+
+    def items():
+        for text in texts:
+            taken.append(text)
+            yield text
+
+    with (
+        runtime.sync.connect() as cluster,
+        cluster.map(json.loads, items(), ordered=ordered, max_in_flight=16) as numbers,
+    ):
+        for _ in texts:
+            # This lets results gather, so that several come to this thread together.
+            until(lambda: len(taken) >= min(len(texts), len(outcomes) + 8))
+            try:
+                outcomes.append(str(next(numbers)))
+            except ValueError:
+                outcomes.append("bad")
+            assert len(taken) <= len(outcomes) + 16
+        assert list(numbers) == []
+    assert outcomes == texts if ordered else sorted(outcomes) == sorted(texts)
